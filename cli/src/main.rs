@@ -1,0 +1,3 @@
+//! The `shardlock` command.
+
+fn main() {}

@@ -1,0 +1,70 @@
+//! The byte counts that a machine is told about a model. All are for one rank.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Bytes;
+
+/// The size of parameters that can be held whole or as a shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    /// All rows, unpadded.
+    pub whole: Bytes,
+    /// One rank's rows, padding included.
+    pub shard: Bytes,
+}
+
+impl Size {
+    /// `whole` split evenly among `shards` ranks.
+    pub const fn split(whole: Bytes, shards: u32) -> Self {
+        let shards = if shards == 0 { 1 } else { shards as u64 };
+        Self { whole, shard: Bytes(whole.0.div_ceil(shards)) }
+    }
+}
+
+/// What the parts of a model hold between transitions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sizes {
+    /// The weights without adapters. An engine's shard is its tensor-parallel slice.
+    pub weights: Size,
+    /// One rank's gradients, from the first `backward` to the `step`.
+    pub grads: Bytes,
+    /// One rank's optimizer state, from the first `step` on.
+    pub optimizer: Bytes,
+    /// An engine's KV pool on one card.
+    pub kv: Bytes,
+}
+
+/// What a transition holds on a card while it runs, above the parts before and after it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cost {
+    /// Copies of state: gathered units, reduce buffers, buckets, streaming windows, scratch.
+    pub buffers: Bytes,
+    /// What computing takes: activations and logits.
+    pub working: Bytes,
+}
+
+/// The [`Cost`] of each kind of transition on one model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Costs {
+    /// `shard`, `fill` and `gather`, which pass through the card a unit at a time.
+    pub reshape: Cost,
+    /// `forward`.
+    pub forward: Cost,
+    /// `backward`, above the whole of the gradients.
+    pub backward: Cost,
+    /// `clip`.
+    pub clip: Cost,
+    /// `step`, above the gradients and the whole of the optimizer state.
+    pub step: Cost,
+    /// `sync`: what a sender holds, or what an engine on another pool holds to receive.
+    pub sync: Cost,
+    /// `sync only=adapter`, likewise.
+    pub sync_adapter: Cost,
+    /// `generate` and `validate`, above the weights and the KV pool.
+    pub generate: Cost,
+    /// `save` and `resume`.
+    pub checkpoint: Cost,
+    /// Host memory that each rank holds during `fill`, `resume`, a blocking `save` and
+    /// `sync via=host`.
+    pub host_staging: Bytes,
+}

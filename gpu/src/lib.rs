@@ -1,0 +1,1 @@
+//! Executes checked placement transitions on CUDA or in host memory.

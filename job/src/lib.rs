@@ -1,0 +1,1 @@
+//! Reads job files, launch scripts and models for shardlock.

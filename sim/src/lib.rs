@@ -1,0 +1,1 @@
+//! Checks and plans whole RL jobs without moving a byte.
