@@ -1,1 +1,4 @@
 //! Executes checked placement transitions on CUDA or in host memory.
+
+pub mod collectives;
+pub mod device;

@@ -1,0 +1,77 @@
+//! Communication between ranks.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use shardlock_core::Bytes;
+//! use shardlock_gpu::collectives::{Collectives, InProcess};
+//! use shardlock_gpu::device::{Card, DeviceError, Span, Stream};
+//!
+//! fn gather(mut group: InProcess) -> Result<[u8; 2], DeviceError> {
+//!     let (card, rank) = (Card::host(Bytes::mib(1)), group.rank() as u64);
+//!     let (unit, mut whole) = (card.alloc(Bytes(2))?, [0; 2]);
+//!     card.copy(Stream::Compute, Span::of(&[10 + rank as u8]), unit.span(rank..rank + 1)?)?;
+//!     group.all_gather(Stream::Compute, unit.all())?;
+//!     card.copy(Stream::Compute, unit.all(), Span::of_mut(&mut whole))?;
+//!     Ok(whole)
+//! }
+//!
+//! let ranks = InProcess::group(2, Duration::from_secs(60));
+//! let threads: Vec<_> = ranks.into_iter().map(|it| std::thread::spawn(|| gather(it))).collect();
+//! for thread in threads {
+//!     assert_eq!(thread.join().unwrap(), Ok([10, 11]));
+//! }
+//! ```
+#![allow(unsafe_code, reason = "this module is the hardware boundary")]
+
+mod call;
+mod in_process;
+mod meeting;
+
+pub use in_process::InProcess;
+
+use crate::device::{Result, Span, Stream};
+
+/// The longest note that ranks can [`exchange`](Collectives::exchange).
+pub const NOTE_BYTES_MAX: usize = 4096;
+
+/// One rank's membership of a group, all of whose ranks make the same calls in the same order.
+///
+/// Every collective works **in place** on a span of a card buffer that is equally long on every
+/// rank. Where it speaks of chunks, the span is [`size`](Self::size) equal chunks in rank order.
+/// It runs after the work already on `stream` and **returns when that stream has finished it**, so
+/// its failure is its own result; other streams carry on meanwhile. After an error the span's
+/// contents are undefined.
+///
+/// A rank that is dead or missing is an error within the group's timeout, and breaks the group.
+pub trait Collectives: Send {
+    /// This rank's index in the group.
+    fn rank(&self) -> usize;
+
+    /// How many ranks the group has.
+    fn size(&self) -> usize;
+
+    /// Each rank supplies its own chunk and receives all the others.
+    fn all_gather(&mut self, stream: Stream, span: Span<'_>) -> Result<()>;
+
+    /// Each rank's own chunk becomes the `f32` sum of that chunk over all ranks. Its other chunks
+    /// become undefined.
+    fn reduce_scatter(&mut self, stream: Stream, span: Span<'_>) -> Result<()>;
+
+    /// Every rank's span becomes the `f32` sum over all ranks.
+    fn all_reduce(&mut self, stream: Stream, span: Span<'_>) -> Result<()>;
+
+    /// Every rank's span becomes a copy of `root`'s.
+    fn broadcast(&mut self, stream: Stream, span: Span<'_>, root: usize) -> Result<()>;
+
+    /// Returns every rank's note, in rank order. Notes are host bytes, up to [`NOTE_BYTES_MAX`]
+    /// each and not necessarily equally long. It takes nothing from the card's capacity.
+    fn exchange(&mut self, note: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// Makes a group of the ranks that give the same `color`, in their present order. Every rank
+    /// calls it; one that gives `None` joins no group.
+    fn split(&mut self, color: Option<u32>) -> Result<Option<Box<dyn Collectives>>>;
+
+    /// Breaks the group, so that the other ranks stop waiting for this one. Dropping does the same.
+    fn abort(&mut self);
+}

@@ -1,0 +1,222 @@
+//! What a backend implements. Only a [`Card`](super::Card) calls it, with arguments it has checked.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use shardlock_core::Bytes;
+
+use super::{Float, Result, Rows, Stream};
+
+/// Memory, three ordered queues of work, and events between them.
+///
+/// # Safety
+///
+/// A card's safety rests on these promises:
+/// - Addresses that are handed out are distinct and stay valid until they are handed back. Devices
+///   with the same [`Description::backend`] and [`Description::ordinal`] share an address space.
+/// - Work on a stream runs in order, touches only the bytes that it names, and honours waits.
+/// - Once a call that blocks has returned, **even with an error**, the work that it waited for
+///   touches memory no more.
+pub unsafe trait Device: Send + Sync {
+    /// What this device is.
+    fn describe(&self) -> Description;
+
+    /// The memory that the driver has free for all processes, where there is a driver.
+    fn driver_free(&self) -> Result<Option<Bytes>>;
+
+    /// Sets aside `len` bytes of addresses, a positive multiple of the granule, with no memory.
+    fn reserve(&self, len: u64) -> Result<u64>;
+
+    /// Puts memory with undefined contents behind a reservation.
+    ///
+    /// # Safety
+    /// The range is one whole reservation, and is not mapped.
+    unsafe fn map(&self, address: u64, len: u64) -> Result<()>;
+
+    /// Returns the memory behind a reservation to the system. On an error it stays mapped.
+    ///
+    /// # Safety
+    /// The range is one whole mapped reservation, which no work uses.
+    unsafe fn unmap(&self, address: u64, len: u64) -> Result<()>;
+
+    /// Allocates `len` bytes of page-locked host memory, at least one, aligned to a page.
+    fn pin(&self, len: u64) -> Result<u64>;
+
+    /// Gives back a reservation, mapped or not, or pinned memory.
+    ///
+    /// # Safety
+    /// The range is one whole allocation of that kind, which nothing uses now or later.
+    unsafe fn free(&self, allocation: Address, len: u64);
+
+    /// Queues `op`. After an error, any part of it may have been queued.
+    ///
+    /// # Safety
+    /// Until it has run, the memory that it names stays valid and is aligned to its elements, and
+    /// what it writes overlaps nothing that it or any unordered work uses. No length is zero.
+    unsafe fn submit(&self, stream: Stream, op: &Op<'_>) -> Result<()>;
+
+    /// Blocks, and adds the square of element `i` of each input in turn to `lanes[i % LANES]`.
+    /// `lanes` starts as zeros, and is as long as the longest input or [`LANES`].
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit); the inputs are on the card; one call runs at a time.
+    unsafe fn sum_squares(&self, stream: Stream, of: &[Array], lanes: &mut [f64]) -> Result<()>;
+
+    /// Marks the work queued on `queue` so far.
+    ///
+    /// # Safety
+    /// A foreign queue is a live stream of this device.
+    unsafe fn record(&self, queue: Queue) -> Result<Marker>;
+
+    /// Holds back later work on `queue` until `marker` is reached.
+    ///
+    /// # Safety
+    /// As for [`record`](Self::record) and [`reached`](Self::reached).
+    unsafe fn wait(&self, queue: Queue, marker: Marker) -> Result<()>;
+
+    /// Whether `marker` has been reached; with `block`, returns only once it has.
+    ///
+    /// # Safety
+    /// The marker came from this device and is not forgotten.
+    unsafe fn reached(&self, marker: Marker, block: bool) -> Result<bool>;
+
+    /// Frees `marker`. Waits that are already queued still hold.
+    ///
+    /// # Safety
+    /// As for [`reached`](Self::reached).
+    unsafe fn forget(&self, marker: Marker);
+
+    /// Blocks until `stream` has run all its work.
+    fn synchronize(&self, stream: Stream) -> Result<()>;
+
+    /// The driver's handle of `stream`, for libraries that queue work themselves.
+    fn native_stream(&self, stream: Stream) -> u64;
+}
+
+/// The number of running sums in a sum of squares. It fixes the order of additions everywhere.
+pub const LANES: usize = 1 << 16;
+
+/// Which implementation runs the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    /// An NVIDIA GPU.
+    Cuda,
+    /// RAM and the CPU.
+    Host,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cuda => "cuda",
+            Self::Host => "host",
+        })
+    }
+}
+
+/// What a device is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Description {
+    /// Its implementation.
+    pub backend: Backend,
+    /// Its index among the cards that this process sees.
+    pub ordinal: usize,
+    /// Its name, for reports.
+    pub name: String,
+    /// Card memory is taken in multiples of this.
+    pub granule: Bytes,
+    /// All the memory of a real card.
+    pub memory: Option<Bytes>,
+}
+
+/// Where bytes live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// On the card.
+    Card,
+    /// On the host, where the card can reach them.
+    Pinned,
+    /// On the host, where it cannot.
+    Pageable,
+}
+
+/// An unchecked pointer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// What it points into.
+    pub memory: Memory,
+    /// Its value.
+    pub at: u64,
+}
+
+/// Unchecked contiguous elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Array {
+    /// The address of the first.
+    pub at: u64,
+    /// Their type.
+    pub float: Float,
+    /// How many there are.
+    pub count: u64,
+}
+
+/// An unchecked [`Piece`](super::Piece).
+#[derive(Clone, Copy, Debug)]
+pub struct RawPiece {
+    /// The first element read, and its type.
+    pub from: (Address, Float),
+    /// The first element written, and its type.
+    pub to: (Address, Float),
+    /// The shape of both.
+    pub rows: Rows,
+}
+
+/// One piece of work on a stream.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "each variant's text names its fields")]
+pub enum Op<'a> {
+    /// Copies `len` bytes.
+    Copy { from: Address, to: Address, len: u64 },
+    /// Clears `len` bytes of card memory.
+    Zero { at: u64, len: u64 },
+    /// `to = from`, or `to += scale * from` where there is a scale, for every piece.
+    Convert { pieces: &'a [RawPiece], scale: Option<f32> },
+    /// Updates `params` and the moments `mean` and `variance` from `grads`, all on the card.
+    AdamW { params: Array, grads: u64, mean: u64, variance: u64, factors: AdamWFactors },
+}
+
+/// One AdamW step as the `f32` factors that every backend applies in this order, unfused:
+///
+/// ```text
+/// g = grad * grad_scale
+/// m = m + (g - m) * mean_rate
+/// v = v * beta2 + g * variance_rate * g
+/// p = p * decay - step_size * m / (sqrt(v) * variance_correction + eps)
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the formula defines them")]
+pub struct AdamWFactors {
+    pub grad_scale: f32,
+    pub mean_rate: f32,
+    pub beta2: f32,
+    pub variance_rate: f32,
+    pub decay: f32,
+    pub step_size: f32,
+    pub variance_correction: f32,
+    pub eps: f32,
+}
+
+/// A stream of the device's, or of the embedder's.
+#[derive(Clone, Copy, Debug)]
+pub enum Queue {
+    /// One of the device's three.
+    Own(Stream),
+    /// A driver handle.
+    Foreign(u64),
+}
+
+/// A device's handle on a point in a queue.
+#[derive(Clone, Copy, Debug)]
+pub struct Marker(pub u64);

@@ -1,0 +1,205 @@
+//! Owners of card memory and of pinned host memory.
+
+use std::ops::{Deref, DerefMut, Range};
+use std::{ptr, slice};
+
+use shardlock_core::Bytes;
+
+use super::backend::{Address, Memory};
+use super::card::Hold;
+use super::{Card, DeviceError, Result, Span};
+
+/// What both kinds of buffer own. Dropping it waits for the work that uses it.
+#[derive(Debug)]
+pub(super) struct Allocation {
+    pub card: Card,
+    pub address: Address,
+    len: u64,
+    /// What it takes from the system while it is resident.
+    footprint: Bytes,
+    pub resident: bool,
+}
+
+impl Allocation {
+    fn all(&self) -> Span<'_> {
+        Span::new(Some(self), self.address, self.len)
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.len == 0 {
+            return;
+        }
+        // The work has stopped even if waiting for it fails, and the failure will be met again.
+        let _ = self.card.drain(self.address.at);
+        let mut state = self.card.state();
+        state.order.forget(self.address.at);
+        // SAFETY: this is the whole allocation, no span borrows it and no work is left on it.
+        unsafe { self.card.device().free(self.address, self.footprint.0) };
+        match self.address.memory {
+            Memory::Card if self.resident => state.used -= self.footprint,
+            Memory::Pinned => state.pinned -= self.footprint,
+            Memory::Card | Memory::Pageable => {}
+        }
+    }
+}
+
+/// Card memory that keeps its address while it is released and acquired again.
+///
+/// Dropping it waits for the streams that may still use it.
+#[derive(Debug)]
+pub struct CardBuffer(Allocation);
+
+impl CardBuffer {
+    pub(super) fn reserve(card: &Card, len: Bytes) -> Result<Self> {
+        let footprint = len.round_up(card.granule());
+        if footprint == Bytes::MAX {
+            return Err(card.out_of_memory(footprint, card.used()));
+        }
+        let at = if len == Bytes::ZERO { 0 } else { card.device().reserve(footprint.0)? };
+        let address = Address { memory: Memory::Card, at };
+        Ok(Self(Allocation { card: card.clone(), address, len: len.0, footprint, resident: false }))
+    }
+
+    /// Takes memory for it, with undefined contents. Does nothing if it is resident.
+    pub fn acquire(&mut self) -> Result<()> {
+        let Allocation { card, address, footprint, resident, len } = &mut self.0;
+        if !*resident && *len > 0 {
+            let mut state = card.state();
+            let used = state.used + *footprint;
+            if !used.fits(Some(card.capacity())) {
+                return Err(card.out_of_memory(*footprint, state.used));
+            }
+            // SAFETY: this is the whole reservation, and it is not mapped.
+            unsafe { card.device().map(address.at, footprint.0) }?;
+            (state.used, state.peak) = (used, state.peak.max(used));
+        }
+        *resident = true;
+        Ok(())
+    }
+
+    /// Waits for the streams that may still use it, then gives its memory back to the driver.
+    /// Does nothing if it is released. After an error it is still resident.
+    pub fn release(&mut self) -> Result<()> {
+        let Allocation { card, address, footprint, resident, len } = &mut self.0;
+        if *resident && *len > 0 {
+            card.drain(address.at)?;
+            // SAFETY: this is the whole mapping, no span borrows it and no work is left on it.
+            unsafe { card.device().unmap(address.at, footprint.0) }?;
+            card.state().used -= *footprint;
+        }
+        *resident = false;
+        Ok(())
+    }
+
+    /// Whether there is memory behind it.
+    pub fn is_resident(&self) -> bool {
+        self.0.resident
+    }
+
+    /// The size that was asked for.
+    pub fn size(&self) -> Bytes {
+        Bytes(self.0.len)
+    }
+
+    /// Its address on the card, which never changes.
+    pub fn address(&self) -> u64 {
+        self.0.address.at
+    }
+
+    /// All its bytes.
+    pub fn all(&self) -> Span<'_> {
+        self.0.all()
+    }
+
+    /// The bytes at `range`.
+    pub fn span(&self, range: Range<u64>) -> Result<Span<'_>> {
+        self.all().span(range)
+    }
+}
+
+/// Page-locked host memory, aligned to a page and fit to be shared as an arena: copies and CPU
+/// access on disjoint ranges never get in each other's way, from any thread.
+///
+/// Dropping it waits for the streams that may still use it.
+#[derive(Debug)]
+pub struct PinnedBuffer(Allocation);
+
+impl PinnedBuffer {
+    pub(super) fn new(card: &Card, footprint: Bytes) -> Result<Self> {
+        let len = footprint.0;
+        if isize::try_from(len).is_err() {
+            let cause = "no address space is that large".to_owned();
+            return Err(DeviceError::OutOfHostMemory { needed: footprint, cause });
+        }
+        // An empty slice still needs a pointer that is aligned and not null.
+        let at = if len == 0 { align_of::<u128>() as u64 } else { card.device().pin(len)? };
+        card.state().pinned += footprint;
+        let address = Address { memory: Memory::Pinned, at };
+        Ok(Self(Allocation { card: card.clone(), address, len, footprint, resident: true }))
+    }
+
+    /// The size that was asked for.
+    pub fn size(&self) -> Bytes {
+        Bytes(self.0.len)
+    }
+
+    /// All its bytes.
+    pub fn all(&self) -> Span<'_> {
+        self.0.all()
+    }
+
+    /// The bytes at `range`.
+    pub fn span(&self, range: Range<u64>) -> Result<Span<'_>> {
+        self.all().span(range)
+    }
+
+    /// Lends `range` to the CPU for reading. Refused until every copy into it has been seen to
+    /// finish, through [`Event::synchronize`](super::Event::synchronize) or the like.
+    pub fn read(&self, range: Range<u64>) -> Result<PinnedRead<'_>> {
+        self.0.card.hold(None, "a CPU read", self.span(range)?, false).map(PinnedRead)
+    }
+
+    /// Lends `range` to the CPU alone. Refused until every copy into or out of it has been seen to
+    /// finish.
+    pub fn write(&self, range: Range<u64>) -> Result<PinnedWrite<'_>> {
+        self.0.card.hold(None, "a CPU write", self.span(range)?, true).map(PinnedWrite)
+    }
+}
+
+/// Pinned bytes that nothing can write while this lives.
+#[derive(Debug)]
+pub struct PinnedRead<'a>(Hold<'a>);
+
+/// Pinned bytes that nothing else can touch while this lives.
+#[derive(Debug)]
+pub struct PinnedWrite<'a>(Hold<'a>);
+
+fn held_bytes<'a>(hold: &'a Hold<'_>) -> &'a [u8] {
+    let start = ptr::with_exposed_provenance(hold.address as usize);
+    // SAFETY: the hold borrows the pinned buffer and keeps every other writer away.
+    unsafe { slice::from_raw_parts(start, hold.len as usize) }
+}
+
+impl Deref for PinnedRead<'_> {
+    type Target = [u8];
+    fn deref(&self) -> &[u8] {
+        held_bytes(&self.0)
+    }
+}
+
+impl Deref for PinnedWrite<'_> {
+    type Target = [u8];
+    fn deref(&self) -> &[u8] {
+        held_bytes(&self.0)
+    }
+}
+
+impl DerefMut for PinnedWrite<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let start = ptr::with_exposed_provenance_mut(self.0.address as usize);
+        // SAFETY: the hold borrows the pinned buffer and keeps every other access away.
+        unsafe { slice::from_raw_parts_mut(start, self.0.len as usize) }
+    }
+}

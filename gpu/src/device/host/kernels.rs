@@ -1,0 +1,172 @@
+//! Cuts each operation into tasks, and runs them with the widest vectors that this CPU has.
+#![allow(unsafe_op_in_unsafe_fn, reason = "every function has the contract of `Device::submit`")]
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::{ptr, slice};
+
+use super::elements::{self, BLOCK};
+use super::threads::spread;
+use crate::device::backend::{Array, LANES, Op, RawPiece};
+use crate::device::{Float, Rows};
+
+/// Elements in a task. Threads then seldom fault in the same huge page.
+const TASK_LEN: u64 = 1 << 20;
+/// Bytes in a task that only moves them.
+const TASK_BYTES: u64 = 4 * TASK_LEN;
+/// Running sums in a task of a sum of squares.
+const TASK_LANES: usize = 4096;
+
+/// Evaluates `$body` with `$name` as the Rust type of `$float`.
+macro_rules! with_type {
+    ($name:ident = $float:expr => $body:expr) => {
+        match $float {
+            Float::F32 => with_type!(@ $name, f32, $body),
+            Float::Bf16 => with_type!(@ $name, half::bf16, $body),
+            Float::F16 => with_type!(@ $name, half::f16, $body),
+        }
+    };
+    (@ $name:ident, $type:ty, $body:expr) => {{
+        type $name = $type;
+        $body
+    }};
+}
+
+/// Evaluates `$body` as compiled for the instructions that this CPU has.
+macro_rules! vectorised {
+    ($body:expr) => {
+        widest(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+
+/// The vector instructions in use, for reports.
+pub(super) fn instructions() -> &'static str {
+    #[cfg(target_arch = "x86_64")]
+    if has_avx512() {
+        return "AVX-512";
+    } else if is_x86_feature_detected!("avx2") {
+        return "AVX2";
+    }
+    std::env::consts::ARCH
+}
+
+#[cfg(target_arch = "x86_64")]
+fn has_avx512() -> bool {
+    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
+}
+
+fn widest(body: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512f,avx512bw")]
+        fn avx512(body: impl FnOnce()) {
+            body();
+        }
+        #[target_feature(enable = "avx2")]
+        fn avx2(body: impl FnOnce()) {
+            body();
+        }
+        if has_avx512() {
+            // SAFETY: the CPU has just reported these instructions.
+            return unsafe { avx512(body) };
+        } else if is_x86_feature_detected!("avx2") {
+            // SAFETY: as above.
+            return unsafe { avx2(body) };
+        }
+    }
+    body();
+}
+
+pub(super) unsafe fn run(threads: NonZeroUsize, op: &Op<'_>) {
+    match *op {
+        Op::Copy { from, to, len } => spread(threads, len, cuts(len, TASK_BYTES), |bytes| {
+            view_mut::<u8>(to.at, &bytes).copy_from_slice(view(from.at, &bytes));
+        }),
+        Op::Zero { at, len } => spread(threads, len, cuts(len, TASK_BYTES), |bytes| {
+            view_mut::<u8>(at, &bytes).fill(0);
+        }),
+        Op::Convert { pieces, scale } => {
+            let bytes = pieces.iter().map(|piece| 4 * piece.rows.count * piece.rows.len).sum();
+            spread(threads, bytes, pieces.iter().flat_map(tiles), |tile| convert(&tile, scale));
+        }
+        Op::AdamW { params, grads, mean, variance, factors } => {
+            spread(threads, 16 * params.count, cuts(params.count, TASK_LEN), |part| {
+                let moments = [view_mut(mean, &part), view_mut(variance, &part)];
+                with_type!(P = params.float => vectorised!(elements::adamw::<P>(
+                    view_mut(params.at, &part), view(grads, &part), moments, factors
+                )));
+            });
+        }
+    }
+}
+
+/// Threads share out the running sums, not the elements, so each sum keeps its order.
+pub(super) unsafe fn sum_squares(threads: NonZeroUsize, arrays: &[Array], lanes: &mut [f64]) {
+    let bytes = arrays.iter().map(|array| array.count * array.float.size()).sum();
+    let tasks = (0..).step_by(TASK_LANES).zip(lanes.chunks_mut(TASK_LANES));
+    spread(threads, bytes, tasks, |(first_lane, lanes): (u64, _)| {
+        let scratch = &mut [0.0; BLOCK];
+        for array in arrays {
+            for start in (first_lane..array.count).step_by(LANES) {
+                let part = start..array.count.min(start + lanes.len() as u64);
+                with_type!(A = array.float => vectorised!(
+                    elements::add_squares::<A>(view(array.at, &part), lanes, scratch)
+                ));
+            }
+        }
+    });
+}
+
+/// A task's worth of a piece.
+struct Tile<'a> {
+    piece: &'a RawPiece,
+    rows: Range<u64>,
+    columns: Range<u64>,
+}
+
+fn tiles(piece: &RawPiece) -> impl Iterator<Item = Tile<'_>> {
+    let Rows { count, len, .. } = piece.rows;
+    cuts(count, TASK_LEN.div_ceil(len)).flat_map(move |rows| {
+        cuts(len, TASK_LEN).map(move |columns| Tile { piece, rows: rows.clone(), columns })
+    })
+}
+
+unsafe fn convert(Tile { piece, rows, columns }: &Tile<'_>, scale: Option<f32>) {
+    let RawPiece { from: (from, from_type), to: (to, to_type), rows: shape } = **piece;
+    let scratch = &mut [0.0; BLOCK];
+    for row in rows.clone() {
+        let from = from.at + row * shape.from_pitch * from_type.size();
+        let to = to.at + row * shape.to_pitch * to_type.size();
+        with_type!(A = from_type => {
+            let from = view::<A>(from, columns);
+            match scale {
+                Some(scale) => {
+                    vectorised!(elements::accumulate(from, view_mut(to, columns), scale, scratch));
+                }
+                None if from_type == to_type => view_mut(to, columns).copy_from_slice(from),
+                None => with_type!(B = to_type => {
+                    vectorised!(elements::cast::<A, B>(from, view_mut(to, columns), scratch));
+                }),
+            }
+        });
+    }
+}
+
+/// `0..len` in consecutive ranges of at most `step`.
+fn cuts(len: u64, step: u64) -> impl Iterator<Item = Range<u64>> {
+    (0..len).step_by(step as usize).map(move |start| start..len.min(start + step))
+}
+
+/// The elements at `range` of the array at `address`.
+unsafe fn view<'a, T>(address: u64, range: &Range<u64>) -> &'a [T] {
+    let first = ptr::with_exposed_provenance::<T>(address as usize).add(range.start as usize);
+    slice::from_raw_parts(first, (range.end - range.start) as usize)
+}
+
+unsafe fn view_mut<'a, T>(address: u64, range: &Range<u64>) -> &'a mut [T] {
+    let first = ptr::with_exposed_provenance_mut::<T>(address as usize).add(range.start as usize);
+    slice::from_raw_parts_mut(first, (range.end - range.start) as usize)
+}

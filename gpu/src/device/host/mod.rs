@@ -1,0 +1,110 @@
+//! The host backend: card memory is RAM, and work runs on the CPU as it is queued.
+
+mod elements;
+mod kernels;
+mod pages;
+mod threads;
+
+use std::num::NonZeroUsize;
+use std::thread;
+
+use shardlock_core::Bytes;
+
+use super::backend::{Address, Array, Marker, Op, Queue};
+use super::{Backend, Description, Device, Result, Stream};
+
+/// A device made of RAM and the CPU. Its results do not depend on its threads or instructions.
+#[derive(Clone, Copy, Debug)]
+pub struct HostDevice {
+    threads: NonZeroUsize,
+}
+
+impl HostDevice {
+    /// A device that spreads large operations over every core that this process may use.
+    pub fn new() -> Self {
+        Self::with_threads(thread::available_parallelism().unwrap_or(NonZeroUsize::MIN))
+    }
+
+    /// A device that uses at most `threads` for an operation, the caller's included.
+    pub fn with_threads(threads: NonZeroUsize) -> Self {
+        Self { threads }
+    }
+}
+
+impl Default for HostDevice {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+// SAFETY: addresses are private mappings of this process, and all work has run when `submit`
+// returns, so every order holds and nothing is ever left to wait for.
+#[allow(unsafe_op_in_unsafe_fn, reason = "each method has the contract of the one that it calls")]
+unsafe impl Device for HostDevice {
+    fn describe(&self) -> Description {
+        Description {
+            backend: Backend::Host,
+            ordinal: 0,
+            name: format!("host memory ({}, threads: {})", kernels::instructions(), self.threads),
+            granule: Bytes(pages::GRANULE),
+            memory: None,
+        }
+    }
+
+    fn driver_free(&self) -> Result<Option<Bytes>> {
+        Ok(None)
+    }
+
+    fn reserve(&self, len: u64) -> Result<u64> {
+        pages::allocate(len)
+    }
+
+    unsafe fn map(&self, _address: u64, _len: u64) -> Result<()> {
+        // The kernel supplies each page when it is first touched.
+        Ok(())
+    }
+
+    unsafe fn unmap(&self, address: u64, len: u64) -> Result<()> {
+        pages::discard(address, len)
+    }
+
+    fn pin(&self, len: u64) -> Result<u64> {
+        pages::allocate(len)
+    }
+
+    unsafe fn free(&self, allocation: Address, len: u64) {
+        pages::free(allocation.at, len);
+    }
+
+    unsafe fn submit(&self, _stream: Stream, op: &Op<'_>) -> Result<()> {
+        kernels::run(self.threads, op);
+        Ok(())
+    }
+
+    unsafe fn sum_squares(&self, _stream: Stream, of: &[Array], lanes: &mut [f64]) -> Result<()> {
+        kernels::sum_squares(self.threads, of, lanes);
+        Ok(())
+    }
+
+    unsafe fn record(&self, _queue: Queue) -> Result<Marker> {
+        Ok(Marker(0))
+    }
+
+    unsafe fn wait(&self, _queue: Queue, _marker: Marker) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn reached(&self, _marker: Marker, _block: bool) -> Result<bool> {
+        Ok(true)
+    }
+
+    unsafe fn forget(&self, _marker: Marker) {}
+
+    fn synchronize(&self, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn native_stream(&self, _stream: Stream) -> u64 {
+        0
+    }
+}

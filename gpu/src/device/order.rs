@@ -1,0 +1,134 @@
+//! Which work is known to come before which, as vector clocks over the three streams.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use super::{DeviceError, Result, Stream};
+
+/// How many operations of each stream lie in the past of some point.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Clock([u64; Stream::ALL.len()]);
+
+impl Clock {
+    fn of(&self, stream: Stream) -> u64 {
+        self.0[stream as usize]
+    }
+
+    fn join(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours = theirs.max(*ours));
+    }
+}
+
+/// A read or write of part of a buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Access {
+    /// The buffer's address.
+    pub buffer: u64,
+    pub range: Range<u64>,
+    pub writes: bool,
+    pub operation: &'static str,
+}
+
+impl Access {
+    fn conflicts_with(&self, other: &Self) -> bool {
+        (self.writes || other.writes)
+            && self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
+    }
+
+    /// Whether everything that conflicts with `other` also conflicts with this.
+    fn covers(&self, other: &Self) -> bool {
+        (self.writes || !other.writes)
+            && self.range.start <= other.range.start
+            && other.range.end <= self.range.end
+    }
+}
+
+struct Queued {
+    access: Access,
+    stream: Stream,
+    position: u64,
+}
+
+/// Every access that may still be running, and what each stream and the CPU have waited for.
+#[derive(Default)]
+pub(super) struct Order {
+    streams: [Clock; Stream::ALL.len()],
+    finished: Clock,
+    queued: HashMap<u64, Vec<Queued>>,
+    held: Vec<Access>,
+}
+
+impl Order {
+    /// Refuses an access, by a stream or else by the CPU, that could race with an earlier one.
+    pub(super) fn check(&self, by: Option<Stream>, access: &Access) -> Result<()> {
+        let operation = access.operation;
+        let mut holds = self.held.iter().filter(|held| held.buffer == access.buffer);
+        if let Some(held) = holds.find(|held| held.conflicts_with(access)) {
+            return Err(DeviceError::Busy { operation, holder: held.operation });
+        }
+        let past = by.map_or(self.finished, |stream| self.now(stream));
+        let race = self.queued_on(access.buffer).find(|earlier| {
+            earlier.position > past.of(earlier.stream) && earlier.access.conflicts_with(access)
+        });
+        race.map_or(Ok(()), |Queued { access: earlier, stream, .. }| {
+            Err(DeviceError::Unordered { operation, earlier: earlier.operation, stream: *stream })
+        })
+    }
+
+    /// Notes one more operation on `stream`.
+    pub(super) fn enqueue(&mut self, stream: Stream, accesses: Vec<Access>) {
+        let position = self.now(stream).of(stream) + 1;
+        self.streams[stream as usize].0[stream as usize] = position;
+        for access in accesses {
+            let queued = self.queued.entry(access.buffer).or_default();
+            queued.retain(|earlier| earlier.stream != stream || !access.covers(&earlier.access));
+            queued.push(Queued { access, stream, position });
+        }
+    }
+
+    /// The past of whatever is queued on `stream` next.
+    pub(super) fn now(&self, stream: Stream) -> Clock {
+        let mut clock = self.streams[stream as usize];
+        clock.join(self.finished);
+        clock
+    }
+
+    pub(super) fn wait(&mut self, stream: Stream, point: Clock) {
+        self.streams[stream as usize].join(point);
+    }
+
+    /// Notes that the CPU has seen `point` reached.
+    pub(super) fn finish(&mut self, point: Clock) {
+        self.finished.join(point);
+        let finished = self.finished;
+        self.queued.retain(|_, queued| {
+            queued.retain(|work| work.position > finished.of(work.stream));
+            !queued.is_empty()
+        });
+    }
+
+    pub(super) fn is_using(&self, stream: Stream, buffer: u64) -> bool {
+        self.queued_on(buffer).any(|work| work.stream == stream)
+    }
+
+    /// Keeps conflicting accesses away until [`let_go`](Self::let_go).
+    pub(super) fn hold(&mut self, access: Access) {
+        self.held.push(access);
+    }
+
+    pub(super) fn let_go(&mut self, access: &Access) {
+        if let Some(index) = self.held.iter().position(|held| held == access) {
+            self.held.swap_remove(index);
+        }
+    }
+
+    /// Drops what is known of a buffer, whose address may now be reused.
+    pub(super) fn forget(&mut self, buffer: u64) {
+        self.queued.remove(&buffer);
+        self.held.retain(|held| held.buffer != buffer);
+    }
+
+    fn queued_on(&self, buffer: u64) -> impl Iterator<Item = &Queued> {
+        self.queued.get(&buffer).into_iter().flatten()
+    }
+}
