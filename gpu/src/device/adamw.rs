@@ -40,7 +40,7 @@ pub fn clip_coefficient(norm: f32, max_norm: f32) -> f32 {
 }
 
 impl AdamW {
-    pub(super) fn factors(&self) -> Result<AdamWFactors> {
+    pub(crate) fn factors(&self) -> Result<AdamWFactors> {
         let Self { lr, betas: (beta1, beta2), eps, weight_decay, step, grad_scale } = *self;
         let check = |holds, problem| require(holds, "adamw", problem);
         check(step > 0, "steps are counted from 1")?;

@@ -1,0 +1,107 @@
+use std::num::NonZeroUsize;
+
+use shardlock_core::Bytes;
+use shardlock_gpu::conformance::{CAPACITY_MIN, check_card};
+use shardlock_gpu::device::{
+    AdamW, AdamWState, Card, DeviceError, Faults, Float, HostDevice, Piece, Rows, Span, Stream,
+};
+
+use crate::{download, failures, upload};
+
+fn card_with_threads(threads: usize) -> Card {
+    Card::new(HostDevice::with_threads(NonZeroUsize::new(threads).unwrap()), CAPACITY_MIN)
+}
+
+#[test]
+fn conforms() {
+    assert_eq!(failures(check_card(&card_with_threads(3))), []);
+}
+
+#[test]
+fn work_cut_into_tasks_equals_work_in_small_calls() {
+    const COUNT: u64 = 1100 * 1000;
+    let values: Vec<f32> = (0..COUNT).map(|index| (index % 9973) as f32 / 77.0).collect();
+    let run = |threads, parts: u64| {
+        let card = card_with_threads(threads);
+        let [grads, mean, variance] = [(); 3].map(|()| upload(&card, &values));
+        let params = card.alloc(Bytes(2 * COUNT)).unwrap();
+        let (count, betas) = (COUNT / parts, (0.9, 0.99));
+        let step = AdamW { lr: 0.5, betas, eps: 1e-8, weight_decay: 0.1, step: 2, grad_scale: 0.5 };
+        for start in (0..parts).map(|part| part * count) {
+            let [grads, mean, variance] = [&grads, &mean, &variance]
+                .map(|buffer| buffer.span(4 * start..4 * (start + count)).unwrap());
+            let params = params.span(2 * start..2 * (start + count)).unwrap().floats(Float::Bf16);
+            let from = grads.floats(Float::F32);
+            let rows = Rows { count: count / 1000, ..Rows::one(1000) };
+            card.convert(Stream::Compute, &[Piece::strided(from, params, rows)]).unwrap();
+            let sum = Piece::new(params, mean.floats(Float::F32));
+            card.accumulate(Stream::Compute, &[sum], 3.0).unwrap();
+            let state = AdamWState { params, grads, mean, variance };
+            card.adamw(Stream::Compute, state, &step).unwrap();
+        }
+        (download::<u16>(&card, &params), download::<u32>(&card, &mean))
+    };
+    assert!(run(4, 1) == run(1, 11));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn memory_costs_ram_only_while_it_is_touched_and_resident() {
+    use std::os::unix::fs::FileExt;
+    let is_in_ram = |address: u64| {
+        let (pagemap, mut entry) = (std::fs::File::open("/proc/self/pagemap").unwrap(), [0; 8]);
+        // SAFETY: the call only reads a constant.
+        #[allow(unsafe_code)]
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+        pagemap.read_exact_at(&mut entry, address / page * 8).unwrap();
+        u64::from_ne_bytes(entry) >> 63 == 1
+    };
+    let card = Card::host(Bytes::gib(80));
+    let mut pool = card.alloc(Bytes::gib(48)).unwrap();
+    card.copy(Stream::Upload, Span::of(&[1u8]), pool.span(0..1).unwrap()).unwrap();
+    assert!(is_in_ram(pool.address()) && !is_in_ram(pool.address() + Bytes::gib(1).0));
+    pool.release().unwrap();
+    assert!(!is_in_ram(pool.address()));
+}
+
+#[test]
+fn absurd_sizes_are_errors() {
+    let card = Card::host(Bytes::MAX);
+    for len in [u64::MAX, u64::MAX - 5000, 1 << 62] {
+        assert!(card.alloc(Bytes(len)).is_err() && card.pin(Bytes(len)).is_err());
+    }
+    assert_eq!((card.peak(), card.pinned()), (Bytes::ZERO, Bytes::ZERO));
+}
+
+#[test]
+fn buffers_and_events_stay_with_their_card() {
+    let (ours, theirs) = (Card::host(CAPACITY_MIN), Card::host(CAPACITY_MIN));
+    let (buffer, event) = (theirs.alloc(Bytes(8)).unwrap(), theirs.record(Stream::Upload).unwrap());
+    for result in [ours.zero(Stream::Compute, buffer.all()), ours.wait(Stream::Compute, &event)] {
+        assert!(matches!(result, Err(DeviceError::Invalid { .. })), "{result:?}");
+    }
+}
+
+#[test]
+fn a_failure_of_any_call_is_reported_and_leaks_nothing() {
+    let offload = |card: &Card| {
+        let (mut buffer, arena) = (card.alloc(Bytes(8))?, card.pin(Bytes(8))?);
+        card.zero(Stream::Compute, buffer.all())?;
+        card.wait(Stream::Download, &card.record(Stream::Compute)?)?;
+        card.copy(Stream::Download, buffer.all(), arena.all())?;
+        card.record(Stream::Download)?.synchronize()?;
+        buffer.release()
+    };
+    let faults = Faults::default();
+    let card = Card::new(faults.wrap(HostDevice::new()), CAPACITY_MIN);
+    offload(&card).unwrap();
+    for skip in 0..faults.calls() {
+        for fail in [Faults::fail_once, Faults::fail_from] {
+            fail(&faults, skip);
+            assert!(matches!(offload(&card), Err(DeviceError::Injected { .. })), "call {skip}");
+            assert_eq!((card.used(), card.pinned()), (Bytes::ZERO, Bytes::ZERO));
+            faults.heal();
+            assert_eq!(offload(&card), Ok(()));
+        }
+    }
+}
