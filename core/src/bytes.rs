@@ -50,7 +50,7 @@ impl Bytes {
 
     /// Whether this many bytes fit in `capacity`, where `None` sets no limit.
     pub fn fits(self, capacity: Option<Self>) -> bool {
-        capacity.is_none_or(|capacity| self <= capacity && self != Self::MAX)
+        self != Self::MAX && capacity.is_none_or(|capacity| self <= capacity)
     }
 }
 

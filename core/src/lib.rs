@@ -1,10 +1,82 @@
-//! A no_std state machine that decides whether moving a model is safe.
+//! A state machine that decides, before any byte moves, whether moving a model is safe.
+//!
+//! It needs no `std`, no allocator and no GPU. It knows ids and byte counts, and owns no memory:
+//! it says what to do, and you do it.
+//!
+//! 1. Describe the job in a [`Spec`], and make a [`Machine`].
+//! 2. [`begin`](Machine::begin) a [`Transition`]. You get a [`Ticket`], or a [`Violation`] of one
+//!    of the [`Rule`]s, in which case nothing has changed.
+//! 3. Carry out the ticket's [`Effects`].
+//! 4. [`commit`](Machine::commit) the ticket with what you measured, or [`fail`](Machine::fail) it.
+//!
+//! ```
+//! use shardlock_core::*;
+//!
+//! let mut spec = Spec::colocated(Pool::new(8, Bytes::gib(80)));
+//! let sizes = Sizes { weights: Size::split(Bytes::gib(70), 8), ..Sizes::default() };
+//! let actor = spec.add(ModelSpec::new(Role::Actor, 8, sizes))?;
+//! let mut machine = Machine::new(spec)?;
+//!
+//! let ticket = machine.begin(Transition::load(actor))?;
+//! // ... read the weights into host memory ...
+//! machine.commit(ticket, Observed::Nothing)?;
+//!
+//! // It would fit, but the actor is meant to be sharded and is not yet.
+//! let refusal = machine.check(Transition::onload(actor)).unwrap_err();
+//! assert_eq!(refusal.rule, Rule::UnshardedReload);
+//!
+//! let effects = machine.check(Transition::Shard(actor))?;
+//! assert_eq!(effects.gpu_peak(PoolId(0)), Bytes::mib(8960));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Around that loop: [`Names`] reads and prints transitions, a [`Cursor`] walks a schedule's
+//! blocks, a [`Vote`] makes ranks agree, and the [`journal`] records a run.
 
 #![no_std]
 #![forbid(unsafe_code)]
+#![warn(clippy::indexing_slicing, clippy::float_arithmetic)]
 
+mod agreement;
 mod bytes;
+mod effects;
+mod history;
+mod holdings;
+mod ids;
+pub mod journal;
+mod ledger;
+mod lifecycle;
+pub mod limits;
+mod machine;
+mod names;
+mod progress;
+mod rules;
+mod schedule;
 mod sizes;
+mod snapshot;
+mod spec;
+mod state;
+mod text;
+mod transition;
+mod violation;
+mod wire;
 
+pub use agreement::Vote;
 pub use bytes::Bytes;
+pub use effects::{Access, Change, Effects, Traffic};
+pub use history::{Tick, Version};
+pub use holdings::{Holder, Holding};
+pub use ids::{AdapterId, ModelId, Part, PartId, PartSet, PhaseId, PoolId};
+pub use machine::{Machine, Observed, Ticket};
+pub use names::{NameError, Named, Names};
+pub use rules::{Consequence, Rule};
+pub use schedule::{Block, Cursor, Next, Op, ScheduleError, after_block};
 pub use sizes::{Cost, Costs, Size, Sizes};
+pub use snapshot::SNAPSHOT_BYTES_MAX;
+pub use spec::{Adapter, Allocator, CustomPhase, Divided, Division, ModelSpec, Pool, Role};
+pub use spec::{Spec, SpecError, Streaming};
+pub use state::{CardCopy, Contents, HostCopy, PartState, Pending, Placement, State};
+pub use text::{Expected, GRAMMAR, ParseError};
+pub use transition::{AdapterChoice, Phase, SaveMode, SyncOptions, Target, Transition};
+pub use violation::{Facts, Violation};
+pub use wire::{BufferFull, DecodeError, FORMAT_VERSION};

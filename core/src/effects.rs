@@ -1,0 +1,155 @@
+//! What a transition does, as [`Machine::check`](crate::Machine::check) works it out.
+
+use heapless::Vec;
+
+use crate::ledger::Demand;
+use crate::limits::{CHANGES_MAX, POOLS_MAX};
+use crate::{Bytes, Cost, PartId, PartState, Phase, PoolId, Spec, Transition};
+
+/// How a transition uses a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Moves, creates or frees it, whatever its values are.
+    Move,
+    /// Reads its values.
+    Read,
+    /// Reads its values and writes new ones in their place.
+    Update,
+    /// Writes values without reading the old ones.
+    Overwrite,
+}
+
+/// What happens to one part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change {
+    /// The part.
+    pub part: PartId,
+    /// How it is used.
+    pub access: Access,
+    /// Its state before.
+    pub from: PartState,
+    /// Its state after.
+    pub to: PartState,
+}
+
+impl Change {
+    /// The part needs card memory that it did not have.
+    pub const fn takes_card(&self) -> bool {
+        self.from.card.is_none() && self.to.card.is_some()
+    }
+
+    /// The part's card memory is freed.
+    pub const fn frees_card(&self) -> bool {
+        self.from.card.is_some() && self.to.card.is_none()
+    }
+
+    /// Its values are copied from the host to the card.
+    pub const fn uploads(&self) -> bool {
+        self.takes_card() && self.from.host.is_some()
+    }
+
+    /// Its values are copied from the card to the host.
+    pub const fn downloads(&self) -> bool {
+        self.from.card.is_some() && self.from.host.is_none() && self.to.host.is_some()
+    }
+
+    pub(crate) const fn reads(&self) -> bool {
+        matches!(self.access, Access::Read | Access::Update)
+    }
+
+    pub(crate) const fn writes(&self) -> bool {
+        matches!(self.access, Access::Update | Access::Overwrite)
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.access == Access::Move && self.from == self.to
+    }
+}
+
+/// Bytes over one rank's host link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Host to card.
+    pub up: Bytes,
+    /// Card to host.
+    pub down: Bytes,
+}
+
+impl Traffic {
+    /// Both directions.
+    pub fn total(self) -> Bytes {
+        self.up + self.down
+    }
+}
+
+impl core::ops::AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.up += other.up;
+        self.down += other.down;
+    }
+}
+
+/// Everything that a transition does and takes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Effects {
+    pub(crate) transition: Transition,
+    pub(crate) phase: Option<Phase>,
+    pub(crate) changes: Vec<Change, CHANGES_MAX>,
+    pub(crate) traffic: Traffic,
+    pub(crate) costs: [Cost; POOLS_MAX],
+    pub(crate) demands: [Demand; POOLS_MAX],
+    pub(crate) gpu_peaks: [Bytes; POOLS_MAX],
+    pub(crate) host_peak: Bytes,
+}
+
+impl Effects {
+    pub(crate) fn empty(transition: Transition, spec: &Spec) -> Self {
+        Self {
+            transition,
+            phase: transition.phase(spec),
+            changes: Vec::new(),
+            traffic: Traffic::default(),
+            costs: Default::default(),
+            demands: Default::default(),
+            gpu_peaks: Default::default(),
+            host_peak: Bytes::ZERO,
+        }
+    }
+
+    /// The transition.
+    pub const fn transition(&self) -> Transition {
+        self.transition
+    }
+
+    /// The phase that it belongs to, if it is work.
+    pub const fn phase(&self) -> Option<Phase> {
+        self.phase
+    }
+
+    /// Every part that it touches, including those that it leaves as they are.
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// What crosses the host link.
+    pub const fn traffic(&self) -> Traffic {
+        self.traffic
+    }
+
+    /// What it holds on a card of `pool` only while it runs, at the allocator's granularity.
+    pub fn cost(&self, pool: PoolId) -> Cost {
+        self.costs.get(pool.index()).copied().unwrap_or_default()
+    }
+
+    /// The most that a card of `pool` holds while it runs, everything included.
+    pub fn gpu_peak(&self, pool: PoolId) -> Bytes {
+        self.gpu_peaks.get(pool.index()).copied().unwrap_or_default()
+    }
+
+    /// The most that any node holds while it runs.
+    pub const fn host_peak(&self) -> Bytes {
+        self.host_peak
+    }
+}

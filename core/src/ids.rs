@@ -1,0 +1,159 @@
+//! How a machine refers to things: by their position in its [`Spec`](crate::Spec).
+
+use core::ops::BitOr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::{ADAPTERS_MAX, MODELS_MAX};
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Serialize, Deserialize)]
+        pub struct $name(pub u8);
+
+        impl $name {
+            /// The position as an index.
+            pub const fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+    };
+}
+
+id! {
+    /// A position in [`Spec::models`](crate::Spec::models).
+    ModelId
+}
+id! {
+    /// A position in [`Spec::pools`](crate::Spec::pools).
+    PoolId
+}
+id! {
+    /// A position in [`ModelSpec::adapters`](crate::ModelSpec::adapters).
+    AdapterId
+}
+id! {
+    /// A position in [`Spec::phases`](crate::Spec::phases).
+    PhaseId
+}
+
+impl ModelId {
+    /// One part of this model.
+    pub const fn part(self, part: Part) -> PartId {
+        PartId { model: self, part }
+    }
+}
+
+/// A piece of a model that is placed on its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Part {
+    /// The parameters, without adapters.
+    Weights,
+    /// Accumulated gradients.
+    Grads,
+    /// Optimizer state.
+    Optimizer,
+    /// An engine's KV pool.
+    Kv,
+    /// One LoRA adapter.
+    Adapter(AdapterId),
+}
+
+pub(crate) const PARTS_PER_MODEL: usize = 4 + ADAPTERS_MAX;
+
+impl Part {
+    /// Whether this is the weights or an adapter.
+    pub const fn is_parameters(self) -> bool {
+        matches!(self, Self::Weights | Self::Adapter(_))
+    }
+
+    pub(crate) const fn slot(self) -> usize {
+        match self {
+            Self::Weights => 0,
+            Self::Grads => 1,
+            Self::Optimizer => 2,
+            Self::Kv => 3,
+            Self::Adapter(adapter) => 4 + adapter.index(),
+        }
+    }
+
+    const fn from_slot(slot: u8) -> Self {
+        match slot {
+            0 => Self::Weights,
+            1 => Self::Grads,
+            2 => Self::Optimizer,
+            3 => Self::Kv,
+            _ => Self::Adapter(AdapterId(slot - 4)),
+        }
+    }
+}
+
+/// One part of one model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PartId {
+    /// The model.
+    pub model: ModelId,
+    /// Its part.
+    pub part: Part,
+}
+
+/// A set of parts. Ids past the capacities cannot be members.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct PartSet(u128);
+
+const _: () = assert!(MODELS_MAX * PARTS_PER_MODEL <= u128::BITS as usize);
+
+impl PartSet {
+    /// No parts.
+    pub const EMPTY: Self = Self(0);
+
+    const fn bit(id: PartId) -> u128 {
+        if id.model.index() < MODELS_MAX && id.part.slot() < PARTS_PER_MODEL {
+            1 << (id.model.index() * PARTS_PER_MODEL + id.part.slot())
+        } else {
+            0
+        }
+    }
+
+    /// Whether `id` is a member.
+    pub const fn contains(self, id: PartId) -> bool {
+        self.0 & Self::bit(id) != 0
+    }
+
+    /// Adds `id`.
+    pub const fn insert(&mut self, id: PartId) {
+        self.0 |= Self::bit(id);
+    }
+
+    /// Removes `id`.
+    pub const fn remove(&mut self, id: PartId) {
+        self.0 &= !Self::bit(id);
+    }
+
+    /// The members, model by model.
+    pub fn iter(self) -> impl Iterator<Item = PartId> {
+        let mut rest = self.0;
+        core::iter::from_fn(move || {
+            let bit = rest.trailing_zeros() as u8;
+            rest &= rest.checked_sub(1)?;
+            let per_model = PARTS_PER_MODEL as u8;
+            Some(ModelId(bit / per_model).part(Part::from_slot(bit % per_model)))
+        })
+    }
+}
+
+impl BitOr for PartSet {
+    type Output = Self;
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl FromIterator<PartId> for PartSet {
+    fn from_iter<I: IntoIterator<Item = PartId>>(ids: I) -> Self {
+        Self(ids.into_iter().fold(0, |bits, id| bits | Self::bit(id)))
+    }
+}

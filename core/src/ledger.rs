@@ -1,0 +1,273 @@
+//! Bytes on each card and each host node, and what a transition adds to them at its peak.
+
+use crate::limits::POOLS_MAX;
+use crate::{Access, Allocator, Bytes, CardCopy, Change, Cost, Effects, HostCopy, ModelId};
+use crate::{ModelSpec, Part, PartId, PartState, Pool, PoolId, SaveMode, Spec, State};
+use crate::{Traffic, Transition};
+
+/// Bytes in one pool. Engines are apart because they cannot reuse the trainer's cached blocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Demand {
+    pub(crate) trainer: Bytes,
+    pub(crate) engines: Bytes,
+    /// On one node, for all of the pool's ranks there.
+    pub(crate) host: Bytes,
+}
+
+impl Demand {
+    fn card(&mut self, model: &ModelSpec) -> &mut Bytes {
+        if model.is_engine() { &mut self.engines } else { &mut self.trainer }
+    }
+
+    fn combine(&mut self, other: Self, operator: fn(Bytes, Bytes) -> Bytes) {
+        self.trainer = operator(self.trainer, other.trainer);
+        self.engines = operator(self.engines, other.engines);
+        self.host = operator(self.host, other.host);
+    }
+}
+
+/// Running totals of what a [`State`] holds and of what open tickets have been promised.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Ledger {
+    pub(crate) live: [Demand; POOLS_MAX],
+    pub(crate) promised: [Demand; POOLS_MAX],
+}
+
+impl Ledger {
+    /// Counts everything that `state` holds.
+    pub(crate) fn of(spec: &Spec, state: &State) -> Self {
+        let mut ledger = Self::default();
+        for id in spec.parts() {
+            ledger.replace(spec, id, PartState::META, state.part(id));
+        }
+        for (model, held) in spec.models.iter().zip(&state.models) {
+            if let Some(live) = ledger.live.get_mut(model.pool.index()) {
+                live.host += held.staged;
+                live.engines += if held.started { model.floor } else { Bytes::ZERO };
+            }
+        }
+        ledger
+    }
+
+    pub(crate) fn replace(&mut self, spec: &Spec, id: PartId, from: PartState, to: PartState) {
+        let Some((model, pool)) = spec.placed(id.model) else { return };
+        let Some(live) = self.live.get_mut(model.pool.index()) else { return };
+        let card = |state| card_bytes(model, pool, id.part, state);
+        let host = |state| host_bytes(model, pool, id.part, state);
+        *live.card(model) = *live.card(model) - card(from) + card(to);
+        live.host = live.host - host(from) + host(to);
+    }
+
+    pub(crate) fn promise(&mut self, demands: &[Demand; POOLS_MAX]) {
+        self.promised.iter_mut().zip(demands).for_each(|(sum, &d)| sum.combine(d, |a, b| a + b));
+    }
+
+    pub(crate) fn release(&mut self, demands: &[Demand; POOLS_MAX]) {
+        self.promised.iter_mut().zip(demands).for_each(|(sum, &d)| sum.combine(d, |a, b| a - b));
+    }
+
+    /// What a card of `id` holds with `extra` on top.
+    pub(crate) fn card_total(
+        &self,
+        spec: &Spec,
+        state: &State,
+        id: PoolId,
+        extra: Demand,
+    ) -> Bytes {
+        let Some(pool) = spec.pools.get(id.index()) else { return Bytes::ZERO };
+        let (live, promised) = (at(&self.live, id), at(&self.promised, id));
+        // The trainer reuses its cached blocks, and its allocator frees them before giving up.
+        let trainer = live.trainer + (promised.trainer + extra.trainer).max(at(&state.cached, id));
+        let engines = live.engines + promised.engines + extra.engines;
+        pool.floor + at(&state.leaked, id) + trainer + engines
+    }
+
+    /// What each node holds with `extra` on top.
+    pub(crate) fn host_totals(
+        &self,
+        spec: &Spec,
+        extra: &[Demand; POOLS_MAX],
+    ) -> [Bytes; POOLS_MAX] {
+        let mut totals = [Bytes::ZERO; POOLS_MAX];
+        for (id, pool) in spec.each_pool() {
+            if let Some(total) = totals.get_mut(usize::from(pool.node)) {
+                *total +=
+                    at(&self.live, id).host + at(&self.promised, id).host + at(extra, id).host;
+            }
+        }
+        totals
+    }
+
+    /// Fills in what drafted `effects` take: traffic, costs and peaks.
+    pub(crate) fn price(&self, spec: &Spec, state: &State, effects: &mut Effects) {
+        for change in &effects.changes {
+            let Some((model, pool)) = spec.placed(change.part.model) else { continue };
+            effects.traffic += traffic(model, effects.transition, change);
+            if let Some(demand) = effects.demands.get_mut(model.pool.index()) {
+                add_growth(demand, model, pool, change);
+            }
+        }
+        price_transients(spec, state, effects);
+        for ((id, _), peak) in spec.each_pool().zip(&mut effects.gpu_peaks) {
+            *peak = self.card_total(spec, state, id, at(&effects.demands, id));
+        }
+        let hosts = self.host_totals(spec, &effects.demands);
+        effects.host_peak = hosts.into_iter().max().unwrap_or_default();
+    }
+
+    /// The most that each pool's caching allocator has had to hold, open tickets included.
+    pub(crate) fn high_water(&self, spec: &Spec, state: &State) -> [Bytes; POOLS_MAX] {
+        let mut marks = [Bytes::ZERO; POOLS_MAX];
+        for ((id, pool), mark) in spec.each_pool().zip(&mut marks) {
+            if pool.allocator == Allocator::Caching {
+                let above = at(&self.promised, id).trainer.max(at(&state.cached, id));
+                *mark = at(&self.live, id).trainer + above;
+            }
+        }
+        marks
+    }
+}
+
+pub(crate) fn at<T: Copy + Default>(per_pool: &[T; POOLS_MAX], id: PoolId) -> T {
+    per_pool.get(id.index()).copied().unwrap_or_default()
+}
+
+pub(crate) fn card_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
+    let Some(copy) = state.card else { return Bytes::ZERO };
+    let size = model.size(part);
+    match copy {
+        CardCopy::Shard => size.shard.round_up(pool.granule),
+        CardCopy::Whole => size.whole.round_up(pool.granule),
+        CardCopy::Gathered => size.shard.round_up(pool.granule) + size.whole.round_up(pool.granule),
+    }
+}
+
+pub(crate) fn host_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
+    let Some(copy) = state.host else { return Bytes::ZERO };
+    let (size, ranks) = (model.size(part), u64::from(pool.ranks_per_node));
+    match copy {
+        HostCopy::Shard => size.shard * ranks,
+        HostCopy::Whole => size.whole * ranks,
+        HostCopy::WholePerGroup => size.whole * ranks.div_ceil(u64::from(model.shards).max(1)),
+    }
+}
+
+/// Host memory per node for a staged copy of what `changes` read.
+pub(crate) fn staged_bytes(model: &ModelSpec, pool: &Pool, changes: &[Change]) -> Bytes {
+    let read = changes.iter().filter(|change| change.reads());
+    read.map(|change| model.size(change.part.part).shard).sum::<Bytes>()
+        * u64::from(pool.ranks_per_node)
+}
+
+/// What is freed is credited only afterwards, so a peak counts growth alone.
+fn add_growth(demand: &mut Demand, model: &ModelSpec, pool: &Pool, change: &Change) {
+    let part = change.part.part;
+    if change.to.card != change.from.card {
+        *demand.card(model) +=
+            card_bytes(model, pool, part, change.to) - card_bytes(model, pool, part, change.from);
+    }
+    if change.to.host != change.from.host {
+        demand.host += host_bytes(model, pool, part, change.to);
+    }
+}
+
+fn price_transients(spec: &Spec, state: &State, effects: &mut Effects) {
+    if let Transition::Run(phase) = effects.transition {
+        if let Some(phase) = spec.phases.get(phase.index()) {
+            charge(spec, effects, phase.pool, phase.cost, false);
+        }
+        return;
+    }
+    let Some(id) = effects.transition.model() else { return };
+    let Some((model, pool)) = spec.placed(id) else { return };
+    charge(spec, effects, model.pool, cost(model, effects), model.is_engine());
+    if let Transition::Sync { to, .. } = effects.transition
+        && let Some(receiver) = spec.model(to).filter(|receiver| receiver.pool != model.pool)
+    {
+        charge(spec, effects, receiver.pool, cost(receiver, effects), receiver.is_engine());
+    }
+    let host = host_transient(state, id, model, pool, effects);
+    if let Some(demand) = effects.demands.get_mut(model.pool.index()) {
+        demand.host += host;
+        if let Transition::Start { .. } = effects.transition {
+            demand.engines += model.floor;
+        }
+    }
+}
+
+fn charge(spec: &Spec, effects: &mut Effects, id: PoolId, cost: Cost, to_engine: bool) {
+    let index = id.index();
+    let (Some(pool), Some(slot), Some(demand)) =
+        (spec.pools.get(index), effects.costs.get_mut(index), effects.demands.get_mut(index))
+    else {
+        return;
+    };
+    slot.buffers = cost.buffers.round_up(pool.granule);
+    slot.working = cost.working.round_up(pool.granule);
+    *(if to_engine { &mut demand.engines } else { &mut demand.trainer }) +=
+        slot.buffers + slot.working;
+}
+
+fn cost(model: &ModelSpec, effects: &Effects) -> Cost {
+    let costs = &model.costs;
+    match effects.transition {
+        Transition::Gather(_) if effects.changes.iter().all(Change::is_idle) => Cost::default(),
+        Transition::Shard(_) | Transition::Fill(_) | Transition::Gather(_) => costs.reshape,
+        Transition::Forward { .. } => costs.forward,
+        Transition::Backward { .. } => costs.backward,
+        Transition::Clip(_) => costs.clip,
+        Transition::Step(_) => costs.step,
+        Transition::Sync { options, .. } if options.only_adapter => costs.sync_adapter,
+        Transition::Sync { .. } => costs.sync,
+        Transition::Generate(_) | Transition::Validate(_) => costs.generate,
+        Transition::Save { .. } | Transition::Resume(_) => costs.checkpoint,
+        _ => Cost::default(),
+    }
+}
+
+fn host_transient(
+    state: &State,
+    id: ModelId,
+    model: &ModelSpec,
+    pool: &Pool,
+    effects: &Effects,
+) -> Bytes {
+    let staging = model.costs.host_staging * u64::from(pool.ranks_per_node);
+    match effects.transition {
+        // A staged save first waits for the one before it, and frees that copy.
+        Transition::Save { mode: SaveMode::Staged, .. } => {
+            let previous = state.models.get(id.index()).map_or(Bytes::ZERO, |model| model.staged);
+            staged_bytes(model, pool, &effects.changes) - previous
+        }
+        Transition::Sync { options, .. } if options.via_host => staging,
+        Transition::Save { .. } | Transition::Resume(_) | Transition::Fill(_) => staging,
+        _ => Bytes::ZERO,
+    }
+}
+
+/// What one change sends over the link of the busiest rank.
+fn traffic(model: &ModelSpec, transition: Transition, change: &Change) -> Traffic {
+    let Change { from, to, .. } = *change;
+    let size = model.size(change.part.part);
+    // Only one rank of a group has a `WholePerGroup` copy, so it sends everybody's rows.
+    let bytes = if from.host == Some(HostCopy::WholePerGroup) { size.whole } else { size.shard };
+    let on_card = u64::from(to.card.is_some());
+    let (up, down) = match transition {
+        Transition::Start { dummy: false, .. } => (u64::from(change.part.part == Part::Weights), 0),
+        Transition::Fill(_) | Transition::Resume(_) => (on_card, 0),
+        Transition::Save { .. } => (0, on_card),
+        Transition::Shard(_) => {
+            (u64::from(from.card.is_none() && from.host.is_some()) * on_card, 0)
+        }
+        _ if change.access == Access::Move => {
+            (u64::from(change.uploads()), u64::from(change.downloads()))
+        }
+        _ if from.card.is_some() || to.card.is_some() => (0, 0),
+        // The rest is work on a part on the host, which passes through the card.
+        Transition::Backward { .. } if change.access == Access::Read => (2, 0),
+        // The scale that clipping finds is applied in the step, so nothing is written back.
+        Transition::Clip(_) => (1, 0),
+        _ => (u64::from(change.reads()), u64::from(change.writes())),
+    };
+    Traffic { up: bytes * up, down: bytes * down }
+}

@@ -1,0 +1,322 @@
+//! Which parts a transition touches, and the state that it leaves each in.
+//!
+//! This refuses nothing. It says what a transition would do, and the rules judge that.
+
+use heapless::Vec;
+
+use crate::limits::CHANGES_MAX;
+use crate::state::Binding;
+use crate::{Access, AdapterChoice, Allocator, CardCopy, Change, Contents, HostCopy, ModelId};
+use crate::{ModelSpec, Part, PartId, PartState, Pending, Placement, Pool, SaveMode, Spec, State};
+use crate::{SyncOptions, Target, Transition};
+
+/// Why a transition has no meaning for a job.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Meaningless {
+    UnknownId,
+    TooManyParts,
+}
+
+type Drafted = Result<(), Meaningless>;
+
+/// Appends to `changes` every part that `transition` touches.
+pub(crate) fn draft(
+    spec: &Spec,
+    state: &State,
+    transition: Transition,
+    changes: &mut Vec<Change, CHANGES_MAX>,
+) -> Drafted {
+    let mut draft = Draft { spec, state, changes };
+    match (transition, transition.model()) {
+        (Transition::Wait(target), _) => draft.wait(target),
+        (Transition::Run(phase), _) => {
+            let phase = spec.phases.get(phase.index()).ok_or(Meaningless::UnknownId)?;
+            (phase.reads | phase.writes).iter().try_for_each(|id| match phase.writes.contains(id) {
+                true => draft.touch(id, Access::Update, |part| part.written(Contents::Trained)),
+                false => draft.read(id),
+            })
+        }
+        (_, Some(id)) => {
+            let (model, pool) = spec.placed(id).ok_or(Meaningless::UnknownId)?;
+            draft.on_model(transition, id, model, pool)
+        }
+        (_, None) => Ok(()),
+    }
+}
+
+struct Draft<'a> {
+    spec: &'a Spec,
+    state: &'a State,
+    changes: &'a mut Vec<Change, CHANGES_MAX>,
+}
+
+impl Draft<'_> {
+    fn on_model(&mut self, t: Transition, id: ModelId, model: &ModelSpec, pool: &Pool) -> Drafted {
+        let keeps = |choice: Option<bool>| choice.unwrap_or(pool.allocator == Allocator::Exact);
+        match t {
+            Transition::Load { by, .. } => self.shift(id.into(), |_| PartState {
+                host: Some(by),
+                contents: Contents::Source,
+                ..PartState::META
+            }),
+            Transition::Shard(_) => self.shift(id.into(), |part| PartState {
+                contents: part.contents,
+                ..new_shard(model.streams(Part::Weights))
+            }),
+            Transition::Fill(_) => model.parameters().try_for_each(|part| {
+                self.touch(id.part(part), Access::Overwrite, |part| part.written(Contents::Source))
+            }),
+            Transition::Tie(_) => self.shift(id.part(Part::Weights).into(), |part| part),
+            Transition::Onload { target, asynchronous, keep_host } => {
+                self.shift(target, |part| onloaded(part, keeps(keep_host), asynchronous))
+            }
+            Transition::Offload { target, asynchronous } => {
+                self.shift(target, |part| offloaded(part, asynchronous))
+            }
+            Transition::Gather(_) => self.recard(id, CardCopy::Shard, CardCopy::Gathered),
+            Transition::Reshard(_) => self.recard(id, CardCopy::Gathered, CardCopy::Shard),
+            Transition::Discard(target) => self.shift(target, |_| PartState::META),
+            Transition::BuildOptimizer(_) | Transition::ResetOptimizer(_) => {
+                self.shift(id.part(model.trained_part()).into(), |part| part)?;
+                self.shift_if_known(id.part(Part::Optimizer), |_| PartState::META)
+            }
+            Transition::Start { dummy, .. } => {
+                let contents = if dummy { Contents::Undefined } else { Contents::Source };
+                self.shift_if_known(id.part(Part::Weights), |_| PartState {
+                    contents,
+                    ..new_shard(false)
+                })?;
+                self.shift_if_known(id.part(Part::Kv), |_| EMPTY_KV)
+            }
+            Transition::Sleep { deep, .. } => {
+                self.shift_if_known(id.part(Part::Weights), |part| match part.is_on_card() {
+                    true if deep => PartState::META,
+                    _ => offloaded(part, false),
+                })?;
+                self.shift_if_known(id.part(Part::Kv), |_| PartState::META)
+            }
+            Transition::Wake { target, keep_host } => self.wake(target, keeps(keep_host)),
+            Transition::Sync { to, options, .. } => self.sync(id, model, to, options),
+            Transition::Generate(_) | Transition::Validate(_) => {
+                self.read_model(id, model, AdapterChoice::Own)?;
+                if model.is_engine() { self.read(id.part(Part::Kv)) } else { Ok(()) }
+            }
+            Transition::Forward { adapter, .. } => self.read_model(id, model, adapter),
+            Transition::Backward { adapter, .. } => {
+                self.read_model(id, model, adapter)?;
+                self.accumulate(id.part(Part::Grads), model)
+            }
+            Transition::Clip(_) => {
+                self.use_if_there(id.part(Part::Grads), Access::Update, |grads| {
+                    grads.written(Contents::Trained)
+                })
+            }
+            Transition::Step(_) => {
+                let trained = id.part(model.trained_part());
+                self.touch(trained, Access::Update, |part| part.written(Contents::Trained))?;
+                self.use_if_there(id.part(Part::Grads), Access::Read, |_| PartState::META)?;
+                self.accumulate(id.part(Part::Optimizer), model)
+            }
+            Transition::Save { mode, .. } => {
+                let save = |part| match mode {
+                    SaveMode::Async => PartState { pending: Some(Pending::Save), ..part },
+                    SaveMode::Blocking | SaveMode::Staged => saved(part),
+                };
+                self.touch(id.part(model.trained_part()), Access::Read, save)?;
+                self.use_if_there(id.part(Part::Optimizer), Access::Read, save)
+            }
+            Transition::Resume(_) => self.resume(id, model),
+            Transition::Wait(_) | Transition::Trim | Transition::Run(_) => Ok(()),
+        }
+    }
+
+    fn wake(&mut self, target: Target, keep_host: bool) -> Drafted {
+        if target.part.is_some_and(|part| !self.spec.has(target.model.part(part))) {
+            return Err(Meaningless::UnknownId);
+        }
+        if target.part != Some(Part::Kv) {
+            self.shift_if_known(target.model.part(Part::Weights), |part| match part.exists() {
+                true => onloaded(part, keep_host, false),
+                false => new_shard(false),
+            })?;
+        }
+        if target.part != Some(Part::Weights) {
+            self.shift_if_known(target.model.part(Part::Kv), |_| EMPTY_KV)?;
+        }
+        Ok(())
+    }
+
+    fn sync(&mut self, id: ModelId, model: &ModelSpec, to: ModelId, how: SyncOptions) -> Drafted {
+        if how.only_adapter {
+            self.read(id.part(model.trained_part()))?;
+        } else {
+            self.read_model(id, model, AdapterChoice::Own)?;
+        }
+        self.touch(to.part(Part::Weights), Access::Overwrite, |part| match part.contents {
+            // An adapter cannot make up for a base that is not there.
+            Contents::Undefined if how.only_adapter => part.written(Contents::Undefined),
+            _ => part.written(Contents::Copied),
+        })
+    }
+
+    fn resume(&mut self, id: ModelId, model: &ModelSpec) -> Drafted {
+        let trained = id.part(model.trained_part());
+        self.touch(trained, Access::Overwrite, |part| part.written(Contents::Copied))?;
+        if self.state.models.get(id.index()).is_none_or(|m| m.optimizer == Binding::None) {
+            return Ok(());
+        }
+        // State that does not exist yet appears beside its parameters.
+        let on_host = model.streams(Part::Optimizer) || !self.state.part(trained).is_on_card();
+        self.touch(id.part(Part::Optimizer), Access::Overwrite, |part| {
+            if part.exists() { part } else { new_shard(on_host) }.written(Contents::Copied)
+        })
+    }
+
+    fn wait(&mut self, target: Option<Target>) -> Drafted {
+        if target.is_some_and(|target| self.spec.parts_of(target) == crate::PartSet::EMPTY) {
+            return Err(Meaningless::UnknownId);
+        }
+        for ((id, model), state) in self.spec.each_model().zip(&self.state.models) {
+            if target.is_some_and(|target| target.model != id) {
+                continue;
+            }
+            for part in model.parts() {
+                // A save is one job, so naming any part of its model finishes all of it.
+                let due = match state.part(part).pending {
+                    _ if state.staged.0 > 0 && part == model.trained_part() => true,
+                    Some(Pending::Save) => true,
+                    Some(_) => target.is_none_or(|target| target.names(part)),
+                    None => false,
+                };
+                if due {
+                    self.touch(id.part(part), Access::Move, finished)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds to gradients or optimizer state, which appear on first use.
+    fn accumulate(&mut self, id: PartId, model: &ModelSpec) -> Drafted {
+        if !model.has(id.part) {
+            Ok(())
+        } else if self.state.part(id).exists() {
+            self.touch(id, Access::Update, |part| part.written(Contents::Trained))
+        } else {
+            let new = new_shard(model.streams(id.part)).written(Contents::Trained);
+            self.touch(id, Access::Overwrite, |_| new)
+        }
+    }
+
+    /// Uses gradients or optimizer state if there are any, and otherwise only locks them.
+    fn use_if_there(
+        &mut self,
+        id: PartId,
+        access: Access,
+        next: impl FnOnce(PartState) -> PartState,
+    ) -> Drafted {
+        if self.state.part(id).exists() {
+            self.touch(id, access, next)
+        } else {
+            self.shift_if_known(id, |part| part)
+        }
+    }
+
+    fn read_model(&mut self, id: ModelId, model: &ModelSpec, adapter: AdapterChoice) -> Drafted {
+        self.read(id.part(Part::Weights))?;
+        adapter.of(model).map_or(Ok(()), |adapter| self.read(id.part(Part::Adapter(adapter))))
+    }
+
+    fn read(&mut self, id: PartId) -> Drafted {
+        self.touch(id, Access::Read, |part| part)
+    }
+
+    fn recard(&mut self, id: ModelId, from: CardCopy, to: CardCopy) -> Drafted {
+        self.shift(id.into(), |part| match part.card == Some(from) {
+            true => PartState { card: Some(to), ..part },
+            false => part,
+        })
+    }
+
+    fn shift(&mut self, target: Target, next: impl Fn(PartState) -> PartState) -> Drafted {
+        if let Some(part) = target.part {
+            return self.touch(target.model.part(part), Access::Move, next);
+        }
+        let model = self.spec.model(target.model).ok_or(Meaningless::UnknownId)?;
+        model.parameters().try_for_each(|p| self.touch(target.model.part(p), Access::Move, &next))
+    }
+
+    /// For a part that the verb implies. A verb on the wrong kind of model is the rules' to name.
+    fn shift_if_known(&mut self, id: PartId, next: impl FnOnce(PartState) -> PartState) -> Drafted {
+        if self.spec.has(id) { self.touch(id, Access::Move, next) } else { Ok(()) }
+    }
+
+    fn touch(
+        &mut self,
+        part: PartId,
+        access: Access,
+        next: impl FnOnce(PartState) -> PartState,
+    ) -> Drafted {
+        if !self.spec.has(part) {
+            return Err(Meaningless::UnknownId);
+        }
+        let from = self.state.part(part);
+        let change = Change { part, access, from, to: next(from) };
+        self.changes.push(change).map_err(|_| Meaningless::TooManyParts)
+    }
+}
+
+/// An empty pool is as good as a full one, so it is never undefined.
+const EMPTY_KV: PartState = new_shard(false).written(Contents::Copied);
+
+const fn new_shard(on_host: bool) -> PartState {
+    if on_host {
+        PartState { host: Some(HostCopy::Shard), ..PartState::META }
+    } else {
+        PartState { card: Some(CardCopy::Shard), ..PartState::META }
+    }
+}
+
+fn onloaded(part: PartState, keep_host: bool, asynchronous: bool) -> PartState {
+    let Placement::Cpu(host) = part.placement() else { return part };
+    let card = Some(if host == HostCopy::Shard { CardCopy::Shard } else { CardCopy::Whole });
+    let begun = PartState { card, pending: Some(Pending::Onload { keep_host }), ..part };
+    if asynchronous { begun } else { finished(begun) }
+}
+
+fn offloaded(part: PartState, asynchronous: bool) -> PartState {
+    if !part.is_on_card() {
+        return part;
+    }
+    let extent = if part.card == Some(CardCopy::Whole) { HostCopy::Whole } else { HostCopy::Shard };
+    let begun =
+        PartState { host: part.host.or(Some(extent)), pending: Some(Pending::Offload), ..part };
+    if asynchronous { begun } else { finished(begun) }
+}
+
+fn saved(part: PartState) -> PartState {
+    match part.contents {
+        Contents::Trained => PartState { contents: Contents::Copied, ..part },
+        _ => part,
+    }
+}
+
+fn finished(part: PartState) -> PartState {
+    let done = PartState { pending: None, ..part };
+    match part.pending {
+        Some(Pending::Onload { keep_host: false }) => PartState { host: None, ..done },
+        Some(Pending::Offload) => PartState { card: None, ..done },
+        Some(Pending::Save) => saved(done),
+        Some(Pending::Onload { keep_host: true }) | None => done,
+    }
+}
+
+/// The state of a part whose pending copy or save failed: only its source can be trusted.
+pub(crate) fn unfinished(part: PartState) -> PartState {
+    let done = PartState { pending: None, ..part };
+    match part.pending {
+        Some(Pending::Onload { .. }) => PartState { card: None, ..done },
+        Some(Pending::Offload) => PartState { host: None, ..done },
+        Some(Pending::Save) | None => done,
+    }
+}

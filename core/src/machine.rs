@@ -1,0 +1,318 @@
+//! The interlock: checks a transition, hands out a ticket, and records how it ended.
+
+use heapless::Vec;
+use serde::{Deserialize, Serialize};
+
+use crate::history::History;
+use crate::ledger::{self, Demand, Ledger};
+use crate::limits::{POOLS_MAX, TICKETS_MAX};
+use crate::rules::{self, Proposal};
+use crate::{Bytes, Contents, Effects, ModelId, PartId, PartSet, PartState, PoolId, SaveMode};
+use crate::{Spec, SpecError, State, Transition, Violation, lifecycle, progress};
+
+/// One rank's view of a job. See the [crate documentation](crate) for the calling order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Machine {
+    pub(crate) spec: Spec,
+    pub(crate) state: State,
+    pub(crate) history: History,
+    pub(crate) ledger: Ledger,
+    open: Vec<Open, TICKETS_MAX>,
+}
+
+/// Permission to carry out one transition. Its parts stay locked until it is handed back.
+#[derive(Debug, PartialEq, Eq)] // Not `Clone`: it is used once.
+#[must_use = "carry out the effects, then pass the ticket to `commit`, `cancel` or `fail`"]
+pub struct Ticket {
+    serial: u64,
+    effects: Effects,
+}
+
+impl Ticket {
+    /// What the holder must do.
+    pub const fn effects(&self) -> &Effects {
+        &self.effects
+    }
+
+    /// The number that stands for this ticket in a journal.
+    pub const fn serial(&self) -> u64 {
+        self.serial
+    }
+}
+
+/// What a backend measured while it carried out a transition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Observed {
+    /// Nothing: the ledger is taken at its word.
+    Nothing,
+    /// Live bytes on this rank's card, without process floors or cached blocks. Only the
+    /// difference matters, and it must be this transition's alone.
+    Card {
+        /// The pool that this rank is in.
+        pool: PoolId,
+        /// Before the transition.
+        before: Bytes,
+        /// After it.
+        after: Bytes,
+    },
+}
+
+/// What the machine keeps of a ticket, which is enough to close it if the ticket is lost.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Open {
+    serial: u64,
+    transition: Transition,
+    locked: PartSet,
+    written: PartSet,
+    demands: [Demand; POOLS_MAX],
+}
+
+impl Machine {
+    /// A machine with every part on meta.
+    ///
+    /// # Errors
+    /// When `spec` contradicts itself.
+    pub fn new(spec: Spec) -> Result<Self, SpecError> {
+        spec.validate()?;
+        let state = State::new(&spec);
+        Ok(Self::from_parts(spec, state, History::default()))
+    }
+
+    pub(crate) fn from_parts(spec: Spec, state: State, history: History) -> Self {
+        let ledger = Ledger::of(&spec, &state);
+        Self { spec, state, history, ledger, open: Vec::new() }
+    }
+
+    /// The job.
+    pub const fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// Where everything is.
+    pub const fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// The state of one part.
+    pub fn part(&self, id: PartId) -> PartState {
+        self.state.part(id)
+    }
+
+    /// What `transition` would do.
+    ///
+    /// # Errors
+    /// The first [`Rule`](crate::Rule) that it would break.
+    pub fn check(&self, transition: Transition) -> Result<Effects, Violation> {
+        let mut effects = Effects::empty(transition, &self.spec);
+        self.work_out(&mut effects)?;
+        let locked = self.open.iter().fold(PartSet::EMPTY, |all, open| all | open.locked);
+        match rules::first_broken(&Proposal::new(self, &effects, locked)) {
+            Some(violation) => Err(violation),
+            None => Ok(effects),
+        }
+    }
+
+    /// Fills in what a transition would do, whether or not it is safe.
+    pub(crate) fn work_out(&self, effects: &mut Effects) -> Result<(), Violation> {
+        lifecycle::draft(&self.spec, &self.state, effects.transition, &mut effects.changes)
+            .map_err(rules::illegal_transition::meaningless)?;
+        self.ledger.price(&self.spec, &self.state, effects);
+        Ok(())
+    }
+
+    /// Checks `transition`, charges its peak and locks its parts.
+    ///
+    /// # Errors
+    /// As [`check`](Self::check), or when [`TICKETS_MAX`] are open. Nothing has changed then.
+    pub fn begin(&mut self, transition: Transition) -> Result<Ticket, Violation> {
+        let effects = self.check(transition)?;
+        let changes = effects.changes.iter();
+        let open = Open {
+            serial: self.history.tickets,
+            transition,
+            locked: changes.clone().map(|change| change.part).collect(),
+            written: changes.filter(|change| change.writes()).map(|change| change.part).collect(),
+            demands: effects.demands,
+        };
+        let serial = open.serial;
+        self.open.push(open).map_err(|_| rules::illegal_transition::TOO_MANY_TICKETS)?;
+        self.history.tickets = serial.wrapping_add(1);
+        self.ledger.promise(&effects.demands);
+        Ok(Ticket { serial, effects })
+    }
+
+    /// Records that the ticket's effects happened, and credits what they freed.
+    ///
+    /// # Errors
+    /// `illegal-transition` for a ticket that is not open here. `ledger-mismatch` when `observed`
+    /// differs from the ledger: the transition still counts, and bytes that should have been
+    /// freed stay charged.
+    pub fn commit(&mut self, ticket: Ticket, observed: Observed) -> Result<(), Violation> {
+        let effects = &ticket.effects;
+        let high_water = self.ledger.high_water(&self.spec, &self.state);
+        self.close(&ticket)?;
+        let before = self.ledger.live;
+        self.history.record(effects);
+        for change in &effects.changes {
+            self.set_part(change.part, change.to);
+        }
+        let after = self.ledger.live;
+        self.settle_outside_parts(effects);
+        progress::advance(&self.spec, &mut self.state, effects);
+        self.cache_below(if effects.transition == Transition::Trim {
+            Default::default()
+        } else {
+            high_water
+        });
+        self.reconcile(&before, &after, observed)
+    }
+
+    /// Hands back a ticket under which nothing was written.
+    ///
+    /// # Errors
+    /// For a ticket that is not open here.
+    pub fn cancel(&mut self, ticket: Ticket) -> Result<(), Violation> {
+        self.close(&ticket).map(drop)
+    }
+
+    /// Hands back a ticket whose effects may have half happened.
+    ///
+    /// Parts that were being written in place become undefined. A move keeps its source, so it
+    /// can be tried again. The backend must free whatever the parts do not hold afterwards.
+    ///
+    /// # Errors
+    /// For a ticket that is not open here.
+    pub fn fail(&mut self, ticket: Ticket) -> Result<(), Violation> {
+        let high_water = self.ledger.high_water(&self.spec, &self.state);
+        let open = self.close(&ticket)?;
+        self.spoil(&open);
+        self.cache_below(high_water);
+        Ok(())
+    }
+
+    /// [`fail`](Self::fail)s every open ticket. For when their holders are gone.
+    pub fn abandon(&mut self) {
+        let high_water = self.ledger.high_water(&self.spec, &self.state);
+        while let Some(open) = self.open.pop() {
+            self.ledger.release(&open.demands);
+            self.spoil(&open);
+        }
+        self.cache_below(high_water);
+    }
+
+    /// [`begin`](Self::begin) and [`commit`](Self::commit) at once, for callers that move no bytes.
+    ///
+    /// # Errors
+    /// As `begin`.
+    pub fn apply(&mut self, transition: Transition) -> Result<Effects, Violation> {
+        let ticket = self.begin(transition)?;
+        let effects = ticket.effects.clone();
+        self.commit(ticket, Observed::Nothing).map(|()| effects)
+    }
+
+    fn close(&mut self, ticket: &Ticket) -> Result<Open, Violation> {
+        // Serials alone would accept another machine's ticket.
+        let is_ours = |open: &Open| {
+            (open.serial, open.transition) == (ticket.serial, ticket.effects.transition)
+                && open.demands == ticket.effects.demands
+                && ticket.effects.changes.iter().all(|c| self.state.part(c.part) == c.from)
+        };
+        let index = self.open.iter().position(is_ours);
+        let open = self.open.remove(index.ok_or(rules::illegal_transition::UNKNOWN_TICKET)?);
+        self.ledger.release(&open.demands);
+        Ok(open)
+    }
+
+    fn spoil(&mut self, open: &Open) {
+        for id in open.written.iter() {
+            self.set_part(id, self.part(id).written(Contents::Undefined));
+        }
+        if let Transition::Wait(_) = open.transition {
+            for id in open.locked.iter() {
+                self.set_part(id, lifecycle::unfinished(self.part(id)));
+                if self.set_staged(id.model, Bytes::ZERO) > Bytes::ZERO {
+                    self.forget_checkpoint(id.model);
+                }
+            }
+        }
+    }
+
+    /// A staged save counts as a copy from the start, so its failure has to take that back.
+    fn forget_checkpoint(&mut self, id: ModelId) {
+        let parts = self.state.model_mut(id).into_iter().flat_map(|model| &mut model.parts);
+        for part in parts.filter(|part| part.contents == Contents::Copied) {
+            part.contents = Contents::Trained;
+        }
+    }
+
+    pub(crate) fn set_part(&mut self, id: PartId, to: PartState) {
+        let model = self.state.model_mut(id.model);
+        let Some(part) = model.and_then(|model| model.parts.get_mut(id.part.slot())) else {
+            return;
+        };
+        let from = core::mem::replace(part, to);
+        if (from.card, from.host) != (to.card, to.host) {
+            self.ledger.replace(&self.spec, id, from, to);
+        }
+    }
+
+    /// Replaces a model's staged copy, and returns the size of the old one.
+    fn set_staged(&mut self, id: ModelId, bytes: Bytes) -> Bytes {
+        let (Some(spec), Some(model)) = (self.spec.model(id), self.state.model_mut(id)) else {
+            return Bytes::ZERO;
+        };
+        let old = core::mem::replace(&mut model.staged, bytes);
+        if let Some(live) = self.ledger.live.get_mut(spec.pool.index()) {
+            live.host = live.host - old + bytes;
+        }
+        old
+    }
+
+    /// Charges or credits what belongs to no part: engines' floors and staged saves.
+    fn settle_outside_parts(&mut self, effects: &Effects) {
+        let subject = effects.transition.model().and_then(|id| self.spec.placed(id));
+        match (effects.transition, subject) {
+            (Transition::Start { .. }, Some((engine, _))) => {
+                if let Some(live) = self.ledger.live.get_mut(engine.pool.index()) {
+                    live.engines += engine.floor;
+                }
+            }
+            (Transition::Save { model: id, mode: SaveMode::Staged }, Some((model, pool))) => {
+                self.set_staged(id, ledger::staged_bytes(model, pool, &effects.changes));
+            }
+            (Transition::Wait(_), _) => {
+                for change in &effects.changes {
+                    self.set_staged(change.part.model, Bytes::ZERO);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn cache_below(&mut self, high_water: [Bytes; POOLS_MAX]) {
+        let pools = self.state.cached.iter_mut().zip(high_water).zip(&self.ledger.live);
+        pools.for_each(|((cached, mark), live)| *cached = mark - live.trainer);
+    }
+
+    fn reconcile(
+        &mut self,
+        expected_before: &[Demand; POOLS_MAX],
+        expected_after: &[Demand; POOLS_MAX],
+        observed: Observed,
+    ) -> Result<(), Violation> {
+        let Observed::Card { pool, before, after } = observed else { return Ok(()) };
+        let card = |live| {
+            let Demand { trainer, engines, .. } = ledger::at(live, pool);
+            trainer + engines
+        };
+        let expected = before + card(expected_after) - card(expected_before);
+        if expected == after {
+            return Ok(());
+        }
+        if let Some(leaked) = self.state.leaked.get_mut(pool.index()) {
+            *leaked = *leaked + after - expected;
+        }
+        Err(rules::ledger_mismatch::violation(expected, after))
+    }
+}

@@ -1,0 +1,81 @@
+use super::{Consequence, Proposal, Subject, Text};
+use crate::lifecycle::Meaningless;
+use crate::state::Binding;
+use crate::{CardCopy, HostCopy, Part, PartState, Placement, Rule, Transition, Violation};
+
+pub(super) const TEXT: Text = Text {
+    name: "illegal-transition",
+    consequence: Consequence::Crash,
+    summary: "any other edge that the lifecycle does not have",
+    explanation: "\
+A model is loaded from meta, sharded once, and then moved between host and card. An engine is
+started once, and then sleeps and wakes. Anything else has no meaning: loading or sharding
+twice, onloading what was never loaded, offloading an engine, or waking a model.
+
+Moves that find nothing to do are not errors: `onload`, `offload`, `gather`, `reshard`, `wait`
+and `trim` may be repeated, and may name an optimizer that has no state yet.",
+    advice: "remove the transition, or use the one that the part's placement allows",
+};
+
+const fn illegal(reason: &'static str) -> Violation {
+    Violation::new(Rule::IllegalTransition, reason)
+}
+
+pub(crate) const UNKNOWN_TICKET: Violation = illegal("this ticket is not open on this machine");
+pub(crate) const TOO_MANY_TICKETS: Violation = illegal("too many tickets are open: end one first");
+
+pub(crate) const fn meaningless(why: Meaningless) -> Violation {
+    illegal(match why {
+        Meaningless::UnknownId => "it names a model, part or phase that the job does not have",
+        Meaningless::TooManyParts => "too many copies are pending: wait for some of them by name",
+    })
+}
+
+pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
+    let model = proposal.subject?;
+    let refuse = |part, reason| Some(illegal(reason).on(part));
+    let verb_fault = match model.spec.is_engine() {
+        true => engine_fault(proposal.transition, model.state.started),
+        false => model_fault(proposal, model),
+    };
+    if let Some(reason) = verb_fault {
+        return refuse(model.id.part(Part::Weights), reason);
+    }
+    proposal.effects.changes.iter().find_map(|change| {
+        refuse(change.part, edge_fault(proposal.transition, change.part.part, change.from)?)
+    })
+}
+
+fn engine_fault(transition: Transition, started: bool) -> Option<&'static str> {
+    match transition {
+        Transition::Start { .. } if started => Some("`{model}` has already been started"),
+        Transition::Sleep { .. } | Transition::Wake { .. } if !started => Some("`{model}` has not been started"),
+        Transition::Start { .. } | Transition::Sleep { .. } | Transition::Wake { .. } | Transition::Generate(_) | Transition::Validate(_) | Transition::Wait(_) => None,
+        _ => Some("`{model}` is an engine, which only starts, sleeps, wakes and generates"),
+    }
+}
+
+fn model_fault(proposal: &Proposal<'_>, model: Subject<'_>) -> Option<&'static str> {
+    match proposal.transition {
+        Transition::Start { .. } | Transition::Sleep { .. } | Transition::Wake { .. } => {
+            Some("`{model}` is not an engine: it is loaded, offloaded and onloaded")
+        }
+        Transition::ResetOptimizer(_) if model.state.optimizer == Binding::None => Some("`{model}` has no optimizer to reset"),
+        Transition::Sync { to, options, .. } if options.only_adapter && !proposal.spec.model(to)?.is_engine() => {
+            Some("only an engine can take the adapter of `{model}` alone")
+        }
+        _ => None,
+    }
+}
+
+fn edge_fault(transition: Transition, part: Part, from: PartState) -> Option<&'static str> {
+    let is_sharded = from.host == Some(HostCopy::Shard) || from.card.is_some_and(|copy| copy != CardCopy::Whole);
+    match transition {
+        Transition::Load { .. } if from.exists() => Some("`{part}` is already loaded"),
+        Transition::Shard(_) if is_sharded => Some("`{part}` is already sharded"),
+        Transition::Onload { .. } if part.is_parameters() && from.placement() == Placement::Meta => {
+            Some("`{part}` is on meta, so there is nothing to bring to the card")
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,32 @@
+use super::{Consequence, Proposal, Text};
+use crate::{Contents, Part, Rule, Transition, Violation};
+
+pub(super) const TEXT: Text = Text {
+    name: "lost-update",
+    consequence: Consequence::SilentlyWrong,
+    summary: "discarding the only copy of trained state",
+    explanation: "\
+Trained parameters and optimizer state exist nowhere else until they are saved. `discard`,
+`load` and `fill` throw them away, and so does building the optimizer a second time. Training
+then carries on from an older point.
+
+After a save they may go, but they must come back by `resume`: a trained model that was read
+from its source again is refused at its next use. Gradients may always be discarded, and `reset-
+optimizer` and `resume` replace state on purpose.",
+    advice: "`offload` the part instead, or `save` first and `resume` afterwards",
+};
+
+pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
+    let refuse = |part, reason| Some(Violation::new(Rule::LostUpdate, reason).on(part));
+    if let Transition::Discard(_) | Transition::Load { .. } | Transition::Fill(_) | Transition::BuildOptimizer(_) = proposal.transition {
+        let change = proposal.find(|change| {
+            change.from.contents == Contents::Trained && change.to.contents != Contents::Trained && change.part.part != Part::Grads
+        })?;
+        return refuse(change.part, "`{part}` is the only copy of what was trained");
+    }
+    let change = proposal.find(|change| {
+        change.reads() && change.from.contents == Contents::Source
+            && proposal.model(change.part.model).is_some_and(|model| model.state.trained && model.spec.trained_part() == change.part.part)
+    })?;
+    refuse(change.part, "`{part}` was read from its source again, without what was trained since")
+}

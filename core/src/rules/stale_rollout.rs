@@ -1,0 +1,24 @@
+use super::{Consequence, Proposal, Text};
+use crate::{Facts, Part, Rule, Transition, Violation};
+
+pub(super) const TEXT: Text = Text {
+    name: "stale-rollout",
+    consequence: Consequence::SilentlyWrong,
+    summary: "generating from weights older than `max_lag`",
+    explanation: "\
+An engine has its own copy of the policy. If it misses a sync, on a branch or after a resume, it
+generates from an older policy, the loss treats those samples as on-policy, and no error is
+raised.
+
+Lag counts the batches trained since the last sync, however many steps each took. Asynchronous
+training declares what it tolerates with `max_lag`; the default is 0. A `resume` puts the engine
+out of date by any measure.",
+    advice: "`sync` the engine between the update and the next generation, or raise `max_lag`",
+};
+
+pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
+    let (Transition::Generate(_) | Transition::Validate(_)) = proposal.transition else { return None };
+    let engine = proposal.subject.filter(|engine| engine.state.lag.batches > engine.spec.max_lag)?;
+    let violation = Violation::new(Rule::StaleRollout, "`{model}` would generate from weights {facts}");
+    Some(violation.on(engine.id.part(Part::Weights)).with(Facts::Lag { max_lag: engine.spec.max_lag }))
+}

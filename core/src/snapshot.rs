@@ -1,0 +1,67 @@
+//! A machine and its names, as bytes.
+
+use crate::history::History;
+use crate::wire::{self, Frames, Magic};
+use crate::{BufferFull, DecodeError, Machine, Names, Spec, State};
+
+const MAGIC: Magic = *b"SLKS";
+
+/// A buffer of this size holds any snapshot, and the opening of any journal.
+pub const SNAPSHOT_BYTES_MAX: usize = 16 << 10;
+
+impl Machine {
+    /// Writes a snapshot into `buffer`, and returns the part that it used.
+    ///
+    /// A ticket cannot outlive its process, so open ones are stored as [abandoned](Self::abandon).
+    ///
+    /// # Errors
+    /// When `buffer` is too small. [`SNAPSHOT_BYTES_MAX`] never is.
+    pub fn snapshot<'b>(
+        &self,
+        names: &Names,
+        buffer: &'b mut [u8],
+    ) -> Result<&'b [u8], BufferFull> {
+        write(MAGIC, self, names, buffer)
+    }
+
+    /// Reads a snapshot.
+    ///
+    /// # Errors
+    /// When it is damaged, of an unknown version, or holds a state that breaks an invariant.
+    pub fn restore(bytes: &[u8]) -> Result<(Self, Names), DecodeError> {
+        let mut frames = Frames::open(MAGIC, "snapshot", bytes)?;
+        let restored = read(&mut frames)?;
+        if frames.is_empty() {
+            Ok(restored)
+        } else {
+            Err(DecodeError::Invalid { at: frames.at, reason: "bytes follow the snapshot" })
+        }
+    }
+}
+
+pub(crate) fn write<'b>(
+    magic: Magic,
+    machine: &Machine,
+    names: &Names,
+    buffer: &'b mut [u8],
+) -> Result<&'b [u8], BufferFull> {
+    let mut settled = machine.clone();
+    settled.abandon();
+    let stored = (&settled.spec, names, &settled.state, &settled.history);
+    let length = wire::write_opening(magic, &stored, buffer)?;
+    buffer.get(..length).ok_or(BufferFull)
+}
+
+pub(crate) fn read(frames: &mut Frames<'_>) -> Result<(Machine, Names), DecodeError> {
+    let at = frames.at;
+    let (spec, names, state, history): (Spec, Names, State, History) = frames.read()?;
+    let fault = match spec.validate() {
+        Ok(()) => state.fault(&spec),
+        Err(_) => Some("the job contradicts itself"),
+    };
+    match fault {
+        Some(reason) => Err(DecodeError::Invalid { at, reason }),
+        // The ledger is counted afresh, so it cannot disagree with the state.
+        None => Ok((Machine::from_parts(spec, state, history), names)),
+    }
+}

@@ -1,0 +1,448 @@
+//! What a job is made of: pools of GPUs and the models on them. None of it changes during a run.
+
+use heapless::Vec;
+use serde::{Deserialize, Serialize};
+
+use crate::limits::*;
+use crate::{AdapterId, Bytes, Cost, Costs, ModelId, Part, PartId, PartSet, PhaseId, PoolId};
+use crate::{Size, Sizes, Target};
+
+/// Everything that a [`Machine`](crate::Machine) is told about a job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Spec {
+    /// The pools: one when colocated.
+    pub pools: Vec<Pool, POOLS_MAX>,
+    /// The models and engines.
+    pub models: Vec<ModelSpec, MODELS_MAX>,
+    /// Phases of the embedder's own.
+    pub phases: Vec<CustomPhase, CUSTOM_PHASES_MAX>,
+    /// Host memory of one node. `None` counts it without judging it.
+    pub host_capacity: Option<Bytes>,
+    /// Batches come from a data set, not from `generate`, so a pass may run at any time.
+    pub supplied_batches: bool,
+}
+
+/// GPUs that all hold the same things.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Pool {
+    /// Ranks in the pool, one per card.
+    pub ranks: u32,
+    /// How many of them share a host.
+    pub ranks_per_node: u32,
+    /// Pools with the same number, below [`POOLS_MAX`], share that host's memory.
+    pub node: u8,
+    /// Memory of one card. `None` counts it without judging it.
+    pub capacity: Option<Bytes>,
+    /// What the training process holds on a card before any model does.
+    pub floor: Bytes,
+    /// Each allocation on a card is rounded up to a multiple of this.
+    pub granule: Bytes,
+    /// How the training process allocates.
+    pub allocator: Allocator,
+}
+
+impl Pool {
+    /// `ranks` cards of `capacity` on one node, with no floor and an exact allocator.
+    pub const fn new(ranks: u32, capacity: Bytes) -> Self {
+        Self {
+            ranks,
+            ranks_per_node: ranks,
+            node: 0,
+            capacity: Some(capacity),
+            floor: Bytes::ZERO,
+            granule: Bytes(1),
+            allocator: Allocator::Exact,
+        }
+    }
+}
+
+/// What becomes of freed bytes, and of a host copy once its part is back on the card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Allocator {
+    /// shardlock's executor: freed bytes return to the driver, and `onload` keeps the host copy.
+    Exact,
+    /// PyTorch: freed bytes stay cached until `trim`, and `onload` drops the host copy.
+    Caching,
+}
+
+/// What a model or an adapter is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Role {
+    /// The policy under training.
+    Actor,
+    /// The policy as it was before training.
+    Reference,
+    /// The value model under training.
+    Critic,
+    /// A frozen scorer.
+    Reward,
+    /// A frozen model to distil from.
+    Teacher,
+    /// An inference engine with its own copy of an actor's weights.
+    Rollout,
+}
+
+impl Role {
+    /// Every role.
+    pub const ALL: &[Self] =
+        &[Self::Actor, Self::Reference, Self::Critic, Self::Reward, Self::Teacher, Self::Rollout];
+
+    /// The word for it in job files and transitions.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Actor => "actor",
+            Self::Reference => "ref",
+            Self::Critic => "critic",
+            Self::Reward => "reward",
+            Self::Teacher => "teacher",
+            Self::Rollout => "rollout",
+        }
+    }
+
+    /// The role with this [`name`](Self::name).
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|role| role.name() == name)
+    }
+
+    /// Whether it takes gradients and steps.
+    pub const fn is_trained(self) -> bool {
+        matches!(self, Self::Actor | Self::Critic)
+    }
+}
+
+/// One model or engine.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ModelSpec {
+    /// What it is for.
+    pub role: Role,
+    /// Where it runs.
+    pub pool: PoolId,
+    /// Ranks that share one copy: FSDP shards, or an engine's tensor-parallel size. 1 replicates.
+    pub shards: u32,
+    /// What its parts hold.
+    pub sizes: Sizes,
+    /// What its transitions hold while they run.
+    pub costs: Costs,
+    /// Its adapters. One that has the model's own role is trained in place of the weights.
+    pub adapters: Vec<Adapter, ADAPTERS_MAX>,
+    /// Counts that must divide for it to run.
+    pub divisions: Vec<Division, DIVISIONS_MAX>,
+    /// Which parts stay on the host.
+    pub streaming: Streaming,
+    /// It has tied weights, which sharding from meta separates.
+    pub tied: bool,
+    /// Its gradients must be clipped before each step.
+    pub clipped: bool,
+    /// A frozen model whose weights are replaced on purpose.
+    pub refreshed: bool,
+    /// For an engine, the actor that it generates for.
+    pub serves: Option<ModelId>,
+    /// For an engine, how many trained batches its weights may be behind.
+    pub max_lag: u8,
+    /// For an engine, what it holds on a card from `start` on, even asleep.
+    pub floor: Bytes,
+}
+
+/// Which parts of a model stay on the host and pass through the card a unit at a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Streaming {
+    /// None.
+    #[default]
+    Off,
+    /// The optimizer state.
+    Optimizer,
+    /// All of them.
+    All,
+}
+
+/// A LoRA adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Adapter {
+    /// What a pass under it computes.
+    pub role: Role,
+    /// Its parameters.
+    pub size: Size,
+}
+
+/// A count that is split among ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Division {
+    /// What is counted.
+    pub what: Divided,
+    /// How many there are.
+    pub count: u32,
+    /// Among how many they are split.
+    pub among: u32,
+}
+
+/// What a [`Division`] counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Divided {
+    /// A pool's ranks, into groups.
+    Ranks,
+    /// Attention heads.
+    Heads,
+    /// KV heads, which may instead be replicated evenly.
+    KvHeads,
+    /// The sequences of a batch or mini-batch, among data-parallel ranks.
+    Sequences,
+    /// One rank's sequences, into micro-batches.
+    MicroBatches,
+}
+
+/// A phase that the embedder declares, run as [`Transition::Run`](crate::Transition::Run).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CustomPhase {
+    /// Parts that it reads on the card.
+    pub reads: PartSet,
+    /// Parts that it updates on the card.
+    pub writes: PartSet,
+    /// Where it runs.
+    pub pool: PoolId,
+    /// What it holds while it runs.
+    pub cost: Cost,
+}
+
+/// Why a [`Spec`] describes no job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // The messages say it.
+pub enum SpecError {
+    #[error("a job holds at most {limit} {what}")]
+    TooMany { what: &'static str, limit: usize },
+    #[error("pool {}: {reason}", pool.0)]
+    Pool { pool: PoolId, reason: &'static str },
+    #[error("model {}: {reason}", model.0)]
+    Model { model: ModelId, reason: &'static str },
+    #[error("phase {}: {reason}", phase.0)]
+    Phase { phase: PhaseId, reason: &'static str },
+}
+
+impl ModelSpec {
+    /// A model in the first pool, with no adapters and transitions that hold nothing extra.
+    pub fn new(role: Role, shards: u32, sizes: Sizes) -> Self {
+        Self {
+            role,
+            pool: PoolId(0),
+            shards,
+            sizes,
+            costs: Costs::default(),
+            adapters: Vec::new(),
+            divisions: Vec::new(),
+            streaming: Streaming::Off,
+            tied: false,
+            clipped: false,
+            refreshed: false,
+            serves: None,
+            max_lag: 0,
+            floor: Bytes::ZERO,
+        }
+    }
+
+    /// An engine that generates for `serves`.
+    pub fn engine(serves: ModelId, tensor_parallel: u32, sizes: Sizes) -> Self {
+        Self { serves: Some(serves), ..Self::new(Role::Rollout, tensor_parallel, sizes) }
+    }
+
+    /// Whether it sleeps and wakes, where other models offload and onload.
+    pub fn is_engine(&self) -> bool {
+        self.role == Role::Rollout
+    }
+
+    /// The adapter that is on unless a pass names another: the one with the model's role.
+    pub fn own_adapter(&self) -> Option<AdapterId> {
+        let index = self.adapters.iter().position(|adapter| adapter.role == self.role)?;
+        Some(AdapterId(index as u8))
+    }
+
+    /// The part that a step updates and a checkpoint holds.
+    pub fn trained_part(&self) -> Part {
+        self.own_adapter().map_or(Part::Weights, Part::Adapter)
+    }
+
+    /// The weights and the adapters.
+    pub fn parameters(&self) -> impl Iterator<Item = Part> + use<> {
+        let adapters = (0..self.adapters.len() as u8).map(|index| Part::Adapter(AdapterId(index)));
+        core::iter::once(Part::Weights).chain(adapters)
+    }
+
+    /// Every part that it can have.
+    pub fn parts(&self) -> impl Iterator<Item = Part> + use<> {
+        let others: &[Part] =
+            if self.is_engine() { &[Part::Kv] } else { &[Part::Grads, Part::Optimizer] };
+        self.parameters().chain(others.iter().copied())
+    }
+
+    /// The size of `part`. Only parameters are ever held whole.
+    pub fn size(&self, part: Part) -> Size {
+        let per_rank = |bytes| Size { whole: bytes, shard: bytes };
+        match part {
+            Part::Weights => self.sizes.weights,
+            Part::Grads => per_rank(self.sizes.grads),
+            Part::Optimizer => per_rank(self.sizes.optimizer),
+            Part::Kv => per_rank(self.sizes.kv),
+            Part::Adapter(id) => self.adapters.get(id.index()).map_or(Size::default(), |a| a.size),
+        }
+    }
+
+    /// Whether `part` stays on the host.
+    pub fn streams(&self, part: Part) -> bool {
+        match self.streaming {
+            Streaming::Off => false,
+            Streaming::Optimizer => part == Part::Optimizer,
+            Streaming::All => true,
+        }
+    }
+
+    pub(crate) fn has(&self, part: Part) -> bool {
+        match part {
+            Part::Weights => true,
+            Part::Grads | Part::Optimizer => !self.is_engine(),
+            Part::Kv => self.is_engine(),
+            Part::Adapter(id) => id.index() < self.adapters.len(),
+        }
+    }
+}
+
+impl Spec {
+    /// A job on one pool, with no models yet.
+    pub fn colocated(pool: Pool) -> Self {
+        Self { pools: Vec::from_array([pool]), ..Self::default() }
+    }
+
+    /// Adds a model.
+    ///
+    /// # Errors
+    /// Past [`MODELS_MAX`].
+    pub fn add(&mut self, model: ModelSpec) -> Result<ModelId, SpecError> {
+        let id = ModelId(self.models.len() as u8);
+        let full = SpecError::TooMany { what: "models", limit: MODELS_MAX };
+        self.models.push(model).map(|()| id).map_err(|_| full)
+    }
+
+    /// The model with this id.
+    pub fn model(&self, id: ModelId) -> Option<&ModelSpec> {
+        self.models.get(id.index())
+    }
+
+    /// Every model with its id.
+    pub fn each_model(&self) -> impl Iterator<Item = (ModelId, &ModelSpec)> {
+        (0..=u8::MAX).map(ModelId).zip(&self.models)
+    }
+
+    /// Every pool with its id.
+    pub fn each_pool(&self) -> impl Iterator<Item = (PoolId, &Pool)> {
+        (0..=u8::MAX).map(PoolId).zip(&self.pools)
+    }
+
+    /// Every part of every model.
+    pub fn parts(&self) -> impl Iterator<Item = PartId> {
+        self.each_model().flat_map(|(id, model)| model.parts().map(move |part| id.part(part)))
+    }
+
+    /// The parts that `target` names.
+    pub fn parts_of(&self, target: Target) -> PartSet {
+        let parts = self.model(target.model).into_iter().flat_map(ModelSpec::parts);
+        parts.filter(|&part| target.names(part)).map(|part| target.model.part(part)).collect()
+    }
+
+    /// The shortest way to name `id` in a move: a bare model, where it has no adapters.
+    pub fn target(&self, id: PartId) -> Target {
+        let plain = self.model(id.model).is_some_and(|m| m.adapters.is_empty() && !m.is_engine());
+        if plain && id.part == Part::Weights { id.model.into() } else { id.into() }
+    }
+
+    /// The same job with no limit on any memory, for counting what it would take.
+    #[must_use]
+    pub fn unbounded(mut self) -> Self {
+        self.host_capacity = None;
+        self.pools.iter_mut().for_each(|pool| pool.capacity = None);
+        self
+    }
+
+    pub(crate) fn placed(&self, id: ModelId) -> Option<(&ModelSpec, &Pool)> {
+        let model = self.model(id)?;
+        Some((model, self.pools.get(model.pool.index())?))
+    }
+
+    pub(crate) fn has(&self, id: PartId) -> bool {
+        self.model(id.model).is_some_and(|model| model.has(id.part))
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), SpecError> {
+        for (pool, spec) in self.each_pool() {
+            pool_fault(spec).map_or(Ok(()), |reason| Err(SpecError::Pool { pool, reason }))?;
+        }
+        for (model, spec) in self.each_model() {
+            let fault = self.model_fault(spec);
+            fault.map_or(Ok(()), |reason| Err(SpecError::Model { model, reason }))?;
+        }
+        for (phase, spec) in (0..=u8::MAX).map(PhaseId).zip(&self.phases) {
+            let fault = self.phase_fault(spec);
+            fault.map_or(Ok(()), |reason| Err(SpecError::Phase { phase, reason }))?;
+        }
+        Ok(())
+    }
+
+    fn model_fault(&self, model: &ModelSpec) -> Option<&'static str> {
+        let served = model.serves.and_then(|id| self.model(id));
+        let trained = model.adapters.iter().filter(|adapter| adapter.role.is_trained());
+        let own = model.role.is_trained() && model.own_adapter().is_some();
+        first_fault([
+            (model.pool.index() >= self.pools.len(), "its pool does not exist"),
+            (model.shards == 0, "it needs at least one shard"),
+            (model.max_lag > LAG_MAX, "its max_lag is above the limit of 250"),
+            (!model.is_engine() && model.serves.is_some(), "only an engine serves a model"),
+            (
+                model.is_engine() && served.is_none_or(|served| served.role != Role::Actor),
+                "an engine must serve an actor",
+            ),
+            (
+                model.is_engine() && !model.adapters.is_empty(),
+                "an engine has no adapters of its own: it gets its actor's",
+            ),
+            (
+                model.is_engine() && model.streaming != Streaming::Off,
+                "an engine cannot be streamed",
+            ),
+            (
+                trained.count() != usize::from(own),
+                "only one adapter can be trained, and it must have the model's own role",
+            ),
+            (
+                model.adapters.iter().any(|adapter| adapter.role == Role::Rollout),
+                "an adapter cannot be an engine",
+            ),
+        ])
+    }
+
+    fn phase_fault(&self, phase: &CustomPhase) -> Option<&'static str> {
+        let parts = phase.reads | phase.writes;
+        first_fault([
+            (phase.pool.index() >= self.pools.len(), "its pool does not exist"),
+            (parts.iter().any(|id| !self.has(id)), "it names a part that does not exist"),
+            (parts.iter().count() > CHANGES_MAX, "it names more than 16 parts"),
+        ])
+    }
+}
+
+fn pool_fault(pool: &Pool) -> Option<&'static str> {
+    first_fault([
+        (pool.ranks == 0, "it needs at least one rank"),
+        (!(1..=pool.ranks).contains(&pool.ranks_per_node), "ranks per node must be 1 to its ranks"),
+        (usize::from(pool.node) >= POOLS_MAX, "its node's number is too large"),
+    ])
+}
+
+pub(crate) fn first_fault<const N: usize>(
+    faults: [(bool, &'static str); N],
+) -> Option<&'static str> {
+    faults.into_iter().find_map(|(holds, reason)| holds.then_some(reason))
+}

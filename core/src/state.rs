@@ -1,0 +1,231 @@
+//! Everything that a verdict can depend on.
+//!
+//! Nothing here counts without bound: versions are reduced to where values came from and how far
+//! an engine lags. A job therefore has finitely many states, and all of its steps can be checked.
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::PARTS_PER_MODEL;
+use crate::limits::{MODELS_MAX, POOLS_MAX};
+use crate::spec::first_fault;
+use crate::{Bytes, ModelId, ModelSpec, Part, PartId, Spec};
+
+/// Where a part is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Placement {
+    /// Nowhere: it has a shape and no storage.
+    Meta,
+    /// On the host only.
+    Cpu(HostCopy),
+    /// One shard on each card.
+    ShardedGpu,
+    /// All of it on each card.
+    FullGpu,
+}
+
+/// What the host holds of a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum HostCopy {
+    /// All of it, on the first rank of each shard group (`by=first`).
+    WholePerGroup,
+    /// All of it, on every rank (`by=all`).
+    Whole,
+    /// Each rank's own rows (`by=shard`).
+    Shard,
+}
+
+/// What a card holds of a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum CardCopy {
+    /// This rank's rows.
+    Shard,
+    /// All of a replicated model.
+    Whole,
+    /// This rank's rows, and a gathered copy of all of them.
+    Gathered,
+}
+
+/// Where the values in a part came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Contents {
+    /// Never written, dropped, or half written.
+    #[default]
+    Undefined,
+    /// The model's source.
+    Source,
+    /// Training, and this is the only copy.
+    Trained,
+    /// Somewhere that still has them: a checkpoint, or the model that was synced.
+    Copied,
+}
+
+/// Work on a part that goes on until `wait`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Pending {
+    /// A copy to the card.
+    Onload {
+        /// Whether the host copy outlives it.
+        keep_host: bool,
+    },
+    /// A copy to the host, after which the card is freed.
+    Offload,
+    /// A save that reads the part in place.
+    Save,
+}
+
+/// The state of one part. The default is meta.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PartState {
+    /// What the card holds.
+    pub card: Option<CardCopy>,
+    /// What the host holds. A write on the card frees this copy, so it is always current.
+    pub host: Option<HostCopy>,
+    /// Where the values came from.
+    pub contents: Contents,
+    /// What `wait` has yet to finish.
+    pub pending: Option<Pending>,
+}
+
+impl PartState {
+    pub(crate) const META: Self =
+        Self { card: None, host: None, contents: Contents::Undefined, pending: None };
+
+    /// Where the part is, or will be once a pending copy ends.
+    pub const fn placement(self) -> Placement {
+        match (self.card, self.host) {
+            (None, None) => Placement::Meta,
+            (None, Some(copy)) => Placement::Cpu(copy),
+            (_, Some(copy)) if matches!(self.pending, Some(Pending::Offload)) => {
+                Placement::Cpu(copy)
+            }
+            (Some(CardCopy::Shard), _) => Placement::ShardedGpu,
+            (Some(_), _) => Placement::FullGpu,
+        }
+    }
+
+    /// Whether it has storage anywhere.
+    pub const fn exists(self) -> bool {
+        self.card.is_some() || self.host.is_some()
+    }
+
+    /// Whether it is on the card and not leaving.
+    pub const fn is_on_card(self) -> bool {
+        matches!(self.placement(), Placement::ShardedGpu | Placement::FullGpu)
+    }
+
+    /// The state after its values are rewritten where they are.
+    pub(crate) const fn written(self, contents: Contents) -> Self {
+        let host = if self.card.is_some() { None } else { self.host };
+        Self { host, contents, ..self }
+    }
+}
+
+/// Whether an optimizer points at the parameters that the model has now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Binding {
+    #[default]
+    None,
+    Live,
+    Stale,
+}
+
+/// How many batches were trained since some values were taken from an actor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Lag {
+    /// Stops one past the engine's `max_lag`.
+    pub(crate) batches: u8,
+    /// The current batch is among them, so further steps on it add nothing.
+    pub(crate) counts_current: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct ModelState {
+    pub(crate) parts: [PartState; PARTS_PER_MODEL],
+    /// Host memory per node under a staged save.
+    pub(crate) staged: Bytes,
+    pub(crate) optimizer: Binding,
+    pub(crate) untied: bool,
+    pub(crate) grads_clipped: bool,
+    /// It has moved on from its source.
+    pub(crate) trained: bool,
+    /// It has moved on from the weights that it had when the current batch was made.
+    pub(crate) changed_in_batch: bool,
+    pub(crate) started: bool,
+    /// An engine's weights. Counted before `start` too, since that loads the source.
+    pub(crate) lag: Lag,
+    /// The oldest entry of an engine's prefix cache.
+    pub(crate) cache: Option<Lag>,
+}
+
+impl ModelState {
+    pub(crate) fn part(&self, part: Part) -> PartState {
+        self.parts.get(part.slot()).copied().unwrap_or_default()
+    }
+}
+
+/// The state of a job. Machines with equal specs and equal states give equal verdicts from then
+/// on, so this is the key for exploring a schedule.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct State {
+    pub(crate) models: heapless::Vec<ModelState, MODELS_MAX>,
+    pub(crate) has_batch: bool,
+    /// Per pool, freed bytes that a caching allocator still holds.
+    pub(crate) cached: [Bytes; POOLS_MAX],
+    /// Per pool, bytes that a backend should have freed and did not.
+    pub(crate) leaked: [Bytes; POOLS_MAX],
+}
+
+impl State {
+    pub(crate) fn new(spec: &Spec) -> Self {
+        let models = spec.models.iter().map(|_| ModelState::default()).collect();
+        Self { models, ..Self::default() }
+    }
+
+    /// The state of one part; meta, for one that the job does not have.
+    pub fn part(&self, id: PartId) -> PartState {
+        self.models.get(id.model.index()).map_or(PartState::META, |model| model.part(id.part))
+    }
+
+    pub(crate) fn model_mut(&mut self, id: ModelId) -> Option<&mut ModelState> {
+        self.models.get_mut(id.index())
+    }
+
+    /// The first invariant that a decoded state breaks.
+    pub(crate) fn fault(&self, spec: &Spec) -> Option<&'static str> {
+        if self.models.len() != spec.models.len() {
+            return Some("the state and the spec have different models");
+        }
+        spec.models.iter().zip(&self.models).find_map(|(spec, state)| model_fault(spec, state))
+    }
+}
+
+fn model_fault(spec: &ModelSpec, state: &ModelState) -> Option<&'static str> {
+    let in_use = state.parts.iter().filter(|&&part| part != PartState::META).count();
+    let known = spec.parts().filter(|&part| state.part(part) != PartState::META).count();
+    let oldest = state.cache.map_or(0, |lag| lag.batches).max(state.lag.batches);
+    first_fault([
+        (in_use != known, "a part that the model does not have is in use"),
+        (oldest > spec.max_lag.saturating_add(1), "a lag is past its limit"),
+        (state.started && !spec.is_engine(), "a model that is not an engine is started"),
+        (spec.is_engine() && !state.started && in_use > 0, "an engine holds memory before start"),
+    ])
+    .or_else(|| spec.parts().find_map(|part| part_fault(spec, part, state.part(part))))
+}
+
+fn part_fault(spec: &ModelSpec, part: Part, state: PartState) -> Option<&'static str> {
+    let copying = matches!(state.pending, Some(Pending::Onload { .. } | Pending::Offload));
+    let whole = state.card.is_some_and(|copy| copy != CardCopy::Shard)
+        || state.host.is_some_and(|copy| copy != HostCopy::Shard);
+    first_fault([
+        (!state.exists() && state != PartState::META, "a part on meta has contents"),
+        (copying && (state.card.is_none() || state.host.is_none()), "a copy lacks one of its ends"),
+        (state.card == Some(CardCopy::Whole) && spec.shards > 1, "an unsharded model is on a card"),
+        (state.card.is_some() && spec.streams(part), "a streamed part is on a card"),
+        (whole && (spec.is_engine() || !part.is_parameters()), "a part that has no whole is whole"),
+    ])
+}
