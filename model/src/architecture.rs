@@ -1,0 +1,216 @@
+//! A model's tensors, grouped into the units that are gathered together.
+
+use shardlock_core::Size;
+
+use crate::config::Config;
+use crate::{ConfigError, Dtype, Tensor, blueprint};
+
+/// Everything about a model that does not depend on the values of its weights.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Architecture {
+    /// The `model_type` of its config.
+    pub model_type: String,
+    /// The module that holds the language model's embedding and layers, such as `thinker.model`.
+    pub backbone: String,
+    /// The language model's sizes.
+    pub dimensions: Dimensions,
+    /// Every tensor once, by unit. The embedding comes before the layers, and the root is last.
+    pub units: Vec<Unit>,
+    /// Names that stand for a tensor listed under another name.
+    pub ties: Vec<Tie>,
+    /// The dtype that the config says its checkpoint has.
+    pub dtype: Option<Dtype>,
+    /// The config's quantisation method. Sizes here are always those of unquantised weights.
+    pub quantization: Option<String>,
+    /// Whether working memory is an estimate that no measurement of this family backs.
+    pub approximate: bool,
+    /// The name of the token embedding.
+    pub embedding: String,
+    /// The name of the matrix that gives logits or values. It may be the alias of a tie.
+    pub head: String,
+    /// Whether the head gives values rather than logits.
+    pub value_head: bool,
+    /// Whether logits pass through a `tanh`.
+    pub(crate) soft_capped: bool,
+    /// The norm between the last layer and the head.
+    pub(crate) final_norm: Option<Stage>,
+}
+
+/// The sizes of a language model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Dimensions {
+    /// Rows of the token embedding.
+    pub vocabulary: u64,
+    /// Width of the residual stream.
+    pub hidden: u64,
+    /// Decoder layers.
+    pub layers: u64,
+    /// Query heads.
+    pub heads: u64,
+    /// Key and value heads in an engine's cache. Latent attention has one.
+    pub kv_heads: u64,
+    /// Width of one query head.
+    pub head_size: u64,
+    /// The longest sequence that the config allows.
+    pub positions: u64,
+    /// Routed experts in a sparse layer, or 0.
+    pub experts: u64,
+}
+
+/// Tensors that are gathered, and whose gradients are reduced, together.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unit {
+    /// The module's path, such as `model.layers.3`. The root's is `root`.
+    pub name: String,
+    /// When it runs.
+    pub kind: UnitKind,
+    /// Its tensors. An adapter's unit may have none.
+    pub tensors: Vec<Tensor>,
+    pub(crate) stages: Vec<Stage>,
+}
+
+/// The place of a [`Unit`] in a pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UnitKind {
+    /// The token embedding, unless it is tied.
+    Embedding,
+    /// A decoder layer of the language model.
+    Layer,
+    /// A block outside the language model, such as one of a vision encoder.
+    Tower,
+    /// All that is left: the final norm, the head, and a tied embedding.
+    Root,
+}
+
+/// Two names for one tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tie {
+    /// The name that is listed.
+    pub tensor: String,
+    /// The name that is not.
+    pub alias: String,
+}
+
+/// One piece of a layer's computation. Widths are in elements per token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// An RMS norm. `scales_in_fp32` is Gemma's way: the cast back comes after the weight.
+    Norm { scales_in_fp32: bool },
+    /// Attention. `normed` has a norm on queries and keys; an engine keeps `cached` per KV head.
+    Attention { query: u64, key: u64, value: u64, output: u64, normed: bool, cached: u64 },
+    /// A gated MLP.
+    Mlp { width: u64 },
+    /// `active` gated MLPs for each token.
+    Experts { width: u64, active: u64 },
+}
+
+/// Heads that do not divide among the ranks that must share them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{count} {what} do not divide among {ranks} ranks")]
+pub struct Indivisible {
+    /// Which heads.
+    pub what: &'static str,
+    /// How many there are.
+    pub count: u64,
+    /// How many ranks share them.
+    pub ranks: u32,
+}
+
+impl Unit {
+    /// A unit for a model that is described by hand.
+    pub fn new(name: impl Into<String>, kind: UnitKind, tensors: Vec<Tensor>) -> Self {
+        Self { name: name.into(), kind, tensors, stages: Vec::new() }
+    }
+
+    /// How many numbers its tensors hold.
+    pub fn parameters(&self) -> u64 {
+        self.tensors.iter().map(Tensor::elements).fold(0, u64::saturating_add)
+    }
+
+    /// Its bytes in `dtype`, whole and as one of `shards` FSDP2 shards.
+    pub fn size(&self, dtype: Dtype, shards: u32) -> Size {
+        Size {
+            whole: dtype.bytes(self.parameters()),
+            shard: self.tensors.iter().map(|t| dtype.bytes(t.shard_elements(shards))).sum(),
+        }
+    }
+}
+
+impl Architecture {
+    /// Reads the text of a `config.json`. An absent key has the default that transformers gives it.
+    pub fn from_config(text: &str) -> Result<Self, ConfigError> {
+        blueprint::build(&Config::parse(text)?)
+    }
+
+    /// Every tensor once, in the order of the units.
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.units.iter().flat_map(|unit| &unit.tensors)
+    }
+
+    /// The tensor called `name`, or the one that `name` is tied to.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        let name = self.ties.iter().find(|tie| tie.alias == name).map_or(name, |tie| &tie.tensor);
+        self.tensors().find(|tensor| tensor.name == name)
+    }
+
+    /// How many numbers it holds. A tied tensor counts once.
+    pub fn parameters(&self) -> u64 {
+        self.units.iter().map(Unit::parameters).fold(0, u64::saturating_add)
+    }
+
+    /// Its bytes in `dtype`, whole and as one of `shards` FSDP2 shards.
+    pub fn size(&self, dtype: Dtype, shards: u32) -> Size {
+        self.units.iter().map(|unit| unit.size(dtype, shards)).fold(Size::default(), |sum, unit| {
+            Size { whole: sum.whole + unit.whole, shard: sum.shard + unit.shard }
+        })
+    }
+
+    /// The tensors that PEFT adds for `target_modules="all-linear"`, in the same units as the base.
+    #[must_use]
+    pub fn lora(&self, rank: u32) -> Self {
+        let mut adapter = Self { ties: Vec::new(), ..self.clone() };
+        for unit in &mut adapter.units {
+            let pairs = unit.tensors.iter().filter_map(|tensor| tensor.lora_tensors(rank));
+            unit.tensors = pairs.flatten().collect();
+        }
+        adapter
+    }
+
+    /// The critic or reward model on this backbone: `score.weight` and `score.bias` give one value
+    /// per token, in place of the logits. A model that already gives values is returned as it is.
+    #[must_use]
+    pub fn with_value_head(&self) -> Self {
+        let mut critic = self.clone();
+        if !self.value_head {
+            critic.replace_head(1, true);
+        }
+        critic
+    }
+
+    pub(crate) fn replace_head(&mut self, labels: u64, bias: bool) {
+        let old = std::mem::replace(&mut self.head, "score.weight".to_owned());
+        (self.value_head, self.soft_capped) = (true, false);
+        self.ties.retain(|tie| tie.alias != old);
+        if let Some(root) = self.units.last_mut() {
+            root.tensors.retain(|tensor| tensor.name != old);
+            root.tensors.push(Tensor::new(&self.head, [labels, self.dimensions.hidden]));
+            root.tensors.extend(bias.then(|| Tensor::new("score.bias", [labels])));
+        }
+    }
+
+    /// Whether `ranks` tensor-parallel or Ulysses ranks can share the heads. KV heads may also be
+    /// replicated a whole number of times.
+    pub fn divide_heads(&self, ranks: u32) -> Result<(), Indivisible> {
+        let Dimensions { heads, kv_heads, .. } = self.dimensions;
+        let among = u64::from(ranks);
+        if !heads.is_multiple_of(among) {
+            return Err(Indivisible { what: "attention heads", count: heads, ranks });
+        }
+        if !kv_heads.is_multiple_of(among) && !among.is_multiple_of(kv_heads) {
+            return Err(Indivisible { what: "KV heads", count: kv_heads, ranks });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! How many bytes each use of a model takes on one rank.
+//!
+//! A peak is the highest of the moments in a pass, and each moment is a sum of named [`Term`]s.
+//! Nothing is fitted: every term follows from what PyTorch allocates and when it frees it.
+//! `docs/memory.md` lists the terms and the errors against measurements.
+//!
+//! - [`footprint`]: a trained or frozen model under PyTorch.
+//! - [`working`]: its activations and logits alone, for an executor with buffers of its own.
+//! - [`engine`]: an inference engine's weights and KV pool.
+//! - [`Floor`]: what a process holds before any tensor.
+
+mod engine;
+mod floor;
+mod layer;
+mod logits;
+mod peak;
+mod settings;
+mod trainer;
+mod units;
+mod walk;
+
+pub use engine::{Engine, EngineSettings, engine};
+pub use floor::Floor;
+pub use peak::{Moment, Peak, Term};
+pub use settings::{Entropy, Logprob, Settings, Strategy};
+pub use trainer::{Footprint, Working, footprint, working};

@@ -1,0 +1,161 @@
+//! The named terms that a peak is made of.
+
+use std::fmt;
+use std::ops::{Index, IndexMut};
+
+use shardlock_core::Bytes;
+
+/// One kind of memory on a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Term {
+    /// This rank's weights and adapter.
+    Weights,
+    /// This rank's reduced gradients.
+    Gradients,
+    /// AdamW's moments, and ZeRO's master weights.
+    Optimizer,
+    /// The copy that AdamW's update works in.
+    OptimizerScratch,
+    /// Whole units in the compute dtype.
+    GatheredUnits,
+    /// All-gather outputs: the one just copied out, the one before it, or one prefetched.
+    GatherBuffers,
+    /// Gradients of whole units that are not reduced yet.
+    UnitGradients,
+    /// Inputs and outputs of reductions.
+    ReduceBuffers,
+    /// Activations kept for later: layer inputs, or all that backward needs.
+    KeptActivations,
+    /// What the running layer holds, its recomputed activations included.
+    LayerActivations,
+    /// Logits, and every copy and gradient of them, those for the entropy included.
+    Logits,
+}
+
+/// When in a pass a peak comes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Moment {
+    /// Between passes.
+    #[default]
+    Rest,
+    /// Gathering a unit.
+    Gather,
+    /// A layer's forward.
+    Layer,
+    /// The head's forward.
+    Head,
+    /// Taking log-probs and the entropy.
+    Loss,
+    /// Their backward.
+    LossBackward,
+    /// The backward of the head and the final norm.
+    HeadBackward,
+    /// A layer's backward.
+    LayerBackward,
+    /// The embedding's backward.
+    EmbeddingBackward,
+    /// Reducing a unit's gradients.
+    Reduce,
+    /// The optimizer's update.
+    Update,
+}
+
+/// The bytes alive on a card at one moment, by [`Term`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Peak {
+    /// When.
+    pub moment: Moment,
+    terms: [Bytes; Term::ALL.len()],
+}
+
+impl Term {
+    /// All terms, state first.
+    pub const ALL: [Self; 11] = [
+        Self::Weights,
+        Self::Gradients,
+        Self::Optimizer,
+        Self::OptimizerScratch,
+        Self::GatheredUnits,
+        Self::GatherBuffers,
+        Self::UnitGradients,
+        Self::ReduceBuffers,
+        Self::KeptActivations,
+        Self::LayerActivations,
+        Self::Logits,
+    ];
+}
+
+impl Peak {
+    /// The sum of all terms.
+    pub fn total(&self) -> Bytes {
+        self.terms.iter().copied().sum()
+    }
+
+    /// The sum of activations and logits.
+    pub fn working(&self) -> Bytes {
+        self[Term::KeptActivations] + self[Term::LayerActivations] + self[Term::Logits]
+    }
+
+    /// The terms that are not zero.
+    pub fn terms(&self) -> impl Iterator<Item = (Term, Bytes)> {
+        Term::ALL.into_iter().zip(self.terms).filter(|&(_, bytes)| bytes > Bytes::ZERO)
+    }
+
+    /// These terms and `more`, at `moment`.
+    pub(super) fn with(mut self, moment: Moment, more: &[(Term, Bytes)]) -> Self {
+        self.moment = moment;
+        for &(term, bytes) in more {
+            self[term] += bytes;
+        }
+        self
+    }
+}
+
+impl Index<Term> for Peak {
+    type Output = Bytes;
+    fn index(&self, term: Term) -> &Bytes {
+        &self.terms[term as usize]
+    }
+}
+
+impl IndexMut<Term> for Peak {
+    fn index_mut(&mut self, term: Term) -> &mut Bytes {
+        &mut self.terms[term as usize]
+    }
+}
+
+impl fmt::Display for Term {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Weights => "weights",
+            Self::Gradients => "gradients",
+            Self::Optimizer => "optimizer state",
+            Self::OptimizerScratch => "optimizer scratch",
+            Self::GatheredUnits => "gathered units",
+            Self::GatherBuffers => "all-gather buffers",
+            Self::UnitGradients => "unreduced gradients",
+            Self::ReduceBuffers => "reduce buffers",
+            Self::KeptActivations => "kept activations",
+            Self::LayerActivations => "running layer",
+            Self::Logits => "logits",
+        })
+    }
+}
+
+impl fmt::Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rest => "at rest",
+            Self::Gather => "while gathering a unit",
+            Self::Layer => "in a layer's forward",
+            Self::Head => "in the head's forward",
+            Self::Loss => "while taking log-probs",
+            Self::LossBackward => "at the start of backward",
+            Self::HeadBackward => "in the head's backward",
+            Self::LayerBackward => "in a layer's backward",
+            Self::EmbeddingBackward => "in the embedding's backward",
+            Self::Reduce => "while reducing gradients",
+            Self::Update => "in the optimizer's update",
+        })
+    }
+}

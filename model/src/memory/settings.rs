@@ -1,0 +1,152 @@
+//! How a model is held and run.
+
+use shardlock_core::Bytes;
+
+use crate::Dtype;
+
+/// How a trained or frozen model is held and run. The default is verl's FSDP2 actor on one GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// Which library divides the state among ranks.
+    pub strategy: Strategy,
+    /// The dtype of the weights between passes, and of their gradients and moments.
+    pub storage: Dtype,
+    /// The dtype of gathered weights and activations.
+    pub compute: Dtype,
+    /// The dtype in which gradients are reduced.
+    pub reduce: Dtype,
+    /// The ranks that share whatever the strategy shards.
+    pub shards: u32,
+    /// How many such groups there are. More than one is HSDP.
+    pub replicas: u32,
+    /// Whether it has gradients and an optimizer.
+    pub trained: bool,
+    /// The rank of an adapter on all linear layers, which then is all that trains; or 0.
+    pub lora_rank: u32,
+    /// Tokens in a micro-batch without gradients, before Ulysses divides them.
+    pub forward_tokens: u64,
+    /// Tokens in a training micro-batch, likewise.
+    pub backward_tokens: u64,
+    /// Micro-batches in a step. From the second on, all gradients exist throughout the pass.
+    pub micro_batches: u32,
+    /// Whether each layer keeps only its input, and runs again in backward.
+    pub checkpointing: bool,
+    /// How log-probs are taken from the head.
+    pub logprob: Logprob,
+    /// The entropy in a pass without gradients.
+    pub forward_entropy: Entropy,
+    /// The entropy in the loss.
+    pub backward_entropy: Entropy,
+    /// Whether a unit is freed after forward and gathered again for backward.
+    pub reshard_after_forward: bool,
+    /// Whether an untied head is a unit of its own, rather than part of the root.
+    pub separate_head: bool,
+    /// The Ulysses ranks that share one micro-batch.
+    pub sequence_parallel: u32,
+    /// Whether weights, gradients and optimizer stay on the host and units pass through the card.
+    pub streamed: bool,
+    /// Whether the optimizer's state stays on the host and passes through the card by unit.
+    pub streamed_optimizer: bool,
+    /// The bucket that a sync packs tensors into. With zero, each is handed over as gathered.
+    pub sync_bucket: Bytes,
+}
+
+/// The library that divides a model's state among ranks. All but FSDP2 are approximate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Strategy {
+    /// PyTorch's `fully_shard`.
+    #[default]
+    Fsdp2,
+    /// PyTorch's `FullyShardedDataParallel`, with the embedding and head in the root.
+    Fsdp1,
+    /// PyTorch's `DistributedDataParallel`: nothing is sharded.
+    Ddp,
+    /// DeepSpeed with a sharded optimizer. Under ZeRO, `storage` is usually bf16, and the fp32
+    /// master weights count as optimizer state.
+    Zero1,
+    /// DeepSpeed with sharded gradients too.
+    Zero2,
+    /// DeepSpeed with sharded weights too.
+    Zero3,
+}
+
+/// How log-probs are taken from the head.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Logprob {
+    /// A fused cross-entropy whose backward overwrites the logits, as in flash-attn.
+    #[default]
+    Fused,
+    /// `logits.float().log_softmax(-1).gather(...)`.
+    LogSoftmax,
+    /// The head and the loss together, a chunk of tokens at a time, as in verl's fused kernels and
+    /// Liger. The entropy then comes free. Approximate.
+    Chunked,
+}
+
+/// Whether and how the entropy is taken from the logits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Entropy {
+    /// Not at all.
+    #[default]
+    Off,
+    /// `logsumexp(logits) - (softmax(logits) * logits).sum()`, all tokens at once.
+    Whole,
+    /// The same in fp32, 2,048 tokens at a time.
+    Chunked,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            strategy: Strategy::Fsdp2,
+            storage: Dtype::F32,
+            compute: Dtype::Bf16,
+            reduce: Dtype::F32,
+            shards: 1,
+            replicas: 1,
+            trained: true,
+            lora_rank: 0,
+            forward_tokens: 0,
+            backward_tokens: 0,
+            micro_batches: 1,
+            checkpointing: true,
+            logprob: Logprob::Fused,
+            forward_entropy: Entropy::Off,
+            backward_entropy: Entropy::Off,
+            reshard_after_forward: true,
+            separate_head: false,
+            sequence_parallel: 1,
+            streamed: false,
+            streamed_optimizer: false,
+            sync_bucket: Bytes::ZERO,
+        }
+    }
+}
+
+impl Settings {
+    /// The ranks among which the weights are divided, which is 1 under DDP and ZeRO 1 and 2.
+    pub fn weight_shards(&self) -> u32 {
+        if self.strategy.gathers() { self.shards.max(1) } else { 1 }
+    }
+
+    /// One rank's part of a micro-batch of `tokens`.
+    pub(super) fn local(&self, tokens: u64) -> u64 {
+        tokens.div_ceil(u64::from(self.sequence_parallel.max(1)))
+    }
+
+    /// Whether the base weights get gradients.
+    pub(super) fn trains_base(&self) -> bool {
+        self.lora_rank == 0
+    }
+}
+
+impl Strategy {
+    /// Whether the weights are sharded, and gathered for each pass.
+    pub(super) fn gathers(self) -> bool {
+        matches!(self, Self::Fsdp2 | Self::Fsdp1 | Self::Zero3)
+    }
+
+    pub(super) fn is_zero(self) -> bool {
+        matches!(self, Self::Zero1 | Self::Zero2 | Self::Zero3)
+    }
+}
