@@ -1,1 +1,3 @@
 //! Reads job files, launch scripts and models for shardlock.
+
+pub mod source;

@@ -1,0 +1,116 @@
+//! The built-in table of well-known hub ids, which work with no cache and no network.
+
+use serde_json::{Value, json};
+
+const TABLE: &str = include_str!("known.txt");
+
+/// The config keys that a row's columns give, after its `model_type`.
+const COLUMNS: [&str; 8] = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "tie_word_embeddings",
+];
+
+/// The built-in id whose name is the last step of `path`, in any case.
+///
+/// A launch often names a copy such as `/data/models/Qwen2.5-7B` that exists only on the cluster.
+/// This is a guess, and a caller that uses it should say so.
+pub fn well_known(path: &str) -> Option<String> {
+    let name = path.trim_end_matches('/').rsplit('/').next()?;
+    ids().find(|id| id.rsplit('/').next().is_some_and(|known| known.eq_ignore_ascii_case(name)))
+}
+
+pub(super) fn ids() -> impl Iterator<Item = String> {
+    rows().flat_map(|row| row.ids())
+}
+
+/// The text of a config with the dimensions of `id`.
+pub(super) fn config(id: &str) -> Option<String> {
+    rows().find(|row| row.ids().iter().any(|known| known.eq_ignore_ascii_case(id)))?.config()
+}
+
+/// A line of ids, and the indented line of dimensions beneath it.
+struct Row {
+    patterns: &'static str,
+    dimensions: &'static str,
+}
+
+fn rows() -> impl Iterator<Item = Row> {
+    let mut lines = TABLE.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    std::iter::from_fn(move || Some(Row { patterns: lines.next()?, dimensions: lines.next()? }))
+}
+
+impl Row {
+    fn ids(&self) -> Vec<String> {
+        self.patterns.split_whitespace().flat_map(expand).collect()
+    }
+
+    fn config(&self) -> Option<String> {
+        let mut words = self.dimensions.split_whitespace().skip(1);
+        let kind = words.next()?;
+        let (model_type, section) = kind.split_once(':').unwrap_or((kind, ""));
+        let mut config = json!({ "model_type": model_type });
+        for (key, value) in COLUMNS.iter().zip(words.by_ref()) {
+            set(&mut config, &format!("{section}.{key}"), value)?;
+        }
+        for (path, value) in words.filter_map(|word| word.split_once('=')) {
+            set(&mut config, path, value)?;
+        }
+        Some(config.to_string())
+    }
+}
+
+/// Expands braces as a shell does.
+fn expand(pattern: &str) -> Vec<String> {
+    let braces =
+        pattern.split_once('{').and_then(|(head, rest)| Some((head, rest.split_once('}')?)));
+    match braces {
+        Some((head, (choices, tail))) => {
+            choices.split(',').flat_map(|choice| expand(&format!("{head}{choice}{tail}"))).collect()
+        }
+        None => vec![pattern.to_owned()],
+    }
+}
+
+fn set(mut section: &mut Value, path: &str, value: &str) -> Option<()> {
+    for key in path.split('.').filter(|key| !key.is_empty()) {
+        section = section.as_object_mut()?.entry(key).or_insert_with(|| json!({}));
+    }
+    *section = serde_json::from_str(value).ok()?;
+    Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use shardlock_model::Architecture;
+
+    use super::*;
+
+    #[test]
+    fn every_row_has_its_published_number_of_parameters() {
+        for row in rows() {
+            let published = row.dimensions.split_whitespace().next().unwrap();
+            let built = Architecture::from_config(&row.config().unwrap()).unwrap().parameters();
+            assert_eq!(built.to_string(), published, "{}", row.patterns);
+        }
+    }
+
+    #[test]
+    fn no_id_is_listed_twice() {
+        let mut ids: Vec<String> = ids().map(|id| id.to_lowercase()).collect();
+        ids.sort();
+        assert_eq!(ids.windows(2).find(|pair| pair[0] == pair[1]), None);
+    }
+
+    #[test]
+    fn a_copy_is_recognised_by_its_folder_name() {
+        let found = well_known("/data/models/qwen2.5-7b-instruct/");
+        assert_eq!(found.as_deref(), Some("Qwen/Qwen2.5-7B-Instruct"));
+        assert_eq!(well_known("/data/models/Qwen2.5-7B-sft"), None);
+    }
+}

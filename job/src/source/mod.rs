@@ -1,0 +1,231 @@
+//! Finding and reading models: a folder, a `config.json`, or a hub id.
+
+mod download;
+mod error;
+mod hub;
+mod known;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use shardlock_model::{Architecture, Checkpoint, ConfigError, Header};
+
+pub use download::{Progress, show_progress};
+pub use error::SourceError;
+pub use hub::Hub;
+use hub::Repository;
+pub use known::well_known;
+
+const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+/// The longest config or index that is read. DeepSeek-V3's index takes 9 MB.
+const TEXT_BYTES_MAX: u64 = 64 << 20;
+
+/// Where a model's files are.
+#[derive(Clone, Debug)]
+pub struct Source(Place);
+
+#[derive(Clone, Debug)]
+enum Place {
+    Folder { folder: PathBuf, config: PathBuf },
+    Hub(Repository),
+}
+
+impl Source {
+    /// Resolves what a user wrote: a path, from `base` if relative, or else a hub id such as
+    /// `Qwen/Qwen2.5-7B` or `Qwen/Qwen2.5-7B@revision`. The hub's settings come from the
+    /// environment.
+    pub fn new(name: &str, base: &Path) -> Result<Self, SourceError> {
+        Self::with_hub(name, base, Hub::from_env())
+    }
+
+    /// The same with the given hub.
+    pub fn with_hub(name: &str, base: &Path, hub: Hub) -> Result<Self, SourceError> {
+        let name = name.trim();
+        let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
+            (Some(rest), Some(home)) => home.join(rest),
+            _ => base.join(name),
+        };
+        if !name.is_empty() && path.exists() {
+            return Ok(Self::local(path));
+        }
+        // `models/qwen` is a mistyped path, not an id, where there is a `models` folder.
+        let in_a_folder = name.contains('/') && path.parent().is_some_and(Path::is_dir);
+        match Repository::parse(name, hub).filter(|found| !in_a_folder || found.is_at_hand()) {
+            Some(repository) => Ok(Self(Place::Hub(repository))),
+            None => Err(SourceError::NoSuchPath { similar: similar_path(&path), path }),
+        }
+    }
+
+    fn local(path: PathBuf) -> Self {
+        let (folder, named) = match path.parent() {
+            Some(parent) if !path.is_dir() => (parent.to_owned(), true),
+            _ => (hub::snapshot_within(&path).unwrap_or_else(|| path.clone()), false),
+        };
+        let is_weights =
+            path.extension().is_some_and(|end| end == "safetensors") || path.ends_with(INDEX);
+        let config = if named && !is_weights { path } else { folder.join(CONFIG) };
+        Self(Place::Folder { folder, config })
+    }
+
+    /// What the model is made of. No weights are downloaded.
+    ///
+    /// A hub id is looked up in the local cache, then in the built-in table, and only then on the
+    /// hub. An architecture that is not built in is read from its weight files' headers.
+    pub fn architecture(&self) -> Result<Architecture, SourceError> {
+        let (path, text) = self.config()?;
+        let error = match Architecture::from_config(&text) {
+            Ok(architecture) => return Ok(architecture),
+            Err(error) => error,
+        };
+        if !matches!(error, ConfigError::UnknownType { .. }) {
+            return Err(SourceError::Config { path, error });
+        }
+        let folder = parent(&path);
+        let headers = match &self.0 {
+            Place::Folder { .. } => self.headers(&mut |_| {}),
+            Place::Hub(repository) => {
+                self.weight_files(&mut |_| {}).and_then(|names| repository.headers(&names))
+            }
+        };
+        match headers {
+            Ok(headers) => Ok(Architecture::from_headers(&text, folder, &headers)?),
+            Err(SourceError::NoWeights { .. } | SourceError::Offline { .. }) => {
+                Err(SourceError::UnknownArchitecture { path, error })
+            }
+            Err(other) => Err(other),
+        }
+    }
+
+    /// The weight files, downloaded if need be, and checked against `architecture`.
+    pub fn checkpoint(
+        &self,
+        architecture: &Architecture,
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Checkpoint, SourceError> {
+        let headers = self.headers(progress)?;
+        let config = self.file(CONFIG, progress).unwrap_or_else(|_| self.location().join(CONFIG));
+        Ok(Checkpoint::new(architecture, parent(&config), &headers)?)
+    }
+
+    /// The path of one of the model's files, such as `tokenizer.json`, downloaded if need be.
+    pub fn file(
+        &self,
+        name: &str,
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<PathBuf, SourceError> {
+        let missing = || SourceError::MissingFile { path: self.location().join(name) };
+        self.find(name, progress)?.ok_or_else(missing)
+    }
+
+    fn find(
+        &self,
+        name: &str,
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Option<PathBuf>, SourceError> {
+        match &self.0 {
+            Place::Folder { folder, .. } => {
+                Ok(Some(folder.join(name)).filter(|path| path.exists()))
+            }
+            Place::Hub(repository) => repository.fetch(name, progress),
+        }
+    }
+
+    /// The folder or the id, for messages.
+    fn location(&self) -> &Path {
+        match &self.0 {
+            Place::Folder { folder, .. } => folder,
+            Place::Hub(repository) => Path::new(&repository.id),
+        }
+    }
+
+    fn config(&self) -> Result<(PathBuf, String), SourceError> {
+        let path = match &self.0 {
+            Place::Folder { config, .. } if config.exists() => config.clone(),
+            Place::Folder { folder, .. } => {
+                let adapter = folder.join("adapter_config.json").exists();
+                return Err(SourceError::NoConfig { folder: folder.clone(), adapter });
+            }
+            Place::Hub(repository) => match repository.built_in_config() {
+                Some(text) => return Ok((self.location().join(CONFIG), text)),
+                None => {
+                    repository.fetch(CONFIG, &mut |_| {})?.ok_or_else(|| repository.unknown())?
+                }
+            },
+        };
+        Ok((path.clone(), read_text(&path)?))
+    }
+
+    fn weight_files(
+        &self,
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Vec<String>, SourceError> {
+        let at_hand = match &self.0 {
+            Place::Folder { folder, .. } => folder.join(WEIGHTS).exists(),
+            Place::Hub(repository) => repository.cached(WEIGHTS).is_some(),
+        };
+        // Like transformers, prefer the single file to an index that an earlier save left behind.
+        match if at_hand { None } else { self.find(INDEX, progress)? } {
+            Some(index) => Ok(Checkpoint::indexed_files(&index, &read_text(&index)?)?),
+            None => Ok(vec![WEIGHTS.to_owned()]),
+        }
+    }
+
+    fn headers(&self, progress: &mut dyn FnMut(Progress<'_>)) -> Result<Vec<Header>, SourceError> {
+        let names = self.weight_files(progress)?;
+        let read = |name: &String| match self.find(name, progress)? {
+            Some(path) => read_header(&path),
+            None => Err(SourceError::absent_weights(self.location(), name)),
+        };
+        names.iter().map(read).collect()
+    }
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
+}
+
+fn read_header(path: &Path) -> Result<Header, SourceError> {
+    let file = File::open(path).map_err(SourceError::io("read", path))?;
+    let length = file.metadata().map_err(SourceError::io("read", path))?.len();
+    Ok(Header::read(path, file, length)?)
+}
+
+/// Reads UTF-8, or the UTF-16 that PowerShell and Notepad write. No size is ever spelt outside
+/// ASCII, so stray bytes of another encoding are let through.
+fn read_text(path: &Path) -> Result<String, SourceError> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|file| file.take(TEXT_BYTES_MAX + 1).read_to_end(&mut bytes));
+    if read.map_err(SourceError::io("read", path))? as u64 > TEXT_BYTES_MAX {
+        return Err(SourceError::TooLarge { path: path.to_owned() });
+    }
+    let unit: fn([u8; 2]) -> u16 = match bytes.first_chunk() {
+        Some([0xff, 0xfe] | [1..=0x7f, 0]) => u16::from_le_bytes,
+        Some([0xfe, 0xff] | [0, 1..=0x7f]) => u16::from_be_bytes,
+        _ => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
+    };
+    let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
+    Ok(String::from_utf16_lossy(&units))
+}
+
+/// A neighbour of `path` with nearly its name, or else the built-in id of that name.
+fn similar_path(path: &Path) -> Option<String> {
+    let name = path.file_name()?.to_str()?;
+    let neighbours = std::fs::read_dir(parent(path)).into_iter().flatten().flatten().take(10_000);
+    let names = neighbours.filter_map(|entry| entry.file_name().into_string().ok());
+    let neighbour =
+        nearest(name, names).map(|name| path.with_file_name(name).display().to_string());
+    neighbour.or_else(|| well_known(name))
+}
+
+/// The candidate that `typed` is most likely a slip for.
+fn nearest(typed: &str, candidates: impl Iterator<Item = String>) -> Option<String> {
+    let typed: String = typed.to_lowercase().chars().take(256).collect();
+    let distances =
+        candidates.map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name));
+    distances.min().filter(|(distance, _)| *distance <= 1 + typed.len() / 8).map(|(_, name)| name)
+}
