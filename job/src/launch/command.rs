@@ -1,0 +1,196 @@
+//! Finding the program that a command runs, behind its launchers.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use super::error::{LaunchError, Origin, Unknown};
+use super::files::Companions;
+use super::settings::{Settings, Value};
+use super::{flags, yaml};
+
+/// Commands that may name a program without running it.
+const NOT_LAUNCHERS: &str = "cat chmod command cp curl git grep kill ln ls mkdir mv pgrep pip pip3 \
+                             pkill ps rm rsync scp sed tail tee touch type wget which";
+
+/// Modules that only start another program.
+const LAUNCHER_MODULES: [&str; 4] =
+    ["torch.distributed.", "accelerate.commands.", "deepspeed.launcher.", "debugpy"];
+
+pub(super) fn is_launcher(name: &str) -> bool {
+    !NOT_LAUNCHERS.split_whitespace().any(|other| other == file_name(name))
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// One argument.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Word {
+    /// With the source of each unknown part in its place.
+    pub text: String,
+    /// Where in `text` the first unknown part begins, and its cause.
+    pub unknown: Option<(usize, Unknown)>,
+    pub origin: Origin,
+}
+
+impl Word {
+    pub(super) fn typed(text: &str) -> Self {
+        Self { text: text.to_owned(), unknown: None, origin: Origin::CommandLine }
+    }
+
+    pub(super) fn known(&self) -> &str {
+        let end = self.unknown.as_ref().map_or(self.text.len(), |(offset, _)| *offset);
+        self.text.get(..end).unwrap_or_default()
+    }
+
+    /// The value that `text`, which is the end of this word, stands for.
+    pub(super) fn value(&self, text: &str) -> Value {
+        match &self.unknown {
+            Some((_, unknown)) => Value::Unknown { text: text.into(), unknown: unknown.clone() },
+            None => Value::Text(text.into()),
+        }
+    }
+
+    /// Whether the word is nothing but a variable that is not set, which the shell drops.
+    pub(super) fn vanishes(&self) -> bool {
+        self.unknown.as_ref().is_some_and(|(_, cause)| cause.unset && cause.source == self.text)
+    }
+
+    /// The error for a word that is not a setting.
+    pub(super) fn stray(&self, expected: &str) -> LaunchError {
+        let at = self.origin.clone();
+        let text = self.text.escape_debug();
+        match &self.unknown {
+            Some((_, unknown)) => {
+                LaunchError::Unknown { at, subject: "an argument".into(), unknown: unknown.clone() }
+            }
+            None if self.text.trim().is_empty() => LaunchError::malformed(
+                &at,
+                "a blank argument; remove any space after the backslash that ends the line",
+            ),
+            None => LaunchError::malformed(&at, format!("`{text}` is not {expected}")),
+        }
+    }
+}
+
+/// A command that a script would run.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Command {
+    pub words: Vec<Word>,
+    pub environment: BTreeMap<String, Word>,
+    pub companions: Companions,
+}
+
+/// One run of a program.
+#[derive(Clone, Debug)]
+pub struct Invocation {
+    /// A module (`verl.trainer.main_ppo`), a script's path, or a tool and its subcommand
+    /// (`swift rlhf`). Empty for a configuration file or bare arguments.
+    pub program: String,
+    /// Where the program is named.
+    pub origin: Origin,
+    /// The options of `torchrun`, `accelerate launch` and the like, with `_` for `-`.
+    pub launcher: Settings,
+    /// The variables that the program would see.
+    pub environment: Settings,
+    /// The configuration file that was given in place of a script.
+    pub config: Option<Settings>,
+    /// Whether arguments after the script's name would reach the program, last.
+    pub forwards_arguments: bool,
+    pub(super) launcher_words: Vec<Word>,
+    pub(super) arguments: Vec<Word>,
+    pub(super) companions: Companions,
+}
+
+impl Command {
+    /// Splits the command at its program: a module, a Python file, or one of `tools`.
+    pub(super) fn invocation(&self, tools: &[&str]) -> Option<Invocation> {
+        let (start, length, program) =
+            self.words.iter().enumerate().find_map(|(index, word)| {
+                let next = self.words.get(index + 1).map_or("", |next| next.text.as_str());
+                let is_subcommand = next.starts_with(char::is_alphabetic)
+                    && !tools.contains(&next)
+                    && !["python", "torchrun", "accelerate"]
+                        .iter()
+                        .any(|name| next.starts_with(name));
+                let is_module =
+                    next.contains('.') && !LAUNCHER_MODULES.iter().any(|m| next.starts_with(m));
+                match word.text.as_str() {
+                    "-m" | "--module" if is_module => Some((index, 2, next.to_owned())),
+                    text if text.ends_with(".py") && !text.contains('=') => {
+                        Some((index, 1, text.into()))
+                    }
+                    text if tools.contains(&file_name(text)) && is_subcommand => {
+                        Some((index, 2, format!("{} {next}", file_name(text))))
+                    }
+                    _ => None,
+                }
+            })?;
+        let origin = self.words.get(start)?.origin.clone();
+        Some(self.split(start, start + length, program, origin))
+    }
+
+    pub(super) fn split(
+        &self,
+        start: usize,
+        end: usize,
+        program: String,
+        origin: Origin,
+    ) -> Invocation {
+        let launcher_words = self.words.get(..start).unwrap_or_default().to_vec();
+        let mut environment = Settings::default();
+        for (name, word) in &self.environment {
+            environment.set(name, word.value(&word.text), &word.origin);
+        }
+        for word in launcher_words.iter().filter(|word| !word.text.starts_with('-')) {
+            if let Some((name, value)) = word.text.split_once('=') {
+                environment.set(name, word.value(value), &word.origin);
+            }
+        }
+        Invocation {
+            program,
+            origin,
+            launcher: flags::launcher_options(&launcher_words),
+            environment,
+            config: None,
+            forwards_arguments: true,
+            launcher_words,
+            arguments: self.words.get(end..).unwrap_or_default().to_vec(),
+            companions: self.companions.clone(),
+        }
+    }
+}
+
+impl Invocation {
+    /// Whether the program is started through `launcher`, such as `accelerate`.
+    pub fn is_launched_by(&self, launcher: &str) -> bool {
+        self.launcher_words.iter().any(|word| file_name(&word.text).starts_with(launcher))
+    }
+
+    /// Whether an argument, or a key of the configuration file, begins with `key`.
+    pub fn mentions(&self, key: &str) -> bool {
+        let begins =
+            |text: &str| text.trim_start_matches(['+', '-']).replace('-', "_").starts_with(key);
+        self.arguments.iter().any(|word| begins(&word.text))
+            || self.config.iter().flat_map(Settings::iter).any(|(name, _)| begins(name))
+    }
+
+    /// This run with more arguments at its end.
+    #[must_use]
+    pub fn appending(&self, arguments: &[String]) -> Self {
+        let mut longer = self.clone();
+        longer.arguments.extend(arguments.iter().map(|argument| Word::typed(argument)));
+        longer
+    }
+
+    /// Reads a YAML or JSON file that the launch names at `origin`.
+    pub fn companion(&self, name: &str, origin: &Origin) -> Result<Settings, LaunchError> {
+        yaml::parse(&self.companions.read(name, origin)?)
+    }
+
+    /// Where a file or folder that the launch names is on this machine.
+    pub fn locate(&self, name: &str) -> Option<PathBuf> {
+        self.companions.locate(name)
+    }
+}

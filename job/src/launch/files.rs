@@ -1,0 +1,102 @@
+//! Finding and decoding the files that a launch refers to.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::error::{LaunchError, Limit, Origin};
+
+/// The text of a file, with Unix line ends and no byte-order mark.
+#[derive(Clone, Debug)]
+pub(super) struct Text {
+    pub path: Arc<str>,
+    pub content: String,
+}
+
+impl Text {
+    pub(super) fn read(path: &Path) -> Result<Self, LaunchError> {
+        let name: Arc<str> = path.to_string_lossy().into();
+        let at = Origin::at(&name, 0);
+        let unreadable = |reason: String| LaunchError::Unreadable { at: at.clone(), reason };
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take((Limit::FILE.0 as u64 * 1024) + 1).read_to_end(&mut bytes))
+            .map_err(|error| unreadable(format!("cannot be read: {error}")))?;
+        Limit::FILE.check(bytes.len().div_ceil(1024), &at)?;
+        let content = decode(&bytes);
+        if content.contains('\0') {
+            return Err(unreadable("is not a text file; save it as UTF-8".into()));
+        }
+        Ok(Self::new(name, &content))
+    }
+
+    pub(super) fn new(path: Arc<str>, content: &str) -> Self {
+        let content = content.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        Self { path, content: content.replace('\r', "\n") }
+    }
+}
+
+/// Settings are ASCII, so a comment in a legacy encoding can be lost without harm.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    match bytes {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    }
+}
+
+/// Where a launch's companion files are looked for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Companions {
+    /// Searched in order, before the working folder.
+    pub(super) entered: Vec<PathBuf>,
+    /// The folder of the script, searched after the working folder.
+    pub(super) beside: PathBuf,
+    /// What the script itself writes with here-documents. `None` if only a run could tell.
+    pub(super) written: BTreeMap<String, Option<Arc<str>>>,
+}
+
+impl Companions {
+    pub(super) fn beside(file: &Path) -> Self {
+        Self { beside: file.parent().map(Path::to_owned).unwrap_or_default(), ..Self::default() }
+    }
+
+    /// The file or folder that `name` refers to, if it is on this machine.
+    pub(super) fn locate(&self, name: &str) -> Option<PathBuf> {
+        if let Some(rest) = name.strip_prefix("~/") {
+            return Some(std::env::home_dir()?.join(rest)).filter(|path| path.exists());
+        }
+        // Scripts in a repository name their companions from its root, which is above them.
+        let above = self.beside.ancestors().map(|folder| folder.join(name));
+        let entered = self.entered.iter().map(|folder| folder.join(name));
+        entered.chain([PathBuf::from(name)]).chain(above).find(|path| path.exists())
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.written.contains_key(name) || self.locate(name).is_some_and(|path| path.is_file())
+    }
+
+    pub(super) fn read(&self, name: &str, named_at: &Origin) -> Result<Text, LaunchError> {
+        let unreadable = |reason| LaunchError::Unreadable { at: named_at.clone(), reason };
+        match self.written.get(name) {
+            Some(Some(content)) => Ok(Text::new(name.into(), content)),
+            Some(None) => Err(unreadable(format!(
+                "the script writes `{name}` from values that only a run could tell; \
+                 supply them with --env"
+            ))),
+            // Only plain files: opening a pipe or a device could block or have an effect.
+            None => match self.locate(name).filter(|path| path.is_file()) {
+                Some(path) => Text::read(&path),
+                None => Err(unreadable(format!(
+                    "`{name}` is in neither the working folder nor the launch's; copy it to one"
+                ))),
+            },
+        }
+    }
+}

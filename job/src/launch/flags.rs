@@ -1,0 +1,102 @@
+//! `--key value` and `--key=value`, as `argparse` reads them.
+
+use super::command::{Invocation, Word};
+use super::error::LaunchError;
+use super::settings::{Settings, Value};
+use super::yaml;
+
+/// The key of a flag, and the text after its `=`.
+fn flag(word: &Word) -> Option<(String, Option<&str>)> {
+    let name =
+        word.known().strip_prefix("--")?.split('=').next().filter(|name| !name.is_empty())?;
+    let rest = word.text.get(name.len() + 2..).filter(|rest| !rest.is_empty());
+    Some((name.replace('-', "_"), rest.map(|rest| rest.strip_prefix('=').unwrap_or(rest))))
+}
+
+fn set(settings: &mut Settings, key: &str, word: &Word, text: &str, flag: &Word) {
+    match word.value(text) {
+        Value::Text(text) => yaml::set_inline(settings, key, &text, &flag.origin),
+        unknown => settings.set(key, unknown, &flag.origin),
+    }
+}
+
+/// The options among launchers' words. Each takes one value at most, since a launcher may follow.
+pub(super) fn launcher_options(words: &[Word]) -> Settings {
+    let mut settings = Settings::default();
+    for (index, word) in words.iter().enumerate() {
+        let Some((key, attached)) = flag(word) else { continue };
+        match (attached, words.get(index + 1).filter(|next| !next.text.starts_with('-'))) {
+            (Some(text), _) => set(&mut settings, &key, word, text, word),
+            (None, Some(next)) => set(&mut settings, &key, next, &next.text, word),
+            (None, None) => settings.set(&key, Value::Text("true".into()), &word.origin),
+        }
+    }
+    settings
+}
+
+impl Invocation {
+    /// The arguments as flags, over the file named by `--config` or by the first argument.
+    ///
+    /// A flag with no value is `true`. `key=value` on shardlock's own command line is a flag too.
+    pub fn flags(&self) -> Result<Settings, LaunchError> {
+        let mut settings = self.config.clone().unwrap_or_default();
+        let mut given = Settings::default();
+        let mut words: Vec<Word> = self.arguments.iter().map(as_flag).collect();
+        if words.first().is_some_and(|first| super::is_config(&first.text) && flag(first).is_none())
+        {
+            let first = words.remove(0);
+            settings = self.companion(&first.text, &first.origin)?;
+        }
+        for group in words.chunk_by(|_, next| !next.text.starts_with("--")) {
+            let Some((first, rest)) = group.split_first() else { continue };
+            if let Some(blank) = group.iter().find(|word| word.text == " ") {
+                return Err(blank.stray(""));
+            }
+            let Some((key, attached)) = flag(first) else {
+                match group.iter().find(|word| !word.vanishes()) {
+                    Some(stray) => return Err(stray.stray("a `--key value` argument")),
+                    None => continue,
+                }
+            };
+            let skipped = usize::from(attached.is_none());
+            let more: Vec<&Word> =
+                rest.iter().skip(skipped).filter(|word| !word.vanishes()).collect();
+            // After a first value, an unknown word may just as well be further flags.
+            if let Some(unknown) = more.iter().find(|word| {
+                word.unknown.as_ref().is_some_and(|(_, cause)| cause.source == word.text)
+            }) {
+                return Err(unknown.stray(""));
+            }
+            let value =
+                attached.map(|text| (first, text)).or(rest.first().map(|word| (word, &*word.text)));
+            given.remove(&key);
+            match value {
+                None => given.set(&key, Value::Text("true".into()), &first.origin),
+                Some((word, text)) if more.is_empty() => set(&mut given, &key, word, text, first),
+                Some(value) => {
+                    let values =
+                        [value].into_iter().chain(more.iter().map(|word| (*word, &*word.text)));
+                    for (index, (word, text)) in values.enumerate() {
+                        given.set(&format!("{key}.{index}"), word.value(text), &first.origin);
+                    }
+                }
+            }
+        }
+        if let Some(file) = given.get("config") {
+            let (Value::Text(name) | Value::Unknown { text: name, .. }) = &file.value else {
+                return Ok(given);
+            };
+            settings = self.companion(name, &file.origin)?;
+        }
+        settings.merge("", &given);
+        Ok(settings)
+    }
+}
+
+fn as_flag(word: &Word) -> Word {
+    let is_typed = word.origin == super::Origin::CommandLine;
+    if is_typed && super::is_override(&word.text) {
+        return Word::typed(&format!("--{}", word.text));
+    }
+    word.clone()
+}

@@ -1,0 +1,160 @@
+//! Reading a launch as people write it: a shell script, a configuration file or bare arguments.
+//!
+//! Nothing here knows a framework, and nothing is ever executed. [`Launch::read`] finds the programs
+//! that would run. Each [`Invocation`] then gives its arguments as [`Settings`], in the style that
+//! its framework reads them: [`Invocation::hydra`] or [`Invocation::flags`].
+
+mod cards;
+mod command;
+mod error;
+mod files;
+mod flags;
+mod hydra;
+mod interpolate;
+mod settings;
+mod shell;
+mod yaml;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+pub use cards::{UnknownCard, card_memory};
+pub use command::Invocation;
+pub use error::{LaunchError, Origin, Unknown};
+pub use hydra::Composed;
+pub use interpolate::Interpolation;
+pub use settings::{Setting, Settings, Value};
+
+use command::{Command, Word};
+use files::{Companions, Text};
+
+/// The variables that a launch is given. The process's own are never read.
+pub type Environment = BTreeMap<String, String>;
+
+/// What a launch would run.
+#[derive(Clone, Debug, Default)]
+pub struct Launch {
+    /// Every run of a Python program or of a tool, in order.
+    pub invocations: Vec<Invocation>,
+    /// What had to be assumed, in words.
+    pub assumptions: Vec<String>,
+    /// The variables that the script asks for and was not given.
+    pub unset: Vec<String>,
+    /// Where the script exits before its end, and the last thing that it prints.
+    pub exit: Option<(Origin, String)>,
+}
+
+impl Launch {
+    /// Reads a script, or a YAML or JSON file, with `arguments` after its name.
+    ///
+    /// `tools` are the commands, such as `swift`, that run a program without naming Python.
+    pub fn read(
+        path: &Path,
+        arguments: &[String],
+        environment: &Environment,
+        tools: &[&str],
+    ) -> Result<Self, LaunchError> {
+        let file = Text::read(path)?;
+        let companions = Companions::beside(path);
+        if !is_config(&file.path) {
+            return Self::script(&file, arguments, environment, &companions, tools);
+        }
+        let command = Command { companions, ..typed(arguments, environment) };
+        let mut invocation = command.split(0, 0, String::new(), Origin::at(&file.path, 0));
+        invocation.config = Some(yaml::parse(&file)?);
+        invocation.forwards_arguments = false;
+        Ok(Self { invocations: vec![invocation], ..Self::default() })
+    }
+
+    /// Takes a whole command, or only a program's arguments, from shardlock's own command line.
+    pub fn from_arguments(arguments: &[String], environment: &Environment, tools: &[&str]) -> Self {
+        let command = typed(arguments, environment);
+        let is_bare =
+            arguments.first().is_none_or(|first| is_setting(first) && !is_variable(first));
+        let whole = if is_bare { None } else { command.invocation(tools) };
+        let invocation =
+            whole.unwrap_or_else(|| command.split(0, 0, String::new(), Origin::CommandLine));
+        Self { invocations: vec![invocation], ..Self::default() }
+    }
+
+    /// Settings among `arguments` are appended to each program, whether or not the script would
+    /// pass them on, so that a change can be tried without editing it.
+    fn script(
+        file: &Text,
+        arguments: &[String],
+        environment: &Environment,
+        companions: &Companions,
+        tools: &[&str],
+    ) -> Result<Self, LaunchError> {
+        let run = |arguments: &[String]| shell::trace(file, arguments, environment, companions);
+        let (own, mut appended) =
+            arguments.split_at(arguments.iter().take_while(|word| !is_setting(word)).count());
+        let mut own = own.to_vec();
+        if appended.first().is_some_and(|first| first.starts_with('-')) {
+            let (with_flags, overrides) =
+                arguments.split_at(arguments.iter().take_while(|word| !is_override(word)).count());
+            if run(with_flags)?.parses_arguments {
+                (own, appended) = (with_flags.to_vec(), overrides);
+            }
+        }
+        let trace = run(&own)?;
+        const PROBE: &str = "shardlock.probe=1";
+        own.push(PROBE.into());
+        let probed = if file.content.contains(['@', '*']) {
+            run(&own).unwrap_or_default().commands
+        } else {
+            Vec::new()
+        };
+        let invocations = trace.commands.iter().enumerate().filter_map(|(index, command)| {
+            let texts = command.words.iter().map(|word| word.text.as_str()).chain([PROBE]);
+            let forwards = probed
+                .get(index)
+                .is_some_and(|probed| texts.eq(probed.words.iter().map(|word| &word.text)));
+            Some(Invocation {
+                forwards_arguments: forwards,
+                ..command.invocation(tools)?.appending(appended)
+            })
+        });
+        Ok(Self {
+            invocations: invocations.collect(),
+            assumptions: trace.assumptions.into_iter().collect(),
+            unset: trace
+                .unset
+                .into_iter()
+                .filter(|name| !name.starts_with(|c: char| c.is_ascii_digit()))
+                .collect(),
+            exit: trace.exit,
+        })
+    }
+}
+
+fn typed(arguments: &[String], environment: &Environment) -> Command {
+    Command {
+        words: arguments.iter().map(|argument| Word::typed(argument)).collect(),
+        environment: environment
+            .iter()
+            .map(|(name, value)| (name.clone(), Word::typed(value)))
+            .collect(),
+        companions: Companions::default(),
+    }
+}
+
+fn is_config(path: &str) -> bool {
+    [".yaml", ".yml", ".json"].iter().any(|ending| path.to_ascii_lowercase().ends_with(ending))
+}
+
+fn is_setting(word: &str) -> bool {
+    word.starts_with('-') || is_override(word)
+}
+
+fn is_variable(word: &str) -> bool {
+    word.starts_with(|c: char| c.is_ascii_uppercase())
+}
+
+fn is_override(word: &str) -> bool {
+    let is_key = |key: &str| {
+        key.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+            && key.chars().all(|c| c.is_ascii_alphanumeric() || "_.-@/".contains(c))
+    };
+    word.trim_start_matches(['+', '~']).split_once('=').is_some_and(|(key, _)| is_key(key))
+}

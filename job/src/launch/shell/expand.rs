@@ -1,0 +1,142 @@
+//! From a word as written to the arguments that it stands for.
+
+use brush_parser::word::WordPiece;
+
+use super::state::{Field, Mark};
+use super::{Result, Shell, parse, tools};
+
+/// A run of expanded text.
+pub(super) enum Piece {
+    /// Written without quotes: never split, but special in a pattern.
+    Bare(String),
+    Quoted(String),
+    /// An expansion, which is split into words unless it is quoted.
+    Value {
+        field: Field,
+        quoted: bool,
+    },
+    /// The gap between two items of `"$@"` or of an array.
+    Gap,
+}
+
+impl Piece {
+    pub(super) fn text(&self) -> &str {
+        match self {
+            Self::Bare(text)
+            | Self::Quoted(text)
+            | Self::Value { field: Field { text, .. }, .. } => text,
+            Self::Gap => " ",
+        }
+    }
+}
+
+impl Shell {
+    /// The value of a word where it is not split, as in an assignment.
+    pub(super) fn string(&mut self, word: &str) -> Result<String> {
+        Ok(self.pieces(word, false)?.iter().map(Piece::text).collect())
+    }
+
+    pub(super) fn here_document(&mut self, body: &str) -> Result<String> {
+        self.string(&format!("\"{}\"", body.replace('"', "\\\"")))
+    }
+
+    pub(super) fn separators(&self) -> String {
+        self.state.scalar("IFS").map_or(" \t\n", |field| &field.text).to_owned()
+    }
+
+    /// The arguments that a word stands for. One that begins with a variable's text keeps the
+    /// place where that text was written.
+    pub(super) fn fields(&mut self, word: &str) -> Result<Vec<Field>> {
+        let range =
+            word.strip_prefix('{').and_then(|word| word.strip_suffix('}')?.split_once(".."));
+        if let Some(numbers) = range.and_then(|(first, last)| tools::sequence(&[first, last])) {
+            self.spend(numbers.len() * 16)?;
+            return Ok(numbers.into_iter().map(|number| self.field(number)).collect());
+        }
+        let separators = self.separators();
+        let (mut fields, mut open) = (Vec::new(), None::<Field>);
+        for piece in self.pieces(word, false)? {
+            match piece {
+                Piece::Gap => fields.extend(open.take()),
+                Piece::Bare(text) if text.is_empty() => {}
+                Piece::Bare(text) | Piece::Quoted(text) => append(&mut open, self.field(text)),
+                Piece::Value { field, quoted: true } => append(&mut open, field),
+                Piece::Value { field, quoted: false } => {
+                    for (index, text) in field.text.split(|c| separators.contains(c)).enumerate() {
+                        fields.extend(open.take_if(|_| index > 0));
+                        if !text.is_empty() {
+                            append(&mut open, Field { text: text.into(), at: field.at.clone() });
+                        }
+                    }
+                }
+            }
+        }
+        fields.extend(open);
+        self.spend(fields.len() * 16)?;
+        Ok(fields)
+    }
+
+    pub(super) fn pieces(&mut self, word: &str, quoted: bool) -> Result<Vec<Piece>> {
+        let mut pieces = Vec::new();
+        for piece in parse::word(word, &self.at)? {
+            self.expand(&piece, quoted, &mut pieces)?;
+        }
+        Ok(pieces)
+    }
+
+    fn expand(&mut self, piece: &WordPiece, quoted: bool, into: &mut Vec<Piece>) -> Result<()> {
+        let piece = match piece {
+            WordPiece::Text(text) if quoted => Piece::Quoted(text.replace("\\\n", "")),
+            WordPiece::Text(text) => Piece::Bare(text.clone()),
+            WordPiece::SingleQuotedText(text) => Piece::Quoted(text.clone()),
+            WordPiece::AnsiCQuotedText(text) => {
+                Piece::Quoted(text.replace("\\n", "\n").replace("\\t", "\t"))
+            }
+            WordPiece::EscapeSequence(text) if text == "\\\n" => return Ok(()),
+            WordPiece::EscapeSequence(text) => Piece::Quoted(text.chars().skip(1).collect()),
+            WordPiece::TildePrefix(user) => Piece::Quoted(format!("~{user}")),
+            WordPiece::DoubleQuotedSequence(inner)
+            | WordPiece::GettextDoubleQuotedSequence(inner) => {
+                into.extend(inner.is_empty().then(|| Piece::Quoted(String::new())));
+                return inner.iter().try_for_each(|piece| self.expand(&piece.piece, true, into));
+            }
+            WordPiece::ParameterExpansion(expression) => {
+                let pieces = self.nested(|shell| shell.parameter(expression, quoted))?;
+                self.spend(pieces.iter().map(|piece| piece.text().len() + 8).sum())?;
+                into.extend(pieces);
+                return Ok(());
+            }
+            WordPiece::CommandSubstitution(text)
+            | WordPiece::BackquotedCommandSubstitution(text) => {
+                let output = self.substitute(text)?;
+                Piece::Value { field: self.field(output), quoted }
+            }
+            WordPiece::ArithmeticExpression(formula) => {
+                let formula = self.nested(|shell| shell.string(&formula.value))?;
+                Piece::Quoted(self.calculate(&formula)?.map_or_else(Mark::text, |n| n.to_string()))
+            }
+        };
+        self.spend(piece.text().len())?;
+        into.push(piece);
+        Ok(())
+    }
+
+    fn substitute(&mut self, command: &str) -> Result<String> {
+        let known_before = self.causes.len();
+        let output = self.subshell(|shell| shell.run_inline(command))?;
+        let output = output.trim_end_matches('\n');
+        // Name the whole substitution, not the last stage of its pipeline.
+        let is_whole = |mark: &Mark| mark.index() >= known_before && mark.text() == output;
+        Ok(match Mark::first_in(output).filter(is_whole).and_then(|mark| self.cause(mark)) {
+            Some(cause) if !cause.unset => self.doubt(&format!("$({})", command.trim())).text(),
+            _ => output.to_owned(),
+        })
+    }
+}
+
+fn append(open: &mut Option<Field>, field: Field) {
+    match open {
+        Some(open) => open.text += &field.text,
+        None => *open = Some(field),
+    }
+}

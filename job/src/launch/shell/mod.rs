@@ -1,0 +1,286 @@
+//! Works out which commands a shell script would run, without running any.
+//!
+//! Nothing here starts a process or writes a file. What only a run could give is carried along as
+//! a [`Mark`] with its cause, and a branch on it is taken both ways.
+
+mod arithmetic;
+mod builtins;
+mod condition;
+mod control;
+mod expand;
+mod parameter;
+mod parse;
+mod pattern;
+mod simple;
+mod state;
+mod tools;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use brush_parser::ast;
+
+use self::control::Flow;
+use self::state::{Field, Mark, State, Variable};
+use super::Environment;
+use super::command::{Command, Word};
+use super::error::{LaunchError, Limit, Origin, Unknown};
+use super::files::{Companions, Text};
+
+type Result<T> = std::result::Result<T, LaunchError>;
+
+/// Enough for [`Limit::CONSTRUCTS`] levels of an unoptimised parser. Only touched pages count.
+const STACK_BYTES: usize = 256 << 20;
+
+/// What a script would do.
+#[derive(Debug, Default)]
+pub(super) struct Trace {
+    pub commands: Vec<Command>,
+    pub assumptions: BTreeSet<String>,
+    /// Variables that the script reads and that nothing sets.
+    pub unset: BTreeSet<String>,
+    /// Whether the script works through its arguments itself.
+    pub parses_arguments: bool,
+    /// Where the script stops early, and the last thing that it prints.
+    pub exit: Option<(Origin, String)>,
+}
+
+/// Evaluates on a thread of its own, so that the caller's stack and time are never at stake.
+pub(super) fn trace(
+    script: &Text,
+    arguments: &[String],
+    given: &Environment,
+    companions: &Companions,
+) -> Result<Trace> {
+    let at = Origin::at(&script.path, 0);
+    let inputs = (script.clone(), arguments.to_vec(), given.clone(), companions.clone());
+    let (sender, receiver) = mpsc::channel();
+    let worker = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+        let (script, arguments, given, companions) = inputs;
+        // The receiver is gone only if it has stopped waiting.
+        let _ = sender.send(Shell::new(&arguments, given, companions).run(&script));
+    });
+    if let Err(error) = worker {
+        return Err(LaunchError::Unreadable {
+            at,
+            reason: format!("no thread to read it: {error}"),
+        });
+    }
+    match receiver.recv_timeout(Duration::from_secs(Limit::SECONDS.0 as u64)) {
+        Ok(trace) => trace,
+        Err(mpsc::RecvTimeoutError::Timeout) => Err(Limit::SECONDS.exceeded(&at)),
+        Err(_) => Err(LaunchError::malformed(&at, "the shell parser cannot read this script")),
+    }
+}
+
+/// The file that the text being evaluated came from.
+#[derive(Clone, Default)]
+struct Source {
+    path: Arc<str>,
+    /// Lines before the text, which is not zero inside a substitution or an `eval`.
+    offset: usize,
+}
+
+struct Shell {
+    state: State,
+    given: Environment,
+    companions: Companions,
+    functions: BTreeMap<String, Rc<(ast::CompoundCommand, Source)>>,
+    /// For each running function, what its `local` variables hide.
+    hidden: Vec<Vec<(String, Option<Rc<Variable>>)>>,
+    /// States that may have left a loop or function early, to be joined where it ends.
+    leavers: Vec<(Flow, State, Mark)>,
+    causes: Vec<Unknown>,
+    texts: BTreeMap<Arc<str>, String>,
+    script: Arc<str>,
+    source: Source,
+    at: Origin,
+    steps: usize,
+    expanded_bytes: usize,
+    depth: usize,
+    trace: Trace,
+}
+
+impl Shell {
+    fn new(arguments: &[String], given: Environment, companions: Companions) -> Self {
+        let field = |text: &str| Field { text: unmarked(text), at: Origin::CommandLine };
+        let arguments = arguments.iter().map(|argument| field(argument)).collect();
+        let mut state = State { arguments, ..State::default() };
+        let usual = [("HOME", "~"), ("PWD", ".")].into_iter();
+        for (name, value) in usual.chain(given.iter().map(|(n, v)| (n.as_str(), v.as_str()))) {
+            let variable = state.variable(name);
+            variable.set("0", field(value));
+            variable.exported = true;
+        }
+        Self {
+            state,
+            given,
+            companions,
+            functions: BTreeMap::new(),
+            hidden: Vec::new(),
+            leavers: Vec::new(),
+            causes: Vec::new(),
+            texts: BTreeMap::new(),
+            script: Arc::default(),
+            source: Source::default(),
+            at: Origin::CommandLine,
+            steps: 0,
+            expanded_bytes: 0,
+            depth: 0,
+            trace: Trace::default(),
+        }
+    }
+
+    fn run(mut self, script: &Text) -> Result<Trace> {
+        self.script = Arc::clone(&script.path);
+        self.read_slurm_header(script);
+        if self.run_file(script)? != Flow::Exit {
+            self.trace.exit = None;
+        }
+        Ok(self.trace)
+    }
+
+    fn read_slurm_header(&mut self, script: &Text) {
+        for (line, number) in script.content.lines().zip(1..) {
+            let Some(directive) = line.strip_prefix("#SBATCH") else { continue };
+            let mut words = directive.split([' ', '\t', '=']).filter(|word| !word.is_empty());
+            let names: &[&str] = match words.next() {
+                Some("--nodes" | "-N") => &["SLURM_NNODES", "SLURM_JOB_NUM_NODES"],
+                Some("--gpus-per-node") => &["SLURM_GPUS_PER_NODE"],
+                _ => continue,
+            };
+            let text = unmarked(words.next().unwrap_or_default());
+            for name in names.iter().filter(|name| !self.given.contains_key(**name)) {
+                let at = Origin::at(&script.path, number);
+                self.state.variable(name).set("0", Field { text: text.clone(), at });
+            }
+        }
+    }
+
+    fn run_file(&mut self, file: &Text) -> Result<Flow> {
+        let content = unmarked(&file.content);
+        self.texts.insert(Arc::clone(&file.path), content.clone());
+        self.run_text(&content, Source { path: Arc::clone(&file.path), offset: 0 })
+    }
+
+    /// Evaluates text that the current line holds or has built.
+    fn run_inline(&mut self, text: &str) -> Result<Flow> {
+        let line = if let Origin::File { line, .. } = self.at { line } else { 1 };
+        let path = Arc::clone(&self.source.path);
+        self.run_text(text, Source { path, offset: line.saturating_sub(1) })
+    }
+
+    fn run_text(&mut self, text: &str, source: Source) -> Result<Flow> {
+        // Parsing costs far more than copying.
+        self.spend(text.len().saturating_mul(4))?;
+        let program = parse::program(text, &Origin::at(&source.path, source.offset + 1))?;
+        let items = program.complete_commands.into_iter().flat_map(|list| list.0);
+        let list = ast::CompoundList(items.collect());
+        self.within(source, |shell| shell.list(&list))
+    }
+
+    fn within<T>(&mut self, source: Source, run: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outer = (std::mem::replace(&mut self.source, source), self.at.clone());
+        let result = self.nested(run);
+        (self.source, self.at) = outer;
+        result
+    }
+
+    fn nested<T>(&mut self, run: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.spend(0)?;
+        Limit::DEPTH.check(self.depth + 1, &self.at)?;
+        self.depth += 1;
+        let result = run(self);
+        self.depth -= 1;
+        result
+    }
+
+    /// Counts one step that makes `bytes` of text.
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.steps += 1;
+        self.expanded_bytes = self.expanded_bytes.saturating_add(bytes);
+        Limit::STEPS.check(self.steps, &self.at)?;
+        Limit::EXPANSION.check(self.expanded_bytes, &self.at)
+    }
+
+    fn move_to(&mut self, location: Option<&brush_parser::TokenLocation>) {
+        if let Some(location) = location {
+            self.at = Origin::at(&self.source.path, self.source.offset + location.start.line);
+        }
+    }
+
+    fn field(&self, text: impl Into<String>) -> Field {
+        Field { text: text.into(), at: self.at.clone() }
+    }
+
+    fn mark(&mut self, cause: Unknown) -> Mark {
+        self.causes.push(cause);
+        Mark::new(self.causes.len() - 1)
+    }
+
+    /// A mark for what running `source` would give.
+    fn doubt(&mut self, source: &str) -> Mark {
+        let source = self.shown(source).chars().take(80).collect();
+        self.mark(Unknown { source, unset: false, variable: None })
+    }
+
+    fn cause(&self, mark: Mark) -> Option<&Unknown> {
+        self.causes.get(mark.index())
+    }
+
+    /// `text` as a test sees it, where a variable that nothing sets is empty.
+    fn settled(&mut self, text: &str) -> String {
+        let mut settled = String::new();
+        for character in text.chars() {
+            match Mark::of(character).and_then(|mark| self.causes.get(mark.index())) {
+                Some(cause) if cause.unset => self.trace.unset.extend(cause.variable.clone()),
+                _ => settled.push(character),
+            }
+        }
+        settled
+    }
+
+    /// `text` with the source of each unknown part in its place.
+    fn shown(&self, text: &str) -> String {
+        let show = |c: char| match Mark::of(c).and_then(|mark| self.cause(mark)) {
+            Some(cause) => cause.source.clone(),
+            None => c.to_string(),
+        };
+        text.chars().map(show).collect()
+    }
+
+    fn word(&self, field: &Field) -> Word {
+        let unknown = field.text.char_indices().find_map(|(offset, character)| {
+            Some((offset, self.cause(Mark::of(character)?)?.clone()))
+        });
+        let text = if unknown.is_some() { self.shown(&field.text) } else { field.text.clone() };
+        Word { text, unknown, origin: self.line_of(field) }
+    }
+
+    /// The items of an array or a long string share its first line, so look for the key's own.
+    fn line_of(&self, field: &Field) -> Origin {
+        const LINES_SEARCHED: usize = 400;
+        let Origin::File { path, line } = &field.at else { return Origin::CommandLine };
+        let is_name = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+        let key = field.text.trim_start_matches(['+', '~']).split(|c| !is_name(c)).next();
+        let key =
+            key.filter(|key| key.starts_with("--") || field.text.contains('=') && !key.is_empty());
+        let (Some(key), Some(text)) = (key, self.texts.get(path)) else { return field.at.clone() };
+        let holds = |(text, _): &(&str, usize)| {
+            text.contains(key)
+                && !text.trim_start().starts_with('#')
+                && text.split(|c| !is_name(c)).any(|word| word == key)
+        };
+        let lines = || text.lines().zip(1..);
+        let after = lines().skip(line.saturating_sub(1)).take(LINES_SEARCHED).find(holds);
+        let found = after.or_else(|| lines().take(*line).filter(holds).last());
+        Origin::at(path, found.map_or(*line, |(_, number)| number))
+    }
+}
+
+/// Input must not be able to forge a mark.
+fn unmarked(text: &str) -> String {
+    text.replace(|c| Mark::of(c).is_some(), "\u{fffd}")
+}
