@@ -24,6 +24,7 @@ mod blueprint;
 mod checkpoint;
 mod config;
 mod dtype;
+pub mod layout;
 pub mod memory;
 mod tensor;
 

@@ -1,0 +1,116 @@
+//! What the executor allocates: one buffer for each part, and one for each transition.
+
+use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
+
+use crate::memory::{self, Engine, EngineSettings, Settings, Strategy};
+use crate::{Architecture, Dtype, Unit, UnitKind};
+
+/// The bucket of a model whose `sync_bucket` is zero. It bounds every transfer between ranks and
+/// every window on state that is streamed, and two are in use at a time.
+pub const BUCKET_DEFAULT: Bytes = Bytes::mib(32);
+
+/// Host memory through which files are read and written: enough to hide the cost of a call.
+const STAGING: Bytes = Bytes::mib(8);
+
+/// What a model takes on one rank of the executor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// Its parts. Gradients and moments are fp32, and with an adapter they are the adapter's.
+    pub sizes: Sizes,
+    /// Its trained adapter, which `sizes.weights` leaves out.
+    pub adapter: Size,
+    /// `buffers` is what the executor allocates. `working` is what the trainer does: activations,
+    /// logits, and its own copy of the root and of one other unit, with their gradients.
+    pub costs: Costs,
+}
+
+/// The sizes and costs of `architecture` under the executor, which shards as FSDP2 does whatever
+/// the `strategy`, and reduces in fp32.
+pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint {
+    let settings = &Settings { strategy: Strategy::Fsdp2, ..*settings };
+    let lora = (settings.lora_rank > 0).then(|| architecture.lora(settings.lora_rank));
+    let size = |of: &Architecture| of.size(settings.storage, settings.shards);
+    let (weights, adapter) = (size(architecture), lora.as_ref().map(size).unwrap_or_default());
+    let trained = lora.as_ref().unwrap_or(architecture);
+    let grads = trained.size(Dtype::F32, settings.shards).shard * u64::from(settings.trained);
+    let sizes = Sizes { weights, grads, optimizer: grads * 2, kv: Bytes::ZERO };
+
+    let shards = u64::from(settings.shards.max(1));
+    let pair = |needed| pair(settings.sync_bucket, needed, shards);
+    let largest = |of: &Architecture, dtype| {
+        let units = of.units.iter().map(|unit| unit.size(dtype, settings.shards).shard);
+        units.max().unwrap_or_default()
+    };
+    let streamed = u64::from(settings.streamed);
+    let windows = largest(architecture, settings.storage) * 2 * streamed;
+    let gathering = pair(largest(architecture, settings.compute) * shards) * u64::from(shards > 1);
+    let reducing = pair(largest(trained, Dtype::F32) * shards);
+    let stepped = match (settings.streamed, settings.streamed_optimizer) {
+        (true, _) => grads * 3 + size(trained).shard,
+        (false, optimizer) => grads * 2 * u64::from(optimizer),
+    };
+
+    let working = memory::working(architecture, settings);
+    let held = |of: &Architecture| held_by_trainer(of, settings.compute);
+    let units = held(architecture) + lora.as_ref().map(held).unwrap_or_default();
+    let forward = Cost { buffers: windows + gathering, working: working.forward + units };
+    let backward = Cost {
+        buffers: windows + gathering.max(reducing),
+        working: working.backward + units + held(trained),
+    };
+    let costs = Costs {
+        reshape: buffers(pair(weights.shard * shards) * u64::from(shards > 1)),
+        forward,
+        backward: if settings.trained { backward } else { Cost::default() },
+        clip: buffers(pair(grads * streamed)),
+        step: buffers(pair(stepped)),
+        sync: buffers(pair(weights.shard * shards)),
+        sync_adapter: buffers(pair(adapter.shard * shards)),
+        generate: forward,
+        checkpoint: Cost::default(),
+        host_staging: staging(weights),
+    };
+    Footprint { sizes, adapter, costs }
+}
+
+/// The size of a further adapter of `rank` on the same model.
+pub fn adapter(architecture: &Architecture, settings: &Settings, rank: u32) -> Size {
+    architecture.lora(rank).size(settings.storage, settings.shards)
+}
+
+/// The sizes and costs of an engine whose memory the executor holds. Its adapter lies in the same
+/// buffer as its weights, so here `sizes.weights` includes it.
+pub fn engine(architecture: &Architecture, settings: &EngineSettings) -> Engine {
+    let mut engine = memory::engine(architecture, settings);
+    let weights = &mut engine.sizes.weights;
+    weights.whole += engine.adapter.whole;
+    weights.shard += engine.adapter.shard;
+    engine.costs.sync = buffers(pair(settings.sync_bucket, weights.whole, 1));
+    engine.costs.sync_adapter = buffers(pair(settings.sync_bucket, engine.adapter.whole, 1));
+    engine.costs.host_staging = staging(*weights);
+    engine
+}
+
+/// Two buckets, or less where `needed` bytes fit in one. Each has room for every shard's chunk.
+fn pair(bucket: Bytes, needed: Bytes, shards: u64) -> Bytes {
+    let bucket = if bucket == Bytes::ZERO { BUCKET_DEFAULT } else { bucket };
+    bucket.min(needed).round_up(Bytes(64) * shards) * 2
+}
+
+fn staging(weights: Size) -> Bytes {
+    STAGING.min(weights.shard.round_up(Bytes(64)))
+}
+
+/// The root stays gathered through a pass, and the other units come and go one at a time.
+fn held_by_trainer(architecture: &Architecture, dtype: Dtype) -> Bytes {
+    let largest = |root: bool| {
+        let units = architecture.units.iter().filter(|unit| (unit.kind == UnitKind::Root) == root);
+        dtype.bytes(units.map(Unit::parameters).max().unwrap_or(0))
+    };
+    largest(true) + largest(false)
+}
+
+fn buffers(buffers: Bytes) -> Cost {
+    Cost { buffers, working: Bytes::ZERO }
+}
