@@ -3,3 +3,4 @@
 pub mod collectives;
 pub mod conformance;
 pub mod device;
+pub mod ranks;

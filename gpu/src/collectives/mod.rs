@@ -27,8 +27,10 @@
 mod call;
 mod in_process;
 mod meeting;
+mod nccl;
 
 pub use in_process::InProcess;
+pub use nccl::{Nccl, NcclId};
 
 use crate::device::{Result, Span, Stream};
 
@@ -72,6 +74,7 @@ pub trait Collectives: Send {
     /// calls it; one that gives `None` joins no group.
     fn split(&mut self, color: Option<u32>) -> Result<Option<Box<dyn Collectives>>>;
 
-    /// Breaks the group, so that the other ranks stop waiting for this one. Dropping does the same.
+    /// Breaks the group, as dropping it does. Ranks that wait for this one get an error: at once
+    /// in one process, and within the timeout on NCCL.
     fn abort(&mut self);
 }

@@ -1,6 +1,7 @@
 //! What a backend implements. Only a [`Card`](super::Card) calls it, with arguments it has checked.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use shardlock_core::Bytes;
@@ -42,11 +43,11 @@ pub unsafe trait Device: Send + Sync {
     /// Allocates `len` bytes of page-locked host memory, at least one, aligned to a page.
     fn pin(&self, len: u64) -> Result<u64>;
 
-    /// Gives back a reservation, mapped or not, or pinned memory.
+    /// Gives back pinned memory, or a reservation that may still be `mapped`.
     ///
     /// # Safety
     /// The range is one whole allocation of that kind, which nothing uses now or later.
-    unsafe fn free(&self, allocation: Address, len: u64);
+    unsafe fn free(&self, allocation: Address, len: u64, mapped: bool);
 
     /// Queues `op`. After an error, any part of it may have been queued.
     ///
@@ -170,6 +171,29 @@ pub struct RawPiece {
     pub to: (Address, Float),
     /// The shape of both.
     pub rows: Rows,
+}
+
+impl RawPiece {
+    /// The same work as pieces of at most `elements_max`.
+    pub(super) fn tiles(self, elements_max: u64) -> impl Iterator<Item = Self> {
+        let Self { from, to, rows } = self;
+        cuts(rows.count, (elements_max / rows.len).max(1)).flat_map(move |band| {
+            cuts(rows.len, elements_max).map(move |columns| {
+                let corner = |(address, float): (Address, Float), pitch: u64| {
+                    let at = address.at + (band.start * pitch + columns.start) * float.size();
+                    (Address { at, ..address }, float)
+                };
+                let (count, len) = (band.end - band.start, columns.end - columns.start);
+                let (from, to) = (corner(from, rows.from_pitch), corner(to, rows.to_pitch));
+                Self { from, to, rows: Rows { count, len, ..rows } }
+            })
+        })
+    }
+}
+
+/// `0..len` in consecutive ranges of at most `step`.
+pub(super) fn cuts(len: u64, step: u64) -> impl Iterator<Item = Range<u64>> {
+    (0..len).step_by(step as usize).map(move |start| start..len.min(start + step))
 }
 
 /// One piece of work on a stream.

@@ -36,7 +36,7 @@ impl Drop for Allocation {
         let mut state = self.card.state();
         state.order.forget(self.address.at);
         // SAFETY: this is the whole allocation, no span borrows it and no work is left on it.
-        unsafe { self.card.device().free(self.address, self.footprint.0) };
+        unsafe { self.card.device().free(self.address, self.footprint.0, self.resident) };
         match self.address.memory {
             Memory::Card if self.resident => state.used -= self.footprint,
             Memory::Pinned => state.pinned -= self.footprint,

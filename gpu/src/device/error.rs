@@ -57,7 +57,7 @@ pub enum DeviceError {
     #[error("ranks diverge: this one called {ours}, but rank {rank} called {theirs}")]
     Diverged { ours: String, rank: usize, theirs: String },
 
-    #[error("cannot tell this process's place in the job: {0}")]
+    #[error("cannot join the launch: {0}")]
     Launch(String),
 
     #[error("{call} failed on purpose, as call {index}")]

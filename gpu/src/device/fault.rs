@@ -126,8 +126,8 @@ unsafe impl<D: Device> Device for Faulty<D> {
         self.inner.pin(len)
     }
 
-    unsafe fn free(&self, allocation: Address, len: u64) {
-        self.inner.free(allocation, len);
+    unsafe fn free(&self, allocation: Address, len: u64, mapped: bool) {
+        self.inner.free(allocation, len, mapped);
     }
 
     unsafe fn submit(&self, stream: Stream, op: &Op<'_>) -> Result<()> {

@@ -4,6 +4,7 @@
 mod host;
 mod in_process;
 mod pytorch;
+mod ranks;
 
 use bytemuck::Pod;
 use shardlock_core::Bytes;

@@ -7,8 +7,8 @@ use std::{ptr, slice};
 
 use super::elements::{self, BLOCK};
 use super::threads::spread;
-use crate::device::backend::{Array, LANES, Op, RawPiece};
-use crate::device::{Float, Rows};
+use crate::device::Float;
+use crate::device::backend::{Array, LANES, Op, RawPiece, cuts};
 
 /// Elements in a task. Threads then seldom fault in the same huge page.
 const TASK_LEN: u64 = 1 << 20;
@@ -90,7 +90,8 @@ pub(super) unsafe fn run(threads: NonZeroUsize, op: &Op<'_>) {
         }),
         Op::Convert { pieces, scale } => {
             let bytes = pieces.iter().map(|piece| 4 * piece.rows.count * piece.rows.len).sum();
-            spread(threads, bytes, pieces.iter().flat_map(tiles), |tile| convert(&tile, scale));
+            let tiles = pieces.iter().flat_map(|piece| piece.tiles(TASK_LEN));
+            spread(threads, bytes, tiles, |tile| convert(tile, scale));
         }
         Op::AdamW { params, grads, mean, variance, factors } => {
             spread(threads, 16 * params.count, cuts(params.count, TASK_LEN), |part| {
@@ -120,24 +121,11 @@ pub(super) unsafe fn sum_squares(threads: NonZeroUsize, arrays: &[Array], lanes:
     });
 }
 
-/// A task's worth of a piece.
-struct Tile<'a> {
-    piece: &'a RawPiece,
-    rows: Range<u64>,
-    columns: Range<u64>,
-}
-
-fn tiles(piece: &RawPiece) -> impl Iterator<Item = Tile<'_>> {
-    let Rows { count, len, .. } = piece.rows;
-    cuts(count, TASK_LEN.div_ceil(len)).flat_map(move |rows| {
-        cuts(len, TASK_LEN).map(move |columns| Tile { piece, rows: rows.clone(), columns })
-    })
-}
-
-unsafe fn convert(Tile { piece, rows, columns }: &Tile<'_>, scale: Option<f32>) {
-    let RawPiece { from: (from, from_type), to: (to, to_type), rows: shape } = **piece;
+unsafe fn convert(piece: RawPiece, scale: Option<f32>) {
+    let RawPiece { from: (from, from_type), to: (to, to_type), rows: shape } = piece;
+    let columns = &(0..shape.len);
     let scratch = &mut [0.0; BLOCK];
-    for row in rows.clone() {
+    for row in 0..shape.count {
         let from = from.at + row * shape.from_pitch * from_type.size();
         let to = to.at + row * shape.to_pitch * to_type.size();
         with_type!(A = from_type => {
@@ -153,11 +141,6 @@ unsafe fn convert(Tile { piece, rows, columns }: &Tile<'_>, scale: Option<f32>) 
             }
         });
     }
-}
-
-/// `0..len` in consecutive ranges of at most `step`.
-fn cuts(len: u64, step: u64) -> impl Iterator<Item = Range<u64>> {
-    (0..len).step_by(step as usize).map(move |start| start..len.min(start + step))
 }
 
 /// The elements at `range` of the array at `address`.

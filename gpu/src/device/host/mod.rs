@@ -25,6 +25,12 @@ impl HostDevice {
         Self::with_threads(thread::available_parallelism().unwrap_or(NonZeroUsize::MIN))
     }
 
+    /// A device for one of `ranks` that work side by side, and so share the cores.
+    pub(crate) fn shared_by(ranks: usize) -> Self {
+        let share = Self::new().threads.get().div_ceil(ranks.max(1));
+        Self::with_threads(NonZeroUsize::new(share).unwrap_or(NonZeroUsize::MIN))
+    }
+
     /// A device that uses at most `threads` for an operation, the caller's included.
     pub fn with_threads(threads: NonZeroUsize) -> Self {
         Self { threads }
@@ -72,7 +78,7 @@ unsafe impl Device for HostDevice {
         pages::allocate(len)
     }
 
-    unsafe fn free(&self, allocation: Address, len: u64) {
+    unsafe fn free(&self, allocation: Address, len: u64, _mapped: bool) {
         pages::free(allocation.at, len);
     }
 

@@ -1,0 +1,135 @@
+//! Loads and launches `kernels/kernels.cu`. Every function is called within the card's context.
+#![allow(unsafe_op_in_unsafe_fn, reason = "the driver's contracts are those of `Device`")]
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+
+use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
+
+use super::driver::call;
+use crate::device::backend::{AdamWFactors, Array, LANES, RawPiece};
+use crate::device::{Float, Result};
+
+const PTX: &str = concat!(include_str!("../../../kernels/kernels.ptx"), "\0");
+
+const TILE: u64 = 4096;
+const PIECES_MAX: usize = 64;
+const BLOCK_THREADS: u32 = 256;
+/// Enough to fill any card several times over; blocks loop over what is left.
+const BLOCKS_MAX: u64 = 4096;
+
+/// A batch travels in the launch's arguments, so it needs no memory or copy of its own.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Piece {
+    from: u64,
+    to: u64,
+    rows: u64,
+    len: u64,
+    from_pitch: u64,
+    to_pitch: u64,
+    from_type: u32,
+    to_type: u32,
+}
+
+macro_rules! arguments {
+    ($($value:ident),*) => {
+        &mut [$(ptr::from_ref(&$value).cast_mut().cast::<c_void>()),*]
+    };
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Kernels {
+    module: CUmodule,
+    convert: CUfunction,
+    sum_squares: CUfunction,
+    adamw: CUfunction,
+}
+
+impl Kernels {
+    /// Whether or not this succeeds, [`unload`](Self::unload) undoes it.
+    pub(super) unsafe fn load(&mut self) -> Result<()> {
+        call!(cuModuleLoadData(&mut self.module, PTX.as_ptr().cast()))?;
+        let find = |function: &mut CUfunction, name: &CStr| {
+            call!(cuModuleGetFunction(function, self.module, name.as_ptr()))
+        };
+        find(&mut self.convert, c"convert")?;
+        find(&mut self.sum_squares, c"sum_squares")?;
+        find(&mut self.adamw, c"adamw")
+    }
+
+    pub(super) unsafe fn unload(&self) {
+        if !self.module.is_null() {
+            let _ = call!(cuModuleUnload(self.module));
+        }
+    }
+
+    /// The card can reach both sides of every piece.
+    pub(super) unsafe fn convert(
+        &self,
+        stream: CUstream,
+        pieces: &[RawPiece],
+        scale: Option<f32>,
+    ) -> Result<()> {
+        let (accumulate, scale) = (u32::from(scale.is_some()), scale.unwrap_or(1.0));
+        pieces.chunks(PIECES_MAX).try_for_each(|pieces| {
+            let (mut batch, mut tiles) = ([Piece::default(); PIECES_MAX], 0);
+            for (slot, &RawPiece { from, to, rows }) in batch.iter_mut().zip(pieces) {
+                tiles = tiles.max(rows.count * rows.len.div_ceil(TILE));
+                *slot = Piece {
+                    from: from.0.at,
+                    to: to.0.at,
+                    rows: rows.count,
+                    len: rows.len,
+                    from_pitch: rows.from_pitch,
+                    to_pitch: rows.to_pitch,
+                    from_type: code(from.1),
+                    to_type: code(to.1),
+                };
+            }
+            launch(
+                self.convert,
+                stream,
+                (tiles, pieces.len()),
+                arguments![batch, accumulate, scale],
+            )
+        })
+    }
+
+    pub(super) unsafe fn sum_squares(&self, stream: CUstream, of: Array, lanes: u64) -> Result<()> {
+        let (from, float, count) = (of.at, code(of.float), of.count);
+        let blocks = count.min(LANES as u64).div_ceil(BLOCK_THREADS.into());
+        launch(self.sum_squares, stream, (blocks, 1), arguments![from, float, count, lanes])
+    }
+
+    pub(super) unsafe fn adamw(
+        &self,
+        stream: CUstream,
+        params: Array,
+        [grads, mean, variance]: [u64; 3],
+        factors: AdamWFactors,
+    ) -> Result<()> {
+        let (params, float, count) = (params.at, code(params.float), params.count);
+        let arguments = arguments![params, float, count, grads, mean, variance, factors];
+        launch(self.adamw, stream, (count.div_ceil(TILE), 1), arguments)
+    }
+}
+
+fn code(float: Float) -> u32 {
+    match float {
+        Float::F32 => 0,
+        Float::Bf16 => 1,
+        Float::F16 => 2,
+    }
+}
+
+unsafe fn launch(
+    kernel: CUfunction,
+    stream: CUstream,
+    (blocks, rows): (u64, usize),
+    arguments: &mut [*mut c_void],
+) -> Result<()> {
+    let (x, y) = (blocks.min(BLOCKS_MAX) as u32, rows as u32);
+    let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+    call!(cuLaunchKernel(kernel, x, y, 1, BLOCK_THREADS, 1, 1, 0, stream, arguments, extra))
+}

@@ -1,0 +1,233 @@
+//! The CUDA backend. The driver is loaded at run time, so one binary works with or without it.
+
+pub(crate) mod driver;
+mod kernels;
+mod memory;
+mod staging;
+
+use std::ptr;
+use std::sync::Mutex;
+
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING,
+    CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED,
+};
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use shardlock_core::Bytes;
+
+use self::driver::{Context, call, unavailable};
+use self::kernels::Kernels;
+use self::staging::{STAGING_BYTES, is_reachable};
+use super::backend::{Address, Array, LANES, Marker, Memory, Op, Queue};
+use super::{Backend, Description, Device, DeviceError, HostDevice, Result, Stream, lock};
+
+const NOT_READY: i32 = CUresult::CUDA_ERROR_NOT_READY as i32;
+
+/// Three streams of our own on an NVIDIA GPU, in its primary context.
+///
+/// Outside any card's capacity it keeps one granule for sums of squares, and 4 MiB of pinned memory
+/// for host slices. It never changes which context is current on the caller's thread.
+#[derive(Debug)]
+pub struct CudaDevice {
+    description: Description,
+    streams: [CUstream; Stream::ALL.len()],
+    kernels: Kernels,
+    /// The address of the running sums, and whether memory is behind it.
+    lanes: (u64, bool),
+    staging: Mutex<u64>,
+    host: HostDevice,
+    context: Context,
+}
+
+// SAFETY: the driver lets any thread use streams and kernels, at any time.
+unsafe impl Send for CudaDevice {}
+// SAFETY: as above.
+unsafe impl Sync for CudaDevice {}
+
+impl CudaDevice {
+    /// Opens the GPU with this index among those that the process sees.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let context = Context::retain(ordinal)?;
+        let description = describe(&context, ordinal)?;
+        let mut device = Self {
+            description,
+            streams: Default::default(),
+            kernels: Kernels::default(),
+            lanes: (0, false),
+            staging: Mutex::default(),
+            host: HostDevice::new(),
+            context,
+        };
+        let lanes_len = device.lanes_len();
+        let Self { streams, kernels, lanes, staging, context, .. } = &mut device;
+        // SAFETY: each handle goes straight into `device`, whose drop frees those that it has.
+        context.within(|| unsafe {
+            for stream in streams {
+                call!(cuStreamCreate(stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            }
+            kernels.load()?;
+            *lock(staging) = memory::pin(STAGING_BYTES)?;
+            lanes.0 = memory::reserve(lanes_len)?;
+            memory::map(context.device, lanes.0, lanes_len).map(|()| lanes.1 = true)
+        })?;
+        Ok(device)
+    }
+
+    fn lanes_len(&self) -> u64 {
+        Bytes(size_of::<[f64; LANES]>() as u64).round_up(self.description.granule).0
+    }
+
+    fn stream(&self, stream: Stream) -> CUstream {
+        self.streams[stream as usize]
+    }
+
+    fn queue(&self, queue: Queue) -> CUstream {
+        match queue {
+            Queue::Own(stream) => self.stream(stream),
+            Queue::Foreign(handle) => handle as CUstream,
+        }
+    }
+}
+
+/// Refuses a GPU that lacks something we need.
+fn describe(context: &Context, ordinal: usize) -> Result<Description> {
+    let name = context.name()?;
+    for (attribute, least, feature) in [
+        (CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 7, "compute capability 7.0"),
+        (CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 1, "unified addressing"),
+        (CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED, 1, "virtual memory management"),
+    ] {
+        if context.attribute(attribute)? < least {
+            return Err(unavailable(format!("GPU {ordinal} ({name}) lacks {feature}")));
+        }
+    }
+    // SAFETY: both only ask, within the context.
+    let (granule, (_, total)) = context
+        .within(|| unsafe { Ok((memory::granule(context.device)?, memory::free_and_total()?)) })?;
+    Ok(Description { backend: Backend::Cuda, ordinal, name, granule, memory: Some(total) })
+}
+
+impl Drop for CudaDevice {
+    fn drop(&mut self) {
+        // SAFETY: each handle is freed once, if it was made, after the work that could use it.
+        let _ = self.context.within(|| unsafe {
+            for stream in self.streams.into_iter().filter(|stream| !stream.is_null()) {
+                let _ = call!(cuStreamSynchronize(stream));
+                let _ = call!(cuStreamDestroy_v2(stream));
+            }
+            self.kernels.unload();
+            let lanes = Address { memory: Memory::Card, at: self.lanes.0 };
+            let staging = Address { memory: Memory::Pinned, at: *lock(&self.staging) };
+            for (address, len) in [(lanes, self.lanes_len()), (staging, STAGING_BYTES)] {
+                if address.at != 0 {
+                    let _ = memory::free(address, len, self.lanes.1);
+                }
+            }
+            Ok(())
+        });
+    }
+}
+
+// SAFETY: unified addressing makes addresses distinct and shared within the primary context, and
+// streams and events order work as required. A wait that fails has either seen the work end or met
+// a fault that stops the whole context.
+#[allow(unsafe_op_in_unsafe_fn, reason = "each method has the contract of the calls that it makes")]
+unsafe impl Device for CudaDevice {
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn driver_free(&self) -> Result<Option<Bytes>> {
+        // SAFETY: it only asks, within the context.
+        self.context.within(|| unsafe { memory::free_and_total() }).map(|(free, _)| Some(free))
+    }
+
+    fn reserve(&self, len: u64) -> Result<u64> {
+        // SAFETY: it only makes something new, within the context.
+        self.context.within(|| unsafe { memory::reserve(len) })
+    }
+
+    unsafe fn map(&self, address: u64, len: u64) -> Result<()> {
+        self.context.within(|| memory::map(self.context.device, address, len))
+    }
+
+    unsafe fn unmap(&self, address: u64, len: u64) -> Result<()> {
+        self.context.within(|| memory::unmap(address, len))
+    }
+
+    fn pin(&self, len: u64) -> Result<u64> {
+        // SAFETY: it only makes something new, within the context.
+        self.context.within(|| unsafe { memory::pin(len) })
+    }
+
+    unsafe fn free(&self, allocation: Address, len: u64, mapped: bool) {
+        let _ = self.context.within(|| memory::free(allocation, len, mapped));
+    }
+
+    unsafe fn submit(&self, stream: Stream, op: &Op<'_>) -> Result<()> {
+        let handle = self.stream(stream);
+        self.context.within(|| match *op {
+            Op::Copy { from, to, len } => {
+                call!(cuMemcpyAsync(to.at, from.at, len as usize, handle))
+            }
+            Op::Zero { at, len } => call!(cuMemsetD8Async(at, 0, len as usize, handle)),
+            Op::Convert { pieces, scale } => {
+                let (direct, staged): (Vec<_>, Vec<_>) =
+                    pieces.iter().partition(|p| is_reachable(p));
+                self.kernels.convert(handle, &direct, scale)?;
+                staged.into_iter().try_for_each(|piece| self.convert_staged(stream, piece, scale))
+            }
+            Op::AdamW { params, grads, mean, variance, factors } => {
+                self.kernels.adamw(handle, params, [grads, mean, variance], factors)
+            }
+        })
+    }
+
+    unsafe fn sum_squares(&self, stream: Stream, of: &[Array], lanes: &mut [f64]) -> Result<()> {
+        let (handle, sums, len) = (self.stream(stream), self.lanes.0, size_of_val(lanes));
+        let queued = self.context.within(|| {
+            call!(cuMemsetD8Async(sums, 0, len, handle))?;
+            of.iter().try_for_each(|array| self.kernels.sum_squares(handle, *array, sums))?;
+            call!(cuMemcpyAsync(lanes.as_mut_ptr().expose_provenance() as u64, sums, len, handle))
+        });
+        queued.and(self.synchronize(stream))
+    }
+
+    unsafe fn record(&self, queue: Queue) -> Result<Marker> {
+        self.context.within(|| {
+            let mut event = ptr::null_mut();
+            call!(cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            let marker = Marker(event as u64);
+            call!(cuEventRecord(event, self.queue(queue))).inspect_err(|_| self.forget(marker))?;
+            Ok(marker)
+        })
+    }
+
+    unsafe fn wait(&self, queue: Queue, marker: Marker) -> Result<()> {
+        self.context.within(|| call!(cuStreamWaitEvent(self.queue(queue), marker.0 as CUevent, 0)))
+    }
+
+    unsafe fn reached(&self, marker: Marker, block: bool) -> Result<bool> {
+        let event = marker.0 as CUevent;
+        let result = self.context.within(|| {
+            if block { call!(cuEventSynchronize(event)) } else { call!(cuEventQuery(event)) }
+        });
+        match result {
+            Err(DeviceError::Driver { code: NOT_READY, .. }) => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
+    unsafe fn forget(&self, marker: Marker) {
+        let _ = self.context.within(|| call!(cuEventDestroy_v2(marker.0 as CUevent)));
+    }
+
+    fn synchronize(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the stream lives as long as the device.
+        self.context.within(|| unsafe { call!(cuStreamSynchronize(self.stream(stream))) })
+    }
+
+    fn native_stream(&self, stream: Stream) -> u64 {
+        self.stream(stream) as u64
+    }
+}
