@@ -3,4 +3,5 @@
 pub mod collectives;
 pub mod conformance;
 pub mod device;
+pub mod doctor;
 pub mod ranks;

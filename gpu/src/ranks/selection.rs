@@ -148,3 +148,12 @@ impl fmt::Display for Selection {
         self.double.iter().try_for_each(|marker| write!(f, " [{marker}]"))
     }
 }
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InProcess => "in-process",
+            Self::Nccl => "NCCL",
+        })
+    }
+}
