@@ -1,0 +1,119 @@
+//! One collective as work on a stream: rounds in which every rank posts a part and reads the rest.
+
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::board::SLOT_BYTES;
+use super::{Comm, INVALID_USAGE};
+use crate::cards::Card;
+use crate::{Status, memory};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    AllGather,
+    ReduceScatter,
+    AllReduce,
+    Broadcast,
+}
+
+pub(super) struct Collective {
+    pub kind: Kind,
+    pub send: usize,
+    pub receive: usize,
+    /// NCCL's count, in bytes.
+    pub len: usize,
+    pub root: usize,
+}
+
+impl Collective {
+    /// The bytes in the send buffer and in the receive buffer.
+    fn lens(&self, size: usize) -> (usize, usize) {
+        match self.kind {
+            Kind::AllGather => (self.len, self.len * size),
+            Kind::ReduceScatter => (self.len * size, self.len),
+            Kind::AllReduce | Kind::Broadcast => (self.len, self.len),
+        }
+    }
+
+    /// Whether the buffers are apart, or overlap in the one way that NCCL allows.
+    pub(super) fn is_well_placed(&self, rank: usize, size: usize) -> bool {
+        let Self { send, receive, len, .. } = *self;
+        let (sent, received) = self.lens(size);
+        let is_in_place = match self.kind {
+            Kind::AllGather => send == receive + rank * len,
+            Kind::ReduceScatter => receive == send + rank * len,
+            Kind::AllReduce | Kind::Broadcast => send == receive,
+        };
+        is_in_place || send + sent <= receive || receive + received <= send
+    }
+
+    pub(super) unsafe fn into_work(self, comm: Arc<Comm>) -> impl FnMut(&Card) -> Status<bool> {
+        let mut done = 0;
+        move |card| {
+            let (board, seat) = (&comm.board, comm.board.seat(comm.rank));
+            let (sent, received) = self.lens(board.size);
+            memory::reach(card, self.send, sent).and(memory::reach(
+                card,
+                self.receive,
+                received,
+            ))?;
+            let signature = [self.kind as u64, self.len as u64, self.root as u64];
+            while done < self.len && !comm.aborted.load(SeqCst) {
+                let progress = seat.progress.load(SeqCst);
+                let part = (self.len - done).min(SLOT_BYTES / 4 / board.size * 4);
+                let signed = |rank| board.seat(rank).signature.each_ref().map(|it| it.load(SeqCst));
+                if !board.all_reached(progress) {
+                    return Ok(false);
+                } else if progress.is_multiple_of(2) {
+                    seat.signature.iter().zip(signature).for_each(|(to, it)| to.store(it, SeqCst));
+                    self.post(&comm, done, part);
+                } else if (0..board.size).all(|rank| signed(rank) == signature) {
+                    self.read(&comm, done, part);
+                    done += part;
+                } else {
+                    // Real NCCL would hang or corrupt memory; a test is better off told.
+                    comm.error.store(INVALID_USAGE, SeqCst);
+                    return Ok(false);
+                }
+                seat.progress.fetch_add(1, SeqCst);
+            }
+            Ok(true)
+        }
+    }
+
+    unsafe fn post(&self, comm: &Comm, done: usize, part: usize) {
+        let chunks = if self.kind == Kind::ReduceScatter { comm.board.size } else { 1 };
+        for chunk in 0..chunks {
+            copy(
+                self.send + chunk * self.len + done,
+                comm.board.slot(comm.rank) + chunk * part,
+                part,
+            );
+        }
+    }
+
+    unsafe fn read(&self, comm: &Comm, done: usize, part: usize) {
+        let (board, to) = (&comm.board, self.receive + done);
+        match self.kind {
+            Kind::Broadcast => copy(board.slot(self.root), to, part),
+            Kind::AllGather => {
+                (0..board.size).for_each(|rank| copy(board.slot(rank), to + rank * self.len, part));
+            }
+            Kind::ReduceScatter | Kind::AllReduce => {
+                let offset = if self.kind == Kind::AllReduce { 0 } else { comm.rank * part };
+                copy(board.slot(0) + offset, to, part);
+                let sums = slice::from_raw_parts_mut(to as *mut f32, part / 4);
+                for rank in 1..board.size {
+                    let terms =
+                        slice::from_raw_parts((board.slot(rank) + offset) as *const f32, part / 4);
+                    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+                }
+            }
+        }
+    }
+}
+
+unsafe fn copy(from: usize, to: usize, len: usize) {
+    (to as *mut u8).copy_from_nonoverlapping(from as *const u8, len);
+}

@@ -1,0 +1,39 @@
+use shardlock_core::Bytes;
+use shardlock_gpu::doctor::{Report, examine};
+use shardlock_gpu::ranks::Choice;
+use shardlock_tests::double::Double;
+
+const SAMPLE: Bytes = Bytes::mib(1);
+
+fn titles(report: &Report) -> Vec<&str> {
+    report.cards.iter().chain(&report.groups).map(|section| section.title.as_str()).collect()
+}
+
+#[test]
+fn examines_every_card_and_owns_up_to_the_double() {
+    Double::cards(2).run(|_| {
+        let mut report = examine(Choice::Auto, SAMPLE).unwrap();
+        assert!(report.passed(), "{report}");
+        let cards = ["card 0: Double, 80.0 GiB", "card 1: Double, 80.0 GiB"];
+        assert_eq!(titles(&report), [cards[0], cards[1], "2 ranks, NCCL"]);
+        assert!(report.to_string().contains("no GPU was used") && report.link().is_none());
+        report.double = None;
+        assert!(report.link().is_some_and(|(up, down)| up > 0 && down > 0));
+    });
+}
+
+#[test]
+fn a_card_that_misbehaves_fails_the_report() {
+    Double::cards(1).run(|driver| {
+        driver.ignore("cuLaunchKernel", 0);
+        let report = examine(Choice::Cuda, SAMPLE).unwrap();
+        assert!(!report.passed() && report.to_string().contains("FAILED events order"), "{report}");
+        assert_eq!(titles(&report)[1..], ["2 ranks, in-process", "1 rank, NCCL"]);
+    });
+}
+
+#[test]
+fn examines_the_host_when_asked() {
+    let report = examine(Choice::Host, SAMPLE).unwrap();
+    assert!(report.passed() && report.link().is_none(), "{report}");
+}

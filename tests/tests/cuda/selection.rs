@@ -1,0 +1,63 @@
+use shardlock_core::Bytes;
+use shardlock_gpu::device::Backend;
+use shardlock_gpu::ranks::{Choice, Selection, Transport};
+use shardlock_tests::double::Double;
+
+use crate::assert_group_conforms;
+
+#[track_caller]
+fn assert_auto(ranks: usize, need: Bytes, expected: (Backend, Transport, &str)) -> Selection {
+    let selection = Selection::new(Choice::Auto, ranks, need).unwrap();
+    assert_eq!((selection.backend, selection.transport), (expected.0, expected.1));
+    assert!(selection.reason.contains(expected.2), "{selection}");
+    selection
+}
+
+#[test]
+fn ranks_share_one_card_when_there_are_too_few() {
+    Double::cards(2).run(|driver| {
+        let shared = (Backend::Cuda, Transport::InProcess, "needs 3 GPUs and sees 2");
+        let selection = assert_auto(3, Bytes::gib(1), shared);
+        assert!(selection.to_string().ends_with("[driver double: no GPU was used]"));
+        assert_group_conforms(&selection);
+        assert_eq!(driver.calls("nccl"), 0);
+    });
+}
+
+#[test]
+fn a_job_that_does_not_fit_runs_on_the_host() {
+    Double::cards(2).memory(Bytes::gib(8)).run(|_| {
+        assert_auto(2, Bytes::gib(7), (Backend::Cuda, Transport::Nccl, "NCCL 2.27.7"));
+        assert_auto(3, Bytes::gib(7), (Backend::Host, Transport::InProcess, "needs 21.0 GiB"));
+    });
+}
+
+#[test]
+fn ranks_share_one_card_without_nccl() {
+    Double::cards(2).env("SHARDLOCK_NCCL", "libc.so.6").run(|_| {
+        assert_auto(2, Bytes::ZERO, (Backend::Cuda, Transport::InProcess, "lacks ncclGetVersion"));
+    });
+}
+
+#[test]
+fn a_driver_with_no_cards_is_explained() {
+    Double::cards(0).run(|_| {
+        assert_auto(1, Bytes::ZERO, (Backend::Host, Transport::InProcess, "there is no card"));
+        assert!(Selection::new(Choice::Cuda, 1, Bytes::ZERO).is_err());
+    });
+}
+
+#[test]
+fn an_old_driver_is_explained() {
+    Double::cards(1).env("SHARDLOCK_DOUBLE_CUDA", 11_080).run(|_| {
+        assert_auto(1, Bytes::ZERO, (Backend::Host, Transport::InProcess, "supports CUDA 11.8"));
+    });
+}
+
+#[test]
+fn asking_for_the_host_never_touches_the_driver() {
+    Double::cards(1).run(|driver| {
+        assert_group_conforms(&Selection::new(Choice::Host, 2, Bytes::ZERO).unwrap());
+        assert_eq!(driver.calls(""), 0);
+    });
+}
