@@ -240,7 +240,10 @@ fn host_transient(
             staged_bytes(model, pool, &effects.changes) - previous
         }
         Transition::Sync { options, .. } if options.via_host => staging,
-        Transition::Save { .. } | Transition::Resume(_) | Transition::Fill(_) => staging,
+        Transition::Save { .. }
+        | Transition::Resume(_)
+        | Transition::Fill(_)
+        | Transition::Start { dummy: false, .. } => staging,
         _ => Bytes::ZERO,
     }
 }
@@ -256,8 +259,10 @@ fn traffic(model: &ModelSpec, transition: Transition, change: &Change) -> Traffi
         Transition::Start { dummy: false, .. } => (u64::from(change.part.part == Part::Weights), 0),
         Transition::Fill(_) | Transition::Resume(_) => (on_card, 0),
         Transition::Save { .. } => (0, on_card),
-        Transition::Shard(_) => {
-            (u64::from(from.card.is_none() && from.host.is_some()) * on_card, 0)
+        Transition::Shard(_) if from.host.is_none() => (0, 0),
+        // Ranks reach each other only through their cards, so even a streamed model passes there.
+        Transition::Shard(_) if to.card.is_none() => {
+            (u64::from(model.shards > 1), u64::from(model.shards > 1))
         }
         _ if change.access == Access::Move => {
             (u64::from(change.uploads()), u64::from(change.downloads()))
@@ -269,5 +274,5 @@ fn traffic(model: &ModelSpec, transition: Transition, change: &Change) -> Traffi
         Transition::Clip(_) => (1, 0),
         _ => (u64::from(change.reads()), u64::from(change.writes())),
     };
-    Traffic { up: bytes * up, down: bytes * down }
+    Traffic { up: bytes * up, down: size.shard * down }
 }

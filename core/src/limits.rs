@@ -9,7 +9,7 @@ pub const POOLS_MAX: usize = 4;
 /// Phases that an embedder declares.
 pub const CUSTOM_PHASES_MAX: usize = 4;
 /// Counts that one model needs to divide among ranks.
-pub const DIVISIONS_MAX: usize = 4;
+pub const DIVISIONS_MAX: usize = 7;
 /// Tickets open at once.
 pub const TICKETS_MAX: usize = 4;
 /// Parts that one transition touches.

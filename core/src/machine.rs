@@ -20,6 +20,9 @@ pub struct Machine {
     open: Vec<Open, TICKETS_MAX>,
 }
 
+// Small enough for a stack frame or a static.
+const _: () = assert!(size_of::<Machine>() <= 8 << 10);
+
 /// Permission to carry out one transition. Its parts stay locked until it is handed back.
 #[derive(Debug, PartialEq, Eq)] // Not `Clone`: it is used once.
 #[must_use = "carry out the effects, then pass the ticket to `commit`, `cancel` or `fail`"]
@@ -82,6 +85,16 @@ impl Machine {
     pub(crate) fn from_parts(spec: Spec, state: State, history: History) -> Self {
         let ledger = Ledger::of(&spec, &state);
         Self { spec, state, history, ledger, open: Vec::new() }
+    }
+
+    /// The same machine with no limit on any memory, for counting what a job would take.
+    #[must_use]
+    pub fn unbounded(&self) -> Self {
+        let mut machine = self.clone();
+        machine.spec.host_capacity = None;
+        machine.spec.pools.iter_mut().for_each(|pool| pool.capacity = None);
+        machine.spec.models.iter_mut().for_each(|model| model.share = None);
+        machine
     }
 
     /// The job.

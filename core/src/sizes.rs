@@ -64,7 +64,7 @@ pub struct Costs {
     pub generate: Cost,
     /// `save` and `resume`.
     pub checkpoint: Cost,
-    /// Host memory that each rank holds during `fill`, `resume`, an unstaged `save` and
+    /// Host memory that each rank holds during `fill`, `start`, `resume`, an unstaged `save` and
     /// `sync via=host`.
     pub host_staging: Bytes,
 }

@@ -146,6 +146,8 @@ pub struct ModelSpec {
     pub max_lag: u8,
     /// For an engine, what it holds on a card from `start` on, even asleep.
     pub floor: Bytes,
+    /// For an engine, the share of a card within which its weights and KV pool must fit.
+    pub share: Option<Bytes>,
 }
 
 /// Which parts of a model stay on the host and pass through the card a unit at a time.
@@ -243,6 +245,7 @@ impl ModelSpec {
             serves: None,
             max_lag: 0,
             floor: Bytes::ZERO,
+            share: None,
         }
     }
 
@@ -357,14 +360,6 @@ impl Spec {
     pub fn target(&self, id: PartId) -> Target {
         let plain = self.model(id.model).is_some_and(|m| m.adapters.is_empty() && !m.is_engine());
         if plain && id.part == Part::Weights { id.model.into() } else { id.into() }
-    }
-
-    /// The same job with no limit on any memory, for counting what it would take.
-    #[must_use]
-    pub fn unbounded(mut self) -> Self {
-        self.host_capacity = None;
-        self.pools.iter_mut().for_each(|pool| pool.capacity = None);
-        self
     }
 
     pub(crate) fn placed(&self, id: ModelId) -> Option<(&ModelSpec, &Pool)> {

@@ -6,11 +6,11 @@ mod hub;
 mod known;
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use shardlock_model::{Architecture, Checkpoint, ConfigError, Header};
 
+use crate::text::{self, nearest};
 pub use download::{Progress, show_progress};
 pub use error::SourceError;
 pub use hub::Hub;
@@ -194,22 +194,9 @@ fn read_header(path: &Path) -> Result<Header, SourceError> {
     Ok(Header::read(path, file, length)?)
 }
 
-/// Reads UTF-8, or the UTF-16 that PowerShell and Notepad write. No size is ever spelt outside
-/// ASCII, so stray bytes of another encoding are let through.
 fn read_text(path: &Path) -> Result<String, SourceError> {
-    let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(TEXT_BYTES_MAX + 1).read_to_end(&mut bytes));
-    if read.map_err(SourceError::io("read", path))? as u64 > TEXT_BYTES_MAX {
-        return Err(SourceError::TooLarge { path: path.to_owned() });
-    }
-    let unit: fn([u8; 2]) -> u16 = match bytes.first_chunk() {
-        Some([0xff, 0xfe] | [1..=0x7f, 0]) => u16::from_le_bytes,
-        Some([0xfe, 0xff] | [0, 1..=0x7f]) => u16::from_be_bytes,
-        _ => return Ok(String::from_utf8_lossy(&bytes).into_owned()),
-    };
-    let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-    Ok(String::from_utf16_lossy(&units))
+    let text = text::read_text(path, TEXT_BYTES_MAX).map_err(SourceError::io("read", path))?;
+    text.ok_or_else(|| SourceError::TooLarge { path: path.to_owned() })
 }
 
 /// A neighbour of `path` with nearly its name, or else the built-in id of that name.
@@ -220,12 +207,4 @@ fn similar_path(path: &Path) -> Option<String> {
     let neighbour =
         nearest(name, names).map(|name| path.with_file_name(name).display().to_string());
     neighbour.or_else(|| well_known(name))
-}
-
-/// The candidate that `typed` is most likely a slip for.
-fn nearest(typed: &str, candidates: impl Iterator<Item = String>) -> Option<String> {
-    let typed: String = typed.to_lowercase().chars().take(256).collect();
-    let distances =
-        candidates.map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name));
-    distances.min().filter(|(distance, _)| *distance <= 1 + typed.len() / 8).map(|(_, name)| name)
 }

@@ -1,0 +1,247 @@
+//! From a job file's keys to what the machine and the executor are told.
+
+mod cluster;
+mod models;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use shardlock_core::{Bytes, Transition};
+use shardlock_core::{Consequence, Cost, CustomPhase, Machine, Names, Op, Rule, Spec, SpecError};
+use shardlock_model::Architecture;
+
+pub use models::{Model, ModelKind};
+
+use crate::error::{JobError, Key, suggest};
+use crate::file::{Document, JobFile, Range};
+use crate::schedule::{Reader, Schedule};
+use crate::source::{Source, SourceError};
+
+/// What PCIe 4.0 x16 carries in practice from pinned memory, each way.
+const LINK_BYTES_PER_SECOND: Bytes = Bytes(25_000_000_000);
+
+/// One end of whatever is uncertain about a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The fewest tokens and the smallest floors. What fails here fails.
+    Low,
+    /// The most tokens and the largest floors. What fails only here is at risk.
+    High,
+}
+
+impl<T: Copy> Range<T> {
+    /// The value at `end`.
+    pub fn at(self, end: End) -> T {
+        match end {
+            End::Low => self.low,
+            End::High => self.high,
+        }
+    }
+}
+
+/// A job with its models found and its sizes worked out.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    /// Its keys.
+    pub file: JobFile,
+    /// The names of its ids.
+    pub names: Names,
+    /// Its models, in the order of their ids.
+    pub models: Vec<Model>,
+    /// The schedule, if the file has one.
+    pub schedule: Option<Schedule>,
+    /// The work of a step, if the file gives that in place of a schedule.
+    pub work: Option<Vec<Op>>,
+    /// Rules whose breach is skipped with a warning.
+    pub tolerated: Vec<Rule>,
+    /// Bytes per second over one card's host link, to the card.
+    pub upload_rate: Bytes,
+    /// The same, to the host.
+    pub download_rate: Bytes,
+    /// What was assumed or is approximate, for the report.
+    pub notes: Vec<String>,
+    machines: Arc<[Machine; 2]>,
+    library: Library,
+}
+
+/// Finds the model behind each `source` once, however many variants of a job are resolved.
+#[derive(Clone, Debug, Default)]
+pub struct Library {
+    folder: PathBuf,
+    found: Arc<Mutex<HashMap<String, Found>>>,
+}
+
+type Found = (Source, Arc<Architecture>);
+
+impl Library {
+    /// A library in which paths are relative to `folder`.
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), found: Arc::default() }
+    }
+
+    /// The model called `name`: a path or a hub id.
+    pub fn find(&self, name: &str) -> Result<Found, SourceError> {
+        let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(model) = found.get(name) {
+            return Ok(model.clone());
+        }
+        // A path on the command line is relative to the working folder instead.
+        let is_here = !self.folder.join(name).exists() && Path::new(name).exists();
+        let source = Source::new(name, if is_here { Path::new("") } else { &self.folder })?;
+        let architecture = Arc::new(source.architecture()?);
+        Ok(found.entry(name.to_owned()).or_insert((source, architecture)).clone())
+    }
+}
+
+impl Job {
+    /// Reads a job file. Errors carry their place in it.
+    pub fn read(document: &Document) -> Result<Self, JobError> {
+        let library = Library::new(document.folder());
+        Self::resolve(document.parse()?, &library).map_err(|error| document.place(error))
+    }
+
+    /// Resolves `file`, with models from `library`.
+    pub fn resolve(file: JobFile, library: &Library) -> Result<Self, JobError> {
+        let mut notes = Vec::new();
+        let mut names = Names::default();
+        let pools = cluster::Pools::new(&file)?;
+        let models = models::resolve(&file, &pools, library, &mut names, &mut notes)?;
+        let mut specs = [End::Low, End::High].map(|end| pools.spec(&file, end));
+        for model in &models {
+            for (spec, model) in specs.iter_mut().zip(model.specs()) {
+                spec.add(model).map_err(|error| spec_error(&file, error))?;
+            }
+        }
+        add_phases(&file, &mut names, &mut specs)?;
+
+        let reader = Reader { spec: &specs[0], names: &names };
+        let (schedule, work) = read_schedule(&file, &reader)?;
+        let lists = schedule.iter().flat_map(|s| [&s.init, &s.step]).chain(&work);
+        let generates = lists.flatten().any(|op| matches!(op, Op::Do(Transition::Generate(_))));
+        let has_engine = specs[0].models.iter().any(|model| model.is_engine());
+        let [low, high] = specs.map(|mut spec| {
+            spec.supplied_batches = !generates && !has_engine;
+            Machine::new(spec).map_err(|error| spec_error(&file, error))
+        });
+        let rate =
+            |rate: Option<crate::file::Rate>| rate.map_or(LINK_BYTES_PER_SECOND, |rate| rate.0);
+        Ok(Self {
+            machines: Arc::new([low?, high?]),
+            tolerated: tolerated(&file)?,
+            upload_rate: rate(file.cluster.upload_rate),
+            download_rate: rate(file.cluster.download_rate),
+            library: library.clone(),
+            file,
+            names,
+            models,
+            schedule,
+            work,
+            notes,
+        })
+    }
+
+    /// This job with some of its keys changed. No model is read again.
+    pub fn with(&self, change: impl FnOnce(&mut JobFile)) -> Result<Self, JobError> {
+        let mut file = self.file.clone();
+        change(&mut file);
+        Self::resolve(file, &self.library)
+    }
+
+    /// A machine at the start of the job.
+    pub fn machine(&self, end: End) -> &Machine {
+        let [low, high] = &*self.machines;
+        Range { low, high }.at(end)
+    }
+
+    /// What that machine is told.
+    pub fn spec(&self, end: End) -> &Spec {
+        self.machine(end).spec()
+    }
+
+    /// The name of each pool, in the order of their ids.
+    pub fn pool_names(&self) -> Vec<&str> {
+        let has_main = self.spec(End::Low).pools.len() > self.file.pools.len();
+        let named = self.file.pools.keys().map(String::as_str);
+        has_main.then_some(cluster::MAIN_POOL).into_iter().chain(named).collect()
+    }
+}
+
+type Lists = (Option<Schedule>, Option<Vec<Op>>);
+
+fn read_schedule(file: &JobFile, reader: &Reader<'_>) -> Result<Lists, JobError> {
+    let table = &file.schedule;
+    let read =
+        |name, entries: &Option<Vec<_>>| entries.as_ref().map(|e| reader.list(name, e)).transpose();
+    let (init, step, work) =
+        (read("init", &table.init)?, read("step", &table.step)?, read("work", &table.work)?);
+    let key = Key::of(["schedule", "work"]);
+    if init.is_none() && step.is_none() {
+        let is_move = |op: &&Op| matches!(op, Op::Do(t) if t.phase(reader.spec).is_none());
+        if let Some(Op::Do(transition)) = work.iter().flatten().find(is_move) {
+            let message = format!("`{}` is a move, not work", reader.names.show(transition));
+            return Err(key.error(message).help("remove it: the scheduler writes the moves"));
+        }
+        return Ok((None, work));
+    }
+    if work.is_some() {
+        let error = key.error("`work` is for the scheduler, which `init` and `step` replace");
+        return Err(error.help("keep either `work`, or `init` and `step`"));
+    }
+    Ok((Some(Schedule { init: init.unwrap_or_default(), step: step.unwrap_or_default() }), None))
+}
+
+fn add_phases(file: &JobFile, names: &mut Names, specs: &mut [Spec; 2]) -> Result<(), JobError> {
+    for (name, table) in &file.phases {
+        let key = Key::of(["phases", name]);
+        names
+            .add_phase(name)
+            .map_err(|error| key.error(format!("cannot add the phase {name:?}: {error}")))?;
+        for spec in specs.iter_mut() {
+            let reader = Reader { spec, names };
+            let reads = reader.parts(&table.reads, &key.name("reads"))?;
+            let writes = reader.parts(&table.writes, &key.name("writes"))?;
+            let first = writes.iter().chain(reads.iter()).find_map(|id| spec.model(id.model));
+            let pool = first.map(|model| model.pool).unwrap_or_default();
+            let cost = Cost { working: table.memory.unwrap_or_default().0, ..Cost::default() };
+            let full = |_| key.error("there are too many phases");
+            spec.phases.push(CustomPhase { reads, writes, pool, cost }).map_err(full)?;
+        }
+    }
+    Ok(())
+}
+
+fn tolerated(file: &JobFile) -> Result<Vec<Rule>, JobError> {
+    let harmless = || Rule::ALL.iter().filter(|rule| rule.consequence() == Consequence::Waste);
+    let read = |(index, name): (usize, &String)| {
+        harmless().copied().find(|rule| rule.name() == name).ok_or_else(|| {
+            let key = Key::of(["schedule", "tolerate"]).index(index);
+            let known = suggest(name, harmless().map(|rule| rule.name()));
+            key.error(format!("`{name}` is not a rule whose breach is harmless")).help(known)
+        })
+    };
+    file.schedule.tolerate.iter().flatten().enumerate().map(read).collect()
+}
+
+fn spec_error(file: &JobFile, error: SpecError) -> JobError {
+    let (table, name, reason) = match error {
+        SpecError::Model { model, reason } => {
+            ("models", file.models.keys().nth(model.index()), reason)
+        }
+        SpecError::Phase { phase, reason } => {
+            ("phases", file.phases.keys().nth(phase.index()), reason)
+        }
+        _ => return JobError::new(error.to_string()),
+    };
+    let key = Key::of([table, name.map_or("", String::as_str)]);
+    key.error(format!("`{key}`: {reason}"))
+}
+
+/// A count that must be at least one, or `default` where it is left out.
+fn positive(value: Option<u32>, default: u32, key: &Key) -> Result<u32, JobError> {
+    match value {
+        Some(0) => Err(key.error(format!("`{key}` must be at least 1"))),
+        value => Ok(value.unwrap_or(default)),
+    }
+}

@@ -1,0 +1,262 @@
+//! A schedule in the machine's terms, and the way to and from a job file's entries.
+
+use shardlock_core::limits::NESTING_MAX;
+use shardlock_core::{Block, Expected, GRAMMAR, Names, Op, ParseError, PartSet, Phase, Role, Spec};
+
+use crate::error::{JobError, Key, suggest};
+use crate::file::{BlockEntry, Entry, ScheduleTable};
+
+/// The most transitions in one list, once its `repeat` blocks are written out.
+pub const TRANSITIONS_MAX: u64 = 100_000;
+
+/// The transitions of a job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Schedule {
+    /// Runs once, as step 0.
+    pub init: Vec<Op>,
+    /// Runs in every step from 1 on.
+    pub step: Vec<Op>,
+}
+
+/// One of the two lists of a [`Schedule`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Section {
+    /// [`Schedule::init`]
+    Init,
+    /// [`Schedule::step`]
+    Step,
+}
+
+impl Section {
+    /// The list that runs in the step with this number.
+    pub fn of_step(step: u64) -> Self {
+        if step == 0 { Self::Init } else { Self::Step }
+    }
+
+    /// Its key in `[schedule]`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Init => "init",
+            Self::Step => "step",
+        }
+    }
+}
+
+impl Schedule {
+    /// The ops of one list.
+    pub fn ops(&self, section: Section) -> &[Op] {
+        match section {
+            Section::Init => &self.init,
+            Section::Step => &self.step,
+        }
+    }
+
+    /// The ops of one list, to change.
+    pub fn ops_mut(&mut self, section: Section) -> &mut Vec<Op> {
+        match section {
+            Section::Init => &mut self.init,
+            Section::Step => &mut self.step,
+        }
+    }
+
+    /// The phase that each op counts towards. A move in a step belongs to the work that it
+    /// prepares, or, at the end of the step, to the work that it follows.
+    pub fn phases(&self, section: Section, spec: &Spec) -> Vec<Phase> {
+        let own = |op: &Op| if let Op::Do(transition) = op { transition.phase(spec) } else { None };
+        let ops = self.ops(section);
+        if section == Section::Init {
+            return ops.iter().map(|op| own(op).unwrap_or(Phase::Init)).collect();
+        }
+        let mut next = ops.iter().rev().find_map(own).unwrap_or(Phase::Init);
+        let mut phases = vec![next; ops.len()];
+        for (op, phase) in ops.iter().zip(&mut phases).rev() {
+            next = own(op).unwrap_or(next);
+            *phase = next;
+        }
+        phases
+    }
+
+    /// The key, in a job file, of the op at position `at`.
+    pub fn key(&self, section: Section, at: usize) -> Key {
+        let (mut list, mut index) = (Key::of(["schedule", section.name()]), 0);
+        let mut outer = Vec::new();
+        for op in self.ops(section).iter().take(at) {
+            (list, index) = match op {
+                Op::Do(_) => (list, index + 1),
+                Op::Begin(block) => {
+                    let body =
+                        list.index(index).name(if *block == Block::Maybe { "maybe" } else { "do" });
+                    outer.push((list, index + 1));
+                    (body, 0)
+                }
+                Op::End => outer.pop().unwrap_or((list, index)),
+            };
+        }
+        list.index(index)
+    }
+
+    /// As a job file writes it.
+    pub fn table(&self, spec: &Spec, names: &Names) -> ScheduleTable {
+        let list = |ops: &[Op]| Some(entries(&mut ops.iter(), spec, names));
+        ScheduleTable { init: list(&self.init), step: list(&self.step), ..ScheduleTable::default() }
+    }
+}
+
+/// Reads entries up to the end of the current block.
+fn entries(ops: &mut std::slice::Iter<'_, Op>, spec: &Spec, names: &Names) -> Vec<Entry> {
+    let mut list = Vec::new();
+    loop {
+        list.push(match ops.next() {
+            None | Some(Op::End) => return list,
+            Some(Op::Do(transition)) => Entry::Do(names.show(transition).to_string()),
+            Some(&Op::Begin(block)) => {
+                let body = entries(ops, spec, names);
+                match block {
+                    Block::Maybe => Entry::maybe(body),
+                    Block::Repeat(times) => Entry::repeat(times, body),
+                    Block::Every(period) => Entry::every(period, body),
+                    Block::Offloaded(parts) => {
+                        let parts = parts.iter().map(|id| names.show(&spec.target(id)).to_string());
+                        Entry::offloaded(parts.collect(), body)
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// Turns a job file's words into ids.
+pub(crate) struct Reader<'a> {
+    pub(crate) spec: &'a Spec,
+    pub(crate) names: &'a Names,
+}
+
+impl Reader<'_> {
+    pub(crate) fn list(&self, name: &str, entries: &[Entry]) -> Result<Vec<Op>, JobError> {
+        let (key, mut ops) = (Key::of(["schedule", name]), Vec::new());
+        if self.append(entries, &key, 0, &mut ops)? > TRANSITIONS_MAX {
+            let message = format!("`{key}` runs more than {TRANSITIONS_MAX} transitions");
+            return Err(key.error(message).help("lower the counts of its `repeat` blocks"));
+        }
+        if name == "init"
+            && let Some(at) = ops.iter().position(|op| matches!(op, Op::Begin(Block::Every(_))))
+        {
+            let key = Schedule { init: ops, step: Vec::new() }.key(Section::Init, at);
+            return Err(key
+                .error("`every` counts steps, and init runs once")
+                .help("move it to `step`"));
+        }
+        Ok(ops)
+    }
+
+    /// The parts that a list of `MODEL[.PART]` names.
+    pub(crate) fn parts(&self, words: &[String], key: &Key) -> Result<PartSet, JobError> {
+        words.iter().enumerate().try_fold(PartSet::EMPTY, |all, (index, word)| {
+            let key = key.index(index);
+            let target = self.names.parse_target(word.trim());
+            match self.spec.parts_of(target.map_err(|error| self.reword(error, word, &key))?) {
+                PartSet::EMPTY => Err(key.error(format!("there is no part `{word}`"))),
+                parts => Ok(all | parts),
+            }
+        })
+    }
+
+    /// Returns how many transitions the entries run at most.
+    fn append(
+        &self,
+        entries: &[Entry],
+        list: &Key,
+        depth: usize,
+        ops: &mut Vec<Op>,
+    ) -> Result<u64, JobError> {
+        let mut count = 0_u64;
+        for (index, entry) in entries.iter().enumerate() {
+            let runs = match entry {
+                Entry::Do(text) => {
+                    let parsed = self.names.parse(text);
+                    ops.push(Op::Do(
+                        parsed.map_err(|error| self.reword(error, text, &list.index(index)))?,
+                    ));
+                    1
+                }
+                Entry::Block(_) if depth >= NESTING_MAX => {
+                    let error = list
+                        .index(index)
+                        .error(format!("blocks nest more than {NESTING_MAX} deep"));
+                    return Err(error.help("write the inner ones out"));
+                }
+                Entry::Block(entry) => {
+                    let key = list.index(index);
+                    let (block, name, body) = self.block(entry, &key)?;
+                    ops.push(Op::Begin(block));
+                    let once = self.append(body, &key.name(name), depth + 1, ops)?.max(1);
+                    ops.push(Op::End);
+                    once.saturating_mul(entry.repeat.unwrap_or(1).into())
+                }
+            };
+            count = count.saturating_add(runs);
+        }
+        Ok(count)
+    }
+
+    fn block<'e>(
+        &self,
+        entry: &'e BlockEntry,
+        key: &Key,
+    ) -> Result<(Block, &'static str, &'e [Entry]), JobError> {
+        let BlockEntry { maybe, repeat, every, offloaded, body } = entry;
+        match (maybe, *repeat, *every, offloaded, body) {
+            (Some(body), None, None, None, None) => Ok((Block::Maybe, "maybe", body)),
+            (None, Some(times), None, None, Some(body)) => Ok((Block::Repeat(times), "do", body)),
+            (None, None, Some(0), None, Some(_)) => {
+                Err(key.name("every").error("`every` must be at least 1").help("remove a block that never runs"))
+            }
+            (None, None, Some(period), None, Some(body)) => Ok((Block::Every(period), "do", body)),
+            (None, None, None, Some(words), Some(body)) => {
+                let key = key.name("offloaded");
+                let parts = self.parts(words, &key)?;
+                if parts.iter().any(|id| self.spec.model(id.model).is_some_and(|m| m.is_engine())) {
+                    return Err(key.error("an engine cannot be offloaded").help("use `sleep` and `wake`"));
+                }
+                Ok((Block::Offloaded(parts), "do", body))
+            }
+            _ => Err(key.error("this is not a block").help(
+                "write { maybe = [...] }, or `do = [...]` with one of `repeat`, `every` and `offloaded`",
+            )),
+        }
+    }
+
+    fn reword(
+        &self,
+        ParseError { word, expected }: ParseError<'_>,
+        text: &str,
+        key: &Key,
+    ) -> JobError {
+        let verb = |usage: &'static str| usage.split(' ').next().unwrap_or_default();
+        let usage =
+            GRAMMAR.iter().find(|usage| Some(verb(usage)) == text.split_whitespace().next());
+        let usage = usage.map_or(String::new(), |usage| format!("the form is `{usage}`"));
+        let (what, help) = match expected {
+            Expected::Verb => ("verb", suggest(word, GRAMMAR.iter().map(|usage| verb(usage)))),
+            _ if word.is_empty() && !usage.is_empty() => {
+                return key.error(format!("`{text}` lacks {expected}")).help(usage);
+            }
+            Expected::Model if word.contains('.') => ("model", usage),
+            Expected::Model => ("model", suggest(word, self.names.models())),
+            Expected::Part(model) => {
+                let fixed = ["weights", "grads", "optimizer", "kv"];
+                ("part", suggest(word, fixed.into_iter().chain(self.names.adapters(model))))
+            }
+            Expected::Adapter(model) => {
+                ("adapter", suggest(word, self.names.adapters(model).chain(["off"])))
+            }
+            Expected::Phase => ("phase", suggest(word, self.names.phases())),
+            Expected::Role => ("role", suggest(word, Role::ALL.iter().map(|role| role.name()))),
+            Expected::NoRepeat => {
+                return key.error(format!("`{word}` repeats an option")).help(usage);
+            }
+            _ => ("option", usage),
+        };
+        key.error(format!("unknown {what} `{word}`")).help(help)
+    }
+}
