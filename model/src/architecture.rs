@@ -23,8 +23,10 @@ pub struct Architecture {
     pub dtype: Option<Dtype>,
     /// The config's quantisation method. Sizes here are always those of unquantised weights.
     pub quantization: Option<String>,
-    /// Whether working memory is an estimate that no measurement of this family backs.
+    /// Whether working memory is only an estimate: that of a Llama layer with the same widths.
     pub approximate: bool,
+    /// The main sizes that the config lacks, which therefore have transformers' defaults.
+    pub defaulted: Vec<String>,
     /// The name of the token embedding.
     pub embedding: String,
     /// The name of the matrix that gives logits or values. It may be the alias of a tie.
@@ -33,8 +35,8 @@ pub struct Architecture {
     pub value_head: bool,
     /// Whether logits pass through a `tanh`.
     pub(crate) soft_capped: bool,
-    /// The norm between the last layer and the head.
-    pub(crate) final_norm: Option<Stage>,
+    /// Whether norms apply their weight before they cast back from fp32, as Gemma's do.
+    pub(crate) fp32_norms: bool,
 }
 
 /// The sizes of a language model.
@@ -96,8 +98,8 @@ pub struct Tie {
 /// One piece of a layer's computation. Widths are in elements per token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
-    /// An RMS norm. `scales_in_fp32` is Gemma's way: the cast back comes after the weight.
-    Norm { scales_in_fp32: bool },
+    /// An RMS norm.
+    Norm,
     /// Attention. `normed` has a norm on queries and keys; an engine keeps `cached` per KV head.
     Attention { query: u64, key: u64, value: u64, output: u64, normed: bool, cached: u64 },
     /// A gated MLP.

@@ -35,6 +35,14 @@ pub enum ConfigError {
         /// What it has to be.
         need: String,
     },
+    /// A key is absent, and one with nearly its name is there.
+    #[error("unknown key {key:?}; did you mean `{meant}`?")]
+    Misspelt {
+        /// The path of the key that is there.
+        key: String,
+        /// The one that is absent.
+        meant: String,
+    },
     /// A built-in family is wrong, which is a bug in shardlock.
     #[error("the built-in description of this architecture is faulty at `{0}`; please report it")]
     Blueprint(String),

@@ -54,7 +54,7 @@ pub(super) fn run(
     builder.statements(&prelude.body, &top)?;
     builder.statements(&family.body, &top)?;
     let Builder { mut model, root, .. } = builder;
-    model.final_norm = root.stages.last().copied();
+
     model.units.push(root);
     Ok(model)
 }
@@ -191,7 +191,11 @@ impl Builder {
             positions: value("max_position_embeddings")?,
             experts: value("num_experts")?,
         };
+        for name in ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"] {
+            self.model.defaulted.extend(self.scope.evaluate(name)?.absent_key());
+        }
         self.model.soft_capped = value("final_logit_softcapping")? != 0;
+        self.model.fp32_norms = value("fp32_norms")? != 0;
         place.path().clone_into(&mut self.model.backbone);
         self.nested(line, &Place { in_backbone: true, ..place.clone() })
     }
@@ -213,7 +217,7 @@ impl Builder {
     fn stage(&mut self, line: &'static Statement, place: &Place<'_>) -> Outcome {
         let option = |name| self.option(line, name);
         let stage = match line.word(0)? {
-            "norm" => Stage::Norm { scales_in_fp32: option("fp32")? != 0 },
+            "norm" => Stage::Norm,
             "attention" => Stage::Attention {
                 query: option("query")?,
                 key: option("key")?,

@@ -8,7 +8,14 @@ use crate::ConfigError;
 #[derive(Clone, Debug, Default)]
 pub(super) struct Number {
     pub(super) value: u64,
-    origin: Option<Rc<(String, u64)>>,
+    origin: Option<Rc<Origin>>,
+}
+
+#[derive(Debug)]
+struct Origin {
+    key: String,
+    value: u64,
+    absent: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -30,20 +37,33 @@ impl Number {
     }
 
     pub(super) fn from_key(key: String, value: u64) -> Self {
-        Self { value, origin: Some(Rc::new((key, value))) }
+        Self { value, origin: Some(Rc::new(Origin { key, value, absent: false })) }
+    }
+
+    /// The default of a key that the config lacks.
+    pub(super) fn from_default(key: String, value: u64) -> Self {
+        Self { value, origin: Some(Rc::new(Origin { key, value, absent: true })) }
+    }
+
+    /// The key behind this number, if the config lacks it.
+    pub(super) fn absent_key(&self) -> Option<String> {
+        self.origin.as_ref().filter(|origin| origin.absent).map(|origin| origin.key.clone())
     }
 
     /// The key behind this number and its value, as an error would quote them.
     pub(super) fn quote(&self) -> String {
         match self.origin.as_deref() {
-            Some((key, value)) => format!("`{key}` ({value})"),
+            Some(Origin { key, value, .. }) => format!("`{key}` ({value})"),
             None => self.value.to_string(),
         }
     }
 
     pub(super) fn refuse(&self, need: impl Into<String>) -> ConfigError {
         match self.origin.as_deref() {
-            Some((key, value)) => ConfigError::key(key, value, need),
+            Some(Origin { key, value, absent: true }) => {
+                ConfigError::key(key, format!("absent, which means {value}"), need)
+            }
+            Some(Origin { key, value, .. }) => ConfigError::key(key, value, need),
             None => ConfigError::key("a size", self.value, need),
         }
     }

@@ -47,6 +47,9 @@ impl<'a> Section<'a> {
         let found = names.rsplit(',').find_map(|name| Some((name, self.get(name)?)));
         let key = self.key(found.map_or(name, |(spelling, _)| spelling));
         let given = found.map(|(_, value)| value);
+        if given.is_none() {
+            self.refuse_misspelling(name)?;
+        }
         let binding = if matches!(kind, "list" | "marks") {
             let items = list(kind, &key, given.filter(|value| !value.is_null()), default)?;
             Binding::List { key, items }
@@ -55,6 +58,22 @@ impl<'a> Section<'a> {
         };
         scope.0.push((name, binding));
         Ok(())
+    }
+
+    /// A slip in editing would otherwise give the default, and a confident wrong answer.
+    fn refuse_misspelling(&self, name: &str) -> Result<(), ConfigError> {
+        let slips = |typed: &&String| {
+            // Short names, such as `n_head` and `n_heads`, are often one letter apart on purpose.
+            name.len() >= 10
+                && typed.len().abs_diff(name.len()) <= 2
+                && strsim::osa_distance(&typed.trim().to_lowercase().replace('-', "_"), name) <= 1
+        };
+        match self.keys.into_iter().flat_map(Map::keys).find(slips) {
+            Some(typed) => {
+                Err(ConfigError::Misspelt { key: self.key(typed), meant: name.to_owned() })
+            }
+            None => Ok(()),
+        }
     }
 
     fn get(&self, name: &str) -> Option<&'a Value> {
@@ -75,7 +94,7 @@ fn number(
     let value = match (kind, given) {
         ("optional" | "flag", Some(Value::Null)) => 0,
         (_, None | Some(Value::Null)) => {
-            return Ok(Number::from_key(key, default.value));
+            return Ok(Number::from_default(key, default.value));
         }
         ("flag", Some(Value::Bool(set))) => u64::from(*set),
         ("flag", Some(Value::Number(number))) => u64::from(number.as_f64() != Some(0.0)),

@@ -74,7 +74,7 @@ fn assemble(config: &Config, mut lists: Lists, mut rest: Vec<Tensor>) -> Option<
         approximate: true,
         embedding: embedding.name.clone(),
         head: head.clone().unwrap_or_else(|| "lm_head.weight".to_owned()),
-        final_norm: Some(Stage::Norm { scales_in_fp32: false }),
+
         ..Architecture::default()
     };
     for tensor in rest.iter_mut().filter(|tensor| tensor.shape == embedding.shape) {
@@ -159,8 +159,8 @@ fn assume_llama_stages(layer: &mut Unit, dimensions: &Dimensions, active_experts
     let cached = head_size.saturating_mul(2);
     let attention =
         Stage::Attention { query, key, value: key, output: query, normed: false, cached };
-    let norm = Stage::Norm { scales_in_fp32: false };
-    layer.stages = vec![norm, attention, norm, Stage::Mlp { width: met / 3 / hidden.max(1) }];
+    let mlp = Stage::Mlp { width: met / 3 / hidden.max(1) };
+    layer.stages = vec![Stage::Norm, attention, Stage::Norm, mlp];
 }
 
 impl Config {

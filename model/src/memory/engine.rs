@@ -129,7 +129,7 @@ fn activations(architecture: &Architecture, settings: &EngineSettings) -> Bytes 
     let widest = stages(architecture).map(|stage| match stage {
         Stage::Mlp { width } => mlp(width),
         Stage::Experts { width, active } => (mlp(width) + each(dimensions.hidden)) * active,
-        Stage::Attention { .. } | Stage::Norm { .. } => Bytes::ZERO,
+        Stage::Attention { .. } | Stage::Norm => Bytes::ZERO,
     });
     // Beside it: the embeddings, the residual, and the stage's input and output.
     let layer = widest.max().unwrap_or_default() + each(dimensions.hidden) * 4;

@@ -38,6 +38,8 @@ pub(super) struct Batch {
     adapted: bool,
     sequence_parallel: u64,
     kv_heads: u64,
+    experts: u64,
+    fp32_norms: bool,
 }
 
 impl Batch {
@@ -48,6 +50,8 @@ impl Batch {
             hidden: architecture.dimensions.hidden,
             heads: architecture.dimensions.heads,
             kv_heads: architecture.dimensions.kv_heads,
+            experts: architecture.dimensions.experts,
+            fp32_norms: architecture.fp32_norms,
             trains_base: settings.trains_base(),
             adapted: settings.lora_rank > 0,
             sequence_parallel: u64::from(settings.sequence_parallel),
@@ -72,7 +76,7 @@ impl Batch {
     /// The operations of `stage`, in forward order.
     pub(super) fn operations(&self, stage: Stage, trained: Trained) -> Vec<Operation> {
         let mut operations = match stage {
-            Stage::Norm { scales_in_fp32 } => vec![self.norm(scales_in_fp32, trained)],
+            Stage::Norm => vec![Operation { gradient: trained.gradient, ..self.hidden_norm() }],
             Stage::Attention { query, key, value, output, normed, .. } => {
                 self.attention([query, key, value, output], normed, trained)
             }
@@ -86,47 +90,58 @@ impl Batch {
         operations
     }
 
-    /// An RMS norm keeps its input in fp32, and the normalised input if its weight trains.
-    fn norm_saves(&self, width: u64, scales_in_fp32: bool) -> Bytes {
-        let normalised = if scales_in_fp32 { self.fp32(width) } else { self.of(width) };
-        self.fp32(width) + normalised * u64::from(self.trains_base)
+    /// The norm of a hidden state.
+    pub(super) fn hidden_norm(&self) -> Operation {
+        self.norm(self.hidden)
     }
 
-    fn norm(&self, scales_in_fp32: bool, trained: Trained) -> Operation {
-        let wide = self.fp32(self.hidden);
+    /// An RMS norm over `width` elements per token.
+    fn norm(&self, width: u64) -> Operation {
+        let wide = self.fp32(width);
+        // It keeps its input in fp32, and the normalised input if its weight trains.
+        let normalised = if self.fp32_norms { wide } else { self.of(width) };
+        let normalised = normalised * u64::from(self.trains_base);
         Operation {
-            saved: self.norm_saves(self.hidden, scales_in_fp32) + self.fp32(1),
-            inference: self.hidden() + wide * 2,
-            // The square's backward holds its own input and three products, beside the gradient
-            // that came through the scaling.
-            backward: wide * 5 - self.hidden() * u64::from(self.trains_base),
-            gradient: trained.gradient,
+            saved: wide + normalised + self.fp32(1),
+            inference: wide * 2,
+            // The square's backward holds its own gradient and three products, beside the gradient
+            // that came through the scaling. The normalised input is gone by then.
+            backward: wide * 5 - normalised,
+            gradient: Bytes::ZERO,
         }
     }
 
     fn attention(&self, widths: [u64; 4], normed: bool, trained: Trained) -> Vec<Operation> {
-        let [query, key, value, output] = widths;
+        let ([query, key, value, output], hidden) = (widths, self.hidden());
         // Ulysses gives each rank all tokens of some heads, and repeats KV heads that are too few.
         let repeats = self.sequence_parallel.div_ceil(self.kv_heads.max(1)).max(1);
         let inputs = self.of(query) + (self.of(key) + self.of(value)) * repeats;
         let exchanged = self.of(output) * u64::from(self.sequence_parallel > 1);
-        let head_norms = self.norm_saves(query, false) + self.norm_saves(key, false);
-        let all = query.saturating_add(key).saturating_add(value).saturating_add(output);
-        let output_gradient = share(trained.gradient, output, all);
+        let all = widths.into_iter().fold(0, u64::saturating_add);
+        let projection = |width, saved, waiting: Bytes| Operation {
+            saved,
+            inference: Bytes::ZERO,
+            backward: waiting + self.of(width) + hidden * 2,
+            gradient: share(trained.gradient, width, all),
+        };
+        let head_norm = |width, waiting: Bytes| {
+            let norm = if normed { self.norm(width) } else { Operation::default() };
+            let inference = hidden + self.of(width) + norm.inference;
+            Operation { inference, backward: waiting + hidden + norm.backward, ..norm }
+        };
         vec![
-            // Projections, norms on the heads, and the rotation, which holds three queries.
-            Operation {
-                saved: self.hidden() + head_norms * u64::from(normed),
-                inference: self.hidden() + inputs + self.of(query) * 3,
-                backward: inputs + if normed { self.fp32(query) * 4 } else { self.of(query) * 2 },
-                gradient: trained.gradient - output_gradient,
-            },
-            // The flash kernel keeps no scores, only one number per head. Then the projection back.
+            projection(query, hidden, Bytes::ZERO),
+            head_norm(query, Bytes::ZERO),
+            projection(key, Bytes::ZERO, self.of(query)),
+            head_norm(key, self.of(query)),
+            projection(value, Bytes::ZERO, self.of(query) + self.of(key)),
+            // The rotation holds three more queries. The flash kernel keeps no scores, only one
+            // number per head. Then comes the projection back.
             Operation {
                 saved: inputs + self.of(output) + exchanged + self.fp32(self.heads),
-                inference: self.hidden() * 2 + inputs + self.of(output),
+                inference: hidden + inputs + self.of(query) * 3,
                 backward: inputs + self.of(output),
-                gradient: output_gradient,
+                gradient: share(trained.gradient, output, all),
             },
         ]
     }
@@ -151,14 +166,22 @@ impl Batch {
     fn experts(&self, width: u64, active: u64, trained: Trained) -> Vec<Operation> {
         let (hidden, wide) = (self.hidden() * active, self.of(width) * active);
         let third = share(trained.gradient, 1, 3);
-        let inference = self.hidden() * 2 + hidden * 4;
+        // PEFT adds an adapter to a copy of all experts' matrices, whose gradient is whole too.
+        let matrices = self.compute.bytes(self.hidden) * width * self.experts;
+        let merged = matrices * u64::from(trained.lora_ranks > 0);
+        let inference = self.hidden() * 2 + (hidden * 3).max(hidden + wide * 2 + merged * 2);
         let operation =
             |saved, backward, gradient| Operation { saved, inference, backward, gradient };
         vec![
-            operation(self.hidden() + hidden, wide * 2 + hidden, third * 2),
+            operation(
+                self.hidden() + hidden + merged * 2,
+                wide * 2 + hidden + merged * 2,
+                third * 2,
+            ),
             operation(wide * 3, wide * 3, Bytes::ZERO),
-            operation(wide, wide + hidden, third),
-            operation(hidden, hidden * 3, Bytes::ZERO),
+            operation(wide + merged, wide + hidden + merged, third),
+            // The output, in the experts' order and in the tokens', and its weighted sum.
+            operation(hidden * 2 + self.fp32(self.experts), hidden * 2, Bytes::ZERO),
         ]
     }
 }

@@ -3,7 +3,7 @@
 use shardlock_core::Bytes;
 
 use super::layer::Batch;
-use super::{Entropy, Logprob};
+use super::{Entropy, Logprob, Settings};
 use crate::{Architecture, Dtype};
 
 /// Tokens at a time in verl's fused head.
@@ -20,63 +20,90 @@ pub(super) struct Logits {
     pub(super) loss: Bytes,
     /// At the height of their backward.
     pub(super) loss_backward: Bytes,
+    /// While the head is gathered for its backward.
+    pub(super) waiting: Bytes,
     /// In the head's backward.
     pub(super) head_backward: Bytes,
+}
+
+/// The sizes that all of those are multiples of.
+struct Sizes {
+    logits: Bytes,
+    fp32_row: Bytes,
+    tokens: u64,
 }
 
 impl Logits {
     pub(super) fn new(
         architecture: &Architecture,
+        settings: &Settings,
         batch: &Batch,
-        logprob: Logprob,
-        entropy: Entropy,
-        with_gradients: bool,
+        training: bool,
     ) -> Self {
         if architecture.value_head {
             return Self::default();
         }
         let vocabulary = architecture.dimensions.vocabulary;
-        let (logits, wide) = (batch.of(vocabulary), batch.fp32(vocabulary));
-        let chunk = |tokens: u64| Dtype::F32.bytes(vocabulary) * tokens.min(batch.tokens);
-        // Dividing in place by the temperature acts on a view. Its backward copies the incoming
-        // gradient twice and divides once.
-        let temperature = logits * 4;
-        let (taking, kept, backward) = match logprob {
-            Logprob::Fused => (logits, logits, temperature),
-            // Backward holds the log-softmax, the gradient of it, and the gradient of its input.
-            Logprob::LogSoftmax => {
-                let widened = if wide == logits { Bytes::ZERO } else { wide };
-                (logits + widened + wide, wide, temperature.max(wide * 3))
-            }
+        let logits = batch.of(vocabulary);
+        let sizes = Sizes { logits, fp32_row: Dtype::F32.bytes(vocabulary), tokens: batch.tokens };
+        let wide = sizes.fp32(batch.tokens);
+        let (taking, kept, backward) = match settings.logprob {
+            Logprob::Fused => (Bytes::ZERO, Bytes::ZERO, Bytes::ZERO),
+            // Forward holds an fp32 copy and the log-softmax. Backward holds the log-softmax, the
+            // gradient of it, and the gradient of its input.
+            Logprob::LogSoftmax => (wide * if wide == logits { 1 } else { 2 }, wide, wide * 3),
             // Logits, probabilities, log-probs and a gradient, all for one chunk.
             Logprob::Chunked => {
-                let head = chunk(HEAD_CHUNK_TOKENS) * 4;
+                let head = sizes.fp32(HEAD_CHUNK_TOKENS) * 4;
                 return Self { head, head_backward: head, ..Self::default() };
             }
         };
-        let alive =
-            if with_gradients && logprob == Logprob::LogSoftmax { logits + kept } else { logits };
-        let (entropy_taking, entropy_backward) = match entropy {
-            Entropy::Off => (Bytes::ZERO, Bytes::ZERO),
-            // The softmax, and either its product with the logits or the exponentials.
-            Entropy::Whole => (alive + logits * 2, alive + logits * 5),
-            Entropy::Chunked if with_gradients => {
-                let saved = alive + wide * 2;
-                (
-                    saved + chunk(ENTROPY_CHUNK_TOKENS),
-                    saved + logits * 2 + chunk(ENTROPY_CHUNK_TOKENS),
-                )
-            }
-            Entropy::Chunked => (alive + chunk(ENTROPY_CHUNK_TOKENS) * 3, Bytes::ZERO),
-        };
+        let kept = kept * u64::from(training);
+        let entropy = if training { settings.backward_entropy } else { settings.forward_entropy };
+        let (entropy, entropy_backward) = sizes.entropy(entropy, training);
+        // Dividing in place by the temperature acts on a view, whose backward copies the incoming
+        // gradient twice before it divides.
+        let original = logits * u64::from(settings.copies_logits);
+        let temperature = logits * if settings.copies_logits { 2 } else { 4 };
         // Soft-capping divides, takes the tanh and multiplies, and backward needs the tanh.
-        let capped = logits * u64::from(architecture.soft_capped);
-        let tanh = capped * u64::from(with_gradients);
+        let capping = logits * u64::from(architecture.soft_capped);
+        let tanh = capping * u64::from(training);
         Self {
-            head: logits + capped,
-            loss: taking.max(entropy_taking) + tanh,
-            loss_backward: backward.max(entropy_backward) + tanh,
-            head_backward: logits + tanh * 2,
+            head: logits + capping,
+            loss: tanh + original + logits + taking.max(kept + entropy),
+            loss_backward: tanh + temperature.max(backward).max(logits + kept + entropy_backward),
+            waiting: tanh + logits,
+            head_backward: tanh * 2 + logits,
+        }
+    }
+}
+
+impl Sizes {
+    /// The fp32 logits of at most `tokens` tokens.
+    fn fp32(&self, tokens: u64) -> Bytes {
+        self.fp32_row * tokens.min(self.tokens)
+    }
+
+    /// What the entropy holds beside the logits, in forward and in backward.
+    ///
+    /// Forward holds the softmax and its product with the logits. Backward holds the softmax, the
+    /// product's two gradients, and three steps of the gradient of the log-sum-exp.
+    fn entropy(&self, entropy: Entropy, training: bool) -> (Bytes, Bytes) {
+        let chunk = self.fp32(ENTROPY_CHUNK_TOKENS);
+        match entropy {
+            Entropy::Off => (Bytes::ZERO, Bytes::ZERO),
+            Entropy::Whole => (self.logits * 2, self.logits * 6),
+            Entropy::Chunked if !training => (chunk * 3, Bytes::ZERO),
+            // Every chunk's fp32 copy and softmax are kept. Backward starts at the last chunk, and
+            // from the next one on adds each gradient, padded to all tokens, to a running sum.
+            Entropy::Chunked => {
+                let saved = self.fp32(self.tokens) * 2;
+                let last = self.fp32(self.tokens.saturating_sub(1) % ENTROPY_CHUNK_TOKENS + 1);
+                let summing = (chunk * 5).max(self.logits * 2 - chunk * 2);
+                let next = saved - last * 2 + self.logits + summing;
+                let backward = next * u64::from(self.tokens > ENTROPY_CHUNK_TOKENS);
+                (saved + chunk, backward.max(saved + last * 5))
+            }
         }
     }
 }

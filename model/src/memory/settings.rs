@@ -33,6 +33,9 @@ pub struct Settings {
     pub checkpointing: bool,
     /// How log-probs are taken from the head.
     pub logprob: Logprob,
+    /// Whether dividing by the temperature makes new logits, as on verl's main branch. Dividing in
+    /// place, as verl 0.5 does, saves that copy in forward and costs two more in backward.
+    pub copies_logits: bool,
     /// The entropy in a pass without gradients.
     pub forward_entropy: Entropy,
     /// The entropy in the loss.
@@ -90,6 +93,7 @@ pub enum Entropy {
     #[default]
     Off,
     /// `logsumexp(logits) - (softmax(logits) * logits).sum()`, all tokens at once.
+    /// Under `torch.compile` this is an upper bound, and `Off` the lower one.
     Whole,
     /// The same in fp32, 2,048 tokens at a time.
     Chunked,
@@ -111,6 +115,7 @@ impl Default for Settings {
             micro_batches: 1,
             checkpointing: true,
             logprob: Logprob::Fused,
+            copies_logits: false,
             forward_entropy: Entropy::Off,
             backward_entropy: Entropy::Off,
             reshard_after_forward: true,

@@ -28,7 +28,7 @@ pub struct Footprint {
     pub backward: Peak,
     /// The peak of the update; zero if frozen.
     pub step: Peak,
-    /// Whether the architecture or a setting is one that no measurement backs.
+    /// Whether the architecture, the strategy or the kind of log-prob is only estimated.
     pub approximate: bool,
 }
 

@@ -3,16 +3,15 @@
 //! It follows FSDP2. FSDP1 and ZeRO 3 take the same path with their own units and buffers, and
 //! the strategies that gather nothing take it with only activations.
 
+mod collectives;
+
 use shardlock_core::Bytes;
 
-use super::Term::{
-    GatherBuffers, GatheredUnits, Gradients, KeptActivations, LayerActivations, ReduceBuffers,
-    UnitGradients,
-};
-use super::layer::{Batch, Operation, Trained};
+use super::Term::{GatherBuffers, KeptActivations, LayerActivations, UnitGradients};
+use super::layer::{Batch, Operation};
 use super::logits::Logits;
 use super::units::{Group, Groups};
-use super::{Moment, Peak, Settings, Strategy, Term};
+use super::{Moment, Peak, Settings, Term};
 use crate::Architecture;
 
 /// Which pass to walk through.
@@ -55,13 +54,10 @@ pub(super) fn walk(
     pass: Pass,
 ) -> Heights {
     let training = pass != Pass::Inference;
-    let (tokens, entropy) = match pass {
-        Pass::Inference => (settings.forward_tokens, settings.forward_entropy),
-        Pass::Training { .. } => (settings.backward_tokens, settings.backward_entropy),
-    };
+    let tokens = if training { settings.backward_tokens } else { settings.forward_tokens };
     let batch = Batch::new(architecture, settings, tokens);
     let mut walk = Walk {
-        logits: Logits::new(architecture, &batch, settings.logprob, entropy, training),
+        logits: Logits::new(architecture, settings, &batch, training),
         live: state,
         reduce_input: Bytes::ZERO,
         heights: Heights::default(),
@@ -85,6 +81,7 @@ impl Walk<'_> {
         let training = self.pass != Pass::Inference;
         self.gather_forward(&groups.root);
         self.gather_forward(&groups.embedding);
+        self.note(Moment::Layer, &[(LayerActivations, hidden)]);
         self.release_forward(&groups.embedding);
         // The model's forward holds on to the embeddings, and to the rotation's sines and cosines.
         self.live[KeptActivations] +=
@@ -111,8 +108,10 @@ impl Walk<'_> {
 
     fn head_forward(&mut self, training: bool) {
         let (groups, hidden) = (self.groups, self.batch.hidden());
-        let norm = self.final_norm();
-        self.note(Moment::Head, &[(LayerActivations, hidden + norm.inference)]);
+        let norm = self.batch.hidden_norm();
+        // With gradients, the norm's fp32 input outlives the two casts of its output.
+        let normalising = norm.inference + hidden * 2 * u64::from(training);
+        self.note(Moment::Head, &[(LayerActivations, hidden + normalising)]);
         if training {
             // Of the embeddings and the last layer's output, one is no layer's kept input. It goes,
             // unless it is the leaf from which an adapter's gradients start.
@@ -145,7 +144,6 @@ impl Walk<'_> {
         while let Some(layer) = layers.next() {
             self.gather_backward(layer, layers.peek().copied().unwrap_or(&groups.embedding));
             self.layer_backward(layer);
-            self.release(layer);
             self.reduce(layer, Bytes::ZERO);
         }
         self.embedding_backward();
@@ -155,7 +153,7 @@ impl Walk<'_> {
         let (groups, hidden) = (self.groups, self.batch.hidden());
         let (none, gradient) = (Group::default(), self.head_gradient());
         let last_layer = groups.layers.last().unwrap_or(&none);
-        self.live[Term::Logits] = self.batch.of(self.logit_width());
+        self.live[Term::Logits] = self.logits.waiting;
         if self.reshards_root() {
             self.gather_backward(&groups.root, last_layer);
         }
@@ -168,9 +166,8 @@ impl Walk<'_> {
         let logits = (Term::Logits, self.logits.head_backward);
         self.note(Moment::HeadBackward, &[logits, (LayerActivations, hidden)]);
         self.live[LayerActivations] = hidden;
-        self.release(&groups.head);
-        self.reduce(&groups.head, gradient);
-        let norm = self.final_norm();
+        self.reduce(&groups.head, gradient * u64::from(groups.head != none));
+        let norm = self.batch.hidden_norm();
         self.note(Moment::HeadBackward, &[(LayerActivations, norm.backward - hidden)]);
         self.live[KeptActivations] -= norm.saved;
     }
@@ -209,109 +206,9 @@ impl Walk<'_> {
             self.note(Moment::EmbeddingBackward, &[(UnitGradients, gradient)]);
             self.live[UnitGradients] -= gradient;
         }
-        self.release(&groups.root);
         let head_in_root = !tied && groups.head == Group::default();
         self.reduce(&groups.root, self.head_gradient() * u64::from(head_in_root));
-        self.release(&groups.embedding);
         self.reduce(&groups.embedding, gradient);
-    }
-}
-
-/// Collectives.
-impl Walk<'_> {
-    fn gathered(&self, group: &Group) -> Bytes {
-        group.gathered(self.settings) * u64::from(self.settings.strategy.gathers())
-    }
-
-    /// The buffer that an all-gather of `group` lands in. One rank runs none.
-    fn gather_buffer(&self, group: &Group) -> Bytes {
-        self.gathered(group) * u64::from(self.settings.shards > 1)
-    }
-
-    /// What exists beside `group` while it is being made whole.
-    fn gather_scratch(&self, group: &Group) -> Bytes {
-        let Settings { strategy, shards, storage, compute, streamed, .. } = *self.settings;
-        let all = group.all();
-        match strategy {
-            Strategy::Fsdp2 if shards > 1 => self.gather_buffer(group),
-            // On one rank, tensors are brought to the card and cast one at a time.
-            Strategy::Fsdp2 => {
-                storage.bytes(all.largest) * u64::from(streamed)
-                    + compute.bytes(all.largest) * u64::from(storage != compute)
-            }
-            // The others gather straight into place, from a cast of the shard.
-            _ => self.gathered(group).min(compute.bytes(all.shard)) * u64::from(shards > 1),
-        }
-    }
-
-    /// The previous unit's buffer is freed only after this unit is copied out of its own.
-    fn gather_forward(&mut self, group: &Group) {
-        if group.base.whole > 0 {
-            self.hold(GatheredUnits, self.gathered(group));
-            self.note(Moment::Gather, &[(GatherBuffers, self.gather_scratch(group))]);
-            self.live[GatherBuffers] = self.gather_buffer(group);
-        }
-    }
-
-    /// Copies `group` out of its prefetched buffer, and prefetches `next`.
-    fn gather_backward(&mut self, group: &Group, next: &Group) {
-        if self.settings.reshard_after_forward {
-            self.live[GatherBuffers] = Bytes::ZERO;
-            self.hold(GatheredUnits, self.gathered(group));
-            self.note(Moment::Gather, &[(GatherBuffers, self.gather_scratch(group))]);
-            self.live[GatherBuffers] = self.gather_buffer(next);
-        }
-    }
-
-    fn release(&mut self, group: &Group) {
-        let gathered = self.gathered(group);
-        self.live[GatheredUnits] -= gathered;
-    }
-
-    fn release_forward(&mut self, group: &Group) {
-        // FSDP1 frees its units after a pass without gradients whatever its strategy says.
-        let always = self.pass == Pass::Inference && self.settings.strategy != Strategy::Fsdp2;
-        if self.settings.reshard_after_forward || always {
-            self.release(group);
-        }
-    }
-
-    fn reshards_root(&self) -> bool {
-        self.settings.reshard_after_forward && self.settings.strategy != Strategy::Fsdp1
-    }
-
-    /// Copies the unit's gradients into one padded buffer and reduce-scatters it. The gradient of
-    /// the unit's last tensor, `lingering`, is still alive when the output is allocated.
-    fn reduce(&mut self, group: &Group, lingering: Bytes) {
-        let (settings, trained) = (self.settings, group.trained(self.settings));
-        if trained.whole == 0 {
-            return;
-        }
-        let mut output = Bytes::ZERO;
-        // DDP and ZeRO reduce in buckets that exist throughout.
-        if matches!(settings.strategy, Strategy::Fsdp2 | Strategy::Fsdp1) {
-            self.live[ReduceBuffers] -= self.reduce_input;
-            self.reduce_input = settings.reduce.bytes(trained.padded(settings));
-            self.live[ReduceBuffers] += self.reduce_input;
-            self.note(Moment::Reduce, &[]);
-            output = settings.reduce.bytes(trained.shard);
-        }
-        self.live[UnitGradients] -= settings.compute.bytes(trained.whole);
-        let shard = settings.storage.bytes(trained.shard);
-        let cast = shard * u64::from(settings.reduce != settings.storage);
-        self.note(Moment::Reduce, &[(UnitGradients, lingering), (ReduceBuffers, output + cast)]);
-        let becomes_gradient =
-            self.pass == (Pass::Training { accumulating: false }) && !settings.streamed;
-        if becomes_gradient {
-            self.live[Gradients] += shard;
-        }
-        // HSDP holds each output for its all-reduce until backward ends.
-        if settings.strategy == Strategy::Fsdp2
-            && settings.replicas > 1
-            && !(becomes_gradient && cast == Bytes::ZERO)
-        {
-            self.live[ReduceBuffers] += output;
-        }
     }
 }
 
@@ -334,21 +231,9 @@ impl Walk<'_> {
         stages.flat_map(|&(stage, trained)| self.batch.operations(stage, trained)).collect()
     }
 
-    fn final_norm(&self) -> Operation {
-        let norm = self.architecture.final_norm;
-        let operations = norm.map(|norm| self.batch.operations(norm, Trained::default()));
-        operations.and_then(|operations| operations.first().copied()).unwrap_or_default()
-    }
-
     /// What a layer leaves behind for backward.
     fn kept(&self, saved: Bytes) -> Bytes {
         if self.settings.checkpointing { self.batch.hidden() } else { saved }
-    }
-
-    fn logit_width(&self) -> u64 {
-        let whole =
-            !self.architecture.value_head && self.settings.logprob != super::Logprob::Chunked;
-        self.architecture.dimensions.vocabulary * u64::from(whole)
     }
 
     fn head_gradient(&self) -> Bytes {
