@@ -98,7 +98,8 @@ impl Repository {
         }
         if self.commit().is_none() {
             let path = self.folder().join("refs").join(&self.revision);
-            replace(&path, &listing.commit).map_err(SourceError::io("write", &path))?;
+            let draft = blob.with_file_name(format!("{}.ref", listing.etag));
+            replace(&path, &draft, &listing.commit).map_err(SourceError::io("write", &path))?;
         }
         Ok(Some(link))
     }
@@ -320,10 +321,9 @@ fn link_blob(blob: &Path, link: &Path, etag: &str) -> io::Result<()> {
     fs::rename(blob, link)
 }
 
-/// Writes `text` so that a reader finds all of it or none.
-fn replace(path: &Path, text: &str) -> io::Result<()> {
+/// Writes `text` by way of `draft`, so that a reader finds all of it or none.
+fn replace(path: &Path, draft: &Path, text: &str) -> io::Result<()> {
     fs::create_dir_all(parent(path))?;
-    let draft = path.with_extension(format!("{}.incomplete", std::process::id()));
-    fs::write(&draft, text)?;
+    fs::write(draft, text)?;
     fs::rename(draft, path)
 }

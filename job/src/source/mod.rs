@@ -49,7 +49,10 @@ impl Source {
             (Some(rest), Some(home)) => home.join(rest),
             _ => base.join(name),
         };
-        if !name.is_empty() && path.exists() {
+        if name.is_empty() {
+            return Err(SourceError::NoSuchPath { path: PathBuf::new(), similar: None });
+        }
+        if path.exists() {
             return Ok(Self::local(path));
         }
         // `models/qwen` is a mistyped path, not an id, where there is a `models` folder.
