@@ -1,1 +1,8 @@
-//! Checks and plans whole RL jobs without moving a byte.
+//! Checks and plans whole jobs without moving a byte.
+
+#![forbid(unsafe_code)]
+
+mod check;
+
+pub use check::{CheckError, Choice, Finding, Mark, Report, Severity, Verdict, check, seconds};
+pub use check::{Edit, Fix, Holder, Moment, Peak, PhasePeak, Share, Usage, fix, timeline};

@@ -1,0 +1,175 @@
+//! Checks a schedule for every step that it will ever run, at both ends of what is uncertain.
+
+mod repair;
+mod search;
+mod trace;
+mod usage;
+
+use std::fmt;
+
+use shardlock_core::{Bytes, Phase, ScheduleError, Traffic, Transition, Violation};
+use shardlock_job::{End, Job, Schedule, Section};
+
+pub use repair::{Edit, Fix, fix};
+pub use trace::{Moment, timeline};
+pub use usage::{Holder, Peak, PhasePeak, Share, Usage};
+
+/// What a check found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The answer.
+    pub verdict: Verdict,
+    /// The earliest breach of each rule: errors first, then by step.
+    pub findings: Vec<Finding>,
+    /// Memory with the fewest tokens and the smallest floors.
+    pub low: Usage,
+    /// Memory with the most tokens and the largest floors.
+    pub high: Usage,
+    /// What one rank's host link carries in each phase of an ordinary step, once steps repeat.
+    pub traffic: Vec<(Phase, Traffic)>,
+}
+
+/// Whether a job will run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    /// No rule is broken, and the high end fits.
+    Ok,
+    /// No rule is broken, and only the low end fits.
+    AtRisk,
+    /// A rule is broken, or the low end does not fit.
+    Fails,
+}
+
+/// How much a [`Finding`] matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// The job fails here.
+    Error,
+    /// The job fails here at the high end.
+    Risk,
+    /// The framework ignores this, and the transition does nothing.
+    Tolerated,
+}
+
+/// One run of one op of the schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mark {
+    /// The step; 0 is init.
+    pub step: u64,
+    /// The op's position in that step's list.
+    pub at: usize,
+    /// What ran.
+    pub transition: Transition,
+}
+
+/// Which way a `maybe` block went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// The step.
+    pub step: u64,
+    /// The block's position in that step's list.
+    pub at: usize,
+    /// Whether it ran.
+    pub entered: bool,
+}
+
+/// A refused transition.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Finding {
+    /// How much it matters.
+    pub severity: Severity,
+    /// The rule and its facts.
+    pub violation: Violation,
+    /// The transition, and when it is first refused.
+    pub mark: Mark,
+    /// The phase that it counts towards.
+    pub phase: Phase,
+    /// For a budget, who holds the memory, largest first.
+    pub shares: Vec<Share>,
+    /// For a part at fault, the last transition that changed it.
+    pub cause: Option<Mark>,
+    /// The `maybe` blocks on the way, in this step and the one before.
+    pub choices: Vec<Choice>,
+}
+
+/// Why a schedule could not be checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message documents its variant")]
+pub enum CheckError {
+    #[error(
+        "the schedule has too many ways to run for all to be checked; use fewer `maybe` blocks, \
+         or `every` periods that divide one another"
+    )]
+    TooManyStates,
+    #[error(transparent)]
+    Schedule(#[from] ScheduleError),
+}
+
+/// Runs `schedule` through every combination of its blocks until no new state appears.
+pub fn check(job: &Job, schedule: &Schedule) -> Result<Report, CheckError> {
+    let low = search::run(job, End::Low, schedule)?;
+    let high = match job.spec(End::Low) == job.spec(End::High) {
+        true => None,
+        false => Some(search::run(job, End::High, schedule)?),
+    };
+    let is_error = |finding: &Finding| finding.severity == Severity::Error;
+    let mut findings: Vec<Finding> =
+        low.breaches.into_iter().map(|breach| breach.finding).collect();
+    let mut verdict = if findings.iter().any(is_error) { Verdict::Fails } else { Verdict::Ok };
+    let (high_usage, high_breaches) =
+        high.map_or_else(|| (low.usage.clone(), Vec::new()), |high| (high.usage, high.breaches));
+    if verdict == Verdict::Ok {
+        for finding in high_breaches.into_iter().map(|breach| breach.finding).filter(is_error) {
+            findings.push(Finding { severity: Severity::Risk, ..finding });
+            verdict = Verdict::AtRisk;
+        }
+    }
+    findings.sort_by_key(|finding| (finding.severity, finding.mark.step));
+    let traffic = trace::steady_traffic(job, schedule)?;
+    Ok(Report { verdict, findings, low: low.usage, high: high_usage, traffic })
+}
+
+impl Report {
+    /// The memory at one end.
+    pub fn usage(&self, end: End) -> &Usage {
+        match end {
+            End::Low => &self.low,
+            End::High => &self.high,
+        }
+    }
+
+    /// What one rank's host link carries in an ordinary step.
+    pub fn traffic_per_step(&self) -> Traffic {
+        let mut total = Traffic::default();
+        self.traffic.iter().for_each(|&(_, traffic)| total += traffic);
+        total
+    }
+}
+
+/// How long `traffic` takes on the host link of `job`, with no overlap.
+pub fn seconds(job: &Job, traffic: Traffic) -> f64 {
+    let time = |bytes: Bytes, rate: Bytes| bytes.0 as f64 / rate.0 as f64;
+    time(traffic.up, job.upload_rate) + time(traffic.down, job.download_rate)
+}
+
+impl Mark {
+    /// The list that the op is in.
+    pub fn section(self) -> Section {
+        Section::of_step(self.step)
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ok => "ok",
+            Self::AtRisk => "at-risk",
+            Self::Fails => "fails",
+        })
+    }
+}

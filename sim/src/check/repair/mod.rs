@@ -1,0 +1,135 @@
+//! Finds a few edits with which a failing schedule passes.
+//!
+//! Each rule suggests edits near its breach. They are tried fewest first, and where one leads to
+//! another breach, that is mended in turn. Nothing is offered that has not passed the check.
+
+mod suggestions;
+
+use std::collections::{BTreeMap, HashSet};
+
+use shardlock_core::{Op, Transition};
+use shardlock_job::{End, Job, Schedule, Section};
+
+use super::{Severity, search};
+
+/// Bounds on the search, which must stay well within the time of a check.
+const EDITS_MAX: usize = 10;
+const TRIES_MAX: usize = 300;
+const TRANSITIONS_MAX: usize = 30_000;
+
+/// A schedule that passes, and how it differs from one that did not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fix {
+    /// The edits, in the order of the schedule.
+    pub edits: Vec<Edit>,
+    /// The schedule with them made.
+    pub schedule: Schedule,
+}
+
+/// One change to a schedule: before position `at`, or in place of what is there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Edit {
+    /// The list.
+    pub section: Section,
+    /// A position in the original list, or its length for the end.
+    pub at: usize,
+    /// The transition there, if it goes.
+    pub removed: Option<Transition>,
+    /// What comes in.
+    pub inserted: Vec<Transition>,
+}
+
+/// The fewest edits found with which `schedule` passes at `end`, if it does not as it is.
+pub fn fix(job: &Job, end: End, schedule: &Schedule) -> Option<Fix> {
+    let origins = |ops: &[Op]| (0..ops.len()).map(Some).collect();
+    let start = Draft {
+        schedule: schedule.clone(),
+        origins: [origins(&schedule.init), origins(&schedule.step)],
+        edits: 0,
+    };
+    let mut queue = BTreeMap::from([((0, 0), start)]);
+    let mut seen = HashSet::from([schedule.clone()]);
+    let mut transitions = 0;
+    for _ in 0..TRIES_MAX {
+        let (_, draft) = queue.pop_first()?;
+        let outcome = search::run(job, end, &draft.schedule).ok()?;
+        let mut errors = outcome.breaches.iter().filter(|b| b.finding.severity == Severity::Error);
+        let Some(breach) = errors.next() else {
+            return (draft.edits > 0).then(|| draft.into_fix(schedule));
+        };
+        // Small jobs get many tries, and any job gets a few.
+        transitions += outcome.transitions.min(TRANSITIONS_MAX / 8);
+        if transitions > TRANSITIONS_MAX {
+            return None;
+        }
+        for draft in suggestions::mend(&draft, breach) {
+            if draft.edits <= EDITS_MAX && seen.insert(draft.schedule.clone()) {
+                queue.insert((draft.edits, seen.len()), draft);
+            }
+        }
+    }
+    None
+}
+
+/// A schedule under repair.
+#[derive(Clone)]
+struct Draft {
+    schedule: Schedule,
+    /// For each op of init and of step, its position in the original.
+    origins: [Vec<Option<usize>>; 2],
+    edits: usize,
+}
+
+/// A position in a [`Draft`].
+type Place = (Section, usize);
+
+impl Draft {
+    fn lists(&mut self, section: Section) -> (&mut Vec<Op>, &mut Vec<Option<usize>>) {
+        let [init, step] = &mut self.origins;
+        (self.schedule.ops_mut(section), if section == Section::Init { init } else { step })
+    }
+
+    /// Puts `new` in place of `count` ops.
+    fn splice(mut self, (section, at): Place, count: usize, new: &[Transition]) -> Self {
+        let (ops, origins) = self.lists(section);
+        let range = at.min(ops.len())..(at + count).min(ops.len());
+        ops.splice(range.clone(), new.iter().copied().map(Op::Do));
+        origins.splice(range, new.iter().map(|_| None));
+        self.edits += new.len().max(count);
+        self
+    }
+
+    fn into_fix(self, original: &Schedule) -> Fix {
+        let mut edits = Vec::new();
+        for (section, origins) in [Section::Init, Section::Step].into_iter().zip(&self.origins) {
+            let old = original.ops(section);
+            let (mut next, mut inserted) = (0, Vec::new());
+            let ops = self.schedule.ops(section).iter().zip(origins.iter().copied());
+            for (op, origin) in ops.chain([(&Op::End, Some(old.len()))]) {
+                let Some(origin) = origin else {
+                    inserted.extend(transition(op));
+                    continue;
+                };
+                for at in next..=origin {
+                    let removed = old.get(at).filter(|_| at < origin).and_then(transition);
+                    if removed.is_some() || !inserted.is_empty() {
+                        edits.push(Edit {
+                            section,
+                            at,
+                            removed,
+                            inserted: std::mem::take(&mut inserted),
+                        });
+                    }
+                }
+                next = origin + 1;
+            }
+        }
+        Fix { edits, schedule: self.schedule }
+    }
+}
+
+fn transition(op: &Op) -> Option<Transition> {
+    if let Op::Do(transition) = *op { Some(transition) } else { None }
+}

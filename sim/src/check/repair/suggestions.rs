@@ -1,0 +1,247 @@
+//! The edits worth trying for each rule. None of them drops work: only moves are ever removed.
+
+use shardlock_core::Transition as T;
+use shardlock_core::{AdapterChoice, Allocator, Facts, HostCopy, Machine, ModelId, Part, PartId};
+use shardlock_core::{Placement, Rule, SaveMode, SyncOptions};
+use shardlock_job::Section;
+
+use super::{Draft, Place, transition};
+use crate::check::search::Breach;
+use crate::check::{Finding, Holder};
+
+pub(super) fn mend(draft: &Draft, breach: &Breach) -> Vec<Draft> {
+    let Finding { mark, violation, .. } = breach.finding;
+    let site = Site {
+        draft,
+        machine: &breach.machine,
+        here: (mark.section(), mark.at),
+        refused: mark.transition,
+    };
+    let drafts = match (violation.rule, violation.part) {
+        (Rule::GpuOverBudget, None) => site.make_room(&breach.finding),
+        (Rule::HostOverBudget, _) => site.spare_the_host(),
+        (rule, Some(part)) => site.mend_part(rule, part),
+        _ => Vec::new(),
+    };
+    drafts.into_iter().flatten().collect()
+}
+
+/// The place of a breach.
+struct Site<'a> {
+    draft: &'a Draft,
+    machine: &'a Machine,
+    here: Place,
+    refused: T,
+}
+
+impl Site<'_> {
+    fn mend_part(&self, rule: Rule, part: PartId) -> Vec<Option<Draft>> {
+        let (model, spec) = (part.model, self.machine.spec());
+        let served = spec.model(model).and_then(|engine| engine.serves);
+        match (rule, self.refused) {
+            (Rule::UnshardedReload, _) => vec![self.replace(&[]), self.replace(&[T::Shard(model)])],
+            (Rule::IllegalTransition, T::Shard(_)) => {
+                vec![self.replace(&[]), self.replace(&[T::onload(model)])]
+            }
+            (Rule::IllegalTransition, T::Onload { .. }) if served.is_some() => {
+                vec![self.replace(&[T::wake(model)])]
+            }
+            (Rule::IllegalTransition, T::Offload { .. }) if served.is_some() => {
+                vec![self.replace(&[sleep(model, false)])]
+            }
+            (Rule::IllegalTransition, T::Onload { .. } | T::Sleep { .. } | T::Wake { .. }) => {
+                [self.bring(part), vec![self.replace(&[])]].concat()
+            }
+            (Rule::ModeConflict, T::Sync { from, to, options }) => {
+                let options = SyncOptions { only_adapter: false, ..options };
+                vec![self.replace(&[T::Sync { from, to, options }])]
+            }
+            (
+                Rule::IllegalTransition | Rule::ModeConflict | Rule::DoubleSleep | Rule::WrongRole,
+                _,
+            ) => vec![self.replace(&[])],
+            (Rule::WrongAdapter, T::Backward { .. }) => vec![self.replace(&[T::backward(model)])],
+            (Rule::WrongAdapter, T::Forward { purpose, .. }) => {
+                let named = (0..spec.model(model).map_or(0, |m| m.adapters.len() as u8))
+                    .map(|index| AdapterChoice::Named(shardlock_core::AdapterId(index)));
+                let choices = named.chain([AdapterChoice::Off]);
+                choices
+                    .map(|adapter| self.replace(&[T::Forward { model, adapter, purpose }]))
+                    .collect()
+            }
+            (Rule::CopyInFlight | Rule::SaveInFlight, _) => {
+                vec![self.insert(&[T::Wait(Some(spec.target(part)))])]
+            }
+            (Rule::LeftGathered, _) => vec![self.insert(&[T::Reshard(model)])],
+            (Rule::NotResident, _) => self.bring(part),
+            (Rule::UndefinedWeights | Rule::StaleRollout, _) => match served {
+                Some(actor) => vec![self.insert(&[T::sync(actor, model)])],
+                None => vec![self.after_last(T::Shard(model), T::Fill(model))],
+            },
+            (Rule::BrokenTie, _) => vec![self.after_last(T::Shard(model), T::Tie(model))],
+            (Rule::LostUpdate, T::Discard(target)) => {
+                vec![self.replace(&[T::offload(target)]), self.replace(&[])]
+            }
+            (Rule::LostUpdate, _) => vec![self.replace(&[]), self.insert(&[T::Resume(model)])],
+            (Rule::StaleKv, _) => self.rewrite(|t| match t {
+                T::Sync { from, to, options } if options.keep_kv => {
+                    Some(T::Sync { from, to, options: SyncOptions { keep_kv: false, ..options } })
+                }
+                _ => None,
+            }),
+            (Rule::StaleOptimizer, _) => {
+                vec![self.moved_after(T::BuildOptimizer(model), T::Shard(model))]
+            }
+            (Rule::StepOrder, _) if part.part == Part::Optimizer => {
+                vec![self.append_to_init(&[T::BuildOptimizer(model)])]
+            }
+            (Rule::StepOrder, _) if self.machine.part(part).exists() => {
+                vec![self.insert(&[T::Clip(model)])]
+            }
+            (Rule::StepOrder, _) => vec![self.insert(&[T::backward(model)])],
+            (Rule::PhaseOrder, pass) => {
+                let engines = spec.each_model().filter(|(_, model)| model.is_engine());
+                engines.map(|(engine, _)| self.moved_after(pass, T::Generate(engine))).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// The moves that put `part` on the card from wherever it is.
+    fn bring(&self, part: PartId) -> Vec<Option<Draft>> {
+        let (model, spec) = (part.model, self.machine.spec());
+        if spec.model(model).is_some_and(|model| model.is_engine()) {
+            let start = T::Start { engine: model, dummy: false };
+            return match self.machine.check(start).map_err(|violation| violation.rule) {
+                Err(Rule::IllegalTransition) => {
+                    vec![self.insert(&[T::wake(part)]), self.insert(&[T::wake(model)])]
+                }
+                _ => vec![self.append_to_init(&[start])],
+            };
+        }
+        match self.machine.part(part).placement() {
+            Placement::Meta => vec![self.append_to_init(&[T::load(model), T::Shard(model)])],
+            Placement::Cpu(HostCopy::Shard) => vec![self.insert(&[T::onload(spec.target(part))])],
+            _ => vec![self.append_to_init(&[T::Shard(model)])],
+        }
+    }
+
+    /// Gets rid of each holder in turn that the refused transition does not use.
+    fn make_room(&self, finding: &Finding) -> Vec<Option<Draft>> {
+        let (Facts::Budget { pool, .. }, spec) = (finding.violation.facts, self.machine.spec())
+        else {
+            return Vec::new();
+        };
+        let caches =
+            spec.pools.get(pool.index()).is_some_and(|pool| pool.allocator == Allocator::Caching);
+        let effects = self.machine.unbounded().check(self.refused);
+        let is_used = |model, part: Option<Part>| {
+            let mut changes = effects.iter().flat_map(|effects| effects.changes());
+            changes.any(|c| c.part.model == model && part.is_none_or(|part| part == c.part.part))
+        };
+        let is_engine = |model| spec.model(model).is_some_and(|model| model.is_engine());
+        let trim = (caches && self.refused.model().is_some_and(is_engine)).then_some(T::Trim);
+        let mut drafts = Vec::new();
+        for share in finding.shares.iter().take(5) {
+            match share.holder {
+                Holder::Lasting(shardlock_core::Holder::Cache) => {
+                    drafts.push(self.insert(&[T::Trim]))
+                }
+                Holder::Lasting(shardlock_core::Holder::Part(id)) if is_engine(id.model) => {
+                    drafts.push(
+                        self.insert(&[sleep(id.model, false)]).filter(|_| !is_used(id.model, None)),
+                    );
+                }
+                Holder::Lasting(shardlock_core::Holder::Part(id))
+                    if !is_used(id.model, Some(id.part)) =>
+                {
+                    let moves: Vec<T> =
+                        [T::offload(spec.target(id))].into_iter().chain(trim).collect();
+                    drafts.push(self.insert(&moves));
+                }
+                _ => {}
+            }
+        }
+        // The KV pool can wait until generation needs it, and so can a part that is onloaded early.
+        match self.refused {
+            T::Wake { target, .. } if target.part.is_none() => {
+                drafts.push(self.replace(&[T::wake(target.model.part(Part::Weights))]));
+            }
+            T::Onload { .. } | T::Wake { .. } => drafts.push(self.replace(&[])),
+            _ => {}
+        }
+        drafts
+    }
+
+    fn spare_the_host(&self) -> Vec<Option<Draft>> {
+        self.rewrite(|t| match t {
+            T::Load { model, by: HostCopy::Whole } => Some(T::load(model)),
+            T::Load { model, by: HostCopy::WholePerGroup } => {
+                Some(T::Load { model, by: HostCopy::Shard })
+            }
+            T::Sleep { engine, deep: false } => Some(sleep(engine, true)),
+            T::Onload { target, asynchronous, keep_host: None | Some(true) } => {
+                Some(T::Onload { target, asynchronous, keep_host: Some(false) })
+            }
+            T::Wake { target, keep_host: None | Some(true) } if target.part != Some(Part::Kv) => {
+                Some(T::Wake { target, keep_host: Some(false) })
+            }
+            T::Save { model, mode: SaveMode::Staged } => {
+                Some(T::Save { model, mode: SaveMode::Blocking })
+            }
+            _ => None,
+        })
+    }
+
+    fn insert(&self, new: &[T]) -> Option<Draft> {
+        Some(self.draft.clone().splice(self.here, 0, new))
+    }
+
+    /// Puts `new` in place of the refused transition, unless a scope made it, or work would be lost.
+    fn replace(&self, new: &[T]) -> Option<Draft> {
+        self.transitions().find(|&found| found == (self.here, self.refused))?;
+        let keeps_work = !new.is_empty() || self.refused.phase(self.machine.spec()).is_none();
+        keeps_work.then(|| self.draft.clone().splice(self.here, 1, new))
+    }
+
+    /// Inserts into init, as late as still comes before the breach.
+    fn append_to_init(&self, new: &[T]) -> Option<Draft> {
+        let end = (Section::Init, self.draft.schedule.init.len());
+        Some(self.draft.clone().splice(self.here.min(end), 0, new))
+    }
+
+    fn after_last(&self, anchor: T, new: T) -> Option<Draft> {
+        let (section, at) = self.last(anchor)?;
+        Some(self.draft.clone().splice((section, at + 1), 0, &[new]))
+    }
+
+    fn moved_after(&self, moved: T, anchor: T) -> Option<Draft> {
+        let old = if moved == self.refused { self.here } else { self.last(moved)? };
+        let without = self.draft.clone().splice(old, 1, &[]);
+        Site { draft: &without, ..*self }.after_last(anchor, moved)
+    }
+
+    /// One draft for each transition that `new` has another form of.
+    fn rewrite(&self, new: impl Fn(T) -> Option<T>) -> Vec<Option<Draft>> {
+        let rewritten = self.transitions().filter_map(|(place, old)| Some((place, new(old)?)));
+        rewritten
+            .take(32)
+            .map(|(place, new)| Some(self.draft.clone().splice(place, 1, &[new])))
+            .collect()
+    }
+
+    fn last(&self, wanted: T) -> Option<Place> {
+        self.transitions().filter(|&(_, found)| found == wanted).map(|(place, _)| place).last()
+    }
+
+    fn transitions(&self) -> impl Iterator<Item = (Place, T)> {
+        [Section::Init, Section::Step].into_iter().flat_map(|section| {
+            let ops = self.draft.schedule.ops(section).iter().enumerate();
+            ops.filter_map(move |(at, op)| Some(((section, at), transition(op)?)))
+        })
+    }
+}
+
+fn sleep(engine: ModelId, deep: bool) -> T {
+    T::Sleep { engine, deep }
+}
