@@ -1,3 +1,53 @@
 //! The `shardlock` command.
 
-fn main() {}
+#![forbid(unsafe_code)]
+
+mod check;
+mod explain;
+mod input;
+mod output;
+mod report;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use output::Outcome;
+
+const EXAMPLES: &str = "\
+Examples:
+  shardlock check examples/adam-state.toml
+  shardlock check job.toml cluster.gpus=16 --html report.html
+  shardlock plan job.toml --gpu h100
+  shardlock rehearse examples/smollm2-ppo.toml
+  shardlock explain unsharded-reload
+
+Exit status: 0 for ok and at-risk, 1 for fails (and at-risk with --strict), 2 for bad input.";
+
+/// An interlock for model placement in RL post-training.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object instead of the report
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Say whether a job will run, and how much memory each phase takes
+    Check(check::Args),
+    /// Describe a rule, or list them all
+    Explain(explain::Args),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, json } = Cli::parse();
+    let outcome: Outcome = match command {
+        Command::Check(args) => check::run(&args),
+        Command::Explain(args) => explain::run(&args),
+    };
+    output::finish(outcome, json)
+}

@@ -1,0 +1,94 @@
+//! The job that a command works on, and the flags that change it.
+
+use std::path::{Path, PathBuf};
+
+use shardlock_job::file::{Document, Memory};
+use shardlock_job::{Job, launch, suggest};
+
+use crate::output::BadInput;
+
+/// A job file and its overrides.
+#[derive(clap::Args)]
+pub(crate) struct JobArgs {
+    /// The job file
+    #[arg(value_name = "INPUT")]
+    pub(crate) path: PathBuf,
+    /// Keys to override, such as cluster.gpus=4
+    #[arg(value_name = "KEY=VALUE")]
+    pub(crate) overrides: Vec<String>,
+    #[command(flatten)]
+    pub(crate) cluster: ClusterArgs,
+}
+
+/// What the job runs on, where that differs from what the input says.
+#[derive(clap::Args)]
+pub(crate) struct ClusterArgs {
+    /// The memory of one card, such as 80GiB
+    #[arg(long, value_name = "SIZE", conflicts_with = "gpu")]
+    gpu_memory: Option<Memory>,
+    /// A common card, such as h100, for its usable memory
+    #[arg(long, value_name = "NAME", value_parser = |name: &str| launch::card_memory(name).map(Memory))]
+    gpu: Option<Memory>,
+    /// The memory of one node, such as 1TiB
+    #[arg(long, value_name = "SIZE")]
+    pub(crate) host_memory: Option<Memory>,
+    /// The number of GPUs
+    #[arg(long, value_name = "N")]
+    pub(crate) gpus: Option<u32>,
+    /// The folder, config.json or hub id of one model, or of all
+    #[arg(long = "model", value_name = "[ROLE=]PATH")]
+    pub(crate) models: Vec<String>,
+}
+
+impl ClusterArgs {
+    pub(crate) fn gpu_memory(&self) -> Option<Memory> {
+        self.gpu_memory.or(self.gpu)
+    }
+}
+
+impl JobArgs {
+    pub(crate) fn read(&self) -> Result<(Document, Job), BadInput> {
+        let mut document = Document::read(&self.path)?;
+        let cluster = &self.cluster;
+        let flags = [
+            ("gpu_memory", cluster.gpu_memory().map(|size| size.to_string())),
+            ("host_memory", cluster.host_memory.map(|size| size.to_string())),
+            ("gpus", cluster.gpus.map(|count| count.to_string())),
+        ];
+        for (key, value) in flags {
+            value.into_iter().for_each(|value| document.set(format!("cluster.{key}={value}")));
+        }
+        self.overrides.iter().for_each(|assignment| document.set(assignment));
+        for choice in &cluster.models {
+            set_sources(&mut document, choice)?;
+        }
+        let job = Job::read(&document)?;
+        Ok((document, job))
+    }
+}
+
+fn set_sources(document: &mut Document, choice: &str) -> Result<(), BadInput> {
+    let (role, path) = match choice.split_once('=').filter(|_| !Path::new(choice).exists()) {
+        Some((role, path)) => (Some(role), path),
+        None => (None, choice),
+    };
+    // The job file's own paths are relative to its folder, and this one is not.
+    let path =
+        std::fs::canonicalize(path).map_or(path.to_owned(), |path| path.display().to_string());
+    let models = document.parse()?.models;
+    let mut chosen = models
+        .iter()
+        .filter(|(name, table)| {
+            role.is_none_or(|role| *name == role || table.role.as_deref() == Some(role))
+        })
+        .peekable();
+    if let (Some(role), None) = (role, chosen.peek()) {
+        let known = suggest(role, models.keys().map(String::as_str));
+        return Err(BadInput::new(format!("--model names `{role}`, which the job does not have"))
+            .help(known));
+    }
+    for (name, _) in chosen {
+        document.set(format!("models.{name}.source={}", serde_json::Value::from(path.as_str())));
+    }
+    Ok(())
+}

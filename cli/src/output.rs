@@ -1,0 +1,105 @@
+//! What a command has to say, and the one place that prints it.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use serde_json::{Value, json};
+use shardlock_job::JobError;
+use shardlock_job::file::Location;
+
+/// A command's answer, in both forms.
+pub(crate) struct Answer {
+    /// For people. Its colours are dropped unless a terminal wants them.
+    pub(crate) text: String,
+    pub(crate) json: Value,
+    /// The exit status is 1.
+    pub(crate) failed: bool,
+}
+
+/// Input that is bad or not modelled. The exit status is 2.
+#[derive(Debug)]
+pub(crate) struct BadInput {
+    pub(crate) message: String,
+    pub(crate) help: Option<String>,
+    pub(crate) location: Option<Location>,
+}
+
+pub(crate) type Outcome = Result<Answer, BadInput>;
+
+impl BadInput {
+    pub(crate) fn new(message: impl Into<String>) -> Self {
+        Self { message: message.into(), help: None, location: None }
+    }
+
+    pub(crate) fn help(self, help: impl Into<String>) -> Self {
+        Self { help: Some(help.into()), ..self }
+    }
+
+    fn render(&self) -> String {
+        let mut group = Group::with_title(Level::ERROR.primary_title(&self.message));
+        if let Some(location) = &self.location {
+            group = group.element(
+                snippet(location).annotation(AnnotationKind::Primary.span(location.span.clone())),
+            );
+        }
+        let help = self.help.iter().map(|help| Level::HELP.message(inert(help)));
+        render(&[group.elements(help)])
+    }
+}
+
+impl<E: std::error::Error + 'static> From<E> for BadInput {
+    fn from(error: E) -> Self {
+        match (&error as &dyn std::error::Error).downcast_ref::<JobError>() {
+            Some(error) => Self {
+                message: error.message().to_owned(),
+                help: error.advice().map(str::to_owned),
+                location: error.location().cloned(),
+            },
+            None => Self::new(error.to_string()),
+        }
+    }
+}
+
+pub(crate) fn finish(outcome: Outcome, json: bool) -> ExitCode {
+    let (text, status) = match outcome {
+        Ok(answer) if json => (format!("{:#}\n", answer.json), u8::from(answer.failed)),
+        Ok(answer) => (answer.text, u8::from(answer.failed)),
+        Err(error) => {
+            // There is nowhere left to report a failure to write this.
+            let _ = writeln!(anstream::stderr(), "{}", error.render());
+            let object = json!({ "error": {
+                "message": error.message,
+                "help": error.help,
+                "location": error.location.as_ref().map(location_json),
+            }});
+            (if json { format!("{object:#}\n") } else { String::new() }, 2)
+        }
+    };
+    match anstream::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            let _ = writeln!(io::stderr(), "error: cannot write the report: {error}");
+            ExitCode::from(2)
+        }
+        _ => ExitCode::from(status),
+    }
+}
+
+pub(crate) fn location_json(location: &Location) -> Value {
+    let (line, column) = location.line_and_column();
+    json!({ "file": location.origin, "line": line, "column": column })
+}
+
+pub(crate) fn snippet<T: Clone>(location: &Location) -> Snippet<'_, T> {
+    Snippet::source(&*location.text).path(inert(&location.origin))
+}
+
+/// Lays out a diagnostic as rustc does.
+pub(crate) fn render(groups: &[Group<'_>]) -> String {
+    Renderer::styled().term_width(100).render(groups)
+}
+
+/// Users' text, with nothing in it that a terminal would obey.
+pub(crate) fn inert(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() && c != '\n' { '\u{fffd}' } else { c }).collect()
+}
