@@ -137,6 +137,20 @@ pub struct ModelTable {
     pub forward_entropy: Option<EntropyName>,
     /// The entropy in the loss.
     pub backward_entropy: Option<EntropyName>,
+    /// The entropy is compiled, which may fuse its temporaries away: the low end has none.
+    pub compiled_entropy: Option<bool>,
+    /// The logits are divided by the temperature into a copy, not in place.
+    pub copies_logits: Option<bool>,
+    /// An untied head is gathered as a unit of its own, not with the embedding.
+    pub separate_head: Option<bool>,
+    /// What else a `forward` holds.
+    pub extra_forward: Option<Range<Memory>>,
+    /// What else a `backward` holds, such as a teacher's logits.
+    pub extra_backward: Option<Range<Memory>>,
+    /// What else a `sync` holds, such as layers that are gathered together.
+    pub extra_sync: Option<Range<Memory>>,
+    /// What else a `generate` holds, such as the KV cache of an actor that generates for itself.
+    pub extra_generate: Option<Range<Memory>>,
     /// The bucket that a sync packs tensors into.
     pub sync_bucket: Option<Memory>,
 
@@ -154,6 +168,9 @@ pub struct ModelTable {
     pub batched_tokens: Option<u64>,
     /// The most sequences in one forward of an engine.
     pub batched_sequences: Option<u64>,
+    /// Earlier models whose weights, with the process's floor, come out of an engine's fraction,
+    /// as they do in vLLM before 0.9.1.
+    pub charged_for: Option<Vec<String>>,
     /// What an engine holds outside its fraction, even asleep.
     pub floor: Option<Range<Memory>>,
 

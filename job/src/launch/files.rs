@@ -1,12 +1,11 @@
 //! Finding and decoding the files that a launch refers to.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::error::{LaunchError, Limit, Origin};
+use crate::text::read_text;
 
 /// The text of a file, with Unix line ends and no byte-order mark.
 #[derive(Clone, Debug)]
@@ -20,12 +19,9 @@ impl Text {
         let name: Arc<str> = path.to_string_lossy().into();
         let at = Origin::at(&name, 0);
         let unreadable = |reason: String| LaunchError::Unreadable { at: at.clone(), reason };
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take((Limit::FILE.0 as u64 * 1024) + 1).read_to_end(&mut bytes))
-            .map_err(|error| unreadable(format!("cannot be read: {error}")))?;
-        Limit::FILE.check(bytes.len().div_ceil(1024), &at)?;
-        let content = decode(&bytes);
+        let content = read_text(path, Limit::FILE.0 as u64 * 1024)
+            .map_err(|error| unreadable(format!("cannot be read: {error}")))?
+            .ok_or_else(|| Limit::FILE.exceeded(&at))?;
         if content.contains('\0') {
             return Err(unreadable("is not a text file; save it as UTF-8".into()));
         }
@@ -35,19 +31,6 @@ impl Text {
     pub(super) fn new(path: Arc<str>, content: &str) -> Self {
         let content = content.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         Self { path, content: content.replace('\r', "\n") }
-    }
-}
-
-/// Settings are ASCII, so a comment in a legacy encoding can be lost without harm.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
     }
 }
 

@@ -74,7 +74,8 @@ impl Settings {
         }
     }
 
-    pub(super) fn remove(&mut self, key: &str) {
+    /// Removes whatever is at or inside `key`.
+    pub fn remove(&mut self, key: &str) {
         let inside: Vec<String> = self.under(key).map(|(key, _)| key.to_owned()).collect();
         for key in inside.iter().map(String::as_str).chain([key]) {
             self.0.remove(key);

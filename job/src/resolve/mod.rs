@@ -1,6 +1,7 @@
 //! From a job file's keys to what the machine and the executor are told.
 
 mod cluster;
+mod extras;
 mod models;
 
 use std::collections::HashMap;

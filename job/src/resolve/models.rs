@@ -9,9 +9,9 @@ use shardlock_model::memory::{self, EngineSettings, Settings};
 use shardlock_model::{Architecture, Dtype, layout};
 
 use super::cluster::Pools;
-use super::{End, Library, positive};
+use super::{End, Library, extras, positive};
 use crate::error::{JobError, Key, suggest};
-use crate::file::{JobFile, ModelTable, Range};
+use crate::file::{EntropyName, JobFile, ModelTable, Range};
 use crate::source::Source;
 
 /// The name of the adapter that `lora_rank` makes.
@@ -77,10 +77,16 @@ pub(super) fn resolve(
         let (source, architecture) = model.find(actor, library)?;
         let (pool_id, pool) = pools.find(model.table.pool.as_deref(), &model.key.name("pool"))?;
         let sizing = Sizing { file, model, architecture: &architecture, pool_id, pool };
-        let (kind, specs) = match actor.filter(|_| model.role == Role::Rollout) {
-            Some(actor) => sizing.engine(actor)?,
+        let (kind, mut specs) = match actor.filter(|_| model.role == Role::Rollout) {
+            Some(actor) => {
+                let charged = extras::charged(model.table, &model.key, &models, |end| {
+                    pools.spec(file, end).pools.get(pool_id.index()).map(|pool| pool.floor)
+                })?;
+                sizing.engine(actor, charged)?
+            }
             None => sizing.trainer(names, notes)?,
         };
+        extras::add(model.table, &mut specs);
         models.push(Model { name: model.name.to_owned(), source, architecture, kind, specs });
     }
     Ok(models)
@@ -154,7 +160,7 @@ impl<'a> Declared<'a> {
 
     /// A key that would be ignored is a mistake that the user wants to hear of.
     fn refuse_foreign_keys(&self) -> Result<(), JobError> {
-        const ANY: &[&str] = &["role", "source", "pool", "dtype", "sync_bucket"];
+        const ANY: &[&str] = &["role", "source", "pool", "dtype", "sync_bucket", "extra_generate"];
         const ENGINE: &[&str] = &[
             "serves",
             "tensor_parallel",
@@ -163,6 +169,7 @@ impl<'a> Declared<'a> {
             "max_length",
             "batched_tokens",
             "batched_sequences",
+            "charged_for",
             "floor",
         ];
         let is_engine = self.role == Role::Rollout;
@@ -277,6 +284,8 @@ impl Sizing<'_> {
         let forward = table.forward_tokens.or(table.tokens).or(batch.forward_tokens);
         let micro_batches = positive(batch.micro_batches, 1, &Key::of(["batch", "micro_batches"]))?;
         let default = Settings::default();
+        let is_fused = end == End::Low && table.compiled_entropy == Some(true);
+        let entropy = |name: Option<EntropyName>| name.filter(|_| !is_fused).map(Into::into);
         Ok(Settings {
             strategy: table.strategy.map_or(default.strategy, Into::into),
             storage: table.dtype.unwrap_or(if role.is_trained() {
@@ -298,8 +307,10 @@ impl Sizing<'_> {
             )?,
             checkpointing: table.checkpointing.unwrap_or(default.checkpointing),
             logprob: table.logprob.map_or(default.logprob, Into::into),
-            forward_entropy: table.forward_entropy.map_or(default.forward_entropy, Into::into),
-            backward_entropy: table.backward_entropy.map_or(default.backward_entropy, Into::into),
+            forward_entropy: entropy(table.forward_entropy).unwrap_or_default(),
+            backward_entropy: entropy(table.backward_entropy).unwrap_or_default(),
+            copies_logits: table.copies_logits == Some(true),
+            separate_head: table.separate_head == Some(true),
             reshard_after_forward: table.reshard_after_forward.unwrap_or(true),
             sequence_parallel: positive(
                 table.sequence_parallel,
@@ -379,7 +390,7 @@ impl Sizing<'_> {
         }
     }
 
-    fn engine(&self, actor: &Declared<'_>) -> Result<Sized, JobError> {
+    fn engine(&self, actor: &Declared<'_>, charged: Range<Bytes>) -> Result<Sized, JobError> {
         let Declared { table, key, .. } = self.model;
         let fraction = table.memory_fraction.unwrap_or(0.5);
         if !(fraction > 0.0 && fraction <= 1.0) {
@@ -406,20 +417,24 @@ impl Sizing<'_> {
                 .map_or(default.sync_bucket, |b| b.0),
             ..default
         };
-        let engine = match self.pool.allocator {
-            Allocator::Exact => layout::engine(self.architecture, &settings),
-            _ => {
-                // The machine moves an engine's adapter with its weights.
-                let mut engine = memory::engine(self.architecture, &settings);
-                engine.sizes.weights.shard += engine.adapter.shard;
-                engine
-            }
-        };
-        let mut sizes = engine.sizes;
-        let share = engine.budget - engine.costs.generate.working - settings.charged;
-        sizes.kv = sizes.kv.max(engine.kv_per_token * table.max_length.unwrap_or(KV_BLOCK_TOKENS));
         let specs = [End::Low, End::High].map(|end| {
-            let mut spec = ModelSpec::engine(actor.id, settings.tensor_parallel, sizes);
+            let settings = EngineSettings { charged: charged.at(end), ..settings };
+            let mut engine = match self.pool.allocator {
+                Allocator::Exact => layout::engine(self.architecture, &settings),
+                _ => {
+                    // The machine moves an engine's adapter with its weights.
+                    let mut engine = memory::engine(self.architecture, &settings);
+                    engine.sizes.weights.shard += engine.adapter.shard;
+                    // Its activations are sized for a fuller forward than may ever come.
+                    engine.costs.generate.working =
+                        engine.costs.generate.working * u64::from(end == End::High);
+                    engine
+                }
+            };
+            let share = engine.budget - engine.costs.generate.working - settings.charged;
+            let least = engine.kv_per_token * table.max_length.unwrap_or(KV_BLOCK_TOKENS);
+            engine.sizes.kv = engine.sizes.kv.max(least);
+            let mut spec = ModelSpec::engine(actor.id, settings.tensor_parallel, engine.sizes);
             (spec.pool, spec.costs, spec.share) = (self.pool_id, engine.costs, Some(share));
             spec.divisions.extend(self.heads(settings.tensor_parallel));
             spec.max_lag = table.max_lag.unwrap_or(0);
