@@ -54,6 +54,8 @@ struct Case {
     value_head: bool,
     #[serde(default)]
     fsdp1: bool,
+    #[serde(default)]
+    deferred: bool,
 }
 
 #[cfg(test)]
@@ -86,6 +88,7 @@ impl Case {
             copies_logits: self.copies_logits,
             lora_rank: self.lora_rank,
             micro_batches: self.micro_batches,
+            deferred_reduce: self.deferred,
             logprob: if self.logprob == "fused" { Logprob::Fused } else { Logprob::LogSoftmax },
             forward_entropy: entropy,
             backward_entropy: entropy,

@@ -29,6 +29,9 @@ pub struct Settings {
     pub backward_tokens: u64,
     /// Micro-batches in a step. From the second on, all gradients exist throughout the pass.
     pub micro_batches: u32,
+    /// Whether FSDP reduces gradients only after the last micro-batch (`no_sync`). Until then
+    /// every rank holds all of them.
+    pub deferred_reduce: bool,
     /// Whether each layer keeps only its input, and runs again in backward.
     pub checkpointing: bool,
     /// How log-probs are taken from the head.
@@ -113,6 +116,7 @@ impl Default for Settings {
             forward_tokens: 0,
             backward_tokens: 0,
             micro_batches: 1,
+            deferred_reduce: false,
             checkpointing: true,
             logprob: Logprob::Fused,
             copies_logits: false,
@@ -137,6 +141,11 @@ impl Settings {
     /// One rank's part of a micro-batch of `tokens`.
     pub(super) fn local(&self, tokens: u64) -> u64 {
         tokens.div_ceil(u64::from(self.sequence_parallel.max(1)))
+    }
+
+    /// The dtype in which whole gradients wait for a deferred reduction.
+    pub(super) fn deferred_dtype(&self) -> Dtype {
+        if self.strategy == Strategy::Fsdp1 { self.compute } else { self.reduce }
     }
 
     /// Whether the base weights get gradients.

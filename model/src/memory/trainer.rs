@@ -1,5 +1,7 @@
 //! The sizes and costs of a trained or frozen model under PyTorch.
 
+use std::cmp::max_by_key;
+
 use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
 
 use super::units::{Elements, Group, Groups};
@@ -44,7 +46,7 @@ pub struct Working {
 impl Footprint {
     /// The peak of a training step in steady state.
     pub fn train(&self) -> Peak {
-        std::cmp::max_by_key(self.step, self.backward, Peak::total)
+        max_by_key(self.step, self.backward, Peak::total)
     }
 }
 
@@ -83,7 +85,7 @@ pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint 
 pub fn working(architecture: &Architecture, settings: &Settings) -> Working {
     let groups = Groups::new(architecture, settings);
     let most = |pass| walk(architecture, settings, &groups, Peak::default(), pass).working;
-    let training = settings.trained.then(|| most(Pass::Training { accumulating: false }));
+    let training = settings.trained.then(|| most(Pass::Training));
     Working { forward: most(Pass::Inference), backward: training.unwrap_or_default() }
 }
 
@@ -146,11 +148,18 @@ impl Model<'_> {
             // Autocast keeps its cast of every weight for backward.
             state[Term::GatheredUnits] = compute.bytes(self.groups.sum(Group::all).whole);
         }
-        let accumulating =
-            micro_batches > 1 || !matches!(strategy, Strategy::Fsdp2 | Strategy::Fsdp1);
-        state[Term::Gradients] = grads * u64::from(accumulating);
-        let pass = Pass::Training { accumulating };
-        walk(self.architecture, self.settings, self.groups, state, pass).peak
+        let peak =
+            |state, pass| walk(self.architecture, self.settings, self.groups, state, pass).peak;
+        let is_fsdp = matches!(strategy, Strategy::Fsdp2 | Strategy::Fsdp1);
+        if is_fsdp && micro_batches <= 1 {
+            peak(state, Pass::Training)
+        } else if is_fsdp && self.settings.deferred_reduce {
+            state[Term::UnitGradients] = self.settings.deferred_dtype().bytes(trained);
+            max_by_key(peak(state, Pass::Deferring), peak(state, Pass::Flushing), Peak::total)
+        } else {
+            state[Term::Gradients] = grads;
+            peak(state, Pass::Accumulating)
+        }
     }
 
     /// What the update holds beside weights, gradients and resident state.

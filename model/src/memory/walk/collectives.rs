@@ -45,15 +45,35 @@ impl Walk<'_> {
     /// Ends the backward of `group`: frees it and reduces its gradients. `last` is the gradient of
     /// its last tensor.
     pub(super) fn reduce(&mut self, group: &Group, last: Bytes) {
-        let trained = group.trained(self.settings);
-        let gradients = self.settings.compute.bytes(trained.whole);
+        let (trained, compute) = (group.trained(self.settings), self.settings.compute);
+        let fresh = compute.bytes(trained.whole);
         if self.settings.strategy == Strategy::Fsdp1 {
             // Autograd joins the tensors' gradients into that of the flat parameter.
-            self.note(Moment::Reduce, &[(UnitGradients, gradients)]);
+            self.note(Moment::Reduce, &[(UnitGradients, fresh)]);
         }
         self.release(group);
+        match self.pass {
+            Pass::Deferring => self.live[UnitGradients] -= fresh,
+            // The fresh gradients are added to the waiting ones, and those are reduced.
+            Pass::Flushing => {
+                let waiting = self.settings.deferred_dtype();
+                let waiting_last = waiting.bytes(last.0 / compute.width());
+                self.live[UnitGradients] -= fresh - last;
+                self.reduce_scatter(
+                    trained,
+                    waiting.bytes(trained.whole) + last,
+                    waiting_last + last,
+                );
+            }
+            _ => self.reduce_scatter(trained, fresh, last),
+        }
+    }
+
+    /// Reduces and frees `gradients`, of which `lingering` go last.
+    fn reduce_scatter(&mut self, trained: Elements, gradients: Bytes, lingering: Bytes) {
         match self.settings.strategy {
-            Strategy::Fsdp2 if trained.whole > 0 => self.reduce_by_rows(trained, gradients - last),
+            _ if trained.whole == 0 => return,
+            Strategy::Fsdp2 => self.reduce_by_rows(trained, gradients - lingering),
             Strategy::Fsdp1 => self.reduce_flat(trained),
             // DDP and ZeRO reduce in buckets that exist throughout.
             _ => {}
@@ -96,7 +116,7 @@ impl Walk<'_> {
 
     /// Whether a reduction's result is new on the card, rather than added or sent to the host.
     fn makes_gradients(&self) -> bool {
-        self.pass == (Pass::Training { accumulating: false }) && !self.settings.streamed
+        matches!(self.pass, Pass::Training | Pass::Flushing) && !self.settings.streamed
     }
 
     fn gather(&mut self, group: &Group) {

@@ -18,10 +18,14 @@ use crate::Architecture;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pass {
     Inference,
-    /// Forward and backward. With `accumulating`, the gradients exist already.
-    Training {
-        accumulating: bool,
-    },
+    /// Forward and backward, in which each unit's reduction makes its gradient shard.
+    Training,
+    /// The same, when the shards exist and each reduction is added to them.
+    Accumulating,
+    /// Forward and backward that add to whole gradients, and reduce nothing.
+    Deferring,
+    /// The last of those, in which each unit's whole gradient is reduced and freed.
+    Flushing,
 }
 
 /// The highest moments of a pass.
