@@ -5,6 +5,7 @@
 mod check;
 mod explain;
 mod input;
+mod inspect;
 mod output;
 mod report;
 
@@ -20,6 +21,7 @@ Examples:
   shardlock check job.toml cluster.gpus=16 --html report.html
   shardlock plan job.toml --gpu h100
   shardlock rehearse examples/smollm2-ppo.toml
+  shardlock inspect Qwen/Qwen2.5-7B --shards 8 --tokens 4096
   shardlock explain unsharded-reload
 
 Exit status: 0 for ok and at-risk, 1 for fails (and at-risk with --strict), 2 for bad input.";
@@ -39,6 +41,8 @@ struct Cli {
 enum Command {
     /// Say whether a job will run, and how much memory each phase takes
     Check(check::Args),
+    /// Give a model's parameters, shard sizes and peak memory
+    Inspect(inspect::Args),
     /// Describe a rule, or list them all
     Explain(explain::Args),
 }
@@ -47,6 +51,7 @@ fn main() -> ExitCode {
     let Cli { command, json } = Cli::parse();
     let outcome: Outcome = match command {
         Command::Check(args) => check::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
         Command::Explain(args) => explain::run(&args),
     };
     output::finish(outcome, json)

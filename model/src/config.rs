@@ -134,6 +134,8 @@ fn explain_syntax(text: &str, error: &serde_json::Error) -> String {
         "this is a Git LFS pointer; run `git lfs pull`"
     } else if text.trim_start().starts_with('<') {
         "this is a web page; download the raw file"
+    } else if starts(&["```"]) {
+        "remove the Markdown fence around it"
     } else if error.is_eof() {
         "the file is cut short"
     } else if starts(&["//", "/*", "#"]) {

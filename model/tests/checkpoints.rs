@@ -192,3 +192,19 @@ fn an_unknown_architecture_is_read_from_its_headers() {
         );
     }
 }
+
+#[test]
+fn headers_that_show_no_language_model_still_give_sizes() {
+    let read = |config: &str, shapes: &[(&str, &[u64])]| {
+        let shapes = shapes.iter().map(|(name, shape)| ((*name).to_owned(), shape.to_vec()));
+        let headers = [header(&file(&shapes.collect())).unwrap()];
+        let model = Architecture::from_headers(config, Path::new("m"), &headers).ok()?;
+        let settings = Settings { shards: 2, backward_tokens: 8, ..Settings::default() };
+        Some((model.parameters(), footprint(&model, &settings).sizes.weights.shard.0 / 4))
+    };
+    assert_eq!(read("{}", &[("scale", &[]), ("bias", &[5]), ("none", &[0, 4])]), Some((6, 4)));
+    assert_eq!(read("{}", &[("blocks.0.w", &[3, 4]), ("blocks.1.w", &[3, 4])]), Some((24, 16)));
+    let twins: [(&str, &[u64]); 2] = [("embed.weight", &[6, 4]), ("lm_head.weight", &[6, 4])];
+    assert_eq!(read(r#"{"tie_word_embeddings": true}"#, &twins), Some((24, 12)));
+    assert_eq!(read("{}", &[]), None);
+}

@@ -172,6 +172,7 @@ fn text_that_is_not_a_config_is_refused_with_the_cause() {
         ("{'model_type': 'llama'}", "double quotes"),
         ("{\"tied\": True}", "true, false and null"),
         ("<!DOCTYPE html>", "web page"),
+        ("```json\n{}\n```", "Markdown fence"),
         ("[]", "not a JSON object"),
         ("{\"peft_type\": \"LORA\"}", "base model"),
         (&"[".repeat(100_000), "recursion limit"),

@@ -40,8 +40,8 @@ pub(super) enum Fault {
         "{tensor:?} is stored as {dtype:?}; use an unquantised checkpoint (fp32, bf16 or fp16)"
     )]
     Dtype { tensor: String, dtype: String },
-    #[error("its tensors show no language model, which needs an embedding and numbered layers")]
-    NoLanguageModel,
+    #[error("its weight files hold no parameters; download or copy them again")]
+    Empty,
 }
 
 fn missing_fix(is_head: bool) -> &'static str {

@@ -16,7 +16,8 @@ use crate::{Architecture, Dimensions, Split, Tensor, Tie, Unit, UnitKind};
 const USUAL_HEAD_SIZE: u64 = 128;
 
 /// The numbered blocks of each list of modules, by the list's path.
-type Lists = BTreeMap<String, BTreeMap<u64, Vec<Tensor>>>;
+type Lists = BTreeMap<String, Blocks>;
+type Blocks = BTreeMap<u64, Vec<Tensor>>;
 
 impl Architecture {
     /// Describes any model by its weight files, for a `config` whose type is not built in.
@@ -30,7 +31,10 @@ impl Architecture {
         headers: &[Header],
     ) -> Result<Self, CheckpointError> {
         let (mut lists, mut rest) = (Lists::new(), Vec::new());
-        for (name, entry) in header::merge(headers)? {
+        // Positions and masks are saved too, and are no parameters.
+        let entries = header::merge(headers)?.into_iter();
+        for (name, entry) in entries.filter(|(_, entry)| !["I64", "BOOL"].contains(&&*entry.dtype))
+        {
             let tensor = Tensor::new(name, entry.shape.clone());
             match numbered(name) {
                 Some((list, index)) => {
@@ -45,7 +49,8 @@ impl Architecture {
             }
         }
         let config = Config::parse(config).unwrap_or_default();
-        assemble(&config, lists, rest).ok_or_else(|| Fault::NoLanguageModel.at(folder))
+        let model = assemble(&config, lists, rest);
+        if model.parameters() == 0 { Err(Fault::Empty.at(folder)) } else { Ok(model) }
     }
 }
 
@@ -57,65 +62,78 @@ fn numbered(name: &str) -> Option<(&str, u64)> {
     })
 }
 
-fn assemble(config: &Config, mut lists: Lists, mut rest: Vec<Tensor>) -> Option<Architecture> {
-    let weight = |blocks: &BTreeMap<u64, Vec<Tensor>>| {
+fn assemble(config: &Config, mut lists: Lists, rest: Vec<Tensor>) -> Architecture {
+    let weight = |blocks: &Blocks| {
         blocks.values().flatten().map(Tensor::elements).fold(0, u64::saturating_add)
     };
-    let path = lists.iter().max_by_key(|(_, blocks)| weight(blocks))?.0.clone();
-    let layers = lists.remove(&path)?;
-    let (embedding, head) = embedding_and_head(&rest)?;
-    let dimensions = dimensions(config, &embedding, layers.len() as u64);
+    let largest = lists.iter().max_by_key(|(_, blocks)| weight(blocks)).map(|(path, _)| path);
+    let path = largest.cloned().unwrap_or_default();
+    let layers = lists.remove(&path).unwrap_or_default();
     let mut model = Architecture {
         model_type: config.model_type().unwrap_or("unknown").to_owned(),
         backbone: path.rsplit_once('.').map_or("", |(backbone, _)| backbone).to_owned(),
-        dimensions,
+        dimensions: dimensions(config, embedding(&rest), layers.len() as u64),
         dtype: config.dtype(),
         quantization: config.quantization(),
         approximate: true,
-        embedding: embedding.name.clone(),
-        head: head.clone().unwrap_or_else(|| "lm_head.weight".to_owned()),
-
         ..Architecture::default()
     };
-    for tensor in rest.iter_mut().filter(|tensor| tensor.shape == embedding.shape) {
-        tensor.split = Split::Rows;
-    }
     for (list, blocks) in lists {
         let unit = |(index, tensors)| block(format!("{list}.{index}"), UnitKind::Tower, tensors);
         model.units.extend(blocks.into_iter().map(unit));
     }
-    if head.is_some() {
-        let own = rest.extract_if(.., |tensor| tensor.name == embedding.name).collect();
-        let name = embedding.name.trim_end_matches(".weight");
-        model.units.push(Unit::new(name, UnitKind::Embedding, own));
-    } else {
-        model.ties.push(Tie { tensor: embedding.name, alias: model.head.clone() });
-    }
+    let root = place_embedding(&mut model, config, rest);
     let active = config.size(&["num_experts_per_tok"]).unwrap_or(1);
     for (index, tensors) in layers {
         let mut layer = block(format!("{path}.{index}"), UnitKind::Layer, tensors);
-        assume_llama_stages(&mut layer, &dimensions, active);
+        assume_llama_stages(&mut layer, &model.dimensions, active);
         model.units.push(layer);
     }
-    model.units.push(Unit::new("root", UnitKind::Root, rest));
-    Some(model)
+    model.units.push(Unit::new("root", UnitKind::Root, root));
+    model
 }
 
-/// The tallest matrix outside the layers is the embedding. If it has a twin, one is the head.
-fn embedding_and_head(tensors: &[Tensor]) -> Option<(Tensor, Option<String>)> {
-    let matrices = || tensors.iter().filter(|t| t.shape.len() == 2 && t.elements() > 0);
-    let is_head = |t: &Tensor| ["head", "out"].iter().any(|word| t.name.contains(word));
-    let embedding = matrices().max_by_key(|tensor| (tensor.rows(), !is_head(tensor)))?;
-    let head = matrices().find(|t| t.shape == embedding.shape && t.name != embedding.name);
-    Some((embedding.clone(), head.map(|head| head.name.clone())))
+/// The tallest matrix outside the layers.
+fn embedding(tensors: &[Tensor]) -> Option<&Tensor> {
+    let matrices = tensors.iter().filter(|tensor| tensor.shape.len() == 2);
+    matrices.max_by_key(|tensor| (tensor.rows(), !is_named_like_a_head(tensor)))
 }
 
-fn dimensions(config: &Config, embedding: &Tensor, layers: u64) -> Dimensions {
-    let hidden = embedding.columns();
+fn is_named_like_a_head(tensor: &Tensor) -> bool {
+    ["head", "out", "unembed"].iter().any(|word| tensor.name.contains(word))
+}
+
+/// Ties the embedding or gives it a unit, and returns what is left for the root. The head is a
+/// matrix of the same shape, and is tied where there is none or the config says so.
+fn place_embedding(
+    model: &mut Architecture,
+    config: &Config,
+    mut rest: Vec<Tensor>,
+) -> Vec<Tensor> {
+    let Some(Tensor { name, shape, .. }) = embedding(&rest).cloned() else { return rest };
+    rest.iter_mut().filter(|tensor| tensor.shape == shape).for_each(|t| t.split = Split::Rows);
+    let twins = rest.iter().filter(|tensor| tensor.shape == shape && tensor.name != name);
+    let head = twins.max_by_key(|twin| is_named_like_a_head(twin)).map(|head| head.name.clone());
+    let tied = head.is_none() || config.keys.get("tie_word_embeddings") == Some(&Value::Bool(true));
+    model.head = head.unwrap_or_else(|| "lm_head.weight".to_owned());
+    if !tied {
+        let own = rest.extract_if(.., |tensor| tensor.name == name).collect();
+        model.units.push(Unit::new(name.trim_end_matches(".weight"), UnitKind::Embedding, own));
+    } else if model.head != name {
+        rest.retain(|tensor| tensor.name != model.head);
+        model.ties.push(Tie { tensor: name.clone(), alias: model.head.clone() });
+    }
+    model.embedding = name;
+    rest
+}
+
+fn dimensions(config: &Config, embedding: Option<&Tensor>, layers: u64) -> Dimensions {
+    let hidden =
+        embedding.map(Tensor::columns).or(config.size(&["hidden_size"])).unwrap_or(0).max(1);
     let heads = config.size(&["num_attention_heads", "n_head", "n_heads", "num_heads"]);
     let heads = heads.unwrap_or(hidden.div_ceil(USUAL_HEAD_SIZE));
     Dimensions {
-        vocabulary: embedding.rows(),
+        vocabulary: embedding.map_or(0, Tensor::rows),
         hidden,
         layers,
         heads,
