@@ -2,18 +2,23 @@
 //!
 //! Everything is inlined into its caller, which decides what instructions may be used.
 
-use half::slice::HalfFloatSliceExt;
+use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::device::backend::AdamWFactors;
+use super::cpu::{self, prefetch};
+use crate::device::backend::{AdamWFactors, LANES};
 
 /// Narrow types pass through `f32` in blocks this long, which stay in the nearest cache.
-pub(super) const BLOCK: usize = 512;
+pub(super) const BLOCK: usize = 128;
+/// How many elements ahead of its use memory is asked for.
+const AHEAD: usize = 1024;
+/// A cast of more elements than this would only push its own results out of the cache.
+const CACHED_MAX: usize = 1 << 18;
 
 pub(super) type Scratch = [f32; BLOCK];
 
 /// A type that is stored. Slices given to its functions are at most one block long.
-pub(super) trait Element: Copy {
+pub(super) trait Element: Pod {
     fn widen_into(from: &[Self], to: &mut [f32]);
 
     fn narrow_into(from: &[f32], to: &mut [Self]);
@@ -75,17 +80,38 @@ impl Element for bf16 {
 impl Element for f16 {
     #[inline(always)]
     fn widen_into(from: &[f16], to: &mut [f32]) {
-        from.convert_to_f32_slice(to);
+        cpu::widen_f16(from, to);
     }
 
     #[inline(always)]
     fn narrow_into(from: &[f32], to: &mut [f16]) {
-        to.convert_from_f32_slice(from);
+        cpu::narrow_f16(from, to);
     }
 }
 
 #[inline(always)]
 pub(super) fn cast<A: Element, B: Element>(from: &[A], to: &mut [B], scratch: &mut Scratch) {
+    if to.len() <= CACHED_MAX {
+        return cast_blocks(from, to, scratch);
+    }
+    let (head, rest) = to.split_at_mut(to.as_ptr().align_offset(64).min(BLOCK));
+    let (from_head, from_rest) = from.split_at(head.len());
+    let ((blocks, tail), (from_blocks, from_tail)) =
+        (rest.as_chunks_mut::<BLOCK>(), from_rest.as_chunks::<BLOCK>());
+    cast_blocks(from_head, head, scratch);
+    cast_blocks(from_tail, tail, scratch);
+    cpu::write_around_cache(
+        blocks,
+        #[inline(always)]
+        |index, block| {
+            prefetch(&from_blocks[index], AHEAD);
+            B::narrow_into(A::widened(&from_blocks[index], scratch), block);
+        },
+    );
+}
+
+#[inline(always)]
+fn cast_blocks<A: Element, B: Element>(from: &[A], to: &mut [B], scratch: &mut Scratch) {
     for (from, to) in from.chunks(BLOCK).zip(to.chunks_mut(BLOCK)) {
         B::narrow_into(A::widened(from, scratch), to);
     }
@@ -99,6 +125,8 @@ pub(super) fn accumulate<A: Element>(
     scratch: &mut Scratch,
 ) {
     for (from, to) in from.chunks(BLOCK).zip(to.chunks_mut(BLOCK)) {
+        prefetch(from, AHEAD);
+        prefetch(to, AHEAD);
         for (sum, term) in to.iter_mut().zip(A::widened(from, scratch)) {
             *sum += scale * term;
         }
@@ -108,6 +136,7 @@ pub(super) fn accumulate<A: Element>(
 #[inline(always)]
 pub(super) fn add_squares<A: Element>(from: &[A], lanes: &mut [f64], scratch: &mut Scratch) {
     for (from, lanes) in from.chunks(BLOCK).zip(lanes.chunks_mut(BLOCK)) {
+        prefetch(from, LANES);
         for (lane, &value) in lanes.iter_mut().zip(A::widened(from, scratch)) {
             *lane += f64::from(value) * f64::from(value);
         }
@@ -125,6 +154,8 @@ pub(super) fn adamw<P: Element>(
     let moments = mean.chunks_mut(BLOCK).zip(variance.chunks_mut(BLOCK));
     let blocks = params.chunks_mut(BLOCK).zip(grads.chunks(BLOCK)).zip(moments);
     for ((params, grads), (mean, variance)) in blocks {
+        prefetch(params, AHEAD);
+        [grads, mean, variance].into_iter().for_each(|block| prefetch(block, AHEAD));
         P::update(
             params,
             scratch,

@@ -15,7 +15,7 @@ const TASK_LEN: u64 = 1 << 20;
 /// Bytes in a task that only moves them.
 const TASK_BYTES: u64 = 4 * TASK_LEN;
 /// Running sums in a task of a sum of squares.
-const TASK_LANES: usize = 4096;
+const TASK_LANES: usize = 2048;
 
 /// Evaluates `$body` with `$name` as the Rust type of `$float`.
 macro_rules! with_type {
@@ -35,49 +35,11 @@ macro_rules! with_type {
 /// Evaluates `$body` as compiled for the instructions that this CPU has.
 macro_rules! vectorised {
     ($body:expr) => {
-        widest(
+        super::cpu::widest(
             #[inline(always)]
             || $body,
         )
     };
-}
-
-/// The vector instructions in use, for reports.
-pub(super) fn instructions() -> &'static str {
-    #[cfg(target_arch = "x86_64")]
-    if has_avx512() {
-        return "AVX-512";
-    } else if is_x86_feature_detected!("avx2") {
-        return "AVX2";
-    }
-    std::env::consts::ARCH
-}
-
-#[cfg(target_arch = "x86_64")]
-fn has_avx512() -> bool {
-    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw")
-}
-
-fn widest(body: impl FnOnce()) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        #[target_feature(enable = "avx512f,avx512bw")]
-        fn avx512(body: impl FnOnce()) {
-            body();
-        }
-        #[target_feature(enable = "avx2")]
-        fn avx2(body: impl FnOnce()) {
-            body();
-        }
-        if has_avx512() {
-            // SAFETY: the CPU has just reported these instructions.
-            return unsafe { avx512(body) };
-        } else if is_x86_feature_detected!("avx2") {
-            // SAFETY: as above.
-            return unsafe { avx2(body) };
-        }
-    }
-    body();
 }
 
 pub(super) unsafe fn run(threads: NonZeroUsize, op: &Op<'_>) {

@@ -1,5 +1,8 @@
 //! The host backend: card memory is RAM, and work runs on the CPU as it is queued.
 
+#[cfg_attr(target_arch = "x86_64", path = "x86.rs")]
+#[cfg_attr(not(target_arch = "x86_64"), path = "portable.rs")]
+mod cpu;
 mod elements;
 mod kernels;
 mod pages;
@@ -51,7 +54,7 @@ unsafe impl Device for HostDevice {
         Description {
             backend: Backend::Host,
             ordinal: 0,
-            name: format!("host memory ({}, threads: {})", kernels::instructions(), self.threads),
+            name: format!("host memory ({}, threads: {})", cpu::instructions(), self.threads),
             granule: Bytes(pages::GRANULE),
             memory: None,
         }
