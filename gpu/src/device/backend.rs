@@ -40,7 +40,7 @@ pub unsafe trait Device: Send + Sync {
     /// The range is one whole mapped reservation, which no work uses.
     unsafe fn unmap(&self, address: u64, len: u64) -> Result<()>;
 
-    /// Allocates `len` bytes of page-locked host memory, at least one, aligned to a page.
+    /// Allocates `len` bytes of page-locked host memory, at least one, aligned for any element.
     fn pin(&self, len: u64) -> Result<u64>;
 
     /// Gives back pinned memory, or a reservation that may still be `mapped`.

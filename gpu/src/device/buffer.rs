@@ -63,6 +63,9 @@ impl CardBuffer {
     }
 
     /// Takes memory for it, with undefined contents. Does nothing if it is resident.
+    ///
+    /// CUDA may wait for other work while it maps or unmaps, so acquire before queueing the copies
+    /// that should overlap.
     pub fn acquire(&mut self) -> Result<()> {
         let Allocation { card, address, footprint, resident, len } = &mut self.0;
         if !*resident && *len > 0 {
@@ -119,7 +122,7 @@ impl CardBuffer {
     }
 }
 
-/// Page-locked host memory, aligned to a page and fit to be shared as an arena: copies and CPU
+/// Page-locked host memory, aligned for any element and fit to be an arena: copies and CPU
 /// access on disjoint ranges never get in each other's way, from any thread.
 ///
 /// Dropping it waits for the streams that may still use it.

@@ -12,7 +12,7 @@ use crate::collectives::{Nccl, NcclId};
 use crate::conformance::{CAPACITY_MIN, Outcome, check_card, check_group};
 use crate::device::cuda::driver::Driver;
 use crate::device::{Backend, Card, CudaDevice, Result};
-use crate::ranks::{Choice, Rank, Selection, Transport, on_threads};
+use crate::ranks::{Choice, Place, Rank, Selection, Transport, on_threads};
 
 /// A sample large enough that no cache holds it and the cost of a call vanishes.
 pub const SAMPLE: Bytes = Bytes::mib(256);
@@ -25,38 +25,62 @@ const TIMEOUT: Duration = Duration::from_secs(45);
 ///
 /// What fails is in the report; the only error is a `choice` that this machine cannot serve.
 pub fn examine(choice: Choice, sample: Bytes) -> Result<Report> {
-    let sample = sample.max(Bytes::mib(1));
-    let alone = Selection::new(choice, 1, Bytes::ZERO)?;
-    let driver = (alone.backend == Backend::Cuda).then(Driver::get).transpose()?;
-    let (choice, cards) = driver.map_or((Choice::Host, 1), |driver| (Choice::Cuda, driver.cards));
-    let capacity = CAPACITY_MIN + sample * 2;
-
-    let open = |ordinal| match alone.backend {
-        Backend::Cuda => CudaDevice::open(ordinal).map(|device| Card::new(device, capacity)),
-        Backend::Host => Ok(Card::host(capacity)),
+    let (mut report, capacity) = blank_report(choice, sample)?;
+    let sample = report.sample_bytes;
+    let together = if report.backend == Backend::Cuda {
+        let cards = Driver::get()?.cards;
+        let open = |ordinal| CudaDevice::open(ordinal).map(|device| Card::new(device, capacity));
+        report.cards.extend((0..cards).map(|ordinal| examine_card(ordinal, open(ordinal), sample)));
+        Selection::new(Choice::Cuda, cards.max(2), Bytes::ZERO)
+    } else {
+        report.cards.push(examine_card(0, Ok(Card::host(capacity)), sample));
+        Selection::new(Choice::Host, 2, Bytes::ZERO)
     };
-    let cards_found = (0..cards).map(|ordinal| examine_card(ordinal, open(ordinal), sample));
-    let cards_found = cards_found.collect();
-
-    let together = Selection::new(choice, cards.max(2), Bytes::ZERO)?;
-    let title = format!("{} ranks, {}", together.ranks, together.transport);
-    let mut groups = vec![examine_group(title, together.open(capacity, TIMEOUT), sample)];
-    let nccl = driver.map(|_| Nccl::version());
-    if together.transport != Transport::Nccl && matches!(nccl, Some(Ok(_))) {
+    let title = together.as_ref().map(|it| format!("{} ranks, {}", it.ranks, it.transport));
+    let is_on_nccl = together.as_ref().is_ok_and(|it| it.transport == Transport::Nccl);
+    let title = title.unwrap_or_else(|_| "all ranks".to_owned());
+    let ranks = together.and_then(|together| together.open(capacity, TIMEOUT));
+    report.groups.push(examine_group(title, ranks, sample));
+    if report.backend == Backend::Cuda && !is_on_nccl && Nccl::version().is_ok() {
         let rank = NcclId::generate().and_then(|id| Rank::join(id, 0, 1, 0, capacity, TIMEOUT));
-        groups.push(examine_group("1 rank, NCCL".to_owned(), rank.map(|it| vec![it]), sample));
+        report.groups.push(examine_group("1 rank, NCCL".into(), rank.map(|it| vec![it]), sample));
     }
-    Ok(Report {
+    Ok(report)
+}
+
+/// The same for one process of a launch: its own card, and NCCL between all the processes, each of
+/// which calls this. Not being able to join them is an error.
+pub fn examine_launch(place: &Place, sample: Bytes) -> Result<Report> {
+    let (mut report, capacity) = blank_report(Choice::Cuda, sample)?;
+    let (rank, sample) = (Rank::launched(place, capacity, TIMEOUT)?, report.sample_bytes);
+    let card = rank.card.clone();
+    let title = format!("rank {} of {} processes, NCCL", place.rank, place.size);
+    report.groups.push(examine_group(title, Ok(vec![rank]), sample));
+    report.cards.push(examine_card(card.description().ordinal, Ok(card), sample));
+    Ok(report)
+}
+
+/// A report with no sections yet, and the capacity that its cards need.
+fn blank_report(choice: Choice, sample: Bytes) -> Result<(Report, Bytes)> {
+    // Under a launcher GPU 0 is another rank's, so CUDA by choice opens no card here.
+    let (backend, reason) = match choice {
+        Choice::Cuda => (Backend::Cuda, "it was asked for".to_owned()),
+        _ => Selection::new(choice, 1, Bytes::ZERO).map(|it| (it.backend, it.reason))?,
+    };
+    let driver = (backend == Backend::Cuda).then(Driver::get).transpose()?;
+    let sample_bytes = sample.max(Bytes::mib(1));
+    let report = Report {
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        backend: alone.backend,
-        reason: alone.reason,
-        double: alone.double,
+        backend,
+        reason,
+        double: driver.and_then(|driver| driver.double.clone()),
         cuda: driver.map(|driver| driver.version.clone()),
-        nccl: nccl.map(|version| version.unwrap_or_else(|error| error.to_string())),
-        sample_bytes: sample,
-        cards: cards_found,
-        groups,
-    })
+        nccl: driver.map(|_| Nccl::version().unwrap_or_else(|error| error.to_string())),
+        sample_bytes,
+        cards: Vec::new(),
+        groups: Vec::new(),
+    };
+    Ok((report, CAPACITY_MIN + sample_bytes * 2))
 }
 
 fn examine_card(ordinal: usize, card: Result<Card>, sample: Bytes) -> Section {

@@ -1,6 +1,6 @@
 use shardlock_core::Bytes;
-use shardlock_gpu::doctor::{Report, examine};
-use shardlock_gpu::ranks::Choice;
+use shardlock_gpu::doctor::{Report, examine, examine_launch};
+use shardlock_gpu::ranks::{Choice, Place};
 use shardlock_tests::double::Double;
 
 const SAMPLE: Bytes = Bytes::mib(1);
@@ -19,6 +19,18 @@ fn examines_every_card_and_owns_up_to_the_double() {
         assert!(report.to_string().contains("no GPU was used") && report.link().is_none());
         report.double = None;
         assert!(report.link().is_some_and(|(up, down)| up > 0 && down > 0));
+    });
+}
+
+/// `.ci/steps/torchrun.sh` also runs this under the real torchrun.
+#[test]
+fn examines_a_launch_of_two_processes() {
+    Double::cards(2).run_ranks(2, |_| {
+        let place = Place::from_env().unwrap().unwrap();
+        let (report, rank) = (examine_launch(&place, SAMPLE).unwrap(), place.rank);
+        assert!(report.passed(), "{report}");
+        let card = format!("card {rank}: Double, 80.0 GiB");
+        assert_eq!(titles(&report), [card, format!("rank {rank} of 2 processes, NCCL")]);
     });
 }
 

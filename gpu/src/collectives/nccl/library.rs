@@ -126,7 +126,8 @@ impl Library {
         }
         // SAFETY: NCCL has a static string for every code.
         let text = unsafe { static_text((self.ncclGetErrorString)(code)) };
-        Err(DeviceError::Driver { call, code, message: text })
+        let message = format!("{text} (NCCL_DEBUG=WARN shows more)");
+        Err(DeviceError::Driver { call, code, message })
     }
 }
 
