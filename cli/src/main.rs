@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod check;
+mod doctor;
 mod explain;
 mod input;
 mod inspect;
@@ -45,6 +46,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Describe a rule, or list them all
     Explain(explain::Args),
+    /// Test and time this machine's GPUs
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Explain(args) => explain::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
     };
     output::finish(outcome, json)
 }

@@ -22,7 +22,6 @@ fn examines_every_card_and_owns_up_to_the_double() {
     });
 }
 
-/// `.ci/steps/torchrun.sh` also runs this under the real torchrun.
 #[test]
 fn examines_a_launch_of_two_processes() {
     Double::cards(2).run_ranks(2, |_| {
