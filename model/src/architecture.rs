@@ -3,6 +3,7 @@
 use shardlock_core::Size;
 
 use crate::config::Config;
+use crate::tensor::LoraTarget;
 use crate::{ConfigError, Dtype, Tensor, blueprint};
 
 /// Everything about a model that does not depend on the values of its weights.
@@ -197,7 +198,9 @@ impl Architecture {
         self.ties.retain(|tie| tie.alias != old);
         if let Some(root) = self.units.last_mut() {
             root.tensors.retain(|tensor| tensor.name != old);
-            root.tensors.push(Tensor::new(&self.head, [labels, self.dimensions.hidden]));
+            let inputs = self.dimensions.hidden;
+            let lora = Some(LoraTarget { inputs, outputs: labels, stacked: 1 });
+            root.tensors.push(Tensor { lora, ..Tensor::new(&self.head, [labels, inputs]) });
             root.tensors.extend(bias.then(|| Tensor::new("score.bias", [labels])));
         }
     }
