@@ -91,7 +91,8 @@ impl Repository {
         let blob = self.folder().join("blobs").join(&listing.etag);
         let link = self.folder().join("snapshots").join(&listing.commit).join(file);
         if !link.exists() {
-            if !blob.exists() {
+            // Told to delete a damaged file, a user deletes the link and leaves the blob.
+            if !blob.metadata().is_ok_and(|about| about.len() == listing.size) {
                 remote.download(&listing, &blob, progress)?;
             }
             link_blob(&blob, &link, &listing.etag).map_err(SourceError::io("create", &link))?;

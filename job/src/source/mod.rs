@@ -166,12 +166,15 @@ impl Source {
         &self,
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Vec<String>, SourceError> {
-        let at_hand = match &self.0 {
+        let single = match &self.0 {
             Place::Folder { folder, .. } => folder.join(WEIGHTS).exists(),
-            Place::Hub(repository) => repository.cached(WEIGHTS).is_some(),
+            Place::Hub(repository) => {
+                repository.cached(WEIGHTS).is_some()
+                    || repository.hub.offline && repository.cached(INDEX).is_none()
+            }
         };
         // Like transformers, prefer the single file to an index that an earlier save left behind.
-        match if at_hand { None } else { self.find(INDEX, progress)? } {
+        match if single { None } else { self.find(INDEX, progress)? } {
             Some(index) => Ok(Checkpoint::indexed_files(&index, &read_text(&index)?)?),
             None => Ok(vec![WEIGHTS.to_owned()]),
         }

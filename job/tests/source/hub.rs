@@ -143,6 +143,18 @@ fn corrupt_bytes_are_discarded() {
 }
 
 #[test]
+fn deleting_a_truncated_file_as_advised_gets_it_downloaded_again() {
+    let client = Client::new(&files());
+    client.fetch().unwrap();
+    let path = client.cached(&format!("snapshots/{COMMIT}/{WEIGHTS}"));
+    fs::File::options().write(true).open(&path).unwrap().set_len(3000).unwrap();
+    let error = client.source("owner/tiny", true).checkpoint(&architecture(), &mut |_| {});
+    assert!(error.unwrap_err().to_string().contains("delete it"));
+    fs::remove_file(path).unwrap();
+    assert_eq!(client.fetch().unwrap(), weights(|_| true));
+}
+
+#[test]
 fn ranks_that_start_together_download_once() {
     let client = Client::new(&files());
     std::thread::scope(|scope| {

@@ -96,6 +96,7 @@ impl Walk<'_> {
             let saved = saved(&operations);
             let inference = operations.iter().map(|o| o.inference).max().unwrap_or_default();
             let keeps_all = training && !self.settings.checkpointing;
+            // At the end come the residual, the MLP's output and their sum.
             let running = if keeps_all { saved + hidden * 3 } else { inference };
             self.note(Moment::Layer, &[(LayerActivations, running)]);
             if training {
@@ -162,7 +163,6 @@ impl Walk<'_> {
             self.gather_backward(&groups.root, last_layer);
         }
         if groups.head != none {
-            self.live[GatherBuffers] = Bytes::ZERO;
             self.gather_backward(&groups.head, last_layer);
         }
         self.live[Term::Logits] = Bytes::ZERO;
