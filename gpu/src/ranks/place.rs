@@ -33,6 +33,8 @@ const VARIABLES: [(Launcher, [&str; 3]); 4] = [
 const IDENTITY: [&str; 3] = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID"];
 
 const PORT_DEFAULT: u16 = 29_501;
+/// From here up, Linux lends ports to outgoing connections, our own retries included.
+const EPHEMERAL_PORT_MIN: u16 = 32_768;
 
 /// Where one process stands among those of a launch.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,8 +50,8 @@ pub struct Place {
     pub local_rank: usize,
     /// Rank 0's node, unless every rank is on this one.
     pub host: Option<String>,
-    /// Where rank 0 hands out NCCL's id: `SHARDLOCK_PORT`, or the port after `MASTER_PORT`, which
-    /// torchrun occupies itself.
+    /// Where rank 0 hands out NCCL's id: `SHARDLOCK_PORT`, or a port derived from `MASTER_PORT`,
+    /// which torchrun occupies itself.
     pub port: u16,
     pub(super) identity: String,
 }
@@ -119,12 +121,13 @@ impl Variables<'_> {
         if let Some(port) = self.number::<std::num::NonZeroU16>("SHARDLOCK_PORT")? {
             return Ok(port.get());
         }
-        if let Some(port) = self.number::<u16>("MASTER_PORT")? {
-            return Ok(port.checked_add(1).unwrap_or(PORT_DEFAULT));
-        }
-        // Slurm jobs share nodes, so each takes a port of its own, below the ephemeral range.
-        let job = self.number::<u64>("SLURM_JOB_ID")?;
-        Ok(job.map_or(PORT_DEFAULT, |job| 20_000 + (job % 9_000) as u16))
+        // Jobs share nodes, so each needs a port of its own, and one that no connection can take.
+        let spread = |job: u64| 20_000 + (job % 9_000) as u16;
+        Ok(match self.number::<u16>("MASTER_PORT")? {
+            Some(port) if port < EPHEMERAL_PORT_MIN - 1 => port + 1,
+            Some(port) => spread(port.into()),
+            None => self.number("SLURM_JOB_ID")?.map_or(PORT_DEFAULT, spread),
+        })
     }
 }
 

@@ -87,3 +87,17 @@ fn a_device_failure_on_one_rank_reaches_all() {
         }
     });
 }
+
+#[test]
+fn an_injected_failure_follows_a_split_and_spares_the_other_ranks() {
+    let results = on_ranks(2, |_, group| {
+        let faults = Faults::default();
+        let mut world = faults.wrap(Box::new(group) as Box<dyn Collectives>);
+        let mut part = world.split(Some(0)).unwrap().unwrap();
+        if part.rank() == 1 {
+            faults.fail_once(0);
+        }
+        [(); 2].map(|()| part.exchange(b"").is_ok())
+    });
+    assert_eq!(results, [[true, true], [false, true]]);
+}

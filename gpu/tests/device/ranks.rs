@@ -24,6 +24,7 @@ fn each_launcher_gives_a_place() {
         (&nested, (Launcher::Torchrun, [3, 4, 1], Some("head"), 1235)),
         (open_mpi, (Launcher::OpenMpi, [1, 2, 1], None, 29_501)),
         (hydra, (Launcher::Hydra, [2, 4, 0], Some("head"), 7)),
+        ("RANK=0 WORLD_SIZE=1 MASTER_PORT=45001", (Launcher::Torchrun, [0, 1, 0], None, 20_001)),
         ("RANK=0 WORLD_SIZE=1", (Launcher::Torchrun, [0, 1, 0], None, 29_501)),
     ] {
         let Place { launcher, rank, size, local_rank, host, port, .. } =

@@ -12,7 +12,7 @@ use shardlock_tests::double::Double;
 use crate::{assert_group_conforms, failures, on_ranks};
 
 /// Long enough for ranks to meet on a busy machine, and short enough to wait out.
-const BRIEF: Duration = Duration::from_secs(3);
+const BRIEF: Duration = Duration::from_secs(5);
 
 fn select(ranks: usize) -> Selection {
     let selection = Selection::new(Choice::Cuda, ranks, Bytes::ZERO).unwrap();
