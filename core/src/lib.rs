@@ -30,8 +30,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Around that loop: [`Names`] reads and prints transitions, a [`Cursor`] walks a schedule's
-//! blocks, a [`Vote`] makes ranks agree, and the [`journal`] records a run.
+//! Around that loop: a [`Scheduler`] chooses the moves for you, [`Names`] reads and prints
+//! transitions, a [`Cursor`] walks a schedule's blocks, a [`Vote`] makes ranks agree, and the
+//! [`journal`] records a run.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -52,6 +53,7 @@ mod names;
 mod progress;
 mod rules;
 mod schedule;
+mod scheduler;
 mod sizes;
 mod snapshot;
 mod spec;
@@ -71,6 +73,7 @@ pub use machine::{Machine, Observed, Ticket};
 pub use names::{NameError, Named, Names};
 pub use rules::{Consequence, Rule};
 pub use schedule::{Block, Cursor, Next, Op, ScheduleError, after_block};
+pub use scheduler::{NoPlan, PlanOptions, Point, Scheduler};
 pub use sizes::{Cost, Costs, Size, Sizes};
 pub use snapshot::SNAPSHOT_BYTES_MAX;
 pub use spec::{Adapter, Allocator, CustomPhase, Divided, Division, ModelSpec, Pool, Role};

@@ -269,7 +269,7 @@ impl Draft<'_> {
 /// An empty pool is as good as a full one, so it is never undefined.
 const EMPTY_KV: PartState = new_shard(false).written(Contents::Copied);
 
-const fn new_shard(on_host: bool) -> PartState {
+pub(crate) const fn new_shard(on_host: bool) -> PartState {
     if on_host {
         PartState { host: Some(HostCopy::Shard), ..PartState::META }
     } else {

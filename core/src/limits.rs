@@ -14,6 +14,10 @@ pub const DIVISIONS_MAX: usize = 7;
 pub const TICKETS_MAX: usize = 4;
 /// Parts that one transition touches.
 pub const CHANGES_MAX: usize = 16;
+/// Pieces of work in the cycle that the scheduler plans.
+pub const CYCLE_MAX: usize = 64;
+/// Gaps between uses of a part that the scheduler decides.
+pub const GAPS_MAX: usize = 128;
 /// Blocks nested in one another.
 pub const NESTING_MAX: usize = 8;
 /// Bytes in the name of a model, an adapter or a phase.

@@ -165,11 +165,9 @@ impl Machine {
         let effects = &ticket.effects;
         let high_water = self.ledger.high_water(&self.spec, &self.state);
         self.close(&ticket)?;
-        let before = self.ledger.live;
         self.history.record(effects);
-        for change in &effects.changes {
-            self.set_part(change.part, change.to);
-        }
+        let before = self.ledger.live;
+        self.set_parts(effects);
         let after = self.ledger.live;
         self.settle_outside_parts(effects);
         progress::advance(&self.spec, &mut self.state, effects);
@@ -259,6 +257,10 @@ impl Machine {
         }
     }
 
+    pub(crate) fn set_parts(&mut self, effects: &Effects) {
+        effects.changes.iter().for_each(|change| self.set_part(change.part, change.to));
+    }
+
     pub(crate) fn set_part(&mut self, id: PartId, to: PartState) {
         let model = self.state.model_mut(id.model);
         let Some(part) = model.and_then(|model| model.parts.get_mut(id.part.slot())) else {
@@ -283,7 +285,7 @@ impl Machine {
     }
 
     /// Charges or credits what belongs to no part: engines' floors and staged saves.
-    fn settle_outside_parts(&mut self, effects: &Effects) {
+    pub(crate) fn settle_outside_parts(&mut self, effects: &Effects) {
         let subject = effects.transition.model().and_then(|id| self.spec.placed(id));
         match (effects.transition, subject) {
             (Transition::Start { .. }, Some((engine, _))) => {

@@ -1,0 +1,189 @@
+//! The gaps between a part's uses, and what leaving the card in some of them costs and frees.
+
+use heapless::Vec;
+
+use super::profile::{Profile, Uses};
+use super::slots::Slots;
+use super::{NoPlan, PlanOptions};
+use crate::ledger::{at, card_bytes, host_bytes};
+use crate::limits::GAPS_MAX;
+use crate::{Bytes, HostCopy, Part, PartId, PartState, PoolId, Spec, Traffic, lifecycle};
+
+/// A set of gaps, by their positions in [`Gaps`].
+pub(super) type Chosen = u128;
+
+const _: () = assert!(GAPS_MAX <= Chosen::BITS as usize);
+
+/// The time between two uses of a part.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Gap {
+    pub(super) part: PartId,
+    pub(super) pool: PoolId,
+    pub(super) node: usize,
+    /// The boundaries at which the part would leave and return.
+    leaves: usize,
+    returns: usize,
+    /// The slots in between.
+    pub(super) away: Slots,
+    /// The slots in which an engine's KV pool is gone too: sleeping drops it, and nothing brings
+    /// it back before the next generation.
+    pub(super) kv_away: Slots,
+    /// Its values are not needed again, so they go nowhere: an engine sleeps at level 2.
+    pub(super) dead: bool,
+    /// The cycle never uses the part, so it leaves once and for all.
+    parked: bool,
+    written: Slots,
+    link: Bytes,
+    pub(super) card: Bytes,
+    pub(super) kv: Bytes,
+    pub(super) host: Bytes,
+}
+
+/// Every gap worth deciding, part by part and in the order of the cycle.
+pub(super) struct Gaps {
+    pub(super) all: Vec<Gap, GAPS_MAX>,
+    length: usize,
+}
+
+/// One gap in which a part leaves, given the others in which it does.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Trip<'a> {
+    pub(super) index: usize,
+    pub(super) gap: &'a Gap,
+    /// The slots since its last return, if a host copy could stay current through them.
+    pub(super) clean_since: Option<Slots>,
+    /// Whether that copy is kept.
+    pub(super) kept: bool,
+}
+
+impl Gaps {
+    /// The gaps of `profile` for which `matters` holds.
+    pub(super) fn of(
+        spec: &Spec,
+        profile: &Profile,
+        matters: impl Fn(&Gap) -> bool,
+    ) -> Result<Self, NoPlan> {
+        let mut all = Vec::new();
+        for uses in profile.parts.iter().filter(|uses| uses.id.part != Part::Kv) {
+            let never_used = (uses.needed == Slots::NONE).then_some(None);
+            let last_uses = uses.needed.iter().map(Some).chain(never_used);
+            for gap in
+                last_uses.filter_map(|slot| Gap::after(slot, uses, spec, profile)).filter(&matters)
+            {
+                all.push(gap).map_err(|_| NoPlan::TooLong)?;
+            }
+        }
+        Ok(Self { all, length: profile.loads.len() })
+    }
+
+    /// The members of `chosen`.
+    pub(super) fn each(&self, chosen: Chosen) -> impl Iterator<Item = (usize, &Gap)> + Clone {
+        self.all.iter().enumerate().filter(move |(index, _)| chosen >> index & 1 == 1)
+    }
+
+    /// The trips that `leaving` makes. Those in `copying` come with no kept host copy.
+    pub(super) fn trips(&self, leaving: Chosen, copying: Chosen) -> impl Iterator<Item = Trip<'_>> {
+        let mut previous: Option<&Gap> = None;
+        self.each(leaving).map(move |(index, gap)| {
+            // Before a part's first trip in the cycle comes its last one, from the lap before.
+            let last = || {
+                self.each(leaving)
+                    .skip_while(|(i, _)| *i < index)
+                    .map(|(_, gap)| gap)
+                    .take_while(|other| other.part == gap.part)
+                    .last()
+            };
+            let before = previous
+                .replace(gap)
+                .filter(|other| other.part == gap.part)
+                .or_else(last)
+                .unwrap_or(gap);
+            let since = Slots::lap(before.returns, gap.leaves, self.length);
+            let is_clean = !(gap.dead || gap.parked || before.dead || since.meets(gap.written));
+            let kept = is_clean && copying >> index & 1 == 0;
+            Trip { index, gap, clean_since: is_clean.then_some(since), kept }
+        })
+    }
+}
+
+impl Gap {
+    fn after(last_use: Option<usize>, uses: &Uses, spec: &Spec, profile: &Profile) -> Option<Self> {
+        let length = profile.loads.len();
+        let kv = profile.parts.iter().find(|kv| kv.id == uses.id.model.part(Part::Kv));
+        let (model, pool) = spec.placed(uses.id.model)?;
+        let leaves = last_use.map_or(Some(0), |slot| (slot + 1).checked_rem(length))?;
+        if !uses.exists.has(leaves) || last_use.is_some() && profile.unbroken.has(leaves) {
+            return None;
+        }
+        let until = |uses: &Uses| match uses.needed.next(leaves) {
+            Some(next) => Slots::arc(leaves, next, length),
+            None => Slots::below(length),
+        };
+        let returns = uses.needed.next(leaves).unwrap_or(0);
+        let (on_card, part) = (lifecycle::new_shard(false), uses.id.part);
+        let on_host = PartState { host: Some(HostCopy::Shard), ..PartState::META };
+        Some(Self {
+            part: uses.id,
+            pool: model.pool,
+            node: pool.node.into(),
+            leaves,
+            returns,
+            away: until(uses),
+            kv_away: kv.map_or(Slots::NONE, until),
+            dead: model.is_engine() && uses.replaced.has(returns),
+            parked: last_use.is_none(),
+            written: uses.written,
+            link: model.size(part).shard,
+            card: card_bytes(model, pool, part, on_card),
+            kv: card_bytes(model, pool, Part::Kv, on_card),
+            host: host_bytes(model, pool, part, on_host),
+        })
+    }
+
+    /// Whether leaving frees anything, which it does not between two uses in a row.
+    pub(super) fn frees(&self) -> bool {
+        self.away | self.kv_away != Slots::NONE
+    }
+
+    /// Whether some card would overflow meanwhile if nothing left.
+    pub(super) fn is_crowded(&self, spec: &Spec, profile: &Profile) -> bool {
+        let capacity = spec.pools.get(self.pool.index()).and_then(|pool| pool.capacity);
+        let mut loads =
+            (self.away | self.kv_away).iter().filter_map(|slot| profile.loads.get(slot));
+        loads.any(|load| !at(&load.cards, self.pool).fits(capacity))
+    }
+
+    /// The boundaries from its leaving to its return, both included.
+    pub(super) fn boundaries(&self) -> Slots {
+        self.away | Slots::only(self.returns)
+    }
+
+    /// The least that leaving costs, whatever else leaves.
+    pub(super) fn least_time(&self, options: &PlanOptions) -> u128 {
+        options.time(Traffic {
+            up: self.link * u64::from(!self.dead && !self.parked),
+            down: Bytes::ZERO,
+        })
+    }
+}
+
+impl Trip<'_> {
+    pub(super) fn traffic(&self) -> Traffic {
+        let link = self.gap.link * u64::from(!self.gap.dead && !self.gap.parked);
+        Traffic { up: link, down: link * u64::from(!self.kept) }
+    }
+
+    /// The slots through which a host copy is kept beside the part on the card.
+    pub(super) fn kept_slots(&self) -> Slots {
+        self.clean_since.filter(|_| self.kept).unwrap_or_default()
+    }
+
+    /// The slots, and the boundaries, in which this trip holds host memory.
+    pub(super) fn on_host(&self) -> (Slots, Slots) {
+        if self.gap.dead {
+            return (Slots::NONE, Slots::NONE);
+        }
+        // At a boundary, parts leave before others return, so both are on the host at once.
+        (self.gap.away | self.kept_slots(), self.gap.boundaries() | self.kept_slots())
+    }
+}

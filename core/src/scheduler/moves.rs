@@ -1,0 +1,236 @@
+//! From a plan to single moves. Each is chosen from the machine's state as it is now, so the
+//! same code starts a job, runs it, and brings it back after a detour.
+
+use core::cmp::Reverse;
+
+use super::{Point, Scheduler};
+use crate::ledger::at;
+use crate::state::{Binding, ModelState};
+use crate::{Access, Allocator, Bytes, CardCopy, Contents, Effects, Facts, HostCopy, Machine};
+use crate::{ModelId, ModelSpec, Part, PartId, Placement, PoolId, Rule, Transition};
+
+/// Where the plan wants the parts.
+#[derive(Clone, Copy)]
+struct Goal<'a> {
+    scheduler: &'a Scheduler,
+    machine: &'a Machine,
+    slot: usize,
+    /// The boundary that comes next.
+    boundary: usize,
+}
+
+impl Scheduler {
+    /// The next move that brings `machine` to a place in the cycle, or `None` when it is there.
+    pub fn next_move_to(&self, machine: &Machine, point: Point) -> Option<Transition> {
+        let goal = self.goal(machine, point);
+        let work =
+            if let Point::Before(slot) = point { self.cycle.get(slot).copied() } else { None };
+        let next = tidy(machine)
+            .or_else(|| goal.departure())
+            .or_else(|| goal.start_up())
+            .or_else(|| goal.arrival());
+        trim_before(machine, next.or(work)?).or(next)
+    }
+
+    /// The next move that makes `work` possible where the cycle stands, whether or not it is in
+    /// the cycle. It brings what is missing, and evicts only while something does not fit.
+    ///
+    /// `None` means that no move helps: either the work can run, or `begin` will say why not.
+    pub fn next_move_outside(&self, machine: &Machine, work: Transition) -> Option<Transition> {
+        let goal = self.goal(machine, Point::Before(self.position));
+        if let Some(next) = tidy(machine) {
+            return Some(next);
+        }
+        let mut effects = Effects::empty(work, &machine.spec);
+        machine.work_out(&mut effects).ok()?;
+        if effects.changes.iter().any(|change| !is_set_up(machine, change.part.model)) {
+            return goal.departure().or_else(|| goal.start_up());
+        }
+        let next = match machine.check(work) {
+            Err(missing) if missing.rule == Rule::NotResident => {
+                arrive(machine, missing.part?, true)?
+            }
+            _ => work,
+        };
+        trim_before(machine, next)
+            .or_else(|| evict_for(machine, next, &effects))
+            .or((next != work).then_some(next))
+    }
+
+    fn goal<'a>(&'a self, machine: &'a Machine, point: Point) -> Goal<'a> {
+        let (slot, boundary) = match point {
+            Point::Before(slot) => (slot, slot),
+            Point::After(slot) => (slot, self.after(slot)),
+        };
+        Goal { scheduler: self, machine, slot, boundary }
+    }
+}
+
+impl Goal<'_> {
+    fn wants(&self, id: PartId) -> bool {
+        !self.scheduler.route(id).away.has(self.slot)
+    }
+
+    fn is_dead(&self, engine: ModelId) -> bool {
+        self.scheduler.route(engine.part(Part::Weights)).dead.has(self.boundary)
+    }
+
+    fn departure(&self) -> Option<Transition> {
+        let mut parts = self.machine.spec.parts();
+        let id = parts.find(|&id| {
+            !self.wants(id)
+                && self.machine.part(id).is_on_card()
+                && is_set_up(self.machine, id.model)
+        })?;
+        Some(depart(self.machine, id, self.is_dead(id.model)))
+    }
+
+    fn arrival(&self) -> Option<Transition> {
+        self.machine.spec.parts().find_map(|id| self.arrival_of(id))
+    }
+
+    fn arrival_of(&self, id: PartId) -> Option<Transition> {
+        let keep_host = self.scheduler.route(id).kept.has(self.slot);
+        arrive(self.machine, id, keep_host).filter(|_| self.wants(id))
+    }
+
+    /// Engines start first, while the card is empty. Then come the models that belong on the
+    /// card, each leaving the host before the next is read.
+    fn start_up(&self) -> Option<Transition> {
+        let Machine { spec, state, .. } = self.machine;
+        let models =
+            || spec.each_model().zip(&state.models).map(|((id, spec), state)| (id, spec, state));
+        if let Some((engine, ..)) =
+            models().find(|(_, spec, state)| spec.is_engine() && !state.started)
+        {
+            let start = Transition::Start { engine, dummy: self.is_dead(engine) };
+            let mut effects = Effects::empty(start, spec);
+            self.machine.work_out(&mut effects).ok()?;
+            return evict_for(self.machine, start, &effects).or(Some(start));
+        }
+        let is_due = |id: ModelId, spec: &ModelSpec| {
+            self.wants(id.part(Part::Weights)) && !spec.streams(Part::Weights)
+        };
+        let unready = models().filter(|&(id, ..)| !is_set_up(self.machine, id));
+        let (id, spec, state) = unready.min_by_key(|&(id, spec, state)| {
+            (!state.part(Part::Weights).exists(), !is_due(id, spec))
+        })?;
+        let next = self.set_up(id, spec, state);
+        // Only a load adds to the host, so what is waiting there goes to the card first.
+        self.arrival().filter(|_| !state.part(Part::Weights).exists()).or(Some(next))
+    }
+
+    fn set_up(&self, id: ModelId, spec: &ModelSpec, state: &ModelState) -> Transition {
+        let weights = state.part(Part::Weights);
+        let load = Transition::Load { model: id, by: HostCopy::Shard };
+        match weights.placement() {
+            // With no room on the host, the rows go straight from the source to the card.
+            Placement::Meta
+                if self.machine.check(load).is_err_and(|v| v.rule == Rule::HostOverBudget)
+                    && !spec.streams(Part::Weights) =>
+            {
+                Transition::Shard(id)
+            }
+            Placement::Meta => load,
+            Placement::Cpu(HostCopy::Whole | HostCopy::WholePerGroup) | Placement::FullGpu => {
+                Transition::Shard(id)
+            }
+            _ if weights.contents == Contents::Undefined && !state.trained => Transition::Fill(id),
+            _ if state.untied => Transition::Tie(id),
+            _ => Transition::BuildOptimizer(id),
+        }
+    }
+}
+
+/// Whether a model needs nothing more than to be moved. What was trained and then lost is the
+/// caller's to resume, so it counts as set up.
+fn is_set_up(machine: &Machine, id: ModelId) -> bool {
+    let (Some(spec), Some(state)) = (machine.spec.model(id), machine.state.models.get(id.index()))
+    else {
+        return true;
+    };
+    if spec.is_engine() {
+        return state.started;
+    }
+    let weights = state.part(Part::Weights);
+    matches!(weights.placement(), Placement::ShardedGpu | Placement::Cpu(HostCopy::Shard))
+        && (weights.contents != Contents::Undefined || state.trained)
+        && !state.untied
+        && (!spec.role.is_trained() || state.optimizer == Binding::Live)
+}
+
+/// Ends whatever would get in the way of a move.
+fn tidy(machine: &Machine) -> Option<Transition> {
+    machine.spec.parts().find_map(|id| match machine.part(id) {
+        part if part.pending.is_some() => Some(Transition::Wait(Some(machine.spec.target(id)))),
+        part if part.card == Some(CardCopy::Gathered) => Some(Transition::Reshard(id.model)),
+        _ => None,
+    })
+}
+
+fn depart(machine: &Machine, id: PartId, deep: bool) -> Transition {
+    match machine.spec.model(id.model).is_some_and(ModelSpec::is_engine) {
+        true => Transition::Sleep { engine: id.model, deep },
+        false => Transition::offload(machine.spec.target(id)),
+    }
+}
+
+/// The move that brings a part to the card, if it is somewhere that one can bring it from.
+fn arrive(machine: &Machine, id: PartId, keep: bool) -> Option<Transition> {
+    let ((model, pool), part) = (machine.spec.placed(id.model)?, machine.part(id));
+    // The option is spelt out only where it changes anything.
+    let keep_host =
+        (part.host.is_some() && keep != (pool.allocator == Allocator::Exact)).then_some(keep);
+    match part.placement() {
+        Placement::Meta | Placement::Cpu(_) if model.is_engine() => {
+            Some(Transition::Wake { target: id.into(), keep_host })
+        }
+        Placement::Cpu(HostCopy::Shard) if !model.streams(id.part) => Some(Transition::Onload {
+            target: machine.spec.target(id),
+            asynchronous: false,
+            keep_host,
+        }),
+        _ => None,
+    }
+}
+
+/// An engine cannot use the trainer's cached blocks, so they go back before it takes anything.
+fn trim_before(machine: &Machine, next: Transition) -> Option<Transition> {
+    let engine = machine.spec.model(next.model()?).filter(|model| model.is_engine())?;
+    let is_in_the_way = !matches!(next, Transition::Sleep { .. })
+        && at(&machine.state.cached, engine.pool) > Bytes::ZERO;
+    is_in_the_way.then_some(Transition::Trim)
+}
+
+/// If `next` does not fit, the cheapest way to free something that `work` does not use.
+fn evict_for(machine: &Machine, next: Transition, work: &Effects) -> Option<Transition> {
+    let overflow =
+        machine.check(next).err().filter(|violation| violation.rule == Rule::GpuOverBudget)?;
+    let Facts::Budget { pool, .. } = overflow.facts else { return None };
+    let access =
+        |id| work.changes.iter().find(|change| change.part == id).map(|change| change.access);
+    let idle = machine.spec.parts().filter(|&id| {
+        is_in(machine, id, pool) && machine.part(id).is_on_card() && access(id).is_none()
+    });
+    let evictions = idle.filter_map(|id| {
+        // Weights that are about to be replaced, or hold nothing, need not go to the host.
+        let weights = id.model.part(Part::Weights);
+        let is_replaced = access(weights) == Some(Access::Overwrite)
+            && !matches!(work.transition, Transition::Sync { options, .. } if options.only_adapter);
+        let eviction = depart(
+            machine,
+            id,
+            is_replaced || machine.part(weights).contents == Contents::Undefined,
+        );
+        let copied = machine.check(eviction).ok()?.traffic.total();
+        let freed = machine.spec.model(id.model)?.size(id.part).shard;
+        Some((copied > Bytes::ZERO, Reverse(freed), id, eviction))
+    });
+    evictions
+        .min_by_key(|&(copies, freed, id, _)| (copies, freed, id))
+        .map(|(.., eviction)| eviction)
+}
+
+fn is_in(machine: &Machine, id: PartId, pool: PoolId) -> bool {
+    machine.spec.model(id.model).is_some_and(|model| model.pool == pool)
+}

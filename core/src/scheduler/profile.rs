@@ -1,0 +1,156 @@
+//! What a cycle of work uses and holds when nothing ever moves.
+//!
+//! It is read off a copy of the machine, so the scheduler has no idea of its own of what a
+//! transition needs.
+
+use heapless::Vec;
+
+use super::slots::Slots;
+use super::{NoPlan, PlanOptions};
+use crate::ids::PARTS_PER_MODEL;
+use crate::ledger::Demand;
+use crate::limits::{CYCLE_MAX, MODELS_MAX, POOLS_MAX};
+use crate::rules::not_resident::works_on_host;
+use crate::state::Binding;
+use crate::{
+    Access, Bytes, Contents, Effects, Machine, Part, PartId, State, Transition, lifecycle,
+};
+
+pub(super) const PARTS_MAX: usize = MODELS_MAX * PARTS_PER_MODEL;
+
+pub(super) struct Profile {
+    /// Every part that can be moved.
+    pub(super) parts: Vec<Uses, PARTS_MAX>,
+    pub(super) loads: Vec<Load, CYCLE_MAX>,
+    /// The boundaries at which nothing may move.
+    pub(super) unbroken: Slots,
+}
+
+/// How the cycle uses one part.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Uses {
+    pub(super) id: PartId,
+    /// Where it must be on the card.
+    pub(super) needed: Slots,
+    /// Where it changes, which outdates a host copy.
+    pub(super) written: Slots,
+    /// Where all of it is replaced, so that what it held before does not matter.
+    pub(super) replaced: Slots,
+    /// The boundaries at which it exists. Gradients do only for a while.
+    pub(super) exists: Slots,
+}
+
+/// Memory around one piece of work, with every part on the card.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Load {
+    /// The peak, by pool.
+    pub(super) cards: [Bytes; POOLS_MAX],
+    /// The peak, by node.
+    pub(super) hosts: [Bytes; POOLS_MAX],
+    /// At the boundary before it, by node.
+    pub(super) hosts_before: [Bytes; POOLS_MAX],
+}
+
+impl Profile {
+    pub(super) fn of(
+        machine: &Machine,
+        cycle: &[Transition],
+        options: &PlanOptions,
+    ) -> Result<Self, NoPlan> {
+        if cycle.len() > CYCLE_MAX {
+            return Err(NoPlan::TooLong);
+        }
+        let unbroken = Slots::from_bits(options.unbroken).without(Slots::only(0));
+        let mut machine = all_resident(machine);
+        let spec = &machine.spec;
+        let movable =
+            spec.parts().filter(|id| spec.model(id.model).is_some_and(|m| !m.streams(id.part)));
+        let none = Slots::NONE;
+        let parts = movable.map(|id| Uses {
+            id,
+            needed: none,
+            written: none,
+            replaced: none,
+            exists: none,
+        });
+        let mut profile =
+            Self { parts: parts.take(PARTS_MAX).collect(), loads: Vec::new(), unbroken };
+        // The first lap creates the optimizer's state, and the second is like every later one.
+        for is_steady in [false, true] {
+            for (slot, &work) in cycle.iter().enumerate() {
+                let mut effects = Effects::empty(work, &machine.spec);
+                if effects.phase.is_none() && !matches!(work, Transition::ResetOptimizer(_))
+                    || machine.work_out(&mut effects).is_err()
+                {
+                    return Err(NoPlan::NotWork { slot });
+                }
+                if is_steady {
+                    profile.record(&machine, slot, &effects)?;
+                }
+                machine.set_parts(&effects);
+                machine.settle_outside_parts(&effects);
+            }
+        }
+        profile.parts.iter_mut().for_each(|uses| uses.widen(unbroken, cycle.len()));
+        Ok(profile)
+    }
+
+    fn record(&mut self, machine: &Machine, slot: usize, effects: &Effects) -> Result<(), NoPlan> {
+        let only_adapter =
+            matches!(effects.transition, Transition::Sync { options, .. } if options.only_adapter);
+        for uses in &mut self.parts {
+            let when = |holds: bool| if holds { Slots::only(slot) } else { Slots::NONE };
+            uses.exists |= when(machine.part(uses.id).exists());
+            if let Some(change) = effects.changes.iter().find(|change| change.part == uses.id) {
+                let needed =
+                    change.access != Access::Move && !works_on_host(effects.transition, change);
+                uses.needed |= when(needed);
+                uses.written |= when(change.writes());
+                uses.replaced |=
+                    when(needed && change.access == Access::Overwrite && !only_adapter);
+            }
+        }
+        let hosts = |extra| machine.ledger.host_totals(&machine.spec, extra);
+        let load = Load {
+            cards: effects.gpu_peaks,
+            hosts: hosts(&effects.demands),
+            hosts_before: hosts(&[Demand::default(); POOLS_MAX]),
+        };
+        self.loads.push(load).map_err(|_| NoPlan::TooLong)
+    }
+}
+
+impl Uses {
+    /// What one piece of an unbroken run needs, all of them do.
+    fn widen(&mut self, unbroken: Slots, length: usize) {
+        let mut run = Slots::NONE;
+        for slot in 0..length {
+            run |= Slots::only(slot);
+            if slot + 1 == length || !unbroken.has(slot + 1) {
+                if let Some((first_use, start)) = (self.needed & run).next(0).zip(run.next(0)) {
+                    self.needed |= run;
+                    if self.replaced.has(first_use) {
+                        self.replaced |= Slots::only(start);
+                    }
+                }
+                run = Slots::NONE;
+            }
+        }
+    }
+}
+
+/// The job after its start-up, with everything that can be on a card there.
+fn all_resident(machine: &Machine) -> Machine {
+    let mut state = State::new(&machine.spec);
+    state.leaked = machine.state.leaked;
+    for (spec, model) in machine.spec.models.iter().zip(&mut state.models) {
+        model.started = spec.is_engine();
+        model.optimizer = if spec.role.is_trained() { Binding::Live } else { Binding::None };
+        for part in spec.parts().filter(|&part| part.is_parameters() || part == Part::Kv) {
+            if let Some(held) = model.parts.get_mut(part.slot()) {
+                *held = lifecycle::new_shard(spec.streams(part)).written(Contents::Source);
+            }
+        }
+    }
+    Machine::from_parts(machine.spec.clone(), state, Default::default())
+}

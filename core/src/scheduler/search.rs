@@ -1,0 +1,234 @@
+//! Branch and bound over the gaps: first which parts leave, then which host copies are kept.
+
+use heapless::Vec;
+
+use super::gaps::{Chosen, Gaps};
+use super::profile::Profile;
+use super::slots::Slots;
+use super::{NoPlan, PlanOptions};
+use crate::ledger::at;
+use crate::limits::{CYCLE_MAX, GAPS_MAX, POOLS_MAX};
+use crate::{Bytes, PoolId, Spec};
+
+/// The best choice found.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Solution {
+    pub(super) leaving: Chosen,
+    pub(super) copying: Chosen,
+    /// Transfer time, then the number of trips: so a free sleep is still not taken for nothing.
+    cost: (u128, u32),
+}
+
+pub(super) struct Search<'a> {
+    spec: &'a Spec,
+    profile: &'a Profile,
+    gaps: &'a Gaps,
+    options: &'a PlanOptions,
+    nodes_left: u32,
+    best: Option<Solution>,
+}
+
+/// The worst overflow of a card.
+#[derive(Clone, Copy, Debug)]
+struct Shortfall {
+    bytes: Bytes,
+    slot: usize,
+    pool: PoolId,
+    needed: Bytes,
+}
+
+/// Whether the search goes deeper from a node.
+enum Branch {
+    Deeper,
+    Back,
+}
+
+impl<'a> Search<'a> {
+    /// Returns the best solution, and whether the search was complete.
+    pub(super) fn run(
+        spec: &'a Spec,
+        profile: &'a Profile,
+        gaps: &'a Gaps,
+        options: &'a PlanOptions,
+    ) -> Result<(Solution, bool), NoPlan> {
+        let mut search =
+            Self { spec, profile, gaps, options, nodes_left: options.nodes_max, best: None };
+        if let Some(Shortfall { bytes, slot, pool, needed }) = search.shortfall(Chosen::MAX) {
+            return Err(NoPlan::Card { slot, pool, needed, capacity: needed - bytes });
+        }
+        // Trying to keep the dearest first makes the first leaf the greedy solution.
+        let mut order: Vec<u8, GAPS_MAX> = (0..gaps.all.len() as u8).collect();
+        order.sort_unstable_by_key(|&index| {
+            let time = gaps.all.get(usize::from(index)).map(|gap| gap.least_time(options));
+            (core::cmp::Reverse(time), index)
+        });
+        search.branch(&order, Self::judge_leaving);
+        let is_exact = search.nodes_left > 0;
+        if search.best.is_none() && !is_exact {
+            search.offer(set_of(&order), Chosen::MAX);
+        }
+        match search.best {
+            Some(best) => Ok((best, is_exact)),
+            None if is_exact => Err(NoPlan::Host),
+            None => Err(NoPlan::GaveUp),
+        }
+    }
+
+    /// Walks the subsets of `order` depth first, leaving an item out before taking it. `judge`
+    /// gets the items taken and those still undecided.
+    fn branch(&mut self, order: &[u8], mut judge: impl FnMut(&mut Self, Chosen, Chosen) -> Branch) {
+        let (mut depth, mut taken, mut undecided) = (0, 0, set_of(order));
+        let bit = |depth: usize| order.get(depth).map(|&index| (1 as Chosen) << index);
+        while self.nodes_left > 0 {
+            self.nodes_left -= 1;
+            if let (Branch::Deeper, Some(next)) = (judge(self, taken, undecided), bit(depth)) {
+                (depth, undecided) = (depth + 1, undecided & !next);
+                continue;
+            }
+            loop {
+                let Some(last) = depth.checked_sub(1).and_then(bit) else { return };
+                taken ^= last;
+                if taken & last != 0 {
+                    break;
+                }
+                (depth, undecided) = (depth - 1, undecided | last);
+            }
+        }
+    }
+
+    fn judge_leaving(&mut self, leaving: Chosen, undecided: Chosen) -> Branch {
+        if self.shortfall(leaving | undecided).is_some() || !self.fits_host(leaving, Chosen::MAX) {
+            return Branch::Back;
+        }
+        if self.shortfall(leaving).is_none() {
+            // It fits, and one more trip never saves time or host memory.
+            let clean = self.gaps.trips(leaving, 0).filter(|trip| trip.kept);
+            let order: Vec<u8, GAPS_MAX> = clean.map(|trip| trip.index as u8).collect();
+            self.branch(&order, |search, copying, undecided| {
+                search.judge_copying(leaving, copying, undecided)
+            });
+            return Branch::Back;
+        }
+        // Whatever the free trips cannot clear must still come back over the link.
+        let free = self
+            .gaps
+            .each(undecided)
+            .filter(|(_, gap)| gap.kv_away != Slots::NONE || gap.least_time(self.options) == 0);
+        let free = free.fold(0, |set, (index, _)| set | 1 << index);
+        let rest = self
+            .shortfall(leaving | free)
+            .map_or(0, |short| self.least_time_to_free(short, undecided & !free));
+        let (time, trips) = self.cost(leaving, 0);
+        if self.beats_best((time.saturating_add(rest), trips + 1)) {
+            Branch::Deeper
+        } else {
+            Branch::Back
+        }
+    }
+
+    fn judge_copying(&mut self, leaving: Chosen, copying: Chosen, undecided: Chosen) -> Branch {
+        if !self.beats_best(self.cost(leaving, copying)) || self.offer(leaving, copying) {
+            return Branch::Back;
+        }
+        if self.fits_host(leaving, copying | undecided) { Branch::Deeper } else { Branch::Back }
+    }
+
+    /// Takes a choice that fits the cards as the best so far, if it fits the host too.
+    fn offer(&mut self, leaving: Chosen, copying: Chosen) -> bool {
+        let fits = self.fits_host(leaving, copying);
+        if fits {
+            self.best = Some(Solution { leaving, copying, cost: self.cost(leaving, copying) });
+        }
+        fits
+    }
+
+    fn beats_best(&self, cost: (u128, u32)) -> bool {
+        self.best.is_none_or(|best| cost < best.cost)
+    }
+
+    fn cost(&self, leaving: Chosen, copying: Chosen) -> (u128, u32) {
+        let times = self.gaps.trips(leaving, copying).map(|trip| self.options.time(trip.traffic()));
+        (times.fold(0, u128::saturating_add), leaving.count_ones())
+    }
+
+    /// A lower bound: every byte at the best rate that any of `candidates` offers.
+    fn least_time_to_free(&self, short: Shortfall, candidates: Chosen) -> u128 {
+        let helpful = self
+            .gaps
+            .each(candidates)
+            .filter(|(_, gap)| gap.pool == short.pool && gap.away.has(short.slot));
+        let times = helpful.filter_map(|(_, gap)| {
+            gap.least_time(self.options)
+                .checked_div(gap.card.0.into())?
+                .checked_mul(short.bytes.0.into())
+        });
+        times.min().unwrap_or(0)
+    }
+
+    fn shortfall(&self, leaving: Chosen) -> Option<Shortfall> {
+        let overflows = self.spec.each_pool().flat_map(|(pool, spec)| {
+            let mut needs = Tally::new(self.profile.loads.iter().map(|load| at(&load.cards, pool)));
+            let mut kv_gone = (None, Slots::NONE);
+            for (_, gap) in self.gaps.each(leaving).filter(|(_, gap)| gap.pool == pool) {
+                needs.change(gap.away, |bytes| bytes - gap.card);
+                // Two sleeps before one generation free the same pool only once.
+                let already = if kv_gone.0 == Some(gap.part) { kv_gone.1 } else { Slots::NONE };
+                needs.change(gap.kv_away.without(already), |bytes| bytes - gap.kv);
+                kv_gone = (Some(gap.part), already | gap.kv_away);
+            }
+            let (slot, needed) = needs.highest();
+            let bytes = needed - spec.capacity.unwrap_or_default();
+            (!needed.fits(spec.capacity)).then_some(Shortfall { bytes, slot, pool, needed })
+        });
+        overflows.max_by_key(|short| short.bytes)
+    }
+
+    fn fits_host(&self, leaving: Chosen, copying: Chosen) -> bool {
+        let Some(capacity) = self.spec.host_capacity else { return true };
+        let is_used =
+            |node: &usize| self.spec.pools.iter().any(|pool| usize::from(pool.node) == *node);
+        (0..POOLS_MAX).filter(is_used).all(|node| {
+            let loads = self.profile.loads.iter();
+            let here = |hosts: &[Bytes]| hosts.get(node).copied().unwrap_or_default();
+            let mut during = Tally::new(loads.clone().map(|load| here(&load.hosts)));
+            let mut before = Tally::new(loads.map(|load| here(&load.hosts_before)));
+            let mut held = (None, Slots::NONE);
+            for trip in self.gaps.trips(leaving, copying).filter(|trip| trip.gap.node == node) {
+                let (slots, boundaries) = trip.on_host();
+                // A copy kept from one trip to the next is one copy, though both count it.
+                let already = if held.0 == Some(trip.gap.part) { held.1 } else { Slots::NONE };
+                during.change(slots, |bytes| bytes + trip.gap.host);
+                before.change(boundaries.without(already), |bytes| bytes + trip.gap.host);
+                held = (Some(trip.gap.part), already | boundaries);
+            }
+            during.highest().1.max(before.highest().1).fits(Some(capacity))
+        })
+    }
+}
+
+fn set_of(indices: &[u8]) -> Chosen {
+    indices.iter().fold(0, |set, &index| set | 1 << index)
+}
+
+/// Bytes for each slot.
+struct Tally(Vec<Bytes, CYCLE_MAX>);
+
+impl Tally {
+    fn new(bytes: impl Iterator<Item = Bytes>) -> Self {
+        Self(bytes.take(CYCLE_MAX).collect())
+    }
+
+    fn change(&mut self, slots: Slots, change: impl Fn(Bytes) -> Bytes) {
+        for slot in slots.iter() {
+            // A total that overflowed is unknown, and stays too large.
+            if let Some(bytes) = self.0.get_mut(slot).filter(|bytes| **bytes != Bytes::MAX) {
+                *bytes = change(*bytes);
+            }
+        }
+    }
+
+    /// The first of the highest slots.
+    fn highest(&self) -> (usize, Bytes) {
+        self.0.iter().copied().enumerate().rev().max_by_key(|&(_, bytes)| bytes).unwrap_or_default()
+    }
+}
