@@ -97,6 +97,9 @@ impl Library {
 }
 
 impl Job {
+    /// Tokens in a micro-batch, where the file gives none.
+    pub const DEFAULT_TOKENS: u64 = 4096;
+
     /// Reads a job file. Errors carry their place in it.
     pub fn read(document: &Document) -> Result<Self, JobError> {
         let library = Library::new(document.folder());

@@ -9,14 +9,13 @@ use shardlock_model::memory::{self, EngineSettings, Settings};
 use shardlock_model::{Architecture, Dtype, layout};
 
 use super::cluster::Pools;
-use super::{End, Library, extras, positive};
+use super::{End, Job, Library, extras, positive};
 use crate::error::{JobError, Key, suggest};
 use crate::file::{EntropyName, JobFile, ModelTable, Range};
 use crate::source::Source;
 
 /// The name of the adapter that `lora_rank` makes.
 const OWN_ADAPTER: &str = "lora";
-const DEFAULT_TOKENS: u64 = 4096;
 /// With no `max_length`, a KV pool must still hold one of vLLM's blocks.
 const KV_BLOCK_TOKENS: u64 = 16;
 
@@ -280,7 +279,7 @@ impl Sizing<'_> {
             return Err(error.help("add `allocator = \"torch\"` to [cluster], or remove it"));
         }
         let shards = positive(table.shards, self.pool.ranks, &key.name("shards"))?;
-        let tokens = table.tokens.or(batch.tokens).unwrap_or(DEFAULT_TOKENS.into());
+        let tokens = table.tokens.or(batch.tokens).unwrap_or(Job::DEFAULT_TOKENS.into());
         let forward = table.forward_tokens.or(table.tokens).or(batch.forward_tokens);
         let micro_batches = positive(batch.micro_batches, 1, &Key::of(["batch", "micro_batches"]))?;
         let default = Settings::default();
@@ -380,8 +379,10 @@ impl Sizing<'_> {
 
     fn note(&self, settings: &Settings, notes: &mut Vec<String>) {
         let Declared { name, table, .. } = self.model;
-        let assumed =
-            format!("no `batch.tokens` is given, so a micro-batch is {DEFAULT_TOKENS} tokens");
+        let assumed = format!(
+            "no `batch.tokens` is given, so a micro-batch is {} tokens",
+            Job::DEFAULT_TOKENS
+        );
         if table.tokens.or(self.file.batch.tokens).is_none() && !notes.contains(&assumed) {
             notes.push(assumed);
         }

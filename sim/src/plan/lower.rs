@@ -1,0 +1,127 @@
+//! Writes down the moves that a scheduler asks for, by running the work on a machine.
+
+use shardlock_core::{Machine, Op, Point, Scheduler, Transition};
+use shardlock_job::Schedule;
+
+use super::work::{Cycle, Task, is_loop};
+
+/// By then the optimizer's state exists, and has been wherever the plan sends it.
+const STEADY_STEP: usize = 3;
+
+pub(super) fn schedule(
+    machine: &Machine,
+    init: &[Task],
+    cycle: &Cycle,
+    scheduler: &Scheduler,
+) -> Schedule {
+    let mut writer =
+        Writer { machine: machine.clone(), scheduler, ops: Vec::new(), keeps_weights: false };
+    let start = Point::Before(0);
+    // The plan takes an engine's weights for dead until the cycle's sync, but init may use them.
+    let generates = |work| matches!(work, Transition::Generate(_) | Transition::Validate(_));
+    init.iter().for_each(|task| task.each(&mut |work| writer.keeps_weights |= generates(work)));
+    writer.go_to(start);
+    writer.keeps_weights = false;
+    for task in init {
+        writer.outside(task, start);
+    }
+    writer.go_to(start);
+    let init = std::mem::take(&mut writer.ops);
+
+    for _ in 0..STEADY_STEP {
+        writer.ops.clear();
+        let mut slot = 0_usize;
+        for (task, is_planned) in &cycle.tasks {
+            match is_planned {
+                true => writer.planned(task, &mut slot),
+                false => writer.outside(task, slot.checked_sub(1).map_or(start, Point::After)),
+            }
+        }
+        writer.go_to(start);
+    }
+    Schedule { init, step: writer.ops }
+}
+
+struct Writer<'a> {
+    machine: Machine,
+    scheduler: &'a Scheduler,
+    ops: Vec<Op>,
+    keeps_weights: bool,
+}
+
+impl Writer<'_> {
+    fn planned(&mut self, task: &Task, slot: &mut usize) {
+        let first = Point::Before(*slot);
+        self.go_to(first);
+        match task {
+            Task::Do(work) => {
+                self.run(*work);
+                *slot += 1;
+            }
+            // Nothing is moved inside, but a `trim` or a `wait` may be due.
+            Task::Block(block, body) => self.block(*block, |writer| {
+                body.iter().for_each(|task| writer.planned(task, slot));
+                writer.go_to(first);
+            }),
+        }
+    }
+
+    /// A block may not run, so it leaves everything as it was `back` there.
+    fn outside(&mut self, task: &Task, back: Point) {
+        match task {
+            Task::Do(work) => {
+                self.moves(|scheduler, machine| scheduler.next_move_outside(machine, *work));
+                self.run(*work);
+            }
+            Task::Block(block, body) => {
+                self.go_to(back);
+                self.block(*block, |writer| {
+                    body.iter().for_each(|task| writer.outside(task, back));
+                    writer.go_to(back);
+                });
+            }
+        }
+    }
+
+    fn block(&mut self, block: shardlock_core::Block, body: impl FnOnce(&mut Self)) {
+        let begin = self.ops.len();
+        self.ops.push(Op::Begin(block));
+        body(self);
+        let trims = self.ops.iter().skip(begin).any(|op| *op == Op::Do(Transition::Trim));
+        self.ops.push(Op::End);
+        // What follows counts on the cache being as the block left it, run or not.
+        if trims && !is_loop(block) {
+            self.run(Transition::Trim);
+        }
+    }
+
+    fn go_to(&mut self, point: Point) {
+        self.moves(|scheduler, machine| scheduler.next_move_to(machine, point));
+    }
+
+    fn moves(&mut self, next: impl Fn(&Scheduler, &Machine) -> Option<Transition>) {
+        while let Some(next) = next(self.scheduler, &self.machine) {
+            let next = match next {
+                Transition::Start { engine, .. } if self.keeps_weights => {
+                    Transition::Start { engine, dummy: false }
+                }
+                Transition::Sleep { engine, .. } if self.keeps_weights => {
+                    Transition::Sleep { engine, deep: false }
+                }
+                other => other,
+            };
+            if !self.run(next) {
+                return;
+            }
+        }
+    }
+
+    /// Writes a transition down even if it is refused, so that the check reports it.
+    fn run(&mut self, transition: Transition) -> bool {
+        self.ops.push(Op::Do(transition));
+        self.machine.apply(transition).is_ok() || {
+            self.machine = self.machine.unbounded();
+            self.machine.apply(transition).is_ok()
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! A job's work without its moves, and the ways to lay it out as a cycle for the scheduler.
+
+use shardlock_core::limits::CYCLE_MAX;
+use shardlock_core::{AdapterChoice, AdapterId, Block, ModelId, Op, Role, Spec, Transition};
+use shardlock_job::{End, Job};
+
+/// Work, in the blocks that decide how often it runs.
+#[derive(Clone, Debug)]
+pub(super) enum Task {
+    Do(Transition),
+    Block(Block, Vec<Task>),
+}
+
+pub(super) struct Work {
+    pub(super) init: Vec<Task>,
+    step: Vec<Task>,
+}
+
+/// What the scheduler is told of a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Treatment {
+    /// Its body is in the cycle once, and nothing moves inside it.
+    Unbroken,
+    /// Its body is in the cycle as often as it repeats.
+    Unrolled,
+    /// Nothing. It gets moves on demand, and puts everything back afterwards.
+    Outside,
+}
+
+/// A step's work, laid out.
+pub(super) struct Cycle {
+    /// Each task, and whether it is in `slots`.
+    pub(super) tasks: Vec<(Task, bool)>,
+    pub(super) slots: Vec<Transition>,
+    pub(super) unbroken: u64,
+    pub(super) loops: Treatment,
+}
+
+impl Work {
+    pub(super) fn of(job: &Job) -> Self {
+        let spec = job.spec(End::Low);
+        let tasks = |ops: &[Op]| tasks(&mut ops.iter(), spec);
+        match (&job.schedule, &job.work) {
+            (Some(schedule), _) => {
+                Self { init: tasks(&schedule.init), step: tasks(&schedule.step) }
+            }
+            (None, Some(work)) => Self { init: Vec::new(), step: tasks(work) },
+            (None, None) => Self {
+                init: Vec::new(),
+                step: usual_step(spec).into_iter().map(Task::Do).collect(),
+            },
+        }
+    }
+
+    /// Every layout that differs from the others and is short enough, the tidiest first.
+    pub(super) fn cycles(&self) -> Vec<Cycle> {
+        use Treatment::{Outside, Unbroken, Unrolled};
+        let has = |wanted: fn(Block) -> bool| self.step.iter().any(|task| task.has_block(wanted));
+        let loops = if has(is_loop) { &[Unbroken, Unrolled, Outside][..] } else { &[Unrolled] };
+        let optional =
+            if has(|block| !is_loop(block)) { &[Outside, Unbroken][..] } else { &[Outside] };
+        let layouts =
+            optional.iter().flat_map(|&optional| loops.iter().map(move |&loops| (loops, optional)));
+        let cycles = layouts.map(|(loops, optional)| self.cycle(loops, optional));
+        cycles.filter(|cycle| cycle.slots.len() <= CYCLE_MAX).collect()
+    }
+
+    /// The layout that allows the most moves.
+    pub(super) fn finest_cycle(&self) -> Cycle {
+        let unrolled = self.cycle(Treatment::Unrolled, Treatment::Outside);
+        if unrolled.slots.len() <= CYCLE_MAX {
+            unrolled
+        } else {
+            self.cycle(Treatment::Unbroken, Treatment::Outside)
+        }
+    }
+
+    fn cycle(&self, loops: Treatment, optional: Treatment) -> Cycle {
+        let mut cycle = Cycle { tasks: Vec::new(), slots: Vec::new(), unbroken: 0, loops };
+        cycle.extend(&self.step, optional);
+        cycle
+    }
+}
+
+impl Cycle {
+    fn extend(&mut self, tasks: &[Task], optional: Treatment) {
+        for task in tasks {
+            let treatment = match *task {
+                // These work wherever the parts are.
+                Task::Do(Transition::Save { .. } | Transition::ResetOptimizer(_)) => {
+                    Treatment::Outside
+                }
+                Task::Do(_) => Treatment::Unbroken,
+                Task::Block(block, _) => {
+                    if is_loop(block) {
+                        self.loops
+                    } else {
+                        optional
+                    }
+                }
+            };
+            if let (Treatment::Unrolled, Task::Block(Block::Repeat(times), body)) =
+                (treatment, task)
+            {
+                // Once past the limit, the layout is of no use however it goes on.
+                (0..*times).take(CYCLE_MAX + 1).for_each(|_| {
+                    if self.slots.len() <= CYCLE_MAX {
+                        self.extend(body, optional)
+                    }
+                });
+                continue;
+            }
+            if treatment != Treatment::Outside {
+                let first = self.slots.len();
+                task.each(&mut |work| self.slots.push(work));
+                self.unbroken |= (first + 1..self.slots.len().min(CYCLE_MAX))
+                    .fold(0, |bits, slot| bits | 1 << slot);
+            }
+            self.tasks.push((task.clone(), treatment != Treatment::Outside));
+        }
+    }
+}
+
+impl Task {
+    /// Visits each piece of work once, whatever its blocks say.
+    pub(super) fn each(&self, visit: &mut impl FnMut(Transition)) {
+        match self {
+            Self::Do(work) => visit(*work),
+            Self::Block(_, body) => body.iter().for_each(|task| task.each(visit)),
+        }
+    }
+
+    fn has_block(&self, wanted: fn(Block) -> bool) -> bool {
+        matches!(self, Self::Block(block, body) if wanted(*block) || body.iter().any(|task| task.has_block(wanted)))
+    }
+}
+
+pub(super) fn is_loop(block: Block) -> bool {
+    matches!(block, Block::Repeat(_))
+}
+
+/// Reads ops up to the end of the current block, dropping moves and whatever only holds moves.
+fn tasks(ops: &mut std::slice::Iter<'_, Op>, spec: &Spec) -> Vec<Task> {
+    let mut all = Vec::new();
+    loop {
+        match ops.next() {
+            None | Some(Op::End) => return all,
+            Some(&Op::Do(transition)) => {
+                // Resetting the optimizer moves nothing: it is a decision about training.
+                let is_work = transition.phase(spec).is_some()
+                    || matches!(transition, Transition::ResetOptimizer(_));
+                all.extend(is_work.then_some(Task::Do(transition)));
+            }
+            Some(&Op::Begin(block)) => match (block, tasks(ops, spec)) {
+                (Block::Repeat(0), _) => {}
+                (Block::Offloaded(_) | Block::Repeat(1) | Block::Every(1), body) => {
+                    all.extend(body)
+                }
+                (_, body) => all.extend((!body.is_empty()).then_some(Task::Block(block, body))),
+            },
+        }
+    }
+}
+
+/// One PPO step, with whichever of its models the job has. Every pass comes before any update,
+/// since advantages may need them all, and the actor is updated last, next to its sync.
+fn usual_step(spec: &Spec) -> Vec<Transition> {
+    let with_role = |role| spec.each_model().filter(move |(_, model)| model.role == role);
+    let mut work = Vec::new();
+    for (engine, model) in with_role(Role::Rollout) {
+        work.extend(model.serves.map(|actor| Transition::sync(actor, engine)));
+        work.push(Transition::Generate(engine));
+    }
+    for (id, model) in [Role::Reward, Role::Teacher, Role::Reference, Role::Actor, Role::Critic]
+        .into_iter()
+        .flat_map(with_role)
+    {
+        let adapters = (0..model.adapters.len() as u8).map(AdapterId);
+        work.extend(
+            adapters
+                .filter(|&adapter| Some(adapter) != model.own_adapter())
+                .map(|adapter| pass(id, adapter)),
+        );
+        work.push(Transition::forward(id));
+    }
+    for (id, model) in [Role::Critic, Role::Actor].into_iter().flat_map(with_role) {
+        work.push(Transition::backward(id));
+        work.extend(model.clipped.then_some(Transition::Clip(id)));
+        work.push(Transition::Step(id));
+    }
+    work
+}
+
+fn pass(model: ModelId, adapter: AdapterId) -> Transition {
+    Transition::Forward { model, adapter: AdapterChoice::Named(adapter), purpose: None }
+}
