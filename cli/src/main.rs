@@ -8,6 +8,7 @@ mod explain;
 mod input;
 mod inspect;
 mod output;
+mod plan;
 mod report;
 
 use std::process::ExitCode;
@@ -44,6 +45,8 @@ enum Command {
     Check(check::Args),
     /// Give a model's parameters, shard sizes and peak memory
     Inspect(inspect::Args),
+    /// Write the cheapest safe schedule for a job
+    Plan(plan::Args),
     /// Describe a rule, or list them all
     Explain(explain::Args),
     /// Test and time this machine's GPUs
@@ -55,6 +58,7 @@ fn main() -> ExitCode {
     let outcome: Outcome = match command {
         Command::Check(args) => check::run(&args),
         Command::Inspect(args) => inspect::run(&args),
+        Command::Plan(args) => plan::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };

@@ -4,9 +4,9 @@ use annotate_snippets::{AnnotationKind, Group, Level};
 use shardlock_core::{Facts, Op, Transition};
 use shardlock_job::file::{Document, Location};
 use shardlock_job::{End, Job, Schedule, Section};
-use shardlock_sim::{Choice, Edit, Finding, Mark, Report, Severity, Verdict};
+use shardlock_sim::{Choice, Edit, Finding, Mark, Severity, Verdict};
 
-use super::{holder_name, step_name};
+use super::{Advice, Checked, holder_name, step_name};
 use crate::output::{inert, render, snippet};
 
 /// A finding, worded. A launch's front end replaces the place and the help with its own.
@@ -22,23 +22,15 @@ pub(crate) struct Diagnosis {
     pub(crate) fixed: Option<Schedule>,
 }
 
-pub(super) fn diagnose(
-    job: &Job,
-    schedule: &Schedule,
-    report: &Report,
-    document: Option<&Document>,
-) -> Vec<Diagnosis> {
-    let writer = Writer {
-        job,
-        schedule,
-        document: document.filter(|_| job.schedule.as_ref() == Some(schedule)),
-    };
-    let mut diagnoses: Vec<_> =
-        report.findings.iter().map(|finding| writer.diagnosis(finding)).collect();
-    if let Some(first) =
-        diagnoses.first_mut().filter(|_| document.is_some() && report.verdict != Verdict::Ok)
-    {
-        writer.prescribe(first, report.verdict);
+/// `document` is the file in which the schedule is written, if there is one.
+pub(super) fn diagnose(checked: &Checked, document: Option<&Document>) -> Vec<Diagnosis> {
+    let writer = Writer { job: &checked.job, schedule: &checked.schedule, document };
+    let findings = checked.report.findings.iter();
+    let mut diagnoses: Vec<_> = findings.map(|finding| writer.diagnosis(finding)).collect();
+    let help = writer.advice(&checked.advice);
+    if let Some(first) = diagnoses.first_mut().filter(|_| !help.is_empty()) {
+        first.help = help;
+        first.fixed = checked.advice.fix.as_ref().map(|(_, fix)| fix.schedule.clone());
     }
     diagnoses
 }
@@ -56,7 +48,7 @@ impl Diagnosis {
             }
             None => group.element(Level::NOTE.message(inert(&self.label))),
         };
-        let more = format!("left alone: {}; see `shardlock explain {rule}`", rule.consequence());
+        let more = format!("consequence: {}; see `shardlock explain {rule}`", rule.consequence());
         let notes = self.notes.iter().chain([&more]).map(|note| Level::NOTE.message(inert(note)));
         let help = self.help.iter().map(|help| Level::HELP.message(inert(help)));
         render(&[group.elements(notes).elements(help)])
@@ -66,7 +58,6 @@ impl Diagnosis {
 struct Writer<'a> {
     job: &'a Job,
     schedule: &'a Schedule,
-    /// The file, if the schedule is the one written there.
     document: Option<&'a Document>,
 }
 
@@ -88,7 +79,7 @@ impl Writer<'_> {
             .zip(violation.part)
             .filter(|_| !matches!(violation.facts, Facts::Budget { .. }));
         let cause = cause.map(|(cause, part)| {
-            format!("`{}` is as {} left it", names.show(&part), self.when(cause))
+            format!("`{}` was last changed by {}", names.show(&part), self.when(cause))
         });
         let notes = [self.path(&finding.choices), cause, self.holders(finding)];
         Diagnosis {
@@ -102,19 +93,21 @@ impl Writer<'_> {
         }
     }
 
-    /// Replaces the rule's general advice with changes that have passed the check.
-    fn prescribe(&self, diagnosis: &mut Diagnosis, verdict: Verdict) {
-        let ends =
-            if verdict == Verdict::Fails { &[End::High, End::Low][..] } else { &[End::High] };
-        let fix = ends
-            .iter()
-            .find_map(|&end| Some((end, shardlock_sim::fix(self.job, end, self.schedule)?)));
-        if let Some((end, fix)) = fix.filter(|_| self.document.is_some()) {
+    fn advice(&self, advice: &Advice) -> Vec<String> {
+        let outcome = |is_ok| if is_ok { "it passes" } else { "its low end fits" };
+        let fix = advice.fix.iter().map(|(end, fix)| {
             let edits: Vec<String> = fix.edits.iter().map(|edit| self.edit(edit)).collect();
-            let outcome = if end == End::High { "passes" } else { "fits at the low end" };
-            diagnosis.help = vec![format!("it {outcome} if you\n  {}", edits.join(", and\n  "))];
-            diagnosis.fixed = Some(fix.schedule);
-        }
+            format!("{} if you\n  {}", outcome(*end == End::High), edits.join(", and\n  "))
+        });
+        let plan = advice
+            .plan_helps
+            .then(|| "`shardlock plan` finds other moves for this work".to_owned());
+        let adjustments = advice.adjustments.iter().map(|change| {
+            let (outcome, keys) =
+                (outcome(change.verdict == Verdict::Ok), change.overrides.join(" "));
+            format!("{outcome} with {}: `{keys}`", change.summary)
+        });
+        fix.chain(plan).chain(adjustments).collect()
     }
 
     fn holders(&self, finding: &Finding) -> Option<String> {

@@ -13,6 +13,17 @@ impl Checked {
         let Self { job, report, .. } = self;
         let traffic = report.traffic_per_step();
         let findings: Vec<Value> = self.diagnoses.iter().map(|d| self.finding_json(d)).collect();
+        let adjustments = self.advice.adjustments.iter().map(|change| {
+            json!({ "summary": change.summary, "overrides": change.overrides, "verdict": change.verdict.to_string() })
+        });
+        let adjustments: Vec<Value> = adjustments.collect();
+        let shortfall = self.shortfall.map(|short| {
+            json!({
+                "transition": job.names.show(&short.work).to_string(),
+                "phase": job.names.show(&short.phase).to_string(),
+                "bytes": (short.needed - short.capacity).0,
+            })
+        });
         json!({
             "verdict": report.verdict.to_string(),
             "findings": findings,
@@ -23,6 +34,8 @@ impl Checked {
             "moved_seconds_per_step": shardlock_sim::seconds(job, traffic),
             "phases": self.phases_json(),
             "notes": job.notes,
+            "adjustments": adjustments,
+            "shortfall": shortfall,
         })
     }
 

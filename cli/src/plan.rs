@@ -1,0 +1,77 @@
+//! `shardlock plan`
+
+use serde_json::json;
+use shardlock_core::Traffic;
+use shardlock_job::{End, Job};
+use shardlock_sim::Verdict;
+
+use crate::input::JobArgs;
+use crate::output::{BadInput, Outcome};
+use crate::report::{BOLD, Checked, ReportArgs};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    job: JobArgs,
+    #[command(flatten)]
+    report: ReportArgs,
+}
+
+pub(crate) fn run(args: &Args) -> Outcome {
+    let (document, job) = args.job.read()?;
+    let checked = Checked::planned(job, Some(&document))?;
+    let mut answer = checked.answer(&args.report)?;
+    let Checked { job, schedule, report, .. } = &checked;
+    let others = alternatives(job)?;
+    if report.verdict != Verdict::Fails {
+        let rows = [("this plan", report.traffic_per_step())]
+            .into_iter()
+            .chain(others.iter().map(|other| (other.label, other.traffic)));
+        let table = schedule.table(job.spec(End::Low), &job.names);
+        answer.text = format!("{table}\n{}\n{}", comparison(job, rows), answer.text);
+    }
+    if let Some(object) = answer.json.as_object_mut() {
+        object.insert("schedule".to_owned(), checked.schedule_json(schedule));
+        object.insert("exact".to_owned(), json!(checked.is_exact));
+        object.extend(
+            others.iter().map(|other| (other.field.to_owned(), json!(other.traffic.total().0))),
+        );
+    }
+    Ok(answer)
+}
+
+/// Another schedule for the same work.
+struct Alternative {
+    label: &'static str,
+    field: &'static str,
+    traffic: Traffic,
+}
+
+fn alternatives(job: &Job) -> Result<Vec<Alternative>, BadInput> {
+    let written =
+        job.schedule.as_ref().map(|schedule| shardlock_sim::check(job, schedule)).transpose()?;
+    let written = written.filter(|report| report.verdict != Verdict::Fails);
+    let eager = shardlock_sim::eager(job).ok().map(|plan| plan.report);
+    let reports = [
+        ("the job's own schedule", "written_moved_bytes_per_step", written),
+        ("offloading after every use", "eager_moved_bytes_per_step", eager),
+    ];
+    let known = reports.into_iter().filter_map(|(label, field, report)| {
+        Some(Alternative { label, field, traffic: report?.traffic_per_step() })
+    });
+    Ok(known.collect())
+}
+
+fn comparison<'a>(job: &Job, rows: impl Iterator<Item = (&'a str, Traffic)>) -> String {
+    let header = format!(
+        "{BOLD}{:<30}{:>12}{:>12}{:>10}{BOLD:#}\n",
+        "host link, per step and rank", "to card", "to host", "seconds"
+    );
+    rows.fold(header, |text, (label, traffic)| {
+        let (up, down) = (traffic.up.to_string(), traffic.down.to_string());
+        text + &format!(
+            "  {label:<28}{up:>12}{down:>12}{:>10.2}\n",
+            shardlock_sim::seconds(job, traffic)
+        )
+    })
+}
