@@ -1,0 +1,105 @@
+//! The cost of checking and of planning, on PPO with five models.
+//!
+//! `cargo bench -p shardlock-core`. Neither can allocate: the crate is built without `alloc`.
+
+use std::error::Error;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use shardlock_core::Transition as T;
+use shardlock_core::*;
+
+/// What the documentation of `Scheduler` promises. Overflowing it aborts the benchmark.
+const PLANNING_STACK_BYTES: usize = 128 << 10;
+
+fn ppo(card: Bytes) -> Result<(Machine, Vec<T>), SpecError> {
+    let mut spec = Spec::colocated(Pool::new(8, card));
+    spec.host_capacity = Some(Bytes::gib(320));
+    let sizes = |gib| {
+        let weights = Size::split(Bytes::gib(gib), 8);
+        Sizes {
+            weights,
+            grads: weights.shard,
+            optimizer: weights.shard * 2,
+            kv: Bytes(card.0 / 10 * 4),
+        }
+    };
+    let mut add = |role, gib| {
+        let mut model = ModelSpec::new(role, 8, sizes(gib));
+        model.costs.forward.working = Bytes::gib(6);
+        model.costs.backward.working = Bytes::gib(14);
+        spec.add(model)
+    };
+    let (actor, reference) = (add(Role::Actor, 56)?, add(Role::Reference, 28)?);
+    let (critic, reward) = (add(Role::Critic, 52)?, add(Role::Reward, 14)?);
+    let engine = spec.add(ModelSpec::engine(actor, 8, sizes(100)))?;
+    let passes = [reward, reference, actor, critic].map(T::forward);
+    let updates = [critic, actor].map(|id| [T::backward(id), T::Clip(id), T::Step(id)]).concat();
+    let cycle = [&[T::sync(actor, engine), T::Generate(engine)], &passes[..], &updates].concat();
+    Ok((Machine::new(spec)?, cycle))
+}
+
+/// The median time of one call, over rounds of `calls`.
+fn time(calls: u32, mut call: impl FnMut()) -> Duration {
+    let round = |_| {
+        let start = Instant::now();
+        (0..calls).for_each(|_| call());
+        start.elapsed() / calls
+    };
+    let mut rounds: [Duration; 21] = std::array::from_fn(round);
+    rounds.sort();
+    rounds[10]
+}
+
+fn checking() -> Result<(), Box<dyn Error>> {
+    let (mut machine, cycle) = ppo(Bytes::gib(40))?;
+    let mut scheduler = Scheduler::plan(&machine, &cycle, &PlanOptions::default())?;
+    let mut times = Vec::new();
+    for (index, &work) in cycle.repeat(3).iter().enumerate() {
+        loop {
+            let next = scheduler.next_move(&machine, work).unwrap_or(work);
+            if index >= 2 * cycle.len() {
+                times.push(time(5_000, || {
+                    _ = black_box(&black_box(&machine).check(black_box(next)))
+                }));
+            }
+            machine.apply(next)?;
+            if next == work {
+                break;
+            }
+        }
+        scheduler.done(work);
+    }
+    let mean = times.iter().sum::<Duration>() / times.len() as u32;
+    let slowest = times.iter().max().ok_or("no transition was timed")?;
+    println!(
+        "check, over the {} transitions of a step: mean {mean:?}, slowest {slowest:?}",
+        times.len()
+    );
+    Ok(())
+}
+
+fn planning() -> Result<(), Box<dyn Error>> {
+    let mut slowest = (Duration::ZERO, 0);
+    for gib in (30..=100).step_by(2) {
+        let (machine, cycle) = ppo(Bytes::gib(gib))?;
+        let plan = move || {
+            Scheduler::plan(&machine, &cycle, &PlanOptions::default()).map(|plan| plan.is_exact())
+        };
+        let timed = move || (plan(), time(3, || _ = black_box(&plan())));
+        let thread = std::thread::Builder::new().stack_size(PLANNING_STACK_BYTES).spawn(timed)?;
+        let (is_exact, time) = thread.join().map_err(|_| "planning panicked")?;
+        if is_exact == Ok(false) {
+            return Err(format!("the search was cut short on a {gib} GiB card").into());
+        }
+        slowest = slowest.max((time, gib));
+    }
+    println!("plan, on cards of 30 to 100 GiB: slowest {:?}, at {} GiB", slowest.0, slowest.1);
+    Ok(())
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("machine: {} bytes", size_of::<Machine>());
+    checking()?;
+    planning()
+}

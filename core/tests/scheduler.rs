@@ -1,0 +1,348 @@
+//! The scheduler against brute force, which tries every choice for every gap on a real machine.
+
+#![cfg(test)]
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use shardlock_core::Transition as T;
+use shardlock_core::*;
+
+const ACTOR: ModelId = ModelId(0);
+const POOL: PoolId = PoolId(0);
+/// The optimizer's state exists from the second lap, and its host copy from the third.
+const LAPS: usize = 3;
+/// Brute force is exponential in this.
+const GAPS_MAX: usize = 6;
+
+#[derive(Clone, Debug)]
+struct Case {
+    spec: Spec,
+    cycle: Vec<T>,
+    rates: (u64, u64),
+}
+
+fn sizes(weights: u64) -> Sizes {
+    let weights = Size::split(Bytes(2 * weights), 2);
+    Sizes { weights, grads: weights.shard, optimizer: weights.shard * 2, kv: Bytes::ZERO }
+}
+
+prop_compose! {
+    fn model(role: Role)(weights in 1..30_u64, costs in [0..30_u64, 0..30, 0..30], streamed in 0..8) -> ModelSpec {
+        let mut model = ModelSpec::new(role, 2, sizes(weights));
+        let [forward, backward, other] = costs.map(|bytes| Cost { working: Bytes(bytes), ..Cost::default() });
+        model.costs = Costs { forward, backward, step: other, sync: other, ..Costs::default() };
+        model.streaming = [Streaming::All, Streaming::Optimizer].get(streamed as usize).copied().unwrap_or_default();
+        model
+    }
+}
+
+prop_compose! {
+    fn case()(
+        mut actor in model(Role::Actor),
+        lora in proptest::option::weighted(0.25, 1..10_u64),
+        critic in proptest::option::weighted(0.4, model(Role::Critic)),
+        frozen in proptest::collection::vec((model(Role::Reward), 0..3_usize), 0..3),
+        engine in proptest::option::weighted(0.7, (1..30_u64, 1..60_u64)),
+        order in Just((0..16).collect::<Vec<usize>>()).prop_shuffle(),
+        sync_at in 0..4_usize,
+        card in 30..220_u64,
+        host in proptest::option::of(20..400_u64),
+        caching in any::<bool>(),
+        rates in (1..4_u64, 1..4_u64),
+    ) -> Case {
+        let mut pool = Pool::new(2, Bytes(card));
+        pool.allocator = if caching { Allocator::Caching } else { Allocator::Exact };
+        let mut spec = Spec::colocated(pool);
+        spec.host_capacity = host.map(Bytes);
+        spec.supplied_batches = engine.is_none();
+        actor.adapters.extend(lora.map(|bytes| Adapter { role: Role::Actor, size: sizes(bytes).weights }));
+        spec.add(actor).unwrap();
+
+        // The actor's old log-probs come first, and everything else in any order after them.
+        let mut tasks = vec![vec![T::backward(ACTOR), T::Step(ACTOR)]];
+        for (model, uses) in frozen {
+            let id = spec.add(model).unwrap();
+            tasks.extend(vec![vec![T::forward(id)]; uses]);
+        }
+        if let Some(critic) = critic {
+            let id = spec.add(critic).unwrap();
+            tasks.push(vec![T::backward(id), T::Step(id)]);
+        }
+        let mut shuffled: Vec<_> = order.iter().filter_map(|&index| tasks.get(index)).flatten().copied().collect();
+        if sync_at % 2 == 0 {
+            shuffled.insert(0, T::forward(ACTOR));
+        }
+        if let Some((weights, kv)) = engine {
+            let id = spec.add(ModelSpec::engine(ACTOR, 2, Sizes { kv: Bytes(kv), ..sizes(weights) })).unwrap();
+            let options = SyncOptions { only_adapter: lora.is_some() && sync_at < 2, ..SyncOptions::default() };
+            let stepped = shuffled.iter().position(|&work| work == T::Step(ACTOR)).unwrap();
+            shuffled.insert((stepped + 1 + sync_at).min(shuffled.len()), T::Sync { from: ACTOR, to: id, options });
+            shuffled.insert(0, T::Generate(id));
+        }
+        Case { spec, cycle: shuffled, rates }
+    }
+}
+
+impl Case {
+    fn options(&self) -> PlanOptions {
+        let mut options = PlanOptions::default();
+        (options.upload_rate, options.download_rate) = (Bytes(self.rates.0), Bytes(self.rates.1));
+        options
+    }
+
+    fn time(&self, traffic: Traffic) -> u64 {
+        traffic.up.0 * self.rates.1 + traffic.down.0 * self.rates.0
+    }
+
+    /// Written from the transitions' documentation, not asked of the machine.
+    fn needs(&self, work: T) -> Vec<PartId> {
+        let parameters = |id: ModelId| self.spec.parts_of(id.into()).iter().collect::<Vec<_>>();
+        let trained = |id: ModelId| id.part(self.spec.models[id.index()].trained_part());
+        match work {
+            T::Forward { model, .. } => parameters(model),
+            T::Backward { model, .. } => {
+                [parameters(model), vec![model.part(Part::Grads)]].concat()
+            }
+            T::Step(id) => vec![trained(id), id.part(Part::Grads), id.part(Part::Optimizer)],
+            T::Sync { from, to, options } if options.only_adapter => {
+                vec![trained(from), to.part(Part::Weights)]
+            }
+            T::Sync { from, to, .. } => [parameters(from), vec![to.part(Part::Weights)]].concat(),
+            T::Generate(id) => vec![id.part(Part::Weights), id.part(Part::Kv)],
+            _ => panic!("no cycle here has {work:?}"),
+        }
+    }
+
+    /// Each part that could leave, with the boundary at which it would, if the cycle uses it.
+    fn gaps(&self) -> Vec<(PartId, Option<usize>)> {
+        let length = self.cycle.len();
+        let mut gaps = Vec::new();
+        for id in self.spec.parts() {
+            let model = &self.spec.models[id.model.index()];
+            let uses = |slot: usize| self.needs(self.cycle[slot % length]).contains(&id);
+            if model.streams(id.part) || matches!(id.part, Part::Kv | Part::Grads) {
+                continue;
+            }
+            if id.part.is_parameters() && !(0..length).any(uses) {
+                gaps.push((id, None));
+            }
+            // An engine may sleep between two uses in a row, to be rid of its KV pool.
+            let leaves =
+                (0..length).filter(|&slot| uses(slot) && (model.is_engine() || !uses(slot + 1)));
+            gaps.extend(leaves.map(|slot| (id, Some((slot + 1) % length))));
+        }
+        gaps
+    }
+
+    /// The least time of any choices that pass every rule and fit.
+    fn brute_force(&self) -> Option<u64> {
+        let gaps = self.gaps();
+        let mut all: Vec<Vec<Choice>> = vec![Vec::new()];
+        for (id, _) in &gaps {
+            let mut choices =
+                vec![Choice::Stay, Choice::Leave { keep: true }, Choice::Leave { keep: false }];
+            choices.extend(self.spec.models[id.model.index()].is_engine().then_some(Choice::Drop));
+            all = all
+                .iter()
+                .flat_map(|start| choices.iter().map(move |&last| [&start[..], &[last]].concat()))
+                .collect();
+        }
+        let ready = self.all_loaded();
+        all.iter().filter_map(|choices| self.try_choices(ready.clone(), &gaps, choices)).min()
+    }
+
+    fn all_loaded(&self) -> Machine {
+        let mut machine = Machine::new(self.spec.clone()).unwrap().unbounded();
+        for (id, model) in self.spec.each_model() {
+            let mut set_up = match model.is_engine() {
+                true => vec![T::Start { engine: id, dummy: false }],
+                false => vec![T::load(id), T::Shard(id)],
+            };
+            set_up.extend(model.role.is_trained().then_some(T::BuildOptimizer(id)));
+            set_up.into_iter().for_each(|transition| drop(machine.apply(transition).unwrap()));
+        }
+        machine
+    }
+
+    fn try_choices(
+        &self,
+        mut machine: Machine,
+        gaps: &[(PartId, Option<usize>)],
+        choices: &[Choice],
+    ) -> Option<u64> {
+        let mut keeps = PartSet::EMPTY;
+        let mut traffic = Traffic::default();
+        for lap in 0..=LAPS {
+            for (slot, &work) in self.cycle.iter().enumerate() {
+                let mut run = |machine: &mut Machine, transition| {
+                    let effects = machine.apply(transition).ok()?;
+                    if lap < LAPS {
+                        return Some(());
+                    }
+                    traffic += effects.traffic();
+                    let fits = effects.gpu_peak(POOL).fits(self.spec.pools[0].capacity);
+                    (fits && effects.host_peak().fits(self.spec.host_capacity)).then_some(())
+                };
+                let is_engine = |id: PartId| self.spec.models[id.model.index()].is_engine();
+                for (&(id, leaves), &choice) in gaps.iter().zip(choices) {
+                    if choice == Choice::Stay
+                        || leaves.unwrap_or(0) != slot
+                        || !machine.part(id).is_on_card()
+                    {
+                        continue;
+                    }
+                    if choice == (Choice::Leave { keep: true }) {
+                        keeps.insert(id)
+                    } else {
+                        keeps.remove(id)
+                    }
+                    let sleep = T::Sleep { engine: id.model, deep: choice == Choice::Drop };
+                    run(&mut machine, if is_engine(id) { sleep } else { T::offload(id) })?;
+                }
+                run(&mut machine, T::Trim)?;
+                for id in self.needs(work) {
+                    let (target, keep_host) = (id.into(), Some(keeps.contains(id)));
+                    if is_engine(id) && !machine.part(id).is_on_card() {
+                        run(&mut machine, T::Wake { target, keep_host })?;
+                    } else if !is_engine(id) && !self.spec.models[id.model.index()].streams(id.part)
+                    {
+                        run(&mut machine, T::Onload { target, asynchronous: false, keep_host })?;
+                    }
+                }
+                run(&mut machine, work)?;
+            }
+        }
+        Some(self.time(traffic))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Choice {
+    Stay,
+    Leave {
+        keep: bool,
+    },
+    /// Sleep at level 2.
+    Drop,
+}
+
+/// Runs `work` as an embedder would, and returns the moves and the traffic of it all.
+fn drive(
+    scheduler: &mut Scheduler,
+    machine: &mut Machine,
+    work: &[T],
+) -> Result<(Vec<T>, Traffic), Violation> {
+    let (mut moves, mut traffic) = (Vec::new(), Traffic::default());
+    for &work in work {
+        while let Some(next) = scheduler.next_move(machine, work) {
+            traffic += machine.apply(next)?.traffic();
+            moves.push(next);
+            assert!(moves.len() < 500, "the moves never end: {moves:?}");
+        }
+        traffic += machine.apply(work)?.traffic();
+        scheduler.done(work);
+    }
+    Ok((moves, traffic))
+}
+
+fn config() -> ProptestConfig {
+    let config = ProptestConfig::default();
+    let rng_seed =
+        if config.rng_seed == RngSeed::Random { RngSeed::Fixed(3) } else { config.rng_seed };
+    println!("seed: {rng_seed}");
+    ProptestConfig {
+        rng_seed,
+        failure_persistence: None,
+        max_global_rejects: u32::MAX,
+        max_local_rejects: u32::MAX,
+        ..config
+    }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn a_plan_passes_and_costs_what_brute_force_finds(case in case().prop_filter("too large", |c| c.gaps().len() <= GAPS_MAX)) {
+        let mut machine = Machine::new(case.spec.clone()).unwrap();
+        match Scheduler::plan(&machine, &case.cycle, &case.options()) {
+            Ok(mut scheduler) => {
+                prop_assert!(scheduler.is_exact());
+                let mut traffic = Traffic::default();
+                for _ in 0..=LAPS {
+                    traffic = drive(&mut scheduler, &mut machine, &case.cycle)?.1;
+                }
+                prop_assert_eq!(Some(case.time(traffic)), case.brute_force());
+            }
+            Err(error) => {
+                prop_assert!(matches!(error, NoPlan::Card { .. } | NoPlan::Host), "{error}");
+                prop_assert_eq!(case.brute_force(), None);
+            }
+        }
+    }
+
+    #[test]
+    fn with_room_for_everything_nothing_moves(mut case in case()) {
+        case.spec.pools[0] = Pool::new(2, Bytes::gib(1));
+        case.spec.host_capacity = None;
+        let mut machine = Machine::new(case.spec.clone()).unwrap();
+        let mut scheduler = Scheduler::plan(&machine, &case.cycle, &case.options())?;
+        drive(&mut scheduler, &mut machine, &case.cycle)?;
+        prop_assert_eq!(drive(&mut scheduler, &mut machine, &case.cycle)?.0, []);
+        prop_assert_eq!(scheduler.traffic(), Traffic::default());
+    }
+
+    #[test]
+    fn work_outside_the_cycle_gets_safe_moves(mut case in case(), after in 0..20_usize, which in 0..4_usize) {
+        case.spec.host_capacity = None;
+        let mut machine = Machine::new(case.spec.clone()).unwrap();
+        let Ok(mut scheduler) = Scheduler::plan(&machine, &case.cycle, &case.options()) else { return Ok(()) };
+        drive(&mut scheduler, &mut machine, &case.cycle)?;
+        let (before, rest) = case.cycle.split_at(after % case.cycle.len());
+        drive(&mut scheduler, &mut machine, before)?;
+        let detour = match (which, case.spec.each_model().find(|(_, model)| model.is_engine())) {
+            (0 | 1, Some((engine, _))) => vec![T::sync(ACTOR, engine), T::Validate(engine)],
+            (2, _) => vec![T::Save { model: ACTOR, mode: SaveMode::Async }],
+            _ => vec![T::Save { model: ACTOR, mode: SaveMode::Blocking }],
+        };
+        for work in detour {
+            while let Some(next) = scheduler.next_move_outside(&machine, work) {
+                if machine.apply(next).is_err() {
+                    break;
+                }
+            }
+            if let Err(violation) = machine.apply(work) {
+                // A whole sync may need more than the cycle's sync of an adapter did.
+                let alone = Scheduler::plan(&machine, &[&case.cycle[..], &[work]].concat(), &case.options());
+                prop_assert!(matches!(alone, Err(NoPlan::Card { .. })), "{violation}");
+                return Ok(());
+            }
+        }
+        drive(&mut scheduler, &mut machine, &[rest, &case.cycle].concat())?;
+    }
+
+    #[test]
+    fn a_search_that_is_cut_short_says_so_and_still_fits(mut case in case(), nodes_max in 0..12_u32) {
+        case.spec.host_capacity = None;
+        let mut machine = Machine::new(case.spec.clone()).unwrap();
+        let Ok(best) = Scheduler::plan(&machine, &case.cycle, &case.options()) else { return Ok(()) };
+        let mut options = case.options();
+        options.nodes_max = nodes_max;
+        let mut scheduler = Scheduler::plan(&machine, &case.cycle, &options)?;
+        prop_assert!(!scheduler.is_exact() || case.time(scheduler.traffic()) == case.time(best.traffic()));
+        drive(&mut scheduler, &mut machine, &case.cycle.repeat(LAPS))?;
+    }
+}
+
+#[test]
+fn a_cycle_holds_only_work_and_not_too_much() {
+    let mut spec = Spec::colocated(Pool::new(2, Bytes(100)));
+    spec.add(ModelSpec::new(Role::Actor, 2, sizes(1))).unwrap();
+    let machine = Machine::new(spec).unwrap();
+    let plan = |cycle: &[T]| Scheduler::plan(&machine, cycle, &PlanOptions::default()).map(drop);
+    assert_eq!(plan(&[]), Ok(()));
+    assert_eq!(plan(&[T::forward(ACTOR); limits::CYCLE_MAX]), Ok(()));
+    assert_eq!(plan(&[T::forward(ACTOR); limits::CYCLE_MAX + 1]), Err(NoPlan::TooLong));
+    assert_eq!(plan(&[T::forward(ACTOR), T::offload(ACTOR)]), Err(NoPlan::NotWork { slot: 1 }));
+    assert_eq!(plan(&[T::forward(ModelId(9))]), Err(NoPlan::NotWork { slot: 0 }));
+}
