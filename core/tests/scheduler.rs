@@ -45,12 +45,12 @@ prop_compose! {
         engine in proptest::option::weighted(0.7, (1..30_u64, 1..60_u64)),
         order in Just((0..16).collect::<Vec<usize>>()).prop_shuffle(),
         sync_at in 0..4_usize,
-        card in 30..220_u64,
-        host in proptest::option::of(20..400_u64),
+        card_percent in 97..135_u64,
+        host in proptest::option::of(40..320_u64),
         caching in any::<bool>(),
         rates in (1..4_u64, 1..4_u64),
     ) -> Case {
-        let mut pool = Pool::new(2, Bytes(card));
+        let mut pool = Pool::new(2, Bytes::ZERO);
         pool.allocator = if caching { Allocator::Caching } else { Allocator::Exact };
         let mut spec = Spec::colocated(pool);
         spec.host_capacity = host.map(Bytes);
@@ -79,6 +79,10 @@ prop_compose! {
             shuffled.insert((stepped + 1 + sync_at).min(shuffled.len()), T::Sync { from: ACTOR, to: id, options });
             shuffled.insert(0, T::Generate(id));
         }
+        // Cards near the least that could do are the ones that leave something to choose.
+        let no_room = Scheduler::plan(&Machine::new(spec.clone()).unwrap(), &shuffled, &PlanOptions::default());
+        let Err(NoPlan::Card { needed, .. }) = no_room else { panic!("it fits in nothing") };
+        spec.pools[0].capacity = Some(Bytes(needed.0 * card_percent / 100));
         Case { spec, cycle: shuffled, rates }
     }
 }
