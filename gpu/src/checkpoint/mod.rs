@@ -1,0 +1,109 @@
+//! Checkpoints: sharded safetensors that appear all at once, and load at any world size.
+//!
+//! ```text
+//! FOLDER/actor/000007/checkpoint.json
+//!                     parameters-00000-of-00002.safetensors    each rank's rows, unpadded
+//!                     optimizer-00000-of-00002.safetensors
+//!                     ...                                      and NAME.xxh3 for each file
+//! ```
+//!
+//! A save writes into `000007.partial`. Each file is flushed to the disk before its checksum is
+//! written, and the folder takes its final name only when every checksum is there.
+
+mod file;
+mod saved;
+mod shelf;
+
+use std::path::PathBuf;
+
+pub(crate) use file::TensorFile;
+pub(crate) use saved::Saved;
+use serde::{Deserialize, Serialize};
+use shardlock_model::Dtype;
+pub(crate) use shelf::{Draft, Shelf};
+
+use crate::Progress;
+use crate::error::Result;
+
+const MANIFEST: &str = "checkpoint.json";
+const FORMAT: u32 = 1;
+
+/// Where a job's checkpoints are kept. Every rank must see the same folder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoints {
+    /// Holds a folder for each model.
+    pub folder: PathBuf,
+    /// How many of each model's stay when a new one is published. The new one always does.
+    pub keep: usize,
+}
+
+impl Checkpoints {
+    /// The folder of the newest checkpoint of the model with this name.
+    pub fn newest(&self, model: &str) -> Result<PathBuf> {
+        let shelf = self.shelf(model);
+        Ok(shelf.published(shelf.newest()?))
+    }
+
+    pub(crate) fn shelf(&self, model: &str) -> Shelf {
+        // A name is one folder, whatever is in it.
+        let name = model.replace('%', "%25").replace('/', "%2F").replace('\\', "%5C");
+        Shelf { folder: self.folder.join(name), keep: self.keep.max(1) }
+    }
+}
+
+/// The two sets of tensors in a checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// The weights, or else the adapter that is trained.
+    Parameters,
+    Optimizer,
+}
+
+impl Kind {
+    fn file_name(self, rank: u32, shards: u32) -> String {
+        let stem = if self == Self::Parameters { "parameters" } else { "optimizer" };
+        format!("{stem}-{rank:05}-of-{shards:05}.safetensors")
+    }
+}
+
+/// What a checkpoint consists of.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    format: u32,
+    dtype: Dtype,
+    /// Zero if the parameters are the weights.
+    lora_rank: u32,
+    parameter_shards: u32,
+    /// Zero if the optimizer had no state.
+    optimizer_shards: u32,
+    #[serde(flatten)]
+    progress: Progress,
+}
+
+impl Manifest {
+    pub(crate) fn new(dtype: Dtype, lora_rank: u32, progress: Progress) -> Self {
+        Self {
+            format: FORMAT,
+            dtype,
+            lora_rank,
+            parameter_shards: 0,
+            optimizer_shards: 0,
+            progress,
+        }
+    }
+
+    pub(crate) fn set_shards(&mut self, kind: Kind, shards: u32) {
+        match kind {
+            Kind::Parameters => self.parameter_shards = shards,
+            Kind::Optimizer => self.optimizer_shards = shards,
+        }
+    }
+
+    /// The names of its tensor files.
+    fn files(&self) -> impl Iterator<Item = String> {
+        let sets =
+            [(Kind::Parameters, self.parameter_shards), (Kind::Optimizer, self.optimizer_shards)];
+        sets.into_iter()
+            .flat_map(|(kind, shards)| (0..shards).map(move |rank| kind.file_name(rank, shards)))
+    }
+}

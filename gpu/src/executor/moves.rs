@@ -1,0 +1,139 @@
+//! Transitions that bring values in, or move them without changing them.
+
+use shardlock_core::{Bytes, CardCopy, Change, HostCopy, PartId};
+use shardlock_model::layout::buckets;
+
+use super::Executor;
+use super::arena::HostBytes;
+use super::link::Region;
+use super::protocol::Act;
+use super::relay::{Relay, Supply};
+use super::store::{Held, Store, present};
+use crate::device::{Event, Stream};
+use crate::error::Result;
+use crate::source::{Source, read_flat};
+
+impl Executor {
+    /// Writes a part's first values wherever it is.
+    pub(super) fn fill(&self, part: PartId) -> Result<()> {
+        let source = self.stores.get(part)?.source.as_deref();
+        source.map_or(Ok(()), |source| self.fill_from(part, source))
+    }
+
+    pub(super) fn fill_from(&self, part: PartId, source: &dyn Source) -> Result<()> {
+        let Some(Held { layout, rank, region }) = self.stores.get(part)?.current() else {
+            return Ok(());
+        };
+        let read = |offset, into: &mut [u8]| read_flat(source, layout, rank, offset, into);
+        if let Region::Host { bytes, .. } = region {
+            return bytes.write(0..bytes.len(), read);
+        }
+        // The file is read into one half while the other is on its way to the card.
+        let staging = self.staging(part)?;
+        let half = staging.len() / 2;
+        let mut sent = [None, None];
+        for (index, range) in buckets(0..region.len(), half).enumerate() {
+            let (sent, start) = (&mut sent[index % 2], index as u64 % 2 * half);
+            sent.take().map_or(Ok(()), |event: Event| event.synchronize())?;
+            let slot = start..start + (range.end - range.start);
+            staging.write(slot.clone(), |at, into| read(range.start + (at - start), into))?;
+            self.link.copy(
+                Stream::Upload,
+                Region::from(&staging).bytes(slot)?,
+                region.bytes(range)?,
+            )?;
+            *sent = Some(self.link.card.record(Stream::Upload)?);
+        }
+        Ok(self.link.card.synchronize(Stream::Upload)?)
+    }
+
+    /// The host memory through which a model's files pass: two halves of whole elements.
+    pub(super) fn staging(&self, part: PartId) -> Result<HostBytes> {
+        let bytes =
+            self.machine.spec().model(part.model).map_or(0, |model| model.costs.host_staging.0);
+        self.arena.take(Bytes((bytes / 8 * 8).max(8)))
+    }
+
+    /// Copies a part over the link, if its new place does not have it yet.
+    pub(super) fn cross(&mut self, change: &Change) -> Result<()> {
+        let store = self.stores.get(change.part)?;
+        let (stream, from, to) = match (change.uploads(), change.downloads()) {
+            (true, _) => (Stream::Upload, store.on_host(), store.on_card()),
+            (_, true) => (Stream::Download, store.on_card(), store.on_host()),
+            _ => return Ok(()),
+        };
+        self.link.copy(stream, present(from)?.region, present(to)?.region)?;
+        let arrival = self.link.card.record(stream)?;
+        match self.stores.0.get_mut(&change.part) {
+            Some(store) if change.to.pending.is_some() => store.arrival = Some(arrival),
+            _ => arrival.synchronize()?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn wait(&mut self, act: &mut Act<'_>) -> Result<()> {
+        let arrived = act.changes.iter().try_for_each(|change| {
+            let arrival = self.stores.get(change.part)?.arrival.as_ref();
+            arrival.map_or(Ok(()), |arrival| Ok(arrival.synchronize()?))
+        });
+        // A save is one job, and the machine ends it with any wait that touches its model.
+        let mut models: Vec<_> = act.changes.iter().map(|change| change.part.model).collect();
+        models.dedup();
+        self.finish_saves(act, &models, arrived)
+    }
+
+    /// `shard` and `gather`. Every rank goes through all parts, whatever fails on the way.
+    pub(super) fn reshape(&mut self, act: &Act<'_>) -> Result<()> {
+        let outcomes: Vec<_> =
+            act.changes.iter().map(|change| self.reshape_part(act, change)).collect();
+        outcomes.into_iter().collect()
+    }
+
+    fn reshape_part(&mut self, act: &Act<'_>, change: &Change) -> Result<()> {
+        let store = self.stores.get(change.part)?;
+        let is_gather = change.to.card == Some(CardCopy::Gathered);
+        if change.from == change.to || !change.from.exists() {
+            return Ok(());
+        }
+        let target = if is_gather { present(store.gathered())? } else { store.shard()? };
+        if store.layout.partition().ranks() == 1 {
+            return match is_gather {
+                true => self.link.copy(Stream::Compute, store.shard()?.region, target.region),
+                false => self.cross(change),
+            };
+        }
+        let relay = Relay {
+            layout: &store.layout,
+            rank: store.rank,
+            supply: supply(store, change)?,
+            holders: self.topology.mesh(change.part.model).shards,
+            keeps_rows: !is_gather,
+            bridge: None,
+            dtype: store.layout.dtype(),
+            scratch: act.scratch,
+            filler: if is_gather { Stream::Compute } else { Stream::Upload },
+        };
+        // Padding is stepped along with everything else, so it has to start as a number.
+        let is_padded = store.rank > 0
+            && store.layout.elements() * u64::from(store.layout.partition().ranks())
+                > store.whole.elements();
+        let cleared = if is_padded && !is_gather { self.link.zero(target.region) } else { Ok(()) };
+        let all = 0..store.layout.elements();
+        cleared.and(relay.run(
+            &self.link,
+            &mut self.peers,
+            all,
+            Some(&|tensor| target.block(tensor)),
+        ))
+    }
+}
+
+/// What this rank can put into buckets, of a part as it was before `change`.
+pub(super) fn supply<'a>(store: &'a Store, change: &Change) -> Result<Supply<'a>> {
+    let is_whole = change.from.card.is_none() && store.layout.partition().ranks() > 1;
+    Ok(match change.from.host {
+        Some(HostCopy::WholePerGroup) if is_whole => Supply::First(store.whole_on_host()),
+        Some(HostCopy::Whole) if is_whole => Supply::Whole(present(store.whole_on_host())?),
+        _ => Supply::Rows { region: store.shard()?.region, start: 0 },
+    })
+}

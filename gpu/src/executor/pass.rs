@@ -1,0 +1,366 @@
+//! The trainer's side of a pass: whole units out, gradients in.
+
+use std::ops::Range;
+
+use shardlock_core::{Bytes, Change, ModelId, Part, PartId, Transition};
+use shardlock_model::{Architecture, Dtype, Tensor, UnitKind};
+
+use super::link::{Link, Region, halves};
+use super::peers::{Ballot, Peers, Trouble};
+use super::protocol::{Act, Compute};
+use super::relay::{Block, Bucket, Relay, Supply, cut};
+use super::store::{Store, present};
+use super::topology::Mesh;
+use super::window::Prefetcher;
+use super::{Executor, Stores};
+use crate::device::{Card, Float, ForeignStream, Piece, Span, Stream};
+use crate::error::{Error, Result, invalid};
+
+/// What a trainer may do while it holds a ticket for `forward`, `backward`, `generate`, `validate`
+/// or a phase of its own.
+///
+/// The ranks of a pool ask for the same units in the same order. They check that before each
+/// collective, so a rank that strays, fails or leaves early is an error on all of them.
+///
+/// Buffers are the trainer's own: host slices ([`Span::of_mut`]), card buffers, or device pointers
+/// ([`Span::foreign`]). Calls return when they are done with them, unless the trainer names its
+/// stream with [`order_with`](Self::order_with).
+pub struct Pass<'a> {
+    link: &'a Link,
+    peers: &'a mut Peers,
+    ballot: &'a mut Ballot,
+    stores: &'a Stores,
+    changes: &'a [Change],
+    mesh: Mesh,
+    /// The weights, then the adapter that is on. An engine or a declared phase has none to gather.
+    parameters: Vec<&'a Store>,
+    dtype: Dtype,
+    order: Vec<usize>,
+    prefetcher: Option<Prefetcher<'a>>,
+    buckets: Span<'a>,
+    gradients: Option<Gradients<'a>>,
+    working: Bytes,
+    stream: Option<ForeignStream>,
+    failure: Option<Error>,
+}
+
+struct Gradients<'a> {
+    store: &'a Store,
+    /// Takes a sum over ranks to what is added.
+    scale: f32,
+    /// For each unit, whether its gradients hold nothing yet.
+    is_new: Vec<bool>,
+}
+
+impl Executor {
+    pub(super) fn pass(&mut self, act: Act<'_>, compute: Compute<'_>) -> Result<()> {
+        let (spec, transition) = (self.machine.spec(), act.effects.transition());
+        let model = transition.model().filter(|&id| spec.model(id).is_some_and(|m| !m.is_engine()));
+        let read =
+            act.changes.iter().filter(|change| model.is_some() && change.part.part.is_parameters());
+        let parameters =
+            read.map(|change| self.stores.get(change.part)).collect::<Result<Vec<_>>>()?;
+        let running = transition.model().map(|id| &self.models[id.index()]);
+        let dtype = running.map_or(Dtype::F32, |running| running.compute);
+        let mut order =
+            running.filter(|_| model.is_some()).map(|it| it.order.clone()).unwrap_or_default();
+        let mut gradients = None;
+        if let Some(change) =
+            act.changes.iter().find(|c| model.is_some() && c.part.part == Part::Grads)
+        {
+            order.extend((0..order.len()).rev());
+            let (store, is_new) = (self.stores.get(change.part)?, !change.from.exists());
+            let ranks = spec.pools[self.topology.pool.index()].ranks;
+            let state = &mut self.models[change.part.model.index()].training.state;
+            let scale = state.accumulate(is_new) / ranks as f32;
+            gradients =
+                Some(Gradients { store, scale, is_new: vec![is_new; store.layout.units()] });
+        }
+        let (prefetcher, buckets) = match parameters.first().map(|base| base.shard()).transpose()? {
+            Some(base) if base.region.is_host() => {
+                let (prefetcher, rest) = Prefetcher::new(base, order.clone(), act.scratch)?;
+                (Some(prefetcher), rest)
+            }
+            _ => (None, act.scratch),
+        };
+        let mut pass = Pass {
+            link: &self.link,
+            peers: &mut self.peers,
+            ballot: act.ballot,
+            stores: &self.stores,
+            changes: act.changes,
+            mesh: self.topology.mesh(model.unwrap_or(ModelId(u8::MAX))),
+            parameters,
+            dtype,
+            order,
+            prefetcher,
+            buckets,
+            gradients,
+            working: act.effects.cost(self.topology.pool).working,
+            stream: None,
+            failure: None,
+        };
+        let computed = compute(&mut pass);
+        pass.failure.take().map_or(computed, Err).and_then(|()| pass.finish())
+    }
+}
+
+/// A tied embedding lies in the root, which is listed last and needed first.
+pub(super) fn forward_order(architecture: &Architecture) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..architecture.units.len()).collect();
+    let has = |kind| architecture.units.iter().any(|unit| unit.kind == kind);
+    if has(UnitKind::Root) && !has(UnitKind::Embedding) {
+        order.rotate_right(1);
+    }
+    order
+}
+
+impl<'a> Pass<'a> {
+    /// Whether `transition` is one for [`Executor::work`].
+    pub fn is_for(transition: Transition) -> bool {
+        use Transition::{Backward, Forward, Generate, Run, Validate};
+        matches!(transition, Forward { .. } | Backward { .. } | Generate(_) | Validate(_) | Run(_))
+    }
+
+    /// This rank's card.
+    pub fn card(&self) -> &'a Card {
+        &self.link.card
+    }
+
+    /// The card memory that the ticket leaves to the trainer.
+    pub fn working(&self) -> Bytes {
+        self.working
+    }
+
+    /// The dtype that units are gathered in.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// The units in the order that a streamed model prefetches them: forwards, and for `backward`
+    /// then back again. Any other order works too, with more waiting.
+    pub fn order(&self) -> &[usize] {
+        &self.order
+    }
+
+    /// What [`gather_into`](Self::gather_into) fills: the unit's weights, then its adapter's.
+    pub fn tensors(&self, unit: usize) -> Vec<&'a Tensor> {
+        self.parameters.iter().flat_map(|&store| tensors(store, unit)).collect()
+    }
+
+    /// What [`reduce_from`](Self::reduce_from) takes gradients of. None, outside `backward`.
+    pub fn trained_tensors(&self, unit: usize) -> Vec<&'a Tensor> {
+        self.gradients.iter().flat_map(|gradients| tensors(gradients.store, unit)).collect()
+    }
+
+    /// The buffer of a part that the transition uses, such as an engine's weights or KV pool.
+    /// [`Executor::layout`] says what is where. Write it only if the transition does.
+    pub fn resident(&self, part: PartId) -> Result<Span<'a>> {
+        if !self.changes.iter().any(|change| change.part == part) {
+            return invalid("this transition does not use that part");
+        }
+        self.stores.get(part)?.shard()?.region.on_card()
+    }
+
+    /// Orders every later call after the work already queued on the trainer's `stream`, and the
+    /// stream's later work after the call. The end of the pass waits for it too.
+    pub fn order_with(&mut self, stream: ForeignStream) {
+        self.stream = Some(stream);
+    }
+
+    /// Fills one buffer for each of the unit's [`tensors`](Self::tensors) with all of it, row-major,
+    /// in the pass's [`dtype`](Self::dtype).
+    pub fn gather_into(&mut self, unit: usize, buffers: &[Span<'_>]) -> Result<()> {
+        let fits = self.check(unit, &self.tensors(unit), buffers, self.dtype);
+        self.agreed(&format!("the gather of unit {unit}"), fits, |pass| {
+            let mut outcome = Ok(());
+            let mut rest = buffers;
+            for index in 0..pass.parameters.len() {
+                let (ours, later) = rest.split_at(tensors(pass.parameters[index], unit).len());
+                (outcome, rest) = (outcome.and(pass.gather_part(index, unit, ours)), later);
+            }
+            outcome
+        })
+    }
+
+    /// Takes one buffer of `dtype` for each of the unit's [`trained_tensors`](Self::trained_tensors),
+    /// with this rank's gradients of all of it. Their mean over the pool's ranks is added, in fp32,
+    /// to the rows that each rank owns. A unit that is never reduced has gradients of zero.
+    pub fn reduce_from(&mut self, unit: usize, dtype: Dtype, buffers: &[Span<'_>]) -> Result<()> {
+        let fits = match self.gradients {
+            Some(_) => self.check(unit, &self.trained_tensors(unit), buffers, dtype),
+            None => invalid("only `backward` takes gradients"),
+        };
+        let stage = format!("the reduction of unit {unit}");
+        self.agreed(&stage, fits, |pass| pass.reduce(unit, dtype, buffers))
+    }
+
+    fn check(
+        &self,
+        unit: usize,
+        tensors: &[&Tensor],
+        buffers: &[Span<'_>],
+        dtype: Dtype,
+    ) -> Result<()> {
+        let units = self.parameters.first().map_or(0, |store| store.layout.units());
+        if unit >= units {
+            return invalid(format!("there is no unit {unit}: this pass has {units}"));
+        }
+        if tensors.len() != buffers.len() {
+            return invalid(format!(
+                "unit {unit} needs {} buffers, not {}",
+                tensors.len(),
+                buffers.len()
+            ));
+        }
+        tensors.iter().zip(buffers).try_for_each(|(tensor, buffer)| {
+            match dtype.bytes(tensor.elements()).0 {
+                bytes if bytes == buffer.len() => Ok(()),
+                bytes => invalid(format!(
+                    "{} takes {bytes} bytes in {dtype}, not {}",
+                    tensor.name,
+                    buffer.len()
+                )),
+            }
+        })
+    }
+
+    /// Runs `collectives` once every rank is ready for them, in order with the trainer's stream.
+    fn agreed(
+        &mut self,
+        stage: &str,
+        fits: Result<()>,
+        collectives: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        let ready = self.failure.take().map_or(fits, Err).and_then(|()| self.follow_trainer());
+        let outcome = self.ballot.cast(self.peers, stage, ready).and_then(|()| {
+            collectives(self)?;
+            Ok(match self.stream {
+                Some(stream) => self.link.card.signal_foreign(Stream::Compute, stream),
+                None => self.link.card.synchronize(Stream::Compute),
+            }?)
+        });
+        outcome.inspect_err(|error| {
+            // The trainer may free its buffers as soon as it hears of this.
+            let _ = self.link.card.synchronize(Stream::Compute);
+            self.failure = Some(error.clone());
+        })
+    }
+
+    fn follow_trainer(&self) -> Result<()> {
+        let follow = |stream| self.link.card.wait_for_foreign(Stream::Compute, stream);
+        Ok(self.stream.map_or(Ok(()), follow)?)
+    }
+
+    fn gather_part(&mut self, index: usize, unit: usize, buffers: &[Span<'_>]) -> Result<()> {
+        let store = self.parameters[index];
+        let held = store.gathered().map_or_else(|| store.shard(), Ok)?;
+        let (layout, stored) = (held.layout, held.layout.dtype());
+        let offsets = layout.span(layout.unit(unit));
+        let (region, fetched) = match &mut self.prefetcher {
+            Some(prefetcher) if index == 0 => prefetcher.fetch(self.link, unit)?,
+            _ => (held.region.elements(offsets.clone(), stored)?, Ok(())),
+        };
+        let blocks = whole_tensors(store, unit, buffers, self.dtype);
+        if layout.partition().ranks() == 1 {
+            let whole = Bucket { layout, ranks: 0..1, offsets, place: (region, stored) };
+            return fetched
+                .and_then(|()| self.link.convert(Stream::Compute, &whole.unpack(&blocks)?));
+        }
+        let relay = Relay {
+            layout,
+            rank: store.rank,
+            supply: Supply::Rows { region, start: offsets.start },
+            holders: self.mesh.shards,
+            keeps_rows: false,
+            bridge: None,
+            dtype: self.dtype,
+            scratch: self.buckets,
+            // The upload stream may be busy for long, with a prefetch or an `async` onload.
+            filler: Stream::Compute,
+        };
+        fetched.and(relay.run(self.link, self.peers, offsets, Some(&blocks)))
+    }
+
+    fn reduce(&mut self, unit: usize, dtype: Dtype, buffers: &[Span<'_>]) -> Result<()> {
+        let (link, gradients) = (self.link, present(self.gradients.as_mut())?);
+        let (store, is_new) = (gradients.store, std::mem::take(&mut gradients.is_new[unit]));
+        let [slot, window] = halves(self.buckets)?;
+        let blocks = whole_tensors(store, unit, buffers, dtype);
+        let mut trouble = Trouble::default();
+        for bucket in cut(&store.layout, unit_offsets(store, unit), &[slot], Dtype::F32)? {
+            let (all, own) = (bucket.place.0.on_card()?, bucket.chunk(store.rank)?.on_card()?);
+            if bucket.has_padding() {
+                trouble.attempt(|| link.zero(all.into()));
+            }
+            trouble.attempt(|| link.convert(Stream::Compute, &bucket.pack(&blocks)?));
+            let Mesh { shards, replicas } = self.mesh;
+            trouble.regardless(&link.card, || {
+                self.peers.call(shards, |g| g.reduce_scatter(Stream::Compute, all))
+            });
+            trouble.regardless(&link.card, || {
+                self.peers.call(replicas, |g| g.all_reduce(Stream::Compute, own))
+            });
+            trouble.attempt(|| {
+                let sums = store.shard()?.region.elements(bucket.offsets.clone(), Dtype::F32)?;
+                add(link, own, gradients.scale, sums, is_new, window)
+            });
+        }
+        trouble.end()
+    }
+
+    fn finish(self) -> Result<()> {
+        if let Some(Gradients { store, is_new, .. }) = &self.gradients {
+            for unit in (0..is_new.len()).filter(|&unit| is_new[unit]) {
+                self.link
+                    .zero(store.shard()?.region.elements(unit_offsets(store, unit), Dtype::F32)?)?;
+            }
+        }
+        if self.prefetcher.is_some() {
+            self.link.order(Stream::Upload, Stream::Compute)?;
+        }
+        self.follow_trainer()
+    }
+}
+
+/// `sums += scale * term`, by way of `window` if the sums are streamed.
+fn add(
+    link: &Link,
+    term: Span<'_>,
+    scale: f32,
+    sums: Region<'_>,
+    is_new: bool,
+    window: Span<'_>,
+) -> Result<()> {
+    let on_card = if sums.is_host() { window.span(0..term.len())? } else { sums.on_card()? };
+    if is_new {
+        link.zero(on_card.into())?;
+    } else if sums.is_host() {
+        link.copy(Stream::Compute, sums, on_card.into())?;
+    }
+    let piece = Piece::new(term.floats(Float::F32), on_card.floats(Float::F32));
+    link.card.accumulate(Stream::Compute, &[piece], scale)?;
+    if sums.is_host() { link.copy(Stream::Compute, on_card.into(), sums) } else { Ok(()) }
+}
+
+fn tensors(store: &Store, unit: usize) -> &[Tensor] {
+    &store.layout.tensors()[store.layout.unit(unit)]
+}
+
+fn unit_offsets(store: &Store, unit: usize) -> Range<u64> {
+    store.layout.span(store.layout.unit(unit))
+}
+
+/// The trainer's buffers as blocks.
+fn whole_tensors<'s>(
+    store: &Store,
+    unit: usize,
+    buffers: &[Span<'s>],
+    dtype: Dtype,
+) -> impl Fn(usize) -> Result<Block<'s>> {
+    let first = store.layout.unit(unit).start;
+    move |tensor| {
+        let slice = store.whole.slice(tensor, 0);
+        Ok(Block { place: (present(buffers.get(tensor - first).copied())?.into(), dtype), slice })
+    }
+}

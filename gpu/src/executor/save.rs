@@ -1,0 +1,225 @@
+//! `save` and `resume`.
+
+use std::thread::{self, JoinHandle};
+
+use shardlock_core::{Bytes, Change, HostCopy, ModelId, Part, SaveMode, Traffic};
+use shardlock_model::layout::{Layout, Partition, buckets};
+
+use super::Executor;
+use super::arena::HostBytes;
+use super::link::{Link, Region};
+use super::peers::Ballot;
+use super::protocol::Act;
+use super::store::Shared;
+use crate::checkpoint::{Draft, Kind, Manifest, Saved, Shelf, TensorFile};
+use crate::device::Stream;
+use crate::error::{Error, Result, invalid};
+
+/// Bytes of a host copy that are hashed and written at a time.
+const CHUNK: u64 = 1 << 20;
+
+/// The save of one model that has not been waited for.
+#[derive(Default)]
+pub(super) struct Saver {
+    thread: Option<JoinHandle<(Traffic, Result<()>)>>,
+    failure: Option<Error>,
+    /// On the first rank, what is being written.
+    draft: Option<Draft>,
+}
+
+impl Saver {
+    /// Waits for this rank's files. A failure stays until the machine has been told of it.
+    pub(super) fn join(&mut self, link: &Link) -> Result<()> {
+        if let Some(thread) = self.thread.take() {
+            let panicked = |_| (Traffic::default(), invalid("the thread of a save panicked"));
+            let (traffic, outcome) = thread.join().unwrap_or_else(panicked);
+            link.count(traffic);
+            self.failure = outcome.err();
+        }
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Waits for this rank's files, and forgets the save.
+    pub(super) fn finish(&mut self, link: &Link) -> Result<()> {
+        let outcome = self.join(link);
+        *self = Self::default();
+        outcome
+    }
+}
+
+/// One rank's share of a save.
+struct Writing {
+    draft: Draft,
+    manifest: Option<Manifest>,
+    files: Vec<(Kind, Layout, u32, Shared)>,
+    /// For parts that are read from the card.
+    staging: Option<HostBytes>,
+}
+
+impl Writing {
+    fn run(self, link: &Link) -> Result<()> {
+        self.manifest.iter().try_for_each(|manifest| self.draft.write_manifest(manifest))?;
+        for (kind, layout, rank, bytes) in &self.files {
+            let mut file = self.draft.create(*kind, layout, *rank)?;
+            match (bytes, &self.staging) {
+                (Shared::Card(buffer), Some(staging)) => {
+                    download(link, buffer.all().into(), staging, &mut file)?
+                }
+                (Shared::Card(_), None) => {
+                    return invalid("a save from the card needs staging memory");
+                }
+                (Shared::Host(bytes), _) => buckets(0..bytes.len(), CHUNK)
+                    .try_for_each(|range| bytes.read(range, |_, bytes| file.append(bytes)))?,
+            }
+            self.draft.seal(file)?;
+        }
+        // Whichever rank is last publishes, so a checkpoint counts without waiting for `wait`.
+        self.draft.publish_if_complete().map(drop)
+    }
+}
+
+fn kind(change: &Change) -> Kind {
+    if change.part.part == Part::Optimizer { Kind::Optimizer } else { Kind::Parameters }
+}
+
+fn download(
+    link: &Link,
+    from: Region<'_>,
+    staging: &HostBytes,
+    file: &mut TensorFile<'_>,
+) -> Result<()> {
+    buckets(0..from.len(), staging.len()).try_for_each(|range| {
+        let slot = 0..range.end - range.start;
+        let copied = link.copy(
+            Stream::Download,
+            from.bytes(range)?,
+            Region::from(staging).bytes(slot.clone())?,
+        );
+        copied.and(link.card.synchronize(Stream::Download).map_err(Error::from))?;
+        staging.read(slot, |_, bytes| file.append(bytes))
+    })
+}
+
+impl Executor {
+    pub(super) fn save(&mut self, act: &mut Act<'_>, model: ModelId, mode: SaveMode) -> Result<()> {
+        let is_first = self.topology.rank == 0;
+        let shelf = self.publish(model).and_then(|()| self.shelf(model));
+        let number =
+            shelf.clone().and_then(|shelf| if is_first { shelf.start_draft() } else { Ok(0) });
+        let number = act.ballot.cast(&mut self.peers, "the start of a checkpoint", number)?;
+        let draft = shelf?.draft(self.peers.share(act.ballot.group, number)?[0]);
+        let saver = Saver { draft: is_first.then(|| draft.clone()), ..Saver::default() };
+        let writing = self.plan_writing(act.changes, model, mode, draft);
+        self.models[model.index()].saver = saver;
+        if mode == SaveMode::Blocking {
+            let written = writing.and_then(|writing| writing.run(&self.link));
+            return self.finish_saves(act, &[model], written);
+        }
+        let (writing, link) = (writing?, Link::new(self.link.card.clone()));
+        let write = move || {
+            let outcome = writing.run(&link);
+            (link.moved.get(), outcome)
+        };
+        let thread = thread::Builder::new().name("shardlock-save".to_owned()).spawn(write);
+        let thread =
+            thread.map_err(|error| Error::Invalid(format!("no thread for the save: {error}")))?;
+        self.models[model.index()].saver.thread = Some(thread);
+        Ok(())
+    }
+
+    /// Waits until every rank has written its files for `models`, and sees them published.
+    pub(super) fn finish_saves(
+        &mut self,
+        act: &mut Act<'_>,
+        models: &[ModelId],
+        so_far: Result<()>,
+    ) -> Result<()> {
+        let joined = models.iter().map(|model| self.models[model.index()].saver.join(&self.link));
+        let written = joined.fold(so_far, Result::and);
+        act.ballot.cast(&mut self.peers, "the end of the copies and saves", written)?;
+        // On a network file system, each rank may have missed the others' last files.
+        let drafts =
+            models.iter().filter_map(|model| self.models[model.index()].saver.draft.take());
+        drafts.collect::<Vec<_>>().iter().try_for_each(Draft::publish)
+    }
+
+    /// Publishes a staged save that was never waited for, once all ranks have joined it.
+    fn publish(&mut self, model: ModelId) -> Result<()> {
+        self.models[model.index()].saver.draft.take().map_or(Ok(()), |draft| draft.publish())
+    }
+
+    fn plan_writing(
+        &self,
+        changes: &[Change],
+        model: ModelId,
+        mode: SaveMode,
+        draft: Draft,
+    ) -> Result<Writing> {
+        let running = &self.models[model.index()];
+        let trained = self.trained_part(model);
+        let dtype = self.layout(trained)?.dtype();
+        let mut manifest =
+            Manifest::new(dtype, running.lora_rank, running.training.state.progress.clone());
+        let (mut files, mut staging) = (Vec::new(), None);
+        for change in changes.iter().filter(|change| change.from.exists()) {
+            let kind = kind(change);
+            let store = self.stores.get(change.part)?;
+            let is_whole = change.from.card.is_none() && change.from.host != Some(HostCopy::Shard);
+            let shards = if is_whole { 1 } else { store.layout.partition().ranks() };
+            manifest.set_shards(kind, shards);
+            // The other ranks hold copies of the same rows.
+            let copy = store.current().zip(store.share()).filter(|_| self.topology.rank < shards);
+            let Some((held, mut bytes)) = copy else { continue };
+            if mode == SaveMode::Staged {
+                let staged = self.arena.take(Bytes(held.region.len()))?;
+                self.link.copy(Stream::Download, held.region, (&staged).into())?;
+                self.link.card.synchronize(Stream::Download)?;
+                bytes = Shared::Host(staged.into());
+            } else if !held.region.is_host() && staging.is_none() {
+                staging = Some(self.staging(trained)?);
+            }
+            files.push((
+                kind,
+                held.layout.partitioned(Partition::Shards(shards)),
+                held.rank,
+                bytes,
+            ));
+        }
+        Ok(Writing {
+            draft,
+            manifest: (self.topology.rank == 0).then_some(manifest),
+            files,
+            staging,
+        })
+    }
+
+    /// Agrees on the newest checkpoint, and shares out the checking of its files.
+    pub(super) fn open_newest(&mut self, model: ModelId, ballot: &mut Ballot) -> Result<Saved> {
+        let shelf = self.publish(model).and_then(|()| self.shelf(model));
+        let is_first = self.topology.rank == 0;
+        let newest = shelf.clone().and_then(|shelf| if is_first { shelf.newest() } else { Ok(0) });
+        let newest = ballot.cast(&mut self.peers, "the choice of a checkpoint", newest)?;
+        let folder = shelf?.published(self.peers.share(ballot.group, newest)?[0]);
+        let ranks = self.machine.spec().pools[self.topology.pool.index()].ranks;
+        let saved = Saved::open(&folder, self.layout(self.trained_part(model))?);
+        let checked =
+            saved.and_then(|saved| saved.verify(self.topology.rank, ranks).map(|()| saved));
+        ballot.cast(&mut self.peers, "the check of a checkpoint", checked)
+    }
+
+    pub(super) fn resume(&mut self, act: &Act<'_>, model: ModelId, saved: &Saved) -> Result<()> {
+        for change in act.changes {
+            let kind = kind(change);
+            self.fill_from(change.part, saved.source(kind))?;
+        }
+        self.models[model.index()].training.state.progress = saved.progress();
+        Ok(())
+    }
+
+    fn shelf(&self, model: ModelId) -> Result<Shelf> {
+        match &self.checkpoints {
+            Some(checkpoints) => Ok(checkpoints.shelf(&self.names.show(&model).to_string())),
+            None => invalid("`save` and `resume` need a folder; set `Setup::checkpoints`"),
+        }
+    }
+}

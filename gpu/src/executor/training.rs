@@ -1,0 +1,178 @@
+//! How one model is clipped and stepped. Each model has its own, so none can get another's.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use shardlock_model::layout::{Layout, Run};
+
+use crate::device::{AdamW, AdamWState, Card, Float, Span, Stream, clip_coefficient};
+use crate::error::Result;
+
+/// The optimizer, clipping and progress of one trained model, from
+/// [`Executor::training`](super::Executor::training). Give every rank the same.
+pub struct Training {
+    pub(super) state: State,
+    pub(super) clip: Box<dyn Clip>,
+    pub(super) step: Box<dyn Step>,
+}
+
+/// What is put back when a transition fails.
+#[derive(Clone, Debug)]
+pub(super) struct State {
+    pub progress: Progress,
+    /// The true gradients are the stored ones times this. The step applies it as it reads them.
+    pub scale: f32,
+    /// The norm of the gradients before they were last clipped, unless they have changed since.
+    pub norm: Option<f64>,
+}
+
+/// What a checkpoint holds beside tensors, and `resume` puts back.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The settings of the next step. A learning-rate schedule writes them before each.
+    pub hyperparameters: Hyperparameters,
+    /// The steps that the optimizer's state has seen.
+    pub steps: u64,
+    /// The steps that were skipped because the gradients were not finite.
+    pub skipped: u64,
+    /// Whatever else the trainer needs to carry on, such as its place in a schedule or in the data.
+    pub notes: String,
+}
+
+/// AdamW's settings. The defaults are PyTorch's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hyperparameters {
+    /// The learning rate.
+    pub lr: f64,
+    /// The decay of the first and of the second moment.
+    pub betas: (f64, f64),
+    /// Added to the denominator.
+    pub eps: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+}
+
+impl Default for Hyperparameters {
+    fn default() -> Self {
+        Self { lr: 1e-3, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 1e-2 }
+    }
+}
+
+/// A range of one rank's shard. It is all of it, unless the model is streamed.
+#[derive(Clone, Debug)]
+pub struct Window<'a> {
+    pub(super) layout: &'a Layout,
+    pub(super) rank: u32,
+    pub(super) offsets: Range<u64>,
+}
+
+impl<'a> Window<'a> {
+    /// The tensors that [`Run::tensor`] indexes.
+    pub fn layout(&self) -> &'a Layout {
+        self.layout
+    }
+
+    /// What lies in it, with offsets from its start. The rest is padding, and zero.
+    pub fn runs(&self) -> impl Iterator<Item = Run> + use<'a> {
+        let start = self.offsets.start;
+        let runs = self.layout.runs(self.rank, self.offsets.clone());
+        runs.map(move |run| Run { at: run.at - start, ..run })
+    }
+}
+
+/// Finds one factor for all of a model's gradients. Work goes on [`Stream::Compute`].
+pub trait Clip: Send {
+    /// A figure for the fp32 `gradients` of one window: by default, the sum of their squares.
+    fn measure(&mut self, card: &Card, _window: &Window<'_>, gradients: Span<'_>) -> Result<f64> {
+        Ok(card.sum_squares(Stream::Compute, &[gradients.floats(Float::F32)])?)
+    }
+
+    /// Joins the figures of two windows or ranks, starting from zero.
+    fn join(&self, a: f64, b: f64) -> f64 {
+        a + b
+    }
+
+    /// The norm, from the figure for the whole model. If it is not finite, the step is skipped.
+    fn norm(&self, joined: f64) -> f64 {
+        joined.sqrt()
+    }
+
+    /// What to multiply gradients of this finite `norm` by.
+    fn scale(&mut self, norm: f64) -> f32;
+}
+
+/// `torch.nn.utils.clip_grad_norm_` with this limit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MaxNorm(pub f32);
+
+impl Clip for MaxNorm {
+    fn scale(&mut self, norm: f64) -> f32 {
+        clip_coefficient(norm as f32, self.0)
+    }
+}
+
+/// Updates one window of parameters in place, with work on [`Stream::Compute`].
+///
+/// The two moments are the optimizer's to use as it likes. The gradients are not yet multiplied by
+/// [`AdamW::grad_scale`].
+pub trait Step: FnMut(&Card, &Window<'_>, AdamWState<'_>, &AdamW) -> Result<()> + Send {}
+
+impl<F: FnMut(&Card, &Window<'_>, AdamWState<'_>, &AdamW) -> Result<()> + Send> Step for F {}
+
+impl Training {
+    pub(super) fn new(clip: Option<f32>) -> Self {
+        fn adamw(card: &Card, _: &Window<'_>, state: AdamWState<'_>, step: &AdamW) -> Result<()> {
+            Ok(card.adamw(Stream::Compute, state, step)?)
+        }
+        let state = State { progress: Progress::default(), scale: 1.0, norm: None };
+        Self {
+            state,
+            clip: Box::new(MaxNorm(clip.unwrap_or(f32::INFINITY))),
+            step: Box::new(adamw),
+        }
+    }
+
+    /// The settings and counts that are saved with the model.
+    pub fn progress(&mut self) -> &mut Progress {
+        &mut self.state.progress
+    }
+
+    /// The norm of all gradients, before clipping, that the last `clip` or `step` found.
+    pub fn norm(&self) -> Option<f64> {
+        self.state.norm
+    }
+
+    /// Replaces what `clip` does.
+    pub fn set_clip(&mut self, clip: impl Clip + 'static) {
+        self.clip = Box::new(clip);
+    }
+
+    /// Replaces AdamW.
+    pub fn set_step(&mut self, step: impl Step + 'static) {
+        self.step = Box::new(step);
+    }
+}
+
+impl State {
+    /// Notes that gradients are about to be added, and returns the factor to store them with.
+    pub(super) fn accumulate(&mut self, is_new: bool) -> f32 {
+        self.norm = None;
+        if is_new {
+            self.scale = 1.0;
+        }
+        self.scale.recip()
+    }
+
+    pub(super) fn next_step(&self, steps: u64) -> AdamW {
+        let Hyperparameters { lr, betas, eps, weight_decay } = self.progress.hyperparameters;
+        AdamW {
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            step: steps.saturating_add(1),
+            grad_scale: self.scale,
+        }
+    }
+}

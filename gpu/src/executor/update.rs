@@ -1,0 +1,108 @@
+//! `clip` and `step`.
+
+use shardlock_core::{ModelId, Part};
+use shardlock_model::Dtype;
+
+use super::Executor;
+use super::arena::HostBytes;
+use super::link::Region;
+use super::protocol::Act;
+use super::store::Held;
+use super::training::{Clip, MaxNorm, Window};
+use super::window::{Lane, sweep};
+use crate::device::AdamWState;
+use crate::error::Result;
+
+impl Executor {
+    /// Finds the scale. No gradient is rewritten, so clipping costs one read and no memory.
+    pub(super) fn clip(&mut self, act: &Act<'_>, model: ModelId) -> Result<()> {
+        let Held { layout, rank, region } = self.stores.get(model.part(Part::Grads))?.shard()?;
+        let (link, training) = (&self.link, &mut self.models[model.index()].training);
+        let lane = Lane { region, dtype: Dtype::F32, is_new: false, is_written: false };
+        let mut ours = 0.0;
+        let measured =
+            sweep(link, layout.elements(), [lane], act.scratch, |offsets, [gradients]| {
+                let figure = training.clip.measure(
+                    &link.card,
+                    &Window { layout, rank, offsets },
+                    gradients,
+                )?;
+                ours = training.clip.join(ours, figure);
+                Ok(())
+            });
+        let figures = self.peers.share(self.topology.mesh(model).shards, ours);
+        let norm = norm(&*training.clip, &measured.and(figures)?, training.state.scale);
+        if norm.is_finite() {
+            training.state.scale *= training.clip.scale(norm);
+        }
+        training.state.norm = Some(norm);
+        Ok(())
+    }
+
+    pub(super) fn step(&mut self, act: &Act<'_>, model: ModelId) -> Result<()> {
+        let Held { layout, rank, region: params } =
+            self.stores.get(self.trained_part(model))?.shard()?;
+        let grads = self.stores.get(model.part(Part::Grads))?.shard()?.region;
+        let moments = self.stores.get(model.part(Part::Optimizer))?.shard()?.region;
+        let is_new =
+            act.changes.iter().any(|it| it.part.part == Part::Optimizer && !it.from.exists());
+        let (link, training) = (&self.link, &mut self.models[model.index()].training);
+        if is_new {
+            training.state.progress.steps = 0;
+        }
+        if !training.state.norm.is_some_and(f64::is_finite) {
+            training.state.progress.skipped += 1;
+            return if is_new { link.zero(moments) } else { Ok(()) };
+        }
+        let (elements, dtype) = (layout.elements(), layout.dtype());
+        let lane = |region, dtype, is_new, is_written| Lane { region, dtype, is_new, is_written };
+        let moment = |range| {
+            moments.elements(range, Dtype::F32).map(|it| lane(it, Dtype::F32, is_new, true))
+        };
+        let (params, grads) =
+            (lane(params, dtype, false, true), lane(grads, Dtype::F32, false, false));
+        let lanes = [params, grads, moment(0..elements)?, moment(elements..2 * elements)?];
+        let step = training.state.next_step(training.state.progress.steps);
+        training.state.progress.steps = step.step;
+        sweep(link, elements, lanes, act.scratch, |offsets, [params, grads, mean, variance]| {
+            let state = AdamWState { params: params.floats(dtype.into()), grads, mean, variance };
+            (training.step)(&link.card, &Window { layout, rank, offsets }, state, &step)
+        })
+    }
+
+    /// Before a step writes anything: checks its settings, and finds the norm if no clip has, so
+    /// that gradients which are not finite are never applied.
+    pub(super) fn vet_step(&mut self, model: ModelId) -> Result<()> {
+        let Held { layout, rank, region } = self.stores.get(model.part(Part::Grads))?.shard()?;
+        let state = &mut self.models[model.index()].training.state;
+        if state.norm.is_none() {
+            let window = Window { layout, rank, offsets: 0..layout.elements() };
+            let ours = match region {
+                Region::Card(span) => MaxNorm(0.0).measure(&self.link.card, &window, span),
+                Region::Host { bytes, .. } => squares_on_host(bytes),
+            };
+            let shards = self.topology.mesh(model).shards;
+            let figures = self.peers.share(shards, ours.clone().unwrap_or_default());
+            state.norm = Some(norm(&MaxNorm(0.0), &ours.and(figures)?, state.scale));
+        }
+        Ok(state.next_step(0).factors().map(drop)?)
+    }
+}
+
+/// The norm of the true gradients. It has to fit an `f32`, as it does in PyTorch.
+fn norm(clip: &dyn Clip, figures: &[f64], scale: f32) -> f64 {
+    let joined = figures.iter().fold(0.0, |joined, &figure| clip.join(joined, figure));
+    let norm = clip.norm(joined) * f64::from(scale);
+    if norm > f64::from(f32::MAX) { f64::INFINITY } else { norm }
+}
+
+/// Reading streamed gradients where they lie spares them a trip over the link.
+fn squares_on_host(bytes: &HostBytes) -> Result<f64> {
+    let mut sum = 0.0;
+    bytes.read(0..bytes.len(), |_, bytes| {
+        let values = bytes.as_chunks().0.iter().map(|&value| f64::from(f32::from_ne_bytes(value)));
+        sum += values.map(|value| value * value).sum::<f64>();
+        Ok(())
+    })?;
+    Ok(sum)
+}

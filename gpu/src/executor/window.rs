@@ -1,0 +1,137 @@
+//! Windows on the card, through which streamed state passes.
+
+use std::ops::Range;
+
+use shardlock_model::Dtype;
+use shardlock_model::layout::buckets;
+
+use super::link::{Link, Region, halves};
+use super::store::Held;
+use crate::device::{Event, Span, Stream};
+use crate::error::{Result, invalid};
+
+/// Uploads the unit that a pass is expected to want next while it computes on the last.
+pub(super) struct Prefetcher<'a> {
+    weights: Held<'a>,
+    /// What has yet to be asked for, last first.
+    expected: Vec<usize>,
+    /// The first is the one that was uploaded ahead.
+    windows: [Span<'a>; 2],
+    ahead: Option<usize>,
+}
+
+impl<'a> Prefetcher<'a> {
+    /// Takes its windows from the end of `scratch`, and returns the rest.
+    pub(super) fn new(
+        weights: Held<'a>,
+        mut order: Vec<usize>,
+        scratch: Span<'a>,
+    ) -> Result<(Self, Span<'a>)> {
+        let size = weights.layout.largest_unit().0;
+        let start = scratch.len().saturating_sub(2 * size);
+        let windows =
+            [scratch.span(start..start + size)?, scratch.span(start + size..start + 2 * size)?];
+        order.reverse();
+        Ok((Self { weights, expected: order, windows, ahead: None }, scratch.span(0..start)?))
+    }
+
+    /// This rank's rows of `unit` for the compute stream, and whether they really are there.
+    pub(super) fn fetch(&mut self, link: &Link, unit: usize) -> Result<(Region<'a>, Result<()>)> {
+        let window = self.windows[0].span(0..self.rows(unit)?.len())?;
+        if let Some(found) = self.expected.iter().rposition(|&expected| expected == unit) {
+            self.expected.truncate(found);
+        }
+        Ok((window.into(), self.advance(link, unit)))
+    }
+
+    fn advance(&mut self, link: &Link, unit: usize) -> Result<()> {
+        if self.ahead.take() != Some(unit) {
+            self.upload(link, unit)?;
+        }
+        link.order(Stream::Upload, Stream::Compute)?;
+        self.windows.swap(0, 1);
+        if let Some(&next) = self.expected.last() {
+            self.upload(link, next)?;
+            self.ahead = Some(next);
+        }
+        Ok(())
+    }
+
+    fn upload(&self, link: &Link, unit: usize) -> Result<()> {
+        let rows = self.rows(unit)?;
+        link.order(Stream::Compute, Stream::Upload)?;
+        link.copy(Stream::Upload, rows, self.windows[0].span(0..rows.len())?.into())
+    }
+
+    fn rows(&self, unit: usize) -> Result<Region<'a>> {
+        let layout = self.weights.layout;
+        self.weights.region.elements(layout.span(layout.unit(unit)), layout.dtype())
+    }
+}
+
+/// One of several arrays of equally many elements that a kernel works on.
+#[derive(Clone, Copy)]
+pub(super) struct Lane<'a> {
+    pub region: Region<'a>,
+    pub dtype: Dtype,
+    /// It holds nothing yet, and starts as zeros.
+    pub is_new: bool,
+    pub is_written: bool,
+}
+
+/// Calls `kernel` on ranges that cover all `elements`, with each lane's range on the card.
+///
+/// Lanes on the host go through the halves of `scratch` in turn, so that one range is uploaded and
+/// another downloaded while a third is computed. If there are none, there is one range.
+pub(super) fn sweep<'a, const N: usize>(
+    link: &Link,
+    elements: u64,
+    lanes: [Lane<'a>; N],
+    scratch: Span<'a>,
+    mut kernel: impl FnMut(Range<u64>, [Span<'a>; N]) -> Result<()>,
+) -> Result<()> {
+    let halves = halves(scratch)?;
+    let streamed: u64 =
+        lanes.iter().filter(|lane| lane.region.is_host()).map(|lane| lane.dtype.width()).sum();
+    // An even length keeps every lane aligned, whatever the dtype of the one before it.
+    let length = halves[0].len().checked_div(streamed).map_or(elements, |length| length & !1);
+    if length == 0 && elements > 0 {
+        return invalid("the bucket has no room for the state of two parameters");
+    }
+    let mut emptied: [Option<Event>; 2] = [None, None];
+    for (index, range) in buckets(0..elements, length).enumerate() {
+        let (mut room, emptied) = (halves[index % 2], &mut emptied[index % 2]);
+        emptied.iter().try_for_each(|event| link.card.wait(Stream::Upload, event))?;
+        let mut spans = [room; N];
+        for (lane, span) in lanes.iter().zip(&mut spans) {
+            let home = lane.region.elements(range.clone(), lane.dtype)?;
+            *span = if home.is_host() { room.span(0..home.len())? } else { home.on_card()? };
+            let stream = if streamed > 0 { Stream::Upload } else { Stream::Compute };
+            if lane.is_new {
+                link.card.zero(stream, *span)?;
+            } else if home.is_host() {
+                link.copy(stream, home, (*span).into())?;
+            }
+            if home.is_host() {
+                room = room.span(lane.dtype.bytes(length).0..room.len())?;
+            }
+        }
+        if streamed == 0 {
+            return kernel(range, spans);
+        }
+        link.order(Stream::Upload, Stream::Compute)?;
+        kernel(range.clone(), spans)?;
+        link.order(Stream::Compute, Stream::Download)?;
+        for (lane, span) in
+            lanes.iter().zip(spans).filter(|(it, _)| it.is_written && it.region.is_host())
+        {
+            link.copy(
+                Stream::Download,
+                span.into(),
+                lane.region.elements(range.clone(), lane.dtype)?,
+            )?;
+        }
+        *emptied = Some(link.card.record(Stream::Download)?);
+    }
+    Ok(emptied.iter().flatten().try_for_each(|event| link.card.wait(Stream::Compute, event))?)
+}

@@ -1,0 +1,243 @@
+//! Runs a schedule on real bytes with no model code, and checks every byte on the way.
+//!
+//! Ranks are threads. Passes gather every unit and reserve the trainer's working memory, and
+//! `backward` hands in generated gradients. Everything else is what a trainer would run.
+
+mod audit;
+mod ram;
+mod stand_in;
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+pub use ram::available_ram;
+use shardlock_core::{Bytes, Cursor, Effects, Machine, ModelId, Next, Op, Part, Rule, Spec};
+use shardlock_core::{Names, PartId, PoolId, Traffic, Transition};
+
+use self::audit::Audit;
+use self::stand_in::StandIn;
+use crate::device::Backend;
+use crate::error::{Error, Result, invalid, text};
+use crate::ranks::Rank;
+use crate::{Executor, Pass, Setup};
+
+/// What to rehearse. Every `maybe` block is entered.
+#[derive(Clone, Copy, Debug)]
+pub struct Script<'a> {
+    /// Runs once, as step 0.
+    pub init: &'a [Op],
+    /// Runs as each of the steps from 1 on.
+    pub step: &'a [Op],
+    /// The last step.
+    pub steps: u64,
+    /// A transition that breaks one of these rules is skipped.
+    pub tolerated: &'a [Rule],
+}
+
+/// What a rehearsal will take of the machine that it runs on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Needs {
+    /// The most on any one card.
+    pub card: Bytes,
+    /// The most that all ranks' cards hold, without what is only reserved.
+    touched: Bytes,
+    /// The most that all ranks hold on the host.
+    host: Bytes,
+}
+
+impl Needs {
+    /// The RAM that it takes on `backend`.
+    pub fn ram(&self, backend: Backend) -> Bytes {
+        self.host + if backend == Backend::Host { self.touched } else { Bytes::ZERO }
+    }
+}
+
+/// One transition, as predicted and as measured. Figures are for the busiest rank.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Line {
+    /// Its step; 0 is init.
+    pub step: u64,
+    /// The prediction.
+    pub effects: Effects,
+    /// The predicted peak on a card.
+    pub predicted_peak: Bytes,
+    /// The most that was mapped on a card.
+    pub measured_peak: Bytes,
+    /// How much of that was reserved in place of computing: working memory and KV pools.
+    pub reserved: Bytes,
+    /// What crossed the host link.
+    pub moved: Traffic,
+    /// How long it took, without the checks.
+    pub time: Duration,
+}
+
+/// The ranks of a job, as threads.
+pub struct Rehearsal {
+    setup: Setup,
+    ranks: Vec<(Executor, StandIn)>,
+    audit: Audit,
+}
+
+impl Script<'_> {
+    /// What this takes, from a run that moves no bytes.
+    pub fn needs(&self, spec: &Spec) -> Result<Needs> {
+        let mut machine = Machine::new(spec.clone()).map_err(text)?;
+        let nodes =
+            spec.pools.iter().map(|pool| u64::from(pool.ranks.div_ceil(pool.ranks_per_node)));
+        let (mut needs, nodes) = (Needs::default(), nodes.max().unwrap_or(1));
+        let hosts = spec.pools.iter().map(|pool| pool.node).collect::<BTreeSet<_>>();
+        self.walk(&mut machine, |_, machine, effects| {
+            let mut touched = Bytes::ZERO;
+            for (id, pool) in spec.each_pool() {
+                needs.card = needs.card.max(effects.gpu_peak(id));
+                touched +=
+                    (effects.gpu_peak(id) - reserved(machine, effects, id)) * u64::from(pool.ranks);
+            }
+            needs.touched = needs.touched.max(touched);
+            needs.host = needs.host.max(effects.host_peak() * nodes * hosts.len() as u64);
+            Ok(())
+        })?;
+        Ok(needs)
+    }
+
+    /// Shows each transition to `visit`, with its step and the machine just before it.
+    fn walk(
+        &self,
+        machine: &mut Machine,
+        mut visit: impl FnMut(u64, &Machine, &Effects) -> Result<()>,
+    ) -> Result<()> {
+        let mut run = |step, machine: &mut Machine, transition| match machine.check(transition) {
+            Ok(effects) => visit(step, machine, &effects).map(|()| drop(machine.apply(transition))),
+            Err(violation) if self.tolerated.contains(&violation.rule) => Ok(()),
+            Err(violation) => Err(Error::refused(violation, Names::NONE)),
+        };
+        for step in 0..=self.steps {
+            let (ops, mut cursor) =
+                (if step == 0 { self.init } else { self.step }, Cursor::default());
+            loop {
+                match cursor.next(ops, step, machine).map_err(text)? {
+                    Next::Do { transition, .. } => run(step, machine, transition)?,
+                    Next::Choice { .. } => cursor.enter(),
+                    Next::Done => break,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What a card of `pool` holds during `effects` that a rehearsal never writes.
+fn reserved(machine: &Machine, effects: &Effects, pool: PoolId) -> Bytes {
+    let granule = machine.spec().pools.get(pool.index()).map_or(Bytes(1), |pool| pool.granule);
+    let pools = machine.spec().each_model().filter(|(id, model)| {
+        let kv = id.part(Part::Kv);
+        let wakes = effects.changes().iter().any(|change| change.part == kv && change.takes_card());
+        model.pool == pool && (wakes || machine.part(kv).card.is_some())
+    });
+    effects.cost(pool).working + pools.map(|(_, model)| model.sizes.kv.round_up(granule)).sum()
+}
+
+impl Rehearsal {
+    /// Makes an executor of each of `ranks`. For the prediction to be comparable with what they
+    /// measure, the spec should have no floors.
+    pub fn new(setup: &Setup, ranks: Vec<Rank>) -> Result<Self> {
+        let executors =
+            on_threads(ranks, |Rank { card, group }| Executor::new(setup, card, group))?;
+        if executors.is_empty() {
+            return invalid("a rehearsal needs at least one rank");
+        }
+        let ranks = executors.into_iter().map(|executor| (executor, StandIn::default())).collect();
+        Ok(Self { setup: setup.clone(), ranks, audit: Audit::default() })
+    }
+
+    /// Every rank's executor, in order.
+    pub fn executors(&mut self) -> impl Iterator<Item = &mut Executor> {
+        self.ranks.iter_mut().map(|(executor, _)| executor)
+    }
+
+    /// Runs `script`, and then waits for whatever it leaves in flight.
+    pub fn run(&mut self, script: &Script<'_>, mut report: impl FnMut(Line)) -> Result<()> {
+        let ops = script.init.iter().chain(script.step);
+        self.audit.expects_resume =
+            ops.into_iter().any(|op| matches!(op, Op::Do(Transition::Resume(_))));
+        let mut current = None;
+        script.walk(&mut self.machine().clone(), |step, _, effects| {
+            if current.replace(step) != Some(step) {
+                self.executors().for_each(|executor| executor.mark_step(step));
+            }
+            self.transition(effects.transition()).map(|line| report(Line { step, ..line }))
+        })?;
+        self.transition(Transition::Wait(None)).map(drop)
+    }
+
+    /// Runs one transition on every rank, and checks the bytes that it has moved.
+    pub fn transition(&mut self, transition: Transition) -> Result<Line> {
+        let before = self.machine().clone();
+        let effects =
+            before.check(transition).map_err(|it| Error::refused(it, &self.setup.names))?;
+        self.audit.before(&self.setup, &mut self.ranks, &effects)?;
+        let start = Instant::now();
+        on_threads(&mut self.ranks, |(executor, stand_in)| match Pass::is_for(transition) {
+            true => stand_in.work(executor, transition),
+            false => executor.run(transition),
+        })?;
+        let line = self.measure(&before, effects, start.elapsed());
+        self.audit.after(&self.setup, &mut self.ranks, &line.effects)?;
+        Ok(line)
+    }
+
+    /// How many bytes have been compared with what they should be.
+    pub fn verified(&self) -> Bytes {
+        self.audit.verified
+    }
+
+    /// A hash of the trained parameters of `model`, which does not depend on how they are divided
+    /// or where they are. Every replica is checked to have the same. `None` if it has no values.
+    pub fn digest(&mut self, model: ModelId) -> Result<Option<u64>> {
+        let part = self.setup.spec.model(model).map(|spec| model.part(spec.trained_part()));
+        part.map_or(Ok(None), |part| self.audit.digest_of_replicas(&self.setup, &self.ranks, part))
+    }
+
+    /// All of one tensor of a part, put together from the ranks.
+    pub fn tensor(&self, part: PartId, index: usize) -> Result<Vec<u8>> {
+        audit::assemble(&self.ranks, part, index).map(|whole| whole.to_vec())
+    }
+
+    /// The machine, which is the same on every rank.
+    pub fn machine(&self) -> &Machine {
+        self.ranks[0].0.machine()
+    }
+
+    fn measure(&self, before: &Machine, effects: Effects, time: Duration) -> Line {
+        let (mut fullest, mut moved) = ((Bytes::ZERO, Bytes::ZERO), Traffic::default());
+        let mut predicted_peak = Bytes::ZERO;
+        for (pool, _) in before.spec().each_pool() {
+            let ranks = self.ranks.iter().filter(|(executor, _)| executor.place().0 == pool);
+            let measured = ranks.map(|(executor, _)| executor.last());
+            let peak = measured.clone().map(|it| it.gpu_peak).max().unwrap_or_default();
+            fullest = fullest.max((peak, reserved(before, &effects, pool)));
+            predicted_peak = predicted_peak.max(effects.gpu_peak(pool));
+            moved += measured.map(|it| it.traffic).max_by_key(|it| it.total()).unwrap_or_default();
+        }
+        let (measured_peak, reserved) = fullest;
+        Line { step: 0, effects, predicted_peak, measured_peak, reserved, moved, time }
+    }
+}
+
+/// Runs `body` on a thread for each input. Of several errors, it returns a cause and not an echo.
+fn on_threads<T: Send, R: Send>(
+    inputs: impl IntoIterator<Item = T>,
+    body: impl Fn(T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let outcomes = crate::ranks::on_threads(inputs, |input| Ok(body(input)))?;
+    let is_echo = |error: &&Error| {
+        use crate::device::DeviceError::{GroupBroken, PeerFailed};
+        matches!(error, Error::Peer { .. } | Error::Device(PeerFailed { .. } | GroupBroken { .. }))
+    };
+    match outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).min_by_key(is_echo) {
+        Some(error) => Err(error.clone()),
+        None => outcomes.into_iter().collect(),
+    }
+}

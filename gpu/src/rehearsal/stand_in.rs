@@ -1,0 +1,102 @@
+//! A trainer that computes nothing.
+
+use shardlock_core::Transition;
+use shardlock_model::{Dtype, Tensor};
+use twox_hash::XxHash3_64;
+
+use crate::device::{Card, CardBuffer, Span, Stream};
+use crate::error::Result;
+use crate::source::{Aligned, cast, random};
+use crate::{Executor, Pass};
+
+/// Gradients repeat after this many elements. It is prime, so rows and shards do not line up with it.
+const PERIOD: u64 = 16_381;
+
+#[derive(Default)]
+pub(super) struct StandIn {
+    /// Two periods of this rank's gradients.
+    pattern: Vec<f32>,
+}
+
+impl StandIn {
+    pub(super) fn work(&mut self, executor: &mut Executor, transition: Transition) -> Result<()> {
+        let (pool, rank) = executor.place();
+        if self.pattern.is_empty() {
+            self.pattern = pattern(rank, executor.machine().spec().pools[pool.index()].ranks);
+        }
+        // Gradients follow from what a checkpoint holds, so a resumed run gets the same ones.
+        let (is_backward, steps) = match transition {
+            Transition::Backward { model, .. } => {
+                (true, executor.training(model)?.progress().steps)
+            }
+            _ => (false, 0),
+        };
+        executor.work(transition, |pass| {
+            let (working, dtype) = (pass.card().alloc(pass.working())?, pass.dtype());
+            let mut pattern = Aligned::zeroed(dtype.bytes(2 * PERIOD).0);
+            cast(bytemuck::cast_slice(&self.pattern), Dtype::F32, &mut pattern, dtype)?;
+            let order = pass.order().to_vec();
+            for (index, &unit) in order.iter().enumerate() {
+                pass.gather_into(unit, &buffers(&working, &pass.tensors(unit), dtype)?)?;
+                if is_backward && index >= order.len() / 2 {
+                    hand_in_gradients(pass, unit, &working, &pattern, steps)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+fn hand_in_gradients(
+    pass: &mut Pass<'_>,
+    unit: usize,
+    working: &CardBuffer,
+    pattern: &[u8],
+    steps: u64,
+) -> Result<()> {
+    let (tensors, dtype) = (pass.trained_tensors(unit), pass.dtype());
+    let buffers = buffers(working, &tensors, dtype)?;
+    for (tensor, &buffer) in tensors.iter().zip(&buffers) {
+        let phase = XxHash3_64::oneshot_with_seed(steps, tensor.name.as_bytes()) % PERIOD;
+        let period = Span::of(pattern).span(dtype.bytes(phase).0..dtype.bytes(phase + PERIOD).0)?;
+        repeat(pass.card(), period, buffer)?;
+    }
+    pass.reduce_from(unit, dtype, &buffers)
+}
+
+/// Small multiples of a power of two, which every dtype holds and sums exactly. Ranks differ by
+/// amounts that cancel in pairs, so the mean is the same for any number of them.
+fn pattern(rank: u32, ranks: u32) -> Vec<f32> {
+    let sign = if rank ^ 1 >= ranks { 0.0 } else { 1.0 - 2.0 * (rank % 2) as f32 };
+    let draw = |key: u32, index: u64| (random(key.into(), index % PERIOD) % 127) as f32 - 63.0;
+    (0..2 * PERIOD)
+        .map(|index| (draw(0, index) + sign * draw(1 + rank / 2, index)) / 4096.0)
+        .collect()
+}
+
+/// One buffer for each tensor, from the start of the working memory.
+fn buffers<'a>(
+    working: &'a CardBuffer,
+    tensors: &[&Tensor],
+    dtype: Dtype,
+) -> Result<Vec<Span<'a>>> {
+    let mut end = 0;
+    let next = |tensor: &&Tensor| {
+        let start = end;
+        end += dtype.bytes(tensor.elements()).0;
+        Ok(working.span(start..end)?)
+    };
+    tensors.iter().map(next).collect()
+}
+
+/// Fills `buffer` with copies of `period`.
+fn repeat(card: &Card, period: Span<'_>, buffer: Span<'_>) -> Result<()> {
+    let mut filled = period.len().min(buffer.len());
+    card.copy(Stream::Compute, period.span(0..filled)?, buffer.span(0..filled)?)?;
+    while filled < buffer.len() {
+        let more = filled.min(buffer.len() - filled);
+        card.copy(Stream::Compute, buffer.span(0..more)?, buffer.span(filled..filled + more)?)?;
+        filled += more;
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Small jobs, described in a line and driven by the text of transitions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardlock_core::{Bytes, ModelId, PartId, Pool, Role, Traffic};
+use shardlock_gpu::checkpoint::Checkpoints;
+use shardlock_gpu::ranks::{Choice, Rank, Selection};
+use shardlock_gpu::rehearsal::{Line, Rehearsal};
+use shardlock_gpu::{Error, Initial, Setup};
+use shardlock_model::memory::{EngineSettings, Settings};
+use shardlock_model::{Architecture, Dtype};
+use tempfile::TempDir;
+
+pub(crate) const CAPACITY: Bytes = Bytes::gib(1);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const ACTOR: ModelId = ModelId(0);
+pub(crate) const INIT: &str = "load actor; shard actor; build-optimizer actor";
+pub(crate) const TRAIN: &str = "backward actor; clip actor; step actor";
+
+/// No number of ranks from 2 to 5 divides its vocabulary or its MLP.
+pub(crate) fn llama(layers: u32, tied: bool) -> Architecture {
+    let config = format!(
+        r#"{{ "model_type": "qwen2", "vocab_size": 101, "hidden_size": 16, "intermediate_size": 37,
+              "num_hidden_layers": {layers}, "num_attention_heads": 4, "num_key_value_heads": 2,
+              "tie_word_embeddings": {tied} }}"#
+    );
+    Architecture::from_config(&config).unwrap()
+}
+
+/// Buckets are so small that tensors straddle them.
+pub(crate) fn sharded(shards: u32) -> Settings {
+    Settings {
+        shards,
+        sync_bucket: Bytes(1500),
+        forward_tokens: 8,
+        backward_tokens: 8,
+        ..Settings::default()
+    }
+}
+
+pub(crate) fn engine(tensor_parallel: u32) -> EngineSettings {
+    let (card, sync_bucket) = (Bytes::mib(1), Bytes(1000));
+    EngineSettings { tensor_parallel, card, batched_tokens: 4, sync_bucket, ..Default::default() }
+}
+
+/// An actor on `ranks` ranks, whose batches are supplied.
+pub(crate) fn setup(ranks: u32, architecture: &Architecture, settings: &Settings) -> Setup {
+    let mut setup = Setup::colocated(Pool::new(ranks, CAPACITY));
+    setup.spec.supplied_batches = true;
+    setup.add_model("actor", Role::Actor, architecture, settings, Arc::new(Initial(1))).unwrap();
+    setup.models[0].clip = Some(0.5);
+    setup
+}
+
+pub(crate) fn open(choice: Choice, setup: &Setup) -> Vec<Rank> {
+    let ranks = setup.spec.pools.iter().map(|pool| pool.ranks as usize).sum();
+    Selection::new(choice, ranks, Bytes::ZERO).unwrap().open(CAPACITY, TIMEOUT).unwrap()
+}
+
+pub(crate) struct Job {
+    pub(crate) rehearsal: Rehearsal,
+    pub(crate) setup: Setup,
+    /// Predicted and measured traffic since nothing was last in flight.
+    moved: [Traffic; 2],
+    _folder: Option<TempDir>,
+}
+
+impl Job {
+    pub(crate) fn new(setup: Setup) -> Self {
+        Self::on(open(Choice::Host, &setup), setup)
+    }
+
+    pub(crate) fn on(ranks: Vec<Rank>, mut setup: Setup) -> Self {
+        let folder = setup.checkpoints.is_none().then(|| TempDir::new().unwrap());
+        if let Some(folder) = &folder {
+            setup.checkpoints = Some(Checkpoints { folder: folder.path().to_owned(), keep: 2 });
+        }
+        let rehearsal = Rehearsal::new(&setup, ranks).unwrap();
+        Self { rehearsal, setup, moved: Default::default(), _folder: folder }
+    }
+
+    /// Runs transitions that are separated by `;`. Each must take exactly what was predicted.
+    pub(crate) fn run(&mut self, text: &str) -> &mut Self {
+        for text in text.split(';').map(str::trim).filter(|text| !text.is_empty()) {
+            let line = self.attempt(text).unwrap_or_else(|error| panic!("{text}: {error}"));
+            assert_eq!(line.measured_peak, line.predicted_peak, "the peak of {text}");
+            self.moved[0] += line.effects.traffic();
+            self.moved[1] += line.moved;
+            let machine = self.rehearsal.machine();
+            if machine.spec().parts().all(|part| machine.part(part).pending.is_none()) {
+                let [predicted, measured] = std::mem::take(&mut self.moved);
+                assert_eq!(measured, predicted, "the traffic of {text}");
+            }
+        }
+        self
+    }
+
+    pub(crate) fn attempt(&mut self, text: &str) -> Result<Line, Error> {
+        self.rehearsal.transition(self.setup.names.parse(text).unwrap())
+    }
+
+    pub(crate) fn part(&self, name: &str) -> PartId {
+        let target = self.setup.names.parse_target(name).unwrap();
+        target.model.part(target.part.unwrap())
+    }
+
+    pub(crate) fn digest(&mut self) -> u64 {
+        self.rehearsal.digest(ACTOR).unwrap().unwrap()
+    }
+
+    /// Every number of an fp32 part, without padding.
+    pub(crate) fn values(&mut self, name: &str) -> Vec<f32> {
+        let part = self.part(name);
+        let layout = self.rehearsal.executors().next().unwrap().layout(part).unwrap().clone();
+        assert_eq!(layout.dtype(), Dtype::F32);
+        let bytes = (0..layout.tensors().len())
+            .flat_map(|index| self.rehearsal.tensor(part, index).unwrap());
+        bytes
+            .collect::<Vec<_>>()
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&value| f32::from_le_bytes(value))
+            .collect()
+    }
+}
