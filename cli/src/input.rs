@@ -10,7 +10,7 @@ use crate::output::BadInput;
 /// A job file and its overrides.
 #[derive(clap::Args)]
 pub(crate) struct JobArgs {
-    /// The job file
+    /// A job file, or a launch: a script, a YAML file, or with --from its arguments
     #[arg(value_name = "INPUT")]
     pub(crate) path: PathBuf,
     /// Keys to override, such as cluster.gpus=4
@@ -67,14 +67,19 @@ impl JobArgs {
     }
 }
 
-fn set_sources(document: &mut Document, choice: &str) -> Result<(), BadInput> {
+/// Splits a value of `--model`.
+pub(crate) fn role_and_source(choice: &str) -> (Option<&str>, String) {
     let (role, path) = match choice.split_once('=').filter(|_| !Path::new(choice).exists()) {
         Some((role, path)) => (Some(role), path),
         None => (None, choice),
     };
-    // The job file's own paths are relative to its folder, and this one is not.
-    let path =
-        std::fs::canonicalize(path).map_or(path.to_owned(), |path| path.display().to_string());
+    // A job file's own paths are relative to its folder, and this one is not.
+    (role, std::fs::canonicalize(path).map_or(path.to_owned(), |path| path.display().to_string()))
+}
+
+fn set_sources(document: &mut Document, choice: &str) -> Result<(), BadInput> {
+    let (role, path) = role_and_source(choice);
+
     let models = document.parse()?.models;
     let mut chosen = models
         .iter()

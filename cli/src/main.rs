@@ -7,19 +7,22 @@ mod doctor;
 mod explain;
 mod input;
 mod inspect;
+mod launch;
+mod launch_report;
 mod output;
 mod plan;
 mod report;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use output::Outcome;
 
 const EXAMPLES: &str = "\
 Examples:
   shardlock check examples/adam-state.toml
+  shardlock check run_grpo.sh --gpu h100
   shardlock check job.toml cluster.gpus=16 --html report.html
   shardlock plan job.toml --gpu h100
   shardlock rehearse examples/smollm2-ppo.toml
@@ -54,7 +57,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, json } = Cli::parse();
+    let Cli { command, json } = Cli::parse_from(launch::sorted_arguments(Cli::command()));
     let outcome: Outcome = match command {
         Command::Check(args) => check::run(&args),
         Command::Inspect(args) => inspect::run(&args),

@@ -4,6 +4,7 @@
 
 mod check;
 mod plan;
+pub mod frameworks;
 
 pub use check::{CheckError, Choice, Finding, Mark, Report, Severity, Verdict, check, seconds};
 pub use check::{Edit, Fix, Holder, Moment, Peak, PhasePeak, Share, Usage, fix, timeline};

@@ -95,20 +95,29 @@ impl Checked {
 
     /// The findings, the memory of each phase, and the verdict.
     pub(crate) fn text(&self) -> String {
+        self.details() + &self.verdict_line(&self.summary())
+    }
+
+    /// All but the verdict.
+    pub(crate) fn details(&self) -> String {
         let findings = self.diagnoses.iter().map(|diagnosis| diagnosis.render() + "\n\n");
         let notes =
             self.job.notes.iter().map(|note| format!("{BOLD}note{BOLD:#}: {}\n", inert(note)));
+        findings.chain([bars::render(self)]).chain(notes).collect()
+    }
+
+    /// The verdict, with its reason.
+    pub(crate) fn verdict_line(&self, reason: &str) -> String {
         let style = BOLD.fg_color(Some(match self.report.verdict {
             Verdict::Ok => AnsiColor::Green.into(),
             Verdict::AtRisk => AnsiColor::Yellow.into(),
             Verdict::Fails => AnsiColor::Red.into(),
         }));
-        let verdict = format!("{style}{}{style:#}: {}\n", self.report.verdict, self.summary());
-        findings.chain([bars::render(self)]).chain(notes).chain([verdict]).collect()
+        format!("{style}{}{style:#}: {reason}\n", self.report.verdict)
     }
 
     /// The verdict's reason, in a line.
-    fn summary(&self) -> String {
+    pub(crate) fn summary(&self) -> String {
         if let Some(Shortfall { work, phase, needed, capacity, .. }) = &self.shortfall {
             let (work, phase) = (self.job.names.show(work), self.job.names.show(phase));
             let short = *needed - *capacity;

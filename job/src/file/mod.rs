@@ -141,6 +141,8 @@ pub struct ModelTable {
     pub compiled_entropy: Option<bool>,
     /// The logits are divided by the temperature into a copy, not in place.
     pub copies_logits: Option<bool>,
+    /// Gradients may be reduced only after the last micro-batch: the high end holds them whole.
+    pub may_defer_reduce: Option<bool>,
     /// An untied head is gathered as a unit of its own, not with the embedding.
     pub separate_head: Option<bool>,
     /// What else a `forward` holds.

@@ -1,7 +1,11 @@
 //! Why a launch could not be read, and where.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
+
+use super::files::Text;
+use crate::file::Location;
 
 /// Where something was written.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,6 +24,22 @@ pub enum Origin {
 impl Origin {
     pub(super) fn at(path: &Arc<str>, line: usize) -> Self {
         Self::File { path: Arc::clone(path), line }
+    }
+
+    /// Where `key` is on this line, or else the whole line, read again from the file.
+    pub fn locate(&self, key: &str) -> Option<Location> {
+        let Self::File { path, line } = self else { return None };
+        let text =
+            Text::read(Some(Path::new(&**path)).filter(|path| path.is_file())?).ok()?.content;
+        let start: usize =
+            text.split_inclusive('\n').take(line.checked_sub(1)?).map(str::len).sum();
+        let written = text.get(start..)?.lines().next()?.trim_end_matches([' ', '\\']);
+        let span = match written.find(key) {
+            Some(offset) => offset..offset + key.len(),
+            None => written.len() - written.trim_start().len()..written.len(),
+        };
+        let span = start + span.start..start + span.end;
+        Some(Location { origin: path.to_string(), text: text.into(), span })
     }
 }
 

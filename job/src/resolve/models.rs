@@ -309,6 +309,7 @@ impl Sizing<'_> {
             forward_entropy: entropy(table.forward_entropy).unwrap_or_default(),
             backward_entropy: entropy(table.backward_entropy).unwrap_or_default(),
             copies_logits: table.copies_logits == Some(true),
+            deferred_reduce: end == End::High && table.may_defer_reduce == Some(true),
             separate_head: table.separate_head == Some(true),
             reshard_after_forward: table.reshard_after_forward.unwrap_or(true),
             sequence_parallel: positive(

@@ -1,0 +1,212 @@
+//! `check` and `plan` for a launch: their flags, and how a launch is told from a job file.
+
+use std::ffi::OsString;
+use std::io::Read;
+use std::path::Path;
+
+use shardlock_core::{Bytes, Role};
+use shardlock_job::launch::{Environment, Launch};
+use shardlock_job::suggest;
+use shardlock_sim::frameworks::{self, Assessment, Options, Selection, Version};
+
+use crate::input::{JobArgs, role_and_source};
+use crate::launch_report::LaunchReport;
+use crate::output::{Answer, BadInput, Outcome};
+use crate::report::ReportArgs;
+
+/// What a launch does not say.
+#[derive(clap::Args)]
+#[command(next_help_heading = "For a launch")]
+pub(crate) struct LaunchArgs {
+    /// The framework, in place of detection: verl@0.5, verl@main, ms-swift@4.4.2, trl or trinity
+    #[arg(long, value_name = "NAME[@VERSION]")]
+    from: Option<Selection>,
+    /// The version of vLLM, such as 0.9.1
+    #[arg(long, value_name = "VERSION")]
+    vllm: Option<Version>,
+    /// A variable for the script; a bare NAME takes this shell's value
+    #[arg(long = "env", value_name = "NAME=VALUE", value_parser = variable)]
+    environment: Vec<(String, String)>,
+    /// The mean tokens in a sequence, prompt and response together
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    mean_tokens: Option<u64>,
+    /// The most tokens in a sequence
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    max_tokens: Option<u64>,
+    /// Print the launch as a job file instead of the report
+    #[arg(long)]
+    emit_job: bool,
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((name, value)) => Ok((name.into(), value.into())),
+        None => match std::env::var(text) {
+            Ok(value) => Ok((text.into(), value)),
+            Err(_) => Err(format!("{text} is not set here; write {text}=VALUE")),
+        },
+    }
+}
+
+/// A launch that has been read, with what the flags add to it.
+pub(crate) struct Request {
+    launch: Launch,
+    options: Options,
+    emit_job: bool,
+}
+
+impl LaunchArgs {
+    /// `None` if the input is a job file.
+    pub(crate) fn request(&self, job: &JobArgs) -> Result<Option<Request>, BadInput> {
+        if self.from.is_none() && !is_launch(&job.path) {
+            let Self { vllm, environment, mean_tokens, max_tokens, emit_job, .. } = self;
+            let is_plain =
+                vllm.is_none() && environment.is_empty() && mean_tokens.or(*max_tokens).is_none();
+            return match is_plain && !emit_job {
+                true => Ok(None),
+                false => Err(BadInput::new(
+                    "--vllm, --env, --emit-job and the token flags are for a launch",
+                )
+                .help("set the job file's own keys, such as batch.tokens=4096")),
+            };
+        }
+        let environment: Environment = self.environment.iter().cloned().collect();
+        let launch = match is_argument(&job.path) {
+            true => {
+                let first = job.path.to_string_lossy().into_owned();
+                Launch::from_arguments(
+                    &[&[first], &job.overrides[..]].concat(),
+                    &environment,
+                    &frameworks::tools(),
+                )
+            }
+            false => Launch::read(&job.path, &job.overrides, &environment, &frameworks::tools())?,
+        };
+        Ok(Some(Request { launch, options: self.options(job)?, emit_job: self.emit_job }))
+    }
+
+    fn options(&self, job: &JobArgs) -> Result<Options, BadInput> {
+        let cluster = &job.cluster;
+        let card = cluster.gpu_memory().ok_or_else(|| {
+            BadInput::new("a launch does not say what cards it runs on")
+                .help("add --gpu-memory 80GiB, or a card such as --gpu h100")
+        })?;
+        if self.mean_tokens.zip(self.max_tokens).is_some_and(|(mean, most)| mean > most) {
+            return Err(BadInput::new("--mean-tokens is above --max-tokens"));
+        }
+        if cluster.gpus == Some(0) {
+            return Err(BadInput::new("--gpus must be at least 1"));
+        }
+        let mut options = Options::new(card.0);
+        (options.host_memory, options.gpus) =
+            (cluster.host_memory.map(|size| size.0), cluster.gpus);
+        (options.from, options.vllm) = (self.from.clone(), self.vllm);
+        (options.mean_tokens, options.max_tokens) = (self.mean_tokens, self.max_tokens);
+        let roles =
+            || Role::ALL.iter().filter(|role| **role != Role::Rollout).map(|role| role.name());
+        for (role, source) in cluster.models.iter().map(|choice| role_and_source(choice)) {
+            if let Some(role) = role.filter(|role| roles().all(|known| known != *role)) {
+                return Err(BadInput::new(format!("--model names the role `{role}`"))
+                    .help(suggest(role, roles())));
+            }
+            options.models.push((role.map(String::from), source));
+        }
+        Ok(options)
+    }
+}
+
+impl Request {
+    pub(crate) fn check(&self, args: &ReportArgs) -> Outcome {
+        let assessment = frameworks::check(&self.launch, &self.options)?;
+        if self.emit_job {
+            return Ok(emit(&assessment));
+        }
+        LaunchReport::new(assessment, &self.launch)?.answer(args, None)
+    }
+
+    pub(crate) fn plan(&self, args: &ReportArgs, headroom: Bytes) -> Outcome {
+        let plan = frameworks::plan(&self.launch, &self.options, headroom)?;
+        if self.emit_job {
+            return Ok(emit(&plan.assessment));
+        }
+        LaunchReport::new(plan.assessment.clone(), &self.launch)?.answer(args, Some(&plan))
+    }
+}
+
+fn emit(assessment: &Assessment) -> Answer {
+    let version = assessment.versions.first().map_or("", |(version, _)| version);
+    let job = format!("# The order of moves of {version}.\n\n{}", assessment.job.file);
+    Answer { json: serde_json::json!({ "job": job }), text: job, failed: false }
+}
+
+/// Whether the word in the place of a file begins a command, or a program's arguments.
+fn is_argument(word: &Path) -> bool {
+    let text = word.to_string_lossy();
+    let commands = ["python", "torchrun", "accelerate", "deepspeed", "uv", "ray"];
+    let is_command = commands
+        .into_iter()
+        .chain(frameworks::tools())
+        .any(|command| text.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()) == command);
+    !word.is_file() && (is_command || text.starts_with('-') || text.contains('='))
+}
+
+/// Goes by the ending, and without a telling one by whether there is a `[models` table.
+fn is_launch(path: &Path) -> bool {
+    let ending = path.extension().map(|ending| ending.to_string_lossy().to_lowercase());
+    match ending.as_deref() {
+        _ if is_argument(path) => true,
+        Some("toml") => false,
+        Some("sh" | "bash" | "slurm" | "sbatch" | "yaml" | "yml" | "json") => true,
+        // Only a plain file can be read twice.
+        _ if !path.is_file() => false,
+        _ => {
+            let mut start = Vec::new();
+            let read = std::fs::File::open(path)
+                .and_then(|file| file.take(1 << 16).read_to_end(&mut start));
+            start.retain(|byte| !b"\0 \t".contains(byte));
+            let start = String::from_utf8_lossy(&start);
+            read.is_ok()
+                && !["[cluster]", "[models", "cluster.gpus="]
+                    .iter()
+                    .any(|sign| start.contains(sign))
+        }
+    }
+}
+
+/// The command line, with the input and the launch's own arguments moved behind `--`, so that a
+/// framework's flags can stand among ours.
+pub(crate) fn sorted_arguments(mut cli: clap::Command) -> Vec<OsString> {
+    let all: Vec<OsString> = std::env::args_os().collect();
+    cli.build();
+    let position =
+        all.iter().skip(1).position(|word| word != "--json").map_or(0, |index| index + 1);
+    let name = all.get(position).filter(|name| *name == "check" || *name == "plan");
+    let Some(command) = name.and_then(|name| cli.find_subcommand(name)) else { return all };
+    let (mut ours, mut theirs) =
+        (all.iter().take(position + 1).cloned().collect::<Vec<_>>(), Vec::new());
+    let mut words = all.iter().skip(position + 1).cloned();
+    while let Some(word) = words.next() {
+        let text = word.to_string_lossy().into_owned();
+        let flag = text.strip_prefix("--").map(|flag| flag.split('=').next().unwrap_or(flag));
+        // A slip in one of our flags stays ours, for clap to name.
+        let is_like = |long: &str| {
+            flag.is_some_and(|flag| {
+                flag == long || long.contains('-') && strsim::osa_distance(flag, long) <= 2
+            })
+        };
+        match command.get_arguments().find(|argument| argument.get_long().is_some_and(is_like)) {
+            _ if text == "--" => theirs.extend(words.by_ref()),
+            Some(argument) => {
+                let takes_next = argument.get_action().takes_values() && !text.contains('=');
+                ours.extend([word].into_iter().chain(words.by_ref().take(takes_next.into())));
+            }
+            None if text == "-h" => ours.push(word),
+            None => theirs.push(word),
+        }
+    }
+    let names_framework = ours.iter().any(|word| word.to_string_lossy().starts_with("--from"));
+    let is_for_launch = theirs.first().is_some_and(|input| {
+        names_framework || !input.to_string_lossy().starts_with('-') && is_launch(input.as_ref())
+    });
+    if is_for_launch { [ours, vec!["--".into()], theirs].concat() } else { all }
+}

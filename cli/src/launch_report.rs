@@ -1,0 +1,272 @@
+//! A launch's verdict and plan, in its own keys and lines.
+
+use annotate_snippets::{AnnotationKind, Group, Level};
+use serde_json::{Value, json};
+use shardlock_job::file::Location;
+use shardlock_job::launch::{Launch, Origin};
+use shardlock_sim::Verdict;
+use shardlock_sim::frameworks::{Assessment, BreakEven, Change, Fault, Fix, Plan, Used};
+
+use crate::output::{BadInput, Outcome, inert, location_json, render, snippet};
+use crate::report::{BOLD, Checked, ReportArgs};
+
+const WIDTH: usize = 100;
+
+pub(crate) struct LaunchReport {
+    assessment: Assessment,
+    checked: Checked,
+    /// The fix and the break-even length, which go with the first finding.
+    help: Vec<String>,
+}
+
+impl LaunchReport {
+    pub(crate) fn new(mut assessment: Assessment, launch: &Launch) -> Result<Self, BadInput> {
+        for name in launch.unset.iter().filter(|name| std::env::var_os(name).is_some()) {
+            assessment.warnings.push(format!(
+                "{name} is set in this shell, but is not used; pass it with --env {name}"
+            ));
+        }
+        let mut checked = Checked::new(assessment.job.clone(), None)?;
+        checked.report.verdict = assessment.verdict;
+        for (diagnosis, cause) in checked.diagnoses.iter_mut().zip(&assessment.causes) {
+            diagnosis.help.clear();
+            diagnosis.location = cause.as_ref().and_then(locate);
+            diagnosis
+                .notes
+                .extend(cause.iter().map(|cause| format!("the setting behind it is {cause}")));
+        }
+        // A fault says the same in the launch's own terms.
+        checked.diagnoses.retain(|diagnosis| {
+            assessment
+                .faults
+                .iter()
+                .all(|fault| !fault.certain || fault.rule != diagnosis.finding.violation.rule)
+        });
+        let help = help(&assessment);
+        let leads = !assessment.faults.iter().any(|fault| fault.certain);
+        if let Some(first) = checked.diagnoses.first_mut().filter(|_| leads) {
+            first.help.clone_from(&help);
+        }
+        Ok(Self { assessment, checked, help })
+    }
+
+    pub(crate) fn answer(&self, args: &ReportArgs, plan: Option<&Plan>) -> Outcome {
+        let mut answer = self.checked.answer(args)?;
+        answer.text = self.text(plan);
+        self.add_json(&mut answer.json, plan);
+        Ok(answer)
+    }
+
+    /// Each fault with its help. Certain ones come before the job's findings, and the others after.
+    fn faults(&self, certain: bool) -> impl Iterator<Item = (&Fault, &[String])> {
+        let faults = &self.assessment.faults;
+        let leads = certain
+            || self.checked.diagnoses.is_empty() && faults.iter().all(|fault| !fault.certain);
+        let chosen = faults.iter().filter(move |fault| fault.certain == certain).enumerate();
+        chosen.map(move |(index, fault)| {
+            (fault, if leads && index == 0 { &self.help[..] } else { &[] })
+        })
+    }
+
+    fn text(&self, plan: Option<&Plan>) -> String {
+        let Assessment { versions, assumptions, warnings, settings, .. } = &self.assessment;
+        let labelled =
+            |label: &str, text: &str| format!("{BOLD}{label}{BOLD:#}: {}\n", inert(text));
+        let faults = self.faults(true).chain(self.faults(false));
+        let mut text: String =
+            faults.map(|(fault, help)| render_fault(fault, help) + "\n\n").collect();
+        text += &self.checked.details();
+        let defaults =
+            settings.iter().filter(|setting| setting.origin.is_none() && !setting.value.is_empty());
+        text += &labelled("defaults", &grouped(defaults));
+        text.extend(assumptions.iter().map(|note| labelled("assumed", note)));
+        text.extend(warnings.iter().map(|note| labelled("warning", note)));
+        let tried = versions.iter().map(|(version, verdict)| match self.disagree() {
+            true => format!("\n  {verdict:7}  {version}"),
+            false => format!("\n  {version}"),
+        });
+        let tried: String = tried.collect();
+        text +=
+            &labelled("checked as", if versions.len() == 1 { tried.trim_start() } else { &tried })
+                .replace(" \n", "\n");
+        text.extend(plan.map(|plan| self.plan_text(plan)));
+        text + &self.checked.verdict_line(&self.summary())
+    }
+
+    fn disagree(&self) -> bool {
+        self.assessment.versions.windows(2).any(|pair| pair[0].1 != pair[1].1)
+    }
+
+    fn summary(&self) -> String {
+        let Assessment { versions, break_even, faults, .. } = &self.assessment;
+        match (versions.first(), faults.iter().find(|fault| fault.certain), break_even) {
+            (Some((worst, _)), ..) if self.disagree() => {
+                format!(
+                    "versions disagree, and this report is of {worst}; choose with --from and --vllm"
+                )
+            }
+            (_, Some(fault), _) => format!("{} in init", fault.rule),
+            (.., Some(BreakEven { tokens, .. })) => {
+                format!("it fits with sequences of up to {tokens} tokens")
+            }
+            _ => self.checked.summary(),
+        }
+    }
+
+    fn plan_text(&self, plan: &Plan) -> String {
+        let moved = self.checked.report.traffic_per_step().total();
+        let mut text = match plan.changes.is_empty() {
+            true => format!("\n{BOLD}plan{BOLD:#}: no change of placement does better\n"),
+            false => format!(
+                "\n{BOLD}plan{BOLD:#}: {}\nEach rank then moves {moved} in a step, against {} now.\n",
+                inert(&instructions(&plan.changes, self.assessment.forwards_arguments)),
+                plan.moved_before
+            ),
+        };
+        if !plan.largest.is_empty() {
+            text += &format!("{BOLD}advice{BOLD:#}: the largest that fit, each taken alone, are\n");
+            let row = |change: &Change| {
+                inert(&format!("  {}  (now {})\n", change.argument, shown(&change.from)))
+            };
+            text.extend(plan.largest.iter().map(row));
+        }
+        text + "\n"
+    }
+
+    fn add_json(&self, object: &mut Value, plan: Option<&Plan>) {
+        let Assessment { versions, fix, break_even, settings, .. } = &self.assessment;
+        let mut findings = object["findings"].as_array().cloned().unwrap_or_default();
+        for (finding, diagnosis) in findings.iter_mut().zip(&self.checked.diagnoses) {
+            let mut causes = self.assessment.report.findings.iter().zip(&self.assessment.causes);
+            let cause = causes.find(|(other, _)| other.violation == diagnosis.finding.violation);
+            finding["setting"] =
+                json!(cause.and_then(|(_, cause)| cause.as_ref()).map(setting_json));
+        }
+        let first = self.checked.schedule_json(&self.checked.schedule)["init"][0].clone();
+        let faults =
+            |certain| self.faults(certain).map(|(fault, help)| fault_json(fault, help, &first));
+        let arguments = |changes: &[Change]| {
+            changes.iter().map(|change| change.argument.clone()).collect::<Vec<_>>()
+        };
+        let mut fields = json!({
+            "findings": faults(true).chain(findings).chain(faults(false)).collect::<Vec<_>>(),
+            "versions": versions.iter().map(|(version, verdict)| json!({ "version": version, "verdict": verdict.to_string() })).collect::<Vec<_>>(),
+            "fix": fix.as_ref().map(|fix| json!({ "overrides": arguments(&fix.changes), "verdict": fix.verdict.to_string(), "only_for": fix.only_for })),
+            "fits_up_to_tokens": break_even.as_ref().map(|length| length.tokens),
+            "forwards_arguments": self.assessment.forwards_arguments,
+            "settings": settings.iter().map(setting_json).collect::<Vec<_>>(),
+            "assumptions": self.assessment.assumptions,
+            "warnings": self.assessment.warnings,
+        });
+        if let Some(plan) = plan {
+            fields["overrides"] = json!(arguments(&plan.changes));
+            fields["advice"] = json!(arguments(&plan.largest));
+            fields["schedule"] = self.checked.schedule_json(&self.checked.schedule);
+        }
+        if let (Value::Object(object), Value::Object(fields)) = (object, fields) {
+            object.extend(fields);
+        }
+    }
+}
+
+fn help(assessment: &Assessment) -> Vec<String> {
+    let length =
+        assessment.break_even.as_ref().map(|BreakEven { tokens, change, .. }| match change {
+            Some(change) => {
+                format!("it fits with sequences padded to {tokens} tokens: {}", change.argument)
+            }
+            None => {
+                format!(
+                    "it fits with sequences of up to {tokens} tokens, prompt and response together"
+                )
+            }
+        });
+    let is_risky =
+        assessment.versions.first().is_some_and(|(_, verdict)| *verdict == Verdict::AtRisk);
+    let length = length.or_else(|| is_risky.then(|| "no length of sequence is safe: the doubt is in what the processes and the engine hold".into()));
+    let fix = match &assessment.fix {
+        Some(Fix { changes, verdict, only_for, .. }) => {
+            let version = only_for.as_ref().map_or(String::new(), |version| format!("under {version} "));
+            let outcome = if *verdict == Verdict::Ok { "is ok" } else { "fits at the low end" };
+            format!("{version}it {outcome} if you {}", instructions(changes, assessment.forwards_arguments))
+        }
+        None => "no change to its offload, batch, engine or layout settings was found to cure this; it needs more memory or more cards".into(),
+    };
+    length.into_iter().chain([fix]).collect()
+}
+
+/// The arguments to append or, where they would be lost, the lines to edit.
+fn instructions(changes: &[Change], can_append: bool) -> String {
+    let line = |change: &Change| match &change.from.origin {
+        _ if can_append => format!("\n  {}", change.argument),
+        Some(origin @ Origin::File { .. }) => {
+            format!("\n  {origin}: {}  (now {})", change.argument, shown(&change.from))
+        }
+        _ => format!("\n  add {}", change.argument),
+    };
+    let verb = if can_append { "append" } else { "edit the launch, which passes no arguments on:" };
+    verb.to_owned() + &changes.iter().map(line).collect::<String>()
+}
+
+fn shown(setting: &Used) -> &str {
+    if setting.value.is_empty() { "unset" } else { &setting.value }
+}
+
+/// Settings, with each prefix said once.
+fn grouped<'a>(settings: impl Iterator<Item = &'a Used>) -> String {
+    let split = |setting: &'a Used| {
+        (setting.key.rsplit_once('.').unwrap_or(("", &setting.key)), &setting.value)
+    };
+    let mut settings: Vec<_> = settings.map(split).collect();
+    settings.sort();
+    let mut text = String::new();
+    for group in settings.chunk_by(|a, b| a.0.0 == b.0.0) {
+        let prefix = group.first().map_or("", |((prefix, _), _)| prefix);
+        text += &if prefix.is_empty() { "\n ".to_owned() } else { format!("\n  {prefix}:") };
+        for ((_, name), value) in group {
+            let used = text.rsplit('\n').next().map_or(0, str::len);
+            text += if used + name.len() + value.len() + 2 > WIDTH { "\n    " } else { " " };
+            text += &format!("{name}={value}");
+        }
+    }
+    text
+}
+
+fn locate(setting: &Used) -> Option<Location> {
+    setting.origin.as_ref()?.locate(&setting.key)
+}
+
+fn render_fault(fault: &Fault, help: &[String]) -> String {
+    let level = if fault.certain { Level::ERROR } else { Level::WARNING };
+    let (location, setting) = (locate(&fault.setting), inert(&fault.setting.to_string()));
+    let group = Group::with_title(level.primary_title(&fault.message).id(fault.rule.name()));
+    let group = match &location {
+        Some(at) => {
+            let label = format!("this is {}", inert(shown(&fault.setting)));
+            group.element(
+                snippet(at).annotation(AnnotationKind::Primary.span(at.span.clone()).label(label)),
+            )
+        }
+        None => group.element(Level::NOTE.message(format!("the setting behind it is {setting}"))),
+    };
+    render(&[group.elements(help.iter().map(|help| Level::HELP.message(inert(help))))])
+}
+
+/// A fault stops the launch before `first`, its first transition.
+fn fault_json(fault: &Fault, help: &[String], first: &Value) -> Value {
+    json!({
+        "rule": fault.rule.name(),
+        "severity": if fault.certain { "error" } else { "warning" },
+        "consequence": fault.rule.consequence().to_string(),
+        "message": fault.message,
+        "transition": first,
+        "step": 0,
+        "location": locate(&fault.setting).as_ref().map(location_json),
+        "help": help,
+        "setting": setting_json(&fault.setting),
+    })
+}
+
+fn setting_json(setting: &Used) -> Value {
+    json!({ "key": setting.key, "value": setting.value, "origin": setting.origin.as_ref().map(Origin::to_string) })
+}

@@ -1,0 +1,257 @@
+//! Looking for changes to a launch's own settings. Every change that is offered has been checked.
+
+use shardlock_core::{Bytes, Rule};
+
+use super::Options;
+use super::draft::Translation;
+use super::lengths::SHORTEST;
+use super::levers::{Edit, Kind, Lever};
+use super::study::{Study, Trial};
+use crate::Verdict;
+
+/// A fault's fix can uncover another, but never many in a row.
+const FAULT_ROUNDS: usize = 4;
+
+/// A lever, and the position of a choice among its own.
+type Pick<'l> = (&'l Lever, usize);
+
+/// Searches among the levers that the worst target offers.
+pub(super) struct Search<'s, 'a> {
+    study: &'s Study<'a>,
+    /// Edits that every candidate begins with.
+    base: Vec<Edit>,
+    translation: Translation,
+    /// The bytes to keep free on each card at the high end.
+    headroom: Bytes,
+}
+
+impl<'s, 'a> Search<'s, 'a> {
+    /// Starts from the known cures for the breaches of the rules that `cures` picks.
+    pub(super) fn new(study: &'s Study<'a>, headroom: Bytes, cures: impl Fn(Rule) -> bool) -> Self {
+        let mut search =
+            Self { study, base: Vec::new(), translation: Translation::default(), headroom };
+        for _ in 0..FAULT_ROUNDS {
+            let trials: Vec<Trial> =
+                study.variants(&search.base, &study.options).flatten().collect();
+            let known = trials.iter().flat_map(|trial| known_cures(trial, &cures));
+            let mut fresh: Vec<Edit> = known.filter(|edit| !search.base.contains(edit)).collect();
+            fresh.sort_by(|a, b| a.key.cmp(&b.key));
+            fresh.dedup_by(|a, b| a.key == b.key);
+            if let Some(first) = trials.into_iter().next() {
+                search.translation = first.translation;
+            }
+            if fresh.is_empty() {
+                break;
+            }
+            search.base.retain(|old| fresh.iter().all(|new| new.key != old.key));
+            search.base.extend(fresh);
+        }
+        search
+    }
+
+    fn levers(&self, kind: Kind) -> impl Iterator<Item = &Lever> {
+        self.translation.levers.iter().filter(move |lever| lever.kind == kind)
+    }
+
+    /// The base with `picks` on top, less whatever the launch already says.
+    fn edits(&self, picks: &[Pick<'_>]) -> Vec<Edit> {
+        let picked: Vec<&Edit> =
+            picks.iter().filter_map(|(lever, index)| lever.choices.get(*index)).flatten().collect();
+        let kept = self.base.iter().filter(|edit| picked.iter().all(|pick| pick.key != edit.key));
+        kept.chain(picked.iter().copied())
+            .filter(|edit| !edit.keeps(&self.study.current(&edit.key)))
+            .cloned()
+            .collect()
+    }
+
+    fn reaches(&self, goal: Verdict, picks: &[Pick<'_>]) -> bool {
+        self.study.reaches(goal, &self.edits(picks))
+    }
+
+    /// Each lever of `kinds` at the choice that takes least memory.
+    fn thrifty(&self, kinds: &[Kind]) -> Vec<Pick<'_>> {
+        kinds
+            .iter()
+            .flat_map(|kind| self.levers(*kind))
+            .map(|lever| (lever, lever.choices.len() - 1))
+            .collect()
+    }
+
+    /// Few and mild changes, of `kinds` only, with which no target does worse than `goal`.
+    pub(super) fn fix(&self, goal: Verdict, kinds: &[Kind]) -> Option<Vec<Edit>> {
+        let mut pulled = Vec::new();
+        if self.reaches(goal, &pulled) {
+            return Some(self.edits(&pulled));
+        }
+        for &kind in kinds {
+            // Less of a placement or a batch never takes more of a card. The others can go either way.
+            let is_monotone = matches!(kind, Kind::Placement | Kind::Batch);
+            let alone = self
+                .levers(kind)
+                .filter(|_| kind != Kind::Batch)
+                .flat_map(|lever| self.nearest_first(lever));
+            let beneath = if is_monotone { Vec::new() } else { pulled.clone() };
+            let mut candidates: Vec<Vec<Pick<'_>>> =
+                alone.map(|pick| [&beneath[..], &[pick]].concat()).collect();
+            let all = [pulled.clone(), self.thrifty(&[kind])].concat();
+            candidates.push(all.clone());
+            if let Some(picks) = candidates.into_iter().find(|picks| self.reaches(goal, picks)) {
+                return Some(self.edits(&self.relaxed(goal, picks)));
+            }
+            if is_monotone {
+                pulled = all;
+            }
+        }
+        None
+    }
+
+    fn nearest_first<'l>(&self, lever: &'l Lever) -> Vec<Pick<'l>> {
+        let distance = |(_, index): &Pick<'_>| {
+            let edit = lever.choices.get(*index)?.first()?;
+            let current: f64 = self.study.current(&edit.key).value.parse().ok()?;
+            Some(((edit.value.parse::<f64>().ok()? - current).abs() * 1000.0).round() as u64)
+        };
+        let mut picks: Vec<Pick<'l>> =
+            (0..lever.choices.len()).map(|index| (lever, index)).collect();
+        picks.sort_by_cached_key(distance);
+        picks
+    }
+
+    /// Drops each pick that is not needed, costliest first, and eases those that are.
+    fn relaxed<'l>(&self, goal: Verdict, mut picks: Vec<Pick<'l>>) -> Vec<Pick<'l>> {
+        for position in (0..picks.len()).rev() {
+            let (lever, index) = picks.remove(position);
+            if self.reaches(goal, &picks) {
+                continue;
+            }
+            let with = |index| [&picks[..], &[(lever, index)]].concat();
+            let eased = match lever.kind {
+                Kind::Placement | Kind::Batch => {
+                    first_true(index, |index| self.reaches(goal, &with(index)))
+                }
+                _ => index,
+            };
+            picks.insert(position, (lever, eased));
+        }
+        picks
+    }
+
+    /// The placement that fits best, then moves least, then takes the fewest edits.
+    pub(super) fn cheapest(&self) -> Vec<Edit> {
+        let mut candidates: Vec<Vec<Pick<'_>>> = vec![Vec::new()];
+        for lever in self.levers(Kind::Placement) {
+            let changes = (0..lever.choices.len())
+                .filter(|index| self.edits(&[(lever, *index)]) != self.edits(&[]));
+            let picks: Vec<Pick<'_>> = changes.map(|index| (lever, index)).collect();
+            let longer = candidates
+                .iter()
+                .flat_map(|old| picks.iter().map(move |pick| [&old[..], &[*pick]].concat()));
+            candidates.extend(longer.collect::<Vec<_>>());
+        }
+        let scored = candidates
+            .iter()
+            .map(|picks| self.edits(picks))
+            .filter_map(|edits| Some((self.score(&edits)?, edits)));
+        scored
+            .min_by_key(|(score, edits)| (*score, edits.len()))
+            .map(|(_, edits)| edits)
+            .unwrap_or_default()
+    }
+
+    /// The worst verdict, how far the phases are from fitting, and the traffic; less is better.
+    fn score(&self, edits: &[Edit]) -> Option<(Verdict, Bytes, Bytes)> {
+        let mut score = (Verdict::Ok, Bytes::ZERO, Bytes::ZERO);
+        for trial in self.study.variants(edits, &self.study.options) {
+            let Trial { verdict, checked, .. } = trial?;
+            let (report, card) = (&checked.1, self.study.options.gpu_memory);
+            // Failing by less is still failing, and not worth an edit.
+            if verdict == Verdict::Fails {
+                return Some((verdict, Bytes::ZERO, Bytes::ZERO));
+            }
+            let over = report
+                .high
+                .phases
+                .iter()
+                .map(|phase| phase.peak.bytes + self.headroom - card)
+                .sum();
+            score =
+                (score.0.max(verdict), score.1 + over, score.2 + report.traffic_per_step().total());
+        }
+        Some(score)
+    }
+
+    /// For each micro-batch and engine fraction, the largest that fits with the headroom.
+    pub(super) fn largest(&self) -> Vec<Vec<Edit>> {
+        let fits = |picks: &[Pick<'_>]| {
+            self.score(&self.edits(picks))
+                .is_some_and(|(verdict, over, _)| verdict == Verdict::Ok && over == Bytes::ZERO)
+        };
+        // One micro-batch that is too large must not hide how large the others could be.
+        let others = if fits(&[]) { Vec::new() } else { self.thrifty(&[Kind::Batch]) };
+        let largest = |lever: &Lever| {
+            let rest: Vec<Pick<'_>> =
+                others.iter().copied().filter(|(other, _)| *other != lever).collect();
+            let fits = |index: usize| fits(&[&rest[..], &[(lever, index)]].concat());
+            let last = lever.choices.len() - 1;
+            let index = match lever.kind {
+                Kind::Batch => fits(last).then(|| first_true(last, fits)),
+                _ => (0..=last).find(|index| fits(*index)),
+            };
+            lever.choices.get(index?).cloned()
+        };
+        self.levers(Kind::Batch).chain(self.levers(Kind::Fraction)).filter_map(largest).collect()
+    }
+}
+
+fn known_cures(trial: &Trial, cures: &impl Fn(Rule) -> bool) -> Vec<Edit> {
+    let Translation { faults, remedies, .. } = &trial.translation;
+    let is_broken =
+        |rule: Rule| trial.checked.1.findings.iter().any(|finding| finding.violation.rule == rule);
+    let remedies = remedies
+        .iter()
+        .filter(|(rule, _)| cures(*rule) && is_broken(*rule))
+        .flat_map(|(_, edits)| edits);
+    faults
+        .iter()
+        .filter(|fault| cures(fault.rule))
+        .map(|fault| &fault.fix)
+        .chain(remedies)
+        .cloned()
+        .collect()
+}
+
+/// The least index at which `holds`, given that it holds at `last` and at all that follow one at which it does.
+fn first_true(mut last: usize, holds: impl Fn(usize) -> bool) -> usize {
+    let mut first = 0;
+    while first < last {
+        let middle = first + (last - first) / 2;
+        if holds(middle) { last = middle } else { first = middle + 1 }
+    }
+    last
+}
+
+/// The most tokens in a sequence with which every target is ok, and the edit that brings that about
+/// where sequences are padded to a limit of the launch's.
+pub(super) fn break_even(
+    study: &Study<'_>,
+    translation: &Translation,
+) -> Option<(u64, Option<Edit>)> {
+    let longest = translation.longest;
+    let search = |least: u64, fits: &dyn Fn(u64) -> bool| {
+        let most_cut = usize::try_from(longest.checked_sub(least)?).ok().filter(|_| fits(least))?;
+        Some(longest - first_true(most_cut, |cut| fits(longest - cut as u64)) as u64)
+    };
+    let fits = |tokens| {
+        let options = Options { max_tokens: Some(tokens), ..study.options.clone() };
+        study
+            .variants(&[], &options)
+            .all(|trial| trial.is_some_and(|trial| trial.verdict == Verdict::Ok))
+    };
+    if let Some(tokens) = search(SHORTEST.min(longest), &fits) {
+        return Some((tokens, None));
+    }
+    let (key, prompt) = translation.padding?;
+    let edit = |tokens: u64| Edit::new(key, tokens - prompt);
+    let tokens = search(prompt + 1, &|tokens| study.reaches(Verdict::Ok, &[edit(tokens)]))?;
+    Some((tokens, Some(edit(tokens))))
+}

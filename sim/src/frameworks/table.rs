@@ -1,0 +1,137 @@
+//! The rows of a framework's key table.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+/// What is done with the keys that a pattern matches. A row that names a key exactly comes before
+/// one with a star, and otherwise the first decides.
+///
+/// In a pattern, `{a,b}` is either word and `*` is any text.
+#[derive(Clone, Debug)]
+pub(super) struct Row {
+    pub pattern: &'static str,
+    pub treatment: Treatment,
+    /// The releases that have it, as positions in the framework's list.
+    pub releases: Range<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Treatment {
+    /// The recipe reads it. An empty default is none, and `${key}` follows another key.
+    Read { default: &'static str },
+    /// It does not bear on memory or on the order of moves.
+    Harmless,
+    /// Only the values in the pattern `usual` are modelled; any other means `what`.
+    Only { usual: &'static str, what: &'static str },
+    /// Likewise, but another value can only shrink activations, so the high end still holds.
+    Saves { usual: &'static str, what: &'static str },
+    /// It may bear on memory, and nobody has said how.
+    Watched,
+}
+
+const fn row(pattern: &'static str, treatment: Treatment) -> Row {
+    Row { pattern, treatment, releases: 0..usize::MAX }
+}
+
+pub(super) const fn read(pattern: &'static str, default: &'static str) -> Row {
+    row(pattern, Treatment::Read { default })
+}
+
+pub(super) const fn harmless(pattern: &'static str) -> Row {
+    row(pattern, Treatment::Harmless)
+}
+
+pub(super) const fn only(pattern: &'static str, usual: &'static str, what: &'static str) -> Row {
+    row(pattern, Treatment::Only { usual, what })
+}
+
+/// Any value but none or `false` means `what`.
+pub(super) const fn never(pattern: &'static str, what: &'static str) -> Row {
+    only(pattern, "false", what)
+}
+
+pub(super) const fn saves(pattern: &'static str, usual: &'static str, what: &'static str) -> Row {
+    row(pattern, Treatment::Saves { usual, what })
+}
+
+pub(super) const fn watched(pattern: &'static str) -> Row {
+    row(pattern, Treatment::Watched)
+}
+
+impl Row {
+    pub(super) const fn since(mut self, release: usize) -> Self {
+        self.releases.start = release;
+        self
+    }
+
+    pub(super) const fn before(mut self, release: usize) -> Self {
+        self.releases.end = release;
+        self
+    }
+}
+
+/// Every spelling of a pattern's alternatives. Its stars stay.
+pub(super) fn spellings(pattern: &str) -> Vec<String> {
+    let choice =
+        pattern.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)));
+    let Some((before, (words, after))) = choice else { return vec![pattern.into()] };
+    let tails = spellings(after);
+    let words = words.split(',').map(str::trim);
+    words.flat_map(|word| tails.iter().map(move |tail| [before, word, tail].concat())).collect()
+}
+
+/// Whether `text` matches one spelling.
+pub(super) fn matches(spelling: &str, text: &str) -> bool {
+    let mut parts = spelling.split('*');
+    let Some(rest) = parts.next().and_then(|first| text.strip_prefix(first)) else { return false };
+    let Some(last) = parts.next_back() else { return rest.is_empty() };
+    let between = |rest| parts.try_fold(rest, |rest: &str, part| Some(rest.split_once(part)?.1));
+    rest.strip_suffix(last).and_then(between).is_some()
+}
+
+/// A key table with its patterns spelled out, for quick look-ups.
+pub(super) struct Table {
+    exact: HashMap<String, Vec<usize>>,
+    starred: Vec<(String, usize)>,
+    rows: Vec<&'static Row>,
+}
+
+impl Table {
+    pub(super) fn new(parts: &[&'static [Row]]) -> Self {
+        let rows: Vec<&Row> = parts.iter().copied().flatten().collect();
+        let (mut exact, mut starred) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for (index, row) in rows.iter().enumerate() {
+            for spelling in spellings(row.pattern) {
+                match spelling.contains('*') {
+                    true => starred.push((spelling, index)),
+                    false => exact.entry(spelling).or_default().push(index),
+                }
+            }
+        }
+        Self { exact, starred, rows }
+    }
+
+    /// The rows that match `key`: those that name it exactly, or else those with stars.
+    pub(super) fn rows(&self, key: &str) -> Vec<&'static Row> {
+        let starred = || self.starred.iter().filter(|(spelling, _)| matches(spelling, key));
+        let indices = match self.exact.get(key) {
+            Some(indices) => indices.clone(),
+            None => starred().map(|(_, index)| *index).collect(),
+        };
+        indices.into_iter().filter_map(|index| self.rows.get(index).copied()).collect()
+    }
+
+    /// The key that is read and that `key` is most likely a slip for.
+    pub(super) fn meant(&self, key: &str) -> Option<&str> {
+        let slips = if key.len() < 12 { usize::from(key.len() > 6) } else { 2 };
+        let is_read = |name: &str| {
+            self.rows(name).iter().any(|row| matches!(row.treatment, Treatment::Read { .. }))
+        };
+        let near = self.exact.keys().filter(|name| name.len().abs_diff(key.len()) <= slips);
+        let scored = near.map(|name| (strsim::osa_distance(name, key), name.as_str()));
+        scored
+            .filter(|(distance, name)| *distance <= slips && is_read(name))
+            .min()
+            .map(|(_, name)| name)
+    }
+}
