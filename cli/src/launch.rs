@@ -3,8 +3,10 @@
 use std::ffi::OsString;
 use std::io::Read;
 use std::path::Path;
+use std::str::FromStr;
 
 use shardlock_core::{Bytes, Role};
+use shardlock_job::file::Memory;
 use shardlock_job::launch::{Environment, Launch};
 use shardlock_job::suggest;
 use shardlock_sim::frameworks::{self, Assessment, Options, Selection, Version};
@@ -45,6 +47,37 @@ fn variable(text: &str) -> Result<(String, String), String> {
             Ok(value) => Ok((text.into(), value)),
             Err(_) => Err(format!("{text} is not set here; write {text}=VALUE")),
         },
+    }
+}
+
+/// What a plan keeps free on each card, for what no model foresees, such as fragmentation.
+#[derive(Clone, Copy)]
+pub(crate) enum Headroom {
+    Size(Bytes),
+    Fraction(f64),
+}
+
+impl Default for Headroom {
+    fn default() -> Self {
+        Self::Fraction(0.05)
+    }
+}
+
+impl FromStr for Headroom {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (number, whole) =
+            text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
+        match number.trim().parse::<f64>() {
+            Ok(number) if (0.0..whole).contains(&number) => Ok(Self::Fraction(number / whole)),
+            Ok(_) => {
+                Err("write a size such as 4GiB, or a part of the card such as 5% or 0.05".into())
+            }
+            Err(_) => {
+                text.parse().map(|Memory(size)| Self::Size(size)).map_err(|error| error.to_string())
+            }
+        }
     }
 }
 
@@ -124,7 +157,13 @@ impl Request {
         LaunchReport::new(assessment, &self.launch)?.answer(args, None)
     }
 
-    pub(crate) fn plan(&self, args: &ReportArgs, headroom: Bytes) -> Outcome {
+    pub(crate) fn plan(&self, args: &ReportArgs, headroom: Headroom) -> Outcome {
+        let headroom = match headroom {
+            Headroom::Size(size) => size,
+            Headroom::Fraction(fraction) => {
+                Bytes((self.options.gpu_memory.0 as f64 * fraction) as u64)
+            }
+        };
         let plan = frameworks::plan(&self.launch, &self.options, headroom)?;
         if self.emit_job {
             return Ok(emit(&plan.assessment));

@@ -31,9 +31,8 @@ impl LaunchReport {
         for (diagnosis, cause) in checked.diagnoses.iter_mut().zip(&assessment.causes) {
             diagnosis.help.clear();
             diagnosis.location = cause.as_ref().and_then(locate);
-            diagnosis
-                .notes
-                .extend(cause.iter().map(|cause| format!("the setting behind it is {cause}")));
+            let setting = |cause: &Used| format!("the setting behind it is {cause}");
+            diagnosis.notes.extend(cause.iter().map(setting));
         }
         // A fault says the same in the launch's own terms.
         checked.diagnoses.retain(|diagnosis| {
@@ -78,7 +77,7 @@ impl LaunchReport {
         text += &self.checked.details();
         let defaults =
             settings.iter().filter(|setting| setting.origin.is_none() && !setting.value.is_empty());
-        text += &labelled("defaults", &grouped(defaults));
+        text += &labelled("defaults", &grouped(defaults)).replace(" \n", "\n");
         text.extend(assumptions.iter().map(|note| labelled("assumed", note)));
         text.extend(warnings.iter().map(|note| labelled("warning", note)));
         let tried = versions.iter().map(|(version, verdict)| match self.disagree() {
@@ -100,13 +99,15 @@ impl LaunchReport {
     fn summary(&self) -> String {
         let Assessment { versions, break_even, faults, .. } = &self.assessment;
         match (versions.first(), faults.iter().find(|fault| fault.certain), break_even) {
-            (Some((worst, _)), ..) if self.disagree() => {
+            (Some((worst, verdict)), ..) if self.disagree() => {
+                let count = versions.iter().filter(|(_, other)| other == verdict).count();
                 format!(
-                    "versions disagree, and this report is of {worst}; choose with --from and --vllm"
+                    "versions disagree ({verdict}: {count} of {}); this report is of {worst}, so name yours with --from and --vllm",
+                    versions.len()
                 )
             }
             (_, Some(fault), _) => format!("{} in init", fault.rule),
-            (.., Some(BreakEven { tokens, .. })) => {
+            (.., Some(BreakEven { tokens, suffices: true, .. })) => {
                 format!("it fits with sequences of up to {tokens} tokens")
             }
             _ => self.checked.summary(),
@@ -170,8 +171,8 @@ impl LaunchReport {
 }
 
 fn help(assessment: &Assessment) -> Vec<String> {
-    let length =
-        assessment.break_even.as_ref().map(|BreakEven { tokens, change, .. }| match change {
+    let length = assessment.break_even.as_ref().map(|BreakEven { tokens, change, suffices, .. }| match change {
+_ if !suffices => format!("the cards hold sequences of up to {tokens} tokens, but at any length the engine's share may be too small for its KV pool"),
             Some(change) => {
                 format!("it fits with sequences padded to {tokens} tokens: {}", change.argument)
             }
@@ -185,10 +186,11 @@ fn help(assessment: &Assessment) -> Vec<String> {
         assessment.versions.first().is_some_and(|(_, verdict)| *verdict == Verdict::AtRisk);
     let length = length.or_else(|| is_risky.then(|| "no length of sequence is safe: the doubt is in what the processes and the engine hold".into()));
     let fix = match &assessment.fix {
-        Some(Fix { changes, verdict, only_for, .. }) => {
+        Some(Fix { changes, verdict, only_for, lowers_precision, .. }) => {
+let caveat = if *lowers_precision { "\nwhich stores weights in 16 bits, and so changes the results" } else { "" };
             let version = only_for.as_ref().map_or(String::new(), |version| format!("under {version} "));
             let outcome = if *verdict == Verdict::Ok { "is ok" } else { "fits at the low end" };
-            format!("{version}it {outcome} if you {}", instructions(changes, assessment.forwards_arguments))
+            format!("{version}it {outcome} if you {}{caveat}", instructions(changes, assessment.forwards_arguments))
         }
         None => "no change to its offload, batch, engine or layout settings was found to cure this; it needs more memory or more cards".into(),
     };

@@ -6,6 +6,7 @@ use shardlock_job::{End, Job};
 use shardlock_sim::Verdict;
 
 use crate::input::JobArgs;
+use crate::launch::{Headroom, LaunchArgs};
 use crate::output::{BadInput, Outcome};
 use crate::report::{BOLD, Checked, ReportArgs};
 
@@ -14,10 +15,22 @@ pub(crate) struct Args {
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
+    launch: LaunchArgs,
+    /// What to keep free on each card at the high end, as 4GiB or 5% [default: 5%]
+    #[arg(long, value_name = "SIZE", help_heading = "For a launch")]
+    headroom: Option<Headroom>,
+    #[command(flatten)]
     report: ReportArgs,
 }
 
 pub(crate) fn run(args: &Args) -> Outcome {
+    if let Some(request) = args.launch.request(&args.job)? {
+        return request.plan(&args.report, args.headroom.unwrap_or_default());
+    }
+    if args.headroom.is_some() {
+        return Err(BadInput::new("--headroom is for a launch")
+            .help("raise `cluster.floor` in the job file instead"));
+    }
     let (document, job) = args.job.read()?;
     let checked = Checked::planned(job, Some(&document))?;
     let mut answer = checked.answer(&args.report)?;

@@ -3,8 +3,8 @@
 #![forbid(unsafe_code)]
 
 mod check;
-mod plan;
 pub mod frameworks;
+mod plan;
 
 pub use check::{CheckError, Choice, Finding, Mark, Report, Severity, Verdict, check, seconds};
 pub use check::{Edit, Fix, Holder, Moment, Peak, PhasePeak, Share, Usage, fix, timeline};

@@ -55,6 +55,8 @@ pub struct Fix {
     pub verdict: Verdict,
     /// The one version that they are for, if they do not serve all that were tried.
     pub only_for: Option<String>,
+    /// Whether they store weights in fewer bits, which is the last resort.
+    pub lowers_precision: bool,
 }
 
 /// One setting, changed.
@@ -77,6 +79,8 @@ pub struct BreakEven {
     pub tokens: u64,
     /// Where sequences are padded to a limit, the change to that limit.
     pub change: Option<Change>,
+    /// False if a doubt remains that has nothing to do with length.
+    pub suffices: bool,
 }
 
 /// The cheapest placement for a launch.
@@ -247,11 +251,13 @@ fn assess(study: &Study<'_>, mut assumptions: Vec<String>) -> Result<Assessment,
         fix: (verdict != Verdict::Ok)
             .then(|| fix(study, trial.verdict, || label(target)))
             .flatten(),
-        break_even: length.map(|(tokens, edit)| BreakEven {
+        break_even: length.map(|(tokens, edit, suffices)| BreakEven {
             tokens,
+            suffices,
             change: changes(study, edit.as_slice()).pop(),
         }),
-        forwards_arguments: study.invocation.forwards_arguments,
+        forwards_arguments: study.invocation.forwards_arguments
+            && study.framework.style != Style::File,
         settings: translation.used.clone(),
         assumptions,
         warnings: savers.chain(translation.warnings.iter().cloned()).collect(),
@@ -282,7 +288,12 @@ fn fix(study: &Study<'_>, worst: Verdict, label: impl Fn() -> String) -> Option<
         let mut attempts = attempts.filter(|(goal, _)| *goal < worst);
         let (verdict, edits) =
             attempts.find_map(|(goal, kinds)| Some((goal, search.fix(goal, kinds)?)))?;
-        Some(Fix { changes: changes(study, &edits), verdict, only_for })
+        Some(Fix {
+            changes: changes(study, &edits),
+            verdict,
+            only_for,
+            lowers_precision: search.pulls(Kind::Precision, &edits),
+        })
     };
     let alone = || {
         (study.trials.len() > 1)
@@ -296,7 +307,7 @@ fn changes(study: &Study<'_>, edits: &[Edit]) -> Vec<Change> {
         let prefix = match study.framework.style {
             Style::Flags => "--",
             Style::Hydra if *added => "++",
-            Style::Hydra => "",
+            Style::Hydra | Style::File => "",
         };
         Change {
             from: study.current(key),

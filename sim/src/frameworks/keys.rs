@@ -46,8 +46,10 @@ pub(super) struct Keys<'a> {
 
 impl Keys<'_> {
     fn treatment(&self, key: &str) -> Option<Treatment> {
-        let rows = self.table.rows(key);
-        rows.iter().find(|row| row.releases.contains(&self.release)).map(|row| row.treatment)
+        self.table
+            .rows(key)
+            .find(|row| row.releases.contains(&self.release))
+            .map(|row| row.treatment)
     }
 
     /// Whether this release has `key`.
@@ -177,33 +179,51 @@ impl Keys<'_> {
     }
 
     /// Refuses what the table does not model, and returns the settings that may save memory.
+    ///
+    /// The table's order decides which refusal is given, so that a back end is named ahead of its keys.
     pub(super) fn audit(&self) -> Result<Vec<(Used, &'static str)>, Refusal> {
+        let given = || {
+            self.settings
+                .iter()
+                .filter(|(_, setting)| setting.value != Value::Null)
+                .map(|(key, _)| key)
+        };
+        let mut limited: Vec<_> =
+            given().filter_map(|key| Some((self.table.limit(key, self.release)?, key))).collect();
+        limited.sort_by_key(|((position, _), _)| *position);
         let mut savers = Vec::new();
-        for (key, setting) in self.settings.iter() {
-            let is_usual = |usual| -> Result<bool, Refusal> {
-                let word = self.word(key)?;
-                Ok(word.is_empty() || spellings(usual).iter().any(|usual| matches(usual, &word)))
-            };
-            match self.treatment(key) {
-                _ if setting.value == Value::Null => {}
-                Some(Treatment::Only { usual, what }) if !is_usual(usual)? => {
+        for ((_, treatment), key) in limited {
+            match treatment {
+                // Under a prefix that is never modelled, even a value that only a run could tell is enough.
+                Treatment::Only { usual: "false", what } if self.word(key).is_err() => {
                     return Err(self.unmodelled(key, what));
                 }
-                Some(Treatment::Saves { usual, what }) if !is_usual(usual)? => {
-                    savers.push((self.cite(key), what));
+                Treatment::Only { usual, what } if !self.is_among(key, usual)? => {
+                    return Err(self.unmodelled(key, what));
                 }
-                treatment @ (None | Some(Treatment::Watched)) => {
-                    self.unlisted(key, treatment.is_some())?
+                Treatment::Saves { usual, what } if !self.is_among(key, usual)? => {
+                    savers.push((self.cite(key), what))
                 }
-                Some(_) => {}
+                _ => {}
             }
         }
         savers.dedup_by_key(|(_, what)| *what);
+        for key in given() {
+            if let treatment @ (None | Some(Treatment::Watched)) = self.treatment(key) {
+                self.unlisted(key, treatment.is_some())?;
+            }
+        }
         Ok(savers)
     }
 
+    /// Whether `key` has no value, or one that matches `usual`.
+    fn is_among(&self, key: &str, usual: &str) -> Result<bool, Refusal> {
+        let word = self.word(key)?;
+        Ok(word.is_empty() || spellings(usual).iter().any(|usual| matches(usual, &word)))
+    }
+
     fn unlisted(&self, key: &str, watched: bool) -> Result<(), Refusal> {
-        if self.table.rows(key).iter().any(|row| !row.releases.contains(&self.release)) {
+        if self.table.rows(key).any(|row| !row.releases.contains(&self.release)) {
             return Err(Refusal::OtherRelease { setting: self.cite(key) });
         }
         match self.table.meant(key) {

@@ -91,6 +91,8 @@ enum Style {
     Hydra,
     /// `--key=value`
     Flags,
+    /// Not at all: the framework reads only its file.
+    File,
 }
 
 /// Why a launch gets no verdict.

@@ -53,6 +53,13 @@ impl<'s, 'a> Search<'s, 'a> {
         self.translation.levers.iter().filter(move |lever| lever.kind == kind)
     }
 
+    /// Whether any of `edits` is a choice of a lever of `kind`.
+    pub(super) fn pulls(&self, kind: Kind, edits: &[Edit]) -> bool {
+        self.levers(kind)
+            .flat_map(|lever| lever.choices.iter().flatten())
+            .any(|edit| edits.contains(edit))
+    }
+
     /// The base with `picks` on top, less whatever the launch already says.
     fn edits(&self, picks: &[Pick<'_>]) -> Vec<Edit> {
         let picked: Vec<&Edit> =
@@ -230,28 +237,41 @@ fn first_true(mut last: usize, holds: impl Fn(usize) -> bool) -> usize {
     last
 }
 
-/// The most tokens in a sequence with which every target is ok, and the edit that brings that about
-/// where sequences are padded to a limit of the launch's.
+/// The most tokens in a sequence with which the high end fits; the edit that brings that about where
+/// sequences are padded to a limit of the launch's; and whether every target is then ok.
 pub(super) fn break_even(
     study: &Study<'_>,
     translation: &Translation,
-) -> Option<(u64, Option<Edit>)> {
-    let longest = translation.longest;
-    let search = |least: u64, fits: &dyn Fn(u64) -> bool| {
-        let most_cut = usize::try_from(longest.checked_sub(least)?).ok().filter(|_| fits(least))?;
-        Some(longest - first_true(most_cut, |cut| fits(longest - cut as u64)) as u64)
+) -> Option<(u64, Option<Edit>, bool)> {
+    // An engine's share can be in doubt at every length, which must not hide what length does.
+    let fits_card = |trial: &Trial| {
+        trial.translation.faults.is_empty()
+            && trial.checked.1.high.gpu_peak() <= study.options.gpu_memory
     };
-    let fits = |tokens| {
-        let options = Options { max_tokens: Some(tokens), ..study.options.clone() };
-        study
-            .variants(&[], &options)
-            .all(|trial| trial.is_some_and(|trial| trial.verdict == Verdict::Ok))
-    };
-    if let Some(tokens) = search(SHORTEST.min(longest), &fits) {
-        return Some((tokens, None));
-    }
-    let (key, prompt) = translation.padding?;
-    let edit = |tokens: u64| Edit::new(key, tokens - prompt);
-    let tokens = search(prompt + 1, &|tokens| study.reaches(Verdict::Ok, &[edit(tokens)]))?;
-    Some((tokens, Some(edit(tokens))))
+    [true, false].into_iter().find_map(|suffices| {
+        let test =
+            |trial: &Trial| if suffices { trial.verdict == Verdict::Ok } else { fits_card(trial) };
+        let passes = |edits: &[Edit], options: &Options| {
+            study.variants(edits, options).all(|trial| trial.as_ref().is_some_and(test))
+        };
+        let capped =
+            |tokens| passes(&[], &Options { max_tokens: Some(tokens), ..study.options.clone() });
+        if let Some(tokens) =
+            last_true(SHORTEST.min(translation.longest), translation.longest, capped)
+        {
+            return Some((tokens, None, suffices));
+        }
+        let (key, prompt) = translation.padding?;
+        let edit = |tokens: u64| Edit::new(key, tokens - prompt);
+        let tokens = last_true(prompt + 1, translation.longest, |tokens| {
+            passes(&[edit(tokens)], &study.options)
+        })?;
+        Some((tokens, Some(edit(tokens)), suffices))
+    })
+}
+
+/// The largest number in the range at which `holds`, given that it holds at all below one at which it does.
+fn last_true(least: u64, most: u64, holds: impl Fn(u64) -> bool) -> Option<u64> {
+    let span = usize::try_from(most.checked_sub(least)?).ok().filter(|_| holds(least))?;
+    Some(most - first_true(span, |below| holds(most - below as u64)) as u64)
 }

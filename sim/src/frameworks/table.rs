@@ -111,22 +111,40 @@ impl Table {
         Self { exact, starred, rows }
     }
 
-    /// The rows that match `key`: those that name it exactly, or else those with stars.
-    pub(super) fn rows(&self, key: &str) -> Vec<&'static Row> {
-        let starred = || self.starred.iter().filter(|(spelling, _)| matches(spelling, key));
-        let indices = match self.exact.get(key) {
-            Some(indices) => indices.clone(),
-            None => starred().map(|(_, index)| *index).collect(),
+    /// The rows that name `key` exactly, or else those with stars that match it, with their positions.
+    fn matching(&self, key: &str) -> impl Iterator<Item = (usize, &'static Row)> {
+        let exact = self.exact.get(key);
+        let starred = self.starred.iter().take_while(move |_| exact.is_none());
+        let starred =
+            starred.filter(move |(spelling, _)| matches(spelling, key)).map(|(_, index)| index);
+        exact
+            .into_iter()
+            .flatten()
+            .chain(starred)
+            .filter_map(|index| Some((*index, *self.rows.get(*index)?)))
+    }
+
+    pub(super) fn rows(&self, key: &str) -> impl Iterator<Item = &'static Row> {
+        self.matching(key).map(|(_, row)| row)
+    }
+
+    /// The row that limits the values of `key`, and its position. A key that is read can have one too.
+    pub(super) fn limit(&self, key: &str, release: usize) -> Option<(usize, Treatment)> {
+        let rows = self.matching(key).filter(|(_, row)| row.releases.contains(&release));
+        let mut rows = rows.map(|(position, row)| (position, row.treatment));
+        let first = rows.next()?;
+        let is_exact = self.exact.contains_key(key);
+        let limits = |(_, treatment): &(usize, Treatment)| {
+            matches!(treatment, Treatment::Only { .. } | Treatment::Saves { .. })
         };
-        indices.into_iter().filter_map(|index| self.rows.get(index).copied()).collect()
+        [first].into_iter().chain(rows.filter(|_| is_exact)).find(limits)
     }
 
     /// The key that is read and that `key` is most likely a slip for.
     pub(super) fn meant(&self, key: &str) -> Option<&str> {
         let slips = if key.len() < 12 { usize::from(key.len() > 6) } else { 2 };
-        let is_read = |name: &str| {
-            self.rows(name).iter().any(|row| matches!(row.treatment, Treatment::Read { .. }))
-        };
+        let is_read =
+            |name: &str| self.rows(name).any(|row| matches!(row.treatment, Treatment::Read { .. }));
         let near = self.exact.keys().filter(|name| name.len().abs_diff(key.len()) <= slips);
         let scored = near.map(|name| (strsim::osa_distance(name, key), name.as_str()));
         scored

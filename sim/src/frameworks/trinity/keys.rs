@@ -28,6 +28,7 @@ pub(super) const KEYS: &[Row] = &[
     read("explorer.auxiliary_models.*.{model_path,max_model_len}", ""),
     read("explorer.rollout_model.weight_sync_buffer_size", "1024"),
 
+    only("trainer.trainer_strategy", "{fsdp,fsdp2}", "a training back end other than FSDP, such as Megatron"),
     only("trainer.trainer_type", "verl", "a trainer other than verl's"),
     only("trainer.use_remove_padding", "true", "padded batches"),
     only("algorithm.optimizer.optimizer_type", "adam{,w}", "an optimizer other than AdamW"),

@@ -26,7 +26,7 @@ pub(super) static TRINITY: Framework = Framework {
     tools: &["trinity"],
     releases: &[Release::new("0.6", [0, 6, 0], &[[0, 11, 0]])],
     table: LazyLock::new(|| Table::new(&[keys::KEYS])),
-    style: Style::Hydra,
+    style: Style::File,
     recognises: |run| {
         run.program == "trinity run"
             || ["explorer.", "buffer.", "synchronizer."].iter().any(|key| run.mentions(key))

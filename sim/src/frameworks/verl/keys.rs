@@ -10,6 +10,7 @@ pub(super) const KEYS: &[Row] = &[
     read("trainer.val_before_train", "true"),
     read("trainer.{test_freq,save_freq}", "-1"),
     read("trainer.resume_mode", "auto"),
+    read("trainer.device", "cuda"),
     read("trainer.use_legacy_worker_impl", "auto"),
     read("data.train_batch_size", "1024"),
     read("data.max_{prompt,response}_length", "512"),
@@ -89,6 +90,7 @@ pub(super) const KEYS: &[Row] = &[
     read("{actor_rollout_ref,reward.reward_model,reward_model}.rollout.max_model_len", ""),
     read("{actor_rollout_ref,reward.reward_model,reward_model}.rollout.dtype", "bfloat16"),
     read("{reward.reward_model,reward_model}.rollout.enforce_eager", "true"),
+    read("*.{rollout,inference}.expert_parallel_size", "1"),
 
     // The reward model: an FSDP model until 0.7, and a server since.
     read("reward_model.{enable,enable_resource_pool,model.use_remove_padding}", "false"),
@@ -112,8 +114,10 @@ pub(super) const KEYS: &[Row] = &[
     read("distillation.teacher_models.*.inference.enforce_eager", "true").since(V0_8),
 
     // What is not modelled.
-    only("model_engine", "{dp,fsdp}", "a training back end other than FSDP, such as Megatron"),
-    only("trainer.device", "cuda", "a device other than NVIDIA's"),
+    only("{model_engine,actor_rollout_ref.actor.strategy,critic.strategy}", "{dp,fsdp,fsdp2}", "a training back end other than FSDP, such as Megatron"),
+    only("{actor_rollout_ref.ref,reward_model}.strategy", "{fsdp,fsdp2}", "a training back end other than FSDP, such as Megatron"),
+    only("actor_rollout_ref.rollout.name", "vllm", "an engine other than vLLM, such as SGLang"),
+    only("trainer.device", "{cuda,npu}", "a device other than a GPU or an NPU"),
     only("trainer.v1.trainer_mode", "sync", "asynchronous training"),
     only("actor_rollout_ref.hybrid_engine", "true", "an engine apart from the trainer"),
     only("actor_rollout_ref.rollout.nnodes", "0", "an engine apart from the trainer"),
@@ -123,7 +127,7 @@ pub(super) const KEYS: &[Row] = &[
     never("*.{veomni,torchtitan,mindspeed}.*", "a training back end other than FSDP"),
     never("*.{quantization,quantization_config_file,qat.enable}", "quantised weights"),
     never("*.{mtp.enable,disaggregation.enabled}", "speculative or disaggregated decoding"),
-    only("*.{expert,pipeline_model}_parallel_size", "1", "expert or pipeline parallelism in the engine"),
+    only("*.pipeline_model_parallel_size", "1", "pipeline parallelism in the engine"),
     only("*.rollout.name", "vllm", "an engine other than vLLM"),
     only("*.inference.name", "vllm", "an engine other than vLLM"),
     only("*.optim.optimizer", "adam{,w}", "an optimizer other than AdamW"),

@@ -41,7 +41,12 @@ impl Handover {
         let sleeps = draft.switch(&format!("{ROLLOUT}.free_cache_engine"))?;
         let merged = actor.lora && keys.flag("actor_rollout_ref.model.lora.merge")?;
         let (adapter, layered) = (actor.lora && !merged, keys.flag(LAYERED)?);
+        let is_npu = keys.word("trainer.device")? == "npu";
+        if is_npu {
+            draft.out.warnings.push("on an NPU the moves and tensors are the same, but the process floors used here are NVIDIA's".into());
+        }
         let sleeps_deeply = match release {
+            _ if is_npu => false,
             V0_6 => !layered,
             _ => release > V0_6 && !adapter,
         };
@@ -107,17 +112,9 @@ fn rollout(
     resident: &[&'static str],
 ) -> Result<(), Refusal> {
     let (keys, name) = (draft.keys, "actor_rollout_ref.rollout.name");
-    match keys.word(name)?.as_str() {
-        "vllm" => {}
-        "" => {
-            draft.out.foreign = true;
-            draft
-                .out
-                .warnings
-                .push(format!("verl needs `{name}` from 0.6 on; it is taken to be vllm"));
-        }
-        "sglang" => return Err(keys.unmodelled(name, "SGLang")),
-        _ => return Err(keys.unmodelled(name, "an engine other than vLLM")),
+    if keys.word(name)?.is_empty() {
+        draft.out.foreign = true;
+        draft.out.warnings.push(format!("verl needs `{name}` from 0.6 on; it is taken to be vllm"));
     }
     let stretched =
         keys.positive("actor_rollout_ref.model.override_config.max_position_embeddings")?;
@@ -171,8 +168,16 @@ fn vllm(
         &key("gpu_memory_utilization"),
     );
     draft.blame(&format!("sleep {name}, sync actor {name}"), &key("tensor_model_parallel_size"));
+    let tensor_parallel = draft.tensor_parallel(name, &key("tensor_model_parallel_size"))?;
+    // Over the same ranks, experts take as much whether they are split or dealt out.
+    if ![1, tensor_parallel].contains(&keys.count(&key("expert_parallel_size"))?) {
+        return Err(keys.unmodelled(
+            &key("expert_parallel_size"),
+            "experts spread over more than an engine's tensor-parallel ranks",
+        ));
+    }
     Ok(Vllm {
-        tensor_parallel: draft.tensor_parallel(name, &key("tensor_model_parallel_size"))?,
+        tensor_parallel,
         fraction: draft.fraction(&key("gpu_memory_utilization"))?,
         dtype: keys.dtype(&key("dtype"))?,
         eager: keys.flag(&key("enforce_eager"))?,

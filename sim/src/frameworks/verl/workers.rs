@@ -37,12 +37,7 @@ impl Worker {
         strategy: &str,
         shards: u32,
     ) -> Result<Self, Refusal> {
-        let fsdp2 = match draft.keys.word(strategy)?.as_str() {
-            "fsdp" => false,
-            "fsdp2" => true,
-            "megatron" => return Err(draft.keys.unmodelled(strategy, "Megatron")),
-            _ => return Err(draft.keys.unmodelled(strategy, "a back end other than FSDP")),
-        };
+        let fsdp2 = draft.keys.word(strategy)? == "fsdp2";
         let table = draft.table(name);
         table.source = Some(model.source.clone());
         table.strategy = Some(if fsdp2 { StrategyName::Fsdp2 } else { StrategyName::Fsdp1 });

@@ -1,0 +1,148 @@
+use crate::{Launch, assert_says, words};
+
+const SWIFT: &str = "NPROC_PER_NODE=4 swift rlhf --rlhf_type grpo --model Qwen/Qwen2.5-32B \\
+  --torch_dtype bfloat16 --max_length 256 --max_completion_length 256 --num_generations 4 \\
+  --use_vllm true --vllm_mode colocate --vllm_tensor_parallel_size 4 --sleep_level 1 \\
+  --vllm_gpu_memory_utilization 0.4 --vllm_max_model_len 512 \"$@\"";
+
+const TRL: &str = "accelerate launch --config_file cluster.yaml trl/scripts/grpo.py \\
+  --model_name_or_path Qwen/Qwen2.5-7B --per_device_train_batch_size 1 \\
+  --use_vllm --vllm_max_model_length=512 \"$@\"";
+
+const TRINITY: &str = "cluster: {node_num: 1, gpu_per_node: 8}
+model: {model_path: Qwen/Qwen2.5-14B, max_model_len: 512}
+algorithm: {algorithm_type: grpo, repeat_times: 8}
+buffer: {batch_size: 8}
+synchronizer: {sync_interval: 3}
+explorer:
+  rollout_model:
+    engine_num: ${oc.env:ENGINES,2}
+";
+
+fn swift() -> Launch {
+    Launch::new(
+        &[("run.sh", SWIFT), ("ds.json", r#"{"zero_optimization": {"stage": 3}}"#)],
+        "--gpu-memory 80GiB",
+    )
+}
+
+fn trl(cluster: &str) -> Launch {
+    let cluster = format!("num_processes: 8\n{cluster}");
+    let files = [
+        ("run.sh", TRL),
+        ("cluster.yaml", &cluster),
+        ("ds.json", r#"{"zero_optimization": {"stage": 3}}"#),
+    ];
+    Launch::new(&files, "--gpu-memory 80GiB")
+}
+
+#[test]
+fn swift_reloads_an_unsharded_model_until_its_fix() {
+    let (launch, fsdp) = (swift(), "--fsdp fsdp2 --offload_model true --move_model_batches 16");
+    assert_eq!(
+        launch.outcome(&format!("{fsdp} --from ms-swift@4.4.2")),
+        "fails unsharded-reload 0"
+    );
+    assert_eq!(launch.fix(&format!("{fsdp} --from ms-swift@4.4.2")), "--offload_model=false");
+    assert_eq!(launch.outcome(&format!("{fsdp} --from ms-swift@4.5")), "ok");
+    assert_eq!(launch.outcome(fsdp), "at-risk unsharded-reload 0");
+}
+
+#[test]
+fn swift_gathers_everything_unless_told_to_go_in_groups() {
+    for sharded in [
+        "--deepspeed zero3",
+        "--deepspeed ds.json",
+        r#"--deepspeed={"zero_optimization":{"stage":3}}"#,
+    ] {
+        assert_eq!(swift().outcome(sharded), "fails gpu-over-budget 1", "{sharded}");
+        assert_says(&swift().fix(sharded), "--move_model_batches=");
+        assert_says(&words(&swift().json("plan", sharded)["overrides"]), "--move_model_batches=");
+    }
+}
+
+#[test]
+fn swift_distils_with_a_teacher_that_waits_on_the_host() {
+    let flags = "--gpu-memory 80GiB --from ms-swift --gpus 2 --rlhf_type gkd --model Qwen/Qwen2.5-0.5B \
+                 --teacher_model Qwen/Qwen2.5-14B --max_length 256";
+    let launch = Launch::new(&[], flags);
+    assert_eq!(
+        launch.step("--offload_teacher_model true"),
+        "generate actor, onload teacher, forward teacher, offload teacher, backward actor, step actor"
+    );
+    let teacher_bytes = 2 * 14_770_033_664_u64;
+    assert_eq!(
+        launch.json("check", "--offload_teacher_model true")["moved_bytes_per_step"],
+        2 * teacher_bytes
+    );
+}
+
+#[test]
+fn trl_is_sharded_by_whichever_file_says_so() {
+    assert_says(&trl("distributed_type: MULTI_GPU").outcome(""), "fails gpu-over-budget");
+    for (cluster, more) in [
+        ("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}", ""),
+        ("distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: ds.json}", ""),
+        ("distributed_type: MULTI_GPU", "--deepspeed ds.json"),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}", "--beta 0.1"),
+        ("distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: FULL_SHARD}", ""),
+    ] {
+        assert_eq!(trl(cluster).outcome(more), "ok", "{cluster}");
+    }
+    let preset = "--gpu h100 trl grpo --accelerate_config zero3 --model_name_or_path Qwen/Qwen2.5-7B --max_prompt_length 64";
+    assert_eq!(Launch::new(&[], preset).outcome(""), "ok");
+}
+
+#[test]
+fn old_trl_generates_from_the_checkpoint_after_sleeping() {
+    let launch = trl("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}");
+    assert_eq!(launch.outcome("--vllm_enable_sleep_mode"), "ok");
+    assert_eq!(launch.outcome("--vllm_enable_sleep_mode --from trl@1.9"), "fails stale-rollout 2");
+    launch.fix("--vllm_enable_sleep_mode --from trl@1.9");
+}
+
+#[test]
+fn a_smaller_micro_batch_keeps_the_batch() {
+    let launch = trl("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}");
+    let fix = launch.fix("--per_device_train_batch_size 256 --mean-tokens 512");
+    let counts =
+        fix.split(' ').filter_map(|argument| argument.split_once('=')?.1.parse::<u64>().ok());
+    assert_eq!(counts.product::<u64>(), 256, "{fix}");
+}
+
+#[test]
+fn trinity_trains_on_the_cards_that_the_explorers_leave() {
+    let launch = Launch::new(
+        &[("run.sh", "trinity run --config rl.yaml \"$@\""), ("rl.yaml", TRINITY)],
+        "--gpu h100",
+    );
+    assert_eq!(launch.outcome(""), "ok");
+    assert_eq!(launch.outcome("--env ENGINES=6"), "fails gpu-over-budget 1");
+    assert_says(
+        &launch.text("plan", "--env ENGINES=6"),
+        "rl.yaml:8: explorer.rollout_model.engine_num=4  (now 6)",
+    );
+    assert_says(&launch.outcome("--env ENGINES=8"), "leave none of the 8 GPUs");
+}
+
+#[test]
+fn what_is_not_modelled_is_named() {
+    for (more, said) in [
+        ("--rlhf_type dpo", "rlhf_type=dpo"),
+        ("--quant_bits 4", "quantised weights"),
+        ("--optim adafactor", "an optimizer other than AdamW"),
+        ("--vllm_kv_cache_dtype fp8", "an unknown key that may bear on memory"),
+        ("--offload_modle true", "did you mean `offload_model`?"),
+        ("--deepspeed gone.json", "`gone.json` is in neither"),
+    ] {
+        assert_says(&swift().outcome(more), said);
+    }
+    for (script, said) in [
+        ("megatron rlhf --rlhf_type grpo", "Megatron"),
+        ("python -m openrlhf.cli.train_ppo_ray", "`openrlhf.cli.train_ppo_ray` is not modelled"),
+        ("[ -n \"$1\" ] || { echo give a size; exit 1; }", "after printing `give a size`"),
+    ] {
+        assert_says(&Launch::new(&[("run.sh", script)], "--gpu h100").outcome(""), said);
+    }
+    assert_says(&Launch::new(&[("run.sh", SWIFT)], "").outcome(""), "what cards it runs on");
+}

@@ -1,0 +1,258 @@
+use crate::{Launch, assert_says, words};
+
+/// 14.8 billion parameters on four cards: 13.8 GiB of weights on each, and 27.5 GiB of Adam's.
+const SCRIPT: &str = r#"#!/bin/bash
+share=${SHARE:-0.4}
+python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \
+  trainer.n_gpus_per_node=4 trainer.val_before_train=False \
+  data.train_batch_size=32 data.max_prompt_length=256 data.max_response_length=256 \
+  actor_rollout_ref.model.path=Qwen/Qwen2.5-14B \
+  actor_rollout_ref.model.use_remove_padding=True \
+  actor_rollout_ref.actor.strategy=fsdp2 \
+  actor_rollout_ref.actor.ppo_mini_batch_size=32 \
+  actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8 \
+  actor_rollout_ref.rollout.name=vllm \
+  actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=8 \
+  actor_rollout_ref.rollout.gpu_memory_utilization=$share \
+  "$@"
+"#;
+
+const OLD: &str = "--from verl@0.5 --vllm 0.10";
+const WEIGHTS: &str = "actor_rollout_ref.actor.fsdp_config.param_offload";
+const ADAM: &str = "actor_rollout_ref.actor.fsdp_config.optimizer_offload";
+
+fn launch() -> Launch {
+    Launch::new(&[("run.sh", SCRIPT)], "--gpu-memory 80GiB")
+}
+
+#[test]
+fn adam_beside_the_engine_fails_at_the_next_wake_and_the_fix_passes() {
+    let (launch, crowded) = (launch(), format!("{OLD} --env SHARE=0.7"));
+    assert_eq!(launch.outcome(OLD), "ok");
+    assert_eq!(launch.outcome(&crowded), "fails gpu-over-budget 2");
+    assert_eq!(launch.outcome("--from verl@main --env SHARE=0.7"), "fails gpu-over-budget 1");
+    let finding = &launch.json("check", &crowded)["findings"][0];
+    assert_eq!(finding["setting"]["key"], "actor_rollout_ref.rollout.gpu_memory_utilization");
+    assert_eq!(finding["location"]["line"], 13);
+    assert_eq!(launch.fix(&crowded), format!("{ADAM}=true"));
+    assert_says(&launch.text("check", &crowded), "if you append");
+}
+
+#[test]
+fn a_script_that_forwards_nothing_is_given_the_line_to_edit() {
+    let script = SCRIPT.replace("\"$@\"", &format!("{ADAM}=False"));
+    let launch = Launch::new(&[("run.sh", &script)], "--gpu-memory 80GiB --env SHARE=0.7");
+    assert_says(&launch.text("check", OLD), &format!("run.sh:14: {ADAM}=true  (now False)"));
+    launch.fix(OLD);
+}
+
+#[test]
+fn each_release_hands_over_in_its_own_order() {
+    let learn = "onload actor, forward actor, offload actor, trim, \
+                 onload actor, backward actor, step actor, offload actor, trim";
+    let early = "trim, onload actor, wake rollout.weights, sync actor rollout, offload actor, trim, wake rollout.kv";
+    let late = "trim, wake rollout.weights, onload actor, sync actor rollout, offload actor, trim, wake rollout.kv";
+    let streamed = "trim, wake rollout.weights, sync actor rollout via=host, trim, wake rollout.kv";
+    for (release, expected) in [
+        ("0.5", format!("{early}, generate rollout, sleep rollout, {learn}")),
+        ("0.6.1", format!("{early}, generate rollout, sleep rollout level=2, {learn}")),
+        ("v0.7", format!("generate rollout, sleep rollout level=2, {learn}, {early}")),
+        ("0.8", format!("generate rollout, sleep rollout level=2, {learn}, {late}")),
+        ("main", format!("generate rollout, sleep rollout level=2, {learn}, {streamed}")),
+    ] {
+        assert_eq!(
+            launch().step(&format!("--from verl@{release} {WEIGHTS}=true")),
+            expected,
+            "{release}"
+        );
+    }
+}
+
+#[test]
+fn the_emitted_job_checks_as_the_launch_does() {
+    let ppo = "algorithm.adv_estimator=gae algorithm.use_kl_in_reward=true trainer.nnodes=4 \
+               critic.model.path=Qwen/Qwen2.5-7B critic.ppo_micro_batch_size_per_gpu=1 \
+               actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=1 \
+               actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=1 \
+               actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=1 \
+               trainer.test_freq=5 trainer.save_freq=20 trainer.resume_mode=resume_path";
+    for (more, verdict) in [
+        (format!("--from verl@0.5 --vllm 0.8.5 {ppo}"), "ok"),
+        (format!("--from verl@main {ppo} critic.fsdp.param_offload=true"), "ok"),
+        (format!("{OLD} --env SHARE=0.7"), "fails"),
+    ] {
+        let launch = launch();
+        let job =
+            Launch::new(&[("job.toml", &launch.text("check", &format!("{more} --emit-job")))], "");
+        let (direct, emitted) = (launch.json("check", &more), job.json("check", ""));
+        assert_eq!(direct["verdict"], verdict, "{more}: {direct:#}");
+        for field in ["verdict", "phases", "host_peak_bytes", "moved_bytes_per_step"] {
+            assert_eq!(direct[field], emitted[field], "{more}: {field}");
+        }
+    }
+}
+
+#[test]
+fn versions_that_disagree_are_at_risk_and_named() {
+    // Before 0.9.1 vLLM takes the resident actor out of its own share.
+    let launch = launch();
+    let report = launch.json("check", "--from verl@0.5 --env SHARE=0.6");
+    assert_eq!(report["verdict"], "at-risk");
+    assert_eq!(report["versions"][0]["version"], "verl 0.5 with vLLM 0.10.0");
+    assert_eq!(report["versions"][0]["verdict"], "fails");
+    assert_eq!(report["versions"][1]["verdict"], "ok");
+    assert_says(&launch.text("check", "--env SHARE=0.6"), "versions disagree");
+    assert_eq!(launch.run("check", "--env SHARE=0.6 --strict").status.code(), Some(1));
+}
+
+#[test]
+fn a_key_of_some_releases_rules_out_the_others() {
+    let newer = "critic.fsdp.param_offload=true";
+    let versions = launch().json("check", newer)["versions"].to_string();
+    assert!(versions.contains("verl 0.8") && !versions.contains("verl 0.7"), "{versions}");
+    assert_says(&launch().outcome(&format!("{OLD} {newer}")), "belongs to another version");
+}
+
+#[test]
+fn at_risk_states_the_exact_length_and_a_mean_narrows_it() {
+    let (launch, long) = (launch(), format!("{OLD} data.max_response_length=7936"));
+    let report = launch.json("check", &long);
+    let length = report["fits_up_to_tokens"].as_u64().unwrap();
+    assert_eq!(launch.outcome(&format!("{long} --max-tokens {length}")), "ok");
+    assert_says(&launch.outcome(&format!("{long} --max-tokens {}", length + 1)), "at-risk");
+    assert_eq!(launch.outcome(&format!("{long} --mean-tokens 200")), "ok");
+    assert_says(&launch.outcome(&format!("{long} --mean-tokens 7000")), "fails gpu-over-budget");
+}
+
+#[test]
+fn a_plan_drops_only_the_offloads_that_are_not_needed() {
+    let (launch, all) = (launch(), format!("--from verl@main {WEIGHTS}=true {ADAM}=true"));
+    for (more, expected) in [
+        ("--env SHARE=0.3", format!("{ADAM}=false {WEIGHTS}=false")),
+        ("--env SHARE=0.65", format!("{WEIGHTS}=false")),
+        ("--env SHARE=0.65 --headroom 12GiB", String::new()),
+    ] {
+        let (before, plan) = (
+            launch.json("check", &format!("{all} {}", &more[..15])),
+            launch.json("plan", &format!("{all} {more}")),
+        );
+        assert_eq!(
+            (words(&plan["overrides"]), &plan["verdict"]),
+            (expected.clone(), &"ok".into()),
+            "{more}"
+        );
+        let moves_less =
+            plan["moved_bytes_per_step"].as_u64() < before["moved_bytes_per_step"].as_u64();
+        assert_eq!(moves_less, !expected.is_empty(), "{more}");
+    }
+}
+
+#[test]
+fn a_plan_advises_the_largest_fraction_that_fits() {
+    let launch = launch();
+    let plan = launch.json("plan", "--from verl@main --headroom 0");
+    let advice = words(&plan["advice"]);
+    assert_says(&advice, "ppo_micro_batch_size_per_gpu=8");
+    let fraction: f64 = advice.rsplit('=').next().unwrap().parse().unwrap();
+    let with = |fraction: f64| launch.outcome(&format!("--from verl@main --env SHARE={fraction}"));
+    assert_eq!(with(fraction), "ok");
+    assert_ne!(with(fraction + 0.05), "ok");
+}
+
+#[test]
+fn what_verl_itself_refuses_fails_with_a_fix() {
+    let lora = "actor_rollout_ref.model.lora_rank=8";
+    for (more, outcome, fix) in [
+        ("data.train_batch_size=66", "fails indivisible 0", "data.train_batch_size=64"),
+        (
+            "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=3",
+            "fails indivisible 0",
+            "per_gpu=2",
+        ),
+        (
+            "actor_rollout_ref.rollout.tensor_model_parallel_size=3",
+            "fails indivisible 0",
+            "parallel_size=",
+        ),
+        (
+            "actor_rollout_ref.rollout.max_num_batched_tokens=256",
+            "fails mode-conflict 0",
+            "tokens=512",
+        ),
+        (
+            &format!("{lora} actor_rollout_ref.rollout.layered_summon=true"),
+            "fails mode-conflict 0",
+            "safetensors",
+        ),
+        (
+            &format!("{lora} actor_rollout_ref.actor.strategy=fsdp --from verl@main"),
+            "fails gpu-over-budget 0",
+            "layered_summon=true",
+        ),
+    ] {
+        let more = if more.contains("--from") { more.to_owned() } else { format!("{OLD} {more}") };
+        assert_eq!(launch().outcome(&more), outcome, "{more}");
+        assert_says(&launch().fix(&more), fix);
+    }
+}
+
+#[test]
+fn tied_weights_are_read_by_every_rank() {
+    let host = |model| {
+        let report = launch().json("check", &format!("--from verl@main --model {model}"));
+        report["host_peak_bytes"].as_u64().unwrap() >> 30
+    };
+    // 9.24 billion parameters in fp32 on each of four ranks, against 8.19 billion on one.
+    assert_eq!((host("google/gemma-2-9b"), host("Qwen/Qwen3-8B")), (137, 30));
+}
+
+#[test]
+fn what_is_not_modelled_or_not_known_is_named() {
+    for (more, said) in [
+        ("actor_rollout_ref.actor.strategy=megatron", "Megatron"),
+        ("--config-name=ppo_megatron_trainer", "Megatron"),
+        ("actor_rollout_ref.rollout.name=sglang", "SGLang"),
+        ("+actor_rollout_ref.rollout.quantization=fp8", "quantised weights"),
+        ("+actor_rollout_ref.actor.fsdp_config.spill=1", "fsdp_config.spill=1"),
+        ("trainer.n_gpu_per_node=2", "did you mean `trainer.n_gpus_per_node`?"),
+        (
+            "--env SHARE=40%",
+            "run.sh:13: actor_rollout_ref.rollout.gpu_memory_utilization=40%: expected",
+        ),
+        ("trainer.nnodes=${oc.env:NODES}", "--env NODES=VALUE"),
+        ("actor_rollout_ref.model.path=/cluster/mine", "--model actor=PATH"),
+        ("--from trl", "this is a launch of verl"),
+    ] {
+        assert_says(&launch().outcome(more), said);
+    }
+    let harmless = launch().json("check", &format!("{OLD} actor_rollout_ref.model.use_liger=true"));
+    assert_eq!(harmless["verdict"], "ok");
+    assert_says(&words(&harmless["warnings"]), "use_liger");
+}
+
+#[test]
+fn bare_arguments_and_yaml_stand_in_for_a_script() {
+    let settings: Vec<&str> = SCRIPT
+        .split_whitespace()
+        .filter(|word| word.contains('.') && word.contains('='))
+        .skip(1)
+        .collect();
+    let bare = settings.join(" ").replace("$share", "0.4");
+    let yaml = settings.join("\n").replace('=', ": ").replace("$share", "${oc.env:SHARE,0.4}");
+    let expected = launch().json("check", OLD)["phases"].clone();
+    for other in [
+        Launch::new(&[], &format!("--gpu-memory 80GiB {bare}")),
+        Launch::new(&[], &format!("--gpu-memory 80GiB python3 -m verl.trainer.main_ppo {bare}")),
+        Launch::new(&[("run.yaml", &yaml)], "--gpu-memory 80GiB"),
+    ] {
+        assert_eq!(other.json("check", OLD)["phases"], expected, "{}", other.arguments);
+    }
+}
+
+#[test]
+fn of_a_sweep_the_worst_run_is_reported() {
+    let sweep = format!("for SHARE in 0.4 0.7 0.3; do\n{SCRIPT}done");
+    let launch = Launch::new(&[("sweep.sh", &sweep)], "--gpu-memory 80GiB");
+    assert_eq!(launch.outcome(OLD), "fails gpu-over-budget 2");
+    assert_says(&launch.text("check", OLD), "3 different runs");
+}
