@@ -27,6 +27,15 @@ pub(crate) struct BadInput {
 
 pub(crate) type Outcome = Result<Answer, BadInput>;
 
+impl Answer {
+    /// Adds the fields of `object` to the JSON, in place of any with the same names.
+    pub(crate) fn extend(&mut self, object: Value) {
+        if let (Value::Object(all), Value::Object(more)) = (&mut self.json, object) {
+            all.extend(more);
+        }
+    }
+}
+
 impl BadInput {
     pub(crate) fn new(message: impl Into<String>) -> Self {
         Self { message: message.into(), help: None, location: None }

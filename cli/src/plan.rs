@@ -43,13 +43,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
         let table = schedule.table(job.spec(End::Low), &job.names);
         answer.text = format!("{table}\n{}\n{}", comparison(job, rows), answer.text);
     }
-    if let Some(object) = answer.json.as_object_mut() {
-        object.insert("schedule".to_owned(), checked.schedule_json(schedule));
-        object.insert("exact".to_owned(), json!(checked.is_exact));
-        object.extend(
-            others.iter().map(|other| (other.field.to_owned(), json!(other.traffic.total().0))),
-        );
-    }
+    answer.extend(json!({ "schedule": checked.schedule_json(schedule), "exact": checked.is_exact }));
+    answer.extend(others.iter().map(|other| (other.field, other.traffic.total().0)).collect());
     Ok(answer)
 }
 

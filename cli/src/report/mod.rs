@@ -100,10 +100,16 @@ impl Checked {
 
     /// All but the verdict.
     pub(crate) fn details(&self) -> String {
-        let findings = self.diagnoses.iter().map(|diagnosis| diagnosis.render() + "\n\n");
-        let notes =
-            self.job.notes.iter().map(|note| format!("{BOLD}note{BOLD:#}: {}\n", inert(note)));
-        findings.chain([bars::render(self)]).chain(notes).collect()
+        [self.findings(), bars::render(self), self.notes()].concat()
+    }
+
+    pub(crate) fn findings(&self) -> String {
+        self.diagnoses.iter().map(|diagnosis| diagnosis.render() + "\n\n").collect()
+    }
+
+    pub(crate) fn notes(&self) -> String {
+        let notes = self.job.notes.iter();
+        notes.map(|note| format!("{BOLD}note{BOLD:#}: {}\n", inert(note))).collect()
     }
 
     /// The verdict, with its reason.

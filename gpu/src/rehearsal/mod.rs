@@ -59,6 +59,8 @@ impl Needs {
 pub struct Line {
     /// Its step; 0 is init.
     pub step: u64,
+    /// The position of its op in that step's list.
+    pub at: usize,
     /// The prediction.
     pub effects: Effects,
     /// The predicted peak on a card.
@@ -102,14 +104,14 @@ impl Script<'_> {
         Ok(needs)
     }
 
-    /// Shows each transition to `visit`, with its step and the machine just before it.
+    /// Shows each transition to `visit`, with its step and position and the machine just before it.
     fn walk(
         &self,
         machine: &mut Machine,
-        mut visit: impl FnMut(u64, &Machine, &Effects) -> Result<()>,
+        mut visit: impl FnMut((u64, usize), &Machine, &Effects) -> Result<()>,
     ) -> Result<()> {
-        let mut run = |step, machine: &mut Machine, transition| match machine.check(transition) {
-            Ok(effects) => visit(step, machine, &effects).map(|()| drop(machine.apply(transition))),
+        let mut run = |place, machine: &mut Machine, transition| match machine.check(transition) {
+            Ok(effects) => visit(place, machine, &effects).map(|()| drop(machine.apply(transition))),
             Err(violation) if self.tolerated.contains(&violation.rule) => Ok(()),
             Err(violation) => Err(Error::refused(violation, Names::NONE)),
         };
@@ -118,7 +120,7 @@ impl Script<'_> {
                 (if step == 0 { self.init } else { self.step }, Cursor::default());
             loop {
                 match cursor.next(ops, step, machine).map_err(text)? {
-                    Next::Do { transition, .. } => run(step, machine, transition)?,
+                    Next::Do { at, transition } => run((step, at), machine, transition)?,
                     Next::Choice { .. } => cursor.enter(),
                     Next::Done => break,
                 }
@@ -157,19 +159,41 @@ impl Rehearsal {
         self.ranks.iter_mut().map(|(executor, _)| executor)
     }
 
-    /// Runs `script`, and then waits for whatever it leaves in flight.
+    /// Runs `script`, and then waits for whatever it leaves in flight. It is a mismatch if a card
+    /// ever holds more than was predicted, or the host link carries anything else in all.
     pub fn run(&mut self, script: &Script<'_>, mut report: impl FnMut(Line)) -> Result<()> {
         let ops = script.init.iter().chain(script.step);
         self.audit.expects_resume =
             ops.into_iter().any(|op| matches!(op, Op::Do(Transition::Resume(_))));
-        let mut current = None;
-        script.walk(&mut self.machine().clone(), |step, _, effects| {
+        let (mut current, mut predicted, mut moved) = (None, Traffic::default(), Traffic::default());
+        script.walk(&mut self.machine().clone(), |(step, at), _, effects| {
             if current.replace(step) != Some(step) {
                 self.executors().for_each(|executor| executor.mark_step(step));
             }
-            self.transition(effects.transition()).map(|line| report(Line { step, ..line }))
+            let line = Line { step, at, ..self.transition(effects.transition())? };
+            predicted += effects.traffic();
+            moved += line.moved;
+            let (measured, allowed) = (line.measured_peak.0, line.predicted_peak.0);
+            report(line);
+            if measured > allowed {
+                let transition = effects.transition();
+                return Err(Error::Mismatch(format!(
+                    "`{}` took {measured} bytes of a card, and {allowed} were predicted",
+                    self.setup.names.show(&transition)
+                )));
+            }
+            Ok(())
         })?;
-        self.transition(Transition::Wait(None)).map(drop)
+        let last = self.transition(Transition::Wait(None))?;
+        predicted += last.effects.traffic();
+        moved += last.moved;
+        if moved != predicted {
+            let (moved, predicted) = (moved.total().0, predicted.total().0);
+            return Err(Error::Mismatch(format!(
+                "{moved} bytes crossed the host link, and {predicted} were predicted"
+            )));
+        }
+        Ok(())
     }
 
     /// Runs one transition on every rank, and checks the bytes that it has moved.
@@ -222,7 +246,7 @@ impl Rehearsal {
             moved += measured.map(|it| it.traffic).max_by_key(|it| it.total()).unwrap_or_default();
         }
         let (measured_peak, reserved) = fullest;
-        Line { step: 0, effects, predicted_peak, measured_peak, reserved, moved, time }
+        Line { step: 0, at: 0, effects, predicted_peak, measured_peak, reserved, moved, time }
     }
 }
 

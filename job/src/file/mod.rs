@@ -53,6 +53,8 @@ pub struct ClusterTable {
     pub allocator: Option<AllocatorName>,
     /// What the training process holds on a card before any tensor.
     pub floor: Option<Range<Memory>>,
+    /// What every allocation on a card is rounded up to.
+    pub granule: Option<Memory>,
     /// The host link of one card, towards the card.
     pub upload_rate: Option<Rate>,
     /// The same, towards the host.

@@ -90,11 +90,12 @@ impl Pools {
                 Some(floor) => floor.at(end).0,
                 None => Range { low: usual.low, high: usual.high }.at(end),
             };
-            pool.granule = match pool.allocator {
+            let usual = match pool.allocator {
                 Allocator::Caching => TORCH_BLOCK,
                 _ if is_card => LARGE_PAGE,
                 _ => PAGE,
             };
+            pool.granule = file.cluster.granule.map_or(usual, |granule| granule.0.max(Bytes(1)));
             pool
         });
         // `new` has checked that they fit.

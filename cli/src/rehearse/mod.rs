@@ -1,0 +1,187 @@
+//! `shardlock rehearse`
+
+mod setup;
+mod tally;
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use shardlock_core::{Allocator, Bytes};
+use shardlock_gpu::checkpoint::Checkpoints;
+use shardlock_gpu::ranks::{Choice, Selection, THREADS_MAX, TIMEOUT};
+use shardlock_gpu::rehearsal::{Line, Rehearsal, Script, available_ram};
+use shardlock_gpu::{Error, Setup};
+use shardlock_job::End;
+use shardlock_job::file::{Document, Memory};
+use shardlock_sim::Verdict;
+
+use self::setup::Weights;
+use self::tally::Tally;
+use crate::input::JobArgs;
+use crate::output::{BadInput, Outcome};
+use crate::report::{BOLD, Checked, ReportArgs};
+
+#[derive(clap::Args)]
+#[command(mut_arg("path", |path| path.value_name("JOB").help("A job file")))]
+pub(crate) struct Args {
+    #[command(flatten)]
+    job: JobArgs,
+    /// auto, cuda or host
+    #[arg(long, default_value = "auto")]
+    backend: Choice,
+    /// How many steps to run after init
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=100_000))]
+    steps: u64,
+    /// Where the first weights come from
+    #[arg(long, value_enum, default_value_t)]
+    weights: Weights,
+    /// Where `save` and `resume` work [default: a temporary folder]
+    #[arg(long, value_name = "FOLDER")]
+    checkpoints: Option<PathBuf>,
+    /// Write each rank's journal to this folder, for `shardlock replay`
+    #[arg(long, value_name = "FOLDER")]
+    journals: Option<PathBuf>,
+    #[command(flatten)]
+    report: ReportArgs,
+}
+
+pub(crate) fn run(args: &Args) -> Outcome {
+    let (document, job) = args.job.read()?;
+    let mut checked = Checked::new(job, Some(&document))?;
+    let mut selection = None;
+    if checked.report.verdict != Verdict::Fails {
+        let chosen = select(args, &checked)?;
+        checked = in_granules(checked, chosen.granule, &document)?;
+        selection = Some(chosen).filter(|_| checked.report.verdict != Verdict::Fails);
+    }
+    let mut answer = checked.answer(&args.report)?;
+    let Some(selection) = selection else {
+        answer.text += "nothing was run\n";
+        answer.extend(
+            json!({ "backend": null, "verified_bytes": 0, "measured_gpu_peak_bytes": null }),
+        );
+        return Ok(answer);
+    };
+
+    let mut setup = setup::of(&checked.job, args.weights, selection.granule)?;
+    let temporary = tempfile::tempdir();
+    let folder = args.checkpoints.as_deref().or(temporary.as_ref().ok().map(|it| it.path()));
+    setup.checkpoints = folder.map(|folder| Checkpoints { folder: folder.to_owned(), keep: 1 });
+    let capacity = setup.spec.pools.iter().filter_map(|pool| pool.capacity).max();
+    let ranks = selection.open(capacity.unwrap_or(Bytes::MAX), TIMEOUT)?;
+    let mut rehearsal = Rehearsal::new(&setup, ranks)?;
+    args.journals.iter().try_for_each(|folder| keep_journals(&mut rehearsal, folder))?;
+
+    let mut tally = Tally::new(&checked);
+    let outcome = rehearsal.run(&script(args, &checked), |line| {
+        show_progress(&setup, Some(&line));
+        tally.add(&line);
+    });
+    show_progress(&setup, None);
+    let (verdict, weights) = match outcome.and_then(|()| digests(&mut rehearsal, &setup)) {
+        Ok(weights) => (checked.verdict_line(&checked.summary()), weights),
+        Err(error @ Error::Mismatch(_)) => {
+            checked.report.verdict = Verdict::Fails;
+            answer.failed = true;
+            answer.extend(json!({ "verdict": "fails", "mismatch": error.to_string() }));
+            (checked.verdict_line(&error.to_string()), Vec::new())
+        }
+        Err(error) => return Err(error.into()),
+    };
+
+    let verified = rehearsal.verified();
+    let hashes: Vec<_> = weights.iter().map(|(name, hash)| format!("{name} {hash}")).collect();
+    answer.text = format!(
+        "{}{BOLD}backend{BOLD:#} {selection}\n\n{}\n{BOLD}verified{BOLD:#}: {verified}\n\
+         {BOLD}final weights{BOLD:#}: {}\n{}{verdict}",
+        checked.findings(),
+        tally.table(),
+        if hashes.is_empty() { "none".to_owned() } else { hashes.join(", ") },
+        checked.notes(),
+    );
+    answer.extend(tally.json());
+    answer.extend(json!({
+        "backend": selection.backend,
+        "backend_reason": selection.reason,
+        "driver_double": selection.double,
+        "verified_bytes": verified.0,
+        "weights": Value::from_iter(weights),
+    }));
+    Ok(answer)
+}
+
+fn script<'a>(args: &Args, checked: &'a Checked) -> Script<'a> {
+    let Checked { job, schedule, .. } = checked;
+    let (init, step) = (&schedule.init, &schedule.step);
+    Script { init, step, steps: args.steps, tolerated: &job.tolerated }
+}
+
+/// Chooses a backend, and refuses what it cannot run before any weights are fetched.
+fn select(args: &Args, checked: &Checked) -> Result<Selection, BadInput> {
+    let spec = checked.job.spec(End::Low);
+    if spec.pools.iter().any(|pool| pool.allocator != Allocator::Exact) {
+        return Err(BadInput::new("this job describes PyTorch's allocator, and a rehearsal has its own")
+            .help("add `cluster.allocator=shardlock` to the command"));
+    }
+    let ranks = checked.job.file.cluster.gpus as usize;
+    if ranks > THREADS_MAX {
+        let message = format!("a rehearsal runs at most {THREADS_MAX} ranks, not {ranks}");
+        return Err(BadInput::new(message).help("add `--gpus N`, or use `shardlock check`"));
+    }
+    let needs = script(args, checked).needs(&setup::without_floors(spec))?;
+    let selection = Selection::new(args.backend, ranks, needs.card).map_err(|error| {
+        BadInput::from(error).help("`--backend host` rehearses in RAM, with no GPU")
+    })?;
+    match (needs.ram(selection.backend), available_ram()) {
+        (needed, Some(free)) if needed > free => Err(BadInput::new(format!(
+            "rehearsing all {ranks} ranks here takes {needed} of RAM, and {free} is free"
+        ))
+        .help("give `--model` a smaller model, or use `shardlock check`, which moves no bytes")),
+        _ => Ok(selection),
+    }
+}
+
+/// A budget is counted in pages, but CUDA maps larger blocks, so the job is checked again in those.
+fn in_granules(checked: Checked, granule: Bytes, document: &Document) -> Result<Checked, BadInput> {
+    if checked.job.spec(End::Low).pools.iter().all(|pool| pool.granule >= granule) {
+        return Ok(checked);
+    }
+    let mut job = checked.job.with(|file| file.cluster.granule = Some(Memory(granule)))?;
+    job.notes.push(format!("this backend maps memory in blocks of {granule}"));
+    Checked::new(job, Some(document))
+}
+
+fn keep_journals(rehearsal: &mut Rehearsal, folder: &Path) -> Result<(), BadInput> {
+    for (rank, executor) in rehearsal.executors().enumerate() {
+        let path = folder.join(format!("rank-{rank}.journal"));
+        let file = fs::create_dir_all(folder).and_then(|()| File::create(&path));
+        let file =
+            file.map_err(|it| BadInput::new(format!("cannot write {}: {it}", path.display())))?;
+        executor.keep_journal(BufWriter::new(file))?;
+    }
+    Ok(())
+}
+
+/// The name of each trained model, and a hash of what it has become.
+fn digests(rehearsal: &mut Rehearsal, setup: &Setup) -> Result<Vec<(String, String)>, Error> {
+    let mut digests = Vec::new();
+    for (id, _) in setup.spec.each_model().filter(|(_, model)| model.role.is_trained()) {
+        let name = setup.names.show(&id).to_string();
+        digests.extend(rehearsal.digest(id)?.map(|digest| (name, format!("{digest:016x}"))));
+    }
+    Ok(digests)
+}
+
+/// Keeps a terminal's last line at the latest transition, or clears it.
+fn show_progress(setup: &Setup, line: Option<&Line>) {
+    if io::stderr().is_terminal() {
+        let text = line.map_or(String::new(), |line| {
+            format!("step {}: {}", line.step, setup.names.show(&line.effects.transition()))
+        });
+        // A closed terminal is no reason to stop.
+        let _ = write!(io::stderr(), "\r\x1b[K{text}");
+    }
+}

@@ -1,0 +1,54 @@
+//! From a job to what the executor is told.
+
+use std::sync::Arc;
+
+use shardlock_core::{Bytes, Spec};
+use shardlock_gpu::{Initial, Model, Setup, Source};
+use shardlock_job::source::show_progress;
+use shardlock_job::{End, Job, ModelKind};
+
+use crate::output::BadInput;
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub(super) enum Weights {
+    /// Each model's weight files, downloaded if need be
+    #[default]
+    Source,
+    /// Random values of the same shapes
+    Generated,
+}
+
+pub(super) fn of(job: &Job, weights: Weights, granule: Bytes) -> Result<Setup, BadInput> {
+    let mut spec = without_floors(job.spec(End::Low));
+    spec.pools.iter_mut().for_each(|pool| pool.granule = granule);
+    let mut progress = show_progress();
+    let mut models = Vec::new();
+    for model in &job.models {
+        let architecture = (*model.architecture).clone();
+        let source: Arc<dyn Source> = match weights {
+            Weights::Source => Arc::new(model.source.checkpoint(&architecture, &mut progress)?),
+            Weights::Generated => Arc::new(Initial(0)),
+        };
+        models.push(match &model.kind {
+            ModelKind::Trainer { settings, adapter_ranks, clip } => {
+                let mut model = Model::new(architecture, &settings.low, source);
+                let adapter = |(&rank, seed)| (rank, Arc::new(Initial(seed)) as _);
+                model.adapters = adapter_ranks.iter().zip(0..).map(adapter).collect();
+                model.clip = clip.map(|norm| norm as f32);
+                model
+            }
+            ModelKind::Engine(settings) => {
+                Model::engine(&Model::new(architecture, &Default::default(), source), settings)
+            }
+        });
+    }
+    Ok(Setup::new(spec, job.names.clone(), models))
+}
+
+/// Floors are the driver's and other libraries', so no allocator of ours can measure them.
+pub(super) fn without_floors(spec: &Spec) -> Spec {
+    let mut spec = spec.clone();
+    spec.pools.iter_mut().for_each(|pool| pool.floor = Bytes::ZERO);
+    spec.models.iter_mut().for_each(|model| model.floor = Bytes::ZERO);
+    spec
+}

@@ -1,0 +1,127 @@
+//! A rehearsal's transitions, summed by step and phase.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use shardlock_core::{Bytes, Names, Phase};
+use shardlock_gpu::rehearsal::Line;
+use shardlock_job::{End, Section};
+
+use crate::report::{BOLD, Checked, step_name};
+
+/// A longer run prints its first steps and its last.
+const STEPS_SHOWN: u64 = 5;
+
+pub(super) struct Tally {
+    names: Names,
+    /// The phase of each op of init, and of a step.
+    phases: [Vec<Phase>; 2],
+    rows: Vec<Row>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Row {
+    step: u64,
+    phase: Phase,
+    predicted: Bytes,
+    measured: Bytes,
+    /// The share of `measured` that stands in for computing.
+    reserved: Bytes,
+    moved: Bytes,
+    time: Duration,
+}
+
+impl Row {
+    fn merge(self, other: &Self) -> Self {
+        let fuller = if other.measured > self.measured { *other } else { self };
+        Self {
+            predicted: self.predicted.max(other.predicted),
+            moved: self.moved + other.moved,
+            time: self.time + other.time,
+            ..fuller
+        }
+    }
+
+    fn cells(&self) -> String {
+        let Self { predicted, measured, reserved, moved, time, .. } = *self;
+        let sizes = [predicted, measured, measured - reserved, reserved, moved];
+        let sizes = sizes.map(|size| format!("{:>12}", size.to_string()));
+        format!("{}{:>9.2}", sizes.concat(), time.as_secs_f64())
+    }
+}
+
+impl Tally {
+    pub(super) fn new(Checked { job, schedule, .. }: &Checked) -> Self {
+        let phases = |section| schedule.phases(section, job.spec(End::Low));
+        let phases = [Section::Init, Section::Step].map(phases);
+        Self { names: job.names.clone(), phases, rows: Vec::new() }
+    }
+
+    pub(super) fn add(&mut self, line: &Line) {
+        let phase = self.phases[usize::from(line.step > 0)].get(line.at);
+        let row = Row {
+            step: line.step,
+            phase: phase.copied().unwrap_or_default(),
+            predicted: line.predicted_peak,
+            measured: line.measured_peak,
+            reserved: line.reserved,
+            moved: line.moved.total(),
+            time: line.time,
+        };
+        let this_step = self.rows.iter_mut().rev().take_while(|known| known.step == row.step);
+        match this_step.into_iter().find(|known| known.phase == row.phase) {
+            Some(known) => *known = known.merge(&row),
+            None => self.rows.push(row),
+        }
+    }
+
+    pub(super) fn table(&self) -> String {
+        let titles = ["predicted", "measured", "= state", "+ reserved", "moved"];
+        let titles = titles.map(|title| format!("{title:>12}")).concat();
+        let mut text = format!("{BOLD}{:<28}{titles}{:>9}{BOLD:#}\n", "peak per card", "seconds");
+        for rows in self.rows.chunk_by(|a, b| a.step == b.step) {
+            let step = rows[0].step;
+            if step >= STEPS_SHOWN && step < self.last_step() {
+                text += if step == STEPS_SHOWN { "...\n" } else { "" };
+                continue;
+            }
+            for (index, row) in rows.iter().enumerate() {
+                let step = if index == 0 { step_name(step) } else { String::new() };
+                let phase = self.names.show(&row.phase).to_string();
+                text += &format!("{:<28}{}\n", format!("{step:<7} {phase}"), row.cells());
+            }
+        }
+        text + &format!("{BOLD}{:<28}{}{BOLD:#}\n", "all", self.total(|_| true).cells())
+    }
+
+    pub(super) fn json(&self) -> Value {
+        let rows = self.rows.iter().map(|row| {
+            json!({
+                "step": row.step,
+                "phase": self.names.show(&row.phase).to_string(),
+                "gpu_peak_bytes": row.predicted.0,
+                "measured_gpu_peak_bytes": row.measured.0,
+                "reserved_bytes": row.reserved.0,
+                "moved_bytes": row.moved.0,
+                "seconds": row.time.as_secs_f64(),
+            })
+        });
+        let all = self.total(|_| true);
+        let last = self.total(|row| row.step > 0 && row.step == self.last_step());
+        json!({
+            "gpu_peak_bytes": all.predicted.0,
+            "measured_gpu_peak_bytes": all.measured.0,
+            "reserved_bytes": all.reserved.0,
+            "measured_moved_bytes_per_step": last.moved.0,
+            "measured_phases": Value::from_iter(rows),
+        })
+    }
+
+    fn last_step(&self) -> u64 {
+        self.rows.last().map_or(0, |row| row.step)
+    }
+
+    fn total(&self, counts: impl Fn(&&Row) -> bool) -> Row {
+        self.rows.iter().filter(counts).fold(Row::default(), Row::merge)
+    }
+}
