@@ -11,6 +11,7 @@ mod launch;
 mod launch_report;
 mod output;
 mod plan;
+mod rehearse;
 mod report;
 
 use std::process::ExitCode;
@@ -50,6 +51,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Write the cheapest safe schedule for a job
     Plan(plan::Args),
+    /// Run a job's moves on real weights, and verify every byte
+    Rehearse(rehearse::Args),
     /// Describe a rule, or list them all
     Explain(explain::Args),
     /// Test and time this machine's GPUs
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Inspect(args) => inspect::run(&args),
         Command::Plan(args) => plan::run(&args),
+        Command::Rehearse(args) => rehearse::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };

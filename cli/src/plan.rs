@@ -43,7 +43,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
         let table = schedule.table(job.spec(End::Low), &job.names);
         answer.text = format!("{table}\n{}\n{}", comparison(job, rows), answer.text);
     }
-    answer.extend(json!({ "schedule": checked.schedule_json(schedule), "exact": checked.is_exact }));
+    answer
+        .extend(json!({ "schedule": checked.schedule_json(schedule), "exact": checked.is_exact }));
     answer.extend(others.iter().map(|other| (other.field, other.traffic.total().0)).collect());
     Ok(answer)
 }

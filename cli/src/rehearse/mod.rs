@@ -123,8 +123,10 @@ fn script<'a>(args: &Args, checked: &'a Checked) -> Script<'a> {
 fn select(args: &Args, checked: &Checked) -> Result<Selection, BadInput> {
     let spec = checked.job.spec(End::Low);
     if spec.pools.iter().any(|pool| pool.allocator != Allocator::Exact) {
-        return Err(BadInput::new("this job describes PyTorch's allocator, and a rehearsal has its own")
-            .help("add `cluster.allocator=shardlock` to the command"));
+        return Err(BadInput::new(
+            "this job describes PyTorch's allocator, and a rehearsal has its own",
+        )
+        .help("add `cluster.allocator=shardlock` to the command"));
     }
     let ranks = checked.job.file.cluster.gpus as usize;
     if ranks > THREADS_MAX {

@@ -111,7 +111,9 @@ impl Script<'_> {
         mut visit: impl FnMut((u64, usize), &Machine, &Effects) -> Result<()>,
     ) -> Result<()> {
         let mut run = |place, machine: &mut Machine, transition| match machine.check(transition) {
-            Ok(effects) => visit(place, machine, &effects).map(|()| drop(machine.apply(transition))),
+            Ok(effects) => {
+                visit(place, machine, &effects).map(|()| drop(machine.apply(transition)))
+            }
             Err(violation) if self.tolerated.contains(&violation.rule) => Ok(()),
             Err(violation) => Err(Error::refused(violation, Names::NONE)),
         };
@@ -165,7 +167,8 @@ impl Rehearsal {
         let ops = script.init.iter().chain(script.step);
         self.audit.expects_resume =
             ops.into_iter().any(|op| matches!(op, Op::Do(Transition::Resume(_))));
-        let (mut current, mut predicted, mut moved) = (None, Traffic::default(), Traffic::default());
+        let (mut current, mut predicted, mut moved) =
+            (None, Traffic::default(), Traffic::default());
         script.walk(&mut self.machine().clone(), |(step, at), _, effects| {
             if current.replace(step) != Some(step) {
                 self.executors().for_each(|executor| executor.mark_step(step));
