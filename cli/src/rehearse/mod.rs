@@ -24,7 +24,10 @@ use crate::output::{BadInput, Outcome};
 use crate::report::{BOLD, Checked, ReportArgs};
 
 #[derive(clap::Args)]
-#[command(mut_arg("path", |path| path.value_name("JOB").help("A job file")))]
+#[command(mut_args(|arg| match arg.get_id() == "path" {
+    true => arg.value_name("JOB").help("A job file"),
+    false => arg,
+}))]
 pub(crate) struct Args {
     #[command(flatten)]
     job: JobArgs,
