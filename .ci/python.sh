@@ -1,7 +1,7 @@
 # Sourced by the steps that need Python. Installs it once and sets $PYTHON.
 # The product and its tests need none of this: it runs PyTorch as the peer that we compare with.
 
-SHARDLOCK_CI_CACHE=${SHARDLOCK_CI_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardlock-ci}
+. .ci/cache.sh
 PYTHON=$SHARDLOCK_CI_CACHE/python/bin/python
 
 if [ ! -e "$SHARDLOCK_CI_CACHE/python/complete" ]; then

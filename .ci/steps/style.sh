@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Formatting, lints and types. The workspaces under embed/ and fuzz/ have steps of their own.
+set -euo pipefail
+. .ci/python.sh
+
+cargo fmt --all --check
+cargo clippy --quiet --locked --workspace --all-targets -- --deny warnings
+
+"$PYTHON" -m ruff check --quiet --no-cache .
+"$PYTHON" -m ruff format --quiet --no-cache --diff .
+git ls-files -z '*.py' ':!embed' |
+  xargs -0 "$PYTHON" -m mypy --strict --no-error-summary --cache-dir "$SHARDLOCK_CI_CACHE/mypy" \
+    --explicit-package-bases --scripts-are-modules --ignore-missing-imports --allow-untyped-calls
