@@ -214,8 +214,7 @@ fn is_launch(path: &Path) -> bool {
 
 /// The command line, with the input and the launch's own arguments moved behind `--`, so that a
 /// framework's flags can stand among ours.
-pub(crate) fn sorted_arguments(mut cli: clap::Command) -> Vec<OsString> {
-    let all: Vec<OsString> = std::env::args_os().collect();
+pub(crate) fn sorted_arguments(mut cli: clap::Command, all: Vec<OsString>) -> Vec<OsString> {
     cli.build();
     let position =
         all.iter().skip(1).position(|word| word != "--json").map_or(0, |index| index + 1);

@@ -1,7 +1,6 @@
 //! What a command has to say, and the one place that prints it.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde_json::{Value, json};
@@ -45,7 +44,7 @@ impl BadInput {
         Self { help: Some(help.into()), ..self }
     }
 
-    fn render(&self) -> String {
+    pub(crate) fn render(&self) -> String {
         let mut group = Group::with_title(Level::ERROR.primary_title(&self.message));
         if let Some(location) = &self.location {
             group = group.element(
@@ -70,7 +69,7 @@ impl<E: std::error::Error + 'static> From<E> for BadInput {
     }
 }
 
-pub(crate) fn finish(outcome: Outcome, json: bool) -> ExitCode {
+pub(crate) fn finish(outcome: Outcome, json: bool) -> u8 {
     let (text, status) = match outcome {
         Ok(answer) if json => (format!("{:#}\n", answer.json), u8::from(answer.failed)),
         Ok(answer) => (answer.text, u8::from(answer.failed)),
@@ -88,9 +87,9 @@ pub(crate) fn finish(outcome: Outcome, json: bool) -> ExitCode {
     match anstream::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             let _ = writeln!(io::stderr(), "error: cannot write the report: {error}");
-            ExitCode::from(2)
+            2
         }
-        _ => ExitCode::from(status),
+        _ => status,
     }
 }
 

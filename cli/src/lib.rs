@@ -1,0 +1,102 @@
+//! The `shardlock` command, as a library for the programs that ship it.
+
+#![forbid(unsafe_code)]
+
+mod check;
+mod doctor;
+mod explain;
+mod input;
+mod inspect;
+mod launch;
+mod launch_report;
+mod output;
+mod plan;
+mod rehearse;
+mod report;
+
+use std::ffi::OsString;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use output::Outcome;
+
+const EXAMPLES: &str = "\
+Examples:
+  shardlock check examples/adam-state.toml
+  shardlock check run_grpo.sh --gpu h100
+  shardlock check job.toml cluster.gpus=16 --html report.html
+  shardlock plan job.toml --gpu h100
+  shardlock rehearse examples/smollm2-ppo.toml
+  shardlock inspect Qwen/Qwen2.5-7B --shards 8 --tokens 4096
+  shardlock explain unsharded-reload
+
+Exit status: 0 for ok and at-risk, 1 for fails (and at-risk with --strict), 2 for bad input.";
+
+/// An interlock for model placement in RL post-training.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object instead of the report
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Say whether a job will run, and how much memory each phase takes
+    Check(check::Args),
+    /// Give a model's parameters, shard sizes and peak memory
+    Inspect(inspect::Args),
+    /// Write the cheapest safe schedule for a job
+    Plan(plan::Args),
+    /// Run a job's moves on real weights, and verify every byte
+    Rehearse(rehearse::Args),
+    /// Describe a rule, or list them all
+    Explain(explain::Args),
+    /// Test and time this machine's GPUs
+    Doctor(doctor::Args),
+}
+
+impl Cli {
+    fn read(arguments: Vec<OsString>) -> Result<Self, clap::Error> {
+        Self::try_parse_from(launch::sorted_arguments(Self::command(), arguments))
+    }
+}
+
+impl Command {
+    fn run(self) -> Outcome {
+        match self {
+            Self::Check(args) => check::run(&args),
+            Self::Inspect(args) => inspect::run(&args),
+            Self::Plan(args) => plan::run(&args),
+            Self::Rehearse(args) => rehearse::run(&args),
+            Self::Explain(args) => explain::run(&args),
+            Self::Doctor(args) => doctor::run(&args),
+        }
+    }
+}
+
+/// Runs a command line, the program's name first, and returns its exit status.
+pub fn run(arguments: Vec<OsString>) -> u8 {
+    match Cli::read(arguments) {
+        Ok(Cli { command, json }) => output::finish(command.run(), json),
+        Err(error) => {
+            // There is nowhere left to report a failure to write this.
+            let _ = error.print();
+            if error.use_stderr() { 2 } else { 0 }
+        }
+    }
+}
+
+/// Runs a command line without printing, and returns its report as plain text and as JSON.
+///
+/// # Errors
+/// The diagnostic, for input that is bad or not modelled.
+pub fn answer(arguments: Vec<OsString>) -> Result<(String, serde_json::Value), String> {
+    let plain = |text: &str| anstream::adapter::strip_str(text).to_string();
+    let cli = Cli::read(arguments).map_err(|error| error.to_string())?;
+    let answer = cli.command.run().map_err(|error| plain(&error.render()))?;
+    Ok((plain(&answer.text), answer.json))
+}
