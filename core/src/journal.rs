@@ -36,6 +36,10 @@ pub enum Record {
     Abandon,
     /// The training step with this number begins.
     Step(u64),
+    /// [`Machine::witness`].
+    Witness(Transition),
+    /// [`Machine::revise`]. The new job follows it, so write it with [`revision`].
+    Revise,
 }
 
 /// Writes the opening of a journal into `buffer`, and returns the part that it used.
@@ -48,6 +52,22 @@ pub fn open<'b>(
     buffer: &'b mut [u8],
 ) -> Result<&'b [u8], BufferFull> {
     snapshot::write(MAGIC, machine, names, buffer)
+}
+
+/// Writes a [`Record::Revise`] with the job as it now is, and returns the part of `buffer` that it
+/// used.
+///
+/// # Errors
+/// When `buffer` is too small. [`SNAPSHOT_BYTES_MAX`](crate::SNAPSHOT_BYTES_MAX) never is.
+pub fn revision<'b>(
+    machine: &Machine,
+    names: &Names,
+    buffer: &'b mut [u8],
+) -> Result<&'b [u8], BufferFull> {
+    let record = wire::write_frame(&Record::Revise, buffer)?;
+    let rest = buffer.get_mut(record..).ok_or(BufferFull)?;
+    let job = wire::write_frame(&(machine.spec(), names), rest)?;
+    buffer.get(..record + job).ok_or(BufferFull)
 }
 
 impl Record {
@@ -98,7 +118,7 @@ impl<'a> Replay<'a> {
         &self.machine
     }
 
-    /// The names that the journal was opened with.
+    /// The names after the records so far.
     pub const fn names(&self) -> &Names {
         &self.names
     }
@@ -131,7 +151,8 @@ impl<'a> Replay<'a> {
                 self.machine.abandon();
                 (None, Ok(()))
             }
-            Record::Step(_) => (None, Ok(())),
+            Record::Step(_) | Record::Revise => (None, Ok(())),
+            Record::Witness(transition) => (Some(transition), self.machine.witness(transition)),
         };
         Ok(Replayed { record, transition, violation: outcome.err() })
     }
@@ -154,7 +175,13 @@ impl Iterator for Replay<'_> {
         let mut frames = self.frames.take().filter(|frames| !frames.is_empty())?;
         let at = frames.at;
         let replayed = frames.read().and_then(|record| {
-            self.apply(record).map_err(|reason| DecodeError::Invalid { at, reason })
+            let invalid = |reason| DecodeError::Invalid { at, reason };
+            if record == Record::Revise {
+                let (spec, names) = frames.read()?;
+                self.machine.revise(spec).map_err(|_| invalid("the job cannot change so"))?;
+                self.names = names;
+            }
+            self.apply(record).map_err(invalid)
         });
         self.frames = replayed.is_ok().then_some(frames);
         Some(replayed)

@@ -139,7 +139,16 @@ impl Machine {
     /// # Errors
     /// As [`check`](Self::check), or when [`TICKETS_MAX`] are open. Nothing has changed then.
     pub fn begin(&mut self, transition: Transition) -> Result<Ticket, Violation> {
-        let effects = self.check(transition)?;
+        self.admit(self.check(transition)?)
+    }
+
+    pub(crate) fn is_at_rest(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    /// Hands out a ticket for `effects`, which are taken as checked.
+    pub(crate) fn admit(&mut self, effects: Effects) -> Result<Ticket, Violation> {
+        let transition = effects.transition;
         let changes = effects.changes.iter();
         let open = Open {
             serial: self.history.tickets,

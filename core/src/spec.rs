@@ -1,4 +1,4 @@
-//! What a job is made of: pools of GPUs and the models on them. None of it changes during a run.
+//! What a job is made of: pools of GPUs and the models on them. No transition changes any of it.
 
 use heapless::Vec;
 use serde::{Deserialize, Serialize};

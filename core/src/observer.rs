@@ -1,0 +1,60 @@
+//! For a machine inside a trainer that it does not own. There the job becomes known piece by
+//! piece, and a refused transition may happen all the same.
+
+use crate::{Effects, Machine, Observed, Spec, SpecError, Transition, Violation};
+
+/// Why a machine kept the job that it had.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // The messages say it.
+pub enum ReviseError {
+    #[error(transparent)]
+    Spec(#[from] SpecError),
+    #[error("a job cannot change while a ticket is open")]
+    TicketOpen,
+    #[error("the new job does not fit the state: {0}")]
+    State(&'static str),
+}
+
+impl Machine {
+    /// Replaces the job and keeps the state, for sizes that were measured and models that came
+    /// late. Models keep their ids, and new ones start on meta.
+    ///
+    /// A card may be over its budget afterwards, and then takes nothing more until it is not.
+    ///
+    /// # Errors
+    /// While a ticket is open, or when no run of the new job could be in this state. Nothing has
+    /// changed then.
+    pub fn revise(&mut self, spec: Spec) -> Result<(), ReviseError> {
+        if !self.is_at_rest() {
+            return Err(ReviseError::TicketOpen);
+        }
+        let mut state = self.state.clone();
+        let fresh = Self::new(spec)?;
+        state.models.extend(fresh.state.models.into_iter().skip(state.models.len()));
+        if let Some(fault) = state.fault(&fresh.spec) {
+            return Err(ReviseError::State(fault));
+        }
+        *self = Self::from_parts(fresh.spec, state, self.history.clone());
+        Ok(())
+    }
+
+    /// Records a transition that happens whatever the rules say, so that one breach is one report
+    /// and later verdicts are about the job as it really is.
+    ///
+    /// # Errors
+    /// The rule that it broke. It counts all the same, unless a ticket is open or no state can
+    /// express its result, such as an unsharded model on a card.
+    pub fn witness(&mut self, transition: Transition) -> Result<(), Violation> {
+        let Err(violation) = self.apply(transition) else { return Ok(()) };
+        let mut effects = Effects::empty(transition, &self.spec);
+        let mut after = self.clone();
+        let forced = (self.work_out(&mut effects))
+            .and_then(|()| after.admit(effects))
+            .and_then(|ticket| after.commit(ticket, Observed::Nothing));
+        if forced.is_ok() && self.is_at_rest() && after.state.fault(&after.spec).is_none() {
+            *self = after;
+        }
+        Err(violation)
+    }
+}

@@ -1,0 +1,76 @@
+//! A job that changes as it runs, and transitions that happen against the rules.
+#![cfg(test)]
+
+use shardlock_core::journal::{self, Record, Replay};
+use shardlock_core::*;
+
+const ACTOR: ModelId = ModelId(0);
+const CARD: PoolId = PoolId(0);
+
+fn job(shards: u32, weights_gib: &[u64]) -> Spec {
+    let mut spec = Spec::colocated(Pool::new(2, Bytes::gib(10)));
+    for &gib in weights_gib {
+        let sizes = Sizes { weights: Size::split(Bytes::gib(gib), shards), ..Sizes::default() };
+        spec.add(ModelSpec::new(Role::Actor, shards, sizes)).unwrap();
+    }
+    spec
+}
+
+fn loaded(spec: Spec) -> Machine {
+    let mut machine = Machine::new(spec).unwrap();
+    machine.apply(Transition::load(ACTOR)).unwrap();
+    machine
+}
+
+#[test]
+fn a_revision_recounts_what_is_held_and_adds_models_on_meta() {
+    let mut machine = loaded(job(1, &[4]));
+    machine.apply(Transition::onload(ACTOR)).unwrap();
+    machine.revise(job(1, &[6, 3])).unwrap();
+    assert_eq!(machine.gpu_bytes(CARD), Bytes::gib(6));
+    assert_eq!(machine.part(ModelId(1).part(Part::Weights)).placement(), Placement::Meta);
+}
+
+#[test]
+fn a_refused_revision_changes_nothing() {
+    let mut machine = loaded(job(1, &[4]));
+    let ticket = machine.begin(Transition::onload(ACTOR)).unwrap();
+    assert_eq!(machine.revise(job(1, &[5])), Err(ReviseError::TicketOpen));
+    machine.commit(ticket, Observed::Nothing).unwrap();
+
+    let before = machine.clone();
+    assert!(matches!(machine.revise(job(2, &[4])), Err(ReviseError::State(_))));
+    assert!(matches!(machine.revise(job(1, &[])), Err(ReviseError::State(_))));
+    assert!(matches!(machine.revise(job(0, &[4])), Err(ReviseError::Spec(_))));
+    assert_eq!(machine, before);
+}
+
+#[test]
+fn a_witnessed_breach_counts_only_if_a_state_can_express_it() {
+    for (spec, rule, held) in [
+        (job(1, &[11]), Rule::GpuOverBudget, Bytes::gib(11)),
+        (job(2, &[4]), Rule::UnshardedReload, Bytes::ZERO),
+    ] {
+        let mut machine = loaded(spec);
+        assert_eq!(machine.witness(Transition::onload(ACTOR)).unwrap_err().rule, rule);
+        assert_eq!(machine.gpu_bytes(CARD), held);
+    }
+}
+
+#[test]
+fn a_journal_replays_revisions_and_breaches() {
+    let (mut machine, mut names) = (loaded(job(1, &[4])), Names::default());
+    let mut buffer = [0; SNAPSHOT_BYTES_MAX];
+    let mut bytes = journal::open(&machine, &names, &mut buffer).unwrap().to_vec();
+
+    machine.revise(job(1, &[11])).unwrap();
+    names.add_model("actor").unwrap();
+    bytes.extend(journal::revision(&machine, &names, &mut buffer).unwrap());
+    let breach = machine.witness(Transition::onload(ACTOR)).unwrap_err();
+    bytes.extend(Record::Witness(Transition::onload(ACTOR)).encode(&mut buffer).unwrap());
+
+    let mut replay = Replay::new(&bytes).unwrap();
+    let met: Vec<_> = replay.by_ref().map(|replayed| replayed.unwrap().violation).collect();
+    assert_eq!(met, [None, Some(breach)]);
+    assert_eq!((replay.machine(), replay.names()), (&machine, &names));
+}
