@@ -48,16 +48,24 @@ impl Machine {
     /// This rank's vote on `transition`. Take it before `begin`.
     pub fn vote(&self, transition: Transition) -> Vote {
         Vote {
-            digest: extend(self.history.digest, transition),
+            digest: self.digest_with(transition),
             refused: self.check(transition).err().map(|violation| violation.rule),
         }
     }
 }
 
-/// FNV-1a over the wire form, which unlike `Hash` is the same on every platform.
-pub(crate) fn extend(digest: u64, transition: Transition) -> u64 {
+/// Stands for `transition` at a position in a run. It hashes the wire form, which unlike `Hash` is
+/// the same on every platform.
+pub(crate) fn term(position: u64, transition: Transition) -> u64 {
     let mut buffer = [0; 16];
     let bytes = postcard::to_slice(&transition, &mut buffer).map_or(&[][..], |bytes| bytes);
-    let seed = digest ^ 0xcbf2_9ce4_8422_2325;
-    bytes.iter().fold(seed, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+    bytes.iter().fold(scramble(position), |hash, &byte| scramble(hash ^ u64::from(byte)))
+}
+
+/// Terms are summed, so each bit of one must depend on all of its input. This is SplitMix64's step.
+const fn scramble(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ value >> 31
 }

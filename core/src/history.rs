@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::PARTS_PER_MODEL;
 use crate::limits::MODELS_MAX;
 use crate::progress::rewrites_parameters;
-use crate::{Contents, Effects, Machine, ModelId, PartId, Phase, Transition, agreement};
+use crate::{Contents, Effects, Machine, ModelId, PartId, Phase, Transition};
 
 /// How many times a model's parameters have changed. Its source is version 0.
 #[derive(
@@ -27,12 +27,14 @@ pub(crate) struct History {
     phase: Phase,
     batch: Option<Version>,
     versions: [Version; MODELS_MAX],
+    /// The version in each model's newest checkpoint.
+    saved: [Version; MODELS_MAX],
     /// When each part last took memory on the card, and on the host.
     arrivals: [[(Tick, Tick); PARTS_PER_MODEL]; MODELS_MAX],
 }
 
 impl History {
-    pub(crate) fn record(&mut self, effects: &Effects) {
+    pub(crate) fn record(&mut self, effects: &Effects, term: u64) {
         let transition = effects.transition;
         for change in &effects.changes {
             let PartId { model, part } = change.part;
@@ -43,7 +45,12 @@ impl History {
             }
             let version = match transition {
                 _ if !rewrites_parameters(change) => continue,
-                Transition::Fill(_) => continue,
+                Transition::Fill(_) | Transition::Merge(_) | Transition::Unmerge(_) => continue,
+                Transition::Reload { checkpoint: false, .. } => Version(0),
+                Transition::Reload { .. } => {
+                    let actor = effects.changes.last().map_or(model, |saved| saved.part.model);
+                    self.saved.get(actor.index()).copied().unwrap_or_default()
+                }
                 Transition::Sync { from, .. } => self.version(from),
                 _ => Version(self.version(model).0.saturating_add(1)),
             };
@@ -51,11 +58,17 @@ impl History {
                 *slot = version;
             }
         }
+        if let Transition::Save { model, .. } | Transition::Resume(model) = transition {
+            let version = self.version(model);
+            if let Some(saved) = self.saved.get_mut(model.index()) {
+                *saved = version;
+            }
+        }
         if let Transition::Generate(id) = transition {
             self.batch = Some(self.version(id));
         }
         self.phase = effects.phase.unwrap_or(self.phase);
-        self.digest = agreement::extend(self.digest, transition);
+        self.digest = self.digest.wrapping_add(term);
         self.now = Tick(self.now.0.saturating_add(1));
     }
 

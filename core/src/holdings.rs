@@ -21,6 +21,8 @@ pub enum Holder {
     OpenTickets,
     /// The copy that a staged save writes from.
     StagedSave(ModelId),
+    /// Whole gradients that wait for a deferred reduction.
+    UnreducedGrads(ModelId),
 }
 
 /// One holder's share.
@@ -63,9 +65,21 @@ impl Machine {
                 since: Some(self.history.arrivals(id).0),
             })
         });
-        let engines = (self.spec.each_model().zip(&self.state.models))
-            .filter(move |((_, model), state)| model.pool == pool && state.started)
-            .map(|((id, model), _)| Holding::undated(Holder::EngineFloor(id), model.floor));
+        let models = (self.spec.each_model().zip(&self.state.models))
+            .filter(move |((_, model), _)| model.pool == pool)
+            .flat_map(|((id, model), state)| {
+                let unreduced = ledger::unreduced_bytes(&self.spec, model);
+                [
+                    Holding::undated(
+                        Holder::EngineFloor(id),
+                        model.floor * u64::from(state.started),
+                    ),
+                    Holding::undated(
+                        Holder::UnreducedGrads(id),
+                        unreduced * u64::from(state.grads_unreduced),
+                    ),
+                ]
+            });
         let promised = at(&self.ledger.promised, pool);
         let floor = self.spec.pools.get(pool.index()).map_or(Bytes::ZERO, |pool| pool.floor);
         let others = [
@@ -74,7 +88,7 @@ impl Machine {
             Holding::undated(Holder::Leak, at(&self.state.leaked, pool)),
             Holding::undated(Holder::OpenTickets, promised.trainer + promised.engines),
         ];
-        parts.chain(engines).chain(others).filter(|holding| holding.bytes > Bytes::ZERO)
+        parts.chain(models).chain(others).filter(|holding| holding.bytes > Bytes::ZERO)
     }
 
     /// Who holds the [`host_bytes`](Self::host_bytes).

@@ -43,6 +43,7 @@ impl Ledger {
         for (model, held) in spec.models.iter().zip(&state.models) {
             if let Some(live) = ledger.live.get_mut(model.pool.index()) {
                 live.host += held.staged;
+                live.trainer += unreduced_bytes(spec, model) * u64::from(held.grads_unreduced);
                 live.engines += if held.started { model.floor } else { Bytes::ZERO };
             }
         }
@@ -152,6 +153,11 @@ pub(crate) fn host_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: Part
     }
 }
 
+pub(crate) fn unreduced_bytes(spec: &Spec, model: &ModelSpec) -> Bytes {
+    let granule = spec.pools.get(model.pool.index()).map_or(Bytes::ZERO, |pool| pool.granule);
+    model.unreduced_grads.round_up(granule)
+}
+
 /// Host memory per node for a staged copy of what `changes` read.
 pub(crate) fn staged_bytes(model: &ModelSpec, pool: &Pool, changes: &[Change]) -> Bytes {
     let read = changes.iter().filter(|change| change.reads());
@@ -189,8 +195,13 @@ fn price_transients(spec: &Spec, state: &State, effects: &mut Effects) {
     let host = host_transient(state, id, model, pool, effects);
     if let Some(demand) = effects.demands.get_mut(model.pool.index()) {
         demand.host += host;
-        if let Transition::Start { .. } = effects.transition {
-            demand.engines += model.floor;
+        let is_unreduced = state.models.get(id.index()).is_some_and(|held| held.grads_unreduced);
+        match effects.transition {
+            Transition::Start { .. } => demand.engines += model.floor,
+            Transition::Backward { defer: true, .. } if !is_unreduced => {
+                demand.trainer += unreduced_bytes(spec, model)
+            }
+            _ => {}
         }
     }
 }
@@ -213,6 +224,7 @@ fn cost(model: &ModelSpec, effects: &Effects) -> Cost {
     match effects.transition {
         Transition::Gather(_) if effects.changes.iter().all(Change::is_idle) => Cost::default(),
         Transition::Shard(_) | Transition::Fill(_) | Transition::Gather(_) => costs.reshape,
+        Transition::Merge(_) | Transition::Unmerge(_) => costs.reshape,
         Transition::Forward { .. } => costs.forward,
         Transition::Backward { .. } => costs.backward,
         Transition::Clip(_) => costs.clip,
@@ -242,6 +254,7 @@ fn host_transient(
         Transition::Sync { options, .. } if options.via_host => staging,
         Transition::Save { .. }
         | Transition::Resume(_)
+        | Transition::Reload { .. }
         | Transition::Fill(_)
         | Transition::Start { dummy: false, .. } => staging,
         _ => Bytes::ZERO,
@@ -258,6 +271,7 @@ fn traffic(model: &ModelSpec, transition: Transition, change: &Change) -> Traffi
     let (up, down) = match transition {
         Transition::Start { dummy: false, .. } => (u64::from(change.part.part == Part::Weights), 0),
         Transition::Fill(_) | Transition::Resume(_) => (on_card, 0),
+        Transition::Reload { .. } => (u64::from(change.writes()), 0),
         Transition::Save { .. } => (0, on_card),
         Transition::Shard(_) if from.host.is_none() => (0, 0),
         // Ranks reach each other only through their cards, so even a streamed model passes there.

@@ -8,7 +8,7 @@ use crate::limits::CHANGES_MAX;
 use crate::state::Binding;
 use crate::{Access, AdapterChoice, Allocator, CardCopy, Change, Contents, HostCopy, ModelId};
 use crate::{ModelSpec, Part, PartId, PartState, Pending, Placement, Pool, SaveMode, Spec, State};
-use crate::{SyncOptions, Target, Transition};
+use crate::{Role, SyncOptions, Target, Transition};
 
 /// Why a transition has no meaning for a job.
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +66,9 @@ impl Draft<'_> {
             Transition::Fill(_) => model.parameters().try_for_each(|part| {
                 self.touch(id.part(part), Access::Overwrite, |part| part.written(Contents::Source))
             }),
-            Transition::Tie(_) => self.shift(id.part(Part::Weights).into(), |part| part),
+            Transition::Tie(_) | Transition::RebuildBuffers(_) => {
+                self.shift(id.part(Part::Weights).into(), |part| part)
+            }
             Transition::Onload { target, asynchronous, keep_host } => {
                 self.shift(target, |part| onloaded(part, keeps(keep_host), asynchronous))
             }
@@ -126,6 +128,23 @@ impl Draft<'_> {
                 self.use_if_there(id.part(Part::Optimizer), Access::Read, save)
             }
             Transition::Resume(_) => self.resume(id, model),
+            Transition::Merge(_) | Transition::Unmerge(_) => {
+                self.touch(id.part(Part::Weights), Access::Update, |part| {
+                    part.written(part.contents)
+                })?;
+                model.own_adapter().map_or(Ok(()), |own| self.read(id.part(Part::Adapter(own))))
+            }
+            Transition::Reload { checkpoint: false, .. } => {
+                self.receive(id, Contents::Source, false)
+            }
+            Transition::Reload { checkpoint: true, .. } => {
+                self.receive(id, Contents::Copied, t.adapter_receiver(self.spec).is_some())?;
+                // Locked, so that no save replaces the checkpoint while it is being read.
+                let actor = model
+                    .serves
+                    .and_then(|actor| Some(actor.part(self.spec.model(actor)?.trained_part())));
+                actor.map_or(Ok(()), |saved| self.shift(saved.into(), |part| part))
+            }
             Transition::Wait(_) | Transition::Trim | Transition::Run(_) => Ok(()),
         }
     }
@@ -150,12 +169,21 @@ impl Draft<'_> {
         if how.only_adapter {
             self.read(id.part(model.trained_part()))?;
         } else {
-            self.read_model(id, model, AdapterChoice::Own)?;
+            let adapter = if how.only_weights { AdapterChoice::Off } else { AdapterChoice::Own };
+            self.read_model(id, model, adapter)?;
         }
-        self.touch(to.part(Part::Weights), Access::Overwrite, |part| match part.contents {
+        // A reference that is copied from an untrained actor is as good as a loaded one.
+        let is_original = self.spec.model(to).is_some_and(|to| to.role == Role::Reference)
+            && self.state.models.get(id.index()).is_some_and(|from| from.sends_source(model, how));
+        let contents = if is_original { Contents::Source } else { Contents::Copied };
+        self.receive(to, contents, how.only_adapter)
+    }
+
+    fn receive(&mut self, id: ModelId, contents: Contents, only_adapter: bool) -> Drafted {
+        self.touch(id.part(Part::Weights), Access::Overwrite, |part| match part.contents {
             // An adapter cannot make up for a base that is not there.
-            Contents::Undefined if how.only_adapter => part.written(Contents::Undefined),
-            _ => part.written(Contents::Copied),
+            Contents::Undefined if only_adapter => part.written(Contents::Undefined),
+            _ => part.written(contents),
         })
     }
 

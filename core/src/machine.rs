@@ -8,7 +8,8 @@ use crate::ledger::{self, Demand, Ledger};
 use crate::limits::{POOLS_MAX, TICKETS_MAX};
 use crate::rules::{self, Proposal};
 use crate::{Bytes, Contents, Effects, ModelId, PartId, PartSet, PartState, PoolId, SaveMode};
-use crate::{Spec, SpecError, State, Transition, Violation, lifecycle, progress};
+use crate::{Part, Pending, Spec, SpecError, State, Transition, Violation};
+use crate::{agreement, lifecycle, progress};
 
 /// One rank's view of a job. See the [crate documentation](crate) for the calling order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,6 +67,8 @@ pub enum Observed {
 struct Open {
     serial: u64,
     transition: Transition,
+    /// What it adds to the digest that ranks compare.
+    term: u64,
     locked: PartSet,
     written: PartSet,
     demands: [Demand; POOLS_MAX],
@@ -153,6 +156,7 @@ impl Machine {
         let open = Open {
             serial: self.history.tickets,
             transition,
+            term: self.term(transition),
             locked: changes.clone().map(|change| change.part).collect(),
             written: changes.filter(|change| change.writes()).map(|change| change.part).collect(),
             demands: effects.demands,
@@ -173,8 +177,8 @@ impl Machine {
     pub fn commit(&mut self, ticket: Ticket, observed: Observed) -> Result<(), Violation> {
         let effects = &ticket.effects;
         let high_water = self.ledger.high_water(&self.spec, &self.state);
-        self.close(&ticket)?;
-        self.history.record(effects);
+        let open = self.close(&ticket)?;
+        self.history.record(effects, open.term);
         let before = self.ledger.live;
         self.set_parts(effects);
         let after = self.ledger.live;
@@ -231,6 +235,17 @@ impl Machine {
         self.commit(ticket, Observed::Nothing).map(|()| effects)
     }
 
+    /// Stands for every transition that was begun and has not failed, with `next` after them.
+    /// It is a sum, so the order in which tickets end does not change it.
+    pub(crate) fn digest_with(&self, next: Transition) -> u64 {
+        let terms = self.open.iter().map(|open| open.term).chain([self.term(next)]);
+        terms.fold(self.history.digest, u64::wrapping_add)
+    }
+
+    fn term(&self, next: Transition) -> u64 {
+        agreement::term(u64::from(self.now().0) + self.open.len() as u64, next)
+    }
+
     fn close(&mut self, ticket: &Ticket) -> Result<Open, Violation> {
         // Serials alone would accept another machine's ticket.
         let is_ours = |open: &Open| {
@@ -250,16 +265,21 @@ impl Machine {
         }
         if let Transition::Wait(_) = open.transition {
             for id in open.locked.iter() {
+                let was_saving = self.part(id).pending == Some(Pending::Save);
                 self.set_part(id, lifecycle::unfinished(self.part(id)));
-                if self.set_staged(id.model, Bytes::ZERO) > Bytes::ZERO {
-                    self.forget_checkpoint(id.model);
+                let was_staged = self.end_staged(id) > Bytes::ZERO;
+                if was_staged {
+                    self.forget_copies(id.model);
+                }
+                if was_saving || was_staged {
+                    progress::set_checkpoint(&self.spec, &mut self.state, id.model, None);
                 }
             }
         }
     }
 
     /// A staged save counts as a copy from the start, so its failure has to take that back.
-    fn forget_checkpoint(&mut self, id: ModelId) {
+    fn forget_copies(&mut self, id: ModelId) {
         let parts = self.state.model_mut(id).into_iter().flat_map(|model| &mut model.parts);
         for part in parts.filter(|part| part.contents == Contents::Copied) {
             part.contents = Contents::Trained;
@@ -267,7 +287,29 @@ impl Machine {
     }
 
     pub(crate) fn set_parts(&mut self, effects: &Effects) {
-        effects.changes.iter().for_each(|change| self.set_part(change.part, change.to));
+        for change in &effects.changes {
+            self.set_part(change.part, change.to);
+            match (change.part.part, effects.transition) {
+                (Part::Grads, Transition::Backward { model, defer, .. }) => {
+                    self.set_unreduced(model, defer)
+                }
+                (Part::Grads, _) if !change.to.exists() => {
+                    self.set_unreduced(change.part.model, false)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn set_unreduced(&mut self, id: ModelId, is_unreduced: bool) {
+        let (Some(spec), Some(model)) = (self.spec.model(id), self.state.model_mut(id)) else {
+            return;
+        };
+        let was_unreduced = core::mem::replace(&mut model.grads_unreduced, is_unreduced);
+        let held = |is_held| ledger::unreduced_bytes(&self.spec, spec) * u64::from(is_held);
+        if let Some(live) = self.ledger.live.get_mut(spec.pool.index()) {
+            live.trainer = live.trainer - held(was_unreduced) + held(is_unreduced);
+        }
     }
 
     pub(crate) fn set_part(&mut self, id: PartId, to: PartState) {
@@ -293,6 +335,14 @@ impl Machine {
         old
     }
 
+    /// A `wait` ends a staged save only if it holds the saved part: otherwise the save began later.
+    fn end_staged(&mut self, waited: PartId) -> Bytes {
+        match self.spec.model(waited.model).is_some_and(|m| m.trained_part() == waited.part) {
+            true => self.set_staged(waited.model, Bytes::ZERO),
+            false => Bytes::ZERO,
+        }
+    }
+
     /// Charges or credits what belongs to no part: engines' floors and staged saves.
     pub(crate) fn settle_outside_parts(&mut self, effects: &Effects) {
         let subject = effects.transition.model().and_then(|id| self.spec.placed(id));
@@ -307,7 +357,7 @@ impl Machine {
             }
             (Transition::Wait(_), _) => {
                 for change in &effects.changes {
-                    self.set_staged(change.part.model, Bytes::ZERO);
+                    self.end_staged(change.part);
                 }
             }
             _ => {}

@@ -196,6 +196,9 @@ impl Named for Holder {
             Self::Cache => f.write_str("cached blocks"),
             Self::Leak => f.write_str("memory that was not freed"),
             Self::OpenTickets => f.write_str("transitions under way"),
+            Self::UnreducedGrads(model) => {
+                write!(f, "unreduced gradients of {}", names.show(model))
+            }
             Self::StagedSave(model) => write!(f, "staged save of {}", names.show(model)),
         }
     }

@@ -1,26 +1,39 @@
 //! What a finished transition means for training, beyond the parts that it changed: batches,
-//! lags, ties and the optimizer's binding.
+//! lags, ties, buffers, merged adapters and the optimizer's binding.
 
-use crate::state::{Binding, Lag};
-use crate::{Change, Effects, ModelId, Part, Spec, State, Transition};
+use crate::state::{Binding, Lag, ModelState};
+use crate::{Change, Contents, Effects, ModelId, ModelSpec, Part, Spec, State, Transition};
 
 pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
     match effects.transition {
         Transition::Generate(_) => begin_batch(state),
         Transition::Step(id) => note_update(spec, state, id, 1),
         // Nobody knows how far a checkpoint is from what an engine holds.
-        Transition::Resume(id) => note_update(spec, state, id, u8::MAX),
+        Transition::Resume(id) => {
+            note_update(spec, state, id, u8::MAX);
+            set_checkpoint(spec, state, id, Some(Lag::default()));
+        }
+        Transition::Save { model, .. } => set_checkpoint(spec, state, model, Some(Lag::default())),
         Transition::Run(_) => {
             for change in effects.changes.iter().filter(|change| rewrites_parameters(change)) {
-                note_update(spec, state, change.part.model, 1);
+                let id = change.part.model;
+                note_update(spec, state, id, 1);
+                if change.part.part == Part::Weights && has_adapter(spec, id) {
+                    engines_of(spec, state, id).for_each(|(_, engine)| engine.merged = true);
+                }
             }
         }
-        Transition::Sync { to, options, .. } => {
-            if let Some(receiver) = state.model_mut(to) {
-                receiver.lag = Lag::default();
-                receiver.cache = receiver.cache.filter(|_| options.keep_kv);
+        Transition::Sync { from, to, options } => {
+            let sender = state.models.get(from.index()).copied().unwrap_or_default();
+
+            let lacks_adapter = options.only_weights && !sender.merged && has_adapter(spec, from);
+            if let Some((spec, engine)) = engine(spec, state, to) {
+                engine.cache = engine.cache.filter(|_| options.keep_kv);
+                engine.lag = if lacks_adapter { source_lag(spec, &sender) } else { Lag::default() };
+                engine.merged = if options.only_adapter { engine.merged } else { sender.merged };
             }
         }
+        Transition::Reload { engine, checkpoint } => reload(spec, state, engine, checkpoint),
         _ => {}
     }
     advance_subject(spec, state, effects);
@@ -30,25 +43,81 @@ pub(crate) fn rewrites_parameters(change: &Change) -> bool {
     change.writes() && change.part.part.is_parameters()
 }
 
+pub(crate) fn set_checkpoint(spec: &Spec, state: &mut State, actor: ModelId, lag: Option<Lag>) {
+    engines_of(spec, state, actor).for_each(|(_, engine)| engine.checkpoint = lag);
+}
+
+fn has_adapter(spec: &Spec, id: ModelId) -> bool {
+    spec.model(id).is_some_and(|model| model.own_adapter().is_some())
+}
+
+fn engine<'a>(
+    spec: &'a Spec,
+    state: &'a mut State,
+    id: ModelId,
+) -> Option<(&'a ModelSpec, &'a mut ModelState)> {
+    spec.model(id).filter(|model| model.is_engine()).zip(state.model_mut(id))
+}
+
+fn engines_of<'a>(
+    spec: &'a Spec,
+    state: &'a mut State,
+    actor: ModelId,
+) -> impl Iterator<Item = (&'a ModelSpec, &'a mut ModelState)> {
+    spec.models.iter().zip(&mut state.models).filter(move |(model, _)| model.serves == Some(actor))
+}
+
+/// The source is out of date by any measure once the actor has been trained.
+fn source_lag(engine: &ModelSpec, actor: &ModelState) -> Lag {
+    let batches = if actor.trained { engine.max_lag.saturating_add(1) } else { 0 };
+    Lag { batches, counts_current: false }
+}
+
+fn reload(spec: &Spec, state: &mut State, id: ModelId, from_checkpoint: bool) {
+    let Some(served) = spec.model(id).and_then(|engine| engine.serves) else { return };
+    let actor = state.models.get(served.index()).copied().unwrap_or_default();
+    let has_new_base =
+        has_adapter(spec, served) && actor.part(Part::Weights).contents != Contents::Source;
+    let Some((spec, engine)) = engine(spec, state, id) else { return };
+    engine.cache = None;
+    match engine.checkpoint.filter(|_| from_checkpoint) {
+        Some(lag) => engine.lag = lag,
+        None => (engine.lag, engine.merged) = (source_lag(spec, &actor), has_new_base),
+    }
+}
+
 fn advance_subject(spec: &Spec, state: &mut State, effects: &Effects) {
     let Some(id) = effects.transition.model() else { return };
     let (Some(spec), Some(model)) = (spec.model(id), state.model_mut(id)) else { return };
     let change_of = |part: Part| effects.changes.iter().find(|change| change.part.part == part);
+    model.optimizer_dropped |= change_of(Part::Optimizer)
+        .is_some_and(|change| change.from.contents == Contents::Copied && !change.to.exists());
     match effects.transition {
         Transition::Load { .. } | Transition::Shard(_) | Transition::Discard(_) => {
             if model.optimizer == Binding::Live && change_of(spec.trained_part()).is_some() {
                 model.optimizer = Binding::Stale;
             }
             if let Some(weights) = change_of(Part::Weights) {
-                let from_meta = !weights.from.exists();
-                model.untied =
-                    spec.tied && from_meta && effects.transition == Transition::Shard(id);
+                let is_blank =
+                    !weights.from.exists() && effects.transition == Transition::Shard(id);
+                model.untied = spec.tied && is_blank;
+                model.buffers_lost = spec.derived_buffers && is_blank;
+                model.merged &= weights.to.exists();
             }
         }
+        Transition::Fill(_) | Transition::Unmerge(_) => model.merged = false,
+        Transition::Merge(_) => model.merged = true,
+        Transition::RebuildBuffers(_) => model.buffers_lost = false,
+        Transition::ResetOptimizer(_) | Transition::Resume(_) => model.optimizer_dropped = false,
         Transition::Tie(_) => model.untied = false,
         Transition::BuildOptimizer(_) => model.optimizer = Binding::Live,
         Transition::Start { .. } => model.started = true,
-        Transition::Sleep { .. } => model.cache = None,
+        Transition::Sleep { .. } => {
+            let is_dropped =
+                change_of(Part::Weights).is_some_and(|c| c.frees_card() && !c.to.exists());
+            model.buffers_lost |= spec.derived_buffers && is_dropped;
+            model.cache = None;
+        }
         Transition::Generate(_) | Transition::Validate(_) if spec.is_engine() => {
             model.cache = model.cache.or(Some(model.lag));
         }
@@ -62,10 +131,7 @@ fn begin_batch(state: &mut State) {
     state.has_batch = true;
     for model in &mut state.models {
         model.changed_in_batch = false;
-        model.lag.counts_current = false;
-        if let Some(cache) = &mut model.cache {
-            cache.counts_current = false;
-        }
+        model.lags().for_each(|lag| lag.counts_current = false);
     }
 }
 
@@ -74,9 +140,8 @@ fn note_update(spec: &Spec, state: &mut State, updated: ModelId, batches: u8) {
         model.trained = true;
         model.changed_in_batch = true;
     }
-    let engines = spec.models.iter().zip(&mut state.models);
-    for (engine, model) in engines.filter(|(engine, _)| engine.serves == Some(updated)) {
-        for lag in core::iter::once(&mut model.lag).chain(&mut model.cache) {
+    for (engine, model) in engines_of(spec, state, updated) {
+        for lag in model.lags() {
             if batches > 1 || !lag.counts_current {
                 let ceiling = engine.max_lag.saturating_add(1);
                 lag.batches = lag.batches.saturating_add(batches).min(ceiling);

@@ -46,7 +46,7 @@ pub struct Cost {
 /// The [`Cost`] of each kind of transition on one model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Costs {
-    /// `shard`, `fill` and `gather`, which pass through the card a unit at a time.
+    /// `shard`, `fill`, `gather`, `merge` and `unmerge`, which work a unit at a time.
     pub reshape: Cost,
     /// `forward`.
     pub forward: Cost,
@@ -64,7 +64,7 @@ pub struct Costs {
     pub generate: Cost,
     /// `save` and `resume`.
     pub checkpoint: Cost,
-    /// Host memory that each rank holds during `fill`, `start`, `resume`, an unstaged `save` and
-    /// `sync via=host`.
+    /// Host memory that each rank holds during `fill`, `start`, `reload`, `resume`, an unstaged
+    /// `save` and `sync via=host`.
     pub host_staging: Bytes,
 }

@@ -129,13 +129,20 @@ pub struct ModelSpec {
     /// What its transitions hold while they run.
     pub costs: Costs,
     /// Its adapters. One that has the model's own role is trained in place of the weights.
-    pub adapters: Vec<Adapter, ADAPTERS_MAX>,
+    pub adapters: Vec<Adapter, ADAPTERS_MAX, u8>,
     /// Counts that must divide for it to run.
-    pub divisions: Vec<Division, DIVISIONS_MAX>,
+    pub divisions: Vec<Division, DIVISIONS_MAX, u8>,
     /// Which parts stay on the host.
     pub streaming: Streaming,
     /// It has tied weights, which sharding from meta separates.
     pub tied: bool,
+    /// It has buffers that no checkpoint or sync carries, such as rotary tables, and its framework
+    /// does not restore them after sharding from meta or a deep sleep.
+    pub derived_buffers: bool,
+    /// Reducing gradients replaces those that it has, as under FSDP1's CPU offload.
+    pub overwrites_grads: bool,
+    /// What a card holds beside its gradients from a `backward defer` until they are reduced.
+    pub unreduced_grads: Bytes,
     /// Its gradients must be clipped before each step.
     pub clipped: bool,
     /// A frozen model whose weights are replaced on purpose.
@@ -240,6 +247,9 @@ impl ModelSpec {
             divisions: Vec::new(),
             streaming: Streaming::Off,
             tied: false,
+            derived_buffers: false,
+            overwrites_grads: false,
+            unreduced_grads: Bytes::ZERO,
             clipped: false,
             refreshed: false,
             serves: None,

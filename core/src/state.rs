@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::ids::PARTS_PER_MODEL;
 use crate::limits::{MODELS_MAX, POOLS_MAX};
 use crate::spec::first_fault;
-use crate::{Bytes, ModelId, ModelSpec, Part, PartId, Spec};
+use crate::{Bytes, ModelId, ModelSpec, Part, PartId, Spec, SyncOptions};
 
 /// Where a part is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,7 +149,13 @@ pub(crate) struct ModelState {
     /// Host memory per node under a staged save.
     pub(crate) staged: Bytes,
     pub(crate) optimizer: Binding,
+    /// Saved optimizer state was thrown away, and has been neither resumed nor reset.
+    pub(crate) optimizer_dropped: bool,
     pub(crate) untied: bool,
+    pub(crate) buffers_lost: bool,
+    /// Its weights have its adapter added in. For an engine: they are not its actor's plain base.
+    pub(crate) merged: bool,
+    pub(crate) grads_unreduced: bool,
     pub(crate) grads_clipped: bool,
     /// It has moved on from its source.
     pub(crate) trained: bool,
@@ -160,11 +166,26 @@ pub(crate) struct ModelState {
     pub(crate) lag: Lag,
     /// The oldest entry of an engine's prefix cache.
     pub(crate) cache: Option<Lag>,
+    /// For an engine, the newest checkpoint of its actor.
+    pub(crate) checkpoint: Option<Lag>,
 }
 
 impl ModelState {
     pub(crate) fn part(&self, part: Part) -> PartState {
         self.parts.get(part.slot()).copied().unwrap_or_default()
+    }
+
+    /// Everything of an engine's that ages as its actor trains.
+    pub(crate) fn lags(&mut self) -> impl Iterator<Item = &mut Lag> {
+        core::iter::once(&mut self.lag).chain(&mut self.cache).chain(&mut self.checkpoint)
+    }
+
+    /// Whether a sync from this model would carry nothing of its training.
+    pub(crate) fn sends_source(&self, spec: &ModelSpec, options: SyncOptions) -> bool {
+        let is_plain_base = spec.own_adapter().is_some()
+            && !self.merged
+            && self.part(Part::Weights).contents == Contents::Source;
+        !self.trained || options.only_weights && is_plain_base
     }
 }
 
@@ -207,12 +228,16 @@ impl State {
 fn model_fault(spec: &ModelSpec, state: &ModelState) -> Option<&'static str> {
     let in_use = state.parts.iter().filter(|&&part| part != PartState::META).count();
     let known = spec.parts().filter(|&part| state.part(part) != PartState::META).count();
-    let oldest = state.cache.map_or(0, |lag| lag.batches).max(state.lag.batches);
+    let oldest = { *state }.lags().map(|lag| lag.batches).max().unwrap_or(0);
     first_fault([
         (in_use != known, "a part that the model does not have is in use"),
         (oldest > spec.max_lag.saturating_add(1), "a lag is past its limit"),
         (state.started && !spec.is_engine(), "a model that is not an engine is started"),
         (spec.is_engine() && !state.started && in_use > 0, "an engine holds memory before start"),
+        (
+            state.grads_unreduced && !state.part(Part::Grads).exists(),
+            "absent gradients are unreduced",
+        ),
     ])
     .or_else(|| spec.parts().find_map(|part| part_fault(spec, part, state.part(part))))
 }

@@ -4,7 +4,7 @@ use core::fmt;
 
 use crate::names::{FIXED_PARTS, Named};
 use crate::{AdapterChoice, AdapterId, HostCopy, ModelId, Names, Part, Phase, PhaseId, Role};
-use crate::{SaveMode, SyncOptions, Target, Transition};
+use crate::{SaveMode, Target, Transition};
 
 /// The form of every transition, verb first.
 pub const GRAMMAR: &[&str] = &[
@@ -24,11 +24,15 @@ pub const GRAMMAR: &[&str] = &[
     "wake ENGINE[.weights|.kv] [host=keep|drop]",
     "wait [MODEL[.PART]]",
     "trim",
-    "sync MODEL ENGINE [only=adapter] [keep-kv] [via=host]",
+    "rebuild-buffers MODEL",
+    "sync MODEL ENGINE [only=adapter|weights] [keep-kv] [via=host]",
+    "reload ENGINE [from=source|checkpoint]",
+    "merge MODEL",
+    "unmerge MODEL",
     "generate ENGINE",
     "validate ENGINE",
     "forward MODEL [adapter=NAME|off] [as=ROLE]",
-    "backward MODEL [adapter=NAME]",
+    "backward MODEL [adapter=NAME] [defer]",
     "clip MODEL",
     "step MODEL",
     "save MODEL [async|staged]",
@@ -143,6 +147,10 @@ impl Names {
                 word => Transition::Wait(Some(self.parse_target(word)?)),
             },
             "trim" => Transition::Trim,
+            "rebuild-buffers" => Transition::RebuildBuffers(self.parse_model(next())?),
+            "reload" => Transition::Reload { engine: self.parse_model(next())?, checkpoint: false },
+            "merge" => Transition::Merge(self.parse_model(next())?),
+            "unmerge" => Transition::Unmerge(self.parse_model(next())?),
             "sync" => Transition::sync(self.parse_model(next())?, self.parse_model(next())?),
             "generate" => Transition::Generate(self.parse_model(next())?),
             "validate" => Transition::Validate(self.parse_model(next())?),
@@ -177,13 +185,18 @@ impl Names {
             (T::Start { dummy, .. }, "weights", Some("dummy")) => *dummy = true,
             (T::Sleep { deep, .. }, "level", Some(level @ ("1" | "2"))) => *deep = level == "2",
             (T::Sync { options, .. }, "only", Some("adapter")) => options.only_adapter = true,
+            (T::Sync { options, .. }, "only", Some("weights")) => options.only_weights = true,
+            (T::Reload { checkpoint, .. }, "from", Some(from @ ("source" | "checkpoint"))) => {
+                *checkpoint = from == "checkpoint"
+            }
+            (T::Backward { defer, .. }, "defer", None) => *defer = true,
             (T::Sync { options, .. }, "keep-kv", None) => options.keep_kv = true,
             (T::Sync { options, .. }, "via", Some("host")) => options.via_host = true,
             (T::Forward { adapter, .. } | T::Backward { adapter, .. }, "adapter", Some("off")) => {
                 *adapter = AdapterChoice::Off;
             }
             (
-                T::Forward { model, adapter, .. } | T::Backward { model, adapter },
+                T::Forward { model, adapter, .. } | T::Backward { model, adapter, .. },
                 "adapter",
                 Some(name),
             ) => {
@@ -216,7 +229,8 @@ impl Named for Transition {
             Self::Run(phase) => write!(f, " {}", names.show(&Phase::Custom(phase)))?,
             _ => self.model().map_or(Ok(()), |model| write!(f, " {}", names.show(&model)))?,
         }
-        if let Self::Forward { model, adapter, .. } | Self::Backward { model, adapter } = *self {
+        if let Self::Forward { model, adapter, .. } | Self::Backward { model, adapter, .. } = *self
+        {
             match adapter {
                 AdapterChoice::Own => {}
                 AdapterChoice::Off => f.write_str(" adapter=off")?,
@@ -258,6 +272,10 @@ const fn verb(transition: Transition) -> &'static str {
         Transition::Save { .. } => "save",
         Transition::Resume(_) => "resume",
         Transition::Run(_) => "run",
+        Transition::Merge(_) => "merge",
+        Transition::Unmerge(_) => "unmerge",
+        Transition::Reload { .. } => "reload",
+        Transition::RebuildBuffers(_) => "rebuild-buffers",
     }
 }
 
@@ -276,11 +294,16 @@ fn fixed_options(transition: Transition) -> [Option<&'static str>; 3] {
         Transition::Start { dummy: true, .. } => one("weights=dummy"),
         Transition::Sleep { deep: true, .. } => one("level=2"),
         Transition::Wake { keep_host, .. } => [host(keep_host), None, None],
-        Transition::Sync { options: SyncOptions { only_adapter, keep_kv, via_host }, .. } => [
-            only_adapter.then_some("only=adapter"),
-            keep_kv.then_some("keep-kv"),
-            via_host.then_some("via=host"),
+        Transition::Sync { options, .. } => [
+            options
+                .only_adapter
+                .then_some("only=adapter")
+                .or(options.only_weights.then_some("only=weights")),
+            options.keep_kv.then_some("keep-kv"),
+            options.via_host.then_some("via=host"),
         ],
+        Transition::Reload { checkpoint: true, .. } => one("from=checkpoint"),
+        Transition::Backward { defer: true, .. } => one("defer"),
         Transition::Save { mode: SaveMode::Staged, .. } => one("staged"),
         _ => [None; 3],
     }

@@ -43,8 +43,8 @@ pub enum Transition {
     Wait(Option<Target>),
     /// `trim`: gives cached blocks back to the driver.
     Trim,
-    /// `sync M E [only=adapter] [keep-kv] [via=host]`: writes the weights of an engine, or of a
-    /// refreshed frozen model.
+    /// `sync M E [only=adapter|weights] [keep-kv] [via=host]`: writes the weights of an engine, or
+    /// of a frozen model.
     Sync { from: ModelId, to: ModelId, options: SyncOptions },
     /// `generate E`: makes a training batch. An actor can also generate for itself.
     Generate(ModelId),
@@ -53,8 +53,9 @@ pub enum Transition {
     /// `forward M [adapter=NAME|off] [as=ROLE]`: a pass with no gradients. `purpose` declares
     /// whose result the caller means to compute.
     Forward { model: ModelId, adapter: AdapterChoice, purpose: Option<Role> },
-    /// `backward M [adapter=NAME]`: forward and backward, accumulating gradients.
-    Backward { model: ModelId, adapter: AdapterChoice },
+    /// `backward M [adapter=NAME] [defer]`: forward and backward, accumulating gradients. `defer`
+    /// leaves them whole and unreduced, as `no_sync` does, until a `backward` without it.
+    Backward { model: ModelId, adapter: AdapterChoice, defer: bool },
     /// `clip M`: clips the gradients.
     Clip(ModelId),
     /// `step M`: updates the parameters and clears the gradients.
@@ -65,6 +66,15 @@ pub enum Transition {
     Resume(ModelId),
     /// `run PHASE`: a phase that the embedder declared.
     Run(PhaseId),
+    /// `merge M`: adds the model's own adapter into its weights.
+    Merge(ModelId),
+    /// `unmerge M`: takes it out again.
+    Unmerge(ModelId),
+    /// `reload E [from=source|checkpoint]`: an engine reads its weights from disk: the source's, or
+    /// what its actor last saved or resumed.
+    Reload { engine: ModelId, checkpoint: bool },
+    /// `rebuild-buffers M`: computes [derived buffers](ModelSpec::derived_buffers) again.
+    RebuildBuffers(ModelId),
 }
 
 /// What a move names: `M.P`, or a bare `M` for its weights and adapters.
@@ -99,6 +109,8 @@ impl From<PartId> for Target {
 pub struct SyncOptions {
     /// `only=adapter`: the engine keeps the base weights that it has.
     pub only_adapter: bool,
+    /// `only=weights`: the adapter is not sent, so the engine gets it only if it is merged.
+    pub only_weights: bool,
     /// `keep-kv`: the engine keeps its prefix cache.
     pub keep_kv: bool,
     /// `via=host`: the source may be on the host.
@@ -204,7 +216,7 @@ impl Transition {
 
     /// `backward M`.
     pub const fn backward(model: ModelId) -> Self {
-        Self::Backward { model, adapter: AdapterChoice::Own }
+        Self::Backward { model, adapter: AdapterChoice::Own, defer: false }
     }
 
     /// The model that it acts on; for a `sync`, the sender.
@@ -228,7 +240,11 @@ impl Transition {
             | Self::Clip(model)
             | Self::Step(model)
             | Self::Save { model, .. }
-            | Self::Resume(model) => Some(model),
+            | Self::Resume(model)
+            | Self::Merge(model)
+            | Self::Unmerge(model)
+            | Self::Reload { engine: model, .. }
+            | Self::RebuildBuffers(model) => Some(model),
             Self::Onload { target, .. }
             | Self::Offload { target, .. }
             | Self::Discard(target)
@@ -238,10 +254,24 @@ impl Transition {
         }
     }
 
+    /// The engine, if this gives one an adapter and leaves it the base weights that it has.
+    pub(crate) fn adapter_receiver(self, spec: &Spec) -> Option<ModelId> {
+        match self {
+            Self::Sync { to, options, .. } if options.only_adapter => Some(to),
+            // The checkpoint of a model with an adapter holds nothing else.
+            Self::Reload { engine, checkpoint: true } => {
+                spec.model(spec.model(engine)?.serves?)?.own_adapter().map(|_| engine)
+            }
+            _ => None,
+        }
+    }
+
     /// The phase that this work belongs to. A move has none.
     pub fn phase(self, spec: &Spec) -> Option<Phase> {
         Some(match self {
-            Self::Sync { .. } => Phase::WeightSync,
+            Self::Sync { .. } | Self::Merge(_) | Self::Unmerge(_) | Self::Reload { .. } => {
+                Phase::WeightSync
+            }
             Self::Generate(_) => Phase::Rollout,
             Self::Validate(_) => Phase::Validation,
             Self::Forward { model, adapter, purpose } => {

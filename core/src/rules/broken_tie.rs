@@ -16,7 +16,8 @@ A model that was loaded and then sharded keeps its ties.",
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
     let is_untied = |id| proposal.model(id).is_some_and(|model| model.state.untied);
-    let change = proposal.find(|c| c.reads() && c.part.part == Part::Weights && is_untied(c.part.model))?;
+    let change =
+        proposal.find(|c| c.reads() && c.part.part == Part::Weights && is_untied(c.part.model))?;
     let reason = "`{model}` was sharded from meta, which separated its tied weights";
     Some(Violation::new(Rule::BrokenTie, reason).on(change.part))
 }

@@ -16,7 +16,8 @@ nothing and is allowed, but it does not wait.",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    let refuse = |change: &Change, reason| Violation::new(Rule::CopyInFlight, reason).on(change.part);
+    let refuse =
+        |change: &Change, reason| Violation::new(Rule::CopyInFlight, reason).on(change.part);
     if let Some(change) = proposal.find(|change| proposal.locked.contains(change.part)) {
         return Some(refuse(change, "`{part}` is in use by a transition that has not ended"));
     }
@@ -25,7 +26,10 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
 }
 
 /// The first part that the transition would use while something of `kind` is pending on it.
-pub(super) fn disturbed<'a>(proposal: &Proposal<'a>, kind: impl Fn(Pending) -> bool) -> Option<&'a Change> {
+pub(super) fn disturbed<'a>(
+    proposal: &Proposal<'a>,
+    kind: impl Fn(Pending) -> bool,
+) -> Option<&'a Change> {
     if let Transition::Wait(_) = proposal.transition {
         return None;
     }

@@ -39,7 +39,8 @@ fn overfull_card(proposal: &Proposal<'_>) -> Option<Violation> {
         if needed.fits(pool.capacity) || demand.trainer + demand.engines == Bytes::ZERO {
             return None;
         }
-        let facts = Facts::Budget { pool: id, needed, capacity: pool.capacity.unwrap_or(Bytes::MAX) };
+        let facts =
+            Facts::Budget { pool: id, needed, capacity: pool.capacity.unwrap_or(Bytes::MAX) };
         Some(Violation::new(Rule::GpuOverBudget, "each card needs {facts}").with(facts))
     })
 }

@@ -20,7 +20,10 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
     if needed.fits(capacity) {
         return None;
     }
-    let (pool, _) = proposal.spec.each_pool().find(|&(id, _)| at(&proposal.effects.demands, id).host > Bytes::ZERO)?;
+    let (pool, _) = proposal
+        .spec
+        .each_pool()
+        .find(|&(id, _)| at(&proposal.effects.demands, id).host > Bytes::ZERO)?;
     let facts = Facts::Budget { pool, needed, capacity: capacity.unwrap_or(Bytes::MAX) };
     Some(Violation::new(Rule::HostOverBudget, "the host of a node needs {facts}").with(facts))
 }

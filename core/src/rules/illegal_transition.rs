@@ -10,7 +10,8 @@ pub(super) const TEXT: Text = Text {
     explanation: "\
 A model is loaded from meta, sharded once, and then moved between host and card. An engine is
 started once, and then sleeps and wakes. Anything else has no meaning: loading or sharding
-twice, onloading what was never loaded, offloading an engine, or waking a model.
+twice, onloading what was never loaded, offloading an engine, waking a model, merging an
+adapter twice, or reloading a checkpoint that was never saved.
 
 Moves that find nothing to do are not errors: `onload`, `offload`, `gather`, `reshard`, `wait`
 and `trim` may be repeated, and may name an optimizer that has no state yet.",
@@ -35,7 +36,7 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
     let model = proposal.subject?;
     let refuse = |part, reason| Some(illegal(reason).on(part));
     let verb_fault = match model.spec.is_engine() {
-        true => engine_fault(proposal.transition, model.state.started),
+        true => engine_fault(proposal.transition, model),
         false => model_fault(proposal, model),
     };
     if let Some(reason) = verb_fault {
@@ -46,22 +47,53 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
     })
 }
 
-fn engine_fault(transition: Transition, started: bool) -> Option<&'static str> {
+fn engine_fault(transition: Transition, engine: Subject<'_>) -> Option<&'static str> {
+    let started = engine.state.started;
     match transition {
+        Transition::Reload { checkpoint: true, .. } if engine.state.checkpoint.is_none() => {
+            Some("the actor of `{model}` has saved no checkpoint for it to read")
+        }
         Transition::Start { .. } if started => Some("`{model}` has already been started"),
-        Transition::Sleep { .. } | Transition::Wake { .. } if !started => Some("`{model}` has not been started"),
-        Transition::Start { .. } | Transition::Sleep { .. } | Transition::Wake { .. } | Transition::Generate(_) | Transition::Validate(_) | Transition::Wait(_) => None,
-        _ => Some("`{model}` is an engine, which only starts, sleeps, wakes and generates"),
+        Transition::Sleep { .. } | Transition::Wake { .. } if !started => {
+            Some("`{model}` has not been started")
+        }
+        Transition::Start { .. }
+        | Transition::Sleep { .. }
+        | Transition::Wake { .. }
+        | Transition::Generate(_)
+        | Transition::Validate(_)
+        | Transition::Reload { .. }
+        | Transition::RebuildBuffers(_)
+        | Transition::Wait(_) => None,
+        _ => {
+            Some("`{model}` is an engine, which only starts, sleeps, wakes, reloads and generates")
+        }
     }
 }
 
 fn model_fault(proposal: &Proposal<'_>, model: Subject<'_>) -> Option<&'static str> {
     match proposal.transition {
-        Transition::Start { .. } | Transition::Sleep { .. } | Transition::Wake { .. } => {
+        Transition::Start { .. }
+        | Transition::Sleep { .. }
+        | Transition::Wake { .. }
+        | Transition::Reload { .. } => {
             Some("`{model}` is not an engine: it is loaded, offloaded and onloaded")
         }
-        Transition::ResetOptimizer(_) if model.state.optimizer == Binding::None => Some("`{model}` has no optimizer to reset"),
-        Transition::Sync { to, options, .. } if options.only_adapter && !proposal.spec.model(to)?.is_engine() => {
+        Transition::Merge(_) if model.state.merged => {
+            Some("the adapter of `{model}` is already merged")
+        }
+        Transition::Unmerge(_) if !model.state.merged => {
+            Some("the adapter of `{model}` is not merged")
+        }
+        Transition::Sync { options, .. } if options.only_adapter && options.only_weights => {
+            Some("a sync of `{model}` cannot leave out both its weights and its adapter")
+        }
+        Transition::ResetOptimizer(_) if model.state.optimizer == Binding::None => {
+            Some("`{model}` has no optimizer to reset")
+        }
+        Transition::Sync { to, options, .. }
+            if options.only_adapter && !proposal.spec.model(to)?.is_engine() =>
+        {
             Some("only an engine can take the adapter of `{model}` alone")
         }
         _ => None,
@@ -69,11 +101,14 @@ fn model_fault(proposal: &Proposal<'_>, model: Subject<'_>) -> Option<&'static s
 }
 
 fn edge_fault(transition: Transition, part: Part, from: PartState) -> Option<&'static str> {
-    let is_sharded = from.host == Some(HostCopy::Shard) || from.card.is_some_and(|copy| copy != CardCopy::Whole);
+    let is_sharded =
+        from.host == Some(HostCopy::Shard) || from.card.is_some_and(|copy| copy != CardCopy::Whole);
     match transition {
         Transition::Load { .. } if from.exists() => Some("`{part}` is already loaded"),
         Transition::Shard(_) if is_sharded => Some("`{part}` is already sharded"),
-        Transition::Onload { .. } if part.is_parameters() && from.placement() == Placement::Meta => {
+        Transition::Onload { .. }
+            if part.is_parameters() && from.placement() == Placement::Meta =>
+        {
             Some("`{part}` is on meta, so there is nothing to bring to the card")
         }
         _ => None,

@@ -16,7 +16,11 @@ when a model is first loaded, sharded or started.",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    let (Transition::Load { .. } | Transition::Shard(_) | Transition::Start { .. }) = proposal.transition else { return None };
+    let (Transition::Load { .. } | Transition::Shard(_) | Transition::Start { .. }) =
+        proposal.transition
+    else {
+        return None;
+    };
     let model = proposal.subject?;
     let ranks = proposal.spec.pools.get(model.spec.pool.index())?.ranks;
     let mesh = Division { what: Divided::Ranks, count: ranks, among: model.spec.shards };

@@ -21,5 +21,6 @@ pub(super) fn check(_: &Proposal<'_>) -> Option<Violation> {
 }
 
 pub(crate) const fn violation(expected: Bytes, observed: Bytes) -> Violation {
-    Violation::new(Rule::LedgerMismatch, "the card holds {facts}").with(Facts::Mismatch { expected, observed })
+    Violation::new(Rule::LedgerMismatch, "the card holds {facts}")
+        .with(Facts::Mismatch { expected, observed })
 }

@@ -11,22 +11,42 @@ Trained parameters and optimizer state exist nowhere else until they are saved. 
 then carries on from an older point.
 
 After a save they may go, but they must come back by `resume`: a trained model that was read
-from its source again is refused at its next use. Gradients may always be discarded, and `reset-
-optimizer` and `resume` replace state on purpose.",
+from its source again is refused at its next use, and an optimizer that lost its state at its
+next `step`. Gradients may always be discarded, and `reset-optimizer` and `resume` replace state
+on purpose.",
     advice: "`offload` the part instead, or `save` first and `resume` afterwards",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
     let refuse = |part, reason| Some(Violation::new(Rule::LostUpdate, reason).on(part));
-    if let Transition::Discard(_) | Transition::Load { .. } | Transition::Fill(_) | Transition::BuildOptimizer(_) = proposal.transition {
+    if let Transition::Discard(_)
+    | Transition::Load { .. }
+    | Transition::Fill(_)
+    | Transition::BuildOptimizer(_) = proposal.transition
+    {
         let change = proposal.find(|change| {
-            change.from.contents == Contents::Trained && change.to.contents != Contents::Trained && change.part.part != Part::Grads
+            change.from.contents == Contents::Trained
+                && change.to.contents != Contents::Trained
+                && change.part.part != Part::Grads
         })?;
         return refuse(change.part, "`{part}` is the only copy of what was trained");
     }
+    if let Transition::Step(id) = proposal.transition
+        && proposal.subject?.state.optimizer_dropped
+    {
+        return refuse(
+            id.part(Part::Optimizer),
+            "`{part}` was dropped and not resumed, so it would start from nothing",
+        );
+    }
     let change = proposal.find(|change| {
-        change.reads() && change.from.contents == Contents::Source
-            && proposal.model(change.part.model).is_some_and(|model| model.state.trained && model.spec.trained_part() == change.part.part)
+        change.reads()
+            && change.from.contents == Contents::Source
+            && proposal.model(change.part.model).is_some_and(|model| {
+                model.state.trained
+                    && (model.spec.role.is_trained() || model.spec.refreshed)
+                    && model.spec.trained_part() == change.part.part
+            })
     })?;
     refuse(change.part, "`{part}` was read from its source again, without what was trained since")
 }

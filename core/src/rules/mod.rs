@@ -3,6 +3,30 @@
 //! Each is a pure function of a [`Proposal`]. When several are broken, the first in the table
 //! below is reported, which puts a cause ahead of its effect.
 
+mod broken_tie;
+mod copy_in_flight;
+mod double_sleep;
+mod gpu_over_budget;
+mod host_over_budget;
+pub(crate) mod illegal_transition;
+mod indivisible;
+pub(crate) mod ledger_mismatch;
+mod left_gathered;
+mod lost_update;
+mod mode_conflict;
+pub(crate) mod not_resident;
+mod phase_order;
+pub(crate) mod ranks_diverge;
+mod save_in_flight;
+mod stale_kv;
+mod stale_optimizer;
+mod stale_rollout;
+mod step_order;
+mod undefined_weights;
+mod unsharded_reload;
+mod wrong_adapter;
+mod wrong_role;
+
 use core::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -13,7 +37,7 @@ use crate::{Transition, Violation};
 
 macro_rules! rules {
     ($($rule:ident in $module:ident,)*) => {
-        $(pub(crate) mod $module;)*
+
 
         /// An invariant of the machine. [`explanation`](Self::explanation) describes each.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -10,9 +10,10 @@ A streamed part stays on the host and passes through the card a unit at a time, 
 CPU offload. Its placement has one owner. Moving it by hand as well leaves parameters and
 gradients on different devices, and fails somewhere else.
 
-Likewise, `sync only=adapter` needs a model that trains an adapter: with full fine-tuning it
-would send nothing.",
-    advice: "remove the move, or stop streaming the model",
+Likewise, `merge` and `sync only=adapter` need a model that trains an adapter. And FSDP1 under
+CPU offload replaces gradients where it should add to them, so there every `backward` of a step
+but the last must say `defer`.",
+    advice: "remove the move, or change the setting that it conflicts with",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
@@ -23,8 +24,23 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
             let change = proposal.find(|change| model.spec.streams(change.part.part))?;
             refuse(change.part, "`{part}` is streamed, so it cannot also be moved by hand")
         }
-        Transition::Sync { options, .. } if options.only_adapter && model.spec.own_adapter().is_none() => {
+        Transition::Sync { options, .. }
+            if options.only_adapter && model.spec.own_adapter().is_none() =>
+        {
             refuse(model.id.part(Part::Weights), "`{model}` trains no adapter to send")
+        }
+        Transition::Merge(_) | Transition::Unmerge(_) if model.spec.own_adapter().is_none() => {
+            refuse(model.id.part(Part::Weights), "`{model}` has no adapter of its own to merge")
+        }
+        Transition::Backward { .. }
+            if model.spec.overwrites_grads
+                && model.state.part(Part::Grads).exists()
+                && !model.state.grads_unreduced =>
+        {
+            refuse(
+                model.id.part(Part::Grads),
+                "as `{model}` is set up, this would replace `{part}`, not add to them",
+            )
         }
         _ => None,
     }

@@ -26,28 +26,42 @@ fn absence(proposal: &Proposal<'_>, change: &Change) -> Option<&'static str> {
     if change.from.is_on_card() {
         return None;
     }
-    let is_needed = change.access != Access::Move || matches!(proposal.transition, Transition::Gather(_) | Transition::Tie(_));
+    let is_needed = change.access != Access::Move
+        || matches!(
+            proposal.transition,
+            Transition::Gather(_) | Transition::Tie(_) | Transition::RebuildBuffers(_)
+        );
     // Gradients and optimizer state come into being when they are first written.
-    let appears = !change.from.exists() && change.access == Access::Overwrite && matches!(change.part.part, Part::Grads | Part::Optimizer);
+    let appears = !change.from.exists()
+        && change.access == Access::Overwrite
+        && matches!(change.part.part, Part::Grads | Part::Optimizer);
     if !is_needed || appears {
         return None;
     }
     let model = proposal.model(change.part.model)?;
     match change.from.placement() {
-        _ if model.spec.is_engine() && !model.state.started => Some("`{model}` has not been started"),
+        _ if model.spec.is_engine() && !model.state.started => {
+            Some("`{model}` has not been started")
+        }
         _ if model.spec.is_engine() => Some("`{part}` is asleep"),
         Placement::Meta => Some("`{part}` is on meta: it was never loaded, or was discarded"),
         _ if works_on_host(proposal.transition, change) => None,
         Placement::Cpu(HostCopy::Shard) if model.spec.streams(change.part.part) => None,
         Placement::Cpu(HostCopy::Shard) => Some("`{part}` is on the host"),
-        _ if model.spec.shards == 1 && !model.spec.streams(change.part.part) => Some("`{part}` is on the host"),
+        _ if model.spec.shards == 1 && !model.spec.streams(change.part.part) => {
+            Some("`{part}` is on the host")
+        }
         _ => Some("`{part}` is on the host, and not sharded yet"),
     }
 }
 
 pub(crate) fn works_on_host(transition: Transition, change: &Change) -> bool {
     match transition {
-        Transition::Save { .. } | Transition::Resume(_) | Transition::Fill(_) | Transition::Tie(_) => true,
+        Transition::Save { .. }
+        | Transition::Resume(_)
+        | Transition::Fill(_)
+        | Transition::Tie(_)
+        | Transition::RebuildBuffers(_) => true,
         Transition::Sync { options, .. } => options.via_host && change.access == Access::Read,
         _ => false,
     }

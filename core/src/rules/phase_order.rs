@@ -18,7 +18,9 @@ A job that never generates gets its batches from elsewhere, and this rule does n
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    let (Transition::Forward { .. } | Transition::Backward { .. }) = proposal.transition else { return None };
+    let (Transition::Forward { .. } | Transition::Backward { .. }) = proposal.transition else {
+        return None;
+    };
     let model = proposal.subject.filter(|_| !proposal.spec.supplied_batches)?;
     let reason = if !proposal.state.has_batch {
         "there is no batch for `{model}` to work on yet"

@@ -15,7 +15,9 @@ weights do, and has the same `max_lag`.",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    let (Transition::Generate(_) | Transition::Validate(_)) = proposal.transition else { return None };
+    let (Transition::Generate(_) | Transition::Validate(_)) = proposal.transition else {
+        return None;
+    };
     let engine = proposal.subject?;
     engine.state.cache.filter(|lag| lag.batches > engine.spec.max_lag)?;
     let violation = Violation::new(Rule::StaleKv, "`{model}` would reuse a prefix cache {facts}");

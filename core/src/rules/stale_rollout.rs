@@ -12,13 +12,25 @@ raised.
 
 Lag counts the batches trained since the last sync, however many steps each took. Asynchronous
 training declares what it tolerates with `max_lag`; the default is 0. A `resume` puts the engine
-out of date by any measure.",
+out of date by any measure.
+
+So does anything that gives it the source's weights once training has begun: `reload`, or
+`sync only=weights` while the adapter is not merged. After `reload from=checkpoint` it is as old
+as the last save.",
     advice: "`sync` the engine between the update and the next generation, or raise `max_lag`",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    let (Transition::Generate(_) | Transition::Validate(_)) = proposal.transition else { return None };
-    let engine = proposal.subject.filter(|engine| engine.state.lag.batches > engine.spec.max_lag)?;
-    let violation = Violation::new(Rule::StaleRollout, "`{model}` would generate from weights {facts}");
-    Some(violation.on(engine.id.part(Part::Weights)).with(Facts::Lag { max_lag: engine.spec.max_lag }))
+    let (Transition::Generate(_) | Transition::Validate(_)) = proposal.transition else {
+        return None;
+    };
+    let engine =
+        proposal.subject.filter(|engine| engine.state.lag.batches > engine.spec.max_lag)?;
+    let violation =
+        Violation::new(Rule::StaleRollout, "`{model}` would generate from weights {facts}");
+    Some(
+        violation
+            .on(engine.id.part(Part::Weights))
+            .with(Facts::Lag { max_lag: engine.spec.max_lag }),
+    )
 }

@@ -9,7 +9,10 @@ pub(super) const TEXT: Text = Text {
     explanation: "\
 An update is one or more `backward`, then `clip` if the model has a clip norm, then `step`,
 which clears the gradients. A step without gradients skips the update or only applies momentum
-and decay. A `backward` after the clip makes it necessary again.",
+and decay. A `backward` after the clip makes it necessary again.
+
+The last `backward` must not say `defer`: until gradients are reduced, each rank has only its
+own, and the ranks would drift apart.",
     advice: "order the update as `backward`, `clip`, `step`, with `build-optimizer` in init",
 };
 
@@ -21,6 +24,11 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
         (Part::Optimizer, "`{model}` has no optimizer")
     } else if !model.state.part(Part::Grads).exists() {
         (Part::Grads, "`{model}` has no gradients")
+    } else if model.state.grads_unreduced {
+        (
+            Part::Grads,
+            "the gradients of `{model}` have not been reduced: its last `backward` deferred that",
+        )
     } else if is_step && model.spec.clipped && !model.state.grads_clipped {
         (Part::Grads, "the gradients of `{model}` have not been clipped")
     } else {

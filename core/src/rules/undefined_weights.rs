@@ -1,5 +1,5 @@
 use super::{Consequence, Proposal, Text};
-use crate::{Contents, Rule, Violation};
+use crate::{Contents, Part, Rule, Transition, Violation};
 
 pub(super) const TEXT: Text = Text {
     name: "undefined-weights",
@@ -12,14 +12,42 @@ an engine started with dummy weights or woken from level 2, or anything that was
 when a transition failed. Kernels run on it happily.
 
 Only a whole write makes it defined again: `fill`, `resume`, or a `sync` of all the weights.
-`sync only=adapter` does not bring back a dropped base.",
+`sync only=adapter` does not bring back a dropped base.
+
+Buffers such as rotary tables are in no checkpoint and no sync. Where the framework does not
+restore them itself, say `derived_buffers = true`: sharding from meta and a deep sleep then lose
+them until `rebuild-buffers`.",
     advice: "`sync` the engine after it wakes, or `fill` or `resume` the model",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    let change = proposal.find(|change| change.reads() && change.from.contents == Contents::Undefined)?;
+    garbage(proposal).or_else(|| lost_buffers(proposal))
+}
+
+fn lost_buffers(proposal: &Proposal<'_>) -> Option<Violation> {
+    let (Transition::Forward { .. }
+    | Transition::Backward { .. }
+    | Transition::Generate(_)
+    | Transition::Validate(_)
+    | Transition::Run(_)) = proposal.transition
+    else {
+        return None;
+    };
+    let are_lost = |id| proposal.model(id).is_some_and(|model| model.state.buffers_lost);
+    let change =
+        proposal.find(|c| c.reads() && c.part.part == Part::Weights && are_lost(c.part.model))?;
+    let reason =
+        "the buffers of `{model}` hold garbage: nothing that restores weights restores them";
+    Some(Violation::new(Rule::UndefinedWeights, reason).on(change.part))
+}
+
+fn garbage(proposal: &Proposal<'_>) -> Option<Violation> {
+    let change =
+        proposal.find(|change| change.reads() && change.from.contents == Contents::Undefined)?;
     let reason = match proposal.model(change.part.model)?.spec.is_engine() {
-        true => "`{part}` holds garbage: dummy, dropped or half-written weights that no full sync has replaced",
+        true => {
+            "`{part}` holds garbage: dummy, dropped or half-written weights that no full sync has replaced"
+        }
         false => "`{part}` holds garbage: it was never filled, or a failure left it half written",
     };
     Some(Violation::new(Rule::UndefinedWeights, reason).on(change.part))

@@ -159,13 +159,20 @@ fn is_set_up(machine: &Machine, id: ModelId) -> bool {
         && (!spec.role.is_trained() || state.optimizer == Binding::Live)
 }
 
-/// Ends whatever would get in the way of a move.
+/// Ends whatever would get in the way of a move, and mends what the last one broke.
 fn tidy(machine: &Machine) -> Option<Transition> {
     machine.spec.parts().find_map(|id| match machine.part(id) {
         part if part.pending.is_some() => Some(Transition::Wait(Some(machine.spec.target(id)))),
         part if part.card == Some(CardCopy::Gathered) => Some(Transition::Reshard(id.model)),
+        _ if has_lost_buffers(machine, id) => Some(Transition::RebuildBuffers(id.model)),
         _ => None,
     })
+}
+
+fn has_lost_buffers(machine: &Machine, id: PartId) -> bool {
+    id.part == Part::Weights
+        && machine.state.models.get(id.model.index()).is_some_and(|model| model.buffers_lost)
+        && machine.check(Transition::RebuildBuffers(id.model)).is_ok()
 }
 
 fn depart(machine: &Machine, id: PartId, deep: bool) -> Transition {
@@ -216,7 +223,7 @@ fn evict_for(machine: &Machine, next: Transition, work: &Effects) -> Option<Tran
         // Weights that are about to be replaced, or hold nothing, need not go to the host.
         let weights = id.model.part(Part::Weights);
         let is_replaced = access(weights) == Some(Access::Overwrite)
-            && !matches!(work.transition, Transition::Sync { options, .. } if options.only_adapter);
+            && work.transition.adapter_receiver(&machine.spec).is_none();
         let eviction = depart(
             machine,
             id,

@@ -96,8 +96,7 @@ impl Profile {
     }
 
     fn record(&mut self, machine: &Machine, slot: usize, effects: &Effects) -> Result<(), NoPlan> {
-        let only_adapter =
-            matches!(effects.transition, Transition::Sync { options, .. } if options.only_adapter);
+        let only_adapter = effects.transition.adapter_receiver(&machine.spec).is_some();
         for uses in &mut self.parts {
             let when = |holds: bool| if holds { Slots::only(slot) } else { Slots::NONE };
             uses.exists |= when(machine.part(uses.id).exists());

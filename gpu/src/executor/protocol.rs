@@ -5,7 +5,7 @@
 
 use shardlock_core::journal::Record;
 use shardlock_core::{
-    Bytes, Change, Effects, Observed, PartId, PartState, Ticket, Transition, Violation,
+    Bytes, Change, Effects, Observed, PartId, PartState, SyncOptions, Ticket, Transition, Violation,
 };
 
 use super::pass::Pass;
@@ -137,6 +137,15 @@ impl Executor {
             self.is_shaken = false;
         }
         match transition {
+            Transition::Merge(_)
+            | Transition::Unmerge(_)
+            | Transition::Reload { checkpoint: true, .. }
+            | Transition::Sync { options: SyncOptions { only_weights: true, .. }, .. } => {
+                let transition = self.names.show(&transition);
+                return invalid(format!(
+                    "the executor cannot run `{transition}`: use a plain `sync`"
+                ));
+            }
             Transition::Sync { from, to, options } => drop(self.pair_for_sync(from, to, options)?),
             Transition::Save { model, .. } | Transition::Resume(model) => {
                 self.models[model.index()].saver.join(&self.link)?;
@@ -164,6 +173,7 @@ impl Executor {
         match act.effects.transition() {
             Transition::Load { .. }
             | Transition::Fill(_)
+            | Transition::Reload { checkpoint: false, .. }
             | Transition::Start { dummy: false, .. } => {
                 changes.try_for_each(|change| self.fill(change.part))
             }
@@ -181,6 +191,7 @@ impl Executor {
             // These only take or free memory. Tied names share one tensor here, and nothing is cached.
             Transition::Start { .. }
             | Transition::Tie(_)
+            | Transition::RebuildBuffers(_)
             | Transition::Reshard(_)
             | Transition::Discard(_)
             | Transition::BuildOptimizer(_)

@@ -81,6 +81,7 @@ impl Audit {
                 Transition::Load { .. }
                 | Transition::Fill(_)
                 | Transition::Start { .. }
+                | Transition::Reload { .. }
                 | Transition::Shard(_) => {
                     if to.contents == Contents::Source {
                         self.compare_with_source(setup, ranks, part)?

@@ -121,6 +121,8 @@ pub struct ModelTable {
     pub streamed_optimizer: Option<bool>,
     /// A frozen model whose weights are replaced on purpose.
     pub refreshed: Option<bool>,
+    /// Sharding from meta or a deep sleep loses its buffers, until `rebuild-buffers`.
+    pub derived_buffers: Option<bool>,
     /// Ulysses ranks that share one micro-batch.
     pub sequence_parallel: Option<u32>,
     /// In place of `batch.tokens`.

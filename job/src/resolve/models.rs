@@ -86,6 +86,9 @@ pub(super) fn resolve(
             None => sizing.trainer(names, notes)?,
         };
         extras::add(model.table, &mut specs);
+        specs
+            .iter_mut()
+            .for_each(|spec| spec.derived_buffers = model.table.derived_buffers == Some(true));
         models.push(Model { name: model.name.to_owned(), source, architecture, kind, specs });
     }
     Ok(models)
@@ -159,7 +162,15 @@ impl<'a> Declared<'a> {
 
     /// A key that would be ignored is a mistake that the user wants to hear of.
     fn refuse_foreign_keys(&self) -> Result<(), JobError> {
-        const ANY: &[&str] = &["role", "source", "pool", "dtype", "sync_bucket", "extra_generate"];
+        const ANY: &[&str] = &[
+            "role",
+            "source",
+            "pool",
+            "dtype",
+            "sync_bucket",
+            "extra_generate",
+            "derived_buffers",
+        ];
         const ENGINE: &[&str] = &[
             "serves",
             "tensor_parallel",
@@ -241,18 +252,20 @@ impl Sizing<'_> {
         let divisions = self.divisions(&settings.low)?;
         let specs = [settings.low, settings.high].map(|settings| {
             let shards = settings.weight_shards();
-            let (sizes, costs) = match self.pool.allocator {
+            let (sizes, costs, unreduced_grads) = match self.pool.allocator {
                 Allocator::Exact => {
                     let footprint = layout::footprint(self.architecture, &settings);
-                    (footprint.sizes, footprint.costs)
+                    (footprint.sizes, footprint.costs, Bytes::ZERO)
                 }
                 _ => {
                     let footprint = memory::footprint(self.architecture, &settings);
-                    (footprint.sizes, footprint.costs)
+                    (footprint.sizes, footprint.costs, footprint.unreduced_grads)
                 }
             };
             let mut spec = ModelSpec::new(*role, shards, sizes);
-            (spec.pool, spec.costs) = (self.pool_id, costs);
+            (spec.pool, spec.costs, spec.unreduced_grads) = (self.pool_id, costs, unreduced_grads);
+            spec.overwrites_grads =
+                settings.streamed && settings.strategy == memory::Strategy::Fsdp1;
             spec.adapters.extend(adapters.iter().map(|&(role, rank)| Adapter {
                 role,
                 size: layout::adapter(self.architecture, &Settings { shards, ..settings }, rank),

@@ -22,6 +22,8 @@ pub struct Footprint {
     pub sizes: Sizes,
     /// Its adapter, which `sizes.weights` leaves out.
     pub adapter: Size,
+    /// The whole gradients that FSDP holds while their reduction is deferred.
+    pub unreduced_grads: Bytes,
     /// What each transition holds above the parts.
     pub costs: Costs,
     /// The peak of a pass without gradients, with only the weights on the card.
@@ -78,7 +80,10 @@ pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint 
     let approximate = architecture.approximate
         || settings.strategy != Strategy::Fsdp2
         || settings.logprob == Logprob::Chunked;
-    Footprint { sizes, adapter, costs, forward, backward, step, approximate }
+    let is_fsdp = matches!(settings.strategy, Strategy::Fsdp2 | Strategy::Fsdp1);
+    let unreduced_grads = settings.deferred_dtype().bytes(model.trained().whole)
+        * u64::from(is_fsdp && settings.trained);
+    Footprint { sizes, adapter, unreduced_grads, costs, forward, backward, step, approximate }
 }
 
 /// The activations and logits of `architecture` under `settings`, whoever holds its weights.

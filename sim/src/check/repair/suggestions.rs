@@ -60,6 +60,9 @@ impl Site<'_> {
                 Rule::IllegalTransition | Rule::ModeConflict | Rule::DoubleSleep | Rule::WrongRole,
                 _,
             ) => vec![self.replace(&[])],
+            (Rule::WrongAdapter, _) if self.machine.check(T::Unmerge(model)).is_ok() => {
+                vec![self.insert(&[T::Unmerge(model)])]
+            }
             (Rule::WrongAdapter, T::Backward { .. }) => vec![self.replace(&[T::backward(model)])],
             (Rule::WrongAdapter, T::Forward { purpose, .. }) => {
                 let named = (0..spec.model(model).map_or(0, |m| m.adapters.len() as u8))
@@ -74,6 +77,9 @@ impl Site<'_> {
             }
             (Rule::LeftGathered, _) => vec![self.insert(&[T::Reshard(model)])],
             (Rule::NotResident, _) => self.bring(part),
+            (Rule::UndefinedWeights, _) if self.machine.version(part).is_some() => {
+                vec![self.insert(&[T::RebuildBuffers(model)])]
+            }
             (Rule::UndefinedWeights | Rule::StaleRollout, _) => match served {
                 Some(actor) => vec![self.insert(&[T::sync(actor, model)])],
                 None => vec![self.after_last(T::Shard(model), T::Fill(model))],
@@ -95,7 +101,7 @@ impl Site<'_> {
             (Rule::StepOrder, _) if part.part == Part::Optimizer => {
                 vec![self.append_to_init(&[T::BuildOptimizer(model)])]
             }
-            (Rule::StepOrder, _) if self.machine.part(part).exists() => {
+            (Rule::StepOrder, _) if self.machine.check(T::Clip(model)).is_ok() => {
                 vec![self.insert(&[T::Clip(model)])]
             }
             (Rule::StepOrder, _) => vec![self.insert(&[T::backward(model)])],
