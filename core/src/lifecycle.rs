@@ -160,7 +160,8 @@ impl Draft<'_> {
             })?;
         }
         if target.part != Some(Part::Weights) {
-            self.shift_if_known(target.model.part(Part::Kv), |_| EMPTY_KV)?;
+            let awake = |part: PartState| if part.exists() { part } else { EMPTY_KV };
+            self.shift_if_known(target.model.part(Part::Kv), awake)?;
         }
         Ok(())
     }

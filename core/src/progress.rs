@@ -2,7 +2,7 @@
 //! lags, ties, buffers, merged adapters and the optimizer's binding.
 
 use crate::state::{Binding, Lag, ModelState};
-use crate::{Change, Contents, Effects, ModelId, ModelSpec, Part, Spec, State, Transition};
+use crate::{Change, Contents, Effects, ModelId, ModelSpec, Part, PartId, Spec, State, Transition};
 
 pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
     match effects.transition {
@@ -14,15 +14,7 @@ pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
             set_checkpoint(spec, state, id, Some(Lag::default()));
         }
         Transition::Save { model, .. } => set_checkpoint(spec, state, model, Some(Lag::default())),
-        Transition::Run(_) => {
-            for change in effects.changes.iter().filter(|change| rewrites_parameters(change)) {
-                let id = change.part.model;
-                note_update(spec, state, id, 1);
-                if change.part.part == Part::Weights && has_adapter(spec, id) {
-                    engines_of(spec, state, id).for_each(|(_, engine)| engine.merged = true);
-                }
-            }
-        }
+        Transition::Run(_) => note_phase(spec, state, effects),
         Transition::Sync { from, to, options } => {
             let sender = state.models.get(from.index()).copied().unwrap_or_default();
 
@@ -45,6 +37,23 @@ pub(crate) fn rewrites_parameters(change: &Change) -> bool {
 
 pub(crate) fn set_checkpoint(spec: &Spec, state: &mut State, actor: ModelId, lag: Option<Lag>) {
     engines_of(spec, state, actor).for_each(|(_, engine)| engine.checkpoint = lag);
+}
+
+/// A declared phase is one update of each model whose parameters it writes, however many they are.
+fn note_phase(spec: &Spec, state: &mut State, effects: &Effects) {
+    let mut updated = None;
+    for change in effects.changes.iter().filter(|change| change.writes()) {
+        let PartId { model: id, part } = change.part;
+        if part.is_parameters() && updated.replace(id) != Some(id) {
+            note_update(spec, state, id, 1);
+        }
+        if part == Part::Weights && has_adapter(spec, id) {
+            engines_of(spec, state, id).for_each(|(_, engine)| engine.merged = true);
+        }
+        if let (Part::Grads, Some(model)) = (part, state.model_mut(id)) {
+            model.grads_clipped = false;
+        }
+    }
 }
 
 fn has_adapter(spec: &Spec, id: ModelId) -> bool {
