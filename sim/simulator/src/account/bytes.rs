@@ -1,0 +1,162 @@
+//! Counts memory from the buffers, afresh every time, in numbers too wide to overflow.
+
+use shardlock_core::limits::POOLS_MAX;
+use shardlock_core::{Allocator, Bytes, Cost, ModelSpec, Part, Pool, PoolId};
+
+use super::{Account, Attempt, Rows, Slot};
+
+/// What one pool's processes hold on each card, and on their fullest node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Held {
+    pub trainer: u128,
+    pub engines: u128,
+    /// The engines' own processes, which no allocator sees.
+    pub floors: u128,
+    pub host: u128,
+}
+
+pub(crate) type PerPool<T> = [T; POOLS_MAX];
+
+impl Held {
+    pub(crate) fn card(&self) -> u128 {
+        self.allocated() + self.floors
+    }
+
+    pub(crate) fn allocated(&self) -> u128 {
+        self.trainer + self.engines
+    }
+
+    pub(super) fn take_card(&mut self, by_engine: bool, bytes: u128) {
+        *(if by_engine { &mut self.engines } else { &mut self.trainer }) += bytes;
+    }
+
+    pub(super) fn take_cost(&mut self, by_engine: bool, cost: Cost, pool: &Pool) {
+        self.take_card(by_engine, block(cost.buffers, pool) + block(cost.working, pool));
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.trainer += other.trainer;
+        self.engines += other.engines;
+        self.floors += other.floors;
+        self.host += other.host;
+    }
+}
+
+/// The bytes of each kind of buffer that a part can have.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Measure {
+    own_on_card: u128,
+    all_on_card: u128,
+    pub own_on_node: u128,
+    all_on_node: u128,
+    firsts_on_node: u128,
+}
+
+impl Measure {
+    pub(super) fn of(model: &ModelSpec, part: Part, pool: &Pool) -> Self {
+        let (size, ranks) = (model.size(part), pool.ranks_per_node);
+        let firsts = (0..ranks).filter(|rank| rank % model.shards == 0).count();
+        Self {
+            own_on_card: block(size.shard, pool),
+            all_on_card: block(size.whole, pool),
+            own_on_node: wide(size.shard) * u128::from(ranks),
+            all_on_node: wide(size.whole) * u128::from(ranks),
+            firsts_on_node: wide(size.whole) * firsts as u128,
+        }
+    }
+
+    pub(super) fn card(&self, slot: &Slot) -> u128 {
+        match slot.card.map(|buffer| buffer.rows) {
+            None => 0,
+            Some(Rows::Own) if slot.is_gathered => self.own_on_card + self.all_on_card,
+            Some(Rows::Own) => self.own_on_card,
+            Some(_) => self.all_on_card,
+        }
+    }
+
+    pub(super) fn host(&self, slot: &Slot) -> u128 {
+        slot.host.map_or(0, |buffer| match buffer.rows {
+            Rows::Own => self.own_on_node,
+            Rows::All => self.all_on_node,
+            Rows::AllOnFirst => self.firsts_on_node,
+        })
+    }
+}
+
+pub(crate) fn wide(bytes: Bytes) -> u128 {
+    bytes.0.into()
+}
+
+pub(crate) fn narrow(bytes: u128) -> Bytes {
+    Bytes(bytes.try_into().unwrap_or(u64::MAX))
+}
+
+/// No address space has 2^64 - 1 bytes, whatever the limit.
+pub(super) fn overflows(bytes: u128, capacity: Option<Bytes>) -> bool {
+    bytes >= u64::MAX.into() || capacity.is_some_and(|capacity| bytes > wide(capacity))
+}
+
+fn block(bytes: Bytes, pool: &Pool) -> u128 {
+    let granule = pool.granule.0.max(1);
+    u128::from(bytes.0.div_ceil(granule)) * u128::from(granule)
+}
+
+impl Account {
+    /// What lasts between transitions.
+    pub(crate) fn lasting(&self) -> PerPool<Held> {
+        let mut all = PerPool::<Held>::default();
+        for (spec, model) in self.spec.models.iter().zip(&self.models) {
+            let held = &mut all[spec.pool.index()];
+            for part in &model.parts {
+                held.take_card(spec.is_engine(), part.measure.card(&part.slot));
+                held.host += part.measure.host(&part.slot);
+            }
+            held.host += model.staged;
+            if model.is_unreduced {
+                held.trainer += block(spec.unreduced_grads, &self.spec.pools[spec.pool.index()]);
+            }
+            held.floors += if model.is_started { wide(spec.floor) } else { 0 };
+        }
+        all
+    }
+
+    /// The same, and what transitions under way have taken.
+    pub(crate) fn in_use(&self) -> PerPool<Held> {
+        self.open.iter().fold(self.lasting(), |all, attempt| sum(all, &attempt.takes))
+    }
+
+    /// What a card's driver sees of `held`: the trainer's share is at least what it has reserved.
+    pub(crate) fn on_card(&self, held: &PerPool<Held>, id: PoolId) -> u128 {
+        let (held, floor) = (&held[id.index()], self.spec.pools[id.index()].floor);
+        wide(floor) + held.trainer.max(self.reserved[id.index()]) + held.engines + held.floors
+    }
+
+    pub(crate) fn on_node(&self, held: &PerPool<Held>, node: u8) -> u128 {
+        let pools = self.spec.pools.iter().zip(held);
+        pools.filter(|(pool, _)| pool.node == node).map(|(_, held)| held.host).sum()
+    }
+
+    pub(crate) fn frees_card(&self, attempt: &Attempt) -> bool {
+        attempt.touches.iter().any(|touch| {
+            let stored = self.stored(touch.id);
+            stored.is_some_and(|s| s.measure.card(&touch.after) < s.measure.card(&s.slot))
+        })
+    }
+
+    /// A caching allocator keeps all that it has ever handed out.
+    pub(super) fn reserve(&mut self) {
+        if self.spec.pools.iter().any(|pool| pool.allocator == Allocator::Caching) {
+            let pools = self.spec.pools.iter().zip(self.in_use());
+            for ((pool, held), reserved) in pools.zip(&mut self.reserved) {
+                if pool.allocator == Allocator::Caching {
+                    *reserved = held.trainer.max(*reserved);
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn sum(mut all: PerPool<Held>, more: &PerPool<Held>) -> PerPool<Held> {
+    all.iter_mut().zip(more).for_each(|(held, more)| held.add(more));
+    all
+}

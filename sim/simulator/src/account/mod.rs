@@ -1,0 +1,177 @@
+//! What really happens to the memory of a job, worked out with no help from a machine.
+//!
+//! The account reads the job's `Spec` and nothing else of `core`. Where a machine keeps flags and
+//! saturating lags, it keeps each buffer's value and a log of every update. It tries a transition on
+//! those buffers and notes the harm that would be done, so it says both what must be refused and what
+//! must not. Ranks commit together or not at all, so one account serves them all.
+
+mod attempt;
+mod bytes;
+mod moves;
+mod record;
+mod slot;
+mod work;
+
+use shardlock_core::{Part, PartId, Spec, Transition};
+
+pub(crate) use attempt::{Attempt, Harm};
+pub(crate) use bytes::narrow;
+use bytes::{Measure, PerPool};
+pub(crate) use slot::{Flight, Rows, Slot, Value};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Account {
+    pub spec: Spec,
+    models: Vec<Model>,
+    /// Transitions under way.
+    pub open: Vec<Attempt>,
+    /// How many have begun.
+    begun: u64,
+    /// How many batches have been generated.
+    batches: u64,
+    /// What each pool's caching allocator holds, in use or not.
+    reserved: PerPool<u128>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Model {
+    parts: Vec<Stored>,
+    /// Host bytes under a staged save.
+    staged: u128,
+    /// Counts the times that its trained parameters were replaced by new objects.
+    objects: u64,
+    /// The objects that its optimizer points at.
+    optimizer: Option<u64>,
+    /// Its optimizer's saved state was thrown away, and nothing has stood in for it since.
+    has_dropped_state: bool,
+    /// Each rank has gradients of its own, in a buffer beside the reduced ones.
+    is_unreduced: bool,
+    /// The gradients as the last `clip` left them.
+    clipped: Option<Value>,
+    is_untied: bool,
+    has_lost_buffers: bool,
+    /// Its weights are not the plain base that its own, or its actor's, adapter is applied to.
+    is_merged: bool,
+    updates: Vec<Update>,
+    /// What its newest whole checkpoint holds.
+    checkpoint: Option<Policy>,
+    is_started: bool,
+    /// What an engine's weights hold.
+    synced: Policy,
+    /// What computed the oldest entry of an engine's prefix cache.
+    cached: Option<Policy>,
+}
+
+/// A moment in an actor's training.
+#[derive(Clone, Copy, Debug)]
+enum Policy {
+    /// After this many of its updates.
+    After(usize),
+    /// Its source, taken up again after training had begun.
+    Forsaken,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self::After(0)
+    }
+}
+
+impl Model {
+    fn latest(&self) -> Policy {
+        Policy::After(self.updates.len())
+    }
+
+    fn source(&self) -> Policy {
+        if self.updates.is_empty() { Policy::After(0) } else { Policy::Forsaken }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Stored {
+    part: Part,
+    measure: Measure,
+    slot: Slot,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Update {
+    batch: u64,
+    is_resume: bool,
+}
+
+impl Account {
+    /// `spec` is one that a machine has accepted.
+    pub(crate) fn new(spec: Spec) -> Self {
+        let models = spec.models.iter().map(|model| {
+            let pool = &spec.pools[model.pool.index()];
+            let stored = |part| Stored {
+                part,
+                measure: Measure::of(model, part, pool),
+                slot: Slot::default(),
+            };
+            Model { parts: model.parts().map(stored).collect(), ..Model::default() }
+        });
+        let (models, reserved) = (models.collect(), PerPool::default());
+        Self { spec, models, open: Vec::new(), begun: 0, batches: 0, reserved }
+    }
+
+    pub(crate) fn slots(&self) -> impl Iterator<Item = (PartId, &Slot)> {
+        self.spec.each_model().zip(&self.models).flat_map(|((id, _), model)| {
+            model.parts.iter().map(move |stored| (id.part(stored.part), &stored.slot))
+        })
+    }
+
+    pub(crate) fn begin(&mut self, attempt: Attempt) {
+        self.begun += 1;
+        self.open.push(attempt);
+    }
+
+    /// Ends the open attempt at `index`, which has done nothing.
+    pub(crate) fn cancel(&mut self, index: usize) {
+        self.open.remove(index);
+    }
+
+    /// Ends the open attempt at `index` half way.
+    pub(crate) fn fail(&mut self, index: usize) {
+        self.reserve();
+        let attempt = self.open.remove(index);
+        for touch in &attempt.touches {
+            let Some(slot) = self.slot_mut(touch.id) else { continue };
+            if touch.writes {
+                slot.write(Value::Garbage);
+            }
+            if let Transition::Wait(_) = attempt.transition {
+                let was_saving = slot.flight == Some(Flight::Save);
+                slot.lose_flight();
+                self.models[touch.id.model.index()].checkpoint.take_if(|_| was_saving);
+            }
+        }
+        for id in attempt.ends_staged_saves {
+            // Nobody can say any more which checkpoint is whole.
+            let model = &mut self.models[id.index()];
+            (model.staged, model.checkpoint) = (0, None);
+            model.parts.iter_mut().for_each(|stored| stored.slot.elsewhere = None);
+        }
+    }
+
+    /// Ends the open attempt at `index`, which has done all that it set out to.
+    pub(crate) fn finish(&mut self, index: usize) {
+        self.reserve();
+        let attempt = self.open.remove(index);
+        self.remember(&attempt);
+        for touch in &attempt.touches {
+            self.slot_mut(touch.id).into_iter().for_each(|slot| *slot = touch.after);
+        }
+        attempt.ends_staged_saves.iter().for_each(|id| self.models[id.index()].staged = 0);
+    }
+
+    fn stored(&self, id: PartId) -> Option<&Stored> {
+        self.models.get(id.model.index())?.parts.iter().find(|stored| stored.part == id.part)
+    }
+
+    fn slot_mut(&mut self, id: PartId) -> Option<&mut Slot> {
+        let parts = &mut self.models.get_mut(id.model.index())?.parts;
+        parts.iter_mut().find(|stored| stored.part == id.part).map(|stored| &mut stored.slot)
+    }
+}

@@ -1,0 +1,273 @@
+//! What each move does to the buffers.
+
+use shardlock_core::{Allocator, Divided, HostCopy, ModelId, ModelSpec, Part, PartId, Rule};
+use shardlock_core::{Target, Transition};
+
+use super::attempt::{Nonsense, Reach, Trial, Tried};
+use super::bytes::wide;
+use super::{Flight, Model, Rows, Slot, Value};
+
+impl<'a> Trial<'a> {
+    pub(super) fn shift(&mut self) -> Tried {
+        match self.attempt.transition {
+            Transition::Load { model, by } => self.load(model, by),
+            Transition::Shard(model) => self.shard(model),
+            Transition::Fill(model) => self.fill(model),
+            Transition::Tie(model) => self.trainers(model).and_then(|_| self.mend(model)),
+            Transition::RebuildBuffers(model) => self.mend(model),
+            Transition::Onload { target, asynchronous, keep_host } => {
+                self.each(target, |trial, id| trial.onload(id, asynchronous, keep_host))
+            }
+            Transition::Offload { target, asynchronous } => self.each(target, |trial, id| {
+                trial.by_hand(id)?;
+                trial.place(id, |slot| download(slot, asynchronous)).map(drop)
+            }),
+            Transition::Gather(model) => self.gather(model),
+            Transition::Reshard(model) => self.each(model.into(), |trial, id| {
+                trial.place(id, |slot| slot.is_gathered = false).map(drop)
+            }),
+            Transition::Discard(target) => {
+                self.each(target, |trial, id| trial.replace(id, Slot::default()))
+            }
+            Transition::BuildOptimizer(model) => {
+                self.replace(model.part(Part::Optimizer), Slot::default())?;
+                self.hold_parameters(model)
+            }
+            Transition::ResetOptimizer(model) => {
+                self.forbid(self.model(model)?.1.optimizer.is_none(), "resets no optimizer");
+                self.place(model.part(Part::Optimizer), |slot| *slot = Slot::default())?;
+                self.hold_parameters(model)
+            }
+            Transition::Start { engine, dummy } => self.start(engine, dummy),
+            Transition::Sleep { engine, deep } => self.sleep(engine, deep),
+            Transition::Wake { target, keep_host } => self.wake(target, keep_host),
+            Transition::Wait(target) => self.wait(target),
+            Transition::Trim => Ok(()),
+            _ => Err(Nonsense),
+        }
+    }
+
+    fn load(&mut self, model: ModelId, by: HostCopy) -> Tried {
+        let rows = match by {
+            HostCopy::WholePerGroup => Rows::AllOnFirst,
+            HostCopy::Whole => Rows::All,
+            _ => Rows::Own,
+        };
+        self.divide(self.model(model)?.0);
+        self.each(model.into(), |trial, id| {
+            trial.forbid(trial.slot(id)?.exists(), "loads over what is there");
+            trial.replace(id, Slot::new(true, rows, Value::Source))
+        })
+    }
+
+    fn shard(&mut self, model: ModelId) -> Tried {
+        let (spec, _) = self.model(model)?;
+        self.divide(spec);
+        self.spend(spec, spec.costs.reshape);
+        self.each(model.into(), |trial, id| {
+            let old = trial.slot(id)?;
+            trial.forbid(old.buffer().is_some_and(|b| b.rows == Rows::Own), "shards a shard");
+            let new = Slot::new(spec.streams(id.part), Rows::Own, old.value());
+            trial.place(id, |slot| *slot = Slot { elsewhere: old.elsewhere, ..new }).map(drop)
+        })
+    }
+
+    fn fill(&mut self, model: ModelId) -> Tried {
+        let (spec, _) = self.model(model)?;
+        self.spend(spec, spec.costs.reshape);
+        self.stage(spec);
+        self.each(model.into(), |trial, id| {
+            trial.find(id, Reach::Anywhere)?;
+            trial.throw_away(id)?;
+            trial.write(id, |slot| slot.write(Value::Source))
+        })
+    }
+
+    /// Repairs what lies beside the weights. A sleeping engine runs nothing.
+    fn mend(&mut self, model: ModelId) -> Tried {
+        let reach = if self.model(model)?.0.is_engine() { Reach::Card } else { Reach::Anywhere };
+        self.find(model.part(Part::Weights), reach)?;
+        self.place(model.part(Part::Weights), |_| {}).map(drop)
+    }
+
+    fn onload(&mut self, id: PartId, asynchronous: bool, keep_host: Option<bool>) -> Tried {
+        let (slot, spec) = (self.slot(id)?, self.by_hand(id)?);
+        let is_whole = slot.host.is_some_and(|buffer| buffer.rows != Rows::Own);
+        self.harm_if(is_whole && spec.shards > 1, Rule::UnshardedReload, "puts all rows on a card");
+        self.forbid(id.part.is_parameters() && !slot.exists(), "onloads nothing");
+        let keeps_host = self.keeps_host(spec, keep_host);
+        self.place(id, |slot| upload(slot, keeps_host, asynchronous)).map(drop)
+    }
+
+    fn gather(&mut self, model: ModelId) -> Tried {
+        let mut communicates = false;
+        self.each(model.into(), |trial, id| {
+            trial.by_hand(id)?;
+            trial.find(id, Reach::Card)?;
+            let has_a_shard = |slot: &Slot| slot.card.is_some_and(|b| b.rows == Rows::Own);
+            communicates |= trial.place(id, |slot| slot.is_gathered = has_a_shard(slot))?;
+            Ok(())
+        })?;
+        let (spec, _) = self.model(model)?;
+        if communicates {
+            self.spend(spec, spec.costs.reshape);
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, engine: ModelId, dummy: bool) -> Tried {
+        let (spec, model) = self.engine(engine)?;
+        self.divide(spec);
+        self.forbid(model.is_started, "starts an engine twice");
+        let needed = wide(spec.sizes.weights.shard) + wide(spec.sizes.kv);
+        let outgrows = spec.share.is_some_and(|share| needed > wide(share));
+        self.harm_if(outgrows, Rule::GpuOverBudget, "overflows the engine's share");
+        self.attempt.takes[spec.pool.index()].floors += wide(spec.floor);
+        if !dummy {
+            self.stage(spec);
+        }
+        let value = if dummy { Value::Garbage } else { Value::Source };
+        self.place(engine.part(Part::Weights), |slot| *slot = Slot::new(false, Rows::Own, value))?;
+        self.map_kv(engine).map(drop)
+    }
+
+    fn sleep(&mut self, engine: ModelId, deep: bool) -> Tried {
+        let weights = self.place(engine.part(Part::Weights), |slot| match slot.card {
+            Some(_) if deep => *slot = Slot::default(),
+            _ => download(slot, false),
+        })?;
+        let kv = self.place(engine.part(Part::Kv), |slot| *slot = Slot::default())?;
+        self.toggle(engine, weights || kv)
+    }
+
+    fn wake(&mut self, Target { model: engine, part }: Target, keep_host: Option<bool>) -> Tried {
+        let keeps_host = self.keeps_host(self.engine(engine)?.0, keep_host);
+        self.slot(engine.part(part.unwrap_or(Part::Weights)))?;
+        let mut woke = false;
+        if part != Some(Part::Kv) {
+            woke |= self.place(engine.part(Part::Weights), |slot| match slot.exists() {
+                true => upload(slot, keeps_host, false),
+                false => *slot = Slot::new(false, Rows::Own, Value::Garbage),
+            })?;
+        }
+        if part != Some(Part::Weights) {
+            woke |= self.map_kv(engine)?;
+        }
+        self.toggle(engine, woke)
+    }
+
+    fn wait(&mut self, target: Option<Target>) -> Tried {
+        if let Some(Target { model, part }) = target {
+            self.slot(model.part(part.unwrap_or(Part::Weights)))?;
+        }
+        let account = self.account;
+        for (id, slot) in
+            account.slots().filter(|(id, _)| target.is_none_or(|t| t.model == id.model))
+        {
+            let (spec, model) = self.model(id.model)?;
+            let ends_staged_save = model.staged > 0 && id.part == spec.trained_part();
+            if ends_staged_save {
+                self.attempt.ends_staged_saves.push(id.model);
+            }
+            let is_named = target.is_none_or(|target| names(target, id.part));
+            if ends_staged_save || slot.flight.is_some_and(|kind| is_named || kind == Flight::Save)
+            {
+                self.place(id, Slot::land)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Visits the parts that a move names.
+    fn each(&mut self, target: Target, mut visit: impl FnMut(&mut Self, PartId) -> Tried) -> Tried {
+        let (spec, _) = self.trainers(target.model)?;
+        match target.part {
+            Some(part) => visit(self, target.model.part(part)),
+            None => spec.parameters().try_for_each(|part| visit(self, target.model.part(part))),
+        }
+    }
+
+    pub(super) fn engine(&self, id: ModelId) -> Tried<(&'a ModelSpec, &'a Model)> {
+        self.model(id).ok().filter(|(spec, _)| spec.is_engine()).ok_or(Nonsense)
+    }
+
+    fn by_hand(&mut self, id: PartId) -> Tried<&'a ModelSpec> {
+        let (spec, _) = self.model(id.model)?;
+        self.harm_if(spec.streams(id.part), Rule::ModeConflict, "moves what streams itself");
+        Ok(spec)
+    }
+
+    fn replace(&mut self, id: PartId, new: Slot) -> Tried {
+        self.throw_away(id)?;
+        self.place(id, |slot| *slot = new).map(drop)
+    }
+
+    fn throw_away(&mut self, id: PartId) -> Tried {
+        let is_lost = id.part != Part::Grads && self.slot(id)?.is_only_copy();
+        self.harm_if(is_lost, Rule::LostUpdate, "loses an update");
+        Ok(())
+    }
+
+    /// An optimizer refers to the parameters that it trains.
+    fn hold_parameters(&mut self, model: ModelId) -> Tried {
+        let (spec, _) = self.trainee(model)?;
+        self.place(model.part(spec.trained_part()), |_| {}).map(drop)
+    }
+
+    /// An empty pool holds nothing wrong, and nothing that could be lost.
+    fn map_kv(&mut self, engine: ModelId) -> Tried<bool> {
+        let value = self.fresh();
+        self.place(engine.part(Part::Kv), |slot| {
+            if !slot.exists() {
+                *slot = Slot::new(false, Rows::Own, value);
+                slot.back_up();
+            }
+        })
+    }
+
+    fn toggle(&mut self, engine: ModelId, has_effect: bool) -> Tried {
+        let is_started = self.engine(engine)?.1.is_started;
+        self.forbid(!is_started, "talks to an engine that has not started");
+        self.harm_if(is_started && !has_effect, Rule::DoubleSleep, "has lost track of the engine");
+        Ok(())
+    }
+
+    fn keeps_host(&self, spec: &ModelSpec, choice: Option<bool>) -> bool {
+        choice.unwrap_or(self.account.spec.pools[spec.pool.index()].allocator != Allocator::Caching)
+    }
+
+    fn divide(&mut self, spec: &ModelSpec) {
+        let splits = |count: u32, among: u32| count > 0 && count.checked_rem(among) == Some(0);
+        let tiles = splits(self.account.spec.pools[spec.pool.index()].ranks, spec.shards);
+        let all_split = spec.divisions.iter().all(|d| {
+            splits(d.count, d.among) || d.what == Divided::KvHeads && splits(d.among, d.count)
+        });
+        self.harm_if(!(tiles && all_split), Rule::Indivisible, "leaves a remainder");
+    }
+
+    pub(super) fn forbid(&mut self, is_done: bool, what: &'static str) {
+        self.harm_if(is_done, Rule::IllegalTransition, what);
+    }
+}
+
+fn names(target: Target, part: Part) -> bool {
+    target.part == Some(part) || target.part.is_none() && part.is_parameters()
+}
+
+fn upload(slot: &mut Slot, keeps_host: bool, asynchronous: bool) {
+    if slot.host.is_some() && !slot.stays_on_card() {
+        slot.start_upload(keeps_host);
+        if !asynchronous {
+            slot.land();
+        }
+    }
+}
+
+fn download(slot: &mut Slot, asynchronous: bool) {
+    if slot.stays_on_card() {
+        slot.start_download();
+        if !asynchronous {
+            slot.land();
+        }
+    }
+}

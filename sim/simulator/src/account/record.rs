@@ -1,0 +1,121 @@
+//! What a finished transition means beyond its buffers, which are still as it found them.
+
+use shardlock_core::{ModelId, Part, SaveMode, SyncOptions, Transition};
+
+use super::{Account, Attempt, Slot, Update, Value};
+
+impl Account {
+    pub(super) fn remember(&mut self, attempt: &Attempt) {
+        match attempt.transition {
+            Transition::Trim => self.reserved = Default::default(),
+            Transition::Sync { from, to, options } => self.remember_sync(from, to, options),
+            Transition::Reload { engine, checkpoint } => self.remember_reload(engine, checkpoint),
+            Transition::Generate(_) => self.batches += 1,
+            Transition::Step(_) | Transition::Resume(_) | Transition::Run(_) => {
+                self.remember_updates(attempt);
+            }
+            _ => {}
+        }
+        attempt.transition.model().into_iter().for_each(|id| self.remember_of(id, attempt));
+    }
+
+    fn remember_sync(&mut self, from: ModelId, to: ModelId, options: SyncOptions) {
+        if !self.spec.models[to.index()].is_engine() {
+            return;
+        }
+        let sender = &self.models[from.index()];
+        let has_adapter = self.spec.models[from.index()].own_adapter().is_some();
+        let sends_base = options.only_weights && has_adapter && !sender.is_merged;
+        let policy = if sends_base { sender.source() } else { sender.latest() };
+        let sends_merged = sender.is_merged;
+
+        let engine = &mut self.models[to.index()];
+        engine.synced = policy;
+        engine.cached.take_if(|_| !options.keep_kv);
+        if !options.only_adapter {
+            engine.is_merged = sends_merged;
+        }
+    }
+
+    fn remember_reload(&mut self, id: ModelId, from_checkpoint: bool) {
+        let Some(served) = self.spec.models[id.index()].serves else { return };
+        let has_new_base = self.spec.models[served.index()].own_adapter().is_some()
+            && self.slot_of(served, Part::Weights).value() != Value::Source;
+        let actor = &self.models[served.index()];
+        let (checkpoint, source) = (actor.checkpoint.filter(|_| from_checkpoint), actor.source());
+
+        let engine = &mut self.models[id.index()];
+        (engine.synced, engine.cached) = (checkpoint.unwrap_or(source), None);
+        if checkpoint.is_none() {
+            engine.is_merged = has_new_base;
+        }
+    }
+
+    fn remember_updates(&mut self, attempt: &Attempt) {
+        let is_resume = matches!(attempt.transition, Transition::Resume(_));
+        for (id, spec) in self.spec.each_model() {
+            let written = || attempt.touches.iter().filter(|t| t.writes && t.id.model == id);
+            if written().any(|touch| touch.id.part.is_parameters()) {
+                self.models[id.index()].updates.push(Update { batch: self.batches, is_resume });
+            }
+            if spec.own_adapter().is_some() && written().any(|t| t.id.part == Part::Weights) {
+                let models = self.spec.models.iter().zip(&mut self.models);
+                let engines = models.filter(|(engine, _)| engine.serves == Some(id));
+                engines.for_each(|(_, engine)| engine.is_merged = true);
+            }
+        }
+    }
+
+    fn remember_of(&mut self, id: ModelId, attempt: &Attempt) {
+        let after = |part| attempt.touches.iter().find(|t| t.id == id.part(part)).map(|t| t.after);
+        let had = |part| self.slot_of(id, part);
+        let frees = |part| after(part).is_some_and(|slot| !slot.exists()) && had(part).exists();
+        let drops_state = frees(Part::Optimizer) && had(Part::Optimizer).value() != Value::Garbage;
+        let (frees_grads, frees_weights) = (frees(Part::Grads), frees(Part::Weights));
+        let had_weights = had(Part::Weights).exists();
+
+        let (spec, model) = (&self.spec.models[id.index()], &mut self.models[id.index()]);
+        model.has_dropped_state |= drops_state;
+        model.is_unreduced &= !frees_grads;
+        match attempt.transition {
+            Transition::Load { .. } | Transition::Shard(_) | Transition::Discard(_) => {
+                model.objects += u64::from(after(spec.trained_part()).is_some());
+                if after(Part::Weights).is_some() {
+                    let materialises = attempt.transition == Transition::Shard(id) && !had_weights;
+                    model.is_untied = spec.tied && materialises;
+                    model.has_lost_buffers = spec.derived_buffers && materialises;
+                    model.is_merged &= !frees_weights;
+                }
+            }
+            Transition::Tie(_) => model.is_untied = false,
+            Transition::RebuildBuffers(_) => model.has_lost_buffers = false,
+            Transition::Merge(_) => model.is_merged = true,
+            Transition::Unmerge(_) | Transition::Fill(_) => model.is_merged = false,
+            Transition::BuildOptimizer(_) => model.optimizer = Some(model.objects),
+            Transition::ResetOptimizer(_) => model.has_dropped_state = false,
+            Transition::Backward { defer, .. } => model.is_unreduced = defer,
+            Transition::Clip(_) => model.clipped = after(Part::Grads).map(|slot| slot.value()),
+            Transition::Start { .. } => model.is_started = true,
+            Transition::Sleep { .. } => {
+                model.cached = None;
+                model.has_lost_buffers |= spec.derived_buffers && frees_weights;
+            }
+            Transition::Generate(_) | Transition::Validate(_) => {
+                model.cached.get_or_insert(model.synced);
+            }
+            Transition::Save { mode, .. } => {
+                model.checkpoint = Some(model.latest());
+                model.staged = if mode == SaveMode::Staged { attempt.stages } else { model.staged };
+            }
+            Transition::Resume(_) => {
+                model.checkpoint = Some(model.latest());
+                model.has_dropped_state = false;
+            }
+            _ => {}
+        }
+    }
+
+    fn slot_of(&self, model: ModelId, part: Part) -> Slot {
+        self.stored(model.part(part)).map(|stored| stored.slot).unwrap_or_default()
+    }
+}

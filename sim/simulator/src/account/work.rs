@@ -1,0 +1,311 @@
+//! What each piece of work reads and writes, and whether those are the values that it should be.
+
+use shardlock_core::{AdapterChoice, ModelId, ModelSpec, Part, PartId, PhaseId, Role, Rule};
+use shardlock_core::{Cost, SaveMode, SyncOptions, Transition};
+
+use super::attempt::{Nonsense, Reach, Trial, Tried};
+use super::{Flight, Model, Policy, Rows, Slot, Value};
+
+impl<'a> Trial<'a> {
+    /// Says whether the transition is work at all.
+    pub(super) fn work(&mut self) -> Tried<bool> {
+        match self.attempt.transition {
+            Transition::Sync { from, to, options } => self.sync(from, to, options),
+            Transition::Generate(model) | Transition::Validate(model) => self.generate(model),
+            Transition::Forward { model, adapter, purpose } => {
+                self.forward(model, adapter, purpose)
+            }
+            Transition::Backward { model, adapter, defer } => self.backward(model, adapter, defer),
+            Transition::Merge(model) => self.merge(model, true),
+            Transition::Unmerge(model) => self.merge(model, false),
+            Transition::Reload { engine, checkpoint } => self.reload(engine, checkpoint),
+            Transition::Clip(model) => self.clip(model),
+            Transition::Step(model) => self.step(model),
+            Transition::Save { model, mode } => self.save(model, mode),
+            Transition::Resume(model) => self.resume(model),
+            Transition::Run(phase) => self.run(phase),
+            _ => return Ok(false),
+        }
+        .map(|()| true)
+    }
+
+    fn sync(&mut self, from: ModelId, to: ModelId, options: SyncOptions) -> Tried {
+        let ((sender, sending), (receiver, _)) = (self.trainers(from)?, self.model(to)?);
+        let sends_base = options.only_weights
+            && sender.own_adapter().is_some()
+            && !sending.is_merged
+            && self.slot(from.part(Part::Weights))?.value() == Value::Source;
+        let is_original =
+            receiver.role == Role::Reference && (sending.updates.is_empty() || sends_base);
+        let is_refresh =
+            receiver.refreshed && !receiver.role.is_trained() && sender.role.is_trained();
+        let is_wanted = receiver
+            .serves
+            .map_or(is_refresh || is_original && sender.role == Role::Actor, |served| {
+                served == from
+            });
+        self.harm_if(!is_wanted, Rule::WrongRole, "overwrites a model with another");
+        let reach = if options.via_host { Reach::Anywhere } else { Reach::Card };
+        if options.only_adapter {
+            self.harm_if(sender.own_adapter().is_none(), Rule::ModeConflict, "sends nothing");
+            self.forbid(!receiver.is_engine(), "sends an adapter to what cannot hold one");
+            self.forbid(options.only_weights, "leaves out everything");
+            self.read(from.part(sender.trained_part()), reach)?;
+        } else if options.only_weights {
+            self.read(from.part(Part::Weights), reach)?;
+        } else {
+            self.read_under(from, AdapterChoice::Own, reach)?;
+        }
+        self.receive(
+            to,
+            if is_original { Value::Source } else { self.fresh() },
+            options.only_adapter,
+        )?;
+
+        for end in
+            [Some(sender), Some(receiver).filter(|r| r.pool != sender.pool)].into_iter().flatten()
+        {
+            self.spend(
+                end,
+                if options.only_adapter { end.costs.sync_adapter } else { end.costs.sync },
+            );
+        }
+        if options.via_host {
+            self.stage(sender);
+        }
+        Ok(())
+    }
+
+    fn reload(&mut self, engine: ModelId, from_checkpoint: bool) -> Tried {
+        let (spec, _) = self.engine(engine)?;
+        self.stage(spec);
+        if !from_checkpoint {
+            return self.receive(engine, Value::Source, false);
+        }
+        let served = spec.serves.ok_or(Nonsense)?;
+        let (actor, history) = self.model(served)?;
+        let saved = served.part(actor.trained_part());
+        let is_saving = history.staged > 0 || self.slot(saved)?.flight == Some(Flight::Save);
+        self.harm_if(is_saving, Rule::SaveInFlight, "reads half a checkpoint");
+        self.forbid(history.checkpoint.is_none(), "reads no checkpoint");
+        self.place(saved, |_| {})?;
+        self.receive(engine, self.fresh(), actor.own_adapter().is_some())
+    }
+
+    fn receive(&mut self, id: ModelId, value: Value, is_adapter: bool) -> Tried {
+        self.needs_plain_base(id, is_adapter)?;
+        let weights = id.part(Part::Weights);
+        let lacks_base = self.find(weights, Reach::Card)?.value() == Value::Garbage;
+        let value = if is_adapter && lacks_base { Value::Garbage } else { value };
+        self.write(weights, |slot| slot.receive(value))
+    }
+
+    /// The weights keep their value, which is that of the base, however they are spelt.
+    fn merge(&mut self, id: ModelId, merges: bool) -> Tried {
+        let (spec, model) = self.trainers(id)?;
+        self.spend(spec, spec.costs.reshape);
+        self.harm_if(spec.own_adapter().is_none(), Rule::ModeConflict, "merges nothing");
+        self.forbid(model.is_merged == merges, "applies an adapter twice");
+        self.inspect(id.part(Part::Weights), Reach::Card)?;
+        self.write(id.part(Part::Weights), |slot| slot.write(slot.value()))?;
+        spec.own_adapter().map_or(Ok(()), |own| self.read(id.part(Part::Adapter(own)), Reach::Card))
+    }
+
+    fn generate(&mut self, id: ModelId) -> Tried {
+        let (spec, model) = self.model(id)?;
+        self.spend(spec, spec.costs.generate);
+        self.read_under(id, AdapterChoice::Own, Reach::Card)?;
+        let Some(actor) = spec.serves else {
+            self.harm_if(spec.role != Role::Actor, Rule::WrongRole, "samples from no policy");
+            return Ok(());
+        };
+        let (updates, supplied) =
+            (&self.model(actor)?.1.updates, self.account.spec.supplied_batches);
+        let is_stale = |policy| {
+            let Policy::After(known) = policy else { return true };
+            let missed = &updates[known..];
+            let batches = missed.chunk_by(|a, b| a.batch == b.batch && !supplied).count();
+            batches > spec.max_lag.into() || missed.iter().any(|update| update.is_resume)
+        };
+        self.harm_if(is_stale(model.synced), Rule::StaleRollout, "samples from an old policy");
+        self.harm_if(model.cached.is_some_and(is_stale), Rule::StaleKv, "reuses old prefixes");
+        self.read(id.part(Part::Kv), Reach::Card)
+    }
+
+    fn forward(&mut self, id: ModelId, adapter: AdapterChoice, purpose: Option<Role>) -> Tried {
+        let (spec, model) = self.trainers(id)?;
+        let computes = match adapter {
+            AdapterChoice::Named(named) => spec.adapters.get(named.index()).ok_or(Nonsense)?.role,
+            AdapterChoice::Off if spec.role == Role::Actor => Role::Reference,
+            AdapterChoice::Own | AdapterChoice::Off => spec.role,
+        };
+        let wanted = purpose.unwrap_or(computes);
+        if spec.adapters.is_empty() {
+            let can_be =
+                wanted == spec.role || (spec.role, wanted) == (Role::Actor, Role::Reference);
+            self.harm_if(!can_be, Rule::WrongRole, "asks the wrong model");
+        } else {
+            self.harm_if(wanted != computes, Rule::WrongAdapter, "asks the wrong adapter");
+        }
+        if let Role::Reference | Role::Teacher = wanted {
+            let has_moved = matches!(self.slot(id.part(Part::Weights))?.value(), Value::Written(_));
+            self.harm_if(
+                has_moved && !spec.refreshed,
+                Rule::WrongRole,
+                "measures from a moved reference",
+            );
+        }
+        let is_updated =
+            model.updates.last().is_some_and(|last| last.batch == self.account.batches);
+        self.on_batch(is_updated && matches!(wanted, Role::Actor | Role::Rollout));
+        self.needs_plain_base(id, adapter.of(spec) != spec.own_adapter())?;
+        self.spend(spec, spec.costs.forward);
+        self.read_under(id, adapter, Reach::Card)
+    }
+
+    fn backward(&mut self, id: ModelId, adapter: AdapterChoice, defer: bool) -> Tried {
+        let (spec, model) = self.trainee(id)?;
+        self.needs_plain_base(id, true)?;
+        let has_reduced = self.slot(id.part(Part::Grads))?.exists() && !model.is_unreduced;
+        self.harm_if(
+            spec.overwrites_grads && has_reduced,
+            Rule::ModeConflict,
+            "overwrites gradients",
+        );
+        if defer && !model.is_unreduced {
+            self.spend(spec, Cost { buffers: spec.unreduced_grads, ..Cost::default() });
+        }
+        let is_frozen =
+            adapter.of(spec).map_or(Part::Weights, Part::Adapter) != spec.trained_part();
+        self.harm_if(is_frozen, Rule::WrongAdapter, "trains what is frozen");
+        self.on_batch(false);
+        self.spend(spec, spec.costs.backward);
+        self.read_under(id, adapter, Reach::Card)?;
+        self.accumulate(id.part(Part::Grads), spec)
+    }
+
+    fn clip(&mut self, id: ModelId) -> Tried {
+        let (spec, _) = self.trainee(id)?;
+        self.spend(spec, spec.costs.clip);
+        match self.gradients(id)? {
+            Some(_) => self.update(id.part(Part::Grads)),
+            None => self.place(id.part(Part::Grads), |_| {}).map(drop),
+        }
+    }
+
+    fn step(&mut self, id: ModelId) -> Tried {
+        let (spec, model) = self.trainee(id)?;
+        self.spend(spec, spec.costs.step);
+        self.needs_plain_base(id, true)?;
+        self.harm_if(model.has_dropped_state, Rule::LostUpdate, "forgets the optimizer's state");
+        self.harm_if(model.optimizer.is_none(), Rule::StepOrder, "steps no optimizer");
+        let dangles = model.optimizer.is_some_and(|objects| objects != model.objects);
+        self.harm_if(dangles, Rule::StaleOptimizer, "steps parameters that are gone");
+        if let Some(gradients) = self.gradients(id)? {
+            let is_unclipped = spec.clipped && model.clipped != Some(gradients);
+            self.harm_if(is_unclipped, Rule::StepOrder, "applies unclipped gradients");
+            self.inspect(id.part(Part::Grads), Reach::Card)?;
+        }
+        self.place(id.part(Part::Grads), |slot| *slot = Slot::default())?;
+        self.update(id.part(spec.trained_part()))?;
+        self.accumulate(id.part(Part::Optimizer), spec)
+    }
+
+    fn save(&mut self, id: ModelId, mode: SaveMode) -> Tried {
+        let (spec, model) = self.trainers(id)?;
+        self.spend(spec, spec.costs.checkpoint);
+        for part in [spec.trained_part(), Part::Optimizer].map(|part| id.part(part)) {
+            let stored = self.account.stored(part).ok_or(Nonsense)?;
+            if part.part == Part::Optimizer && !stored.slot.exists() {
+                self.place(part, |_| {})?;
+                continue;
+            }
+            self.inspect(part, Reach::Anywhere)?;
+            self.attempt.stages += stored.measure.own_on_node;
+            self.place(part, |slot| match mode {
+                SaveMode::Async => slot.flight = Some(Flight::Save),
+                _ => slot.back_up(),
+            })?;
+        }
+        match mode {
+            // It takes over the memory of the staged save before it.
+            SaveMode::Staged => {
+                let more = self.attempt.stages.saturating_sub(model.staged);
+                self.attempt.takes[spec.pool.index()].host += more;
+            }
+            _ => self.stage(spec),
+        }
+        Ok(())
+    }
+
+    fn resume(&mut self, id: ModelId) -> Tried {
+        let (spec, model) = self.trainers(id)?;
+        self.spend(spec, spec.costs.checkpoint);
+        self.stage(spec);
+        self.needs_plain_base(id, true)?;
+        let (parameters, value) = (id.part(spec.trained_part()), self.fresh());
+        let on_host = !self.find(parameters, Reach::Anywhere)?.stays_on_card();
+        self.write(parameters, |slot| slot.receive(value))?;
+        if model.optimizer.is_none() {
+            return Ok(());
+        }
+        self.write(id.part(Part::Optimizer), |slot| {
+            if !slot.exists() {
+                *slot = Slot::new(on_host || spec.streams(Part::Optimizer), Rows::Own, value);
+            }
+            slot.receive(value);
+        })
+    }
+
+    fn run(&mut self, phase: PhaseId) -> Tried {
+        let job = &self.account.spec;
+        let phase = job.phases.get(phase.index()).ok_or(Nonsense)?;
+        let pool = phase.pool.index();
+        self.attempt.takes[pool].take_cost(false, phase.cost, &job.pools[pool]);
+        for id in phase.writes.iter() {
+            let (spec, _) = self.model(id.model)?;
+            let is_frozen = id.part.is_parameters() && !spec.role.is_trained() && !spec.refreshed;
+            self.harm_if(is_frozen, Rule::WrongRole, "writes a frozen model");
+            self.needs_plain_base(id.model, id.part.is_parameters() && !spec.is_engine())?;
+            self.update(id)?;
+        }
+        let mut read_only = phase.reads.iter().filter(|&id| !phase.writes.contains(id));
+        read_only.try_for_each(|id| self.read(id, Reach::Card))
+    }
+
+    /// A model that is about to be trained.
+    pub(super) fn trainee(&mut self, id: ModelId) -> Tried<(&'a ModelSpec, &'a Model)> {
+        let (spec, model) = self.trainers(id)?;
+        self.harm_if(!spec.role.is_trained(), Rule::WrongRole, "trains a frozen model");
+        Ok((spec, model))
+    }
+
+    fn read_under(&mut self, id: ModelId, adapter: AdapterChoice, reach: Reach) -> Tried {
+        let adapter = adapter.of(self.model(id)?.0).map(Part::Adapter);
+        let mut parts = [Some(Part::Weights), adapter].into_iter().flatten();
+        parts.try_for_each(|part| self.read(id.part(part), reach))
+    }
+
+    fn gradients(&mut self, id: ModelId) -> Tried<Option<Value>> {
+        let gradients = self.slot(id.part(Part::Grads))?.buffer().map(|buffer| buffer.value);
+        self.harm_if(gradients.is_none(), Rule::StepOrder, "has no gradients");
+        self.harm_if(self.model(id)?.1.is_unreduced, Rule::StepOrder, "uses one rank's gradients");
+        Ok(gradients)
+    }
+
+    fn accumulate(&mut self, id: PartId, spec: &ModelSpec) -> Tried {
+        let first = Slot::new(spec.streams(id.part), Rows::Own, self.fresh());
+        if self.slot(id)?.exists() { self.update(id) } else { self.write(id, |slot| *slot = first) }
+    }
+
+    fn needs_plain_base(&mut self, id: ModelId, does: bool) -> Tried {
+        self.harm_if(does && self.model(id)?.1.is_merged, Rule::WrongAdapter, "ignores a merge");
+        Ok(())
+    }
+
+    fn on_batch(&mut self, is_too_late: bool) {
+        let is_wrong =
+            !self.account.spec.supplied_batches && (self.account.batches == 0 || is_too_late);
+        self.harm_if(is_wrong, Rule::PhaseOrder, "has no batch, or takes old log-probs too late");
+    }
+}

@@ -1,0 +1,47 @@
+//! A deterministic simulator of a whole job: one real [`Machine`](shardlock_core::Machine) per rank,
+//! with faults drawn from one seed.
+//!
+//! Write your loop against a [`Simulator`], and run it for many seeds. An [`Error::Refused`] is a
+//! mistake in the loop, or in its recovery from an [`Error::Fault`].
+//!
+//! ```
+//! use shardlock_core::{Transition as T, *};
+//! use shardlock_simulator::{Error, Fault, Simulator};
+//!
+//! let mut spec = Spec::colocated(Pool::new(8, Bytes::gib(80)));
+//! spec.supplied_batches = true;
+//! let sizes = Sizes { weights: Size::split(Bytes::gib(70), 8), ..Sizes::default() };
+//! let actor = spec.add(ModelSpec::new(Role::Actor, 8, sizes))?;
+//!
+//! let mut job = Simulator::new(spec, Names::default(), 7)?;
+//! for transition in [T::load(actor), T::Shard(actor), T::BuildOptimizer(actor), T::backward(actor)] {
+//!     job.run(transition)?;
+//! }
+//!
+//! // A step that fails half way cannot simply be tried again.
+//! job.inject(Fault::PartialCopy, 3);
+//! assert!(matches!(job.run(T::Step(actor)), Err(Error::Fault { rank: 3, .. })));
+//! let again = job.run(T::Step(actor)).unwrap_err();
+//! assert_eq!(again.rule(), Some(Rule::UndefinedWeights));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The simulator does not take the machines' word. It keeps its own account of every buffer and the
+//! values in it, and reports any disagreement as an [`Error::Defect`]. The [`swarm`] module hunts
+//! for those with random jobs and orders.
+
+#![forbid(unsafe_code)]
+
+mod account;
+mod audit;
+mod dice;
+mod error;
+mod faults;
+mod rank;
+mod simulator;
+pub mod swarm;
+
+pub use dice::Dice;
+pub use error::Error;
+pub use faults::{Fault, Faults};
+pub use simulator::{Counts, RANKS_MAX, Simulator, Underway};

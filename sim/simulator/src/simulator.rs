@@ -1,0 +1,371 @@
+//! The ranks of a job, and the course of one transition on all of them.
+
+use std::time::Duration;
+
+use shardlock_core::journal::{self, Record};
+use shardlock_core::{Facts, Machine, Names, Observed, Rule, SNAPSHOT_BYTES_MAX, Spec, Ticket};
+use shardlock_core::{Transition, Violation, Vote};
+
+use crate::account::{Account, Attempt, narrow};
+use crate::audit::{self, Audit};
+use crate::rank::Rank;
+use crate::{Dice, Error, Fault, Faults};
+
+/// The most ranks in a simulated job.
+pub const RANKS_MAX: u32 = 1 << 16;
+
+/// How long ranks wait for one another or for a copy, which is PyTorch's default for NCCL.
+const TIMEOUT: Duration = Duration::from_secs(600);
+/// What PCIe 4.0 x16 carries in practice.
+const LINK_BYTES_PER_NANOSECOND: u64 = 25;
+
+/// A job on a simulated cluster. Ranks are numbered pool after pool.
+///
+/// Before each transition the ranks vote, as a real job's do, so it ends the same way on all.
+#[derive(Debug)]
+pub struct Simulator {
+    names: Names,
+    ranks: Vec<Rank>,
+    account: Account,
+    /// For each of the account's open attempts, its number and every rank's ticket.
+    tickets: Vec<(u64, Vec<Ticket>)>,
+    begun: u64,
+    dead: Option<u32>,
+    dice: Dice<'static>,
+    faults: Faults,
+    injected: Vec<(Fault, u32)>,
+    elapsed: Duration,
+    counts: Counts,
+}
+
+/// A transition that has begun on every rank.
+#[derive(Debug)]
+#[must_use = "its parts stay locked until `finish`"]
+pub struct Underway(u64);
+
+/// What has happened so far, restarts included. A transition counts once, whatever the ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Transitions that ran to their end.
+    pub committed: u64,
+    /// Transitions that were refused.
+    pub refused: u64,
+    /// How often each of [`Fault::ALL`] has struck.
+    pub faults: [u64; Fault::ALL.len()],
+}
+
+impl Simulator {
+    /// A job with every part on meta, and no faults until [`set_faults`](Self::set_faults).
+    /// `names` go into journals and messages, and may be empty.
+    pub fn new(spec: Spec, names: Names, seed: u64) -> Result<Self, Error> {
+        let ranks = launch(&spec, &names)?;
+        Ok(Self {
+            names,
+            ranks,
+            account: Account::new(spec),
+            tickets: Vec::new(),
+            begun: 0,
+            dead: None,
+            dice: Dice::seeded(seed),
+            faults: Faults::NONE,
+            injected: Vec::new(),
+            elapsed: Duration::ZERO,
+            counts: Counts::default(),
+        })
+    }
+
+    /// Sets how often things go wrong from now on.
+    pub fn set_faults(&mut self, faults: Faults) {
+        self.faults = faults;
+    }
+
+    /// Has `fault` strike the next transition that it can, on `rank` or else the last rank.
+    pub fn inject(&mut self, fault: Fault, rank: u32) {
+        self.injected.push((fault, rank.min(self.ranks() - 1)));
+    }
+
+    /// Runs `transition` on every rank.
+    pub fn run(&mut self, transition: Transition) -> Result<(), Error> {
+        self.begin(transition).and_then(|underway| self.finish(underway))
+    }
+
+    /// Runs code that may differ by rank: `program` gives the transitions of one.
+    /// It stops at the first error.
+    pub fn run_each<I: IntoIterator<Item = Transition>>(
+        &mut self,
+        program: impl FnMut(u32) -> I,
+    ) -> Result<(), Error> {
+        let mut programs: Vec<_> = (0..self.ranks()).map(program).map(I::into_iter).collect();
+        loop {
+            let next: Vec<_> = programs.iter_mut().map(Iterator::next).collect();
+            let Some(&first) = next.iter().flatten().next() else { return Ok(()) };
+            if let Some(rank) = next.iter().position(Option::is_none) {
+                self.elapsed += TIMEOUT;
+                return Err(Error::Absent { rank: rank as u32 });
+            }
+            let underway = self.agree(|rank| next[rank].unwrap_or(first))?;
+            self.finish(underway)?;
+        }
+    }
+
+    /// Begins `transition` on every rank. Others may begin and finish before it does.
+    pub fn begin(&mut self, transition: Transition) -> Result<Underway, Error> {
+        self.agree(|_| transition)
+    }
+
+    /// Carries out a transition, unless a fault strikes it.
+    pub fn finish(&mut self, Underway(number): Underway) -> Result<(), Error> {
+        let index = self.tickets.iter().position(|(open, _)| *open == number);
+        let index = index.ok_or(Error::NotUnderway)?;
+        let (_, tickets) = self.tickets.remove(index);
+        let transition = self.account.open[index].transition;
+        let struck = self.draw_fault(index);
+        let outcome = self.end(index, tickets, struck).and_then(|outcome| {
+            // Every rank reports its card to its machine. They take turns at the full audit.
+            audit::state(&self.account, &self.ranks[number as usize % self.ranks.len()])?;
+            Ok(outcome)
+        });
+        outcome.map_err(|what| self.defect(transition, &what))?
+    }
+
+    /// Starts every rank again with empty memory and a new journal, as a cluster's scheduler does.
+    pub fn restart(&mut self) -> Result<(), Error> {
+        self.ranks = launch(&self.account.spec, &self.names)?;
+        self.account = Account::new(self.account.spec.clone());
+        self.tickets.clear();
+        self.dead = None;
+        Ok(())
+    }
+
+    /// Marks the start of a training step in every journal.
+    pub fn mark_step(&mut self, step: u64) {
+        self.ranks.iter_mut().for_each(|rank| rank.record(Record::Step(step)));
+    }
+
+    /// The machine of rank 0. Those of other ranks differ from it only by their leaks.
+    pub fn machine(&self) -> &Machine {
+        &self.ranks[0].machine
+    }
+
+    /// The journal of `rank`, as `shardlock replay` reads it.
+    pub fn journal(&self, rank: u32) -> Option<&[u8]> {
+        self.ranks.get(rank as usize).map(|rank| rank.journal.as_slice())
+    }
+
+    /// The names of the job.
+    pub fn names(&self) -> &Names {
+        &self.names
+    }
+
+    /// The number of ranks in all pools.
+    pub fn ranks(&self) -> u32 {
+        self.ranks.len() as u32
+    }
+
+    /// Simulated time spent on the host link and on waiting for slow ranks and timeouts.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// What has happened so far.
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    /// Every rank proposes a transition, and all begin theirs if the vote passes.
+    fn agree(&mut self, proposal: impl Fn(usize) -> Transition) -> Result<Underway, Error> {
+        if let Some(rank) = self.dead {
+            self.elapsed += TIMEOUT;
+            return Err(Error::Fault { rank, fault: Fault::DeadRank });
+        }
+        let mut attempt = self.account.attempt(proposal(0));
+        let (mut tickets, mut refusal) = (Vec::with_capacity(self.ranks.len()), None);
+        let mut votes = Vec::with_capacity(self.ranks.len());
+        for index in 0..self.ranks.len() {
+            if proposal(index) != attempt.transition {
+                attempt = self.account.attempt(proposal(index));
+            }
+            let rank = &mut self.ranks[index];
+            votes.push(rank.machine.vote(attempt.transition));
+            match propose(&self.account, rank, &attempt) {
+                Ok(Ok(ticket)) => tickets.push((index, ticket)),
+                Ok(Err(violation)) => _ = refusal.get_or_insert((index as u32, violation)),
+                Err(what) => return Err(self.defect(attempt.transition, &what)),
+            }
+        }
+        let tally = Vote::tally(votes);
+        let is_unanimous = (1..self.ranks.len()).all(|index| proposal(index) == proposal(0));
+        let (rank, violation) = match (refusal, tally) {
+            (None, Ok(())) if is_unanimous => {
+                self.begun += 1;
+                self.tickets.push((self.begun, tickets.into_iter().map(|(_, t)| t).collect()));
+                self.account.begin(attempt);
+                return Ok(Underway(self.begun));
+            }
+            // When no ticket is left, none is left on any rank, and the vote does not matter.
+            (Some(refusal), _) if tally.is_err() || tickets.is_empty() => refusal,
+            (None, Err(violation @ Violation { facts: Facts::Rank { rank, .. }, .. }))
+                if !is_unanimous =>
+            {
+                (rank, violation)
+            }
+            (_, Ok(())) => return Err(self.defect(proposal(0), "the vote lets ranks deadlock")),
+            (_, Err(_)) => return Err(self.defect(proposal(0), "the vote splits ranks that agree")),
+        };
+        for (index, ticket) in tickets {
+            let cancelled = self.ranks[index].cancel(ticket);
+            cancelled.map_err(|error| self.defect(proposal(index), &error.to_string()))?;
+        }
+        self.counts.refused += 1;
+        Err(Error::Refused { rank, violation })
+    }
+
+    fn draw_fault(&mut self, index: usize) -> Option<(Fault, u32)> {
+        let attempt = &self.account.open[index];
+        let waits = matches!(attempt.transition, Transition::Wait(_));
+        let can_strike = |fault: Fault| match fault {
+            Fault::SlowRank | Fault::DeadRank | Fault::Crash => true,
+            Fault::FailedAllocation => attempt.allocates(),
+            Fault::LateCopy | Fault::LostCopy => waits && attempt.has_parts(),
+            Fault::PartialCopy => attempt.has_parts(),
+            Fault::Leak => self.account.frees_card(attempt),
+        };
+        let struck = match self.injected.iter().position(|&(fault, _)| can_strike(fault)) {
+            Some(injected) => self.injected.remove(injected),
+            None => {
+                let mut faults = Fault::ALL.into_iter();
+                let fault =
+                    faults.find(|&f| self.faults.strikes(f, &mut self.dice) && can_strike(f))?;
+                (fault, self.dice.below(self.ranks.len() as u64) as u32)
+            }
+        };
+        self.counts.faults[struck.0 as usize] += 1;
+        Some(struck)
+    }
+
+    /// Ends the attempt at `index`. The outer error is a defect.
+    fn end(
+        &mut self,
+        index: usize,
+        tickets: Vec<Ticket>,
+        struck: Option<(Fault, u32)>,
+    ) -> Result<Result<(), Error>, String> {
+        let Some((fault, rank)) = struck else { return self.commit(index, tickets, None) };
+        let delay = match fault {
+            Fault::SlowRank => Duration::from_secs(self.dice.below(2 * TIMEOUT.as_secs())),
+            Fault::DeadRank | Fault::LateCopy | Fault::LostCopy => TIMEOUT,
+            _ => Duration::ZERO,
+        };
+        self.elapsed += delay.min(TIMEOUT);
+        match fault {
+            Fault::Leak => return self.commit(index, tickets, Some(rank)),
+            Fault::SlowRank if delay < TIMEOUT => return self.commit(index, tickets, None),
+            Fault::SlowRank | Fault::FailedAllocation | Fault::LateCopy => {
+                self.account.cancel(index);
+                self.hand_back(tickets, Rank::cancel)?;
+            }
+            Fault::PartialCopy | Fault::LostCopy => {
+                self.account.fail(index);
+                self.hand_back(tickets, Rank::fail)?;
+            }
+            Fault::Crash => {
+                let record = Record::Fail { ticket: tickets[rank as usize].serial() };
+                let torn = self.dice.below(64) as usize;
+                self.ranks[rank as usize].crash(record, torn)?;
+                self.abandon_without(rank);
+            }
+            Fault::DeadRank => {
+                self.dead = Some(rank);
+                // Its journal ends here, with the tickets open.
+                self.ranks[rank as usize].machine.abandon();
+                self.abandon_without(rank);
+            }
+        }
+        Ok(Err(Error::Fault { rank, fault }))
+    }
+
+    fn commit(
+        &mut self,
+        index: usize,
+        tickets: Vec<Ticket>,
+        leaking: Option<u32>,
+    ) -> Result<Result<(), Error>, String> {
+        let before = self.account.lasting();
+        self.account.finish(index);
+        let after = self.account.lasting();
+        self.counts.committed += 1;
+        let moved = tickets.first().map_or(0, |ticket| ticket.effects().traffic().total().0);
+        self.elapsed += Duration::from_nanos(moved / LINK_BYTES_PER_NANOSECOND);
+
+        let mut outcome = Ok(());
+        for ((number, rank), ticket) in (0..).zip(&mut self.ranks).zip(tickets) {
+            let pool = rank.pool;
+            let [before, after] =
+                [&before, &after].map(|held| held[pool.index()].allocated() + rank.leaked);
+            let leak = if leaking == Some(number) { before.saturating_sub(after) } else { 0 };
+            rank.leaked += leak;
+            let (before, after) = (narrow(before), narrow(after + leak));
+            match rank.commit(ticket, Observed::Card { pool, before, after }) {
+                Ok(()) if leak == 0 => {}
+                Err(violation) if leak > 0 && violation.rule == Rule::LedgerMismatch => {
+                    outcome = Err(Error::Refused { rank: number, violation });
+                }
+                other => return Err(format!("{leak} bytes leaked, and its commit gave {other:?}")),
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn hand_back(
+        &mut self,
+        tickets: Vec<Ticket>,
+        how: fn(&mut Rank, Ticket) -> Result<(), Violation>,
+    ) -> Audit {
+        let mut ranks = self.ranks.iter_mut().zip(tickets);
+        ranks.try_for_each(|(rank, ticket)| how(rank, ticket)).map_err(|error| error.to_string())
+    }
+
+    /// The ranks that `gone` has left waiting give up on all that is under way.
+    fn abandon_without(&mut self, gone: u32) {
+        (0..).zip(&mut self.ranks).filter(|(rank, _)| *rank != gone).for_each(|(_, r)| r.abandon());
+        self.tickets.clear();
+        (0..self.account.open.len()).rev().for_each(|index| self.account.fail(index));
+    }
+
+    fn defect(&self, transition: Transition, what: &str) -> Error {
+        Error::Defect(format!("at `{}`, {what}", self.names.show(&transition)))
+    }
+}
+
+fn launch(spec: &Spec, names: &Names) -> Result<Vec<Rank>, Error> {
+    let machine = Machine::new(spec.clone())?;
+    let count: u64 = spec.pools.iter().map(|pool| u64::from(pool.ranks)).sum();
+    if !(1..=RANKS_MAX.into()).contains(&count) {
+        return Err(Error::Ranks);
+    }
+    let mut buffer = [0; SNAPSHOT_BYTES_MAX];
+    let opening = journal::open(&machine, names, &mut buffer);
+    let opening = opening.map_err(|error| Error::Defect(error.to_string()))?;
+    let pools = spec.each_pool().flat_map(|(id, pool)| (0..pool.ranks).map(move |_| id));
+    let rank = |pool| Rank { machine: machine.clone(), pool, leaked: 0, journal: opening.to_vec() };
+    Ok(pools.map(rank).collect())
+}
+
+/// Asks one rank's machine for a ticket, and audits its answer.
+fn propose(
+    account: &Account,
+    rank: &mut Rank,
+    attempt: &Attempt,
+) -> Result<Result<Ticket, Violation>, String> {
+    let harm = account.harm(attempt, rank.pool, rank.leaked);
+    let before = harm.map(|_| Box::new(rank.machine.clone()));
+    let answer = rank.begin(attempt.transition);
+    audit::verdict(answer.as_ref().err(), harm)?;
+    match &answer {
+        Ok(ticket) => audit::peaks(account, rank, attempt, ticket.effects())?,
+        Err(_) if before.as_deref() == Some(&rank.machine) => {}
+        Err(_) => return Err("its refusal changed the machine".to_owned()),
+    }
+    Ok(answer)
+}

@@ -1,0 +1,216 @@
+//! Tests the machine itself, with random jobs, orders and faults.
+//!
+//! The [`Simulator`] audits every verdict and every state. On top of that, a run ends by checking
+//! that its journal and a snapshot give back its machine, and that training can go on.
+
+mod jobs;
+mod orders;
+mod remedy;
+
+use std::fmt::{self, Write};
+
+pub use orders::Orders;
+use shardlock_core::journal::{Record, Replay};
+use shardlock_core::{Machine, Role, Rule, SNAPSHOT_BYTES_MAX, Transition};
+
+use crate::{Dice, Error, Fault, Faults, Simulator, Underway};
+
+/// How many times a run draws something to do, unless its tape ends first.
+const TURNS: usize = 400;
+/// Getting one piece of work done from any state takes a dozen transitions at most.
+const REMEDIES_MAX: usize = 100;
+
+/// What some runs have exercised.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tally {
+    /// Runs.
+    pub runs: u64,
+    /// Transitions that ran to their end. Each counts once, whatever the number of ranks.
+    pub committed: u64,
+    /// Runs that trained a whole step after their faults stopped.
+    pub recovered: u64,
+    /// Refusals under each of [`Rule::ALL`].
+    pub refusals: [u64; Rule::ALL.len()],
+    /// Strikes of each of [`Fault::ALL`].
+    pub faults: [u64; Fault::ALL.len()],
+}
+
+/// A broken property, and the run that broke it.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Failure(String);
+
+/// Tests print this, so it reads as the message does.
+impl fmt::Debug for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+type Checked = Result<(), Box<dyn std::error::Error>>;
+
+/// Draws one job and runs it. Returns the simulator as the run left it.
+pub fn run(dice: &mut Dice<'_>, tally: &mut Tally) -> Result<Simulator, Failure> {
+    let sound = dice.one_in(2);
+    let launched = jobs::draw(dice, sound)
+        .and_then(|(spec, names)| Ok(Simulator::new(spec, names, dice.below(u64::MAX))?));
+    let job = launched.map_err(|error| Failure(format!("the job is invalid: {error}")))?;
+    let mut run = Run { job, dice, tally, underway: Vec::new() };
+    let outcome = run.wander().and_then(|()| if sound { run.recover() } else { Ok(()) });
+    let outcome = outcome.and_then(|()| stored_forms_agree(&run.job));
+
+    let (job, counts) = (&run.job, run.job.counts());
+    run.tally.runs += 1;
+    run.tally.committed += counts.committed;
+    run.tally.faults.iter_mut().zip(counts.faults).for_each(|(sum, count)| *sum += count);
+    outcome
+        .map_err(|error| Failure(format!("{:?}\n{}{error}", job.machine().spec(), story(job))))?;
+    Ok(run.job)
+}
+
+struct Run<'a, 'tape> {
+    job: Simulator,
+    dice: &'a mut Dice<'tape>,
+    tally: &'a mut Tally,
+    underway: Vec<Underway>,
+}
+
+impl Run<'_, '_> {
+    fn wander(&mut self) -> Checked {
+        let mut orders = Orders::new(self.dice);
+        self.job.set_faults(faults(self.dice));
+        let overlap = self.dice.pick([0, 0, 8, 2]);
+        for _ in 0..TURNS {
+            if self.dice.is_spent() {
+                break;
+            }
+            let transition = orders.next(self.job.machine(), self.dice);
+            let outcome = if self.dice.one_in(64) {
+                let (stray, other) = (
+                    self.dice.below(self.job.ranks().into()),
+                    orders.next(self.job.machine(), self.dice),
+                );
+                self.job
+                    .run_each(|rank| [if u64::from(rank) == stray { other } else { transition }])
+            } else if self.dice.one_in(overlap) {
+                self.job.begin(transition).map(|underway| self.underway.push(underway))
+            } else {
+                self.job.run(transition)
+            };
+            self.absorb(outcome)?;
+            if !self.underway.is_empty() && self.dice.one_in(3) {
+                self.finish_any()?;
+            }
+        }
+        self.job.set_faults(Faults::NONE);
+        while !self.underway.is_empty() {
+            self.finish_any()?;
+        }
+        Ok(())
+    }
+
+    fn finish_any(&mut self) -> Checked {
+        let index = self.dice.below(self.underway.len() as u64) as usize;
+        let outcome = self.job.finish(self.underway.swap_remove(index));
+        self.absorb(outcome)
+    }
+
+    fn absorb(&mut self, outcome: Result<(), Error>) -> Checked {
+        match outcome {
+            Err(Error::Refused { violation, .. }) => {
+                self.tally.refusals[violation.rule as usize] += 1
+            }
+            Err(Error::Fault { fault: Fault::DeadRank, .. }) => self.job.restart()?,
+            Ok(()) | Err(Error::Fault { .. } | Error::NotUnderway) => {}
+            Err(other) => return Err(other.into()),
+        }
+        Ok(())
+    }
+
+    /// From wherever the run has got to, and with no restart, every model does its work in a step.
+    fn recover(&mut self) -> Checked {
+        let spec = self.job.machine().spec();
+        let work = spec.each_model().map(|(id, model)| match model.role {
+            Role::Rollout => Transition::Generate(id),
+            role if role.is_trained() => Transition::Step(id),
+            _ => Transition::forward(id),
+        });
+        work.collect::<Vec<_>>().into_iter().try_for_each(|work| self.achieve(work))?;
+        self.tally.recovered += 1;
+        Ok(())
+    }
+
+    fn achieve(&mut self, work: Transition) -> Checked {
+        let mut goals = vec![work];
+        for _ in 0..REMEDIES_MAX {
+            let Some(goal) = goals.pop() else { return Ok(()) };
+            let outcome = self.job.run(goal);
+            if let Err(Error::Refused { violation, .. }) = &outcome {
+                let Some(first) = remedy::remedy(self.job.machine(), goal, violation, self.dice)
+                else {
+                    break;
+                };
+                // What was asked for may not be needed once its remedy has run, so start again.
+                goals = vec![work, first];
+            }
+            self.absorb(outcome)?;
+        }
+        Err(format!("faults have stopped, and `{}` is out of reach", self.job.names().show(&work))
+            .into())
+    }
+}
+
+fn faults(dice: &mut Dice<'_>) -> Faults {
+    let chance = dice.pick([0.0, 0.02, 0.1]);
+    Fault::ALL.into_iter().fold(Faults::NONE, |faults, fault| {
+        let weight = match fault {
+            Fault::DeadRank => 0.05,
+            Fault::Crash => 0.2,
+            Fault::LateCopy | Fault::LostCopy => 4.0,
+            _ => 1.0,
+        };
+        faults.with(fault, if dice.one_in(2) { chance * weight } else { 0.0 })
+    })
+}
+
+fn stored_forms_agree(job: &Simulator) -> Checked {
+    let mut replay = Replay::new(job.journal(0).unwrap_or_default())?;
+    replay.by_ref().try_for_each(|replayed| replayed.map(drop))?;
+    let mut buffer = [0; SNAPSHOT_BYTES_MAX];
+    let (restored, _) = Machine::restore(job.machine().snapshot(job.names(), &mut buffer)?)?;
+    match replay.machine() == job.machine() && restored == *job.machine() {
+        true => Ok(()),
+        false => Err("the journal or the snapshot gives another machine".into()),
+    }
+}
+
+/// What rank 0 did, without the refusals that it got over.
+fn story(job: &Simulator) -> String {
+    let records: Vec<_> =
+        Replay::new(job.journal(0).unwrap_or_default()).into_iter().flatten().flatten().collect();
+    let mut story = String::new();
+    for (index, replayed) in records.iter().enumerate() {
+        let verb = match replayed.record {
+            Record::Refused(_) if index + 4 < records.len() => continue,
+            Record::Refused(_) => "refused",
+            Record::Begin(_) => "begin",
+            Record::Commit { .. } => "commit",
+            Record::Cancel { .. } => "cancel",
+            Record::Fail { .. } => "fail",
+            _ => "abandon",
+        };
+        let next = records.get(index + 1).and_then(|next| next.transition);
+        if verb != "begin" || next != replayed.transition {
+            let transition = replayed.transition.map(|t| job.names().show(&t).to_string());
+            let why = replayed.violation.map(|v| format!(": {}", job.names().show(&v)));
+            let _ = writeln!(
+                story,
+                "{verb:>8} {}{}",
+                transition.unwrap_or_default(),
+                why.unwrap_or_default()
+            );
+        }
+    }
+    story
+}

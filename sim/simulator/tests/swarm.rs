@@ -1,0 +1,55 @@
+//! The machine against the simulator's account. `examples/soak.rs` is the same, for longer.
+
+#![cfg(test)]
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use shardlock_core::Rule;
+use shardlock_simulator::swarm::{self, Tally};
+use shardlock_simulator::{Dice, Fault};
+
+const RUNS: u64 = 1_000;
+
+#[test]
+fn seeded_runs_hold_and_reach_every_rule_and_fault() {
+    let mut tally = Tally::default();
+    for seed in 0..RUNS {
+        if let Err(failure) = swarm::run(&mut Dice::seeded(seed), &mut tally) {
+            panic!("seed {seed}: {failure}");
+        }
+    }
+    for (rule, refusals) in Rule::ALL.iter().zip(tally.refusals) {
+        assert!(refusals > 0, "no run breaks {rule}");
+    }
+    for (fault, strikes) in Fault::ALL.iter().zip(tally.faults) {
+        assert!(strikes > 0, "{fault} never strikes");
+    }
+    assert!(tally.recovered > RUNS / 3 && tally.committed > RUNS * 100, "{tally:?}");
+}
+
+#[test]
+fn a_run_depends_on_its_seed_alone() {
+    let outcome = |seed| {
+        let job = swarm::run(&mut Dice::seeded(seed), &mut Tally::default()).unwrap();
+        (job.journal(0).unwrap().to_vec(), job.elapsed(), job.counts())
+    };
+    assert_eq!(outcome(1), outcome(1));
+    assert_ne!(outcome(1), outcome(2));
+}
+
+fn config() -> ProptestConfig {
+    let base = ProptestConfig::default();
+    let rng_seed = if base.rng_seed == RngSeed::Random { RngSeed::Fixed(6) } else { base.rng_seed };
+    ProptestConfig { rng_seed, failure_persistence: None, ..base }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    /// A shorter tape is a shorter run and a lower byte a plainer choice, so a failure shrinks.
+    #[test]
+    fn taped_runs_hold(tape in prop::collection::vec(any::<u8>(), 0..1_500)) {
+        let outcome = swarm::run(&mut Dice::from_tape(&tape), &mut Tally::default());
+        prop_assert!(outcome.is_ok(), "{}", outcome.unwrap_err());
+    }
+}
