@@ -109,7 +109,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     answer.extend(json!({
         "backend": selection.backend,
         "backend_reason": selection.reason,
-        "driver_double": selection.double,
+        "driver_double": selection.double.is_some(),
         "verified_bytes": verified.0,
         "weights": Value::from_iter(weights),
     }));

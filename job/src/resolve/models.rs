@@ -147,13 +147,6 @@ impl<'a> Declared<'a> {
         })?;
         let (source, architecture) =
             library.find(name).map_err(|error| key.error(error.to_string()))?;
-        if let Some(method) = &architecture.quantization
-            && self.table.dtype.is_none()
-        {
-            let error =
-                key.error(format!("{name:?} is quantised ({method}), which is not modelled"));
-            return Err(error.help("set `dtype` to check it as unquantised weights"));
-        }
         match self.role {
             Role::Critic | Role::Reward => Ok((source, Arc::new(architecture.with_value_head()))),
             _ => Ok((source, architecture)),
@@ -399,6 +392,10 @@ impl Sizing<'_> {
         );
         if table.tokens.or(self.file.batch.tokens).is_none() && !notes.contains(&assumed) {
             notes.push(assumed);
+        }
+        if let Some(method) = &self.architecture.quantization {
+            let dtype = settings.storage;
+            notes.push(format!("`{name}` is published quantised ({method}), and held as {dtype}"));
         }
         if self.architecture.approximate || settings.strategy != memory::Strategy::Fsdp2 {
             notes.push(format!("the working memory of `{name}` is approximate"));

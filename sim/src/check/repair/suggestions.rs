@@ -2,7 +2,7 @@
 
 use shardlock_core::Transition as T;
 use shardlock_core::{AdapterChoice, Allocator, Facts, HostCopy, Machine, ModelId, Part, PartId};
-use shardlock_core::{Placement, Rule, SaveMode, SyncOptions};
+use shardlock_core::{Block, Op, Placement, Rule, SaveMode, SyncOptions, after_block};
 use shardlock_job::Section;
 
 use super::{Draft, Place, transition};
@@ -11,19 +11,27 @@ use crate::check::{Finding, Holder};
 
 pub(super) fn mend(draft: &Draft, breach: &Breach) -> Vec<Draft> {
     let Finding { mark, violation, .. } = breach.finding;
-    let site = Site {
-        draft,
-        machine: &breach.machine,
-        here: (mark.section(), mark.at),
-        refused: mark.transition,
-    };
-    let drafts = match (violation.rule, violation.part) {
-        (Rule::GpuOverBudget, None) => site.make_room(&breach.finding),
-        (Rule::HostOverBudget, _) => site.spare_the_host(),
-        (rule, Some(part)) => site.mend_part(rule, part),
-        _ => Vec::new(),
-    };
-    drafts.into_iter().flatten().collect()
+    let (section, refused) = (mark.section(), mark.transition);
+    // A move that a loop needs is best made once, ahead of it.
+    let places = loops_around(draft.schedule.ops(section), mark.at).chain([mark.at]);
+    let drafts = places.flat_map(|at| {
+        let site = Site { draft, machine: &breach.machine, here: (section, at), refused };
+        match (violation.rule, violation.part) {
+            (Rule::GpuOverBudget, None) => site.make_room(&breach.finding),
+            (Rule::HostOverBudget, _) => site.spare_the_host(),
+            (rule, Some(part)) => site.mend_part(rule, part),
+            _ => Vec::new(),
+        }
+    });
+    drafts.flatten().collect()
+}
+
+/// Where each `repeat` that holds the op at `at` begins, outermost first.
+fn loops_around(ops: &[Op], at: usize) -> impl Iterator<Item = usize> {
+    (0..at).filter(move |&begin| {
+        matches!(ops.get(begin), Some(Op::Begin(Block::Repeat(_))))
+            && after_block(ops, begin).is_ok_and(|end| end > at)
+    })
 }
 
 /// The place of a breach.
@@ -55,6 +63,9 @@ impl Site<'_> {
             (Rule::ModeConflict, T::Sync { from, to, options }) => {
                 let options = SyncOptions { only_adapter: false, ..options };
                 vec![self.replace(&[T::Sync { from, to, options }])]
+            }
+            (Rule::DoubleSleep, T::Wake { .. }) => {
+                vec![self.replace(&[]), self.after_last(T::Generate(model), sleep(model, false))]
             }
             (
                 Rule::IllegalTransition | Rule::ModeConflict | Rule::DoubleSleep | Rule::WrongRole,
@@ -205,9 +216,14 @@ impl Site<'_> {
 
     /// Puts `new` in place of the refused transition, unless a scope made it, or work would be lost.
     fn replace(&self, new: &[T]) -> Option<Draft> {
-        self.transitions().find(|&found| found == (self.here, self.refused))?;
+        self.own_place()?;
         let keeps_work = !new.is_empty() || self.refused.phase(self.machine.spec()).is_none();
         keeps_work.then(|| self.draft.clone().splice(self.here, 1, new))
+    }
+
+    /// `here`, if the refused transition is written there.
+    fn own_place(&self) -> Option<Place> {
+        self.transitions().any(|found| found == (self.here, self.refused)).then_some(self.here)
     }
 
     /// Inserts into init, as late as still comes before the breach.
@@ -222,7 +238,7 @@ impl Site<'_> {
     }
 
     fn moved_after(&self, moved: T, anchor: T) -> Option<Draft> {
-        let old = if moved == self.refused { self.here } else { self.last(moved)? };
+        let old = if moved == self.refused { self.own_place()? } else { self.last(moved)? };
         let without = self.draft.clone().splice(old, 1, &[]);
         Site { draft: &without, ..*self }.after_last(anchor, moved)
     }

@@ -1,0 +1,58 @@
+//! Schedules that the command writes, and its advice when nothing fits.
+
+use crate::{Job, assert_says, bytes, example};
+
+#[test]
+fn a_plan_passes_check_with_the_same_figures() {
+    for name in ["ppo-planned", "smollm2-ppo", "adam-state", "unsharded-reload"] {
+        let job = Job::new(example(name));
+        let plan = job.json("plan");
+        let check = job.with_schedule(&plan["schedule"]).json("check");
+        assert_eq!(check["verdict"], "ok", "{name}");
+        for field in ["gpu_peak_bytes", "host_peak_bytes", "moved_bytes_per_step"] {
+            assert_eq!(bytes(&check, field), bytes(&plan, field), "{name}: {field}");
+        }
+        assert!(bytes(&plan, "moved_bytes_per_step") < bytes(&plan, "eager_moved_bytes_per_step"));
+    }
+}
+
+#[test]
+fn the_printed_schedule_can_be_pasted_into_the_job() {
+    let text = example("ppo-planned");
+    let printed = Job::new(&text).text("plan");
+    let (schedule, rest) = printed.split_once("\n\n").unwrap();
+    assert_says(rest, &["this plan", "offloading after every use"]);
+    assert_eq!(Job::new(text + schedule).outcome("check"), "ok");
+}
+
+#[test]
+fn the_main_example_needs_its_offloads_and_a_larger_card_needs_none() {
+    let job = Job::new(example("smollm2-ppo"));
+    assert_ne!(bytes(&job.json("plan"), "moved_bytes_per_step"), 0);
+    assert_eq!(bytes(&job.json("plan --gpu-memory 80GiB"), "moved_bytes_per_step"), 0);
+}
+
+#[test]
+fn when_nothing_fits_it_names_the_phase_and_changes_that_do() {
+    let job = Job::new(example("ppo-planned"));
+    let small = "plan --gpu-memory 32GiB";
+    assert_says(&job.text(small), &["nothing fits", "short"]);
+    let report = job.json(small);
+    assert_eq!(report["verdict"], "fails");
+    assert_says(report["shortfall"]["phase"].as_str().unwrap(), &["update"]);
+    let changes = report["adjustments"].as_array().unwrap();
+    assert!(!changes.is_empty(), "{report:#}");
+    for change in changes {
+        let overrides = change["overrides"].as_array().unwrap().iter().flat_map(|it| it.as_str());
+        let changed = format!("{small} {}", overrides.collect::<Vec<_>>().join(" "));
+        assert_eq!(job.json(&changed)["verdict"], change["verdict"], "{changed}");
+    }
+}
+
+#[test]
+fn seconds_follow_the_rates_of_the_link() {
+    let job = Job::new(example("ppo-planned"));
+    let report = job.json("plan cluster.upload_rate=1GB/s cluster.download_rate=1GB/s");
+    let seconds = report["moved_seconds_per_step"].as_f64().unwrap();
+    assert!((seconds - bytes(&report, "moved_bytes_per_step") as f64 / 1e9).abs() < 1e-6);
+}

@@ -1,0 +1,127 @@
+//! Real bytes, on the host and over the driver double.
+
+use std::fs;
+
+use serde_json::Value;
+use shardlock_tests::double::Double;
+
+use crate::{Job, PROGRAM, assert_says, bytes, example, report, tiny};
+
+/// The main example's schedule, on the tiny model.
+fn written() -> Job {
+    let text = example("smollm2-ppo").replace("HuggingFaceTB/SmolLM2-135M-Instruct", "tiny");
+    tiny::job(&text.replace("1792MiB", "96MiB").replace("32MiB", "64KiB"))
+}
+
+/// No schedule, and a card that cannot keep everything.
+fn planned() -> Job {
+    tiny::job(
+        r#"cluster = { gpus = 2, gpu_memory = "3584KiB" }
+        batch.tokens = 16
+        models.actor = { source = "tiny", clip = 1.0 }
+        models.ref = {}
+        models.critic = {}
+        models.rollout = { memory_fraction = 0.6, sync_bucket = "64KiB" }"#,
+    )
+}
+
+#[track_caller]
+fn assert_as_predicted(report: &Value) {
+    assert_eq!(report["verdict"], "ok", "{report:#}");
+    assert_ne!(bytes(report, "verified_bytes"), 0);
+    for phase in report["measured_phases"].as_array().unwrap().iter().chain([report]) {
+        let [predicted, measured] =
+            ["gpu_peak_bytes", "measured_gpu_peak_bytes"].map(|field| bytes(phase, field));
+        assert!(measured <= predicted && measured * 100 >= predicted * 98, "{phase:#}");
+    }
+    let moved = bytes(report, "measured_moved_bytes_per_step");
+    assert_eq!(moved, bytes(report, "moved_bytes_per_step"));
+}
+
+#[test]
+fn both_backends_meet_the_prediction_and_end_with_the_same_weights() {
+    let job = written();
+    let host = job.json("rehearse --backend host");
+    assert_as_predicted(&host);
+    // With one card, the ranks share it.
+    for cards in [2, 1] {
+        let double = Double::cards(cards);
+        let cuda = report(&job.run_as(double.command(PROGRAM), "rehearse --json"));
+        assert_as_predicted(&cuda);
+        assert!(cuda["backend"] == "cuda" && cuda["driver_double"] == true, "{cuda:#}");
+        assert_eq!(cuda["weights"], host["weights"]);
+    }
+    assert_ne!(job.json("rehearse --backend host --steps 2")["weights"], host["weights"]);
+}
+
+#[test]
+fn a_planned_job_moves_exactly_what_the_plan_said() {
+    let job = planned();
+    let (plan, run) = (job.json("plan"), job.json("rehearse --backend host"));
+    assert_as_predicted(&run);
+    assert_ne!(bytes(&plan, "moved_bytes_per_step"), 0);
+    assert_eq!(run["measured_moved_bytes_per_step"], plan["moved_bytes_per_step"]);
+    let roomy = job.json("rehearse --backend host --gpu-memory 64MiB");
+    assert_eq!(bytes(&roomy, "measured_moved_bytes_per_step"), 0);
+    assert_eq!(roomy["weights"], run["weights"]);
+}
+
+#[test]
+fn every_layout_meets_its_prediction() {
+    let job = planned();
+    for settings in [
+        "--gpus 1",
+        "--gpus 3",
+        "--gpus 4 models.actor.shards=2 models.rollout.tensor_parallel=2",
+        "--gpus 4 models.rollout.tensor_parallel=4",
+        "--gpus 4 pools.engines.gpus=2 models.rollout.pool=engines",
+        "models.actor.lora_rank=4",
+        "models.actor.dtype=bf16 models.ref.dtype=fp16",
+        "models.actor.streamed=true models.ref.streamed=true",
+        "models.critic.streamed_optimizer=true",
+        "--weights generated",
+    ] {
+        println!("{settings}");
+        assert_as_predicted(
+            &job.json(&format!("rehearse --backend host --gpu-memory 6MiB {settings}")),
+        );
+    }
+}
+
+#[test]
+fn a_job_that_fails_its_check_runs_nothing() {
+    let job = written();
+    fs::remove_file(job.path("tiny/model.safetensors")).unwrap();
+    let report = job.json("rehearse --gpu-memory 1MiB");
+    assert!(report["verdict"] == "fails" && report["verified_bytes"] == 0, "{report:#}");
+}
+
+#[test]
+fn without_a_gpu_cuda_is_an_error_and_auto_says_why_it_took_the_host() {
+    let (job, double) = (written(), Double::cards(0));
+    let refused = job.run_as(double.command(PROGRAM), "rehearse --backend cuda");
+    assert_eq!(refused.status.code(), Some(2));
+    assert_says(&String::from_utf8_lossy(&refused.stderr), &["--backend host"]);
+    let auto = report(&job.run_as(double.command(PROGRAM), "rehearse --steps 0 --json"));
+    assert_eq!(auto["backend"], "host");
+    assert_says(auto["backend_reason"].as_str().unwrap(), &["CUDA is not usable"]);
+}
+
+#[test]
+fn bad_weight_files_are_named() {
+    let job = written();
+    let (config, weights) = (job.path("tiny/config.json"), job.path("tiny/model.safetensors"));
+    let refusal = || job.refusal("rehearse --backend host");
+
+    fs::write(&config, tiny::CONFIG.replace("172", "176")).unwrap();
+    assert_says(&refusal(), &["model.safetensors", "mlp.", "172", "176"]);
+    fs::write(&config, tiny::CONFIG).unwrap();
+
+    let whole = fs::read(&weights).unwrap();
+    for kept in [whole.len() - 1, 100, 0] {
+        fs::write(&weights, &whole[..kept]).unwrap();
+        assert_says(&refusal(), &["model.safetensors", "again"]);
+    }
+    fs::remove_file(&weights).unwrap();
+    assert_says(&refusal(), &["tiny", "safetensors"]);
+}

@@ -1,0 +1,53 @@
+//! The terminal's report and the page.
+
+use std::fs;
+use std::process::Command;
+
+use crate::{Job, PROGRAM, assert_says, example, tiny};
+
+#[test]
+fn colour_is_only_for_those_who_ask() {
+    let job = Job::new(example("adam-state"));
+    let is_coloured = |variables: &[&str]| {
+        let mut program = Command::new(PROGRAM);
+        program.env_remove("NO_COLOR").env_remove("CLICOLOR_FORCE");
+        program.envs(variables.iter().map(|name| (name, "1")));
+        job.run_as(program, "check").stdout.contains(&0x1b)
+    };
+    assert!(!is_coloured(&[]));
+    assert!(is_coloured(&["CLICOLOR_FORCE"]));
+    assert!(!is_coloured(&["CLICOLOR_FORCE", "NO_COLOR"]));
+}
+
+#[test]
+fn the_page_holds_the_whole_report_and_loads_nothing() {
+    let job = Job::new(example("adam-state"));
+    job.run("check --html page.html");
+    let page = fs::read_to_string(job.path("page.html")).unwrap();
+    assert_says(&page, &["<svg", "gpu-over-budget", "actor.optimizer", "wake rollout.kv"]);
+    for outside in ["<script", "<link", " src=", "url(http", "@import"] {
+        assert!(!page.contains(outside), "{outside}");
+    }
+}
+
+#[test]
+fn names_stay_text_on_the_page() {
+    let markup = r#"<img src=x onerror='alert(1)'>"#;
+    let job = tiny::job(&format!(
+        r#"cluster = {{ gpus = 2, gpu_memory = "64MiB" }}
+        pools."{markup}".gpus = 1
+        models.actor = {{ source = "tiny", pool = "{markup}" }}
+        schedule.step = ["backward actor"]  # {markup}"#
+    ));
+    assert_eq!(job.run("check --html page.html").status.code(), Some(1));
+    job.run("plan --html plan.html");
+    let pages = ["page.html", "plan.html"].map(|name| fs::read_to_string(job.path(name)).unwrap());
+    assert!(pages.concat().contains("&lt;img") && !pages.concat().contains("<img"));
+}
+
+#[test]
+fn the_page_never_replaces_the_job() {
+    let job = Job::new(example("adam-state"));
+    assert_says(&job.refusal("check --html job.toml"), &["report.html"]);
+    assert_eq!(fs::read_to_string(job.path("job.toml")).unwrap(), example("adam-state"));
+}
