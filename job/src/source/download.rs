@@ -131,8 +131,13 @@ impl Repository {
         let revision = self.commit().unwrap_or_else(|| self.revision.replace('/', "%2F"));
         let endpoint = self.hub.endpoint.trim_end_matches('/');
         let url = format!("{endpoint}/{}/resolve/{revision}/{file}", self.id);
+        #[allow(deprecated, reason = "it lacks only post-quantum key exchange")]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = TlsConfig::builder()
+            .root_certs(RootCerts::PlatformVerifier)
+            .unversioned_rustls_crypto_provider(provider.into());
         let config = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .tls_config(tls.build())
             .user_agent(concat!("shardlock/", env!("CARGO_PKG_VERSION")))
             .max_redirects(0)
             .http_status_as_error(false)

@@ -65,7 +65,12 @@ impl Site<'_> {
                 vec![self.replace(&[T::Sync { from, to, options }])]
             }
             (Rule::DoubleSleep, T::Wake { .. }) => {
-                vec![self.replace(&[]), self.after_last(T::Generate(model), sleep(model, false))]
+                let sleep = sleep(model, false);
+                vec![
+                    self.replace(&[]),
+                    self.after_last(T::Generate(model), sleep),
+                    self.insert(&[sleep]),
+                ]
             }
             (
                 Rule::IllegalTransition | Rule::ModeConflict | Rule::DoubleSleep | Rule::WrongRole,
