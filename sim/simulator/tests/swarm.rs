@@ -1,31 +1,11 @@
-//! The machine against the simulator's account. `examples/soak.rs` is the same, for longer.
+//! Swarm runs repeat, and hold on tapes. Seeded runs are in `core/tests` and `examples/soak.rs`.
 
 #![cfg(test)]
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use shardlock_core::Rule;
+use shardlock_simulator::Dice;
 use shardlock_simulator::swarm::{self, Tally};
-use shardlock_simulator::{Dice, Fault};
-
-const RUNS: u64 = 1_000;
-
-#[test]
-fn seeded_runs_hold_and_reach_every_rule_and_fault() {
-    let mut tally = Tally::default();
-    for seed in 0..RUNS {
-        if let Err(failure) = swarm::run(&mut Dice::seeded(seed), &mut tally) {
-            panic!("seed {seed}: {failure}");
-        }
-    }
-    for (rule, refusals) in Rule::ALL.iter().zip(tally.refusals) {
-        assert!(refusals > 0, "no run breaks {rule}");
-    }
-    for (fault, strikes) in Fault::ALL.iter().zip(tally.faults) {
-        assert!(strikes > 0, "{fault} never strikes");
-    }
-    assert!(tally.recovered > RUNS / 3 && tally.committed > RUNS * 100, "{tally:?}");
-}
 
 #[test]
 fn a_run_depends_on_its_seed_alone() {

@@ -1,0 +1,11 @@
+//! The machine's fast tests. They are one binary because mutation testing builds it for every mutant.
+
+#![cfg(test)]
+
+mod journal;
+mod ledger;
+mod messages;
+mod support;
+mod swarm;
+mod tickets;
+mod words;

@@ -1,0 +1,26 @@
+//! The machine against a plain reference model: the simulator's account, which shares no rule with it.
+//!
+//! Each run compares every verdict, peak and state, and checks that a refusal changes nothing.
+
+use shardlock_core::Rule;
+use shardlock_simulator::swarm::{self, Tally};
+use shardlock_simulator::{Dice, Fault};
+
+const RUNS: u64 = 400;
+
+#[test]
+fn seeded_runs_agree_with_the_account_and_reach_every_rule_and_fault() {
+    let mut tally = Tally::default();
+    for seed in 0..RUNS {
+        if let Err(failure) = swarm::run(&mut Dice::seeded(seed), &mut tally) {
+            panic!("seed {seed}: {failure}");
+        }
+    }
+    for (rule, refusals) in Rule::ALL.iter().zip(tally.refusals) {
+        assert!(refusals > 0, "no run breaks {rule}");
+    }
+    for (fault, strikes) in Fault::ALL.iter().zip(tally.faults) {
+        assert!(strikes > 0, "{fault} never strikes");
+    }
+    assert!(tally.recovered > RUNS / 3 && tally.committed > RUNS * 100, "{tally:?}");
+}

@@ -1,0 +1,83 @@
+//! The ticket protocol, where the simulator does not go.
+
+use shardlock_core::*;
+
+use crate::support::*;
+
+#[test]
+fn a_ticket_of_another_machine_is_refused_and_changes_nothing() {
+    type Other = (fn(&mut Spec), &'static str, &'static str);
+    // Each has the serial of the ticket that is open here, and differs from it in one thing.
+    let others: [Other; 3] = [
+        (|_| {}, "shard actor; fill actor", "offload actor async"),
+        (
+            |spec| spec.models[0].sizes.weights.shard = Bytes(11),
+            "shard actor; fill actor",
+            "offload actor",
+        ),
+        (|_| {}, "shard actor; trim", "offload actor"),
+    ];
+    for (change, before, text) in others {
+        let mut job = Job::new();
+        let own = job.run("shard actor; fill actor").begin("offload actor");
+        let (foreign, untouched) = (Job::with(change).run(before).begin(text), job.machine.clone());
+        assert_eq!(foreign.serial(), own.serial());
+        assert_eq!(
+            job.machine.commit(foreign, Observed::Nothing).unwrap_err().rule,
+            Rule::IllegalTransition
+        );
+        assert_eq!(job.machine, untouched);
+        assert_eq!(job.machine.commit(own, Observed::Nothing), Ok(()));
+    }
+}
+
+#[test]
+fn an_abandoned_ticket_cannot_be_handed_back() {
+    let mut job = Job::new();
+    let [cancelled, failed] = ["load actor", "load ref"].map(|text| job.begin(text));
+    job.machine.abandon();
+    assert!(job.machine.cancel(cancelled).is_err() && job.machine.fail(failed).is_err());
+}
+
+#[test]
+fn a_job_is_not_revised_while_a_ticket_is_open() {
+    let mut job = Job::new();
+    let (spec, ticket) = (job.machine.spec().clone(), job.begin("trim"));
+    assert_eq!(job.machine.revise(spec.clone()), Err(ReviseError::TicketOpen));
+    job.machine.cancel(ticket).unwrap();
+    assert_eq!(job.machine.revise(spec), Ok(()));
+}
+
+#[test]
+fn a_vote_shows_a_different_past_however_alike_the_states() {
+    let vote = |ended: &str, open: &str| {
+        let mut job = Job::new();
+        let _ticket = job.run(ended).begin(open);
+        Vote::from_bytes(job.machine.vote(Transition::Trim).to_bytes())
+    };
+    let ours = vote("load actor; load ref", "load critic");
+    assert_eq!(Vote::tally([ours, ours]), Ok(()));
+    for theirs in [
+        vote("load ref; load actor", "load critic"),
+        vote("load actor; load ref", "load solo"),
+        vote("load actor; load critic", "load ref"),
+    ] {
+        assert_eq!(
+            Vote::tally([ours, theirs]).unwrap_err().facts,
+            Facts::Rank { rank: 1, refused: None }
+        );
+    }
+}
+
+#[test]
+fn ranks_agree_in_whatever_order_their_tickets_end() {
+    let votes = [[0, 1], [1, 0], [2, 0]].map(|ends| {
+        let mut job = Job::new();
+        let mut tickets = ["load actor", "load ref"].map(|text| Some(job.begin(text)));
+        for ticket in ends.into_iter().filter_map(|index| tickets.get_mut(index)?.take()) {
+            job.machine.commit(ticket, Observed::Nothing).unwrap();
+        }
+        job.machine.vote(Transition::Trim)
+    });
+    assert_eq!(Vote::tally(votes), Ok(()));
+}
