@@ -8,6 +8,6 @@ mod plan;
 
 pub use check::{CheckError, Choice, Finding, Mark, Report, Severity, Verdict, check, seconds};
 pub use check::{Edit, Fix, Holder, Moment, Peak, PhasePeak, Share, Usage, fix, timeline};
+pub use plan::{Adjustment, Plan, PlanError, Shortfall, adjustments, eager, plan};
 #[doc(inline)]
 pub use shardlock_simulator as simulator;
-pub use plan::{Adjustment, Plan, PlanError, Shortfall, adjustments, eager, plan};

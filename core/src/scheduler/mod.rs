@@ -143,7 +143,7 @@ impl Scheduler {
         let gaps =
             Gaps::of(&machine.spec, &profile, |gap| gap.is_crowded(&machine.spec, &profile))?;
         let (best, is_exact) = Search::run(&machine.spec, &profile, &gaps, options)?;
-        Self::from_trips(cycle, gaps.trips(best.leaving, best.copying), is_exact)
+        Self::from_trips(cycle, &profile, gaps.trips(best.leaving, best.copying), is_exact)
     }
 
     /// The plan that offloads everything as soon as the next work does not need it, and keeps no
@@ -158,17 +158,23 @@ impl Scheduler {
     ) -> Result<Self, NoPlan> {
         let profile = Profile::of(machine, cycle, options)?;
         let gaps = Gaps::of(&machine.spec, &profile, Gap::frees)?;
-        Self::from_trips(cycle, gaps.trips(Chosen::MAX, Chosen::MAX), false)
+        Self::from_trips(cycle, &profile, gaps.trips(Chosen::MAX, Chosen::MAX), false)
     }
 
     fn from_trips<'a>(
         cycle: &[Transition],
+        profile: &Profile,
         trips: impl Iterator<Item = Trip<'a>>,
         is_exact: bool,
     ) -> Result<Self, NoPlan> {
         let cycle = Vec::from_slice(cycle).map_err(|_| NoPlan::TooLong)?;
         let mut scheduler =
             Self { cycle, routes: Vec::new(), traffic: Traffic::default(), is_exact, position: 0 };
+        // The plan has no room for the state of an optimizer that only steps outside the cycle.
+        let optimizers = profile.parts.iter().filter(|uses| uses.id.part == Part::Optimizer);
+        for uses in optimizers.filter(|uses| uses.exists == Slots::NONE) {
+            scheduler.add(Route { away: Slots::from_bits(u64::MAX), ..Route::staying(uses.id) })?;
+        }
         for trip in trips {
             let gap = trip.gap;
             scheduler.traffic += trip.traffic();

@@ -78,7 +78,14 @@ pub fn plan(job: &Job) -> Result<Plan, PlanError> {
             break;
         }
     }
-    best.map_or_else(|| closest(job, &work), Ok)
+    match best {
+        Some(best) if best.report.verdict != Verdict::Fails => Ok(best),
+        // A layout can seem to fit only because it leaves out the work that does not.
+        Some(best) => {
+            Ok(closest(job, &work).ok().filter(|it| it.shortfall.is_some()).unwrap_or(best))
+        }
+        None => closest(job, &work),
+    }
 }
 
 /// The same work with everything offloaded after every use, to compare a plan with.
@@ -147,6 +154,8 @@ fn options(job: &Job, cycle: &Cycle) -> PlanOptions {
     options
 }
 
-fn rank(job: &Job, plan: &Plan) -> (Verdict, f64) {
-    (plan.report.verdict, seconds(job, plan.report.traffic_per_step()))
+/// Moves in blocks that an ordinary step skips have no price, so the shorter schedule wins a tie.
+fn rank(job: &Job, plan: &Plan) -> (Verdict, f64, usize) {
+    let Plan { report, schedule, .. } = plan;
+    (report.verdict, seconds(job, report.traffic_per_step()), schedule.step.len())
 }
