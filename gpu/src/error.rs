@@ -37,6 +37,10 @@ pub enum Error {
     #[error("{}: {problem}", path.display())]
     Checkpoint { path: PathBuf, problem: String },
 
+    /// A staged save failed in the background, and the machine still counts on it.
+    #[error("the last save of `{model}` failed: {cause}; run `wait {model}`, then save again")]
+    EarlierSave { model: String, cause: Box<Error> },
+
     /// The only error after which the transition counts as done.
     #[error("the transition took effect, but {0}")]
     Afterwards(String),

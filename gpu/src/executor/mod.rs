@@ -111,6 +111,9 @@ impl Executor {
             }
             pool.granule = card.granule();
         }
+        for (spec, model) in spec.models.iter_mut().zip(&setup.models) {
+            spec.clipped |= model.clip.is_some();
+        }
         let machine = Machine::new(spec).map_err(text)?;
         let (rank, mut peers) = (world.rank() as u32, Peers::new(world));
         let topology = Topology::new(&machine, &setup.names, rank, &mut peers)?;
@@ -145,6 +148,18 @@ impl Executor {
             is_shaken: false,
             last: Measured::default(),
         })
+    }
+
+    /// Carries on in a new `world`, after an error that broke the old one. All ranks call this
+    /// together, each with the rank that it had. Every part stays as it is.
+    pub fn rejoin(&mut self, world: Box<dyn Collectives>) -> Result<()> {
+        if (world.rank(), world.size()) != self.peers.seat() {
+            return invalid("a rank rejoins in its old place; for another, save and resume");
+        }
+        let (rank, mut peers) = (world.rank() as u32, Peers::new(world));
+        self.topology = Topology::new(&self.machine, &self.names, rank, &mut peers)?;
+        self.peers = peers;
+        Ok(())
     }
 
     /// Runs a transition that needs no computing from the trainer: any but those of

@@ -28,13 +28,18 @@ impl Peers {
         Self { groups: vec![world], splits: HashMap::new() }
     }
 
+    /// This rank's index in the world, and the world's size.
+    pub(super) fn seat(&self) -> (usize, usize) {
+        (self.groups[0].rank(), self.groups[0].size())
+    }
+
     pub(super) fn world(&self) -> Group {
         Group((self.groups[0].size() > 1).then_some(0))
     }
 
     /// The ranks that have the same `color` as this one. Every rank makes the same calls.
     pub(super) fn split(&mut self, color: impl Fn(u32) -> Option<u32>) -> Result<Group> {
-        let (rank, size) = (self.groups[0].rank(), self.groups[0].size());
+        let (rank, size) = self.seat();
         // Numbering colours by their first rank makes equal partitions equal keys.
         let mut firsts = HashMap::new();
         let colors: Vec<_> = (0..size as u32)

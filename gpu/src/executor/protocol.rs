@@ -1,4 +1,4 @@
-//! The course of one transition: begin, take memory, vote, act, vote, free memory, commit.
+//! The course of one transition: check, vote, take memory, vote, act, vote, free memory, commit.
 //!
 //! Everything that can fail comes before the last vote, and nothing is freed until after it. So
 //! ranks commit together or not at all, and a move that fails still has its source.
@@ -44,17 +44,15 @@ impl Executor {
         self.abandon_lost_ticket();
         let voters = self.topology.voters(self.machine.spec(), &self.peers, transition);
         let mut ballot = voters.map(|voters| Ballot::new(voters, self.machine.vote(transition)));
-        let ticket = match self.machine.begin(transition) {
-            Ok(ticket) => ticket,
-            Err(violation) => {
-                self.journal.append(Record::Refused(transition));
-                let refusal = Err(self.refusal(violation));
-                return match &mut ballot {
-                    Some(ballot) => ballot.cast(&mut self.peers, "the start", refusal),
-                    None => refusal,
-                };
-            }
-        };
+        let verdict = self.machine.check(transition).map(drop).map_err(|it| self.refusal(it));
+        if verdict.is_err() {
+            self.journal.append(Record::Refused(transition));
+        }
+        match &mut ballot {
+            Some(ballot) => ballot.cast(&mut self.peers, "the start", verdict)?,
+            None => verdict?,
+        }
+        let ticket = self.machine.begin(transition).map_err(|it| self.refusal(it))?;
         self.journal.append(Record::Begin(transition));
         self.has_ticket = true;
         let before = self.link.card.used();
@@ -84,8 +82,9 @@ impl Executor {
     ) -> Result<(), Failure> {
         let transition = effects.transition();
         let scratch = self.prepare(effects, changes, compute.is_some());
-        let scratch =
-            ballot.cast(&mut self.peers, "the start", scratch).map_err(Failure::BeforeWriting)?;
+        let scratch = ballot
+            .cast(&mut self.peers, "the taking of memory", scratch)
+            .map_err(Failure::BeforeWriting)?;
         let state =
             transition.model().map(|id| (id, self.models[id.index()].training.state.clone()));
         let outcome =
@@ -105,13 +104,20 @@ impl Executor {
         outcome
     }
 
-    /// The checks that ranks make together before they overwrite weights.
+    /// The checks that ranks make together before they write anything.
     fn vet(&mut self, transition: Transition, ballot: &mut Ballot) -> Result<Option<Saved>> {
         match transition {
             Transition::Resume(model) => self.open_newest(model, ballot).map(Some),
+            Transition::Save { model, .. } => {
+                let vetted = self.vet_save(model);
+                ballot.cast(&mut self.peers, "the check of a save", vetted.map(|()| None))
+            }
             Transition::Step(model) => {
                 let vetted = self.vet_step(model);
-                ballot.cast(&mut self.peers, "the check of a step", vetted.map(|()| None))
+                // Ranks with different settings would drift apart without a sign.
+                let progress = &self.models[model.index()].training.state.progress;
+                let stage = format!("step {} with {:?}", progress.steps, progress.hyperparameters);
+                ballot.cast(&mut self.peers, &stage, vetted.map(|()| None))
             }
             _ => Ok(None),
         }
@@ -148,7 +154,7 @@ impl Executor {
             }
             Transition::Sync { from, to, options } => drop(self.pair_for_sync(from, to, options)?),
             Transition::Save { model, .. } | Transition::Resume(model) => {
-                self.models[model.index()].saver.join(&self.link)?;
+                self.join_earlier_save(model)?;
             }
             _ => {}
         }
@@ -221,9 +227,7 @@ impl Executor {
             Failure::WhileWriting(error) => {
                 if let Transition::Save { .. } | Transition::Wait(_) = transition {
                     // The machine now counts these saves as never made, however they end.
-                    waited
-                        .iter()
-                        .for_each(|id| drop(self.models[id.index()].saver.finish(&self.link)));
+                    waited.iter().for_each(|id| self.models[id.index()].saver.give_up(&self.link));
                 }
                 (self.machine.fail(ticket), Record::Fail { ticket: serial }, error)
             }

@@ -39,11 +39,10 @@ impl Saver {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Waits for this rank's files, and forgets the save.
-    pub(super) fn finish(&mut self, link: &Link) -> Result<()> {
-        let outcome = self.join(link);
-        *self = Self::default();
-        outcome
+    /// Forgets a save that has failed on some rank, and gives its room on the disk back.
+    pub(super) fn give_up(&mut self, link: &Link) {
+        let _ = self.join(link);
+        std::mem::take(self).draft.iter().for_each(Draft::discard);
     }
 }
 
@@ -101,9 +100,15 @@ fn download(
 }
 
 impl Executor {
+    /// Before a save starts: sees the one before it published, and refuses settings that JSON
+    /// cannot hold.
+    pub(super) fn vet_save(&mut self, model: ModelId) -> Result<()> {
+        self.publish(model)?;
+        Ok(self.models[model.index()].training.state.next_step(0).factors().map(drop)?)
+    }
+
     pub(super) fn save(&mut self, act: &mut Act<'_>, model: ModelId, mode: SaveMode) -> Result<()> {
-        let is_first = self.topology.rank == 0;
-        let shelf = self.publish(model).and_then(|()| self.shelf(model));
+        let (is_first, shelf) = (self.topology.rank == 0, self.shelf(model));
         let number =
             shelf.clone().and_then(|shelf| if is_first { shelf.start_draft() } else { Ok(0) });
         let number = act.ballot.cast(&mut self.peers, "the start of a checkpoint", number)?;
@@ -138,14 +143,23 @@ impl Executor {
         let written = joined.fold(so_far, Result::and);
         act.ballot.cast(&mut self.peers, "the end of the copies and saves", written)?;
         // On a network file system, each rank may have missed the others' last files.
-        let drafts =
-            models.iter().filter_map(|model| self.models[model.index()].saver.draft.take());
-        drafts.collect::<Vec<_>>().iter().try_for_each(Draft::publish)
+        models.iter().try_for_each(|&model| self.publish(model))
     }
 
-    /// Publishes a staged save that was never waited for, once all ranks have joined it.
+    /// Waits for this rank's share of a staged save that no `wait` has ended.
+    pub(super) fn join_earlier_save(&mut self, model: ModelId) -> Result<()> {
+        self.models[model.index()].saver.join(&self.link).map_err(|cause| Error::EarlierSave {
+            model: self.names.show(&model).to_string(),
+            cause: cause.into(),
+        })
+    }
+
+    /// Publishes the save of `model` that all ranks have joined, if there is one.
     fn publish(&mut self, model: ModelId) -> Result<()> {
-        self.models[model.index()].saver.draft.take().map_or(Ok(()), |draft| draft.publish())
+        let draft = &mut self.models[model.index()].saver.draft;
+        draft.iter().try_for_each(Draft::publish)?;
+        *draft = None;
+        Ok(())
     }
 
     fn plan_writing(

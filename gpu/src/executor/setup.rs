@@ -44,7 +44,7 @@ pub struct Model {
     pub compute: Dtype,
     /// The rank and first values of each adapter. An engine has the one that its actor trains.
     pub adapters: Vec<(u32, Arc<dyn Source>)>,
-    /// The norm that `clip` limits the gradients to.
+    /// The norm that `clip` limits the gradients to. With one, a step without a clip is refused.
     pub clip: Option<f32>,
 }
 
