@@ -5,6 +5,7 @@
 mod check;
 mod doctor;
 mod explain;
+mod export;
 mod input;
 mod inspect;
 mod launch;
@@ -53,6 +54,8 @@ enum Command {
     Plan(plan::Args),
     /// Run a job's moves on real weights, and verify every byte
     Rehearse(rehearse::Args),
+    /// Turn a checkpoint into a Hugging Face folder or a PEFT adapter
+    Export(export::Args),
     /// Describe a rule, or list them all
     Explain(explain::Args),
     /// Test and time this machine's GPUs
@@ -72,6 +75,7 @@ impl Command {
             Self::Inspect(args) => inspect::run(&args),
             Self::Plan(args) => plan::run(&args),
             Self::Rehearse(args) => rehearse::run(&args),
+            Self::Export(args) => export::run(&args),
             Self::Explain(args) => explain::run(&args),
             Self::Doctor(args) => doctor::run(&args),
         }

@@ -10,12 +10,14 @@
 //! A save writes into `000007.partial`. Each file is flushed to the disk before its checksum is
 //! written, and the folder takes its final name only when every checksum is there.
 
+mod export;
 mod file;
 mod saved;
 mod shelf;
 
 use std::path::PathBuf;
 
+pub use export::{Export, Exported};
 pub(crate) use file::TensorFile;
 pub(crate) use saved::Saved;
 use serde::{Deserialize, Serialize};

@@ -78,6 +78,11 @@ impl Saved {
         })
     }
 
+    /// Checks all the files of the parameters.
+    pub(super) fn verify_parameters(&self) -> Result<()> {
+        (0..self.parameters.count).try_for_each(|file| self.parameters.verify(file))
+    }
+
     pub(crate) fn source(&self, kind: Kind) -> &dyn Source {
         if kind == Kind::Parameters { &self.parameters } else { &self.optimizer }
     }

@@ -12,7 +12,7 @@ use crate::error::{Error, Result, at};
 use crate::source::Source;
 
 /// Ends the name of a folder that is being written or removed.
-const PARTIAL: &str = ".partial";
+pub(super) const PARTIAL: &str = ".partial";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Shelf {
@@ -33,6 +33,9 @@ impl Shelf {
     pub(crate) fn start_draft(&self) -> Result<u64> {
         fs::create_dir_all(&self.folder).map_err(at(&self.folder))?;
         let entries = self.entries()?;
+        if entries.iter().all(|&(_, is_published)| !is_published) {
+            sync_parent(&self.folder)?;
+        }
         let number = entries.last().map_or(1, |&(number, _)| number.saturating_add(1));
         let folder = self.partial(number);
         fs::create_dir(&folder).map_err(at(&folder))?;
@@ -120,6 +123,9 @@ impl Draft {
         layout: &'a Layout,
         rank: u32,
     ) -> Result<TensorFile<'a>> {
+        if !self.folder.is_dir() {
+            return Err(self.not_shared("the first rank made it, and this rank cannot see it"));
+        }
         TensorFile::create(
             &self.folder.join(kind.file_name(rank, layout.partition().ranks())),
             layout,
@@ -138,7 +144,7 @@ impl Draft {
         if self.is_complete() {
             match sync_folder(&self.folder).and_then(|()| fs::rename(&self.folder, &published)) {
                 Ok(()) => {
-                    sync_folder(&self.shelf.folder).map_err(at(&self.shelf.folder))?;
+                    sync_parent(&published)?;
                     self.shelf.prune();
                 }
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -150,11 +156,18 @@ impl Draft {
 
     /// For when every rank has said that its files are written.
     pub(crate) fn publish(&self) -> Result<()> {
-        let problem =
-            "some ranks' files are not here; every rank must see the same folder".to_owned();
-        self.publish_if_complete()?
-            .then_some(())
-            .ok_or(Error::Checkpoint { path: self.folder.clone(), problem })
+        let is_published = self.publish_if_complete()?;
+        is_published.then_some(()).ok_or_else(|| self.not_shared("some ranks' files are not here"))
+    }
+
+    fn not_shared(&self, sign: &str) -> Error {
+        let problem = format!("{sign}; every rank must see the same folder");
+        Error::Checkpoint { path: self.folder.clone(), problem }
+    }
+
+    /// Removes what has been written. Whatever stays goes with the next save.
+    pub(crate) fn discard(&self) {
+        let _ = fs::remove_dir_all(&self.folder);
     }
 
     fn is_complete(&self) -> bool {
@@ -188,6 +201,12 @@ pub(super) fn write_durably(path: &Path, bytes: &[u8]) -> Result<()> {
     File::create(path).and_then(write).map_err(at(path))
 }
 
-fn sync_folder(folder: &Path) -> std::io::Result<()> {
+/// Makes the name of `path` survive a loss of power.
+pub(super) fn sync_parent(path: &Path) -> Result<()> {
+    let parent = path.join("..");
+    sync_folder(&parent).map_err(at(&parent))
+}
+
+pub(super) fn sync_folder(folder: &Path) -> std::io::Result<()> {
     File::open(folder)?.sync_all()
 }

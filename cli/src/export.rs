@@ -1,0 +1,78 @@
+//! `shardlock export`
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use shardlock_gpu::checkpoint::Export;
+use shardlock_job::file::Memory;
+use shardlock_job::source::{Source, SourceError, show_progress};
+use shardlock_model::Dtype;
+
+use crate::output::{Answer, Outcome};
+
+/// What a model on the hub may have beside its config and weights.
+const COMPANIONS: [&str; 11] = [
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A checkpoint, or one model's folder of them for the newest
+    checkpoint: PathBuf,
+    /// The folder to create
+    to: PathBuf,
+    /// The model that training started from: a folder or a hub id
+    #[arg(long, value_name = "MODEL")]
+    base: String,
+    /// fp32, bf16 or fp16 [default: the checkpoint's]
+    #[arg(long)]
+    dtype: Option<Dtype>,
+    /// For an adapter, the alpha that it was trained with
+    #[arg(long, value_name = "ALPHA")]
+    lora_alpha: Option<f64>,
+    /// The largest weight file, such as 2GB [default: 5GB]
+    #[arg(long, value_name = "SIZE")]
+    file_size: Option<Memory>,
+}
+
+pub(crate) fn run(args: &Args) -> Outcome {
+    let (source, mut progress) = (Source::new(&args.base, Path::new(""))?, show_progress());
+    let (architecture, config) =
+        (source.architecture()?, source.file("config.json", &mut progress)?);
+    for name in COMPANIONS {
+        match source.file(name, &mut progress) {
+            Ok(_) | Err(SourceError::MissingFile { .. } | SourceError::Offline { .. }) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    let base = std::path::absolute(config)?.with_file_name("");
+    let mut export = Export::new(&architecture, &base);
+    (export.dtype, export.lora_alpha) = (args.dtype, args.lora_alpha);
+    export.file_bytes = args.file_size.map_or(export.file_bytes, |Memory(bytes)| bytes);
+    if !Path::new(&args.base).exists() {
+        export.base_name.clone_from(&args.base);
+    }
+    let exported = export.write(&args.checkpoint, &args.to)?;
+    let (from, to) = (exported.checkpoint.display(), args.to.display());
+    let kind = if exported.is_adapter { "adapter" } else { "model" };
+    let text =
+        format!("wrote the {kind} in {from} to {to}: {} of {}\n", exported.bytes, exported.dtype);
+    let json = json!({
+        "checkpoint": from.to_string(),
+        "folder": to.to_string(),
+        "kind": kind,
+        "dtype": exported.dtype,
+        "bytes": exported.bytes.0,
+    });
+    Ok(Answer { text, json, failed: false })
+}
