@@ -1,4 +1,4 @@
-# Compares the model crate with a larger set of PyTorch's records, where one is at hand.
+# Compares the model crate and the executor with a larger set of PyTorch's records, where one is at hand.
 set -euo pipefail
 
 reference=${SHARDLOCK_REFERENCE:-../shared/pytorch}
@@ -49,6 +49,22 @@ with (records / "peaks.jsonl").open("w") as out:
             "train": entry["result"]["train_step"]["peak"]["total"],
         }
         print(json.dumps(record), file=out)
+
+
+def flat(tensors):
+    return tensors["weight"] + tensors["bias"]
+
+
+numerics = json.loads((reference / "numerics.json").read_text())
+for run in numerics["adamw"]:
+    last = run["steps"][-1]
+    run.update(initial=flat(run["initial"]), mean=flat(last["exp_avg"]), variance=flat(last["exp_avg_sq"]))
+    for step in run["steps"]:
+        step.update(grads=flat(step["grads"]), norm=step["total_norm"], params=flat(step["params"]))
+cases = numerics["rounding"]
+numerics["rounding"] = {key: [int(case[key], 16) for case in cases] for key in ("f32", "bf16", "f16")}
+(records / "numerics.json").write_text(json.dumps(numerics))
 PYTHON
 
 SHARDLOCK_RECORDS=$records cargo test --quiet -p shardlock-model --test peer -- --nocapture
+SHARDLOCK_NUMERICS=$records/numerics.json cargo test --quiet -p shardlock-tests --test executor pytorch::

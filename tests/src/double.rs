@@ -152,7 +152,7 @@ impl Driver {
         Bytes(self.gauge("pinned"))
     }
 
-    /// The bytes of all the copies so far.
+    /// The bytes of all the copies that have run.
     pub fn copied(&self) -> Bytes {
         Bytes(self.gauge("copied"))
     }

@@ -3,7 +3,6 @@
 
 mod host;
 mod in_process;
-mod pytorch;
 mod ranks;
 
 use bytemuck::Pod;

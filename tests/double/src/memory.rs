@@ -223,10 +223,10 @@ exports! {
         let check = move |card| touch(card, from, len).and(touch(card, to, len));
         check(current()?).map_err(|_| INVALID_VALUE)?;
         ensure(to.abs_diff(from) >= len, INVALID_VALUE)?;
-        control::adjust("copied", len as i64);
         streams::find(stream)?.push(move |card| {
             check(card)?;
             (to as *mut u8).copy_from_nonoverlapping(from as *const u8, len);
+            control::adjust("copied", len as i64);
             Ok(true)
         });
         Ok(())

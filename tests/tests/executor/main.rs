@@ -1,6 +1,18 @@
-//! The executor on small generated models. Every transition goes through a rehearsal, which checks
-//! the bytes, and through [`support::Job::run`], which checks the ledger's prediction.
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+//! The executor on small generated models.
+//!
+//! A [`support::Job`] is a rehearsal, which checks the bytes and the ledger's prediction after every
+//! transition. A [`team::Team`] is bare executors, for tests in which ranks fare differently.
+#![cfg(test)]
 
+mod agreement;
+mod checkpoints;
+#[cfg(target_os = "linux")]
+mod crashes;
+mod driver;
+mod export;
+mod faults;
 mod moves;
+mod pytorch;
 mod support;
+mod team;
+mod training;

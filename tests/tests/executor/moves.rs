@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shardlock_core::{Adapter, Bytes, Pool, PoolId, Role};
-use shardlock_gpu::{Initial, Setup};
+use shardlock_gpu::Initial;
 use shardlock_model::memory::Settings;
 use shardlock_model::{Architecture, Dtype, layout};
 
@@ -11,12 +11,6 @@ use crate::support::*;
 
 /// Ranks, and shards among them.
 const MESHES: [(u32, u32); 6] = [(1, 1), (2, 1), (2, 2), (3, 3), (4, 2), (5, 5)];
-
-fn with_engine(ranks: u32, settings: &Settings, tensor_parallel: u32) -> Setup {
-    let mut setup = setup(ranks, &llama(2, true), settings);
-    setup.add_engine("rollout", ACTOR, &engine(tensor_parallel)).unwrap();
-    setup
-}
 
 #[test]
 fn every_way_of_loading_gives_the_same_weights() {
@@ -129,8 +123,8 @@ fn a_reference_is_refreshed_across_layouts() {
 
 #[test]
 fn streaming_changes_no_bit_of_training() {
-    let steps = "forward actor; backward actor; backward actor; clip actor; step actor; backward actor; step actor;
-        generate actor; sync actor rollout; save actor; backward actor; step actor; resume actor";
+    let steps = "forward actor; backward actor; backward actor; clip actor; step actor;
+        generate actor; sync actor rollout; save actor; backward actor; clip actor; step actor; resume actor";
     for ((ranks, shards), storage) in
         MESHES.into_iter().zip([Dtype::F32, Dtype::Bf16].into_iter().cycle())
     {
@@ -197,8 +191,9 @@ fn one_to_five_ranks_agree_within_rounding() {
 
 #[test]
 fn addresses_survive_and_pinned_memory_stops_growing() {
-    let step = "wake rollout; sync actor rollout; sleep rollout; onload actor.optimizer; backward actor; step actor;
-        offload actor.optimizer; offload actor; onload actor";
+    let step =
+        "wake rollout; sync actor rollout; sleep rollout; onload actor.optimizer; backward actor;
+        clip actor; step actor; offload actor.optimizer; offload actor; onload actor";
     let mut job = Job::new(with_engine(2, &sharded(2), 2));
     job.run(INIT).run("start rollout; sleep rollout").run(step).run(step);
     let parts = ["actor.weights", "actor.optimizer", "rollout.weights", "rollout.kv"]

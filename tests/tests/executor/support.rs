@@ -1,5 +1,6 @@
 //! Small jobs, described in a line and driven by the text of transitions.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -53,6 +54,38 @@ pub(crate) fn setup(ranks: u32, architecture: &Architecture, settings: &Settings
     setup
 }
 
+pub(crate) fn with_engine(ranks: u32, settings: &Settings, tensor_parallel: u32) -> Setup {
+    let mut setup = setup(ranks, &llama(2, true), settings);
+    setup.add_engine("rollout", ACTOR, &engine(tensor_parallel)).unwrap();
+    setup
+}
+
+pub(crate) fn saving_to(folder: &Path, keep: usize, mut setup: Setup) -> Setup {
+    setup.checkpoints = Some(Checkpoints { folder: folder.to_owned(), keep });
+    setup
+}
+
+/// A temporary folder for the checkpoints of a job that names none.
+pub(crate) fn provide_folder(setup: &mut Setup) -> Option<TempDir> {
+    let folder = setup.checkpoints.is_none().then(|| TempDir::new().unwrap())?;
+    setup.checkpoints = Some(Checkpoints { folder: folder.path().to_owned(), keep: 2 });
+    Some(folder)
+}
+
+/// The names in a folder, sorted.
+pub(crate) fn listing(folder: &Path) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).unwrap();
+    let mut names: Vec<_> =
+        entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+/// The transitions in `text`, which `;` separates.
+pub(crate) fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split(';').map(str::trim).filter(|line| !line.is_empty())
+}
+
 pub(crate) fn open(choice: Choice, setup: &Setup) -> Vec<Rank> {
     let ranks = setup.spec.pools.iter().map(|pool| pool.ranks as usize).sum();
     Selection::new(choice, ranks, Bytes::ZERO).unwrap().open(CAPACITY, TIMEOUT).unwrap()
@@ -72,17 +105,14 @@ impl Job {
     }
 
     pub(crate) fn on(ranks: Vec<Rank>, mut setup: Setup) -> Self {
-        let folder = setup.checkpoints.is_none().then(|| TempDir::new().unwrap());
-        if let Some(folder) = &folder {
-            setup.checkpoints = Some(Checkpoints { folder: folder.path().to_owned(), keep: 2 });
-        }
+        let folder = provide_folder(&mut setup);
         let rehearsal = Rehearsal::new(&setup, ranks).unwrap();
         Self { rehearsal, setup, moved: Default::default(), _folder: folder }
     }
 
-    /// Runs transitions that are separated by `;`. Each must take exactly what was predicted.
+    /// Runs the [`lines`] of `text`. Each must take exactly what was predicted.
     pub(crate) fn run(&mut self, text: &str) -> &mut Self {
-        for text in text.split(';').map(str::trim).filter(|text| !text.is_empty()) {
+        for text in lines(text) {
             let line = self.attempt(text).unwrap_or_else(|error| panic!("{text}: {error}"));
             assert_eq!(line.measured_peak, line.predicted_peak, "the peak of {text}");
             self.moved[0] += line.effects.traffic();

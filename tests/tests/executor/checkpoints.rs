@@ -1,0 +1,173 @@
+//! Saving and resuming.
+
+use std::fs;
+use std::path::Path;
+
+use shardlock_core::Part;
+use shardlock_gpu::Setup;
+use shardlock_model::Dtype;
+use shardlock_model::memory::Settings;
+use tempfile::TempDir;
+
+use crate::support::*;
+use crate::team::Team;
+
+fn job(folder: &Path, ranks: u32, settings: &Settings) -> Setup {
+    saving_to(folder, 2, setup(ranks, &llama(1, true), settings))
+}
+
+fn trained(folder: &Path) -> Team {
+    let mut team = Team::new(job(folder, 2, &sharded(2)));
+    team.run(&format!("{INIT}; {TRAIN}"));
+    team
+}
+
+#[test]
+fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() {
+    for (ranks, settings, mode) in [
+        (1, sharded(1), ""),
+        (3, sharded(3), "staged"),
+        (4, sharded(2), "async"),
+        (2, Settings { storage: Dtype::Bf16, ..sharded(2) }, "staged"),
+        (2, Settings { streamed: true, ..sharded(2) }, "async"),
+        (3, Settings { streamed_optimizer: true, ..sharded(3) }, "staged"),
+        (3, Settings { lora_rank: 2, ..sharded(3) }, ""),
+    ] {
+        let folder = TempDir::new().unwrap();
+        let mut unbroken = Team::new(job(folder.path(), ranks, &settings));
+        unbroken.each(|_, executor| {
+            let progress = executor.training(ACTOR).unwrap().progress();
+            progress.hyperparameters.lr = 0.1 / 3.0;
+            progress.notes = "epoch 2, \"row\" 17\n".to_owned();
+        });
+        unbroken.run(&format!("{INIT}; {TRAIN}; {TRAIN}; save actor {mode}"));
+        // A staged save has its own copy, so training may go on under it.
+        unbroken.run(if mode == "staged" { "" } else { "wait" });
+        let onwards = format!("{TRAIN}; {TRAIN}; wait");
+        let seen = unbroken.run(&onwards);
+
+        let mut resumed = Team::new(job(folder.path(), ranks, &settings));
+        resumed.run(&format!("{INIT}; resume actor"));
+        assert_eq!(resumed.run(&onwards), seen);
+        assert!(resumed.values() == unbroken.values(), "{settings:?}");
+        let progress =
+            |team: &mut Team| team.each(|_, it| it.training(ACTOR).unwrap().progress().clone());
+        assert_eq!(progress(&mut resumed), progress(&mut unbroken));
+    }
+}
+
+#[test]
+fn a_checkpoint_passes_through_every_world_size_unchanged() {
+    let folder = TempDir::new().unwrap();
+    let mut first = trained(folder.path());
+    first.run("save actor");
+    let state = |team: &Team| [Part::Weights, Part::Optimizer].map(|part| team.whole::<u32>(part));
+    for (ranks, shards) in [(3, 3), (1, 1), (4, 2), (20, 20), (4, 4)] {
+        let mut team = Team::new(job(folder.path(), ranks, &sharded(shards)));
+        team.run("shard actor; tie actor; build-optimizer actor; resume actor; save actor");
+        assert!(state(&team) == state(&first), "{ranks} ranks");
+    }
+}
+
+#[test]
+fn state_is_saved_and_resumed_wherever_it_is() {
+    for place in [
+        "offload actor; offload actor.optimizer",
+        "offload actor.optimizer",
+        "offload actor; onload actor",
+        "reset-optimizer actor",
+    ] {
+        for mode in ["", "async", "staged"] {
+            let mut job = Job::new(setup(3, &llama(1, false), &sharded(3)));
+            let digest = job.run(INIT).run(TRAIN).run(place).digest();
+            job.run(&format!("save actor {mode}; wait; onload actor; onload actor.optimizer"));
+            assert_eq!(job.run(TRAIN).run(place).run("resume actor").digest(), digest);
+        }
+    }
+}
+
+#[test]
+fn only_the_newest_are_kept_and_nothing_else_is_touched() {
+    let folder = TempDir::new().unwrap();
+    let (mut team, shelf) = (trained(folder.path()), folder.path().join("actor"));
+    fs::create_dir_all(shelf.join("best")).unwrap();
+    team.run("save actor; save actor staged; save actor staged; save actor async; wait");
+    assert_eq!(listing(&shelf), ["000003", "000004", "best"]);
+}
+
+#[test]
+fn a_staged_save_is_finished_when_the_executor_is_dropped() {
+    let folder = TempDir::new().unwrap();
+    trained(folder.path()).run("save actor staged");
+    assert_eq!(listing(&folder.path().join("actor")), ["000001"]);
+}
+
+#[test]
+fn any_damaged_file_is_refused_by_name_and_nothing_is_overwritten() {
+    let folder = TempDir::new().unwrap();
+    let mut team = trained(folder.path());
+    team.run(&format!("save actor; {TRAIN}"));
+    let (values, checkpoint) = (team.values(), folder.path().join("actor/000001"));
+    let names = listing(&checkpoint);
+    assert_eq!(names.len(), 10);
+    for name in names {
+        let (path, named) = (checkpoint.join(&name), name.trim_end_matches(".xxh3"));
+        let whole = fs::read(&path).unwrap();
+        let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 1], &whole[at + 1..]].concat();
+        let cut = whole[..whole.len() / 2].to_vec();
+        let damages = [flipped(0), flipped(whole.len() - 2), cut, Vec::new(), whole.repeat(2)];
+        for damage in damages.map(Some).into_iter().chain([None]) {
+            damage.map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes)).unwrap();
+            for message in team.errors("resume actor") {
+                assert!(
+                    message.contains(named) && message.contains("remove its folder"),
+                    "{message}"
+                );
+            }
+        }
+        fs::write(&path, whole).unwrap();
+    }
+    assert!(team.values() == values);
+    team.run("resume actor");
+}
+
+#[test]
+fn a_checkpoint_of_another_model_or_none_is_refused() {
+    let folder = TempDir::new().unwrap();
+    let mut team = trained(folder.path());
+    assert!(team.errors("resume actor")[1].contains("no finished checkpoint"));
+    team.run("save actor");
+    for (model, lora_rank, tensor) in
+        [(llama(2, true), 0, "layers.1"), (llama(1, true), 2, "lora_A")]
+    {
+        let settings = Settings { lora_rank, ..sharded(1) };
+        let mut other = Team::new(saving_to(folder.path(), 2, setup(1, &model, &settings)));
+        other.run(INIT);
+        let message = &other.errors("resume actor")[0];
+        assert!(message.contains("another model") && message.contains(tensor), "{message}");
+    }
+}
+
+#[test]
+fn ranks_that_see_different_folders_publish_nothing() {
+    let folders = [(); 2].map(|()| TempDir::new().unwrap());
+    let ranks = open(shardlock_gpu::ranks::Choice::Host, &job(folders[0].path(), 2, &sharded(2)));
+    let outcomes = crate::team::on_threads(ranks, |index, rank| {
+        let setup = job(folders[index].path(), 2, &sharded(2));
+        let mut executor = shardlock_gpu::Executor::new(&setup, rank.card, rank.group).unwrap();
+        lines("load actor by=shard; save actor")
+            .try_for_each(|line| crate::team::perform(&mut executor, line).map(drop))
+    });
+    for outcome in outcomes {
+        assert!(outcome.unwrap_err().to_string().contains("every rank must see the same folder"));
+    }
+    assert_eq!(listing(&folders[0].path().join("actor")), [""; 0]);
+}
+
+#[test]
+fn settings_that_could_not_be_read_back_are_not_saved() {
+    let folder = TempDir::new().unwrap();
+    let mut team = trained(folder.path());
+    team.executors[0].training(ACTOR).unwrap().progress().hyperparameters.lr = f64::NAN;
+    assert!(team.errors("save actor").iter().all(|message| message.contains("must be finite")));
+}

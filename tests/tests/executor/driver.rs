@@ -1,0 +1,223 @@
+//! The executor on the CUDA backend, over the driver double.
+
+use std::time::Duration;
+
+use shardlock_core::{Bytes, Part, PoolId};
+use shardlock_gpu::device::DeviceError;
+use shardlock_gpu::ranks::{Choice, Place, Rank};
+use shardlock_gpu::{Error, Executor, Setup};
+use shardlock_model::memory::{EngineSettings, Settings};
+use shardlock_tests::double::{Double, Driver};
+
+use crate::support::*;
+use crate::team::{Team, perform};
+
+const CYCLE: &str =
+    "wake rollout; sync actor rollout; generate rollout; sleep rollout; forward actor;
+    backward actor; backward actor; clip actor; step actor; save actor staged; wait";
+
+fn on_cuda(setup: Setup) -> Team {
+    Team::on(open(Choice::Cuda, &setup), setup)
+}
+
+/// An actor and an engine with buckets that hold all of them.
+fn unbucketed(layers: u32, ranks: u32) -> Setup {
+    let settings = Settings { sync_bucket: Bytes::ZERO, ..sharded(ranks) };
+    let mut setup = setup(ranks, &llama(layers, true), &settings);
+    let engine = EngineSettings { sync_bucket: Bytes::ZERO, ..engine(1) };
+    setup.add_engine("rollout", ACTOR, &engine).unwrap();
+    setup
+}
+
+fn calls(driver: &Driver, prefix: &str, team: &mut Team, text: &str) -> u64 {
+    let before = driver.calls(prefix);
+    team.run(text);
+    driver.calls(prefix) - before
+}
+
+#[test]
+fn cuda_and_the_host_agree_bit_for_bit() {
+    // Two ranks have a card each and use NCCL. More share one card.
+    Double::cards(2).run(|_| {
+        for (ranks, settings) in [
+            (1, Settings { streamed_optimizer: true, ..sharded(1) }),
+            (2, sharded(2)),
+            (2, Settings { streamed: true, lora_rank: 2, ..sharded(2) }),
+            (4, sharded(2)),
+        ] {
+            let setup =
+                with_engine(ranks, &Settings { sync_bucket: Bytes(6000), ..settings }, ranks);
+            let script =
+                format!("{INIT}; start rollout; sleep rollout; {CYCLE}; resume actor; {CYCLE}");
+            let [host, cuda] = [Choice::Host, Choice::Cuda]
+                .map(|choice| Job::on(open(choice, &setup), setup.clone()).run(&script).digest());
+            assert_eq!(host, cuda, "{settings:?}");
+        }
+    });
+}
+
+#[test]
+fn the_driver_sees_the_predicted_peak_and_gets_its_memory_back() {
+    Double::cards(1).run(|driver| {
+        let setup = with_engine(1, &sharded(1), 1);
+        let mut job = Job::on(open(Choice::Cuda, &setup), setup);
+        let floor = driver.used(0);
+        let leave = "offload actor; offload actor.optimizer";
+        for line in lines(&format!("{INIT}; start rollout; sleep rollout; {CYCLE}; {leave}")) {
+            driver.take_peak(0);
+            let predicted = job.attempt(line).unwrap().predicted_peak;
+            assert_eq!(driver.take_peak(0) - floor, predicted, "{line}");
+            assert_eq!(
+                driver.used(0) - floor,
+                job.rehearsal.machine().gpu_bytes(PoolId(0)),
+                "{line}"
+            );
+        }
+        assert_eq!(driver.used(0), floor);
+        let address = |job: &mut Job| {
+            job.rehearsal.executors().next().unwrap().address(ACTOR.part(Part::Weights))
+        };
+        let before = address(&mut job).unwrap();
+        assert_eq!(address(job.run("onload actor")), Some(before));
+    });
+}
+
+#[test]
+fn a_move_is_one_copy_and_no_call_depends_on_the_number_of_tensors() {
+    Double::cards(1).run(|driver| {
+        let moves = "offload actor; offload actor.optimizer; onload actor; onload actor.optimizer; sleep rollout; wake rollout";
+        let [small, large] = [1, 4].map(|layers| {
+            let mut team = on_cuda(unbucketed(layers, 1));
+            team.run(&format!("{INIT}; start rollout; {TRAIN}; backward actor"));
+            assert_eq!(calls(driver, "cuMemcpy", &mut team, moves), 6);
+            ["clip actor; step actor", moves, "sync actor rollout"].map(|text| calls(driver, "", &mut team, text))
+        });
+        assert_eq!(small, large);
+    });
+}
+
+#[test]
+fn the_calls_of_a_pass_grow_with_units_and_not_with_tensors() {
+    Double::cards(2).run(|driver| {
+        // An adapter adds one more part to gather, and 14 tensors to the 12 of a layer.
+        for (lora_rank, parts) in [(0, 1), (2, 2)] {
+            let [two, three] = [2, 3].map(|layers| {
+                let settings = Settings { lora_rank, sync_bucket: Bytes::ZERO, ..sharded(2) };
+                let setup = setup(2, &llama(layers, true), &settings);
+                let mut job = Job::on(open(Choice::Cuda, &setup), setup);
+                job.run(INIT);
+                let count = || ["cuLaunchKernel", "ncclAllGather"].map(|name| driver.calls(name));
+                let before = count();
+                job.run("forward actor");
+                [0, 1].map(|index| count()[index] - before[index])
+            });
+            // For each rank and part, a pack and an unpack; for each rank, a vote and the gathers.
+            assert_eq!([three[0] - two[0], three[1] - two[1]], [2 * 2 * parts, 2 * (1 + parts)]);
+        }
+    });
+}
+
+#[test]
+fn a_steady_step_pins_nothing() {
+    Double::cards(2).run(|driver| {
+        let step = format!(
+            "onload actor; onload actor.optimizer; {CYCLE}; offload actor; offload actor.optimizer"
+        );
+        let mut team = on_cuda(unbucketed(1, 2));
+        team.run(&format!("{INIT}; start rollout; sleep rollout"));
+        assert!(calls(driver, "cuMemHostAlloc", &mut team, &format!("{step}; {step}")) > 0);
+        let pinned = driver.pinned();
+        assert_eq!(
+            (calls(driver, "cuMemHostAlloc", &mut team, &step), driver.pinned()),
+            (0, pinned)
+        );
+    });
+}
+
+/// The double runs a copy only when something waits for it, so neither of these waited for the other.
+#[test]
+fn an_offload_and_an_onload_are_in_flight_together() {
+    Double::cards(1).run(|driver| {
+        let mut team = on_cuda(unbucketed(1, 1));
+        team.run(&format!("{INIT}; {TRAIN}; offload actor.optimizer"));
+        let values = team.values();
+        let copied = driver.copied();
+        let weights = team.executors[0].layout(ACTOR.part(Part::Weights)).unwrap().bytes();
+        team.run("offload actor async; onload actor.optimizer async");
+        assert_eq!(driver.copied(), copied);
+        team.run("wait actor.optimizer");
+        assert_eq!(driver.copied() - copied, weights * 2);
+        team.run("wait");
+        assert_eq!(driver.copied() - copied, weights * 3);
+        assert!(team.values() == values);
+    });
+}
+
+/// Has the driver skip the wait at `lost` in the last of `transitions`, on a streamed model.
+fn assert_wait_is_needed(transitions: &str, lost: u64) {
+    Double::cards(1).run(|driver| {
+        let setup = with_engine(1, &Settings { streamed: true, ..sharded(1) }, 1);
+        let (before, last) = transitions.rsplit_once(';').unwrap();
+        let outcome = |lost| {
+            let mut team = on_cuda(setup.clone());
+            team.run(&format!("{INIT}; {before}"));
+            driver.ignore("cuStreamWaitEvent", lost);
+            let seen = team.attempt(last).remove(0).ok()?;
+            Some((seen, team.values()))
+        };
+        let right = outcome(u64::MAX / 2).unwrap();
+        assert!(outcome(lost).is_none_or(|found| found != right));
+    });
+}
+
+#[test]
+fn a_pass_needs_its_wait_for_the_prefetch() {
+    assert_wait_is_needed("; forward actor", 1);
+}
+
+#[test]
+fn a_sync_needs_its_wait_for_the_bucket() {
+    assert_wait_is_needed("start rollout weights=dummy; sync actor rollout", 1);
+}
+
+#[test]
+fn a_streamed_step_needs_its_wait_for_the_upload() {
+    assert_wait_is_needed("backward actor; clip actor; step actor", 0);
+}
+
+fn launched(setup: &Setup, timeout: Duration) -> (usize, Executor) {
+    let place = Place::from_env().unwrap().unwrap();
+    let Rank { card, group } = Rank::launched(&place, CAPACITY, timeout).unwrap();
+    (place.rank, Executor::new(setup, card, group).unwrap())
+}
+
+#[test]
+fn processes_train_as_threads_do_and_diverge_with_an_error() {
+    Double::cards(2).run_ranks(2, |_| {
+        let (setup, script) =
+            (unbucketed(1, 2), format!("{INIT}; {TRAIN}; {TRAIN}; forward actor"));
+        let (rank, mut executor) = launched(&setup, TIMEOUT);
+        let mut threads = Team::new(setup);
+        for line in lines(&script) {
+            assert_eq!(perform(&mut executor, line), threads.attempt(line)[rank]);
+        }
+        let strayed = perform(&mut executor, ["gather actor", "offload actor"][rank]);
+        assert!(strayed.unwrap_err().to_string().starts_with("ranks-diverge"));
+        perform(&mut executor, "gather actor").unwrap();
+    });
+}
+
+#[test]
+fn a_process_that_leaves_is_an_error_within_the_timeout() {
+    Double::cards(2).run_ranks(2, |_| {
+        let (rank, mut executor) = launched(&unbucketed(1, 2), Duration::from_secs(10));
+        perform(&mut executor, "load actor").unwrap();
+        if rank == 1 {
+            // As in a crash, it says no goodbye.
+            return std::mem::forget(executor);
+        }
+        let outcome = perform(&mut executor, "shard actor");
+        assert!(matches!(outcome, Err(Error::Device(DeviceError::Timeout { .. }))), "{outcome:?}");
+        assert_eq!(executor.card().used(), Bytes::ZERO);
+    });
+}

@@ -1,0 +1,266 @@
+//! Every call to a backend fails in turn, once and then for good, in every kind of transition.
+
+use shardlock_core::{Bytes, PoolId};
+use shardlock_gpu::collectives::InProcess;
+use shardlock_gpu::device::{Card, DeviceError, Faults, HostDevice};
+use shardlock_gpu::ranks::{Choice, Rank};
+use shardlock_gpu::{Error, Result, Setup};
+use shardlock_model::memory::{EngineSettings, Settings};
+use shardlock_tests::double::{Double, Driver};
+
+use crate::support::*;
+use crate::team::{Team, Values, on_threads};
+
+/// What comes first, what fails, and what gets to the same end afterwards. With nothing there, the
+/// failure must change no state and a plain retry must do.
+type Case = [&'static str; 3];
+
+const MOVES: &[Case] = &[
+    ["", "load actor", ""],
+    ["", "load actor by=shard", ""],
+    ["load actor", "shard actor", ""],
+    ["load actor by=all", "shard actor", ""],
+    ["shard actor", "fill actor", ""],
+    ["load actor by=shard", "onload actor host=drop", ""],
+    ["load actor by=shard; onload actor", "offload actor", ""],
+    [INIT, "offload actor", ""],
+    [INIT, "offload actor async; wait", "offload actor"],
+    ["load actor by=shard", "onload actor async host=drop; wait", "onload actor host=drop"],
+    [INIT, "gather actor", ""],
+    ["load actor; shard actor; gather actor", "reshard actor", ""],
+    [INIT, "discard actor", ""],
+];
+
+const ENGINE: &[Case] = &[
+    ["", "start rollout", ""],
+    ["start rollout", "sleep rollout", ""],
+    ["start rollout; sleep rollout", "wake rollout", ""],
+    ["load actor; shard actor; start rollout", "sync actor rollout", "sync actor rollout"],
+    ["load actor by=shard; start rollout weights=dummy", "sync actor rollout via=host", ""],
+];
+
+const ACCUMULATING: &str = "load actor; shard actor; build-optimizer actor; backward actor";
+const STEPPED: &str =
+    "load actor; shard actor; build-optimizer actor; backward actor; clip actor; step actor";
+const SAVED: &str =
+    "load actor; shard actor; build-optimizer actor; save actor; backward actor; clip actor";
+const AGAIN: &str = "resume actor; discard actor.grads; backward actor; clip actor; step actor";
+
+const TRAINING: &[Case] = &[
+    [INIT, "forward actor", ""],
+    [INIT, "backward actor", ""],
+    [ACCUMULATING, "backward actor", "discard actor.grads; backward actor; backward actor"],
+    [ACCUMULATING, "clip actor", ""],
+    [SAVED, "step actor", AGAIN],
+];
+
+const SAVING: &[Case] = &[
+    [STEPPED, "save actor", ""],
+    [STEPPED, "save actor async; wait", "save actor"],
+    [STEPPED, "save actor staged; wait", "save actor"],
+    [SAVED, "resume actor", "resume actor"],
+];
+
+trait Saboteur {
+    fn open(&self, setup: &Setup) -> Vec<Rank>;
+    fn fail(&self, skip: u64, persists: bool);
+    /// Stops failing, and returns how many calls have ever failed.
+    fn heal(&self) -> u64;
+}
+
+/// The card and the groups of one rank fail.
+struct Victim(usize, Faults);
+
+impl Saboteur for Victim {
+    fn open(&self, setup: &Setup) -> Vec<Rank> {
+        let mut ranks = open(Choice::Host, setup);
+        let (card, group) =
+            (self.1.wrap(HostDevice::new()), self.1.wrap(ranks.remove(self.0).group));
+        ranks.insert(self.0, Rank { card: Card::new(card, CAPACITY), group: Box::new(group) });
+        ranks
+    }
+
+    fn fail(&self, skip: u64, persists: bool) {
+        if persists { self.1.fail_from(skip) } else { self.1.fail_once(skip) }
+    }
+
+    fn heal(&self) -> u64 {
+        self.1.heal();
+        self.1.injected()
+    }
+}
+
+impl Saboteur for Driver {
+    fn open(&self, setup: &Setup) -> Vec<Rank> {
+        open(Choice::Cuda, setup)
+    }
+
+    fn fail(&self, skip: u64, persists: bool) {
+        Driver::fail(self, "", skip, if persists { u64::MAX } else { 1 });
+    }
+
+    fn heal(&self) -> u64 {
+        Driver::heal(self);
+        self.injected()
+    }
+}
+
+/// Small, with two or three buckets to a part.
+fn job(ranks: u32, shards: u32, streamed: bool) -> Setup {
+    let settings = Settings { streamed, sync_bucket: Bytes(8000), ..sharded(shards) };
+    let mut setup = setup(ranks, &llama(1, true), &settings);
+    let engine = EngineSettings { sync_bucket: Bytes(8000), ..engine(shards) };
+    setup.add_engine("rollout", ACTOR, &engine).unwrap();
+    setup
+}
+
+/// Fails each call of each case, and returns how many failures that made.
+fn sweep(saboteur: &impl Saboteur, setup: &Setup, cases: &[Case]) -> u64 {
+    let mut trials = 0;
+    for &[prefix, tested, recovery] in cases {
+        let start = || {
+            let mut team = Team::on(saboteur.open(setup), setup.clone());
+            team.run(prefix);
+            team
+        };
+        let mut unbroken = start();
+        let before = unbroken.values();
+        unbroken.run(tested);
+        let trial = Trial { tested, recovery, before, after: unbroken.values() };
+        drop(unbroken);
+        for persists in [false, true] {
+            let fails = |&skip: &u64| {
+                println!("call {skip} of `{tested}` fails, persists: {persists}");
+                trial.run(start(), saboteur, skip, persists)
+            };
+            let calls = (0..).take_while(fails).count() as u64;
+            assert!(calls > 0, "`{tested}` makes no call");
+            trials += calls;
+        }
+    }
+    trials
+}
+
+struct Trial {
+    tested: &'static str,
+    recovery: &'static str,
+    before: Values,
+    after: Values,
+}
+
+impl Trial {
+    /// Whether there was such a call.
+    fn run(&self, mut team: Team, saboteur: &impl Saboteur, skip: u64, persists: bool) -> bool {
+        let (state, injected) = (team.executors[0].machine().state().clone(), saboteur.heal());
+        saboteur.fail(skip, persists);
+        let mut attempts = lines(self.tested).map(|line| team.attempt(line));
+        let outcomes = attempts.find(|all| all.iter().any(Result::is_err)).unwrap_or_default();
+        let has_failed = saboteur.heal() > injected;
+        assert!(has_failed || outcomes.is_empty(), "{outcomes:?}");
+
+        let is_done = |outcome: &Result<u64>| matches!(outcome, Ok(_) | Err(Error::Afterwards(_)));
+        for outcome in outcomes.iter().filter(|outcome| !is_done(outcome)) {
+            assert!(matches!(outcome, Err(Error::Device(_) | Error::Peer { .. })), "{outcome:?}");
+        }
+        for (key, bytes) in team.values() {
+            let expected =
+                if outcomes.get(key.0).is_none_or(is_done) { &self.after } else { &self.before };
+            assert!(expected.get(&key) == Some(&bytes), "{key:?} is claimed valid: {outcomes:?}");
+        }
+        assert_ledger_holds(&team);
+
+        let lost_a_vote = outcomes.iter().any(|outcome| {
+            use DeviceError::{GroupBroken, Injected};
+            matches!(
+                outcome,
+                Err(Error::Device(Injected { call: "exchange", .. } | GroupBroken { .. }))
+            )
+        });
+        // A rank that is already in trouble reports that, and not the vote that it then misses.
+        if lost_a_vote || persists {
+            let groups = InProcess::group(team.executors.len(), TIMEOUT);
+            let rejoin = |_, (executor, group): (&mut shardlock_gpu::Executor, _)| {
+                executor.rejoin(Box::new(group)).unwrap();
+            };
+            on_threads(team.executors.iter_mut().zip(groups), rejoin);
+        }
+        match outcomes.iter().filter(|outcome| is_done(outcome)).count() {
+            done if done == outcomes.len() => assert!(team.values() == self.after),
+            0 => {
+                if self.recovery.is_empty() {
+                    assert!(team.executors.iter().all(|it| *it.machine().state() == state));
+                }
+                // What is still in flight may have failed too, and `wait` then says so.
+                team.attempt("wait");
+                team.run(if self.recovery.is_empty() { self.tested } else { self.recovery });
+                assert!(team.values() == self.after, "the retry after {outcomes:?}");
+                assert_ledger_holds(&team);
+            }
+            // No protocol can tell a rank that the last vote was lost on another. It is noticed.
+            _ => {
+                assert!(lost_a_vote, "{outcomes:?}");
+                assert!(team.errors("trim").iter().all(|it| it.starts_with("ranks-diverge")));
+            }
+        }
+
+        let cards: Vec<_> = team.executors.iter().map(|it| it.card().clone()).collect();
+        drop(team);
+        assert!(cards.iter().all(|card| card.used() + card.pinned() == Bytes::ZERO));
+        has_failed
+    }
+}
+
+fn assert_ledger_holds(team: &Team) {
+    for executor in &team.executors {
+        assert_eq!(executor.card().used(), executor.machine().gpu_bytes(PoolId(0)));
+    }
+}
+
+fn victim(rank: usize) -> Victim {
+    Victim(rank, Faults::default())
+}
+
+#[test]
+fn in_moves() {
+    for rank in [0, 1] {
+        sweep(&victim(rank), &job(2, 2, false), MOVES);
+    }
+}
+
+#[test]
+fn in_an_engine() {
+    sweep(&victim(1), &job(2, 2, false), ENGINE);
+}
+
+#[test]
+fn in_training() {
+    sweep(&victim(0), &job(2, 2, false), TRAINING);
+}
+
+#[test]
+fn in_saves() {
+    sweep(&victim(0), &job(2, 2, false), SAVING);
+}
+
+#[test]
+fn in_training_that_is_streamed() {
+    sweep(&victim(1), &job(2, 2, true), &[TRAINING[0], TRAINING[1], TRAINING[3], TRAINING[4]]);
+}
+
+#[test]
+fn in_a_reduction_over_replicas() {
+    sweep(&victim(3), &job(4, 2, false), &TRAINING[1..2]);
+}
+
+#[test]
+fn in_the_driver() {
+    Double::cards(1).run(|driver| {
+        // The driver's context outlives every device.
+        drop(driver.open(&job(1, 1, false)));
+        let handles = driver.handles();
+        let moves = [MOVES[0], MOVES[2], MOVES[4], MOVES[5], MOVES[7], MOVES[8], MOVES[9]];
+        let trials = sweep(driver, &job(1, 1, false), &[&moves, ENGINE, TRAINING, SAVING].concat());
+        assert!(trials > 200, "{trials}");
+        assert_eq!((driver.handles(), driver.used(0)), (handles, Bytes::ZERO));
+    });
+}
