@@ -17,7 +17,6 @@ pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
         Transition::Run(_) => note_phase(spec, state, effects),
         Transition::Sync { from, to, options } => {
             let sender = state.models.get(from.index()).copied().unwrap_or_default();
-
             let lacks_adapter = options.only_weights && !sender.merged && has_adapter(spec, from);
             if let Some((spec, engine)) = engine(spec, state, to) {
                 engine.cache = engine.cache.filter(|_| options.keep_kv);
@@ -39,12 +38,13 @@ pub(crate) fn set_checkpoint(spec: &Spec, state: &mut State, actor: ModelId, lag
     engines_of(spec, state, actor).for_each(|(_, engine)| engine.checkpoint = lag);
 }
 
-/// A declared phase is one update of each model whose parameters it writes, however many they are.
+/// A declared phase is one update of each model whose weights or own adapter it writes.
 fn note_phase(spec: &Spec, state: &mut State, effects: &Effects) {
     let mut updated = None;
     for change in effects.changes.iter().filter(|change| change.writes()) {
         let PartId { model: id, part } = change.part;
-        if part.is_parameters() && updated.replace(id) != Some(id) {
+        let is_own = spec.model(id).is_some_and(|model| model.trained_part() == part);
+        if (is_own || part == Part::Weights) && updated.replace(id) != Some(id) {
             note_update(spec, state, id, 1);
         }
         if part == Part::Weights && has_adapter(spec, id) {

@@ -43,7 +43,10 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
         change.reads()
             && change.from.contents == Contents::Source
             && proposal.model(change.part.model).is_some_and(|model| {
+                // A declared phase may have trained the base, and never the adapter.
+                let base = model.state.part(Part::Weights).contents;
                 model.state.trained
+                    && !matches!(base, Contents::Trained | Contents::Copied)
                     && (model.spec.role.is_trained() || model.spec.refreshed)
                     && model.spec.trained_part() == change.part.part
             })

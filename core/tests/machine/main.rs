@@ -8,4 +8,5 @@ mod messages;
 mod support;
 mod swarm;
 mod tickets;
+mod training;
 mod words;

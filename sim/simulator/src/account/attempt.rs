@@ -226,7 +226,9 @@ impl<'a> Trial<'a> {
         self.harm_if(lacks_buffers, Rule::UndefinedWeights, "computes with garbage buffers");
         let has_learnt = spec.role.is_trained() || spec.refreshed;
         let is_behind = slot.value() == Value::Source && !model.updates.is_empty();
-        let forgets = has_learnt && is_behind && id.part == spec.trained_part();
+        let base = self.slot(id.model.part(Part::Weights))?.value();
+        let has_new_base = !matches!(base, Value::Source | Value::Garbage);
+        let forgets = has_learnt && is_behind && !has_new_base && id.part == spec.trained_part();
         self.harm_if(forgets, Rule::LostUpdate, "goes back to before training");
         Ok(())
     }

@@ -55,7 +55,8 @@ impl Account {
         let is_resume = matches!(attempt.transition, Transition::Resume(_));
         for (id, spec) in self.spec.each_model() {
             let written = || attempt.touches.iter().filter(|t| t.writes && t.id.model == id);
-            if written().any(|touch| touch.id.part.is_parameters()) {
+            if written().any(|touch| [Part::Weights, spec.trained_part()].contains(&touch.id.part))
+            {
                 self.models[id.index()].updates.push(Update { batch: self.batches, is_resume });
             }
             if spec.own_adapter().is_some() && written().any(|t| t.id.part == Part::Weights) {
