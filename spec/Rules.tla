@@ -1,0 +1,322 @@
+------------------------------- MODULE Rules -------------------------------
+(* What each transition does, and when it is refused. Nothing here is a     *)
+(* variable: `s` is a machine's state and `open` the set of its tickets.    *)
+(*                                                                          *)
+(* The job is an actor and its engine on two cards of one node. The actor   *)
+(* has tied weights and clips its gradients; the engine's max_lag is 0.     *)
+(* A transition is its text form: <<verb, object, options>>.                *)
+EXTENDS Naturals, Sequences
+
+CONSTANT Waived \* Rules that are switched off, to show that each is needed.
+
+W == "actor.weights"
+G == "actor.grads"
+O == "actor.optimizer"
+E == "rollout.weights"
+K == "rollout.kv"
+Parts == {W, G, O, E, K}
+
+Meta == [card |-> "none", host |-> "none", contents |-> "undefined", pending |-> "none"]
+
+Start == [part      |-> [p \in Parts |-> Meta],
+          optimizer |-> "none",  \* or "live", or "stale": built for other parameters
+          dropped   |-> FALSE,   \* saved optimizer state was thrown away
+          untied    |-> FALSE,
+          clipped   |-> FALSE,
+          trained   |-> FALSE,
+          batch     |-> "none",  \* or "fresh", or "used": the actor has changed since
+          started   |-> FALSE,
+          stale     |-> FALSE,   \* the engine's weights
+          cache     |-> "none"]  \* or "fresh", or "stale"
+
+-----------------------------------------------------------------------------
+(* One part. *)
+
+Exists(x) == x.card # "none" \/ x.host # "none"
+OnCard(x) == x.card # "none" /\ x.pending # "offload"
+NewOnCard == [Meta EXCEPT !.card = "shard"]
+NewOnHost == [Meta EXCEPT !.host = "shard"]
+
+\* A write on the card outdates the host copy, so that is freed.
+Written(x, contents) ==
+    [x EXCEPT !.contents = contents, !.host = IF x.card = "none" THEN x.host ELSE "none"]
+
+Saved(x) == IF x.contents = "trained" THEN [x EXCEPT !.contents = "copied"] ELSE x
+
+Finished(x) ==
+    CASE x.pending = "offload" -> [x EXCEPT !.pending = "none", !.card = "none"]
+      [] x.pending = "save"    -> Saved([x EXCEPT !.pending = "none"])
+      [] OTHER                 -> [x EXCEPT !.pending = "none"]
+
+\* When a pending copy fails, only its source is left.
+Unfinished(x) ==
+    CASE x.pending = "onload"  -> [x EXCEPT !.pending = "none", !.card = "none"]
+      [] x.pending = "offload" -> [x EXCEPT !.pending = "none", !.host = "none"]
+      [] OTHER                 -> [x EXCEPT !.pending = "none"]
+
+Onloaded(x, option) ==
+    IF OnCard(x) \/ ~Exists(x) THEN x
+    ELSE [x EXCEPT !.card    = x.host,
+                   !.host    = IF option = "host=drop" THEN "none" ELSE x.host,
+                   !.pending = IF option = "async" THEN "onload" ELSE "none"]
+
+Offloaded(x, option) ==
+    IF ~OnCard(x) THEN x
+    ELSE LET begun == [x EXCEPT !.host = "shard", !.pending = "offload"]
+         IN  IF option = "async" THEN begun ELSE Finished(begun)
+
+-----------------------------------------------------------------------------
+(* The lifecycle: which parts a transition touches, and how it leaves them. *)
+
+Change(s, p, access, to) == [part |-> p, access |-> access, from |-> s.part[p], to |-> to]
+Move(s, p, to) == Change(s, p, "move", to)
+Lock(s, p) == Move(s, p, s.part[p])
+Read(s, p) == Change(s, p, "read", s.part[p])
+IfThere(s, p, access, to) == IF Exists(s.part[p]) THEN Change(s, p, access, to) ELSE Lock(s, p)
+
+\* Gradients and optimizer state appear when they are first written.
+Accumulate(s, p) ==
+    IF Exists(s.part[p]) THEN Change(s, p, "update", Written(s.part[p], "trained"))
+    ELSE Change(s, p, "overwrite", Written(NewOnCard, "trained"))
+
+Recard(x, from, to) == IF x.card = from THEN [x EXCEPT !.card = to] ELSE x
+Saving(x, option) == IF option = "async" THEN [x EXCEPT !.pending = "save"] ELSE Saved(x)
+EmptyKv == Written(NewOnCard, "copied")
+Woken(x) == IF Exists(x) THEN Onloaded(x, "") ELSE NewOnCard
+Named(object) == IF object = "actor" THEN W ELSE object
+
+Resumed(s) ==
+    LET room == IF Exists(s.part[O]) THEN s.part[O]
+                ELSE IF OnCard(s.part[W]) THEN NewOnCard ELSE NewOnHost
+    IN  IF s.optimizer = "none" THEN {} ELSE {Change(s, O, "overwrite", Written(room, "copied"))}
+
+Changes(s, t) ==
+    LET verb == t[1]
+        p    == Named(t[2])
+        w    == s.part[W]
+        e    == s.part[E]
+    IN CASE verb = "onload"   -> {Move(s, p, Onloaded(s.part[p], t[3]))}
+         [] verb = "offload"  -> {Move(s, p, Offloaded(s.part[p], t[3]))}
+         [] verb = "discard"  -> {Move(s, p, Meta)}
+         [] verb = "wait"     -> {Move(s, q, Finished(s.part[q])) :
+                                     q \in {r \in Parts : s.part[r].pending # "none"}}
+         [] verb = "load"     -> {Move(s, W, [Meta EXCEPT !.contents = "source",
+                                     !.host = IF t[3] = "by=shard" THEN "shard" ELSE "whole"])}
+         [] verb = "shard"    -> {Move(s, W, [NewOnCard EXCEPT !.contents = w.contents])}
+         [] verb = "fill"     -> {Change(s, W, "overwrite", Written(w, "source"))}
+         [] verb = "tie"      -> {Lock(s, W)}
+         [] verb = "gather"   -> {Move(s, W, Recard(w, "shard", "gathered"))}
+         [] verb = "reshard"  -> {Move(s, W, Recard(w, "gathered", "shard"))}
+         [] verb \in {"build-optimizer", "reset-optimizer"} -> {Lock(s, W), Move(s, O, Meta)}
+         [] verb = "start"    -> {Move(s, E, IF t[3] = "weights=dummy" THEN NewOnCard
+                                             ELSE Written(NewOnCard, "source")),
+                                  Move(s, K, EmptyKv)}
+         [] verb = "sleep"    -> {Move(s, E, IF t[3] = "level=2" /\ OnCard(e) THEN Meta
+                                             ELSE Offloaded(e, "")),
+                                  Move(s, K, Meta)}
+         [] verb = "wake"     -> (IF p = K THEN {} ELSE {Move(s, E, Woken(e))})
+                                     \cup (IF p = E THEN {} ELSE {Move(s, K, EmptyKv)})
+         [] verb = "sync"     -> {Read(s, W), Change(s, E, "overwrite", Written(e, "copied"))}
+         [] verb \in {"generate", "validate"} ->
+                                 IF p = W THEN {Read(s, W)} ELSE {Read(s, E), Read(s, K)}
+         [] verb = "forward"  -> {Read(s, W)}
+         [] verb = "backward" -> {Read(s, W), Accumulate(s, G)}
+         [] verb = "clip"     -> {IfThere(s, G, "update", Written(s.part[G], "trained"))}
+         [] verb = "step"     -> {Change(s, W, "update", Written(w, "trained")),
+                                  IfThere(s, G, "read", Meta), Accumulate(s, O)}
+         [] verb = "save"     -> {Change(s, W, "read", Saving(w, t[3])),
+                                  IfThere(s, O, "read", Saving(s.part[O], t[3]))}
+         [] verb = "resume"   -> {Change(s, W, "overwrite", Written(w, "copied"))} \cup Resumed(s)
+
+Reads(c)  == c.access \in {"read", "update"}
+Writes(c) == c.access \in {"update", "overwrite"}
+Idle(c)   == c.access = "move" /\ c.from = c.to
+
+Phase(verb) ==
+    CASE verb = "sync"     -> "weight sync"
+      [] verb = "generate" -> "rollout"
+      [] verb = "validate" -> "validation"
+      [] verb = "forward"  -> "old log-probs"
+      [] verb \in {"backward", "clip", "step"} -> "actor update"
+      [] verb \in {"save", "resume"} -> verb
+      [] OTHER             -> "none"
+
+-----------------------------------------------------------------------------
+(* The ledger, in bytes on one card and on the node. *)
+
+CardCapacity == 10
+HostCapacity == 13
+
+Shard(p) == CASE p = O -> 4 [] p = E -> 1 [] p = K -> 3 [] OTHER -> 2
+OnEachCard(p, x) ==
+    CASE x.card = "none"  -> 0
+      [] x.card = "shard" -> Shard(p)
+      [] x.card = "whole" -> 2 * Shard(p)
+      [] OTHER            -> 3 * Shard(p)
+OnNode(p, x) == IF x.host = "none" THEN 0 ELSE 2 * Shard(p)
+Working(verb) == IF verb \in {"backward", "sync"} THEN 1 ELSE 0
+
+RECURSIVE Sum(_, _)
+Sum(records, field) ==
+    IF records = {} THEN 0
+    ELSE LET r == CHOOSE x \in records : TRUE IN r[field] + Sum(records \ {r}, field)
+
+\* What is freed is credited only at the commit, so a ticket is charged for growth alone.
+Growth(c) ==
+    LET before == OnEachCard(c.part, c.from)
+        after  == OnEachCard(c.part, c.to)
+    IN  [part |-> c.part,
+         card |-> IF after > before THEN after - before ELSE 0,
+         host |-> IF c.to.host = c.from.host THEN 0 ELSE OnNode(c.part, c.to)]
+
+Ticket(t, changes) ==
+    LET growth == {Growth(c) : c \in changes}
+    IN  [transition |-> t, phase |-> Phase(t[1]), changes |-> changes,
+         card |-> Sum(growth, "card") + Working(t[1]), host |-> Sum(growth, "host")]
+
+Held(s, open) ==
+    LET parts == {[part |-> p, card |-> OnEachCard(p, s.part[p]), host |-> OnNode(p, s.part[p])] :
+                     p \in Parts}
+    IN  [card |-> Sum(parts, "card") + Sum(open, "card"),
+         host |-> Sum(parts, "host") + Sum(open, "host")]
+
+-----------------------------------------------------------------------------
+(* The rules. `cs` is the set of a transition's changes. *)
+
+Disturbs(verb, cs, kinds) == verb # "wait" /\ \E c \in cs : c.from.pending \in kinds /\ ~Idle(c)
+Locked(open) == UNION {{c.part : c \in ticket.changes} : ticket \in open}
+Generates(t) == t[1] \in {"generate", "validate"} /\ t[2] = "rollout"
+
+LeftGathered(s, t) ==
+    /\ s.part[W].card = "gathered"
+    /\ IF t[2] \in {"actor", G, O}
+       THEN t[1] \notin {"sync", "forward", "save", "generate", "validate", "gather", "reshard"}
+       ELSE Phase(t[1]) # "none"
+
+Absent(verb, c) ==
+    /\ ~OnCard(c.from)
+    /\ c.access # "move" \/ verb \in {"gather", "tie"}
+    /\ IF Exists(c.from) THEN verb \notin {"save", "resume", "fill", "tie"}
+       ELSE ~(c.access = "overwrite" /\ c.part \in {G, O})
+
+LostUpdate(s, verb, cs) ==
+    IF verb \in {"discard", "load", "fill", "build-optimizer"}
+    THEN \E c \in cs : c.part # G /\ c.from.contents = "trained" /\ c.to.contents # "trained"
+    ELSE \/ verb = "step" /\ s.dropped
+         \/ s.trained /\ \E c \in cs : c.part = W /\ Reads(c) /\ c.from.contents = "source"
+
+StepOrder(s, verb) ==
+    \/ verb \in {"clip", "step"} /\ ~Exists(s.part[G])
+    \/ verb = "step" /\ (s.optimizer = "none" \/ ~s.clipped)
+
+PhaseOrder(s, verb) ==
+    \/ verb = "backward" /\ s.batch = "none"
+    \/ verb = "forward" /\ s.batch # "fresh"
+
+Illegal(s, t) ==
+    CASE t[1] = "load"   -> Exists(s.part[W])
+      [] t[1] = "shard"  -> s.part[W].card # "none" \/ s.part[W].host = "shard"
+      [] t[1] = "onload" -> t[2] = "actor" /\ ~Exists(s.part[W])
+      [] t[1] = "start"  -> s.started
+      [] t[1] \in {"sleep", "wake"} -> ~s.started
+      [] t[1] = "reset-optimizer"   -> s.optimizer = "none"
+      [] OTHER           -> FALSE
+
+On(rule) == rule \notin Waived
+
+Budget(held, ticket) ==
+    IF held.card + ticket.card > CardCapacity /\ On("gpu-over-budget") THEN "gpu-over-budget"
+    ELSE IF held.host + ticket.host > HostCapacity /\ On("host-over-budget") THEN "host-over-budget"
+    ELSE "ok"
+
+\* The first rule that `t` would break, or "ok". `held` is Held(s, open).
+Verdict(s, open, held, t) ==
+    LET verb == t[1]
+        cs   == Changes(s, t)
+    IN IF verb = "onload" /\ (\E c \in cs : c.to.card = "whole") /\ On("unsharded-reload")
+           THEN "unsharded-reload"
+       ELSE IF ((open # {} /\ \E c \in cs : c.part \in Locked(open))
+                   \/ Disturbs(verb, cs, {"onload", "offload"})) /\ On("copy-in-flight")
+           THEN "copy-in-flight"
+       ELSE IF Disturbs(verb, cs, {"save"}) /\ On("save-in-flight")
+           THEN "save-in-flight"
+       ELSE IF verb \in {"sleep", "wake"} /\ s.started /\ (\A c \in cs : Idle(c))
+                   /\ On("double-sleep")
+           THEN "double-sleep"
+       ELSE IF LeftGathered(s, t) /\ On("left-gathered")
+           THEN "left-gathered"
+       ELSE IF (\E c \in cs : Absent(verb, c)) /\ On("not-resident")
+           THEN "not-resident"
+       ELSE IF (\E c \in cs : Reads(c) /\ c.from.contents = "undefined") /\ On("undefined-weights")
+           THEN "undefined-weights"
+       ELSE IF s.untied /\ (\E c \in cs : c.part = W /\ Reads(c)) /\ On("broken-tie")
+           THEN "broken-tie"
+       ELSE IF LostUpdate(s, verb, cs) /\ On("lost-update")
+           THEN "lost-update"
+       ELSE IF s.stale /\ Generates(t) /\ On("stale-rollout")
+           THEN "stale-rollout"
+       ELSE IF s.cache = "stale" /\ Generates(t) /\ On("stale-kv")
+           THEN "stale-kv"
+       ELSE IF verb = "step" /\ s.optimizer = "stale" /\ On("stale-optimizer")
+           THEN "stale-optimizer"
+       ELSE IF StepOrder(s, verb) /\ On("step-order")
+           THEN "step-order"
+       ELSE IF PhaseOrder(s, verb) /\ On("phase-order")
+           THEN "phase-order"
+       ELSE IF Illegal(s, t) /\ On("illegal-transition")
+           THEN "illegal-transition"
+       ELSE Budget(held, Ticket(t, cs))
+
+-----------------------------------------------------------------------------
+(* How a ticket ends. *)
+
+ChangeOf(ticket, p) == CHOOSE c \in ticket.changes : c.part = p
+Touches(ticket, p) == \E c \in ticket.changes : c.part = p
+
+Updated(s) == [s EXCEPT !.trained = TRUE, !.stale = TRUE,
+                        !.batch = IF s.batch = "none" THEN "none" ELSE "used",
+                        !.cache = IF s.cache = "none" THEN "none" ELSE "stale"]
+
+Replaced(s, untied) ==
+    [s EXCEPT !.untied = untied, !.optimizer = IF s.optimizer = "none" THEN "none" ELSE "stale"]
+
+Generated(s, t) ==
+    [s EXCEPT !.batch = IF t[1] = "generate" THEN "fresh" ELSE s.batch,
+              !.cache = IF ~Generates(t) \/ s.cache # "none" THEN s.cache
+                        ELSE IF s.stale THEN "stale" ELSE "fresh"]
+
+Progressed(s, t) ==
+    LET verb  == t[1]
+        drops == s.dropped \/ s.part[O].contents = "copied"
+    IN CASE verb = "shard"    -> Replaced(s, ~Exists(s.part[W]))
+         [] verb \in {"load", "discard"} /\ t[2] = "actor" -> Replaced(s, FALSE)
+         [] verb = "discard" /\ t[2] = O -> [s EXCEPT !.dropped = drops]
+         [] verb = "tie"      -> [s EXCEPT !.untied = FALSE]
+         [] verb = "build-optimizer" -> [s EXCEPT !.optimizer = "live", !.dropped = drops]
+         [] verb = "reset-optimizer" -> [s EXCEPT !.dropped = FALSE]
+         [] verb = "start"    -> [s EXCEPT !.started = TRUE]
+         [] verb = "sleep"    -> [s EXCEPT !.cache = "none"]
+         [] verb = "sync"     -> [s EXCEPT !.stale = FALSE,
+                                     !.cache = IF t[3] = "rollout keep-kv" THEN s.cache ELSE "none"]
+         [] verb \in {"generate", "validate"} -> Generated(s, t)
+         [] verb = "backward" -> [s EXCEPT !.clipped = FALSE]
+         [] verb = "clip"     -> [s EXCEPT !.clipped = TRUE]
+         [] verb = "step"     -> Updated([s EXCEPT !.clipped = FALSE])
+         [] verb = "resume"   -> Updated([s EXCEPT !.dropped = FALSE])
+         [] OTHER             -> s
+
+Committed(s, ticket) ==
+    LET next == Progressed(s, ticket.transition)
+    IN  [next EXCEPT !.part =
+            [p \in Parts |-> IF Touches(ticket, p) THEN ChangeOf(ticket, p).to ELSE s.part[p]]]
+
+\* A move keeps its source. What was being written in place is lost.
+Spoiled(verb, c) ==
+    IF verb = "wait" THEN Unfinished(c.from)
+    ELSE IF Writes(c) THEN Written(c.from, "undefined") ELSE c.from
+
+Failed(s, ticket) ==
+    [s EXCEPT !.part = [p \in Parts |->
+        IF Touches(ticket, p) THEN Spoiled(ticket.transition[1], ChangeOf(ticket, p))
+        ELSE s.part[p]]]
+=============================================================================

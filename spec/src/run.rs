@@ -1,0 +1,120 @@
+//! A real machine for the job that the model describes, driven by the model's actions.
+
+use shardlock_core::{Bytes, CardCopy, HostCopy, Machine, ModelSpec, Names, Observed, PartState};
+use shardlock_core::{Pending, Pool, PoolId, Role, Size, Sizes, Spec, Ticket, Transition};
+
+use crate::Result;
+use crate::graph::{Action, Held, Node, Part};
+
+pub(crate) struct Run<'a> {
+    pub(crate) machine: Machine,
+    names: &'a Names,
+    tickets: Vec<Ticket>,
+}
+
+/// The job of `Rules.tla`.
+pub(crate) fn job() -> Result<(Machine, Names)> {
+    let mut spec = Spec::colocated(Pool::new(2, Bytes(10)));
+    spec.host_capacity = Some(Bytes(13));
+    let weights = Size::split(Bytes(4), 2);
+    let sizes = Sizes { weights, grads: Bytes(2), optimizer: Bytes(4), ..Sizes::default() };
+    let mut actor = ModelSpec::new(Role::Actor, 2, sizes);
+    (actor.tied, actor.clipped) = (true, true);
+    (actor.costs.backward.working, actor.costs.sync.buffers) = (Bytes(1), Bytes(1));
+    let actor = spec.add(actor)?;
+    let sizes = Sizes { weights: Size::split(Bytes(2), 2), kv: Bytes(3), ..Sizes::default() };
+    spec.add(ModelSpec::engine(actor, 2, sizes))?;
+    let mut names = Names::default();
+    names.add_model("actor")?;
+    names.add_model("rollout")?;
+    Ok((Machine::new(spec)?, names))
+}
+
+impl<'a> Run<'a> {
+    pub(crate) fn new(machine: Machine, names: &'a Names) -> Self {
+        Self { machine, names, tickets: Vec::new() }
+    }
+
+    pub(crate) fn take(&mut self, action: Action, text: &str) -> Result<()> {
+        match action {
+            Action::Check => {}
+            Action::Begin => self.tickets.push(self.machine.begin(self.parse(text)?)?),
+            Action::Commit => {
+                let ticket = self.hand_back(text)?;
+                self.machine.commit(ticket, Observed::Nothing)?;
+            }
+            Action::Fail => self.hand_back(text).and_then(|it| Ok(self.machine.fail(it)?))?,
+            Action::Cancel => self.hand_back(text).and_then(|it| Ok(self.machine.cancel(it)?))?,
+        }
+        Ok(())
+    }
+
+    /// Compares parts, bytes, phases and verdicts with the model's.
+    pub(crate) fn compare(&self, node: &Node) -> Result<()> {
+        let Self { machine, names, .. } = self;
+        for id in machine.spec().parts() {
+            let name = names.show(&id).to_string();
+            agree(&name, &node.machine.part.get(&name), &Some(&describe(machine.part(id))))?;
+        }
+        let (card, host) = (machine.gpu_bytes(PoolId(0)).0, machine.host_bytes(PoolId(0)).0);
+        agree("the ledger", &node.ledger, &Held { card, host })?;
+        for ticket in &node.tickets {
+            let phase = self.tickets[self.find(&ticket.transition.0)?].effects().phase();
+            let phase = phase.map_or("none".to_owned(), |phase| names.show(&phase).to_string());
+            agree("the phase", &ticket.phase, &phase)?;
+        }
+        for verdict in &node.verdicts {
+            let mut tried = machine.clone();
+            let refusal = tried.begin(self.parse(&verdict.transition.0)?).err();
+            let rule = refusal.map_or("ok", |violation| violation.rule.name());
+            agree(&verdict.transition.0, &verdict.rule.as_str(), &rule)?;
+            if refusal.is_some() && tried != *machine {
+                return Err(format!("refusing `{}` changed it", verdict.transition.0).into());
+            }
+        }
+        Ok(())
+    }
+
+    fn parse(&self, text: &str) -> Result<Transition> {
+        Ok(self.names.parse(text).map_err(|error| error.to_string())?)
+    }
+
+    fn find(&self, text: &str) -> Result<usize> {
+        let transition = self.parse(text)?;
+        let index = self.tickets.iter().position(|it| it.effects().transition() == transition);
+        Ok(index.ok_or_else(|| format!("`{text}` has no open ticket"))?)
+    }
+
+    fn hand_back(&mut self, text: &str) -> Result<Ticket> {
+        Ok(self.tickets.swap_remove(self.find(text)?))
+    }
+}
+
+fn agree<T: PartialEq + std::fmt::Debug>(what: &str, model: &T, core: &T) -> Result<()> {
+    if model == core {
+        return Ok(());
+    }
+    Err(format!("they differ on {what}: the model has {model:?}, and core {core:?}").into())
+}
+
+fn describe(part: PartState) -> Part {
+    let card = match part.card {
+        None => "none",
+        Some(CardCopy::Shard) => "shard",
+        Some(CardCopy::Gathered) => "gathered",
+        Some(_) => "whole",
+    };
+    let host = match part.host {
+        None => "none",
+        Some(HostCopy::Shard) => "shard",
+        Some(_) => "whole",
+    };
+    let pending = match part.pending {
+        None => "none",
+        Some(Pending::Offload) => "offload",
+        Some(Pending::Save) => "save",
+        Some(_) => "onload",
+    };
+    let contents = format!("{:?}", part.contents).to_lowercase();
+    Part { card: card.into(), host: host.into(), contents, pending: pending.into() }
+}
