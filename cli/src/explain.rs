@@ -1,8 +1,10 @@
 //! `shardlock explain`
 
+use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
 use shardlock_core::Rule;
 use shardlock_job::suggest;
+use shardlock_sim::{Example, Side};
 
 use crate::output::{Answer, BadInput, Outcome};
 use crate::report::BOLD;
@@ -19,14 +21,39 @@ pub(crate) fn run(args: &Args) -> Outcome {
         let known = suggest(name, Rule::ALL.iter().map(|rule| rule.name()));
         BadInput::new(format!("unknown rule `{name}`")).help(known)
     })?;
+    let missing = || BadInput::new(format!("`{rule}` has no failing example"));
+    let example = Example::of(rule).ok_or_else(missing)?;
+    let refusal = example.run(Side::Failing)?.ok_or_else(missing)?;
     let text = format!(
-        "{BOLD}{rule}{BOLD:#} ({})\n\nRefuses {}.\n\n{}\n\nTo fix it: {}.\n",
+        "{BOLD}{rule}{BOLD:#} ({})\n\nRefuses {}.\n\n{}\n\nTo fix it: {}.\n\n\
+         {BOLD}Example{BOLD:#}: this job fails with the `-` lines, and passes with the `+` lines \
+         instead.\n\n{}\nIt fails {}:\n  {}\n",
         rule.consequence(),
         rule.summary(),
         rule.explanation(),
         rule.advice(),
+        example.diff().lines().map(coloured).collect::<String>(),
+        refusal.place(),
+        refusal.message,
     );
-    Ok(Answer { text, json: describe(rule), failed: false })
+    let mut answer = Answer { text, json: describe(rule), failed: false };
+    answer.extend(json!({ "example": {
+        "failing": example.job_file(Side::Failing),
+        "passing": example.job_file(Side::Passing),
+        "transition": refusal.transition,
+        "step": refusal.step,
+        "message": refusal.message,
+    }}));
+    Ok(answer)
+}
+
+fn coloured(line: &str) -> String {
+    let style = match line.chars().next() {
+        Some('-') => AnsiColor::Red.on_default(),
+        Some('+') => AnsiColor::Green.on_default(),
+        _ => Style::new(),
+    };
+    format!("  {style}{line}{style:#}\n")
 }
 
 fn list() -> Answer {

@@ -3,11 +3,13 @@
 #![forbid(unsafe_code)]
 
 mod check;
+mod example;
 pub mod frameworks;
 mod plan;
 
 pub use check::{CheckError, Choice, Finding, Mark, Report, Severity, Verdict, check, seconds};
 pub use check::{Edit, Fix, Holder, Moment, Peak, PhasePeak, Share, Usage, fix, timeline};
+pub use example::{Example, Refusal, Side};
 pub use plan::{Adjustment, Plan, PlanError, Shortfall, adjustments, eager, plan};
 #[doc(inline)]
 pub use shardlock_simulator as simulator;
