@@ -109,18 +109,6 @@ pub(crate) enum Stage {
     Experts { width: u64, active: u64 },
 }
 
-/// Heads that do not divide among the ranks that must share them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{count} {what} do not divide among {ranks} ranks")]
-pub struct Indivisible {
-    /// Which heads.
-    pub what: &'static str,
-    /// How many there are.
-    pub count: u64,
-    /// How many ranks share them.
-    pub ranks: u32,
-}
-
 impl Unit {
     /// A unit for a model that is described by hand.
     pub fn new(name: impl Into<String>, kind: UnitKind, tensors: Vec<Tensor>) -> Self {
@@ -203,19 +191,5 @@ impl Architecture {
             root.tensors.push(Tensor { lora, ..Tensor::new(&self.head, [labels, inputs]) });
             root.tensors.extend(bias.then(|| Tensor::new("score.bias", [labels])));
         }
-    }
-
-    /// Whether `ranks` tensor-parallel or Ulysses ranks can share the heads. KV heads may also be
-    /// replicated a whole number of times.
-    pub fn divide_heads(&self, ranks: u32) -> Result<(), Indivisible> {
-        let Dimensions { heads, kv_heads, .. } = self.dimensions;
-        let among = u64::from(ranks);
-        if !heads.is_multiple_of(among) {
-            return Err(Indivisible { what: "attention heads", count: heads, ranks });
-        }
-        if !kv_heads.is_multiple_of(among) && !among.is_multiple_of(kv_heads) {
-            return Err(Indivisible { what: "KV heads", count: kv_heads, ranks });
-        }
-        Ok(())
     }
 }

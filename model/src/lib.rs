@@ -28,7 +28,7 @@ pub mod layout;
 pub mod memory;
 mod tensor;
 
-pub use architecture::{Architecture, Dimensions, Indivisible, Tie, Unit, UnitKind};
+pub use architecture::{Architecture, Dimensions, Tie, Unit, UnitKind};
 pub use checkpoint::{Checkpoint, CheckpointError, Extent, Header, Stored};
 pub use config::ConfigError;
 pub use dtype::{Dtype, UnknownDtype};

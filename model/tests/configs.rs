@@ -105,10 +105,6 @@ fn tensor_parallel_ranks_split_projections_and_share_scarce_kv_heads() {
         [0, 1, 2, 3].map(|rank| slice("self_attn.k_proj", rank).rows),
         [0..8, 0..8, 8..16, 8..16]
     );
-    assert_eq!(
-        [0, 1, 2, 3, 4, 8].map(|n| model.divide_heads(n).is_ok()),
-        [false, true, true, false, true, false]
-    );
 }
 
 #[test]

@@ -149,6 +149,8 @@ pub struct ModelTable {
     pub may_defer_reduce: Option<bool>,
     /// An untied head is gathered as a unit of its own, not with the embedding.
     pub separate_head: Option<bool>,
+    /// AdamW updates in one fused kernel, with no scratch copy.
+    pub fused_optimizer: Option<bool>,
     /// What else a `forward` holds.
     pub extra_forward: Option<Range<Memory>>,
     /// What else a `backward` holds, such as a teacher's logits.

@@ -316,6 +316,7 @@ impl Sizing<'_> {
             backward_entropy: entropy(table.backward_entropy).unwrap_or_default(),
             copies_logits: table.copies_logits == Some(true),
             deferred_reduce: end == End::High && table.may_defer_reduce == Some(true),
+            fused_optimizer: table.fused_optimizer == Some(true),
             separate_head: table.separate_head == Some(true),
             reshard_after_forward: table.reshard_after_forward.unwrap_or(true),
             sequence_parallel: positive(
@@ -397,7 +398,8 @@ impl Sizing<'_> {
             let dtype = settings.storage;
             notes.push(format!("`{name}` is published quantised ({method}), and held as {dtype}"));
         }
-        if self.architecture.approximate || settings.strategy != memory::Strategy::Fsdp2 {
+        let is_exact = self.pool.allocator == Allocator::Exact;
+        if self.architecture.approximate || !is_exact && settings.is_approximate() {
             notes.push(format!("the working memory of `{name}` is approximate"));
         }
     }

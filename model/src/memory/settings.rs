@@ -53,6 +53,8 @@ pub struct Settings {
     pub streamed: bool,
     /// Whether the optimizer's state stays on the host and passes through the card by unit.
     pub streamed_optimizer: bool,
+    /// Whether AdamW updates in one fused kernel, which needs no scratch copy.
+    pub fused_optimizer: bool,
     /// The bucket that a sync packs tensors into. With zero, each is handed over as gathered.
     pub sync_bucket: Bytes,
 }
@@ -127,6 +129,7 @@ impl Default for Settings {
             sequence_parallel: 1,
             streamed: false,
             streamed_optimizer: false,
+            fused_optimizer: false,
             sync_bucket: Bytes::ZERO,
         }
     }
@@ -136,6 +139,15 @@ impl Settings {
     /// The ranks among which the weights are divided, which is 1 under DDP and ZeRO 1 and 2.
     pub fn weight_shards(&self) -> u32 {
         if self.strategy.gathers() { self.shards.max(1) } else { 1 }
+    }
+
+    /// Whether any of these settings has not been measured against the real thing.
+    pub fn is_approximate(&self) -> bool {
+        self.strategy != Strategy::Fsdp2
+            || self.logprob == Logprob::Chunked
+            || self.sequence_parallel > 1
+            || self.streamed
+            || self.streamed_optimizer
     }
 
     /// One rank's part of a micro-batch of `tokens`.

@@ -6,7 +6,7 @@ use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
 
 use super::units::{Elements, Group, Groups};
 use super::walk::{Pass, walk};
-use super::{Logprob, Moment, Peak, Settings, Strategy, Term};
+use super::{Moment, Peak, Settings, Strategy, Term};
 use crate::{Architecture, Dtype};
 
 /// DeepSpeed's default `reduce_bucket_size`, in elements.
@@ -77,9 +77,7 @@ pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint 
         costs.backward = above(&backward, resting.total() + grads);
         costs.step = buffers(scratch);
     }
-    let approximate = architecture.approximate
-        || settings.strategy != Strategy::Fsdp2
-        || settings.logprob == Logprob::Chunked;
+    let approximate = architecture.approximate || settings.is_approximate();
     let is_fsdp = matches!(settings.strategy, Strategy::Fsdp2 | Strategy::Fsdp1);
     let unreduced_grads = settings.deferred_dtype().bytes(model.trained().whole)
         * u64::from(is_fsdp && settings.trained);
@@ -169,7 +167,8 @@ impl Model<'_> {
 
     /// What the update holds beside weights, gradients and resident state.
     fn update_scratch(&self) -> Bytes {
-        let Settings { strategy, storage, streamed_optimizer, .. } = *self.settings;
+        let Settings { strategy, storage, streamed_optimizer, fused_optimizer, .. } =
+            *self.settings;
         let trained = self.trained();
         match strategy {
             // DeepSpeed updates an offloaded optimizer on the host.
@@ -182,6 +181,7 @@ impl Model<'_> {
                 let units = self.groups.iter().map(|group| self.size(group.trained(self.settings)));
                 units.map(|size| size.shard).max().unwrap_or_default() * 3
             }
+            _ if fused_optimizer => Bytes::ZERO,
             // `foreach` takes the square root of all second moments at once.
             Strategy::Ddp => storage.bytes(trained.whole),
             _ => storage.bytes(trained.shard),
