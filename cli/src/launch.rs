@@ -1,13 +1,12 @@
 //! `check` and `plan` for a launch: their flags, and how a launch is told from a job file.
 
 use std::ffi::OsString;
-use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
 use shardlock_core::{Bytes, Role};
 use shardlock_job::file::Memory;
-use shardlock_job::launch::{Environment, Launch};
+use shardlock_job::launch::{self, Environment, Launch};
 use shardlock_job::suggest;
 use shardlock_sim::frameworks::{self, Assessment, Options, Selection, Version};
 
@@ -189,27 +188,8 @@ fn is_argument(word: &Path) -> bool {
     !word.is_file() && (is_command || text.starts_with('-') || text.contains('='))
 }
 
-/// Goes by the ending, and without a telling one by whether there is a `[models` table.
-fn is_launch(path: &Path) -> bool {
-    let ending = path.extension().map(|ending| ending.to_string_lossy().to_lowercase());
-    match ending.as_deref() {
-        _ if is_argument(path) => true,
-        Some("toml") => false,
-        Some("sh" | "bash" | "slurm" | "sbatch" | "yaml" | "yml" | "json") => true,
-        // Only a plain file can be read twice.
-        _ if !path.is_file() => false,
-        _ => {
-            let mut start = Vec::new();
-            let read = std::fs::File::open(path)
-                .and_then(|file| file.take(1 << 16).read_to_end(&mut start));
-            start.retain(|byte| !b"\0 \t".contains(byte));
-            let start = String::from_utf8_lossy(&start);
-            read.is_ok()
-                && !["[cluster]", "[models", "cluster.gpus="]
-                    .iter()
-                    .any(|sign| start.contains(sign))
-        }
-    }
+fn is_launch(input: &Path) -> bool {
+    is_argument(input) || launch::is_launch(input)
 }
 
 /// The command line, with the input and the launch's own arguments moved behind `--`, so that a

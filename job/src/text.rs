@@ -21,6 +21,12 @@ pub(crate) fn read_text(path: &Path, bytes_max: u64) -> io::Result<Option<String
     Ok(Some(String::from_utf16_lossy(&units)))
 }
 
+/// `text` with Unix line ends, and without a byte-order mark or padding at its end.
+pub(crate) fn plain(text: &str) -> String {
+    let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\u{1a}', '\0']);
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
 /// The candidate that `typed` is most likely a slip for.
 pub(crate) fn nearest(typed: &str, candidates: impl Iterator<Item = String>) -> Option<String> {
     let typed: String = typed.to_lowercase().chars().take(256).collect();

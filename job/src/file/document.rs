@@ -10,7 +10,7 @@ use toml::{Table, Value};
 
 use super::JobFile;
 use crate::error::{JobError, Key, KeyStep, suggest};
-use crate::text::read_text;
+use crate::text::{plain, read_text};
 
 /// The longest job file that is read. One with a thousand transitions takes 30 kB.
 const FILE_BYTES_MAX: u64 = 1 << 20;
@@ -58,9 +58,7 @@ impl Document {
 
     /// A job file that was not read from `path`, though its models' paths are relative to it.
     pub fn new(path: &Path, text: &str) -> Self {
-        let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\u{1a}', '\0']);
-        let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        Self { path: path.to_owned(), text: text.into(), overrides: Vec::new() }
+        Self { path: path.to_owned(), text: plain(text).into(), overrides: Vec::new() }
     }
 
     /// Sets a key, as in `cluster.gpus=4`. A value that is not TOML is taken as a string.

@@ -20,6 +20,10 @@ pub(super) fn is_launcher(name: &str) -> bool {
     !NOT_LAUNCHERS.split_whitespace().any(|other| other == file_name(name))
 }
 
+fn is_launcher_module(name: &str) -> bool {
+    LAUNCHER_MODULES.iter().any(|module| name.starts_with(module))
+}
+
 fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
@@ -62,6 +66,13 @@ impl Word {
         let at = self.origin.clone();
         let text = self.text.escape_debug();
         match &self.unknown {
+            Some((_, Unknown { source, variable: None, .. })) => LaunchError::malformed(
+                &at,
+                format!(
+                    "`{source}` stands for arguments that only a run could tell; write them out, \
+                     or assign it to a variable and supply that with --env"
+                ),
+            ),
             Some((_, unknown)) => {
                 LaunchError::Unknown { at, subject: "an argument".into(), unknown: unknown.clone() }
             }
@@ -114,10 +125,15 @@ impl Command {
                     && !["python", "torchrun", "accelerate"]
                         .iter()
                         .any(|name| next.starts_with(name));
-                let is_module =
-                    next.contains('.') && !LAUNCHER_MODULES.iter().any(|m| next.starts_with(m));
+                let is_module = next.contains('.') && !is_launcher_module(next);
                 match word.text.as_str() {
                     "-m" | "--module" if is_module => Some((index, 2, next.to_owned())),
+                    text if text.starts_with("-m")
+                        && text.contains('.')
+                        && !is_launcher_module(&text[2..]) =>
+                    {
+                        Some((index, 1, text[2..].into()))
+                    }
                     text if text.ends_with(".py") && !text.contains('=') => {
                         Some((index, 1, text.into()))
                     }

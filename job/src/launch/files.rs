@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::error::{LaunchError, Limit, Origin};
-use crate::text::read_text;
+use crate::text::{plain, read_text};
 
 /// The text of a file, with Unix line ends and no byte-order mark.
 #[derive(Clone, Debug)]
@@ -22,15 +22,19 @@ impl Text {
         let content = read_text(path, Limit::FILE.0 as u64 * 1024)
             .map_err(|error| unreadable(format!("cannot be read: {error}")))?
             .ok_or_else(|| Limit::FILE.exceeded(&at))?;
-        if content.contains('\0') {
-            return Err(unreadable("is not a text file; save it as UTF-8".into()));
-        }
-        Ok(Self::new(name, &content))
+        let text = Self::new(name, &content);
+        let start = text.content.trim_start();
+        let reason = match start.chars().next() {
+            _ if start.contains('\0') => "is not a text file; save it as UTF-8",
+            _ if start.starts_with("```") => "is inside a Markdown fence; remove that",
+            Some('\u{1b}') => "holds a terminal's colour codes; remove them",
+            _ => return Ok(text),
+        };
+        Err(unreadable(reason.into()))
     }
 
     pub(super) fn new(path: Arc<str>, content: &str) -> Self {
-        let content = content.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        Self { path, content: content.replace('\r', "\n") }
+        Self { path, content: plain(content) }
     }
 }
 

@@ -28,6 +28,10 @@ impl Invocation {
             match option {
                 "--config-path" | "-cp" | "--config-dir" | "-cd" => folder = value().to_owned(),
                 "--config-name" | "-cn" => name = Some((value(), &word.origin)),
+                "--multirun" | "-m" => {
+                    let reason = "Hydra's sweeps are not followed; check one setting at a time";
+                    return Err(LaunchError::malformed(&word.origin, reason));
+                }
                 _ => overrides.push(word),
             }
         }

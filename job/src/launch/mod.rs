@@ -26,6 +26,7 @@ pub use interpolate::Interpolation;
 pub use settings::{Setting, Settings, Value};
 
 use command::{Command, Word};
+use error::Limit;
 use files::{Companions, Text};
 
 /// The variables that a launch is given. The process's own are never read.
@@ -55,6 +56,9 @@ impl Launch {
         tools: &[&str],
     ) -> Result<Self, LaunchError> {
         let file = Text::read(path)?;
+        if file.content.trim().is_empty() {
+            return Err(LaunchError::malformed(&Origin::at(&file.path, 0), "the file is empty"));
+        }
         let companions = Companions::beside(path);
         if !is_config(&file.path) {
             return Self::script(&file, arguments, environment, &companions, tools);
@@ -115,8 +119,12 @@ impl Launch {
                 ..command.invocation(tools)?.appending(appended)
             })
         });
+        let invocations: Vec<Invocation> = invocations.collect();
+        if let Some(at) = trace.endless.filter(|_| invocations.is_empty()) {
+            return Err(Limit::ROUNDS.exceeded(&at));
+        }
         Ok(Self {
-            invocations: invocations.collect(),
+            invocations,
             assumptions: trace.assumptions.into_iter().collect(),
             unset: trace
                 .unset
@@ -125,6 +133,22 @@ impl Launch {
                 .collect(),
             exit: trace.exit,
         })
+    }
+}
+
+/// Whether the file is a launch, and not a job file. It goes by the ending, and without a telling
+/// one by whether the text has a job file's tables.
+pub fn is_launch(path: &Path) -> bool {
+    let ending = path.extension().map(|ending| ending.to_string_lossy().to_lowercase());
+    match ending.as_deref() {
+        Some("toml") => false,
+        Some("sh" | "bash" | "slurm" | "sbatch" | "yaml" | "yml" | "json") => true,
+        // Only a plain file can be read twice.
+        _ if !path.is_file() => false,
+        _ => Text::read(path).is_ok_and(|file| {
+            let text = file.content.replace([' ', '\t'], "");
+            !["[cluster]", "[models", "cluster.gpus="].iter().any(|sign| text.contains(sign))
+        }),
     }
 }
 

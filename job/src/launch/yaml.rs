@@ -15,7 +15,16 @@ pub(super) fn parse(file: &Text) -> Result<Settings, LaunchError> {
     // YAML forbids tabs as indentation, and JSON is often indented with them.
     let is_json = file.content.trim_start().starts_with('{');
     let content = if is_json { file.content.replace('\t', " ") } else { file.content.clone() };
-    let entries = Reader::new(&content, &|line| Origin::at(&file.path, line)).document()?;
+    let at = |line| Origin::at(&file.path, line);
+    let entries = Reader::new(&content, &at).document().map_err(|error| {
+        match content.lines().position(|line| line.contains('\u{a0}')) {
+            Some(index) => LaunchError::malformed(
+                &at(index + 1),
+                "this line holds a no-break space; retype it",
+            ),
+            None => error,
+        }
+    })?;
     let mut settings = Settings::default();
     for (key, value, origin) in entries {
         match key.strip_prefix('.') {
@@ -106,8 +115,9 @@ impl<'a> Reader<'a> {
         let (mut entries, anchor) = match event {
             Event::Alias(anchor) => (self.anchors.get(&anchor).cloned().unwrap_or_default(), 0),
             Event::Scalar(text, style, anchor, _) => {
+                // OmegaConf writes `???` for a value that has not been given.
                 let is_null = style == ScalarStyle::Plain
-                    && ["", "~", "null", "Null", "NULL"].contains(&&*text);
+                    && ["", "~", "null", "Null", "NULL", "???"].contains(&&*text);
                 let value = if is_null { Value::Null } else { Value::Text(text.into_owned()) };
                 (vec![(String::new(), value, at.clone())], anchor)
             }

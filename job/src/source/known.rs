@@ -21,8 +21,15 @@ const COLUMNS: [&str; 8] = [
 /// A launch often names a copy such as `/data/models/Qwen2.5-7B` that exists only on the cluster.
 /// This is a guess, and a caller that uses it should say so.
 pub fn well_known(path: &str) -> Option<String> {
-    let name = path.trim_end_matches('/').rsplit('/').next()?;
-    ids().find(|id| id.rsplit('/').next().is_some_and(|known| known.eq_ignore_ascii_case(name)))
+    let mut steps = path.trim_end_matches('/').rsplit('/');
+    // The hub's cache has `models--ORG--NAME/snapshots/…`, and ModelScope's writes `___` for a dot.
+    let cached = steps.clone().find_map(|step| step.strip_prefix("models--"));
+    let name = cached.or(steps.next())?.replace("___", ".");
+    ids().find(|id| {
+        let alone = id.rsplit('/').next().unwrap_or(id).to_owned();
+        let spellings = [alone, id.replace('/', "--"), id.replace('/', "_")];
+        spellings.iter().any(|spelling| spelling.eq_ignore_ascii_case(&name))
+    })
 }
 
 pub(super) fn ids() -> impl Iterator<Item = String> {
@@ -109,8 +116,14 @@ mod tests {
 
     #[test]
     fn a_copy_is_recognised_by_its_folder_name() {
-        let found = well_known("/data/models/qwen2.5-7b-instruct/");
-        assert_eq!(found.as_deref(), Some("Qwen/Qwen2.5-7B-Instruct"));
+        for path in [
+            "/data/models/qwen2.5-7b-instruct/",
+            "/data/hub/models--Qwen--Qwen2.5-7B-Instruct/snapshots/0123abc",
+            "/data/Qwen/Qwen2___5-7B-Instruct",
+            "/data/Qwen_Qwen2.5-7B-Instruct",
+        ] {
+            assert_eq!(well_known(path).as_deref(), Some("Qwen/Qwen2.5-7B-Instruct"), "{path}");
+        }
         assert_eq!(well_known("/data/models/Qwen2.5-7B-sft"), None);
     }
 }

@@ -22,6 +22,7 @@ fn the_program_is_found_behind_its_launchers() {
             "multi_gpu=true num_processes=2",
         ),
         ("pkill -f t.py; conda run -n tool /bin/tool train", "tool train", ""),
+        ("python3 -ma.main", "a.main", ""),
         ("exec $PYTHON -m a.main", "a.main", ""),
     ] {
         let launch = read(command, &[]).unwrap();
@@ -88,6 +89,7 @@ fn bad_yaml_is_refused_with_its_cause() {
     for (text, said) in [
         ("a: 1\na: 2".into(), "job.yaml:2: `a` is already set"),
         ("a:\n\tb: 1".into(), "job.yaml:2: not valid YAML"),
+        ("a:\u{a0}1\nb: 2".into(), "job.yaml:1: this line holds a no-break space"),
         ("a: 1\n---\nb: 2".into(), "a second document"),
         ("just words".into(), "expected lines of `key: value`"),
         ("- ".repeat(50_000), "limit"),

@@ -38,7 +38,8 @@ fn fill((form, first, second): (String, String, String)) -> String {
 fn script() -> impl Strategy<Value = String> {
     let forms = one_of(
         "a=X¦b+=X¦v+=(X Y)¦v[X]=Y¦local a=X¦declare -i b=X¦shift X¦set -- X Y¦[ X -lt Y ]¦[[ X == Y ]]¦[[ X =~ Y ]]¦\
-         python -m a.main X Y¦tool train X Y¦eval X¦echo X >> Y¦printf X Y¦read -ra v <<< X¦IFS=X¦cd X¦f X¦break¦continue¦return X¦exit¦probe",
+         python -m a.main X Y¦tool train X Y¦eval X¦echo X >> Y¦printf X Y¦read -ra v <<< X¦read a b <<< X¦getopts X a¦OPTIND=X¦sleep 1¦\
+         echo X | tr X Y¦cut -dX -fY <<< X¦IFS=X¦cd X¦f X¦break¦continue¦return X¦exit¦probe",
     );
     let blocks = one_of(
         "X; Y¦X; Y¦X && Y¦X || Y¦X | Y¦(X); Y¦if X; then Y; fi¦while probe; do X; done; Y¦for a in $b 1; do X; done; Y¦\

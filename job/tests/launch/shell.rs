@@ -44,6 +44,26 @@ fn known_values_are_those_that_bash_computes() {
         (r#"export T=4; U=5; srun -N2 bash -c 'run t=$T u=${U:-0}'"#, "t=4 u=0"),
         ("set -- a=1 b=2; run \"${@:2}\" n=$# \\", "b=2 n=2"),
         ("n=2; v=$(cat <<END\na=$n\nb=f(x)\nEND\n); run $v", "a=2 b=f(x)"),
+        (
+            r#"g=0,1,2; run a=$(echo $g | awk -F, '{print NF}') b=$(tr , '\n' <<< $g | wc -l) c=$(echo $g | cut -d , -f2)"#,
+            "a=3 b=3 c=1",
+        ),
+        (r#"run a=$(echo "9 / 2" | bc) b=$(echo Big | tr '[:upper:]' '[:lower:]')"#, "a=4 b=big"),
+        (
+            r#"[[ m-2.5-7B =~ 2\.5-([0-9]+)B ]] && echo m-7B | grep -qi 7b && run n=${BASH_REMATCH[1]}"#,
+            "n=7",
+        ),
+        (
+            "IFS=x read -r a b <<< 2x8; t=true; for n in {1,4}; do :; done; run a=$a b=$b n=$n t=${t^}",
+            "a=2 b=8 n=4 t=True",
+        ),
+        ("read -r -d '' v <<END || true\na=1\nb=2\nEND\nrun $v", "a=1 b=2"),
+        ("set -a; T=4; set +a; U=5; T=6 & bash -c 'run t=$T u=${U:-0}'", "t=4 u=0"),
+        (
+            "(while true; do t=$(date); sleep 9; done) & while :; do run a=1; sleep 9; done; run a=2",
+            "a=1",
+        ),
+        ("#SBATCH -N2 --gres=gpu:h100:4\nrun n=$SLURM_NNODES g=$SLURM_GPUS_ON_NODE", "g=4 n=2"),
         ("run a=1 \\\n `# a note` \\\n b=2", "a=1 b=2"),
     ] {
         assert_eq!(passed(script, &[]), expected, "{script}");
@@ -54,6 +74,8 @@ fn known_values_are_those_that_bash_computes() {
 fn what_only_a_run_could_tell_is_unknown_until_it_is_supplied() {
     for (script, unknown, variable, known) in [
         ("N=$(nvidia-smi -L | wc -l); M=$((N / 2)); run x=$M", "x=?N", "N=8", "x=4"),
+        ("N=$(< cards.txt); run x=$N", "x=?N", "N=8", "x=8"),
+        ("if probe; then N=1; else N=2; fi; run x=$N", "x=?N", "N=2", "x=2"),
         ("run x=$GPUS y=1", "x=?GPUS y=1", "GPUS=2", "x=2 y=1"),
         (
             "H=$(hostname); if [ $H = a ]; then t=1; else t=2; fi; run t=$t u=0",
@@ -80,6 +102,8 @@ fn what_only_a_run_could_tell_is_unknown_until_it_is_supplied() {
 fn a_probe_of_the_device_finds_nvidia_and_says_so() {
     for probe in [
         "d=$(python3 -c 'import torch_npu' 2>/dev/null && echo npu || echo cuda)",
+        "if lspci | grep -qi nvidia; then d=cuda; else d=npu; fi",
+        r#"[ -x "$(command -v nvidia-smi)" ] && d=cuda"#,
         "if command -v npu-smi >/dev/null; then d=npu; elif nvidia-smi; then d=cuda; fi",
         "d=$(python3 - <<'END'\nfrom x.utils.device import get_device_name\nprint(get_device_name())\nEND\n)",
     ] {
@@ -127,6 +151,10 @@ fn arguments_are_applied_and_it_is_known_whether_the_script_forwards_them() {
     }
     let options = r#"while [ $# -gt 0 ]; do case $1 in --size) s=$2; shift 2;; *) break;; esac; done; run s=$s "$@""#;
     assert_eq!(passed(options, &["--size", "7", "t=1"]), "s=7 t=1");
+    let letters = r#"while getopts vs: o; do case $o in s) s=$OPTARG;; esac; done; shift $((OPTIND - 1)); run s=$s "$@""#;
+    assert_eq!(passed(letters, &["-v", "-s", "7", "t=1"]), "s=7 t=1");
+    let joined = r#"for a in "$@"; do case $a in --size=*) s=${a#*=};; esac; done; run s=$s"#;
+    assert_eq!(passed(joined, &["--size=7"]), "s=7");
     assert_eq!(passed("n=$1; shift; run n=$n $@", &["4", "t=1"]), "n=4 t=1");
 }
 
@@ -151,6 +179,9 @@ fn a_broken_script_is_refused_at_its_line() {
         ("python -m a.main \\\n  # off\n  --c 2", "run.sh:3: `--c` is cut off"),
         ("\nx='open", "run.sh:2: a quote"),
         ("if true; then\n  x=1", "run.sh:2: the script ends inside a block"),
+        ("export P=<your_path>\n", "run.sh:1: `<your_path>` is a placeholder"),
+        ("```bash\nx=1\n```", "Markdown fence"),
+        ("for a in 1; do break 2; done", "several loops"),
         ("x=$((1 / 0))", "run.sh:1: 1 / 0 has no value"),
         ("x=$((0.5 * 2))", "is not integer arithmetic"),
         ("echo 99999999999>x", "is not a file descriptor"),
@@ -171,6 +202,7 @@ fn input_past_a_limit_is_refused() {
         ("a=a; echo $((a))".into(), "nested blocks"),
         ("source run.sh".into(), "nested blocks"),
         ("while :; do :; done".into(), "rounds"),
+        ("while :; do sleep 1; done; python a.py".into(), "rounds"),
         ("for i in {1..999}; do for j in {1..999}; do :; done; done".into(), "steps"),
         ("a=xx; while :; do a=$a$a; done".into(), "expanded"),
     ] {

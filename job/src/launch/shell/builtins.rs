@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::control::Flow;
 use super::simple::Streams;
 use super::state::{Field, Mark, Truth};
-use super::{Result, Shell, tools};
+use super::{Result, Shell, filters, tools};
 use crate::launch::command::{Command, is_launcher};
-use crate::launch::error::LaunchError;
+use crate::launch::error::{LaunchError, Origin};
 
 impl Shell {
     pub(super) fn dispatch(&mut self, words: &[Field], streams: &Streams) -> Result<Flow> {
@@ -18,7 +18,12 @@ impl Shell {
         }
         let texts: Vec<&str> = arguments.iter().map(|field| field.text.as_str()).collect();
         match (name.text.as_str(), texts.as_slice()) {
-            (":" | "true" | "shopt" | "trap" | "ulimit" | "umask" | "wait" | "sleep", _) => {}
+            (":" | "true" | "shopt" | "trap" | "ulimit" | "umask" | "wait", _) => {}
+            ("sleep", _) => self.sleeps += 1,
+            ("break" | "continue", [loops, ..]) if *loops != "1" => {
+                let reason = "leaving several loops at once is not supported";
+                return Err(LaunchError::malformed(&self.at, reason));
+            }
             ("false", _) => return self.finish(Truth::No),
             ("break", _) => return Ok(Flow::Break),
             ("continue", _) => return Ok(Flow::Continue),
@@ -39,8 +44,10 @@ impl Shell {
             }
             ("eval", _) => return self.run_inline(&texts.join(" ")),
             ("source" | ".", [file, ..]) => return self.source_file(file),
-            ("read" | "mapfile" | "readarray", _) => return self.read(&name.text, &texts, streams),
-            ("getopts", [_, variable, ..]) => return self.getopts(variable),
+            ("read" | "mapfile" | "readarray", _) => {
+                return self.read(&name.text, &texts, streams.input.as_deref());
+            }
+            ("getopts", [letters, variable, ..]) => return self.getopts(letters, variable),
             ("printf", ["-v", variable, rest @ ..]) => {
                 let text = tools::printf(rest).unwrap_or_else(|| self.doubt("printf").text());
                 self.spend(text.len())?;
@@ -67,6 +74,11 @@ impl Shell {
     }
 
     fn set_arguments(&mut self, words: &[Field]) {
+        match words.iter().map(|word| word.text.as_str()).collect::<Vec<_>>().as_slice() {
+            ["-a"] | ["-o", "allexport"] => self.exports_all = true,
+            ["+a"] | ["+o", "allexport"] => self.exports_all = false,
+            _ => {}
+        }
         let start = match words.iter().position(|word| word.text == "--") {
             Some(dashes) => dashes + 1,
             None if words.first().is_none_or(|word| word.text.starts_with(['-', '+'])) => return,
@@ -81,19 +93,10 @@ impl Shell {
             return self.finish(Truth::No);
         };
         self.trace.parses_arguments |=
-            self.hidden.is_empty() && gone.iter().any(|field| field.text.starts_with('-'));
+            gone.iter().any(|field| field.at == Origin::CommandLine && field.text.starts_with('-'));
         self.state.arguments = rest.into();
         self.spend(self.state.arguments.len())?;
         self.finish(Truth::Yes)
-    }
-
-    fn getopts(&mut self, variable: &str) -> Result<Flow> {
-        if self.state.arguments.first().is_some_and(|first| first.text.starts_with('-')) {
-            let reason = format!("`getopts … {variable}` is not supported; use --env instead");
-            return Err(LaunchError::malformed(&self.at, reason));
-        }
-        self.set("OPTIND", "1".into());
-        self.finish(Truth::No)
     }
 
     fn enter(&mut self, folder: &str) {
@@ -122,26 +125,6 @@ impl Shell {
         Ok(if flow == Flow::Exit { flow } else { Flow::Next })
     }
 
-    /// Only the usual way to split a string is followed: `IFS=, read -ra list <<< "$text"`.
-    fn read(&mut self, builtin: &str, words: &[&str], streams: &Streams) -> Result<Flow> {
-        let input = streams.input.as_deref().filter(|text| Mark::first_in(text).is_none());
-        if let (Some(input), "read", [.., "-a" | "-ra", name]) = (input, builtin, words) {
-            let separators = self.separators();
-            let items = input.split(|c| separators.contains(c)).filter(|item| !item.is_empty());
-            let fields: Vec<Field> = items.map(|item| self.field(item)).collect();
-            let variable = self.state.variable(name);
-            (variable.array, variable.items) = (true, Vec::new());
-            fields.into_iter().for_each(|field| variable.push(field));
-            return self.finish(Truth::Yes);
-        }
-        let doubt = self.doubt(builtin);
-        for name in words.iter().filter(|word| !word.starts_with('-')) {
-            self.state.variable(name).items.clear();
-            self.set(name, doubt.text());
-        }
-        self.finish(Truth::Maybe(doubt))
-    }
-
     fn external(&mut self, words: &[Field], streams: &Streams) -> Result<Flow> {
         let texts: Vec<&str> = words.iter().map(|field| field.text.as_str()).collect();
         self.refuse_stray_setting(&texts)?;
@@ -152,6 +135,9 @@ impl Shell {
             }
             self.state.output += &output;
             return self.finish(Truth::Yes);
+        }
+        if let Some(found) = streams.known_input().and_then(|input| filters::grep(&texts, input)) {
+            return self.finish(found.into());
         }
         let doubt = self.doubt(&texts.join(" "));
         if let Some(present) = self.probe_device(&texts) {

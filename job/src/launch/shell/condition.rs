@@ -4,6 +4,7 @@ use brush_parser::ast::{
     BinaryPredicate as Binary, ExtendedTestExpr as Test, UnaryPredicate as Unary,
 };
 
+use super::expand::Piece;
 use super::state::{Mark, Truth};
 use super::{Result, Shell};
 
@@ -79,23 +80,34 @@ impl Shell {
     }
 
     fn matches_regex(&mut self, subject: &str, word: &str) -> Result<Truth> {
-        let is_plain = !word.contains(['\\', '\'', '"']);
-        let (subject, source) = (self.settled(subject), self.string(word)?);
-        if let Some(doubt) = Mark::first_in(&subject).or(Mark::first_in(&source)) {
-            return Ok(Truth::Maybe(doubt));
-        }
-        // What the groups captured is not followed.
-        let doubt = self.doubt(&format!("[[ {subject} =~ {word} ]]"));
-        (0..10).for_each(|group| {
-            let field = self.field(doubt.text());
-            self.state.variable("BASH_REMATCH").set(&group.to_string(), field);
-        });
-        let regex = regex_lite::RegexBuilder::new(&source).size_limit(1 << 16).build();
+        let piece = |piece: &Piece| match piece {
+            Piece::Bare(_) | Piece::Value { quoted: false, .. } => piece.text().to_owned(),
+            _ => regex_lite::escape(piece.text()),
+        };
+        let source: String = self.pieces(word, false)?.iter().map(piece).collect();
+        let subject = self.settled(subject);
         self.spend(subject.len().saturating_mul(source.len()))?;
-        Ok(match regex {
-            Ok(regex) if is_plain => regex.is_match(&subject).into(),
-            _ => Truth::Maybe(doubt),
-        })
+        let regex = regex_lite::RegexBuilder::new(&source).size_limit(1 << 16).build();
+        let (holds, groups) = match (regex, Mark::first_in(&subject).or(Mark::first_in(&source))) {
+            (Ok(regex), None) => {
+                let found = regex.captures(&subject);
+                let groups = found.iter().flat_map(|found| found.iter());
+                let texts = groups.map(|group| group.map_or("", |group| group.as_str()).to_owned());
+                (found.is_some().into(), texts.collect())
+            }
+            (_, doubt) => {
+                let doubt =
+                    doubt.unwrap_or_else(|| self.doubt(&format!("[[ {subject} =~ {word} ]]")));
+                (Truth::Maybe(doubt), vec![doubt.text(); 10])
+            }
+        };
+        self.state.variables.remove("BASH_REMATCH");
+        for group in groups {
+            self.spend(group.len())?;
+            let field = self.field(group);
+            self.state.variable("BASH_REMATCH").push(field);
+        }
+        Ok(holds)
     }
 
     pub(super) fn is_filled(&mut self, text: &str) -> Truth {
@@ -129,7 +141,7 @@ impl Shell {
     /// A file that is missing here may well be on the cluster.
     fn exists(&mut self, path: &str) -> Truth {
         let path = self.settled(path);
-        match self.probe_device(&[&path]) {
+        match self.probe_device(&[&self.shown(&path)]) {
             Some(present) => present.into(),
             None if path.is_empty() => Truth::No,
             None if self.companions.has(&path) => Truth::Yes,

@@ -20,23 +20,34 @@ pub(super) enum Flow {
 
 impl Shell {
     pub(super) fn list(&mut self, list: &ast::CompoundList) -> Result<Flow> {
-        for ast::CompoundListItem(chain, _) in &list.0 {
-            let mut flow = self.pipeline(&chain.first)?;
-            for link in &chain.additional {
-                if flow != Flow::Next {
-                    break;
+        for ast::CompoundListItem(chain, separator) in &list.0 {
+            let flow = match separator {
+                ast::SeparatorOperator::Sequence => self.chain(chain)?,
+                ast::SeparatorOperator::Async => {
+                    self.subshell(|shell| shell.chain(chain))?;
+                    self.finish(Truth::Yes)?
                 }
-                let (runs, pipeline, skipped) = match link {
-                    ast::AndOr::And(pipeline) => (self.state.status, pipeline, Truth::No),
-                    ast::AndOr::Or(pipeline) => (self.state.status.not(), pipeline, Truth::Yes),
-                };
-                flow = self.branch(runs, |s| s.pipeline(pipeline), |s| s.finish(skipped))?;
-            }
+            };
             if flow != Flow::Next {
                 return Ok(flow);
             }
         }
         Ok(Flow::Next)
+    }
+
+    fn chain(&mut self, chain: &ast::AndOrList) -> Result<Flow> {
+        let mut flow = self.pipeline(&chain.first)?;
+        for link in &chain.additional {
+            if flow != Flow::Next {
+                break;
+            }
+            let (runs, pipeline, skipped) = match link {
+                ast::AndOr::And(pipeline) => (self.state.status, pipeline, Truth::No),
+                ast::AndOr::Or(pipeline) => (self.state.status.not(), pipeline, Truth::Yes),
+            };
+            flow = self.branch(runs, |s| s.pipeline(pipeline), |s| s.finish(skipped))?;
+        }
+        Ok(flow)
     }
 
     pub(super) fn finish(&mut self, status: Truth) -> Result<Flow> {
@@ -70,6 +81,10 @@ impl Shell {
         if kept == left {
             let written = self.state.join(&other, doubt);
             self.spend(written)?;
+            // `--env` can then supply a variable that the branches leave different.
+            for name in self.state.holders(doubt) {
+                self.set(&name, doubt.text());
+            }
         } else if left != Flow::Exit {
             self.leavers.push((left, other, doubt));
         }
@@ -91,12 +106,12 @@ impl Shell {
         let flow = match pipeline.seq.as_slice() {
             [only] => self.command(only)?,
             stages => {
-                for (stage, number) in stages.iter().zip(1..) {
-                    let output = self.subshell(|shell| shell.command(stage))?;
-                    if number == stages.len() {
-                        self.state.output += &output;
-                    }
+                let mut output = None;
+                for stage in stages {
+                    self.piped = output.filter(|_| matches!(stage, ast::Command::Simple(_)));
+                    output = Some(self.subshell(|shell| shell.command(stage))?);
                 }
+                self.state.output.extend(output);
                 Flow::Next
             }
         };
@@ -166,9 +181,17 @@ impl Shell {
             CompoundCommand::ArithmeticForClause(clause) => self.count(clause),
             CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
                 let until = matches!(compound, CompoundCommand::UntilClause(_));
+                let (mut before, mut sleeps) = (None, self.sleeps);
                 self.repeat(&clause.1.list, |shell, _| {
+                    if std::mem::replace(&mut sleeps, shell.sleeps) < shell.sleeps {
+                        let outline = shell.state.outline();
+                        shell.spend(outline.len())?;
+                        if before.replace(outline.clone()) == Some(outline) {
+                            return Ok(None);
+                        }
+                    }
                     shell.list(&clause.0)?;
-                    Ok(if until { shell.state.status.not() } else { shell.state.status })
+                    Ok(Some(if until { shell.state.status.not() } else { shell.state.status }))
                 })
             }
         }
@@ -200,6 +223,9 @@ impl Shell {
         for pattern in &item.patterns {
             selected = selected.or(self.matches(subject, &pattern.value)?);
         }
+        self.trace.parses_arguments |= selected == Truth::Yes
+            && item.patterns.iter().any(|pattern| pattern.value.starts_with('-'))
+            && self.typed.iter().any(|argument| argument == subject);
         let then = |shell: &mut Self| {
             let flow = item.cmd.as_ref().map_or(Ok(Flow::Next), |body| shell.list(body))?;
             match item.post_action {
@@ -226,11 +252,11 @@ impl Shell {
             }
         }
         self.repeat(&clause.body.list, |shell, round| {
-            let Some(value) = values.get(round) else { return Ok(Truth::No) };
+            let Some(value) = values.get(round) else { return Ok(Some(Truth::No)) };
             shell.state.variable(&clause.variable_name).set("0", value.clone());
             // An unknown word may be any number of words.
             let whole = Mark::first_in(&value.text).filter(|mark| mark.text() == value.text);
-            Ok(whole.map_or(Truth::Yes, Truth::Maybe))
+            Ok(Some(whole.map_or(Truth::Yes, Truth::Maybe)))
         })
     }
 
@@ -242,19 +268,23 @@ impl Shell {
                 _ => Ok(Truth::Yes),
             };
             test(if round == 0 { &clause.initializer } else { &clause.updater })?;
-            test(&clause.condition)
+            test(&clause.condition).map(Some)
         })
     }
 
     /// A loop whose end only a run could tell goes round once, and what it changes is unknown.
+    /// `goes_on` gives `None` for one that only waits, as a monitor does; its shell ends there.
     fn repeat(
         &mut self,
         body: &ast::CompoundList,
-        mut goes_on: impl FnMut(&mut Self, usize) -> Result<Truth>,
+        mut goes_on: impl FnMut(&mut Self, usize) -> Result<Option<Truth>>,
     ) -> Result<Flow> {
         let since = self.leavers.len();
         for round in 0..=Limit::ROUNDS.0 {
-            let condition = goes_on(self, round)?;
+            let Some(condition) = goes_on(self, round)? else {
+                self.trace.endless = Some(self.at.clone());
+                return Ok(Flow::Exit);
+            };
             let flow =
                 self.branch(condition, |shell| shell.list(body), |s| s.finish(Truth::Yes))?;
             self.rejoin(since, Flow::Continue)?;

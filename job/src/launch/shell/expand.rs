@@ -47,11 +47,9 @@ impl Shell {
     /// The arguments that a word stands for. One that begins with a variable's text keeps the
     /// place where that text was written.
     pub(super) fn fields(&mut self, word: &str) -> Result<Vec<Field>> {
-        let range =
-            word.strip_prefix('{').and_then(|word| word.strip_suffix('}')?.split_once(".."));
-        if let Some(numbers) = range.and_then(|(first, last)| tools::sequence(&[first, last])) {
-            self.spend(numbers.len() * 16)?;
-            return Ok(numbers.into_iter().map(|number| self.field(number)).collect());
+        if let Some(items) = braced(word) {
+            self.spend(items.len() * 16)?;
+            return Ok(items.into_iter().map(|item| self.field(item)).collect());
         }
         let separators = self.separators();
         let (mut fields, mut open) = (Vec::new(), None::<Field>);
@@ -131,6 +129,16 @@ impl Shell {
             Some(cause) if !cause.unset => self.doubt(&format!("$({})", command.trim())).text(),
             _ => output.to_owned(),
         })
+    }
+}
+
+/// The items of a whole word such as `{1..4}` or `{4,8}`.
+fn braced(word: &str) -> Option<Vec<String>> {
+    let inside = word.strip_prefix('{')?.strip_suffix('}')?;
+    let is_list = inside.contains(',') && !inside.contains(['$', '`', '\'', '"', '\\', '{']);
+    match is_list {
+        true => Some(inside.split(',').map(String::from).collect()),
+        false => tools::sequence(&inside.split_once("..").map(<[_; 2]>::from)?),
     }
 }
 

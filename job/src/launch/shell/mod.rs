@@ -8,6 +8,8 @@ mod builtins;
 mod condition;
 mod control;
 mod expand;
+mod filters;
+mod input;
 mod parameter;
 mod parse;
 mod pattern;
@@ -45,6 +47,8 @@ pub(super) struct Trace {
     pub parses_arguments: bool,
     /// Where the script stops early, and the last thing that it prints.
     pub exit: Option<(Origin, String)>,
+    /// A loop that waits for ever, so that nothing after it runs.
+    pub endless: Option<Origin>,
 }
 
 /// Evaluates on a thread of its own, so that the caller's stack and time are never at stake.
@@ -86,6 +90,8 @@ struct Source {
 struct Shell {
     state: State,
     given: Environment,
+    /// The arguments after the script's name.
+    typed: Vec<String>,
     companions: Companions,
     functions: BTreeMap<String, Rc<(ast::CompoundCommand, Source)>>,
     /// For each running function, what its `local` variables hide.
@@ -93,6 +99,11 @@ struct Shell {
     /// States that may have left a loop or function early, to be joined where it ends.
     leavers: Vec<(Flow, State, Mark)>,
     causes: Vec<Unknown>,
+    /// What the last stage of a pipeline printed, until the next takes it.
+    piped: Option<String>,
+    /// `set -a`
+    exports_all: bool,
+    sleeps: usize,
     texts: BTreeMap<Arc<str>, String>,
     script: Arc<str>,
     source: Source,
@@ -106,6 +117,7 @@ struct Shell {
 impl Shell {
     fn new(arguments: &[String], given: Environment, companions: Companions) -> Self {
         let field = |text: &str| Field { text: unmarked(text), at: Origin::CommandLine };
+        let typed = arguments.to_vec();
         let arguments = arguments.iter().map(|argument| field(argument)).collect();
         let mut state = State { arguments, ..State::default() };
         let usual = [("HOME", "~"), ("PWD", ".")].into_iter();
@@ -117,11 +129,15 @@ impl Shell {
         Self {
             state,
             given,
+            typed,
             companions,
             functions: BTreeMap::new(),
             hidden: Vec::new(),
             leavers: Vec::new(),
             causes: Vec::new(),
+            piped: None,
+            exports_all: false,
+            sleeps: 0,
             texts: BTreeMap::new(),
             script: Arc::default(),
             source: Source::default(),
@@ -140,23 +156,6 @@ impl Shell {
             self.trace.exit = None;
         }
         Ok(self.trace)
-    }
-
-    fn read_slurm_header(&mut self, script: &Text) {
-        for (line, number) in script.content.lines().zip(1..) {
-            let Some(directive) = line.strip_prefix("#SBATCH") else { continue };
-            let mut words = directive.split([' ', '\t', '=']).filter(|word| !word.is_empty());
-            let names: &[&str] = match words.next() {
-                Some("--nodes" | "-N") => &["SLURM_NNODES", "SLURM_JOB_NUM_NODES"],
-                Some("--gpus-per-node") => &["SLURM_GPUS_PER_NODE"],
-                _ => continue,
-            };
-            let text = unmarked(words.next().unwrap_or_default());
-            for name in names.iter().filter(|name| !self.given.contains_key(**name)) {
-                let at = Origin::at(&script.path, number);
-                self.state.variable(name).set("0", Field { text: text.clone(), at });
-            }
-        }
     }
 
     fn run_file(&mut self, file: &Text) -> Result<Flow> {

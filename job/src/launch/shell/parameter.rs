@@ -230,6 +230,11 @@ impl Shell {
             Expr::LowercasePattern { parameter, indirect, pattern } if is_blank(pattern) => {
                 self.rewrite(parameter, *indirect, |text| Ok(text.to_lowercase()))
             }
+            Expr::UppercaseFirstChar { parameter, indirect, pattern } if is_blank(pattern) => self
+                .rewrite(parameter, *indirect, |text| {
+                    let (first, rest) = text.split_at_checked(1).unwrap_or(("", text));
+                    Ok(first.to_uppercase() + rest)
+                }),
             _ => {
                 let text = self.doubt("a rare form of ${…}").text();
                 Ok(Held::One(self.field(text)))

@@ -31,16 +31,26 @@ pub(super) fn program(text: &str, start: &Origin) -> Result<ast::Program, Launch
     }
     brush_parser::parse_tokens(&tokens, &options, &SourceInfo::default()).map_err(|error| {
         match error {
-            ParseError::ParsingNearToken(token) => LaunchError::malformed(
-                &at(token.location().start.line),
-                format!("shell syntax error near `{}`", token.to_str().escape_debug()),
-            ),
+            ParseError::ParsingNearToken(token) => {
+                let number = token.location().start.line;
+                let line = text.lines().nth(number.saturating_sub(1)).unwrap_or_default();
+                let reason = match placeholder(line) {
+                    Some(name) => format!("`<{name}>` is a placeholder; write its value"),
+                    None => format!("shell syntax error near `{}`", token.to_str().escape_debug()),
+                };
+                LaunchError::malformed(&at(number), reason)
+            }
             _ => LaunchError::malformed(
                 &at(text.trim_end().lines().count()),
                 "the script ends inside a block; a `fi`, `done`, `esac` or bracket is missing",
             ),
         }
     })
+}
+
+fn placeholder(line: &str) -> Option<&str> {
+    let (name, _) = line.split_once('<')?.1.split_once('>')?;
+    name.starts_with(char::is_alphabetic).then_some(name)
 }
 
 pub(super) fn word(text: &str, at: &Origin) -> Result<Vec<WordPiece>, LaunchError> {

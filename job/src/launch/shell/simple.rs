@@ -13,7 +13,7 @@ use crate::launch::error::{LaunchError, Unknown};
 /// Where a command reads and writes, as far as that matters here.
 #[derive(Default)]
 pub(super) struct Streams {
-    /// A here-document or here-string.
+    /// A here-document, a here-string, or what comes down a pipe.
     pub input: Option<String>,
     /// The file that takes standard output, and whether it is appended to.
     file: Option<(String, bool)>,
@@ -21,12 +21,28 @@ pub(super) struct Streams {
     to_errors: bool,
 }
 
+impl Streams {
+    /// The input, unless any of it is unknown.
+    pub(super) fn known_input(&self) -> Option<&str> {
+        self.input.as_deref().filter(|text| Mark::first_in(text).is_none())
+    }
+}
+
 impl Shell {
     pub(super) fn simple(&mut self, command: &ast::SimpleCommand) -> Result<Flow> {
         self.spend(0)?;
+        let piped = self.piped.take();
         let prefix = command.prefix.as_ref().map_or(&[][..], |prefix| &prefix.0);
         let suffix = command.suffix.as_ref().map_or(&[][..], |suffix| &suffix.0);
         let Some(name) = &command.word_or_name else {
+            // `$(< file)` stands for the file's text.
+            if prefix
+                .iter()
+                .any(|item| matches!(item, Item::IoRedirect(IoRedirect::File(_, Kind::Read, _))))
+            {
+                let doubt = self.doubt("the text of a file");
+                self.state.output.push(doubt.0);
+            }
             self.assign_all(prefix)?;
             return Ok(Flow::Next);
         };
@@ -42,7 +58,7 @@ impl Shell {
                 words.extend(self.fields(&word.value)?);
             }
         }
-        let streams = self.streams(prefix.iter().chain(suffix))?;
+        let streams = self.streams(piped, prefix.iter().chain(suffix))?;
         let hidden: Vec<_> = assignments(prefix).map(|one| self.saved(name_of(one))).collect();
         self.assign_all(prefix)?;
         hidden.iter().for_each(|(name, _)| self.state.variable(name).exported = true);
@@ -54,12 +70,18 @@ impl Shell {
         Ok(flow)
     }
 
-    fn streams<'a>(&mut self, items: impl Iterator<Item = &'a Item>) -> Result<Streams> {
-        let mut streams = Streams::default();
+    fn streams<'a>(
+        &mut self,
+        input: Option<String>,
+        items: impl Iterator<Item = &'a Item>,
+    ) -> Result<Streams> {
+        let mut streams = Streams { input, ..Streams::default() };
         for item in items {
             let Item::IoRedirect(redirect) = item else { continue };
             match redirect {
-                IoRedirect::HereString(_, word) => streams.input = Some(self.string(&word.value)?),
+                IoRedirect::HereString(_, word) => {
+                    streams.input = Some(self.string(&word.value)? + "\n")
+                }
                 IoRedirect::HereDocument(_, here) if here.requires_expansion => {
                     streams.input = Some(self.here_document(&here.doc.value)?);
                 }
@@ -142,6 +164,7 @@ impl Shell {
         let field = self.supplied(name, text);
         let variable = self.state.variable(name);
         variable.array |= key != "0";
+        variable.exported |= self.exports_all;
         variable.set(&key, field);
         Ok(())
     }
@@ -209,8 +232,9 @@ impl Shell {
                 }
                 _ => continue,
             };
-            if options.contains('n') && builtin != "export" {
-                return Err(LaunchError::malformed(&self.at, "name references are not supported"));
+            if options.contains(['n', 'l', 'u']) && builtin != "export" {
+                let reason = format!("`{builtin} {options}` is not supported");
+                return Err(LaunchError::malformed(&self.at, reason));
             }
             let local = !["export", "readonly"].contains(&builtin) && !options.contains('g');
             let saved = self.saved(&name);

@@ -180,6 +180,25 @@ impl State {
         self.variables.get(name)?.get("0")
     }
 
+    /// The variables that hold nothing but `mark`.
+    pub(super) fn holders(&self, mark: Mark) -> Vec<String> {
+        let holds =
+            |name: &&String| self.scalar(name).is_some_and(|field| field.text == mark.text());
+        let scalars = self.variables.iter().filter(|(_, variable)| !variable.array);
+        scalars.map(|(name, _)| name).filter(holds).cloned().collect()
+    }
+
+    /// Every value without its unknown parts, which are new each time that they are asked for.
+    pub(super) fn outline(&self) -> String {
+        let values = self.variables.values().flat_map(|variable| variable.texts());
+        let texts =
+            values.map(|(_, text)| text).chain(self.arguments.iter().map(|field| &field.text));
+        texts
+            .flat_map(|text| text.chars().chain(['\0']))
+            .filter(|c| Mark::of(*c).is_none())
+            .collect()
+    }
+
     /// Forgets whatever differs from `other`, and returns how many bytes that took to write.
     pub(super) fn join(&mut self, other: &Self, doubt: Mark) -> usize {
         let mut written = 0;

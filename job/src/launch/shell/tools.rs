@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::Shell;
 use super::simple::Streams;
 use super::state::Mark;
+use super::{Shell, filters};
 use crate::launch::error::Limit;
 
 /// Names that only a machine with another maker's accelerator answers to.
@@ -21,6 +21,14 @@ const OTHER_DEVICES: [&str; 10] = [
     "/opt/rocm",
 ];
 
+/// What only a machine with NVIDIA's cards has, or passes.
+const NVIDIA: [&str; 4] = [
+    "nvidia-smi",
+    "/dev/nvidia",
+    "assert torch.cuda.is_available",
+    "(0 if torch.cuda.is_available",
+];
+
 impl Shell {
     /// The output of a command that depends on nothing but its arguments.
     pub(super) fn output_of(&mut self, words: &[&str], streams: &Streams) -> Option<String> {
@@ -28,7 +36,9 @@ impl Shell {
             ["echo", "-n", words @ ..] => return Some(words.join(" ")),
             ["echo", "-e", words @ ..] | ["echo", words @ ..] => words.join(" "),
             ["printf", words @ ..] => return printf(words),
-            ["cat"] => return streams.input.clone(),
+            ["cat"] | ["tee", ..] => return streams.input.clone(),
+            // Companion files are looked for in every folder above the script.
+            ["git", "rev-parse", "--show-toplevel"] => ".".into(),
             ["pwd", ..] => self.state.scalar("PWD")?.text.clone(),
             ["realpath" | "readlink", .., path] => (*path).to_owned(),
             ["dirname", .., path] if Mark::first_in(path).is_none() => {
@@ -44,18 +54,20 @@ impl Shell {
                 sequence(range)?.join(option.get(2..)?)
             }
             ["seq", range @ ..] => sequence(range)?.join("\n"),
-            ["expr", terms @ ..] => {
-                let formula = terms.join(" ");
-                let plain = formula.chars().all(|c| c.is_ascii_digit() || " +-*/%()".contains(c));
-                plain.then(|| self.calculate(&formula))?.ok()?.ok()?.to_string()
-            }
+            ["expr", terms @ ..] => self.integer(&terms.join(" "))?,
+            ["bc"] => self.integer(streams.known_input()?.trim())?,
             _ if words.iter().copied().chain(streams.input.as_deref()).any(asks_device_name) => {
                 self.assume_nvidia();
                 "cuda".to_owned()
             }
-            _ => return None,
+            _ => return filters::filter(words, streams.known_input()?),
         };
         Some(line + "\n")
+    }
+
+    fn integer(&mut self, formula: &str) -> Option<String> {
+        let plain = formula.chars().all(|c| c.is_ascii_digit() || " +-*/%()".contains(c));
+        Some(plain.then(|| self.calculate(formula))?.ok()?.ok()?.to_string())
     }
 
     /// Whether a command that asks after a kind of device would succeed, on an NVIDIA machine.
@@ -66,7 +78,8 @@ impl Shell {
         let catches = names(&"except");
         let present = match OTHER_DEVICES.iter().any(names) {
             true if is_short && !catches => false,
-            false if is_short && names(&"nvidia-smi") => true,
+            false if is_short && NVIDIA.iter().any(names) => true,
+            false if matches!(words, ["grep", .., "nvidia" | "NVIDIA"]) => true,
             _ => return None,
         };
         self.assume_nvidia();
