@@ -4,12 +4,15 @@ launches.py SHARDLOCK expected FOLDER     scripts, with their results in a READM
 launches.py SHARDLOCK known-good FILE     settings that are known to run
 launches.py SHARDLOCK verl CHECKOUT VERSION [MODEL]
                                           verl's examples; MODEL stands in for those not at hand
+launches.py SHARDLOCK time ARGUMENT...    the CPU time of checking and planning one launch
 """
 
 import collections
 import json
 import os
+import resource
 import shlex
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -99,6 +102,14 @@ def known_good(path: Path) -> None:
         stated = f"{memory} GiB" if memory else f"largest batch {batch}" if batch else ""
         cells = [report["verdict"], f"{low:.1f} to {high:.1f}", report["fits_up_to_tokens"] or ""]
         print(f"| {case['id']} | {' | '.join(map(str, cells))} | {stated} |")
+        if tried := case.get("stated_bisection_batch_per_gpu"):
+            for outcome, size in ("passed", max(tried["passed"])), ("failed", min(tried["failed"])):
+                keys = [key for key in case["settings"] if key.endswith("batch_size")]
+                report = run(
+                    "check", arguments + [f"{k}={size * case['gpu']['count']}" for k in keys]
+                )[1]
+                cells = [report["verdict"], "", report["fits_up_to_tokens"], f"{size} {outcome}"]
+                print(f"| | {' | '.join(map(str, cells))} |")
 
 
 def verl(checkout: Path, version: str, stand_in: list[str]) -> None:
@@ -126,6 +137,17 @@ def verl(checkout: Path, version: str, stand_in: list[str]) -> None:
         print(f"{count:4} {outcome}")
 
 
+def time(arguments: list[str]) -> None:
+    def milliseconds(command: str) -> float:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        require(run(command, arguments)[0] != 2, arguments)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return 1000 * (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+
+    for command in "check", "plan":
+        print(f"{command}: {statistics.median(milliseconds(command) for _ in range(21)):.0f} ms")
+
+
 if __name__ == "__main__":
     match sys.argv[2:]:
         case ["expected", folder]:
@@ -134,5 +156,7 @@ if __name__ == "__main__":
             known_good(Path(path))
         case ["verl", checkout, version, *stand_in]:
             verl(Path(checkout), version, stand_in)
+        case ["time", *arguments]:
+            time(arguments)
         case _:
             sys.exit(__doc__)

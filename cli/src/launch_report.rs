@@ -171,30 +171,45 @@ impl LaunchReport {
 }
 
 fn help(assessment: &Assessment) -> Vec<String> {
-    let length = assessment.break_even.as_ref().map(|BreakEven { tokens, change, suffices, .. }| match change {
-_ if !suffices => format!("the cards hold sequences of up to {tokens} tokens, but at any length the engine's share may be too small for its KV pool"),
-            Some(change) => {
-                format!("it fits with sequences padded to {tokens} tokens: {}", change.argument)
-            }
-            None => {
-                format!(
-                    "it fits with sequences of up to {tokens} tokens, prompt and response together"
-                )
-            }
-        });
     let is_risky =
         assessment.versions.first().is_some_and(|(_, verdict)| *verdict == Verdict::AtRisk);
-    let length = length.or_else(|| is_risky.then(|| "no length of sequence is safe: the doubt is in what the processes and the engine hold".into()));
+    let length = match &assessment.break_even {
+        Some(length) => Some(length_help(length)),
+        None => is_risky
+            .then(|| "no length is safe: the shortest sequences leave this doubt too".into()),
+    };
     let fix = match &assessment.fix {
-        Some(Fix { changes, verdict, only_for, lowers_precision, .. }) => {
-let caveat = if *lowers_precision { "\nwhich stores weights in 16 bits, and so changes the results" } else { "" };
-            let version = only_for.as_ref().map_or(String::new(), |version| format!("under {version} "));
-            let outcome = if *verdict == Verdict::Ok { "is ok" } else { "fits at the low end" };
-            format!("{version}it {outcome} if you {}{caveat}", instructions(changes, assessment.forwards_arguments))
-        }
-        None => "no change to its offload, batch, engine or layout settings was found to cure this; it needs more memory or more cards".into(),
+        Some(fix) => fix_help(fix, assessment.forwards_arguments),
+        None => "no change to its offload, batch, engine or layout settings was found to cure \
+                 this; it needs more memory or more cards"
+            .into(),
     };
     length.into_iter().chain([fix]).collect()
+}
+
+fn length_help(BreakEven { tokens, change, suffices, .. }: &BreakEven) -> String {
+    match change {
+        _ if !suffices => format!(
+            "the cards hold sequences of up to {tokens} tokens, but at any length the engine's \
+             share may be too small for its KV pool"
+        ),
+        Some(change) => {
+            format!("it fits with sequences padded to {tokens} tokens: {}", change.argument)
+        }
+        None => {
+            format!("it fits with sequences of up to {tokens} tokens, prompt and response together")
+        }
+    }
+}
+
+fn fix_help(fix: &Fix, can_append: bool) -> String {
+    let version = fix.only_for.as_ref().map_or(String::new(), |name| format!("under {name} "));
+    let outcome = if fix.verdict == Verdict::Ok { "is ok" } else { "fits at the low end" };
+    let caveat = match fix.lowers_precision {
+        true => "\nwhich stores weights in 16 bits, and so changes the results",
+        false => "",
+    };
+    format!("{version}it {outcome} if you {}{caveat}", instructions(&fix.changes, can_append))
 }
 
 /// The arguments to append or, where they would be lost, the lines to edit.

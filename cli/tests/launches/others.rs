@@ -49,6 +49,46 @@ fn swift_reloads_an_unsharded_model_until_its_fix() {
 }
 
 #[test]
+fn swift_is_sharded_by_an_accelerate_file_too() {
+    let script = SWIFT.replace(
+        "NPROC_PER_NODE=4 swift rlhf",
+        "accelerate launch --config_file fsdp.yaml swift/cli/rlhf.py",
+    );
+    let file = "{distributed_type: FSDP, num_processes: 4, fsdp_config: {fsdp_version: 2}}";
+    let launch = Launch::new(
+        &[("run.sh", &script), ("fsdp.yaml", file)],
+        "--gpu-memory 80GiB --offload_model true --move_model_batches 16",
+    );
+    assert_eq!(launch.outcome("--from ms-swift@4.4.2"), "fails unsharded-reload 0");
+    assert_eq!(launch.outcome("--from ms-swift@4.4.3"), "ok");
+}
+
+#[test]
+fn accumulating_under_fsdp_holds_whole_gradients() {
+    let launch = trl("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}");
+    let high = |more| launch.json("check", more)["gpu_peak_high_bytes"].as_u64().unwrap() >> 30;
+    // 7.6 billion gradients are 28 GiB in fp32.
+    assert!(high("--gradient_accumulation_steps 2") > high("") + 20);
+}
+
+#[test]
+fn only_unfused_adam_takes_a_scratch_copy() {
+    let launch = trl("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}");
+    let small = "--gpus 4 --num_generations 4 --use_vllm false";
+    let low = |more| launch.json("check", &format!("{small} {more}"))["gpu_peak_bytes"].as_u64();
+    assert!(low("--optim adamw_torch") > low(""));
+}
+
+#[test]
+fn newer_trl_never_holds_whole_logits() {
+    let launch = trl("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}");
+    let large = "--per_device_train_batch_size 64";
+    assert_eq!(launch.outcome(&format!("{large} --from trl@1.15")), "ok");
+    assert_says(&launch.outcome(&format!("{large} --from trl@1.14")), "at-risk");
+    assert_says(&launch.text("check", large), "versions disagree");
+}
+
+#[test]
 fn swift_gathers_everything_unless_told_to_go_in_groups() {
     for sharded in [
         "--deepspeed zero3",
@@ -130,6 +170,7 @@ fn what_is_not_modelled_is_named() {
     for (more, said) in [
         ("--rlhf_type dpo", "rlhf_type=dpo"),
         ("--quant_bits 4", "quantised weights"),
+        ("--env CUDA_VISIBLE_DEVICES=0,1", "4 processes need a card each"),
         ("--optim adafactor", "an optimizer other than AdamW"),
         ("--vllm_kv_cache_dtype fp8", "an unknown key that may bear on memory"),
         ("--offload_modle true", "did you mean `offload_model`?"),
@@ -139,6 +180,8 @@ fn what_is_not_modelled_is_named() {
     }
     for (script, said) in [
         ("megatron rlhf --rlhf_type grpo", "Megatron"),
+        ("trl dpo --model_name_or_path m --max_completion_length 8", "other than GRPO"),
+        ("[ \"$NODE_RANK\" = 0 ] && trl grpo", "it asks for NODE_RANK"),
         ("python -m openrlhf.cli.train_ppo_ray", "`openrlhf.cli.train_ppo_ray` is not modelled"),
         ("[ -n \"$1\" ] || { echo give a size; exit 1; }", "after printing `give a size`"),
     ] {

@@ -126,7 +126,8 @@ fn at_risk_states_the_exact_length_and_a_mean_narrows_it() {
 
 #[test]
 fn a_plan_drops_only_the_offloads_that_are_not_needed() {
-    let (launch, all) = (launch(), format!("--from verl@main {WEIGHTS}=true {ADAM}=true"));
+    let window = "actor_rollout_ref.rollout.max_model_len=512";
+    let (launch, all) = (launch(), format!("--from verl@main {WEIGHTS}=true {ADAM}=true {window}"));
     for (more, expected) in [
         ("--env SHARE=0.3", format!("{ADAM}=false {WEIGHTS}=false")),
         ("--env SHARE=0.65", format!("{WEIGHTS}=false")),
@@ -163,6 +164,11 @@ fn a_plan_advises_the_largest_fraction_that_fits() {
 fn what_verl_itself_refuses_fails_with_a_fix() {
     let lora = "actor_rollout_ref.model.lora_rank=8";
     for (more, outcome, fix) in [
+        (
+            "actor_rollout_ref.model.lora.rank=8 --from verl@main",
+            "fails mode-conflict 0",
+            "lora_rank=8",
+        ),
         ("data.train_batch_size=66", "fails indivisible 0", "data.train_batch_size=64"),
         (
             "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=3",
@@ -197,6 +203,26 @@ fn what_verl_itself_refuses_fails_with_a_fix() {
 }
 
 #[test]
+fn the_example_fails_in_its_second_step_until_it_is_planned() {
+    let script = include_str!("../../../examples/grpo-verl.sh");
+    let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@0.6");
+    assert_eq!(launch.outcome(""), "fails gpu-over-budget 2");
+    let plan = words(&launch.json("plan", "")["overrides"]);
+    assert_eq!((launch.outcome(&plan).as_str(), plan), ("ok", format!("{ADAM}=true")));
+}
+
+#[test]
+fn what_has_not_been_measured_is_called_approximate() {
+    assert!(!launch().text("check", OLD).contains("approximate"));
+    for more in
+        ["ulysses_sequence_parallel_size=2", "fsdp_config.offload_policy=true", "strategy=fsdp"]
+    {
+        let report = launch().text("check", &format!("{OLD} actor_rollout_ref.actor.{more}"));
+        assert_says(&report, "`actor` is approximate");
+    }
+}
+
+#[test]
 fn tied_weights_are_read_by_every_rank() {
     let host = |model| {
         let report = launch().json("check", &format!("--from verl@main --model {model}"));
@@ -214,6 +240,7 @@ fn what_is_not_modelled_or_not_known_is_named() {
         ("actor_rollout_ref.rollout.name=sglang", "SGLang"),
         ("+actor_rollout_ref.rollout.quantization=fp8", "quantised weights"),
         ("+actor_rollout_ref.actor.fsdp_config.spill=1", "fsdp_config.spill=1"),
+        ("+actor_rollout_ref.model.override_config.attn_implementation=eager", "score matrix"),
         ("trainer.n_gpu_per_node=2", "did you mean `trainer.n_gpus_per_node`?"),
         (
             "--env SHARE=40%",

@@ -186,6 +186,11 @@ fn runs<'a>(launch: &'a Launch, options: &Options) -> Vec<(&'static Framework, &
 fn no_launch(launch: &Launch) -> Refusal {
     let names = FRAMEWORKS.map(Framework::name).join(", ");
     let owner = |run| FRAMEWORKS.iter().find(|framework| (framework.recognises)(run));
+    let needs = match launch.unset.join(", ").as_str() {
+        "" if launch.exit.is_none() => "; a job file's name ends in .toml".into(),
+        "" => "; give it what it needs with arguments or --env".into(),
+        unset => format!("; it asks for {unset}, which --env NAME=VALUE supplies"),
+    };
     Refusal::NoLaunch(match (launch.invocations.last(), &launch.exit) {
         (Some(run), _) => match (owner(run), run.program.as_str()) {
             (Some(owner), _) => format!(
@@ -202,15 +207,12 @@ fn no_launch(launch: &Launch) -> Refusal {
                 run.origin
             ),
         },
-        (None, Some((at, said))) if said.is_empty() => {
-            format!("{at}: the script exits before it starts any training")
+        (None, Some((at, said))) => {
+            let said =
+                if said.is_empty() { said.clone() } else { format!(", after printing `{said}`") };
+            format!("{at}: the script exits before it starts any training{said}{needs}")
         }
-        (None, Some((at, said))) => format!(
-            "{at}: the script exits before it starts any training, after printing `{said}`; supply what it needs with arguments or --env"
-        ),
-        (None, None) => {
-            format!("the script starts none of {names}; a job file's name ends in .toml")
-        }
+        (None, None) => format!("the script starts none of {names}{needs}"),
     })
 }
 

@@ -117,6 +117,13 @@ impl Draft<'_> {
         }
     }
 
+    pub(super) fn assume_deferred_reduction(&mut self) {
+        self.assume(
+            "gradients are reduced only after a step's last micro-batch, so at the high end every \
+             rank holds all of them",
+        );
+    }
+
     /// Sets the size of the cluster from `--gpus`, or else from what `stated` finds in the launch:
     /// the nodes and the GPUs in each. Returns all GPUs.
     pub(super) fn cluster(&mut self, stated: Result<(u32, u32), Refusal>) -> Result<u32, Refusal> {

@@ -5,6 +5,7 @@
 //! names the settings that a user could change, and [`check`] and [`plan`] try those changes by
 //! running the recipe again. To add a framework, write those two files and list it in `FRAMEWORKS`.
 
+mod accelerate;
 mod assessment;
 mod draft;
 mod keys;

@@ -91,17 +91,19 @@ impl<'s, 'a> Search<'s, 'a> {
             return Some(self.edits(&pulled));
         }
         for &kind in kinds {
-            // Less of a placement or a batch never takes more of a card. The others can go either way.
+            // Less of a placement or a batch seldom takes more of a card. The others go either way.
             let is_monotone = matches!(kind, Kind::Placement | Kind::Batch);
-            let alone = self
-                .levers(kind)
-                .filter(|_| kind != Kind::Batch)
-                .flat_map(|lever| self.nearest_first(lever));
-            let beneath = if is_monotone { Vec::new() } else { pulled.clone() };
+            let picks = || self.levers(kind).flat_map(|lever| self.nearest_first(lever));
+            let alone = picks().filter(|_| matches!(kind, Kind::Placement | Kind::Layout));
+            let on_top =
+                picks().filter(|_| !is_monotone).map(|pick| [&pulled[..], &[pick]].concat());
             let mut candidates: Vec<Vec<Pick<'_>>> =
-                alone.map(|pick| [&beneath[..], &[pick]].concat()).collect();
+                alone.map(|pick| vec![pick]).chain(on_top).collect();
             let all = [pulled.clone(), self.thrifty(&[kind])].concat();
             candidates.push(all.clone());
+            // An update in one micro-batch has no reduction to defer.
+            let whole = self.levers(kind).filter(|_| kind == Kind::Batch);
+            candidates.extend(whole.map(|lever| [&pulled[..], &[(lever, 0)]].concat()));
             if let Some(picks) = candidates.into_iter().find(|picks| self.reaches(goal, picks)) {
                 return Some(self.edits(&self.relaxed(goal, picks)));
             }
@@ -201,6 +203,8 @@ impl<'s, 'a> Search<'s, 'a> {
             let fits = |index: usize| fits(&[&rest[..], &[(lever, index)]].concat());
             let last = lever.choices.len() - 1;
             let index = match lever.kind {
+                // An update in one micro-batch can fit where smaller ones do not.
+                Kind::Batch if fits(0) => Some(0),
                 Kind::Batch => fits(last).then(|| first_true(last, fits)),
                 _ => (0..=last).find(|index| fits(*index)),
             };

@@ -2,7 +2,7 @@
 
 use shardlock_core::{Bytes, Rule};
 use shardlock_job::file::{LogprobName, StrategyName};
-use shardlock_job::launch::{Invocation, Settings, Value};
+use shardlock_job::launch::{Invocation, Setting, Settings, Value};
 use shardlock_model::Dtype;
 use shardlock_model::memory::{EngineSettings, engine};
 
@@ -14,6 +14,9 @@ use super::levers::{Edit, Kind, divisors};
 use super::order::Order;
 
 const MICRO_BATCH: &str = "per_device_train_batch_size";
+const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+/// The sequences that ms-swift's GKD accumulates for a step, unless it is told how many.
+const GKD_BATCH: u64 = 16;
 
 /// Adds what the launcher and the environment say about processes.
 pub(super) fn add_launcher(run: &Invocation, settings: &mut Settings) {
@@ -25,6 +28,14 @@ pub(super) fn add_launcher(run: &Invocation, settings: &mut Settings) {
         for (name, setting) in names.split(' ').filter_map(|name| Some((name, source.get(name)?))) {
             settings.set(name, setting.value.clone(), &setting.origin);
         }
+    }
+    // `accelerate launch --gpu_ids 0,1` and `deepspeed --include localhost:0,1` choose cards too.
+    let chosen = run.launcher.get("gpu_ids").or(run.launcher.get("include"));
+    if let Some(Setting { value: Value::Text(cards), origin }) = chosen
+        && !cards.contains('@')
+        && cards.ends_with(|c: char| c.is_ascii_digit())
+    {
+        settings.set(VISIBLE, Value::Text(cards.clone()), origin);
     }
 }
 
@@ -61,7 +72,7 @@ pub(super) fn add_file(
 }
 
 pub(super) fn visible_gpus(keys: &Keys<'_>) -> Result<Option<u32>, Refusal> {
-    let devices = keys.optional("CUDA_VISIBLE_DEVICES")?;
+    let devices = keys.optional(VISIBLE)?;
     Ok(devices.map(|devices| devices.split(',').filter(|id| !id.is_empty()).count().max(1) as u32))
 }
 
@@ -76,13 +87,18 @@ pub(super) fn processes(keys: &Keys<'_>) -> Result<Option<(u32, u32)>, Refusal> 
         }
         _ => keys.count(each)?,
     };
-    Ok(Some((nodes, each)))
+    match visible_gpus(keys) {
+        Ok(Some(visible)) if visible < each => {
+            Err(keys.bad(VISIBLE, format!("{each} processes need a card each")))
+        }
+        _ => Ok(Some((nodes, each))),
+    }
 }
 
 /// One process, which spreads the model by layer if it sees several cards.
 pub(super) fn one_process(keys: &Keys<'_>) -> Result<(u32, u32), Refusal> {
     match visible_gpus(keys)? {
-        Some(2..) => Err(keys.unmodelled("CUDA_VISIBLE_DEVICES", "one process on several cards")),
+        Some(2..) => Err(keys.unmodelled(VISIBLE, "one process on several cards")),
         _ => Ok((1, 1)),
     }
 }
@@ -194,9 +210,12 @@ pub(super) struct Batches {
 impl Batches {
     pub(super) fn read(draft: &mut Draft<'_>, gpus: u32, grouped: bool) -> Result<Self, Refusal> {
         let (keys, accumulation) = (draft.keys, "gradient_accumulation_steps");
-        let (micro, accumulated) =
-            (u64::from(keys.count(MICRO_BATCH)?), u64::from(keys.count(accumulation)?));
+        let micro = u64::from(keys.count(MICRO_BATCH)?);
         let global = micro * u64::from(gpus);
+        let accumulated = match grouped || keys.is_set(accumulation) {
+            true => keys.count(accumulation)?.into(),
+            false => GKD_BATCH.div_ceil(global.max(1)),
+        };
         let group = if grouped { keys.count("num_generations")?.into() } else { 1 };
         let uneven =
             |all| format!("a generation of {all} sequences does not divide into groups of {group}");
@@ -213,7 +232,7 @@ impl Batches {
                 accumulation
             };
             draft.divide(key, global, group, uneven)?;
-            keys.count(key)?.into()
+            if key == accumulation { accumulated } else { keys.count(key)?.into() }
         };
         // Smaller micro-batches come with more of them, so that the batch stays what it is.
         let resized = |size| {
@@ -237,6 +256,12 @@ impl Batches {
         Ok(Self { micro, generated, accumulated, aligned })
     }
 
+    /// `tokens` where only a `completion` has logits, which outweigh all else in a pass. The low
+    /// end cannot count on a prompt's.
+    pub(super) fn scoring(&self, tokens: Tokens, completion: u64) -> Tokens {
+        Tokens { low: tokens.low.min(self.micro.saturating_mul(completion)), ..tokens }
+    }
+
     /// Completes the actor's table, and returns its update.
     pub(super) fn train(
         &self,
@@ -245,11 +270,20 @@ impl Batches {
         checkpointing: bool,
     ) -> Result<Order, Refusal> {
         let is_fused = draft.keys.flag("use_liger_kernel")? | draft.keys.flag("use_liger_loss")?;
+        let fuses_adam = draft.keys.word("optim")? == "adamw_torch_fused";
         let table = draft.table("actor");
+        table.fused_optimizer = fuses_adam.then_some(true);
         (table.lora_rank, table.checkpointing) = (lora_rank, Some(checkpointing));
         table.micro_batches = Some(self.accumulated.min(2) as u32);
+        // The trainer accumulates under `no_sync`, in which FSDP keeps whole gradients.
+        let is_fsdp = matches!(table.strategy, Some(StrategyName::Fsdp1 | StrategyName::Fsdp2));
+        let defers = is_fsdp && self.accumulated > 1;
+        table.may_defer_reduce = defers.then_some(true);
         if is_fused {
             table.logprob = Some(LogprobName::Chunked);
+        }
+        if defers && lora_rank.is_none() {
+            draft.assume_deferred_reduction();
         }
         let (backward, step) =
             (Order::default().then("backward actor"), Order::default().then("step actor"));

@@ -24,5 +24,6 @@ pub(super) const KEYS: &[Row] = &[
     only("freeze_parameters_ratio", "0{,.0}", "training part of a model"),
     never("{freeze_llm,freeze_parameters*,trainable_parameters*}", "training part of a model"),
     never("{optimizer,vllm_speculative_config*,use_ray}", "another way to train or generate"),
+    harmless("gc_collect_after_offload"),
     harmless("vllm_{limit_mm_per_prompt*,mm_processor_cache_gb,max_lora_rank,disable_*,use_async_engine,reasoning_parser}"),
 ];

@@ -16,7 +16,7 @@ use super::levers::{Edit, Kind};
 use super::order::Order;
 use super::table::Table;
 use super::transformers::{self, Batches, Sharding, load_in_place};
-use super::{Framework, Refusal, Release, Style, transformers_keys};
+use super::{Framework, Refusal, Release, Style, accelerate, transformers_keys};
 
 /// The release that stopped offloading an unsharded FSDP2 model around the engine's start.
 const V4_4_3: usize = 1;
@@ -57,22 +57,25 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         "gkd" => false,
         _ => return Err(keys.unmodelled("rlhf_type", "an algorithm other than GRPO and GKD")),
     };
-    let gpus = draft.cluster(
-        transformers::processes(keys)
+    let is_accelerated = draft.invocation.is_launched_by("accelerate");
+    let gpus = draft.cluster(match is_accelerated {
+        true => accelerate::processes(keys, draft.invocation),
+        false => transformers::processes(keys)
             .and_then(|stated| stated.map_or_else(|| transformers::one_process(keys), Ok)),
-    )?;
+    })?;
+    // Its own arguments win over Accelerate's file.
+    let by_file = is_accelerated && !keys.is_set("deepspeed") && !keys.is_set("fsdp");
+    let sharding =
+        if by_file { accelerate::sharding(draft)? } else { sharding(keys, "deepspeed")? };
+    if sharding.strategy == StrategyName::Fsdp1 {
+        return Err(keys.bad("accelerate:fsdp_config.fsdp_version", "ms-swift takes only FSDP2"));
+    }
     let generates = is_grpo || keys.number("lmbda")? > 0.0 || keys.flag("seq_kd")?;
     let lora_rank = lora_rank(keys)?;
     let model = draft.model("actor", "model")?;
     let dtype = keys.dtype("torch_dtype")?.or(model.architecture.dtype).unwrap_or(Dtype::Bf16);
     let has_reference = is_grpo && keys.number("beta")? != 0.0;
-    let policy = Policy {
-        model,
-        sharding: sharding(keys, "deepspeed")?,
-        dtype,
-        lora: lora_rank.is_some(),
-        has_reference,
-    };
+    let policy = Policy { model, sharding, dtype, lora: lora_rank.is_some(), has_reference };
     let Policy { model, sharding, .. } = &policy;
 
     let batches = Batches::read(draft, gpus, is_grpo)?;
@@ -80,6 +83,7 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let is_packed = keys.flag("padding_free")? | keys.flag("packing")?;
     let tokens =
         if is_packed { lengths.packed(batches.micro) } else { lengths.padded(batches.micro) };
+    let tokens = if is_grpo { batches.scoring(tokens, completion(keys)?) } else { tokens };
     // Accelerate widens the weights that FSDP trains.
     sharding.add(
         draft,
@@ -88,11 +92,9 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         if sharding.is_fsdp() && !policy.lora { Dtype::F32 } else { dtype },
         tokens,
     );
-    let update = batches.train(
-        draft,
-        lora_rank,
-        keys.flag("gradient_checkpointing")? || sharding.is_fsdp(),
-    )?;
+    let recomputes = sharding.is_fsdp() && (!by_file || keys.flag(accelerate::CHECKPOINTING)?);
+    let update =
+        batches.train(draft, lora_rank, keys.flag("gradient_checkpointing")? || recomputes)?;
     let (load_frozen, score) = frozen_models(draft, &policy, tokens, is_grpo)?;
     draft
         .blame("divide actor, divide ref, divide reward, divide teacher", "sequence_parallel_size");
@@ -108,7 +110,8 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 .skip_while(|preset| sharding.shards_weights() && *preset != "zero3_offload"),
         );
     }
-    draft.blame("step, shard, fill", if sharding.is_fsdp() { "fsdp" } else { "deepspeed" });
+    let own = if sharding.is_fsdp() { "fsdp" } else { "deepspeed" };
+    draft.blame("step, shard, fill", if by_file { accelerate::KIND } else { own });
 
     let (start, generate) =
         match (generates, keys.flag("use_vllm")?, keys.word("vllm_mode")?.as_str()) {
@@ -125,7 +128,8 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         };
     // FSDP shards the policy only inside `train()`, after the engine has started.
     let load = if sharding.is_fsdp() {
-        Order::default().then("load actor")
+        let reads_once = !by_file || keys.flag(accelerate::READS_ONCE)?;
+        Order::default().then(if reads_once { "load actor" } else { "load actor by=all" })
     } else {
         load_in_place("actor", model)
     };
@@ -154,7 +158,8 @@ fn colocated(
     );
     // DeepSpeed's own offload leaves these flags nothing to move.
     let moves_models = !sharding.streamed && draft.switch("offload_model")?;
-    let moves_optimizer = !sharding.streamed_optimizer && draft.switch("offload_optimizer")?;
+    let moves_optimizer =
+        !sharding.streamed && !sharding.streamed_optimizer && draft.switch("offload_optimizer")?;
     let moves_reference = moves_models && policy.has_reference && !policy.lora;
     let offloaded = |body: Order| {
         Order::default()
@@ -293,16 +298,16 @@ fn longest(keys: &Keys<'_>, model: &Found, generates: bool) -> Result<u64, Refus
     if !generates {
         return Ok(prompt);
     }
-    let aliases = keys.positive("response_length")?.or(keys.positive("max_new_tokens")?);
-    let completion = aliases.map_or_else(|| keys.count("max_completion_length"), Ok)?;
     let served = keys.positive("vllm_max_model_len")?.map_or(u64::MAX, u64::from);
     // Several turns can fill the engine's whole window.
-    let whole = if keys.is_set("multi_turn_scheduler") {
-        positions
-    } else {
-        prompt + u64::from(completion)
-    };
+    let whole =
+        if keys.is_set("multi_turn_scheduler") { positions } else { prompt + completion(keys)? };
     Ok(whole.min(served))
+}
+
+fn completion(keys: &Keys<'_>) -> Result<u64, Refusal> {
+    let aliases = keys.positive("response_length")?.or(keys.positive("max_new_tokens")?);
+    aliases.map_or_else(|| keys.count("max_completion_length"), Ok).map(u64::from)
 }
 
 fn sharding(keys: &Keys<'_>, key: &str) -> Result<Sharding, Refusal> {
@@ -310,7 +315,7 @@ fn sharding(keys: &Keys<'_>, key: &str) -> Result<Sharding, Refusal> {
     let strategy = match preset.trim_end_matches("_offload") {
         "" => match keys.word("fsdp")?.as_str() {
             "" => StrategyName::Ddp,
-            "fsdp2" => StrategyName::Fsdp2,
+            "fsdp2" if !keys.is_set("fsdp_config") => StrategyName::Fsdp2,
             _ => return Err(keys.unmodelled("fsdp", "FSDP settings other than the fsdp2 preset")),
         },
         "zero0" => return Err(keys.unmodelled(key, "DeepSpeed without ZeRO")),
@@ -343,7 +348,7 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     for (key, setting) in settings.clone().under("ENV") {
         settings.set(key.trim_start_matches("ENV."), setting.value.clone(), &setting.origin);
     }
-    transformers::add_launcher(run, &mut settings);
+    accelerate::add(run, &mut settings, &run.launcher)?;
     transformers::add_file(run, &mut settings, "deepspeed", "deepspeed:", &PRESETS)?;
     Ok(settings)
 }

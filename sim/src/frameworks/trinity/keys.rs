@@ -37,9 +37,15 @@ pub(super) const KEYS: &[Row] = &[
     never("explorer.*.enable_expert_parallel", "expert parallelism in the engine"),
     never("model.{tinker,external_model}.enable", "a remote model"),
     never("trainer.trainer_config_path", "verl's own settings inside Trinity-RFT's"),
+    only("trainer.trainer_config.*.enable_gradient_checkpointing", "true", "verl's own settings inside Trinity-RFT's"),
+    never("trainer.trainer_config.*_offload", "verl's own settings inside Trinity-RFT's"),
     never("stages.*", "a run in several stages; check each stage's settings alone"),
 
     harmless("trainer.trainer_config{,.trainer.*,.*.optim.*,.*.grad_clip,.*.clip_ratio*,.*.checkpoint.*}"),
+    harmless("trainer.trainer_config.*.{cliprange_value,ppo_epochs,shuffle,loss_agg_mode,kl_ctrl.*}"),
+    // Trinity-RFT sets these from its own keys, and ignores them here.
+    harmless("trainer.trainer_config.*.{*max_token_len_per_gpu,*use_dynamic_bsz,use_remove_padding,ppo_mini_batch_size}"),
+    harmless("trainer.trainer_config.*.{actor,ref,critic}.{strategy,ulysses_sequence_parallel_size,use_kl_loss}"),
     harmless("trainer.{name,save_*,enable_preview,total_steps,grad_*,balance_batch,critic_warmup,fix_*,max_checkpoints_to_keep}"),
     harmless("trainer.{trust_remote_code,megatron.*}"),
     harmless("explorer.*.{name,model_path,seed,use_v1,enable_*,temperature,top_*,logprobs,max_*,min_*,repetition_penalty}"),

@@ -1,12 +1,12 @@
 //! TRL's GRPO. Nothing but the engine ever leaves the card.
 
-mod accelerate;
 mod keys;
 
 use std::sync::LazyLock;
 
 use shardlock_core::{Bytes, Rule};
-use shardlock_job::file::StrategyName;
+use shardlock_job::file::{LogprobName, StrategyName};
+use shardlock_job::launch::{Invocation, Settings};
 use shardlock_model::Dtype;
 
 use super::draft::{Draft, Found, Vllm, between, layers_bytes};
@@ -15,30 +15,32 @@ use super::levers::{Edit, Kind};
 use super::order::Order;
 use super::table::Table;
 use super::transformers::{self, Batches, Sharding, load_in_place};
-use super::{Framework, Refusal, Release, Style, transformers_keys};
+use super::{Framework, Refusal, Release, Style, accelerate, transformers_keys};
 
 const SLEEP: &str = "vllm_enable_sleep_mode";
 
-/// The first release known not to reload the checkpoint over the weights that it has just synced.
-const V1_20: usize = 1;
+/// The release that stopped reloading the checkpoint over the weights that it has just synced.
+const V1_10: usize = 1;
+/// The release that began to take log-probs in chunks, without whole logits.
+const V1_15: usize = 2;
 
 pub(super) static TRL: Framework = Framework {
     names: &["trl"],
     tools: &["trl"],
     releases: &[
         Release::new("1.9", [1, 0, 0], &[[0, 11, 0]]).only_by_name(),
-        Release::new("1.20", [1, 10, 0], &[[0, 11, 0]]),
+        Release::new("1.14", [1, 10, 0], &[[0, 11, 0]]),
+        Release::new("1.20", [1, 15, 0], &[[0, 11, 0]]),
     ],
     table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS])),
     style: Style::Flags,
     recognises: |run| {
-        let is_grpo = run.program.contains("grpo")
-            || run.mentions("num_generations")
-            || run.program.is_empty();
+        let signs = ["num_generations", "reward_", "use_vllm", "max_completion_length"];
+        let is_grpo = run.program.contains("grpo") || signs.iter().any(|key| run.mentions(key));
         run.program == "trl grpo"
             || is_grpo && (run.mentions("model_name_or_path") || run.mentions("config"))
     },
-    settings: accelerate::settings,
+    settings,
     recipe,
 };
 
@@ -64,16 +66,26 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let positions = model.architecture.dimensions.positions;
     let prompt = keys.positive("max_prompt_length")?.map_or(positions, u64::from);
     let window = keys.positive("vllm_max_model_length")?.map_or(positions, u64::from);
-    let lengths =
-        draft.lengths(window.min(prompt + u64::from(keys.count("max_completion_length")?)));
+    let completion = keys.count("max_completion_length")?.into();
+    let lengths = draft.lengths(window.min(prompt + completion));
+    let is_chunked = keys.release >= V1_15;
     let tokens = lengths.padded(batches.micro);
+    let tokens = if is_chunked { tokens } else { batches.scoring(tokens, completion) };
     sharding.add(draft, "actor", &model, stored, tokens);
-    let checkpointing = keys.flag("gradient_checkpointing")?
-        | keys.flag("accelerate:fsdp_config.fsdp_activation_checkpointing")?;
+    let checkpointing =
+        keys.flag("gradient_checkpointing")? | keys.flag(accelerate::CHECKPOINTING)?;
     let update = batches.train(draft, lora_rank, checkpointing)?;
     let has_kl = keys.number("beta")? != 0.0;
     let (load_frozen, score) =
         frozen_models(draft, sharding, dtype, tokens, has_kl && lora_rank.is_none())?;
+    if is_chunked {
+        draft
+            .out
+            .file
+            .models
+            .values_mut()
+            .for_each(|table| table.logprob = Some(LogprobName::Chunked));
+    }
 
     // Under ZeRO-3 and plain data parallelism the policy is on the cards before the engine starts.
     let is_early = matches!(sharding.strategy, StrategyName::Zero3 | StrategyName::Ddp);
@@ -112,8 +124,7 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     );
     draft.blame("load, shard, fill, step", "model_name_or_path");
 
-    let reads_once =
-        sharding.is_fsdp() && keys.flag("accelerate:fsdp_config.fsdp_cpu_ram_efficient_loading")?;
+    let reads_once = sharding.is_fsdp() && keys.flag(accelerate::READS_ONCE)?;
     let load = match sharding.strategy == StrategyName::Zero3 || gpus == 1 && is_early {
         true => load_in_place("actor", &model),
         false => Order::default()
@@ -138,15 +149,14 @@ fn colocated(draft: &mut Draft<'_>) -> Result<(Order, Order), Refusal> {
     if !draft.switch(SLEEP)? {
         return Ok((start, Order::default().then("sync actor rollout, generate rollout")));
     }
-    if draft.keys.release < V1_20 {
+    if draft.keys.release < V1_10 {
         // The checkpoint is reloaded after each sync, which is as if there had been none.
         draft.out.remedies.push((Rule::StaleRollout, vec![Edit::new(SLEEP, false)]));
         draft.out.blames.insert(0, ("generate".into(), draft.keys.cite(SLEEP)));
         let generate = Order::default().then("trim, wake rollout, generate rollout, sleep rollout");
         return Ok((start.then("sleep rollout"), generate));
     }
-    let warning =
-        "with sleep mode, TRL 1.9 and earlier generate from the original checkpoint; 1.20 does not";
+    let warning = "with sleep mode, TRL 1.9 and earlier generate from the original checkpoint; later ones do not";
     draft.out.warnings.push(warning.into());
     let generate = Order::default()
         .then("trim, wake rollout.weights, sync actor rollout")
@@ -192,4 +202,21 @@ fn frozen_models(
         (load, passes) = (load.then("shard reward, fill reward"), passes.then("forward reward"));
     }
     Ok((load, passes))
+}
+
+fn settings(run: &Invocation) -> Result<Settings, Refusal> {
+    let name = run.program.trim_end_matches(".py").rsplit([' ', '/', '.']).next();
+    let others = ["sft", "dpo", "online_dpo", "kto", "ppo", "rloo", "reward", "gkd", "vllm-serve"];
+    if name.is_some_and(|name| others.contains(&name)) {
+        let setting = format!("{}: {}", run.origin, run.program);
+        return Err(Refusal::NotModelled { what: "an algorithm other than GRPO".into(), setting });
+    }
+    let mut settings = run.flags()?;
+    // `trl grpo` takes the launcher's options among its own.
+    let is_launcher = run.program == "trl grpo" || run.program.is_empty();
+    let mut options = if is_launcher { settings.clone() } else { Settings::default() };
+    options.merge("", &run.launcher);
+    accelerate::add(run, &mut settings, &options)?;
+    transformers::add_file(run, &mut settings, "deepspeed", "deepspeed:", &[])?;
+    Ok(settings)
 }

@@ -9,7 +9,7 @@ mod workers;
 
 use std::sync::LazyLock;
 
-use shardlock_job::launch::{Invocation, Settings};
+use shardlock_job::launch::{Invocation, Setting, Settings, Value};
 
 pub(super) use self::workers::Worker;
 use self::{batches::Batch, servers::Handover};
@@ -52,6 +52,7 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let nodes = keys.count("trainer.nnodes");
     let gpus = draft
         .cluster(nodes.and_then(|nodes| Ok((nodes, keys.count("trainer.n_gpus_per_node")?))))?;
+    warn_of_hidden_cards(draft);
     let batch = Batch::read(draft, gpus)?;
     let actor = workers::actor(draft, &batch)?;
     let critic = workers::critic(draft, &batch)?;
@@ -139,6 +140,19 @@ impl Handover {
             .when(actor.offloads_weights && !staged, "offload actor")
             .then("trim")
             .when(self.sleeps, "wake rollout.kv")
+    }
+}
+
+fn warn_of_hidden_cards(draft: &mut Draft<'_>) {
+    let per_node = draft.out.file.cluster.gpus_per_node.unwrap_or(1);
+    if let Some(Setting { value: Value::Text(cards), origin }) =
+        draft.keys.environment.get("CUDA_VISIBLE_DEVICES")
+        && cards.split(',').count() < per_node as usize
+    {
+        draft.out.warnings.push(format!(
+            "{origin}: CUDA_VISIBLE_DEVICES has fewer than {per_node} cards, which will do only if \
+             Ray is already running with more"
+        ));
     }
 }
 

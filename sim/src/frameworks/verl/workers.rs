@@ -138,9 +138,7 @@ impl Trained<'_> {
         let path = format!("{model}.path");
         let found = draft.model(name, &path)?;
         let shards = shards(draft, batch, fsdp)?;
-        let rank = keys
-            .positive(&format!("{model}.lora.rank"))?
-            .or(keys.positive(&format!("{model}.lora_rank"))?);
+        let rank = lora_rank(draft, model)?;
         let mut worker = Worker::frozen(draft, name, found, &format!("{own}.strategy"), shards)?
             .training(draft, fsdp, rank)?;
         let pass = batch.pass(draft, own, fsdp, model)?;
@@ -156,7 +154,7 @@ impl Trained<'_> {
         draft.blame(&format!("step {name}, onload {name}"), "trainer.n_gpus_per_node");
         let defers = keys.release >= V0_9 && update.micro_batches > 1 && shards > 1;
         if defers && rank.is_none() {
-            draft.assume("at the high end, every rank keeps whole gradients between micro-batches, as in verl 0.9");
+            draft.assume_deferred_reduction();
         }
         let tokens = draft.tokens(update.tokens);
         let table = draft.table(name);
@@ -173,6 +171,17 @@ impl Trained<'_> {
         table.separate_head = (worker.fsdp2 && keys.release >= V0_9).then_some(true);
         Ok((worker, pass))
     }
+}
+
+/// The driver reads Megatron's `lora.rank` too, but FSDP adds an adapter only for `lora_rank`.
+fn lora_rank(draft: &mut Draft<'_>, model: &str) -> Result<Option<u32>, Refusal> {
+    let (keys, own) = (draft.keys, format!("{model}.lora_rank"));
+    let (rank, megatron) = (keys.positive(&own)?, keys.positive(&format!("{model}.lora.rank"))?);
+    if let (None, Some(megatron)) = (rank, megatron) {
+        let message = "`lora.rank` is for Megatron; under FSDP, only `lora_rank` adds an adapter";
+        draft.conflict(message.into(), Edit::new(&own, megatron));
+    }
+    Ok(rank.or(megatron))
 }
 
 fn shards(draft: &mut Draft<'_>, batch: &Batch, fsdp: &str) -> Result<u32, Refusal> {
@@ -232,7 +241,7 @@ pub(super) fn critic(draft: &mut Draft<'_>, batch: &Batch) -> Result<Option<Work
     }
     let fsdp = if keys.release < V0_8 { "critic.model.fsdp_config" } else { "critic.fsdp" };
     // From 0.9 on the driver trains the critic with its inference budget.
-    let budget = if keys.release < V0_9 {
+    let budget = if keys.release < V0_9 || !keys.flag("trainer.use_v1")? {
         "critic.ppo_max_token_len_per_gpu"
     } else {
         "critic.ppo_infer_max_token_len_per_gpu"

@@ -1,16 +1,19 @@
-//! Where a TRL launch says how it is sharded: an Accelerate file, launcher options, or DeepSpeed's file.
+//! How a launch through Accelerate is sharded: by its file, its options, or DeepSpeed's file.
 
 use shardlock_job::file::StrategyName;
 use shardlock_job::launch::{Invocation, Origin, Settings, Value};
 
-use crate::frameworks::Refusal;
-use crate::frameworks::draft::Draft;
-use crate::frameworks::keys::Keys;
-use crate::frameworks::transformers::{self, Sharding, add_file};
+use super::Refusal;
+use super::draft::Draft;
+use super::keys::Keys;
+use super::transformers::{self, Sharding, add_file};
 
-const KIND: &str = "accelerate:distributed_type";
+pub(super) const KIND: &str = "accelerate:distributed_type";
 const PROCESSES: &str = "accelerate:num_processes";
 const DEEPSPEED_FILE: &str = "accelerate:deepspeed_config.deepspeed_config_file";
+pub(super) const CHECKPOINTING: &str = "accelerate:fsdp_config.fsdp_activation_checkpointing";
+/// Whether only the first rank reads an FSDP model's weights.
+pub(super) const READS_ONCE: &str = "accelerate:fsdp_config.fsdp_cpu_ram_efficient_loading";
 
 /// The files that `--accelerate_config` knows by name: the kind, one more key, and its value.
 const PRESETS: [(&str, &str, &str, &str); 7] = [
@@ -23,15 +26,12 @@ const PRESETS: [(&str, &str, &str, &str); 7] = [
     ("fsdp2", "FSDP", "fsdp_config.fsdp_version", "2"),
 ];
 
-pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
-    let mut settings = run.flags()?;
-    // `trl grpo` takes the launcher's options among its own.
-    let mut options = if run.program == "trl grpo" || run.program.is_empty() {
-        settings.clone()
-    } else {
-        Settings::default()
-    };
-    options.merge("", &run.launcher);
+/// Adds the file that the launcher's `options` name, and those options over it.
+pub(super) fn add(
+    run: &Invocation,
+    settings: &mut Settings,
+    options: &Settings,
+) -> Result<(), Refusal> {
     let mut file = Settings::default();
     for key in ["config_file", "accelerate_config"] {
         let Some(setting) = options.get(key) else { continue };
@@ -54,13 +54,10 @@ pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     }
     settings.merge("", &file);
     for (option, setting) in options.iter() {
-        add_option(&mut settings, option, &setting.value, &setting.origin);
+        add_option(settings, option, &setting.value, &setting.origin);
     }
-    transformers::add_launcher(run, &mut settings);
-    for key in [DEEPSPEED_FILE, "deepspeed"] {
-        add_file(run, &mut settings, key, "deepspeed:", &[])?;
-    }
-    Ok(settings)
+    transformers::add_launcher(run, settings);
+    add_file(run, settings, DEEPSPEED_FILE, "deepspeed:", &[])
 }
 
 /// Lays one option of `accelerate launch` over its file.
