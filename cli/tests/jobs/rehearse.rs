@@ -89,6 +89,29 @@ fn every_layout_meets_its_prediction() {
 }
 
 #[test]
+fn reloads_buffers_deferred_gradients_and_a_copied_reference_run_and_a_merge_says_why_not() {
+    let text = r#"cluster = { gpus = 2, gpu_memory = "6MiB" }
+        batch.tokens = 16
+        models.actor.source = "tiny"
+        models.ref = {}
+        models.rollout = { sync_bucket = "64KiB", derived_buffers = true }
+        schedule.init = [
+          "load actor", "shard actor", "build-optimizer actor", "load ref by=shard", "onload ref",
+          "sync actor ref", "start rollout weights=dummy", "reload rollout", "validate rollout",
+        ]
+        schedule.step = [
+          "generate rollout", "sleep rollout level=2", "forward ref",
+          "backward actor defer", "backward actor", "step actor",
+          "wake rollout", "rebuild-buffers rollout", "sync actor rollout",
+        ]"#;
+    assert_as_predicted(&tiny::job(text).json("rehearse --backend host"));
+    let merging =
+        tiny::job(&text.replace(r#""sync actor ref""#, r#""merge actor", "unmerge actor""#));
+    let refusal = merging.refusal("rehearse --backend host models.actor.lora_rank=4");
+    assert_says(&refusal, &["cannot run `merge actor`"]);
+}
+
+#[test]
 fn a_job_that_fails_its_check_runs_nothing() {
     let job = written();
     fs::remove_file(job.path("tiny/model.safetensors")).unwrap();

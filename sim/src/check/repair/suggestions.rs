@@ -60,7 +60,7 @@ impl Site<'_> {
             (Rule::IllegalTransition, T::Onload { .. } | T::Sleep { .. } | T::Wake { .. }) => {
                 [self.bring(part), vec![self.replace(&[])]].concat()
             }
-            (Rule::ModeConflict, T::Sync { from, to, options }) => {
+            (Rule::ModeConflict | Rule::WrongAdapter, T::Sync { from, to, options }) => {
                 let options = SyncOptions { only_adapter: false, ..options };
                 vec![self.replace(&[T::Sync { from, to, options }])]
             }
@@ -120,6 +120,12 @@ impl Site<'_> {
             (Rule::StepOrder, _) if self.machine.check(T::Clip(model)).is_ok() => {
                 vec![self.insert(&[T::Clip(model)])]
             }
+            (Rule::StepOrder, _) if self.machine.part(part).exists() => self.rewrite(|t| match t {
+                T::Backward { model, adapter, defer: true } => {
+                    Some(T::Backward { model, adapter, defer: false })
+                }
+                _ => None,
+            }),
             (Rule::StepOrder, _) => vec![self.insert(&[T::backward(model)])],
             (Rule::PhaseOrder, pass) => {
                 let engines = spec.each_model().filter(|(_, model)| model.is_engine());
