@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shardlock_core::{Bytes, Names, Phase};
+use shardlock_core::{Bytes, Change, Names, Phase};
 use shardlock_gpu::rehearsal::Line;
 use shardlock_job::{End, Section};
 
@@ -59,15 +59,14 @@ impl Tally {
 
     pub(super) fn add(&mut self, line: &Line) {
         let phase = self.phases[usize::from(line.step > 0)].get(line.at);
-        let row = Row {
-            step: line.step,
-            phase: phase.copied().unwrap_or_default(),
-            predicted: line.predicted_peak,
-            measured: line.measured_peak,
-            reserved: line.reserved,
-            moved: line.moved.total(),
-            time: line.time,
-        };
+        let (step, phase) = (line.step, phase.copied().unwrap_or_default());
+        let mut row =
+            Row { step, phase, moved: line.moved.total(), time: line.time, ..Row::default() };
+        // A move that only frees would charge its phase with what the one before left behind.
+        if line.effects.phase().is_some() || line.effects.changes().iter().any(Change::takes_card) {
+            (row.predicted, row.measured) = (line.predicted_peak, line.measured_peak);
+            row.reserved = line.reserved;
+        }
         let this_step = self.rows.iter_mut().rev().take_while(|known| known.step == row.step);
         match this_step.into_iter().find(|known| known.phase == row.phase) {
             Some(known) => *known = known.merge(&row),

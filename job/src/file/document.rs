@@ -141,6 +141,8 @@ impl Document {
             "this line has typographic quotes; replace them with straight ones"
         } else if line.chars().any(|c| !c.is_ascii() && (c.is_whitespace() || is_invisible(c))) {
             "this line has a non-breaking or invisible character; type it again"
+        } else if line.starts_with("```") {
+            "this is a Markdown fence; remove it, and the one at the end"
         } else if line.contains('\\') {
             "write a Windows path in single quotes, or with forward slashes"
         } else if error.message().contains("duplicate") {

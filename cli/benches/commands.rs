@@ -1,0 +1,49 @@
+//! Whole commands, from start to exit: `cargo bench -p shardlock`. Memory is read by GNU `time`.
+//!
+//! With `PYTHON` set to a Python that has PyTorch, transformers and peft, it also times PyTorch's
+//! memory tracker on one estimate.
+
+use std::error::Error;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+fn measure(label: &str, runs: usize, words: &[&str]) -> Result<(), Box<dyn Error>> {
+    let mut samples = Vec::new();
+    for _ in 0..runs {
+        let mut command = Command::new("time");
+        command.args(["--format", "%M"]).args(words).current_dir(ROOT).stdout(Stdio::null());
+        let start = Instant::now();
+        let output = command.output().map_err(|error| format!("cannot run GNU time: {error}"))?;
+        let (elapsed, said) = (start.elapsed(), String::from_utf8(output.stderr)?);
+        // A verdict of `fails` is an answer like any other.
+        let kib = said.lines().last().filter(|_| matches!(output.status.code(), Some(0 | 1)));
+        samples.push((elapsed, kib.ok_or(format!("{label}: {said}"))?.parse::<f64>()?));
+    }
+    samples.sort_by_key(|&(elapsed, _)| elapsed);
+    let megabytes = samples.iter().map(|(_, kib)| kib * 1024e-6).fold(0.0, f64::max);
+    println!("{label:<60}{:>9.1?}{megabytes:>8.0} MB", samples[runs / 2].0);
+    Ok(())
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    for (runs, arguments) in [
+        (21, "check examples/deepseek-v3.toml"),
+        (21, "plan examples/deepseek-v3.toml"),
+        (21, "plan examples/deepseek-v3.toml --gpu-memory 110GB"),
+        (21, "plan examples/deepseek-v3.toml --gpu-memory 40GB"),
+        (21, "plan examples/ppo-planned.toml"),
+        (3, "rehearse examples/smollm2-ppo.toml --backend host"),
+    ] {
+        let words = [env!("CARGO_BIN_EXE_shardlock")].into_iter().chain(arguments.split(' '));
+        measure(arguments, runs, &words.collect::<Vec<_>>())?;
+    }
+    if let Ok(python) = std::env::var("PYTHON") {
+        let records = tempfile::tempdir()?;
+        let folder = records.path().to_string_lossy();
+        let tracker = [&python, "model/tests/fixtures/record.py", &folder, "2", "1"];
+        measure("PyTorch's tracker, on one model of a few layers", 1, &tracker)?;
+    }
+    Ok(())
+}
