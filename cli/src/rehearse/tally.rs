@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use shardlock_core::{Bytes, Change, Names, Phase};
+use shardlock_core::{Bytes, Names, Phase, Transition};
 use shardlock_gpu::rehearsal::Line;
 use shardlock_job::{End, Section};
 
@@ -63,7 +63,11 @@ impl Tally {
         let mut row =
             Row { step, phase, moved: line.moved.total(), time: line.time, ..Row::default() };
         // A move that only frees would charge its phase with what the one before left behind.
-        if line.effects.phase().is_some() || line.effects.changes().iter().any(Change::takes_card) {
+        let frees = matches!(
+            line.effects.transition(),
+            Transition::Offload { .. } | Transition::Sleep { .. } | Transition::Discard(_)
+        );
+        if !frees {
             (row.predicted, row.measured) = (line.predicted_peak, line.measured_peak);
             row.reserved = line.reserved;
         }
