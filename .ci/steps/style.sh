@@ -10,4 +10,5 @@ cargo clippy --quiet --locked --workspace --all-targets -- --deny warnings
 "$PYTHON" -m ruff format --quiet --no-cache --diff .
 git ls-files -z '*.py' ':!embed' |
   xargs -0 "$PYTHON" -m mypy --strict --no-error-summary --cache-dir "$SHARDLOCK_CI_CACHE/mypy" \
-    --explicit-package-bases --scripts-are-modules --ignore-missing-imports --allow-untyped-calls
+    --explicit-package-bases --scripts-are-modules --ignore-missing-imports --allow-untyped-calls \
+    --implicit-reexport
