@@ -74,7 +74,7 @@ impl LaunchReport {
         let faults = self.faults(true).chain(self.faults(false));
         let mut text: String =
             faults.map(|(fault, help)| render_fault(fault, help) + "\n\n").collect();
-        text += &self.checked.details();
+        text += &self.checked.view().details();
         let defaults =
             settings.iter().filter(|setting| setting.origin.is_none() && !setting.value.is_empty());
         text += &labelled("defaults", &grouped(defaults)).replace(" \n", "\n");
@@ -89,7 +89,7 @@ impl LaunchReport {
             &labelled("checked as", if versions.len() == 1 { tried.trim_start() } else { &tried })
                 .replace(" \n", "\n");
         text.extend(plan.map(|plan| self.plan_text(plan)));
-        text + &self.checked.verdict_line(&self.summary())
+        text + &self.checked.view().verdict_line(&self.summary())
     }
 
     fn disagree(&self) -> bool {

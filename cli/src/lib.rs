@@ -5,6 +5,7 @@
 mod check;
 mod doctor;
 mod explain;
+mod explore;
 mod export;
 mod input;
 mod inspect;
@@ -13,6 +14,7 @@ mod launch_report;
 mod output;
 mod plan;
 mod rehearse;
+mod replay;
 mod report;
 
 use std::ffi::OsString;
@@ -56,6 +58,10 @@ enum Command {
     Rehearse(rehearse::Args),
     /// Turn a checkpoint into a Hugging Face folder or a PEFT adapter
     Export(export::Args),
+    /// Try other orders of a job's moves, and count the safe ones
+    Explore(explore::Args),
+    /// Check a recorded run again, and find where its ranks diverge
+    Replay(replay::Args),
     /// Describe a rule, or list them all
     Explain(explain::Args),
     /// Test and time this machine's GPUs
@@ -76,6 +82,8 @@ impl Command {
             Self::Plan(args) => plan::run(&args),
             Self::Rehearse(args) => rehearse::run(&args),
             Self::Export(args) => export::run(&args),
+            Self::Explore(args) => explore::run(&args),
+            Self::Replay(args) => replay::run(&args),
             Self::Explain(args) => explain::run(&args),
             Self::Doctor(args) => doctor::run(&args),
         }

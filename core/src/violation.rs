@@ -41,6 +41,11 @@ pub enum Facts {
 }
 
 impl Violation {
+    /// `ranks-diverge`, for a comparison of ranks that is not a [`Vote`](crate::Vote).
+    pub const fn diverged(rank: u32) -> Self {
+        crate::rules::ranks_diverge::violation(rank, None)
+    }
+
     pub(crate) const fn new(rule: Rule, reason: &'static str) -> Self {
         Self { rule, part: None, facts: Facts::None, reason }
     }

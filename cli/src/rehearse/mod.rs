@@ -85,12 +85,12 @@ pub(crate) fn run(args: &Args) -> Outcome {
     });
     show_progress(&setup, None);
     let (verdict, weights) = match outcome.and_then(|()| digests(&mut rehearsal, &setup)) {
-        Ok(weights) => (checked.verdict_line(&checked.summary()), weights),
+        Ok(weights) => (checked.view().verdict_line(&checked.summary()), weights),
         Err(error @ Error::Mismatch(_)) => {
             checked.report.verdict = Verdict::Fails;
             answer.failed = true;
             answer.extend(json!({ "verdict": "fails", "mismatch": error.to_string() }));
-            (checked.verdict_line(&error.to_string()), Vec::new())
+            (checked.view().verdict_line(&error.to_string()), Vec::new())
         }
         Err(error) => return Err(error.into()),
     };
@@ -100,10 +100,10 @@ pub(crate) fn run(args: &Args) -> Outcome {
     answer.text = format!(
         "{}{BOLD}backend{BOLD:#} {selection}\n\n{}\n{BOLD}verified{BOLD:#}: {verified}\n\
          {BOLD}final weights{BOLD:#}: {}\n{}{verdict}",
-        checked.findings(),
+        checked.view().findings(),
         tally.table(),
         if hashes.is_empty() { "none".to_owned() } else { hashes.join(", ") },
-        checked.notes(),
+        checked.view().notes(),
     );
     answer.extend(tally.json());
     answer.extend(json!({

@@ -5,10 +5,9 @@
 
 use anstyle::{AnsiColor, Style};
 use shardlock_core::{Bytes, Holder as Lasting, ModelId, Part, PoolId};
-use shardlock_job::End;
 use shardlock_sim::{Holder, Peak, PhasePeak, Share};
 
-use super::{BOLD, Checked, range};
+use super::{BOLD, View, range};
 
 const WIDTH: usize = 40;
 const DIM: Style = Style::new().dimmed();
@@ -30,32 +29,32 @@ const KINDS: [(char, &str); 6] = [
     ('=', "floors, cache"),
 ];
 
-pub(super) fn render(checked: &Checked) -> String {
-    let Checked { job, report, .. } = checked;
-    let pools = job.spec(End::Low).each_pool().zip(job.pool_names());
+pub(super) fn render(view: &View<'_>) -> String {
+    let report = view.report;
+    let pools = view.spec.each_pool().zip(&view.pools);
     let mut text: String =
-        pools.map(|((id, pool), name)| table(checked, id, pool.ranks, name)).collect();
+        pools.map(|((id, pool), name)| table(view, id, pool.ranks, name)).collect();
     if !text.is_empty() {
-        text += &legend(checked);
+        text += &legend(view);
     }
     let host = range(report.low.host.bytes, report.high.host.bytes);
-    text += &match job.spec(End::Low).host_capacity {
+    text += &match view.spec.host_capacity {
         Some(capacity) => format!("{BOLD}host memory{BOLD:#}: {host} of {capacity} per node\n"),
         None => format!(
             "{BOLD}host memory{BOLD:#}: {host} per node, not judged without `host_memory`\n"
         ),
     };
     let traffic = report.traffic_per_step();
-    let seconds = shardlock_sim::seconds(job, traffic);
     text + &format!(
-        "{BOLD}host link{BOLD:#}: {} per step and rank, about {seconds:.2} s\n",
-        traffic.total()
+        "{BOLD}host link{BOLD:#}: {} per step and rank{}\n",
+        traffic.total(),
+        view.link_time()
     )
 }
 
-fn table(checked: &Checked, pool: PoolId, ranks: u32, name: &str) -> String {
-    let Checked { job, report, .. } = checked;
-    let capacity = checked.capacity(pool);
+fn table(view: &View<'_>, pool: PoolId, ranks: u32, name: &str) -> String {
+    let report = view.report;
+    let capacity = view.capacity(pool);
     let highest = report
         .high
         .phases
@@ -65,21 +64,20 @@ fn table(checked: &Checked, pool: PoolId, ranks: u32, name: &str) -> String {
         .max();
     let Some(highest) = highest else { return String::new() };
     let scale = Scale { full: highest.max(capacity), capacity };
-    let of_pool =
-        if job.pool_names().len() > 1 { format!(" in pool {name}") } else { String::new() };
+    let of_pool = if view.pools.len() > 1 { format!(" in pool {name}") } else { String::new() };
     let title = format!("peak per card: {ranks} x {capacity}{of_pool}");
     let mut text = format!("{BOLD}{title:<0$}{1:>12}{BOLD:#}\n", WIDTH + 46, "moved");
     for low @ PhasePeak { phase, peak, .. } in
         report.low.phases.iter().filter(|low| low.pool == pool)
     {
-        let high = checked.high_peak(low);
-        let moved = checked.moved(low).map_or(String::new(), |bytes| bytes.to_string());
+        let high = view.high_peak(low);
+        let moved = view.moved(low).map_or(String::new(), |bytes| bytes.to_string());
         let style = match (peak.bytes > capacity, high > capacity) {
             (true, _) => BOLD.fg_color(Some(AnsiColor::Red.into())),
             (false, true) => BOLD.fg_color(Some(AnsiColor::Yellow.into())),
             (false, false) => Style::new(),
         };
-        let (phase, figure) = (job.names.show(phase).to_string(), range(peak.bytes, high));
+        let (phase, figure) = (view.names.show(phase).to_string(), range(peak.bytes, high));
         let row = format!(
             "  {phase:<20}{} {style}{figure:>22}{style:#}{moved:>12}",
             scale.bar(peak, high)
@@ -149,11 +147,11 @@ fn colour(model: ModelId) -> Style {
     Style::new().fg_color(COLOURS.iter().cycle().nth(model.index()).map(|&colour| colour.into()))
 }
 
-fn legend(checked: &Checked) -> String {
+fn legend(view: &View<'_>) -> String {
     let kinds = KINDS.map(|(glyph, name)| format!("{glyph} {name}")).join("  ");
     let mut text = format!("  {kinds}  {DIM}·{DIM:#} high end  │ capacity\n");
     if anstream::AutoStream::choice(&std::io::stdout()) != anstream::ColorChoice::Never {
-        for (id, name) in (0..=u8::MAX).map(ModelId).zip(checked.job.names.models()) {
+        for (id, name) in (0..=u8::MAX).map(ModelId).zip(view.names.models()) {
             text += &format!("  {0}█{0:#} {name}", colour(id));
         }
         text.push('\n');

@@ -1,9 +1,9 @@
 //! A finding in words: the rule, the line, who holds the memory since when, and a fix.
 
 use annotate_snippets::{AnnotationKind, Group, Level};
-use shardlock_core::{Facts, Op, Transition};
+use shardlock_core::{Facts, Names, Op, Transition};
 use shardlock_job::file::{Document, Location};
-use shardlock_job::{End, Job, Schedule, Section};
+use shardlock_job::{End, Schedule, Section};
 use shardlock_sim::{Choice, Edit, Finding, Mark, Severity, Verdict};
 
 use super::{Advice, Checked, holder_name, step_name};
@@ -24,7 +24,7 @@ pub(crate) struct Diagnosis {
 
 /// `document` is the file in which the schedule is written, if there is one.
 pub(super) fn diagnose(checked: &Checked, document: Option<&Document>) -> Vec<Diagnosis> {
-    let writer = Writer { job: &checked.job, schedule: &checked.schedule, document };
+    let writer = Writer { names: &checked.job.names, schedule: &checked.schedule, document };
     let findings = checked.report.findings.iter();
     let mut diagnoses: Vec<_> = findings.map(|finding| writer.diagnosis(finding)).collect();
     let help = writer.advice(&checked.advice);
@@ -36,6 +36,11 @@ pub(super) fn diagnose(checked: &Checked, document: Option<&Document>) -> Vec<Di
 }
 
 impl Diagnosis {
+    /// Words a finding that has no schedule to point into.
+    pub(crate) fn new(names: &Names, finding: &Finding) -> Self {
+        Writer { names, schedule: &Schedule::default(), document: None }.diagnosis(finding)
+    }
+
     pub(crate) fn render(&self) -> String {
         let rule = self.finding.violation.rule;
         let level =
@@ -56,7 +61,7 @@ impl Diagnosis {
 }
 
 struct Writer<'a> {
-    job: &'a Job,
+    names: &'a Names,
     schedule: &'a Schedule,
     document: Option<&'a Document>,
 }
@@ -64,7 +69,7 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn diagnosis(&self, finding: &Finding) -> Diagnosis {
         let Finding { mark, violation, .. } = *finding;
-        let names = &self.job.names;
+        let names = self.names;
         let mut message = names.show(&violation).to_string();
         if finding.severity == Severity::Risk {
             message = format!("at the high end, {message}");
@@ -112,7 +117,7 @@ impl Writer<'_> {
 
     fn holders(&self, finding: &Finding) -> Option<String> {
         let names: Vec<String> =
-            finding.shares.iter().map(|share| holder_name(self.job, share.holder)).collect();
+            finding.shares.iter().map(|share| holder_name(self.names, share.holder)).collect();
         let width = names.iter().map(|name| name.chars().count()).max()?;
         let rows = finding.shares.iter().zip(&names).map(|(share, name)| {
             let since = match share.since {
@@ -165,7 +170,7 @@ impl Writer<'_> {
 
     fn quoted(&self, transitions: &[Transition]) -> String {
         let quoted =
-            transitions.iter().map(|transition| format!("`{}`", self.job.names.show(transition)));
+            transitions.iter().map(|transition| format!("`{}`", self.names.show(transition)));
         quoted.collect::<Vec<_>>().join(", ")
     }
 

@@ -4,7 +4,7 @@ use shardlock_core::{Bytes, Holder as Lasting, Part};
 use shardlock_job::End;
 use shardlock_sim::{CheckError, Holder, Moment, Peak, Severity};
 
-use super::{Checked, Diagnosis, holder_name, range, step_name};
+use super::{Checked, Diagnosis, View, holder_name, range, step_name};
 
 const STYLE: &str = include_str!("page.css");
 /// The optimizer's state appears in step 1, so step 2 is the first that is like the rest.
@@ -22,34 +22,39 @@ pub(super) fn render(checked: &Checked) -> Result<String, CheckError> {
     let end = if report.verdict == shardlock_sim::Verdict::Fails { End::Low } else { End::High };
     let moments =
         shardlock_sim::timeline(job, end, schedule, last_step.clamp(STEPS_SHOWN, STEPS_SHOWN_MAX))?;
-    let page = Page { checked, moments: &moments };
+    let which = match end {
+        End::Low => "with the fewest tokens and smallest floors, and skips `maybe` blocks",
+        End::High => "with the most tokens and largest floors, and skips `maybe` blocks",
+    };
+    Ok(checked.view().page(&checked.summary(), &moments, which))
+}
 
-    let findings: String = diagnoses.iter().map(finding).collect();
-    let cards = job.spec(end).each_pool().zip(job.pool_names()).map(|((id, pool), name)| {
-        let title = if job.pool_names().len() > 1 {
-            format!("One card of pool {name}")
-        } else {
-            "One card".to_owned()
-        };
-        page.chart(&title, 300.0, pool.capacity, |moment| moment.cards.get(id.index()))
-    });
-    let cards: String = cards.collect();
-    let host =
-        page.chart("Host memory of one node", 170.0, job.spec(end).host_capacity, |moment| {
+impl View<'_> {
+    /// `which` ends the sentence that says what the timeline shows.
+    pub(crate) fn page(&self, summary: &str, moments: &[Moment], which: &str) -> String {
+        let (page, View { spec, pools, report, diagnoses, .. }) =
+            (Page { view: self, moments }, self);
+        let findings: String = diagnoses.iter().map(finding).collect();
+        let cards = spec.each_pool().zip(pools).map(|((id, pool), name)| {
+            let title = if pools.len() > 1 {
+                format!("One card of pool {name}")
+            } else {
+                "One card".to_owned()
+            };
+            page.chart(&title, 300.0, pool.capacity, |moment| moment.cards.get(id.index()))
+        });
+        let cards: String = cards.collect();
+        let host = page.chart("Host memory of one node", 170.0, spec.host_capacity, |moment| {
             Some(&moment.host)
         });
-    let which = if end == End::Low {
-        "the fewest tokens and smallest floors"
-    } else {
-        "the most tokens and largest floors"
-    };
-    let notes = [format!(
-        "The timeline shows each transition's peak, with {which}, and skips `maybe` blocks."
-    )];
-    let notes: String =
-        notes.iter().chain(&job.notes).map(|note| format!("<li>{}</li>", prose(note))).collect();
-    Ok(format!(
-        r#"<!doctype html>
+        let notes = [format!("The timeline shows each transition's peak, {which}.")];
+        let notes: String = notes
+            .iter()
+            .chain(self.notes)
+            .map(|note| format!("<li>{}</li>", prose(note)))
+            .collect();
+        format!(
+            r#"<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -67,29 +72,27 @@ pub(super) fn render(checked: &Checked) -> Result<String, CheckError> {
 </main>
 </html>
 "#,
-        verdict = report.verdict,
-        summary = prose(&checked.summary()),
-        figures = page.figures(),
-        transitions = page.transitions(),
-    ))
+            verdict = report.verdict,
+            summary = prose(summary),
+            figures = page.figures(),
+            transitions = page.transitions(),
+        )
+    }
 }
 
 struct Page<'a> {
-    checked: &'a Checked,
+    view: &'a View<'a>,
     moments: &'a [Moment],
 }
 
 impl Page<'_> {
     fn figures(&self) -> String {
-        let Checked { job, report, .. } = self.checked;
+        let report = self.view.report;
         let traffic = report.traffic_per_step();
         let figures = [
             ("Peak per card", range(report.low.gpu_peak(), report.high.gpu_peak())),
             ("Peak per node", range(report.low.host.bytes, report.high.host.bytes)),
-            (
-                "Moved per step and rank",
-                format!("{}, about {:.2} s", traffic.total(), shardlock_sim::seconds(job, traffic)),
-            ),
+            ("Moved per step and rank", format!("{}{}", traffic.total(), self.view.link_time())),
         ];
         format!(
             "<dl>{}</dl>",
@@ -117,7 +120,7 @@ impl Page<'_> {
         };
         let mut holders: Vec<Holder> =
             peaks.iter().flat_map(|peak| &peak.shares).map(|share| share.holder).collect();
-        holders.sort_by_key(|&holder| (stacking(holder), holder_name(&self.checked.job, holder)));
+        holders.sort_by_key(|&holder| (stacking(holder), holder_name(self.view.names, holder)));
         holders.dedup();
 
         let mut svg = String::new();
@@ -136,7 +139,7 @@ impl Page<'_> {
                 .flat_map(|&holder| peak.shares.iter().filter(move |s| s.holder == holder))
             {
                 let (top, name) =
-                    (y(below + share.bytes), escape(&holder_name(&self.checked.job, share.holder)));
+                    (y(below + share.bytes), escape(&holder_name(self.view.names, share.holder)));
                 svg += &format!(
                     r#"<rect class="{}" x="{:.1}" y="{top:.1}" width="{:.1}" height="{:.1}"><title>{}: {name}, {}</title></rect>"#,
                     class(share.holder),
@@ -157,7 +160,7 @@ impl Page<'_> {
             format!(
                 r#"<li><i class="{}"></i>{}</li>"#,
                 class(holder),
-                escape(&holder_name(&self.checked.job, holder))
+                escape(&holder_name(self.view.names, holder))
             )
         });
         let (title, keys): (_, String) = (escape(title), keys.collect());
@@ -183,7 +186,7 @@ impl Page<'_> {
             for phase in step.chunk_by(|a, b| a.phase == b.phase) {
                 let name = phase
                     .first()
-                    .map_or(String::new(), |m| self.checked.job.names.show(&m.phase).to_string());
+                    .map_or(String::new(), |m| self.view.names.show(&m.phase).to_string());
                 let (x, width) = (self.x(start), self.column() * phase.len() as f64);
                 svg += &format!(
                     r#"<path class="phase" d="M{:.1} {}h{:.1}"/>"#,
@@ -209,7 +212,7 @@ impl Page<'_> {
 
     fn transitions(&self) -> String {
         let rows = self.moments.iter().map(|moment| {
-            let is_refused = self.checked.diagnoses.iter().any(|d| d.finding.mark == moment.mark);
+            let is_refused = self.view.diagnoses.iter().any(|d| d.finding.mark == moment.mark);
             let card = moment.cards.iter().map(|peak| peak.bytes).max().unwrap_or_default();
             let figures = [card, moment.host.bytes, moment.traffic.up, moment.traffic.down];
             let figures = figures.map(|bytes| {
@@ -219,7 +222,7 @@ impl Page<'_> {
                 "<tr{}><td>{}<td>{}<td><code>{}</code>{}\n",
                 if is_refused { r#" class="refused""# } else { "" },
                 step_name(moment.mark.step),
-                escape(&self.checked.job.names.show(&moment.phase).to_string()),
+                escape(&self.view.names.show(&moment.phase).to_string()),
                 self.transition(moment),
                 figures.concat(),
             )
@@ -232,7 +235,7 @@ impl Page<'_> {
     }
 
     fn transition(&self, moment: &Moment) -> String {
-        escape(&self.checked.job.names.show(&moment.mark.transition).to_string())
+        escape(&self.view.names.show(&moment.mark.transition).to_string())
     }
 
     fn column(&self) -> f64 {

@@ -2,17 +2,15 @@
 
 use serde_json::{Value, json};
 use shardlock_core::Bytes;
-use shardlock_job::{End, Schedule};
+use shardlock_job::Schedule;
 use shardlock_sim::{Severity, Share};
 
-use super::{Checked, Diagnosis, holder_name};
+use super::{Checked, Diagnosis, View, holder_name};
 use crate::output::location_json;
 
 impl Checked {
     pub(crate) fn json(&self) -> Value {
-        let Self { job, report, .. } = self;
-        let traffic = report.traffic_per_step();
-        let findings: Vec<Value> = self.diagnoses.iter().map(|d| self.finding_json(d)).collect();
+        let (job, mut object) = (&self.job, self.view().json());
         let adjustments = self.advice.adjustments.iter().map(|change| {
             json!({ "summary": change.summary, "overrides": change.overrides, "verdict": change.verdict.to_string() })
         });
@@ -24,29 +22,41 @@ impl Checked {
                 "bytes": (short.needed - short.capacity).0,
             })
         });
+        object["adjustments"] = adjustments.into();
+        object["shortfall"] = shortfall.into();
+        object
+    }
+
+    pub(crate) fn schedule_json(&self, schedule: &Schedule) -> Value {
+        self.view().schedule_json(schedule)
+    }
+}
+
+impl View<'_> {
+    pub(crate) fn json(&self) -> Value {
+        let report = self.report;
+        let findings: Vec<Value> = self.diagnoses.iter().map(|d| self.finding_json(d)).collect();
         json!({
             "verdict": report.verdict.to_string(),
             "findings": findings,
             "gpu_peak_bytes": report.low.gpu_peak().0,
             "gpu_peak_high_bytes": report.high.gpu_peak().0,
             "host_peak_bytes": report.low.host.bytes.0,
-            "moved_bytes_per_step": traffic.total().0,
-            "moved_seconds_per_step": shardlock_sim::seconds(job, traffic),
+            "moved_bytes_per_step": report.traffic_per_step().total().0,
+            "moved_seconds_per_step": self.link_seconds,
             "phases": self.phases_json(),
-            "notes": job.notes,
-            "adjustments": adjustments,
-            "shortfall": shortfall,
+            "notes": self.notes,
         })
     }
 
     /// `init` and `step`, as in a job file.
-    pub(crate) fn schedule_json(&self, schedule: &Schedule) -> Value {
-        let table = schedule.table(self.job.spec(End::Low), &self.job.names);
+    fn schedule_json(&self, schedule: &Schedule) -> Value {
+        let table = schedule.table(self.spec, self.names);
         json!({ "init": table.init, "step": table.step })
     }
 
     fn finding_json(&self, diagnosis: &Diagnosis) -> Value {
-        let (finding, names) = (&diagnosis.finding, &self.job.names);
+        let (finding, names) = (&diagnosis.finding, self.names);
         let rule = finding.violation.rule;
         json!({
             "rule": rule.name(),
@@ -64,11 +74,10 @@ impl Checked {
     }
 
     fn phases_json(&self) -> Vec<Value> {
-        let Self { job, report, .. } = self;
-        let phases = report.low.phases.iter().map(|low| {
+        let phases = self.report.low.phases.iter().map(|low| {
             json!({
-                "phase": job.names.show(&low.phase).to_string(),
-                "pool": job.pool_names().get(low.pool.index()),
+                "phase": self.names.show(&low.phase).to_string(),
+                "pool": self.pools.get(low.pool.index()),
                 "gpu_peak_bytes": low.peak.bytes.0,
                 "gpu_peak_high_bytes": self.high_peak(low).0,
                 "moved_bytes": self.moved(low).unwrap_or(Bytes::ZERO).0,
@@ -81,9 +90,9 @@ impl Checked {
     fn shares_json(&self, shares: &[Share]) -> Vec<Value> {
         let share = |share: &Share| {
             let since = share.since.map(|mark| {
-                json!({ "transition": self.job.names.show(&mark.transition).to_string(), "step": mark.step })
+                json!({ "transition": self.names.show(&mark.transition).to_string(), "step": mark.step })
             });
-            json!({ "holder": holder_name(&self.job, share.holder), "bytes": share.bytes.0, "since": since })
+            json!({ "holder": holder_name(self.names, share.holder), "bytes": share.bytes.0, "since": since })
         };
         shares.iter().map(share).collect()
     }

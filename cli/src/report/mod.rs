@@ -5,19 +5,22 @@ mod bars;
 mod diagnosis;
 mod html;
 mod json;
+mod view;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anstyle::{AnsiColor, Style};
-use shardlock_core::{Bytes, PoolId};
+use anstyle::Style;
+use shardlock_core::Bytes;
 use shardlock_job::file::Document;
 use shardlock_job::{End, Job, Schedule};
-use shardlock_sim::{Holder, PhasePeak, Plan, Report, Shortfall, Verdict};
+use shardlock_sim::{Plan, Report, Shortfall, Verdict};
 
 use advice::Advice;
 pub(crate) use diagnosis::Diagnosis;
+pub(crate) use view::View;
+use view::holder_name;
 
-use crate::output::{Answer, BadInput, Outcome, inert};
+use crate::output::{Answer, BadInput, Outcome};
 
 pub(crate) const BOLD: Style = Style::new().bold();
 
@@ -30,6 +33,30 @@ pub(crate) struct ReportArgs {
     /// Also write the report as one self-contained page
     #[arg(long, value_name = "FILE", value_parser = page_path)]
     html: Option<PathBuf>,
+}
+
+impl ReportArgs {
+    pub(crate) fn page(&self) -> Option<&Path> {
+        self.html.as_deref()
+    }
+
+    /// Writes the page, if one was asked for, and gives the answer.
+    pub(crate) fn answer(
+        &self,
+        verdict: Verdict,
+        text: String,
+        json: serde_json::Value,
+        page: impl FnOnce() -> Result<String, BadInput>,
+    ) -> Outcome {
+        if let Some(path) = &self.html {
+            std::fs::write(path, page()?).map_err(|error| {
+                let error = BadInput::new(format!("cannot write {}: {error}", path.display()));
+                error.help("give --html a file in a folder that exists")
+            })?;
+        }
+        let worst_allowed = if self.strict { Verdict::Ok } else { Verdict::AtRisk };
+        Ok(Answer { text, json, failed: verdict > worst_allowed })
+    }
 }
 
 /// A job with its schedule and what the check found.
@@ -79,47 +106,26 @@ impl Checked {
 
     /// Writes the page, if one was asked for, and gives the answer.
     pub(crate) fn answer(&self, args: &ReportArgs) -> Outcome {
-        if let Some(path) = &args.html {
-            std::fs::write(path, html::render(self)?).map_err(|error| {
-                let error = BadInput::new(format!("cannot write {}: {error}", path.display()));
-                error.help("give --html a file in a folder that exists")
-            })?;
+        args.answer(self.report.verdict, self.text(), self.json(), || Ok(html::render(self)?))
+    }
+
+    pub(crate) fn view(&self) -> View<'_> {
+        let Self { job, report, diagnoses, .. } = self;
+        View {
+            spec: job.spec(End::Low),
+            names: &job.names,
+            pools: job.pool_names(),
+            report,
+            link_seconds: Some(shardlock_sim::seconds(job, report.traffic_per_step())),
+            diagnoses,
+            notes: &job.notes,
         }
-        let worst_allowed = if args.strict { Verdict::Ok } else { Verdict::AtRisk };
-        Ok(Answer {
-            text: self.text(),
-            json: self.json(),
-            failed: self.report.verdict > worst_allowed,
-        })
     }
 
     /// The findings, the memory of each phase, and the verdict.
     pub(crate) fn text(&self) -> String {
-        self.details() + &self.verdict_line(&self.summary())
-    }
-
-    /// All but the verdict.
-    pub(crate) fn details(&self) -> String {
-        [self.findings(), bars::render(self), self.notes()].concat()
-    }
-
-    pub(crate) fn findings(&self) -> String {
-        self.diagnoses.iter().map(|diagnosis| diagnosis.render() + "\n\n").collect()
-    }
-
-    pub(crate) fn notes(&self) -> String {
-        let notes = self.job.notes.iter();
-        notes.map(|note| format!("{BOLD}note{BOLD:#}: {}\n", inert(note))).collect()
-    }
-
-    /// The verdict, with its reason.
-    pub(crate) fn verdict_line(&self, reason: &str) -> String {
-        let style = BOLD.fg_color(Some(match self.report.verdict {
-            Verdict::Ok => AnsiColor::Green.into(),
-            Verdict::AtRisk => AnsiColor::Yellow.into(),
-            Verdict::Fails => AnsiColor::Red.into(),
-        }));
-        format!("{style}{}{style:#}: {reason}\n", self.report.verdict)
+        let view = self.view();
+        view.details() + &view.verdict_line(&self.summary())
     }
 
     /// The verdict's reason, in a line.
@@ -144,39 +150,10 @@ impl Checked {
             _ => "no rule is broken, in any step".to_owned(),
         }
     }
-
-    /// The same phase's peak at the high end.
-    fn high_peak(&self, low: &PhasePeak) -> Bytes {
-        let mut phases = self.report.high.phases.iter();
-        phases
-            .find(|high| (high.phase, high.pool) == (low.phase, low.pool))
-            .unwrap_or(low)
-            .peak
-            .bytes
-    }
-
-    /// What a phase moves over the host link in an ordinary step, if anything.
-    fn moved(&self, peak: &PhasePeak) -> Option<Bytes> {
-        let (_, traffic) = self.report.traffic.iter().find(|(phase, _)| *phase == peak.phase)?;
-        Some(traffic.total()).filter(|&bytes| bytes > Bytes::ZERO)
-    }
-
-    fn capacity(&self, pool: PoolId) -> Bytes {
-        let pool = self.job.spec(End::Low).pools.get(pool.index());
-        pool.and_then(|pool| pool.capacity).unwrap_or_default()
-    }
 }
 
 pub(crate) fn step_name(step: u64) -> String {
     if step == 0 { "init".to_owned() } else { format!("step {step}") }
-}
-
-fn holder_name(job: &Job, holder: Holder) -> String {
-    match holder {
-        Holder::Lasting(holder) => job.names.show(&holder).to_string(),
-        Holder::Buffers => "buffers".to_owned(),
-        Holder::Working => "activations and logits".to_owned(),
-    }
 }
 
 /// `12.0 GiB`, or `12.0 GiB to 14.5 GiB`.

@@ -4,8 +4,10 @@
 
 mod bad_input;
 mod check;
+mod explore;
 mod plan;
 mod rehearse;
+mod replay;
 mod reports;
 mod tiny;
 

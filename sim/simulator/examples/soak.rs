@@ -1,4 +1,4 @@
-//! The long run: random jobs, orders and faults, until so many transitions have been committed.
+//! The long run: random jobs, orders and faults, until machines have committed so many transitions.
 //!
 //! `cargo run --release -p shardlock-simulator --example soak -- [TRANSITIONS [FIRST_SEED]]`
 
@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let argument = |index, default| std::env::args().nth(index).map_or(Ok(default), |a| a.parse());
     let (transitions, first): (u64, u64) = (argument(1, 100_000_000)?, argument(2, 0)?);
     let (mut tally, start) = (Tally::default(), Instant::now());
-    while tally.committed < transitions {
+    while tally.committed_on_ranks < transitions {
         let seed = first.wrapping_add(tally.runs);
         if let Err(failure) = swarm::run(&mut Dice::seeded(seed), &mut tally) {
             eprintln!("{failure}");
@@ -24,9 +24,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     for (name, count) in rules.chain(Fault::ALL.map(Fault::name).into_iter().zip(tally.faults)) {
         println!("{count:>12}  {name}");
     }
-    let Tally { runs, committed, recovered, refusals, .. } = tally;
+    let Tally { runs, committed, committed_on_ranks, recovered, refusals, .. } = tally;
     let refused: u64 = refusals.iter().sum();
     println!("{runs} runs from seed {first} in {:.0?}, and no property broken", start.elapsed());
-    println!("{committed} transitions committed, {refused} refused, {recovered} recoveries");
+    println!(
+        "{committed_on_ranks} transitions committed by ranks, which are {committed} of whole jobs"
+    );
+    println!("{refused} refusals, {recovered} recoveries");
     Ok(())
 }

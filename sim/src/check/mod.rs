@@ -1,6 +1,7 @@
 //! Checks a schedule for every step that it will ever run, at both ends of what is uncertain.
 
 mod repair;
+pub(crate) mod replay;
 mod search;
 mod trace;
 mod usage;

@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use shardlock_core::{Block, Cursor, Facts, Machine, Next, Op, PartId, PartSet, Phase, Rule};
+use shardlock_core::{Block, Cursor, Facts, Machine, Next, Op, PartId, PartSet, Phase};
 use shardlock_core::{State, Tick, Violation};
 use shardlock_job::{End, Job, Schedule, Section};
 
@@ -201,13 +201,10 @@ impl Search<'_> {
     }
 
     fn shares(&self, path: &Path, mark: Mark, violation: Violation) -> Option<Vec<super::Share>> {
-        let Facts::Budget { pool, .. } = violation.facts else { return None };
         let before = path.machine.unbounded();
         let effects = before.check(mark.transition).ok()?;
         let recall = |tick| recall(&self.events, path, tick);
-        let running = Running { before: &before, effects: &effects, mark, recall: &recall };
-        let is_host = violation.rule == Rule::HostOverBudget;
-        Some(if is_host { running.on_host() } else { running.on_card(pool) }.shares)
+        Running { before: &before, effects: &effects, mark, recall: &recall }.blamed(violation)
     }
 
     fn phase(&self, mark: Mark) -> Phase {

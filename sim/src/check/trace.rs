@@ -12,7 +12,7 @@ use super::{CheckError, Mark};
 const FIRST_STEADY_STEP: u64 = 3;
 /// Among this many steps in a row, most schedules have one that no `every` block is due in.
 const STEADY_STEPS: u64 = 5;
-const MOMENTS_MAX: usize = 1_000;
+pub(super) const MOMENTS_MAX: usize = 1_000;
 
 /// One transition of a [`timeline`].
 #[derive(Clone, Debug)]
@@ -42,10 +42,7 @@ pub fn timeline(
     run(job, end, schedule, steps, |before, effects, mark, phase| {
         let recall =
             |tick: shardlock_core::Tick| moments.get(tick.0 as usize).map(|moment| moment.mark);
-        let running = Running { before, effects, mark, recall: &recall };
-        let cards = before.spec().each_pool().map(|(pool, _)| running.on_card(pool)).collect();
-        let moment =
-            Moment { mark, phase, cards, host: running.on_host(), traffic: effects.traffic() };
+        let moment = Running { before, effects, mark, recall: &recall }.moment(phase);
         moments.push(moment);
         if moments.len() < MOMENTS_MAX { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
@@ -62,10 +59,7 @@ pub(super) fn steady_traffic(
     let finished = run(job, End::Low, schedule, last, |_, effects, mark, phase| {
         steps.resize_with(mark.step as usize + 1, Vec::new);
         if let Some(step) = steps.last_mut() {
-            match step.iter_mut().find(|(known, _)| *known == phase) {
-                Some((_, traffic)) => *traffic += effects.traffic(),
-                None => step.push((phase, effects.traffic())),
-            }
+            add_traffic(step, phase, effects.traffic());
         }
         ControlFlow::Continue(())
     })?;
@@ -75,6 +69,13 @@ pub(super) fn steady_traffic(
     };
     let first = steps.len().saturating_sub(1).clamp(1, FIRST_STEADY_STEP as usize);
     Ok(steps.into_iter().skip(first).min_by_key(total).unwrap_or_default())
+}
+
+pub(super) fn add_traffic(step: &mut Vec<(Phase, Traffic)>, phase: Phase, more: Traffic) {
+    match step.iter_mut().find(|(known, _)| *known == phase) {
+        Some((_, traffic)) => *traffic += more,
+        None => step.push((phase, more)),
+    }
 }
 
 /// Calls `visit` before each transition, and returns how many steps ran to their end, init included.

@@ -1,8 +1,10 @@
 //! How much memory a job takes, and who holds it at each peak.
 
-use shardlock_core::{Bytes, Effects, Holding, Machine, Phase, PoolId, Tick};
+use shardlock_core::{
+    Bytes, Effects, Facts, Holding, Machine, Phase, PoolId, Rule, Tick, Violation,
+};
 
-use super::Mark;
+use super::{Mark, Moment};
 
 /// The peaks of a job at one end.
 #[derive(Clone, Debug, Default)]
@@ -102,7 +104,20 @@ pub(super) struct Running<'a> {
 }
 
 impl Running<'_> {
-    pub(super) fn on_card(&self, pool: PoolId) -> Peak {
+    pub(super) fn moment(&self, phase: Phase) -> Moment {
+        let cards = self.before.spec().each_pool().map(|(pool, _)| self.on_card(pool)).collect();
+        let traffic = self.effects.traffic();
+        Moment { mark: self.mark, phase, cards, host: self.on_host(), traffic }
+    }
+
+    /// Who holds the memory, if `violation` is of a budget.
+    pub(super) fn blamed(&self, violation: Violation) -> Option<Vec<Share>> {
+        let Facts::Budget { pool, .. } = violation.facts else { return None };
+        let is_host = violation.rule == Rule::HostOverBudget;
+        Some(if is_host { self.on_host() } else { self.on_card(pool) }.shares)
+    }
+
+    fn on_card(&self, pool: PoolId) -> Peak {
         let cache = shardlock_core::Holder::Cache;
         let holdings =
             |machine: &Machine| machine.gpu_holdings(pool).filter(|h| h.holder != cache).collect();
@@ -115,7 +130,7 @@ impl Running<'_> {
         peak(self.effects.gpu_peak(pool), shares, Holder::Lasting(cache))
     }
 
-    pub(super) fn on_host(&self) -> Peak {
+    fn on_host(&self) -> Peak {
         let pools = self.before.spec().each_pool();
         let nodes =
             pools.map(|(pool, _)| self.lasting(|machine| machine.host_holdings(pool).collect()));

@@ -28,6 +28,8 @@ pub struct Tally {
     pub runs: u64,
     /// Transitions that ran to their end. Each counts once, whatever the number of ranks.
     pub committed: u64,
+    /// The same, counted once for each rank, since each has a machine of its own.
+    pub committed_on_ranks: u64,
     /// Runs that trained a whole step after their faults stopped.
     pub recovered: u64,
     /// Refusals under each of [`Rule::ALL`].
@@ -63,6 +65,7 @@ pub fn run(dice: &mut Dice<'_>, tally: &mut Tally) -> Result<Simulator, Failure>
     let (job, counts) = (&run.job, run.job.counts());
     run.tally.runs += 1;
     run.tally.committed += counts.committed;
+    run.tally.committed_on_ranks += counts.committed * u64::from(job.ranks());
     run.tally.faults.iter_mut().zip(counts.faults).for_each(|(sum, count)| *sum += count);
     outcome
         .map_err(|error| Failure(format!("{:?}\n{}{error}", job.machine().spec(), story(job))))?;

@@ -1,0 +1,57 @@
+//! Cuts a failing schedule down until nothing more can go.
+
+use shardlock_core::{Op, after_block};
+use shardlock_job::{End, Job, Schedule, Section};
+
+use crate::{Finding, Severity, check};
+
+/// `job` with a part of `schedule` whose first finding is still the same, and that finding: the same
+/// rule, at the same transition, about the same part. Taking out one more item would change it.
+pub(super) fn shrink(job: &Job, mut schedule: Schedule) -> Option<(Job, Finding)> {
+    let mut smallest = breach(job, &schedule)?;
+    let gist = |Finding { violation, mark, .. }: &Finding| {
+        (violation.rule, violation.part, mark.transition)
+    };
+    let wanted = gist(&smallest.1);
+    let same = |cut: &Schedule| breach(job, cut).filter(|(_, finding)| gist(finding) == wanted);
+    loop {
+        let before = schedule.clone();
+        for section in [Section::Step, Section::Init] {
+            for at in (0..schedule.ops(section).len()).rev() {
+                let mut smaller = cuts(&schedule, section, at).into_iter();
+                if let Some(found) = smaller.find_map(|cut| Some((same(&cut)?, cut))) {
+                    (smallest, schedule) = found;
+                }
+            }
+        }
+        if schedule == before {
+            return Some(smallest);
+        }
+    }
+}
+
+/// It goes through a job file's keys, since those decide whether a job makes its own batches.
+fn breach(job: &Job, schedule: &Schedule) -> Option<(Job, Finding)> {
+    let mut table = schedule.table(job.spec(End::Low), &job.names);
+    table.tolerate.clone_from(&job.file.schedule.tolerate);
+    let job = job.with(|file| file.schedule = table).ok()?;
+    let first = check(&job, job.schedule.as_ref()?).ok()?.findings.into_iter().next()?;
+    (first.severity == Severity::Error).then_some((job, first))
+}
+
+/// `schedule` without the item at `at`, and for a block also with its body alone.
+fn cuts(schedule: &Schedule, section: Section, at: usize) -> Vec<Schedule> {
+    let ops = schedule.ops(section);
+    let replaced = |end: usize, body: &[Op]| {
+        let mut cut = schedule.clone();
+        cut.ops_mut(section).splice(at..end, body.iter().copied());
+        cut
+    };
+    match (ops.get(at), after_block(ops, at)) {
+        (Some(Op::Do(_)), _) => vec![replaced(at + 1, &[])],
+        (Some(Op::Begin(_)), Ok(end)) => {
+            vec![replaced(end, &[]), replaced(end, &ops[at + 1..end - 1])]
+        }
+        _ => Vec::new(),
+    }
+}
