@@ -73,7 +73,7 @@ Begin ==
     \E verdict \in verdicts :
         /\ verdict.rule = "ok"
         /\ \A ticket \in tickets : ticket.transition # verdict.transition
-        /\ tickets' = tickets \cup {Ticket(verdict.transition, Changes(machine, verdict.transition))}
+        /\ tickets' = LET t == verdict.transition IN tickets \cup {Ticket(t, Changes(machine, t))}
         /\ ledger' = Held(machine, tickets')
         /\ verdicts' = {}
         /\ UNCHANGED <<machine, setup, truth>>

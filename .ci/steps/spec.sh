@@ -52,6 +52,6 @@ VARIANTS
 
 # A model that is safe and still not the machine must fail the replay.
 check placement phase-order || fail "the model is wrong without phase-order"
-"$replay" "$work/graph.dot" >"$work/log" 2>&1 && fail "the replay missed a rule that the model lacks"
+"$replay" "$work/graph.dot" >"$work/log" 2>&1 && fail "the replay missed a difference"
 grep -q 'the model has "ok", and core "phase-order"' "$work/log" || fail "the replay is broken"
 echo "without phase-order, the replay fails"

@@ -46,7 +46,8 @@ fn garbage(proposal: &Proposal<'_>) -> Option<Violation> {
         proposal.find(|change| change.reads() && change.from.contents == Contents::Undefined)?;
     let reason = match proposal.model(change.part.model)?.spec.is_engine() {
         true => {
-            "`{part}` holds garbage: dummy, dropped or half-written weights that no full sync has replaced"
+            "`{part}` holds garbage: dummy, dropped or half-written weights that no full sync has \
+             replaced"
         }
         false => "`{part}` holds garbage: it was never filled, or a failure left it half written",
     };
