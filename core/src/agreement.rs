@@ -1,7 +1,7 @@
 //! Ranks agree before they communicate, so that a refusal on one is an error on all, not a hang.
 
 use crate::rules::ranks_diverge;
-use crate::{Machine, Rule, Transition, Violation};
+use crate::{Machine, Rule, Ticket, Transition, Violation};
 
 /// What one rank is about to do. Exchange these, then call [`Vote::tally`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +51,14 @@ impl Machine {
             digest: self.digest_with(transition),
             refused: self.check(transition).err().map(|violation| violation.rule),
         }
+    }
+
+    /// [`vote`](Self::vote) and [`begin`](Self::begin) for the price of one check. If the tally
+    /// fails, [`cancel`](Self::cancel) the ticket.
+    pub fn propose(&mut self, transition: Transition) -> (Vote, Result<Ticket, Violation>) {
+        let digest = self.digest_with(transition);
+        let ticket = self.begin(transition);
+        (Vote { digest, refused: ticket.as_ref().err().map(|violation| violation.rule) }, ticket)
     }
 }
 

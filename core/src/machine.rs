@@ -121,12 +121,15 @@ impl Machine {
     /// The first [`Rule`](crate::Rule) that it would break.
     pub fn check(&self, transition: Transition) -> Result<Effects, Violation> {
         let mut effects = Effects::empty(transition, &self.spec);
-        self.work_out(&mut effects)?;
+        self.judge(&mut effects)?;
+        Ok(effects)
+    }
+
+    /// Effects are large, so this and `admit` work on them in place.
+    fn judge(&self, effects: &mut Effects) -> Result<(), Violation> {
+        self.work_out(effects)?;
         let locked = self.open.iter().fold(PartSet::EMPTY, |all, open| all | open.locked);
-        match rules::first_broken(&Proposal::new(self, &effects, locked)) {
-            Some(violation) => Err(violation),
-            None => Ok(effects),
-        }
+        rules::first_broken(&Proposal::new(self, effects, locked)).map_or(Ok(()), Err)
     }
 
     /// Fills in what a transition would do, whether or not it is safe.
@@ -142,30 +145,42 @@ impl Machine {
     /// # Errors
     /// As [`check`](Self::check), or when [`TICKETS_MAX`] are open. Nothing has changed then.
     pub fn begin(&mut self, transition: Transition) -> Result<Ticket, Violation> {
-        self.admit(self.check(transition)?)
+        let mut ticket = self.next_ticket(transition);
+        self.judge(&mut ticket.effects)?;
+        self.admit(&ticket)?;
+        Ok(ticket)
     }
 
     pub(crate) fn is_at_rest(&self) -> bool {
         self.open.is_empty()
     }
 
-    /// Hands out a ticket for `effects`, which are taken as checked.
-    pub(crate) fn admit(&mut self, effects: Effects) -> Result<Ticket, Violation> {
+    /// [`begin`](Self::begin), whatever the rules say.
+    pub(crate) fn force(&mut self, transition: Transition) -> Result<Ticket, Violation> {
+        let mut ticket = self.next_ticket(transition);
+        self.work_out(&mut ticket.effects)?;
+        self.admit(&ticket).map(|()| ticket)
+    }
+
+    fn next_ticket(&self, transition: Transition) -> Ticket {
+        Ticket { serial: self.history.tickets, effects: Effects::empty(transition, &self.spec) }
+    }
+
+    fn admit(&mut self, &Ticket { serial, ref effects }: &Ticket) -> Result<(), Violation> {
         let transition = effects.transition;
         let changes = effects.changes.iter();
         let open = Open {
-            serial: self.history.tickets,
+            serial,
             transition,
             term: self.term(transition),
             locked: changes.clone().map(|change| change.part).collect(),
             written: changes.filter(|change| change.writes()).map(|change| change.part).collect(),
             demands: effects.demands,
         };
-        let serial = open.serial;
         self.open.push(open).map_err(|_| rules::illegal_transition::TOO_MANY_TICKETS)?;
         self.history.tickets = serial.wrapping_add(1);
         self.ledger.promise(&effects.demands);
-        Ok(Ticket { serial, effects })
+        Ok(())
     }
 
     /// Records that the ticket's effects happened, and credits what they freed.
@@ -254,7 +269,7 @@ impl Machine {
                 && ticket.effects.changes.iter().all(|c| self.state.part(c.part) == c.from)
         };
         let index = self.open.iter().position(is_ours);
-        let open = self.open.remove(index.ok_or(rules::illegal_transition::UNKNOWN_TICKET)?);
+        let open = self.open.swap_remove(index.ok_or(rules::illegal_transition::UNKNOWN_TICKET)?);
         self.ledger.release(&open.demands);
         Ok(open)
     }

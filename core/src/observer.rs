@@ -1,7 +1,7 @@
 //! For a machine inside a trainer that it does not own. There the job becomes known piece by
 //! piece, and a refused transition may happen all the same.
 
-use crate::{Effects, Machine, Observed, Spec, SpecError, Transition, Violation};
+use crate::{Machine, Observed, Spec, SpecError, Transition, Violation};
 
 /// Why a machine kept the job that it had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,11 +47,9 @@ impl Machine {
     /// express its result, such as an unsharded model on a card.
     pub fn witness(&mut self, transition: Transition) -> Result<(), Violation> {
         let Err(violation) = self.apply(transition) else { return Ok(()) };
-        let mut effects = Effects::empty(transition, &self.spec);
         let mut after = self.clone();
-        let forced = (self.work_out(&mut effects))
-            .and_then(|()| after.admit(effects))
-            .and_then(|ticket| after.commit(ticket, Observed::Nothing));
+        let forced =
+            after.force(transition).and_then(|ticket| after.commit(ticket, Observed::Nothing));
         if forced.is_ok() && self.is_at_rest() && after.state.fault(&after.spec).is_none() {
             *self = after;
         }

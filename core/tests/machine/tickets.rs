@@ -49,6 +49,23 @@ fn a_job_is_not_revised_while_a_ticket_is_open() {
 }
 
 #[test]
+fn a_proposal_is_a_vote_and_a_begin() {
+    for text in ["load actor", "forward actor"] {
+        let (mut apart, mut together, transition) =
+            (Job::new().machine, Job::new().machine, Job::new().parse(text));
+        assert_eq!(together.propose(transition), (apart.vote(transition), apart.begin(transition)));
+    }
+}
+
+#[test]
+fn a_witnessed_breach_happens() {
+    let mut job = Job::new();
+    let breach = job.run("shard actor").machine.witness(Transition::backward(ACTOR));
+    assert_eq!(breach.unwrap_err().rule, Rule::UndefinedWeights);
+    assert_eq!(job.machine.gpu_bytes(POOL), Bytes(17));
+}
+
+#[test]
 fn a_vote_shows_a_different_past_however_alike_the_states() {
     let vote = |ended: &str, open: &str| {
         let mut job = Job::new();

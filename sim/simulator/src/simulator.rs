@@ -6,9 +6,9 @@ use shardlock_core::journal::{self, Record};
 use shardlock_core::{Facts, Machine, Names, Observed, Rule, SNAPSHOT_BYTES_MAX, Spec, Ticket};
 use shardlock_core::{Transition, Violation, Vote};
 
-use crate::account::{Account, Attempt, narrow};
+use crate::account::{Account, narrow};
 use crate::audit::{self, Audit};
-use crate::rank::Rank;
+use crate::rank::{Pen, Rank};
 use crate::{Dice, Error, Fault, Faults};
 
 /// The most ranks in a simulated job.
@@ -26,6 +26,7 @@ const LINK_BYTES_PER_NANOSECOND: u64 = 25;
 pub struct Simulator {
     names: Names,
     ranks: Vec<Rank>,
+    pen: Pen,
     account: Account,
     /// For each of the account's open attempts, its number and every rank's ticket.
     tickets: Vec<(u64, Vec<Ticket>)>,
@@ -63,6 +64,7 @@ impl Simulator {
         Ok(Self {
             names,
             ranks,
+            pen: Pen::default(),
             account: Account::new(spec),
             tickets: Vec::new(),
             begun: 0,
@@ -140,7 +142,7 @@ impl Simulator {
 
     /// Marks the start of a training step in every journal.
     pub fn mark_step(&mut self, step: u64) {
-        self.ranks.iter_mut().for_each(|rank| rank.record(Record::Step(step)));
+        self.ranks.iter_mut().for_each(|rank| rank.record(Record::Step(step), &mut self.pen));
     }
 
     /// The machine of rank 0. Those of other ranks differ from it only by their leaks.
@@ -180,43 +182,45 @@ impl Simulator {
             return Err(Error::Fault { rank, fault: Fault::DeadRank });
         }
         let mut attempt = self.account.attempt(proposal(0));
-        let (mut tickets, mut refusal) = (Vec::with_capacity(self.ranks.len()), None);
-        let mut votes = Vec::with_capacity(self.ranks.len());
-        for index in 0..self.ranks.len() {
+        let mut tickets = Vec::with_capacity(self.ranks.len());
+        let (mut votes, mut refusals) = (Vec::with_capacity(self.ranks.len()), Vec::new());
+        let mut is_unanimous = true;
+        for (index, rank) in self.ranks.iter_mut().enumerate() {
             if proposal(index) != attempt.transition {
-                attempt = self.account.attempt(proposal(index));
+                (attempt, is_unanimous) = (self.account.attempt(proposal(index)), false);
             }
-            let rank = &mut self.ranks[index];
-            votes.push(rank.machine.vote(attempt.transition));
-            match propose(&self.account, rank, &attempt) {
-                Ok(Ok(ticket)) => tickets.push((index, ticket)),
-                Ok(Err(violation)) => _ = refusal.get_or_insert((index as u32, violation)),
-                Err(what) => return Err(self.defect(attempt.transition, &what)),
-            }
+            let (vote, refusal) =
+                match rank.propose((&self.account, &attempt), &mut tickets, &mut self.pen) {
+                    Ok(answer) => answer,
+                    Err(what) => return Err(self.defect(attempt.transition, &what)),
+                };
+            votes.push(vote);
+            refusals.extend(refusal.map(|violation| (index as u32, violation)));
         }
-        let tally = Vote::tally(votes);
-        let is_unanimous = (1..self.ranks.len()).all(|index| proposal(index) == proposal(0));
-        let (rank, violation) = match (refusal, tally) {
+        let (rank, violation) = match (refusals.first(), Vote::tally(votes)) {
             (None, Ok(())) if is_unanimous => {
                 self.begun += 1;
-                self.tickets.push((self.begun, tickets.into_iter().map(|(_, t)| t).collect()));
+                self.tickets.push((self.begun, tickets));
                 self.account.begin(attempt);
                 return Ok(Underway(self.begun));
             }
-            // When no ticket is left, none is left on any rank, and the vote does not matter.
-            (Some(refusal), _) if tally.is_err() || tickets.is_empty() => refusal,
-            (None, Err(violation @ Violation { facts: Facts::Rank { rank, .. }, .. }))
+            (_, Ok(())) => return Err(self.defect(proposal(0), "the vote lets ranks deadlock")),
+            (Some(&refusal), Err(_)) => refusal,
+            (None, Err(split @ Violation { facts: Facts::Rank { rank, .. }, .. }))
                 if !is_unanimous =>
             {
-                (rank, violation)
+                (rank, split)
             }
-            (_, Ok(())) => return Err(self.defect(proposal(0), "the vote lets ranks deadlock")),
-            (_, Err(_)) => return Err(self.defect(proposal(0), "the vote splits ranks that agree")),
+            (None, Err(_)) => {
+                return Err(self.defect(proposal(0), "the vote splits ranks that agree"));
+            }
         };
-        for (index, ticket) in tickets {
-            let cancelled = self.ranks[index].cancel(ticket);
-            cancelled.map_err(|error| self.defect(proposal(index), &error.to_string()))?;
-        }
+        let has_ticket =
+            |(index, _): &(u32, _)| refusals.binary_search_by_key(index, |r| r.0).is_err();
+        let mut holders = (0..).zip(&mut self.ranks).filter(has_ticket).zip(tickets);
+        let cancelled =
+            holders.try_for_each(|((_, rank), ticket)| rank.cancel(ticket, &mut self.pen));
+        cancelled.map_err(|error| self.defect(proposal(0), &error.to_string()))?;
         self.counts.refused += 1;
         Err(Error::Refused { rank, violation })
     }
@@ -272,7 +276,7 @@ impl Simulator {
             Fault::Crash => {
                 let record = Record::Fail { ticket: tickets[rank as usize].serial() };
                 let torn = self.dice.below(64) as usize;
-                self.ranks[rank as usize].crash(record, torn)?;
+                self.ranks[rank as usize].crash(record, torn, &mut self.pen)?;
                 self.abandon_without(rank);
             }
             Fault::DeadRank => {
@@ -306,7 +310,9 @@ impl Simulator {
             let leak = if leaking == Some(number) { before.saturating_sub(after) } else { 0 };
             rank.leaked += leak;
             let (before, after) = (narrow(before), narrow(after + leak));
-            match rank.commit(ticket, Observed::Card { pool, before, after }) {
+            let observed = Observed::Card { pool, before, after };
+            rank.record(Record::Commit { ticket: ticket.serial(), observed }, &mut self.pen);
+            match rank.machine.commit(ticket, observed) {
                 Ok(()) if leak == 0 => {}
                 Err(violation) if leak > 0 && violation.rule == Rule::LedgerMismatch => {
                     outcome = Err(Error::Refused { rank: number, violation });
@@ -320,15 +326,20 @@ impl Simulator {
     fn hand_back(
         &mut self,
         tickets: Vec<Ticket>,
-        how: fn(&mut Rank, Ticket) -> Result<(), Violation>,
+        how: fn(&mut Rank, Ticket, &mut Pen) -> Result<(), Violation>,
     ) -> Audit {
         let mut ranks = self.ranks.iter_mut().zip(tickets);
-        ranks.try_for_each(|(rank, ticket)| how(rank, ticket)).map_err(|error| error.to_string())
+        ranks
+            .try_for_each(|(rank, ticket)| how(rank, ticket, &mut self.pen))
+            .map_err(|error| error.to_string())
     }
 
     /// The ranks that `gone` has left waiting give up on all that is under way.
     fn abandon_without(&mut self, gone: u32) {
-        (0..).zip(&mut self.ranks).filter(|(rank, _)| *rank != gone).for_each(|(_, r)| r.abandon());
+        (0..)
+            .zip(&mut self.ranks)
+            .filter(|(rank, _)| *rank != gone)
+            .for_each(|(_, r)| r.abandon(&mut self.pen));
         self.tickets.clear();
         (0..self.account.open.len()).rev().for_each(|index| self.account.fail(index));
     }
@@ -350,22 +361,4 @@ fn launch(spec: &Spec, names: &Names) -> Result<Vec<Rank>, Error> {
     let pools = spec.each_pool().flat_map(|(id, pool)| (0..pool.ranks).map(move |_| id));
     let rank = |pool| Rank { machine: machine.clone(), pool, leaked: 0, journal: opening.to_vec() };
     Ok(pools.map(rank).collect())
-}
-
-/// Asks one rank's machine for a ticket, and audits its answer.
-fn propose(
-    account: &Account,
-    rank: &mut Rank,
-    attempt: &Attempt,
-) -> Result<Result<Ticket, Violation>, String> {
-    let harm = account.harm(attempt, rank.pool, rank.leaked);
-    let before = harm.map(|_| Box::new(rank.machine.clone()));
-    let answer = rank.begin(attempt.transition);
-    audit::verdict(answer.as_ref().err(), harm)?;
-    match &answer {
-        Ok(ticket) => audit::peaks(account, rank, attempt, ticket.effects())?,
-        Err(_) if before.as_deref() == Some(&rank.machine) => {}
-        Err(_) => return Err("its refusal changed the machine".to_owned()),
-    }
-    Ok(answer)
 }
