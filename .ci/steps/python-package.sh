@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# The Python package: its lints, both ways to install it, and its tests against real PyTorch.
+set -euo pipefail
+. .ci/python.sh
+
+root=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# TRL and the tools go on top of the shared PyTorch.
+tools=$SHARDLOCK_CI_CACHE/python-package
+if [ ! -e "$tools/complete" ]; then
+  "$PYTHON" -m venv --clear --system-site-packages "$tools"
+  "$tools/bin/pip" install --quiet --no-compile trl==1.20.0 pytest maturin
+  touch "$tools/complete"
+fi
+
+# Unoptimised, and beside the root workspace, whose dependencies are built already.
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
+export MATURIN_PEP517_ARGS='--profile dev' PYTHONPYCACHEPREFIX=$SHARDLOCK_CI_CACHE/pycache
+export OMP_NUM_THREADS=1
+cd embed/python
+cargo fmt --check
+PYO3_PYTHON=$PYTHON cargo clippy --quiet -- --deny warnings
+"$tools/bin/python" -m mypy --no-error-summary --cache-dir "$SHARDLOCK_CI_CACHE/mypy-package"
+"$tools/bin/maturin" build --quiet --interpreter "$PYTHON" --out "$scratch/wheels"
+
+# Nothing below can find the checkout's copy of the package.
+cp -r tests benches pyproject.toml "$scratch"
+cd "$scratch"
+for source in wheels/*-abi3-*.whl "git+file://$root#subdirectory=embed/python"; do
+  "$PYTHON" -m venv --clear --without-pip clean
+  "$PYTHON" -m pip --python clean/bin/python install --quiet "$source"
+  clean/bin/shardlock check tests/jobs/grpo.toml >/dev/null
+  clean/bin/python -c 'import shardlock; assert shardlock.plan("tests/jobs/grpo.toml").verdict == "ok"'
+done
+
+"$tools/bin/pip" install --quiet --target installed wheels/*.whl
+export PYTHONPATH=$scratch/installed
+"$tools/bin/python" -m pytest --quiet -p no:cacheprovider
+# Each fails if it misses its target. Bytes move in the same proportions with fewer layers.
+"$tools/bin/python" benches/bench.py drive --layers 2 --tokens 8
+"$tools/bin/python" benches/bench.py guard

@@ -1,0 +1,176 @@
+"""What guarding costs, and what driving saves, on SmolLM2-135M's shape with random weights.
+
+Run it as `python benches/bench.py guard` or `python benches/bench.py drive`.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import shardlock
+
+MIB = 2**20
+Blocks = Callable[[str, str], AbstractContextManager[None]]
+
+
+def smollm2(layers: int, dtype: torch.dtype = torch.float32) -> Any:
+    config = LlamaConfig(
+        vocab_size=49152 * layers // 30,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=layers,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    return LlamaForCausalLM(config).to(dtype)
+
+
+def size_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor.ndim)
+
+
+class Engine:
+    """It takes no time, so that none of the guard's hides behind it."""
+
+    def sleep(self, level: int) -> None: ...
+    def wake_up(self, tags: list[str]) -> None: ...
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None: ...
+    def generate(self) -> None: ...
+
+
+class HollowAdamW(torch.optim.AdamW):
+    def step(self, closure: Any = None) -> Any: ...
+
+
+def guard_cost(layers: int, tokens: int) -> bool:
+    actor, ref, engine = smollm2(layers), smollm2(layers).requires_grad_(False), Engine()
+    optimizer = torch.optim.AdamW(actor.parameters())
+    ids = torch.ones(1, tokens, dtype=torch.long)
+
+    def step() -> None:
+        engine.generate()
+        engine.sleep(level=2)
+        with torch.no_grad():
+            actor(ids), ref(ids)
+        actor(ids, labels=ids).loss.backward()
+        optimizer.step()
+        engine.wake_up(tags=["weights"])
+        for pair in actor.named_parameters():
+            engine.load_weights([pair])
+        engine.wake_up(tags=["kv_cache"])
+
+    def cpu_seconds(steps: int, guarded: bool) -> float:
+        with ExitStack() as stack:
+            if guarded:
+                journal = Path(stack.enter_context(tempfile.TemporaryDirectory()), "journal")
+                guard = stack.enter_context(shardlock.Guard("1TiB", device="cpu", journal=journal))
+                guard.watch("actor", actor)
+                guard.watch("ref", ref)
+                guard.watch_engine("rollout", engine, serves="actor")
+            times = []
+            for _ in range(steps + 1):
+                start = time.process_time()
+                step()
+                times.append(time.process_time() - start)
+        return statistics.median(times[1:])
+
+    plain, guarded = cpu_seconds(2, False), cpu_seconds(2, True)
+
+    # The difference is far below the noise of a step. So take the arithmetic out, and leave every
+    # module, gradient and piece of state in place for the guard to read.
+    output = actor(ids[:, :2], labels=ids[:, :2])
+    scalar = torch.ones((), requires_grad=True)
+    actor.forward = ref.forward = lambda *_, **__: type(output)(loss=scalar * 2)
+    state, optimizer = optimizer.state, HollowAdamW(actor.parameters())
+    optimizer.state = state
+    cost = cpu_seconds(50, True) - cpu_seconds(50, False)
+
+    print(f"a step of {tokens} tokens: {plain:.2f} s of CPU, and {guarded:.2f} s under the guard")
+    print(f"the guard's own time: {cost * 1e3:.1f} ms a step, or {cost / plain:.2%} (target: 1%)")
+    return cost < plain / 100
+
+
+class Ppo:
+    def __init__(self, layers: int, tokens: int) -> None:
+        self.models: dict[str, nn.Module] = {name: smollm2(layers) for name in ("actor", "critic")}
+        self.optimizers = {n: torch.optim.AdamW(m.parameters()) for n, m in self.models.items()}
+        self.models |= {name: smollm2(layers, torch.bfloat16) for name in ("ref", "reward")}
+        self.ids = torch.ones(1, tokens, dtype=torch.long)
+
+    def step(self, block: Blocks) -> None:
+        with block("generate", "rollout"):
+            pass
+        for name in ("reward", "actor", "ref", "critic"):
+            with block("forward", name), torch.no_grad():
+                self.models[name](self.ids)
+        for name in ("critic", "actor"):
+            with block("update", name):
+                self.models[name](self.ids, labels=self.ids).loss.backward()
+                self.optimizers[name].step()
+                self.optimizers[name].zero_grad()
+
+    def bytes_around_every_pass(self) -> int:
+        """What loading before each pass and offloading after it would copy."""
+        moved = 0
+
+        @contextmanager
+        def block(verb: str, name: str) -> Iterator[None]:
+            nonlocal moved
+            model = self.models.get(name, self.models["actor"])  # A sync needs the actor.
+            tensors = [*model.parameters(), *model.buffers()]
+            if verb == "update":
+                tensors += [t for one in self.optimizers[name].state.values() for t in one.values()]
+            moved += 2 * size_of(tensors)
+            yield
+
+        self.step(lambda *_: nullcontext())
+        self.step(block)
+        return moved
+
+
+def drive_once(layers: int, tokens: int, budget_in_actors: float, kv_share: float) -> bool:
+    ppo = Ppo(layers, tokens)
+    weights, baseline = size_of(ppo.models["actor"].parameters()), ppo.bytes_around_every_pass()
+    budget, engine = int(budget_in_actors * weights), weights // 2
+    lock = shardlock.Placement(budget, device="cpu")
+    for name, model in ppo.models.items():
+        lock.add(name, model, ppo.optimizers.get(name))
+    kv = int(kv_share * budget) - engine
+    lock.add_engine("rollout", Engine(), serves="actor", weights=engine, kv=kv)
+    for _ in range(3):
+        before = lock.moved_bytes
+        ppo.step(lambda verb, name: getattr(lock, verb)(name, tokens=tokens))
+    moved = lock.moved_bytes - before
+    print(
+        f"{budget / MIB:6.0f} {kv_share:7.0%} {lock.planned_bytes:13} {moved:13} {baseline:13}"
+        f" {moved / baseline:6.2f}"
+    )
+    return moved == lock.planned_bytes and moved <= 0.75 * baseline
+
+
+def drive_traffic(layers: int, tokens: int) -> bool:
+    print("   MiB  engine       planned         moved    every pass  ratio (target: 0.75)")
+    # At 100% generation evicts everything. At the first budget, an update does too.
+    cases = [(4.9, 1.0), (8.0, 1.0), (8.0, 0.5)]
+    return not sum(not drive_once(layers, tokens, *case) for case in cases)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["guard", "drive"])
+    parser.add_argument("--layers", type=int, default=30, help="fewer also scale the vocabulary")
+    parser.add_argument("--tokens", type=int, default=32)
+    arguments = parser.parse_args()
+    benchmark = guard_cost if arguments.what == "guard" else drive_traffic
+    raise SystemExit(0 if benchmark(arguments.layers, arguments.tokens) else "a target was missed")

@@ -1,0 +1,1 @@
+"""`Placement`: shardlock makes the moves."""

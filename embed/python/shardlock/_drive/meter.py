@@ -1,0 +1,76 @@
+"""How much memory a block takes while it runs, above what was there when it began."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+
+# Returns the peak since it was last called.
+Meter = Callable[[], int]
+
+
+@contextmanager
+def metering(card: torch.device) -> Iterator[Meter]:
+    if card.type != "cuda":
+        with _Allocations() as allocations:
+            yield allocations.take_peak
+        return
+    base = torch.cuda.memory_allocated(card)
+
+    def take_peak() -> int:
+        peak = torch.cuda.max_memory_allocated(card)
+        torch.cuda.reset_peak_memory_stats(card)
+        return peak - base
+
+    take_peak()
+    yield take_peak
+
+
+class _Allocations(TorchDispatchMode):
+    """The CPU's allocator keeps no statistics, so this counts the storage that operators return."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._live = self._peak = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def take_peak(self) -> int:
+        peak, self._peak = self._peak, self._live
+        return peak
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if DTensor in types:
+            return NotImplemented  # It comes back here as operators on its local tensors.
+        known = {storage._cdata for storage in _storages((args, kwargs))}
+        result = func(*args, **(kwargs or {}))
+        for storage in _storages(result):
+            if storage._cdata not in known:
+                known.add(storage._cdata)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes()).atexit = False
+        return result
+
+    def _add(self, size: int) -> None:
+        self._live += size
+        self._peak = max(self._peak, self._live)
+
+
+def _storages(tree: Any) -> list[torch.UntypedStorage]:
+    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+    plain = (
+        t for t in tensors if t.layout == torch.strided and not is_traceable_wrapper_subclass(t)
+    )
+    return [storage for t in plain if (storage := t.untyped_storage()).device.type == "cpu"]

@@ -1,0 +1,106 @@
+"""One `update` block, in which the trainer's own `step` calls mark where `backward` ends."""
+
+import weakref
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._interlock import Interlock
+from .._torch.tensors import local
+from .meter import Meter
+from .residents import Resident
+from .stowage import versions
+
+
+class Update:
+    def __init__(self, interlock: Interlock, model: Resident) -> None:
+        self._interlock, self.model = interlock, model
+        self._name = model.name
+        self.meter: Meter = lambda: 0
+        self.working = {"backward": 0, "step": 0}
+        self.has_stepped = False
+        self._is_new = {part: not self._exists(part) for part in ("grads", "optimizer")}
+        self._in_backward = False
+        self._stepping: tuple[Optimizer, list[int]] | None = None
+        self._consumed: list[tuple[weakref.ref[Tensor], int]] = []
+
+    def appearing_bytes(self, with_optimizer: bool = True) -> int:
+        """What the machine charges for parts that this block brings into being."""
+        grads = self.model.spec.grads if self._is_new["grads"] else 0
+        if not (with_optimizer and self._is_new["optimizer"]):
+            return grads
+        return grads + (
+            self.model.optimizer_bytes() if self.has_stepped else self.model.spec.optimizer
+        )
+
+    def begin(self) -> None:
+        self._interlock.begin(f"backward {self._name}")
+        self._in_backward = True
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._read_meter("backward")
+        self._end_backward(has_grads=bool(self.model.anatomy.grads()))
+        self._interlock.begin(f"step {self._name}")
+        for part, stowage in self.model.stowages.items():
+            is_state = part in ("grads", "optimizer")
+            if is_state or any(tensor.grad is not None for tensor in self.model.tensors(part)):
+                stowage.forget()
+        self._stepping = (optimizer, versions(self.model.anatomy.parameters()))
+
+    def after_step(self) -> None:
+        if self._stepping is None:
+            return
+        self._interlock.end("commit")
+        self._stepping = None
+        self.has_stepped = True
+        self._read_meter("step")
+        self._consumed = [(weakref.ref(grad), grad._version) for grad in self.model.anatomy.grads()]
+
+    def has_new_grads(self) -> bool:
+        """Whether there are gradients that no step has used, as when they accumulate."""
+        self._read_meter("backward")
+        grads = self.model.anatomy.grads()
+        used = {id(grad()): version for grad, version in self._consumed}
+        changed = [grad for grad in grads if used.get(id(grad)) != grad._version]
+        # `zero_grad(set_to_none=False)` changes them too.
+        return bool(changed) and (not self.has_stepped or any(local(g).any() for g in changed))
+
+    def finish(self, keep_grads: bool) -> None:
+        self._end_backward(keep_grads)
+        self.model.stowages["grads"].forget()
+        if not keep_grads:
+            self._drop_grads()
+
+    def abort(self) -> None:
+        self._interlock.end("fail" if self._may_be_half_stepped() else "cancel")
+        if self._stepping and not self._exists("optimizer"):
+            self._stepping[0].state.clear()
+        self.model.abort_backward()
+        self._drop_grads()
+
+    def _may_be_half_stepped(self) -> bool:
+        if self._stepping is None:
+            return False
+        optimizer, before = self._stepping
+        # Only these are known to advance a parameter's version when they write it.
+        is_plain = type(optimizer).__module__.startswith("torch.optim.")
+        is_plain &= not any(group.get("fused") for group in optimizer.param_groups)
+        return not is_plain or before != versions(self.model.anatomy.parameters())
+
+    def _end_backward(self, has_grads: bool) -> None:
+        if has_grads and not self._in_backward:
+            self.begin()
+        self._interlock.end("commit" if has_grads else "cancel")
+        self._in_backward = False
+
+    def _drop_grads(self) -> None:
+        self.model.drop_grads()
+        if self._exists("grads"):
+            self._interlock.apply(f"discard {self._name}.grads")
+
+    def _read_meter(self, verb: str) -> None:
+        above = self.meter() - self.appearing_bytes(with_optimizer=self.has_stepped)
+        self.working[verb] = max(self.working[verb], above)
+
+    def _exists(self, part: str) -> bool:
+        return self._interlock.machine.placement(f"{self._name}.{part}") != "meta"

@@ -1,0 +1,1 @@
+"""`Guard`: the trainer makes the moves, and shardlock watches."""

@@ -1,0 +1,93 @@
+"""What a guard does with a verdict: raise, or warn and go on."""
+
+import warnings
+from collections.abc import Callable, Collection
+
+from .._interlock import Interlock
+from .._job import Job
+from .._torch.ranks import Ranks
+from ..errors import BY_RULE, InputError, RanksDiverge, Violation, ViolationWarning
+
+
+class Judge(Interlock):
+    def __init__(
+        self,
+        job: Job,
+        warn: bool | Collection[str],
+        timeout_seconds: float,
+        notice_departures: Callable[[], None],
+    ) -> None:
+        super().__init__(job)
+        self.violations: dict[tuple[str, str], Violation] = {}
+        self._timeout_seconds, self._notice_departures = timeout_seconds, notice_departures
+        self._tolerated = _rules(warn)
+        self._ranks: Ranks | None = None
+        self._has_diverged = False
+
+    def permit(self, transition: str) -> None:
+        """For something that is about to happen, and is recorded once it has."""
+        if violation := self._judge(transition):
+            if violation.rule not in self._tolerated:
+                self.machine.begin(transition)  # Refused, which the journal notes.
+                self.flush()
+            self._report(violation)
+
+    def propose(self, transition: str) -> None:
+        """For something that is about to happen."""
+        self.permit(transition)
+        self.observe(transition)
+
+    def observe(self, transition: str) -> None:
+        """For something that has happened."""
+        if violation := self._judge(transition):
+            self.witness(transition)
+            self._report(violation)
+        else:
+            self.apply(transition)
+
+    def begin_batch(self, generate: str) -> None:
+        self.permit(generate)
+        self.machine.next_step()
+        self.observe(generate)
+        self.note_generation()
+
+    def agree(self, label: str) -> None:
+        """For the start of collectives among all ranks."""
+        if self._has_diverged and RanksDiverge.rule in self._tolerated:
+            return
+        self._ranks = self._ranks or Ranks(self, None, self._timeout_seconds)
+        try:
+            # Histories may differ for good reason, as when only one rank reads the weights.
+            self._ranks.agree(label, history=False)
+        except RanksDiverge as divergence:
+            self._has_diverged = True
+            self._report(divergence)
+
+    def close(self) -> None:
+        if self._ranks:
+            self._ranks.close()
+
+    def _judge(self, transition: str) -> Violation | None:
+        if self.broken_rule(transition) == "gpu-over-budget":
+            self._notice_departures()  # Other tensors may have been moved off by hand.
+        return self.check(transition)
+
+    def _report(self, violation: Violation) -> None:
+        key = (violation.rule, violation.transition)
+        is_new = key not in self.violations
+        self.violations.setdefault(key, violation)
+        if violation.rule not in self._tolerated:
+            if self._ranks:
+                self._ranks.announce(violation)
+            raise violation
+        if is_new:
+            warnings.warn(ViolationWarning(violation), stacklevel=2)
+
+
+def _rules(warn: bool | Collection[str]) -> set[str]:
+    if isinstance(warn, bool):
+        return set(BY_RULE) if warn else set()
+    rules = {warn} if isinstance(warn, str) else set(warn)
+    if unknown := rules - BY_RULE.keys():
+        raise InputError(f"`{min(unknown)}` is not a rule; `shardlock explain` lists them")
+    return rules

@@ -1,0 +1,129 @@
+"""The native machine, with refusals as exceptions and its journal as a file."""
+
+import os
+import warnings
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from . import _native
+from ._job import Job, Model
+from .errors import BY_RULE, InputError, Violation
+
+StrPath = str | os.PathLike[str]
+
+
+class Interlock:
+    """Its job is learnt as it runs: change `job`, and then `revise`."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.machine = _native.Machine(job)
+        self.recent: deque[str] = deque(maxlen=1000)
+        self._begun: str | None = None
+        self._journal: Path | None = None
+
+    def revise(self) -> None:
+        self.machine.revise(self.job)
+        self.flush()
+
+    def add(self, model: Model) -> None:
+        self.machine.revise(replace(self.job, models=[*self.job.models, model]))
+        self.job.models.append(model)
+
+    def note_generation(self) -> None:
+        if self.job.supplied_batches:
+            self.job.supplied_batches = False
+            self.revise()
+
+    def check(self, transition: str) -> Violation | None:
+        return self.violation(transition, self.machine.check(transition))
+
+    def broken_rule(self, transition: str) -> str | None:
+        refusal = self.machine.check(transition)
+        return refusal and refusal[0]
+
+    def begin(self, transition: str) -> None:
+        violation = self.violation(transition, self.machine.begin(transition))
+        self.flush()
+        if violation:
+            raise violation
+        self._begun = transition
+
+    def end(self, how: Literal["commit", "cancel", "fail"]) -> None:
+        """Ends the transition that is under way, if there is one."""
+        self.machine.end(how)
+        if self._begun and how == "commit":
+            self.recent.append(self._begun)
+        self._begun = None
+        self.flush()
+
+    def apply(self, *transitions: str) -> None:
+        for transition in transitions:
+            self.begin(transition)
+            self.end("commit")
+
+    def witness(self, transition: str) -> None:
+        self.machine.witness(transition)
+        self.recent.append(transition)
+        self.flush()
+
+    def violation(self, transition: str, refusal: tuple[str, str, str] | None) -> Violation | None:
+        if refusal is None:
+            return None
+        rule, reason, advice = refusal
+        holders = self.holders() if rule.endswith("over-budget") else ""
+        return BY_RULE.get(rule, Violation)(transition, reason, advice, holders)
+
+    def holders(self) -> str:
+        lines = []
+        for place, shares in zip(("card", "host"), self.machine.holdings(), strict=True):
+            lines += [f"the {place} holds:"] if shares else []
+            for holder, held, since in sorted(shares, key=lambda share: -share[1]):
+                when = f", since {since}" if since else ""
+                lines.append(f"  {_native.show_size(held):>10}  {holder}{when}")
+        return "\n".join(lines)
+
+    def explain(self, error: BaseException) -> None:
+        """Adds who held what to an out-of-memory error, once."""
+        heading = "shardlock: when memory ran out"
+        notes = getattr(error, "__notes__", [])
+        if not is_out_of_memory(error) or any(note.startswith(heading) for note in notes):
+            return
+        last = self._begun or (self.recent[-1] if self.recent else "none")
+        note = f"{heading}, the last transition was `{last}`\n{self.holders()}"
+        error.__dict__["__notes__"] = [*notes, note]
+        if not hasattr(error, "add_note"):  # Python 3.10 prints no notes.
+            error.args = (f"{error}\n{note}",)
+
+    def open_journal(self, path: StrPath, rank: int, ranks: int) -> None:
+        path = Path(path).absolute()
+        if ranks > 1:
+            path = path.with_name(f"{path.stem}.rank{rank}{path.suffix}")
+        self.machine.open_journal()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(self.machine.take_records())
+        except OSError as error:
+            raise InputError(f"cannot write the journal: {error}") from error
+        self._journal = path
+
+    def flush(self) -> None:
+        # Nothing is buffered, because the kernel's out-of-memory killer gives no notice.
+        records = self.machine.take_records()
+        if records and self._journal:
+            try:
+                with self._journal.open("ab") as file:
+                    file.write(records)
+            except OSError as error:
+                self._journal = None
+                warnings.warn(f"shardlock's journal ends here: {error}", stacklevel=2)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, Violation):
+        return False
+    # Engines, NCCL and the host allocator raise plain `RuntimeError`s.
+    signs = ("out of memory", "can't allocate memory")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

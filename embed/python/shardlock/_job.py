@@ -1,0 +1,55 @@
+"""A job as the native machine is told of it. Sizes are bytes on one rank."""
+
+from dataclasses import dataclass, field
+
+from . import _native
+from .errors import InputError
+
+Size = tuple[int, int]  # Whole, and one rank's shard.
+
+
+@dataclass
+class Model:
+    name: str
+    role: str
+    shards: int = 1
+    weights: Size = (0, 0)
+    adapters: list[tuple[str, str, Size]] = field(default_factory=list)  # Name, role, size.
+    grads: int = 0
+    optimizer: int = 0
+    kv: int = 0
+    working: dict[str, int] = field(default_factory=dict)  # By verb.
+    tied: bool = False
+    streamed: bool = False
+    refreshed: bool = False
+    serves: str | None = None
+    max_lag: int = 0
+    floor: int = 0
+
+
+@dataclass
+class Job:
+    ranks: int = 1
+    ranks_per_node: int = 1
+    gpu_memory: int | None = None
+    host_memory: int | None = None
+    floor: int = 0
+    caching: bool = False
+    supplied_batches: bool = True  # Until something generates.
+    models: list[Model] = field(default_factory=list)
+
+
+def count(what: str, value: int, least: int = 0, most: int = 2**62) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise InputError(f"{what} must be a whole number from {least} to {most}, not {value!r}")
+    return value
+
+
+def size(what: str, value: str | int) -> int:
+    """Bytes, from a count or from text such as "80GiB"."""
+    if not isinstance(value, str):
+        return count(f'{what}, unless it is text such as "80GiB",', value)
+    try:
+        return _native.parse_size(value)
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from None

@@ -1,0 +1,137 @@
+"""What shardlock raises: one class for each rule, under `Violation`."""
+
+from typing import ClassVar
+
+
+class InputError(ValueError):
+    """Input that is bad, or that describes something which is not modelled."""
+
+
+class Violation(RuntimeError):
+    """A transition that would break a rule. `shardlock explain RULE` describes each."""
+
+    rule: ClassVar[str]
+
+    def __init__(self, transition: str, reason: str, advice: str = "", holders: str = "") -> None:
+        # These are what pickle passes back, as when Ray forwards the error.
+        super().__init__(transition, reason, advice, holders)
+        self.transition = transition
+        self.reason = reason
+        self.advice = advice
+        self.holders = holders
+
+    def __str__(self) -> str:
+        lines = [f"{self.rule}: `{self.transition}`: {self.reason}", self.holders]
+        lines.append(self.advice and f"help: {self.advice}")
+        return "\n".join(filter(None, lines))
+
+
+class Fault(RuntimeError):
+    """Something that the simulator made go wrong, such as "failed-allocation"."""
+
+    def __init__(self, kind: str, rank: int) -> None:
+        super().__init__(kind, rank)
+        self.kind = kind
+        self.rank = rank
+
+    def __str__(self) -> str:
+        return f"rank {self.rank}: {self.kind}"
+
+
+class ViolationWarning(RuntimeWarning):
+    """A violation under a guard that only warns. Its one argument is the `Violation`."""
+
+
+class Indivisible(Violation):
+    rule = "indivisible"
+
+
+class ModeConflict(Violation):
+    rule = "mode-conflict"
+
+
+class UnshardedReload(Violation):
+    rule = "unsharded-reload"
+
+
+class WrongRole(Violation):
+    rule = "wrong-role"
+
+
+class WrongAdapter(Violation):
+    rule = "wrong-adapter"
+
+
+class CopyInFlight(Violation):
+    rule = "copy-in-flight"
+
+
+class SaveInFlight(Violation):
+    rule = "save-in-flight"
+
+
+class DoubleSleep(Violation):
+    rule = "double-sleep"
+
+
+class LeftGathered(Violation):
+    rule = "left-gathered"
+
+
+class NotResident(Violation):
+    rule = "not-resident"
+
+
+class UndefinedWeights(Violation):
+    rule = "undefined-weights"
+
+
+class BrokenTie(Violation):
+    rule = "broken-tie"
+
+
+class LostUpdate(Violation):
+    rule = "lost-update"
+
+
+class StaleRollout(Violation):
+    rule = "stale-rollout"
+
+
+class StaleKv(Violation):
+    rule = "stale-kv"
+
+
+class StaleOptimizer(Violation):
+    rule = "stale-optimizer"
+
+
+class StepOrder(Violation):
+    rule = "step-order"
+
+
+class PhaseOrder(Violation):
+    rule = "phase-order"
+
+
+class RanksDiverge(Violation):
+    rule = "ranks-diverge"
+
+
+class LedgerMismatch(Violation):
+    rule = "ledger-mismatch"
+
+
+class IllegalTransition(Violation):
+    rule = "illegal-transition"
+
+
+class GpuOverBudget(Violation):
+    rule = "gpu-over-budget"
+
+
+class HostOverBudget(Violation):
+    rule = "host-over-budget"
+
+
+BY_RULE = {kind.rule: kind for kind in Violation.__subclasses__()}

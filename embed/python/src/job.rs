@@ -1,0 +1,111 @@
+//! The dataclasses of `shardlock/_job.py`, as a [`Spec`] and its [`Names`].
+
+use pyo3::prelude::*;
+use shardlock_core::{Adapter, Allocator, Bytes, Cost, ModelSpec, Names, Pool, Role, Size, Sizes};
+use shardlock_core::{Spec, SpecError, Streaming};
+use shardlock_job::suggest;
+
+use crate::bad_input;
+
+#[derive(FromPyObject)]
+pub(crate) struct Job {
+    ranks: u32,
+    ranks_per_node: u32,
+    gpu_memory: Option<u64>,
+    host_memory: Option<u64>,
+    floor: u64,
+    caching: bool,
+    supplied_batches: bool,
+    models: Vec<Model>,
+}
+
+#[derive(FromPyObject)]
+struct Model {
+    name: String,
+    role: String,
+    shards: u32,
+    weights: (u64, u64),
+    adapters: Vec<(String, String, (u64, u64))>,
+    grads: u64,
+    optimizer: u64,
+    kv: u64,
+    working: std::collections::HashMap<String, u64>,
+    tied: bool,
+    streamed: bool,
+    refreshed: bool,
+    serves: Option<String>,
+    max_lag: u8,
+    floor: u64,
+}
+
+impl Job {
+    pub(crate) fn resolve(&self) -> PyResult<(Spec, Names)> {
+        let mut pool = Pool::new(self.ranks, Bytes::ZERO);
+        pool.ranks_per_node = self.ranks_per_node;
+        pool.capacity = self.gpu_memory.map(Bytes);
+        pool.floor = Bytes(self.floor);
+        pool.allocator = if self.caching { Allocator::Caching } else { Allocator::Exact };
+        let (mut spec, mut names) = (Spec::colocated(pool), Names::default());
+        spec.host_capacity = self.host_memory.map(Bytes);
+        spec.supplied_batches = self.supplied_batches;
+        for model in &self.models {
+            let place = |reason| bad_input(format_args!("`{}`: {reason}", model.name));
+            let resolved = model.resolve(&mut names).map_err(place)?;
+            spec.add(resolved).map_err(bad_input)?;
+        }
+        Ok((spec, names))
+    }
+}
+
+impl Model {
+    fn resolve(&self, names: &mut Names) -> Result<ModelSpec, String> {
+        let size = |(whole, shard)| Size { whole: Bytes(whole), shard: Bytes(shard) };
+        let sizes = Sizes {
+            weights: size(self.weights),
+            grads: Bytes(self.grads),
+            optimizer: Bytes(self.optimizer),
+            kv: Bytes(self.kv),
+        };
+        let mut spec = ModelSpec::new(role(&self.role)?, self.shards, sizes);
+        if let Some(served) = &self.serves {
+            let unknown = |_| format!("it serves `{served}`; {}", suggest(served, names.models()));
+            spec.serves = Some(names.parse_target(served).map_err(unknown)?.model);
+        }
+        let id = names.add_model(&self.name).map_err(|error| error.to_string())?;
+        for (name, purpose, bytes) in &self.adapters {
+            names.add_adapter(id, name).map_err(|error| format!("adapter `{name}`: {error}"))?;
+            let adapter = Adapter { role: role(purpose)?, size: size(*bytes) };
+            spec.adapters.push(adapter).map_err(|_| "it has too many adapters")?;
+        }
+        let cost = |verb: &str| Cost {
+            working: Bytes(self.working.get(verb).copied().unwrap_or(0)),
+            ..Cost::default()
+        };
+        spec.costs.forward = cost("forward");
+        spec.costs.backward = cost("backward");
+        spec.costs.step = cost("step");
+        spec.costs.sync = cost("sync");
+        spec.costs.generate = cost("generate");
+        spec.streaming = if self.streamed { Streaming::All } else { Streaming::Off };
+        spec.tied = self.tied;
+        spec.refreshed = self.refreshed;
+        spec.max_lag = self.max_lag;
+        spec.floor = Bytes(self.floor);
+        Ok(spec)
+    }
+}
+
+fn role(name: &str) -> Result<Role, String> {
+    let known = || suggest(name, Role::ALL.iter().map(|role| role.name()));
+    Role::from_name(name).ok_or_else(|| format!("`{name}` is not a role; {}", known()))
+}
+
+/// A contradiction in a job, with the model's name in place of its number.
+pub(crate) fn contradiction(error: SpecError, names: &Names) -> PyErr {
+    match error {
+        SpecError::Model { model, reason } => {
+            bad_input(format_args!("`{}`: {reason}", names.show(&model)))
+        }
+        other => bad_input(other),
+    }
+}

@@ -1,0 +1,78 @@
+//! The native half of the `shardlock` Python package.
+//!
+//! It passes text and byte counts to the Rust crates and knows nothing of PyTorch.
+//! `shardlock/_native.pyi` declares what is here.
+
+mod job;
+mod machine;
+mod simulator;
+
+use std::fmt::Display;
+
+use pyo3::prelude::*;
+use shardlock_core::{Names, Transition, Violation};
+
+pyo3::import_exception!(shardlock.errors, InputError);
+
+/// A rule, its reason and its advice.
+type Refusal = (&'static str, String, &'static str);
+
+fn bad_input(error: impl Display) -> PyErr {
+    InputError::new_err(error.to_string())
+}
+
+fn parse(names: &Names, text: &str) -> PyResult<Transition> {
+    names.parse(text).map_err(|error| bad_input(format_args!("`{text}`: {error}")))
+}
+
+fn refusal(names: &Names, violation: Violation) -> Refusal {
+    (violation.rule.name(), names.show(&violation).to_string(), violation.rule.advice())
+}
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+    use shardlock_core::{Bytes, Rule};
+    use shardlock_job::file::Memory;
+    use shardlock_model::memory::Floor;
+
+    use super::bad_input;
+    #[pymodule_export]
+    use super::{machine::Machine, simulator::Simulator};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn run(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+        py.detach(|| shardlock::run(arguments))
+    }
+
+    #[pyfunction]
+    fn answer(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<(String, String)> {
+        let (text, json) = py.detach(|| shardlock::answer(arguments)).map_err(bad_input)?;
+        Ok((text, json.to_string()))
+    }
+
+    #[pyfunction]
+    fn parse_size(text: &str) -> PyResult<u64> {
+        Ok(text.parse::<Memory>().map_err(bad_input)?.0.0)
+    }
+
+    #[pyfunction]
+    fn show_size(bytes: u64) -> String {
+        Bytes(bytes).to_string()
+    }
+
+    #[pyfunction]
+    fn process_floor(ranks: u32) -> u64 {
+        Floor::process(ranks).high.0
+    }
+
+    #[pyfunction]
+    fn rules() -> Vec<&'static str> {
+        Rule::ALL.iter().map(|rule| rule.name()).collect()
+    }
+}

@@ -1,0 +1,312 @@
+"""Each trainer here is ordinary PyTorch, with one flag that puts its bug in."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from toys import WEIGHTS, Engine, Toy, llama, same, train, with_lora
+
+import shardlock
+from shardlock import InputError, errors
+
+IDS = torch.tensor([[1, 2, 3]])
+
+
+@pytest.fixture
+def guard():
+    with shardlock.Guard(device="cpu") as guard:
+        yield guard
+
+
+def shard(model, **options):
+    for layer in model.layers:
+        fully_shard(layer, **options)
+    return fully_shard(model, **options)
+
+
+def start_engine_with_model_offloaded(model, mesh, bug):
+    if not bug:
+        shard(model, mesh=mesh)
+    model.cpu()
+    model.to("cuda")
+    if bug:
+        shard(model, mesh=mesh)
+
+
+def test_reloading_the_unsharded_model(fake_cuda):
+    with shardlock.Guard() as guard:
+        guard.watch("actor", model := Toy(), shards=2)
+        with pytest.raises(errors.UnshardedReload, match="unsharded-reload: `onload actor"):
+            start_engine_with_model_offloaded(model, fake_cuda, bug=True)
+        assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}
+
+        start_engine_with_model_offloaded(model, fake_cuda, bug=False)
+        assert {parameter.device.type for parameter in model.parameters()} == {"cuda"}
+        assert guard.transitions[1:] == ["shard actor", "offload actor", "onload actor host=drop"]
+
+
+def test_placement_is_read_from_the_tensors(fake_cuda):
+    with shardlock.Guard(device="cuda") as guard:
+        guard.watch("ref", model := Toy().cuda())
+        assert model(IDS.cuda()).device.type == "cuda"
+        model.layers[1].bias.data = model.layers[1].bias.data.cpu()
+        with pytest.raises(errors.NotResident, match="`ref.weights` is on the host"):
+            model(IDS.cuda())
+
+
+def test_a_move_over_the_budget_names_the_holders(fake_cuda):
+    with shardlock.Guard(WEIGHTS * 3 // 2, device="cuda") as guard:
+        guard.watch("actor", actor := Toy())
+        guard.watch("ref", ref := Toy())
+        actor.cuda()
+        with pytest.raises(errors.GpuOverBudget, match="actor.weights, since `onload actor"):
+            nn.Sequential(ref).to(device="cuda", dtype=torch.float32)
+        assert ref.scale.device.type == "cpu"
+        actor.cpu()
+        assert ref.cuda().scale.device.type == "cuda"
+        # A swap by hand is noticed in the wrong order, and is still within the budget.
+        for model, device in [(ref, "cpu"), (actor, "cuda")]:
+            for tensor in [*model.parameters(), *model.buffers()]:
+                tensor.data = tensor.data.to(device)
+        actor(IDS.cuda())
+        assert guard.transitions[-2:] == ["offload ref", "onload actor host=drop"]
+
+
+@pytest.mark.gpu
+def test_an_optimizer_left_on_the_host():
+    with shardlock.Guard() as guard:
+        guard.watch("actor", model := Toy().cuda())
+        train(model, optimizer := torch.optim.AdamW(model.parameters()), IDS.cuda())
+        for state in optimizer.state.values():
+            state["exp_avg"] = state["exp_avg"].cpu()
+        with pytest.raises(errors.NotResident, match="actor.optimizer"):
+            train(model, optimizer, IDS.cuda())
+
+
+def build_and_train(model, bug):
+    early = torch.optim.AdamW(model.parameters())
+    shard(model)
+    train(model, early if bug else torch.optim.AdamW(model.parameters()))
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_an_optimizer_built_before_sharding(two_ranks, guard, shards):
+    guard.watch("actor", model := Toy(), shards=shards)
+    with pytest.raises(errors.StaleOptimizer):
+        build_and_train(model, bug=True)
+    assert "step actor" not in guard.transitions
+
+    guard.watch("critic", model := Toy(), shards=shards)
+    build_and_train(model, bug=False)
+    assert guard.transitions[-2:] == ["build-optimizer critic", "step critic"]
+
+
+def test_an_optimizer_from_before_the_guard_may_be_pointed_at_new_parameters():
+    model = Toy()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with shardlock.Guard(device="cpu") as guard:
+        guard.watch("actor", model)
+        train(model, optimizer)
+        model.load_state_dict(Toy(1).state_dict(), assign=True)
+        with pytest.raises(errors.StaleOptimizer):
+            train(model, optimizer)
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+        train(model, optimizer)
+    assert not same(model, Toy(1))
+
+
+def test_weights_made_on_meta_must_be_tied_again(two_ranks, guard):
+    with torch.device("meta"):
+        model = Toy()
+    guard.watch("actor", model, shards=2)
+    for layer in model.layers:
+        fully_shard(layer)
+    model.to_empty(device="cpu")
+    with pytest.raises(errors.BrokenTie):
+        model(IDS)
+    model.head.weight = model.embed.weight
+    model(IDS)
+
+
+def test_a_streamed_model_trains(two_ranks, guard):
+    guard.watch("actor", model := Toy(), shards=2)
+    shard(model, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    train(model, torch.optim.AdamW(model.parameters()))
+    assert guard.transitions[-1] == "step actor" and "the card" not in guard.holders()
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_rank_that_gets_its_weights_from_another(two_ranks, guard, streamed):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
+    guard.watch("actor", model, shards=2)
+    options = {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if streamed else {}
+    fully_shard(model, **options).to_empty(device="cpu")
+    train(model, torch.optim.AdamW(model.parameters()))
+    assert guard.transitions[:2] == ["shard actor", "fill actor"]
+    assert guard.transitions[-1] == "step actor"
+
+
+def distil(actor, ref, bug):
+    optimizer = torch.optim.AdamW((ref if bug == "optimizer" else actor).parameters())
+    with torch.set_grad_enabled(bug is not None):
+        target = ref(IDS)
+    (actor(IDS) - target).square().mean().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("bug", ["optimizer", "gradients"])
+def test_stepping_the_reference(guard, bug):
+    guard.watch("actor", actor := Toy())
+    guard.watch("ref", ref := Toy(1))
+    with pytest.raises(errors.WrongRole, match="`ref` is frozen"):
+        distil(actor, ref, bug)
+    assert same(ref, Toy(1)) and all(parameter.grad is None for parameter in ref.parameters())
+
+    distil(actor, ref, bug=None)
+    assert same(ref, Toy(1)) and not same(actor, Toy())
+
+
+def score_and_train(model, optimizer, bug):
+    model.set_adapter("reward")
+    with torch.no_grad():
+        reward = model(IDS).logits.mean()
+    if bug != "never switched back":
+        model.set_adapter("default")
+    loss = model(IDS).logits.mean() * reward
+    if bug == "switched too soon":
+        model.set_adapter("reward")
+    loss.backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("bug", ["never switched back", "switched too soon"])
+def test_gradients_through_a_reward_adapter(guard, bug):
+    # The adapters come after the guard, as they do inside a trainer's constructor.
+    guard.watch("actor", base := llama())
+    model = with_lora(base, "reward")
+    optimizer = torch.optim.AdamW(model.parameters())
+    with pytest.raises(errors.WrongAdapter, match="actor.reward"):
+        score_and_train(model, optimizer, bug)
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+    score_and_train(model, optimizer, bug=None)
+    assert guard.transitions[-3:] == [
+        "forward actor adapter=reward",
+        "backward actor",
+        "step actor",
+    ]
+
+
+def grpo(model, optimizer, engine, level, skipped=(), steps=2):
+    for _ in range(steps):
+        engine.generate(IDS)
+        if level:
+            engine.sleep(level=level)
+        train(model, optimizer)
+        if level:
+            engine.wake_up(tags=["weights"])
+        if "sync" not in skipped:
+            for pair in model.named_parameters():
+                engine.load_weights([pair])
+        if "reset" not in skipped:
+            engine.reset_prefix_cache()
+        if level and "wake" not in skipped:
+            engine.wake_up(tags=["kv_cache"])
+
+
+def colocated(guard):
+    model, engine = Toy(), Engine(Toy())
+    guard.watch("actor", model)
+    guard.watch_engine("rollout", engine, serves="actor")
+    return model, torch.optim.AdamW(model.parameters()), engine
+
+
+@pytest.mark.parametrize(
+    ("level", "skipped", "kind"),
+    [
+        (1, "sync", errors.StaleRollout),
+        (2, "sync", errors.UndefinedWeights),
+        (0, "reset", errors.StaleKv),
+        (1, "wake", errors.NotResident),
+    ],
+)
+def test_generating_from_stale_or_dropped_weights(guard, level, skipped, kind):
+    model, optimizer, engine = colocated(guard)
+    grpo(model, optimizer, engine, level)
+    assert engine.calls.count("generate") == 2
+    with pytest.raises(kind):
+        grpo(model, optimizer, engine, level, [skipped])
+    assert engine.calls.count("generate") == 3
+
+
+def test_a_sync_into_a_sleeping_engine_and_one_that_is_only_reported(guard):
+    model, optimizer, engine = colocated(guard)
+    engine.sleep(2)
+    with pytest.raises(errors.NotResident):
+        engine.load_weights(model.named_parameters())
+    engine.wake_up()
+    guard.report("sync actor rollout")
+    grpo(model, optimizer, engine, 2)
+
+
+def test_reloading_the_checkpoint_over_a_sync(guard):
+    model, optimizer, engine = colocated(guard)
+    grpo(model, optimizer, engine, 2)
+    engine.collective_rpc("reload_weights")
+    with pytest.raises(errors.StaleRollout):
+        engine.generate(IDS)
+
+
+def test_only_the_named_rules_warn():
+    with shardlock.Guard(device="cpu", warn=["double-sleep"]) as guard:
+        _, _, engine = colocated(guard)
+        engine.sleep()
+        with pytest.warns(shardlock.ViolationWarning, match="double-sleep"):
+            engine.sleep()
+        with pytest.raises(errors.NotResident):
+            engine.generate(IDS)
+
+
+def test_warning_reports_a_breach_once_and_keeps_up():
+    with shardlock.Guard(device="cpu", warn=True) as guard:
+        model, optimizer, engine = colocated(guard)
+        with pytest.warns(shardlock.ViolationWarning, match="stale-rollout") as caught:
+            grpo(model, optimizer, engine, 1, ["sync"], steps=4)
+    assert len(caught) == 1 and [found.rule for found in guard.violations] == ["stale-rollout"]
+    assert engine.calls.count("generate") == guard.transitions.count("generate rollout") == 4
+
+
+def test_running_out_of_memory_names_the_holders(guard):
+    guard.watch("actor", model := Toy())
+    model.head.forward = lambda _: torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match=r"(?s)when memory ran out.*actor\.weights"):
+        model(IDS)
+
+
+def test_removal_leaves_no_trace():
+    model, engine = llama(), Engine(Toy())
+    classes = [*type(model).__mro__, type(model.model), torch.optim.Optimizer]
+    owners = [*classes, model, engine, torch.autograd]
+
+    def surfaces():
+        hooks = dict(inspect.getmodule(torch.optim.Optimizer)._global_optimizer_pre_hooks)
+        cells = [cell.cell_contents for cell in fully_shard.__closure__]
+        return [dict(vars(owner)) for owner in owners], hooks, cells
+
+    torch.optim.SGD(model.parameters())  # PyTorch patches things of its own for the first one.
+    before = surfaces()
+    with shardlock.Guard(device="cpu") as guard:
+        guard.watch("ref", copy.deepcopy(model))
+        guard.watch("actor", model)
+        guard.watch_engine("rollout", engine, serves="actor")
+        assert surfaces() != before and b"shardlock" not in pickle.dumps(model)
+        with pytest.raises(InputError, match="one guard at a time"):
+            shardlock.Guard().install()
+    assert surfaces() == before
+    with pytest.raises(InputError, match="not installed"):
+        guard.watch("critic", Toy())

@@ -1,0 +1,369 @@
+import copy
+import io
+
+import pytest
+import torch
+from toys import WEIGHTS, Engine, Ppo, Toy, Unmanaged, llama, same, train, with_lora
+
+import shardlock
+from shardlock import InputError, errors
+
+IDS = torch.tensor([[1, 2, 3]])
+# An update takes a little over five times the weights, and generation takes all there is.
+TIGHT, KV = 7 * WEIGHTS, 11 * WEIGHTS // 2
+
+
+def placement(gpu_memory, device="cpu", **options):
+    return shardlock.Placement(gpu_memory, device=device, reserve=0, **options)
+
+
+def trainee(lock, name="actor", **options):
+    model = Toy()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    lock.add(name, model, optimizer, **options)
+    return model, optimizer
+
+
+def moves(transitions):
+    return [t for t in transitions if t.split()[0] in ("onload", "offload", "sleep", "wake")]
+
+
+@pytest.mark.parametrize("budget", [TIGHT, 9 * WEIGHTS, 13 * WEIGHTS])
+def test_a_driven_loop_learns_the_same_and_moves_the_plans_bytes(budget):
+    plain, driven = Ppo(), Ppo()
+    lock = driven.join(placement(budget), KV)
+    for step in range(5):
+        before = lock.moved_bytes
+        plain.step(Unmanaged(plain))
+        driven.step(lock)
+        if step >= 2:
+            assert lock.moved_bytes - before == lock.planned_bytes > 0
+    assert driven.losses == plain.losses
+    assert all(same(driven.models[name], plain.models[name]) for name in plain.models)
+
+
+def test_nothing_moves_when_everything_fits(card):
+    ppo = Ppo(device=card)
+    lock = ppo.join(placement("1GiB", card), KV)
+    for _ in range(3):
+        ppo.step(lock)
+    assert (lock.moved_bytes, lock.planned_bytes, moves(lock.transitions)) == (0, 0, [])
+    assert ppo.engine.calls == ["load", "reset", "generate"] * 3
+
+
+def test_a_trip_frees_the_storage_and_keeps_identity_ties_and_hooks(card):
+    lock, model, ids = placement(None, card), Toy().to(card), IDS.to(card)
+    twin, optimizer = copy.deepcopy(model), torch.optim.AdamW(model.parameters())
+    lock.add("actor", model, optimizer)
+    parameters, hooked = list(model.parameters()), []
+    parameters[0].register_hook(hooked.append)
+    with lock.update("actor"):
+        train(model, optimizer, ids)
+    train(twin, twin_optimizer := torch.optim.AdamW(twin.parameters()), ids)
+    state = [entry["exp_avg"] for entry in optimizer.state.values()]
+    storages = [tensor.untyped_storage() for tensor in [*parameters, *state, model.scale]]
+
+    lock.vacate()
+    assert [storage.nbytes() for storage in storages] == [0] * len(storages)
+    assert same(model, twin) and parameters[0].device.type == "cpu"
+    assert parameters[0].is_pinned() == (card == "cuda")
+    buffer = parameters[0].data_ptr()
+
+    with lock.update("actor"):
+        train(model, optimizer, ids)
+    train(twin, twin_optimizer, ids)
+    lock.vacate()
+    assert same(model, twin) and parameters[0].data_ptr() == buffer and len(hooked) == 2
+    assert list(map(id, model.parameters())) == list(map(id, parameters))
+    assert model.head.weight is model.embed.weight
+
+
+def test_a_frozen_model_leaves_for_free_unless_it_was_written():
+    lock, ref = placement(None), Toy()
+    lock.add("ref", ref)
+    lock.vacate()
+    for is_written, copies in [(False, 1), (True, 2)]:
+        before = lock.moved_bytes
+        with lock.forward("ref"), torch.no_grad():
+            if is_written:
+                ref.scale.fill_(3)
+        lock.vacate()
+        assert lock.moved_bytes - before == copies * WEIGHTS
+    assert ref.scale.eq(3).all()
+
+
+def test_a_model_in_a_mapped_file_is_moved_too(tmp_path):
+    torch.save(Toy().state_dict(), tmp_path / "toy.pt")
+    lock, ref = placement(None), Toy(1)
+    ref.load_state_dict(torch.load(tmp_path / "toy.pt", mmap=True), assign=True)
+    lock.add("ref", ref)
+    lock.vacate()
+    with lock.forward("ref"):
+        assert torch.equal(ref(IDS), Toy()(IDS))
+
+
+@pytest.mark.gpu
+def test_a_model_may_wait_on_the_host_and_its_offload_frees_the_card():
+    lock, ref = placement(None, "cuda"), Toy()
+    lock.add("ref", ref)
+    before = torch.cuda.memory_allocated()
+    with lock.forward("ref"):
+        assert ref.scale.is_cuda and torch.cuda.memory_allocated() >= before + WEIGHTS
+    lock.vacate()
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_room_is_made_before_longer_responses_and_then_planned_for():
+    lock = placement(10 * WEIGHTS)
+    actor, optimizer = trainee(lock)
+    lock.add("ref", ref := Toy())
+
+    def step(tokens):
+        ids = torch.ones(1, tokens, dtype=torch.long)
+        with lock.forward("ref", tokens=tokens), torch.no_grad():
+            ref(ids)
+        with lock.update("actor", tokens=tokens):
+            is_ref_away = "ref.weights" not in lock.holders().partition("the host")[0]
+            train(actor, optimizer, ids)
+        return is_ref_away
+
+    assert [step(100) for _ in range(3)][-1] is False and lock.planned_bytes == 0
+    assert step(160) is True
+    assert step(160) is True and lock.planned_bytes == WEIGHTS
+
+
+def test_work_that_cannot_fit_is_refused_with_its_holders():
+    lock = placement(2 * WEIGHTS + 100)
+    model, optimizer = trainee(lock)
+    with pytest.raises(errors.GpuOverBudget, match="actor.weights"), lock.update("actor"):
+        train(model, optimizer)
+    assert same(model, Toy())
+
+
+def test_a_host_budget_is_kept():
+    ppo = Ppo()
+    lock = ppo.join(placement(TIGHT, host_memory=WEIGHTS * 17 // 2), KV)
+    for _ in range(3):
+        ppo.step(lock)
+    with pytest.raises(errors.Violation, match="over-budget"):
+        ppo = Ppo()
+        ppo.step(ppo.join(placement(TIGHT, host_memory=2 * WEIGHTS), KV))
+
+
+@pytest.mark.parametrize("where", ["generate", "sync", "forward", "backward", "step", "move"])
+def test_after_an_exception_the_loop_goes_on_as_if_it_had_not_been(where, monkeypatch):
+    plain, driven = Ppo(), Ppo()
+    lock = driven.join(placement(TIGHT), KV)
+    for _ in range(2):
+        plain.step(Unmanaged(plain))
+        driven.step(lock)
+
+    def fail(*_):
+        raise KeyError(where)
+
+    actor, optimizer = driven.models["actor"], driven.optimizers["actor"]
+    with pytest.raises(KeyError, match=where), monkeypatch.context() as patch:
+        if where == "sync":
+            patch.setattr(driven.engine.model, "named_parameters", fail)
+        elif where == "move":
+            patch.setattr("shardlock._drive.stowage._copy", fail)
+        elif where == "step":
+            patch.setattr(optimizer, "_init_group", fail)
+        with lock.generate("rollout"):
+            assert where != "generate" or fail()
+        with lock.forward("ref"):
+            assert where != "forward" or fail()
+        with lock.update("actor"):
+            actor(IDS).sum().backward()
+            assert where != "backward" or fail()
+            optimizer.step()
+    assert all(parameter.grad is None for parameter in actor.parameters())
+    for _ in range(2):
+        plain.step(Unmanaged(plain))
+        driven.step(lock)
+    assert driven.losses == plain.losses and same(actor, plain.models["actor"])
+
+
+def test_a_step_that_fails_half_way_needs_a_checkpoint(monkeypatch):
+    lock = placement(None)
+    model, optimizer = trainee(lock)
+    with pytest.raises(TypeError), lock.update("actor"), monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "addcdiv_", None)
+        train(model, optimizer)
+    with pytest.raises(errors.UndefinedWeights), lock.forward("actor"):
+        pass
+    with lock.resume("actor"):
+        model.load_state_dict(Toy().state_dict())
+    with lock.update("actor"):
+        train(model, optimizer)
+
+
+def test_running_out_of_memory_names_the_holders_and_the_next_try_gets_the_card():
+    lock = placement(100 * WEIGHTS)
+    trainee(lock)
+    lock.add("ref", Toy())
+    with pytest.raises(torch.OutOfMemoryError, match="actor.weights"), lock.forward("ref"):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    with lock.forward("ref"):
+        assert moves(lock.transitions) == ["offload actor"]
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_accumulate_across_blocks_and_trips(set_to_none):
+    lock, twin = placement(None), Toy()
+    model, optimizer = trainee(lock)
+    twin_optimizer = torch.optim.AdamW(twin.parameters(), lr=1e-2)
+    for micro_batch in range(4):
+        with lock.update("actor"):
+            for one, stepper in ((model, optimizer), (twin, twin_optimizer)):
+                one(IDS + micro_batch).sum().backward()
+                if micro_batch % 2:
+                    stepper.step()
+                    stepper.zero_grad(set_to_none)
+        lock.vacate()
+        assert ("actor.grads" in lock.holders()) == (micro_batch % 2 == 0)
+    assert same(model, twin)
+
+
+def test_validation_saving_and_resuming_fit_between_steps():
+    plain, driven = Ppo(), Ppo()
+    lock = driven.join(placement(TIGHT), KV)
+    actor, optimizer, file = driven.models["actor"], driven.optimizers["actor"], io.BytesIO()
+    for _ in range(3):
+        plain.step(Unmanaged(plain))
+        driven.step(lock)
+        with lock.validate("rollout"):
+            assert same(driven.engine.model, actor)
+        with lock.save("actor"):
+            file.seek(0)
+            torch.save([actor.state_dict(), optimizer.state_dict()], file)
+        with lock.update("actor"):
+            train(actor, optimizer)
+        with lock.resume("actor"):
+            file.seek(0)
+            weights, state = torch.load(file)
+            actor.load_state_dict(weights)
+            optimizer.load_state_dict(state)
+    assert driven.losses == plain.losses
+
+
+def test_an_engine_is_synced_only_when_its_lag_runs_out():
+    lock, engine = placement(None), Engine(Toy(1))
+    model, optimizer = trainee(lock)
+    lock.add_engine("rollout", engine, serves="actor", kv=0, max_lag=1)
+    is_current = []
+    for _ in range(4):
+        with lock.generate("rollout"):
+            is_current.append(same(engine.model, model))
+        with lock.update("actor"):
+            train(model, optimizer)
+    assert is_current == [True, False, True, False]
+
+
+def test_a_reference_is_refreshed_only_if_declared():
+    lock, ref = placement(None), Toy(1)
+    model, _ = trainee(lock)
+    lock.add("ref", ref, refreshed=True)
+    lock.add("teacher", Toy())
+    lock.vacate()
+    with lock.refresh("ref", source="actor"):
+        for ours, theirs in zip(ref.parameters(), model.parameters(), strict=True):
+            ours.data.copy_(theirs.data)
+    lock.vacate()
+    assert same(ref, model)
+    with pytest.raises(errors.WrongRole), lock.refresh("teacher", source="actor"):
+        pass
+
+
+class WithValueHead(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.pretrained_model, self.value = model, torch.nn.Linear(16, 1)
+
+    def forward(self, ids):
+        return self.pretrained_model(ids)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        WithValueHead,
+        lambda model: torch.compile(model, backend="eager"),
+        lambda model: with_lora(model, "reward"),
+        lambda model: WithValueHead(with_lora(model, modules_to_save=["norm"])),
+    ],
+    ids=["value head", "compiled", "lora", "lora with more"],
+)
+def test_an_engine_gets_the_backbone_merged_and_under_plain_names(wrap):
+    lock, model, engine = placement(None), wrap(llama()), Engine(llama(1))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    lock.add("actor", model, optimizer)
+    lock.add_engine("rollout", engine, serves="actor", kv=0)
+    with torch.compiler.set_stance("force_eager"):
+        with lock.update("actor"):
+            train(model, optimizer)
+        lock.vacate()
+        with lock.generate("rollout"):
+            torch.testing.assert_close(engine.model(IDS).logits, model(IDS).logits)
+
+
+def test_only_the_adapter_of_a_lora_actor_is_copied_back():
+    lock, model = placement(None), with_lora(llama())
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    lock.add("actor", model, optimizer := torch.optim.SGD(trained))
+    lock.vacate()
+    with lock.forward("actor", adapter="off"), model.disable_adapter():
+        torch.testing.assert_close(model(IDS).logits, llama()(IDS).logits)
+    with lock.update("actor"):
+        train(model, optimizer)
+    before = lock.moved_bytes
+    lock.vacate()
+    assert lock.moved_bytes - before == sum(parameter.nbytes for parameter in trained)
+
+
+def test_misuse_is_named_and_leaves_the_placement_usable():
+    lock, stray = placement(None), Toy()
+    model, optimizer = trainee(lock)
+    foreign = torch.optim.SGD(Toy().parameters())
+    with torch.device("meta"):
+        hollow = Toy()
+    dora = with_lora(llama(), use_dora=True)
+    lock.add("dora", dora, role="actor")
+    for kind, message, call in [
+        (InputError, "gpu_memory: the size 80 has no unit", lambda: placement("80")),
+        (InputError, "gpu_memory", lambda: placement(-1)),
+        (InputError, "needs `role=`", lambda: lock.add("policy", stray)),
+        (InputError, "not a role", lambda: lock.add("policy", stray, role="actr")),
+        (InputError, "taken", lambda: lock.add("actor", stray)),
+        (InputError, "shares parameters with `actor`", lambda: lock.add("ref", model)),
+        (InputError, "is on meta", lambda: lock.add("ref", hollow)),
+        (InputError, "no adapter `x`", lambda: lock.add("ref", stray, adapters={"x": "ref"})),
+        (InputError, "has no `sleep`", lambda: lock.add_engine("e", stray, serves="actor")),
+        (InputError, "pass `kv=`", lambda: lock.add_engine("e", Engine(Toy()), serves="actor")),
+        (InputError, "LoRA", lambda: lock.add_engine("e", Engine(Toy()), serves="dora", kv=0)),
+        (InputError, "there are: actor", lock.forward("actr").__enter__),
+        (InputError, "tokens", lock.forward("actor", tokens=-1).__enter__),
+        (InputError, "without an optimizer", lock.update("dora").__enter__),
+        (InputError, "inside `with lock.update", optimizer.step),
+        (errors.StaleOptimizer, "critic", lambda: lock.add("critic", stray, foreign)),
+        (errors.WrongRole, "frozen", lambda: trainee(lock, "ref")),
+    ]:
+        with pytest.raises(kind, match=message):
+            call()
+    with pytest.raises(InputError, match="do not nest"), lock.update("actor"):
+        lock.vacate()
+    with pytest.raises(errors.StepOrder), lock.update("actor"):
+        optimizer.step()
+    lock.vacate()
+    with pytest.raises(errors.NotResident):
+        model(IDS)
+    with lock.update("actor"):
+        optimizer.step(lambda: model(IDS).sum().backward())
+    assert not same(model, stray)
+
+
+def test_a_copy_of_a_model_is_nobodys_business():
+    lock = placement(None)
+    model, _ = trainee(lock)
+    lock.vacate()
+    assert torch.equal(copy.deepcopy(model)(IDS), Toy()(IDS))
