@@ -23,14 +23,35 @@ impl Text {
             .map_err(|error| unreadable(format!("cannot be read: {error}")))?
             .ok_or_else(|| Limit::FILE.exceeded(&at))?;
         let text = Self::new(name, &content);
-        let start = text.content.trim_start();
-        let reason = match start.chars().next() {
-            _ if start.contains('\0') => "is not a text file; save it as UTF-8",
-            _ if start.starts_with("```") => "is inside a Markdown fence; remove that",
-            Some('\u{1b}') => "holds a terminal's colour codes; remove them",
-            _ => return Ok(text),
+        if text.content.contains('\0') {
+            return Err(unreadable("is not a text file; save it as UTF-8".into()));
+        }
+        if text.content.trim_start().starts_with("```") {
+            return Err(unreadable("is inside a Markdown fence; remove that".into()));
+        }
+        Ok(text)
+    }
+
+    pub(super) fn refuse_empty(&self) -> Result<(), LaunchError> {
+        match self.content.trim() {
+            "" => Err(LaunchError::malformed(&Origin::at(&self.path, 0), "the file is empty")),
+            _ => Ok(()),
+        }
+    }
+
+    /// In place of a syntax `error`, whatever pasting has left in the text that would cause one.
+    pub(super) fn blame(&self, error: LaunchError) -> LaunchError {
+        let cause = |(line, number): (&str, usize)| {
+            let reason = match line.trim_start() {
+                line if line.contains('\u{a0}') => "this line holds a no-break space; retype it",
+                line if line.contains('\u{1b}') => "this line holds a terminal's colour codes",
+                line if line.starts_with("//") => "`//` does not begin a comment here; remove it",
+                _ => return None,
+            };
+            Some(LaunchError::malformed(&Origin::at(&self.path, number), reason))
         };
-        Err(unreadable(reason.into()))
+        let is_syntax = matches!(error, LaunchError::Malformed { .. });
+        self.content.lines().zip(1..).find_map(cause).filter(|_| is_syntax).unwrap_or(error)
     }
 
     pub(super) fn new(path: Arc<str>, content: &str) -> Self {

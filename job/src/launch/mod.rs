@@ -56,12 +56,11 @@ impl Launch {
         tools: &[&str],
     ) -> Result<Self, LaunchError> {
         let file = Text::read(path)?;
-        if file.content.trim().is_empty() {
-            return Err(LaunchError::malformed(&Origin::at(&file.path, 0), "the file is empty"));
-        }
+        file.refuse_empty()?;
         let companions = Companions::beside(path);
         if !is_config(&file.path) {
-            return Self::script(&file, arguments, environment, &companions, tools);
+            let launch = Self::script(&file, arguments, environment, &companions, tools);
+            return launch.map_err(|error| file.blame(error));
         }
         let command = Command { companions, ..typed(arguments, environment) };
         let mut invocation = command.split(0, 0, String::new(), Origin::at(&file.path, 0));

@@ -16,15 +16,8 @@ pub(super) fn parse(file: &Text) -> Result<Settings, LaunchError> {
     let is_json = file.content.trim_start().starts_with('{');
     let content = if is_json { file.content.replace('\t', " ") } else { file.content.clone() };
     let at = |line| Origin::at(&file.path, line);
-    let entries = Reader::new(&content, &at).document().map_err(|error| {
-        match content.lines().position(|line| line.contains('\u{a0}')) {
-            Some(index) => LaunchError::malformed(
-                &at(index + 1),
-                "this line holds a no-break space; retype it",
-            ),
-            None => error,
-        }
-    })?;
+    file.refuse_empty()?;
+    let entries = Reader::new(&content, &at).document().map_err(|error| file.blame(error))?;
     let mut settings = Settings::default();
     for (key, value, origin) in entries {
         match key.strip_prefix('.') {

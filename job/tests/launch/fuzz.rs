@@ -6,16 +6,16 @@ use shardlock_job::launch::LaunchError;
 
 use crate::read_files;
 
-const SEED: u64 = 5;
+pub(crate) const SEED: u64 = 5;
 
-fn config() -> ProptestConfig {
+pub(crate) fn config() -> ProptestConfig {
     let base = ProptestConfig::default();
     let rng_seed =
         if base.rng_seed == RngSeed::Random { RngSeed::Fixed(SEED) } else { base.rng_seed };
     ProptestConfig { rng_seed, failure_persistence: None, ..base }
 }
 
-fn one_of(choices: &'static str) -> impl Strategy<Value = String> + Clone {
+pub(crate) fn one_of(choices: &'static str) -> impl Strategy<Value = String> + Clone {
     prop::sample::select(choices.split('¦').map(String::from).collect::<Vec<_>>())
 }
 
@@ -30,7 +30,7 @@ fn word() -> impl Strategy<Value = String> + Clone {
         .boxed()
 }
 
-fn fill((form, first, second): (String, String, String)) -> String {
+pub(crate) fn fill((form, first, second): (String, String, String)) -> String {
     form.replace('X', &first).replace('Y', &second)
 }
 

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
 
 mod arguments;
+#[cfg(target_os = "linux")]
+mod bash;
 mod fuzz;
 mod shell;
 

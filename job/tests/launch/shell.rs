@@ -64,6 +64,11 @@ fn known_values_are_those_that_bash_computes() {
             "a=1",
         ),
         ("#SBATCH -N2 --gres=gpu:h100:4\nrun n=$SLURM_NNODES g=$SLURM_GPUS_ON_NODE", "g=4 n=2"),
+        (
+            "false || a=1 && b=2; for i in 1; do false; done || c=3; run a=$a b=$b c=$c",
+            "a=1 b=2 c=3",
+        ),
+        ("( ( case x in x) run a=1;; esac ) )", "a=1"),
         ("run a=1 \\\n `# a note` \\\n b=2", "a=1 b=2"),
     ] {
         assert_eq!(passed(script, &[]), expected, "{script}");

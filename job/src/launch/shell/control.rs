@@ -218,7 +218,7 @@ impl Shell {
     }
 
     fn case(&mut self, subject: &str, items: &[ast::CaseItem], fallen: bool) -> Result<Flow> {
-        let Some((item, rest)) = items.split_first() else { return Ok(Flow::Next) };
+        let Some((item, rest)) = items.split_first() else { return self.finish(Truth::Yes) };
         let mut selected = Truth::from(fallen);
         for pattern in &item.patterns {
             selected = selected.or(self.matches(subject, &pattern.value)?);
@@ -280,13 +280,14 @@ impl Shell {
         mut goes_on: impl FnMut(&mut Self, usize) -> Result<Option<Truth>>,
     ) -> Result<Flow> {
         let since = self.leavers.len();
+        let mut status = Truth::Yes;
         for round in 0..=Limit::ROUNDS.0 {
             let Some(condition) = goes_on(self, round)? else {
                 self.trace.endless = Some(self.at.clone());
                 return Ok(Flow::Exit);
             };
-            let flow =
-                self.branch(condition, |shell| shell.list(body), |s| s.finish(Truth::Yes))?;
+            let flow = self.branch(condition, |shell| shell.list(body), |s| s.finish(status))?;
+            status = self.state.status;
             self.rejoin(since, Flow::Continue)?;
             let may_have_left = self.rejoin(since, Flow::Break)?;
             if matches!(flow, Flow::Return | Flow::Exit) {

@@ -120,6 +120,7 @@ impl Shell {
     }
 
     fn substitute(&mut self, command: &str) -> Result<String> {
+        self.substitutions += 1;
         let known_before = self.causes.len();
         let output = self.subshell(|shell| shell.run_inline(command))?;
         let output = output.trim_end_matches('\n');

@@ -104,6 +104,7 @@ struct Shell {
     /// `set -a`
     exports_all: bool,
     sleeps: usize,
+    substitutions: usize,
     texts: BTreeMap<Arc<str>, String>,
     script: Arc<str>,
     source: Source,
@@ -138,6 +139,7 @@ impl Shell {
             piped: None,
             exports_all: false,
             sleeps: 0,
+            substitutions: 0,
             texts: BTreeMap::new(),
             script: Arc::default(),
             source: Source::default(),

@@ -29,8 +29,8 @@ pub(super) fn program(text: &str, start: &Origin) -> Result<ast::Program, Launch
         let reason = format!("`{}` is not a file descriptor", number.to_str());
         return Err(LaunchError::malformed(&at(number.location().start.line), reason));
     }
-    brush_parser::parse_tokens(&tokens, &options, &SourceInfo::default()).map_err(|error| {
-        match error {
+    brush_parser::parse_tokens(&with_breaks(tokens), &options, &SourceInfo::default()).map_err(
+        |error| match error {
             ParseError::ParsingNearToken(token) => {
                 let number = token.location().start.line;
                 let line = text.lines().nth(number.saturating_sub(1)).unwrap_or_default();
@@ -44,8 +44,8 @@ pub(super) fn program(text: &str, start: &Origin) -> Result<ast::Program, Launch
                 &at(text.trim_end().lines().count()),
                 "the script ends inside a block; a `fi`, `done`, `esac` or bracket is missing",
             ),
-        }
-    })
+        },
+    )
 }
 
 fn placeholder(line: &str) -> Option<&str> {
@@ -126,6 +126,24 @@ fn embedded_document(line: &str) -> Option<(&str, &str, &str)> {
     let is_open = command.contains("$(") && line.matches('(').count() > line.matches(')').count();
     let is_tag = word.trim_matches(['\'', '"']).starts_with(char::is_alphabetic);
     (is_open && is_tag && !line.trim_start().starts_with('#')).then_some((command, word, rest))
+}
+
+/// The parser takes `esac )` for a pattern and `( (` for arithmetic, so a line break parts them.
+fn with_breaks(tokens: Vec<Token>) -> Vec<Token> {
+    let mut parted: Vec<Token> = Vec::with_capacity(tokens.len());
+    for token in tokens {
+        let misleads = parted.last().is_some_and(|last| match (last.to_str(), token.to_str()) {
+            ("esac", ")") => true,
+            ("(", "(") => {
+                last.location().end.index < token.location().start.index
+                    && parted.iter().rev().nth(1).is_none_or(|before| before.to_str() != "(")
+            }
+            _ => false,
+        });
+        parted.extend(misleads.then(|| Token::Operator("\n".into(), token.location().clone())));
+        parted.push(token);
+    }
+    parted
 }
 
 /// The parser panics on a number before `>` that does not fit its type.

@@ -43,8 +43,14 @@ impl Shell {
                 let doubt = self.doubt("the text of a file");
                 self.state.output.push(doubt.0);
             }
+            // An assignment succeeds, unless a substitution in it fails.
+            let before = self.substitutions;
             self.assign_all(prefix)?;
-            return Ok(Flow::Next);
+            return self.finish(if self.substitutions == before {
+                Truth::Yes
+            } else {
+                self.state.status
+            });
         };
         self.move_to(name.loc.as_ref());
         let start = self.at.clone();
