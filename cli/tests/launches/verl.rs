@@ -114,6 +114,16 @@ fn a_key_of_some_releases_rules_out_the_others() {
 }
 
 #[test]
+fn a_fix_whose_keys_some_releases_lack_names_its_version() {
+    let ppo = "algorithm.adv_estimator=gae critic.model.path=Qwen/Qwen2.5-14B trainer.nnodes=2 \
+               critic.ppo_micro_batch_size_per_gpu=4 --env SHARE=0.75 --vllm 0.11";
+    let ppo = format!("{ppo} {WEIGHTS}=true {ADAM}=true");
+    let fix = &launch().json("check", &ppo)["fix"];
+    assert_says(&words(&fix["overrides"]), "critic.fsdp.optimizer_offload=true");
+    assert_says(fix["only_for"].as_str().unwrap(), "verl main");
+}
+
+#[test]
 fn at_risk_states_the_exact_length_and_a_mean_narrows_it() {
     let (launch, long) = (launch(), format!("{OLD} data.max_response_length=7936"));
     let report = launch.json("check", &long);

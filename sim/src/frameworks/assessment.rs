@@ -282,7 +282,7 @@ fn cause(trial: &Trial, finding: &Finding) -> Option<Used> {
 fn fix(study: &Study<'_>, worst: Verdict, label: impl Fn() -> String) -> Option<Fix> {
     let mild = [Kind::Placement, Kind::Batch, Kind::Fraction];
     let all = [Kind::Placement, Kind::Batch, Kind::Fraction, Kind::Layout, Kind::Precision];
-    let within = |study: &Study<'_>, only_for| {
+    let within = |study: &Study<'_>, is_narrowed: bool| {
         let search = Search::new(study, Bytes::ZERO, |_| true);
         let attempts = [&mild[..], &all]
             .into_iter()
@@ -293,15 +293,14 @@ fn fix(study: &Study<'_>, worst: Verdict, label: impl Fn() -> String) -> Option<
         Some(Fix {
             changes: changes(study, &edits),
             verdict,
-            only_for,
+            only_for: (is_narrowed || study.taking(&edits).count() < study.trials.len())
+                .then(&label),
             lowers_precision: search.pulls(Kind::Precision, &edits),
         })
     };
-    let alone = || {
-        (study.trials.len() > 1)
-            .then(|| within(&study.narrowed(|rank, _| rank == 0), Some(label())))?
-    };
-    within(study, None).or_else(alone)
+    let alone =
+        || (study.trials.len() > 1).then(|| within(&study.narrowed(|rank, _| rank == 0), true))?;
+    within(study, false).or_else(alone)
 }
 
 fn changes(study: &Study<'_>, edits: &[Edit]) -> Vec<Change> {

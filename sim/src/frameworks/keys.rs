@@ -219,7 +219,8 @@ impl Keys<'_> {
     /// Whether `key` has no value, or one that matches `usual`.
     fn is_among(&self, key: &str, usual: &str) -> Result<bool, Refusal> {
         let word = self.word(key)?;
-        Ok(word.is_empty() || spellings(usual).iter().any(|usual| matches(usual, &word)))
+        let word = word.strip_suffix(".0").unwrap_or(&word);
+        Ok(word.is_empty() || spellings(usual).iter().any(|usual| matches(usual, word)))
     }
 
     fn unlisted(&self, key: &str, watched: bool) -> Result<(), Refusal> {

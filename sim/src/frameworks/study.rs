@@ -177,11 +177,14 @@ impl<'a> Study<'a> {
         options: &'s Options,
     ) -> impl Iterator<Item = Option<Trial>> + 's {
         let settings = self.edited(edits);
-        let has_keys = move |target: &&Target| {
+        self.taking(edits).map(move |target| self.trial(target, &settings, options).ok())
+    }
+
+    /// The targets that have the keys of `edits`.
+    pub(super) fn taking<'s>(&'s self, edits: &'s [Edit]) -> impl Iterator<Item = &'s Target> {
+        self.trials.iter().map(|(target, _)| target).filter(|target| {
             edits.iter().all(|edit| self.keys(target.release, &self.settings).has(&edit.key))
-        };
-        let targets = self.trials.iter().map(|(target, _)| target).filter(has_keys);
-        targets.map(move |target| self.trial(target, &settings, options).ok())
+        })
     }
 
     /// Whether no target does worse than `goal` with `edits`.

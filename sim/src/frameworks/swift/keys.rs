@@ -21,7 +21,7 @@ pub(super) const KEYS: &[Row] = &[
     read("vllm_gpu_memory_utilization", "0.9"),
 
     only("tuner_backend", "peft", "a tuner other than PEFT's"),
-    only("freeze_parameters_ratio", "0{,.0}", "training part of a model"),
+    only("freeze_parameters_ratio", "0", "training part of a model"),
     never("{freeze_llm,freeze_parameters*,trainable_parameters*}", "training part of a model"),
     never("{optimizer,vllm_speculative_config*,use_ray}", "another way to train or generate"),
     harmless("gc_collect_after_offload"),

@@ -147,7 +147,8 @@ impl Trained<'_> {
 
         let (dtype, checkpointing) =
             (format!("{fsdp}.model_dtype"), format!("{model}.enable_gradient_checkpointing"));
-        let halved = Edit { added: keys.release < V0_6, ..Edit::new(&dtype, "bf16") };
+        // 0.5 reads this key, but its files lack it.
+        let halved = Edit { added: true, ..Edit::new(&dtype, "bf16") };
         draft.choices(Kind::Precision, [vec![halved]]);
         draft.lever(Kind::Layout, &checkpointing, [true]);
         draft.blame(&format!("load {name}, shard {name}"), &path);
