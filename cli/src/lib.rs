@@ -21,7 +21,7 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use output::Outcome;
+use output::{BadInput, Outcome};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -92,8 +92,14 @@ impl Command {
 
 /// Runs a command line, the program's name first, and returns its exit status.
 pub fn run(arguments: Vec<OsString>) -> u8 {
+    let wants_json = arguments.iter().any(|argument| argument == "--json");
     match Cli::read(arguments) {
         Ok(Cli { command, json }) => output::finish(command.run(), json),
+        Err(error) if wants_json && error.use_stderr() => {
+            let message = error.to_string();
+            let message = message.trim_start_matches("error: ").trim_end();
+            output::finish(Err(BadInput::new(message)), true)
+        }
         Err(error) => {
             // There is nowhere left to report a failure to write this.
             let _ = error.print();

@@ -69,7 +69,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
         return Ok(answer);
     };
 
-    let mut setup = setup::of(&checked.job, args.weights, selection.granule)?;
+    let mut setup = setup::of(&mut checked.job, args.weights, selection.granule)?;
     let temporary = tempfile::tempdir();
     let folder = args.checkpoints.as_deref().or(temporary.as_ref().ok().map(|it| it.path()));
     setup.checkpoints = folder.map(|folder| Checkpoints { folder: folder.to_owned(), keep: 1 });
@@ -107,6 +107,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     );
     answer.extend(tally.json());
     answer.extend(json!({
+        "notes": checked.job.notes,
         "backend": selection.backend,
         "backend_reason": selection.reason,
         "driver_double": selection.double.is_some(),

@@ -18,7 +18,8 @@ pub(super) enum Weights {
     Generated,
 }
 
-pub(super) fn of(job: &Job, weights: Weights, granule: Bytes) -> Result<Setup, BadInput> {
+/// Whatever the weight files hold in vain is added to the job's notes.
+pub(super) fn of(job: &mut Job, weights: Weights, granule: Bytes) -> Result<Setup, BadInput> {
     let mut spec = without_floors(job.spec(End::Low));
     spec.pools.iter_mut().for_each(|pool| pool.granule = granule);
     let mut progress = show_progress();
@@ -26,7 +27,18 @@ pub(super) fn of(job: &Job, weights: Weights, granule: Bytes) -> Result<Setup, B
     for model in &job.models {
         let architecture = (*model.architecture).clone();
         let source: Arc<dyn Source> = match weights {
-            Weights::Source => Arc::new(model.source.checkpoint(&architecture, &mut progress)?),
+            Weights::Source => {
+                let checkpoint = model.source.checkpoint(&architecture, &mut progress)?;
+                // A value head replaces the head of the language model that it starts from.
+                let mut unused = checkpoint.unused().iter();
+                if let Some(tensor) = unused
+                    .find(|name| !(architecture.value_head && name.ends_with("lm_head.weight")))
+                {
+                    let name = &model.name;
+                    job.notes.push(format!("the files of `{name}` hold tensors, such as {tensor:?}, that its config has no place for"));
+                }
+                Arc::new(checkpoint)
+            }
             Weights::Generated => Arc::new(Initial(0)),
         };
         models.push(match &model.kind {

@@ -1,7 +1,7 @@
 //! A finding in words: the rule, the line, who holds the memory since when, and a fix.
 
 use annotate_snippets::{AnnotationKind, Group, Level};
-use shardlock_core::{Facts, Names, Op, Transition};
+use shardlock_core::{Facts, Names, Op, Rule, Transition};
 use shardlock_job::file::{Document, Location};
 use shardlock_job::{End, Schedule, Section};
 use shardlock_sim::{Choice, Edit, Finding, Mark, Severity, Verdict};
@@ -87,13 +87,20 @@ impl Writer<'_> {
             format!("`{}` was last changed by {}", names.show(&part), self.when(cause))
         });
         let notes = [self.path(&finding.choices), cause, self.holders(finding)];
+        // Only an engine that exceeds its own share blames a part for a card's budget.
+        let help = match (violation.rule, violation.part) {
+            (Rule::GpuOverBudget, Some(_)) => {
+                "raise the engine's `tensor_parallel` or its fraction"
+            }
+            (rule, _) => rule.advice(),
+        };
         Diagnosis {
             finding: finding.clone(),
             message,
             label,
             location: self.locate(mark.section(), mark.at),
             notes: notes.into_iter().flatten().collect(),
-            help: vec![violation.rule.advice().to_owned()],
+            help: vec![help.to_owned()],
             fixed: None,
         }
     }

@@ -85,7 +85,8 @@ impl Checked {
     pub(crate) fn planned(mut job: Job, document: Option<&Document>) -> Result<Self, BadInput> {
         let Plan { schedule, report, is_exact, shortfall, .. } = shardlock_sim::plan(&job)?;
         if !is_exact && report.verdict != Verdict::Fails {
-            job.notes.push("the search was cut short, so a cheaper schedule may exist".to_owned());
+            job.notes
+                .push("the search was not exhaustive, so a cheaper schedule may exist".to_owned());
         }
         let checked = Self::undiagnosed(job, schedule, report);
         Ok(Self { is_exact: Some(is_exact), shortfall, ..checked }.diagnosed(document))

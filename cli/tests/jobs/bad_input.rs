@@ -13,6 +13,12 @@ fn a_slip_is_shown_with_its_line_and_its_fix() {
         ("gpus = 4", r#"gpus = "4""#, ["job.toml:8", "without quotes"]),
         ("Qwen2.5-7B", "Qwen2.5-7b-instuct", ["job.toml:16", "Qwen/Qwen2.5-7B-Instruct"]),
         ("[models.actor]", "[models.actr]", ["job.toml:15", "`actor`"]),
+        ("tokens = 4096", "tokens = 0", ["job.toml:13", "at least 1"]),
+        (
+            "tensor_parallel = 2",
+            "source = 'Qwen/Qwen2.5-3B'",
+            ["job.toml:21", "same `source` as `actor`"],
+        ),
         ("0.85", "85", ["job.toml:22", "such as 0.6"]),
         ("tensor_parallel", "shards", ["job.toml:21", "use `tensor_parallel`"]),
         (r#""offload actor""#, r#""ofload actor""#, ["job.toml:35", "`offload`"]),
@@ -32,6 +38,7 @@ fn a_bad_override_is_shown_on_the_command_line() {
     let job = Job::new(example("adam-state"));
     assert_says(&job.refusal("check cluster.gpu=4"), &["command line", "`gpus`"]);
     assert_says(&job.refusal("check --gpu-memory 80"), &["has no unit"]);
+    assert_says(&job.json("check --gpus x")["error"]["message"].to_string(), &["--gpus"]);
     assert_says(&job.refusal("check --model critic=gpt2"), &["critic"]);
 }
 

@@ -95,3 +95,22 @@ fn a_rare_block_is_checked_in_the_step_that_it_first_runs() {
     );
     assert_eq!(Job::new(text).outcome("check"), "fails: not-resident at `forward actor` in 50");
 }
+
+#[test]
+fn an_engine_that_only_validates_needs_no_batch() {
+    let text = example("adam-state-fixed");
+    assert_eq!(
+        Job::new(text.replace("generate rollout", "validate rollout")).outcome("check"),
+        "ok"
+    );
+    assert_says(
+        &Job::new(text.replace("generate rollout", "trim")).outcome("check"),
+        &["phase-order"],
+    );
+}
+
+#[test]
+fn a_pool_with_no_model_is_pointed_out() {
+    let report = Job::new(example("adam-state-fixed")).text("check --gpus 8 pools.spare.gpus=4");
+    assert_says(&report, &["no model is on the GPUs of pool `spare`"]);
+}

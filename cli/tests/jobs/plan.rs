@@ -56,3 +56,51 @@ fn seconds_follow_the_rates_of_the_link() {
     let seconds = report["moved_seconds_per_step"].as_f64().unwrap();
     assert!((seconds - bytes(&report, "moved_bytes_per_step") as f64 / 1e9).abs() < 1e-6);
 }
+
+/// An actor whose engine takes most of a card.
+fn tight(schedule: &str) -> Job {
+    Job::new(format!(
+        r#"cluster = {{ gpus = 8, gpu_memory = "40GiB" }}
+        models.actor.source = "Qwen/Qwen2.5-7B"
+        models.rollout = {{ tensor_parallel = 2, memory_fraction = 0.9 }}
+        {schedule}"#
+    ))
+}
+
+#[test]
+fn what_a_step_leaves_behind_is_planned_for() {
+    let accumulates = tight(
+        r#"schedule.work = ["sync actor rollout", "generate rollout", "backward actor",
+        { every = 2, do = ["step actor"] }]"#,
+    );
+    assert_eq!(accumulates.outcome("plan"), "ok");
+    let keeps_its_cache = tight(
+        r#"schedule.work = ["sync actor rollout keep-kv", "generate rollout", "backward actor", "step actor"]"#,
+    );
+    assert_eq!(keeps_its_cache.outcome("plan --gpu-memory 1TiB"), "ok");
+    let never_syncs =
+        tight(r#"schedule.work = ["generate rollout", "backward actor", "step actor"]"#);
+    assert_says(&never_syncs.outcome("plan"), &["fails: stale-rollout"]);
+}
+
+#[test]
+fn a_save_does_not_copy_what_is_about_to_be_offloaded() {
+    let work = r#"schedule.work = ["sync actor rollout", "generate rollout", "backward actor", "step actor""#;
+    let [without, with] =
+        ["]", r#", "save actor"]"#].map(|end| tight(&format!("{work}{end}")).json("plan"));
+    let optimizer = 2 * 7_615_616_512 * 4 / 8;
+    let extra = bytes(&with, "moved_bytes_per_step") - bytes(&without, "moved_bytes_per_step");
+    assert!(extra < optimizer && with["exact"] == false, "{with:#}");
+}
+
+#[test]
+fn an_engine_too_large_for_one_card_is_spread() {
+    let job = tight("");
+    for gpus in [32, 8] {
+        let large = format!(
+            "plan --gpus {gpus} --gpu-memory 80GiB --model actor=Qwen/Qwen2.5-72B models.rollout={{}}"
+        );
+        let report = job.json(&large);
+        assert_says(&report["adjustments"].to_string(), &["models.rollout.tensor_parallel=4"]);
+    }
+}

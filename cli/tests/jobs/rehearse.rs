@@ -138,6 +138,8 @@ fn bad_weight_files_are_named() {
 
     fs::write(&config, tiny::CONFIG.replace("172", "176")).unwrap();
     assert_says(&refusal(), &["model.safetensors", "mlp.", "172", "176"]);
+    fs::write(&config, tiny::CONFIG.replace("qwen2", "llama")).unwrap();
+    assert_says(&job.text("rehearse --backend host --steps 0"), &["proj.bias", "no place for"]);
     fs::write(&config, tiny::CONFIG).unwrap();
 
     let whole = fs::read(&weights).unwrap();

@@ -13,7 +13,8 @@ Old log-probs are optional, but if they are taken it must be before the actor's 
 that batch. Afterwards they equal the new ones, the importance ratio is always 1, and PPO's
 clipping does nothing.
 
-A job that never generates gets its batches from elsewhere, and this rule does not apply to it.",
+A job with no engine, or with one that only validates, gets its batches from elsewhere, and this
+rule does not apply to it.",
     advice: "`generate` first, and take the old log-probs before the first `step`",
 };
 

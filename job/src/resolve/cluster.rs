@@ -79,6 +79,13 @@ impl Pools {
         })
     }
 
+    /// The names of the pools that have no model of `spec`.
+    pub(super) fn idle(&self, spec: &Spec) -> impl Iterator<Item = &str> {
+        let is_used = |index| spec.models.iter().any(|model| model.pool.index() == index);
+        let pools = self.0.iter().enumerate();
+        pools.filter(move |&(index, _)| !is_used(index)).map(|(_, (name, _))| name.as_str())
+    }
+
     /// The job's spec, with no models yet.
     pub(super) fn spec(&self, file: &JobFile, end: End) -> Spec {
         let mut spec = Spec::default();

@@ -3,6 +3,7 @@
 mod cluster;
 mod extras;
 mod models;
+mod syncs;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -118,15 +119,24 @@ impl Job {
                 spec.add(model).map_err(|error| spec_error(&file, error))?;
             }
         }
+        notes.extend(
+            pools.idle(&specs[0]).map(|name| format!("no model is on the GPUs of pool `{name}`")),
+        );
         add_phases(&file, &mut names, &mut specs)?;
 
         let reader = Reader { spec: &specs[0], names: &names };
         let (schedule, work) = read_schedule(&file, &reader)?;
         let lists = schedule.iter().flat_map(|s| [&s.init, &s.step]).chain(&work);
-        let generates = lists.flatten().any(|op| matches!(op, Op::Do(Transition::Generate(_))));
-        let has_engine = specs[0].models.iter().any(|model| model.is_engine());
+        let transition = |op: &Op| if let Op::Do(it) = op { Some(*it) } else { None };
+        let written: Vec<_> = lists.flatten().filter_map(transition).collect();
+        syncs::refuse_mismatches(&specs[0], &models, &written)?;
+        let has = |wanted: fn(&Transition) -> bool| written.iter().any(wanted);
+        // An engine that neither generates nor validates is more likely a forgotten `generate`.
+        let is_supplied = !has(|it| matches!(it, Transition::Generate(_)))
+            && (has(|it| matches!(it, Transition::Validate(_)))
+                || !specs[0].models.iter().any(|model| model.is_engine()));
         let [low, high] = specs.map(|mut spec| {
-            spec.supplied_batches = !generates && !has_engine;
+            spec.supplied_batches = is_supplied;
             Machine::new(spec).map_err(|error| spec_error(&file, error))
         });
         let rate =

@@ -286,6 +286,14 @@ impl Sizing<'_> {
         }
         let shards = positive(table.shards, self.pool.ranks, &key.name("shards"))?;
         let tokens = table.tokens.or(batch.tokens).unwrap_or(Job::DEFAULT_TOKENS.into());
+        if tokens.high == 0 {
+            let key = if table.tokens.is_some() {
+                key.name("tokens")
+            } else {
+                Key::of(["batch", "tokens"])
+            };
+            return Err(key.error(format!("`{key}` must be at least 1")));
+        }
         let forward = table.forward_tokens.or(table.tokens).or(batch.forward_tokens);
         let micro_batches = positive(batch.micro_batches, 1, &Key::of(["batch", "micro_batches"]))?;
         let default = Settings::default();

@@ -33,6 +33,11 @@ pub(super) enum Fault {
     #[error("{tensor:?} has shape {found:?}, but config.json implies {expected:?}; {SAME_MODEL}")]
     Shape { tensor: String, found: Vec<u64>, expected: Vec<u64> },
     #[error(
+        "{tensor:?} holds its experts transposed, as Qwen3-VL's releases do, which cannot be loaded yet; \
+         `check` and `plan` need only config.json, and `rehearse` takes `--weights generated`"
+    )]
+    TransposedExperts { tensor: String },
+    #[error(
         "it holds {tensor:?}, but `num_hidden_layers` in config.json is {layers}; {SAME_MODEL}"
     )]
     FurtherLayer { tensor: String, layers: u64 },

@@ -4,7 +4,7 @@ mod error;
 mod header;
 mod infer;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -23,6 +23,7 @@ use crate::{Architecture, Dtype, Tensor};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Checkpoint {
     tensors: BTreeMap<String, Stored>,
+    unused: Vec<String>,
 }
 
 /// One tensor of a [`Checkpoint`]: little-endian elements in row-major order.
@@ -69,7 +70,17 @@ impl Checkpoint {
             }
         }
         refuse_further_layers(architecture, &entries)?;
-        Ok(Self { tensors })
+        let pieces = tensors.values().flat_map(|stored| &stored.pieces);
+        let used: BTreeSet<_> = pieces.map(|piece| (&piece.file, piece.offset)).collect();
+        let unused =
+            entries.iter().filter(|(_, it)| !used.contains(&(&it.extent.file, it.extent.offset)));
+        let unused = unused.map(|(&name, _)| name.to_owned()).collect();
+        Ok(Self { tensors, unused })
+    }
+
+    /// The tensors in the files that the architecture has no place for.
+    pub fn unused(&self) -> &[String] {
+        &self.unused
     }
 
     /// The tensor that the architecture lists as `name`.
@@ -182,6 +193,12 @@ fn join(
             entry.dtype.parse().ok().filter(|dtype| *common.get_or_insert(*dtype) == *dtype);
         if dtype.is_none() {
             return Err(Fault::Dtype { tensor, dtype: entry.dtype.clone() }.at(file));
+        }
+        if let &[experts, rows, columns] = shape
+            && rows != columns
+            && entry.shape == [experts, columns, rows]
+        {
+            return Err(Fault::TransposedExperts { tensor }.at(file));
         }
         if entry.shape != shape {
             let (found, expected) = (entry.shape.clone(), shape.to_vec());

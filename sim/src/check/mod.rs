@@ -11,6 +11,7 @@ use std::fmt;
 use shardlock_core::{Bytes, Phase, ScheduleError, Traffic, Transition, Violation};
 use shardlock_job::{End, Job, Schedule, Section};
 
+pub(crate) use repair::fix_with;
 pub use repair::{Edit, Fix, fix};
 pub use trace::{Moment, timeline};
 pub use usage::{Holder, Peak, PhasePeak, Share, Usage};

@@ -1,6 +1,6 @@
 //! The smallest change to one setting with which a job fits.
 
-use shardlock_core::Rule;
+use shardlock_core::{ModelSpec, Rule};
 use shardlock_job::file::{JobFile, ModelTable, Range};
 use shardlock_job::{End, Job, ModelKind};
 
@@ -11,7 +11,7 @@ const TOKENS_MIN: u64 = 64;
 /// How far the number of GPUs is raised.
 const DOUBLINGS_MAX: usize = 6;
 
-/// A change to one setting.
+/// A change to one setting, or two.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Adjustment {
@@ -24,21 +24,52 @@ pub struct Adjustment {
 }
 
 /// For each setting that can help, the value nearest to the job's own with which `judge` gives
-/// `ok`; or, where none does and the job `fails` now, `at-risk`.
+/// `ok`; or, where none does and the job `fails` now, `at-risk`. Where no one setting is enough, an
+/// engine that exceeds its share is widened as well.
 pub fn adjustments(
     job: &Job,
     now: Verdict,
     judge: impl Fn(&Job) -> Option<Report>,
 ) -> Vec<Adjustment> {
-    let goals = [Verdict::Ok, Verdict::AtRisk].into_iter().filter(|&goal| goal < now);
-    let mut found = goals.map(|goal| {
-        let trial = Trial { job, judge: &judge, goal };
-        [trial.tokens(), trial.fraction(), trial.gpus(), trial.ranks()]
-            .into_iter()
-            .flatten()
-            .collect()
-    });
-    found.find(|found: &Vec<_>| !found.is_empty()).unwrap_or_default()
+    let single = |job: &Job| {
+        let goals = [Verdict::Ok, Verdict::AtRisk].into_iter().filter(|&goal| goal < now);
+        let mut found = goals.map(|goal| {
+            let trial = Trial { job, judge: &judge, goal };
+            [trial.tokens(), trial.fraction(), trial.gpus(), trial.ranks()]
+                .into_iter()
+                .flatten()
+                .collect()
+        });
+        found.find(|found: &Vec<_>| !found.is_empty())
+    };
+    let double = || {
+        let (wider, name, size) = widened(job)?;
+        let with_width = |mut change: Adjustment| {
+            change.summary =
+                format!("`tensor_parallel = {size}` for `{name}` and {}", change.summary);
+            change.overrides.insert(0, format!("models.{name}.tensor_parallel={size}"));
+            change
+        };
+        Some(single(&wider)?.into_iter().map(with_width).collect())
+    };
+    single(job).or_else(double).unwrap_or_default()
+}
+
+/// The job with an engine that is too large for its share spread over just enough cards.
+fn widened(job: &Job) -> Option<(Job, &str, u32)> {
+    let (id, engine) = job.spec(End::Low).each_model().find(|(_, model)| exceeds_share(model))?;
+    let name = job.models.get(id.index())?.name.as_str();
+    let sizes =
+        (1..=DOUBLINGS_MAX).filter_map(|doublings| engine.shards.checked_mul(1 << doublings));
+    sizes.into_iter().find_map(|size| {
+        let set = |table: &mut ModelTable| table.tensor_parallel = Some(size);
+        let wider = job.with(|file| file.models.get_mut(name).into_iter().for_each(set)).ok()?;
+        (!exceeds_share(wider.spec(End::Low).model(id)?)).then_some((wider, name, size))
+    })
+}
+
+fn exceeds_share(model: &ModelSpec) -> bool {
+    model.share.is_some_and(|share| model.sizes.weights.shard + model.sizes.kv > share)
 }
 
 /// The last value from `good` towards `bad` that `holds`, taking those two at their word.
@@ -108,7 +139,7 @@ impl Trial<'_> {
                     .any(|f| f.violation.rule == Rule::GpuOverBudget && f.violation.part.is_some())
             };
             let now = (settings.memory_fraction * 100.0).ceil() as u64;
-            let percent = if Some(spec.sizes.weights.shard + spec.sizes.kv) > spec.share {
+            let percent = if exceeds_share(spec) {
                 bisect(100, now.saturating_sub(1), |percent| {
                     self.report(&set(percent)).is_some_and(|r| !is_starved(&r))
                 })
@@ -153,10 +184,11 @@ impl Trial<'_> {
             ("shards", |table| &mut table.shards),
         ];
         let gpus = self.job.file.cluster.gpus;
-        let mut settings =
-            self.job.file.models.iter().flat_map(|model| keys.map(|key| (model, key)));
-        settings.find_map(|((name, table), (key, field))| {
-            let now = (*field(&mut table.clone()))?;
+        let models = self.job.file.models.iter().zip(&self.job.spec(End::Low).models);
+        let mut settings = models.flat_map(|model| keys.map(|key| (model, key)));
+        settings.find_map(|(((name, table), spec), (key, field))| {
+            let default = (spec.is_engine() && key == "tensor_parallel").then_some(1);
+            let now = field(&mut table.clone()).or(default)?;
             let mut sizes: Vec<u32> =
                 (1..=gpus).filter(|&size| gpus.is_multiple_of(size) && size != now).collect();
             sizes.sort_by_key(|size| size.abs_diff(now));

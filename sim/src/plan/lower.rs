@@ -34,6 +34,11 @@ pub(super) fn schedule(
         for (task, is_planned) in &cycle.tasks {
             match is_planned {
                 true => writer.planned(task, &mut slot),
+                false if cycle.saves_late && task.is_save() => {
+                    let next = Point::Before(if slot < cycle.slots.len() { slot } else { 0 });
+                    writer.go_to(next);
+                    writer.outside(task, next);
+                }
                 false => writer.outside(task, slot.checked_sub(1).map_or(start, Point::After)),
             }
         }

@@ -10,6 +10,7 @@ use shardlock_job::{End, Job, Schedule};
 pub use adjust::{Adjustment, adjustments};
 use work::{Cycle, Treatment, Work};
 
+use crate::check::fix_with;
 use crate::{CheckError, Report, Verdict, check, seconds};
 
 /// A schedule that the scheduler wrote, and what its check found.
@@ -54,13 +55,22 @@ pub enum PlanError {
 /// The cheapest schedule for the job's work that fits the high end, or else the low end.
 ///
 /// The work is that of the job's own schedule, or its `work`, or else a PPO step over its models.
+/// The job's own schedule is kept where it is better than any that the scheduler writes.
 pub fn plan(job: &Job) -> Result<Plan, PlanError> {
-    let work = Work::of(job);
+    let planned = mended(job, search(job, &Work::of(job))?);
+    let own = job.schedule.iter().filter_map(|schedule| inexact(job, schedule.clone()));
+    let mut own = own.filter(|own| own.report.verdict != Verdict::Fails);
+    Ok(own.find(|own| price(job, own) < price(job, &planned)).unwrap_or(planned))
+}
+
+fn search(job: &Job, work: &Work) -> Result<Plan, PlanError> {
     let ends = if job.spec(End::Low) == job.spec(End::High) {
         &[End::Low][..]
     } else {
         &[End::High, End::Low]
     };
+    // Moves in blocks that an ordinary step skips have no price, so the shorter schedule wins a tie.
+    let rank = |plan: &Plan| (price(job, plan), plan.schedule.step.len());
     let mut best: Option<Plan> = None;
     for &end in ends {
         for cycle in work.cycles() {
@@ -69,8 +79,8 @@ pub fn plan(job: &Job) -> Result<Plan, PlanError> {
             else {
                 continue;
             };
-            let plan = write(job, machine, &work, &cycle, &scheduler)?;
-            if best.as_ref().is_none_or(|best| rank(job, &plan) < rank(job, best)) {
+            let plan = write(job, machine, work, &cycle, &scheduler)?;
+            if best.as_ref().is_none_or(|best| rank(&plan) < rank(best)) {
                 best = Some(plan);
             }
         }
@@ -82,10 +92,27 @@ pub fn plan(job: &Job) -> Result<Plan, PlanError> {
         Some(best) if best.report.verdict != Verdict::Fails => Ok(best),
         // A layout can seem to fit only because it leaves out the work that does not.
         Some(best) => {
-            Ok(closest(job, &work).ok().filter(|it| it.shortfall.is_some()).unwrap_or(best))
+            Ok(closest(job, work).ok().filter(|it| it.shortfall.is_some()).unwrap_or(best))
         }
-        None => closest(job, &work),
+        None => closest(job, work),
     }
+}
+
+/// The scheduler takes every lap for the same, but a block that is skipped can leave gradients or a
+/// cache behind. A few more moves mend that. The work itself is the user's, and is never changed.
+fn mended(job: &Job, plan: Plan) -> Plan {
+    if plan.report.verdict != Verdict::Fails || plan.shortfall.is_some() {
+        return plan;
+    }
+    let is_move = |it: &Transition| it.phase(job.spec(End::Low)).is_none();
+    let fixes = [End::High, End::Low].into_iter();
+    let mut fixes = fixes.filter_map(|end| fix_with(job, end, &plan.schedule, is_move));
+    fixes.next().and_then(|fix| inexact(job, fix.schedule)).unwrap_or(plan)
+}
+
+fn inexact(job: &Job, schedule: Schedule) -> Option<Plan> {
+    let report = check(job, &schedule).ok()?;
+    Some(Plan { schedule, report, is_exact: false, shortfall: None })
 }
 
 /// The same work with everything offloaded after every use, to compare a plan with.
@@ -143,7 +170,8 @@ fn write(
     let schedule = lower::schedule(machine, &work.init, cycle, scheduler);
     let report = check(job, &schedule)?;
     // Only a cycle that is written out in full leaves the search every choice.
-    let is_exact = scheduler.is_exact() && cycle.loops != Treatment::Outside;
+    let is_exact =
+        scheduler.is_exact() && cycle.loops != Treatment::Outside && !cycle.always_saves();
     Ok(Plan { schedule, report, is_exact, shortfall: None })
 }
 
@@ -154,8 +182,6 @@ fn options(job: &Job, cycle: &Cycle) -> PlanOptions {
     options
 }
 
-/// Moves in blocks that an ordinary step skips have no price, so the shorter schedule wins a tie.
-fn rank(job: &Job, plan: &Plan) -> (Verdict, f64, usize) {
-    let Plan { report, schedule, .. } = plan;
-    (report.verdict, seconds(job, report.traffic_per_step()), schedule.step.len())
+fn price(job: &Job, plan: &Plan) -> (Verdict, f64) {
+    (plan.report.verdict, seconds(job, plan.report.traffic_per_step()))
 }

@@ -28,12 +28,15 @@ pub(super) enum Treatment {
 }
 
 /// A step's work, laid out.
+#[derive(Clone)]
 pub(super) struct Cycle {
     /// Each task, and whether it is in `slots`.
     pub(super) tasks: Vec<(Task, bool)>,
     pub(super) slots: Vec<Transition>,
     pub(super) unbroken: u64,
     pub(super) loops: Treatment,
+    /// A save comes after the moves for the next work, which may take its parts to the host anyway.
+    pub(super) saves_late: bool,
 }
 
 impl Work {
@@ -62,7 +65,11 @@ impl Work {
         let layouts =
             optional.iter().flat_map(|&optional| loops.iter().map(move |&loops| (loops, optional)));
         let cycles = layouts.map(|(loops, optional)| self.cycle(loops, optional));
-        cycles.filter(|cycle| cycle.slots.len() <= CYCLE_MAX).collect()
+        let cycles = cycles.filter(|cycle| cycle.slots.len() <= CYCLE_MAX).flat_map(|cycle| {
+            let late = cycle.always_saves().then(|| Cycle { saves_late: true, ..cycle.clone() });
+            [cycle].into_iter().chain(late)
+        });
+        cycles.collect()
     }
 
     /// The layout that allows the most moves.
@@ -76,13 +83,19 @@ impl Work {
     }
 
     fn cycle(&self, loops: Treatment, optional: Treatment) -> Cycle {
-        let mut cycle = Cycle { tasks: Vec::new(), slots: Vec::new(), unbroken: 0, loops };
+        let mut cycle =
+            Cycle { tasks: Vec::new(), slots: Vec::new(), unbroken: 0, loops, saves_late: false };
         cycle.extend(&self.step, optional);
         cycle
     }
 }
 
 impl Cycle {
+    /// Whether an ordinary step has a save, whose cost the scheduler does not weigh.
+    pub(super) fn always_saves(&self) -> bool {
+        self.tasks.iter().any(|(task, _)| task.is_save())
+    }
+
     fn extend(&mut self, tasks: &[Task], optional: Treatment) {
         for task in tasks {
             let treatment = match *task {
@@ -128,6 +141,10 @@ impl Task {
             Self::Do(work) => visit(*work),
             Self::Block(_, body) => body.iter().for_each(|task| task.each(visit)),
         }
+    }
+
+    pub(super) fn is_save(&self) -> bool {
+        matches!(self, Self::Do(Transition::Save { .. }))
     }
 
     fn has_block(&self, wanted: fn(Block) -> bool) -> bool {

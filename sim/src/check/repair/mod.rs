@@ -43,6 +43,21 @@ pub struct Edit {
 
 /// The fewest edits found with which `schedule` passes at `end`, if it does not as it is.
 pub fn fix(job: &Job, end: End, schedule: &Schedule) -> Option<Fix> {
+    fix_with(job, end, schedule, |_| true)
+}
+
+/// The same, with edits only of the transitions that are `editable`.
+pub(crate) fn fix_with(
+    job: &Job,
+    end: End,
+    schedule: &Schedule,
+    editable: impl Fn(&Transition) -> bool,
+) -> Option<Fix> {
+    let fixed = |schedule: &Schedule| -> Vec<Transition> {
+        let ops = schedule.init.iter().chain(&schedule.step);
+        ops.filter_map(transition).filter(|it| !editable(it)).collect()
+    };
+    let untouched = fixed(schedule);
     let origins = |ops: &[Op]| (0..ops.len()).map(Some).collect();
     let start = Draft {
         schedule: schedule.clone(),
@@ -65,7 +80,10 @@ pub fn fix(job: &Job, end: End, schedule: &Schedule) -> Option<Fix> {
             return None;
         }
         for draft in suggestions::mend(&draft, breach) {
-            if draft.edits <= EDITS_MAX && seen.insert(draft.schedule.clone()) {
+            if draft.edits <= EDITS_MAX
+                && fixed(&draft.schedule) == untouched
+                && seen.insert(draft.schedule.clone())
+            {
                 queue.insert((draft.edits, seen.len()), draft);
             }
         }

@@ -105,12 +105,18 @@ impl Site<'_> {
                 vec![self.replace(&[T::offload(target)]), self.replace(&[])]
             }
             (Rule::LostUpdate, _) => vec![self.replace(&[]), self.insert(&[T::Resume(model)])],
-            (Rule::StaleKv, _) => self.rewrite(|t| match t {
-                T::Sync { from, to, options } if options.keep_kv => {
-                    Some(T::Sync { from, to, options: SyncOptions { keep_kv: false, ..options } })
-                }
-                _ => None,
-            }),
+            (Rule::StaleKv, _) => [
+                self.rewrite(|t| match t {
+                    T::Sync { from, to, options } if options.keep_kv => Some(T::Sync {
+                        from,
+                        to,
+                        options: SyncOptions { keep_kv: false, ..options },
+                    }),
+                    _ => None,
+                }),
+                vec![self.insert(&[sleep(model, false), T::wake(model)])],
+            ]
+            .concat(),
             (Rule::StaleOptimizer, _) => {
                 vec![self.moved_after(T::BuildOptimizer(model), T::Shard(model))]
             }
