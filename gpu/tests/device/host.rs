@@ -105,3 +105,14 @@ fn a_failure_of_any_call_is_reported_and_leaks_nothing() {
         }
     }
 }
+
+#[test]
+fn a_copy_too_long_for_the_cache_keeps_every_byte_at_any_alignment() {
+    let card = Card::host(Bytes::ZERO);
+    let len = (20 << 20) + 5;
+    let from = Vec::from_iter(0..251_u8).repeat(len / 251 + 2);
+    let mut to = vec![255_u8; len + 8];
+    card.copy(Stream::Compute, Span::of(&from[1..=len]), Span::of_mut(&mut to[3..3 + len]))
+        .unwrap();
+    assert!(to == [&[255; 3], &from[1..=len], &[255; 5]].concat());
+}

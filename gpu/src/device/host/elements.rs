@@ -92,29 +92,47 @@ impl Element for f16 {
 #[inline(always)]
 pub(super) fn cast<A: Element, B: Element>(from: &[A], to: &mut [B], scratch: &mut Scratch) {
     if to.len() <= CACHED_MAX {
-        return cast_blocks(from, to, scratch);
+        for (from, to) in from.chunks(BLOCK).zip(to.chunks_mut(BLOCK)) {
+            B::narrow_into(A::widened(from, scratch), to);
+        }
+        return;
     }
-    let (head, rest) = to.split_at_mut(to.as_ptr().align_offset(64).min(BLOCK));
+    around_cache(
+        from,
+        to,
+        #[inline(always)]
+        |from, to| B::narrow_into(A::widened(from, scratch), to),
+    );
+}
+
+/// A copy whose result nothing is about to read.
+#[inline(always)]
+pub(super) fn copy_far(from: &[u8], to: &mut [u8]) {
+    around_cache(
+        from,
+        to,
+        #[inline(always)]
+        |from, to| to.copy_from_slice(from),
+    );
+}
+
+/// Has `fill` write each block of `to` from the same block of `from`, without caching `to`.
+#[inline(always)]
+fn around_cache<A, B: Pod>(from: &[A], to: &mut [B], mut fill: impl FnMut(&[A], &mut [B])) {
+    let (head, rest) = to.split_at_mut(to.as_ptr().align_offset(64).min(BLOCK).min(to.len()));
     let (from_head, from_rest) = from.split_at(head.len());
     let ((blocks, tail), (from_blocks, from_tail)) =
         (rest.as_chunks_mut::<BLOCK>(), from_rest.as_chunks::<BLOCK>());
-    cast_blocks(from_head, head, scratch);
-    cast_blocks(from_tail, tail, scratch);
+    fill(from_head, head);
+    fill(from_tail, tail);
     cpu::write_around_cache(
         blocks,
         #[inline(always)]
         |index, block| {
-            prefetch(&from_blocks[index], AHEAD);
-            B::narrow_into(A::widened(&from_blocks[index], scratch), block);
+            prefetch(&from_blocks[index], AHEAD * size_of::<f32>() / size_of::<A>());
+            fill(&from_blocks[index], block);
         },
     );
-}
-
-#[inline(always)]
-fn cast_blocks<A: Element, B: Element>(from: &[A], to: &mut [B], scratch: &mut Scratch) {
-    for (from, to) in from.chunks(BLOCK).zip(to.chunks_mut(BLOCK)) {
-        B::narrow_into(A::widened(from, scratch), to);
-    }
 }
 
 #[inline(always)]

@@ -14,6 +14,8 @@ use crate::device::backend::{Array, LANES, Op, RawPiece, cuts};
 const TASK_LEN: u64 = 1 << 20;
 /// Bytes in a task that only moves them.
 const TASK_BYTES: u64 = 4 * TASK_LEN;
+/// A longer copy would only push its own start out of the cache.
+const CACHED_BYTES_MAX: u64 = 16 << 20;
 /// Running sums in a task of a sum of squares.
 const TASK_LANES: usize = 2048;
 
@@ -45,7 +47,12 @@ macro_rules! vectorised {
 pub(super) unsafe fn run(threads: NonZeroUsize, op: &Op<'_>) {
     match *op {
         Op::Copy { from, to, len } => spread(threads, len, cuts(len, TASK_BYTES), |bytes| {
-            view_mut::<u8>(to.at, &bytes).copy_from_slice(view(from.at, &bytes));
+            let (from, to) = (view(from.at, &bytes), view_mut(to.at, &bytes));
+            if len > CACHED_BYTES_MAX {
+                vectorised!(elements::copy_far(from, to));
+            } else {
+                to.copy_from_slice(from);
+            }
         }),
         Op::Zero { at, len } => spread(threads, len, cuts(len, TASK_BYTES), |bytes| {
             view_mut::<u8>(at, &bytes).fill(0);

@@ -74,7 +74,7 @@ unsafe impl Device for HostDevice {
     }
 
     unsafe fn unmap(&self, address: u64, len: u64) -> Result<()> {
-        pages::discard(address, len)
+        pages::discard(self.threads, address, len)
     }
 
     fn pin(&self, len: u64) -> Result<u64> {

@@ -1,15 +1,22 @@
 //! Memory straight from the kernel, which costs RAM only where it is touched.
 
+use std::num::NonZeroUsize;
+use std::sync::OnceLock;
 use std::{io, ptr};
 
-use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, c_void};
+use libc::{
+    MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE,
+    c_void,
+};
 use shardlock_core::Bytes;
 
+use super::threads::spread;
 use crate::device::{DeviceError, Result};
 
 /// The same on every machine, so that predictions are too.
 pub(super) const GRANULE: u64 = 4096;
 
+const DISCARD_TASK: u64 = 32 << 20;
 const FLAGS: i32 = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
 pub(super) fn allocate(len: u64) -> Result<u64> {
@@ -32,12 +39,19 @@ pub(super) fn allocate(len: u64) -> Result<u64> {
 ///
 /// # Safety
 /// The range came from [`allocate`], and nothing is using it.
-pub(super) unsafe fn discard(address: u64, len: u64) -> Result<()> {
-    // SAFETY: the caller gives up the contents.
-    match unsafe { libc::madvise(pointer(address), len as usize, libc::MADV_DONTNEED) } {
-        0 => Ok(()),
-        _ => Err(last_error(len)),
-    }
+pub(super) unsafe fn discard(threads: NonZeroUsize, address: u64, len: u64) -> Result<()> {
+    // Cut at multiples of the task, so that no huge page is split.
+    let (end, failure) = (address + len, OnceLock::new());
+    let tasks = (address - address % DISCARD_TASK..end).step_by(DISCARD_TASK as usize);
+    // Freeing a page takes about a sixteenth as long as copying it.
+    spread(threads, len / 16, tasks, |task| {
+        let (start, end) = (task.max(address), end.min(task + DISCARD_TASK));
+        // SAFETY: the caller gives up the contents.
+        if unsafe { libc::madvise(pointer(start), (end - start) as usize, MADV_DONTNEED) } != 0 {
+            failure.get_or_init(|| last_error(len));
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
 /// # Safety
