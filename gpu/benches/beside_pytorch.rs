@@ -231,7 +231,7 @@ fn run(executor: &mut Executor, lines: &str) -> Result<()> {
 /// Hands in gradients, and times their clip and step.
 fn update(executor: &mut Executor) -> Result<Time> {
     executor.work(Transition::backward(ACTOR), |pass| -> Result<()> {
-        for unit in 0..pass.order().len() / 2 {
+        for unit in 0..pass.units() {
             let tensors = pass.trained_tensors(unit).into_iter();
             let buffers = tensors.map(|tensor| filled(pass.card(), tensor.elements(), Dtype::F32));
             let buffers = buffers.collect::<Result<Vec<_>>>()?;

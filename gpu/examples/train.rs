@@ -69,7 +69,7 @@ fn main() -> Result<()> {
 
 /// The loss is half the squared distance of every trained number from one.
 fn backward(pass: &mut Pass<'_>) -> Result<()> {
-    for unit in 0..pass.order().len() / 2 {
+    for unit in 0..pass.units() {
         let sizes = pass.tensors(unit).into_iter().map(|tensor| tensor.elements() as usize);
         let mut values: Vec<_> = sizes.map(|size| vec![0_f32; size]).collect();
         pass.gather_into(unit, &Vec::from_iter(values.iter_mut().map(|it| Span::of_mut(it))))?;

@@ -29,7 +29,7 @@
 //! executor.run(Transition::BuildOptimizer(actor))?;
 //!
 //! executor.work(Transition::backward(actor), |pass| {
-//!     for unit in 0..architecture.units.len() {
+//!     for unit in 0..pass.units() {
 //!         let tensors = pass.tensors(unit).into_iter();
 //!         let mut values: Vec<_> = tensors.map(|it| vec![0_f32; it.elements() as usize]).collect();
 //!         pass.gather_into(unit, &Vec::from_iter(values.iter_mut().map(|it| Span::of_mut(it))))?;

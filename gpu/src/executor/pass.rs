@@ -137,6 +137,11 @@ impl<'a> Pass<'a> {
         self.dtype
     }
 
+    /// How many units there are to gather. An engine or a declared phase has none.
+    pub fn units(&self) -> usize {
+        self.parameters.first().map_or(0, |store| store.layout.units())
+    }
+
     /// The units in the order that a streamed model prefetches them: forwards, and for `backward`
     /// then back again. Any other order works too, with more waiting.
     pub fn order(&self) -> &[usize] {
@@ -202,7 +207,7 @@ impl<'a> Pass<'a> {
         buffers: &[Span<'_>],
         dtype: Dtype,
     ) -> Result<()> {
-        let units = self.parameters.first().map_or(0, |store| store.layout.units());
+        let units = self.units();
         if unit >= units {
             return invalid(format!("there is no unit {unit}: this pass has {units}"));
         }

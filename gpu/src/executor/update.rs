@@ -98,11 +98,15 @@ fn norm(clip: &dyn Clip, figures: &[f64], scale: f32) -> f64 {
 
 /// Reading streamed gradients where they lie spares them a trip over the link.
 fn squares_on_host(bytes: &HostBytes) -> Result<f64> {
-    let mut sum = 0.0;
+    // With one running sum, each addition would wait for the last.
+    let mut sums = [0.0; 16];
     bytes.read(0..bytes.len(), |_, bytes| {
-        let values = bytes.as_chunks().0.iter().map(|&value| f64::from(f32::from_ne_bytes(value)));
-        sum += values.map(|value| value * value).sum::<f64>();
+        for values in bytes.as_chunks().0.chunks(sums.len()) {
+            for (sum, &value) in sums.iter_mut().zip(values) {
+                *sum += f64::from(f32::from_ne_bytes(value)).powi(2);
+            }
+        }
         Ok(())
     })?;
-    Ok(sum)
+    Ok(sums.iter().sum())
 }

@@ -70,6 +70,18 @@ fn a_checkpoint_passes_through_every_world_size_unchanged() {
 }
 
 #[test]
+fn bf16_weights_resume_as_fp32() {
+    let folder = TempDir::new().unwrap();
+    let mut narrow =
+        Team::new(job(folder.path(), 2, &Settings { storage: Dtype::Bf16, ..sharded(2) }));
+    narrow.run(&format!("{INIT}; {TRAIN}; save actor"));
+    let mut wide = Team::new(job(folder.path(), 3, &sharded(3)));
+    wide.run(&format!("{INIT}; resume actor"));
+    let widened = narrow.whole::<u16>(Part::Weights).into_iter().map(|bits| u32::from(bits) << 16);
+    assert!(widened.eq(wide.whole::<u32>(Part::Weights)));
+}
+
+#[test]
 fn state_is_saved_and_resumed_wherever_it_is() {
     for place in [
         "offload actor; offload actor.optimizer",

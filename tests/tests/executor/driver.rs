@@ -1,11 +1,13 @@
 //! The executor on the CUDA backend, over the driver double.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use shardlock_core::{Bytes, Part, PoolId};
-use shardlock_gpu::device::DeviceError;
+use shardlock_core::{Bytes, Part, PoolId, Transition};
+use shardlock_gpu::device::{Card, CudaDevice, Device, DeviceError, ForeignStream, Span, Stream};
 use shardlock_gpu::ranks::{Choice, Place, Rank};
-use shardlock_gpu::{Error, Executor, Setup};
+use shardlock_gpu::{Error, Executor, Pass, Setup};
+use shardlock_model::Tensor;
 use shardlock_model::memory::{EngineSettings, Settings};
 use shardlock_tests::double::{Double, Driver};
 
@@ -183,6 +185,78 @@ fn a_sync_needs_its_wait_for_the_bucket() {
 #[test]
 fn a_streamed_step_needs_its_wait_for_the_upload() {
     assert_wait_is_needed("backward actor; clip actor; step actor", 0);
+}
+
+#[test]
+fn a_streamed_pass_uploads_the_next_unit_before_it_is_asked_for() {
+    Double::cards(1).run(|driver| {
+        let mut team =
+            on_cuda(setup(1, &llama(2, true), &Settings { streamed: true, ..sharded(1) }));
+        team.run(INIT);
+        let forward = |pass: &mut Pass<'_>| {
+            let (working, mut uploads) = (pass.card().alloc(pass.working())?, Vec::new());
+            for unit in pass.order().to_vec() {
+                let (before, sizes) = (driver.calls("cuMemcpy"), sizes(pass, unit));
+                let buffers: Result<Vec<_>, _> =
+                    sizes.into_iter().map(|it| working.span(it)).collect();
+                pass.gather_into(unit, &buffers?)?;
+                uploads.push(driver.calls("cuMemcpy") - before);
+            }
+            assert_eq!(uploads, [2, 1, 0]);
+            Ok::<_, Error>(())
+        };
+        team.executors[0].work(Transition::forward(ACTOR), forward).unwrap();
+    });
+}
+
+/// The bytes of a unit's tensors, one after another.
+fn sizes(pass: &Pass<'_>, unit: usize) -> Vec<Range<u64>> {
+    let next = |end: &mut u64, tensor: &Tensor| {
+        let start = std::mem::replace(end, *end + pass.dtype().bytes(tensor.elements()).0);
+        Some(start..*end)
+    };
+    pass.tensors(unit).into_iter().scan(0, next).collect()
+}
+
+/// The trainer is a second card on the same GPU. It hands back what it gathers, by way of a copy
+/// on its own stream, and never waits for that stream itself.
+#[test]
+#[allow(unsafe_code, reason = "it lends device pointers, as a tensor library does")]
+fn a_trainers_own_stream_and_pointers_are_ordered_with_ours() {
+    Double::cards(1).run(|_| {
+        let device = CudaDevice::open(0).unwrap();
+        // SAFETY: the stream lives as long as `trainer`, which outlives every pass.
+        let stream = unsafe { ForeignStream::new(device.native_stream(Stream::Compute)) };
+        let trainer = Card::new(device, CAPACITY);
+        let [weights, grads] = [(); 2].map(|()| trainer.alloc(Bytes::mib(1)).unwrap());
+        let gradients = |is_ordered: bool| {
+            let mut team = on_cuda(unbucketed(2, 1));
+            team.run(INIT);
+            let backward = |pass: &mut Pass<'_>| {
+                if is_ordered {
+                    pass.order_with(stream);
+                }
+                (0..pass.units()).try_for_each(|unit| {
+                    let [lent_weights, lent_grads] = [&weights, &grads].map(|buffer| {
+                        // SAFETY: the range lies in the buffer, which outlives the pass.
+                        let lend = |it: Range<u64>| unsafe {
+                            Span::foreign(buffer.address() + it.start, it.end - it.start)
+                        };
+                        Vec::from_iter(sizes(pass, unit).into_iter().map(lend))
+                    });
+                    pass.gather_into(unit, &lent_weights)?;
+                    trainer.copy(Stream::Compute, weights.all(), grads.all())?;
+                    pass.reduce_from(unit, pass.dtype(), &lent_grads)
+                })
+            };
+            team.executors[0].work(Transition::backward(ACTOR), backward).unwrap();
+            team.whole::<u32>(Part::Grads)
+        };
+        let mut host = Team::new(unbucketed(2, 1));
+        host.run(&format!("{INIT}; backward actor"));
+        assert!(gradients(true) == host.whole::<u32>(Part::Grads));
+        assert!(gradients(false) != host.whole::<u32>(Part::Grads));
+    });
 }
 
 fn launched(setup: &Setup, timeout: Duration) -> (usize, Executor) {

@@ -16,3 +16,4 @@ mod pytorch;
 mod support;
 mod team;
 mod training;
+mod walks;

@@ -135,10 +135,9 @@ pub(crate) fn gather<T: bytemuck::Pod>(pass: &mut Pass<'_>, unit: usize) -> Resu
 
 /// A `backward` of the actor, in which the gradient of its nth number is `gradient(n)`.
 pub(crate) fn backward(executor: &mut Executor, gradient: impl Fn(usize) -> f32) -> Result<()> {
-    let units = executor.layout(ACTOR.part(Part::Grads))?.units();
     executor.work(Transition::backward(ACTOR), |pass| {
         let mut gradients = (0..).map(&gradient);
-        (0..units).try_for_each(|unit| {
+        (0..pass.units()).try_for_each(|unit| {
             let sizes = pass.trained_tensors(unit).into_iter().map(|it| it.elements() as usize);
             let tensors: Vec<Vec<_>> =
                 sizes.map(|size| gradients.by_ref().take(size).collect()).collect();
