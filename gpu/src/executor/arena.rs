@@ -61,10 +61,14 @@ impl Arena {
     }
 
     /// `len` bytes that go back to the system afterwards: for a whole model, which is needed once
-    /// and would swell the arena for good. Idle slabs make room for it first.
+    /// and would swell the arena for good.
     pub(super) fn take_once(&self, len: Bytes) -> Result<HostBytes> {
-        lock(&self.free).retain(|piece| piece.len() < piece.slab.size().0);
         Ok(HostBytes { pieces: vec![Piece::pin(&self.card, len.0)?], len: len.0, home: None })
+    }
+
+    /// Gives back every slab that nothing is using.
+    pub(super) fn shed(&self) {
+        lock(&self.free).retain(|piece| piece.len() < piece.slab.size().0);
     }
 
     /// The start of the smallest free piece that holds `len`, or else the largest.

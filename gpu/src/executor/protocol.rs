@@ -5,7 +5,8 @@
 
 use shardlock_core::journal::Record;
 use shardlock_core::{
-    Bytes, Change, Effects, Observed, PartId, PartState, SyncOptions, Ticket, Transition, Violation,
+    Bytes, Change, Effects, HostCopy, Observed, PartId, PartState, SyncOptions, Ticket, Transition,
+    Violation,
 };
 
 use super::pass::Pass;
@@ -152,6 +153,8 @@ impl Executor {
                     "the executor cannot run `{transition}`: use a plain `sync`"
                 ));
             }
+            // The ledger counts idle arenas as room for a whole copy, whichever rank takes it.
+            Transition::Load { by, .. } if by != HostCopy::Shard => self.arena.shed(),
             Transition::Sync { from, to, options } => drop(self.pair_for_sync(from, to, options)?),
             Transition::Save { model, .. } | Transition::Resume(model) => {
                 self.join_earlier_save(model)?;

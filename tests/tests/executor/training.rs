@@ -161,6 +161,8 @@ fn a_load_reads_and_holds_one_copy_between_all_ranks() {
         let mut job = setup(4, &model, &sharded(4));
         job.models[0].source = source.clone();
         let mut team = Team::new(job);
+        team.run("load actor by=shard; discard actor");
+        source.0.store(0, Relaxed);
         team.run(&format!("load actor by={by}"));
         assert_eq!(source.0.load(Relaxed), model.parameters(), "a tied embedding is read once");
         let pinned: u64 = team.executors.iter().map(|it| it.card().pinned().0).sum();
