@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
@@ -73,6 +74,11 @@ impl Document {
 
     /// Reads the keys.
     pub fn parse(&self) -> Result<JobFile, JobError> {
+        self.parse_as()
+    }
+
+    /// Reads the keys of another kind of file, such as a trainer's own settings.
+    pub fn parse_as<T: DeserializeOwned>(&self) -> Result<T, JobError> {
         let mut table: Table = self.text.parse().map_err(|error| self.syntax_error(&error))?;
         for assignment in &self.overrides {
             assign(&mut table, assignment).map_err(|error| error.located(argument(assignment)))?;
@@ -215,6 +221,7 @@ fn key_error(error: &serde_path_to_error::Error<toml::de::Error>) -> JobError {
             ("u8", "a whole number up to 250"),
             ("u32", "a whole number, without quotes"),
             ("u64", "a whole number, without quotes"),
+            ("usize", "a whole number, without quotes"),
             ("f64", "a number, without quotes"),
             ("a boolean", "true or false, without quotes"),
             ("a sequence", "a list in [brackets]"),
