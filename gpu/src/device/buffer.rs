@@ -7,7 +7,8 @@ use shardlock_core::Bytes;
 
 use super::backend::{Address, Memory};
 use super::card::Hold;
-use super::{Card, DeviceError, Result, Span};
+use super::error::require;
+use super::{Backend, Card, DeviceError, Result, Span};
 
 /// What both kinds of buffer own. Dropping it waits for the work that uses it.
 #[derive(Debug)]
@@ -171,7 +172,18 @@ impl PinnedBuffer {
     }
 }
 
-/// Pinned bytes that nothing can write while this lives.
+impl Card {
+    /// Lends part of one of this card's buffers to the CPU, once no queued work writes it, so that
+    /// a trainer can compute on it without a copy. `None` where the CPU cannot reach the card.
+    pub fn read_in_place<'a>(&'a self, span: Span<'a>) -> Result<Option<PinnedRead<'a>>> {
+        const NAME: &str = "a CPU read";
+        require(span.owner.is_some() && !span.is_empty(), NAME, "it needs bytes of a buffer")?;
+        let is_reachable = self.description().backend == Backend::Host;
+        is_reachable.then(|| self.hold(None, NAME, span, false).map(PinnedRead)).transpose()
+    }
+}
+
+/// Pinned bytes, or those of a card in host memory, that nothing can write while this lives.
 #[derive(Debug)]
 pub struct PinnedRead<'a>(Hold<'a>);
 
@@ -181,7 +193,7 @@ pub struct PinnedWrite<'a>(Hold<'a>);
 
 fn held_bytes<'a>(hold: &'a Hold<'_>) -> &'a [u8] {
     let start = ptr::with_exposed_provenance(hold.address as usize);
-    // SAFETY: the hold borrows the pinned buffer and keeps every other writer away.
+    // SAFETY: the hold borrows a buffer in host memory and keeps every other writer away.
     unsafe { slice::from_raw_parts(start, hold.len as usize) }
 }
 
