@@ -1,0 +1,219 @@
+//! Which models play which roles, and what the executor is told of them.
+
+use std::sync::Arc;
+
+use shardlock_core::{AdapterChoice, Bytes, ModelId, Role, Transition};
+use shardlock_gpu::{Initial, Setup};
+use shardlock_job::source::{Source, show_progress};
+use shardlock_model::memory::{EngineSettings, Settings};
+use shardlock_model::{Dtype, layout};
+
+use crate::Config;
+use crate::adapter::Adapter;
+use crate::config::{Backend, Streamed, Trained, refusal};
+use crate::error::{Error, Result, in_file};
+use crate::network::Network;
+use crate::network::cost::Costs;
+
+/// A model under one adapter or none, which is what computes a role's results.
+#[derive(Clone)]
+pub(crate) struct Player {
+    pub role: Role,
+    pub model: ModelId,
+    pub choice: AdapterChoice,
+    pub network: Arc<Network>,
+    pub adapter: Option<Adapter>,
+}
+
+impl Player {
+    /// The adapter is an argument of each pass, so there is none to restore after one.
+    pub(crate) fn forward(&self) -> Transition {
+        Transition::Forward { model: self.model, adapter: self.choice, purpose: Some(self.role) }
+    }
+
+    pub(crate) fn lora_scale(&self) -> Option<f64> {
+        self.adapter.as_ref().map(|adapter| adapter.scale)
+    }
+
+    fn lora_rank(&self) -> u32 {
+        self.adapter.as_ref().map_or(0, |adapter| adapter.rank)
+    }
+}
+
+/// A [`Setup`] in the making. Its models have no weights until [`Cast::find_weights`].
+pub(super) struct Cast<'a> {
+    config: &'a Config,
+    pub setup: Setup,
+    pub players: Vec<Player>,
+    /// Where each model of the setup comes from.
+    sources: Vec<Source>,
+}
+
+impl<'a> Cast<'a> {
+    pub(super) fn new(config: &'a Config, setup: Setup, roles: &[Role]) -> Result<Self> {
+        let mut cast = Self { config, setup, players: Vec::new(), sources: Vec::new() };
+        let has = |role| roles.contains(&role);
+        let base = cast.open(config.actor.source.as_deref())?;
+        if base.1.architecture.value_head {
+            return Err(refusal("actor.source", "is a classifier; name a language model").into());
+        }
+        let reward_adapter = config.reward.adapter.as_ref().filter(|_| has(Role::Reward));
+        let needs_actor = has(Role::Actor) || has(Role::Rollout) || reward_adapter.is_some();
+        let actor = needs_actor.then(|| cast.add(Role::Actor, &base, Some(&config.actor)));
+        let actor = actor.transpose()?;
+        match actor.clone().filter(|actor| actor.adapter.is_some()) {
+            _ if !has(Role::Reference) => {}
+            Some(actor) => cast.players.push(Player {
+                role: Role::Reference,
+                choice: AdapterChoice::Off,
+                adapter: None,
+                ..actor
+            }),
+            None => drop(cast.add(Role::Reference, &base, None)?),
+        }
+        if has(Role::Critic) {
+            let named = config.critic.source.as_deref().map(|name| cast.open(Some(name)));
+            let (source, network) = named.unwrap_or_else(|| Ok(base.clone()))?;
+            let critic = (source, network.with_value_head());
+            check_scorer("critic.source", &critic.1, &base.1)?;
+            cast.add(Role::Critic, &critic, Some(&config.critic))?;
+        }
+        if let Some((actor, path)) = actor.as_ref().zip(reward_adapter) {
+            cast.add_reward_adapter(actor, &config.folder.join(path))?;
+        } else if has(Role::Reward) {
+            let name = config.reward.model.as_deref();
+            let reward =
+                cast.open(Some(name.ok_or_else(|| refusal("reward.model", "is missing"))?))?;
+            check_scorer("reward.model", &reward.1, &base.1)?;
+            cast.add(Role::Reward, &reward, None)?;
+        }
+        if let Some(actor) = actor.filter(|_| has(Role::Rollout)) {
+            cast.add_engine(&actor, base.0)?;
+        }
+        Ok(cast)
+    }
+
+    fn open(&self, name: Option<&str>) -> Result<(Source, Network)> {
+        let Config { cluster, folder, .. } = self.config;
+        let source = Source::new(name.unwrap_or_default(), folder)?;
+        let network = Network::read(&source)?;
+        let (Network { heads, kv_heads, .. }, ranks) = (&network, cluster.sequence_parallel);
+        // Ranks that outnumber the KV heads share them.
+        if heads % ranks != 0 || (kv_heads % ranks != 0 && ranks % kv_heads != 0) {
+            let problem =
+                format!("is {ranks}, which cannot share {heads} heads and {kv_heads} KV heads");
+            return Err(refusal("cluster.sequence_parallel", problem).into());
+        }
+        let (longest, most) = (self.config.length_max(), network.architecture.dimensions.positions);
+        if longest as u64 > most {
+            let problem = format!("allows {longest} tokens with the prompt; the model has {most}");
+            return Err(refusal("rollout.max_tokens", problem).into());
+        }
+        Ok((source, network))
+    }
+
+    fn settings(&self, lora_rank: u32, streamed: Streamed) -> Settings {
+        let cluster = &self.config.cluster;
+        Settings {
+            storage: Dtype::F32,
+            compute: Dtype::F32,
+            shards: cluster.shards.unwrap_or(cluster.ranks) as u32,
+            lora_rank,
+            streamed: streamed == Streamed::All,
+            streamed_optimizer: streamed == Streamed::Optimizer,
+            // A bucket that stays in the CPU's cache is read back for free.
+            sync_bucket: if cluster.backend == Backend::Host { Bytes::mib(4) } else { Bytes::ZERO },
+            ..Settings::default()
+        }
+    }
+
+    fn add(
+        &mut self,
+        role: Role,
+        (source, network): &(Source, Network),
+        trained: Option<&Trained>,
+    ) -> Result<Player> {
+        let Config { folder, run, .. } = self.config;
+        let adapter =
+            trained.map(|it| Adapter::trained(network, (role.name(), it), folder, run.seed));
+        let adapter = adapter.transpose()?.flatten();
+        let lora_rank = adapter.as_ref().map_or(0, |adapter| adapter.rank);
+        let settings =
+            self.settings(lora_rank, trained.map_or(Streamed::Nothing, |it| it.streamed));
+        let (architecture, unread) = (&network.architecture, Arc::new(Initial(0)));
+        let id = self.setup.add_model(role.name(), role, architecture, &settings, unread)?;
+        self.sources.push(source.clone());
+
+        let (spec, model) =
+            (&mut self.setup.spec.models[id.index()], &mut self.setup.models[id.index()]);
+        let costs = Costs { network, config: self.config, lora_rank };
+        (spec.costs.forward.working, spec.costs.backward.working) =
+            (costs.forward(), costs.backward());
+        (spec.clipped, model.clip) = (trained.is_some(), trained.map(|it| it.clip as f32));
+        model.adapters = Vec::from_iter(adapter.iter().map(|it| (it.rank, it.source.clone())));
+        let network = Arc::new(network.clone());
+        let player = Player { role, model: id, choice: AdapterChoice::Own, network, adapter };
+        self.players.push(player.clone());
+        Ok(player)
+    }
+
+    fn add_reward_adapter(&mut self, actor: &Player, folder: &std::path::Path) -> Result<()> {
+        let adapter = Adapter::read(&actor.network, folder)?;
+        if adapter.score.is_none() {
+            let problem = "it has no score head; a reward adapter is a SEQ_CLS one with one label";
+            return Err(in_file(folder, problem));
+        }
+        let lora_rank = adapter.rank.max(actor.lora_rank());
+        let settings = self.settings(lora_rank, Streamed::Nothing);
+        let size = layout::adapter(&actor.network.architecture, &settings, adapter.rank);
+        let (role, index) = (Role::Reward, actor.model.index());
+        let id = self.setup.names.add_adapter(actor.model, role.name());
+        let choice = AdapterChoice::Named(id.map_err(|error| Error::Invalid(error.to_string()))?);
+        let spec = &mut self.setup.spec.models[index];
+        spec.adapters.extend([shardlock_core::Adapter { role, size }]);
+        spec.costs.forward.working =
+            Costs { network: &actor.network, config: self.config, lora_rank }.forward();
+        self.setup.models[index].adapters.push((adapter.rank, adapter.source.clone()));
+        self.players.push(Player { role, choice, adapter: Some(adapter), ..actor.clone() });
+        Ok(())
+    }
+
+    fn add_engine(&mut self, actor: &Player, source: Source) -> Result<()> {
+        let settings = EngineSettings { dtype: Dtype::F32, ..EngineSettings::default() };
+        let model = self.setup.add_engine(Role::Rollout.name(), actor.model, &settings)?;
+        self.sources.push(source);
+        let (config, spec) = (self.config, &mut self.setup.spec.models[model.index()]);
+        let costs = Costs { network: &actor.network, config, lora_rank: actor.lora_rank() };
+        spec.sizes.kv = costs.kv_pool();
+        spec.costs.generate.working = costs.generate(config.cluster.backend != Backend::Host);
+        self.players.push(Player { role: Role::Rollout, model, ..actor.clone() });
+        Ok(())
+    }
+
+    /// Downloads what is not at hand, and checks the headers of the weight files.
+    pub(super) fn find_weights(&mut self) -> Result<()> {
+        let models = self.setup.models.iter_mut().zip(&self.setup.spec.models);
+        for ((model, spec), source) in models.zip(&self.sources) {
+            let checkpoint = source.checkpoint(&model.architecture, &mut show_progress())?;
+            if spec.role == Role::Reward && checkpoint.get(&model.architecture.head).is_none() {
+                return Err(refusal("reward.model", "has no `score.weight` in its files").into());
+            }
+            model.source = Arc::new(super::source::Pretrained(checkpoint));
+        }
+        Ok(())
+    }
+}
+
+/// Refuses a critic or a reward model that cannot give one number for the actor's tokens.
+fn check_scorer(key: &str, scorer: &Network, actor: &Network) -> Result<()> {
+    let architecture = &scorer.architecture;
+    let outputs = architecture.tensor(&architecture.head).map_or(0, |head| head.rows());
+    let problem = if outputs != 1 {
+        format!("has {outputs} outputs; name a classifier with one label")
+    } else if scorer.vocabulary < actor.vocabulary {
+        format!("knows {} tokens, and the actor {}", scorer.vocabulary, actor.vocabulary)
+    } else {
+        return Ok(());
+    };
+    Err(refusal(key, problem).into())
+}

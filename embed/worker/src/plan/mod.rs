@@ -1,0 +1,177 @@
+//! A job that is known to fit, before any weights are read.
+
+mod cast;
+mod source;
+
+use std::path::{Path, PathBuf};
+use std::thread;
+
+pub(crate) use cast::Player;
+use shardlock_core::{Bytes, Machine, NoPlan, PlanOptions, Pool, Role, Scheduler};
+use shardlock_core::{SyncOptions, Traffic, Transition};
+use shardlock_gpu::Setup;
+use shardlock_gpu::checkpoint::{Checkpoints, Export};
+use shardlock_gpu::ranks::{Choice, Selection, TIMEOUT};
+use shardlock_job::source::{Source, show_progress};
+
+use self::cast::Cast;
+use crate::config::{Backend, refusal};
+use crate::error::{Error, Result, invalid};
+use crate::{Config, Worker};
+
+/// The models of some roles, and the scheduler's moves around their work.
+#[derive(Clone)]
+pub struct Plan {
+    pub(crate) config: Config,
+    pub(crate) setup: Setup,
+    pub(crate) scheduler: Scheduler,
+    roles: Vec<Role>,
+    players: Vec<Player>,
+    selection: Selection,
+}
+
+impl Plan {
+    /// Plans for any combination of `roles`; [`Config::roles`] gives the usual ones. Whatever cannot
+    /// work or does not fit is refused before any weights are downloaded.
+    pub fn new(config: &Config, roles: &[Role]) -> Result<Self> {
+        config.check()?;
+        if roles.is_empty() || roles.contains(&Role::Teacher) {
+            return invalid("a worker has one or more of actor, rollout, ref, critic and reward");
+        }
+        if config.micro_tokens() < config.length_max() {
+            let problem = format!("is less than the longest sequence, {}", config.length_max());
+            return Err(refusal("batch.micro_tokens", problem).into());
+        }
+        let Config { cluster, run, .. } = config;
+        let choice = if cluster.backend == Backend::Cuda { Choice::Cuda } else { Choice::Host };
+        let selection = Selection::new(choice, cluster.ranks, Bytes::ZERO)?;
+        let mut pool = Pool::new(cluster.ranks as u32, Bytes::MAX);
+        (pool.capacity, pool.granule) = (cluster.gpu_memory.map(|it| it.0), selection.granule);
+        let mut setup = Setup::colocated(pool);
+        setup.spec.host_capacity = cluster.host_memory.map(|it| it.0);
+        setup.spec.supplied_batches = !roles.contains(&Role::Rollout);
+        let folder = run.output.join("checkpoints");
+        setup.checkpoints = Some(Checkpoints { folder, keep: run.keep });
+
+        let mut cast = Cast::new(config, setup, roles)?;
+        let scheduler = schedule(&cast.setup, &cycle(&cast.players, roles))?;
+        cast.find_weights()?;
+        let (Cast { setup, players, .. }, roles) = (cast, roles.to_vec());
+        Ok(Self { config: config.clone(), setup, scheduler, roles, players, selection })
+    }
+
+    /// What one rank's offloads and onloads move in a step.
+    pub fn traffic(&self) -> Traffic {
+        self.scheduler.traffic()
+    }
+
+    /// The folder of the actor's newest checkpoint, if it has one.
+    pub fn checkpoint(&self) -> Option<PathBuf> {
+        self.setup.checkpoints.as_ref()?.newest(Role::Actor.name()).ok()
+    }
+
+    /// Writes that checkpoint to the new folder `to`: as a PEFT adapter under LoRA, and otherwise as
+    /// a model for transformers.
+    pub fn export(&self, to: &Path) -> Result<()> {
+        let Self { config: Config { actor, folder, .. }, .. } = self;
+        let (player, name) = (self.player(Role::Actor)?, actor.source.clone().unwrap_or_default());
+        let checkpoint =
+            self.checkpoint().map_or_else(|| invalid("nothing has been saved yet"), Ok)?;
+        let config = Source::new(&name, folder)?.file("config.json", &mut show_progress())?;
+        let mut export =
+            Export::new(&player.network.architecture, config.parent().unwrap_or(folder));
+        export.lora_alpha = player.adapter.as_ref().map(|it| it.scale * f64::from(it.rank));
+        if !folder.join(&name).exists() {
+            export.base_name = name;
+        }
+        Ok(export.write(&checkpoint, to).map(drop)?)
+    }
+
+    /// Runs `body` for every rank, on a thread each, and returns their results in order.
+    pub fn run<R: Send>(&self, body: impl Fn(&mut Worker) -> Result<R> + Sync) -> Result<Vec<R>> {
+        let capacity = self.config.cluster.gpu_memory.map_or(Bytes::MAX, |memory| memory.0);
+        let (ranks, body) = (self.selection.open(capacity, TIMEOUT)?, &body);
+        let outcomes: Vec<Result<R>> = thread::scope(|scope| {
+            let threads = Vec::from_iter(ranks.into_iter().map(|rank| {
+                thread::Builder::new()
+                    .spawn_scoped(scope, move || body(&mut Worker::new(self, rank)?))
+            }));
+            let joined = threads.into_iter().map(|thread| match thread {
+                Ok(thread) => thread.join().unwrap_or_else(|_| invalid("a rank panicked")),
+                Err(error) => invalid(format!("a rank could not get a thread: {error}")),
+            });
+            joined.collect()
+        });
+        // The rank that failed first knows why. The others have only heard of it.
+        let (causes, others): (Vec<_>, Vec<_>) =
+            outcomes.into_iter().partition(|it| it.as_ref().is_err_and(|error| !error.is_echo()));
+        causes.into_iter().chain(others).collect()
+    }
+
+    pub(crate) fn has(&self, role: Role) -> bool {
+        self.roles.contains(&role)
+    }
+
+    pub(crate) fn player(&self, role: Role) -> Result<Player> {
+        let found = self.players.iter().find(|player| player.role == role && self.has(role));
+        found
+            .cloned()
+            .ok_or_else(|| Error::Invalid(format!("this worker has no {} role", role.name())))
+    }
+
+    /// The transition that brings the engine up to date.
+    pub(crate) fn sync(&self) -> Option<Transition> {
+        sync(&self.players)
+    }
+}
+
+fn sync(players: &[Player]) -> Option<Transition> {
+    let [actor, engine] =
+        [Role::Actor, Role::Rollout].map(|role| players.iter().find(|it| it.role == role));
+    let options = SyncOptions { only_adapter: actor?.adapter.is_some(), ..SyncOptions::default() };
+    Some(Transition::Sync { from: actor?.model, to: engine?.model, options })
+}
+
+/// The work of one step. This is all that the worker says about placement.
+fn cycle(players: &[Player], roles: &[Role]) -> Vec<Transition> {
+    use Role::{Actor, Critic, Reference, Reward, Rollout};
+    let playing = |role| players.iter().find(|it| it.role == role && roles.contains(&role));
+    let generate = playing(Rollout).map(|engine| Transition::Generate(engine.model));
+    let passes = [Reward, Actor, Reference, Critic].into_iter().filter_map(playing);
+    let updates =
+        [Critic, Actor].into_iter().filter_map(playing).flat_map(|&Player { model, .. }| {
+            [Transition::backward(model), Transition::Clip(model), Transition::Step(model)]
+        });
+    sync(players)
+        .into_iter()
+        .chain(generate)
+        .chain(passes.map(Player::forward))
+        .chain(updates)
+        .collect()
+}
+
+fn schedule(setup: &Setup, cycle: &[Transition]) -> Result<Scheduler> {
+    let (mut spec, mut shortfall) = (setup.spec.clone(), None);
+    loop {
+        let machine = Machine::new(spec.clone()).map_err(|it| Error::Invalid(it.to_string()))?;
+        let (key, problem) =
+            match (Scheduler::plan(&machine, cycle, &PlanOptions::default()), shortfall) {
+                // Later work may need more still, and the user should hear the figure that is enough.
+                (Err(NoPlan::Card { slot, needed, capacity, .. }), _) if needed > capacity => {
+                    (spec.pools[0].capacity, shortfall) =
+                        (Some(needed), Some((cycle[slot], needed)));
+                    continue;
+                }
+                (_, Some((work, needed))) => {
+                    let (work, mib) = (setup.names.show(&work), needed.0.div_ceil(1 << 20));
+                    let advice =
+                        "raise it, add ranks, shrink `batch.micro_tokens`, or set `streamed`";
+                    let need = format!("`{work}` needs {mib}MiB with all else offloaded");
+                    ("cluster.gpu_memory", format!("is too small: {need}; {advice}"))
+                }
+                (Ok(scheduler), None) => return Ok(scheduler),
+                (Err(why), None) => ("cluster.host_memory", format!("is too small: {why}")),
+            };
+        return Err(refusal(key, problem).into());
+    }
+}
