@@ -1,0 +1,110 @@
+//! Orders that the machine accepts, on the real executor over host memory.
+//!
+//! A rehearsal compares the bytes after every transition with what they should be.
+
+#![no_main]
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use shardlock_core::{Bytes, Pool, PoolId, Role, Transition};
+use shardlock_gpu::checkpoint::Checkpoints;
+use shardlock_gpu::ranks::{Choice, Selection};
+use shardlock_gpu::rehearsal::Rehearsal;
+use shardlock_gpu::{Error, Initial, Setup};
+use shardlock_model::memory::{EngineSettings, Settings};
+use shardlock_model::{Architecture, Dtype};
+use shardlock_simulator::{Dice, swarm::Orders};
+
+const CAPACITY: Bytes = Bytes::gib(1);
+const TRANSITIONS_MAX: usize = 60;
+
+/// Neither two nor three ranks divide its vocabulary or its MLP.
+static MODEL: LazyLock<Architecture> = LazyLock::new(|| {
+    let config = r#"{ "model_type": "llama", "vocab_size": 11, "hidden_size": 4,
+        "intermediate_size": 5, "num_hidden_layers": 1, "num_attention_heads": 2,
+        "tie_word_embeddings": true }"#;
+    Architecture::from_config(config).unwrap()
+});
+
+fn settings(dice: &mut Dice<'_>, ranks: u32) -> Settings {
+    Settings {
+        shards: dice.pick([ranks, ranks, 1]),
+        storage: dice.pick([Dtype::F32, Dtype::Bf16]),
+        lora_rank: dice.pick([0, 0, 1]),
+        streamed: dice.one_in(4),
+        streamed_optimizer: dice.one_in(4),
+        sync_bucket: Bytes(200),
+        forward_tokens: 1,
+        backward_tokens: 1,
+        ..Settings::default()
+    }
+}
+
+fn setup(dice: &mut Dice<'_>) -> Result<Setup, Error> {
+    let ranks = dice.pick([1, 2, 3]);
+    let mut setup = Setup::colocated(Pool::new(ranks, CAPACITY));
+    setup.spec.supplied_batches = dice.one_in(2);
+    let (source, trained) = (Arc::new(Initial(1)), settings(dice, ranks));
+    let actor = setup.add_model("actor", Role::Actor, &MODEL, &trained, source.clone())?;
+    setup.models[actor.index()].clip = Some(0.5);
+
+    let apart = dice.one_in(4).then(|| Pool::new(dice.pick([1, 2]), CAPACITY));
+    let tensor_parallel =
+        if apart.map_or(ranks, |pool| pool.ranks) == 2 { dice.pick([2, 1]) } else { 1 };
+    let (card, sync_bucket) = (Bytes(1 << 16), Bytes(150));
+    let engine = EngineSettings {
+        tensor_parallel,
+        card,
+        batched_tokens: 1,
+        sync_bucket,
+        ..Default::default()
+    };
+    let engine = setup.add_engine("rollout", actor, &engine)?;
+    setup.spec.models[engine.index()].pool = PoolId(apart.is_some().into());
+    setup.spec.pools.extend(apart);
+
+    if dice.one_in(3) {
+        let frozen = Settings { lora_rank: 0, ..settings(dice, ranks) };
+        let reference = setup.add_model("ref", Role::Reference, &MODEL, &frozen, source)?;
+        setup.spec.models[reference.index()].refreshed = dice.one_in(2);
+    }
+    Ok(setup)
+}
+
+/// The machine knows these for the sake of other frameworks, and the executor declines them.
+fn is_foreign(transition: Transition) -> bool {
+    match transition {
+        Transition::Merge(_) | Transition::Unmerge(_) => true,
+        Transition::Reload { checkpoint, .. } => checkpoint,
+        Transition::Sync { options, .. } => options.only_weights,
+        _ => false,
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|tape: &[u8]| {
+    let (mut dice, folder) = (Dice::from_tape(tape), tempfile::tempdir().unwrap());
+    let mut setup = setup(&mut dice).unwrap();
+    setup.checkpoints = Some(Checkpoints { folder: folder.path().to_owned(), keep: 2 });
+    let ranks = setup.spec.pools.iter().map(|pool| pool.ranks as usize).sum();
+    let cards = Selection::new(Choice::Host, ranks, Bytes::ZERO).unwrap();
+    let mut job =
+        Rehearsal::new(&setup, cards.open(CAPACITY, Duration::from_secs(60)).unwrap()).unwrap();
+
+    let (mut orders, mut ran, mut saved) = (Orders::new(&mut dice), Vec::new(), Vec::new());
+    while !dice.is_spent() && ran.len() < TRANSITIONS_MAX {
+        let transition = orders.next(job.machine(), &mut dice);
+        let lacks_checkpoint = matches!(transition, Transition::Resume(id) if !saved.contains(&id));
+        if is_foreign(transition) || lacks_checkpoint || job.machine().check(transition).is_err() {
+            continue;
+        }
+        if let Transition::Save { model, .. } = transition {
+            saved.push(model);
+        }
+        ran.push(setup.names.show(&transition).to_string());
+        let story = || format!("{:?}\n{}", setup.spec, ran.join("; "));
+        let line =
+            job.transition(transition).unwrap_or_else(|error| panic!("{}: {error}", story()));
+        assert!(line.measured_peak <= line.predicted_peak, "{}: {line:?}", story());
+    }
+});
