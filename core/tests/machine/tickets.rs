@@ -57,6 +57,14 @@ fn a_proposal_is_a_vote_and_a_begin() {
     }
 }
 
+/// Otherwise `check` would search two states for every one.
+#[test]
+fn an_actor_that_validates_keeps_no_prefix_cache() {
+    let mut job = Job::new();
+    let before = job.run(INIT).machine.state().clone();
+    assert_eq!(job.run("validate actor").machine.state(), &before);
+}
+
 #[test]
 fn a_witnessed_breach_happens() {
     let mut job = Job::new();

@@ -1,16 +1,17 @@
 //! Cuts a failing schedule down until nothing more can go.
 
-use shardlock_core::{Op, after_block};
+use shardlock_core::{Facts, Op, after_block};
 use shardlock_job::{End, Job, Schedule, Section};
 
 use crate::{Finding, Severity, check};
 
 /// `job` with a part of `schedule` whose first finding is still the same, and that finding: the same
-/// rule, at the same transition, about the same part. Taking out one more item would change it.
+/// words, if not the same figures, at the same transition. One item fewer would change it.
 pub(super) fn shrink(job: &Job, mut schedule: Schedule) -> Option<(Job, Finding)> {
     let mut smallest = breach(job, &schedule)?;
-    let gist = |Finding { violation, mark, .. }: &Finding| {
-        (violation.rule, violation.part, mark.transition)
+    let gist = |&Finding { mut violation, mark, .. }: &Finding| {
+        violation.facts = Facts::None;
+        (violation, mark.transition)
     };
     let wanted = gist(&smallest.1);
     let same = |cut: &Schedule| breach(job, cut).filter(|(_, finding)| gist(finding) == wanted);
