@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -247,6 +249,15 @@ def test_validation_saving_and_resuming_fit_between_steps():
     assert driven.losses == plain.losses
 
 
+def test_optimizer_state_that_is_loaded_between_blocks_is_moved_too():
+    train(twin := Toy(), trained := torch.optim.AdamW(twin.parameters()))
+    lock = placement(None)
+    _, optimizer = trainee(lock)
+    optimizer.load_state_dict(copy.deepcopy(trained.state_dict()))
+    lock.vacate()
+    assert moves(lock.transitions) == ["offload actor.weights", "offload actor.optimizer"]
+
+
 def test_an_engine_is_synced_only_when_its_lag_runs_out():
     lock, engine = placement(None), Engine(Toy(1))
     model, optimizer = trainee(lock)
@@ -367,3 +378,53 @@ def test_a_copy_of_a_model_is_nobodys_business():
     model, _ = trainee(lock)
     lock.vacate()
     assert torch.equal(copy.deepcopy(model)(IDS), Toy()(IDS))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, with_lora], ids=["full", "lora"])
+def test_a_pretrained_actor_generates_for_itself_and_learns_the_same(tmp_path, wrap):
+    llama().save_pretrained(tmp_path)
+
+    def run(block):
+        torch.manual_seed(0)
+        actor, ref = (type(llama()).from_pretrained(tmp_path) for _ in range(2))
+        actor.activation_checkpointing_enable()
+        actor = wrap(actor)
+        optimizer = torch.optim.AdamW(actor.parameters(), lr=1e-2)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer)
+        if block is driven:
+            lock.add("actor", actor, optimizer)
+            lock.add("ref", ref)
+        for _ in range(3):
+            with block("generate", "actor"):
+                ids = actor.eval().generate(input_ids=IDS, max_new_tokens=3, do_sample=True)
+            with block("forward", "ref"), torch.inference_mode():
+                target = ref(ids).logits
+            with block("update", "actor"), torch.autocast("cpu"):
+                (actor.train()(ids, use_cache=False).logits - target.clone()).mean().backward()
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+        return actor
+
+    def driven(verb, name):
+        lock.vacate()
+        return getattr(lock, verb)(name)
+
+    lock = placement(None)
+    assert same(run(driven), run(lambda *_: contextlib.nullcontext()))
+
+
+def test_a_vllm_worker_is_sized_and_put_to_sleep_while_half_awake():
+    lock, engine = placement(None), Engine(Toy(1))
+    trainee(lock)
+    pool = torch.empty(1000, dtype=torch.uint8)
+    runner = SimpleNamespace(model=engine.model, kv_caches=[pool[:500], pool[500:]])
+    executor = SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
+    engine.llm_engine = SimpleNamespace(model_executor=executor)
+    engine.sleep(1)
+    engine.wake_up(["weights"])
+    executor.sleeping_tags = engine.sleeping
+    lock.add_engine("rollout", engine, serves="actor")
+    assert engine.sleeping == {"weights", "kv_cache"}
+    with lock.generate("rollout"):
+        assert "1000 B  rollout.kv" in lock.holders() and same(engine.model, Toy())

@@ -17,8 +17,8 @@ def torchrun(*arguments):
 
 
 @pytest.fixture(scope="module")
-def run():
-    return torchrun()
+def run(tmp_path_factory):
+    return torchrun(tmp_path_factory.mktemp("checkpoint"))
 
 
 @pytest.mark.parametrize("name", [scenario.__name__ for scenario in two_ranks.SCENARIOS])

@@ -67,7 +67,7 @@ class Engine:
     def sleep(self, level=1):
         self.calls.append(f"sleep {level}")
         if not self.sleeping:
-            self.sleeping = {"weights", "kv_cache"}
+            self.sleeping |= {"weights", "kv_cache"}
             for parameter in self.model.parameters() if level == 2 else ():
                 parameter.fill_(torch.nan)
 

@@ -6,6 +6,8 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from toys import WEIGHTS, Engine, Ppo, Toy, Unmanaged, llama, train, with_lora
@@ -116,6 +118,36 @@ def a_sharded_adapter_is_merged_for_the_engine():
         torch.testing.assert_close(generated, model(IDS).logits)
 
 
+def a_distributed_checkpoint_is_saved_and_resumed():
+    def trainee(seed):
+        lock, model = placement(), fsdp(Toy(seed))
+        lock.add("actor", model, optimizer := torch.optim.AdamW(model.parameters()))
+        return lock, model, optimizer
+
+    def state_dicts(*pair):
+        return dict(
+            zip(["model_state_dict", "optim_state_dict"], get_state_dict(*pair), strict=True)
+        )
+
+    (lock, model, optimizer), (new_lock, new_model, new_optimizer) = runs = trainee(0), trainee(1)
+    with lock.update("actor"):
+        train(model, optimizer)
+    lock.vacate()
+    with lock.save("actor"):
+        dcp.save(state_dicts(model, optimizer), checkpoint_id=FOLDER)
+    new_lock.vacate()
+    with new_lock.resume("actor"):
+        loaded = state_dicts(new_model, new_optimizer)
+        dcp.load(loaded, checkpoint_id=FOLDER)
+        set_state_dict(new_model, new_optimizer, **loaded)
+    for lock, model, optimizer in runs:
+        lock.vacate()
+        with lock.update("actor"):
+            train(model, optimizer)
+    pairs = zip(runs[0][1].parameters(), new_model.parameters(), strict=True)
+    assert all(torch.equal(local(old), local(new)) for old, new in pairs)
+
+
 def diverging_blocks_raise_on_both_ranks():
     ppo = Ppo(fsdp, RANK)
     lock = ppo.join(placement(), 0)
@@ -164,6 +196,7 @@ SCENARIOS = [
     mixed_precision_is_bit_exact,
     ddp_is_bit_exact,
     a_sharded_adapter_is_merged_for_the_engine,
+    a_distributed_checkpoint_is_saved_and_resumed,
     diverging_blocks_raise_on_both_ranks,
     a_guard_stops_an_extra_micro_batch_on_both_ranks,
     a_rank_that_never_comes_is_not_waited_for,
@@ -171,8 +204,8 @@ SCENARIOS = [
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    RANK = dist.get_rank()
-    for scenario in [crash] if "crash" in sys.argv else SCENARIOS:
+    RANK, FOLDER = dist.get_rank(), sys.argv[1]
+    for scenario in [crash] if FOLDER == "crash" else SCENARIOS:
         scenario()
         print(f"rank {RANK} passed {scenario.__name__}\n", end="", flush=True)
     dist.destroy_process_group()

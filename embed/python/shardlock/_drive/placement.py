@@ -249,7 +249,7 @@ class Placement:
         self._block = label
         try:
             [agreed] = self._ranks.agree(label, [0 if tokens is None else count("tokens", tokens)])
-            self._notice_cleared_grads()
+            self._notice_changes()
             yield agreed
         except BaseException as error:
             self._interlock.explain(error)
@@ -342,12 +342,17 @@ class Placement:
         if has_changed:
             self._mover.replan()
 
-    def _notice_cleared_grads(self) -> None:
+    def _notice_changes(self) -> None:
+        """Between blocks, a trainer may have cleared gradients or loaded an optimizer's state."""
+        placement = self._interlock.machine.placement
         for name, model in self._mover.models.items():
-            is_charged = self._interlock.machine.placement(f"{name}.grads") != "meta"
-            if is_charged and not model.anatomy.grads():
+            if placement(f"{name}.grads") != "meta" and not model.tensors("grads"):
                 model.drop_grads()
                 self._interlock.apply(f"discard {name}.grads")
+            if placement(f"{name}.optimizer") == "meta" and model.tensors("optimizer"):
+                if placement(f"{name}.{model.anatomy.own_adapter or 'weights'}") == "card":
+                    self._mover.hold(model, model.spec.optimizer)
+                self._interlock.apply(f"resume {name}")
 
     def _hook(self, model: Resident) -> None:
         name, entries = model.name, set(map(id, model.anatomy.entries))
@@ -359,6 +364,10 @@ class Placement:
 
         def before_step(optimizer: Optimizer, *call: Any) -> optimizers.Arguments | None:
             update = self._update
+            if self._block in (f"save {name}", f"resume {name}"):
+                return (
+                    None  # A distributed checkpoint takes a step of size zero, to make the state.
+                )
             if update is None or update.model is not model:
                 raise InputError(f'step the optimizer inside `with lock.update("{name}")`')
 

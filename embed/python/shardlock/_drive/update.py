@@ -19,7 +19,7 @@ class Update:
         self.meter: Meter = lambda: 0
         self.working = {"backward": 0, "step": 0}
         self.has_stepped = False
-        self._is_new = {part: not self._exists(part) for part in ("grads", "optimizer")}
+        self._is_new = {part: not model.tensors(part) for part in ("grads", "optimizer")}
         self._in_backward = False
         self._stepping: tuple[Optimizer, list[int]] | None = None
         self._consumed: list[tuple[weakref.ref[Tensor], int]] = []
