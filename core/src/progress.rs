@@ -22,6 +22,9 @@ pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
                 engine.cache = engine.cache.filter(|_| options.keep_kv);
                 engine.lag = if lacks_adapter { source_lag(spec, &sender) } else { Lag::default() };
                 engine.merged = if options.only_adapter { engine.merged } else { sender.merged };
+            } else if let Some(receiver) = state.model_mut(to) {
+                // Its own adapter was merged into the weights that these replace.
+                receiver.merged = false;
             }
         }
         Transition::Reload { engine, checkpoint } => reload(spec, state, engine, checkpoint),

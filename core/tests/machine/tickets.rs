@@ -66,6 +66,14 @@ fn an_actor_that_validates_keeps_no_prefix_cache() {
 }
 
 #[test]
+fn a_sync_replaces_the_weights_that_an_adapter_was_merged_into() {
+    let adapter = Adapter { role: Role::Reference, size: Size::default() };
+    let mut job = Job::with(|spec| spec.models[2].adapters.extend([adapter]));
+    job.run(INIT).run("load ref; shard ref; merge ref; sync actor ref");
+    assert_eq!(job.check("unmerge ref").unwrap_err().rule, Rule::IllegalTransition);
+}
+
+#[test]
 fn a_witnessed_breach_happens() {
     let mut job = Job::new();
     let breach = job.run("shard actor").machine.witness(Transition::backward(ACTOR));

@@ -21,6 +21,7 @@ impl Account {
 
     fn remember_sync(&mut self, from: ModelId, to: ModelId, options: SyncOptions) {
         if !self.spec.models[to.index()].is_engine() {
+            self.models[to.index()].is_merged = false;
             return;
         }
         let sender = &self.models[from.index()];
