@@ -74,10 +74,11 @@ impl Run {
         let paths =
             arguments.iter().map(|path| journals_at(path)).collect::<Result<Vec<_>, _>>()?.concat();
         let recording = |path: &PathBuf| {
-            Recording::read(&read(path)?).map_err(|error| {
+            let bytes = read(path)?;
+            Recording::read(&bytes).map_err(|error| {
                 let bad = BadInput::new(format!("{}: {error}", path.display()));
                 match error {
-                    DecodeError::WrongKind { .. } => {
+                    DecodeError::WrongKind { .. } if !bytes.is_empty() => {
                         bad.help("`shardlock rehearse JOB --journals FOLDER` writes some")
                     }
                     DecodeError::UnknownVersion { .. } => bad.help("use the release that wrote it"),
@@ -91,10 +92,11 @@ impl Run {
         // A guard may add models as a run goes on, so a shorter journal may know fewer.
         let agrees = |other: &Recording| {
             recordings[0].names.models().zip(other.names.models()).all(|(a, b)| a == b)
+                && ranks(&recordings[0]) == ranks(other)
         };
         if let Some(odd) = recordings.iter().position(|recording| !agrees(recording)) {
             let (first, odd) = (paths[0].display(), paths[odd].display());
-            return Err(BadInput::new(format!("{first} and {odd} have different models"))
+            return Err(BadInput::new(format!("{first} and {odd} have different models or GPUs"))
                 .help("give the journals of one run"));
         }
         Ok(Self { divergence: shardlock_sim::divergence(&recordings), paths, recordings })
@@ -208,9 +210,13 @@ impl Run {
         }
         let whose = (self.paths.len() > 1)
             .then(|| format!("the memory is that of {}", self.listed(&[shown])));
+        let (given, ranks) = (self.paths.len() as u64, ranks(&self.recordings[shown]));
+        let count = (given != ranks)
+            .then(|| format!("the job has {ranks} ranks, and the journals given are {given}"));
         notes
             .iter()
             .map(|(note, members)| format!("{}: {note}", self.listed(members)))
+            .chain(count)
             .chain(whose)
             .collect()
     }
@@ -265,6 +271,10 @@ impl Run {
             more => format!("{named} and {more} more"),
         }
     }
+}
+
+fn ranks(recording: &Recording) -> u64 {
+    recording.machine.spec().pools.iter().map(|pool| u64::from(pool.ranks)).sum()
 }
 
 /// A file, or a folder's journals with `rank-2` before `rank-10`.

@@ -2,11 +2,13 @@
 //! lags, ties, buffers, merged adapters and the optimizer's binding.
 
 use crate::state::{Binding, Lag, ModelState};
-use crate::{Change, Contents, Effects, ModelId, ModelSpec, Part, PartId, Spec, State, Transition};
+use crate::{Change, Contents, Effects, ModelId, ModelSpec, Part, PartId, Role, Spec};
+use crate::{State, Transition};
 
 pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
     match effects.transition {
         Transition::Generate(_) => begin_batch(state),
+        Transition::Validate(_) => state.has_validated = true,
         Transition::Step(id) => note_update(spec, state, id, 1),
         // Nobody knows how far a checkpoint is from what an engine holds.
         Transition::Resume(id) => {
@@ -26,6 +28,16 @@ pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
                 // Its own adapter was merged into the weights that these replace.
                 receiver.merged = false;
             }
+            // A refresh is as much an update as a step is, and as easily lost.
+            let is_new = state.part(to.part(Part::Weights)).contents != Contents::Source;
+            let is_refreshed = spec.model(to).is_some_and(|it| {
+                it.refreshed && matches!(it.role, Role::Reference | Role::Teacher)
+            });
+            state
+                .model_mut(to)
+                .filter(|_| is_refreshed)
+                .into_iter()
+                .for_each(|it| it.trained = is_new);
         }
         Transition::Reload { engine, checkpoint } => reload(spec, state, engine, checkpoint),
         _ => {}

@@ -195,6 +195,8 @@ impl ModelState {
 pub struct State {
     pub(crate) models: heapless::Vec<ModelState, MODELS_MAX>,
     pub(crate) has_batch: bool,
+    /// A `validate` has made samples, which a reward model may score.
+    pub(crate) has_validated: bool,
     /// Per pool, freed bytes that a caching allocator still holds.
     pub(crate) cached: [Bytes; POOLS_MAX],
     /// Per pool, bytes that a backend should have freed and did not.

@@ -161,8 +161,16 @@ fn in_granules(checked: Checked, granule: Bytes, document: &Document) -> Result<
 }
 
 fn keep_journals(rehearsal: &mut Rehearsal, folder: &Path) -> Result<(), BadInput> {
+    let path_of = |rank: usize| folder.join(format!("rank-{rank}.journal"));
+    let stale = path_of(rehearsal.executors().count());
+    if stale.exists() {
+        let message = format!("{} is from a run with more ranks", stale.display());
+        return Err(
+            BadInput::new(message).help("give `--journals` another folder, or empty this one")
+        );
+    }
     for (rank, executor) in rehearsal.executors().enumerate() {
-        let path = folder.join(format!("rank-{rank}.journal"));
+        let path = path_of(rank);
         let file = fs::create_dir_all(folder).and_then(|()| File::create(&path));
         let file =
             file.map_err(|it| BadInput::new(format!("cannot write {}: {it}", path.display())))?;

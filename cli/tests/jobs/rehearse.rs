@@ -1,6 +1,7 @@
 //! Real bytes, on the host and over the driver double.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::Value;
 use shardlock_tests::double::Double;
@@ -149,4 +150,26 @@ fn bad_weight_files_are_named() {
     }
     fs::remove_file(&weights).unwrap();
     assert_says(&refusal(), &["tiny", "safetensors"]);
+}
+
+#[test]
+fn journals_of_different_runs_are_never_mixed() {
+    let job = planned();
+    let run = |flags: &str| format!("rehearse --backend host --gpu-memory 6MiB --steps 0 {flags}");
+    job.json(&run("--gpus 3 --journals three"));
+    job.json(&run("--journals two"));
+    assert_says(&job.refusal(&run("--journals three")), &["rank-2.journal", "more ranks"]);
+    let replay = |paths: [&str; 2]| {
+        let output = Command::new(PROGRAM)
+            .arg("replay")
+            .args(paths.map(|it| job.path(it)))
+            .output()
+            .unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    assert_says(
+        &replay(["two/rank-0.journal", "three/rank-1.journal"]),
+        &["different models or GPUs"],
+    );
+    assert_says(&replay(["three/rank-0.journal", "three/rank-1.journal"]), &["has 3 ranks"]);
 }

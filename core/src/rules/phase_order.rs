@@ -7,14 +7,14 @@ pub(super) const TEXT: Text = Text {
     summary: "a pass or update with no batch, or old log-probs taken after the weights changed",
     explanation: "\
 Passes and updates work on the batch that `generate` made. They may come in any order, and a
-batch may serve several steps.
+batch may serve several steps. `validate` makes no batch, but a reward model may score it.
 
 Old log-probs are optional, but if they are taken it must be before the actor's first step on
 that batch. Afterwards they equal the new ones, the importance ratio is always 1, and PPO's
 clipping does nothing.
 
-A job with no engine, or with one that only validates, gets its batches from elsewhere, and this
-rule does not apply to it.",
+A job that never generates gets its batches from elsewhere, and this rule does not apply to it,
+unless it has an engine that it never uses.",
     advice: "`generate` first, and take the old log-probs before the first `step`",
 };
 
@@ -23,7 +23,9 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
         return None;
     };
     let model = proposal.subject.filter(|_| !proposal.spec.supplied_batches)?;
-    let reason = if !proposal.state.has_batch {
+    let scores_validation =
+        proposal.effects.phase == Some(Phase::Reward) && proposal.state.has_validated;
+    let reason = if !proposal.state.has_batch && !scores_validation {
         "there is no batch for `{model}` to work on yet"
     } else if proposal.effects.phase == Some(Phase::OldLogProbs) && model.state.changed_in_batch {
         "`{model}` has changed since this batch was made, so these are not its old log-probs"

@@ -19,7 +19,7 @@ pub enum Error {
     /// `rank` never came to a transition, so the others gave up on it. Nothing has changed.
     #[error("rank {rank} never came, and the others timed out")]
     Absent { rank: u32 },
-    /// The transition was ended by a crash or a restart, or belongs to another simulator.
+    /// The transition was ended by a crash or a restart.
     #[error("this transition is no longer under way")]
     NotUnderway,
     /// A machine disagrees with the simulator's own account. This is a bug in shardlock.

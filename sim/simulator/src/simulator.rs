@@ -39,7 +39,7 @@ pub struct Simulator {
     counts: Counts,
 }
 
-/// A transition that has begun on every rank.
+/// A transition that has begun on every rank. It means nothing to another simulator.
 #[derive(Debug)]
 #[must_use = "its parts stay locked until `finish`"]
 pub struct Underway(u64);
@@ -132,6 +132,7 @@ impl Simulator {
     }
 
     /// Starts every rank again with empty memory and a new journal, as a cluster's scheduler does.
+    /// Nothing of the old run is remembered, so a loop that then forgets to `resume` is not refused.
     pub fn restart(&mut self) -> Result<(), Error> {
         self.ranks = launch(&self.account.spec, &self.names)?;
         self.account = Account::new(self.account.spec.clone());

@@ -29,6 +29,7 @@ pub(crate) struct Account {
     begun: u64,
     /// How many batches have been generated.
     batches: u64,
+    validations: u64,
     /// What each pool's caching allocator holds, in use or not.
     reserved: PerPool<u128>,
 }
@@ -113,7 +114,7 @@ impl Account {
             Model { parts: model.parts().map(stored).collect(), ..Model::default() }
         });
         let (models, reserved) = (models.collect(), PerPool::default());
-        Self { spec, models, open: Vec::new(), begun: 0, batches: 0, reserved }
+        Self { spec, models, open: Vec::new(), begun: 0, batches: 0, validations: 0, reserved }
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = (PartId, &Slot)> {

@@ -1,6 +1,6 @@
 //! What a finished transition means beyond its buffers, which are still as it found them.
 
-use shardlock_core::{ModelId, Part, SaveMode, SyncOptions, Transition};
+use shardlock_core::{ModelId, Part, Role, SaveMode, SyncOptions, Transition};
 
 use super::{Account, Attempt, Slot, Update, Value};
 
@@ -8,9 +8,13 @@ impl Account {
     pub(super) fn remember(&mut self, attempt: &Attempt) {
         match attempt.transition {
             Transition::Trim => self.reserved = Default::default(),
-            Transition::Sync { from, to, options } => self.remember_sync(from, to, options),
+            Transition::Sync { from, to, options } => {
+                self.remember_sync(from, to, options);
+                self.remember_refresh(to, attempt);
+            }
             Transition::Reload { engine, checkpoint } => self.remember_reload(engine, checkpoint),
             Transition::Generate(_) => self.batches += 1,
+            Transition::Validate(_) => self.validations += 1,
             Transition::Step(_) | Transition::Resume(_) | Transition::Run(_) => {
                 self.remember_updates(attempt);
             }
@@ -35,6 +39,17 @@ impl Account {
         engine.cached.take_if(|_| !options.keep_kv);
         if !options.only_adapter {
             engine.is_merged = sends_merged;
+        }
+    }
+
+    fn remember_refresh(&mut self, id: ModelId, attempt: &Attempt) {
+        let (spec, model) = (&self.spec.models[id.index()], &mut self.models[id.index()]);
+        let written = attempt.touches.iter().find(|touch| touch.id == id.part(Part::Weights));
+        if spec.refreshed && matches!(spec.role, Role::Reference | Role::Teacher) {
+            match written.map(|touch| touch.after.value()) {
+                Some(Value::Source) => model.updates.clear(),
+                _ => model.updates.push(Update { batch: self.batches, is_resume: false }),
+            }
         }
     }
 

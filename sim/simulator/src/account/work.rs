@@ -157,7 +157,9 @@ impl<'a> Trial<'a> {
         }
         let is_updated =
             model.updates.last().is_some_and(|last| last.batch == self.account.batches);
-        self.on_batch(is_updated && matches!(wanted, Role::Actor | Role::Rollout));
+        if wanted != Role::Reward || self.account.validations == 0 {
+            self.on_batch(is_updated && matches!(wanted, Role::Actor | Role::Rollout));
+        }
         self.needs_plain_base(id, adapter.of(spec) != spec.own_adapter())?;
         self.spend(spec, spec.costs.forward);
         self.read_under(id, adapter, Reach::Card)
