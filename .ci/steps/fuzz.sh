@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Lints the fuzz targets, and runs each for a few seconds from its seeds.
 set -euo pipefail
-tools=${SHARDLOCK_CI_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardlock-ci}/cargo-fuzz
+. .ci/cache.sh
+tools=$SHARDLOCK_CI_CACHE/cargo-fuzz
 export PATH=$tools/bin:$PATH
 command -v cargo-fuzz >/dev/null ||
   CARGO_PROFILE_DEV_DEBUG=false cargo install --quiet --debug --locked --root "$tools" cargo-fuzz@0.13.2

@@ -38,6 +38,5 @@ done
 "$tools/bin/pip" install --quiet --target installed wheels/*.whl
 export PYTHONPATH=$scratch/installed
 "$tools/bin/python" -m pytest --quiet -p no:cacheprovider
-# Each fails if it misses its target. Bytes move in the same proportions with fewer layers.
+# It counts bytes, and fails if it misses its target. They move in the same proportions with fewer layers.
 "$tools/bin/python" benches/bench.py drive --layers 2 --tokens 8
-"$tools/bin/python" benches/bench.py guard

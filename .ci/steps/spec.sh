@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Checks the TLA+ model exhaustively, and replays its state graph against the machine.
 set -euo pipefail
+. .ci/cache.sh
 
 version=0.24.11
-cache=${SHARDLOCK_CI_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/shardlock-ci}/tla-$version
+cache=$SHARDLOCK_CI_CACHE/tla-$version
 # Its own release profile takes minutes longer to build than it saves.
 [ -x "$cache/bin/tla" ] || cargo install --quiet tla-checker --version "$version" --locked \
   --bin tla --root "$cache" --config profile.release.lto=false \

@@ -54,7 +54,7 @@ pub(super) fn render(view: &View<'_>) -> String {
 
 fn table(view: &View<'_>, pool: PoolId, ranks: u32, name: &str) -> String {
     let report = view.report;
-    let capacity = view.capacity(pool);
+    let capacity = view.spec.pools.get(pool.index()).and_then(|pool| pool.capacity);
     let highest = report
         .high
         .phases
@@ -63,9 +63,11 @@ fn table(view: &View<'_>, pool: PoolId, ranks: u32, name: &str) -> String {
         .map(|high| high.peak.bytes)
         .max();
     let Some(highest) = highest else { return String::new() };
-    let scale = Scale { full: highest.max(capacity), capacity };
+    let scale = Scale { full: highest.max(capacity.unwrap_or_default()), capacity };
     let of_pool = if view.pools.len() > 1 { format!(" in pool {name}") } else { String::new() };
-    let title = format!("peak per card: {ranks} x {capacity}{of_pool}");
+    let card = capacity.map_or("no budget".to_owned(), |capacity| capacity.to_string());
+    let title = format!("peak per card: {ranks} x {card}{of_pool}");
+    let capacity = capacity.unwrap_or(Bytes::MAX);
     let mut text = format!("{BOLD}{title:<0$}{1:>12}{BOLD:#}\n", WIDTH + 46, "moved");
     for low @ PhasePeak { phase, peak, .. } in
         report.low.phases.iter().filter(|low| low.pool == pool)
@@ -89,7 +91,7 @@ fn table(view: &View<'_>, pool: PoolId, ranks: u32, name: &str) -> String {
 
 struct Scale {
     full: Bytes,
-    capacity: Bytes,
+    capacity: Option<Bytes>,
 }
 
 impl Scale {
@@ -113,7 +115,10 @@ impl Scale {
         }
         cells.resize(self.cells(high).max(cells.len()), ('·', DIM));
         cells.resize(WIDTH, (' ', Style::new()));
-        cells.insert(self.cells(self.capacity).min(WIDTH), ('│', BOLD));
+        match self.capacity {
+            Some(capacity) => cells.insert(self.cells(capacity).min(WIDTH), ('│', BOLD)),
+            None => cells.push((' ', Style::new())),
+        }
         let runs = cells.chunk_by(|a, b| a.1 == b.1);
         runs.map(|run| {
             let (glyphs, style): (String, _) = (

@@ -1,7 +1,7 @@
 //! What the reports draw on, whether it comes from a checked job or from a recorded run.
 
 use anstyle::AnsiColor;
-use shardlock_core::{Bytes, Names, PoolId, Spec};
+use shardlock_core::{Bytes, Names, Spec};
 use shardlock_sim::{Holder, PhasePeak, Report, Verdict};
 
 use super::{BOLD, Diagnosis, bars};
@@ -58,11 +58,6 @@ impl View<'_> {
     pub(super) fn moved(&self, peak: &PhasePeak) -> Option<Bytes> {
         let (_, traffic) = self.report.traffic.iter().find(|(phase, _)| *phase == peak.phase)?;
         Some(traffic.total()).filter(|&bytes| bytes > Bytes::ZERO)
-    }
-
-    pub(super) fn capacity(&self, pool: PoolId) -> Bytes {
-        let pool = self.spec.pools.get(pool.index());
-        pool.and_then(|pool| pool.capacity).unwrap_or_default()
     }
 
     /// What to say after the traffic of a step.
