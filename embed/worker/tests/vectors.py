@@ -193,7 +193,8 @@ def smollm() -> Json:
         logits = model(input_ids=torch.tensor([tokens])).logits[0, :-1] / temperature
         log_probs, entropies = score(logits, tokens[1:])
         (-log_probs.mean()).backward()
-        norm = torch.stack([it.grad.double().norm() for it in model.parameters()]).norm()
+        gradients = [it.grad for it in model.parameters() if it.grad is not None]
+        norm = torch.stack([gradient.double().norm() for gradient in gradients]).norm()
         run = {"logprobs": log_probs, "entropies": entropies, "grad_norm": norm}
         runs.append(run | {"temperature": temperature})
     return {"model": SMOLLM, "token_ids": tokens, "runs": runs}
