@@ -180,6 +180,11 @@ fn help(assessment: &Assessment) -> Vec<String> {
     };
     let fix = match &assessment.fix {
         Some(fix) => fix_help(fix, assessment.forwards_arguments),
+        None if assessment.break_even.is_some() => {
+            "no change to its settings was found that makes room for longer ones; if yours are no \
+             longer, say so with --max-tokens"
+                .into()
+        }
         None => "no change to its offload, batch, engine or layout settings was found to cure \
                  this; it needs more memory or more cards"
             .into(),

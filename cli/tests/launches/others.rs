@@ -12,7 +12,7 @@ const TRL: &str = "accelerate launch --config_file cluster.yaml trl/scripts/grpo
 const TRINITY: &str = "cluster: {node_num: 1, gpu_per_node: 8}
 model: {model_path: Qwen/Qwen2.5-14B, max_model_len: 512}
 algorithm: {algorithm_type: grpo, repeat_times: 8}
-buffer: {batch_size: 8}
+buffer: {batch_size: 12}
 synchronizer: {sync_interval: 3}
 explorer:
   rollout_model:
@@ -163,6 +163,35 @@ fn trinity_trains_on_the_cards_that_the_explorers_leave() {
         "rl.yaml:8: explorer.rollout_model.engine_num=4  (now 6)",
     );
     assert_says(&launch.outcome("--env ENGINES=8"), "leave none of the 8 GPUs");
+}
+
+#[test]
+fn trinity_stops_where_its_workers_assert() {
+    let launch = Launch::new(&[("rl.yaml", TRINITY)], "--gpu h100");
+    for (more, outcome, fix) in [
+        ("buffer.batch_size=8", "fails indivisible 0", "buffer.batch_size=6"),
+        ("buffer.train_batch_size=64", "fails indivisible 0", "buffer.train_batch_size=60"),
+        ("trainer.max_token_len_per_gpu=256", "at-risk mode-conflict 0", "per_gpu=512"),
+        ("trainer.ulysses_sequence_parallel_size=4", "fails indivisible 0", "parallel_size="),
+    ] {
+        assert_eq!(launch.outcome(more), outcome, "{more}");
+        assert_says(&launch.fix(more), fix);
+    }
+}
+
+#[test]
+fn trinity_keeps_the_entropy_for_the_backward_unless_told_not_to() {
+    let launch = Launch::new(&[("rl.yaml", TRINITY)], "--gpu h100 --emit-job");
+    for (more, is_kept) in [
+        ("", true),
+        ("algorithm.entropy_loss_fn=none", false),
+        ("algorithm.algorithm_type=raft", false),
+        ("algorithm.algorithm_type=raft algorithm.entropy_loss_fn=default", true),
+    ] {
+        let job = launch.text("check", more);
+        assert_says(&job, "backward actor");
+        assert_eq!(job.contains("backward_entropy"), is_kept, "{more}");
+    }
 }
 
 #[test]

@@ -18,6 +18,7 @@ python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \
 "#;
 
 const OLD: &str = "--from verl@0.5 --vllm 0.10";
+const LORA: &str = "actor_rollout_ref.model.lora_rank=8";
 const WEIGHTS: &str = "actor_rollout_ref.actor.fsdp_config.param_offload";
 const ADAM: &str = "actor_rollout_ref.actor.fsdp_config.optimizer_offload";
 
@@ -56,7 +57,12 @@ fn each_release_hands_over_in_its_own_order() {
     for (release, expected) in [
         ("0.5", format!("{early}, generate rollout, sleep rollout, {learn}")),
         ("0.6.1", format!("{early}, generate rollout, sleep rollout level=2, {learn}")),
+        ("0.7.0", format!("{early}, generate rollout, sleep rollout level=2, {learn}")),
         ("v0.7", format!("generate rollout, sleep rollout level=2, {learn}, {early}")),
+        (
+            "0.7.1 trainer.use_legacy_worker_impl=disable",
+            format!("generate rollout, sleep rollout level=2, {learn}, {late}"),
+        ),
         ("0.8", format!("generate rollout, sleep rollout level=2, {learn}, {late}")),
         ("main", format!("generate rollout, sleep rollout level=2, {learn}, {streamed}")),
     ] {
@@ -66,6 +72,79 @@ fn each_release_hands_over_in_its_own_order() {
             "{release}"
         );
     }
+}
+
+#[test]
+fn an_actor_with_an_adapter_leaves_before_the_engine_wakes_in_0_6_and_0_7() {
+    // 55 GiB of base and 28 GiB of engine do not fit on one card together.
+    let alone = format!(
+        "{LORA} {WEIGHTS}=true trainer.n_gpus_per_node=1 \
+         actor_rollout_ref.rollout.tensor_model_parallel_size=1 --env SHARE=0.8"
+    );
+    let layered = "actor_rollout_ref.rollout.layered_summon=true \
+                   actor_rollout_ref.rollout.load_format=safetensors";
+    let outcome =
+        |release, more| launch().outcome(&format!("{alone} {more} --from verl@{release}"));
+    for more in ["", layered] {
+        for release in ["0.6", "0.7.0"] {
+            assert_eq!(outcome(release, more), "ok", "{release} {more}");
+        }
+        assert_says(&outcome("0.8", more), "fails gpu-over-budget");
+    }
+    let step = launch().step(&format!("{alone} --from verl@0.7"));
+    assert_says(&step, "offload actor, trim, wake rollout.weights, sync actor rollout via=host");
+}
+
+#[test]
+fn a_base_that_every_rank_copies_to_the_host_is_counted() {
+    for (release, when, cure) in
+        [("0.6", "each sync", "layered_summon=true"), ("0.8", "the first sync", "=safetensors")]
+    {
+        let more = format!("{LORA} --from verl@{release}");
+        let warnings = launch().json("check", &more)["warnings"].to_string();
+        assert_says(&warnings, when);
+        assert_says(&warnings, "220.1 GiB a node");
+        let small = format!("{more} --host-memory 200GiB");
+        assert_eq!(launch().outcome(&small), "fails host-over-budget 0");
+        assert_says(&launch().fix(&small), cure);
+    }
+}
+
+#[test]
+fn settings_that_a_release_ignores_change_nothing() {
+    let kl = "actor_rollout_ref.actor.use_kl_loss=true \
+              actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=8";
+    let window = "actor_rollout_ref.rollout.max_model_len=4096";
+    let path = "actor_rollout_ref.ref.model.path=Qwen/Qwen2.5-7B";
+    for (release, setting, is_read) in [
+        ("0.6", window, true),
+        ("0.6 actor_rollout_ref.rollout.mode=async", window, false),
+        ("0.7.0", window, false),
+        ("0.7", window, true),
+        ("0.6", path, true),
+        ("0.8", path, false),
+        ("0.6", "actor_rollout_ref.ref.strategy=fsdp", false),
+        ("0.8", "actor_rollout_ref.ref.strategy=fsdp", true),
+    ] {
+        let job = |more| launch().text("check", &format!("{kl} --from verl@{release} {more}"));
+        let (plain, changed) = (job("--emit-job"), job(&format!("{setting} --emit-job")));
+        assert_says(&plain, "forward ref");
+        assert_eq!(plain != changed, is_read, "{release} {setting}");
+    }
+}
+
+#[test]
+fn only_the_engine_in_the_trainer_must_prefill_a_sequence_at_once() {
+    let short = "--from verl@0.6 actor_rollout_ref.rollout.max_num_batched_tokens=256";
+    assert_eq!(launch().outcome(short), "fails mode-conflict 0");
+    assert_eq!(launch().outcome(&format!("{short} actor_rollout_ref.rollout.mode=async")), "ok");
+}
+
+#[test]
+fn a_run_that_only_validates_needs_no_room_for_training() {
+    let two = "trainer.n_gpus_per_node=2 trainer.val_before_train=true --from verl@0.6";
+    assert_eq!(launch().outcome(two), "fails gpu-over-budget 1");
+    assert_eq!(launch().outcome(&format!("{two} trainer.val_only=true")), "ok");
 }
 
 #[test]

@@ -91,7 +91,13 @@ impl FromStr for Selection {
         let version = match version {
             None => return Ok(Self { framework, release: None }),
             Some("main" | "latest") => Version([u32::MAX; 3]),
-            Some(version) => version.parse()?,
+            // `0.7` is the release of that name, which need not begin with 0.7.0.
+            Some(version) => {
+                let mut releases = framework.releases.iter();
+                let named =
+                    releases.find(|release| release.name == version.trim_start_matches('v'));
+                named.map_or_else(|| version.parse(), |release| Ok(release.since))?
+            }
         };
         match framework.releases.iter().rposition(|release| release.since <= version) {
             Some(release) => Ok(Self { framework, release: Some(release) }),

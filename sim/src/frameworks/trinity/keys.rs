@@ -10,6 +10,7 @@ pub(super) const KEYS: &[Row] = &[
     read("model.critic_model_path", "${model.model_path}"),
     read("model.lora_configs.0.lora_rank", "32"),
     read("algorithm.algorithm_type", "ppo"),
+    read("algorithm.entropy_loss_fn", ""),
     read("algorithm.repeat_times", "1"),
     read("algorithm.bypass_old_logprobs", "true"),
     read("buffer.batch_size", "1"),

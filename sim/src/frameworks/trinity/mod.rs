@@ -12,7 +12,7 @@ use shardlock_model::Dtype;
 
 use super::draft::{Draft, Vllm};
 use super::keys::Keys;
-use super::levers::{Edit, Kind, budgets};
+use super::levers::{Edit, Kind, budgets, divisors};
 use super::order::Order;
 use super::table::Table;
 use super::verl::Worker;
@@ -20,6 +20,7 @@ use super::{Framework, Refusal, Release, Style};
 
 const ENGINES: &str = "explorer.rollout_model.engine_num";
 const STRATEGY: &str = "trainer.trainer_strategy";
+const ULYSSES: &str = "trainer.ulysses_sequence_parallel_size";
 
 pub(super) static TRINITY: Framework = Framework {
     names: &["trinity", "trinity-rft"],
@@ -84,6 +85,15 @@ fn algorithm(keys: &Keys<'_>) -> Result<(bool, bool), Refusal> {
         "dapo" | "asymre" | "raft" | "sppo" | "jsd" | "on_policy_distill" => Ok((false, false)),
         _ => Err(keys.unmodelled(key, "an algorithm without rollouts, or one of your own")),
     }
+}
+
+/// Whether the loss goes through the entropy, which it does even with a coefficient of 0.
+fn has_entropy_loss(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    let without = ["asymre", "raft", "sppo", "jsd", "on_policy_distill"];
+    Ok(match keys.word("algorithm.entropy_loss_fn")?.as_str() {
+        "" => !without.contains(&keys.word("algorithm.algorithm_type")?.as_str()),
+        function => function != "none",
+    })
 }
 
 fn longest(keys: &Keys<'_>) -> Result<u64, Refusal> {
@@ -175,20 +185,37 @@ fn worker(
         let rank = has_adapter.then(|| keys.count("model.lora_configs.0.lora_rank")).transpose()?;
         worker = worker.training(draft, "trainer", rank)?;
     }
-    let ranks = keys.count("trainer.ulysses_sequence_parallel_size")?;
-    let explored = u64::from(keys.count("buffer.batch_size")?)
-        * u64::from(keys.count("algorithm.repeat_times")?);
-    let rows = keys
-        .positive("buffer.train_batch_size")?
-        .map_or(explored, u64::from)
-        .div_ceil((gpus / ranks).max(1).into());
+    let ranks = keys.count(ULYSSES)?;
+    if ranks > 1 {
+        let sizes = divisors(gpus.into()).into_iter().filter(|size| *size <= 8);
+        draft.lever(Kind::Layout, ULYSSES, sizes.rev());
+    }
+    let (batch_key, samples) = match keys.positive("buffer.train_batch_size")? {
+        Some(_) => ("buffer.train_batch_size", 1),
+        None => ("buffer.batch_size", keys.count("algorithm.repeat_times")?.into()),
+    };
+    let groups = u64::from((gpus / ranks).max(1));
+    let rows = (u64::from(keys.count(batch_key)?) * samples).div_ceil(groups);
+    if name == "actor" {
+        draft.divide(batch_key, samples, groups, |all| {
+            format!("a batch of {all} sequences does not divide among {groups} data-parallel ranks")
+        })?;
+    }
     let lengths = draft.lengths(longest);
-    draft.blame(&format!("divide {name}"), "trainer.ulysses_sequence_parallel_size");
+    draft.blame(&format!("divide {name}"), ULYSSES);
     let tokens = if keys.flag("trainer.use_dynamic_bsz")? {
-        draft.lever(Kind::Batch, budget_key, budgets(longest.div_ceil(ranks.into())));
+        let least = lengths.longest.div_ceil(ranks.into());
+        draft.lever(Kind::Batch, budget_key, budgets(least));
         let budget = keys
             .positive(budget_key)?
             .map_or(2 * longest, |each| u64::from(each) * u64::from(ranks));
+        if name == "actor" && budget < lengths.longest {
+            let message = format!(
+                "a micro-batch of {budget} tokens cannot hold one sequence of {}",
+                lengths.longest
+            );
+            draft.fault(Rule::ModeConflict, false, message, Edit::new(budget_key, least));
+        }
         lengths.balanced(rows, budget)
     } else {
         lengths.packed(1)
@@ -202,6 +229,8 @@ fn worker(
     if worker.trained {
         table.micro_batches = Some(rows.min(2) as u32);
         (table.forward_entropy, table.compiled_entropy) = (Some(EntropyName::Whole), Some(true));
+        let in_loss = name == "actor" && has_entropy_loss(keys)?;
+        table.backward_entropy = in_loss.then_some(EntropyName::Whole);
     }
     Ok(worker)
 }

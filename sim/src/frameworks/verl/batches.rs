@@ -3,7 +3,7 @@
 use shardlock_core::Rule;
 use shardlock_job::file::Range;
 
-use super::{V0_6, V0_8, V0_9};
+use super::{V0_6, V0_7, V0_8, V0_9};
 use crate::frameworks::Refusal;
 use crate::frameworks::draft::Draft;
 use crate::frameworks::lengths::{Lengths, Tokens};
@@ -20,8 +20,8 @@ pub(super) struct Batch {
     prompts: u64,
     samples: u64,
     lengths: Lengths,
-    /// The workers before 0.8 pad every sequence to the full width.
-    legacy: bool,
+    /// The actor is on the workers of before 0.8, which pad every sequence to the full width.
+    pub legacy: bool,
 }
 
 /// A batch as one model sees it.
@@ -46,8 +46,9 @@ impl Batch {
         let width = count("actor_rollout_ref.rollout.prompt_length")?
             + count("actor_rollout_ref.rollout.response_length")?;
         let (prompts, samples) = (count(PROMPTS)?, count("actor_rollout_ref.rollout.n")?);
-        let legacy =
-            keys.release < V0_8 && keys.word("trainer.use_legacy_worker_impl")? != "disable";
+        // Until 0.7 this switch left the actor as it was.
+        let legacy = keys.release < V0_7
+            || keys.release < V0_8 && keys.word("trainer.use_legacy_worker_impl")? != "disable";
         if keys.release < V0_6 || !keys.flag("actor_rollout_ref.actor.use_dynamic_bsz")? {
             draft.divide(PROMPTS, samples, gpus.into(), |all| {
                 format!("{prompts} prompts x {samples} samples are {all} sequences, which do not divide among {gpus} GPUs")

@@ -1,6 +1,6 @@
 //! verl's keys, from `verl/trainer/config/_generated_ppo_trainer.yaml` of each release.
 
-use super::{V0_6, V0_7, V0_8, V0_9};
+use super::{V0_6, V0_7, V0_7_1, V0_8, V0_9};
 use crate::frameworks::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]
@@ -9,6 +9,7 @@ pub(super) const KEYS: &[Row] = &[
     read("trainer.n_gpus_per_node", "8"),
     read("trainer.{val_before_train,use_v1}", "true"),
     read("trainer.{test_freq,save_freq}", "-1"),
+    read("trainer.val_only", "false"),
     read("trainer.resume_mode", "auto"),
     read("trainer.device", "cuda"),
     read("trainer.use_legacy_worker_impl", "auto"),
@@ -25,7 +26,7 @@ pub(super) const KEYS: &[Row] = &[
     read("{actor_rollout_ref,critic}.model.use_remove_padding", "true"),
     read("{actor_rollout_ref,critic}.model.use_fused_kernels", "false"),
     read("{actor_rollout_ref,critic}.model.{lora_rank,lora.rank}", "0"),
-    read("{actor_rollout_ref,critic}.model.lora.merge", "false").since(V0_7),
+    read("{actor_rollout_ref,critic}.model.lora.merge", "false").since(V0_7_1),
     read("actor_rollout_ref.model.override_config.max_position_embeddings", ""),
     read("actor_rollout_ref.ref.model.path", "${actor_rollout_ref.model.path}"),
 
@@ -73,6 +74,8 @@ pub(super) const KEYS: &[Row] = &[
     // The engine.
     read("actor_rollout_ref.rollout.name", "vllm").before(V0_6),
     read("actor_rollout_ref.rollout.name", ""),
+    read("actor_rollout_ref.rollout.mode", "sync").before(V0_7),
+    read("actor_rollout_ref.rollout.mode", "async"),
     read("actor_rollout_ref.rollout.{n,data_parallel_size}", "1"),
     read("actor_rollout_ref.rollout.prompt_length", "${data.max_prompt_length}"),
     read("actor_rollout_ref.rollout.response_length", "${data.max_response_length}"),
@@ -82,7 +85,7 @@ pub(super) const KEYS: &[Row] = &[
     read("actor_rollout_ref.rollout.enforce_eager", "true").before(V0_6),
     read("actor_rollout_ref.rollout.enforce_eager", "false"),
     read("actor_rollout_ref.rollout.max_num_seqs", "256").since(V0_9),
-    read("actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes", "2048").since(V0_7),
+    read("actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes", "2048").since(V0_7_1),
     read("{actor_rollout_ref,reward.reward_model,reward_model}.rollout.gpu_memory_utilization", "0.5"),
     read("{actor_rollout_ref,reward.reward_model,reward_model}.rollout.tensor_model_parallel_size", "2"),
     read("{actor_rollout_ref,reward.reward_model,reward_model}.rollout.max_num_batched_tokens", "8192"),
@@ -95,12 +98,13 @@ pub(super) const KEYS: &[Row] = &[
     // The reward model: an FSDP model until 0.7, and a server since.
     read("reward_model.{enable,enable_resource_pool,model.use_remove_padding}", "false"),
     read("reward_model.model.path", "~/models/FsfairX-LLaMA3-RM-v0.1"),
-    read("reward_model.model.fsdp_config.fsdp_size", "-1").before(V0_7),
-    read("reward_model.micro_batch_size{,_per_gpu}", "").before(V0_7),
-    read("reward_model.use_dynamic_bsz", "${critic.use_dynamic_bsz}").before(V0_7),
-    read("reward_model.forward_max_token_len_per_gpu", "${critic.forward_max_token_len_per_gpu}").before(V0_7),
-    read("reward.reward_model.{enable,enable_resource_pool}", "false").since(V0_7),
-    read("reward.reward_model.model_path", "").since(V0_7),
+    read("reward_model.model.fsdp_config.fsdp_size", "-1").before(V0_7_1),
+    read("reward_model.micro_batch_size{,_per_gpu}", "").before(V0_7_1),
+    read("reward_model.use_dynamic_bsz", "${critic.use_dynamic_bsz}").before(V0_7_1),
+    read("reward_model.forward_max_token_len_per_gpu", "${critic.forward_max_token_len_per_gpu}").before(V0_7_1),
+    read("reward_model.use_reward_loop", "true"),
+    read("reward.reward_model.{enable,enable_resource_pool}", "false").since(V0_7_1),
+    read("reward.reward_model.model_path", "").since(V0_7_1),
 
     // Teachers, which are servers on GPUs of their own.
     read("distillation.enabled", "false").since(V0_8),

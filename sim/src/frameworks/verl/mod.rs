@@ -20,8 +20,9 @@ use super::{Framework, Refusal, Release, Style};
 
 const V0_6: usize = 1;
 const V0_7: usize = 2;
-const V0_8: usize = 3;
-const V0_9: usize = 4;
+const V0_7_1: usize = 3;
+const V0_8: usize = 4;
+const V0_9: usize = 5;
 
 pub(super) static VERL: Framework = Framework {
     names: &["verl"],
@@ -29,7 +30,8 @@ pub(super) static VERL: Framework = Framework {
     releases: &[
         Release::new("0.5", [0, 5, 0], &[[0, 8, 5], [0, 10, 0]]),
         Release::new("0.6", [0, 6, 0], &[[0, 11, 0]]),
-        Release::new("0.7", [0, 7, 0], &[[0, 11, 0]]),
+        Release::new("0.7.0", [0, 7, 0], &[[0, 11, 0]]).only_by_name(),
+        Release::new("0.7", [0, 7, 1], &[[0, 11, 0]]),
         Release::new("0.8", [0, 8, 0], &[[0, 11, 0]]),
         Release::new("main", [0, 9, 0], &[[0, 24, 0]]),
     ],
@@ -89,7 +91,10 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let validates_first = keys.flag("trainer.val_before_train")?;
     let (test_period, save_period) =
         (keys.positive("trainer.test_freq")?, keys.positive("trainer.save_freq")?);
-    let (init, step) = if keys.release < V0_7 {
+    let (init, step) = if validates_first && keys.flag("trainer.val_only")? {
+        draft.assume("`val_only` ends the run after one validation, which is shown as its step");
+        (start, engine.hand_over(&actor).then("validate rollout").and(engine.sleep()))
+    } else if keys.release < V0_7_1 {
         // Each generation has a hand-over of its own.
         let cycle = |work| engine.hand_over(&actor).then(work).and(engine.sleep());
         let init = start.and(validates_first.then(|| cycle("validate rollout")));
@@ -121,23 +126,26 @@ impl Handover {
     /// From a sleeping engine to one that is awake with the actor's weights.
     fn hand_over(&self, actor: &Worker) -> Order {
         let staged = actor.offloads_weights && self.streams_tensors;
-        let sync = match (self.only_adapter, staged) {
-            (true, _) => "sync actor rollout only=adapter",
+        let leaves_early = actor.offloads_weights && self.exports_to_host;
+        let sync = match (self.only_adapter, staged || leaves_early) {
+            (true, true) => "sync actor rollout only=adapter via=host",
+            (true, false) => "sync actor rollout only=adapter",
             (false, true) => "sync actor rollout via=host",
             (false, false) => "sync actor rollout",
         };
         let export = Order::default()
             .when(actor.offloads_weights && !staged, "onload actor")
-            .when(self.summons_all, "gather actor, reshard actor, trim");
+            .when(self.summons_all, "gather actor, reshard actor, trim")
+            .when(leaves_early, "offload actor, trim");
         let wake = Order::default().when(self.sleeps, "wake rollout.weights");
         let (first, second) = if self.wakes_first { (wake, export) } else { (export, wake) };
-        // From 0.6 on the offload comes before the sync, but the export keeps the shard alive.
+        // From 0.6 on the offload comes before the sync, but an export on the card keeps the shard alive.
         Order::default()
             .then("trim")
             .and(first)
             .and(second)
             .then(sync)
-            .when(actor.offloads_weights && !staged, "offload actor")
+            .when(actor.offloads_weights && !staged && !leaves_early, "offload actor")
             .then("trim")
             .when(self.sleeps, "wake rollout.kv")
     }

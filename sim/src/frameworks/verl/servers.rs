@@ -1,11 +1,12 @@
 //! verl's vLLM engines: the rollout, a reward server and teachers.
 
-use shardlock_core::Bytes;
+use shardlock_core::{Bytes, Rule};
 use shardlock_job::file::Memory;
 use shardlock_model::Dtype;
 
 use super::batches::Batch;
-use super::{V0_6, V0_7, V0_8, V0_9, Worker};
+use super::workers::serves_reward;
+use super::{V0_6, V0_7, V0_7_1, V0_9, Worker};
 use crate::frameworks::Refusal;
 use crate::frameworks::draft::{Draft, Found, Vllm, between, layers_bytes};
 use crate::frameworks::levers::{Edit, Kind};
@@ -23,6 +24,8 @@ pub(super) struct Handover {
     pub only_adapter: bool,
     /// FSDP1 gathers the whole model to read or merge an adapter.
     pub summons_all: bool,
+    /// The export is a copy on the host, so an offloaded actor is gone before the engine wakes.
+    pub exports_to_host: bool,
     /// The engine's weights are woken before the export, not after it.
     pub wakes_first: bool,
     /// An offloaded actor stays on the host, and passes through the card a tensor at a time.
@@ -47,12 +50,18 @@ impl Handover {
         }
         let sleeps_deeply = match release {
             _ if is_npu => false,
-            V0_6 => !layered,
-            _ => release > V0_6 && !adapter,
+            V0_6 | V0_7 => !layered,
+            _ => release > V0_7 && !adapter,
         };
+        let exports_to_host = actor.lora && batch.legacy && release >= V0_6;
+        // These workers take a sleep to have dropped the base, even where it has not.
+        let resends_base = sleeps && (sleeps_deeply || exports_to_host && !layered && !is_npu);
         let gathers = actor.lora && !actor.fsdp2 && actor.shards > 1;
         if adapter {
             layered_summon(draft, layered, gathers)?;
+            if !layered {
+                base_on_host(draft, actor, resends_base)?;
+            }
         }
         draft.blame("gather", if merged { "actor_rollout_ref.actor.strategy" } else { LAYERED });
         if merged && gathers {
@@ -62,9 +71,10 @@ impl Handover {
         Ok(Self {
             sleeps,
             sleeps_deeply,
-            only_adapter: adapter && !(sleeps && sleeps_deeply),
+            only_adapter: adapter && !resends_base,
             summons_all: gathers && !(adapter && layered),
-            wakes_first: release >= V0_8,
+            exports_to_host,
+            wakes_first: !batch.legacy && release >= V0_7_1,
             streams_tensors: release >= V0_9 && actor.fsdp2 && !actor.lora,
         })
     }
@@ -85,11 +95,36 @@ fn layered_summon(draft: &mut Draft<'_>, layered: bool, helps: bool) -> Result<(
     Ok(())
 }
 
+/// To send the base under an adapter, every rank first copies all of it to the host.
+fn base_on_host(draft: &mut Draft<'_>, actor: &Worker, every_step: bool) -> Result<(), Refusal> {
+    let (when, cure) = if every_step {
+        ("each sync", Edit::new(LAYERED, true))
+    } else if draft.keys.word(LOAD_FORMAT)?.contains("dummy") {
+        ("the first sync", Edit::new(LOAD_FORMAT, "safetensors"))
+    } else {
+        return Ok(());
+    };
+    let dtype = draft.table("actor").dtype.unwrap_or(Dtype::F32);
+    let whole = actor.model.architecture.size(dtype, 1).whole;
+    let ranks = draft.out.file.cluster.gpus_per_node.unwrap_or(1);
+    let copies = whole * u64::from(ranks);
+    let message =
+        format!("in {when} every rank copies the whole base to the host, which is {copies} a node");
+    if draft.options.host_memory.is_some_and(|host| copies > host) {
+        draft.fault(Rule::HostOverBudget, true, message, cure);
+    } else {
+        let Edit { key, value, .. } = cure;
+        let warning = format!("{message} beyond the host memory shown; {key}={value} avoids that");
+        draft.out.warnings.push(warning);
+    }
+    Ok(())
+}
+
 /// What the export holds beside the tensor that is being sent.
 fn sync_memory(draft: &mut Draft<'_>, actor: &Worker, by_layer: bool) -> Result<(), Refusal> {
     let (keys, architecture) = (draft.keys, &actor.model.architecture);
     let bucket = format!("{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes");
-    let bucket = (keys.release >= V0_7).then(|| keys.count(&bucket)).transpose()?;
+    let bucket = (keys.release >= V0_7_1).then(|| keys.count(&bucket)).transpose()?;
     let table = draft.table("actor");
     let dtype = table.dtype.unwrap_or(Dtype::F32);
     let bucket = bucket.map(|megabytes| Bytes::mib(megabytes.into()));
@@ -119,14 +154,18 @@ fn rollout(
     let stretched =
         keys.positive("actor_rollout_ref.model.override_config.max_position_embeddings")?;
     let positions = stretched.map_or(model.architecture.dimensions.positions, u64::from);
-    let mut vllm =
-        vllm(draft, "rollout", ROLLOUT, if keys.release < V0_7 { batch.width } else { positions })?;
+    let usual_length = if keys.release < V0_7 { batch.width } else { positions };
+    let mut vllm = vllm(draft, "rollout", ROLLOUT, usual_length)?;
+    let is_server = keys.release >= V0_7 || keys.word(&format!("{ROLLOUT}.mode"))? == "async";
     let [length, batched] =
         ["max_model_len", "max_num_batched_tokens"].map(|key| format!("{ROLLOUT}.{key}"));
-    if vllm.max_length > batch.width {
+    if is_server && [V0_6, V0_7].contains(&keys.release) {
+        // These servers overwrite `max_model_len`.
+        vllm.max_length = usual_length;
+    } else if vllm.max_length > batch.width {
         draft.lever(Kind::Placement, &length, [batch.width]);
     }
-    if keys.release < V0_7
+    if !is_server
         && u64::from(vllm.batched_tokens) < vllm.max_length
         && keys.flag(&format!("{ROLLOUT}.enable_chunked_prefill"))?
     {
@@ -181,7 +220,7 @@ fn vllm(
         fraction: draft.fraction(&key("gpu_memory_utilization"))?,
         dtype: keys.dtype(&key("dtype"))?,
         eager: keys.flag(&key("enforce_eager"))?,
-        own_process: keys.release >= V0_7,
+        own_process: keys.release >= V0_7_1 || name != "rollout",
         max_length: keys.positive(&key("max_model_len"))?.map_or(usual_length, u64::from),
         batched_tokens: keys.count(&key("max_num_batched_tokens"))?,
         sequences: keys.count(&key("max_num_seqs"))?,
@@ -201,7 +240,7 @@ pub(super) fn scorers(
         true => ("reward_model", "reward_model.model.path"),
         false => ("reward.reward_model", "reward.reward_model.model_path"),
     };
-    if keys.release >= V0_7 && keys.flag(&format!("{prefix}.enable"))? {
+    if serves_reward(keys)? && keys.flag(&format!("{prefix}.enable"))? {
         let model = draft.model("reward", path)?;
         let mut vllm = vllm(
             draft,

@@ -4,9 +4,10 @@ use shardlock_job::file::{EntropyName, LogprobName, StrategyName};
 use shardlock_model::Dtype;
 
 use super::batches::{Batch, Pass};
-use super::{V0_6, V0_7, V0_8, V0_9};
+use super::{V0_6, V0_7, V0_7_1, V0_8, V0_9};
 use crate::frameworks::Refusal;
 use crate::frameworks::draft::{Draft, Found};
+use crate::frameworks::keys::Keys;
 use crate::frameworks::levers::{Edit, Kind};
 use crate::frameworks::order::Order;
 
@@ -260,11 +261,14 @@ pub(super) fn critic(draft: &mut Draft<'_>, batch: &Batch) -> Result<Option<Work
 
 pub(super) fn reference(draft: &mut Draft<'_>, batch: &Batch) -> Result<Worker, Refusal> {
     let (own, fsdp) = ("actor_rollout_ref.ref", "actor_rollout_ref.ref.fsdp_config");
-    let found = draft.model("ref", "actor_rollout_ref.ref.model.path")?;
-    // The older workers share one mesh between the actor and the reference.
-    let mesh = if draft.keys.release < V0_8 { "actor_rollout_ref.actor.fsdp_config" } else { fsdp };
-    let shards = shards(draft, batch, mesh)?;
-    let worker = Worker::frozen(draft, "ref", found, &format!("{own}.strategy"), shards)?;
+    // Only the older workers read a path of the reference's own, and only from 0.6 on.
+    let has_path = batch.legacy && draft.keys.release >= V0_6;
+    let model = if has_path { "actor_rollout_ref.ref.model" } else { MODEL };
+    let found = draft.model("ref", &format!("{model}.path"))?;
+    // They shard it as they do the actor.
+    let like = if batch.legacy { ACTOR } else { own };
+    let shards = shards(draft, batch, &format!("{like}.fsdp_config"))?;
+    let worker = Worker::frozen(draft, "ref", found, &format!("{like}.strategy"), shards)?;
     let pass = batch.pass(draft, own, fsdp, MODEL)?;
     let dtype = format!("{fsdp}.model_dtype");
     if draft.keys.release >= V0_6 {
@@ -281,9 +285,14 @@ pub(super) fn reference(draft: &mut Draft<'_>, batch: &Batch) -> Result<Worker, 
     Ok(worker)
 }
 
-/// The reward model of 0.5 and 0.6. Later ones are servers.
+/// Whether a reward model would be a vLLM server, and not an FSDP worker.
+pub(super) fn serves_reward(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    Ok(keys.release >= V0_7_1
+        || keys.release == V0_7 && keys.flag("reward_model.use_reward_loop")?)
+}
+
 pub(super) fn reward(draft: &mut Draft<'_>, batch: &Batch) -> Result<Option<Worker>, Refusal> {
-    if draft.keys.release >= V0_7 || !draft.keys.flag("reward_model.enable")? {
+    if serves_reward(draft.keys)? || !draft.keys.flag("reward_model.enable")? {
         return Ok(None);
     }
     if draft.keys.flag("reward_model.enable_resource_pool")? {
