@@ -180,6 +180,14 @@ fn trinity_stops_where_its_workers_assert() {
 }
 
 #[test]
+fn a_plan_adds_no_offload_that_only_empties_the_cache_after_the_peak() {
+    let long = "model.model_path=Qwen/Qwen2.5-7B model.max_model_len=8192 --env ENGINES=6";
+    let plan = Launch::new(&[("rl.yaml", TRINITY)], "--gpu h100").json("plan", long);
+    assert_eq!(plan["verdict"], "at-risk");
+    assert_eq!(plan["overrides"].to_string(), "[]");
+}
+
+#[test]
 fn trinity_keeps_the_entropy_for_the_backward_unless_told_not_to() {
     let launch = Launch::new(&[("rl.yaml", TRINITY)], "--gpu h100 --emit-job");
     for (more, is_kept) in [

@@ -141,6 +141,19 @@ fn only_the_engine_in_the_trainer_must_prefill_a_sequence_at_once() {
 }
 
 #[test]
+fn a_server_that_scores_or_teaches_can_be_another_model() {
+    for more in [
+        "--from verl@0.7.0 reward_model.enable=true reward_model.model.path=Qwen/Qwen2.5-1.5B",
+        "reward.reward_model.enable=true reward.reward_model.model_path=Qwen/Qwen2.5-1.5B",
+        "distillation.enabled=true distillation.teacher_models.a.model_path=Qwen/Qwen2.5-7B",
+    ] {
+        let job = launch().text("check", &format!("{more} --emit-job"));
+        assert!(job.contains("start reward") || job.contains("start teacher1"), "{more}: {job}");
+        assert!(launch().json("check", more)["verdict"].is_string(), "{more}");
+    }
+}
+
+#[test]
 fn a_run_that_only_validates_needs_no_room_for_training() {
     let two = "trainer.n_gpus_per_node=2 trainer.val_before_train=true --from verl@0.6";
     assert_eq!(launch().outcome(two), "fails gpu-over-budget 1");

@@ -129,7 +129,7 @@ impl Job {
         let lists = schedule.iter().flat_map(|s| [&s.init, &s.step]).chain(&work);
         let transition = |op: &Op| if let Op::Do(it) = op { Some(*it) } else { None };
         let written: Vec<_> = lists.flatten().filter_map(transition).collect();
-        syncs::refuse_mismatches(&specs[0], &models, &written)?;
+        syncs::refuse_mismatches(&specs[0], &models, &written, schedule.is_some())?;
         let has = |wanted: fn(&Transition) -> bool| written.iter().any(wanted);
         // An engine that neither generates nor validates is more likely a forgotten `generate`.
         let is_supplied = !has(|it| matches!(it, Transition::Generate(_)))

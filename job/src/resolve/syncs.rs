@@ -12,8 +12,11 @@ pub(super) fn refuse_mismatches(
     spec: &Spec,
     models: &[Model],
     written: &[Transition],
+    has_schedule: bool,
 ) -> Result<(), JobError> {
     let served = spec.each_model().filter_map(|(engine, model)| Some((model.serves?, engine)));
+    // The scheduler syncs every engine. A written schedule may leave one its own weights, to score with.
+    let served = served.filter(|_| !has_schedule);
     let synced = written.iter().filter_map(|transition| match *transition {
         Transition::Sync { from, to, .. } => Some((from, to)),
         _ => None,

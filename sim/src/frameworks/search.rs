@@ -1,5 +1,7 @@
 //! Looking for changes to a launch's own settings. Every change that is offered has been checked.
 
+use std::collections::BTreeSet;
+
 use shardlock_core::{Bytes, Rule};
 
 use super::Options;
@@ -177,12 +179,10 @@ impl<'s, 'a> Search<'s, 'a> {
             if verdict == Verdict::Fails {
                 return Some((verdict, Bytes::ZERO, Bytes::ZERO));
             }
-            let over = report
-                .high
-                .phases
-                .iter()
-                .map(|phase| phase.peak.bytes + self.headroom - card)
-                .sum();
+            // The allocator's cache carries one phase's peak into the next, and it counts once.
+            let peaks: BTreeSet<_> =
+                report.high.phases.iter().map(|phase| phase.peak.bytes).collect();
+            let over = peaks.into_iter().map(|peak| peak + self.headroom - card).sum();
             score =
                 (score.0.max(verdict), score.1 + over, score.2 + report.traffic_per_step().total());
         }
