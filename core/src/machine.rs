@@ -284,7 +284,7 @@ impl Machine {
                 self.set_part(id, lifecycle::unfinished(self.part(id)));
                 let was_staged = self.end_staged(id) > Bytes::ZERO;
                 if was_staged {
-                    self.forget_copies(id.model);
+                    self.forget_copies(id);
                 }
                 if was_saving || was_staged {
                     progress::set_checkpoint(&self.spec, &mut self.state, id.model, None);
@@ -294,10 +294,12 @@ impl Machine {
     }
 
     /// A staged save counts as a copy from the start, so its failure has to take that back.
-    fn forget_copies(&mut self, id: ModelId) {
-        let parts = self.state.model_mut(id).into_iter().flat_map(|model| &mut model.parts);
-        for part in parts.filter(|part| part.contents == Contents::Copied) {
-            part.contents = Contents::Trained;
+    fn forget_copies(&mut self, saved: PartId) {
+        for id in [saved, saved.model.part(Part::Optimizer)] {
+            let part = self.part(id);
+            if part.contents == Contents::Copied {
+                self.set_part(id, PartState { contents: Contents::Trained, ..part });
+            }
         }
     }
 

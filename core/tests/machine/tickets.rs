@@ -74,6 +74,19 @@ fn a_sync_replaces_the_weights_that_an_adapter_was_merged_into() {
 }
 
 #[test]
+fn a_failed_staged_save_takes_back_only_what_it_held() {
+    let adapter = Adapter { role: Role::Reference, size: Size::split(Bytes(2), 2) };
+    let mut job = Job::with(|spec| {
+        spec.models[2].adapters.extend([adapter]);
+        spec.models[2].refreshed = true;
+    });
+    job.run(INIT).run(TRAIN).run("load ref; shard ref; sync actor ref; save ref staged");
+    let wait = job.begin("wait");
+    job.machine.fail(wait).unwrap();
+    assert_eq!(job.check("discard ref").err(), None);
+}
+
+#[test]
 fn a_witnessed_breach_happens() {
     let mut job = Job::new();
     let breach = job.run("shard actor").machine.witness(Transition::backward(ACTOR));

@@ -152,7 +152,9 @@ impl Account {
             // Nobody can say any more which checkpoint is whole.
             let model = &mut self.models[id.index()];
             (model.staged, model.checkpoint) = (0, None);
-            model.parts.iter_mut().for_each(|stored| stored.slot.elsewhere = None);
+            let saved = [self.spec.models[id.index()].trained_part(), Part::Optimizer];
+            let parts = model.parts.iter_mut().filter(|stored| saved.contains(&stored.part));
+            parts.for_each(|stored| stored.slot.elsewhere = None);
         }
     }
 
