@@ -61,7 +61,7 @@ fn a_proposal_is_a_vote_and_a_begin() {
 #[test]
 fn an_actor_that_validates_keeps_no_prefix_cache() {
     let mut job = Job::new();
-    let before = job.run(INIT).machine.state().clone();
+    let before = job.run(INIT).run("start rollout; validate rollout").machine.state().clone();
     assert_eq!(job.run("validate actor").machine.state(), &before);
 }
 
