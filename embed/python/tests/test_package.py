@@ -41,6 +41,11 @@ def test_check_and_plan_answer_as_the_command_does():
         shardlock.check(JOB, "cluster.gpuz=4")
 
 
+def test_arguments_may_be_paths_and_numbers(tmp_path):
+    report = shardlock.check(JOB, "--gpus", 8, "--html", page := tmp_path / "report.html")
+    assert report.data == shardlock.check(JOB, "--gpus", "8").data and page.exists()
+
+
 def test_every_rule_has_an_exception_that_survives_pickling():
     assert list(errors.BY_RULE) == shardlock._native.rules()
     error = pickle.loads(pickle.dumps(errors.StaleKv("generate e", "why", "how")))
