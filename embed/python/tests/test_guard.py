@@ -254,6 +254,50 @@ def test_a_sync_into_a_sleeping_engine_and_one_that_is_only_reported(guard):
     grpo(model, optimizer, engine, 2)
 
 
+def test_a_sync_inside_a_call_on_the_workers_counts(guard):
+    class Extended(Engine):
+        def collective_rpc(self, method):
+            method()
+
+    model, engine = Toy(), Extended(Toy())
+    guard.watch("actor", model)
+    guard.watch_engine("rollout", engine, serves="actor")
+    train(model, torch.optim.AdamW(model.parameters()))
+    engine.collective_rpc(lambda: None)
+    with pytest.raises(errors.StaleRollout):
+        engine.generate(IDS)
+    engine.collective_rpc(lambda: engine.load_weights(model.named_parameters()))
+    engine.generate(IDS)
+
+
+def test_the_cache_may_be_released_alone(guard):
+    model, engine = Toy(), Engine(Toy())
+    engine.release_kv_cache_memory = lambda: engine.sleeping.add("kv_cache")
+    guard.watch("actor", model)
+    guard.watch_engine("rollout", engine, serves="actor")
+    engine.generate(IDS)
+    engine.release_kv_cache_memory()
+    train(model, torch.optim.AdamW(model.parameters()))
+    engine.load_weights(model.named_parameters())
+    with pytest.raises(errors.NotResident):
+        engine.generate(IDS)
+    engine.wake_up(["kv_cache"])
+    engine.generate(IDS)
+
+
+def test_a_sync_that_failed_half_way_does_not_count(guard):
+    model, optimizer, engine = colocated(guard)
+    engine.sleep(2)
+    engine.wake_up()
+    engine.load_weights([next(model.named_parameters())])
+    with pytest.raises(KeyError):
+        engine.load_weights([("unknown", IDS)])
+    with pytest.raises(errors.UndefinedWeights):
+        engine.generate(IDS)
+    engine.load_weights(model.named_parameters())
+    grpo(model, optimizer, engine, 2)
+
+
 def test_reloading_the_checkpoint_over_a_sync(guard):
     model, optimizer, engine = colocated(guard)
     grpo(model, optimizer, engine, 2)

@@ -25,6 +25,7 @@ class WatchedEngine:
         calls: dict[str, Around] = {
             "sleep": self._sleep,
             "wake_up": self._wake,
+            "release_kv_cache_memory": self._release_cache,
             "generate": self._generate,
             "chat": self._generate,
             "add_request": self._generate,
@@ -67,6 +68,13 @@ class WatchedEngine:
         self._has_cache = False
         return result
 
+    def _release_cache(self, call: Callable[[], Any], *_: Any) -> Any:
+        # The machine's engines lose their cache only in a sleep.
+        result = self._move(call, f"sleep {self.name} level=1")
+        self._judge.observe(f"wake {self.name}.weights host=drop")
+        self._has_cache = False
+        return result
+
     def _wake(self, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         tags = (args[0] if args else kwargs.get("tags")) or TAGS.values()
         parts = [part for part, tag in TAGS.items() if tag in tags]
@@ -89,8 +97,10 @@ class WatchedEngine:
         if self._loading is None:
             self._follow_all()
             self._judge.permit(self._sync(option))
+        # What was loaded before a call that fails is no whole sync.
+        so_far, self._loading = self._loading, None
         result = call()
-        self._loading = option if self._loading != "" else ""
+        self._loading = option if so_far != "" else ""
         return result
 
     def _load_adapter(self, call: Callable[[], Any], *_: Any) -> Any:
@@ -103,8 +113,11 @@ class WatchedEngine:
             given.get("args") or given.get("kwargs")
         ):
             return self._move(call, f"reload {self.name} from=source")
-        is_sync = given.get("method") in _SYNCING_METHODS
-        return self._load(call) if is_sync else call()
+        if given.get("method") in _SYNCING_METHODS:
+            return self._load(call)
+        # `apply_model` and worker extensions run the trainer's own code, which may call the loader.
+        self._is_in_call = False
+        return call()
 
     def _reset_cache(self, call: Callable[[], Any], *_: Any) -> Any:
         result = call()

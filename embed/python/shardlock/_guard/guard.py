@@ -18,7 +18,7 @@ from .._torch import optimizers
 from .._torch.anatomy import Anatomy, default_role
 from .._torch.engine import Engine
 from .._torch.ranks import is_about_to_communicate, position
-from .._torch.tensors import Device, budget
+from .._torch.tensors import Device, budget, tensors_in
 from ..errors import InputError, Violation
 from .card import Card
 from .engine import WatchedEngine
@@ -334,7 +334,7 @@ class Guard:
                 self._judge.permit(model.work("backward"))
                 self._judge.propose(pending.pop())
 
-        for tensor in _tensors(output):
+        for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(before_backward)
 
@@ -347,11 +347,3 @@ def _destination(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return None if device is None else torch.device(device).type
     device = torch._C._nn._parse_to(*args, **kwargs)[0]
     return None if device is None else str(device.type)
-
-
-def _tensors(output: Any) -> list[Tensor]:
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    if isinstance(output, list | tuple):
-        return [tensor for item in output for tensor in _tensors(item)]
-    return [output] if isinstance(output, Tensor) else []

@@ -3,11 +3,11 @@
 from functools import reduce
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._job import Model, count, size
 from ..errors import InputError
-from .tensors import held_bytes
+from .tensors import held_bytes, tensors_in
 
 # vLLM's tag for each part.
 TAGS = {"weights": "weights", "kv": "kv_cache"}
@@ -41,7 +41,7 @@ class Engine:
         held = held_bytes(self._model.parameters()) if isinstance(self._model, nn.Module) else 0
         held = held if weights is None else size("weights", weights)
         model.weights = (held, held)
-        model.kv = held_bytes(_flatten(self.kv_caches())) if kv is None else size("kv", kv)
+        model.kv = held_bytes(tensors_in(self.kv_caches())) if kv is None else size("kv", kv)
         return model
 
     def kv_caches(self) -> Any:
@@ -64,6 +64,11 @@ class Engine:
         return hasattr(self.outer, "reset_prefix_cache") and enabled is not False
 
     def sleep(self, level: int) -> None:
+        if _reach(self.core, "vllm_config.model_config.enable_sleep_mode") is False:
+            raise InputError(
+                f"`{self.name}` has to sleep, which frees nothing unless it is started with "
+                "`enable_sleep_mode=True`"
+            )
         self.outer.sleep(level=level)
         # Older releases of vLLM ignore a sleep while only the weights are awake.
         if self.asleep() == ["kv"]:
@@ -76,9 +81,3 @@ class Engine:
 
 def _reach(start: Any, path: str) -> Any:
     return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), start)
-
-
-def _flatten(value: Any) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _flatten(item)]
-    return [value] if isinstance(value, Tensor) else []

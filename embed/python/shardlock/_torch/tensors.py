@@ -1,6 +1,6 @@
 """Where tensors are, and how many bytes they hold."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -25,6 +25,22 @@ def budget(what: str, value: str | int | None) -> int | None:
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows. Unlike `to_local`, it is the very tensor that FSDP updates."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """Those in a nest of mappings, lists and tuples, such as a model's output."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def checksum(tensor: Tensor) -> int:
+    """A wrapping sum of the bits on this rank, which takes no working memory."""
+    kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+    kind = kinds.get(tensor.element_size(), torch.int64)
+    return int(local(tensor).detach().view(kind).sum(dtype=kind))
 
 
 def by_storage(tensors: Iterable[Tensor]) -> dict[int, list[Tensor]]:
