@@ -49,7 +49,8 @@ def llama(seed=0, **sizes):
 def with_lora(model, *others, **options):
     import peft
 
-    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, **options)
+    options = {"target_modules": ["q_proj"], **options}
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **options)
     model = peft.get_peft_model(model, config)
     for name in others:
         model.add_adapter(name, config)

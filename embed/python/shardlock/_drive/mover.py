@@ -39,7 +39,12 @@ class Mover:
             self.move(move)
 
     def make_room(self, work: str, spare: int) -> None:
-        self._on_demand(lambda: self._machine.move_for(work, spare))
+        repair = self._on_demand(lambda: self._machine.move_for(work, spare))
+        # `work` would be refused for the moves that were not made, and not for the cause.
+        if repair and (spoilt := self.models.get(repair.split()[1].partition(".")[0])):
+            self.hold(spoilt, 0)
+            if violation := self._interlock.check(f"save {spoilt.name}"):
+                raise type(violation)(work, violation.reason, violation.advice)
 
     def hold(self, model: Resident, spare: int) -> None:
         """Brings all that `model` has to the card."""
@@ -70,11 +75,13 @@ class Mover:
             raise
         self._interlock.end("commit")
 
-    def _on_demand(self, next_move: Callable[[], str | None]) -> None:
+    def _on_demand(self, next_move: Callable[[], str | None]) -> str | None:
+        """Returns the repair at which it stopped, if it did."""
         while (move := next_move()) and move.startswith(_MOVES):
             # Only a plan knows whether the host can spare a copy.
             is_limited = self._interlock.job.host_memory is not None
             self.move(move.replace("host=keep", "host=drop") if is_limited else move)
+        return move
 
     def _carry_out(self, moves: list[tuple[str, bool, bool]]) -> None:
         parts = {part.partition(".")[2]: (card, host) for part, card, host in moves}

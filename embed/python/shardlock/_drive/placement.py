@@ -1,10 +1,9 @@
 """The blocks of a training loop, each of which finds what it needs on the card."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
@@ -15,10 +14,11 @@ from .._torch import optimizers
 from .._torch.anatomy import TRAINED_ROLES, Anatomy, default_role
 from .._torch.engine import Engine
 from .._torch.ranks import Ranks, is_about_to_communicate
-from .._torch.tensors import Device, budget
-from ..errors import InputError, NotResident
+from .._torch.tensors import Device, budget, tensors_in
+from ..errors import InputError, NotResident, WrongRole
 from . import setup
 from .export import Export
+from .hook import Hook
 from .meter import metering
 from .mover import Mover
 from .residents import Loader, Resident, Rollout
@@ -178,6 +178,8 @@ class Placement:
                 self._interlock.apply(work)
             if not model.optimizers:
                 raise InputError(f"`{name}` was added without an optimizer")
+            if model.has_stale_optimizer():
+                setup.rehearse_training(self._interlock.job, model)
             self._join_cycle(work)
             self._mover.follow_plan(work)
             update, spec = Update(self._interlock, model), model.spec
@@ -215,7 +217,8 @@ class Placement:
             model, spec = self._model(name), self._model(source).spec
             with self._run(work, spec, "sync", 0, spare=0):
                 model.stowages["weights"].forget()
-                yield
+                with self._rewriting(model):
+                    yield
 
     def vacate(self) -> None:
         """Empties the card, as before building another model or starting an engine."""
@@ -297,18 +300,37 @@ class Placement:
             spec = rollout.spec if rollout else self._model(name).spec
             if verb == "generate":
                 self._join_cycle(f"generate {name}")
-            if rollout and not self._interlock.machine.is_current(name):
-                sync, actor = f"sync {spec.serves} {name}", self._model(str(spec.serves)).spec
-                # Until it is measured: the gathered tensor, its adapter's product, and their sum.
-                spare = 0 if "sync" in actor.working else 3 * rollout.export.largest_bytes()
-                self._mover.follow_plan(sync)
-                with self._run(sync, actor, "sync", 0, spare):
-                    rollout.sync(self._card)
+            if rollout:
+                self._sync_if_behind(rollout)
             self._mover.follow_plan(f"generate {name}")
             with self._run(f"{verb} {name}", spec, "generate", agreed):
                 yield
             if verb == "generate":
                 self._interlock.note_generation()
+
+    def _sync_if_behind(self, rollout: Rollout) -> None:
+        actor = self._model(str(rollout.spec.serves))
+        sync, rewrites = f"sync {actor.name} {rollout.spec.name}", actor.count_rewrites()
+        [is_rewritten] = self._ranks.agree(sync, [rewrites != rollout.rewrites])
+        if is_rewritten or not self._interlock.machine.is_current(rollout.spec.name):
+            # Until it is measured: the gathered tensor, its adapter's product, and their sum.
+            spare = 0 if "sync" in actor.spec.working else 3 * rollout.export.largest_bytes()
+            self._mover.follow_plan(sync)
+            with self._run(sync, actor.spec, "sync", 0, spare):
+                rollout.sync(self._card)
+            rollout.rewrites = rewrites
+
+    @contextmanager
+    def _rewriting(self, model: Resident) -> Iterator[None]:
+        """An exception that came before any write, as for a missing file, spoils nothing."""
+        # Other ranks may have written, and all must end the transition in the same way.
+        before = model.checksums() if self._ranks.count == 1 else None
+        try:
+            yield
+        except Exception:
+            if before is not None and before == model.checksums():
+                self._interlock.end("cancel")
+            raise
 
     @contextmanager
     def _checkpoint(self, verb: str, name: str) -> Iterator[None]:
@@ -322,7 +344,8 @@ class Placement:
             if verb == "resume":
                 for stowage in model.stowages.values():
                     stowage.forget()
-            yield
+            with self._rewriting(model) if verb == "resume" else nullcontext():
+                yield
             [model.spec.optimizer] = self._ranks.agree(
                 f"the end of {work}", [model.optimizer_bytes()]
             )
@@ -355,24 +378,25 @@ class Placement:
                 self._interlock.apply(f"resume {name}")
 
     def _hook(self, model: Resident) -> None:
-        name, entries = model.name, set(map(id, model.anatomy.entries))
+        name = model.name
 
-        # These are functions and not methods, which `deepcopy` would copy a whole `Placement` for.
-        def before_pass(module: nn.Module, _: object) -> None:
-            if id(module) in entries and not torch.compiler.is_compiling():
-                self._before_pass(model, module)
+        def after_pass(_module: nn.Module, _args: object, output: object) -> None:
+            adapter = model.anatomy.active_adapter()
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(lambda _: self._before_backward(model, adapter))
 
         def before_step(optimizer: Optimizer, *call: Any) -> optimizers.Arguments | None:
             update = self._update
+            # A distributed checkpoint takes a step of size zero, to make the state.
             if self._block in (f"save {name}", f"resume {name}"):
-                return (
-                    None  # A distributed checkpoint takes a step of size zero, to make the state.
-                )
+                return None
             if update is None or update.model is not model:
                 raise InputError(f'step the optimizer inside `with lock.update("{name}")`')
 
             def begin_step() -> None:
                 self._ranks.agree(f"step {name}")
+                model.count_rewrites()
                 update.before_step(optimizer)
 
             return optimizers.before_update(begin_step, call)
@@ -381,20 +405,35 @@ class Placement:
             if self._update:
                 self._update.after_step()
                 self._mover.cycle.note_step()
+                model.note_step()
 
+        before_pass = Hook(lambda module, _: self._before_pass(model, module))
         for entry in model.anatomy.entries:
             entry.register_forward_pre_hook(before_pass, prepend=True)
+            entry.register_forward_hook(Hook(after_pass), prepend=True)
         for optimizer in model.optimizers:
             optimizer.register_step_pre_hook(before_step)
             optimizer.register_step_post_hook(after_step)
 
-    def _before_pass(self, model: Resident, module: nn.Module) -> None:
+    def _require_resident(self, verb: str, model: Resident, adapter: str | None) -> None:
         machine = self._interlock.machine
-        parts = filter(None, ["weights", model.anatomy.active_adapter()])
+        parts = filter(None, ["weights", adapter])
         for part in (f"{model.name}.{part}" for part in parts if part != "off"):
             if machine.placement(part) != "card" and not model.spec.streamed:
                 advice = f"run it in a block that names `{model.name}`, and its adapter"
-                raise NotResident(f"forward {model.name}", f"`{part}` is on the host", advice)
+                raise NotResident(f"{verb} {model.name}", f"`{part}` is on the host", advice)
+
+    def _before_backward(self, model: Resident, adapter: str | None) -> None:
+        """A graph outlives its block, and the weights that it saved may have no storage now."""
+        anatomy = model.anatomy
+        if anatomy.role not in TRAINED_ROLES and any(p.requires_grad for p in anatomy.parameters()):
+            reason = f"`{model.name}` is frozen, but the loss has a graph through its parameters"
+            advice = "run its pass under `torch.no_grad()`"
+            raise WrongRole(f"backward {model.name}", reason, advice)
+        self._require_resident("backward", model, adapter)
+
+    def _before_pass(self, model: Resident, module: nn.Module) -> None:
+        self._require_resident("forward", model, model.anatomy.active_adapter())
         self._used.add(model)
         # How many tokens each rank generates is the trainer's business.
         is_generating = str(self._block).startswith(("generate ", "validate "))

@@ -13,10 +13,10 @@ from .._job import Model
 from .._torch import optimizers
 from .._torch.anatomy import Anatomy
 from .._torch.engine import Engine
-from .._torch.tensors import local
-from ..errors import InputError
+from .._torch.tensors import checksum, local
+from ..errors import InputError, StaleKv
 from .export import Export
-from .stowage import Stowage
+from .stowage import Stowage, versions
 
 Loader = Callable[[Iterable[tuple[str, Tensor]]], object]
 
@@ -27,14 +27,19 @@ class Rollout:
     engine: Engine
     export: Export
     load_weights: Loader
+    rewrites: int = 0  # The actor's count at the last sync.
 
     def sync(self, card: torch.device) -> None:
         tensors = self.export.tensors(card)
         self.load_weights(tensors)
         for _ in tensors:  # A loader that stops early would leave the other ranks in a gather.
             pass
-        if self.engine.has_prefix_cache():
-            self.engine.outer.reset_prefix_cache()
+        if self.engine.has_prefix_cache() and self.engine.outer.reset_prefix_cache() is False:
+            raise StaleKv(
+                f"sync {self.spec.serves} {self.spec.name}",
+                f"`{self.spec.name}` would not reset its prefix cache",
+                "finish or abort its requests before the end of each block",
+            )
 
 
 class Resident:
@@ -47,6 +52,22 @@ class Resident:
         self.is_on_card = self._locate(card)
         anatomy.measure(self.spec)
         self.spec.optimizer = self.optimizer_bytes()
+        self._rewrites = 0
+        self.note_step()
+
+    def note_step(self) -> None:
+        self._marks = self._read_marks()
+
+    def count_rewrites(self) -> int:
+        """How often its parameters were found changed by anything but its optimizers."""
+        before, self._marks = self._marks, self._read_marks()
+        self._rewrites += before != self._marks
+        return self._rewrites
+
+    def checksums(self) -> list[int]:
+        """Unlike versions, these notice a write through `.data`."""
+        parts = (part for part in self.stowages if part != "grads")
+        return [checksum(tensor) for part in parts for tensor in self.tensors(part)]
 
     def tensors(self, part: str) -> list[Tensor]:
         if part == "optimizer":
@@ -92,6 +113,10 @@ class Resident:
         wrapper: Any
         for wrapper in filter(_is_replicated, self.anatomy.module.modules()):
             wrapper.reducer._reset_state()
+
+    def _read_marks(self) -> object:
+        parameters = self.anatomy.parameters()
+        return list(map(id, parameters)), versions(parameters)
 
     def _locate(self, card: torch.device) -> bool:
         parameters = self.anatomy.parameters()
