@@ -213,6 +213,13 @@ impl Draft<'_> {
                 // A save is one job, so naming any part of its model finishes all of it.
                 let due = match state.part(part).pending {
                     _ if state.staged.0 > 0 && part == model.trained_part() => true,
+                    // If the save fails this stops being a copy, which no open ticket may miss.
+                    _ if state.staged.0 > 0
+                        && part == Part::Optimizer
+                        && state.part(part).contents == Contents::Copied =>
+                    {
+                        true
+                    }
                     Some(Pending::Save) => true,
                     Some(_) => target.is_none_or(|target| target.names(part)),
                     None => false,

@@ -87,6 +87,14 @@ fn a_failed_staged_save_takes_back_only_what_it_held() {
 }
 
 #[test]
+fn the_wait_for_a_staged_save_does_not_overlap_a_move_of_its_optimizer() {
+    let mut job = Job::new();
+    let _offload =
+        job.run(INIT).run(TRAIN).run("save actor staged").begin("offload actor.optimizer");
+    assert_eq!(job.check("wait actor").unwrap_err().rule, Rule::CopyInFlight);
+}
+
+#[test]
 fn a_witnessed_breach_happens() {
     let mut job = Job::new();
     let breach = job.run("shard actor").machine.witness(Transition::backward(ACTOR));

@@ -170,7 +170,11 @@ impl<'a> Trial<'a> {
                 self.attempt.ends_staged_saves.push(id.model);
             }
             let is_named = target.is_none_or(|target| names(target, id.part));
-            if ends_staged_save || slot.flight.is_some_and(|kind| is_named || kind == Flight::Save)
+            let is_kept = slot.value() != Value::Garbage && !slot.is_only_copy();
+            let rests_on_it = model.staged > 0 && id.part == Part::Optimizer && is_kept;
+            if ends_staged_save
+                || rests_on_it
+                || slot.flight.is_some_and(|kind| is_named || kind == Flight::Save)
             {
                 self.place(id, Slot::land)?;
             }
