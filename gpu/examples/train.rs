@@ -52,8 +52,10 @@ fn main() -> Result<()> {
 
     let mut executor = Executor::new(&setup, card, group)?;
     run(&mut executor, &["load model by=shard", "onload model", "build-optimizer model"])?;
-    if checkpoints.newest("model").is_ok() {
-        run(&mut executor, &["resume model"])?;
+    match checkpoints.newest("model") {
+        Ok(_) => run(&mut executor, &["resume model"])?,
+        Err(shardlock_gpu::Error::Checkpoint { .. }) => {} // There is none yet.
+        Err(unreadable) => return Err(unreadable.into()),
     }
     for _ in 0..3 {
         let progress = executor.training(id)?.progress();

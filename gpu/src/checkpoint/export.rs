@@ -189,7 +189,7 @@ fn newest_within(folder: &Path) -> Result<PathBuf> {
     if folder.join(MANIFEST).exists() {
         return Ok(folder.to_owned());
     }
-    let shelf = Shelf { folder: folder.to_owned(), keep: usize::MAX };
+    let shelf = Shelf::new(folder.to_owned(), usize::MAX);
     shelf.newest().map(|number| shelf.published(number)).map_err(|_| Error::Checkpoint {
         path: folder.to_owned(),
         problem: "there is no checkpoint here; name one model's folder, such as FOLDER/actor, \

@@ -22,7 +22,7 @@ pub(crate) use file::TensorFile;
 pub(crate) use saved::Saved;
 use serde::{Deserialize, Serialize};
 use shardlock_model::Dtype;
-pub(crate) use shelf::{Draft, Shelf};
+pub(crate) use shelf::{Claim, Draft, Shelf, revalidate};
 
 use crate::Progress;
 use crate::error::Result;
@@ -35,12 +35,16 @@ const FORMAT: u32 = 1;
 pub struct Checkpoints {
     /// Holds a folder for each model.
     pub folder: PathBuf,
-    /// How many of each model's stay when a new one is published. The new one always does.
+    /// How many of each model's stay when a new one is published. The new one always does, and
+    /// so do those of an earlier run that this one has not resumed.
     pub keep: usize,
 }
 
 impl Checkpoints {
     /// The folder of the newest checkpoint of the model with this name.
+    ///
+    /// [`Error::Checkpoint`](crate::Error::Checkpoint) means that it has none. After any other
+    /// error, it may have.
     pub fn newest(&self, model: &str) -> Result<PathBuf> {
         let shelf = self.shelf(model);
         Ok(shelf.published(shelf.newest()?))
@@ -49,7 +53,7 @@ impl Checkpoints {
     pub(crate) fn shelf(&self, model: &str) -> Shelf {
         // A name is one folder, whatever is in it.
         let name = model.replace('%', "%25").replace('/', "%2F").replace('\\', "%5C");
-        Shelf { folder: self.folder.join(name), keep: self.keep.max(1) }
+        Shelf::new(self.folder.join(name), self.keep.max(1))
     }
 }
 

@@ -1,8 +1,11 @@
 //! One model's numbered checkpoints, and the draft of the next.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use shardlock_model::layout::{Layout, Partition};
 use twox_hash::XxHash3_64;
@@ -13,11 +16,52 @@ use crate::source::Source;
 
 /// Ends the name of a folder that is being written or removed.
 pub(super) const PARTIAL: &str = ".partial";
+const CHECKSUM: &str = ".xxh3";
+/// How long a network file system gets to show what another node has written.
+const PATIENCE: Duration = Duration::from_secs(10);
+const NAP: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Shelf {
-    pub(super) folder: PathBuf,
-    pub(super) keep: usize,
+    folder: PathBuf,
+    keep: usize,
+    claim: Claim,
+}
+
+/// Which of a shelf's folders a run may remove.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Claim {
+    /// The checkpoint of an earlier run that this one carries on from.
+    resumed: Option<u64>,
+    first_written: Option<u64>,
+    /// The last draft that every rank has written, whether or not it could be published.
+    spared: Option<u64>,
+}
+
+impl Claim {
+    pub(crate) fn write(&mut self, number: u64) {
+        self.first_written = Some(self.first_written.map_or(number, |first| first.min(number)));
+    }
+
+    pub(crate) fn resume(&mut self, number: u64) {
+        // Going back to a checkpoint of its own gives a run no right to another's.
+        if !self.covers(number) {
+            self.resumed = Some(number);
+        }
+    }
+
+    pub(crate) fn spare(&mut self, draft: &Draft) {
+        self.spared = Some(draft.number);
+    }
+
+    pub(crate) fn spares(&self, draft: &Draft) -> bool {
+        self.spared == Some(draft.number)
+    }
+
+    fn covers(&self, number: u64) -> bool {
+        self.resumed.is_some_and(|resumed| number <= resumed)
+            || self.first_written.is_some_and(|first| number >= first)
+    }
 }
 
 /// A checkpoint that ranks are writing.
@@ -29,20 +73,30 @@ pub(crate) struct Draft {
 }
 
 impl Shelf {
+    pub(super) fn new(folder: PathBuf, keep: usize) -> Self {
+        Self { folder, keep, claim: Claim::default() }
+    }
+
+    pub(crate) fn claimed(self, claim: Claim) -> Self {
+        Self { claim, ..self }
+    }
+
     /// Makes the folder of a draft, with a number that no earlier attempt has had. One rank does.
     pub(crate) fn start_draft(&self) -> Result<u64> {
         fs::create_dir_all(&self.folder).map_err(at(&self.folder))?;
         let entries = self.entries()?;
+        // What crashes and full disks left behind may be the room that this save needs.
+        for &(old, is_published) in &entries {
+            if !is_published && self.claim.spared != Some(old) {
+                let _ = fs::remove_dir_all(self.partial(old));
+            }
+        }
         if entries.iter().all(|&(_, is_published)| !is_published) {
             sync_parent(&self.folder)?;
         }
         let number = entries.last().map_or(1, |&(number, _)| number.saturating_add(1));
         let folder = self.partial(number);
         fs::create_dir(&folder).map_err(at(&folder))?;
-        // What crashes and full disks left behind may be the room that this save needs.
-        for (old, _) in entries.into_iter().filter(|&(_, is_published)| !is_published) {
-            let _ = fs::remove_dir_all(self.partial(old));
-        }
         Ok(number)
     }
 
@@ -68,7 +122,10 @@ impl Shelf {
     }
 
     pub(crate) fn newest(&self) -> Result<u64> {
-        let entries = if self.exists() { self.entries()? } else { Vec::new() };
+        let entries = match self.entries() {
+            Err(Error::Io { kind: ErrorKind::NotFound, .. }) => Vec::new(),
+            entries => entries?,
+        };
         let newest = entries.into_iter().rfind(|&(_, is_published)| is_published);
         newest.map(|(number, _)| number).ok_or_else(|| Error::Checkpoint {
             path: self.folder.clone(),
@@ -87,8 +144,7 @@ impl Shelf {
     /// The number of each of our folders, and whether it is published, oldest first.
     fn entries(&self) -> Result<Vec<(u64, bool)>> {
         let mut entries = Vec::new();
-        for entry in fs::read_dir(&self.folder).map_err(at(&self.folder))? {
-            let name = entry.map_err(at(&self.folder))?.file_name().to_string_lossy().into_owned();
+        for name in listing(&self.folder)? {
             let stem = name.strip_suffix(PARTIAL).unwrap_or(&name);
             let number = stem.parse::<u64>().ok().filter(|number| format!("{number:06}") == stem);
             entries.extend(number.map(|number| (number, stem == name)));
@@ -97,10 +153,16 @@ impl Shelf {
         Ok(entries)
     }
 
-    /// Removes all but the newest. One that stays is tried again after the next save.
+    fn lists(&self, number: u64, is_published: bool) -> bool {
+        self.entries().is_ok_and(|entries| entries.contains(&(number, is_published)))
+    }
+
+    /// Removes all but the newest of this run's. One that stays is tried again after the next save.
     fn prune(&self) {
         let published = self.entries().unwrap_or_default().into_iter().filter(|entry| entry.1);
-        for (number, _) in published.rev().skip(self.keep) {
+        for (number, _) in
+            published.filter(|entry| self.claim.covers(entry.0)).rev().skip(self.keep)
+        {
             // Renamed first, so that a crash leaves no half of one under a published name.
             let doomed = self.partial(number);
             let _ = fs::rename(self.published(number), &doomed)
@@ -123,7 +185,7 @@ impl Draft {
         layout: &'a Layout,
         rank: u32,
     ) -> Result<TensorFile<'a>> {
-        if !self.folder.is_dir() {
+        if !self.eventually(|| Ok(self.shelf.lists(self.number, false)))? {
             return Err(self.not_shared("the first rank made it, and this rank cannot see it"));
         }
         TensorFile::create(
@@ -151,13 +213,27 @@ impl Draft {
                 Err(error) => return Err(at(&self.folder)(error)),
             }
         }
-        Ok(published.is_dir())
+        Ok(self.shelf.lists(self.number, true))
     }
 
     /// For when every rank has said that its files are written.
     pub(crate) fn publish(&self) -> Result<()> {
-        let is_published = self.publish_if_complete()?;
-        is_published.then_some(()).ok_or_else(|| self.not_shared("some ranks' files are not here"))
+        let is_published = self.eventually(|| self.publish_if_complete())?;
+        let sign = "all ranks have written their files, but some are not here, so it stays a draft";
+        is_published.then_some(()).ok_or_else(|| self.not_shared(sign))
+    }
+
+    /// Whether `is_so` within [`PATIENCE`].
+    fn eventually(&self, is_so: impl Fn() -> Result<bool>) -> Result<bool> {
+        let start = Instant::now();
+        while !is_so()? {
+            if start.elapsed() > PATIENCE {
+                return Ok(false);
+            }
+            thread::sleep(NAP);
+            revalidate(&self.folder);
+        }
+        Ok(true)
     }
 
     fn not_shared(&self, sign: &str) -> Error {
@@ -171,15 +247,31 @@ impl Draft {
     }
 
     fn is_complete(&self) -> bool {
-        let is_sealed = |name: &str| checksum_path(&self.folder.join(name)).exists();
+        let names = listing(&self.folder).unwrap_or_default();
+        let is_sealed = |name: &str| names.contains(&format!("{name}{CHECKSUM}"));
         let manifest =
             || serde_json::from_slice::<Manifest>(&fs::read(self.folder.join(MANIFEST)).ok()?).ok();
         is_sealed(MANIFEST) && manifest().is_some_and(|it| it.files().all(|name| is_sealed(&name)))
     }
 }
 
+/// The names in a folder. NFS remembers that a name was missing, but checks a folder that is opened.
+fn listing(folder: &Path) -> Result<HashSet<String>> {
+    let entries = fs::read_dir(folder).map_err(at(folder))?;
+    let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+    names.collect::<std::io::Result<_>>().map_err(at(folder))
+}
+
+/// Opens each folder on the way to `path`, so that NFS forgets which names were missing there.
+pub(crate) fn revalidate(path: &Path) {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    for folder in Vec::from_iter(path.ancestors()).into_iter().rev() {
+        let _ = fs::read_dir(folder);
+    }
+}
+
 pub(super) fn checksum_path(file: &Path) -> PathBuf {
-    with_suffix(file, ".xxh3")
+    with_suffix(file, CHECKSUM)
 }
 
 pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {

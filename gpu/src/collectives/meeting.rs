@@ -6,6 +6,8 @@ use std::time::Duration;
 use crate::device::{DeviceError, Result, lock};
 
 pub(super) struct Meeting<T> {
+    /// Who attends, in ascending order.
+    ranks: Vec<usize>,
     state: Mutex<State<T>>,
     changed: Condvar,
 }
@@ -20,9 +22,15 @@ struct State<T> {
 
 impl<T> Meeting<T> {
     pub(super) fn new(ranks: usize) -> Self {
-        let arrived = (0..ranks).map(|_| None).collect();
+        Self::of((0..ranks).collect())
+    }
+
+    /// A meeting of only some ranks of a group.
+    pub(super) fn of(mut ranks: Vec<usize>) -> Self {
+        ranks.sort_unstable();
+        let arrived = ranks.iter().map(|_| None).collect();
         let state = State { arrived, round: 0, minutes: Arc::new([]), broken: None };
-        Self { state: Mutex::new(state), changed: Condvar::new() }
+        Self { ranks, state: Mutex::new(state), changed: Condvar::new() }
     }
 
     /// Returns every rank's message. A round ends the same way for all: complete, or not at all.
@@ -35,8 +43,8 @@ impl<T> Meeting<T> {
     ) -> Result<Arc<[T]>> {
         let mut state = lock(&self.state);
         let round = state.round;
-        if state.broken.is_none() {
-            state.arrived[rank] = Some(message);
+        if let (None, Ok(seat)) = (&state.broken, self.ranks.binary_search(&rank)) {
+            state.arrived[seat] = Some(message);
             if state.arrived.iter().all(Option::is_some) {
                 state.minutes = state.arrived.iter_mut().filter_map(Option::take).collect();
                 state.round += 1;
@@ -52,7 +60,8 @@ impl<T> Meeting<T> {
         if let Some(reason) = state.broken.clone() {
             return Err(DeviceError::GroupBroken { operation, reason });
         }
-        let absent = state.arrived.iter().position(Option::is_none).unwrap_or(rank);
+        let absent =
+            state.arrived.iter().position(Option::is_none).map_or(rank, |seat| self.ranks[seat]);
         state.broken = Some(format!("rank {absent} did not come to {operation} in {timeout:?}"));
         self.changed.notify_all();
         Err(DeviceError::Timeout { operation, waited: timeout })

@@ -75,6 +75,6 @@ pub trait Collectives: Send {
     fn split(&mut self, color: Option<u32>) -> Result<Option<Box<dyn Collectives>>>;
 
     /// Breaks the group, as dropping it does. Ranks that wait for this one get an error: at once
-    /// in one process, and within the timeout on NCCL.
+    /// between threads, and within the timeout once NCCL is waiting.
     fn abort(&mut self);
 }

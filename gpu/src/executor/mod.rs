@@ -60,6 +60,8 @@ pub struct Executor {
     arena: Arena,
     peers: Peers,
     topology: Topology,
+    /// [`Setup::arithmetic`], to compare with other ranks'.
+    arithmetic: String,
     stores: Stores,
     models: Vec<Running>,
     checkpoints: Option<Checkpoints>,
@@ -116,7 +118,8 @@ impl Executor {
         }
         let machine = Machine::new(spec).map_err(text)?;
         let (rank, mut peers) = (world.rank() as u32, Peers::new(world));
-        let topology = Topology::new(&machine, &setup.names, rank, &mut peers)?;
+        let arithmetic = setup.arithmetic();
+        let topology = Topology::new(&machine, &setup.names, &arithmetic, rank, &mut peers)?;
         let (mut stores, mut models) = (BTreeMap::new(), Vec::new());
         for ((id, spec), model) in machine.spec().each_model().zip(&setup.models) {
             for part in spec.parts() {
@@ -141,6 +144,7 @@ impl Executor {
             link: Link::new(card),
             peers,
             topology,
+            arithmetic,
             stores: Stores(stores),
             models,
             checkpoints: setup.checkpoints.clone(),
@@ -157,7 +161,8 @@ impl Executor {
             return invalid("a rank rejoins in its old place; for another, save and resume");
         }
         let (rank, mut peers) = (world.rank() as u32, Peers::new(world));
-        self.topology = Topology::new(&self.machine, &self.names, rank, &mut peers)?;
+        self.topology =
+            Topology::new(&self.machine, &self.names, &self.arithmetic, rank, &mut peers)?;
         self.peers = peers;
         Ok(())
     }

@@ -61,12 +61,22 @@ impl Peers {
         Ok(group)
     }
 
+    /// A rank that loses one group breaks the rest, so that it waits out one timeout and not one
+    /// for each. Other failures are left to the next vote.
     pub(super) fn call(
         &mut self,
         group: Group,
         collective: impl FnOnce(&mut dyn Collectives) -> Result<(), DeviceError>,
     ) -> Result<()> {
-        group.0.map_or(Ok(()), |index| Ok(collective(&mut *self.groups[index])?))
+        let outcome = group.0.map_or(Ok(()), |index| collective(&mut *self.groups[index]));
+        if let Err(DeviceError::Timeout { .. } | DeviceError::GroupBroken { .. }) = outcome {
+            self.abort();
+        }
+        Ok(outcome?)
+    }
+
+    fn abort(&mut self) {
+        self.groups.iter_mut().for_each(|group| group.abort());
     }
 
     /// Every rank's note. A rank that cannot hear them no longer knows what the others will do
@@ -75,7 +85,7 @@ impl Peers {
         let Some(index) = group.0 else { return Ok(vec![note.to_vec()]) };
         let notes = self.groups[index].exchange(note);
         if notes.is_err() {
-            self.groups.iter_mut().for_each(|group| group.abort());
+            self.abort();
         }
         Ok(notes?)
     }
@@ -163,5 +173,22 @@ impl Trouble {
 
     pub(super) fn end(self) -> Result<()> {
         self.0.map_or(Ok(()), Err)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::collectives::InProcess;
+
+    #[test]
+    fn a_timeout_in_one_group_breaks_the_others() {
+        let [mut world, mut shards] = [(); 2].map(|()| InProcess::group(2, Duration::ZERO));
+        let mut peers = Peers::new(Box::new(world.remove(0)));
+        peers.groups.push(Box::new(shards.remove(0)));
+        assert!(peers.call(Group(Some(1)), |group| group.exchange(b"").map(drop)).is_err());
+        assert!(matches!(world[0].exchange(b""), Err(DeviceError::GroupBroken { .. })));
     }
 }

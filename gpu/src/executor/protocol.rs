@@ -5,15 +5,16 @@
 
 use shardlock_core::journal::Record;
 use shardlock_core::{
-    Bytes, Change, Effects, HostCopy, Observed, PartId, PartState, SyncOptions, Ticket, Transition,
-    Violation,
+    Bytes, Change, Effects, HostCopy, Observed, Part, PartId, PartState, SyncOptions, Ticket,
+    Transition, Violation,
 };
+use twox_hash::XxHash3_64;
 
 use super::pass::Pass;
 use super::peers::Ballot;
+use super::save::Newest;
 use super::store::present;
 use super::{Executor, Measured};
-use crate::checkpoint::Saved;
 use crate::device::{CardBuffer, Span, Stream};
 use crate::error::{Error, Result, invalid};
 
@@ -106,12 +107,16 @@ impl Executor {
     }
 
     /// The checks that ranks make together before they write anything.
-    fn vet(&mut self, transition: Transition, ballot: &mut Ballot) -> Result<Option<Saved>> {
+    fn vet(&mut self, transition: Transition, ballot: &mut Ballot) -> Result<Option<Newest>> {
         match transition {
             Transition::Resume(model) => self.open_newest(model, ballot).map(Some),
             Transition::Save { model, .. } => {
                 let vetted = self.vet_save(model);
-                ballot.cast(&mut self.peers, "the check of a save", vetted.map(|()| None))
+                // Only the first rank's are written, and every rank resumes with those.
+                let notes = &self.models[model.index()].training.state.progress.notes;
+                let hash = XxHash3_64::oneshot(notes.as_bytes());
+                let stage = format!("a save whose `Progress::notes` hash to {hash:016x}");
+                ballot.cast(&mut self.peers, &stage, vetted.map(|()| None))
             }
             Transition::Step(model) => {
                 let vetted = self.vet_step(model);
@@ -121,6 +126,31 @@ impl Executor {
                 ballot.cast(&mut self.peers, &stage, vetted.map(|()| None))
             }
             _ => Ok(None),
+        }
+    }
+
+    /// Refuses what the machine allows, and would go wrong here without a sign.
+    fn refuse_silent_mistakes(&self, transition: Transition) -> Result<()> {
+        let Some(model) = transition.model() else { return Ok(()) };
+        let (name, training) = (self.names.show(&model), &self.models[model.index()].training);
+        match transition {
+            Transition::Resume(_) if self.machine.part(model.part(Part::Grads)).exists() => {
+                invalid(format!(
+                    "the gradients of `{name}` would be applied to the resumed weights; \
+                     run `discard {name}.grads` first"
+                ))
+            }
+            Transition::Step(_) | Transition::Save { .. } if training.state.has_unread_moments => {
+                invalid(format!(
+                    "`{name}` was resumed before its optimizer was built, so the checkpoint's \
+                     optimizer state was not read; after `build-optimizer {name}`, run \
+                     `resume {name}` again, or `reset-optimizer {name}` to do without it"
+                ))
+            }
+            Transition::Step(_) if training.awaits_own_clip() => invalid(format!(
+                "`{name}` has a clip that has not seen these gradients; run `clip {name}` first"
+            )),
+            _ => Ok(()),
         }
     }
 
@@ -139,6 +169,7 @@ impl Executor {
                 self.names.show(&transition)
             ));
         }
+        self.refuse_silent_mistakes(transition)?;
         if self.is_shaken {
             self.link.card.synchronize_all()?;
             self.is_shaken = false;
@@ -172,7 +203,7 @@ impl Executor {
     fn act(
         &mut self,
         mut act: Act<'_>,
-        saved: Option<Saved>,
+        saved: Option<Newest>,
         compute: Option<Compute<'_>>,
     ) -> Result<()> {
         if let Some(compute) = compute {
@@ -197,6 +228,10 @@ impl Executor {
             Transition::Step(model) => self.step(&act, model),
             Transition::Save { model, mode } => self.save(&mut act, model, mode),
             Transition::Resume(model) => self.resume(&act, model, &present(saved)?),
+            Transition::ResetOptimizer(model) => {
+                self.models[model.index()].training.state.has_unread_moments = false;
+                Ok(())
+            }
             // These only take or free memory. Tied names share one tensor here, and nothing is cached.
             Transition::Start { .. }
             | Transition::Tie(_)
@@ -204,7 +239,6 @@ impl Executor {
             | Transition::Reshard(_)
             | Transition::Discard(_)
             | Transition::BuildOptimizer(_)
-            | Transition::ResetOptimizer(_)
             | Transition::Trim => Ok(()),
             other => invalid(format!("this executor cannot run `{}`", self.names.show(&other))),
         }

@@ -11,20 +11,28 @@ use super::link::{Link, Region};
 use super::peers::Ballot;
 use super::protocol::Act;
 use super::store::Shared;
-use crate::checkpoint::{Draft, Kind, Manifest, Saved, Shelf, TensorFile};
+use super::training::State;
+use crate::checkpoint::{Claim, Draft, Kind, Manifest, Saved, Shelf, TensorFile, revalidate};
 use crate::device::Stream;
 use crate::error::{Error, Result, invalid};
 
 /// Bytes of a host copy that are hashed and written at a time.
 const CHUNK: u64 = 1 << 20;
 
-/// The save of one model that has not been waited for.
+/// One model's save that has not been waited for, and what its earlier ones have left.
 #[derive(Default)]
 pub(super) struct Saver {
     thread: Option<JoinHandle<(Traffic, Result<()>)>>,
     failure: Option<Error>,
     /// On the first rank, what is being written.
     draft: Option<Draft>,
+    claim: Claim,
+}
+
+/// The checkpoint that the ranks have agreed to resume from.
+pub(super) struct Newest {
+    number: u64,
+    saved: Saved,
 }
 
 impl Saver {
@@ -39,10 +47,21 @@ impl Saver {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
-    /// Forgets a save that has failed on some rank, and gives its room on the disk back.
+    /// Forgets a save that has failed, and gives its room on the disk back unless it is whole.
     pub(super) fn give_up(&mut self, link: &Link) {
         let _ = self.join(link);
-        std::mem::take(self).draft.iter().for_each(Draft::discard);
+        self.failure = None;
+        self.draft.take().filter(|it| !self.claim.spares(it)).iter().for_each(Draft::discard);
+    }
+
+    /// For when every rank has said that its files are written.
+    fn publish(&mut self) -> Result<()> {
+        if let Some(draft) = &self.draft {
+            self.claim.spare(draft);
+            draft.publish()?;
+        }
+        self.draft = None;
+        Ok(())
     }
 }
 
@@ -103,19 +122,19 @@ impl Executor {
     /// Before a save starts: sees the one before it published, and refuses settings that JSON
     /// cannot hold.
     pub(super) fn vet_save(&mut self, model: ModelId) -> Result<()> {
-        self.publish(model)?;
+        self.models[model.index()].saver.publish()?;
         Ok(self.models[model.index()].training.state.next_step(0).factors().map(drop)?)
     }
 
     pub(super) fn save(&mut self, act: &mut Act<'_>, model: ModelId, mode: SaveMode) -> Result<()> {
         let (is_first, shelf) = (self.topology.rank == 0, self.shelf(model));
-        let number =
-            shelf.clone().and_then(|shelf| if is_first { shelf.start_draft() } else { Ok(0) });
+        let number = shelf.and_then(|shelf| if is_first { shelf.start_draft() } else { Ok(0) });
         let number = act.ballot.cast(&mut self.peers, "the start of a checkpoint", number)?;
-        let draft = shelf?.draft(self.peers.share(act.ballot.group, number)?[0]);
-        let saver = Saver { draft: is_first.then(|| draft.clone()), ..Saver::default() };
+        let number = self.peers.share(act.ballot.group, number)?[0];
+        self.models[model.index()].saver.claim.write(number);
+        let draft = self.shelf(model)?.draft(number);
+        self.models[model.index()].saver.draft = is_first.then(|| draft.clone());
         let writing = self.plan_writing(act.changes, model, mode, draft);
-        self.models[model.index()].saver = saver;
         if mode == SaveMode::Blocking {
             let written = writing.and_then(|writing| writing.run(&self.link));
             return self.finish_saves(act, &[model], written);
@@ -143,7 +162,8 @@ impl Executor {
         let written = joined.fold(so_far, Result::and);
         act.ballot.cast(&mut self.peers, "the end of the copies and saves", written)?;
         // On a network file system, each rank may have missed the others' last files.
-        models.iter().try_for_each(|&model| self.publish(model))
+        let published = models.iter().map(|model| self.models[model.index()].saver.publish());
+        published.collect::<Vec<_>>().into_iter().collect()
     }
 
     /// Waits for this rank's share of a staged save that no `wait` has ended.
@@ -152,14 +172,6 @@ impl Executor {
             model: self.names.show(&model).to_string(),
             cause: cause.into(),
         })
-    }
-
-    /// Publishes the save of `model` that all ranks have joined, if there is one.
-    fn publish(&mut self, model: ModelId) -> Result<()> {
-        let draft = &mut self.models[model.index()].saver.draft;
-        draft.iter().try_for_each(Draft::publish)?;
-        *draft = None;
-        Ok(())
     }
 
     fn plan_writing(
@@ -208,31 +220,42 @@ impl Executor {
     }
 
     /// Agrees on the newest checkpoint, and shares out the checking of its files.
-    pub(super) fn open_newest(&mut self, model: ModelId, ballot: &mut Ballot) -> Result<Saved> {
-        let shelf = self.publish(model).and_then(|()| self.shelf(model));
+    pub(super) fn open_newest(&mut self, model: ModelId, ballot: &mut Ballot) -> Result<Newest> {
+        let shelf = self.models[model.index()].saver.publish().and_then(|()| self.shelf(model));
         let is_first = self.topology.rank == 0;
         let newest = shelf.clone().and_then(|shelf| if is_first { shelf.newest() } else { Ok(0) });
         let newest = ballot.cast(&mut self.peers, "the choice of a checkpoint", newest)?;
-        let folder = shelf?.published(self.peers.share(ballot.group, newest)?[0]);
+        let number = self.peers.share(ballot.group, newest)?[0];
+        let folder = shelf?.published(number);
+        revalidate(&folder);
         let ranks = self.machine.spec().pools[self.topology.pool.index()].ranks;
         let saved = Saved::open(&folder, self.layout(self.trained_part(model))?);
-        let checked =
-            saved.and_then(|saved| saved.verify(self.topology.rank, ranks).map(|()| saved));
+        let checked = saved.and_then(|saved| {
+            saved.verify(self.topology.rank, ranks).map(|()| Newest { number, saved })
+        });
         ballot.cast(&mut self.peers, "the check of a checkpoint", checked)
     }
 
-    pub(super) fn resume(&mut self, act: &Act<'_>, model: ModelId, saved: &Saved) -> Result<()> {
+    pub(super) fn resume(&mut self, act: &Act<'_>, model: ModelId, newest: &Newest) -> Result<()> {
+        let Newest { number, saved } = newest;
         for change in act.changes {
             let kind = kind(change);
             self.fill_from(change.part, saved.source(kind))?;
         }
-        self.models[model.index()].training.state.progress = saved.progress();
+        let has_optimizer = act.changes.iter().any(|change| kind(change) == Kind::Optimizer);
+        let has_unread_moments = saved.has_optimizer_state() && !has_optimizer;
+        let running = &mut self.models[model.index()];
+        running.training.state = State { has_unread_moments, ..State::at(saved.progress()) };
+        running.saver.claim.resume(*number);
         Ok(())
     }
 
     fn shelf(&self, model: ModelId) -> Result<Shelf> {
         match &self.checkpoints {
-            Some(checkpoints) => Ok(checkpoints.shelf(&self.names.show(&model).to_string())),
+            Some(checkpoints) => {
+                let shelf = checkpoints.shelf(&self.names.show(&model).to_string());
+                Ok(shelf.claimed(self.models[model.index()].saver.claim))
+            }
             None => invalid("`save` and `resume` need a folder; set `Setup::checkpoints`"),
         }
     }

@@ -9,7 +9,7 @@ use shardlock_core::{
 };
 use shardlock_model::layout::{self, Layout, Partition};
 use shardlock_model::memory::{EngineSettings, Settings};
-use shardlock_model::{Architecture, Dtype, Tensor};
+use shardlock_model::{Architecture, Dimensions, Dtype, Tensor};
 
 use crate::checkpoint::Checkpoints;
 use crate::error::{Error, Result, invalid, text};
@@ -36,7 +36,7 @@ pub struct Setup {
 pub struct Model {
     /// Its weights, without adapters.
     pub architecture: Architecture,
-    /// Their first values.
+    /// Their first values, which must be the same on every rank. Nothing compares them.
     pub source: Arc<dyn Source>,
     /// The dtype that they are kept in.
     pub storage: Dtype,
@@ -169,6 +169,16 @@ impl Setup {
         let Some(served) = self.models.get(serves.index()) else {
             return invalid(format!("add the actor before `{name}`, which serves it"));
         };
+        let Dimensions { heads, kv_heads, .. } = served.architecture.dimensions;
+        let ranks = u64::from(settings.tensor_parallel.max(1));
+        // Ranks that outnumber the KV heads share them.
+        let splits_kv = kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(kv_heads);
+        if !(heads.is_multiple_of(ranks) && splits_kv) {
+            return invalid(format!(
+                "`{name}` cannot split {heads} attention heads and {kv_heads} KV heads among \
+                 {ranks} ranks; choose another `tensor_parallel`"
+            ));
+        }
         let settings = &EngineSettings { lora_rank: self.trained_rank(serves), ..*settings };
         let engine = layout::engine(&served.architecture, settings);
         let mut spec = ModelSpec::engine(serves, settings.tensor_parallel, engine.sizes);
@@ -185,6 +195,12 @@ impl Setup {
                 .get(self.spec.model(model)?.own_adapter()?.index())
         };
         own().map_or(0, |&(rank, _)| rank)
+    }
+
+    /// What changes the numbers, and is not in the spec.
+    pub(super) fn arithmetic(&self) -> String {
+        let models = self.models.iter().map(|model| (model.storage, model.compute, model.clip));
+        format!("{:?}", Vec::from_iter(models))
     }
 
     fn add(&mut self, name: &str, spec: ModelSpec, model: Model) -> Result<ModelId> {

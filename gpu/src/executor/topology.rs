@@ -31,10 +31,11 @@ impl Topology {
     pub(super) fn new(
         machine: &Machine,
         names: &Names,
+        arithmetic: &str,
         rank: u32,
         peers: &mut Peers,
     ) -> Result<Self> {
-        agree_on_job(machine, names, peers)?;
+        agree_on_job(machine, names, arithmetic, peers)?;
         let spec = machine.spec();
         let (pool, in_pool) = place(spec, rank);
         let pool_group = peers.split(|rank| Some(place(spec, rank).0.0.into()))?;
@@ -105,17 +106,25 @@ fn place(spec: &Spec, mut rank: u32) -> (PoolId, u32) {
     (PoolId::default(), rank)
 }
 
-/// Ranks with different sizes would cut different buckets. Their budgets may differ.
-fn agree_on_job(machine: &Machine, names: &Names, peers: &mut Peers) -> Result<()> {
+/// Ranks with different sizes would cut different buckets, and with different `arithmetic` they
+/// would drift apart. Their budgets may differ.
+fn agree_on_job(
+    machine: &Machine,
+    names: &Names,
+    arithmetic: &str,
+    peers: &mut Peers,
+) -> Result<()> {
     let mut spec = machine.spec().clone();
     spec.host_capacity = None;
     spec.pools.iter_mut().for_each(|pool| (pool.capacity, pool.floor) = Default::default());
     let mut buffer = vec![0; SNAPSHOT_BYTES_MAX];
     let snapshot = Machine::new(spec).map_err(text)?.snapshot(names, &mut buffer).map_err(text)?;
-    let ours = XxHash3_64::oneshot(snapshot);
+    let ours = XxHash3_64::oneshot(&[snapshot, arithmetic.as_bytes()].concat());
     match peers.share(peers.world(), ours)?.iter().position(|&theirs| theirs != ours) {
         Some(rank) => {
-            let (ours, theirs) = ("the start of one job".to_owned(), "that of another".to_owned());
+            let ours = "the start of one job".to_owned();
+            let theirs =
+                "that of another, with other models, sizes, dtypes or clip norms".to_owned();
             Err(Error::Diverged { ours, rank, theirs })
         }
         None => Ok(()),

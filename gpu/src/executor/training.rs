@@ -13,6 +13,8 @@ use crate::error::Result;
 pub struct Training {
     pub(super) state: State,
     pub(super) clip: Box<dyn Clip>,
+    /// The machine only insists on a `clip` that the setup has told it of.
+    has_own_clip: bool,
     pub(super) step: Box<dyn Step>,
 }
 
@@ -24,6 +26,8 @@ pub(super) struct State {
     pub scale: f32,
     /// The norm of the gradients before they were last clipped, unless they have changed since.
     pub norm: Option<f64>,
+    /// The last `resume` found optimizer state, and no optimizer to read it into.
+    pub has_unread_moments: bool,
 }
 
 /// What a checkpoint holds beside tensors, and `resume` puts back.
@@ -37,6 +41,7 @@ pub struct Progress {
     /// The steps that were skipped because the gradients were not finite.
     pub skipped: u64,
     /// Whatever else the trainer needs to carry on, such as its place in a schedule or in the data.
+    /// One text is saved for all ranks, so a `save` is refused if theirs differ.
     pub notes: String,
 }
 
@@ -125,9 +130,9 @@ impl Training {
         fn adamw(card: &Card, _: &Window<'_>, state: AdamWState<'_>, step: &AdamW) -> Result<()> {
             Ok(card.adamw(Stream::Compute, state, step)?)
         }
-        let state = State { progress: Progress::default(), scale: 1.0, norm: None };
         Self {
-            state,
+            state: State::at(Progress::default()),
+            has_own_clip: false,
             clip: Box::new(MaxNorm(clip.unwrap_or(f32::INFINITY))),
             step: Box::new(adamw),
         }
@@ -143,18 +148,29 @@ impl Training {
         self.state.norm
     }
 
-    /// Replaces what `clip` does.
+    /// Replaces what `clip` does. From now on, a step without a clip is refused.
     pub fn set_clip(&mut self, clip: impl Clip + 'static) {
         self.clip = Box::new(clip);
+        self.has_own_clip = true;
     }
 
     /// Replaces AdamW.
     pub fn set_step(&mut self, step: impl Step + 'static) {
         self.step = Box::new(step);
     }
+
+    /// Whether the trainer has set a clip that has not seen the present gradients.
+    pub(super) fn awaits_own_clip(&self) -> bool {
+        self.has_own_clip && self.state.norm.is_none()
+    }
 }
 
 impl State {
+    /// With no gradients yet.
+    pub(super) fn at(progress: Progress) -> Self {
+        Self { progress, scale: 1.0, norm: None, has_unread_moments: false }
+    }
+
     /// Notes that gradients are about to be added, and returns the factor to store them with.
     pub(super) fn accumulate(&mut self, is_new: bool) -> f32 {
         self.norm = None;

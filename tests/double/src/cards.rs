@@ -29,7 +29,7 @@ thread_local! {
     static CONTEXTS: RefCell<Vec<&'static Card>> = const { RefCell::new(Vec::new()) };
 }
 
-fn setting(name: &str, default: u64) -> u64 {
+pub(crate) fn setting(name: &str, default: u64) -> u64 {
     env::var(name).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
 }
 

@@ -140,3 +140,17 @@ fn a_buffer_on_another_device_is_refused() {
         assert!(matches!(refused, Err(DeviceError::Invalid { .. })), "{refused:?}");
     });
 }
+
+#[test]
+fn a_thread_launches_nothing_until_the_other_threads_of_its_group_have_come() {
+    Double::cards(2).run(|driver| {
+        let mut groups = on_ranks(select(2).open(CAPACITY_MIN, BRIEF).unwrap(), |mut rank| {
+            rank.group.split(Some(0)).unwrap().unwrap()
+        });
+        let launches = driver.calls("ncclAllGather");
+        let alone = groups[0].exchange(b"");
+        assert!(matches!(alone, Err(DeviceError::Timeout { .. })), "{alone:?}");
+        assert!(matches!(groups[1].exchange(b""), Err(DeviceError::GroupBroken { .. })));
+        assert_eq!(driver.calls("ncclAllGather"), launches);
+    });
+}

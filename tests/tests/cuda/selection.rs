@@ -61,3 +61,11 @@ fn asking_for_the_host_never_touches_the_driver() {
         assert_eq!(driver.calls(""), 0);
     });
 }
+
+#[test]
+fn an_old_nccl_is_explained_and_not_used() {
+    Double::cards(2).env("SHARDLOCK_DOUBLE_NCCL", 22_501).run(|_| {
+        let why = "it is 2.25.1; 2.26 or newer is needed";
+        assert_auto(2, Bytes::ZERO, (Backend::Cuda, Transport::InProcess, why));
+    });
+}

@@ -7,7 +7,9 @@ use shardlock_core::{Bytes, Rule, Transition};
 use shardlock_gpu::collectives::InProcess;
 use shardlock_gpu::device::{Card, DeviceError, Faults, HostDevice, Span};
 use shardlock_gpu::ranks::{Choice, Rank};
-use shardlock_gpu::{Error, Executor, Setup};
+use shardlock_gpu::{Error, Executor, MaxNorm, Setup};
+use shardlock_model::Dtype;
+use shardlock_model::memory::Settings;
 
 use crate::support::*;
 use crate::team::{Team, gather, on_threads, perform};
@@ -190,4 +192,44 @@ fn a_peer_that_is_gone_is_an_error_at_once() {
     let mut team = ready(3);
     team.executors.pop();
     assert!(team.errors("forward actor").iter().all(|message| message.contains("has left")));
+}
+
+#[test]
+fn ranks_with_different_arithmetic_do_not_start() {
+    const HALVES: [Dtype; 2] = [Dtype::Bf16, Dtype::F16];
+    let jobs: [fn(usize) -> Setup; 3] = [
+        |rank| {
+            let mut setup = job(2);
+            setup.models[0].clip = Some([1.0, 2.0][rank]);
+            setup
+        },
+        |rank| with_engine(2, &Settings { compute: HALVES[rank], ..sharded(2) }, 1),
+        |rank| with_engine(2, &Settings { storage: HALVES[rank], ..sharded(2) }, 1),
+    ];
+    for job in jobs {
+        let outcomes = on_threads(open(Choice::Host, &job(0)), |rank, Rank { card, group }| {
+            Executor::new(&job(rank), card, group)
+        });
+        assert!(messages(outcomes).iter().all(|message| message.starts_with("ranks-diverge")));
+    }
+}
+
+#[test]
+fn a_clip_that_was_set_later_cannot_be_skipped_either() {
+    let mut setup = job(2);
+    setup.models[0].clip = None;
+    let mut team = Team::new(setup);
+    team.each(|_, executor| executor.training(ACTOR).unwrap().set_clip(MaxNorm(0.5)));
+    team.run(&format!("{INIT}; {TRAIN}; backward actor"));
+    assert!(team.errors("step actor").iter().all(|message| message.contains("`clip actor`")));
+    team.run("clip actor; step actor");
+}
+
+#[test]
+fn an_engine_whose_ranks_would_cut_through_heads_is_refused() {
+    for (ranks, is_whole) in [(2, true), (3, false), (4, true), (8, false)] {
+        let mut setup = setup(ranks, &llama(1, true), &sharded(1));
+        let added = setup.add_engine("rollout", ACTOR, &engine(ranks));
+        assert_eq!(added.is_ok(), is_whole, "{ranks} ranks: {added:?}");
+    }
 }

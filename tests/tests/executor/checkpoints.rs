@@ -2,15 +2,16 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use shardlock_core::Part;
-use shardlock_gpu::Setup;
+use shardlock_gpu::{Error, Setup};
 use shardlock_model::Dtype;
 use shardlock_model::memory::Settings;
 use tempfile::TempDir;
 
 use crate::support::*;
-use crate::team::Team;
+use crate::team::{Team, backward};
 
 fn job(folder: &Path, ranks: u32, settings: &Settings) -> Setup {
     saving_to(folder, 2, setup(ranks, &llama(1, true), settings))
@@ -182,4 +183,93 @@ fn settings_that_could_not_be_read_back_are_not_saved() {
     let mut team = trained(folder.path());
     team.executors[0].training(ACTOR).unwrap().progress().hyperparameters.lr = f64::NAN;
     assert!(team.errors("save actor").iter().all(|message| message.contains("must be finite")));
+}
+
+#[test]
+fn nothing_of_an_abandoned_batch_survives_a_resume() {
+    let folders = [(); 2].map(|()| TempDir::new().unwrap());
+    let [mut team, mut unbroken] = folders.each_ref().map(|folder| trained(folder.path()));
+    team.run("save actor");
+    team.each(|_, executor| backward(executor, |_| -1e4).unwrap());
+    team.run("clip actor");
+    assert!(team.errors("resume actor").iter().all(|it| it.contains("`discard actor.grads`")));
+    team.run("discard actor.grads; resume actor");
+    assert_eq!(team.each(|_, executor| executor.training(ACTOR).unwrap().norm()), [None; 2]);
+    assert_eq!(team.run(TRAIN), unbroken.run(TRAIN));
+    assert!(team.values() == unbroken.values());
+}
+
+#[test]
+fn optimizer_state_that_a_resume_left_unread_is_not_lost_by_accident() {
+    for (remedy, steps) in [("resume actor", 2), ("reset-optimizer actor", 1)] {
+        let folder = TempDir::new().unwrap();
+        trained(folder.path()).run("save actor");
+        let mut team = Team::new(job(folder.path(), 2, &sharded(2)));
+        team.run("load actor; shard actor; resume actor; build-optimizer actor");
+        team.run("backward actor; clip actor");
+        for line in ["step actor", "save actor"] {
+            assert!(team.errors(line).iter().all(|it| it.contains(remedy)), "{line}");
+        }
+        team.run(&format!("discard actor.grads; {remedy}; {TRAIN}; save actor"));
+        assert_eq!(team.executors[1].training(ACTOR).unwrap().progress().steps, steps);
+    }
+}
+
+#[test]
+fn a_run_prunes_an_earlier_runs_checkpoints_only_if_it_resumed_from_them() {
+    let folder = TempDir::new().unwrap();
+    let shelf = folder.path().join("actor");
+    trained(folder.path()).run("save actor; save actor");
+    trained(folder.path()).run("save actor; resume actor; save actor staged; save actor");
+    assert_eq!(listing(&shelf), ["000001", "000002", "000004", "000005"]);
+    trained(folder.path()).run("resume actor; save actor");
+    assert_eq!(listing(&shelf), ["000005", "000006"]);
+}
+
+#[test]
+fn a_folder_that_cannot_be_read_is_not_taken_for_an_empty_one() {
+    let folder = TempDir::new().unwrap();
+    let newest = |path: &Path| job(path, 1, &sharded(1)).checkpoints.unwrap().newest("actor");
+    assert!(matches!(newest(folder.path()), Err(Error::Checkpoint { .. })));
+    fs::write(folder.path().join("file"), "").unwrap();
+    assert!(matches!(newest(&folder.path().join("file")), Err(Error::Io { .. })));
+}
+
+#[test]
+fn notes_that_differ_between_ranks_are_not_saved() {
+    let folder = TempDir::new().unwrap();
+    let mut team = trained(folder.path());
+    team.executors[1].training(ACTOR).unwrap().progress().notes = "row 17".to_owned();
+    assert!(team.errors("save actor").iter().all(|it| it.contains("`Progress::notes`")));
+}
+
+/// As on a network file system, the second rank's files are written where the first sees them late.
+#[test]
+fn a_draft_that_all_ranks_wrote_is_waited_for_and_never_discarded() {
+    let folders = [(); 2].map(|()| TempDir::new().unwrap());
+    let drafts =
+        |number| folders.each_ref().map(|it| it.path().join(format!("actor/{number:06}.partial")));
+    let ranks = open(shardlock_gpu::ranks::Choice::Host, &job(folders[0].path(), 2, &sharded(2)));
+    let mut team = Team::new(job(folders[0].path(), 2, &sharded(2)));
+    team.executors = crate::team::on_threads(ranks, |index, rank| {
+        let setup = job(folders[index].path(), 2, &sharded(2));
+        shardlock_gpu::Executor::new(&setup, rank.card, rank.group).unwrap()
+    });
+    (1..=2).for_each(|number| fs::create_dir_all(&drafts(number)[1]).unwrap());
+    team.run("load actor by=shard");
+    assert!(team.errors("save actor").iter().all(|it| it.contains("stays a draft")));
+
+    let [here, there] = drafts(2);
+    let file = "parameters-00001-of-00002.safetensors";
+    let names = [file.to_owned(), format!("{file}.xxh3")];
+    team.run("save actor async");
+    std::thread::scope(|scope| {
+        scope.spawn(|| team.run("wait"));
+        for _ in (0..600).take_while(|_| !there.join(&names[1]).exists()) {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        std::thread::sleep(Duration::from_millis(500));
+        names.iter().for_each(|name| fs::rename(there.join(name), here.join(name)).unwrap());
+    });
+    assert_eq!(listing(&folders[0].path().join("actor")), ["000001.partial", "000002"]);
 }

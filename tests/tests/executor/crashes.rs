@@ -260,3 +260,19 @@ fn everything_is_on_the_disk_before_it_is_published_and_before_the_old_one_goes(
         );
     });
 }
+
+#[test]
+fn leftovers_are_removed_before_a_save_needs_any_room() {
+    in_a_child(|| {
+        let folder = TempDir::new().unwrap();
+        let (mut team, _) = ahead_of_its_checkpoint(folder.path());
+        let leftover = folder.path().join("actor/000002.partial");
+        fs::create_dir(&leftover).unwrap();
+        fs::write(leftover.join("large"), "").unwrap();
+        // The first call only finds that the model's folder exists.
+        set_trap(1, false);
+        assert!(team.errors("save actor")[0].contains("No space left"));
+        clear_trap();
+        assert!(!leftover.exists());
+    });
+}

@@ -44,7 +44,9 @@ const STEPPED: &str =
     "load actor; shard actor; build-optimizer actor; backward actor; clip actor; step actor";
 const SAVED: &str =
     "load actor; shard actor; build-optimizer actor; save actor; backward actor; clip actor";
-const AGAIN: &str = "resume actor; discard actor.grads; backward actor; clip actor; step actor";
+const MOVED_ON: &str = "load actor; shard actor; build-optimizer actor; save actor;
+    backward actor; clip actor; step actor";
+const AGAIN: &str = "discard actor.grads; resume actor; backward actor; clip actor; step actor";
 
 const TRAINING: &[Case] = &[
     [INIT, "forward actor", ""],
@@ -58,7 +60,7 @@ const SAVING: &[Case] = &[
     [STEPPED, "save actor", ""],
     [STEPPED, "save actor async; wait", "save actor"],
     [STEPPED, "save actor staged; wait", "save actor"],
-    [SAVED, "resume actor", "resume actor"],
+    [MOVED_ON, "resume actor", "resume actor"],
 ];
 
 trait Saboteur {

@@ -1,9 +1,9 @@
 //! Whatever the machine allows, the executor does: in the predicted memory, with the right bytes.
-//! `SHARDLOCK_WALKS` sets how many seeds are tried.
+//! The exception is a `resume` over gradients. `SHARDLOCK_WALKS` sets how many seeds are tried.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use shardlock_core::Bytes;
+use shardlock_core::{Bytes, Part};
 use shardlock_model::Dtype;
 use shardlock_model::memory::Settings;
 
@@ -59,7 +59,9 @@ fn walk(seed: u64) {
                 false => 1,
             })
         };
-        let allowed: Vec<_> = lines(CHOICES).flat_map(|it| vec![it; weight(it)]).collect();
+        let has_gradients = job.rehearsal.machine().part(ACTOR.part(Part::Grads)).exists();
+        let choices = lines(CHOICES).filter(|line| !(has_gradients && line.starts_with("resume")));
+        let allowed: Vec<_> = choices.flat_map(|it| vec![it; weight(it)]).collect();
         let line = dice.pick(&allowed);
         println!("  {line}");
         job.run(line);

@@ -6,6 +6,7 @@ use std::{ptr, thread};
 
 use super::NcclId;
 use super::library::{Comm, Config, FLOAT32, IN_PROGRESS, Library, SUM, UINT8};
+use super::neighbours::Neighbours;
 use crate::collectives::call::Call;
 use crate::device::cuda::driver::Context;
 use crate::device::{DeviceError, Hold, Result, Stream};
@@ -24,9 +25,11 @@ pub(super) struct Communicator {
     handle: Result<Comm, String>,
     library: &'static Library,
     context: Context,
+    neighbours: Neighbours,
 }
 
-// SAFETY: NCCL lets any thread use a communicator, one at a time, which `&mut self` ensures.
+// SAFETY: NCCL lets any thread use a communicator, one at a time, which `&mut self` ensures. Only
+// since 2.26 may a non-blocking one outlive the thread that made it, and `Library` loads no older.
 unsafe impl Send for Communicator {}
 
 impl Communicator {
@@ -38,6 +41,7 @@ impl Communicator {
     ) -> Result<Self> {
         const NAME: &str = "ncclCommInitRankConfig";
         let (library, context) = (Library::get()?, Context::retain(ordinal)?);
+        let neighbours = Neighbours::register(id, rank as usize);
         let (mut comm, mut config) = (ptr::null_mut(), Config::NON_BLOCKING);
         let started = context.within(|| {
             // SAFETY: the pointers are to locals, which outlive the wait below.
@@ -48,7 +52,7 @@ impl Communicator {
         let handle =
             if comm.is_null() { Err("NCCL made no communicator".into()) } else { Ok(comm) };
         let (rank, size) = (rank as usize, size as usize);
-        let mut this = Self { rank, size, timeout, handle, library, context };
+        let mut this = Self { rank, size, timeout, handle, library, context, neighbours };
         let joined = started.and_then(|()| this.wait(NAME, Instant::now(), || Ok(true)));
         joined.inspect_err(|error| this.abort(error)).map(|()| this)
     }
@@ -56,6 +60,7 @@ impl Communicator {
     /// Runs `call` in place on the held bytes, and returns when `stream` has no work left.
     pub(super) fn run(&mut self, call: Call, stream: Stream, hold: &Hold<'_>) -> Result<()> {
         let (name, comm, start) = (call.name(), self.handle(call.name())?, Instant::now());
+        self.neighbours.meet(name, self.timeout).inspect_err(|error| self.abort(error))?;
         let queued = self.context.within(|| {
             let stream = hold.card.device().native_stream(stream) as *mut c_void;
             // SAFETY: the hold lasts until the stream has been synchronised below.
@@ -93,6 +98,7 @@ impl Communicator {
 
     /// Stops whatever NCCL still has running, and refuses all later calls with `reason`.
     pub(super) fn abort(&mut self, reason: &impl ToString) {
+        self.neighbours.leave();
         if let Ok(comm) = self.handle {
             self.handle = Err(reason.to_string());
             // SAFETY: the handle is live, and has just been given up.
@@ -133,6 +139,7 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         const NAME: &str = "ncclCommFinalize";
+        self.neighbours.leave();
         let Ok(comm) = self.handle else { return };
         self.timeout = self.timeout.min(FAREWELL);
         let nccl = self.library;

@@ -14,8 +14,12 @@ use crate::device::{DeviceError, Result};
 
 const FILE: &str = "libnccl.so.2";
 const PATH_VARIABLE: &str = "SHARDLOCK_NCCL";
+/// Older ones keep a pointer into the thread that made a non-blocking communicator, which may have
+/// ended. Up to 2.22 they also write to peers' memory that ranks which are threads cannot reach.
+const VERSION_MIN: c_int = 22_600;
+const UPGRADE: &str = "2.26 or newer is needed: pip install --upgrade nvidia-nccl-cu12";
 /// The first version with the whole of [`Config`].
-const VERSION_MIN: c_int = 21_700;
+const CONFIG_VERSION: c_uint = 21_700;
 
 pub(super) const IN_PROGRESS: c_int = 7;
 pub(super) const UINT8: c_int = 1;
@@ -25,7 +29,7 @@ pub(super) const SUM: c_int = 0;
 pub(super) type Comm = *mut c_void;
 type Pointer = *mut c_void;
 
-/// `ncclConfig_t` as of [`VERSION_MIN`]. Later versions take defaults for what they have added.
+/// `ncclConfig_t` as of [`CONFIG_VERSION`]. Later versions take defaults for what they have added.
 #[repr(C)]
 pub(super) struct Config {
     size: usize,
@@ -41,7 +45,7 @@ impl Config {
     pub(super) const NON_BLOCKING: Self = Self {
         size: size_of::<Self>(),
         magic: 0xcafe_beef,
-        version: VERSION_MIN as c_uint,
+        version: CONFIG_VERSION,
         blocking: 0,
         cluster_size_and_ctas: [c_int::MIN; 3],
         net_name: ptr::null(),
@@ -105,10 +109,10 @@ impl Library {
             }),
         };
         let library = Self::bind(library.map_err(unavailable)?)
-            .map_err(|name| unavailable(format!("it lacks {name}; 2.17 or newer is needed")))?;
+            .map_err(|name| unavailable(format!("it lacks {name}; {UPGRADE}")))?;
         match library.version()? {
             version if version >= VERSION_MIN => Ok(library),
-            version => Err(unavailable(format!("it is {}; 2.17 is needed", dotted(version)))),
+            version => Err(unavailable(format!("it is {}; {UPGRADE}", dotted(version)))),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod communicator;
 mod library;
+mod neighbours;
 
 use std::ffi::c_int;
 use std::time::Duration;

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use self::board::Board;
 use self::collective::{Collective, Kind};
-use crate::cards::{Card, current};
+use crate::cards::{Card, current, setting};
 use crate::streams::{self, Stream};
 use crate::{Handles, Status, ensure, lock, put};
 
@@ -95,7 +95,7 @@ extern "C" fn ncclGetErrorString(code: c_int) -> *const c_char {
 
 exports! {
     fn ncclGetVersion(version: *mut c_int) {
-        put(version, 22_707)
+        put(version, setting("SHARDLOCK_DOUBLE_NCCL", 22_707) as c_int)
     }
 
     fn ncclGetUniqueId(id: *mut Id) {
