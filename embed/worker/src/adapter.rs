@@ -48,7 +48,13 @@ impl Adapter {
         seed: u64,
     ) -> Result<Option<Self>> {
         if let Some(path) = &settings.adapter {
-            return Self::read(network, &folder.join(path)).map(Some);
+            let adapter = Self::read(network, &folder.join(path))?;
+            if adapter.score.is_some() {
+                let problem =
+                    "has a score head, which would be dropped; give it as `reward.adapter`";
+                return Err(refusal(&format!("{table}.adapter"), problem).into());
+            }
+            return Ok(Some(adapter));
         }
         let (rank, targets) = (settings.lora_rank, settings.lora_targets.clone());
         let lora = network.architecture.lora(rank);
@@ -98,6 +104,11 @@ fn read_config(path: &Path) -> Result<(u32, f64)> {
     };
     if let Some(key) = VARIANTS.iter().find(is_on) {
         return Err(in_file(path, format!("the worker runs plain LoRA only, and `{key}` is set")));
+    }
+    let start = config["init_lora_weights"].as_str().unwrap_or_default();
+    if ["pissa", "olora", "corda", "loftq"].iter().any(|it| start.to_lowercase().starts_with(it)) {
+        let problem = format!("{start} changes the base too; have PEFT convert it to plain LoRA");
+        return Err(in_file(path, problem));
     }
     let rank = config["r"].as_u64().filter(|rank| (1..=1 << 12).contains(rank));
     let (Some(rank), Some(alpha)) = (rank, config["lora_alpha"].as_f64()) else {

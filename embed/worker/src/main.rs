@@ -14,6 +14,9 @@ const FAILED: u8 = 1;
 const BAD_INPUT: u8 = 2;
 const INTERRUPTED: u8 = 130;
 
+/// `timeout` and job schedulers signal a process and then its group.
+const SAME_REQUEST: Duration = Duration::from_secs(1);
+
 static STOP: AtomicBool = AtomicBool::new(false);
 
 /// Trains a language model with PPO or GRPO. Ctrl-C ends the step, saves and stops.
@@ -62,13 +65,36 @@ fn share_cores(ranks: usize) {
     }
 }
 
+#[expect(unsafe_code, reason = "ctrlc cannot leave one signal alone")]
+fn stop_on_signals() -> Result<(), Error> {
+    let mut first = None;
+    let interrupt = move || match first.map(|first: Instant| first.elapsed()) {
+        None => {
+            first = Some(Instant::now());
+            STOP.store(true, Ordering::Relaxed);
+            say("stopping after this step, with a checkpoint; Ctrl-C again stops at once");
+        }
+        Some(since) if since > SAME_REQUEST => std::process::exit(INTERRUPTED.into()),
+        Some(_) => {}
+    };
+    // SAFETY: ignoring a signal installs no code.
+    let ignore_hangups = || unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+    let is_under_nohup = ignore_hangups() == libc::SIG_IGN;
+    ctrlc::set_handler(interrupt).map_err(|error| Error::Invalid(error.to_string()))?;
+    if is_under_nohup {
+        ignore_hangups();
+    }
+    Ok(())
+}
+
 fn train(config: &Config, arguments: &Arguments) -> Result<u8, Error> {
     let (trainer, total) = (Trainer::new(config)?, config.run.steps);
-    let interrupt = || match STOP.swap(true, Ordering::Relaxed) {
-        true => std::process::exit(INTERRUPTED.into()),
-        false => say("stopping after this step, with a checkpoint; Ctrl-C again stops at once"),
-    };
-    ctrlc::set_handler(interrupt).map_err(|error| Error::Invalid(error.to_string()))?;
+    let is_taken = |to: &&PathBuf| to.read_dir().map_or(to.exists(), |mut it| it.next().is_some());
+    if let Some(to) = arguments.export.as_ref().filter(is_taken) {
+        say(&format!("error: {} is not empty; give --export a new folder", to.display()));
+        return Ok(BAD_INPUT);
+    }
+    stop_on_signals()?;
     let (ranks, moved) = (config.cluster.ranks, trainer.plan().traffic().total());
     say(&format!("{total} steps on {ranks} rank(s); each offloads and onloads {moved} a step"));
 

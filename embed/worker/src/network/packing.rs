@@ -12,8 +12,8 @@ pub(crate) const QUERIES_MAX: usize = 128;
 pub(crate) enum Reads {
     /// The one before each token of the response.
     Response,
-    /// The last.
-    Last,
+    /// The last that is not this padding token, which is where transformers reads a classifier.
+    Last(Option<u64>),
 }
 
 /// Queries that are attended together.
@@ -68,7 +68,7 @@ impl Packing {
                 (false, _) => own.resize(longest - prompt.len(), 0),
                 // Nothing is read at the last token.
                 (true, Reads::Response) => drop(own.pop()),
-                (true, Reads::Last) => {}
+                (true, Reads::Last(_)) => {}
             }
             let own_rows = packing.push(prompt_rows.clone(), &own);
             let mut rows = (prompt_rows.end - 1..prompt_rows.end).chain(own_rows);
@@ -80,12 +80,15 @@ impl Packing {
                         next,
                     }),
                 ),
-                Reads::Last => {
-                    packing.readouts.extend(rows.nth(response.len()).map(|row| Readout {
-                        row,
-                        place: (index, 0),
-                        next: 0,
-                    }))
+                Reads::Last(pad) => {
+                    let last = response.iter().rposition(|&token| Some(token.into()) != pad);
+                    packing.readouts.extend(
+                        rows.nth(last.map_or(0, |last| last + 1)).map(|row| Readout {
+                            row,
+                            place: (index, 0),
+                            next: 0,
+                        }),
+                    )
                 }
             }
         }

@@ -8,7 +8,7 @@ use std::thread;
 
 pub(crate) use cast::Player;
 use shardlock_core::{Bytes, Machine, NoPlan, PlanOptions, Pool, Role, Scheduler};
-use shardlock_core::{SyncOptions, Traffic, Transition};
+use shardlock_core::{Rule, SyncOptions, Traffic, Transition, Violation};
 use shardlock_gpu::Setup;
 use shardlock_gpu::checkpoint::{Checkpoints, Export};
 use shardlock_gpu::ranks::{Choice, Selection, TIMEOUT};
@@ -169,9 +169,30 @@ fn schedule(setup: &Setup, cycle: &[Transition]) -> Result<Scheduler> {
                     let need = format!("`{work}` needs {mib}MiB with all else offloaded");
                     ("cluster.gpu_memory", format!("is too small: {need}; {advice}"))
                 }
-                (Ok(scheduler), None) => return Ok(scheduler),
+                (Ok(scheduler), None) => match host_overflow(machine, scheduler.clone(), cycle) {
+                    Some(it) => {
+                        ("cluster.host_memory", format!("is too small: {}", setup.names.show(&it)))
+                    }
+                    None => return Ok(scheduler),
+                },
                 (Err(why), None) => ("cluster.host_memory", format!("is too small: {why}")),
             };
         return Err(refusal(key, problem).into());
     }
+}
+
+/// The scheduler plans steps that repeat, but the weights first arrive through the host.
+fn host_overflow(
+    mut machine: Machine,
+    mut scheduler: Scheduler,
+    cycle: &[Transition],
+) -> Option<Violation> {
+    let refusal = cycle.iter().try_for_each(|&work| {
+        while let Some(next) = scheduler.next_move(&machine, work) {
+            machine.apply(next)?;
+        }
+        scheduler.done(work);
+        machine.apply(work).map(drop)
+    });
+    refusal.err().filter(|violation| violation.rule == Rule::HostOverBudget)
 }

@@ -72,6 +72,7 @@ impl Chat {
                 let mut context = self.special.clone();
                 context.insert("messages".into(), alone.unwrap_or_else(|| prompt.clone()));
                 context.insert("add_generation_prompt".into(), true.into());
+                context.extend(["tools", "documents"].map(|name| (name.into(), Value::Null)));
                 let text = template.render(&context);
                 (text.map_err(|error| format!("the chat template refuses it: {error}"))?, false)
             }

@@ -102,7 +102,7 @@ impl<'a> Awake<'a> {
     /// Caches the prompts of `run`, and returns the hidden state at the end of each.
     fn prefill(&self, root: &Weights<'_>, wave: &[Sequence], run: Range<usize>) -> Result<Tensor> {
         let Packing { tokens, positions, blocks, readouts } =
-            Packing::new(wave, run, Reads::Last, true, 1);
+            Packing::new(wave, run, Reads::Last(None), true, 1);
         let entries = Vec::from_iter(readouts.iter().map(|last| {
             let (slot, end) = (last.place.0, last.row + 1);
             Entry { slot, position: 0, rows: end - wave[slot].prompt.len()..end }

@@ -141,7 +141,8 @@ impl Worker {
 
     /// The score of the reward model or the reward adapter, at the end of each sequence.
     pub fn compute_scores(&mut self, batch: &[Sequence]) -> Result<Vec<f32>> {
-        Ok(column(&self.forward(Role::Reward, batch, Reads::Last)?, |it| it.value).concat())
+        let reads = Reads::Last(self.plan.player(Role::Reward)?.network.pad_token);
+        Ok(column(&self.forward(Role::Reward, batch, reads)?, |it| it.value).concat())
     }
 
     /// Saves the trained parameters, the optimizers and the places in their schedules.
@@ -151,7 +152,8 @@ impl Worker {
 
     /// Goes back to the newest checkpoint, which any number of ranks may have written.
     pub fn load_checkpoint(&mut self) -> Result<()> {
-        self.on_trained(Transition::Resume)
+        self.on_trained(Transition::Resume)?;
+        [Role::Critic, Role::Actor].into_iter().try_for_each(|role| self.check_scale(role))
     }
 
     /// Forgets the optimizers' moments.
@@ -257,7 +259,7 @@ impl Worker {
         let words = ours.iter().map(|(at, it)| {
             [at.place.0 as u32, at.place.1 as u32, it.value.to_bits(), it.entropy.to_bits()]
         });
-        let count = |it: &Sequence| if reads == Reads::Last { 1 } else { it.response.len() };
+        let count = |it: &Sequence| if reads == Reads::Response { it.response.len() } else { 1 };
         let blank = batch[chosen.clone()].iter().map(|it| vec![Reading::default(); count(it)]);
         let mut readings = Vec::from_iter(blank);
         for [sequence, token, value, entropy] in self.team.join(&Vec::from_iter(words))? {

@@ -8,11 +8,13 @@ use shardlock_core::{Role, Transition};
 use shardlock_gpu::Hyperparameters;
 
 use super::Worker;
+use crate::config::refusal;
 use crate::error::{Result, invalid};
 use crate::network::cost::training_flops;
 use crate::network::head::Reading;
 use crate::network::packing::Reads;
 use crate::objective::{Term, kl_loss, policy_loss, value_loss};
+use crate::plan::Player;
 use crate::{Batch, PerToken, Sequence};
 
 /// Figures by name, such as `actor/loss`.
@@ -71,7 +73,25 @@ impl Worker {
     /// How many batches the actor or the critic has been trained on, before a resume included.
     pub fn updates(&mut self, role: Role) -> Result<u64> {
         let model = self.plan.player(role)?.model;
-        Ok(self.executor.training(model)?.progress().notes.parse().unwrap_or(0))
+        let notes = &self.executor.training(model)?.progress().notes;
+        Ok(notes.split(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0))
+    }
+
+    /// An adapter's scale is no tensor, so a checkpoint has it in its notes, after the updates.
+    pub(super) fn check_scale(&mut self, role: Role) -> Result<()> {
+        let Ok(Player { model, adapter: Some(adapter), .. }) = self.plan.player(role) else {
+            return Ok(());
+        };
+        let notes = &self.executor.training(model)?.progress().notes;
+        match notes.split_once(' ').and_then(|(_, scale)| scale.parse::<f64>().ok()) {
+            Some(saved) if saved != adapter.scale => {
+                let alpha = saved * f64::from(adapter.rank);
+                let problem =
+                    format!("was {alpha} when this checkpoint was trained; set it so again");
+                Err(refusal(&format!("{}.lora_alpha", role.name()), problem).into())
+            }
+            _ => Ok(()),
+        }
     }
 
     fn update(
@@ -117,7 +137,8 @@ impl Worker {
             }
         }
         let progress = self.executor.training(model)?.progress();
-        progress.notes = (done + 1).to_string();
+        let scale = player.adapter.as_ref().map_or(1.0, |adapter| adapter.scale);
+        progress.notes = format!("{} {scale}", done + 1);
         let flops =
             epochs as f64 * training_flops(&player.network, batch.iter().map(Sequence::tokens));
         means.insert("mfu", flops / start.elapsed().as_secs_f64() / (peak_flops * ranks));

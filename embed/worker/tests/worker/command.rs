@@ -53,3 +53,33 @@ fn ctrl_c_leaves_a_checkpoint_that_resumes() {
     outcome(train(&folder, &format!("run.steps={last} run.output=unbroken")));
     assert!(folder.saved("run") == folder.saved("unbroken"));
 }
+
+#[test]
+fn a_hangup_under_nohup_and_a_repeated_signal_lose_nothing() {
+    let folder = Folder::new();
+    let mut nohup = Command::new("nohup");
+    nohup.arg(env!("CARGO_BIN_EXE_shardlock-train")).args(["learning.toml", "run.steps=100000"]);
+    nohup.current_dir(folder.path("")).stdin(Stdio::null()).stdout(Stdio::null());
+    let mut child = nohup.stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let signal = |names: &str| {
+        let script = format!("for name in {names}; do kill -$name {}; done", child.id());
+        Command::new("sh").args(["-c", &script]).status().unwrap();
+    };
+    assert!(lines.any(|line| line.contains("ETA")));
+    signal("HUP");
+    assert!(lines.any(|line| line.contains(" 200/")));
+    signal("TERM INT");
+    assert!(lines.last().unwrap().ends_with("--resume"));
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+}
+
+#[test]
+fn an_export_is_refused_where_it_would_be_wrong() {
+    let folder = Folder::new();
+    let (code, message) = outcome(train(&folder, "--export qwen2"));
+    assert!(code == Some(2) && !folder.path("run").exists(), "{message}");
+    outcome(train(&folder, "actor.lora_rank=2 actor.lora_alpha=16"));
+    let (code, message) = outcome(train(&folder, "actor.lora_rank=2 --resume --export out"));
+    assert!(code == Some(2) && message.contains("`actor.lora_alpha` was 16"), "{message}");
+}

@@ -75,6 +75,7 @@ fn settings_that_cannot_work_are_refused() {
         ("cluster.ranks=8 cluster.sequence_parallel=8", "is 8, which cannot share 4 heads"),
         ("cluster.gpu_memory=64KiB", "`cluster.gpu_memory` is too small: `backward actor` needs"),
         ("cluster.host_memory=1KiB actor.streamed=all", "`cluster.host_memory` is too small"),
+        ("cluster.host_memory=8KiB", "`cluster.host_memory` is too small"),
         ("rollout.samples=1", "GRPO compares the responses to one prompt"),
         ("rollout.max_tokens=600", "allows 604 tokens with the prompt; the model has 512"),
         ("reward.model=scorer", "more than one of `rule`, `model` and `adapter`"),
@@ -104,4 +105,6 @@ fn models_and_adapters_that_would_be_computed_wrongly_are_refused() {
     }
     folder.write("policy/adapter_config.json", r#"{ "r": 2, "lora_alpha": 2, "use_dora": true }"#);
     assert_refused(&folder, "actor.adapter=policy", "plain LoRA only, and `use_dora` is set");
+    folder.write("policy/adapter_config.json", r#"{ "init_lora_weights": "pissa_niter_4" }"#);
+    assert_refused(&folder, "actor.adapter=policy", "changes the base too");
 }

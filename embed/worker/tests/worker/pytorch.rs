@@ -136,3 +136,19 @@ fn advantages_and_learning_rates_are_pytorchs() {
         check(name, &Vec::from_iter((0..10).map(|done| actor.learning_rate(done, 10) as f32)));
     }
 }
+
+#[test]
+fn a_score_is_read_before_any_padding() {
+    let folder = Folder::new();
+    let config = std::fs::read_to_string(folder.path("scorer/config.json")).unwrap();
+    let mut config: serde_json::Value = config.parse().unwrap();
+    config["pad_token_id"] = 1.into();
+    folder.write("scorer/config.json", config.to_string());
+    let ending = |tokens: &[u32]| {
+        let mut batch = sequences();
+        batch.iter_mut().for_each(|sequence| sequence.response = tokens.to_vec());
+        folder.score("reward.model=scorer", &[Role::Reward], |worker| worker.compute_scores(&batch))
+    };
+    assert_close("padded", &ending(&[5, 1, 1]), &ending(&[5]), 1e-5);
+    assert_ne!(ending(&[5, 1, 6]), ending(&[5]));
+}

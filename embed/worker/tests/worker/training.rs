@@ -138,6 +138,11 @@ fn the_number_rule_reads_numbers_as_people_write_them() {
         assert!(!Rule::Number.accepts(&json!({ "answer": -answer }), response), "{response}");
     }
     assert!(!Rule::Number.accepts(&json!({ "answer": 7 }), "seven"));
-    assert!(Rule::Exact.accepts(&json!({ "answer": 7 }), " 7\n"));
+    for answer in [json!("1/7"), json!("2^7"), json!(".7"), json!("-$7"), json!(0.000_000_7)] {
+        assert!(!Rule::Number.accepts(&json!({ "answer": answer }), "7"), "{answer}");
+    }
+    assert!(Rule::Number.accepts(&json!({ "answer": "3 and 4 make 7\n#### 1,007" }), "1007"));
+    assert!(Rule::Number.accepts(&json!({ "answer": -0.5 }), "it is -.5"));
+    assert!(Rule::Exact.accepts(&json!({ "answer": 7.0 }), " 7\n"));
     assert!(!Rule::Exact.accepts(&json!({ "answer": "7" }), "17"));
 }
