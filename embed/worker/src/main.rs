@@ -110,7 +110,7 @@ fn train(config: &Config, arguments: &Arguments) -> Result<u8, Error> {
         };
         say(&progress(report, total, each));
     })?;
-    if let Some(folder) = trainer.plan().checkpoint() {
+    if let Some(folder) = trainer.plan().checkpoint()? {
         say(&format!("step {done} is saved in {}", folder.display()));
     }
     if done < total {

@@ -66,8 +66,11 @@ impl Plan {
     }
 
     /// The folder of the actor's newest checkpoint, if it has one.
-    pub fn checkpoint(&self) -> Option<PathBuf> {
-        self.setup.checkpoints.as_ref()?.newest(Role::Actor.name()).ok()
+    pub fn checkpoint(&self) -> Result<Option<PathBuf>> {
+        match self.setup.checkpoints.as_ref().map(|it| it.newest(Role::Actor.name())) {
+            None | Some(Err(shardlock_gpu::Error::Checkpoint { .. })) => Ok(None),
+            Some(newest) => Ok(Some(newest?)),
+        }
     }
 
     /// Writes that checkpoint to the new folder `to`: as a PEFT adapter under LoRA, and otherwise as
@@ -76,7 +79,7 @@ impl Plan {
         let Self { config: Config { actor, folder, .. }, .. } = self;
         let (player, name) = (self.player(Role::Actor)?, actor.source.clone().unwrap_or_default());
         let checkpoint =
-            self.checkpoint().map_or_else(|| invalid("nothing has been saved yet"), Ok)?;
+            self.checkpoint()?.map_or_else(|| invalid("nothing has been saved yet"), Ok)?;
         let config = Source::new(&name, folder)?.file("config.json", &mut show_progress())?;
         let mut export =
             Export::new(&player.network.architecture, config.parent().unwrap_or(folder));

@@ -123,7 +123,7 @@ impl Trainer {
         stop: &AtomicBool,
         report: impl Fn(&Report) + Sync,
     ) -> Result<u64> {
-        let saved = self.plan.checkpoint();
+        let saved = self.plan.checkpoint()?;
         if let (Start::Fresh, Some(folder)) = (start, &saved) {
             let problem = "an earlier run left this checkpoint; resume it, or change `run.output`";
             return Err(in_file(folder, problem));
