@@ -82,9 +82,7 @@ impl<'a> Stepper<'a> {
         let sampling =
             Sampling { seed: seed(self.config, Draws::Evaluation, 0), stop: &trainer.chat.stop };
         self.timed("sync", |it| it.worker.sync_weights())?;
-        // A reward model runs passes, and those need a batch.
-        let respond = if trainer.judge.is_some() { Worker::validate } else { Worker::generate };
-        let sequences = self.timed("evaluate", |it| respond(it.worker, &tokens, sampling))?;
+        let sequences = self.timed("evaluate", |it| it.worker.validate(&tokens, sampling))?;
         let rewards = self.rewards(&prompts, &sequences)?;
         self.note_responses("held_out/", &sequences, &rewards);
         Ok(())
