@@ -7,7 +7,7 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use shardlock_core::{Bytes, Pool, PoolId, Role, Transition};
+use shardlock_core::{Bytes, Machine, Part, Pool, PoolId, Role, Transition};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::ranks::{Choice, Selection};
 use shardlock_gpu::rehearsal::Rehearsal;
@@ -72,12 +72,16 @@ fn setup(dice: &mut Dice<'_>) -> Result<Setup, Error> {
     Ok(setup)
 }
 
-/// The machine knows these for the sake of other frameworks, and the executor declines them.
-fn is_foreign(transition: Transition) -> bool {
+/// What the machine allows, and the executor declines as its manual says.
+fn is_declined(transition: Transition, machine: &Machine) -> bool {
+    let model = |id| machine.spec().model(id).unwrap();
     match transition {
         Transition::Merge(_) | Transition::Unmerge(_) => true,
         Transition::Reload { checkpoint, .. } => checkpoint,
-        Transition::Sync { options, .. } => options.only_weights,
+        Transition::Sync { from, to, options } => {
+            options.only_weights || !model(from).adapters.is_empty() && !model(to).is_engine()
+        }
+        Transition::Resume(id) => machine.part(id.part(Part::Grads)).exists(),
         _ => false,
     }
 }
@@ -95,7 +99,10 @@ libfuzzer_sys::fuzz_target!(|tape: &[u8]| {
     while !dice.is_spent() && ran.len() < TRANSITIONS_MAX {
         let transition = orders.next(job.machine(), &mut dice);
         let lacks_checkpoint = matches!(transition, Transition::Resume(id) if !saved.contains(&id));
-        if is_foreign(transition) || lacks_checkpoint || job.machine().check(transition).is_err() {
+        if is_declined(transition, job.machine())
+            || lacks_checkpoint
+            || job.machine().check(transition).is_err()
+        {
             continue;
         }
         if let Transition::Save { model, .. } = transition {
