@@ -99,10 +99,8 @@ libfuzzer_sys::fuzz_target!(|tape: &[u8]| {
     while !dice.is_spent() && ran.len() < TRANSITIONS_MAX {
         let transition = orders.next(job.machine(), &mut dice);
         let lacks_checkpoint = matches!(transition, Transition::Resume(id) if !saved.contains(&id));
-        if is_declined(transition, job.machine())
-            || lacks_checkpoint
-            || job.machine().check(transition).is_err()
-        {
+        let is_refused = job.machine().check(transition).is_err();
+        if is_refused || lacks_checkpoint || is_declined(transition, job.machine()) {
             continue;
         }
         if let Transition::Save { model, .. } = transition {
