@@ -14,9 +14,10 @@
 //! From a shell: `cargo run -p shardlock-tests --bin over-double -- CARDS PROGRAM [ARGUMENT...]`.
 #![allow(clippy::expect_used, reason = "a failure here is a failed test")]
 
-use std::ffi::{CString, OsStr, c_char};
+use std::ffi::{CString, OsStr, c_char, c_int};
 use std::os::unix::fs::symlink;
 use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 use std::{env, thread};
 
 use libloading::Library;
@@ -128,7 +129,7 @@ pub struct Driver(Library);
 impl Driver {
     fn open() -> Self {
         // SAFETY: the library path leads to the double, whose loading runs nothing.
-        Self(unsafe { Library::new("libcuda.so") }.expect("the double"))
+        Self(unsafe { Library::new("libcuda.so.1") }.expect("the double"))
     }
 
     /// How many such calls there have been.
@@ -136,8 +137,8 @@ impl Driver {
         self.ask("shardlock_double_calls", prefix)
     }
 
-    /// The memory in use on a card, by all ranks. It includes a granule for each open device and
-    /// one for each NCCL group.
+    /// The memory in use on a card, by all ranks. It includes a granule for each open device,
+    /// and the buffers of each NCCL group.
     pub fn used(&self, card: usize) -> Bytes {
         Bytes(self.gauge(&format!("card {card}")))
     }
@@ -155,6 +156,52 @@ impl Driver {
     /// The bytes of all the copies that have run.
     pub fn copied(&self) -> Bytes {
         Bytes(self.gauge("copied"))
+    }
+
+    /// The bytes that kernels were to read or write over the host link.
+    pub fn crossed_in_kernels(&self) -> Bytes {
+        Bytes(self.gauge("crossed in kernels"))
+    }
+
+    /// How often work has been queued, or memory unmapped, that could race with earlier work.
+    pub fn races(&self) -> u64 {
+        self.gauge("races")
+    }
+
+    /// How many primary contexts have been made, counting those that were destroyed again.
+    pub fn contexts_made(&self) -> u64 {
+        self.gauge("contexts made")
+    }
+
+    /// How many threads NCCL would have started to launch its calls.
+    pub fn nccl_threads(&self) -> u64 {
+        self.gauge("nccl threads")
+    }
+
+    /// How long `work` holds the calling thread, on the virtual clock.
+    pub fn time(&self, work: impl FnOnce()) -> Duration {
+        // SAFETY: this is the type that the double gives it.
+        let now = unsafe { self.0.get::<extern "C" fn() -> u64>("shardlock_double_now") };
+        let now = now.expect("the double");
+        let start = now();
+        work();
+        Duration::from_nanos(now() - start)
+    }
+
+    /// Queues a kernel of a trainer's, which does nothing but take `duration`, on a native stream.
+    pub fn compute(&self, stream: u64, duration: Duration) {
+        type Compute = extern "C" fn(u64, u64) -> c_int;
+        // SAFETY: this is the type that the double gives it.
+        let compute = unsafe { self.0.get::<Compute>("shardlock_double_compute") };
+        assert_eq!(compute.expect("the double")(stream, duration.as_nanos() as u64), 0);
+    }
+
+    /// Makes every later call on a card fail with `code`, as a hardware fault does.
+    pub fn poison(&self, card: c_int, code: c_int) {
+        // SAFETY: this is the type that the double gives it.
+        let poison =
+            unsafe { self.0.get::<extern "C" fn(c_int, c_int)>("shardlock_double_poison") };
+        poison.expect("the double")(card, code);
     }
 
     /// How many objects of any kind have been made and not freed.

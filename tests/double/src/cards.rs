@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicI32, AtomicU64};
 
 use crate::{
     ILLEGAL_ADDRESS, INVALID_CONTEXT, INVALID_DEVICE, INVALID_HANDLE, INVALID_VALUE, NO_DEVICE,
-    NOT_INITIALIZED, OUT_OF_MEMORY, Status, UNKNOWN, control, ensure, put,
+    NOT_INITIALIZED, OUT_OF_MEMORY, Status, UNKNOWN, clock, control, ensure, put,
 };
 
 pub(crate) struct Card {
@@ -21,7 +21,11 @@ pub(crate) struct Card {
     /// The first fault of any work. It stops the card for good.
     pub fault: AtomicI32,
     retained: AtomicU64,
+    /// How often the last release has destroyed its primary context.
+    resets: AtomicU64,
 }
+
+const CONTEXT_CREATION: clock::Nanoseconds = 300_000_000;
 
 static CARDS: OnceLock<Vec<Card>> = OnceLock::new();
 
@@ -49,6 +53,7 @@ fn discover() -> Vec<Card> {
         used: 0.into(),
         fault: 0.into(),
         retained: 0.into(),
+        resets: 0.into(),
     };
     visible.into_iter().enumerate().map(card).collect()
 }
@@ -63,7 +68,18 @@ pub(crate) fn current() -> Status<&'static Card> {
     card.health().map(|()| card)
 }
 
+/// The card of a context that is still retained.
+fn owner(context: usize) -> Status<&'static Card> {
+    let card = card(context as c_int - 1).map_err(|_| INVALID_CONTEXT)?;
+    ensure(card.retained.load(SeqCst) > 0, INVALID_CONTEXT).map(|()| card)
+}
+
 impl Card {
+    /// Tells one primary context of this card from the next.
+    pub(crate) fn context(&self) -> u64 {
+        self.resets.load(SeqCst)
+    }
+
     pub(crate) fn health(&self) -> Status {
         let fault = self.fault.load(SeqCst);
         ensure(fault == 0, fault)
@@ -109,6 +125,14 @@ exports! {
         Ok(())
     }
 
+    // No machine has this PCI domain, so the card is on no NUMA node.
+    fn cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: c_int) {
+        let text = format!("FFFE:{:02X}:00.0\0", card(device)?.physical);
+        ensure(len as usize >= text.len(), INVALID_VALUE)?;
+        id.copy_from(text.as_ptr().cast(), text.len());
+        Ok(())
+    }
+
     fn cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int) {
         const UNIFIED_ADDRESSING: c_uint = 41;
         const COMPUTE_CAPABILITY_MAJOR: c_uint = 75;
@@ -122,19 +146,41 @@ exports! {
     }
 
     fn cuDevicePrimaryCtxRetain(context: *mut usize, device: c_int) {
-        card(device)?.retained.fetch_add(1, SeqCst);
-        control::adjust("handles", 1);
+        if card(device)?.retained.fetch_add(1, SeqCst) == 0 {
+            control::adjust("contexts made", 1);
+            clock::spend(CONTEXT_CREATION);
+        }
         put(context, device as usize + 1)
     }
 
     fn cuDevicePrimaryCtxRelease_v2(device: c_int) {
-        let released = card(device)?.retained.fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1));
-        released.map(|_| control::adjust("handles", -1)).map_err(|_| INVALID_CONTEXT)
+        let card = card(device)?;
+        let before = card.retained.fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1));
+        if before.map_err(|_| INVALID_CONTEXT)? == 1 {
+            card.resets.fetch_add(1, SeqCst);
+        }
+        Ok(())
+    }
+
+    fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) {
+        current().and(put(least, 0)).and(put(greatest, -5))
+    }
+
+    fn cuCtxGetCurrent(context: *mut usize) {
+        put(context, CONTEXTS.with_borrow(|stack| stack.last().map_or(0, |card| card.ordinal + 1)))
+    }
+
+    fn cuCtxSetCurrent(context: usize) {
+        let card = (context != 0).then(|| owner(context)).transpose()?;
+        CONTEXTS.with_borrow_mut(|stack| {
+            stack.pop();
+            stack.extend(card);
+        });
+        Ok(())
     }
 
     fn cuCtxPushCurrent_v2(context: usize) {
-        let card = card(context as c_int - 1).map_err(|_| INVALID_CONTEXT)?;
-        ensure(card.retained.load(SeqCst) > 0, INVALID_CONTEXT)?;
+        let card = owner(context)?;
         CONTEXTS.with_borrow_mut(|stack| stack.push(card));
         Ok(())
     }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
 use std::ops::Range;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::SeqCst;
 
-use crate::{Status, UNKNOWN, lock, nccl};
+use crate::{Status, UNKNOWN, cards, clock, lock, nccl};
 
 /// Calls that undo something or change only this thread. Nothing could recover from their failure.
 const NEVER_FAIL: [&str; 8] =
@@ -73,6 +74,20 @@ unsafe fn text(pointer: *const c_char) -> String {
 #[unsafe(no_mangle)]
 extern "C" fn shardlock_double_marker() -> *const c_char {
     c"driver double: no GPU was used".as_ptr()
+}
+
+/// The calling thread's time on the virtual clock, in nanoseconds.
+#[unsafe(no_mangle)]
+extern "C" fn shardlock_double_now() -> u64 {
+    clock::now()
+}
+
+/// Stops a card for good, as a hardware fault does. Any `code` will do, known to us or not.
+#[unsafe(no_mangle)]
+extern "C" fn shardlock_double_poison(ordinal: c_int, code: c_int) {
+    if let Ok(card) = cards::card(ordinal) {
+        card.fault.store(code, SeqCst);
+    }
 }
 
 #[unsafe(no_mangle)]

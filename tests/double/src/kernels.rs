@@ -3,9 +3,12 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::Arc;
 
-use crate::cards::current;
+use crate::cards::{Card, current};
+use crate::clock::{Engine, Timing, rate};
+use crate::memory::{self, Place};
+use crate::races::Access;
 use crate::{
-    Handles, ILLEGAL_ADDRESS, INVALID_VALUE, NOT_FOUND, Status, ensure, memory, put, streams,
+    Handles, ILLEGAL_ADDRESS, INVALID_VALUE, NOT_FOUND, Status, control, ensure, put, streams,
 };
 
 const NAMES: [&str; 3] = ["convert", "sum_squares", "adamw"];
@@ -20,8 +23,18 @@ struct Dim {
     y: c_uint,
 }
 
-/// An address, a length in bytes and an alignment.
-type Operand = (usize, usize, usize);
+/// An array that a launch touches, as `shim.c` reports it. Lengths are in bytes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Operand {
+    at: usize,
+    /// From its first byte to its last, with any gaps between its rows.
+    reach: usize,
+    len: usize,
+    alignment: usize,
+    writes: bool,
+}
+
 type Arguments = *const *const u64;
 
 unsafe extern "C" {
@@ -32,7 +45,7 @@ unsafe extern "C" {
         grid: Dim,
         arguments: Arguments,
         list: *mut c_void,
-        visit: unsafe extern "C" fn(*mut c_void, usize, usize, usize),
+        visit: unsafe extern "C" fn(*mut c_void, Operand),
     );
 }
 
@@ -56,23 +69,44 @@ struct Launch {
 }
 
 impl Launch {
-    unsafe fn run(&self, card: &crate::cards::Card) -> Status {
-        unsafe extern "C" fn collect(list: *mut c_void, at: usize, count: usize, size: usize) {
-            (*list.cast::<Vec<Operand>>()).push((at, count.saturating_mul(size), size));
+    fn pointers(&self) -> Vec<*const u64> {
+        self.arguments.iter().map(|words| words.as_ptr()).collect()
+    }
+
+    unsafe fn operands(&self) -> Vec<Operand> {
+        unsafe extern "C" fn collect(list: *mut c_void, operand: Operand) {
+            (*list.cast::<Vec<Operand>>()).push(operand);
         }
-        let arguments: Vec<_> = self.arguments.iter().map(|words| words.as_ptr()).collect();
         let mut operands = Vec::<Operand>::new();
         let list = (&raw mut operands).cast();
-        visit_operands(self.kernel, self.grid, arguments.as_ptr(), list, collect);
-        for &(at, len, alignment) in &operands {
-            ensure(at.is_multiple_of(alignment), ILLEGAL_ADDRESS)?;
-            memory::reach(card, at, len)?;
+        visit_operands(self.kernel, self.grid, self.pointers().as_ptr(), list, collect);
+        operands
+    }
+
+    unsafe fn run(&self, card: &Card, operands: &[Operand]) -> Status {
+        for operand in operands {
+            ensure(operand.at.is_multiple_of(operand.alignment), ILLEGAL_ADDRESS)?;
+            memory::reach(card, operand.at, operand.reach)?;
         }
-        let is_small = operands.iter().map(|it| it.1).sum::<usize>() <= EVERY_THREAD_BYTES_MAX;
+        let is_small = operands.iter().map(|it| it.len).sum::<usize>() <= EVERY_THREAD_BYTES_MAX;
         let run = if is_small { run_every_thread } else { run_whole_blocks };
-        run(self.kernel, self.grid, self.threads, arguments.as_ptr());
+        run(self.kernel, self.grid, self.threads, self.pointers().as_ptr());
         Ok(())
     }
+}
+
+/// A kernel takes as long as its memory needs to pass.
+fn timing(operands: &[Operand]) -> Timing {
+    let mut duration = 0;
+    for operand in operands {
+        if memory::place(operand.at) == Place::Gpu {
+            duration += operand.len as u64 / rate::GPU_MEMORY;
+        } else {
+            control::adjust("crossed in kernels", operand.len as i64);
+            duration += operand.len as u64 / rate::KERNEL_OVER_LINK;
+        }
+    }
+    Timing::Run(Some(Engine::Memory), duration)
 }
 
 exports! {
@@ -110,7 +144,12 @@ exports! {
         };
         let arguments = sizes.into_iter().enumerate().map(snapshot).collect();
         let launch = Launch { kernel: kernel as c_int, grid: Dim { x, y }, threads, arguments };
-        streams::find(stream)?.push(move |card| launch.run(card).map(|()| true));
+        let operands = launch.operands();
+        let accesses = operands.iter().map(|it| Access::new(it.at, it.reach, it.writes));
+        let accesses = Vec::from_iter(accesses);
+        streams::find(stream)?.push(timing(&operands), &accesses, move |card| {
+            launch.run(card, &operands).map(|()| true)
+        });
         Ok(())
     }
 }

@@ -3,7 +3,8 @@
 //! It is as late and as strict as the real libraries are allowed to be. Work runs only when
 //! something waits for it, so a missing wait gives wrong data every time. Fresh memory is garbage,
 //! freed addresses are never reused, and a stray access poisons the card. Kernels are the product's
-//! own source, compiled for the CPU. It proves our logic, and nothing about hardware or speed.
+//! own source, compiled for the CPU. A virtual [`clock`] shows what would overlap on a GPU, and
+//! [`races`] are counted. It proves our logic, and nothing about real hardware.
 //!
 //! `shardlock_tests::double` starts processes over it and reads its counters.
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn, reason = "the contracts are NVIDIA's")]
@@ -13,17 +14,20 @@
 macro_rules! exports {
     ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> std::ffi::c_int {
+        pub(crate) unsafe extern "C" fn $name($($argument: $type),*) -> std::ffi::c_int {
             $crate::control::enter(stringify!($name), || $body)
         }
     )*};
 }
 
 mod cards;
+mod clock;
 mod control;
+mod copies;
 mod kernels;
 mod memory;
 mod nccl;
+mod races;
 mod streams;
 
 use std::collections::BTreeMap;
@@ -44,6 +48,9 @@ const INVALID_HANDLE: c_int = 400;
 const NOT_FOUND: c_int = 500;
 const NOT_READY: c_int = 600;
 const ILLEGAL_ADDRESS: c_int = 700;
+const CONTEXT_IS_DESTROYED: c_int = 709;
+const ALREADY_REGISTERED: c_int = 712;
+const NOT_REGISTERED: c_int = 713;
 const UNKNOWN: c_int = 999;
 
 fn ensure(holds: bool, code: c_int) -> Status {
@@ -76,6 +83,10 @@ impl<T: Clone> Handles<T> {
 
     fn get(&self, handle: usize) -> Status<T> {
         lock(&self.0).get(&handle).cloned().ok_or(INVALID_HANDLE)
+    }
+
+    fn all(&self) -> Vec<T> {
+        lock(&self.0).values().cloned().collect()
     }
 
     fn remove(&self, handle: usize) -> Status<T> {

@@ -1,4 +1,4 @@
-//! Virtual memory, pinned memory, copies and fills.
+//! Virtual memory, plain allocations and pinned memory.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
@@ -10,34 +10,37 @@ use libc::{
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE,
 };
 
-use crate::cards::{Card, card, current};
+use crate::cards::{Card, card, current, setting};
+use crate::clock::{self, Nanoseconds, rate};
 use crate::{
-    Handles, ILLEGAL_ADDRESS, INVALID_VALUE, OUT_OF_MEMORY, Status, control, ensure, lock, put,
-    streams,
+    ALREADY_REGISTERED, Handles, ILLEGAL_ADDRESS, INVALID_VALUE, NOT_REGISTERED, OUT_OF_MEMORY,
+    Status, control, ensure, lock, put, races, streams,
 };
 
 const GRANULE: usize = 2 << 20;
 /// How much of a fresh allocation is garbage. Card memory gets it on first use, and until then
 /// costs no RAM.
 const GARBAGE_MAX: usize = 64 << 20;
+/// What a change to the page tables costs, however small.
+const MAPPING: Nanoseconds = 20_000;
 
 /// `CUmemLocation`, of a device.
 #[repr(C)]
-struct Location {
+pub(crate) struct Location {
     kind: c_uint,
     id: c_int,
 }
 
 /// The start of `CUmemAllocationProp`.
 #[repr(C)]
-struct Properties {
+pub(crate) struct Properties {
     kind: c_uint,
     handle_types: c_uint,
     location: Location,
 }
 
 #[repr(C)]
-struct Access {
+pub(crate) struct Access {
     location: Location,
     flags: c_uint,
 }
@@ -55,13 +58,13 @@ impl Properties {
 }
 
 /// Card memory, which counts as used while a handle or a mapping refers to it.
-struct Physical {
+pub(crate) struct Physical {
     card: &'static Card,
     len: usize,
 }
 
 impl Physical {
-    fn take(card: &'static Card, len: usize) -> Status<Self> {
+    pub(crate) fn take(card: &'static Card, len: usize) -> Status<Self> {
         let grow = |used: u64| used.checked_add(len as u64).filter(|&used| used <= card.total);
         card.used.fetch_update(SeqCst, SeqCst, grow).map_err(|_| OUT_OF_MEMORY)?;
         control::adjust(&format!("card {}", card.ordinal), len as i64);
@@ -78,36 +81,67 @@ impl Drop for Physical {
 
 enum Region {
     Reserved,
-    Mapped { memory: Arc<Physical>, accessible: bool, used: bool },
+    Mapped {
+        memory: Arc<Physical>,
+        accessible: bool,
+        used: bool,
+    },
     Pinned,
+    /// The caller's own memory, which it has pinned.
+    Registered,
     Freed,
+}
+
+/// What an address points into.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Place {
+    Gpu,
+    Pinned,
+    Pageable,
 }
 
 static REGIONS: Mutex<BTreeMap<usize, (usize, Region)>> = Mutex::new(BTreeMap::new());
 static PHYSICAL: Handles<Arc<Physical>> = Handles::new();
 
-/// Checks that `card` can use a range at this moment, and returns whether it is pageable memory.
-pub(crate) unsafe fn touch(card: &Card, at: usize, len: usize) -> Status<bool> {
+/// The region that holds `at`, after its start and its length.
+fn containing(
+    regions: &mut BTreeMap<usize, (usize, Region)>,
+    at: usize,
+) -> Option<(usize, usize, &mut Region)> {
+    let (&start, (size, region)) = regions.range_mut(..=at).next_back()?;
+    (at < start + *size).then_some((start, *size, region))
+}
+
+pub(crate) fn place(at: usize) -> Place {
+    match containing(&mut lock(&REGIONS), at) {
+        None => Place::Pageable,
+        Some((.., Region::Pinned | Region::Registered)) => Place::Pinned,
+        Some(_) => Place::Gpu,
+    }
+}
+
+/// Checks that `card` can use a range at this moment.
+pub(crate) unsafe fn touch(card: &Card, at: usize, len: usize) -> Status<Place> {
     let mut regions = lock(&REGIONS);
-    let found =
-        regions.range_mut(..=at).next_back().filter(|(start, (size, _))| at < *start + size);
-    let Some((&start, (size, region))) = found else { return Ok(true) };
-    ensure(len <= start + *size - at, ILLEGAL_ADDRESS)?;
+    let Some((start, size, region)) = containing(&mut regions, at) else {
+        return Ok(Place::Pageable);
+    };
+    ensure(len <= start + size - at, ILLEGAL_ADDRESS)?;
     match region {
         Region::Mapped { memory, accessible: true, used } if ptr::eq(memory.card, card) => {
             if !std::mem::replace(used, true) {
-                (start as *mut u8).write_bytes(0xff, GARBAGE_MAX.min(*size));
+                (start as *mut u8).write_bytes(0xff, GARBAGE_MAX.min(size));
             }
-            Ok(false)
+            Ok(Place::Gpu)
         }
-        Region::Pinned => Ok(false),
+        Region::Pinned | Region::Registered => Ok(Place::Pinned),
         _ => Err(ILLEGAL_ADDRESS),
     }
 }
 
 /// The same for a kernel, which cannot reach pageable memory.
 pub(crate) unsafe fn reach(card: &Card, at: usize, len: usize) -> Status {
-    ensure(!touch(card, at, len)?, ILLEGAL_ADDRESS)
+    ensure(touch(card, at, len)? != Place::Pageable, ILLEGAL_ADDRESS)
 }
 
 /// Makes a region with a gap after it, so that an overrun never lands in a neighbour.
@@ -143,6 +177,31 @@ fn update(at: usize, len: usize, change: impl FnOnce(&Region) -> Option<Region>)
 
 fn whole_granules(len: usize) -> Status {
     ensure(len > 0 && len.is_multiple_of(GRANULE), INVALID_VALUE)
+}
+
+/// The time that mapping or unmapping takes. NVIDIA allows it to wait for running work and does not
+/// promise that it will, so tests choose.
+fn remap(len: usize) -> Status {
+    if setting("SHARDLOCK_DOUBLE_MAPPING_WAITS", 0) != 0 {
+        streams::drain(current()?)?;
+    }
+    clock::spend(MAPPING + len as u64 / rate::MAPPING);
+    Ok(())
+}
+
+/// Pinning is slow, and waits for all the work of the card.
+fn pin(len: usize) -> Status {
+    streams::drain(current()?)?;
+    clock::spend(len as u64 / rate::PINNING);
+    Ok(())
+}
+
+/// Waits for all the work of the card as `cuMemFree` and its like do, and finds the length of the
+/// region that starts at `at`.
+fn before_freeing(at: usize) -> Option<usize> {
+    // Memory is still freed after a fault, and by a thread that has no context.
+    let _ = current().and_then(streams::drain);
+    lock(&REGIONS).get(&at).map(|(len, _)| *len)
 }
 
 exports! {
@@ -186,6 +245,7 @@ exports! {
         const READ_WRITE: c_uint = 3;
         let card = access.location.card()?;
         ensure(count == 1 && access.flags == READ_WRITE, INVALID_VALUE)?;
+        remap(len)?;
         update(at, len, |region| match region {
             Region::Mapped { memory, used, .. } if ptr::eq(memory.card, card) => {
                 Some(Region::Mapped { memory: Arc::clone(memory), accessible: true, used: *used })
@@ -196,13 +256,33 @@ exports! {
     }
 
     fn cuMemUnmap(at: usize, len: usize) {
+        remap(len)?;
+        races::check(&races::Past::new(), &[races::Access::new(at, len, true)]);
         update(at, len, |it| matches!(it, Region::Mapped { .. }).then_some(Region::Reserved))?;
         close(at, len);
         Ok(())
     }
 
+    fn cuMemAlloc_v2(out: *mut usize, len: usize) {
+        ensure(len > 0, INVALID_VALUE)?;
+        let footprint = len.checked_next_multiple_of(GRANULE).ok_or(OUT_OF_MEMORY)?;
+        let memory = Arc::new(Physical::take(current()?, footprint)?);
+        let at = create(len, Region::Mapped { memory, accessible: true, used: false })?;
+        clock::spend(MAPPING + len as u64 / rate::MAPPING);
+        open(at, len).and_then(|()| put(out, at))
+    }
+
+    fn cuMemFree_v2(at: usize) {
+        let len = before_freeing(at).ok_or(INVALID_VALUE)?;
+        update(at, len, |it| matches!(it, Region::Mapped { .. }).then_some(Region::Freed))?;
+        close(at, len);
+        control::adjust("handles", -1);
+        Ok(())
+    }
+
     fn cuMemHostAlloc(out: *mut usize, len: usize, flags: c_uint) {
-        current().and(ensure(len > 0 && flags < 8, INVALID_VALUE))?;
+        ensure(len > 0 && flags < 8, INVALID_VALUE)?;
+        pin(len)?;
         let at = create(len, Region::Pinned)?;
         open(at, len)?;
         (at as *mut u8).write_bytes(0xff, GARBAGE_MAX.min(len));
@@ -211,7 +291,7 @@ exports! {
     }
 
     fn cuMemFreeHost(at: usize) {
-        let len = lock(&REGIONS).get(&at).ok_or(INVALID_VALUE)?.0;
+        let len = before_freeing(at).ok_or(INVALID_VALUE)?;
         update(at, len, |region| matches!(region, Region::Pinned).then_some(Region::Freed))?;
         close(at, len);
         control::adjust("pinned", -(len as i64));
@@ -219,26 +299,39 @@ exports! {
         Ok(())
     }
 
-    fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: usize) {
-        let check = move |card| touch(card, from, len).and(touch(card, to, len));
-        check(current()?).map_err(|_| INVALID_VALUE)?;
-        ensure(to.abs_diff(from) >= len, INVALID_VALUE)?;
-        streams::find(stream)?.push(move |card| {
-            check(card)?;
-            (to as *mut u8).copy_from_nonoverlapping(from as *const u8, len);
-            control::adjust("copied", len as i64);
-            Ok(true)
-        });
+    fn cuMemHostRegister_v2(at: usize, len: usize, flags: c_uint) {
+        let end = at.checked_add(len).filter(|_| at != 0 && len > 0 && flags < 16);
+        let end = end.ok_or(INVALID_VALUE)?;
+        pin(len)?;
+        let mut regions = lock(&REGIONS);
+        let last = regions.range(..end).next_back();
+        ensure(last.is_none_or(|(start, (size, _))| start + size <= at), ALREADY_REGISTERED)?;
+        regions.insert(at, (len, Region::Registered));
+        control::adjust("pinned", len as i64);
         Ok(())
     }
 
-    fn cuMemsetD8Async(at: usize, byte: u8, len: usize, stream: usize) {
-        reach(current()?, at, len).map_err(|_| INVALID_VALUE)?;
-        streams::find(stream)?.push(move |card| {
-            reach(card, at, len)?;
-            (at as *mut u8).write_bytes(byte, len);
-            Ok(true)
-        });
+    fn cuMemHostUnregister(at: usize) {
+        let len = before_freeing(at).ok_or(NOT_REGISTERED)?;
+        let mut regions = lock(&REGIONS);
+        ensure(matches!(regions.get(&at), Some((_, Region::Registered))), NOT_REGISTERED)?;
+        regions.remove(&at);
+        control::adjust("pinned", -(len as i64));
         Ok(())
+    }
+
+    fn cuPointerGetAttribute(value: *mut c_int, attribute: c_uint, at: usize) {
+        const MEMORY_TYPE: c_uint = 2;
+        const DEVICE_ORDINAL: c_uint = 9;
+        let (memory_type, ordinal) = match containing(&mut lock(&REGIONS), at) {
+            Some((.., Region::Pinned | Region::Registered)) => (1, 0),
+            Some((.., Region::Mapped { memory, .. })) => (2, memory.card.ordinal as c_int),
+            _ => return Err(INVALID_VALUE),
+        };
+        match attribute {
+            MEMORY_TYPE => put(value, memory_type),
+            DEVICE_ORDINAL => put(value, ordinal),
+            _ => Err(INVALID_VALUE),
+        }
     }
 }

@@ -49,20 +49,29 @@ void RUN(int kernel, Dim grid, unsigned threads, void **arguments) {
 }
 
 #ifdef EVERY_THREAD
-// Reports each array that a launch touches, as its address, its length and its element's size.
-void visit_operands(int kernel, Dim grid, void **arguments, void *list,
-                    void (*visit)(void *, u64, u64, u64)) {
+// As in kernels.rs.
+typedef struct { u64 at, reach, len, alignment; _Bool writes; } Operand;
+
+static Operand rows(u64 at, u64 count, u64 len, u64 pitch, u64 size, _Bool writes) {
+    return (Operand){at, ((count - 1) * pitch + len) * size, count * len * size, size, writes};
+}
+
+// Reports each array that a launch touches.
+void visit_operands(int kernel, Dim grid, void **arguments, void *list, void (*visit)(void *, Operand)) {
     if (kernel == CONVERT) {
         for (unsigned index = 0; index < grid.y && index < PIECES_MAX; index++) {
             Piece p = ARG(0, Batch).pieces[index];
-            visit(list, p.from, (p.rows - 1) * p.from_pitch + p.len, size_of(p.from_type));
-            visit(list, p.to, (p.rows - 1) * p.to_pitch + p.len, size_of(p.to_type));
+            visit(list, rows(p.from, p.rows, p.len, p.from_pitch, size_of(p.from_type), 0));
+            visit(list, rows(p.to, p.rows, p.len, p.to_pitch, size_of(p.to_type), 1));
         }
-        return;
+    } else if (kernel == SUM_SQUARES) {
+        u64 count = ARG(2, u64);
+        visit(list, rows(ARG(0, u64), 1, count, 0, size_of(ARG(1, u32)), 0));
+        visit(list, rows(ARG(3, u64), 1, count < LANES ? count : LANES, 0, 8, 1));
+    } else if (kernel == ADAMW) {
+        u64 count = ARG(2, u64);
+        visit(list, rows(ARG(0, u64), 1, count, 0, size_of(ARG(1, u32)), 1));
+        for (int index = 3; index < 6; index++) visit(list, rows(ARG(index, u64), 1, count, 0, 4, index > 3));
     }
-    u64 count = ARG(2, u64);
-    visit(list, ARG(0, u64), count, size_of(ARG(1, u32)));
-    if (kernel == SUM_SQUARES) visit(list, ARG(3, u64), count < LANES ? count : LANES, 8);
-    for (int index = 3; kernel == ADAMW && index < 6; index++) visit(list, ARG(index, u64), count, 4);
 }
 #endif

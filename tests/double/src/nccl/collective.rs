@@ -7,9 +7,15 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::board::SLOT_BYTES;
 use super::{Comm, INVALID_USAGE};
 use crate::cards::Card;
+use crate::clock::{Engine, Nanoseconds, Timing, rate};
+use crate::races::Access;
 use crate::{Status, memory};
 
-#[derive(Clone, Copy, PartialEq)]
+const LATENCY: Nanoseconds = 10_000;
+/// From this size on, a collective has another algorithm than a small one.
+const LARGE: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
     AllGather,
     ReduceScatter,
@@ -34,6 +40,27 @@ impl Collective {
             Kind::ReduceScatter => (self.len * size, self.len),
             Kind::AllReduce | Kind::Broadcast => (self.len, self.len),
         }
+    }
+
+    /// NCCL picks an algorithm by the kind and the size, and connects each at its first use.
+    pub(super) fn algorithm(&self, size: usize) -> (Kind, bool) {
+        let (sent, received) = self.lens(size);
+        (self.kind, sent.max(received) >= LARGE)
+    }
+
+    /// The time of a ring, if all ranks come to it together.
+    pub(super) fn timing(&self, size: usize) -> Timing {
+        let received = match self.kind {
+            Kind::AllGather | Kind::ReduceScatter => self.len * (size - 1),
+            Kind::AllReduce => 2 * self.len * (size - 1) / size,
+            Kind::Broadcast => self.len,
+        };
+        Timing::Run(Some(Engine::NvLink), LATENCY + received as u64 / rate::NVLINK)
+    }
+
+    pub(super) fn accesses(&self, size: usize) -> [Access; 2] {
+        let (sent, received) = self.lens(size);
+        [Access::new(self.send, sent, false), Access::new(self.receive, received, true)]
     }
 
     /// Whether the buffers are apart, or overlap in the one way that NCCL allows.
