@@ -162,6 +162,11 @@ exports! {
         Ok(())
     }
 
+    fn cuDevicePrimaryCtxGetState(device: c_int, flags: *mut c_uint, is_active: *mut c_int) {
+        put(flags, 0)?;
+        put(is_active, c_int::from(card(device)?.retained.load(SeqCst) > 0))
+    }
+
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) {
         current().and(put(least, 0)).and(put(greatest, -5))
     }

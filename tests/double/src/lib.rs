@@ -28,6 +28,7 @@ mod kernels;
 mod memory;
 mod nccl;
 mod races;
+mod runtime;
 mod streams;
 
 use std::collections::BTreeMap;
