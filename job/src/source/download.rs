@@ -1,22 +1,23 @@
 //! Downloading a hub's files into the cache.
 //!
-//! A file grows as `blobs/<etag>.incomplete` under a lock, and is renamed only when its size and
-//! hash are right. An interrupted download is never taken for a file, and the next one resumes it.
+//! A file gets its name only when its size and hash are right. An interrupted download is never
+//! taken for a file, and the next one resumes it.
 
-use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::Duration;
 
-use ring::digest;
 use shardlock_core::Bytes;
 use shardlock_model::Header;
 use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
+use super::backoff::Backoff;
 use super::hub::{Repository, is_commit, is_plain_name};
-use super::{Progress, SourceError, parent, read_header};
+use super::store::{self, CHUNK_BYTES, Partial};
+use super::{Progress, SourceError, read_header};
 
 const REDIRECTS_MAX: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -24,7 +25,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(120);
 /// A transfer is cut after this long and resumed, which is how a stalled one is noticed.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(120);
-const CHUNK_BYTES: usize = 1 << 20;
+/// A wait this long would look like a hang, so it is announced.
+const NOTICEABLE_WAIT: Duration = Duration::from_secs(4);
 
 /// What the hub says about a file.
 struct Listing {
@@ -54,20 +56,21 @@ impl Repository {
         let remote = self.remote(file)?;
         let Some(listing) = remote.listing()? else { return Ok(None) };
         let locks = self.hub.cache.join(".locks").join(self.folder_name());
-        let _lock = lock(&locks.join(format!("{}.lock", listing.etag)))?;
+        let _lock = store::lock(&locks.join(format!("{}.lock", listing.etag)));
         let blob = self.folder().join("blobs").join(&listing.etag);
         let link = self.folder().join("snapshots").join(&listing.commit).join(file);
         if !link.exists() {
-            // Told to delete a damaged file, a user deletes the link and leaves the blob.
-            if !blob.metadata().is_ok_and(|about| about.len() == listing.size) {
-                remote.download(&listing, &blob, progress)?;
+            let stored = remote.store(&listing, &blob, &link, progress);
+            // Another process may have finished first, and removed our unfinished file.
+            if !store::has_size(&link, listing.size) {
+                stored?;
             }
-            link_blob(&blob, &link, &listing.etag).map_err(SourceError::io("create", &link))?;
+            store::remove_unfinished(&blob, &listing.etag);
         }
         if self.commit().is_none() {
             let path = self.folder().join("refs").join(&self.revision);
-            let draft = blob.with_file_name(format!("{}.ref", listing.etag));
-            replace(&path, &draft, &listing.commit).map_err(SourceError::io("write", &path))?;
+            store::replace(&path, &blob.with_file_name("ref"), &listing.commit)
+                .map_err(SourceError::io("write", &path))?;
         }
         Ok(Some(link))
     }
@@ -123,7 +126,7 @@ impl Remote<'_> {
     }
 
     fn listing(&self) -> Result<Option<Listing>, SourceError> {
-        let responses = self.follow(Method::HEAD, 0)?;
+        let responses = self.request(&Method::HEAD, 0)?;
         if responses.last().is_some_and(|last| last.status() == 404) {
             return Ok(None);
         }
@@ -142,18 +145,37 @@ impl Remote<'_> {
     }
 
     fn get(&self, from: u64) -> Result<Response<Body>, SourceError> {
-        let last = self.follow(Method::GET, from)?.pop();
+        let last = self.request(&Method::GET, from)?.pop();
         last.filter(|last| last.status().is_success()).ok_or_else(|| self.failed("it has vanished"))
     }
 
-    /// Every response on the way to a success or a 404. Redirects are followed here, not by the
+    /// Every response on the way to a success or a 404, asking again while a server is busy.
+    /// Each try starts at the hub, since the address that it redirects to may expire.
+    fn request(&self, method: &Method, from: u64) -> Result<Vec<Response<Body>>, SourceError> {
+        let mut backoff = Backoff::default();
+        loop {
+            let mut responses = self.follow(method, from)?;
+            let is_refusal =
+                |it: &mut Response<Body>| !it.status().is_success() && it.status() != 404;
+            let Some(refusal) = responses.pop_if(is_refusal) else { return Ok(responses) };
+            let status = refusal.status();
+            let wait = backoff.next(status, refusal.headers()).map_err(|why| self.failed(why))?;
+            if wait >= NOTICEABLE_WAIT {
+                let (url, seconds) = (&self.url, wait.as_secs());
+                let _ = writeln!(io::stderr(), "{url}: {status}; asking again in {seconds} s");
+            }
+            thread::sleep(wait);
+        }
+    }
+
+    /// Every response up to one that is no redirect. Redirects are followed here, not by the
     /// client, so that the token goes to the endpoint's scheme, host and port and nowhere else.
-    fn follow(&self, method: Method, from: u64) -> Result<Vec<Response<Body>>, SourceError> {
+    fn follow(&self, method: &Method, from: u64) -> Result<Vec<Response<Body>>, SourceError> {
         let start: Uri = self.url.parse().map_err(|error| self.failed(error))?;
         let (mut uri, mut responses) = (start.clone(), Vec::new());
         for _ in 0..=REDIRECTS_MAX {
             let at_home = uri.scheme() == start.scheme() && uri.authority() == start.authority();
-            let mut request = Request::builder().method(&method).uri(&uri);
+            let mut request = Request::builder().method(method).uri(&uri);
             request = request.header("accept-encoding", "identity");
             if let (true, Some(token)) = (at_home, &self.repository.hub.token) {
                 request = request.header("authorization", format!("Bearer {token}"));
@@ -167,59 +189,86 @@ impl Remote<'_> {
             let next = header(&response, "location").and_then(|location| redirect(&uri, location));
             responses.push(response);
             match (status, next) {
-                (200..=299 | 404, _) => return Ok(responses),
                 (300..=399, Some(next)) => uri = next,
                 (401 | 403, _) if at_home => {
                     let (id, similar) = (self.repository.id.clone(), self.repository.similar());
                     return Err(SourceError::Denied { id, status, similar });
                 }
-                _ => return Err(self.failed(format!("the server answered with status {status}"))),
+                _ => return Ok(responses),
             }
         }
         Err(self.failed(format!("too many redirects: more than {REDIRECTS_MAX}")))
     }
 
-    fn download(
+    /// Makes `link` lead to the file, by way of `blob`.
+    fn store(
         &self,
         listing: &Listing,
         blob: &Path,
+        link: &Path,
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<(), SourceError> {
-        let path = blob.with_file_name(format!("{}.incomplete", listing.etag));
-        let unwritable = SourceError::io("write", &path);
-        let mut partial = open_for_appending(&path).map_err(&unwritable)?;
-        let length = |file: &File| file.metadata().map(|about| about.len()).map_err(&unwritable);
-        // Each attempt has to get further than the last, so this ends.
-        let mut done = length(&partial)?;
-        while done < listing.size {
-            let attempt = self.transfer(&mut partial, &path, done, listing.size, progress);
-            let before = std::mem::replace(&mut done, length(&partial)?);
-            if done <= before {
-                return Err(attempt
-                    .err()
-                    .unwrap_or_else(|| self.failed("the transfer was cut short")));
+        // Told to delete a damaged file, a user deletes the link and leaves the blob.
+        if !store::has_size(blob, listing.size) {
+            self.download(listing, blob, progress)?;
+        }
+        store::link_blob(blob, link, &listing.etag).map_err(SourceError::io("create", link))
+    }
+
+    fn download(
+        &self,
+        Listing { etag, size, .. }: &Listing,
+        blob: &Path,
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<(), SourceError> {
+        let unwritable = SourceError::io("write", blob);
+        let mut partial = Partial::create(blob, etag).map_err(&unwritable)?;
+        partial.resume(*size);
+        loop {
+            let is_resumed = partial.len().map_err(&unwritable)? > 0;
+            self.complete(&mut partial, *size, progress)?;
+            if partial.is_intact(*size).map_err(&unwritable)? {
+                return partial.finish(*size).map_err(&unwritable);
+            }
+            partial.clear().map_err(&unwritable)?;
+            // After a resumption the fault may be the earlier download's, so it is tried afresh.
+            if !is_resumed {
+                let cause = "what arrived has the wrong size or hash, and was discarded";
+                return Err(self.failed(cause));
             }
         }
-        if done != listing.size || !hash_agrees(&path, &listing.etag).map_err(&unwritable)? {
-            fs::remove_file(&path).map_err(&unwritable)?;
-            return Err(self.failed("what arrived has the wrong size or hash, and was discarded"));
+    }
+
+    /// Brings `partial` to `size` bytes. Each transfer has to get further than the last.
+    fn complete(
+        &self,
+        partial: &mut Partial<'_>,
+        size: u64,
+        progress: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<(), SourceError> {
+        let length = |it: &Partial<'_>| it.len().map_err(SourceError::io("write", &it.path));
+        let mut done = length(partial)?;
+        while done < size {
+            let attempt = self.transfer(partial, done, size, progress);
+            let before = std::mem::replace(&mut done, length(partial)?);
+            if done <= before {
+                return attempt.and(Err(self.failed("the transfer was cut short")));
+            }
         }
-        partial.sync_all().map_err(&unwritable)?;
-        fs::rename(&path, blob).map_err(&unwritable)
+        Ok(())
     }
 
     /// Appends what one request brings to `partial`, which holds `done` bytes.
     fn transfer(
         &self,
-        partial: &mut File,
-        path: &Path,
+        partial: &mut Partial<'_>,
         mut done: u64,
         size: u64,
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<(), SourceError> {
         let response = self.get(done)?;
         if response.status() != 206 {
-            partial.set_len(0).map_err(SourceError::io("write", path))?;
+            partial.clear().map_err(SourceError::io("write", &partial.path))?;
             done = 0;
         }
         let mut body = response.into_body().into_reader().take(size - done);
@@ -228,7 +277,7 @@ impl Remote<'_> {
             progress(Progress { file: self.file, done: Bytes(done), total: Bytes(size) });
             let count = body.read(&mut buffer).map_err(|error| self.failed(error))?;
             let Some(chunk @ [_, ..]) = buffer.get(..count) else { return Ok(()) };
-            partial.write_all(chunk).map_err(SourceError::io("write", path))?;
+            partial.append(chunk).map_err(SourceError::io("write", &partial.path))?;
             done += count as u64;
         }
     }
@@ -248,55 +297,4 @@ fn redirect(uri: &Uri, location: &str) -> Option<Uri> {
     }
     .ok()?;
     [Some("https"), Some(scheme)].contains(&next.scheme_str()).then_some(next)
-}
-
-/// A large file's ETag is its SHA-256. A small one's is not, and its size has to do.
-fn hash_agrees(path: &Path, etag: &str) -> io::Result<bool> {
-    if etag.len() != 64 {
-        return Ok(true);
-    }
-    let (mut file, mut hash) = (File::open(path)?, digest::Context::new(&digest::SHA256));
-    let mut buffer = vec![0; CHUNK_BYTES];
-    while let count @ 1.. = file.read(&mut buffer)? {
-        hash.update(buffer.get(..count).unwrap_or_default());
-    }
-    let hex: String = hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-    Ok(hex.eq_ignore_ascii_case(etag))
-}
-
-fn open_for_appending(path: &Path) -> io::Result<File> {
-    fs::create_dir_all(parent(path))?;
-    File::options().create(true).append(true).open(path)
-}
-
-/// Waits for other processes that download the same file. The lock ends with the returned file.
-fn lock(path: &Path) -> Result<File, SourceError> {
-    let file = open_for_appending(path).map_err(SourceError::io("create", path))?;
-    match file.lock() {
-        // Some cluster file systems have no locks. The hash still catches two writers.
-        Err(error) if error.kind() != io::ErrorKind::Unsupported => {
-            Err(SourceError::io("lock", path)(error))
-        }
-        _ => Ok(file),
-    }
-}
-
-fn link_blob(blob: &Path, link: &Path, etag: &str) -> io::Result<()> {
-    fs::create_dir_all(parent(link))?;
-    if link.is_symlink() {
-        fs::remove_file(link)?;
-    }
-    #[cfg(unix)]
-    if std::os::unix::fs::symlink(Path::new("../../blobs").join(etag), link).is_ok() {
-        return Ok(());
-    }
-    // Without symbolic links, `huggingface_hub` too keeps the file in the snapshot.
-    fs::rename(blob, link)
-}
-
-/// Writes `text` by way of `draft`, so that a reader finds all of it or none.
-fn replace(path: &Path, draft: &Path, text: &str) -> io::Result<()> {
-    fs::create_dir_all(parent(path))?;
-    fs::write(draft, text)?;
-    fs::rename(draft, path)
 }

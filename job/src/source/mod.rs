@@ -1,10 +1,12 @@
 //! Finding and reading models: a folder, a `config.json`, or a hub id.
 
+mod backoff;
 mod download;
 mod error;
 mod hub;
 mod known;
 mod progress;
+mod store;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};

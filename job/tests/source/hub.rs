@@ -7,34 +7,34 @@ use tempfile::TempDir;
 use crate::server::{COMMIT, Server, etag};
 use crate::{CONFIG, architecture, indexed_weights, weights};
 
-const WEIGHTS: &str = "model.safetensors";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
 
-struct Client {
-    root: TempDir,
-    server: Server,
+pub(crate) struct Client {
+    pub(crate) root: TempDir,
+    pub(crate) server: Server,
 }
 
-fn files() -> [(&'static str, Vec<u8>); 2] {
+pub(crate) fn files() -> [(&'static str, Vec<u8>); 2] {
     [("config.json", CONFIG.into()), (WEIGHTS, weights(|_| true))]
 }
 
 impl Client {
-    fn new(files: &[(&str, Vec<u8>)]) -> Self {
+    pub(crate) fn new(files: &[(&str, Vec<u8>)]) -> Self {
         Self { root: tempfile::tempdir().unwrap(), server: Server::start(files) }
     }
 
-    fn source(&self, id: &str, offline: bool) -> Source {
+    pub(crate) fn source(&self, id: &str, offline: bool) -> Source {
         let (cache, endpoint) = (self.root.path().join("hub"), self.server.address.clone());
         let hub = Hub { cache, endpoint, token: Some("secret".to_owned()), offline };
         Source::with_hub(id, self.root.path(), hub).unwrap()
     }
 
-    fn fetch(&self) -> Result<Vec<u8>, String> {
+    pub(crate) fn fetch(&self) -> Result<Vec<u8>, String> {
         let path = self.source("owner/tiny", false).file(WEIGHTS, &mut |_| {});
         path.map(|path| fs::read(path).unwrap()).map_err(|error| error.to_string())
     }
 
-    fn cached(&self, path: &str) -> PathBuf {
+    pub(crate) fn cached(&self, path: &str) -> PathBuf {
         self.root.path().join("hub/models--owner--tiny").join(path)
     }
 }

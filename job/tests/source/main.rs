@@ -2,9 +2,11 @@
 
 #![cfg(test)]
 
+mod busy;
 mod folders;
 mod hub;
 mod server;
+mod sharing;
 
 use serde_json::{Map, json};
 use shardlock_model::{Architecture, Tensor};

@@ -1,6 +1,6 @@
 //! A hub on the loopback interface, which serves one model and logs what it is asked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -9,6 +9,8 @@ use std::thread;
 use ring::digest::{SHA256, digest};
 
 pub(crate) const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+/// Keeps a client from waiting before it asks again.
+pub(crate) const AT_ONCE: &str = "retry-after: 0";
 
 #[derive(Default)]
 pub(crate) struct State {
@@ -17,6 +19,8 @@ pub(crate) struct State {
     pub(crate) redirect: Option<String>,
     /// The status of every answer.
     pub(crate) status: Option<u16>,
+    /// A method in lower case, and the status and header that its next request gets. In order.
+    pub(crate) refusals: VecDeque<(&'static str, u16, &'static str)>,
     /// No byte at this offset or beyond is ever sent.
     pub(crate) cut_at: Option<usize>,
     /// The most bytes that one answer carries.
@@ -64,7 +68,13 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) {
     let head =
         lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n").to_lowercase();
     let mut state = state.lock().unwrap();
-    let (status, headers, body) = answer(&state, &head);
+    let (status, headers, body) = match state.refusals.front().copied() {
+        Some((method, status, header)) if head.starts_with(method) => {
+            state.refusals.pop_front();
+            (status, vec!["content-length: 4".to_owned(), header.to_owned()], b"busy".to_vec())
+        }
+        _ => answer(&state, &head),
+    };
     let body = if head.starts_with("head") { Vec::new() } else { body };
     state.requests.push(head);
     let top =
@@ -78,7 +88,7 @@ fn answer(state: &State, head: &str) -> (u16, Vec<String>, Vec<u8>) {
     let file = state.files.get(path.rsplit('/').next().unwrap());
     let empty = "content-length: 0".to_owned();
     let (None, Some(file)) = (state.status, file) else {
-        return (state.status.unwrap_or(404), vec![empty], Vec::new());
+        return (state.status.unwrap_or(404), vec![empty, AT_ONCE.to_owned()], Vec::new());
     };
     let commit = format!("x-repo-commit: {COMMIT}");
     if let Some(to) = state.redirect.as_ref().filter(|_| !path.starts_with("/moved")) {
