@@ -17,7 +17,10 @@
 
 mod adapter;
 mod batch;
+mod compute;
 pub mod config;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod error;
 mod files;
 mod network;

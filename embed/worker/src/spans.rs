@@ -1,9 +1,12 @@
 //! candle's tensors as the spans that the executor reads and writes, on either device.
+//!
+//! A tensor's span goes only to a copy of [`Compute`], or to a pass that it has ordered.
 
 use candle_core::{DType, Device, Layout, Shape, Storage, Tensor};
-use shardlock_gpu::device::{Card, Piece, Span, Stream};
+use shardlock_gpu::device::{Piece, Span};
 use shardlock_model::Dtype;
 
+use crate::compute::Compute;
 use crate::error::{Result, invalid};
 
 /// New tensors of `shapes`, whose own storage `fill` writes. It starts as zeros.
@@ -32,13 +35,12 @@ pub(crate) fn filled_one(
     Ok(filled(device, vec![shape.into()], |spans| fill(spans[0]))?.remove(0))
 }
 
-/// Shows `tensors` to `with`, which waits for all the work that it queues on them.
+/// Shows `tensors` to `with`.
 pub(crate) fn lend<R>(
     tensors: &[Tensor],
     with: impl FnOnce(&[Span<'_>]) -> Result<R>,
 ) -> Result<R> {
     let tensors = tensors.iter().map(Tensor::contiguous).collect::<Result<Vec<_>, _>>()?;
-    tensors.first().map(|tensor| tensor.device().synchronize()).transpose()?;
     let locked: Vec<_> = tensors.iter().map(Tensor::storage_and_layout).collect();
     let spans = locked.iter().map(|(storage, layout)| span_of(storage, layout));
     with(&spans.collect::<Result<Vec<_>>>()?)
@@ -53,15 +55,7 @@ fn span_of<'a>(storage: &'a Storage, layout: &Layout) -> Result<Span<'a>> {
     let whole = match storage {
         Storage::Cpu(storage) => Span::of(storage.as_slice::<f32>()?),
         #[cfg(feature = "cuda")]
-        #[expect(unsafe_code, reason = "candle's device memory is handed over by address")]
-        Storage::Cuda(storage) => {
-            use candle_core::cuda_backend::cudarc::driver::DevicePtr;
-            let slice = storage.as_cuda_slice::<f32>()?;
-            let (pointer, _) = slice.device_ptr(slice.stream());
-            // SAFETY: the span lives no longer than the borrow of the storage. `lend` has waited
-            // for candle's stream, and its caller waits for the card's.
-            unsafe { Span::foreign(pointer, slice.num_bytes() as u64) }
-        }
+        Storage::Cuda(storage) => crate::cuda::span_of(storage)?,
         _ => return invalid("this tensor is on a device that the executor does not have"),
     };
     elements(whole, layout.start_offset(), layout.shape().elem_count())
@@ -70,11 +64,6 @@ fn span_of<'a>(storage: &'a Storage, layout: &Layout) -> Result<Span<'a>> {
 /// `count` floats of `span`, from the one at `start`.
 pub(crate) fn elements(span: Span<'_>, start: usize, count: usize) -> Result<Span<'_>> {
     Ok(span.span(start as u64 * 4..(start + count) as u64 * 4)?)
-}
-
-/// Copies, and waits.
-pub(crate) fn copy(card: &Card, from: Span<'_>, to: Span<'_>) -> Result<()> {
-    Ok(card.copy(Stream::Compute, from, to).and(card.synchronize(Stream::Compute))?)
 }
 
 /// Rows of floats: where the first starts, and how far each is from the next.
@@ -92,9 +81,9 @@ pub(crate) struct Rows {
     pub to: Pitched,
 }
 
-/// Copies all of `rows` in one call, and waits.
+/// Copies all of `rows` in one call.
 pub(crate) fn copy_rows(
-    card: &Card,
+    compute: &Compute,
     from: Span<'_>,
     to: Span<'_>,
     rows: impl Iterator<Item = Rows>,
@@ -107,8 +96,7 @@ pub(crate) fn copy_rows(
         let shape = shardlock_gpu::device::Rows { count, len, from_pitch, to_pitch };
         Ok(Piece::strided(from, to, shape))
     });
-    let pieces = pieces.collect::<Result<Vec<_>>>()?;
-    Ok(card.convert(Stream::Compute, &pieces).and(card.synchronize(Stream::Compute))?)
+    compute.copy_pieces(&pieces.collect::<Result<Vec<_>>>()?)
 }
 
 /// The shape of a parameter.

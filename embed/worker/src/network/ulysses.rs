@@ -6,23 +6,24 @@ use std::ops::Range;
 use candle_core::Tensor;
 use shardlock_core::Bytes;
 use shardlock_gpu::collectives::Collectives;
-use shardlock_gpu::device::{Card, CardBuffer, Stream};
+use shardlock_gpu::device::{CardBuffer, Stream};
 
 use super::Network;
 use super::layer::Heads;
+use crate::compute::Compute;
 use crate::error::Result;
 use crate::spans;
 
 /// The ranks that share each micro-batch. With one, nothing is exchanged.
 pub(crate) struct Ulysses {
     group: Option<Box<dyn Collectives>>,
-    card: Card,
+    compute: Compute,
     buffer: Option<CardBuffer>,
 }
 
 impl Ulysses {
-    pub(crate) fn new(card: &Card, group: Option<Box<dyn Collectives>>) -> Self {
-        Self { group, card: card.clone(), buffer: None }
+    pub(crate) fn new(compute: &Compute, group: Option<Box<dyn Collectives>>) -> Self {
+        Self { group, compute: compute.clone(), buffer: None }
     }
 
     pub(crate) fn ranks(&self) -> usize {
@@ -81,13 +82,13 @@ impl Ulysses {
         let bytes = Bytes(4 * (each * ranks) as u64);
         let buffer = match self.buffer.take().filter(|buffer| buffer.size() >= bytes) {
             Some(buffer) => buffer,
-            None => self.card.alloc(bytes)?,
+            None => self.compute.card.alloc(bytes)?,
         };
         let all = self.buffer.insert(buffer).span(0..bytes.0)?;
         let own = spans::elements(all, group.rank() * each, each)?;
-        spans::lend_one(x, |x| spans::copy(&self.card, x, own))?;
+        spans::lend_one(x, |x| self.compute.copy(x, own))?;
         group.all_gather(Stream::Compute, all)?;
         let shape = [&[ranks], x.dims()].concat();
-        spans::filled_one(x.device(), shape, |to| spans::copy(&self.card, all, to))
+        spans::filled_one(x.device(), shape, |to| self.compute.copy(all, to))
     }
 }

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Shape, Tensor};
-use shardlock_gpu::device::{Card, Span};
+use candle_core::{Shape, Tensor};
+use shardlock_gpu::device::Span;
 
+use crate::compute::Compute;
 use crate::error::Result;
 use crate::network::Network;
 use crate::spans::{self, Pitched, Rows};
 
 /// The pool as `[layers, slots, keys then values, KV heads, positions, head size]`.
 pub(super) struct Cache<'a> {
-    pub card: &'a Card,
+    pub compute: &'a Compute,
     pub pool: Span<'a>,
     pub network: &'a Network,
     pub slots: usize,
@@ -48,7 +49,7 @@ impl Cache<'_> {
             from: Pitched { start: entry.rows.start * size, pitch: all_rows * size },
             to: self.place(layer, entry.slot, 0, entry.position),
         });
-        spans::lend_one(&both, |from| spans::copy_rows(self.card, from, self.pool, rows))
+        spans::lend_one(&both, |from| spans::copy_rows(self.compute, from, self.pool, rows))
     }
 
     /// The keys and the values of those sequences, padded with zeros to `longest`.
@@ -57,11 +58,10 @@ impl Cache<'_> {
         layer: usize,
         entries: &[Entry],
         longest: usize,
-        device: &Device,
     ) -> Result<Vec<Tensor>> {
         let Network { kv_heads, head_size, .. } = *self.network;
         let shape = Shape::from((entries.len(), kv_heads, longest, head_size));
-        spans::filled(device, vec![shape; 2], |halves| {
+        spans::filled(&self.compute.device, vec![shape; 2], |halves| {
             halves.iter().enumerate().try_for_each(|(half, &to)| {
                 let pitch = longest * head_size;
                 let rows = entries.iter().enumerate().map(|(index, entry)| Rows {
@@ -70,7 +70,7 @@ impl Cache<'_> {
                     from: self.place(layer, entry.slot, half * kv_heads, 0),
                     to: Pitched { start: index * kv_heads * pitch, pitch },
                 });
-                spans::copy_rows(self.card, self.pool, to, rows)
+                spans::copy_rows(self.compute, self.pool, to, rows)
             })
         })
     }

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use shardlock_core::Part;
 use shardlock_gpu::Pass;
-use shardlock_gpu::device::{Card, Span};
+use shardlock_gpu::device::Span;
 use shardlock_model::layout::Layout;
 use twox_hash::XxHash3_64;
 
 use super::cache::{Cache, Entry};
+use crate::compute::Compute;
 use crate::error::{Result, invalid};
 use crate::network::attention::{self, Attention, Grouped};
 use crate::network::head::{Head, SOFTMAX_ROWS};
@@ -42,14 +43,13 @@ pub(super) struct Engine<'a> {
     pub config: &'a Config,
     pub player: &'a Player,
     pub layout: &'a Layout,
-    pub device: &'a Device,
+    pub compute: &'a Compute,
     pub sampling: Sampling<'a>,
 }
 
 /// An engine inside its pass.
 struct Awake<'a> {
     engine: &'a Engine<'a>,
-    card: &'a Card,
     weights: Span<'a>,
     /// The same weights, where the CPU can read them.
     in_place: Option<&'a [f32]>,
@@ -70,8 +70,8 @@ impl Engine<'_> {
         let (slots, positions) = (self.config.batched_sequences(), self.config.length_max());
         let lent = card.read_in_place(weights)?;
         let in_place = lent.as_deref().and_then(|bytes| bytemuck::try_cast_slice(bytes).ok());
-        let cache = Cache { card, pool, network, slots, positions };
-        let awake = Awake { engine: self, card, weights, in_place, cache };
+        let cache = Cache { compute: self.compute, pool, network, slots, positions };
+        let awake = Awake { engine: self, weights, in_place, cache };
         let root = awake.unit(network.root())?;
         let head = Head { root: &root, temperature: self.config.rollout.temperature };
         chosen.clone().step_by(slots).try_for_each(|first| {
@@ -115,10 +115,13 @@ impl<'a> Awake<'a> {
             let (slot, end) = (last.place.0, last.row + 1);
             Entry { slot, position: 0, rows: end - wave[slot].prompt.len()..end }
         }));
-        let attention = Attention::new(&blocks, self.engine.device)?;
+        let attention = Attention::new(&blocks, &self.engine.compute.device)?;
         let attend = |_, heads: &Heads| attention.forward(&Grouped::new(heads)?);
         let hidden = self.forward(root, &tokens, &positions, &entries, attend)?;
-        let last = Tensor::from_iter(readouts.iter().map(|it| it.row as u32), self.engine.device)?;
+        let last = Tensor::from_iter(
+            readouts.iter().map(|it| it.row as u32),
+            &self.engine.compute.device,
+        )?;
         Ok(hidden.index_select(&last, 0)?)
     }
 
@@ -133,10 +136,10 @@ impl<'a> Awake<'a> {
             Vec::from_iter(live.iter().flat_map(|&slot| wave[slot].response.last().copied()));
         let positions = Vec::from_iter(entries.iter().map(|entry| entry.position as u32));
         let (longest, device) =
-            (entries.iter().map(Entry::length).max().unwrap_or(0), self.engine.device);
+            (entries.iter().map(Entry::length).max().unwrap_or(0), &self.engine.compute.device);
         let mask = attention::mask(entries.iter().map(Entry::length), longest, device)?;
         self.forward(root, &tokens, &positions, &entries, |layer, [q, ..]| {
-            let cached = self.cache.read(layer, &entries, longest, device)?;
+            let cached = self.cache.read(layer, &entries, longest)?;
             attention::decode(q, &cached[0], &cached[1], &mask)
         })
     }
@@ -150,7 +153,7 @@ impl<'a> Awake<'a> {
         attend: impl Fn(usize, &Heads) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let network = &*self.engine.player.network;
-        let rotary = Rotary::new(network, positions, self.engine.device)?;
+        let rotary = Rotary::new(network, positions, &self.engine.compute.device)?;
         let mut x = match network.embedding_unit() {
             Some(unit) => self.unit(unit)?.embed(tokens)?,
             None => root.embed(tokens)?,
@@ -167,22 +170,28 @@ impl<'a> Awake<'a> {
 
     /// A unit's weights and its adapter's, which lie after all the units of the base.
     fn unit(&self, unit: usize) -> Result<Weights<'a>> {
-        let Engine { layout, player, device, .. } = *self.engine;
-        let indices = layout.unit(unit).chain(layout.unit(unit + player.network.root() + 1));
-        let tensors = indices.map(|index| {
-            let (tensor, start) =
-                (&layout.tensors()[index], layout.span(index..index).start as usize);
+        let Engine { layout, player, compute, .. } = *self.engine;
+        let (mut matrices, mut copied) = (Vec::new(), Vec::new());
+        for index in layout.unit(unit).chain(layout.unit(unit + player.network.root() + 1)) {
+            let tensor = &layout.tensors()[index];
+            let start = layout.span(index..index).start as usize;
             let (count, columns) = (tensor.elements() as usize, tensor.columns() as usize);
-            let matrix = match self.in_place.filter(|_| tensor.shape.len() == 2) {
-                Some(all) => Matrix::InPlace { values: &all[start..start + count], columns },
-                None => Matrix::Owned(spans::filled_one(device, spans::shape_of(tensor), |to| {
-                    spans::copy(self.card, spans::elements(self.weights, start, count)?, to)
-                })?),
-            };
-            Ok((tensor, matrix))
-        });
-        let tensors = tensors.collect::<Result<Vec<_>>>()?;
-        Ok(Weights::new(&player.network, player.lora_scale(), tensors.into_iter()))
+            match self.in_place.filter(|_| tensor.shape.len() == 2) {
+                Some(all) => {
+                    let values = &all[start..start + count];
+                    matrices.push((tensor, Matrix::InPlace { values, columns }));
+                }
+                None => copied.push((tensor, spans::elements(self.weights, start, count)?)),
+            }
+        }
+        // One call for all the copies, so that the streams meet once for each unit.
+        let (tensors, sources): (Vec<_>, Vec<_>) = copied.into_iter().unzip();
+        let shapes = tensors.iter().map(|tensor| spans::shape_of(tensor)).collect();
+        let copies = spans::filled(&compute.device, shapes, |to| {
+            compute.copy_each(&Vec::from_iter(sources.into_iter().zip(to.iter().copied())))
+        })?;
+        matrices.extend(tensors.into_iter().zip(copies.into_iter().map(Matrix::Owned)));
+        Ok(Weights::new(&player.network, player.lora_scale(), matrices.into_iter()))
     }
 }
 

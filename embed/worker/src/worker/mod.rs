@@ -8,18 +8,17 @@ mod update;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use candle_core::Device;
 pub use engine::Sampling;
 pub(crate) use engine::uniform;
 use shardlock_core::{Bytes, Part, PoolId, Role, SaveMode, Transition};
-use shardlock_gpu::Executor;
-use shardlock_gpu::device::Backend;
 use shardlock_gpu::ranks::Rank;
+use shardlock_gpu::{Executor, Pass};
 pub use update::Metrics;
 
 use self::engine::Engine;
 use self::stack::Stack;
 use crate::batch::micro_batches;
+use crate::compute::Compute;
 use crate::error::{Result, invalid};
 use crate::network::head::{Reading, Slopes};
 use crate::network::packing::{Packing, Reads};
@@ -35,7 +34,7 @@ use crate::{PerToken, Plan, Sequence};
 pub struct Worker {
     plan: Plan,
     executor: Executor,
-    device: Device,
+    compute: Compute,
     pub(crate) team: Team,
     ulysses: Ulysses,
     usage: Usage,
@@ -48,7 +47,7 @@ pub struct Worker {
 pub struct Usage {
     /// The time in the scheduler's moves: loads, offloads, onloads, sleeps and wakes.
     pub moving: Duration,
-    /// The time spent gathering units and reducing their gradients.
+    /// The time spent gathering units and reducing their gradients. On CUDA, only in queuing that.
     pub exchanging: Duration,
     /// What crossed the host link.
     pub moved: Bytes,
@@ -69,18 +68,14 @@ pub struct LogProbs {
 impl Worker {
     /// Joins the other ranks, which call this together. [`Plan::run`] does it for threads.
     pub fn new(plan: &Plan, Rank { card, mut group }: Rank) -> Result<Self> {
-        let device = match card.description().backend {
-            Backend::Host => Device::Cpu,
-            Backend::Cuda => Device::new_cuda(card.description().ordinal)?,
-            other => return invalid(format!("the worker cannot compute on {other}")),
-        };
+        let compute = Compute::new(&card)?;
         let (rank, sharing) = (group.rank(), plan.config.cluster.sequence_parallel);
         let team = Team(group.split((group.size() > 1).then_some(0))?);
         let ulysses =
-            Ulysses::new(&card, group.split((sharing > 1).then_some((rank / sharing) as u32))?);
+            Ulysses::new(&compute, group.split((sharing > 1).then_some((rank / sharing) as u32))?);
         let executor = Executor::new(&plan.setup, card, group)?;
         let (plan, usage) = (plan.clone(), Usage::default());
-        Ok(Self { plan, executor, device, team, ulysses, usage, peak_flops: None })
+        Ok(Self { plan, executor, compute, team, ulysses, usage, peak_flops: None })
     }
 
     /// This rank's index.
@@ -207,9 +202,11 @@ impl Worker {
         self.make_way(work)?;
         let layout = &self.executor.layout(player.model.part(Part::Weights))?.clone();
         let engine =
-            Engine { config: &self.plan.config, player, layout, device: &self.device, sampling };
+            Engine { config: &self.plan.config, player, layout, compute: &self.compute, sampling };
         let ours = self.team.share_of(batch.len());
-        self.executor.work(work, |pass| engine.generate(pass, &mut batch, ours.clone()))?;
+        self.compute.with_working_memory(|| {
+            self.executor.work(work, |pass| engine.generate(pass, &mut batch, ours.clone()))
+        })?;
         self.done(work);
 
         let tokens =
@@ -242,20 +239,21 @@ impl Worker {
     ) -> Result<Vec<Vec<Reading>>> {
         let work = slopes.map_or(player.forward(), |_| Transition::backward(player.model));
         self.make_way(work)?;
-        let Self { plan: Plan { config, .. }, executor, device, team, ulysses, usage, .. } = self;
+        let Self { plan: Plan { config, .. }, executor, compute, team, ulysses, usage, .. } = self;
         let sharing = ulysses.ranks();
         let runs = micro_batches(config, batch, chosen.clone(), team.rank() / sharing).into_iter();
         let packings = Vec::from_iter(
             runs.map(|run| Packing::new(batch, run, reads, config.batch.packed, sharing)),
         );
         let mut ours = Vec::new();
-        executor.work(work, |pass| {
+        let run = |pass: &mut Pass<'_>| {
             let exchanging = &mut usage.exchanging;
             let results =
-                Stack { pass, config, player, device, ulysses, exchanging }.run(&packings, slopes);
+                Stack { pass, config, player, compute, ulysses, exchanging }.run(&packings, slopes);
             ulysses.end_pass(results.is_err());
             results.map(|results| ours = results)
-        })?;
+        };
+        compute.with_working_memory(|| executor.work(work, run))?;
         self.done(work);
 
         let words = ours.iter().map(|(at, it)| {

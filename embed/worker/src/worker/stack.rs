@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use shardlock_core::{Bytes, Role};
 use shardlock_gpu::Pass;
 use shardlock_gpu::device::PinnedBuffer;
 use shardlock_model::Dtype;
 
+use crate::compute::Compute;
 use crate::error::{Result, invalid};
 use crate::network::attention::{Attention, Grouped};
 use crate::network::head::{Head, Reading, Slopes};
@@ -24,7 +25,7 @@ pub(super) struct Stack<'s, 'p> {
     pub pass: &'s mut Pass<'p>,
     pub config: &'s Config,
     pub player: &'s Player,
-    pub device: &'s Device,
+    pub compute: &'s Compute,
     pub ulysses: &'s mut Ulysses,
     /// Grows by the time in `gather_into` and `reduce_from`.
     pub exchanging: &'s mut Duration,
@@ -51,10 +52,11 @@ impl Stack<'_, '_> {
         micro_batches: &[Packing],
         slopes: Option<Slopes<'_>>,
     ) -> Result<Vec<(Readout, Reading)>> {
+        self.compute.order(self.pass);
         let mut root = self.gather(self.player.network.root())?;
         let score = self.player.adapter.as_ref().and_then(|adapter| adapter.score.as_ref());
         if let Some(score) = score.filter(|_| self.player.role == Role::Reward) {
-            root.replace_head(score.to_device(self.device)?);
+            root.replace_head(score.to_device(&self.compute.device)?);
         }
         let head = Head { root: &root, temperature: self.config.rollout.temperature };
         let (mut results, mut of_root) = (Vec::new(), Gradients::default());
@@ -76,8 +78,12 @@ impl Stack<'_, '_> {
         Ok(Share {
             tokens: &packing.tokens[rows.clone()],
             readouts: ours.map(|&it| Readout { row: it.row - rows.start, ..it }).collect(),
-            rotary: Rotary::new(&self.player.network, &packing.positions[rows], self.device)?,
-            attention: Attention::new(&packing.blocks, self.device)?,
+            rotary: Rotary::new(
+                &self.player.network,
+                &packing.positions[rows],
+                &self.compute.device,
+            )?,
+            attention: Attention::new(&packing.blocks, &self.compute.device)?,
         })
     }
 
@@ -167,7 +173,7 @@ impl Stack<'_, '_> {
             Inputs::OnCard(all) => all.push(x.clone()),
             Inputs::OnHost(all) => {
                 let place = spans::elements(all.all(), index * x.elem_count(), x.elem_count())?;
-                spans::lend_one(x, |x| spans::copy(self.pass.card(), x, place))?;
+                spans::lend_one(x, |x| self.compute.copy(x, place))?;
             }
         }
         Ok(())
@@ -179,8 +185,8 @@ impl Stack<'_, '_> {
             Inputs::OnHost(all) => {
                 let place =
                     spans::elements(all.all(), index * like.elem_count(), like.elem_count())?;
-                spans::filled_one(self.device, like.shape(), |x| {
-                    spans::copy(self.pass.card(), place, x)
+                spans::filled_one(&self.compute.device, like.shape(), |x| {
+                    self.compute.copy(place, x)
                 })
             }
         }
@@ -189,8 +195,9 @@ impl Stack<'_, '_> {
     fn gather(&mut self, unit: usize) -> Result<Weights<'static>> {
         let (tensors, start) = (self.pass.tensors(unit), Instant::now());
         let shapes = tensors.iter().map(|tensor| spans::shape_of(tensor)).collect();
-        let values =
-            spans::filled(self.device, shapes, |to| Ok(self.pass.gather_into(unit, to)?))?;
+        let values = spans::filled(&self.compute.device, shapes, |to| {
+            Ok(self.pass.gather_into(unit, to)?)
+        })?;
         *self.exchanging += start.elapsed();
         let named = tensors.into_iter().zip(values.into_iter().map(Matrix::Owned));
         Ok(Weights::new(&self.player.network, self.player.lora_scale(), named))
@@ -206,7 +213,7 @@ impl Stack<'_, '_> {
                 Some(gradient) => Ok(gradient),
                 // A Ulysses rank may have had no row at which the head is read.
                 None if unit == network.root() && self.ulysses.ranks() > 1 => {
-                    Ok(Tensor::zeros(spans::shape_of(it), DType::F32, self.device)?)
+                    Ok(Tensor::zeros(spans::shape_of(it), DType::F32, &self.compute.device)?)
                 }
                 None => invalid(format!("backward left {} without a gradient", it.name)),
             });

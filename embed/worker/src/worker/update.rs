@@ -150,14 +150,18 @@ impl Worker {
         if let Some(rate) = self.peak_flops.or(configured) {
             return Ok(rate);
         }
-        let side: usize = if self.device.is_cpu() { 768 } else { 2048 };
-        let (square, mut best) =
-            (Tensor::ones((side, side), DType::F32, &self.device)?, Duration::MAX);
-        for _ in 0..3 {
-            let start = Instant::now();
-            square.matmul(&square)?.device().synchronize()?;
-            best = best.min(start.elapsed());
-        }
+        let device = &self.compute.device;
+        let side: usize = if device.is_cpu() { 768 } else { 2048 };
+        let best = self.compute.with_working_memory(|| {
+            let square = Tensor::ones((side, side), DType::F32, device)?;
+            let mut best = Duration::MAX;
+            for _ in 0..3 {
+                let start = Instant::now();
+                square.matmul(&square)?.device().synchronize()?;
+                best = best.min(start.elapsed());
+            }
+            Ok(best)
+        })?;
         Ok(*self.peak_flops.insert(2.0 * side.pow(3) as f64 / best.as_secs_f64()))
     }
 }
