@@ -26,6 +26,7 @@ exports! {
         let source = touch(card, from, len).map_err(|_| INVALID_VALUE)?;
         let target = touch(card, to, len).map_err(|_| INVALID_VALUE)?;
         ensure(to.abs_diff(from) >= len, INVALID_VALUE)?;
+        ensure(to != 0 && from != 0, INVALID_VALUE)?;
         let mut accesses = vec![Access::new(to, len, true)];
         let mut staged = None;
         if source == Place::Pageable {
