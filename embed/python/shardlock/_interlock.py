@@ -16,6 +16,8 @@ StrPath = str | os.PathLike[str]
 Refusal = tuple[str, str, str]
 
 BY_RULE = {kind.rule: kind for kind in Violation.__subclasses__()}
+_FLOOR = "process floor"
+_UNRETURNED = "memory that `trim` could not return"
 
 
 class Interlock:
@@ -26,6 +28,7 @@ class Interlock:
         self.machine = _native.Machine(job)
         self.recent: deque[str] = deque(maxlen=1000)
         self._begun: str | None = None
+        self._suspended: deque[str | None] = deque()
         self._journal: Path | None = None
 
     def revise(self) -> None:
@@ -63,6 +66,17 @@ class Interlock:
         self._begun = None
         self.flush()
 
+    def suspend(self) -> None:
+        """Leaves the transition under way, so that another can be begun beside it."""
+        self.machine.suspend()
+        self._suspended.append(self._begun)
+        self._begun = None
+
+    def resume(self) -> None:
+        """Goes back to the oldest suspended transition, so that it can be ended."""
+        self.machine.resume()
+        self._begun = self._suspended.popleft()
+
     def apply(self, *transitions: str) -> None:
         for transition in transitions:
             self.begin(transition)
@@ -75,7 +89,12 @@ class Interlock:
 
     def holders(self) -> str:
         lines = []
-        for place, shares in zip(("card", "host"), self.machine.holdings(), strict=True):
+        card, host = self.machine.holdings()
+        if unreturned := self.job.unreturned:
+            # The machine counts it in the floor.
+            card = [(who, held - unreturned * (who == _FLOOR), since) for who, held, since in card]
+            card = [share for share in card if share[1]] + [(_UNRETURNED, unreturned, None)]
+        for place, shares in (("card", card), ("host", host)):
             lines += [f"the {place} holds:"] if shares else []
             for holder, held, since in sorted(shares, key=lambda share: -share[1]):
                 when = f", since {since}" if since else ""

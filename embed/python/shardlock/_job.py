@@ -34,6 +34,7 @@ class Job:
     gpu_memory: int | None = None
     host_memory: int | None = None
     floor: int = 0
+    unreturned: int = 0  # What the last `trim` left behind. It is charged like the floor.
     caching: bool = False
     supplied_batches: bool = True  # Until something generates.
     models: list[Model] = field(default_factory=list)

@@ -14,6 +14,7 @@ pub(crate) struct Job {
     gpu_memory: Option<u64>,
     host_memory: Option<u64>,
     floor: u64,
+    unreturned: u64,
     caching: bool,
     supplied_batches: bool,
     models: Vec<Model>,
@@ -43,7 +44,7 @@ impl Job {
         let mut pool = Pool::new(self.ranks, Bytes::ZERO);
         pool.ranks_per_node = self.ranks_per_node;
         pool.capacity = self.gpu_memory.map(Bytes);
-        pool.floor = Bytes(self.floor);
+        pool.floor = Bytes(self.floor) + Bytes(self.unreturned);
         pool.allocator = if self.caching { Allocator::Caching } else { Allocator::Exact };
         let (mut spec, mut names) = (Spec::colocated(pool), Names::default());
         spec.host_capacity = self.host_memory.map(Bytes);

@@ -1,10 +1,11 @@
 //! A machine with its names, its scheduler and its journal, spoken to in the text form.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use pyo3::prelude::*;
 use shardlock_core::journal::{self, Record};
+use shardlock_core::limits::TICKETS_MAX;
 use shardlock_core::{Bytes, Holder, Holding, HostCopy, Names, NoPlan, Observed, Part, PartId};
 use shardlock_core::{Costs, CustomPhase, PhaseId, Point, PoolId, Spec};
 use shardlock_core::{Placement, PlanOptions, ReviseError, SNAPSHOT_BYTES_MAX, Scheduler};
@@ -25,6 +26,8 @@ pub(crate) struct Machine {
     names: Names,
     scheduler: Scheduler,
     ticket: Option<Ticket>,
+    /// Tickets that are open while others are begun, oldest first.
+    suspended: VecDeque<Ticket>,
     /// What the journal has yet to be given, once there is one.
     records: Option<Vec<u8>>,
     step: u64,
@@ -39,8 +42,12 @@ impl Machine {
         let (spec, names) = job.resolve()?;
         let machine = shardlock_core::Machine::new(spec).map_err(|e| contradiction(e, &names))?;
         let scheduler = on_demand(&machine).map_err(bad_input)?;
-        let arrivals = HashMap::new();
-        Ok(Self { machine, names, scheduler, ticket: None, records: None, step: 0, arrivals })
+        Ok(Self::at_rest(machine, names, scheduler))
+    }
+
+    /// A copy with no journal, on which to try transitions.
+    fn fork(&self) -> Self {
+        Self::at_rest(self.machine.clone(), self.names.clone(), self.scheduler.clone())
     }
 
     fn revise(&mut self, job: Job) -> PyResult<()> {
@@ -97,6 +104,25 @@ impl Machine {
         self.note_arrivals(transition, now);
         outcome.map_err(bad_input)?;
         self.record(record)
+    }
+
+    /// Leaves the ticket open, with its peak charged, so that another can be begun beside it.
+    fn suspend(&mut self) {
+        self.suspended.extend(self.ticket.take());
+    }
+
+    /// Goes back to the oldest suspended ticket, so that it can be ended.
+    fn resume(&mut self) -> PyResult<()> {
+        if self.ticket.is_some() {
+            return Err(bad_input("another transition is under way"));
+        }
+        self.ticket = self.suspended.pop_front();
+        Ok(())
+    }
+
+    /// Whether the machine has no room for another ticket.
+    fn is_full(&self) -> bool {
+        self.suspended.len() >= TICKETS_MAX
     }
 
     fn witness(&mut self, text: &str) -> PyResult<()> {
@@ -221,6 +247,19 @@ impl Machine {
 }
 
 impl Machine {
+    fn at_rest(machine: shardlock_core::Machine, names: Names, scheduler: Scheduler) -> Self {
+        Self {
+            machine,
+            names,
+            scheduler,
+            ticket: None,
+            suspended: VecDeque::new(),
+            records: None,
+            step: 0,
+            arrivals: HashMap::new(),
+        }
+    }
+
     fn part(&self, text: &str) -> PyResult<PartId> {
         let target = self.names.parse_target(text).map_err(bad_input)?;
         Ok(target.model.part(target.part.unwrap_or(Part::Weights)))

@@ -1,10 +1,11 @@
-import ctypes
-from types import SimpleNamespace
+"""Tests marked `gpu` run on a real GPU or over the driver double: `pytest -m gpu`."""
+
+import gc
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from cuda_tools import Double
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -13,13 +14,45 @@ CARDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line(
+        "markers", "arithmetic: needs kernels that compute, unlike the double's"
+    )
     config.addinivalue_line("filterwarnings", "error::shardlock.ViolationWarning")
     torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if not item.get_closest_marker("gpu"):
+        return
+    if not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("arithmetic") and Double.find():
+        pytest.skip("the driver double's kernels compute nothing")
+
+
+@pytest.fixture(autouse=True)
+def clean_gpu(request):
+    """A GPU test starts with an empty cache and default settings, and leaves no race behind."""
+    if not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    torch.cuda.synchronize()
+    gc.collect()
+    # Later collections then skip what has been imported, which is most of their time.
+    gc.freeze()
+    torch.cuda.empty_cache()
+    torch._C._accelerator_setAllocatorSettings("")
+    double = Double.find()
+    races = double and double.gauge("races")
+    yield
+    if double:
+        double.heal()
+        assert double.gauge("races") == races, "copies on two streams had no order between them"
+
+
+@pytest.fixture
+def double():
+    return Double.find() or pytest.skip("it needs the driver double's controls")
 
 
 @pytest.fixture(params=CARDS)
@@ -36,29 +69,11 @@ def two_ranks():
 
 
 @pytest.fixture
-def fake_cuda(two_ranks, monkeypatch):
-    """Tensors with a device and no values, and a CUDA mesh. They move and run forward passes."""
-    mesh = DeviceMesh("cuda", [0, 1])
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    # A fake tensor keeps its device in Python, and the mode holds weak references to it.
-    monkeypatch.setattr(FakeTensor, "data", property(FakeTensor.detach, _become), raising=False)
-    monkeypatch.setattr(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda _: []))
-    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor, _=None: tensor.to("cuda"))
-    monkeypatch.setattr(torch.Tensor, "to", _to)
-    # A build without CUDA has no device guard for it, so lend it the CPU's, which does nothing.
-    registry = "_ZN3c104impl26device_guard_impl_registryE"
-    guards = (ctypes.c_void_p * 2).in_dll(ctypes.CDLL(torch._C.__file__), registry)
-    real, guards[1] = guards[1], guards[1] or guards[0]
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        yield mesh
-    guards[1] = real
+def cpu_mesh(two_ranks):
+    """With no mesh, FSDP would choose the GPU wherever there is one."""
+    return DeviceMesh("cpu", [0, 1])
 
 
-def _to(tensor, *args, **kwargs):
-    device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
-    device = "cuda:0" if device == torch.device("cuda") else device
-    return torch._C.TensorBase.to(tensor, device or tensor.device, dtype)
-
-
-def _become(tensor, other):
-    tensor.fake_device = other.fake_device
+@pytest.fixture
+def cuda_mesh(two_ranks):
+    return DeviceMesh("cuda", [0, 1])

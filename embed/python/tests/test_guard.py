@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-from toys import WEIGHTS, Engine, Toy, llama, same, train, with_lora
+from toys import WEIGHTS, Engine, Toy, llama, same, shard, train, with_lora
 
 import shardlock
 from shardlock import InputError, errors
@@ -22,12 +22,6 @@ def guard():
         yield guard
 
 
-def shard(model, **options):
-    for layer in model.layers:
-        fully_shard(layer, **options)
-    return fully_shard(model, **options)
-
-
 def start_engine_with_model_offloaded(model, mesh, bug):
     if not bug:
         shard(model, mesh=mesh)
@@ -37,19 +31,21 @@ def start_engine_with_model_offloaded(model, mesh, bug):
         shard(model, mesh=mesh)
 
 
-def test_reloading_the_unsharded_model(fake_cuda):
+@pytest.mark.gpu
+def test_reloading_the_unsharded_model(cuda_mesh):
     with shardlock.Guard() as guard:
         guard.watch("actor", model := Toy(), shards=2)
         with pytest.raises(errors.UnshardedReload, match="unsharded-reload: `onload actor"):
-            start_engine_with_model_offloaded(model, fake_cuda, bug=True)
+            start_engine_with_model_offloaded(model, cuda_mesh, bug=True)
         assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}
 
-        start_engine_with_model_offloaded(model, fake_cuda, bug=False)
+        start_engine_with_model_offloaded(model, cuda_mesh, bug=False)
         assert {parameter.device.type for parameter in model.parameters()} == {"cuda"}
         assert guard.transitions[1:] == ["shard actor", "offload actor", "onload actor host=drop"]
 
 
-def test_placement_is_read_from_the_tensors(fake_cuda):
+@pytest.mark.gpu
+def test_placement_is_read_from_the_tensors():
     with shardlock.Guard(device="cuda") as guard:
         guard.watch("ref", model := Toy().cuda())
         assert model(IDS.cuda()).device.type == "cuda"
@@ -58,7 +54,8 @@ def test_placement_is_read_from_the_tensors(fake_cuda):
             model(IDS.cuda())
 
 
-def test_a_move_over_the_budget_names_the_holders(fake_cuda):
+@pytest.mark.gpu
+def test_a_move_over_the_budget_names_the_holders():
     with shardlock.Guard(WEIGHTS * 3 // 2, device="cuda") as guard:
         guard.watch("actor", actor := Toy())
         guard.watch("ref", ref := Toy())
@@ -87,21 +84,21 @@ def test_an_optimizer_left_on_the_host():
             train(model, optimizer, IDS.cuda())
 
 
-def build_and_train(model, bug):
+def build_and_train(model, mesh, bug):
     early = torch.optim.AdamW(model.parameters())
-    shard(model)
+    shard(model, mesh=mesh)
     train(model, early if bug else torch.optim.AdamW(model.parameters()))
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_an_optimizer_built_before_sharding(two_ranks, guard, shards):
+def test_an_optimizer_built_before_sharding(cpu_mesh, guard, shards):
     guard.watch("actor", model := Toy(), shards=shards)
     with pytest.raises(errors.StaleOptimizer):
-        build_and_train(model, bug=True)
+        build_and_train(model, cpu_mesh, bug=True)
     assert "step actor" not in guard.transitions
 
     guard.watch("critic", model := Toy(), shards=shards)
-    build_and_train(model, bug=False)
+    build_and_train(model, cpu_mesh, bug=False)
     assert guard.transitions[-2:] == ["build-optimizer critic", "step critic"]
 
 
@@ -119,12 +116,12 @@ def test_an_optimizer_from_before_the_guard_may_be_pointed_at_new_parameters():
     assert not same(model, Toy(1))
 
 
-def test_weights_made_on_meta_must_be_tied_again(two_ranks, guard):
+def test_weights_made_on_meta_must_be_tied_again(cpu_mesh, guard):
     with torch.device("meta"):
         model = Toy()
     guard.watch("actor", model, shards=2)
     for layer in model.layers:
-        fully_shard(layer)
+        fully_shard(layer, mesh=cpu_mesh)
     model.to_empty(device="cpu")
     with pytest.raises(errors.BrokenTie):
         model(IDS)
@@ -132,20 +129,20 @@ def test_weights_made_on_meta_must_be_tied_again(two_ranks, guard):
     model(IDS)
 
 
-def test_a_streamed_model_trains(two_ranks, guard):
+def test_a_streamed_model_trains(cpu_mesh, guard):
     guard.watch("actor", model := Toy(), shards=2)
-    shard(model, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    shard(model, mesh=cpu_mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
     train(model, torch.optim.AdamW(model.parameters()))
     assert guard.transitions[-1] == "step actor" and "the card" not in guard.holders()
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_rank_that_gets_its_weights_from_another(two_ranks, guard, streamed):
+def test_a_rank_that_gets_its_weights_from_another(cpu_mesh, guard, streamed):
     with torch.device("meta"):
         model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
     guard.watch("actor", model, shards=2)
     options = {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if streamed else {}
-    fully_shard(model, **options).to_empty(device="cpu")
+    fully_shard(model, mesh=cpu_mesh, **options).to_empty(device="cpu")
     train(model, torch.optim.AdamW(model.parameters()))
     assert guard.transitions[:2] == ["shard actor", "fill actor"]
     assert guard.transitions[-1] == "step actor"

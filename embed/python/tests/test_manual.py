@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_trl import folder, grpo  # noqa: F401
 from toys import Engine, Toy, same, train
 
 import shardlock
@@ -15,10 +14,10 @@ MODEL, STEPS = "Qwen/Qwen2.5-0.5B", 3
 
 
 @pytest.fixture(autouse=True)
-def a_users_folder(tmp_path, monkeypatch):
+def a_users_folder(request, tmp_path, monkeypatch):
     """On a machine with no GPU, since the toys and their batches stay on the CPU."""
-    if torch.cuda.is_available():
-        pytest.skip("the manual's blocks would choose the GPU")
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run_grpo.sh").write_text(
         f"trl grpo --num_processes 8 --per_device_train_batch_size 1 --model_name_or_path {MODEL}"
@@ -110,16 +109,19 @@ unsharded-reload: `onload actor host=drop`: `actor` is not sharded yet, so all o
 """
 
 
-def test_a_breach(fake_cuda):
+@pytest.mark.gpu
+def test_a_breach(two_ranks):
     with shardlock.Guard() as guard, pytest.raises(errors.UnshardedReload) as breach:
         guard.watch("actor", model := Toy(), shards=2)
         model.cuda()
     assert str(breach.value).startswith(BREACH)
 
 
-def test_trl(folder):  # noqa: F811
+def test_trl(tmp_path):
+    from test_trl import grpo, save_model  # It skips this test if TRL is missing.
+
     def GRPOTrainer(_):
-        return grpo(folder)
+        return grpo(save_model(tmp_path))
 
     import shardlock.trl
 

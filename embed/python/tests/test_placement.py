@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from toys import WEIGHTS, Engine, Ppo, Toy, Unmanaged, llama, same, train, with_lora
+from toys import KV, WEIGHTS, Engine, Ppo, Toy, Unmanaged, llama, same, train, with_lora
 
 import shardlock
 from shardlock import InputError, errors
 
 IDS = torch.tensor([[1, 2, 3]])
 # An update takes a little over five times the weights, and generation takes all there is.
-TIGHT, KV = 7 * WEIGHTS, 11 * WEIGHTS // 2
+TIGHT = 7 * WEIGHTS
 
 
 def placement(gpu_memory, device="cpu", **options):
@@ -53,6 +53,7 @@ def test_nothing_moves_when_everything_fits(card):
     assert ppo.engine.calls == ["load", "reset", "generate"] * 3
 
 
+@pytest.mark.arithmetic
 def test_a_trip_frees_the_storage_and_keeps_identity_ties_and_hooks(card):
     lock, model, ids = placement(None, card), Toy().to(card), IDS.to(card)
     twin, optimizer = copy.deepcopy(model), torch.optim.AdamW(model.parameters())
@@ -168,7 +169,7 @@ def test_after_an_exception_the_loop_goes_on_as_if_it_had_not_been(where, monkey
         if where == "sync":
             patch.setattr(driven.engine.model, "named_parameters", fail)
         elif where == "move":
-            patch.setattr("shardlock._drive.stowage._copy", fail)
+            patch.setattr("shardlock._drive.link._queue", fail)
         elif where == "step":
             patch.setattr(optimizer, "_init_group", fail)
         with lock.generate("rollout"):
@@ -415,7 +416,9 @@ def test_a_pretrained_actor_generates_for_itself_and_learns_the_same(tmp_path, w
     def run(block):
         torch.manual_seed(0)
         actor, ref = (type(llama()).from_pretrained(tmp_path) for _ in range(2))
-        actor.activation_checkpointing_enable()
+        # transformers renamed it after 5.17.
+        kind = "activation" if hasattr(actor, "activation_checkpointing_enable") else "gradient"
+        getattr(actor, f"{kind}_checkpointing_enable")()
         actor = wrap(actor)
         optimizer = torch.optim.AdamW(actor.parameters(), lr=1e-2)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer)

@@ -30,3 +30,9 @@ def test_a_rank_that_fails_inside_a_pass_exits_without_waiting_for_the_other():
     run = torchrun("crash")
     assert run.returncode != 0 and "ZeroDivisionError" in run.stderr
     assert "RanksDiverge" not in run.stderr
+
+
+@pytest.mark.gpu
+def test_ranks_on_gpus_make_the_same_moves():
+    run = torchrun("gpu")
+    assert run.returncode == 0 and run.stdout.count(" passed ") == 2, run.stderr

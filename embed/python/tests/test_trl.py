@@ -4,33 +4,35 @@ import contextlib
 import os
 from types import SimpleNamespace
 
-import datasets
-import peft
 import pytest
-import tokenizers
 import torch
-import transformers
-import trl
 from toys import Engine, llama
-from trl.generation import vllm_generation
 
-import shardlock.trl
+import shardlock
 from shardlock import errors
+
+NEEDED = ("datasets", "peft", "tokenizers", "transformers", "trl", "shardlock.trl")
+datasets, peft, tokenizers, transformers, trl, _ = map(pytest.importorskip, NEEDED)
+vllm_generation = pytest.importorskip("trl.generation.vllm_generation")
 
 WORDS = ["<pad>", "<eos>", *"abcdefgh"]
 
 
-@pytest.fixture
-def folder(tmp_path):
+def save_model(folder):
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: index for index, word in enumerate(WORDS)}, "a")
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<eos>"
-    ).save_pretrained(tmp_path / "model")
-    llama(vocab_size=len(WORDS), pad_token_id=0, eos_token_id=1).save_pretrained(tmp_path / "model")
-    return tmp_path
+    ).save_pretrained(folder / "model")
+    llama(vocab_size=len(WORDS), pad_token_id=0, eos_token_id=1).save_pretrained(folder / "model")
+    return folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_model(tmp_path)
 
 
 def count_b(completions, **_):

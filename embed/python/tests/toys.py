@@ -2,8 +2,10 @@
 
 import contextlib
 
+import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 VOCABULARY, WIDTH = 37, 65  # Odd, so that shards are padded.
 
@@ -31,11 +33,17 @@ def size_of(module):
 
 
 WEIGHTS = size_of(Toy())
+KV = 11 * WEIGHTS // 2
+
+
+def shard(model, **options):
+    for layer in model.layers:
+        fully_shard(layer, **options)
+    return fully_shard(model, **options)
 
 
 def llama(seed=0, **sizes):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     torch.manual_seed(seed)
     config = transformers.LlamaConfig(
         **{"vocab_size": VOCABULARY, "hidden_size": 16, "intermediate_size": 32, **sizes},
@@ -47,8 +55,7 @@ def llama(seed=0, **sizes):
 
 
 def with_lora(model, *others, **options):
-    import peft
-
+    peft = pytest.importorskip("peft")
     options = {"target_modules": ["q_proj"], **options}
     config = peft.LoraConfig(r=2, init_lora_weights=False, **options)
     model = peft.get_peft_model(model, config)

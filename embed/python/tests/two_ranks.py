@@ -7,10 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from cuda_tools import GIB, MIB, UNRETURNED, GpuEngine, Slab, held
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from toys import WEIGHTS, Engine, Ppo, Toy, Unmanaged, llama, train, with_lora
+from toys import WEIGHTS, Engine, Ppo, Toy, Unmanaged, llama, shard, train, with_lora
 
 import shardlock
 from shardlock import errors
@@ -19,9 +22,7 @@ IDS = torch.tensor([[1, 2, 3]])
 
 
 def fsdp(model, **options):
-    for layer in model.layers:
-        fully_shard(layer, **options)
-    return fully_shard(model, **options)
+    return shard(model, mesh=MESH, **options)
 
 
 def local(tensor):
@@ -105,8 +106,8 @@ def ddp_is_bit_exact():
 def a_sharded_adapter_is_merged_for_the_engine():
     model, engine, lock = with_lora(llama()), Engine(llama(1)), placement()
     for layer in model.get_base_model().model.layers:
-        fully_shard(layer)
-    fully_shard(model)
+        fully_shard(layer, mesh=MESH)
+    fully_shard(model, mesh=MESH)
     lock.add("actor", model, optimizer := torch.optim.AdamW(model.parameters(), lr=0.1))
     lock.add_engine("rollout", engine, serves="actor", kv=0)
     with lock.update("actor"):
@@ -182,6 +183,37 @@ def a_rank_that_never_comes_is_not_waited_for():
             pass
 
 
+def ranks_on_gpus_make_the_same_moves():
+    """Only the second rank has memory that `trim` cannot return."""
+    lock, model = shardlock.Placement("16GiB", floor=0, timeout=120), Slab(MIB).cuda()
+    lock.add(
+        "actor",
+        ddp := DistributedDataParallel(model),
+        optimizer := torch.optim.SGD(model.parameters()),
+    )
+    reductions = []
+
+    def all_reduce(_, bucket):
+        reductions.append(bucket.index())
+        return allreduce_hook(None, bucket)
+
+    ddp.register_comm_hook(None, all_reduce)
+    torch.empty(RANK * GIB, dtype=torch.uint8, device="cuda")
+    kept = torch.empty(32 * MIB, dtype=torch.uint8, device="cuda")
+    lock.add_engine("rollout", GpuEngine(MIB, GIB), serves="actor", weights=MIB, kv=GIB)
+    for step in range(3):
+        lock.vacate()
+        assert held(lock, UNRETURNED) > 0.9 * GIB - kept.nbytes
+        with lock.generate("rollout"):
+            pass
+        with lock.update("actor"):
+            train(ddp, optimizer, torch.ones(1, device="cuda"))
+        assert len(reductions) > step
+    everyone = [None, None]
+    dist.all_gather_object(everyone, lock.transitions)
+    assert everyone[0] == everyone[1]
+
+
 def crash():
     """The other rank is inside FSDP's collectives, and this one must still be able to exit."""
     lock, model = placement(), fsdp(Toy())
@@ -201,11 +233,13 @@ SCENARIOS = [
     a_guard_stops_an_extra_micro_batch_on_both_ranks,
     a_rank_that_never_comes_is_not_waited_for,
 ]
+ALONE = {"crash": [crash], "gpu": [ranks_on_gpus_make_the_same_moves]}
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     RANK, FOLDER = dist.get_rank(), sys.argv[1]
-    for scenario in [crash] if FOLDER == "crash" else SCENARIOS:
+    MESH = DeviceMesh("cpu", [0, 1])  # With none, FSDP would choose the GPU wherever there is one.
+    for scenario in ALONE.get(FOLDER, SCENARIOS):
         scenario()
         print(f"rank {RANK} passed {scenario.__name__}\n", end="", flush=True)
     dist.destroy_process_group()

@@ -36,6 +36,7 @@ class Blocks:
         self.label = label
         try:
             [agreed] = self._ranks.agree(label, [0 if tokens is None else count("tokens", tokens)])
+            self._mover.forget_trim()
             self._notice_changes()
             yield agreed
         except BaseException as error:
@@ -100,12 +101,14 @@ class Blocks:
             with self._noting_exhaustion(spec, "backward"), metering(self._card) as update.meter:
                 yield
                 keep_grads = update.has_new_grads()
-            figures = [keep_grads, model.optimizer_bytes(), *update.working.values()]
-            keep, state, *peaks = self._ranks.agree(f"the end of update {name}", figures)
+            figures = [keep_grads, model.optimizer_bytes(), model.bucket_bytes()]
+            figures += update.working.values()
+            keep, state, buckets, *peaks = self._ranks.agree(f"the end of update {name}", figures)
             update.finish(bool(keep))
             self.open_update = None
             pairs = zip(update.working, peaks, strict=True)
             has_grown = [self._working.learn(spec, verb, agreed, peak) for verb, peak in pairs]
+            has_grown.append(setup.charge_buckets(self._interlock.job, model, buckets))
             if any(has_grown) or state != spec.optimizer:
                 spec.optimizer = state
                 self._mover.replan()

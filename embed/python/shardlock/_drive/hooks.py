@@ -34,12 +34,14 @@ class Hooks:
         model, block = self._model, self._blocks.label
         self._require_resident("forward", model.anatomy.active_adapter())
         self._blocks.used.add(model)
+        model.notice_ddp()
         is_collective = model.spec.shards > 1 or is_about_to_communicate(module)
         # How many tokens each rank generates is the trainer's business.
         if block and is_collective and not block.startswith(("generate ", "validate ")):
             self._ranks.agree(f"a pass of {self._name}")
 
     def _after_pass(self, _module: nn.Module, _args: object, output: object) -> None:
+        self._model.notice_ddp()
         adapter = self._model.anatomy.active_adapter()
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:

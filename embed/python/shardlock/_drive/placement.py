@@ -59,7 +59,7 @@ class Placement:
         self._interlock.revise()
         if journal is not None:
             self._interlock.open_journal(journal, self._ranks.rank, self._ranks.count)
-        self._mover = Mover(self._interlock, self._card)
+        self._mover = Mover(self._interlock, self._ranks, self._card)
         self._blocks = Blocks(self._interlock, self._ranks, self._mover, self._card)
 
     def add(
@@ -83,12 +83,13 @@ class Placement:
             anatomy = Anatomy(name, module, default_role(name, role), adapters or {})
             anatomy.refuse_overlap(model.anatomy for model in self._mover.models.values())
             given = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
-            model = Resident(anatomy, list(map(optimizers.unwrap, given)), self._card)
+            model = Resident(anatomy, list(map(optimizers.unwrap, given)), self._mover.link)
             model.spec.refreshed = refreshed
             setup.rehearse_training(self._interlock.job, model)
             setup.agree_on_sizes(self._ranks, f"sizes of {name}", model.spec)
             setup.admit(self._interlock, self._mover, model.spec, setup.arrival(model))
-            self._interlock.job.floor += model.bucket_bytes()
+            [buckets] = self._ranks.agree(f"buckets of {name}", [model.bucket_bytes()])
+            setup.charge_buckets(self._interlock.job, model, buckets)
             self._mover.models[name] = model
             Hooks(model, self._blocks, self._interlock, self._ranks).install()
             self._mover.replan()
@@ -127,14 +128,18 @@ class Placement:
                     'start vLLM with distributed_executor_backend="external_launcher"'
                 )
             rollout = Rollout(spec, wrapped, Export(actor.anatomy), load_weights)
+            asleep = wrapped.asleep()
+            if asleep:
+                wrapped.sleep(2)
+            spec.floor = self._mover.engine_floor(spec, [] if asleep else ["weights", "kv"])
             setup.agree_on_sizes(self._ranks, f"sizes of {name}", spec)
             # Nothing says that what it loaded is the actor, so it is synced before it is used.
             arrival = [f"start {name} weights=dummy"]
-            if wrapped.asleep():
-                wrapped.sleep(2)
+            if asleep:
                 arrival.append(f"sleep {name} level=2")
             setup.admit(self._interlock, self._mover, spec, arrival)
             self._mover.engines[name] = rollout
+            self._mover.prepare_allocator()
             self._mover.replan()
 
     def generate(self, name: str, *, tokens: int | None = None) -> AbstractContextManager[None]:
@@ -175,6 +180,16 @@ class Placement:
         """Empties the card, as before building another model or starting an engine."""
         with self._blocks.enter("vacate"):
             self._mover.vacate()
+
+    def reserve_host(self, *names: str) -> int:
+        """Takes and pins the host memory for these models' offloads now, or for every model's.
+
+        Pinning is slow, so this keeps it out of the first step. It covers weights, adapters and
+        optimizer state, as far as `host_memory` allows. Returns the bytes that it took.
+        """
+        return self._mover.reserve_host(
+            [self._mover.model(it) for it in names or self._mover.models]
+        )
 
     @property
     def moved_bytes(self) -> int:

@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._job import Model
-from .._torch import optimizers
+from .._torch import fsdp, optimizers
 from .._torch.anatomy import Anatomy
 from .._torch.engine import Engine
-from .._torch.tensors import checksum, local
+from .._torch.tensors import by_storage, checksum, held_bytes, local
 from ..errors import InputError, StaleKv
 from .export import Export
-from .stowage import Stowage, versions
+from .link import Link
+from .stowage import ALIGNMENT_BYTES, Stowage, versions
 
 Loader = Callable[[Iterable[tuple[str, Tensor]]], object]
 
@@ -43,13 +46,15 @@ class Rollout:
 
 
 class Resident:
-    def __init__(self, anatomy: Anatomy, steppers: list[Optimizer], card: torch.device) -> None:
+    def __init__(self, anatomy: Anatomy, steppers: list[Optimizer], link: Link) -> None:
         self.anatomy, self.optimizers, self.name = anatomy, steppers, anatomy.name
         self.spec = Model(self.name, anatomy.role, anatomy.shards(), streamed=anatomy.is_streamed())
-        self.stowages = {
-            part: Stowage(card) for part in ("weights", *anatomy.adapters, "grads", "optimizer")
-        }
-        self.is_on_card = self._locate(card)
+        parts = ("weights", *anatomy.adapters, "grads", "optimizer")
+        self.stowages = {part: Stowage(self.name, link) for part in parts}
+        self.is_on_card = self._locate(link.card)
+        modules = anatomy.module.modules()
+        self._ddps = WeakSet(it for it in modules if isinstance(it, DistributedDataParallel))
+        self.charged_bucket_bytes = 0
         anatomy.measure(self.spec)
         self.spec.optimizer = self.optimizer_bytes()
         self._rewrites = 0
@@ -74,6 +79,27 @@ class Resident:
             return optimizers.state(self.optimizers)
         return self.anatomy.grads() if part == "grads" else self.anatomy.tensors(part)
 
+    def movable(self, part: str) -> list[Tensor]:
+        """A gradient that is a view belongs to a buffer that outlives it, such as DDP's bucket."""
+        tensors = self.tensors(part)
+        if part != "grads":
+            return tensors
+        return [grad for grad in tensors if isinstance(grad, DTensor) or not grad._is_view()]
+
+    def buffer_sizes(self) -> dict[str, int]:
+        """Enough for each part's host buffer. Gradients seldom leave the card, and have none."""
+        if self.spec.streamed:
+            return {}
+        sizes = {}
+        for part in ("weights", *self.anatomy.adapters):
+            tensors = self.tensors(part)
+            sizes[part] = held_bytes(tensors) + ALIGNMENT_BYTES * len(by_storage(tensors))
+        if state_bytes := self.optimizer_bytes():
+            # The state may not exist yet. Few optimizers keep more than three tensors a parameter.
+            count = max(len(self.tensors("optimizer")), 3 * len(self.anatomy.parameters()))
+            sizes["optimizer"] = state_bytes + ALIGNMENT_BYTES * count
+        return sizes
+
     def optimizer_bytes(self) -> int:
         return sum(map(optimizers.state_bytes, self.optimizers))
 
@@ -84,8 +110,15 @@ class Resident:
 
     def bucket_bytes(self) -> int:
         """DDP keeps a second copy of the gradients on the card, which cannot be moved."""
-        modules = self.anatomy.module.modules()
-        return self.spec.grads if any(_is_replicated(module) for module in modules) else 0
+        return self.spec.grads if self._ddps else 0
+
+    def notice_ddp(self) -> None:
+        """Call it in a pass, to find a DDP that is around the module, or that `replicate` made."""
+        active = DistributedDataParallel._active_ddp_module
+        if active is not None and active not in self._ddps:
+            ours = {id(it) for it in self.anatomy.parameters() if it.requires_grad}
+            if not ours.isdisjoint(map(id, active.parameters())):
+                self._ddps.add(active)
 
     def drop_grads(self) -> None:
         for parameter in self.anatomy.parameters():
@@ -97,21 +130,25 @@ class Resident:
         for unit in self.anatomy.units:
             unit.reshard()
 
+    def relink_shards(self, part: str) -> None:
+        """Call it when `part` has come to the card."""
+        for slot in self.anatomy.slots_of(part):
+            if slot.fsdp:
+                fsdp.relink(slot.fsdp)
+
     def abort_pass(self) -> None:
         """Clears what FSDP remembers of a pass that an exception cut short."""
-        unit: Any
         for unit in self.anatomy.units:
-            if unit._get_fsdp_state()._is_root and hasattr(unit, "reset_iter_state"):
-                unit.reset_iter_state()
+            if unit._get_fsdp_state()._is_root:
+                fsdp.reset_iteration(unit)
 
     def abort_backward(self) -> None:
         """Clears the gradients that FSDP and DDP were still reducing."""
-        for fsdp in (slot.fsdp for slot in self.anatomy.slots if slot.fsdp):
-            fsdp.unsharded_accumulated_grad = None
-            if hasattr(fsdp, "_unsharded_param"):
-                fsdp._unsharded_param.grad = None
-        wrapper: Any
-        for wrapper in filter(_is_replicated, self.anatomy.module.modules()):
+        for managed in (slot.fsdp for slot in self.anatomy.slots if slot.fsdp):
+            managed.unsharded_accumulated_grad = None
+            if hasattr(managed, "_unsharded_param"):
+                managed._unsharded_param.grad = None
+        for wrapper in self._ddps:
             wrapper.reducer._reset_state()
 
     def _read_marks(self) -> object:
@@ -130,7 +167,3 @@ class Resident:
             wanted = f"{card} or the host" if may_be_on_host else card
             raise InputError(f"`{self.name}` is on {places}; put all of it on {wanted} first")
         return devices == {card} and not self.spec.streamed
-
-
-def _is_replicated(module: nn.Module) -> bool:
-    return isinstance(module, nn.parallel.DistributedDataParallel)

@@ -64,9 +64,17 @@ def agree_on_cluster(
 
 
 def agree_on_sizes(ranks: Ranks, label: str, spec: Model) -> None:
-    figures = [*spec.weights, spec.grads, spec.optimizer, spec.kv]
-    whole, shard, spec.grads, spec.optimizer, spec.kv = ranks.agree(label, figures)
+    figures = [*spec.weights, spec.grads, spec.optimizer, spec.kv, spec.floor]
+    whole, shard, spec.grads, spec.optimizer, spec.kv, spec.floor = ranks.agree(label, figures)
     spec.weights = (whole, shard)
+
+
+def charge_buckets(job: Job, model: Resident, size: int) -> bool:
+    """DDP's buckets cannot be moved, so they join the floor. Returns whether it has grown."""
+    growth = max(size - model.charged_bucket_bytes, 0)
+    job.floor += growth
+    model.charged_bucket_bytes += growth
+    return growth > 0
 
 
 def arrival(model: Resident) -> list[str]:
@@ -90,5 +98,6 @@ def admit(interlock: Interlock, mover: Mover, spec: Model, transitions: list[str
     needed = sum(held for machine in machines for _, held, _ in machine.holdings()[0])
     if job.gpu_memory is not None and needed - job.floor > job.gpu_memory:
         mover.vacate()
+        mover.forget_trim()  # It has found the newcomer, which is about to be charged.
     interlock.add(spec)
     interlock.apply(*transitions)

@@ -2,32 +2,61 @@
 
 Only storage moves. Every tensor keeps its identity, and every view of a storage is valid again
 once it is back, which is what lets optimizers, ties, hooks, DDP and FSDP carry on unaware.
+
+A move has two halves, so that moves can overlap. The first queues the copies and changes no tensor.
+The second waits for the copies, and then points the tensors at their new storage.
 """
 
-import weakref
+from collections.abc import Callable
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from .._torch.tensors import by_storage, local
+from .accumulators import Parking, refuse_hooks_on_host
+from .host_memory import host_buffer
+from .link import Link
 
-_ALIGNMENT_BYTES = 256
+ALIGNMENT_BYTES = 256
+
+
+class Transfer(NamedTuple):
+    """Queued copies. Call `finish`, or after a failure let the link settle and call `abandon`."""
+
+    copied_bytes: int
+    finish: Callable[[], None]
+    abandon: Callable[[], None]
+
+
+class _Route(NamedTuple):
+    """One storage of the card, where its bytes are on the host, and the tensors that view it."""
+
+    card: UntypedStorage
+    host: UntypedStorage
+    views: list[Tensor]
 
 
 class Stowage:
-    def __init__(self, card: torch.device) -> None:
-        self._card = card
+    def __init__(self, name: str, link: Link) -> None:
+        self._name, self._link, self._card = name, link, link.card
         self._buffer: UntypedStorage | None = None
         # Each emptied storage of the card, with the slice of the buffer that has its bytes.
         self._stowed: list[tuple[UntypedStorage, UntypedStorage]] = []
         # What the tensors looked like when the buffer last matched them.
         self._copy_of: object = None
+        self._is_filling = False
+        self._parking = Parking()
 
     @property
-    def idle_bytes(self) -> int:
-        """The size of a buffer that is only waiting to be used again."""
-        is_idle = not self._stowed and self._copy_of is None
-        return self._buffer.nbytes() if is_idle and self._buffer is not None else 0
+    def buffer_bytes(self) -> int:
+        return 0 if self._buffer is None else self._buffer.nbytes()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the buffer is only waiting to be used."""
+        return not self._stowed and self._copy_of is None and not self._is_filling
 
     def forget(self) -> None:
         """The values have changed on the card, or are gone."""
@@ -36,69 +65,96 @@ class Stowage:
     def release(self) -> None:
         self._buffer = None
 
-    @torch.inference_mode(False)
-    def offload(self, tensors: list[Tensor]) -> int:
-        """Frees the card, and leaves the tensors readable on the host. Returns the bytes copied."""
+    def reserve(self, size: int) -> UntypedStorage:
+        if self._buffer is None or self._buffer.nbytes() < size:
+            self._buffer = self._copy_of = None
+            self._buffer = host_buffer(size, self._card)
+        return self._buffer
+
+    def lay_out(self, tensors: list[Tensor]) -> list[_Route]:
+        """Gives each storage that is on the card its place in the buffer."""
         groups = [views for views in by_storage(tensors).values() if views[0].device == self._card]
         cards = [views[0].untyped_storage() for views in groups]
-        hosts = self._lay_out([storage.nbytes() for storage in cards])
-        copied = 0
-        self._synchronize()  # Another stream may still be using them.
-        if self._copy_of != _fingerprint(tensors):
-            self._copy_of = None
-            copied = sum(map(_copy, hosts, cards))
-            self._synchronize()
-        for card, host, views in zip(cards, hosts, groups, strict=True):
-            _point(views, host)
-            # A mapped file cannot shrink, but it goes with its last view.
-            card = card if card.resizable() else UntypedStorage(0, device=self._card)
-            card.resize_(0)
-            self._stowed.append((card, host))
-        return copied
+        sizes = [card.nbytes() for card in cards]
+        *starts, end = accumulate((size + -size % ALIGNMENT_BYTES for size in sizes), initial=0)
+        buffer = self.reserve(end)
+        hosts = [buffer[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+        return list(map(_Route, cards, hosts, groups))
 
     @torch.inference_mode(False)
-    def onload(self, tensors: list[Tensor], keep_host: bool) -> int:
-        """Returns the bytes copied. If it fails, everything is still on the host."""
+    def offload(self, tensors: list[Tensor]) -> Transfer:
+        """Frees the card, and leaves the tensors readable on the host."""
+        routes, copies = self.lay_out(tensors), []
+        if self._copy_of != _fingerprint(tensors):
+            self._copy_of = None
+            copies = [(route.host, route.card) for route in routes]
+        wait = self._link.download(copies)
+        moved = [pair for route in routes for pair in _twins(route.views, route.host)]
+        self._is_filling = True
+
+        @torch.inference_mode(False)
+        def finish() -> None:
+            if self._card.type != "cpu":
+                self._parking.park([view for view, _ in moved])
+            wait()
+            _point(moved)
+            for card, host, _ in routes:
+                # A mapped file cannot shrink, but it goes with its last view.
+                card = card if card.resizable() else UntypedStorage(0, device=self._card)
+                card.resize_(0)
+                self._stowed.append((card, host))
+            self._is_filling = False
+
+        @torch.inference_mode(False)
+        def abandon() -> None:
+            self._is_filling = False
+            self._parking.restore(self._card)
+
+        return Transfer(sum(host.nbytes() for host, _ in copies), finish, abandon)
+
+    @torch.inference_mode(False)
+    def onload(self, tensors: list[Tensor], keep_host: bool) -> Transfer:
+        """If it fails, everything is still on the host."""
         current = by_storage(tensors)
-        stowed = [
-            (card, host, current.pop(host._cdata))
+        routes = [
+            _Route(card, host, current.pop(host._cdata))
             for card, host in self._stowed
             if host._cdata in current
         ]
-        is_intact = len(stowed) == len(self._stowed)
+        is_intact = len(routes) == len(self._stowed) and not current
         # These were made on the host: a model that has yet to be used, or a loaded state.
         for views in current.values():
             if views[0].device != self._card:
-                is_intact = False
                 empty = UntypedStorage(0, device=self._card)
-                stowed.append((empty, views[0].untyped_storage(), views))
+                routes.append(_Route(empty, views[0].untyped_storage(), views))
+        if self._card.type != "cpu":
+            refuse_hooks_on_host(self._name, [view for route in routes for view in route.views])
+        copied_bytes = sum(route.host.nbytes() for route in routes)
+
+        def abandon() -> None:
+            for route in routes:
+                route.card.resize_(0)
+
         try:
-            for card, host, _ in stowed:
-                card.resize_(host.nbytes())
-                _copy(card, host)
-            self._synchronize()
+            for route in routes:
+                route.card.resize_(route.host.nbytes())
+            wait = self._link.upload([(route.card, route.host) for route in routes])
+            moved = [pair for route in routes for pair in _twins(route.views, route.card)]
         except BaseException:
-            for card, _, _ in stowed:
-                card.resize_(0)
+            self._link.settle()
+            abandon()
             raise
-        for card, _, views in stowed:
-            _point(views, card)
-        self._stowed = []
-        self._copy_of = _fingerprint(tensors) if keep_host and is_intact and not current else None
-        return sum(host.nbytes() for _, host, _ in stowed)
 
-    def _lay_out(self, sizes: list[int]) -> list[UntypedStorage]:
-        starts = [0]
-        for size in sizes:
-            starts.append(starts[-1] + size + -size % _ALIGNMENT_BYTES)
-        if self._buffer is None or self._buffer.nbytes() < starts[-1]:
-            self._buffer = self._copy_of = None
-            self._buffer = _host_buffer(starts[-1], pinned=self._card.type == "cuda")
-        return [self._buffer[at : at + size] for at, size in zip(starts, sizes, strict=False)]
+        @torch.inference_mode(False)
+        def finish() -> None:
+            wait()
+            routes.clear()  # From here on, `abandon` must not free what the tensors view.
+            _point(moved)
+            self._stowed = []
+            self._parking.restore(self._card)
+            self._copy_of = _fingerprint(tensors) if keep_host and is_intact else None
 
-    def _synchronize(self) -> None:
-        if self._card.type == "cuda":
-            torch.cuda.synchronize(self._card)
+        return Transfer(copied_bytes, finish, abandon)
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
@@ -110,22 +166,15 @@ def _fingerprint(tensors: list[Tensor]) -> object:
     return [local(tensor).data_ptr() for tensor in tensors], versions(tensors)
 
 
-def _host_buffer(size: int, pinned: bool) -> UntypedStorage:
-    buffer = UntypedStorage(size, device="cpu")
-    if pinned and size:
-        # `pin_memory` would round the size up to a power of two, and never give it back.
-        runtime, address = torch.cuda.cudart(), buffer.data_ptr()
-        torch.cuda.check_error(int(runtime.cudaHostRegister(address, size, 0)))
-        weakref.finalize(buffer, runtime.cudaHostUnregister, address).atexit = False
-    return buffer
-
-
-def _copy(to: UntypedStorage, source: UntypedStorage) -> int:
-    to.copy_(source, non_blocking=True)
-    return source.nbytes()
-
-
-def _point(views: list[Tensor], storage: UntypedStorage) -> None:
+def _twins(views: list[Tensor], storage: UntypedStorage) -> list[tuple[Tensor, Tensor]]:
+    """Each view, with the same view of `storage`."""
+    pairs = []
     for view in views:
-        moved = torch.empty(0, dtype=view.dtype, device=storage.device)
-        view.data = moved.set_(storage, view.storage_offset(), view.shape, view.stride())
+        twin = torch.empty(0, dtype=view.dtype, device=storage.device)
+        pairs.append((view, twin.set_(storage, view.storage_offset(), view.shape, view.stride())))
+    return pairs
+
+
+def _point(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for view, twin in pairs:
+        view.data = twin

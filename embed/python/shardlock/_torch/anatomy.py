@@ -98,6 +98,10 @@ class Anatomy:
         buffers = self.module.buffers() if part == "weights" else ()
         return _unique([*(slot.get() for slot in self._parts[part]), *buffers])
 
+    def slots_of(self, part: str) -> list[Slot]:
+        """Gradients and optimizer state have none."""
+        return self._parts.get(part, [])
+
     def ties(self) -> list[list[Slot]]:
         groups: dict[int, list[Slot]] = {}
         for slot in self.slots:

@@ -1,0 +1,54 @@
+"""The link between the host and the GPU, with a stream for each direction."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import UntypedStorage
+
+# The target and the source of each copy.
+Copies = list[tuple[UntypedStorage, UntypedStorage]]
+# Blocks until some copies have finished.
+Wait = Callable[[], None]
+
+
+class Link:
+    """Where the CPU stands in for the GPU, a copy has finished when it returns."""
+
+    def __init__(self, card: torch.device) -> None:
+        self.card = card
+        self.is_asynchronous = card.type == "cuda"
+        self._up = torch.cuda.Stream(card) if self.is_asynchronous else None
+        self._down = torch.cuda.Stream(card) if self.is_asynchronous else None
+
+    def wait_for_gpu(self) -> None:
+        """Call it before offloads, since nothing says which streams still use a tensor."""
+        if self.is_asynchronous:
+            torch.cuda.synchronize(self.card)
+
+    def upload(self, copies: Copies) -> Wait:
+        if self._up is not None:
+            # The allocator hands out memory that earlier work on the trainer's stream still uses.
+            self._up.wait_stream(torch.cuda.current_stream(self.card))
+        return _queue(self._up, copies)
+
+    def download(self, copies: Copies) -> Wait:
+        return _queue(self._down, copies)
+
+    def settle(self) -> None:
+        """After a failure, waits for the copies that were queued, so their memory can be used."""
+        # If the GPU itself has failed, the first error is the one to report.
+        with suppress(RuntimeError):
+            self.wait_for_gpu()
+
+
+def _queue(stream: torch.cuda.Stream | None, copies: Copies) -> Wait:
+    if stream is None:
+        for target, source in copies:
+            target.copy_(source)
+        return lambda: None
+    with torch.cuda.stream(stream):
+        for target, source in copies:
+            target.copy_(source, non_blocking=True)
+    wait: Wait = stream.record_event().synchronize
+    return wait
