@@ -1,9 +1,13 @@
 """What guarding costs, and what driving saves, on SmolLM2-135M's shape with random weights.
 
-Run it as `python benches/bench.py guard` or `python benches/bench.py drive`.
+Run it as `python benches/bench.py guard` or `python benches/bench.py drive`. On a GPU,
+`python benches/bench.py moves` times offloads and onloads beside plain pinned copies.
 """
 
 import argparse
+import ctypes
+import functools
+import json
 import statistics
 import tempfile
 import time
@@ -14,7 +18,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardlock
 
@@ -23,6 +26,8 @@ Blocks = Callable[[str, str], AbstractContextManager[None]]
 
 
 def smollm2(layers: int, dtype: torch.dtype = torch.float32) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM  # `moves` runs without it.
+
     config = LlamaConfig(
         vocab_size=49152 * layers // 30,
         hidden_size=576,
@@ -166,11 +171,139 @@ def drive_traffic(layers: int, tokens: int) -> bool:
     return not sum(not drive_once(layers, tokens, *case) for case in cases)
 
 
-if __name__ == "__main__":
+class Slabs(nn.Module):
+    """`size` bytes of weights, in tensors of at most 64 MiB, as a 7B model has them."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        whole = torch.empty(size, dtype=torch.uint8, device="meta")
+        slabs = (torch.empty_like(piece, device="cuda") for piece in whole.split(64 * MIB))
+        self.slabs = nn.ParameterList(nn.Parameter(slab, requires_grad=False) for slab in slabs)
+
+    def touch(self) -> None:
+        """A part that has not been written would leave the GPU with no copy."""
+        self.slabs[0][:1].zero_()
+
+
+@functools.cache
+def gpu_clock() -> tuple[str, Callable[[], float]]:
+    """Real seconds, or over the driver double its virtual ones."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    if not hasattr(driver, "shardlock_double_now"):
+        return "wall", time.perf_counter
+    driver.shardlock_double_now.restype = ctypes.c_uint64
+    return "virtual", lambda: driver.shardlock_double_now() / 1e9
+
+
+def timed(action: Callable[[], object]) -> float:
+    _, now = gpu_clock()
+    torch.cuda.synchronize()
+    start = now()
+    action()
+    torch.cuda.synchronize()
+    return now() - start
+
+
+def plain_copy_seconds(size: int, repeats: int) -> dict[str, list[float]]:
+    """One copy each way between a flat tensor and pinned memory, each on a stream of its own."""
+    gpus = [torch.empty(size, dtype=torch.uint8, device="cuda") for _ in range(2)]
+    hosts = [torch.empty(size, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
+    down, up = torch.cuda.Stream(), torch.cuda.Stream()
+
+    def offload() -> None:
+        with torch.cuda.stream(down):
+            hosts[0].copy_(gpus[0], non_blocking=True)
+
+    def onload() -> None:
+        with torch.cuda.stream(up):
+            gpus[1].copy_(hosts[1], non_blocking=True)
+
+    def both() -> None:
+        offload()
+        onload()
+
+    return {it.__name__: [timed(it) for _ in range(repeats)] for it in (offload, onload, both)}
+
+
+def placement_seconds(size: int, repeats: int) -> tuple[dict[str, list[float]], float]:
+    """Times the entry to blocks, planning included. Also returns the time of `reserve_host`."""
+    # The two large models fit together, but not with a block's working memory.
+    models = {"ref": Slabs(size), "teacher": Slabs(size), "reward": Slabs(1)}
+    lock = shardlock.Placement(2 * size + 1, floor=0)
+    for name, model in models.items():
+        lock.add(name, model)
+    reserving = timed(lock.reserve_host)
+
+    def forward(name: str, working_bytes: int) -> tuple[float, int]:
+        before = lock.moved_bytes
+        with ExitStack() as block:
+            seconds = timed(lambda: block.enter_context(lock.forward(name)))
+            torch.empty(working_bytes, dtype=torch.uint8, device="cuda")
+            models[name].touch()
+        return seconds, round((lock.moved_bytes - before) / size)
+
+    laps = []
+    # The first lap measures the blocks, and the second fills the allocator's cache.
+    for _ in range(2 + repeats):
+        laps.append(
+            {
+                "offload": forward("reward", 3 * size // 2),  # The teacher leaves.
+                "onload": forward("ref", size // 4),
+                "both": forward("teacher", size // 4),  # It takes the reference's place.
+            }
+        )
+    for lap in laps[2:]:
+        if [copies for _, copies in lap.values()] != [1, 1, 2]:
+            raise SystemExit(f"these are not the moves to be timed: {lock.transitions[-12:]}")
+    return {move: [lap[move][0] for lap in laps[2:]] for move in laps[0]}, reserving
+
+
+def move_rates(size: int, repeats: int, as_json: bool) -> bool:
+    if not torch.cuda.is_available():
+        raise SystemExit("`moves` needs a CUDA device")
+    plain = plain_copy_seconds(size, repeats)
+    ours, reserving = placement_seconds(size, repeats)
+    moves = {}
+    for move, target in {"offload": 0.95, "onload": 0.95, "both": 0.9}.items():
+        copied = 2 * size if move == "both" else size
+        rate, plain_rate = (copied / statistics.median(times[move]) for times in (ours, plain))
+        moves[move] = {
+            "bytes_per_second": rate,
+            "plain_bytes_per_second": plain_rate,
+            "ratio": rate / plain_rate,
+            "target": target,
+        }
+    is_met = all(move["ratio"] >= move["target"] for move in moves.values())
+    gpu, (clock, _) = torch.cuda.get_device_name(), gpu_clock()
+    if as_json:
+        setting = {"gpu": gpu, "torch": torch.__version__, "clock": clock, "bytes": size}
+        results = {"reserve_host_seconds": reserving, "moves": moves, "targets_met": is_met}
+        print(json.dumps(setting | results))
+        return True  # The report has the verdict.
+    print(f"{size / MIB:.0f} MiB on {gpu}, by the {clock} clock; pinning took {reserving:.2f} s")
+    print("move       GB/s  plain  ratio  target")
+    for move, figures in moves.items():
+        rate, plain_rate, ratio, target = figures.values()
+        print(f"{move:8} {rate / 1e9:6.1f} {plain_rate / 1e9:6.1f} {ratio:6.2f} {target:7.2f}")
+    return is_met
+
+
+def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["guard", "drive"])
+    parser.add_argument("what", choices=["guard", "drive", "moves"])
     parser.add_argument("--layers", type=int, default=30, help="fewer also scale the vocabulary")
     parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--bytes", type=int, default=4096 * MIB, help="of each model, for `moves`")
+    parser.add_argument("--repeats", type=int, default=5, help="for `moves`, which takes medians")
+    parser.add_argument("--json", action="store_true", help="for `moves`")
     arguments = parser.parse_args()
-    benchmark = guard_cost if arguments.what == "guard" else drive_traffic
-    raise SystemExit(0 if benchmark(arguments.layers, arguments.tokens) else "a target was missed")
+    if arguments.what != "moves":
+        benchmark = guard_cost if arguments.what == "guard" else drive_traffic
+        return benchmark(arguments.layers, arguments.tokens)
+    if arguments.bytes < MIB or arguments.repeats < 1:
+        parser.error(f"--bytes must be at least {MIB}, and --repeats at least 1")
+    return move_rates(arguments.bytes, arguments.repeats, arguments.json)
+
+
+if __name__ == "__main__":
+    raise SystemExit(0 if main() else "a target was missed")
