@@ -25,7 +25,7 @@ fail() {
   cargo clippy --quiet --locked --features cuda --all-targets --test smollm -- --deny warnings
 
   # One kernel from each of candle's modules that the worker uses.
-  for kernel in affine_f32 badd_f32 const_set_f32 is_u32_f32 fast_sum_f32 uexp_f32; do
+  for kernel in affine_f32 badd_f32 cast_f32_f64 const_set_f32 is_u32_f32 fast_sum_f32 uexp_f32; do
     grep --quiet --text --fixed-strings ".entry $kernel(" "$binary" || fail "no PTX for $kernel"
   done
 

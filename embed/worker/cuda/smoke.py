@@ -135,7 +135,7 @@ def train(binary: Path, folder: Path, settings: str) -> Metrics:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise RunFailed(str(error)) from error
         if done.returncode != 0:
-            raise RunFailed(f"exit status {done.returncode}: {done.stderr[-1000:].strip()}")
+            raise RunFailed(f"exit status {done.returncode}: {done.stderr[:1500].strip()}")
         reports = map(json.loads, Path(output, "metrics.jsonl").read_text().splitlines())
     steps = [report for report in reports if report["step"] > 0]
     return [{name: step[name] for name in COMPARED if name in step} for step in steps]
