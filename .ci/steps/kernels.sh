@@ -31,6 +31,10 @@ if grep -En '(fma|mad)\.[a-z.]*f(32|64)|(add|sub|mul)\.f(32|64)|\.(approx|full|f
   echo "$ptx has arithmetic that may round differently from the host's" >&2
   exit 1
 fi
+for kernel in convert adamw; do
+  sed -n "/\.entry $kernel(/,/^}/p" $ptx | grep -c 'ld\.global.*\.v4\.' >/dev/null ||
+    { echo "$kernel has no 16-byte loads" >&2; exit 1; }
+done
 for arch in sm_70 sm_80 sm_90; do
   "$nvidia/cuda_nvcc/bin/ptxas" --gpu-name $arch --warn-on-spills --warn-on-local-memory-usage \
     --warning-as-error $ptx --output-file "$scratch/cubin"
@@ -40,4 +44,4 @@ done
 echo 'typedef struct CUstream_st *cudaStream_t;' >"$scratch/cuda_runtime.h"
 touch "$scratch/cuda_fp16.h"
 cc -fsyntax-only -I "$scratch" -I "$nvidia/nccl/include" gpu/tests/nccl_abi.c
-VIRTUAL_ENV=$wheels cargo test --quiet -p shardlock-gpu --test device -- --ignored finds_nvidias_nccl
+NCCL_SOCKET_IFNAME=lo VIRTUAL_ENV=$wheels cargo test --quiet -p shardlock-gpu --test device -- --ignored finds_nvidias_nccl

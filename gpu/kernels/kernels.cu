@@ -7,6 +7,9 @@
 #ifndef KERNEL
 #define KERNEL extern "C" __global__
 #define INLINE static __device__ __forceinline__
+#define ALIGNED(bytes) __align__(bytes)
+// Tells the compiler that an address is not in shared or local memory.
+#define global(address) __cvta_global_to_generic(address)
 #endif
 
 typedef unsigned short u16;
@@ -64,15 +67,53 @@ INLINE u16 narrow_f16(float value) {
 
 INLINE u64 size_of(u32 type) { return type == F32 ? 4 : 2; }
 
-INLINE float load(u32 type, const void *array, u64 index) {
-    if (type == F32) return ((const float *)array)[index];
-    u32 half = ((const u16 *)array)[index];
+// What one instruction loads or stores: 16 bytes at the most.
+typedef struct ALIGNED(16) { u32 words[4]; } Wide;
+typedef struct ALIGNED(8) { u32 words[2]; } Narrow;
+
+// A vector is `width` neighbouring elements, which are 2, 4, 8 or 16 bytes in all. It is aligned to
+// its size in memory, and lies at the start of a `Wide` in registers.
+INLINE Wide load_vector(u32 type, u32 width, const void *array, u32 index) {
+    Wide vector = {{0, 0, 0, 0}};
+    u64 bytes = width * size_of(type);
+    if (bytes == 16) vector = ((const Wide *)array)[index];
+    if (bytes == 8) {
+        Narrow narrow = ((const Narrow *)array)[index];
+        vector.words[0] = narrow.words[0];
+        vector.words[1] = narrow.words[1];
+    }
+    if (bytes == 4) vector.words[0] = ((const u32 *)array)[index];
+    if (bytes == 2) vector.words[0] = ((const u16 *)array)[index];
+    return vector;
+}
+
+INLINE void store_vector(u32 type, u32 width, void *array, u32 index, Wide vector) {
+    Narrow narrow = {{vector.words[0], vector.words[1]}};
+    u64 bytes = width * size_of(type);
+    if (bytes == 16) ((Wide *)array)[index] = vector;
+    if (bytes == 8) ((Narrow *)array)[index] = narrow;
+    if (bytes == 4) ((u32 *)array)[index] = vector.words[0];
+    if (bytes == 2) ((u16 *)array)[index] = (u16)vector.words[0];
+}
+
+INLINE float get(u32 type, Wide vector, u32 element) {
+    if (type == F32) return __uint_as_float(vector.words[element]);
+    u32 half = vector.words[element / 2] >> element % 2 * 16 & 0xffff;
     return type == BF16 ? widen_bf16(half) : widen_f16(half);
 }
 
-INLINE void store(u32 type, void *array, u64 index, float value) {
-    if (type == F32) ((float *)array)[index] = value;
-    else ((u16 *)array)[index] = type == BF16 ? narrow_bf16(value) : narrow_f16(value);
+// Sets an element that is still zero.
+INLINE void put(u32 type, Wide *vector, u32 element, float value) {
+    if (type == F32) {
+        vector->words[element] = __float_as_uint(value);
+    } else {
+        u32 half = type == BF16 ? narrow_bf16(value) : narrow_f16(value);
+        vector->words[element / 2] |= half << element % 2 * 16;
+    }
+}
+
+INLINE int is_aligned(const void *array, u32 type, u32 width) {
+    return (u64)array % (width * size_of(type)) == 0;
 }
 
 INLINE u32 tile_len(u64 remaining) { return remaining < TILE ? (u32)remaining : TILE; }
@@ -85,19 +126,48 @@ INLINE u32 tile_len(u64 remaining) { return remaining < TILE ? (u32)remaining : 
     default: { const u32 name = F16; call; }             \
     }
 
-INLINE void convert_tile(u32 from_type, const void *__restrict__ from, u32 to_type,
-                         void *__restrict__ to, u32 len) {
-#pragma unroll 4
-    for (u32 i = threadIdx.x; i < len; i += blockDim.x) {
-        if (from_type == to_type && to_type != F32) ((u16 *)to)[i] = ((const u16 *)from)[i];
-        else store(to_type, to, i, load(from_type, from, i));
+// Converts vectors `start` to `end`. A thread issues `DEPTH` loads before it uses any of them,
+// because a GPU reaches its memory's speed only with megabytes in flight.
+INLINE void convert_vectors(u32 from_type, const void *__restrict__ from, u32 to_type,
+                            void *__restrict__ to, u32 width, u32 start, u32 end, int accumulate,
+                            float scale) {
+    enum { DEPTH = 4 };
+#pragma unroll 1
+    for (u32 first = start + threadIdx.x; first < end; first += DEPTH * blockDim.x) {
+        Wide terms[DEPTH], sums[DEPTH];
+#pragma unroll
+        for (u32 k = 0; k < DEPTH; k++) {
+            u32 index = first + k * blockDim.x;
+            if (index < end) terms[k] = load_vector(from_type, width, from, index);
+            if (index < end && accumulate) sums[k] = load_vector(F32, width, to, index);
+        }
+#pragma unroll
+        for (u32 k = 0; k < DEPTH; k++) {
+            u32 index = first + k * blockDim.x;
+            if (index >= end) continue;
+            Wide result = {{0, 0, 0, 0}};
+            if (from_type == to_type && !accumulate) {
+                result = terms[k];
+            } else {
+#pragma unroll
+                for (u32 i = 0; i < width; i++) {
+                    float value = get(from_type, terms[k], i);
+                    put(to_type, &result, i, accumulate ? get(F32, sums[k], i) + scale * value : value);
+                }
+            }
+            store_vector(to_type, width, to, index, result);
+        }
     }
 }
 
-INLINE void accumulate_tile(u32 type, const void *__restrict__ from, float *__restrict__ to,
-                            u32 len, float scale) {
-#pragma unroll 4
-    for (u32 i = threadIdx.x; i < len; i += blockDim.x) to[i] += scale * load(type, from, i);
+// Takes as much as it can in vectors that give the wider side 16 bytes, and the rest one by one.
+INLINE void convert_tile(u32 from_type, const void *from, u32 to_type, void *to, u32 len,
+                         int accumulate, float scale) {
+    const u32 width = from_type == F32 || to_type == F32 ? 4 : 8;
+    int has_vectors = is_aligned(from, from_type, width) && is_aligned(to, to_type, width);
+    u32 vectors = has_vectors ? len / width : 0;
+    convert_vectors(from_type, from, to_type, to, width, 0, vectors, accumulate, scale);
+    convert_vectors(from_type, from, to_type, to, 1, vectors * width, len, accumulate, scale);
 }
 
 // Row `y` of the grid works on piece `y`: `to = from`, or `to += scale * from`.
@@ -110,10 +180,10 @@ KERNEL void convert(const Batch batch, u32 accumulate, float scale) {
         u64 to = piece.to + (row * piece.to_pitch + column) * size_of(piece.to_type);
         u32 len = tile_len(piece.len - column);
         if (accumulate) {
-            WITH_TYPE(a, piece.from_type, accumulate_tile(a, (void *)from, (float *)to, len, scale))
+            WITH_TYPE(a, piece.from_type, convert_tile(a, global(from), F32, global(to), len, 1, scale))
         } else {
             WITH_TYPE(a, piece.from_type,
-                      WITH_TYPE(b, piece.to_type, convert_tile(a, (void *)from, b, (void *)to, len)))
+                      WITH_TYPE(b, piece.to_type, convert_tile(a, global(from), b, global(to), len, 0, 0)))
         }
     }
 }
@@ -124,7 +194,7 @@ INLINE void add_squares(u32 type, const void *__restrict__ from, double *__restr
     for (u32 lane = threadIdx.x; lane < width; lane += blockDim.x) {
         double sum = lanes[lane];
         for (u32 row = 0; row < depth; row++) {
-            double value = load(type, from, (u64)row * LANES + lane);
+            double value = get(type, load_vector(type, 1, from, row * LANES + lane), 0);
             sum += value * value;
         }
         lanes[lane] = sum;
@@ -146,17 +216,37 @@ KERNEL void sum_squares(const char *from, u32 type, u64 count, double *lanes) {
     }
 }
 
-INLINE void adamw_tile(u32 type, void *__restrict__ params, const float *__restrict__ grads,
-                       float *__restrict__ mean, float *__restrict__ variance, u32 len, Factors k) {
-    for (u32 i = threadIdx.x; i < len; i += blockDim.x) {
-        float g = grads[i] * k.grad_scale;
-        float m = mean[i] + (g - mean[i]) * k.mean_rate;
-        float v = variance[i] * k.beta2 + g * k.variance_rate * g;
-        float denominator = sqrtf(v) * k.variance_correction + k.eps;
-        store(type, params, i, load(type, params, i) * k.decay - k.step_size * m / denominator);
-        mean[i] = m;
-        variance[i] = v;
+INLINE void adamw_vectors(u32 type, void *__restrict__ params, const float *__restrict__ grads,
+                          float *__restrict__ mean, float *__restrict__ variance, u32 width,
+                          u32 start, u32 end, Factors k) {
+#pragma unroll 1
+    for (u32 index = start + threadIdx.x; index < end; index += blockDim.x) {
+        Wide p = load_vector(type, width, params, index), g = load_vector(F32, width, grads, index);
+        Wide m = load_vector(F32, width, mean, index), v = load_vector(F32, width, variance, index);
+        Wide new_p = {{0, 0, 0, 0}}, new_m = new_p, new_v = new_p;
+#pragma unroll
+        for (u32 i = 0; i < width; i++) {
+            float grad = get(F32, g, i) * k.grad_scale;
+            float first = get(F32, m, i) + (grad - get(F32, m, i)) * k.mean_rate;
+            float second = get(F32, v, i) * k.beta2 + grad * k.variance_rate * grad;
+            float denominator = sqrtf(second) * k.variance_correction + k.eps;
+            put(type, &new_p, i, get(type, p, i) * k.decay - k.step_size * first / denominator);
+            put(F32, &new_m, i, first);
+            put(F32, &new_v, i, second);
+        }
+        store_vector(type, width, params, index, new_p);
+        store_vector(F32, width, mean, index, new_m);
+        store_vector(F32, width, variance, index, new_v);
     }
+}
+
+INLINE void adamw_tile(u32 type, void *params, const float *grads, float *mean, float *variance,
+                       u32 len, Factors k) {
+    int has_vectors = is_aligned(params, type, 4) && is_aligned(grads, F32, 4) &&
+                      is_aligned(mean, F32, 4) && is_aligned(variance, F32, 4);
+    u32 vectors = has_vectors ? len / 4 : 0;
+    adamw_vectors(type, params, grads, mean, variance, 4, 0, vectors, k);
+    adamw_vectors(type, params, grads, mean, variance, 1, vectors * 4, len, k);
 }
 
 KERNEL void adamw(char *params, u32 type, u64 count, const float *grads, float *mean,
@@ -166,3 +256,6 @@ KERNEL void adamw(char *params, u32 type, u64 count, const float *grads, float *
                                       variance + at, tile_len(count - at), k))
     }
 }
+
+// Between two copies of one stream, it lets another stream have the copy engine.
+KERNEL void nothing(void) {}

@@ -66,6 +66,15 @@ impl Error {
         matches!(self, Self::Peer { .. } | Self::Device(PeerFailed { .. } | GroupBroken { .. }))
     }
 
+    /// Whether this process cannot use its GPU again: see [`DeviceError::is_fatal`].
+    pub fn is_fatal(&self) -> bool {
+        match self {
+            Self::Device(error) => error.is_fatal(),
+            Self::EarlierSave { cause, .. } => cause.is_fatal(),
+            _ => false,
+        }
+    }
+
     pub(crate) fn refused(violation: Violation, names: &Names) -> Self {
         Self::Refused { violation, message: names.show(&violation).to_string() }
     }

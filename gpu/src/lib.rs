@@ -65,5 +65,5 @@ pub use error::{Error, Result};
 #[doc(hidden)]
 pub use executor::View;
 pub use executor::{Clip, Hyperparameters, MaxNorm, Progress, Step, Training, Window};
-pub use executor::{Executor, Measured, Model, Pass, Setup};
+pub use executor::{Executor, InFlight, Measured, Model, Pass, Setup};
 pub use source::{Initial, Source};

@@ -3,14 +3,20 @@
 fn main() {
     println!("cargo::rerun-if-changed=src/shim.c");
     println!("cargo::rerun-if-changed=../../gpu/kernels/kernels.cu");
-    for (mode, name) in [("EVERY_THREAD", "every_thread"), ("WHOLE_BLOCKS", "whole_blocks")] {
+    // A GPU faults on a vector that is not aligned, and a CPU has to be told to.
+    let strict = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"];
+    for (mode, name, flags) in
+        [("EVERY_THREAD", "every_thread", &strict[..]), ("WHOLE_BLOCKS", "whole_blocks", &[])]
+    {
         cc::Build::new()
             .file("src/shim.c")
             .include("../../gpu/kernels")
             .define(mode, None)
             .opt_level(3)
             .debug(false)
-            .flags(["-ffp-contract=off", "-fno-math-errno", "-Wno-unknown-pragmas"])
+            .flags(["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"])
+            .flags(["-Wno-unknown-pragmas", "-Wno-maybe-uninitialized"])
+            .flags(flags)
             .out_dir(format!("{}/{name}", std::env::var("OUT_DIR").unwrap_or_default()))
             .compile(name);
     }

@@ -18,7 +18,7 @@ use std::ffi::{CString, OsStr, c_char, c_int};
 use std::os::unix::fs::symlink;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use libloading::Library;
 use shardlock_core::Bytes;
@@ -50,6 +50,14 @@ impl Double {
     #[must_use]
     pub fn memory(self, each: Bytes) -> Self {
         self.env("SHARDLOCK_DOUBLE_BYTES", each.0)
+    }
+
+    /// Puts a library that is no driver under the name `libcuda.so`, as a toolkit's stubs folder does.
+    #[must_use]
+    pub fn with_stub(self, library: &str) -> Self {
+        let name = self.folder.path().join("libcuda.so");
+        fs::remove_file(&name).and_then(|()| symlink(library, name)).expect("a link to the stub");
+        self
     }
 
     /// Sets a variable in the processes that it starts.
@@ -102,7 +110,9 @@ impl Double {
         let test = thread::current().name().expect("the test's own thread").to_owned();
         let start = |index| {
             let mut command = self.command(env::current_exe().expect("the path of this program"));
-            command.args([&test, "--exact", "--include-ignored"]).env(IN_CHILD, "1");
+            command
+                .args([&test, "--exact", "--include-ignored", "--show-output"])
+                .env(IN_CHILD, "1");
             command.envs(variables(index).into_iter().map(|(name, it)| (name, it.to_string())));
             command.stdout(Stdio::piped()).spawn().expect("a child process")
         };
@@ -111,6 +121,7 @@ impl Double {
         for child in children {
             let output = child.wait_with_output().expect("the child's output");
             let text = String::from_utf8_lossy(&output.stdout);
+            print!("{text}");
             // A name that matched no test would succeed as well.
             if !(output.status.success() && text.contains(" 1 passed")) {
                 failures += &format!("over the double, {}:\n{text}", output.status);
@@ -188,6 +199,12 @@ impl Driver {
         Duration::from_nanos(now() - start)
     }
 
+    /// The virtual time of all the work so far on all cards, of one kind: `"upload"`, `"download"`,
+    /// `"kernels"`, `"nvlink"` or `"mapping"`.
+    pub fn busy(&self, with: &str) -> Duration {
+        Duration::from_nanos(self.gauge(&format!("busy with {with}")))
+    }
+
     /// Queues a kernel of a trainer's, which does nothing but take `duration`, on a native stream.
     pub fn compute(&self, stream: u64, duration: Duration) {
         type Compute = extern "C" fn(u64, u64) -> c_int;
@@ -222,6 +239,15 @@ impl Driver {
     /// Lets `skip` more such calls through, then has one do nothing and report success.
     pub fn ignore(&self, prefix: &str, skip: u64) {
         self.spoil(prefix, skip, 1, true);
+    }
+
+    /// Lets `skip` more stream waits through, then counts [`races`](Self::races) as if the next had
+    /// not been made. It is still obeyed, so that the ranks of a collective do not hang.
+    pub fn overlook_wait(&self, skip: u64) {
+        // SAFETY: this is the type that the double gives it.
+        let overlook =
+            unsafe { self.0.get::<extern "C" fn(u64)>("shardlock_double_overlook_wait") };
+        overlook.expect("the double")(skip);
     }
 
     /// Spoils no more calls.

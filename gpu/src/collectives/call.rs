@@ -4,8 +4,10 @@ use super::NOTE_BYTES_MAX;
 use crate::device::error::require;
 use crate::device::{Hold, Result, Span, Stream};
 
+/// One of the methods of [`Collectives`](super::Collectives) that work on a span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Call {
+#[allow(missing_docs, reason = "the methods explain them")]
+pub enum Call {
     AllGather,
     ReduceScatter,
     AllReduce,

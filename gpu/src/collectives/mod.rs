@@ -29,8 +29,12 @@ mod in_process;
 mod meeting;
 mod nccl;
 
+#[doc(hidden)]
+pub use call::Call;
 pub use in_process::InProcess;
 pub use nccl::{Nccl, NcclId};
+
+use shardlock_core::Bytes;
 
 use crate::device::{Result, Span, Stream};
 
@@ -77,4 +81,29 @@ pub trait Collectives: Send {
     /// Breaks the group, as dropping it does. Ranks that wait for this one get an error: at once
     /// between threads, and within the timeout once NCCL is waiting.
     fn abort(&mut self);
+
+    /// A collective that may return as soon as it is on `stream`. What it writes can be trusted only
+    /// after the stream has finished it and [`verdict`](Self::verdict) has succeeded.
+    #[doc(hidden)]
+    fn queue(&mut self, call: Call, stream: Stream, span: Span<'_>) -> Result<()> {
+        match call {
+            Call::AllGather => self.all_gather(stream, span),
+            Call::ReduceScatter => self.reduce_scatter(stream, span),
+            Call::AllReduce => self.all_reduce(stream, span),
+            Call::Broadcast { root } => self.broadcast(stream, span, root),
+        }
+    }
+
+    /// Whether the queued collectives that have ended did their work. It waits for nothing.
+    #[doc(hidden)]
+    fn verdict(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes now whatever memory `call` on up to `bytes` would take at its first use, when
+    /// the GPU may be full. Every rank calls it.
+    #[doc(hidden)]
+    fn warm_up(&mut self, _call: Call, _bytes: Bytes) -> Result<()> {
+        Ok(())
+    }
 }

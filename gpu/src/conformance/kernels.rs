@@ -11,6 +11,7 @@ use crate::device::{AdamW, AdamWState, Card, DeviceError, Piece, Rows, Span, Str
 pub(super) const CHECKS: &[CardCheck] = &[
     ("every 16-bit value converts exactly", converts_narrow_values),
     ("f32 rounds to nearest even at every boundary", rounds_to_nearest_even),
+    ("conversions start and end at any element", converts_at_any_alignment),
     ("batches of strided pieces reach every kind of memory", strided_batches),
     ("pieces that collide, overrun or split an element are refused", bad_pieces_are_refused),
     ("accumulation rounds the product before the sum", accumulates_unfused),
@@ -61,6 +62,27 @@ fn rounds_to_nearest_even(card: &Card) -> Checked {
     let lower = [0, 1, 0x0fff, 0x1000, 0x1001, 0x3000, 0x4000, 0x7fff, 0x8000, 0x8001, 0xf000];
     let bits = (0..=0xffff_u32).flat_map(|upper| lower.map(|lower| upper << 16 | lower));
     converts_to_every_type(card, Dtype::F32, &bits.flat_map(u32::to_ne_bytes).collect::<Vec<_>>())
+}
+
+/// Kernels take aligned elements several at a time, and the others one by one.
+fn converts_at_any_alignment(card: &Card) -> Checked {
+    const LEN: u64 = 4096 + 13;
+    for (from, to) in DTYPES.into_iter().flat_map(|from| DTYPES.map(|to| (from, to))) {
+        let bytes = encode(from, &noise(13, LEN as usize + 16));
+        let (source, values) = (upload(card, &bytes)?, decode(from, &bytes));
+        for (from_start, to_start) in [(0, 0), (1, 0), (0, 2), (4, 4), (8, 8)] {
+            let mut expected = vec![0.0; LEN as usize + 16];
+            let target = upload(card, &encode(to, &expected))?;
+            let within = |dtype: Dtype, start| dtype.bytes(start).0..dtype.bytes(start + LEN).0;
+            let (read, written) =
+                (source.span(within(from, from_start))?, target.span(within(to, to_start))?);
+            card.convert(COMPUTE, &[Piece::new(read.floats(from), written.floats(to))])?;
+            expected[to_start as usize..][..LEN as usize]
+                .copy_from_slice(&values[from_start as usize..][..LEN as usize]);
+            same_bits("elements", &download(card, target.all())?, &encode(to, &expected))?;
+        }
+    }
+    Ok(())
 }
 
 /// Reverses the columns of a matrix in narrow strips, so that the pieces' rows interleave.
@@ -145,7 +167,8 @@ fn sums_squares_in_order(card: &Card) -> Checked {
 
 fn adamw_follows_its_formula(card: &Card) -> Checked {
     const COUNT: usize = 30_011;
-    for dtype in DTYPES {
+    // Gradients that start at an odd element are read one by one.
+    for (dtype, skipped) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 0), (dtype, 1)]) {
         let mut expected = encode(dtype, &noise(12, COUNT));
         let (mut m, mut v) = (vec![0f32; COUNT], vec![0f32; COUNT]);
         let params = upload(card, &expected)?;
@@ -154,8 +177,9 @@ fn adamw_follows_its_formula(card: &Card) -> Checked {
             let (betas, grad_scale) = ((0.9, 0.999), 0.7);
             let adamw = AdamW { lr: 0.01, betas, eps: 1e-8, weight_decay: 0.1, step, grad_scale };
             let (k, g) = (adamw.factors()?, noise(step, COUNT));
-            let grads = upload(card, &g)?;
-            let (params, grads) = (params.all().floats(dtype), grads.all());
+            let grads = upload(card, &[&g[..skipped], &g].concat())?;
+            let (params, grads) =
+                (params.all().floats(dtype), grads.span(4 * skipped as u64..grads.size().0)?);
             let state = AdamWState { params, grads, mean: mean.all(), variance: variance.all() };
             card.adamw(COMPUTE, state, &adamw)?;
             let mut p = decode(dtype, &expected);

@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use shardlock_core::Bytes;
 
 use super::{Result, Rows, Stream};
 
-/// Memory, three ordered queues of work, and events between them.
+/// Memory, a few ordered queues of work, and events between them.
 ///
 /// # Safety
 ///
@@ -54,7 +55,7 @@ pub unsafe trait Device: Send + Sync {
     /// # Safety
     /// Until it has run, the memory that it names stays valid and is aligned to its elements, and
     /// what it writes overlaps nothing that it or any unordered work uses. No length is zero.
-    unsafe fn submit(&self, stream: Stream, op: &Op<'_>) -> Result<()>;
+    unsafe fn submit(&self, stream: OwnStream, op: &Op<'_>) -> Result<()>;
 
     /// Blocks, and adds the square of element `i` of each input in turn to `lanes[i % LANES]`.
     /// `lanes` starts as zeros, and is as long as the longest input or `LANES`.
@@ -88,7 +89,15 @@ pub unsafe trait Device: Send + Sync {
     unsafe fn forget(&self, marker: Marker);
 
     /// Blocks until `stream` has run all its work.
-    fn synchronize(&self, stream: Stream) -> Result<()>;
+    fn synchronize(&self, stream: OwnStream) -> Result<()>;
+
+    /// How long an idle device takes from the start of `work` to the end of all that it queues.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let start = Instant::now();
+        work()?;
+        OwnStream::ALL.into_iter().try_for_each(|stream| self.synchronize(stream))?;
+        Ok(start.elapsed())
+    }
 
     /// The driver's handle of `stream`, for libraries that queue work themselves.
     fn native_stream(&self, stream: Stream) -> u64;
@@ -255,11 +264,53 @@ pub struct AdamWFactors {
     pub eps: f32,
 }
 
+/// One of a device's streams: the three that anyone may use, and two for moves in the background.
+///
+/// A move takes up to seconds, and would hold up whatever came after it on a shared stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OwnStream {
+    /// [`Stream::Compute`].
+    Compute,
+    /// [`Stream::Upload`].
+    Upload,
+    /// [`Stream::Download`].
+    Download,
+    /// Uploads in the background.
+    Onload,
+    /// Downloads in the background.
+    Offload,
+}
+
+impl OwnStream {
+    /// Every stream.
+    pub const ALL: [Self; 5] =
+        [Self::Compute, Self::Upload, Self::Download, Self::Onload, Self::Offload];
+
+    /// The stream that messages name it by.
+    pub(super) fn shown(self) -> Stream {
+        match self {
+            Self::Compute => Stream::Compute,
+            Self::Upload | Self::Onload => Stream::Upload,
+            Self::Download | Self::Offload => Stream::Download,
+        }
+    }
+}
+
+impl From<Stream> for OwnStream {
+    fn from(stream: Stream) -> Self {
+        match stream {
+            Stream::Compute => Self::Compute,
+            Stream::Upload => Self::Upload,
+            Stream::Download => Self::Download,
+        }
+    }
+}
+
 /// A stream of the device's, or of the embedder's.
 #[derive(Clone, Copy, Debug)]
 pub enum Queue {
-    /// One of the device's three.
-    Own(Stream),
+    /// One of the device's.
+    Own(OwnStream),
     /// A driver handle.
     Foreign(u64),
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use shardlock_core::Bytes;
 
-use super::backend::Memory;
+use super::backend::{Memory, OwnStream};
 use super::error::require;
 use super::order::{Access, Order};
 use super::{
@@ -129,10 +129,10 @@ impl Card {
     /// Waits for every stream that may still use the buffer at `address`, even if one fails.
     pub(super) fn drain(&self, address: u64) -> Result<()> {
         let mut outcome = Ok(());
-        for stream in Stream::ALL {
+        for stream in OwnStream::ALL {
             let is_using = self.state().order.is_using(stream, address);
             if is_using {
-                outcome = outcome.and(self.synchronize(stream));
+                outcome = outcome.and(self.synchronize_own(stream));
             }
         }
         outcome
@@ -167,7 +167,7 @@ impl Card {
         let access = self.access(operation, span, writes)?;
         if let Some(access) = &access {
             let order = &mut self.state().order;
-            order.check(by, access)?;
+            order.check(by.map(OwnStream::from), access)?;
             order.hold(access.clone());
         }
         Ok(Hold { card: self, address: span.address.at, len: span.len, access })
@@ -200,6 +200,11 @@ impl<'a> Hold<'a> {
             Some(owner) => owner.card.hold(Some(stream), operation, span, true),
             None => Err(DeviceError::Invalid { operation, problem: "it needs a card buffer" }),
         }
+    }
+
+    /// Notes that a library is about to queue work on these bytes, which may outlast the hold.
+    pub(crate) fn note_queued(&self, stream: Stream) {
+        self.card.state().order.enqueue(stream.into(), Vec::from_iter(self.access.clone()));
     }
 }
 

@@ -65,6 +65,21 @@ pub enum DeviceError {
     Injected { call: &'static str, index: u64 },
 }
 
+impl DeviceError {
+    /// Whether CUDA has stopped for good in this process, as after an illegal address or a hardware
+    /// fault. Nothing can be tried again: restart the process, and resume from a checkpoint.
+    pub fn is_fatal(&self) -> bool {
+        matches!(self, Self::Driver { code, .. } if is_fatal_code(*code))
+    }
+}
+
+/// The codes after which every call in a context fails, by `cuda.h` of CUDA 13.0: uncorrectable and
+/// contained hardware errors, the faults of a kernel, a lost MPS server and a failed external
+/// device. NCCL's own codes are all lower.
+pub(super) fn is_fatal_code(code: i32) -> bool {
+    matches!(code, 214 | 220 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
+}
+
 /// Refuses `operation` because of `problem`, unless `holds`.
 pub(crate) fn require(
     holds: bool,

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use shardlock_core::Bytes;
 
-use super::backend::{Address, Array, Marker, Op, Queue};
+use super::backend::{Address, Array, Marker, Op, OwnStream, Queue};
 use super::{Description, Device, DeviceError, Result, Span, Stream, lock};
-use crate::collectives::Collectives;
+use crate::collectives::{Call, Collectives};
 
 /// Counts the calls that can fail on everything it wraps, and fails the chosen ones.
 ///
@@ -130,7 +130,7 @@ unsafe impl<D: Device> Device for Faulty<D> {
         self.inner.free(allocation, len, mapped);
     }
 
-    unsafe fn submit(&self, stream: Stream, op: &Op<'_>) -> Result<()> {
+    unsafe fn submit(&self, stream: OwnStream, op: &Op<'_>) -> Result<()> {
         self.faults.pass("submit")?;
         self.inner.submit(stream, op)
     }
@@ -157,7 +157,7 @@ unsafe impl<D: Device> Device for Faulty<D> {
         self.inner.forget(marker);
     }
 
-    fn synchronize(&self, stream: Stream) -> Result<()> {
+    fn synchronize(&self, stream: OwnStream) -> Result<()> {
         self.faults.after("synchronize", self.inner.synchronize(stream))
     }
 
@@ -202,5 +202,17 @@ impl Collectives for Faulty<Box<dyn Collectives>> {
 
     fn abort(&mut self) {
         self.inner.abort();
+    }
+
+    fn queue(&mut self, call: Call, stream: Stream, span: Span<'_>) -> Result<()> {
+        self.faults.after("queue", self.inner.queue(call, stream, span))
+    }
+
+    fn verdict(&mut self) -> Result<()> {
+        self.faults.after("verdict", self.inner.verdict())
+    }
+
+    fn warm_up(&mut self, call: Call, bytes: Bytes) -> Result<()> {
+        self.inner.warm_up(call, bytes)
     }
 }

@@ -1,16 +1,17 @@
-//! Which work is known to come before which, as vector clocks over the three streams.
+//! Which work is known to come before which, as vector clocks over a device's streams.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{DeviceError, Result, Stream};
+use super::backend::OwnStream;
+use super::{DeviceError, Result};
 
 /// How many operations of each stream lie in the past of some point.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Clock([u64; Stream::ALL.len()]);
+pub(super) struct Clock([u64; OwnStream::ALL.len()]);
 
 impl Clock {
-    fn of(&self, stream: Stream) -> u64 {
+    fn of(&self, stream: OwnStream) -> u64 {
         self.0[stream as usize]
     }
 
@@ -45,14 +46,14 @@ impl Access {
 
 struct Queued {
     access: Access,
-    stream: Stream,
+    stream: OwnStream,
     position: u64,
 }
 
 /// Every access that may still be running, and what each stream and the CPU have waited for.
 #[derive(Default)]
 pub(super) struct Order {
-    streams: [Clock; Stream::ALL.len()],
+    streams: [Clock; OwnStream::ALL.len()],
     finished: Clock,
     queued: HashMap<u64, Vec<Queued>>,
     held: Vec<Access>,
@@ -60,7 +61,7 @@ pub(super) struct Order {
 
 impl Order {
     /// Refuses an access, by a stream or else by the CPU, that could race with an earlier one.
-    pub(super) fn check(&self, by: Option<Stream>, access: &Access) -> Result<()> {
+    pub(super) fn check(&self, by: Option<OwnStream>, access: &Access) -> Result<()> {
         let operation = access.operation;
         let mut holds = self.held.iter().filter(|held| held.buffer == access.buffer);
         if let Some(held) = holds.find(|held| held.conflicts_with(access)) {
@@ -71,12 +72,16 @@ impl Order {
             earlier.position > past.of(earlier.stream) && earlier.access.conflicts_with(access)
         });
         race.map_or(Ok(()), |Queued { access: earlier, stream, .. }| {
-            Err(DeviceError::Unordered { operation, earlier: earlier.operation, stream: *stream })
+            Err(DeviceError::Unordered {
+                operation,
+                earlier: earlier.operation,
+                stream: stream.shown(),
+            })
         })
     }
 
     /// Notes one more operation on `stream`.
-    pub(super) fn enqueue(&mut self, stream: Stream, accesses: Vec<Access>) {
+    pub(super) fn enqueue(&mut self, stream: OwnStream, accesses: Vec<Access>) {
         let position = self.now(stream).of(stream) + 1;
         self.streams[stream as usize].0[stream as usize] = position;
         for access in accesses {
@@ -87,13 +92,18 @@ impl Order {
     }
 
     /// The past of whatever is queued on `stream` next.
-    pub(super) fn now(&self, stream: Stream) -> Clock {
+    pub(super) fn now(&self, stream: OwnStream) -> Clock {
         let mut clock = self.streams[stream as usize];
         clock.join(self.finished);
         clock
     }
 
-    pub(super) fn wait(&mut self, stream: Stream, point: Clock) {
+    /// Whether `point` comes before whatever is queued on `stream` next.
+    pub(super) fn is_past(&self, stream: OwnStream, point: Clock) -> bool {
+        point.0.iter().zip(self.now(stream).0).all(|(&queued, known)| queued <= known)
+    }
+
+    pub(super) fn wait(&mut self, stream: OwnStream, point: Clock) {
         self.streams[stream as usize].join(point);
     }
 
@@ -107,7 +117,7 @@ impl Order {
         });
     }
 
-    pub(super) fn is_using(&self, stream: Stream, buffer: u64) -> bool {
+    pub(super) fn is_using(&self, stream: OwnStream, buffer: u64) -> bool {
         self.queued_on(buffer).any(|work| work.stream == stream)
     }
 

@@ -2,7 +2,7 @@
 
 use shardlock_model::Dtype;
 
-use super::backend::{LANES, Memory, Op, RawPiece};
+use super::backend::{LANES, Memory, Op, OwnStream, RawPiece};
 use super::error::{require, same_len};
 use super::overlap::{Footprint, any_collide};
 use super::{AdamW, AdamWState, Card, Device, Floats, Piece, Result, Rows, Span, Stream};
@@ -10,6 +10,10 @@ use super::{AdamW, AdamWState, Card, Device, Floats, Piece, Result, Rows, Span, 
 impl Card {
     /// Copies bytes between any two kinds of memory. The spans are equally long and disjoint.
     pub fn copy(&self, stream: Stream, from: Span<'_>, to: Span<'_>) -> Result<()> {
+        self.copy_own(stream.into(), from, to)
+    }
+
+    pub(crate) fn copy_own(&self, stream: OwnStream, from: Span<'_>, to: Span<'_>) -> Result<()> {
         same_len("copy", from.len, to.len)?;
         let op = Op::Copy { from: from.address, to: to.address, len: to.len };
         self.submit(stream, "copy", &[Operand::read(from), Operand::written(to)], op)
@@ -19,7 +23,7 @@ impl Card {
     pub fn zero(&self, stream: Stream, span: Span<'_>) -> Result<()> {
         on_card("zero", span)?;
         let op = Op::Zero { at: span.address.at, len: span.len };
-        self.submit(stream, "zero", &[Operand::written(span)], op)
+        self.submit(stream.into(), "zero", &[Operand::written(span)], op)
     }
 
     /// Copies a batch of pieces between any kinds of memory, rounding to nearest even where the
@@ -52,7 +56,7 @@ impl Card {
         let mut lanes = vec![0.0; LANES.min(longest as usize)];
         let operands: Vec<_> = inputs.iter().map(|input| Operand::read(input.span)).collect();
         // SAFETY: `run` has checked the operands, and holds the card's lock.
-        self.run(stream, NAME, &operands, |device| unsafe {
+        self.run(stream.into(), NAME, &operands, |device| unsafe {
             device.sum_squares(stream, &arrays, &mut lanes)
         })?;
         self.synchronize(stream)?;
@@ -77,7 +81,7 @@ impl Card {
             factors: step.factors()?,
         };
         let [params, mean, variance] = [params.span, mean, variance].map(Operand::written);
-        self.submit(stream, NAME, &[params, Operand::read(grads), mean, variance], op)
+        self.submit(stream.into(), NAME, &[params, Operand::read(grads), mean, variance], op)
     }
 
     fn submit_pieces(
@@ -105,12 +109,12 @@ impl Card {
                 raw.push(RawPiece { from, to, rows });
             }
         }
-        self.submit(stream, name, &operands, Op::Convert { pieces: &raw, scale })
+        self.submit(stream.into(), name, &operands, Op::Convert { pieces: &raw, scale })
     }
 
     fn submit(
         &self,
-        stream: Stream,
+        stream: OwnStream,
         name: &'static str,
         operands: &[Operand<'_>],
         op: Op<'_>,
@@ -123,7 +127,7 @@ impl Card {
     /// Calls `queue` if there are bytes to work on and nothing can race on them.
     fn run(
         &self,
-        stream: Stream,
+        stream: OwnStream,
         name: &'static str,
         operands: &[Operand<'_>],
         queue: impl FnOnce(&dyn Device) -> Result<()>,
@@ -146,7 +150,7 @@ impl Card {
         let queued = queue(self.device());
         drop(state);
         if operands.iter().any(|operand| operand.span.address.memory == Memory::Pageable) {
-            return queued.and(self.synchronize(stream));
+            return queued.and(self.synchronize_own(stream));
         }
         queued
     }

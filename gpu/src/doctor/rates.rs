@@ -1,6 +1,5 @@
-//! Times each kind of work by the wall clock, until every stream has finished it.
-
-use std::time::Instant;
+//! Times each kind of work until every stream has finished it: by events on a GPU, and otherwise by
+//! the wall clock.
 
 use shardlock_core::Bytes;
 use shardlock_model::Dtype;
@@ -8,7 +7,7 @@ use shardlock_model::Dtype;
 use super::Rate;
 use crate::collectives::Collectives;
 use crate::device::Stream::{Compute, Download, Upload};
-use crate::device::{AdamW, AdamWState, Card, CardBuffer, Piece, Result, Span};
+use crate::device::{AdamW, AdamWState, Backend, Card, CardBuffer, Piece, Result, Span};
 
 /// Timed runs of each kind, after one that warms up. The median counts.
 const RUNS: usize = 5;
@@ -26,8 +25,8 @@ fn time_prepared<S>(
 ) -> Result<Rate> {
     let mut run = |_| {
         prepare(state).and_then(|()| card.synchronize_all())?;
-        let start = Instant::now();
-        work(state).and_then(|()| card.synchronize_all()).map(|()| start.elapsed())
+        let time = card.device().time(&mut || work(state))?;
+        card.synchronize_all().map(|()| time)
     };
     let mut times = (0..=RUNS).map(&mut run).collect::<Result<Vec<_>>>()?.split_off(1);
     times.sort();
@@ -58,6 +57,15 @@ fn link(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
         card.copy(Upload, arena.span(0..len / 2)?, buffer.span(0..len / 2)?)?;
         card.copy(Download, buffer.span(len / 2..len)?, arena.span(len / 2..len)?)
     })?;
+    // An `async` onload maps its memory while an offload runs. If this driver's mapping waits for
+    // that copy, the two directions take turns, and this rate is that of one.
+    let mut mapped = card.reserve(Bytes(1))?;
+    let name = ("both ways, mapping between", len);
+    let both_mapping = time_prepared(card, name, &mut mapped, CardBuffer::release, |mapped| {
+        card.copy(Download, buffer.span(len / 2..len)?, arena.span(len / 2..len)?)?;
+        mapped.acquire().and_then(|()| mapped.release())?;
+        card.copy(Upload, arena.span(0..len / 2)?, buffer.span(0..len / 2)?)
+    })?;
     let slice = vec![1u8; len as usize];
     let pageable = time(card, "pageable copy to the card", len, || {
         card.copy(Upload, Span::of(&slice), buffer.all())
@@ -68,10 +76,10 @@ fn link(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
     let offload = time_prepared(card, ("offload", len), &mut buffer, load, |it| {
         card.copy(Download, it.all(), arena.all()).and_then(|()| it.release())
     })?;
-    let [onload, both, pageable] =
-        [onload, both, pageable].map(|it| against(up.bytes_per_second, it));
+    let [onload, both, both_mapping, pageable] =
+        [onload, both, both_mapping, pageable].map(|it| against(up.bytes_per_second, it));
     let offload = against(down.bytes_per_second, offload);
-    Ok(vec![up, down, onload, offload, both, pageable])
+    Ok(vec![up, down, onload, offload, both, both_mapping, pageable])
 }
 
 /// Each rate counts the bytes read and the bytes written.
@@ -88,12 +96,17 @@ fn kernels(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
     let step = AdamW { lr: 1e-3, betas, eps: 1e-8, weight_decay: 0.01, step: 1, grad_scale: 0.5 };
     let (sum, all) = (Piece::new(wide, second.floats(Dtype::F32)), buffer.all().floats(Dtype::F32));
     let cast = Piece::new(wide, mean.floats(Dtype::Bf16));
+    // A GPU reads the sample in about the time that the sums then take to reach the CPU.
+    let passes = if card.description().backend == Backend::Cuda { 16 } else { 1 };
+    let squared = vec![all; passes];
 
     let plain =
         time(card, "plain copy within the card", len, || card.copy(Compute, first, second))?;
     let rates = [
         time(card, "AdamW", len / 4 * 7, || card.adamw(Compute, state, &step))?,
-        time(card, "sum of squares", len, || card.sum_squares(Compute, &[all]).map(drop))?,
+        time(card, "sum of squares", len * passes as u64, || {
+            card.sum_squares(Compute, &squared).map(drop)
+        })?,
         time(card, "accumulate", len / 2 * 3, || card.accumulate(Compute, &[sum], 0.5))?,
         time(card, "cast f32 to bf16", len / 4 * 3, || card.convert(Compute, &[cast]))?,
     ];

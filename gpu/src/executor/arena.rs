@@ -12,7 +12,7 @@ use crate::device::{Card, DeviceError, PinnedBuffer, Span, lock};
 use crate::error::Result;
 
 /// Pieces start at multiples of this, so none splits an element or a cache line.
-const ALIGNMENT: Bytes = Bytes(64);
+pub(super) const ALIGNMENT: Bytes = Bytes(64);
 
 type FreeList = Arc<Mutex<Vec<Piece>>>;
 

@@ -7,6 +7,7 @@ use shardlock_core::{Bytes, Traffic};
 use shardlock_model::Dtype;
 
 use super::arena::HostBytes;
+use crate::device::backend::OwnStream;
 use crate::device::{Card, DeviceError, Piece, Rows, Span, Stream};
 use crate::error::{Result, invalid};
 
@@ -81,6 +82,9 @@ pub(super) type Typed<'a> = (Region<'a>, Dtype);
 #[derive(Default)]
 pub(super) struct Batch<'a> {
     pieces: Vec<Piece<'a>>,
+    /// What crosses the link unchanged. A copy engine is faster at that than a kernel, and leaves
+    /// the GPU's cores to NCCL and the trainer.
+    copies: Vec<(Span<'a>, Span<'a>)>,
     traffic: Traffic,
 }
 
@@ -88,8 +92,13 @@ impl<'a> Batch<'a> {
     /// Adds all of `from` into `to`.
     pub(super) fn add(&mut self, from: Typed<'a>, to: Typed<'a>) -> Result<()> {
         self.traffic += crossing(from.0, to.0);
+        let is_copy = from.0.is_host() != to.0.is_host() && from.1 == to.1;
         pair_up((from.0, from.1.width()), (to.0, to.1.width()), |source, target| {
-            self.pieces.push(Piece::new(source.floats(from.1), target.floats(to.1)));
+            if is_copy {
+                self.copies.push((source, target));
+            } else {
+                self.pieces.push(Piece::new(source.floats(from.1), target.floats(to.1)));
+            }
             Ok(())
         })
     }
@@ -119,13 +128,20 @@ impl Link {
         Self { card, moved: Cell::default() }
     }
 
-    pub(super) fn copy(&self, stream: Stream, from: Region<'_>, to: Region<'_>) -> Result<()> {
-        pair_up((from, 1), (to, 1), |from, to| Ok(self.card.copy(stream, from, to)?))?;
+    pub(super) fn copy(
+        &self,
+        stream: impl Into<OwnStream>,
+        from: Region<'_>,
+        to: Region<'_>,
+    ) -> Result<()> {
+        let stream = stream.into();
+        pair_up((from, 1), (to, 1), |from, to| Ok(self.card.copy_own(stream, from, to)?))?;
         self.count(crossing(from, to));
         Ok(())
     }
 
     pub(super) fn convert(&self, stream: Stream, batch: &Batch<'_>) -> Result<()> {
+        batch.copies.iter().try_for_each(|&(from, to)| self.card.copy(stream, from, to))?;
         self.card.convert(stream, &batch.pieces)?;
         self.count(batch.traffic);
         Ok(())
@@ -144,14 +160,6 @@ impl Link {
                 Ok(())
             }),
         }
-    }
-
-    /// Holds back later work on `then` until what is now queued on `first` has run.
-    pub(super) fn order(&self, first: Stream, then: Stream) -> Result<()> {
-        if first != then {
-            self.card.wait(then, &self.card.record(first)?)?;
-        }
-        Ok(())
     }
 
     pub(super) fn count(&self, traffic: Traffic) {

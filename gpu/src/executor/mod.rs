@@ -6,8 +6,11 @@ mod link;
 mod moves;
 mod pass;
 mod peers;
+mod pipeline;
 mod protocol;
+mod reduction;
 mod relay;
+mod reserve;
 mod save;
 mod setup;
 mod store;
@@ -22,7 +25,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Write;
 
-pub use pass::Pass;
+pub use pass::{InFlight, Pass};
 pub use setup::{Model, Setup};
 use shardlock_core::journal::Record;
 use shardlock_core::{Allocator, Bytes, Machine, ModelId, Names, Part, PartId, PoolId};
@@ -51,7 +54,8 @@ use crate::error::{Error, Result, invalid, text};
 ///
 /// A transition that fails does so on all ranks that take part in it. A refused one has changed
 /// nothing. After any other failure, a move can be tried again, and what was being written in place
-/// is undefined until it is filled, synced, resumed or discarded.
+/// is undefined until it is filled, synced, resumed or discarded. The exception is an error that
+/// [`is_fatal`](Error::is_fatal), after which the process has to restart.
 pub struct Executor {
     machine: Machine,
     names: Names,
@@ -165,16 +169,6 @@ impl Executor {
             Topology::new(&self.machine, &self.names, &self.arithmetic, rank, &mut peers)?;
         self.peers = peers;
         Ok(())
-    }
-
-    /// Grows the host arena now, until `bytes` of it are free. Pinning is slow, so this keeps it
-    /// out of the first offload or staged save, and a node that lacks the memory finds out early.
-    ///
-    /// Each host copy takes a multiple of 64 bytes. Call it after any `load` of a whole copy, which
-    /// gives the arena's free memory back.
-    pub fn reserve_host(&mut self, bytes: Bytes) -> Result<()> {
-        // The host backend has no pages until they are written.
-        self.link.zero((&self.arena.take(bytes)?).into())
     }
 
     /// Runs a transition that needs no computing from the trainer: any but those of

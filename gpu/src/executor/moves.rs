@@ -9,6 +9,7 @@ use super::link::Region;
 use super::protocol::Act;
 use super::relay::{Relay, Supply};
 use super::store::{Held, Store, present};
+use crate::device::backend::OwnStream;
 use crate::device::{Event, Stream};
 use crate::error::Result;
 use crate::source::{Source, read_flat};
@@ -57,15 +58,20 @@ impl Executor {
     /// Copies a part over the link, if its new place does not have it yet.
     pub(super) fn cross(&mut self, change: &Change) -> Result<()> {
         let store = self.stores.get(change.part)?;
-        let (stream, from, to) = match (change.uploads(), change.downloads()) {
-            (true, _) => (Stream::Upload, store.on_host(), store.on_card()),
-            (_, true) => (Stream::Download, store.on_card(), store.on_host()),
-            _ => return Ok(()),
+        let is_async = change.to.pending.is_some();
+        let (stream, from, to) = if change.uploads() {
+            let stream = if is_async { OwnStream::Onload } else { OwnStream::Upload };
+            (stream, store.on_host(), store.on_card())
+        } else if change.downloads() {
+            let stream = if is_async { OwnStream::Offload } else { OwnStream::Download };
+            (stream, store.on_card(), store.on_host())
+        } else {
+            return Ok(());
         };
         self.link.copy(stream, present(from)?.region, present(to)?.region)?;
-        let arrival = self.link.card.record(stream)?;
+        let arrival = self.link.card.record_own(stream)?;
         match self.stores.0.get_mut(&change.part) {
-            Some(store) if change.to.pending.is_some() => store.arrival = Some(arrival),
+            Some(store) if is_async => store.arrival = Some(arrival),
             _ => arrival.synchronize()?,
         }
         Ok(())
@@ -111,20 +117,15 @@ impl Executor {
             bridge: None,
             dtype: store.layout.dtype(),
             scratch: act.scratch,
-            filler: if is_gather { Stream::Compute } else { Stream::Upload },
+            landing: 0,
+            targets: Some(&|tensor| target.block(tensor)),
         };
         // Padding is stepped along with everything else, so it has to start as a number.
         let is_padded = store.rank > 0
             && store.layout.elements() * u64::from(store.layout.partition().ranks())
                 > store.whole.elements();
         let cleared = if is_padded && !is_gather { self.link.zero(target.region) } else { Ok(()) };
-        let all = 0..store.layout.elements();
-        cleared.and(relay.run(
-            &self.link,
-            &mut self.peers,
-            all,
-            Some(&|tensor| target.block(tensor)),
-        ))
+        cleared.and(relay.run(&self.link, &mut self.peers, 0..store.layout.elements()))
     }
 }
 

@@ -5,15 +5,16 @@ use std::ops::Range;
 use shardlock_core::{Bytes, Change, ModelId, Part, PartId, Transition};
 use shardlock_model::{Architecture, Dtype, Tensor, UnitKind};
 
-use super::link::{Link, Region, halves};
-use super::peers::{Ballot, Group, Peers, Trouble};
+use super::link::Link;
+use super::peers::{Ballot, Peers};
 use super::protocol::{Act, Compute};
-use super::relay::{Block, Bucket, Relay, Supply, cut};
+use super::reduction::Reduction;
+use super::relay::{Block, Bucket, Relay, Supply};
 use super::store::{Store, present};
 use super::topology::Mesh;
 use super::window::Prefetcher;
 use super::{Executor, Stores};
-use crate::device::{Card, ForeignStream, Piece, Span, Stream};
+use crate::device::{Card, Event, ForeignStream, Span, Stream};
 use crate::error::{Error, Result, invalid};
 
 /// What a trainer may do while it holds a ticket for `forward`, `backward`, `generate`, `validate`
@@ -24,7 +25,8 @@ use crate::error::{Error, Result, invalid};
 ///
 /// Buffers are the trainer's own: host slices ([`Span::of_mut`]), card buffers, or device pointers
 /// ([`Span::foreign`]). Calls return when they are done with them, unless the trainer names its
-/// stream with [`order_with`](Self::order_with).
+/// stream with [`order_with`](Self::order_with). To compute while ranks communicate, use
+/// [`start_gather`](Self::start_gather) and [`start_reduce`](Self::start_reduce).
 pub struct Pass<'a> {
     link: &'a Link,
     peers: &'a mut Peers,
@@ -42,6 +44,20 @@ pub struct Pass<'a> {
     working: Bytes,
     stream: Option<ForeignStream>,
     failure: Option<Error>,
+}
+
+/// A gather or a reduction that may still be using the trainer's buffers.
+///
+/// Hand it to [`Pass::wait`] before touching them again. Dropping it blocks until it has ended.
+#[derive(Debug)]
+#[must_use = "the buffers are in use until this is handed to `Pass::wait`"]
+pub struct InFlight(Option<Event>);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        // A failure is met again at the end of the pass.
+        let _ = self.0.as_ref().map(Event::synchronize);
+    }
 }
 
 struct Gradients<'a> {
@@ -176,6 +192,16 @@ impl<'a> Pass<'a> {
     /// Fills one buffer for each of the unit's [`tensors`](Self::tensors) with all of it, row-major,
     /// in the pass's [`dtype`](Self::dtype).
     pub fn gather_into(&mut self, unit: usize, buffers: &[Span<'_>]) -> Result<()> {
+        let gather = self.start_gather(unit, buffers)?;
+        self.wait(gather)
+    }
+
+    /// Queues [`gather_into`](Self::gather_into), without holding up the CPU or the trainer's
+    /// stream. Start the next unit's gather, then compute on this unit, and the two overlap.
+    ///
+    /// The trainer then holds two units at once: set `Settings::overlaps` to have room for that.
+    /// Host slices are filled before the call returns.
+    pub fn start_gather(&mut self, unit: usize, buffers: &[Span<'_>]) -> Result<InFlight> {
         let fits = self.check(unit, &self.tensors(unit), buffers, self.dtype);
         self.agreed(&format!("the gather of unit {unit}"), fits, |pass| {
             let mut outcome = Ok(());
@@ -192,12 +218,34 @@ impl<'a> Pass<'a> {
     /// with this rank's gradients of all of it. Their mean over the pool's ranks is added, in fp32,
     /// to the rows that each rank owns. A unit that is never reduced has gradients of zero.
     pub fn reduce_from(&mut self, unit: usize, dtype: Dtype, buffers: &[Span<'_>]) -> Result<()> {
+        let reduction = self.start_reduce(unit, dtype, buffers)?;
+        self.wait(reduction)
+    }
+
+    /// Queues [`reduce_from`](Self::reduce_from), as [`start_gather`](Self::start_gather) does.
+    pub fn start_reduce(
+        &mut self,
+        unit: usize,
+        dtype: Dtype,
+        buffers: &[Span<'_>],
+    ) -> Result<InFlight> {
         let fits = match self.gradients {
             Some(_) => self.check(unit, &self.trained_tensors(unit), buffers, dtype),
             None => invalid("only `backward` takes gradients"),
         };
         let stage = format!("the reduction of unit {unit}");
         self.agreed(&stage, fits, |pass| pass.reduce(unit, dtype, buffers))
+    }
+
+    /// Gives the buffers of `work` back to the trainer. After [`order_with`](Self::order_with) that
+    /// holds back the trainer's stream, and otherwise it blocks.
+    pub fn wait(&mut self, mut work: InFlight) -> Result<()> {
+        let Some(end) = &work.0 else { return Ok(()) };
+        let waited = match self.stream {
+            Some(stream) => end.signal(stream).map_err(Error::from),
+            None => end.synchronize().map_err(Error::from).and_then(|()| self.peers.verdict()),
+        };
+        waited.inspect(|()| work.0 = None).inspect_err(|error| self.fail(error))
     }
 
     fn check(
@@ -230,26 +278,25 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// Runs `collectives` once every rank is ready for them, in order with the trainer's stream.
+    /// Queues `collectives` once every rank is ready for them, after the trainer's stream.
     fn agreed(
         &mut self,
         stage: &str,
         fits: Result<()>,
         collectives: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<InFlight> {
         let ready = self.failure.take().map_or(fits, Err).and_then(|()| self.follow_trainer());
         let outcome = self.ballot.cast(self.peers, stage, ready).and_then(|()| {
             collectives(self)?;
-            Ok(match self.stream {
-                Some(stream) => self.link.card.signal_foreign(Stream::Compute, stream),
-                None => self.link.card.synchronize(Stream::Compute),
-            }?)
+            Ok(InFlight(Some(self.link.card.record(Stream::Compute)?)))
         });
-        outcome.inspect_err(|error| {
-            // The trainer may free its buffers as soon as it hears of this.
-            let _ = self.link.card.synchronize(Stream::Compute);
-            self.failure = Some(error.clone());
-        })
+        outcome.inspect_err(|error| self.fail(error))
+    }
+
+    fn fail(&mut self, error: &Error) {
+        // The trainer may free its buffers as soon as it hears of this.
+        let _ = self.link.card.synchronize(Stream::Compute);
+        self.failure = Some(error.clone());
     }
 
     fn follow_trainer(&self) -> Result<()> {
@@ -281,47 +328,22 @@ impl<'a> Pass<'a> {
             bridge: None,
             dtype: self.dtype,
             scratch: self.buckets,
-            // The upload stream may be busy for long, with a prefetch or an `async` onload.
-            filler: Stream::Compute,
+            landing: 0,
+            targets: Some(&blocks),
         };
-        fetched.and(relay.run(self.link, self.peers, offsets, Some(&blocks)))
+        fetched.and(relay.run(self.link, self.peers, offsets))
     }
 
     fn reduce(&mut self, unit: usize, dtype: Dtype, buffers: &[Span<'_>]) -> Result<()> {
-        let (link, gradients) = (self.link, present(self.gradients.as_mut())?);
-        let (store, is_new) = (gradients.store, std::mem::take(&mut gradients.is_new[unit]));
-        let blocks = whole_tensors(store, unit, buffers, dtype);
-        let (Mesh { shards, replicas }, all_sums) = (self.mesh, store.shard()?.region);
-        if [shards, replicas] == [Group::ALONE; 2] && !all_sums.is_host() {
-            // With no other rank to add, the trainer's buffers need no bucket.
-            let offsets = unit_offsets(store, unit);
-            let sums = all_sums.elements(offsets.clone(), Dtype::F32)?;
-            if is_new {
-                link.zero(sums)?;
-            }
-            let sums = Bucket::in_place(&store.layout, offsets, sums);
-            return link.accumulate(&sums.pack(&blocks)?, gradients.scale);
-        }
-        let [slot, window] = halves(self.buckets)?;
-        let mut trouble = Trouble::default();
-        for bucket in cut(&store.layout, unit_offsets(store, unit), &[slot], Dtype::F32)? {
-            let (all, own) = (bucket.place.0.on_card()?, bucket.chunk(store.rank)?.on_card()?);
-            if bucket.has_padding() {
-                trouble.attempt(|| link.zero(all.into()));
-            }
-            trouble.attempt(|| link.convert(Stream::Compute, &bucket.pack(&blocks)?));
-            trouble.regardless(&link.card, || {
-                self.peers.call(shards, |g| g.reduce_scatter(Stream::Compute, all))
-            });
-            trouble.regardless(&link.card, || {
-                self.peers.call(replicas, |g| g.all_reduce(Stream::Compute, own))
-            });
-            trouble.attempt(|| {
-                let sums = all_sums.elements(bucket.offsets.clone(), Dtype::F32)?;
-                add(link, own, gradients.scale, sums, is_new, window)
-            });
-        }
-        trouble.end()
+        let Gradients { store, scale, is_new } = present(self.gradients.as_mut())?;
+        let reduction = Reduction {
+            sums: store.shard()?,
+            is_new: std::mem::take(&mut is_new[unit]),
+            terms: &whole_tensors(store, unit, buffers, dtype),
+            scale: *scale,
+            mesh: self.mesh,
+        };
+        reduction.run(self.link, self.peers, unit_offsets(store, unit), self.buckets)
     }
 
     fn finish(self) -> Result<()> {
@@ -332,30 +354,10 @@ impl<'a> Pass<'a> {
             }
         }
         if self.prefetcher.is_some() {
-            self.link.order(Stream::Upload, Stream::Compute)?;
+            self.link.card.follow(Stream::Compute, Stream::Upload)?;
         }
         self.follow_trainer()
     }
-}
-
-/// `sums += scale * term`, by way of `window` if the sums are streamed.
-fn add(
-    link: &Link,
-    term: Span<'_>,
-    scale: f32,
-    sums: Region<'_>,
-    is_new: bool,
-    window: Span<'_>,
-) -> Result<()> {
-    let on_card = if sums.is_host() { window.span(0..term.len())? } else { sums.on_card()? };
-    if is_new {
-        link.zero(on_card.into())?;
-    } else if sums.is_host() {
-        link.copy(Stream::Compute, sums, on_card.into())?;
-    }
-    let piece = Piece::new(term.floats(Dtype::F32), on_card.floats(Dtype::F32));
-    link.card.accumulate(Stream::Compute, &[piece], scale)?;
-    if sums.is_host() { link.copy(Stream::Compute, on_card.into(), sums) } else { Ok(()) }
 }
 
 fn tensors(store: &Store, unit: usize) -> &[Tensor] {

@@ -1,11 +1,11 @@
 //! The groups that a rank belongs to, and the votes that keep them in step.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
-use shardlock_core::{Names, Vote};
+use shardlock_core::{Bytes, Names, Vote};
 
-use crate::collectives::{Collectives, NOTE_BYTES_MAX};
-use crate::device::{Card, DeviceError};
+use crate::collectives::{Call, Collectives, NOTE_BYTES_MAX};
+use crate::device::{Card, DeviceError, Span, Stream};
 use crate::error::{Error, Result};
 
 /// One of this rank's groups. In a group of one, every collective is already done.
@@ -21,11 +21,13 @@ pub(super) struct Peers {
     groups: Vec<Box<dyn Collectives>>,
     /// Each rank's colour in every split so far, so that no communicator is made twice.
     splits: HashMap<Vec<Option<u32>>, Group>,
+    /// The groups that have had collectives queued since the last verdict.
+    unjudged: BTreeSet<usize>,
 }
 
 impl Peers {
     pub(super) fn new(world: Box<dyn Collectives>) -> Self {
-        Self { groups: vec![world], splits: HashMap::new() }
+        Self { groups: vec![world], splits: HashMap::new(), unjudged: BTreeSet::new() }
     }
 
     /// This rank's index in the world, and the world's size.
@@ -61,9 +63,40 @@ impl Peers {
         Ok(group)
     }
 
+    /// Queues a collective. Before anything relies on its result, the stream has to finish it and
+    /// [`verdict`](Self::verdict) has to succeed.
+    pub(super) fn queue(
+        &mut self,
+        group: Group,
+        call: Call,
+        stream: Stream,
+        span: Span<'_>,
+    ) -> Result<()> {
+        self.unjudged.extend(group.0);
+        self.call(group, |group| group.queue(call, stream, span))
+    }
+
+    /// Waits for the compute stream, which follows every collective, and says whether they worked.
+    pub(super) fn finish(&mut self, card: &Card) -> Result<()> {
+        card.synchronize(Stream::Compute)?;
+        self.verdict().inspect(|()| self.unjudged.clear())
+    }
+
+    /// Whether the collectives that have ended so far did their work.
+    pub(super) fn verdict(&mut self) -> Result<()> {
+        for index in self.unjudged.clone() {
+            self.call(Group(Some(index)), |group| group.verdict())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn warm_up(&mut self, group: Group, call: Call, bytes: Bytes) -> Result<()> {
+        self.call(group, |group| group.warm_up(call, bytes))
+    }
+
     /// A rank that loses one group breaks the rest, so that it waits out one timeout and not one
     /// for each. Other failures are left to the next vote.
-    pub(super) fn call(
+    fn call(
         &mut self,
         group: Group,
         collective: impl FnOnce(&mut dyn Collectives) -> Result<(), DeviceError>,

@@ -15,7 +15,7 @@ use super::peers::Ballot;
 use super::save::Newest;
 use super::store::present;
 use super::{Executor, Measured};
-use crate::device::{CardBuffer, Span, Stream};
+use crate::device::{CardBuffer, Span};
 use crate::error::{Error, Result, invalid};
 
 /// The trainer's share of a pass.
@@ -93,7 +93,7 @@ impl Executor {
             self.vet(transition, ballot).map_err(Failure::BeforeWriting).and_then(|saved| {
                 let act = Act { effects, changes, scratch: scratch.all(), ballot };
                 let acted = self.act(act, saved, compute);
-                let acted = acted.and_then(|()| Ok(self.link.card.synchronize(Stream::Compute)?));
+                let acted = acted.and_then(|()| self.peers.finish(&self.link.card));
                 ballot.cast(&mut self.peers, "the end", acted).map_err(match transition {
                     // Clipping only finds a scale, which the step applies.
                     Transition::Clip(_) => Failure::BeforeWriting,

@@ -1,7 +1,7 @@
 //! Brings every rank's rows to where they are wanted, through two bounded buckets.
 //!
-//! Sharding, gathering and syncing are all this one pipeline. A bucket is the same range of
-//! offsets on every rank, one chunk each. While one is exchanged, the next is filled.
+//! Sharding, gathering and syncing all work this way. A bucket is the same range of offsets on
+//! every rank, one chunk each.
 
 use std::ops::Range;
 
@@ -9,8 +9,10 @@ use shardlock_model::layout::{Layout, buckets};
 use shardlock_model::{Dtype, Slice};
 
 use super::link::{Batch, Link, Region, Typed, halves};
-use super::peers::{Group, Peers, Trouble};
+use super::peers::{Group, Peers};
+use super::pipeline::{self, Stages};
 use super::store::Held;
+use crate::collectives::Call;
 use crate::device::{Rows, Span, Stream};
 use crate::error::{Result, invalid};
 
@@ -113,7 +115,7 @@ pub(super) enum Supply<'a> {
 }
 
 /// One rank's view of a transfer.
-pub(super) struct Relay<'a> {
+pub(super) struct Relay<'b, 'a> {
     /// The shards that are sent, and this rank's index among them.
     pub layout: &'a Layout,
     pub rank: u32,
@@ -127,51 +129,21 @@ pub(super) struct Relay<'a> {
     /// The type in the buckets.
     pub dtype: Dtype,
     pub scratch: Span<'a>,
-    /// The stream that fills buckets. They are exchanged and unpacked on the compute stream.
-    pub filler: Stream,
+    /// The bytes for each offset that are set aside beside a bucket, for rows from the host that
+    /// have to be cast. A copy engine brings them there, and a kernel then casts them.
+    pub landing: u64,
+    /// Where this rank wants what arrives.
+    pub targets: Option<Blocks<'b, 'a>>,
 }
 
-impl<'a> Relay<'a> {
-    /// Sends `offsets` of every shard, and unpacks what this rank has `blocks` for.
-    pub(super) fn run(
-        &self,
-        link: &Link,
-        peers: &mut Peers,
-        offsets: Range<u64>,
-        blocks: Option<Blocks<'_, 'a>>,
-    ) -> Result<()> {
-        if let (Some(whole), Some(blocks)) = (self.ready_bucket(&offsets)?, blocks) {
-            return link.convert(Stream::Compute, &whole.unpack(blocks)?);
+impl<'a> Relay<'_, 'a> {
+    /// Sends `offsets` of every shard.
+    pub(super) fn run(&self, link: &Link, peers: &mut Peers, offsets: Range<u64>) -> Result<()> {
+        if let (Some(whole), Some(targets)) = (self.ready_bucket(&offsets)?, self.targets) {
+            return link.convert(Stream::Compute, &whole.unpack(targets)?);
         }
-        let buckets = cut(self.layout, offsets, &halves(self.scratch)?, self.dtype)?;
-        let mut trouble = Trouble::default();
-        let fill = |index: usize| {
-            let Some(bucket) = buckets.get(index) else { return Ok(()) };
-            link.order(Stream::Compute, self.filler)?;
-            link.convert(self.filler, &self.filling(bucket)?)
-        };
-        trouble.attempt(|| fill(0));
-        for (index, bucket) in buckets.iter().enumerate() {
-            trouble.attempt(|| {
-                link.order(self.filler, Stream::Compute).and_then(|()| fill(index + 1))
-            });
-            let span = bucket.place.0.on_card()?;
-            trouble.regardless(&link.card, || match self.supply {
-                Supply::First(_) => {
-                    peers.call(self.holders, |g| g.broadcast(Stream::Compute, span, 0))
-                }
-                _ if self.keeps_rows => Ok(()),
-                _ => peers.call(self.holders, |group| group.all_gather(Stream::Compute, span)),
-            });
-            if let Some((bridge, root)) = self.bridge {
-                let broadcast = || peers.call(bridge, |g| g.broadcast(Stream::Compute, span, root));
-                trouble.regardless(&link.card, broadcast);
-            }
-            if let Some(blocks) = blocks {
-                trouble.attempt(|| link.convert(Stream::Compute, &bucket.unpack(blocks)?));
-            }
-        }
-        trouble.end()
+        let slots = cut(self.layout, offsets, self.scratch, self.dtype, self.landing)?;
+        pipeline::run(self, &slots, link, peers)
     }
 
     /// The only shard as one bucket, if it is on the card and no other pool wants it.
@@ -187,46 +159,105 @@ impl<'a> Relay<'a> {
         }
     }
 
-    fn filling(&self, bucket: &Bucket<'_, 'a>) -> Result<Batch<'a>> {
-        let offsets = bucket.offsets.clone();
-        let own = || -> Result<Typed<'a>> { Ok((bucket.chunk(self.rank)?, self.dtype)) };
+    /// The conversions that put this rank's supply into `share`, which is its part of a bucket.
+    fn filling(&self, share: &Bucket<'_, 'a>) -> Result<Batch<'a>> {
         let mut batch = Batch::default();
         match self.supply {
             Supply::Rows { region, start } => {
-                let stored = self.layout.dtype();
-                let rows = region.elements(offsets.start - start..offsets.end - start, stored)?;
-                batch.add((rows, stored), own()?)?;
+                let (stored, Range { start: first, end }) = (self.layout.dtype(), &share.offsets);
+                let rows = region.elements(first - start..end - start, stored)?;
+                batch.add((rows, stored), share.place)?;
             }
-            Supply::Whole(whole) => {
-                let ranks = self.rank..self.rank + 1;
-                let own = Bucket { layout: self.layout, ranks, offsets, place: own()? };
-                batch = own.pack(&|tensor| whole.block(tensor))?;
+            Supply::Whole(whole) | Supply::First(Some(whole)) => {
+                batch = share.pack(&|tensor| whole.block(tensor))?;
             }
-            Supply::First(Some(whole)) => batch = bucket.pack(&|tensor| whole.block(tensor))?,
             Supply::First(None) | Supply::Nothing => {}
         }
         Ok(batch)
     }
 }
 
-/// `offsets` of all shards as buckets, which take turns in `slots`.
-pub(super) fn cut<'b, 'a>(
-    layout: &'b Layout,
+impl<'a> Stages<'a> for Relay<'_, 'a> {
+    type Bucket = Slot<'a>;
+
+    fn filler(&self) -> Stream {
+        let is_from_host = match self.supply {
+            Supply::Rows { region, .. } => region.is_host(),
+            Supply::Whole(_) | Supply::First(Some(_)) => true,
+            Supply::First(None) | Supply::Nothing => false,
+        };
+        if is_from_host { Stream::Upload } else { Stream::Compute }
+    }
+
+    fn fill(&self, link: &Link, Slot { bucket, landing }: &Slot<'a>) -> Result<()> {
+        let (ranks, place) = match self.supply {
+            Supply::First(None) | Supply::Nothing => return Ok(()),
+            Supply::First(Some(_)) => (bucket.ranks.clone(), bucket.place),
+            _ => (self.rank..self.rank + 1, (bucket.chunk(self.rank)?, self.dtype)),
+        };
+        let share = Bucket { layout: self.layout, ranks, offsets: bucket.offsets.clone(), place };
+        if landing.is_empty() {
+            return link.convert(self.filler(), &self.filling(&share)?);
+        }
+        let landed = Bucket { place: ((*landing).into(), self.layout.dtype()), ..share };
+        link.convert(self.filler(), &self.filling(&landed)?)?;
+        let mut cast = Batch::default();
+        cast.add(landed.place, place)?;
+        link.convert(self.filler(), &cast)
+    }
+
+    fn exchanges(&self, Slot { bucket, .. }: &Slot<'a>) -> Result<Vec<(Group, Call, Span<'a>)>> {
+        let (span, mut exchanges) = (bucket.place.0.on_card()?, Vec::new());
+        match self.supply {
+            Supply::First(_) => exchanges.push((self.holders, Call::Broadcast { root: 0 }, span)),
+            _ if self.keeps_rows => {}
+            _ => exchanges.push((self.holders, Call::AllGather, span)),
+        }
+        exchanges
+            .extend(self.bridge.map(|(bridge, root)| (bridge, Call::Broadcast { root }, span)));
+        Ok(exchanges)
+    }
+
+    fn drain(&self, link: &Link, Slot { bucket, .. }: &Slot<'a>) -> Result<()> {
+        let Some(targets) = self.targets else { return Ok(()) };
+        link.convert(Stream::Compute, &bucket.unpack(targets)?)
+    }
+}
+
+/// A bucket in one half of a scratch buffer, and the room beside it.
+pub(super) struct Slot<'a> {
+    pub bucket: Bucket<'a, 'a>,
+    pub landing: Span<'a>,
+}
+
+/// `offsets` of all shards as buckets, which take turns in the halves of `scratch`. Each has
+/// `landing` bytes beside it for every offset.
+pub(super) fn cut<'a>(
+    layout: &'a Layout,
     offsets: Range<u64>,
-    slots: &[Span<'a>],
+    scratch: Span<'a>,
     dtype: Dtype,
-) -> Result<Vec<Bucket<'b, 'a>>> {
-    let shards = layout.partition().ranks();
-    let room = slots.first().map_or(0, |slot| slot.len()) / dtype.width() / u64::from(shards);
+    landing: u64,
+) -> Result<Vec<Slot<'a>>> {
+    let (halves, shards) = (halves(scratch)?, layout.partition().ranks());
+    let offset_bytes = dtype.width() * u64::from(shards);
+    let mut room = halves[0].len() / (offset_bytes + landing);
+    // Eight offsets keep chunks aligned for the kernels' widest loads, and two a landing's elements.
+    if room >= 8 {
+        room -= room % 8;
+    } else if landing > 0 {
+        room -= room % 2;
+    }
     if room == 0 && !offsets.is_empty() {
         return invalid(format!(
             "the bucket has no room for one element from each of {shards} ranks"
         ));
     }
-    let place = |(offsets, &slot): (Range<u64>, &Span<'a>)| {
-        let length = (offsets.end - offsets.start) * u64::from(shards);
-        let place = (Region::from(slot).elements(0..length, dtype)?, dtype);
-        Ok(Bucket { layout, ranks: 0..shards, offsets, place })
+    let place = |(offsets, half): (Range<u64>, &Span<'a>)| {
+        let (length, middle) = (offsets.end - offsets.start, room * offset_bytes);
+        let place = (half.span(0..length * offset_bytes)?.into(), dtype);
+        let landing = half.span(middle..middle + length * landing)?;
+        Ok(Slot { bucket: Bucket { layout, ranks: 0..shards, offsets, place }, landing })
     };
-    buckets(offsets, room).zip(slots.iter().cycle()).map(place).collect()
+    buckets(offsets, room).zip(halves.iter().cycle()).map(place).collect()
 }

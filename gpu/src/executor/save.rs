@@ -14,6 +14,7 @@ use super::store::Shared;
 use super::training::State;
 use crate::checkpoint::{Claim, Draft, Kind, Manifest, Saved, Shelf, TensorFile, revalidate};
 use crate::device::Stream;
+use crate::device::backend::OwnStream;
 use crate::error::{Error, Result, invalid};
 
 /// Bytes of a host copy that are hashed and written at a time.
@@ -100,6 +101,7 @@ fn kind(change: &Change) -> Kind {
     if change.part.part == Part::Optimizer { Kind::Optimizer } else { Kind::Parameters }
 }
 
+/// On a stream of the background, since the trainer may be using the others.
 fn download(
     link: &Link,
     from: Region<'_>,
@@ -109,11 +111,11 @@ fn download(
     buckets(0..from.len(), staging.len()).try_for_each(|range| {
         let slot = 0..range.end - range.start;
         let copied = link.copy(
-            Stream::Download,
+            OwnStream::Offload,
             from.bytes(range)?,
             Region::from(staging).bytes(slot.clone())?,
         );
-        copied.and(link.card.synchronize(Stream::Download).map_err(Error::from))?;
+        copied.and(link.card.synchronize_own(OwnStream::Offload).map_err(Error::from))?;
         staging.read(slot, |_, bytes| file.append(bytes))
     })
 }

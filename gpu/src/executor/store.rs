@@ -114,6 +114,15 @@ impl Store {
         }
     }
 
+    /// The host memory of this part in `state`.
+    pub(super) fn host_bytes(&self, state: PartState) -> Bytes {
+        match self.needs(state) {
+            Needs { host: true, .. } => self.bytes,
+            Needs { host_whole: true, .. } => self.whole.bytes(),
+            _ => Bytes::ZERO,
+        }
+    }
+
     pub(super) fn address(&self) -> Option<u64> {
         self.card.as_ref().map(|buffer| buffer.address())
     }

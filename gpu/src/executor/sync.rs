@@ -1,13 +1,14 @@
 //! `sync`: from FSDP shards to an engine's slices, or to a refreshed model's shards.
 
-use shardlock_core::{ModelId, Part, PartId, SyncOptions};
+use shardlock_core::{HostCopy, ModelId, Part, PartId, SyncOptions};
+use shardlock_model::Dtype;
 
 use super::Executor;
 use super::moves::supply;
 use super::protocol::Act;
 use super::relay::{Relay, Supply};
 use super::store::present;
-use crate::device::Stream;
+use crate::device::Backend;
 use crate::error::{Result, invalid};
 
 impl Executor {
@@ -63,6 +64,7 @@ impl Executor {
         for (part, first) in self.pair_for_sync(from, to, options)? {
             let sent = self.stores.get(part)?;
             let change = act.changes.iter().find(|change| change.part == part);
+            let block = |tensor| present(target)?.block(first + tensor);
             let relay = Relay {
                 layout: &sent.layout,
                 rank: sent.rank,
@@ -74,17 +76,25 @@ impl Executor {
                 bridge: self.topology.bridge(spec, sender.pool, receiver.pool),
                 dtype: store.layout.dtype(),
                 scratch,
-                filler: Stream::Upload,
+                landing: self.landing(part, store.layout.dtype())?,
+                targets: receives.then_some(&block),
             };
-            let block = |tensor| present(target)?.block(first + tensor);
             let all = 0..sent.layout.elements();
-            outcome = outcome.and(relay.run(
-                &self.link,
-                &mut self.peers,
-                all,
-                receives.then_some(&block),
-            ));
+            outcome = outcome.and(relay.run(&self.link, &mut self.peers, all));
         }
         outcome
+    }
+
+    /// The [`Relay::landing`] for sending `part` as `dtype`, which is the same on every rank.
+    fn landing(&self, part: PartId, dtype: Dtype) -> Result<u64> {
+        let (state, layout) = (self.machine.part(part), self.layout(part)?);
+        // A CPU casts as it copies.
+        let has_link = self.card().description().backend != Backend::Host;
+        if !has_link || state.card.is_some() || layout.dtype() == dtype {
+            return Ok(0);
+        }
+        let is_from_one_rank = state.host == Some(HostCopy::WholePerGroup);
+        let chunks = if is_from_one_rank { layout.partition().ranks() } else { 1 };
+        Ok(layout.dtype().width() * u64::from(chunks))
     }
 }

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use shardlock_core::{Machine, ModelId, Names, PoolId, SNAPSHOT_BYTES_MAX, Spec, Transition};
+use shardlock_core::{
+    Bytes, Machine, ModelId, Names, PoolId, SNAPSHOT_BYTES_MAX, Spec, Transition,
+};
 use twox_hash::XxHash3_64;
 
 use super::peers::{Group, Peers};
+use crate::collectives::Call;
 use crate::error::{Error, Result, text};
 
 pub(super) struct Topology {
@@ -58,7 +61,28 @@ impl Topology {
                 bridges.insert((from, model.pool), peers.split(|rank| joins(rank).then_some(0))?);
             }
         }
-        Ok(Self { pool, rank: in_pool, pool_group, meshes, bridges })
+        let topology = Self { pool, rank: in_pool, pool_group, meshes, bridges };
+        topology.warm_up(spec, peers).map(|()| topology)
+    }
+
+    /// Runs once each collective that a group will need, so that NCCL takes its buffers now.
+    fn warm_up(&self, spec: &Spec, peers: &mut Peers) -> Result<()> {
+        let scratch = spec.models.iter().map(|model| model.costs.sync.buffers).max();
+        let bucket = Bytes(scratch.unwrap_or_default().0 / 2);
+        let (broadcast, mut uses) = (Call::Broadcast { root: 0 }, Vec::new());
+        for (model, mesh) in spec.models.iter().zip(&self.meshes) {
+            uses.extend([(mesh.shards, Call::AllGather), (mesh.shards, broadcast)]);
+            if model.role.is_trained() {
+                uses.extend([(mesh.shards, Call::ReduceScatter), (mesh.replicas, Call::AllReduce)]);
+            }
+        }
+        uses.extend(self.bridges.values().map(|&bridge| (bridge, broadcast)));
+        for (index, &(group, call)) in uses.iter().enumerate() {
+            if !uses[..index].contains(&(group, call)) {
+                peers.warm_up(group, call, bucket)?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn holds(&self, spec: &Spec, model: ModelId) -> bool {

@@ -48,7 +48,7 @@ impl<'a> Prefetcher<'a> {
         if self.ahead.take() != Some(unit) {
             self.upload(link, unit)?;
         }
-        link.order(Stream::Upload, Stream::Compute)?;
+        link.card.follow(Stream::Compute, Stream::Upload)?;
         self.windows.swap(0, 1);
         if let Some(&next) = self.expected.last() {
             self.upload(link, next)?;
@@ -59,7 +59,7 @@ impl<'a> Prefetcher<'a> {
 
     fn upload(&self, link: &Link, unit: usize) -> Result<()> {
         let rows = self.rows(unit)?;
-        link.order(Stream::Compute, Stream::Upload)?;
+        link.card.follow(Stream::Upload, Stream::Compute)?;
         link.copy(Stream::Upload, rows, self.windows[0].span(0..rows.len())?.into())
     }
 
@@ -119,9 +119,9 @@ pub(super) fn sweep<'a, const N: usize>(
         if streamed == 0 {
             return kernel(range, spans);
         }
-        link.order(Stream::Upload, Stream::Compute)?;
+        link.card.follow(Stream::Compute, Stream::Upload)?;
         kernel(range.clone(), spans)?;
-        link.order(Stream::Compute, Stream::Download)?;
+        link.card.follow(Stream::Download, Stream::Compute)?;
         for (lane, span) in
             lanes.iter().zip(spans).filter(|(it, _)| it.is_written && it.region.is_host())
         {
@@ -133,5 +133,5 @@ pub(super) fn sweep<'a, const N: usize>(
         }
         *emptied = Some(link.card.record(Stream::Download)?);
     }
-    Ok(emptied.iter().flatten().try_for_each(|event| link.card.wait(Stream::Compute, event))?)
+    Ok(link.card.follow(Stream::Compute, Stream::Download)?)
 }

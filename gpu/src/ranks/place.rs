@@ -33,9 +33,8 @@ const VARIABLES: [(Launcher, [&str; 3]); 4] = [
 /// Variables that tell one launch from another, and are the same on all its ranks.
 const IDENTITY: [&str; 3] = ["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID"];
 
-const PORT_DEFAULT: u16 = 29_501;
-/// From here up, Linux lends ports to outgoing connections, our own retries included.
-const EPHEMERAL_PORT_MIN: u16 = 32_768;
+/// torchrun's own default.
+const MASTER_PORT_DEFAULT: u64 = 29_500;
 
 /// Where one process stands among those of a launch.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -122,13 +121,13 @@ impl Variables<'_> {
         if let Some(port) = self.number::<std::num::NonZeroU16>("SHARDLOCK_PORT")? {
             return Ok(port.get());
         }
-        // Jobs share nodes, so each needs a port of its own, and one that no connection can take.
-        let spread = |job: u64| 20_000 + (job % 9_000) as u16;
-        Ok(match self.number::<u16>("MASTER_PORT")? {
-            Some(port) if port < EPHEMERAL_PORT_MIN - 1 => port + 1,
-            Some(port) => spread(port.into()),
-            None => self.number("SLURM_JOB_ID")?.map_or(PORT_DEFAULT, spread),
-        })
+        let job = match self.number::<u16>("MASTER_PORT")? {
+            Some(port) => port.into(),
+            None => self.number("SLURM_JOB_ID")?.unwrap_or(MASTER_PORT_DEFAULT),
+        };
+        // Jobs share nodes, so each needs a port of its own. These lie below 29500 and its
+        // neighbours, which people give their jobs, and below those of outgoing connections.
+        Ok(20_000 + (job % 9_000) as u16)
     }
 }
 

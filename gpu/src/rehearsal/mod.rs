@@ -21,6 +21,9 @@ use crate::error::{Error, Result, invalid, text};
 use crate::ranks::Rank;
 use crate::{Executor, Pass, Setup};
 
+/// How far the executors are told the schedule ahead.
+const FORECAST_STEPS_MAX: u64 = 1000;
+
 /// What to rehearse. Every `maybe` block is entered.
 #[derive(Clone, Copy, Debug)]
 pub struct Script<'a> {
@@ -175,9 +178,18 @@ impl Rehearsal {
             ops.into_iter().any(|op| matches!(op, Op::Do(Transition::Resume(_))));
         let (mut current, mut predicted, mut moved) =
             (None, Traffic::default(), Traffic::default());
+        let mut coming = Vec::new();
+        let foreseen = Script { steps: script.steps.min(FORECAST_STEPS_MAX), ..*script };
+        // A refusal is reported when the run itself comes to it.
+        let _ = foreseen.walk(&mut self.machine().clone(), |(step, _), _, effects| {
+            coming.extend((step > 0).then(|| effects.transition()));
+            Ok(())
+        });
         script.walk(&mut self.machine().clone(), |(step, at), _, effects| {
             if current.replace(step) != Some(step) {
                 self.executors().for_each(|executor| executor.mark_step(step));
+                let coming = if step > 0 { std::mem::take(&mut coming) } else { Vec::new() };
+                on_threads(self.executors(), |executor| executor.expect(&coming))?;
             }
             let line = Line { step, at, ..self.transition(effects.transition())? };
             predicted += effects.traffic();

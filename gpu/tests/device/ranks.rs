@@ -1,4 +1,4 @@
-use shardlock_gpu::collectives::Nccl;
+use shardlock_gpu::collectives::{Nccl, NcclId};
 use shardlock_gpu::device::DeviceError;
 use shardlock_gpu::ranks::{Launcher, Place};
 
@@ -20,12 +20,13 @@ fn each_launcher_gives_a_place() {
     let hydra = "PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=0 MASTER_ADDR=head SHARDLOCK_PORT=7";
     for (variables, expected) in [
         (slurm, (Launcher::Slurm, [9, 16, 1], Some("r1-gpu07"), 20_007)),
-        (torchrun, (Launcher::Torchrun, [3, 4, 1], Some("head"), 1235)),
-        (&nested, (Launcher::Torchrun, [3, 4, 1], Some("head"), 1235)),
-        (open_mpi, (Launcher::OpenMpi, [1, 2, 1], None, 29_501)),
+        (torchrun, (Launcher::Torchrun, [3, 4, 1], Some("head"), 21_234)),
+        (&nested, (Launcher::Torchrun, [3, 4, 1], Some("head"), 21_234)),
+        (open_mpi, (Launcher::OpenMpi, [1, 2, 1], None, 22_500)),
         (hydra, (Launcher::Hydra, [2, 4, 0], Some("head"), 7)),
         ("RANK=0 WORLD_SIZE=1 MASTER_PORT=45001", (Launcher::Torchrun, [0, 1, 0], None, 20_001)),
-        ("RANK=0 WORLD_SIZE=1", (Launcher::Torchrun, [0, 1, 0], None, 29_501)),
+        ("RANK=0 WORLD_SIZE=1 MASTER_PORT=29501", (Launcher::Torchrun, [0, 1, 0], None, 22_501)),
+        ("RANK=0 WORLD_SIZE=1", (Launcher::Torchrun, [0, 1, 0], None, 22_500)),
     ] {
         let Place { launcher, rank, size, local_rank, host, port, .. } =
             place(variables).unwrap().unwrap();
@@ -58,4 +59,7 @@ fn a_bad_variable_is_named() {
 #[ignore = "needs the nvidia-nccl-cu12 wheel in VIRTUAL_ENV; .ci/steps/kernels.sh runs it"]
 fn finds_nvidias_nccl() {
     assert!(Nccl::version().unwrap().starts_with("2."));
+    // CI keeps NCCL on loopback, with `NCCL_SOCKET_IFNAME`.
+    let address = NcclId::generate().unwrap().address().unwrap();
+    assert!(address.ip().is_loopback() && address.port() > 0, "{address}");
 }

@@ -52,7 +52,7 @@ pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint 
     };
 
     let working = memory::working(architecture, settings);
-    let held = |of: &Architecture| held_by_trainer(of, settings.compute);
+    let held = |of: &Architecture| held_by_trainer(of, settings);
     let units = held(architecture) + lora.as_ref().map(held).unwrap_or_default();
     let forward = Cost { buffers: windows + gathering, working: working.forward + units };
     let backward = Cost {
@@ -100,11 +100,12 @@ fn staging(weights: Size) -> Bytes {
     STAGING.min(weights.shard.round_up(Bytes(64)))
 }
 
-/// The root stays gathered through a pass, and the other units come and go one at a time.
-fn held_by_trainer(architecture: &Architecture, dtype: Dtype) -> Bytes {
+/// The root stays gathered through a pass, and the other units come and go one or two at a time.
+fn held_by_trainer(architecture: &Architecture, settings: &Settings) -> Bytes {
     let largest = |root: bool| {
         let units = architecture.units.iter().filter(|unit| (unit.kind == UnitKind::Root) == root);
-        dtype.bytes(units.map(Unit::parameters).max().unwrap_or(0))
+        settings.compute.bytes(units.map(Unit::parameters).max().unwrap_or(0))
     };
-    largest(true) + largest(false)
+    let units_held = if settings.overlaps { 2 } else { 1 };
+    largest(true) + largest(false) * units_held
 }

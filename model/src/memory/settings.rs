@@ -59,6 +59,9 @@ pub struct Settings {
     /// The bucket that a sync packs tensors into. With zero, each is handed over as gathered,
     /// or under shardlock's executor the bucket is 32 MiB.
     pub sync_bucket: Bytes,
+    /// Under shardlock's executor: whether the trainer gathers the next unit, and reduces the last,
+    /// while it computes on this one. It then holds two units, and the gradients of two.
+    pub overlaps: bool,
 }
 
 /// The library that divides a model's state among ranks. All but FSDP2 are approximate.
@@ -136,6 +139,7 @@ impl Default for Settings {
             streamed_optimizer: false,
             fused_optimizer: false,
             sync_bucket: Bytes::ZERO,
+            overlaps: false,
         }
     }
 }

@@ -18,7 +18,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::lock;
+use crate::{control, lock};
 
 pub(crate) type Nanoseconds = u64;
 
@@ -98,6 +98,15 @@ pub(crate) fn spend(duration: Nanoseconds) {
 pub(crate) fn queue(gpu: usize, stream: usize, timing: Timing) {
     if let Timing::Run(..) = timing {
         spend(OVERHEAD);
+    }
+    if let Timing::Run(Some(engine), duration) = timing {
+        let gauge = match engine {
+            Engine::Upload => "busy with upload",
+            Engine::Download => "busy with download",
+            Engine::Memory => "busy with kernels",
+            Engine::NvLink => "busy with nvlink",
+        };
+        control::adjust(gauge, (OVERHEAD + duration) as i64);
     }
     let mut timeline = lock(&TIMELINE);
     let line = timeline.streams.entry(stream).or_insert_with(|| Line { gpu, ..Line::default() });

@@ -11,7 +11,7 @@ use crate::{
     Handles, ILLEGAL_ADDRESS, INVALID_VALUE, NOT_FOUND, Status, control, ensure, put, streams,
 };
 
-const NAMES: [&str; 3] = ["convert", "sum_squares", "adamw"];
+const NAMES: [&str; 4] = ["convert", "sum_squares", "adamw", "nothing"];
 const PARAMETER_BYTES_MAX: usize = 4096;
 /// Launches that touch more than this run a block at a time, for speed.
 const EVERY_THREAD_BYTES_MAX: usize = 6 << 20;
@@ -58,7 +58,7 @@ fn parameter_sizes(ptx: &str, name: &str) -> Option<Vec<usize>> {
         Some((_, len)) => len.split_once(']')?.0.parse().ok(),
         None => Some(parameter.split_whitespace().nth(1)?.get(2..)?.parse::<usize>().ok()? / 8),
     };
-    list.split(',').map(size).collect()
+    list.split(',').filter(|it| !it.trim().is_empty()).map(size).collect()
 }
 
 struct Launch {

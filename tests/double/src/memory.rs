@@ -185,7 +185,9 @@ fn remap(len: usize) -> Status {
     if setting("SHARDLOCK_DOUBLE_MAPPING_WAITS", 0) != 0 {
         streams::drain(current()?)?;
     }
-    clock::spend(MAPPING + len as u64 / rate::MAPPING);
+    let duration = MAPPING + len as u64 / rate::MAPPING;
+    control::adjust("busy with mapping", duration as i64);
+    clock::spend(duration);
     Ok(())
 }
 

@@ -19,13 +19,15 @@ static const Dim threadIdx = {0, 0}, blockDim = {1, 1};
 
 #define KERNEL static
 #define INLINE static inline __attribute__((always_inline))
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+#define global(address) ((void *)(address))
 INLINE unsigned __float_as_uint(float value) { unsigned bits; memcpy(&bits, &value, 4); return bits; }
 INLINE float __uint_as_float(unsigned bits) { float value; memcpy(&value, &bits, 4); return value; }
 
 #include "kernels.cu"
 
 // In the order of `NAMES` in kernels.rs.
-enum { CONVERT, SUM_SQUARES, ADAMW };
+enum { CONVERT, SUM_SQUARES, ADAMW, NOTHING };
 #define ARG(index, type) (*(type *)arguments[index])
 
 // Blocks and threads run last to first, since a kernel may not count on any order.

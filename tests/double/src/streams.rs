@@ -57,6 +57,7 @@ struct Event {
 static STREAMS: Handles<Arc<Stream>> = Handles::new();
 static DEFAULT_STREAMS: Mutex<BTreeMap<(usize, u64), Arc<Stream>>> = Mutex::new(BTreeMap::new());
 static EVENTS: Handles<Arc<Event>> = Handles::new();
+static WAITS_UNTIL_OVERLOOKED: AtomicU64 = AtomicU64::new(u64::MAX);
 
 /// The stream behind a handle, which must be in the current context.
 pub(crate) fn find(handle: usize) -> Status<Arc<Stream>> {
@@ -107,13 +108,17 @@ impl Stream {
         clock::queue(self.card.ordinal, self.id, timing);
     }
 
-    /// Holds back later work until `point`.
-    pub(crate) fn wait(&self, point: Point) {
-        for (&stream, &position) in &point.past {
-            let mut queue = lock(&self.queue);
+    /// Notes that later work cannot race with `past`.
+    fn learn(&self, past: &Past) {
+        let mut queue = lock(&self.queue);
+        for (&stream, &position) in past {
             let known = queue.past.entry(stream).or_default();
             *known = position.max(*known);
         }
+    }
+
+    /// Holds back later work until `point`.
+    pub(crate) fn wait(&self, point: Point) {
         self.push(Timing::Wait(Arc::clone(&point.stamp)), &[], move |_| point.advance());
     }
 
@@ -180,6 +185,11 @@ fn time(event: usize) -> Status<Nanoseconds> {
     ensure(point.has_run(), NOT_READY).map(|()| clock::time_of(&point.stamp))
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn shardlock_double_overlook_wait(skip: u64) {
+    WAITS_UNTIL_OVERLOOKED.store(skip, SeqCst);
+}
+
 exports! {
     fn cuStreamCreate(stream: *mut usize, flags: c_uint) {
         ensure(flags <= 1, INVALID_VALUE)?;
@@ -214,6 +224,9 @@ exports! {
         ensure(flags == 0, INVALID_VALUE)?;
         let stream = find(stream)?;
         if let Some(point) = point(event)? {
+            if WAITS_UNTIL_OVERLOOKED.fetch_sub(1, SeqCst) != 0 {
+                stream.learn(&point.past);
+            }
             stream.wait(point);
         }
         Ok(())

@@ -8,6 +8,9 @@ use shardlock_tests::double::Double;
 
 use crate::{failures, open_card};
 
+/// The three that a card shows, and two for moves in the background.
+const STREAMS: u64 = 5;
+
 #[test]
 fn conforms_and_leaves_nothing_behind() {
     Double::cards(1).run(|driver| {
@@ -75,7 +78,7 @@ fn a_failure_of_any_driver_call_is_reported_and_leaks_nothing() {
                 }
                 assert_eq!((driver.handles(), driver.used(0)), (0, Bytes::ZERO), "call {skip}");
                 if driver.injected() == injected {
-                    assert_eq!(errors, skip - Stream::ALL.len() as u64);
+                    assert_eq!(errors, skip - STREAMS);
                     break;
                 }
             }
@@ -142,5 +145,40 @@ fn large_work_equals_the_hosts_bit_for_bit() {
     };
     Double::cards(1).run(|_| {
         assert!(train(open_card()).unwrap() == train(Card::host(CAPACITY_MIN)).unwrap());
+    });
+}
+
+#[test]
+fn any_code_is_reported_and_those_that_stop_cuda_say_so() {
+    Double::cards(1).run(|driver| {
+        let card = open_card();
+        // CUDA 12.0 knows only the first and the last. 12345 is in no release.
+        for (code, is_fatal) in
+            [(700, true), (226, true), (721, true), (12_345, false), (999, false)]
+        {
+            driver.poison(0, code);
+            let error = card.alloc(Bytes(8)).and_then(|it| card.zero(Stream::Compute, it.all()));
+            let error = error.unwrap_err();
+            assert!(matches!(error, DeviceError::Driver { code: found, .. } if found == code));
+            assert_eq!(error.to_string().ends_with("restart the process"), is_fatal, "{error}");
+            assert_eq!(shardlock_gpu::Error::from(error).is_fatal(), is_fatal);
+        }
+    });
+}
+
+#[test]
+fn the_double_counts_a_race_and_makes_pinning_wait() {
+    Double::cards(1).run(|driver| {
+        let (ours, theirs) = (open_card(), open_card());
+        let buffer = ours.alloc(Bytes(8)).unwrap();
+        #[allow(unsafe_code, reason = "it hides the buffer from the card's own checks")]
+        // SAFETY: the buffer outlives the wait for both streams.
+        let hidden = unsafe { Span::foreign(buffer.address(), 8) };
+        ours.zero(Stream::Compute, buffer.all()).unwrap();
+        theirs.zero(Stream::Compute, hidden).unwrap();
+        assert_eq!(driver.races(), 1);
+        drop(ours.pin(Bytes(8)).unwrap());
+        ours.zero(Stream::Compute, hidden).and_then(|()| ours.synchronize_all()).unwrap();
+        assert_eq!(driver.races(), 1);
     });
 }

@@ -48,3 +48,27 @@ fn examines_the_host_when_asked() {
     let report = examine(Choice::Host, SAMPLE).unwrap();
     assert!(report.passed() && report.link().is_none(), "{report}");
 }
+
+/// The rate of the first card's `name`, against a plain copy's.
+fn share(report: &Report, name: &str) -> f64 {
+    report.cards[0].rates.iter().find(|rate| rate.name == name).unwrap().of_plain_copy.unwrap()
+}
+
+#[test]
+fn times_by_the_gpus_own_clock_and_finds_that_mapping_does_not_wait() {
+    Double::cards(1).run(|_| {
+        let report = examine(Choice::Cuda, Bytes::mib(16)).unwrap();
+        let plain = report.cards[0].rates[0].bytes_per_second;
+        assert!((48_000_000_000..50_000_000_000).contains(&plain), "{report}");
+        assert!(share(&report, "both ways, mapping between") > 1.5, "{report}");
+    });
+}
+
+#[test]
+fn finds_a_driver_whose_mapping_waits_for_copies() {
+    Double::cards(1).env("SHARDLOCK_DOUBLE_MAPPING_WAITS", 1).run(|_| {
+        let report = examine(Choice::Cuda, Bytes::mib(16)).unwrap();
+        assert!(share(&report, "both ways at once") > 1.9, "{report}");
+        assert!(share(&report, "both ways, mapping between") < 1.0, "{report}");
+    });
+}

@@ -69,3 +69,28 @@ fn an_old_nccl_is_explained_and_not_used() {
         assert_auto(2, Bytes::ZERO, (Backend::Cuda, Transport::InProcess, why));
     });
 }
+
+#[test]
+fn the_advice_on_nccl_names_the_wheel_for_the_drivers_cuda() {
+    let machine = Double::cards(2).env("SHARDLOCK_DOUBLE_NCCL", 22_501);
+    machine.env("SHARDLOCK_DOUBLE_CUDA", 13_000).run(|_| {
+        assert_auto(2, Bytes::ZERO, (Backend::Cuda, Transport::InProcess, "nvidia-nccl-cu13 "));
+    });
+}
+
+#[test]
+fn a_toolkits_stub_does_not_hide_the_driver() {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let libc = maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap();
+    Double::cards(1).with_stub(libc).run(|_| {
+        assert_auto(1, Bytes::ZERO, (Backend::Cuda, Transport::InProcess, "one rank"));
+    });
+}
+
+#[test]
+fn each_context_is_made_once() {
+    Double::cards(2).run(|driver| {
+        assert_group_conforms(&Selection::new(Choice::Cuda, 2, Bytes::ZERO).unwrap());
+        assert_eq!(driver.contexts_made(), 2);
+    });
+}

@@ -113,8 +113,8 @@ fn the_calls_of_a_pass_grow_with_units_and_not_with_tensors() {
                 job.run("forward actor");
                 [0, 1].map(|index| count()[index] - before[index])
             });
-            // For each rank and part, a pack and an unpack; for each rank, a vote and the gathers.
-            assert_eq!([three[0] - two[0], three[1] - two[1]], [2 * 2 * parts, 2 * (1 + parts)]);
+            // For each rank and part, a pack and an unpack; and a gather. Votes take neither.
+            assert_eq!([three[0] - two[0], three[1] - two[1]], [2 * 2 * parts, 2 * parts]);
         }
     });
 }
@@ -215,7 +215,7 @@ fn a_pass_needs_its_wait_for_the_prefetch() {
 
 #[test]
 fn a_sync_needs_its_wait_for_the_bucket() {
-    assert_wait_is_needed("start rollout weights=dummy; sync actor rollout", 1);
+    assert_wait_is_needed("start rollout weights=dummy; sync actor rollout", 0);
 }
 
 #[test]
@@ -317,8 +317,65 @@ fn processes_train_as_threads_do_and_diverge_with_an_error() {
     });
 }
 
+/// An aborted collective ends like any other, with garbage in its bucket.
 #[test]
-fn a_process_that_leaves_is_an_error_within_the_timeout() {
+fn a_queued_collective_that_a_process_never_joins_fails_the_transition() {
+    Double::cards(2).run_ranks(2, |driver| {
+        let (rank, mut executor) = launched(&unbucketed(1, 2), Duration::from_secs(5));
+        perform(&mut executor, "load actor").unwrap();
+        if rank == 1 {
+            driver.ignore("ncclBroadcast", 0);
+        }
+        let error = perform(&mut executor, "shard actor").unwrap_err();
+        let is_timeout = matches!(error, Error::Device(DeviceError::Timeout { .. }));
+        assert!(is_timeout || error.is_echo(), "{error}");
+        assert_eq!(executor.card().used(), Bytes::ZERO);
+    });
+}
+
+#[test]
+fn nccl_takes_all_its_memory_before_the_job_does() {
+    Double::cards(2).run(|driver| {
+        let mut team = on_cuda(unbucketed(1, 2));
+        let floor = driver.used(0);
+        team.run(&format!("{INIT}; start rollout; sleep rollout; {CYCLE}"));
+        assert_eq!(driver.used(0) - team.executors[0].card().used(), floor);
+    });
+}
+
+#[test]
+fn a_schedule_that_is_expected_pins_exactly_what_it_will_need() {
+    Double::cards(2).run(|driver| {
+        let saving =
+            "save actor staged; offload actor.optimizer; wait; onload actor.optimizer host=drop";
+        let moving =
+            "offload actor; onload actor host=drop; offload actor.optimizer; generate actor";
+        for (ranks, shards, schedule) in
+            [(1, 1, saving), (1, 1, moving), (2, 2, saving), (2, 1, saving)]
+        {
+            let [told, untold] = [true, false].map(|is_told| {
+                let mut team = on_cuda(setup(ranks, &llama(1, true), &sharded(shards)));
+                team.run(&format!("{INIT}; {TRAIN}"));
+                for executor in team.executors.iter_mut().filter(|_| is_told) {
+                    let coming = lines(schedule).map(|line| executor.names().parse(line).unwrap());
+                    executor.expect(&Vec::from_iter(coming)).unwrap();
+                }
+                let pins = driver.calls("cuMemHostAlloc");
+                lines(schedule).for_each(|line| drop(team.attempt(line)));
+                (driver.calls("cuMemHostAlloc") - pins, team.executors[0].card().pinned())
+            });
+            assert!(told.0 == 0 && untold.0 > 0, "{schedule}: {told:?}, {untold:?}");
+            // A staged copy that is written early makes room for the offload.
+            assert!(
+                told.1 == untold.1 || schedule == saving && told.1 < untold.1 * 2,
+                "{schedule}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_process_that_leaves_is_an_error_at_the_next_vote() {
     Double::cards(2).run_ranks(2, |_| {
         let (rank, mut executor) = launched(&unbucketed(1, 2), Duration::from_secs(10));
         perform(&mut executor, "load actor").unwrap();
@@ -327,7 +384,11 @@ fn a_process_that_leaves_is_an_error_within_the_timeout() {
             return std::mem::forget(executor);
         }
         let outcome = perform(&mut executor, "shard actor");
-        assert!(matches!(outcome, Err(Error::Device(DeviceError::Timeout { .. }))), "{outcome:?}");
+        // Its sockets close with it, so there is no timeout to wait out.
+        assert!(
+            matches!(outcome, Err(Error::Device(DeviceError::GroupBroken { .. }))),
+            "{outcome:?}"
+        );
         assert_eq!(executor.card().used(), Bytes::ZERO);
     });
 }

@@ -337,7 +337,6 @@ fn in_the_broadcasts_of_nccl() {
     sweep_nccl("ncclBroadcast", 2, MOVES[2]);
 }
 
-/// Votes are all-gathers too.
 #[test]
 fn in_the_gathers_of_nccl() {
     sweep_nccl("ncclAllGather", 2, ENGINE[3]);

@@ -13,6 +13,7 @@ mod export;
 mod faults;
 mod format;
 mod moves;
+mod overlap;
 mod pytorch;
 mod support;
 mod team;

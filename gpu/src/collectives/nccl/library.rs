@@ -9,15 +9,14 @@ use std::sync::OnceLock;
 use std::{env, ptr};
 
 use super::NcclId;
-use crate::device::cuda::driver::static_text;
+use crate::device::cuda::driver::{Driver, static_text};
 use crate::device::{DeviceError, Result};
 
 const FILE: &str = "libnccl.so.2";
 const PATH_VARIABLE: &str = "SHARDLOCK_NCCL";
-/// Older ones keep a pointer into the thread that made a non-blocking communicator, which may have
-/// ended. Up to 2.22 they also write to peers' memory that ranks which are threads cannot reach.
+/// The oldest whose source we have read. Up to 2.22, NCCL writes to peers' memory that ranks which
+/// are threads cannot reach.
 const VERSION_MIN: c_int = 22_600;
-const UPGRADE: &str = "2.26 or newer is needed: pip install --upgrade nvidia-nccl-cu12";
 /// The first version with the whole of [`Config`].
 const CONFIG_VERSION: c_uint = 21_700;
 
@@ -41,12 +40,11 @@ pub(super) struct Config {
 }
 
 impl Config {
-    /// With this no call waits for a peer, so every wait is ours to time out.
-    pub(super) const NON_BLOCKING: Self = Self {
+    pub(super) const BLOCKING: Self = Self {
         size: size_of::<Self>(),
         magic: 0xcafe_beef,
         version: CONFIG_VERSION,
-        blocking: 0,
+        blocking: 1,
         cluster_size_and_ctas: [c_int::MIN; 3],
         net_name: ptr::null(),
     };
@@ -102,17 +100,16 @@ impl Library {
             Some(path) => open(path.clone().into())
                 .ok_or_else(|| format!("{PATH_VARIABLE}={} cannot be loaded", path.display())),
             // The bare name also finds a copy that PyTorch has loaded already.
-            None => open(FILE.into()).or_else(|| in_wheels().find_map(open)).ok_or_else(|| {
-                format!(
-                    "{FILE} was not found; pip install nvidia-nccl-cu12, or set {PATH_VARIABLE}"
-                )
-            }),
+            None => open(FILE.into())
+                .or_else(|| in_wheels().find_map(open))
+                .ok_or_else(|| format!("{FILE} was not found; {}", advice())),
         };
+        let too_old = |why| unavailable(format!("{why}; 2.26 or newer is needed: {}", advice()));
         let library = Self::bind(library.map_err(unavailable)?)
-            .map_err(|name| unavailable(format!("it lacks {name}; {UPGRADE}")))?;
+            .map_err(|name| too_old(format!("it lacks {name}")))?;
         match library.version()? {
             version if version >= VERSION_MIN => Ok(library),
-            version => Err(unavailable(format!("it is {}; {UPGRADE}", dotted(version)))),
+            version => Err(too_old(format!("it is {}", dotted(version)))),
         }
     }
 
@@ -133,6 +130,15 @@ impl Library {
         let message = format!("{text} (NCCL_DEBUG=WARN shows more)");
         Err(DeviceError::Driver { call, code, message })
     }
+}
+
+/// The wheels for CUDA 12 and 13 install the same file, so the wrong one breaks PyTorch.
+fn advice() -> String {
+    let major = Driver::get().map_or_else(|_| "NN".to_owned(), |driver| driver.major.to_string());
+    format!(
+        "set {PATH_VARIABLE} to one, or pip install --upgrade nvidia-nccl-cu{major} \
+         (beside PyTorch, end the name with the major version in torch.version.cuda)"
+    )
 }
 
 pub(super) fn dotted(version: c_int) -> String {

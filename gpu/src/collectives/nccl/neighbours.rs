@@ -2,7 +2,8 @@
 //!
 //! A call such as `cuMemFreeHost` waits for running kernels, and holds up other threads' launches
 //! meanwhile. If one of those kernels is NCCL's and waits for the caller, neither ever ends
-//! (<https://github.com/NVIDIA/nccl/issues/48>). So threads meet on the CPU before they launch.
+//! (<https://github.com/NVIDIA/nccl/issues/48>). So threads meet on the CPU before they launch,
+//! and again before any of them goes on.
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
@@ -39,7 +40,7 @@ impl Neighbours {
         Self { rank, venue }
     }
 
-    /// Returns when all of them are about to launch.
+    /// Returns when all of them have come as far.
     pub(super) fn meet(&self, operation: &'static str, timeout: Duration) -> Result<()> {
         self.meeting().attend(operation, self.rank, (), timeout).map(drop)
     }

@@ -1,61 +1,153 @@
-//! The CUDA driver through cudarc's raw bindings, made unable to panic.
+//! The CUDA driver, with cudarc's types and a loader of our own.
 //!
-//! cudarc panics when it finds no library, or misses a symbol on first use. So the library is
-//! opened here first and every symbol looked up, and [`call`] can name no others.
+//! cudarc's loader panics when a library or a symbol is missing, and prefers `libcuda.so`, which may
+//! be a toolkit's stub. Its functions return an enum of the codes that its CUDA version knows, so a
+//! newer driver's code would be undefined behaviour. Here every call returns a plain integer.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUdevice_attribute, CUevent, CUfunction, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmodule, CUstream,
+};
 use libloading::Library;
 
-use crate::device::{DeviceError, Result};
+use crate::device::error::is_fatal_code;
+use crate::device::{DeviceError, Result, lock};
 
-macro_rules! symbols {
-    ($($name:ident)*) => {
-        pub(super) mod api {
-            pub(crate) use cudarc::driver::sys::{$($name),*};
+macro_rules! bindings {
+    ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {
+        #[allow(non_snake_case, reason = "the names are CUDA's")]
+        pub(super) struct Api {
+            $(pub $name: unsafe extern "C" fn($($type),*) -> c_int,)*
+            cuGetErrorString: unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int,
+            /// cudarc has it under one name or another, by its CUDA version.
+            pub cuEventElapsedTime: unsafe extern "C" fn(*mut f32, CUevent, CUevent) -> c_int,
+            library: Library,
         }
-        const SYMBOLS: &[&str] = &[$(stringify!($name)),*];
+
+        impl Api {
+            /// Fails with the name of a call that the library lacks.
+            fn bind(library: Library) -> Result<Self, &'static str> {
+                // SAFETY: the types are the header's, and the library is kept beside the pointers.
+                unsafe {
+                    Ok(Self {
+                        $($name: find(&library, stringify!($name))?,)*
+                        cuGetErrorString: find(&library, "cuGetErrorString")?,
+                        cuEventElapsedTime: find(&library, "cuEventElapsedTime")?,
+                        library,
+                    })
+                }
+            }
+        }
+
+        // Never run. It has the compiler compare each signature with cudarc's.
+        #[allow(dead_code, non_snake_case, clippy::too_many_arguments)]
+        const _: () = {$(
+            unsafe fn $name($($argument: $type),*) -> sys::CUresult {
+                // SAFETY: nothing calls this.
+                unsafe { sys::$name($($argument),*) }
+            }
+        )*};
     };
 }
 
-symbols! {
-    cuInit cuDriverGetVersion cuGetErrorString
-    cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute
-    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxPushCurrent_v2 cuCtxPopCurrent_v2
-    cuMemGetInfo_v2 cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree
-    cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess cuMemHostAlloc cuMemFreeHost
-    cuMemcpyAsync cuMemsetD8Async
-    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
-    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
-    cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel
+bindings! {
+    fn cuInit(flags: c_uint);
+    fn cuDriverGetVersion(version: *mut c_int);
+    fn cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
+    fn cuDeviceGetCount(count: *mut c_int);
+    fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
+    fn cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: CUdevice);
+    fn cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, device: CUdevice);
+    fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
+    fn cuCtxPushCurrent_v2(context: CUcontext);
+    fn cuCtxPopCurrent_v2(context: *mut CUcontext);
+    fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
+    fn cuMemGetAllocationGranularity(
+        granule: *mut usize, of: *const CUmemAllocationProp, which: CUmemAllocationGranularity_flags
+    );
+    fn cuMemAddressReserve(at: *mut u64, len: usize, alignment: usize, hint: u64, flags: u64);
+    fn cuMemAddressFree(at: u64, len: usize);
+    fn cuMemCreate(handle: *mut u64, len: usize, of: *const CUmemAllocationProp, flags: u64);
+    fn cuMemRelease(handle: u64);
+    fn cuMemMap(at: u64, len: usize, offset: usize, handle: u64, flags: u64);
+    fn cuMemUnmap(at: u64, len: usize);
+    fn cuMemSetAccess(at: u64, len: usize, access: *const CUmemAccessDesc, count: usize);
+    fn cuMemHostAlloc(at: *mut *mut c_void, len: usize, flags: c_uint);
+    fn cuMemFreeHost(at: *mut c_void);
+    fn cuMemcpyAsync(to: u64, from: u64, len: usize, stream: CUstream);
+    fn cuMemsetD8Async(at: u64, byte: u8, len: usize, stream: CUstream);
+    fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
+    fn cuStreamDestroy_v2(stream: CUstream);
+    fn cuStreamSynchronize(stream: CUstream);
+    fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
+    fn cuEventCreate(event: *mut CUevent, flags: c_uint);
+    fn cuEventDestroy_v2(event: CUevent);
+    fn cuEventRecord(event: CUevent, stream: CUstream);
+    fn cuEventQuery(event: CUevent);
+    fn cuEventSynchronize(event: CUevent);
+    fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void);
+    fn cuModuleUnload(module: CUmodule);
+    fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char);
+    fn cuLaunchKernel(
+        function: CUfunction, x: c_uint, y: c_uint, z: c_uint,
+        threads_x: c_uint, threads_y: c_uint, threads_z: c_uint, shared_bytes: c_uint,
+        stream: CUstream, arguments: *mut *mut c_void, extra: *mut *mut c_void
+    );
 }
 
-/// Calls the driver, which must have been loaded, and names the call in its error.
+/// # Safety
+/// `T` is the type of the symbol `name`.
+unsafe fn find<T: Copy>(library: &Library, name: &'static str) -> Result<T, &'static str> {
+    // SAFETY: the caller's promise.
+    unsafe { library.get::<T>(name) }.map(|symbol| *symbol).map_err(|_| name)
+}
+
+/// Calls the driver, and names the call in its error.
 macro_rules! call {
-    ($name:ident($($argument:expr),* $(,)?)) => {{
-        use $crate::device::cuda::driver::{api, check};
-        check(stringify!($name), api::$name($($argument),*))
-    }};
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        $crate::device::cuda::driver::Api::get()
+            .and_then(|api| api.check(stringify!($name), (api.$name)($($argument),*)))
+    };
 }
 pub(super) use call;
 
 /// The CUDA version of the committed PTX, as `cuDriverGetVersion` counts.
 const VERSION_MIN: c_int = 12_000;
 
-pub(super) fn check(call: &'static str, result: CUresult) -> Result<()> {
-    if result == CUresult::CUDA_SUCCESS {
-        return Ok(());
+impl Api {
+    pub(super) fn get() -> Result<&'static Self> {
+        static API: OnceLock<Result<Api>> = OnceLock::new();
+        API.get_or_init(Self::load).as_ref().map_err(DeviceError::clone)
     }
-    let mut text = ptr::null();
-    // SAFETY: the driver stores a pointer to a static string, or null for a code that it lacks.
-    let message = unsafe {
-        api::cuGetErrorString(result, &mut text);
-        static_text(text)
-    };
-    Err(DeviceError::Driver { call, code: result as i32, message })
+
+    fn load() -> Result<Self> {
+        // SAFETY: this is the driver's name, and loading it is harmless.
+        let library = unsafe { Library::new("libcuda.so.1") }
+            .map_err(|_| unavailable("no NVIDIA driver (libcuda.so.1) was found"))?;
+        Self::bind(library)
+            .map_err(|name| unavailable(format!("the NVIDIA driver lacks {name}; update it")))
+    }
+
+    pub(super) fn check(&self, call: &'static str, code: c_int) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        let mut text = ptr::null();
+        // SAFETY: the driver stores a pointer to a static string, or null for a code that it lacks.
+        let mut message = unsafe {
+            (self.cuGetErrorString)(code, &mut text);
+            static_text(text)
+        };
+        if is_fatal_code(code) {
+            message += "; CUDA cannot recover from this, so restart the process";
+        }
+        Err(DeviceError::Driver { call, code, message })
+    }
 }
 
 /// # Safety
@@ -76,10 +168,10 @@ pub(super) fn unavailable(reason: impl ToString) -> DeviceError {
 pub(crate) struct Driver {
     /// The newest CUDA that it supports, as `12.4`.
     pub version: String,
+    pub major: c_int,
     pub cards: usize,
     /// What the test double says of itself, if that is what was loaded.
     pub double: Option<String>,
-    _library: Library,
 }
 
 impl Driver {
@@ -89,15 +181,7 @@ impl Driver {
     }
 
     fn load() -> Result<Self> {
-        // SAFETY: these are the driver's names, in cudarc's order, and loading it is harmless.
-        let library =
-            unsafe { Library::new("libcuda.so").or_else(|_| Library::new("libcuda.so.1")) }
-                .map_err(|_| unavailable("no NVIDIA driver (libcuda.so.1) was found"))?;
-        // SAFETY: nothing is done with the symbol.
-        let is_missing = |name: &&&str| unsafe { library.get::<*const ()>(**name) }.is_err();
-        if let Some(name) = SYMBOLS.iter().find(is_missing) {
-            return Err(unavailable(format!("the NVIDIA driver lacks {name}; update it")));
-        }
+        let library = &Api::get()?.library;
         let (mut version, mut cards) = (0, 0);
         // SAFETY: the symbols are there, and the pointers are to locals.
         unsafe {
@@ -106,8 +190,8 @@ impl Driver {
                 .and_then(|()| call!(cuDeviceGetCount(&mut cards)))
                 .map_err(unavailable)?;
         }
-        let is_old = version < VERSION_MIN;
-        let version = format!("{}.{}", version / 1000, version % 1000 / 10);
+        let (is_old, major) = (version < VERSION_MIN, version / 1000);
+        let version = format!("{major}.{}", version % 1000 / 10);
         if is_old {
             return Err(unavailable(format!("the driver supports CUDA {version}; 12.0 is needed")));
         }
@@ -116,12 +200,15 @@ impl Driver {
             let marker = library.get::<extern "C" fn() -> *const c_char>("shardlock_double_marker");
             marker.ok().map(|marker| static_text(marker()))
         };
-        Ok(Self { version, cards: cards as usize, double, _library: library })
+        Ok(Self { version, major, cards: cards as usize, double })
     }
 }
 
 /// A card's primary context, which PyTorch, candle and NCCL use too.
-#[derive(Debug)]
+///
+/// It is retained once and for good. Its last release would destroy it, and making it again takes
+/// a good part of a second.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Context {
     pub(super) device: CUdevice,
     handle: CUcontext,
@@ -138,12 +225,18 @@ impl Context {
         if ordinal >= cards {
             return Err(unavailable(format!("GPU {ordinal} is needed, but {cards} are visible")));
         }
+        static RETAINED: Mutex<Vec<(usize, Context)>> = Mutex::new(Vec::new());
+        if let Some(&(_, context)) = lock(&RETAINED).iter().find(|entry| entry.0 == ordinal) {
+            return Ok(context);
+        }
+        // Threads make their contexts side by side. Two that race only retain the same one twice.
         let (mut device, mut handle) = (0, ptr::null_mut());
         // SAFETY: the driver is loaded, and the pointers are to locals.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(cuDevicePrimaryCtxRetain(&mut handle, device))?;
         }
+        lock(&RETAINED).push((ordinal, Self { device, handle }));
         Ok(Self { device, handle })
     }
 
@@ -172,11 +265,14 @@ impl Context {
             Ok(static_text(name.as_ptr()))
         }
     }
-}
 
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: this undoes the one retain.
-        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device)) };
+    /// Its place on the PCI bus, as `0000:3B:00.0`.
+    pub(super) fn bus_id(&self) -> Result<String> {
+        let mut id = [0; 32];
+        // SAFETY: as in `name`.
+        unsafe {
+            call!(cuDeviceGetPCIBusId(id.as_mut_ptr(), 31, self.device))?;
+            Ok(static_text(id.as_ptr()))
+        }
     }
 }

@@ -16,8 +16,9 @@ const PTX: &str = concat!(include_str!("../../../kernels/kernels.ptx"), "\0");
 const TILE: u64 = 4096;
 const PIECES_MAX: usize = 64;
 const BLOCK_THREADS: u32 = 256;
-/// Enough to fill any card several times over; blocks loop over what is left.
-const BLOCKS_MAX: u64 = 4096;
+/// For all the rows of a grid together; blocks loop over what is left. It fills a GPU so many times
+/// that the last, partly empty round costs nothing.
+const BLOCKS_MAX: u64 = 1 << 17;
 
 /// A batch travels in the launch's arguments, so it needs no memory or copy of its own.
 #[derive(Clone, Copy, Default)]
@@ -45,6 +46,7 @@ pub(super) struct Kernels {
     convert: CUfunction,
     sum_squares: CUfunction,
     adamw: CUfunction,
+    nothing: CUfunction,
 }
 
 impl Kernels {
@@ -56,7 +58,8 @@ impl Kernels {
         };
         find(&mut self.convert, c"convert")?;
         find(&mut self.sum_squares, c"sum_squares")?;
-        find(&mut self.adamw, c"adamw")
+        find(&mut self.adamw, c"adamw")?;
+        find(&mut self.nothing, c"nothing")
     }
 
     pub(super) unsafe fn unload(&self) {
@@ -114,6 +117,11 @@ impl Kernels {
         let arguments = arguments![params, float, count, grads, mean, variance, factors];
         launch(self.adamw, stream, (count.div_ceil(TILE), 1), arguments)
     }
+
+    pub(super) unsafe fn nothing(&self, stream: CUstream) -> Result<()> {
+        let (arguments, extra) = (ptr::null_mut(), ptr::null_mut());
+        call!(cuLaunchKernel(self.nothing, 1, 1, 1, 1, 1, 1, 0, stream, arguments, extra))
+    }
 }
 
 fn code(float: Float) -> u32 {
@@ -130,7 +138,7 @@ unsafe fn launch(
     (blocks, rows): (u64, usize),
     arguments: &mut [*mut c_void],
 ) -> Result<()> {
-    let (x, y) = (blocks.min(BLOCKS_MAX) as u32, rows as u32);
+    let (x, y) = (blocks.min(BLOCKS_MAX / rows as u64) as u32, rows as u32);
     let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
     call!(cuLaunchKernel(kernel, x, y, 1, BLOCK_THREADS, 1, 1, 0, stream, arguments, extra))
 }

@@ -3,10 +3,13 @@
 pub(crate) mod driver;
 mod kernels;
 mod memory;
+mod numa;
 mod staging;
 
-use std::ptr;
+use std::path::Path;
 use std::sync::Mutex;
+use std::time::Duration;
+use std::{ptr, slice};
 
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING,
@@ -18,19 +21,27 @@ use shardlock_core::Bytes;
 use self::driver::{Context, call, unavailable};
 use self::kernels::Kernels;
 use self::staging::{STAGING_BYTES, is_reachable};
-use super::backend::{Address, Array, LANES, Marker, Memory, Op, Queue};
+use super::backend::{Address, Array, LANES, Marker, Memory, Op, OwnStream, Queue, cuts};
 use super::{Backend, Description, Device, DeviceError, HostDevice, Result, Stream, lock};
 
 const NOT_READY: i32 = CUresult::CUDA_ERROR_NOT_READY as i32;
 
-/// Three streams of our own on an NVIDIA GPU, in its primary context.
+/// A copy engine finishes what one stream has queued back to back before it turns to another, so a
+/// small copy would wait out a whole move. A move in the background is therefore cut into pieces of
+/// this size, with an empty kernel after each.
+const MOVE_PIECE: u64 = 32 << 20;
+/// A stream holds about a thousand calls, and then blocks its caller.
+const MOVE_PIECES_MAX: u64 = 128;
+
+/// Streams of our own on an NVIDIA GPU, in its primary context.
 ///
 /// Outside any card's capacity it keeps one granule for sums of squares, and 4 MiB of pinned memory
 /// for host slices. It never changes which context is current on the caller's thread.
 #[derive(Debug)]
 pub struct CudaDevice {
     description: Description,
-    streams: [CUstream; Stream::ALL.len()],
+    streams: [CUstream; OwnStream::ALL.len()],
+    numa_node: Option<usize>,
     kernels: Kernels,
     /// The address of the running sums, and whether memory is behind it.
     lanes: (u64, bool),
@@ -49,9 +60,11 @@ impl CudaDevice {
     pub fn open(ordinal: usize) -> Result<Self> {
         let context = Context::retain(ordinal)?;
         let description = describe(&context, ordinal)?;
+        let numa_node = numa::node_of(Path::new(numa::PCI_DEVICES), &context.bus_id()?);
         let mut device = Self {
             description,
             streams: Default::default(),
+            numa_node,
             kernels: Kernels::default(),
             lanes: (0, false),
             staging: Mutex::default(),
@@ -62,11 +75,14 @@ impl CudaDevice {
         let Self { streams, kernels, lanes, staging, context, .. } = &mut device;
         // SAFETY: each handle goes straight into `device`, whose drop frees those that it has.
         context.within(|| unsafe {
+            // Our kernels are short and the trainer waits for them, so they go ahead of its own.
+            let (flags, mut priority) = (CUstream_flags::CU_STREAM_NON_BLOCKING as u32, 0);
+            call!(cuCtxGetStreamPriorityRange(&mut 0, &mut priority))?;
             for stream in streams {
-                call!(cuStreamCreate(stream, CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+                call!(cuStreamCreateWithPriority(stream, flags, priority))?;
             }
             kernels.load()?;
-            *lock(staging) = memory::pin(STAGING_BYTES)?;
+            *lock(staging) = numa::preferring(numa_node, || memory::pin(STAGING_BYTES))?;
             lanes.0 = memory::reserve(lanes_len)?;
             memory::map(context.device, lanes.0, lanes_len).map(|()| lanes.1 = true)
         })?;
@@ -77,8 +93,39 @@ impl CudaDevice {
         Bytes(size_of::<[f64; LANES]>() as u64).round_up(self.description.granule).0
     }
 
-    fn stream(&self, stream: Stream) -> CUstream {
-        self.streams[stream as usize]
+    fn stream(&self, stream: impl Into<OwnStream>) -> CUstream {
+        self.streams[stream.into() as usize]
+    }
+
+    /// # Safety
+    /// As for [`Device::submit`], within the context.
+    #[allow(unsafe_op_in_unsafe_fn, reason = "the calls have the same contract")]
+    unsafe fn copy(&self, stream: OwnStream, from: u64, to: u64, len: u64) -> Result<()> {
+        let piece = match stream {
+            OwnStream::Onload | OwnStream::Offload => {
+                len.div_ceil(MOVE_PIECES_MAX).next_multiple_of(MOVE_PIECE)
+            }
+            _ => return call!(cuMemcpyAsync(to, from, len as usize, self.stream(stream))),
+        };
+        for bytes in cuts(len, piece) {
+            let (to, from, len) = (to + bytes.start, from + bytes.start, bytes.end - bytes.start);
+            call!(cuMemcpyAsync(to, from, len as usize, self.stream(stream)))?;
+            self.kernels.nothing(self.stream(stream))?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Device::record`].
+    #[allow(unsafe_op_in_unsafe_fn, reason = "the calls have the same contract")]
+    unsafe fn record_with(&self, queue: Queue, flags: CUevent_flags) -> Result<Marker> {
+        self.context.within(|| {
+            let mut event = ptr::null_mut();
+            call!(cuEventCreate(&mut event, flags as u32))?;
+            let marker = Marker(event as u64);
+            call!(cuEventRecord(event, self.queue(queue))).inspect_err(|_| self.forget(marker))?;
+            Ok(marker)
+        })
     }
 
     fn queue(&self, queue: Queue) -> CUstream {
@@ -157,19 +204,17 @@ unsafe impl Device for CudaDevice {
 
     fn pin(&self, len: u64) -> Result<u64> {
         // SAFETY: it only makes something new, within the context.
-        self.context.within(|| unsafe { memory::pin(len) })
+        self.context.within(|| numa::preferring(self.numa_node, || unsafe { memory::pin(len) }))
     }
 
     unsafe fn free(&self, allocation: Address, len: u64, mapped: bool) {
         let _ = self.context.within(|| memory::free(allocation, len, mapped));
     }
 
-    unsafe fn submit(&self, stream: Stream, op: &Op<'_>) -> Result<()> {
+    unsafe fn submit(&self, stream: OwnStream, op: &Op<'_>) -> Result<()> {
         let handle = self.stream(stream);
         self.context.within(|| match *op {
-            Op::Copy { from, to, len } => {
-                call!(cuMemcpyAsync(to.at, from.at, len as usize, handle))
-            }
+            Op::Copy { from, to, len } => self.copy(stream, from.at, to.at, len),
             Op::Zero { at, len } => call!(cuMemsetD8Async(at, 0, len as usize, handle)),
             Op::Convert { pieces, scale } => {
                 let (direct, staged): (Vec<_>, Vec<_>) =
@@ -185,22 +230,20 @@ unsafe impl Device for CudaDevice {
 
     unsafe fn sum_squares(&self, stream: Stream, of: &[Array], lanes: &mut [f64]) -> Result<()> {
         let (handle, sums, len) = (self.stream(stream), self.lanes.0, size_of_val(lanes));
+        let staging = lock(&self.staging);
         let queued = self.context.within(|| {
             call!(cuMemsetD8Async(sums, 0, len, handle))?;
             of.iter().try_for_each(|array| self.kernels.sum_squares(handle, *array, sums))?;
-            call!(cuMemcpyAsync(lanes.as_mut_ptr().expose_provenance() as u64, sums, len, handle))
+            call!(cuMemcpyAsync(*staging, sums, len, handle))
         });
-        queued.and(self.synchronize(stream))
+        queued.and(self.synchronize(stream.into()))?;
+        let downloaded = ptr::with_exposed_provenance(*staging as usize);
+        lanes.copy_from_slice(slice::from_raw_parts(downloaded, lanes.len()));
+        Ok(())
     }
 
     unsafe fn record(&self, queue: Queue) -> Result<Marker> {
-        self.context.within(|| {
-            let mut event = ptr::null_mut();
-            call!(cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            let marker = Marker(event as u64);
-            call!(cuEventRecord(event, self.queue(queue))).inspect_err(|_| self.forget(marker))?;
-            Ok(marker)
-        })
+        self.record_with(queue, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
     unsafe fn wait(&self, queue: Queue, marker: Marker) -> Result<()> {
@@ -222,9 +265,36 @@ unsafe impl Device for CudaDevice {
         let _ = self.context.within(|| call!(cuEventDestroy_v2(marker.0 as CUevent)));
     }
 
-    fn synchronize(&self, stream: Stream) -> Result<()> {
+    fn synchronize(&self, stream: OwnStream) -> Result<()> {
         // SAFETY: the stream lives as long as the device.
         self.context.within(|| unsafe { call!(cuStreamSynchronize(self.stream(stream))) })
+    }
+
+    /// By the GPU's own clock, between a timed event before the work and one after it on each stream.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        let mut markers = Vec::new();
+        // SAFETY: the streams are ours, and each marker is used only until it is forgotten.
+        unsafe {
+            let mut mark = |stream| {
+                let marker = self.record_with(Queue::Own(stream), CUevent_flags::CU_EVENT_DEFAULT);
+                marker.inspect(|&marker| markers.push(marker))
+            };
+            let timed = mark(OwnStream::Compute).and_then(|start| {
+                work()?;
+                let mut longest = 0.0_f32;
+                for end in OwnStream::ALL.map(&mut mark) {
+                    let (end, mut milliseconds) = (end?, 0.0);
+                    self.reached(start, true).and(self.reached(end, true))?;
+                    let (start, end) = (start.0 as CUevent, end.0 as CUevent);
+                    self.context
+                        .within(|| call!(cuEventElapsedTime(&mut milliseconds, start, end)))?;
+                    longest = longest.max(milliseconds);
+                }
+                Ok(Duration::from_nanos((f64::from(longest) * 1e6) as u64))
+            });
+            markers.into_iter().for_each(|marker| self.forget(marker));
+            timed
+        }
     }
 
     fn native_stream(&self, stream: Stream) -> u64 {

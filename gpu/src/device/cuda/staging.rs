@@ -3,8 +3,8 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "every function has the contract of `Device::submit`")]
 
 use super::CudaDevice;
-use crate::device::backend::{Address, Memory, Op, RawPiece};
-use crate::device::{Device, Result, Rows, Stream, lock};
+use crate::device::backend::{Address, Memory, Op, OwnStream, RawPiece};
+use crate::device::{Device, Result, Rows, lock};
 
 pub(super) const STAGING_BYTES: u64 = 4 << 20;
 
@@ -16,7 +16,7 @@ impl CudaDevice {
     /// Runs a piece that is not reachable, and blocks until it is done.
     pub(super) unsafe fn convert_staged(
         &self,
-        stream: Stream,
+        stream: OwnStream,
         piece: RawPiece,
         scale: Option<f32>,
     ) -> Result<()> {

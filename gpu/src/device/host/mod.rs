@@ -17,7 +17,7 @@ use shardlock_core::Bytes;
 
 use self::spare::SparePages;
 pub(crate) use self::spare::excess_ram;
-use super::backend::{Address, Array, Marker, Op, Queue};
+use super::backend::{Address, Array, Marker, Op, OwnStream, Queue};
 use super::{Backend, Description, Device, Result, Stream, lock};
 
 /// A device made of RAM and the CPU. Its results do not depend on its threads or instructions.
@@ -90,7 +90,7 @@ unsafe impl Device for HostDevice {
         lock(&self.spare).free(allocation.at, len, mapped);
     }
 
-    unsafe fn submit(&self, _stream: Stream, op: &Op<'_>) -> Result<()> {
+    unsafe fn submit(&self, _stream: OwnStream, op: &Op<'_>) -> Result<()> {
         kernels::run(self.threads, op);
         Ok(())
     }
@@ -114,7 +114,7 @@ unsafe impl Device for HostDevice {
 
     unsafe fn forget(&self, _marker: Marker) {}
 
-    fn synchronize(&self, _stream: Stream) -> Result<()> {
+    fn synchronize(&self, _stream: OwnStream) -> Result<()> {
         Ok(())
     }
 
