@@ -1,14 +1,16 @@
-"""PyTorch's side of beside_pytorch.rs, which sends one case as JSON.
+"""PyTorch's side of beside_pytorch.rs, which sends each case as one line of JSON.
 
-Prints the wall and CPU seconds of each run.
+Answers each with one line: the wall and CPU seconds of every run.
 """
 
+import gc
 import json
 import math
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +28,7 @@ class Case:
     device: str
     threads: int
     runs: int
+    warm_up_seconds: float
     folder: str
 
     def tensors(self, device: str) -> list[Tensor]:
@@ -39,11 +42,22 @@ class Case:
     def ends(self, direction: str) -> tuple[str, str]:
         return ("cpu", self.device) if direction == "onload" else (self.device, "cpu")
 
+    def finish(self) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def warm(self, work: Work) -> Work:
+        start = time.perf_counter()
+        while time.perf_counter() - start < self.warm_up_seconds:
+            work()
+            self.finish()
+        return work
+
 
 def cast(case: Case, source: str, target: str) -> Work:
     before = case.flat(case.device).to(DTYPES[source])
     after = torch.empty_like(before, dtype=DTYPES[target])
-    return lambda: after.copy_(before)
+    return case.warm(lambda: after.copy_(before))
 
 
 def flat(case: Case, direction: str) -> Work:
@@ -56,18 +70,41 @@ def flat(case: Case, direction: str) -> Work:
     return lambda: after.copy_(before)
 
 
+def opposite(case: Case) -> Work:
+    """A copy each way at once, between memory that is reused."""
+    pairs = [[case.flat(end) for end in case.ends(way)] for way in ("offload", "onload")]
+    streams = [torch.cuda.Stream() if case.device == "cuda" else None for _ in pairs]
+
+    def copy() -> None:
+        for (before, after), stream in zip(pairs, streams, strict=True):
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                after.copy_(before, non_blocking=True)
+
+    return copy
+
+
 def each(case: Case, direction: str) -> Work:
     source, target = case.ends(direction)
     tensors = case.tensors(source)
     return lambda: [tensor.to(target, copy=True) for tensor in tensors]
 
 
-def adamw(case: Case) -> Work:
-    params = [nn.Parameter(tensor) for tensor in case.tensors(case.device)]
+def fused_adamw(tensors: list[Tensor]) -> tuple[list[nn.Parameter], torch.optim.AdamW]:
+    params = [nn.Parameter(tensor) for tensor in tensors]
     for param in params:
         param.grad = param.detach().clone()
-    optimizer = torch.optim.AdamW(params, fused=True)
-    return lambda: (nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+    return params, torch.optim.AdamW(params, fused=True)
+
+
+def adamw(case: Case) -> Work:
+    params, optimizer = fused_adamw(case.tensors(case.device))
+    return case.warm(lambda: (nn.utils.clip_grad_norm_(params, 1.0), optimizer.step()))
+
+
+def flat_adamw(case: Case) -> Work:
+    """PyTorch at its best: with one tensor and no clip, nearly all the time is the kernel's."""
+    _, optimizer = fused_adamw([case.flat(case.device)])
+    return case.warm(optimizer.step)
 
 
 def save(case: Case) -> Work:
@@ -81,19 +118,30 @@ def save(case: Case) -> Work:
     return write
 
 
-def main() -> None:
-    warnings.simplefilter("ignore")
-    case = Case(**json.load(sys.stdin))
+def measure(case: Case) -> list[tuple[float, float]]:
     torch.set_num_threads(case.threads)
-    makers: list[Callable[..., Work]] = [cast, flat, each, adamw, save]
+    makers: list[Callable[..., Work]] = [cast, flat, opposite, each, adamw, flat_adamw, save]
     work = {maker.__name__: maker for maker in makers}[case.work[0]](case, *case.work[1:])
+    case.finish()
+    times = []
     for _ in range(case.runs):
         wall, cpu = time.perf_counter(), time.process_time()
         result = work()
-        if case.device == "cuda":
-            torch.cuda.synchronize()
-        print(json.dumps([time.perf_counter() - wall, time.process_time() - cpu]))
+        case.finish()
+        times.append((time.perf_counter() - wall, time.process_time() - cpu))
         del result
+    return times
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    print("ready", flush=True)
+    for line in sys.stdin:
+        times = measure(Case(**json.loads(line)))
+        # The other side runs next, and needs the memory.
+        gc.collect()
+        torch.cuda.empty_cache()
+        print(json.dumps(times), flush=True)
 
 
 if __name__ == "__main__":
