@@ -1,5 +1,6 @@
 //! `shardlock rehearse`
 
+mod generated;
 mod setup;
 mod tally;
 

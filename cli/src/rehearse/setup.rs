@@ -7,6 +7,7 @@ use shardlock_gpu::{Initial, Model, Setup, Source};
 use shardlock_job::source::show_progress;
 use shardlock_job::{End, Job, ModelKind};
 
+use super::generated::Generated;
 use crate::output::BadInput;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -39,7 +40,7 @@ pub(super) fn of(job: &mut Job, weights: Weights, granule: Bytes) -> Result<Setu
                 }
                 Arc::new(checkpoint)
             }
-            Weights::Generated => Arc::new(Initial(0)),
+            Weights::Generated => Arc::new(Generated::new()),
         };
         models.push(match &model.kind {
             ModelKind::Trainer { settings, adapter_ranks, clip } => {
