@@ -1,0 +1,1 @@
+"""The GPU bundle's runner. docs/gpu-bundle.md is its manual."""
