@@ -12,6 +12,7 @@ trap 'rm -rf "$scratch"' EXIT
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/target}
 export MATURIN_PEP517_ARGS='--profile dev' PYTHONPYCACHEPREFIX=$SHARDLOCK_CI_CACHE/pycache
 export OMP_NUM_THREADS=1 PYTHONPATH=$scratch/installed
+unset PYTHONDONTWRITEBYTECODE # Compiling PyTorch's Python in every process would double the time.
 cargo build --quiet --locked --package shardlock-tests --bin over-double
 over_double=$CARGO_TARGET_DIR/debug/over-double
 "$PYTHON" -m pip install --quiet --root-user-action ignore --target "$PYTHONPATH" ./embed/python

@@ -19,6 +19,7 @@ fi
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
 export MATURIN_PEP517_ARGS='--profile dev' PYTHONPYCACHEPREFIX=$SHARDLOCK_CI_CACHE/pycache
 export OMP_NUM_THREADS=1
+unset PYTHONDONTWRITEBYTECODE # Compiling PyTorch's Python in every process would double the time.
 cd embed/python
 cargo fmt --check
 PYO3_PYTHON=$PYTHON cargo clippy --quiet --locked -- --deny warnings
@@ -37,6 +38,8 @@ done
 
 "$tools/bin/pip" install --quiet --target installed wheels/*.whl
 export PYTHONPATH=$scratch/installed
+# Tests that need these would only be skipped.
+"$tools/bin/python" -c 'import datasets, peft, shardlock.trl, trl.generation.vllm_generation'
 "$tools/bin/python" -m pytest --quiet -p no:cacheprovider
 # It counts bytes, and fails if it misses its target. They move in the same proportions with fewer layers.
 "$tools/bin/python" benches/bench.py drive --layers 2 --tokens 8

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import io
+import weakref
 from functools import partial
 
 import pytest
@@ -219,12 +221,19 @@ def test_ddp_survives_an_offload_while_frozen_or_under_autocast():
         assert_every_step_reduces(lock, model, optimizer, reductions)
 
 
-@pytest.mark.parametrize("adds_inner", [False, True])
-def test_ddp_recovers_from_an_exception_in_its_backward(adds_inner):
-    lock, reductions = shardlock.Placement(), Reductions()
-    model = reductions.wrap(Toy().cuda())
+@pytest.mark.parametrize("steps_before", [0, 2])
+@pytest.mark.parametrize(
+    "option", ["inner", "static_graph", "find_unused_parameters", "gradient_as_bucket_view"]
+)
+def test_ddp_recovers_from_an_exception_in_its_backward(option, steps_before):
+    lock, reductions, adds_inner = shardlock.Placement(), Reductions(), option == "inner"
+    model = reductions.wrap(Toy().cuda(), **{} if adds_inner else {option: True})
     optimizer = torch.optim.SGD(model.parameters())
     lock.add("actor", model.module if adds_inner else model, optimizer)
+    # DDP learns a static graph from its first step, so that one has to end.
+    for _ in range(steps_before + (option == "static_graph")):
+        with lock.update("actor"):
+            train(model, optimizer, ids())
     failure = model.module.layers[1].register_full_backward_hook(lambda *_: 1 / 0)
     with failure, pytest.raises(ZeroDivisionError), lock.update("actor"):
         loss_of(model).backward()
@@ -271,6 +280,15 @@ def test_an_accumulator_that_was_hooked_on_the_host_is_refused(user, is_offloade
         assert model.scale.is_cuda and same(model, Toy())
 
 
+def test_a_host_ddp_that_the_collector_cannot_see_is_refused_at_its_first_pass():
+    lock, model = shardlock.Placement(), Reductions().wrap(Toy())
+    lock.add("actor", model.module, torch.optim.SGD(model.parameters()))
+    gc.freeze()  # As vLLM does when it has started.
+    with pytest.raises(InputError, match="while it was on the host"), lock.update("actor"):
+        loss_of(model)
+    gc.unfreeze()
+
+
 @pytest.mark.arithmetic
 @pytest.mark.parametrize("views", [False, True])
 def test_a_ddp_model_that_moves_learns_the_same(views):
@@ -298,3 +316,17 @@ def test_a_guard_follows_a_ddp_model():
         model.cpu()
         with pytest.raises(shardlock.errors.NotResident):
             train(model, optimizer, ids())
+
+
+def test_trips_keep_no_tensor_alive():
+    lock, reductions, before = shardlock.Placement(), Reductions(), torch.cuda.memory_allocated()
+    model = reductions.wrap(Toy().cuda())
+    lock.add("actor", model)
+    parameter = weakref.ref(model.module.embed.weight)
+    for _ in range(2):
+        lock.vacate()
+        with lock.forward("actor"):
+            pass
+    del lock, model
+    gc.collect()
+    assert parameter() is None and torch.cuda.memory_allocated() == before

@@ -64,16 +64,20 @@ def refuse_hooks_on_host(name: str, tensors: list[Tensor]) -> None:
     """An accumulator that was made for a tensor on the host cannot follow it to the GPU."""
     suspects = list(filter(_may_have_accumulator, tensors))
     if suspects and _are_in_host_ddp(suspects):
-        raise InputError(
-            f"`{name}` was wrapped in DDP while it was on the host, so DDP would not average its "
-            "gradients on the GPU; wrap it while it is on the GPU"
-        )
+        raise wrapped_on_host(name)
     if any(map(_has_accumulator_hooks, suspects)):
         raise InputError(
             f"hooks were put on the gradient accumulators of `{name}` while it was on the host, so "
             "they would not run on the GPU; register them while it is on the GPU, or use "
             "`register_post_accumulate_grad_hook`"
         )
+
+
+def wrapped_on_host(name: str) -> InputError:
+    return InputError(
+        f"`{name}` was wrapped in DDP while it was on the host, so DDP would not average its "
+        "gradients on the GPU; wrap it while it is on the GPU"
+    )
 
 
 def _may_have_accumulator(tensor: Tensor) -> bool:

@@ -61,17 +61,15 @@ class GpuMemory:
     def limit_splitting(self) -> None:
         """Adds `max_split_size_mb` to the allocator's settings, unless the user has chosen."""
         configure = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
-        if self._is_split_limited or configure is None or (segments := self._segments()) is None:
+        if self._is_split_limited or configure is None or self._segments() is None:
             return
-        # Under the limit, the allocator takes any larger free block for a whole segment, and may
-        # free it. So the limit has to wait until no large segment is in pieces.
-        limit = _SPLIT_LIMIT_MIB * _MIB
-        if any(it["total_size"] >= limit and len(it["blocks"]) > 1 for it in segments):
+        if any(map(_is_unsafe_under_limit, torch.cuda.memory_snapshot())):
             return
         settings = torch.cuda.memory._snapshot()["allocator_settings"]
-        if settings["max_split_size"] < 0 and not settings["expandable_segments"]:
+        given = settings["PYTORCH_CUDA_ALLOC_CONF"].strip(", ")
+        has_chosen = settings["max_split_size"] >= 0 or settings["expandable_segments"]
+        if not has_chosen and "large_segment_size_mb" not in given:
             # Setting one option resets others, so the user's are given again.
-            given = settings["PYTORCH_CUDA_ALLOC_CONF"].strip(", ")
             configure(f"{given},max_split_size_mb:{_SPLIT_LIMIT_MIB}".lstrip(","))
         self._is_split_limited = True
 
@@ -83,4 +81,21 @@ class GpuMemory:
         if torch.cuda.get_allocator_backend() != "native":
             return None
         ours = (it for it in torch.cuda.memory_snapshot() if it["device"] == self._card.index)
-        return [segment for segment in ours if tuple(segment["segment_pool_id"]) == (0, 0)]
+        return list(filter(_is_in_default_pool, ours))
+
+
+def _is_in_default_pool(segment: dict[str, Any]) -> bool:
+    return tuple(segment["segment_pool_id"]) == (0, 0)
+
+
+def _is_unsafe_under_limit(segment: dict[str, Any]) -> bool:
+    """Whether it is in pieces, of which a free one could be as large as the limit.
+
+    An allocator that runs short takes such a piece for a whole segment, and frees it. Other pools
+    are filled once and then left alone, so only the pieces that are free now count there.
+    """
+    blocks, limit = segment["blocks"], _SPLIT_LIMIT_MIB * _MIB
+    if _is_in_default_pool(segment):
+        return len(blocks) > 1 and bool(segment["total_size"] >= limit)
+    gaps = (block["size"] for block in blocks if block["state"] == "inactive")
+    return len(blocks) > 1 and any(size >= limit for size in gaps)

@@ -7,6 +7,7 @@ import ctypes
 import mmap
 import os
 import platform
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -27,8 +28,8 @@ class _Pages(mmap.mmap):
 
     unpin: Callable[[], object] | None = None
 
-    def __del__(self) -> None:
-        if self.unpin:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.unpin and not is_exiting():
             self.unpin()
 
 

@@ -15,11 +15,12 @@ from .._job import Model
 from .._torch import fsdp, optimizers
 from .._torch.anatomy import Anatomy
 from .._torch.engine import Engine
-from .._torch.tensors import by_storage, checksum, held_bytes, local
+from .._torch.tensors import checksum, local
 from ..errors import InputError, StaleKv
+from .accumulators import wrapped_on_host
 from .export import Export
 from .link import Link
-from .stowage import ALIGNMENT_BYTES, Stowage, versions
+from .stowage import ALIGNMENT_BYTES, Stowage, buffer_bytes, versions
 
 Loader = Callable[[Iterable[tuple[str, Tensor]]], object]
 
@@ -51,6 +52,7 @@ class Resident:
         self.spec = Model(self.name, anatomy.role, anatomy.shards(), streamed=anatomy.is_streamed())
         parts = ("weights", *anatomy.adapters, "grads", "optimizer")
         self.stowages = {part: Stowage(self.name, link) for part in parts}
+        self._card = link.card
         self.is_on_card = self._locate(link.card)
         modules = anatomy.module.modules()
         self._ddps = WeakSet(it for it in modules if isinstance(it, DistributedDataParallel))
@@ -90,14 +92,13 @@ class Resident:
         """Enough for each part's host buffer. Gradients seldom leave the card, and have none."""
         if self.spec.streamed:
             return {}
-        sizes = {}
-        for part in ("weights", *self.anatomy.adapters):
-            tensors = self.tensors(part)
-            sizes[part] = held_bytes(tensors) + ALIGNMENT_BYTES * len(by_storage(tensors))
-        if state_bytes := self.optimizer_bytes():
-            # The state may not exist yet. Few optimizers keep more than three tensors a parameter.
-            count = max(len(self.tensors("optimizer")), 3 * len(self.anatomy.parameters()))
-            sizes["optimizer"] = state_bytes + ALIGNMENT_BYTES * count
+        sizes = {
+            part: buffer_bytes(self.tensors(part)) for part in self.stowages if part != "grads"
+        }
+        if not sizes["optimizer"] and self.spec.optimizer:
+            # The first step will make it. Few optimizers keep over three tensors for a parameter.
+            padding = ALIGNMENT_BYTES * 3 * len(self.anatomy.parameters())
+            sizes["optimizer"] = self.spec.optimizer + padding
         return sizes
 
     def optimizer_bytes(self) -> int:
@@ -115,10 +116,16 @@ class Resident:
     def notice_ddp(self) -> None:
         """Call it in a pass, to find a DDP that is around the module, or that `replicate` made."""
         active = DistributedDataParallel._active_ddp_module
-        if active is not None and active not in self._ddps:
+        if active is None:
+            return
+        if active not in self._ddps:
             ours = {id(it) for it in self.anatomy.parameters() if it.requires_grad}
-            if not ours.isdisjoint(map(id, active.parameters())):
-                self._ddps.add(active)
+            if ours.isdisjoint(map(id, active.parameters())):
+                return
+            self._ddps.add(active)
+        # The onload has looked for it already, but cannot see what `gc.freeze` has hidden.
+        if active.device_type != self._card.type:
+            raise wrapped_on_host(self.name)
 
     def drop_grads(self) -> None:
         for parameter in self.anatomy.parameters():
@@ -149,7 +156,8 @@ class Resident:
             if hasattr(managed, "_unsharded_param"):
                 managed._unsharded_param.grad = None
         for wrapper in self._ddps:
-            wrapper.reducer._reset_state()
+            if hasattr(wrapper, "reducer"):  # It has none if all its reductions are delayed.
+                wrapper.reducer._reset_state()
 
     def _read_marks(self) -> object:
         parameters = self.anatomy.parameters()

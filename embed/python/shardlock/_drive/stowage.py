@@ -23,11 +23,10 @@ ALIGNMENT_BYTES = 256
 
 
 class Transfer(NamedTuple):
-    """Queued copies. Call `finish`, or after a failure let the link settle and call `abandon`."""
+    """A move whose copies are queued, and its second half."""
 
     copied_bytes: int
     finish: Callable[[], None]
-    abandon: Callable[[], None]
 
 
 class _Route(NamedTuple):
@@ -46,7 +45,9 @@ class Stowage:
         self._stowed: list[tuple[UntypedStorage, UntypedStorage]] = []
         # What the tensors looked like when the buffer last matched them.
         self._copy_of: object = None
-        self._is_filling = False
+        # The move that is under way.
+        self._is_leaving = False
+        self._arriving: list[_Route] = []
         self._parking = Parking()
 
     @property
@@ -56,7 +57,7 @@ class Stowage:
     @property
     def is_idle(self) -> bool:
         """Whether the buffer is only waiting to be used."""
-        return not self._stowed and self._copy_of is None and not self._is_filling
+        return not self._stowed and self._copy_of is None and not self._is_leaving
 
     def forget(self) -> None:
         """The values have changed on the card, or are gone."""
@@ -71,26 +72,16 @@ class Stowage:
             self._buffer = host_buffer(size, self._card)
         return self._buffer
 
-    def lay_out(self, tensors: list[Tensor]) -> list[_Route]:
-        """Gives each storage that is on the card its place in the buffer."""
-        groups = [views for views in by_storage(tensors).values() if views[0].device == self._card]
-        cards = [views[0].untyped_storage() for views in groups]
-        sizes = [card.nbytes() for card in cards]
-        *starts, end = accumulate((size + -size % ALIGNMENT_BYTES for size in sizes), initial=0)
-        buffer = self.reserve(end)
-        hosts = [buffer[start : start + size] for start, size in zip(starts, sizes, strict=True)]
-        return list(map(_Route, cards, hosts, groups))
-
     @torch.inference_mode(False)
     def offload(self, tensors: list[Tensor]) -> Transfer:
         """Frees the card, and leaves the tensors readable on the host."""
-        routes, copies = self.lay_out(tensors), []
+        self._is_leaving = True
+        routes, copies = self._lay_out(tensors), []
         if self._copy_of != _fingerprint(tensors):
             self._copy_of = None
             copies = [(route.host, route.card) for route in routes]
         wait = self._link.download(copies)
         moved = [pair for route in routes for pair in _twins(route.views, route.host)]
-        self._is_filling = True
 
         @torch.inference_mode(False)
         def finish() -> None:
@@ -103,18 +94,12 @@ class Stowage:
                 card = card if card.resizable() else UntypedStorage(0, device=self._card)
                 card.resize_(0)
                 self._stowed.append((card, host))
-            self._is_filling = False
+            self._is_leaving = False
 
-        @torch.inference_mode(False)
-        def abandon() -> None:
-            self._is_filling = False
-            self._parking.restore(self._card)
-
-        return Transfer(sum(host.nbytes() for host, _ in copies), finish, abandon)
+        return Transfer(sum(host.nbytes() for host, _ in copies), finish)
 
     @torch.inference_mode(False)
     def onload(self, tensors: list[Tensor], keep_host: bool) -> Transfer:
-        """If it fails, everything is still on the host."""
         current = by_storage(tensors)
         routes = [
             _Route(card, host, current.pop(host._cdata))
@@ -129,37 +114,56 @@ class Stowage:
                 routes.append(_Route(empty, views[0].untyped_storage(), views))
         if self._card.type != "cpu":
             refuse_hooks_on_host(self._name, [view for route in routes for view in route.views])
-        copied_bytes = sum(route.host.nbytes() for route in routes)
-
-        def abandon() -> None:
-            for route in routes:
-                route.card.resize_(0)
-
-        try:
-            for route in routes:
-                route.card.resize_(route.host.nbytes())
-            wait = self._link.upload([(route.card, route.host) for route in routes])
-            moved = [pair for route in routes for pair in _twins(route.views, route.card)]
-        except BaseException:
-            self._link.settle()
-            abandon()
-            raise
+        self._arriving = routes
+        for route in routes:
+            route.card.resize_(route.host.nbytes())
+        wait = self._link.upload([(route.card, route.host) for route in routes])
+        moved = [pair for route in routes for pair in _twins(route.views, route.card)]
 
         @torch.inference_mode(False)
         def finish() -> None:
             wait()
-            routes.clear()  # From here on, `abandon` must not free what the tensors view.
+            self._arriving = []
             _point(moved)
             self._stowed = []
             self._parking.restore(self._card)
             self._copy_of = _fingerprint(tensors) if keep_host and is_intact else None
 
-        return Transfer(copied_bytes, finish, abandon)
+        return Transfer(sum(route.host.nbytes() for route in routes), finish)
+
+    @torch.inference_mode(False)
+    def abandon(self) -> None:
+        """Leaves the part where it was before a move that failed. No copy may still be running."""
+        while self._arriving:
+            self._arriving.pop().card.resize_(0)
+        if self._is_leaving:
+            self._is_leaving = False
+            self._parking.restore(self._card)
+
+    def _lay_out(self, tensors: list[Tensor]) -> list[_Route]:
+        """Gives each storage that is on the card its place in the buffer."""
+        groups = [views for views in by_storage(tensors).values() if views[0].device == self._card]
+        cards = [views[0].untyped_storage() for views in groups]
+        sizes = [card.nbytes() for card in cards]
+        *starts, end = accumulate(map(_aligned, sizes), initial=0)
+        buffer = self.reserve(end)
+        hosts = [buffer[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+        return list(map(_Route, cards, hosts, groups))
+
+
+def buffer_bytes(tensors: list[Tensor]) -> int:
+    """The size of a buffer that holds them."""
+    storages = (views[0].untyped_storage() for views in by_storage(tensors).values())
+    return sum(_aligned(storage.nbytes()) for storage in storages)
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
     """Counters that in-place operations advance, unless they go through `.data`."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT_BYTES
 
 
 def _fingerprint(tensors: list[Tensor]) -> object:

@@ -8,7 +8,9 @@ offload only if the GPU has room for both, and otherwise waits for the oldest mo
 from collections import deque
 from dataclasses import dataclass, field
 
-from .._interlock import Interlock, is_out_of_memory
+import torch
+
+from .._interlock import Interlock
 from .link import Link
 from .residents import Resident
 from .stowage import Stowage, Transfer
@@ -16,14 +18,11 @@ from .stowage import Stowage, Transfer
 
 @dataclass
 class _Move:
-    """One transition, with the transfers of its parts that have yet to finish."""
+    """One transition, its parts, and those of their transfers that have yet to finish."""
 
-    arrivals: list[tuple[Resident, str]] = field(default_factory=list)
+    is_onload: bool
+    parts: list[tuple[Resident, str]] = field(default_factory=list)
     transfers: deque[Transfer] = field(default_factory=deque)
-
-    def abandon(self) -> None:
-        while self.transfers:
-            self.transfers.popleft().abandon()
 
 
 class Traffic:
@@ -69,14 +68,13 @@ class Traffic:
 
     def _begin(self, transition: str) -> None:
         self._interlock.begin(transition)
-        move = _Move()
+        move = _Move(is_onload=transition.startswith("onload "))
         try:
             for target, on_card, on_host in self._machine.moves():
                 name, _, part = target.partition(".")
                 model = self._models[name]
+                move.parts.append((model, part))
                 move.transfers.append(self._queue(model, part, on_card, on_host))
-                if on_card:
-                    move.arrivals.append((model, part))
         except BaseException as error:
             self._fail(move, error)
             raise
@@ -91,9 +89,10 @@ class Traffic:
             return stowage.offload(tensors)
         try:
             return stowage.onload(tensors, keep_host=on_host)
-        except RuntimeError as error:
-            if not (self._under_way and is_out_of_memory(error)):
+        except torch.OutOfMemoryError:
+            if not self._under_way:
                 raise
+        stowage.abandon()  # It failed while allocating, so it has queued nothing.
         # The GPU holds more than the machine knows of, so earlier offloads must make way first.
         # Their tickets stay open, because the other ranks end them later.
         for move in self._under_way:
@@ -110,7 +109,7 @@ class Traffic:
         self._interlock.resume()
         try:
             self._finish(move)
-            for model, part in move.arrivals:
+            for model, part in move.parts if move.is_onload else ():
                 model.relink_shards(part)
         except BaseException as error:
             self._fail(move, error)
@@ -129,6 +128,7 @@ class Traffic:
         self._interlock.explain(error)
         try:
             self._link.settle()
-            move.abandon()
+            for model, part in move.parts:
+                model.stowages[part].abandon()
         finally:
             self._interlock.end("fail")
