@@ -320,7 +320,8 @@ fn buckets_that_take_turns_give_what_the_host_backend_gives() {
 /// Runs `cycle` once for each of its stream waits, and expects a race when that one is overlooked.
 fn assert_every_wait_is_needed(ranks: u32, settings: Settings, cycle: &str) {
     Double::cards(2).run(|driver| {
-        let mut setup = of_several_buckets(ranks, 600, settings);
+        // The last bucket is then long enough to reach every rank's chunk of the one it replaces.
+        let mut setup = of_several_buckets(ranks, 680, settings);
         setup.models[0].source = std::sync::Arc::new(Zeros);
         let mut team = on_cuda(setup);
         team.run(&format!("{INIT}; start rollout weights=dummy"));
