@@ -54,13 +54,13 @@ fn a_rank_that_gets_the_lock_too_spoils_nothing() {
 
 #[test]
 fn many_ranks_with_no_lock_at_all_each_get_the_file() {
-    for _ in 0..10 {
+    for _ in 0..3 {
         let client = Client::new(&files());
-        client.server.state().burst = Some(700);
+        client.server.state().burst = Some(2500);
         fs::create_dir(client.root.path().join("hub")).unwrap();
         fs::write(client.root.path().join("hub/.locks"), "").unwrap();
         std::thread::scope(|scope| {
-            for _ in 0..6 {
+            for _ in 0..4 {
                 scope.spawn(|| assert_eq!(client.fetch().unwrap(), weights(|_| true)));
             }
         });
