@@ -132,6 +132,8 @@ def loss(model: nn.Module, ids: Tensor, shape: Shape) -> Tensor:
 
 
 def peaks_of(work: Callable[[], object]) -> dict[str, int]:
+    """Of the second run. The first makes what lasts: AdamW's state and cuBLAS's workspaces."""
+    work()
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     work()
@@ -145,8 +147,15 @@ def peaks_of(work: Callable[[], object]) -> dict[str, int]:
 
 
 def forward(shape: Shape, model: nn.Module, ids: Tensor) -> dict[str, int]:
-    with torch.no_grad():
-        return peaks_of(lambda: loss(model.eval(), ids, shape))
+    @torch.no_grad()
+    def score() -> None:
+        loss(model.eval(), ids, shape)
+        # Units that stayed gathered would change the next pass, and hide the parameters' shards.
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    return peaks_of(score)
 
 
 def train(shape: Shape, model: nn.Module, ids: Tensor) -> dict[str, int]:
@@ -159,8 +168,6 @@ def train(shape: Shape, model: nn.Module, ids: Tensor) -> dict[str, int]:
         optimizer.step()
         optimizer.zero_grad()
 
-    # The first step makes AdamW's state.
-    step()
     return peaks_of(step)
 
 
@@ -168,10 +175,6 @@ def measure(shape: Shape, build: Builder) -> dict[str, dict[str, int]]:
     ids = torch.randint(shape.model.vocab_size, (1, shape.tokens)).cuda()
     with sharded(shape, build) as model:
         passes = {"forward": forward(shape, model, ids)}
-        # Units that stayed gathered would give the optimizer the wrong parameters.
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
         torch.cuda.empty_cache()
         return passes | {"train": train(shape, model, ids)}
 
