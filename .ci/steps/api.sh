@@ -5,4 +5,4 @@ set -euo pipefail
 
 cargo fmt --check --manifest-path "$API_TOOL"
 cargo clippy --quiet --locked --manifest-path "$API_TOOL" --target-dir "$SHARDLOCK_CI_CACHE/api" -- --deny warnings
-compare_api core gpu job model sim sim/simulator
+compare_api check check/compat core gpu job model sim

@@ -1,4 +1,4 @@
-//! Whole commands, from start to exit: `cargo bench -p shardlock`. Memory is read by GNU `time`.
+//! Whole commands, from start to exit: `cargo bench -p shardlock --bench commands`. Memory is read by GNU `time`.
 //!
 //! With `PYTHON` set to a Python that has PyTorch, transformers and peft, it also times PyTorch's
 //! memory tracker on one estimate.

@@ -2,9 +2,9 @@
 
 use anstyle::{AnsiColor, Style};
 use serde_json::{Value, json};
+use shardlock_check::{Example, Side};
 use shardlock_core::Rule;
 use shardlock_job::suggest;
-use shardlock_sim::{Example, Side};
 
 use crate::output::{Answer, BadInput, Outcome};
 use crate::report::BOLD;

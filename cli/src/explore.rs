@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use shardlock_check::{Breach, Exploration, Order, Reach, Variation, Verdict};
 use shardlock_core::{Block, Op, Traffic};
 use shardlock_job::{End, Job, Schedule};
-use shardlock_sim::{Breach, Exploration, Order, Reach, Variation, Verdict};
 
 use crate::input::JobArgs;
 use crate::output::{Answer, BadInput, Outcome, inert};
@@ -43,7 +43,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     let (document, job) = args.job.read()?;
     let given = Checked::new(job, None)?;
     let reach = Reach { changes: args.changes, orders: args.orders as usize, seed: args.seed };
-    let found = shardlock_sim::explore(&given.job, &given.schedule, reach)?;
+    let found = shardlock_check::explore(&given.job, &given.schedule, reach)?;
     let explored = Explored { given: &given, found: &found, reach, folder: document.folder() };
 
     let mut text = explored.text();
@@ -203,7 +203,11 @@ impl Explored<'_> {
     }
 
     fn cost(&self, traffic: Traffic) -> String {
-        format!("{} in {:.2} s", traffic.total(), shardlock_sim::seconds(&self.given.job, traffic))
+        format!(
+            "{} in {:.2} s",
+            traffic.total(),
+            shardlock_check::seconds(&self.given.job, traffic)
+        )
     }
 }
 

@@ -1,9 +1,9 @@
 //! `shardlock plan`
 
 use serde_json::json;
+use shardlock_check::Verdict;
 use shardlock_core::Traffic;
 use shardlock_job::{End, Job};
-use shardlock_sim::Verdict;
 
 use crate::input::JobArgs;
 use crate::launch::{Headroom, LaunchArgs};
@@ -67,9 +67,9 @@ struct Alternative {
 
 fn alternatives(job: &Job) -> Result<[Alternative; 2], BadInput> {
     let written =
-        job.schedule.as_ref().map(|schedule| shardlock_sim::check(job, schedule)).transpose()?;
+        job.schedule.as_ref().map(|schedule| shardlock_check::check(job, schedule)).transpose()?;
     let written = written.filter(|report| report.verdict != Verdict::Fails);
-    let eager = shardlock_sim::eager(job).ok().map(|plan| plan.report);
+    let eager = shardlock_check::eager(job).ok().map(|plan| plan.report);
     let reports = [
         ("the job's own schedule", "written_moved_bytes_per_step", written),
         ("offloading after every use", "eager_moved_bytes_per_step", eager),
@@ -90,7 +90,7 @@ fn comparison<'a>(job: &Job, rows: impl Iterator<Item = (&'a str, Traffic)>) -> 
         let (up, down) = (traffic.up.to_string(), traffic.down.to_string());
         text + &format!(
             "  {label:<28}{up:>12}{down:>12}{:>10.2}\n",
-            shardlock_sim::seconds(job, traffic)
+            shardlock_check::seconds(job, traffic)
         )
     })
 }

@@ -5,8 +5,8 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use shardlock_check::{Call, Divergence, Ending, Finding, Recording, Verdict};
 use shardlock_core::{Bytes, DecodeError, Violation};
-use shardlock_sim::{Call, Divergence, Ending, Finding, Recording, Verdict};
 
 use crate::output::{Answer, BadInput, Outcome, inert};
 use crate::report::{Diagnosis, ReportArgs, View, step_name};
@@ -43,7 +43,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     // Memory is shown for the rank that goes wrong first.
     let (focus, shown) =
         run.first_breach().or(run.divergence.as_ref().map(|it| (it.at, 0))).unwrap_or_default();
-    let (mut report, moments) = shardlock_sim::replay(&read(&run.paths[shown])?, focus)?;
+    let (mut report, moments) = shardlock_check::replay(&read(&run.paths[shown])?, focus)?;
     let diagnoses = run.diagnoses(shown, &report.findings);
     let (verdict, summary) = run.verdict(&diagnoses);
     report.verdict = verdict;
@@ -96,7 +96,7 @@ impl Run {
             return Err(BadInput::new(format!("{first} and {odd} have different models or GPUs"))
                 .help("give the journals of one run"));
         }
-        Ok(Self { divergence: shardlock_sim::divergence(&recordings), paths, recordings })
+        Ok(Self { divergence: shardlock_check::divergence(&recordings), paths, recordings })
     }
 
     /// The position of the earliest call that breaks a rule, and of its journal.
@@ -124,7 +124,7 @@ impl Run {
             diagnosis
         };
         let finding = |index: usize, violation, call: &Call| {
-            let phase = shardlock_sim::phases(&self.recordings[index]).get(call.mark.at).copied();
+            let phase = shardlock_check::phases(&self.recordings[index]).get(call.mark.at).copied();
             Finding::recorded(violation, call.mark, phase.unwrap_or_default())
         };
         let mut all: Vec<Diagnosis> =

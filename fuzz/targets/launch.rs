@@ -7,7 +7,7 @@
 
 use std::path::Path;
 
-use shardlock_job::launch::{Environment, Interpolation, Launch};
+use shardlock_launch::read::{Environment, Interpolation, Launch};
 
 /// Keeps a `/` only after a letter, so that paths stay relative and inside the working folder.
 fn confined(text: &str) -> String {

@@ -11,12 +11,11 @@
 
 mod error;
 pub mod file;
-#[doc(hidden)]
-pub mod launch;
 mod resolve;
 mod schedule;
 pub mod source;
-mod text;
+#[doc(hidden)]
+pub mod text;
 mod words;
 
 pub use error::{JobError, Key};
@@ -26,5 +25,5 @@ pub use schedule::Schedule;
 pub use {
     resolve::{Library, Model, ModelKind},
     schedule::Section,
-    words::{spellings, suggest},
+    words::{shortened, spellings, suggest},
 };

@@ -7,7 +7,7 @@ use std::path::Path;
 /// Reads UTF-8, or the UTF-16 that PowerShell and Notepad write; `None` past `bytes_max`.
 ///
 /// No size or key is spelt outside ASCII, so stray bytes of another encoding are let through.
-pub(crate) fn read_text(path: &Path, bytes_max: u64) -> io::Result<Option<String>> {
+pub fn read_text(path: &Path, bytes_max: u64) -> io::Result<Option<String>> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(bytes_max + 1).read_to_end(&mut bytes)? as u64 > bytes_max {
         return Ok(None);
@@ -22,7 +22,7 @@ pub(crate) fn read_text(path: &Path, bytes_max: u64) -> io::Result<Option<String
 }
 
 /// `text` with Unix line ends, and without a byte-order mark or padding at its end.
-pub(crate) fn plain(text: &str) -> String {
+pub fn plain(text: &str) -> String {
     let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\u{1a}', '\0']);
     text.replace("\r\n", "\n").replace('\r', "\n")
 }

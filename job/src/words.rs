@@ -25,7 +25,7 @@ pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Str
 }
 
 /// `message` without its middle, if what it quotes has made it too long to read.
-pub(crate) fn shortened(message: String) -> String {
+pub fn shortened(message: String) -> String {
     const CHARACTERS_KEPT: usize = 400;
     let starts = || message.char_indices().map(|(offset, _)| offset);
     match (starts().nth(CHARACTERS_KEPT), starts().nth_back(CHARACTERS_KEPT)) {

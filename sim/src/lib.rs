@@ -1,48 +1,48 @@
-//! Checks and plans whole jobs without moving a byte.
+//! A deterministic simulator of a whole job: one real [`Machine`](shardlock_core::Machine) per rank,
+//! with faults drawn from one seed.
+//!
+//! Write your loop against a [`Simulator`], and run it for many seeds. An [`Error::Refused`] is a
+//! mistake in the loop, or in its recovery from an [`Error::Fault`].
 //!
 //! ```
-//! use shardlock_job::{Job, file::Document};
-//! use shardlock_sim::{Verdict, check, plan};
+//! use shardlock_core::{Transition as T, *};
+//! use shardlock_simulator::{Error, Fault, Simulator};
 //!
-//! let text = r#"
-//!     cluster = { gpus = 8, gpu_memory = "80GiB" }
-//!     models.actor.source = "Qwen/Qwen2.5-7B"
-//!     models.rollout.tensor_parallel = 2
-//! "#;
-//! let job = Job::read(&Document::new("job.toml".as_ref(), text))?;
-//! let mut schedule = plan(&job)?.schedule;
-//! assert_eq!(check(&job, &schedule)?.verdict, Verdict::Ok);
+//! let mut spec = Spec::colocated(Pool::new(8, Bytes::gib(80)));
+//! spec.supplied_batches = true;
+//! let sizes = Sizes::frozen(Size::split(Bytes::gib(70), 8));
+//! let actor = spec.add(ModelSpec::new(Role::Actor, 8, sizes))?;
 //!
-//! schedule.init.clear();
-//! let report = check(&job, &schedule)?;
-//! assert_eq!(report.verdict, Verdict::Fails);
-//! println!("{}", job.names.show(&report.findings[0].violation));
+//! let mut job = Simulator::new(spec, Names::default(), 7)?;
+//! for transition in [T::load(actor), T::Shard(actor), T::BuildOptimizer(actor), T::backward(actor)] {
+//!     job.run(transition)?;
+//! }
+//!
+//! // A step that fails half way cannot simply be tried again.
+//! job.inject(Fault::PartialCopy, 3);
+//! assert!(matches!(job.run(T::Step(actor)), Err(Error::Fault { rank: 3, .. })));
+//! let again = job.run(T::Step(actor)).unwrap_err();
+//! assert_eq!(again.rule(), Some(Rule::UndefinedWeights));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Only what is documented here is stable. Items that are hidden from this documentation serve
-//! shardlock's own crates, and may change in any release.
+//! The simulator does not take the machines' word. It keeps its own account of every buffer and the
+//! values in it, and reports any disagreement as an [`Error::Defect`].
 
 #![forbid(unsafe_code)]
 
-mod arithmetic;
-mod check;
-mod example;
-mod explore;
-#[doc(hidden)]
-pub mod frameworks;
-mod plan;
-mod walk;
+mod account;
+mod audit;
+mod dice;
+mod error;
+mod faults;
+mod rank;
+mod simulator;
+#[doc(hidden)] // For shardlock's own tests and fuzzers, as `Dice` is.
+pub mod swarm;
 
-pub use check::{CheckError, Finding, Mark, Report, Severity, Verdict, check};
-pub use plan::{Plan, PlanError, plan};
-pub use shardlock_simulator as simulator;
 #[doc(hidden)]
-pub use {
-    check::replay::{Call, Divergence, Ending, Recording, divergence, phases, replay},
-    check::{Choice, Edit, Fix, Holder, Moment, Peak, PhasePeak, Share, Usage},
-    check::{fix, seconds, timeline},
-    example::{Example, Refusal, Side},
-    explore::{Breach, Exploration, ExploreError, Order, Reach, Variation, explore},
-    plan::{Adjustment, Shortfall, adjustments, eager},
-};
+pub use dice::Dice;
+pub use error::Error;
+pub use faults::{Fault, Faults};
+pub use simulator::{Counts, RANKS_MAX, Simulator, Underway};

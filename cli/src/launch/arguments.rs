@@ -3,8 +3,7 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use shardlock_job::launch;
-use shardlock_sim::frameworks;
+use shardlock_launch::read;
 
 /// Whether the word in the place of a file begins a command, or a program's arguments.
 pub(super) fn is_argument(word: &Path) -> bool {
@@ -12,13 +11,13 @@ pub(super) fn is_argument(word: &Path) -> bool {
     let commands = ["python", "torchrun", "accelerate", "deepspeed", "uv", "ray"];
     let is_command = commands
         .into_iter()
-        .chain(frameworks::tools())
+        .chain(shardlock_launch::tools())
         .any(|command| text.trim_end_matches(|c: char| c == '.' || c.is_ascii_digit()) == command);
     !word.is_file() && (is_command || text.starts_with('-') || text.contains('='))
 }
 
 pub(super) fn is_launch(input: &Path) -> bool {
-    is_argument(input) || launch::is_launch(input)
+    is_argument(input) || read::is_launch(input)
 }
 
 /// The command line, with the input and the launch's own arguments moved behind `--`, so that a

@@ -7,9 +7,9 @@ use std::str::FromStr;
 
 use shardlock_core::{Bytes, Role};
 use shardlock_job::file::Memory;
-use shardlock_job::launch::{Environment, Launch};
 use shardlock_job::suggest;
-use shardlock_sim::frameworks::{self, Assessment, Options, Selection, Version};
+use shardlock_launch::read::{Environment, Launch};
+use shardlock_launch::{Assessment, Options, Selection, Version};
 
 pub(crate) use self::arguments::sorted_arguments;
 use self::arguments::{is_argument, is_launch};
@@ -112,10 +112,12 @@ impl LaunchArgs {
                 Launch::from_arguments(
                     &[&[first], &job.overrides[..]].concat(),
                     &environment,
-                    &frameworks::tools(),
+                    &shardlock_launch::tools(),
                 )
             }
-            false => Launch::read(&job.path, &job.overrides, &environment, &frameworks::tools())?,
+            false => {
+                Launch::read(&job.path, &job.overrides, &environment, &shardlock_launch::tools())?
+            }
         };
         Ok(Some(Request { launch, options: self.options(job)?, emit_job: self.emit_job }))
     }
@@ -152,7 +154,7 @@ impl LaunchArgs {
 
 impl Request {
     pub(crate) fn check(&self, args: &ReportArgs) -> Outcome {
-        let assessment = frameworks::check(&self.launch, &self.options)?;
+        let assessment = shardlock_launch::check(&self.launch, &self.options)?;
         if self.emit_job {
             return Ok(emit(&assessment));
         }
@@ -166,7 +168,7 @@ impl Request {
                 Bytes((self.options.gpu_memory.0 as f64 * fraction) as u64)
             }
         };
-        let plan = frameworks::plan(&self.launch, &self.options, headroom)?;
+        let plan = shardlock_launch::plan(&self.launch, &self.options, headroom)?;
         if self.emit_job {
             return Ok(emit(&plan.assessment));
         }

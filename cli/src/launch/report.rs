@@ -2,12 +2,12 @@
 
 use annotate_snippets::{AnnotationKind, Group, Level};
 use serde_json::{Value, json};
+use shardlock_check::{Finding, Report, Severity, Verdict};
 use shardlock_core::{Facts, Rule, Violation};
 use shardlock_job::End;
 use shardlock_job::file::Location;
-use shardlock_job::launch::{Launch, Origin};
-use shardlock_sim::frameworks::{Assessment, BreakEven, Change, Fault, Fix, Plan, Used};
-use shardlock_sim::{Finding, Report, Severity, Verdict};
+use shardlock_launch::read::{Launch, Origin};
+use shardlock_launch::{Assessment, BreakEven, Change, Fault, Fix, Plan, Used};
 
 use crate::output::{Answer, BadInput, Outcome, inert, location_json, render, snippet};
 use crate::report::{BOLD, Checked, Entry, ReportArgs};

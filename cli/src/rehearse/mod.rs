@@ -9,6 +9,7 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use shardlock_check::Verdict;
 use shardlock_core::{Allocator, Bytes};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::device::Backend;
@@ -17,7 +18,6 @@ use shardlock_gpu::rehearsal::{Line, Rehearsal, Script, available_ram};
 use shardlock_gpu::{Error, Setup};
 use shardlock_job::End;
 use shardlock_job::file::{Document, Memory};
-use shardlock_sim::Verdict;
 
 use self::setup::Weights;
 use self::tally::Tally;

@@ -1,8 +1,8 @@
 //! Changes to a job that have passed its check, for when it does not pass as it is.
 
+use shardlock_check::{Adjustment, Fix, Report, Verdict};
 use shardlock_core::{Facts, Rule};
 use shardlock_job::{End, Job};
-use shardlock_sim::{Adjustment, Fix, Report, Verdict};
 
 use super::Checked;
 
@@ -25,7 +25,7 @@ impl Advice {
         };
         let mut advice = Self::default();
         let is_written = is_exact.is_none();
-        let planned = |job: &Job| shardlock_sim::plan(job).ok().map(|plan| plan.report);
+        let planned = |job: &Job| shardlock_check::plan(job).ok().map(|plan| plan.report);
         let is_budget = matches!(first.violation.facts, Facts::Budget { .. });
         let best = is_written.then(|| planned(job)).flatten().map(|best| best.verdict);
         // Where even the scheduler finds no room, no edit will.
@@ -34,16 +34,17 @@ impl Advice {
                 .into_iter()
                 .take(if report.verdict == Verdict::Fails { 2 } else { 1 });
             let mut ends = ends.filter(|&end| end == End::Low || best != Some(Verdict::AtRisk));
-            advice.fix = ends.find_map(|end| Some((end, shardlock_sim::fix(job, end, schedule)?)));
+            advice.fix =
+                ends.find_map(|end| Some((end, shardlock_check::fix(job, end, schedule)?)));
             advice.plan_helps =
                 advice.fix.is_none() && best.is_some_and(|best| best < report.verdict);
         }
         if advice.fix.is_none() && (is_budget || first.violation.rule == Rule::Indivisible) {
             let written =
-                |job: &Job| -> Option<Report> { shardlock_sim::check(job, schedule).ok() };
+                |job: &Job| -> Option<Report> { shardlock_check::check(job, schedule).ok() };
             advice.adjustments = match is_written {
-                true => shardlock_sim::adjustments(job, report.verdict, written),
-                false => shardlock_sim::adjustments(job, report.verdict, planned),
+                true => shardlock_check::adjustments(job, report.verdict, written),
+                false => shardlock_check::adjustments(job, report.verdict, planned),
             };
         }
         advice

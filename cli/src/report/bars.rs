@@ -4,8 +4,8 @@
 //! The colour says which model.
 
 use anstyle::{AnsiColor, Style};
+use shardlock_check::{Holder, Peak, PhasePeak, Share};
 use shardlock_core::{Bytes, Holder as Lasting, ModelId, Part, PoolId};
-use shardlock_sim::{Holder, Peak, PhasePeak, Share};
 
 use super::{BOLD, View, range};
 

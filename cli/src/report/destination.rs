@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use shardlock_sim::Verdict;
+use shardlock_check::Verdict;
 
 use super::html::DOCTYPE;
 use crate::output::BadInput;

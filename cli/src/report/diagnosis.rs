@@ -1,10 +1,10 @@
 //! A finding in words: the rule, the line, who holds the memory since when, and a fix.
 
 use annotate_snippets::{AnnotationKind, Group, Level};
+use shardlock_check::{Choice, Edit, Finding, Mark, Severity, Verdict};
 use shardlock_core::{Facts, Names, Op, Rule, Transition};
 use shardlock_job::file::{Document, Location};
 use shardlock_job::{End, Schedule, Section};
-use shardlock_sim::{Choice, Edit, Finding, Mark, Severity, Verdict};
 
 use super::{Advice, Checked, holder_name, step_name};
 use crate::output::{inert, render, snippet};

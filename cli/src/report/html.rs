@@ -1,9 +1,9 @@
 //! A checked job as one self-contained page. It has no script, and every name in it is escaped.
 
+use shardlock_check::{Holder, Moment, Peak, Severity, Verdict};
 use shardlock_core::{Bytes, Holder as Lasting, Part, Rule};
 use shardlock_job::End;
 use shardlock_job::file::Location;
-use shardlock_sim::{Holder, Moment, Peak, Severity, Verdict};
 
 use super::{Checked, Diagnosis, View, holder_name, range, step_name};
 use crate::output::BadInput;
@@ -37,7 +37,7 @@ impl Checked {
         let last_step = diagnoses.first().map_or(0, |first| first.finding.mark.step);
         let end = if report.verdict == Verdict::Fails { End::Low } else { End::High };
         let steps = last_step.clamp(STEPS_SHOWN, STEPS_SHOWN_MAX);
-        let moments = shardlock_sim::timeline(job, end, schedule, steps)?;
+        let moments = shardlock_check::timeline(job, end, schedule, steps)?;
         let which = match end {
             End::Low => "with the fewest tokens and smallest floors, and skips `maybe` blocks",
             End::High => "with the most tokens and largest floors, and skips `maybe` blocks",

@@ -1,9 +1,9 @@
 //! A checked job as one JSON object. `docs/commands.md` lists the fields.
 
 use serde_json::{Value, json};
+use shardlock_check::{Severity, Share};
 use shardlock_core::Bytes;
 use shardlock_job::Schedule;
-use shardlock_sim::{Severity, Share};
 
 use super::{Checked, Diagnosis, View, holder_name};
 use crate::output::location_json;

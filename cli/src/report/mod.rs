@@ -9,10 +9,10 @@ mod json;
 mod view;
 
 use anstyle::Style;
+use shardlock_check::{Plan, Report, Shortfall, Verdict};
 use shardlock_core::Bytes;
 use shardlock_job::file::Document;
 use shardlock_job::{End, Job, Schedule};
-use shardlock_sim::{Plan, Report, Shortfall, Verdict};
 
 use advice::Advice;
 pub(crate) use destination::ReportArgs;
@@ -43,13 +43,13 @@ impl Checked {
     /// into it and come with a fix.
     pub(crate) fn new(job: Job, document: Option<&Document>) -> Result<Self, BadInput> {
         let Some(schedule) = job.schedule.clone() else { return Self::planned(job, document) };
-        let report = shardlock_sim::check(&job, &schedule)?;
+        let report = shardlock_check::check(&job, &schedule)?;
         Ok(Self::undiagnosed(job, schedule, report).diagnosed(document))
     }
 
     /// Plans the job's work, whatever moves its own schedule has.
     pub(crate) fn planned(mut job: Job, document: Option<&Document>) -> Result<Self, BadInput> {
-        let Plan { schedule, report, is_exact, shortfall, .. } = shardlock_sim::plan(&job)?;
+        let Plan { schedule, report, is_exact, shortfall, .. } = shardlock_check::plan(&job)?;
         if !is_exact && report.verdict != Verdict::Fails {
             job.notes
                 .push("the search was not exhaustive, so a cheaper schedule may exist".to_owned());
@@ -86,7 +86,7 @@ impl Checked {
             names: &job.names,
             pools: job.pool_names(),
             report,
-            link_seconds: Some(shardlock_sim::seconds(job, report.traffic_per_step())),
+            link_seconds: Some(shardlock_check::seconds(job, report.traffic_per_step())),
             diagnoses,
             notes: &job.notes,
         }

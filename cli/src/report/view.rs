@@ -1,8 +1,8 @@
 //! What the reports draw on, whether it comes from a checked job or from a recorded run.
 
 use anstyle::AnsiColor;
+use shardlock_check::{Holder, PhasePeak, Report, Verdict};
 use shardlock_core::{Bytes, Names, Spec};
-use shardlock_sim::{Holder, PhasePeak, Report, Verdict};
 
 use super::{BOLD, Diagnosis, bars};
 use crate::output::inert;

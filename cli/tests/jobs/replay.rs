@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 use shardlock_core::journal::{RECORD_BYTES_MAX, Record};
 use shardlock_core::{Transition as T, *};
-use shardlock_sim::simulator::{Fault, Simulator};
+use shardlock_simulator::{Fault, Simulator};
 
 use crate::{Job, PROGRAM, assert_says, bytes, report};
 

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use shardlock_core::Transition;
 use shardlock_job::file::Document;
 use shardlock_job::{End, Job, suggest};
-use shardlock_sim::simulator::{self, Error, Faults};
+use shardlock_simulator::{self as simulator, Error, Faults};
 
 use crate::{Refusal, bad_input, parse, refusal};
 

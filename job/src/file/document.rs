@@ -36,6 +36,12 @@ pub struct Location {
 }
 
 impl Location {
+    /// For the readers of other kinds of file.
+    #[doc(hidden)]
+    pub fn new(origin: String, text: Arc<str>, span: Range<usize>) -> Self {
+        Self { origin, text, span }
+    }
+
     /// The line and column at which it starts, from 1.
     pub fn line_and_column(&self) -> (usize, usize) {
         let before = self.text.get(..self.span.start).unwrap_or_default();

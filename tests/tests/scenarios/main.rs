@@ -8,7 +8,7 @@
 
 mod reference;
 
-use shardlock_sim::{Example, Side};
+use shardlock_check::{Example, Side};
 
 /// Everything that is wrong with the scenarios in `text`.
 fn faults(text: &str) -> Vec<String> {

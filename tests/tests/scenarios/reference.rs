@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
+use shardlock_check::{Example, Side};
 use shardlock_core::Rule;
-use shardlock_sim::{Example, Side};
 
 const BEGIN: &str = "<!-- generated: UPDATE_DOCS=1 cargo test --test scenarios -->\n";
 const END: &str = "<!-- end of generated text -->\n";

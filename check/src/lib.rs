@@ -1,0 +1,46 @@
+//! Checks and plans whole jobs without moving a byte.
+//!
+//! ```
+//! use shardlock_job::{Job, file::Document};
+//! use shardlock_check::{Verdict, check, plan};
+//!
+//! let text = r#"
+//!     cluster = { gpus = 8, gpu_memory = "80GiB" }
+//!     models.actor.source = "Qwen/Qwen2.5-7B"
+//!     models.rollout.tensor_parallel = 2
+//! "#;
+//! let job = Job::read(&Document::new("job.toml".as_ref(), text))?;
+//! let mut schedule = plan(&job)?.schedule;
+//! assert_eq!(check(&job, &schedule)?.verdict, Verdict::Ok);
+//!
+//! schedule.init.clear();
+//! let report = check(&job, &schedule)?;
+//! assert_eq!(report.verdict, Verdict::Fails);
+//! println!("{}", job.names.show(&report.findings[0].violation));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Only what is documented here is stable. Items that are hidden from this documentation serve
+//! shardlock's own crates, and may change in any release.
+
+#![forbid(unsafe_code)]
+
+#[doc(hidden)]
+pub mod arithmetic;
+mod check;
+mod example;
+mod explore;
+mod plan;
+mod walk;
+
+pub use check::{CheckError, Finding, Mark, Report, Severity, Verdict, check};
+pub use plan::{Plan, PlanError, plan};
+#[doc(hidden)]
+pub use {
+    check::replay::{Call, Divergence, Ending, Recording, divergence, phases, replay},
+    check::{Choice, Edit, Fix, Holder, Moment, Peak, PhasePeak, Share, Usage},
+    check::{fix, seconds, timeline},
+    example::{Example, Refusal, Side},
+    explore::{Breach, Exploration, ExploreError, Order, Reach, Variation, explore},
+    plan::{Adjustment, Shortfall, adjustments, eager},
+};

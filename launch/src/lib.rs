@@ -1,0 +1,26 @@
+//! Checks and plans the launches of existing frameworks, without running any of them.
+//!
+//! 1. [`read`] finds the programs that a script would start, and their settings.
+//! 2. The framework's recipe reads those settings through its key table. It writes an ordinary job
+//!    file, with the framework's own order of moves as its schedule.
+//! 3. The recipe also names the settings that a user could change. [`check`] and [`plan`] try those
+//!    changes by running the recipe again.
+//!
+//! This crate serves shardlock's own command. Its API may change in any release.
+
+#![forbid(unsafe_code)]
+
+mod backends;
+mod frameworks;
+mod options;
+pub mod read;
+mod recipe;
+mod refusal;
+mod tune;
+
+pub use frameworks::tools;
+pub use options::{Options, Selection, SelectionError, Version};
+pub use recipe::draft::Fault;
+pub use recipe::keys::Used;
+pub use refusal::Refusal;
+pub use tune::assessment::{Assessment, BreakEven, Change, Fix, Plan, check, plan};

@@ -1,0 +1,232 @@
+//! The commands that change the shell itself, and the record of those that do not.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::control::Flow;
+use super::simple::Streams;
+use super::state::{Field, Mark, Truth};
+use super::{Result, Shell, filters, tools};
+use crate::read::command::{Command, is_launcher, program};
+use crate::read::error::{LaunchError, Origin};
+
+impl Shell {
+    pub(super) fn dispatch(&mut self, words: &[Field], streams: &Streams) -> Result<Flow> {
+        let Some((name, arguments)) = words.split_first() else { return self.finish(Truth::Yes) };
+        if let Some(flow) = self.call(&name.text, arguments)? {
+            return Ok(flow);
+        }
+        let texts: Vec<&str> = arguments.iter().map(|field| field.text.as_str()).collect();
+        match (name.text.as_str(), texts.as_slice()) {
+            (":" | "true" | "shopt" | "trap" | "ulimit" | "umask" | "wait", _) => {}
+            ("sleep", _) => self.sleeps += 1,
+            ("break" | "continue", [loops, ..]) if *loops != "1" => {
+                let reason = "leaving several loops at once is not supported";
+                return Err(LaunchError::malformed(&self.at, reason));
+            }
+            ("false", _) => return self.finish(Truth::No),
+            ("break", _) => return Ok(Flow::Break),
+            ("continue", _) => return Ok(Flow::Continue),
+            ("exit", code) => return Ok(self.leave(Flow::Exit, code)),
+            ("return", code) => return Ok(self.leave(Flow::Return, code)),
+            ("test", operands) | ("[", [operands @ .., "]"]) => {
+                let holds = self.test(operands)?;
+                return self.finish(holds);
+            }
+            ("set", _) => self.set_arguments(arguments),
+            ("shift", count) => return self.shift(count),
+            ("unset", names) => {
+                names.iter().for_each(|name| drop(self.state.variables.remove(*name)))
+            }
+            ("cd" | "pushd", [.., folder]) => self.enter(folder),
+            ("let", formulas) => {
+                formulas.iter().try_for_each(|text| self.calculate(text).map(drop))?
+            }
+            ("eval", _) => return self.run_inline(&texts.join(" ")),
+            ("source" | ".", [file, ..]) => return self.source_file(file),
+            ("read" | "mapfile" | "readarray", _) => {
+                return self.read(&name.text, &texts, streams.input.as_deref());
+            }
+            ("getopts", [letters, variable, ..]) => return self.getopts(letters, variable),
+            ("printf", ["-v", variable, rest @ ..]) => {
+                let text = tools::printf(rest).unwrap_or_else(|| self.doubt("printf").text());
+                self.spend(text.len())?;
+                self.set(variable, text);
+            }
+            ("exec" | "command", [first, ..]) if !first.starts_with('-') => {
+                let flow = self.nested(|shell| shell.dispatch(arguments, streams))?;
+                return Ok(if name.text == "exec" { Flow::Exit } else { flow });
+            }
+            _ => return self.external(words, streams),
+        }
+        self.finish(Truth::Yes)
+    }
+
+    fn leave(&mut self, flow: Flow, code: &[&str]) -> Flow {
+        if let Some(code) = code.first() {
+            self.state.status = Mark::first_in(code).map_or((*code == "0").into(), Truth::Maybe);
+        }
+        if flow == Flow::Exit {
+            let said = self.trace.exit.take().map(|(_, said)| said).unwrap_or_default();
+            self.trace.exit = Some((self.at.clone(), said));
+        }
+        flow
+    }
+
+    fn set_arguments(&mut self, words: &[Field]) {
+        match words.iter().map(|word| word.text.as_str()).collect::<Vec<_>>().as_slice() {
+            ["-a"] | ["-o", "allexport"] => self.exports_all = true,
+            ["+a"] | ["+o", "allexport"] => self.exports_all = false,
+            _ => {}
+        }
+        let start = match words.iter().position(|word| word.text == "--") {
+            Some(dashes) => dashes + 1,
+            None if words.first().is_none_or(|word| word.text.starts_with(['-', '+'])) => return,
+            None => 0,
+        };
+        self.state.arguments = words.iter().skip(start).cloned().collect();
+    }
+
+    fn shift(&mut self, count: &[&str]) -> Result<Flow> {
+        let count = count.first().and_then(|count| count.parse().ok()).unwrap_or(1);
+        let Some((gone, rest)) = self.state.arguments.split_at_checked(count) else {
+            return self.finish(Truth::No);
+        };
+        self.trace.parses_arguments |=
+            gone.iter().any(|field| field.at == Origin::CommandLine && field.text.starts_with('-'));
+        self.state.arguments = rest.into();
+        self.spend(self.state.arguments.len())?;
+        self.finish(Truth::Yes)
+    }
+
+    fn enter(&mut self, folder: &str) {
+        let here = self.state.scalar("PWD").map_or(".", |field| &field.text);
+        let inside = Path::new(if here == "." { "" } else { here }).join(folder);
+        self.companions.entered = vec![inside.clone()];
+        let field = self.field(inside.to_string_lossy().chars().take(4096).collect::<String>());
+        self.state.variable("PWD").set("0", field);
+    }
+
+    fn source_file(&mut self, file: &str) -> Result<Flow> {
+        let name = self.shown(file);
+        // These set up an interpreter or a login, and are long, and never hold a launch's settings.
+        let setups = ["activate", "conda.sh", "bashrc", "profile", "zshrc", "set_env.sh"];
+        if setups.iter().any(|setup| name.ends_with(setup)) {
+            return self.finish(Truth::Yes);
+        }
+        if !self.companions.has(&name) {
+            let note = format!("{}: `{name}` is not here, and is taken to set nothing", self.at);
+            self.trace.assumptions.insert(note);
+            return self.finish(Truth::Yes);
+        }
+        let since = self.leavers.len();
+        let flow = self.run_file(&self.companions.read(&name, &self.at)?)?;
+        self.rejoin(since, Flow::Return)?;
+        Ok(if flow == Flow::Exit { flow } else { Flow::Next })
+    }
+
+    fn external(&mut self, words: &[Field], streams: &Streams) -> Result<Flow> {
+        let texts: Vec<&str> = words.iter().map(|field| field.text.as_str()).collect();
+        self.refuse_stray_setting(&texts)?;
+        if let Some(output) = self.output_of(&texts, streams) {
+            self.spend(output.len())?;
+            if let ["echo" | "printf", ..] = texts.as_slice() {
+                self.trace.exit = Some((self.at.clone(), self.shown(output.trim())));
+            }
+            self.state.output += &output;
+            return self.finish(Truth::Yes);
+        }
+        if let Some(found) = streams.known_input().and_then(|input| filters::grep(&texts, input)) {
+            return self.finish(found.into());
+        }
+        let doubt = self.doubt(&texts.join(" "));
+        if let Some(present) = self.probe_device(&texts) {
+            self.state.output.extend(present.then_some(doubt.0));
+            return self.finish(present.into());
+        }
+        if texts.first().is_some_and(|name| Mark::first_in(name).is_some() || is_launcher(name))
+            && !self.run_child(words)?
+        {
+            self.record(words)?;
+        }
+        self.state.output.push(doubt.0);
+        self.finish(Truth::Maybe(doubt))
+    }
+
+    /// A setting at the start of a command was meant for the command above, which never gets it.
+    fn refuse_stray_setting(&self, words: &[&str]) -> Result<()> {
+        let name = words.first().copied().unwrap_or_default();
+        let key = name.split_once('=').map(|(key, _)| key.trim_start_matches('+'));
+        let is_key = |key: &str| key.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c));
+        let reason =
+            if name.starts_with("--") || key.is_some_and(|key| key.contains('.') && is_key(key)) {
+                "is cut off from the command above it, so the shell would not pass it on; end each \
+             line before it with a backslash, with no space, comment or blank line after"
+            } else if name.contains('\u{a0}') {
+                "holds a no-break space, which the shell takes for a letter; retype it"
+            } else {
+                return Ok(());
+            };
+        Err(LaunchError::malformed(&self.at, format!("`{}` {reason}", self.shown(name))))
+    }
+
+    /// Follows `bash -c TEXT`, `bash FILE` and `./FILE`, behind any launcher.
+    fn run_child(&mut self, words: &[Field]) -> Result<bool> {
+        let is_shell = |word: &Field| matches!(word.text.rsplit('/').next(), Some("bash" | "sh"));
+        let start = match words.iter().position(is_shell) {
+            Some(shell) => shell + 1,
+            None if words.first().is_some_and(|word| word.text.ends_with(".sh")) => 0,
+            None => return Ok(false),
+        };
+        let rest = words.get(start..).unwrap_or_default();
+        let options = rest.iter().take_while(|word| word.text.starts_with('-')).count();
+        let inline = rest.iter().take(options).any(|option| option.text.ends_with('c'));
+        let Some([target, arguments @ ..]) = rest.get(options..) else { return Ok(false) };
+        let name = self.shown(&target.text);
+        if !inline && !self.companions.has(&name) {
+            return Ok(false);
+        }
+        let outer = Arc::clone(&self.script);
+        self.subshell(|shell| {
+            shell.state.variables.retain(|_, variable| variable.exported);
+            for (name, value) in
+                words.iter().take(start).filter_map(|word| word.text.split_once('='))
+            {
+                shell.set(name, value.to_owned());
+                shell.state.variable(name).exported = true;
+            }
+            shell.state.arguments = arguments.iter().skip(inline.into()).cloned().collect();
+            if inline {
+                return shell.run_inline(&target.text);
+            }
+            let file = shell.companions.read(&name, &shell.at)?;
+            shell.script = Arc::clone(&file.path);
+            shell.run_file(&file)
+        })?;
+        self.script = outer;
+        Ok(true)
+    }
+
+    /// Keeps a command that runs a program, with all that the program could see.
+    fn record(&mut self, fields: &[Field]) -> Result<()> {
+        /// What a word or a file's name takes beside its text.
+        const OVERHEAD_BYTES: usize = 64;
+        self.spend(fields.len() * OVERHEAD_BYTES)?;
+        let words: Vec<_> = fields.iter().map(|field| self.word(field)).collect();
+        self.spend(words.iter().map(|word| word.text.len()).sum())?;
+        let tools: Vec<&str> = self.tools.iter().map(String::as_str).collect();
+        if program(&words, &tools).is_none() {
+            return Ok(());
+        }
+        let exported = self.state.variables.iter().filter(|(_, variable)| variable.exported);
+        let environment = exported
+            .filter_map(|(name, variable)| Some((name.clone(), self.word(variable.get("0")?))))
+            .collect();
+        let command = Command { words, environment, companions: self.companions.clone() };
+        let variables = command.environment.iter().map(|(name, word)| name.len() + word.text.len());
+        let copied = variables.chain(command.companions.written.keys().map(String::len));
+        self.spend(copied.map(|bytes| bytes + OVERHEAD_BYTES).sum())?;
+        self.trace.commands.push(command);
+        Ok(())
+    }
+}

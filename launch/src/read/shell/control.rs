@@ -1,0 +1,316 @@
+//! Lists, branches, loops and functions.
+
+use std::rc::Rc;
+
+use brush_parser::ast::{self, CaseItemPostAction, CompoundCommand};
+
+use super::state::{Field, Mark, Truth};
+use super::{Result, Shell};
+use crate::read::error::Limit;
+
+/// Where evaluation goes after a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Flow {
+    Next,
+    Break,
+    Continue,
+    Return,
+    Exit,
+}
+
+impl Shell {
+    pub(super) fn list(&mut self, list: &ast::CompoundList) -> Result<Flow> {
+        for ast::CompoundListItem(chain, separator) in &list.0 {
+            let flow = match separator {
+                ast::SeparatorOperator::Sequence => self.chain(chain)?,
+                ast::SeparatorOperator::Async => {
+                    self.subshell(|shell| shell.chain(chain))?;
+                    self.finish(Truth::Yes)?
+                }
+            };
+            if flow != Flow::Next {
+                return Ok(flow);
+            }
+        }
+        Ok(Flow::Next)
+    }
+
+    fn chain(&mut self, chain: &ast::AndOrList) -> Result<Flow> {
+        let mut flow = self.pipeline(&chain.first)?;
+        for link in &chain.additional {
+            if flow != Flow::Next {
+                break;
+            }
+            let (runs, pipeline, skipped) = match link {
+                ast::AndOr::And(pipeline) => (self.state.status, pipeline, Truth::No),
+                ast::AndOr::Or(pipeline) => (self.state.status.not(), pipeline, Truth::Yes),
+            };
+            flow = self.branch(runs, |s| s.pipeline(pipeline), |s| s.finish(skipped))?;
+        }
+        Ok(flow)
+    }
+
+    pub(super) fn finish(&mut self, status: Truth) -> Result<Flow> {
+        self.state.status = status;
+        Ok(Flow::Next)
+    }
+
+    /// Takes the branch that `condition` selects, or both when only a run could tell.
+    fn branch(
+        &mut self,
+        condition: Truth,
+        then: impl FnOnce(&mut Self) -> Result<Flow>,
+        otherwise: impl FnOnce(&mut Self) -> Result<Flow>,
+    ) -> Result<Flow> {
+        let doubt = match condition {
+            Truth::Yes => return then(self),
+            Truth::No => return otherwise(self),
+            Truth::Maybe(doubt) => doubt,
+        };
+        self.spend(self.state.variables.len() * 8 + self.state.output.len())?;
+        let before = self.state.clone();
+        let first = self.nested(then)?;
+        let mut other = std::mem::replace(&mut self.state, before);
+        let second = self.nested(otherwise)?;
+        let (kept, left) = if second == Flow::Exit || (first == Flow::Next && second != first) {
+            std::mem::swap(&mut self.state, &mut other);
+            (first, second)
+        } else {
+            (second, first)
+        };
+        if kept == left {
+            let written = self.state.join(&other, doubt);
+            self.spend(written)?;
+            // `--env` can then supply a variable that the branches leave different.
+            for name in self.state.holders(doubt) {
+                self.set(&name, doubt.text());
+            }
+        } else if left != Flow::Exit {
+            self.leavers.push((left, other, doubt));
+        }
+        Ok(kept)
+    }
+
+    /// Joins the states that may have left by `flow` since there were `since` leavers.
+    pub(super) fn rejoin(&mut self, since: usize, flow: Flow) -> Result<bool> {
+        let since = since.min(self.leavers.len());
+        let back: Vec<_> = self.leavers.extract_if(since.., |(left, ..)| *left == flow).collect();
+        for (_, state, doubt) in &back {
+            let written = self.state.join(state, *doubt);
+            self.spend(written)?;
+        }
+        Ok(!back.is_empty())
+    }
+
+    fn pipeline(&mut self, pipeline: &ast::Pipeline) -> Result<Flow> {
+        let flow = match pipeline.seq.as_slice() {
+            [only] => self.command(only)?,
+            stages => {
+                let mut output = None;
+                for stage in stages {
+                    self.piped = output.filter(|_| matches!(stage, ast::Command::Simple(_)));
+                    output = Some(self.subshell(|shell| shell.command(stage))?);
+                }
+                self.state.output.extend(output);
+                Flow::Next
+            }
+        };
+        if pipeline.bang {
+            self.state.status = self.state.status.not();
+        }
+        Ok(flow)
+    }
+
+    /// Runs without changing any variable, and returns what is printed.
+    pub(super) fn subshell(
+        &mut self,
+        run: impl FnOnce(&mut Self) -> Result<Flow>,
+    ) -> Result<String> {
+        self.spend(self.state.variables.len() * 8)?;
+        let printed = std::mem::take(&mut self.state.output);
+        let outer = (self.state.clone(), self.companions.entered.clone(), self.leavers.len());
+        self.nested(run)?;
+        let inner = std::mem::replace(&mut self.state, outer.0);
+        self.companions.entered = outer.1;
+        self.leavers.truncate(outer.2);
+        (self.state.output, self.state.status) = (printed, inner.status);
+        Ok(inner.output)
+    }
+
+    fn command(&mut self, command: &ast::Command) -> Result<Flow> {
+        match command {
+            ast::Command::Simple(simple) => self.simple(simple),
+            ast::Command::Compound(compound, _) => self.nested(|shell| shell.compound(compound)),
+            ast::Command::Function(function) => {
+                let body = (function.body.0.clone(), self.source.clone());
+                self.spend(function.source.len())?;
+                self.functions.insert(function.fname.value.clone(), Rc::new(body));
+                self.finish(Truth::Yes)
+            }
+            ast::Command::ExtendedTest(test) => {
+                self.move_to(Some(&test.loc));
+                let holds = self.extended_test(&test.expr)?;
+                self.finish(holds)
+            }
+        }
+    }
+
+    fn compound(&mut self, compound: &CompoundCommand) -> Result<Flow> {
+        match compound {
+            CompoundCommand::Arithmetic(command) => {
+                self.move_to(Some(&command.loc));
+                let holds = self.arithmetic_test(&command.expr.value)?;
+                self.finish(holds)
+            }
+            CompoundCommand::BraceGroup(group) => self.list(&group.list),
+            CompoundCommand::Subshell(group) => {
+                let output = self.subshell(|shell| shell.list(&group.list))?;
+                self.state.output += &output;
+                Ok(Flow::Next)
+            }
+            CompoundCommand::IfClause(clause) => {
+                let rest = clause.elses.as_deref().unwrap_or_default();
+                self.conditional(&clause.condition, &clause.then, rest)
+            }
+            CompoundCommand::CaseClause(clause) => {
+                self.move_to(clause.value.loc.as_ref());
+                let subject = self.string(&clause.value.value)?;
+                self.case(&subject, &clause.cases, false)
+            }
+            CompoundCommand::ForClause(clause) => self.for_each(clause),
+            CompoundCommand::ArithmeticForClause(clause) => self.count(clause),
+            CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
+                let until = matches!(compound, CompoundCommand::UntilClause(_));
+                let (mut before, mut sleeps) = (None, self.sleeps);
+                self.repeat(&clause.1.list, |shell, _| {
+                    if std::mem::replace(&mut sleeps, shell.sleeps) < shell.sleeps {
+                        let outline = shell.state.outline();
+                        shell.spend(outline.len())?;
+                        if before.replace(outline.clone()) == Some(outline) {
+                            return Ok(None);
+                        }
+                    }
+                    shell.list(&clause.0)?;
+                    Ok(Some(if until { shell.state.status.not() } else { shell.state.status }))
+                })
+            }
+        }
+    }
+
+    fn conditional(
+        &mut self,
+        condition: &ast::CompoundList,
+        then: &ast::CompoundList,
+        rest: &[ast::ElseClause],
+    ) -> Result<Flow> {
+        let flow = self.list(condition)?;
+        if flow != Flow::Next {
+            return Ok(flow);
+        }
+        let otherwise = |shell: &mut Self| match rest.split_first() {
+            None => shell.finish(Truth::Yes),
+            Some((next, rest)) => match &next.condition {
+                Some(condition) => shell.conditional(condition, &next.body, rest),
+                None => shell.list(&next.body),
+            },
+        };
+        self.branch(self.state.status, |shell| shell.list(then), otherwise)
+    }
+
+    fn case(&mut self, subject: &str, items: &[ast::CaseItem], fallen: bool) -> Result<Flow> {
+        let Some((item, rest)) = items.split_first() else { return self.finish(Truth::Yes) };
+        let mut selected = Truth::from(fallen);
+        for pattern in &item.patterns {
+            selected = selected.or(self.matches(subject, &pattern.value)?);
+        }
+        self.trace.parses_arguments |= selected == Truth::Yes
+            && item.patterns.iter().any(|pattern| pattern.value.starts_with('-'))
+            && self.typed.iter().any(|argument| argument == subject);
+        let then = |shell: &mut Self| {
+            let flow = item.cmd.as_ref().map_or(Ok(Flow::Next), |body| shell.list(body))?;
+            match item.post_action {
+                _ if flow != Flow::Next => Ok(flow),
+                CaseItemPostAction::ExitCase => Ok(flow),
+                CaseItemPostAction::UnconditionallyExecuteNextCaseItem => {
+                    shell.case(subject, rest, true)
+                }
+                CaseItemPostAction::ContinueEvaluatingCases => shell.case(subject, rest, false),
+            }
+        };
+        self.branch(selected, then, |shell| shell.case(subject, rest, false))
+    }
+
+    fn for_each(&mut self, clause: &ast::ForClauseCommand) -> Result<Flow> {
+        let mut values = Vec::new();
+        match &clause.values {
+            None => values.extend_from_slice(&self.state.arguments),
+            Some(words) => {
+                for word in words {
+                    self.move_to(word.loc.as_ref());
+                    values.extend(self.fields(&word.value)?);
+                }
+            }
+        }
+        self.repeat(&clause.body.list, |shell, round| {
+            let Some(value) = values.get(round) else { return Ok(Some(Truth::No)) };
+            shell.state.variable(&clause.variable_name).set("0", value.clone());
+            // An unknown word may be any number of words.
+            let whole = Mark::first_in(&value.text).filter(|mark| mark.text() == value.text);
+            Ok(Some(whole.map_or(Truth::Yes, Truth::Maybe)))
+        })
+    }
+
+    fn count(&mut self, clause: &ast::ArithmeticForClauseCommand) -> Result<Flow> {
+        self.move_to(Some(&clause.loc));
+        self.repeat(&clause.body.list, |shell, round| {
+            let mut test = |formula: &Option<ast::UnexpandedArithmeticExpr>| match formula {
+                Some(formula) if !formula.value.is_empty() => shell.arithmetic_test(&formula.value),
+                _ => Ok(Truth::Yes),
+            };
+            test(if round == 0 { &clause.initializer } else { &clause.updater })?;
+            test(&clause.condition).map(Some)
+        })
+    }
+
+    /// A loop whose end only a run could tell goes round once, and what it changes is unknown.
+    /// `goes_on` gives `None` for one that only waits, as a monitor does; its shell ends there.
+    fn repeat(
+        &mut self,
+        body: &ast::CompoundList,
+        mut goes_on: impl FnMut(&mut Self, usize) -> Result<Option<Truth>>,
+    ) -> Result<Flow> {
+        let since = self.leavers.len();
+        let mut status = Truth::Yes;
+        for round in 0..=Limit::ROUNDS.0 {
+            let Some(condition) = goes_on(self, round)? else {
+                self.trace.endless = Some(self.at.clone());
+                return Ok(Flow::Exit);
+            };
+            let flow = self.branch(condition, |shell| shell.list(body), |s| s.finish(status))?;
+            status = self.state.status;
+            self.rejoin(since, Flow::Continue)?;
+            let may_have_left = self.rejoin(since, Flow::Break)?;
+            if matches!(flow, Flow::Return | Flow::Exit) {
+                return Ok(flow);
+            }
+            if condition != Truth::Yes || flow == Flow::Break || may_have_left {
+                return Ok(Flow::Next);
+            }
+        }
+        Err(Limit::ROUNDS.exceeded(&self.at))
+    }
+
+    /// Calls the function `name`, if there is one.
+    pub(super) fn call(&mut self, name: &str, arguments: &[Field]) -> Result<Option<Flow>> {
+        let Some(function) = self.functions.get(name).cloned() else { return Ok(None) };
+        let outer = std::mem::replace(&mut self.state.arguments, arguments.into());
+        let since = self.leavers.len();
+        self.hidden.push(Vec::new());
+        let flow = self.within(function.1.clone(), |shell| shell.compound(&function.0))?;
+        self.rejoin(since, Flow::Return)?;
+        let hidden = self.hidden.pop().unwrap_or_default();
+        self.restore(hidden);
+        self.state.arguments = outer;
+        Ok(Some(if flow == Flow::Exit { flow } else { Flow::Next }))
+    }
+}

@@ -1,0 +1,90 @@
+//! How many tokens a micro-batch may hold, when a launch only bounds its sequences.
+
+use crate::Options;
+
+/// The low end of a sequence when nothing says how long they are: a chat template and a short
+/// exchange.
+pub(crate) const SHORTEST: u64 = 32;
+
+/// The fewest and the most tokens in the fullest micro-batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tokens {
+    pub low: u64,
+    pub high: u64,
+}
+
+impl Tokens {
+    pub(crate) fn exactly(tokens: u64) -> Self {
+        Self { low: tokens, high: tokens }
+    }
+}
+
+/// What is known of the lengths of sequences, prompt and response together.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lengths {
+    pub longest: u64,
+    mean: Option<u64>,
+}
+
+impl Lengths {
+    /// `allowed` is the most that the launch lets through.
+    pub(crate) fn new(allowed: u64, options: &Options) -> Self {
+        let longest = options.max_tokens.map_or(allowed, |given| given.min(allowed)).max(1);
+        Self { longest, mean: options.mean_tokens.map(|mean| mean.clamp(1, longest)) }
+    }
+
+    fn least(self, sequences: u64) -> u64 {
+        self.mean.unwrap_or(SHORTEST.min(self.longest)).saturating_mul(sequences)
+    }
+
+    /// Sequences that are padded to the longest among them.
+    pub(crate) fn padded(self, sequences: u64) -> Tokens {
+        Tokens { low: self.least(sequences), high: self.longest.saturating_mul(sequences) }
+    }
+
+    /// Sequences with no padding. With a mean, the high end is one longest sequence, and the rest
+    /// three standard deviations above their mean, taking a deviation as half the mean.
+    pub(crate) fn packed(self, sequences: u64) -> Tokens {
+        let Tokens { low, high } = self.padded(sequences);
+        let (Some(mean), others) = (self.mean, sequences.saturating_sub(1)) else {
+            return Tokens { low, high };
+        };
+        let spread = (mean.saturating_mul(3) / 2).saturating_mul(others.isqrt());
+        let likely =
+            mean.saturating_mul(others).saturating_add(spread).saturating_add(self.longest);
+        Tokens { low, high: high.min(likely) }
+    }
+
+    /// The most tokens when as many of `sequences` as `budget` allows are padded to `width`.
+    pub(crate) fn padded_to(self, width: u64, sequences: u64, budget: u64) -> u64 {
+        (budget / self.least(1).max(1) + 1).min(sequences).saturating_mul(width)
+    }
+
+    /// Sequences that are balanced among as few micro-batches as `budget` allows on average.
+    /// It bounds only that average, so one of them can be over by almost a sequence.
+    pub(crate) fn balanced(self, sequences: u64, budget: u64) -> Tokens {
+        let (all, budget) = (self.packed(sequences), budget.max(1));
+        let low = all.low / all.low.div_ceil(budget).max(1);
+        Tokens { low, high: all.high.min(budget.saturating_add(self.longest)).max(low) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lengths(mean_tokens: Option<u64>, max_tokens: Option<u64>) -> Lengths {
+        Lengths::new(1000, &Options { mean_tokens, max_tokens, ..Options::default() })
+    }
+
+    #[test]
+    fn what_the_user_knows_narrows_the_range() {
+        let range = |low, high| Tokens { low, high };
+        assert_eq!(lengths(None, None).packed(101), range(3232, 101_000));
+        assert_eq!(lengths(Some(200), None).packed(101), range(20_200, 24_000));
+        assert_eq!(lengths(Some(200), None).padded(101), range(20_200, 101_000));
+        assert_eq!(lengths(Some(200), Some(200)).packed(101), range(20_200, 20_200));
+        assert_eq!(lengths(Some(200), None).balanced(100, 8000), range(6666, 9000));
+        assert_eq!(lengths(None, Some(5000)).balanced(2, 8000), range(64, 2000));
+    }
+}

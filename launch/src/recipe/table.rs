@@ -1,0 +1,147 @@
+//! The rows of a framework's key table.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use shardlock_job::spellings;
+
+/// What is done with the keys that a pattern matches. A row that names a key exactly comes before
+/// one with a star, and otherwise the first decides.
+///
+/// In a pattern, `{a,b}` is either word and `*` is any text.
+#[derive(Clone, Debug)]
+pub(crate) struct Row {
+    pub pattern: &'static str,
+    pub treatment: Treatment,
+    /// The releases that have it, as positions in the framework's list.
+    pub releases: Range<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Treatment {
+    /// The recipe reads it. An empty default is none, and `${key}` follows another key.
+    Read { default: &'static str },
+    /// It does not bear on memory or on the order of moves.
+    Harmless,
+    /// Only the values in the pattern `usual` are modelled; any other means `what`.
+    Only { usual: &'static str, what: &'static str },
+    /// Likewise, but another value can only shrink activations, so the high end still holds.
+    Saves { usual: &'static str, what: &'static str },
+    /// It may bear on memory, and nobody has said how.
+    Watched,
+}
+
+const fn row(pattern: &'static str, treatment: Treatment) -> Row {
+    Row { pattern, treatment, releases: 0..usize::MAX }
+}
+
+pub(crate) const fn read(pattern: &'static str, default: &'static str) -> Row {
+    row(pattern, Treatment::Read { default })
+}
+
+pub(crate) const fn harmless(pattern: &'static str) -> Row {
+    row(pattern, Treatment::Harmless)
+}
+
+pub(crate) const fn only(pattern: &'static str, usual: &'static str, what: &'static str) -> Row {
+    row(pattern, Treatment::Only { usual, what })
+}
+
+/// Any value but none or `false` means `what`.
+pub(crate) const fn never(pattern: &'static str, what: &'static str) -> Row {
+    only(pattern, "false", what)
+}
+
+pub(crate) const fn saves(pattern: &'static str, usual: &'static str, what: &'static str) -> Row {
+    row(pattern, Treatment::Saves { usual, what })
+}
+
+pub(crate) const fn watched(pattern: &'static str) -> Row {
+    row(pattern, Treatment::Watched)
+}
+
+impl Row {
+    pub(crate) const fn since(mut self, release: usize) -> Self {
+        self.releases.start = release;
+        self
+    }
+
+    pub(crate) const fn before(mut self, release: usize) -> Self {
+        self.releases.end = release;
+        self
+    }
+}
+
+/// Whether `text` matches one spelling.
+pub(crate) fn matches(spelling: &str, text: &str) -> bool {
+    let mut parts = spelling.split('*');
+    let Some(rest) = parts.next().and_then(|first| text.strip_prefix(first)) else { return false };
+    let Some(last) = parts.next_back() else { return rest.is_empty() };
+    let between = |rest| parts.try_fold(rest, |rest: &str, part| Some(rest.split_once(part)?.1));
+    rest.strip_suffix(last).and_then(between).is_some()
+}
+
+/// A key table with its patterns spelled out, for quick look-ups.
+pub(crate) struct Table {
+    exact: HashMap<String, Vec<usize>>,
+    starred: Vec<(String, usize)>,
+    rows: Vec<&'static Row>,
+}
+
+impl Table {
+    pub(crate) fn new(parts: &[&'static [Row]]) -> Self {
+        let rows: Vec<&Row> = parts.iter().copied().flatten().collect();
+        let (mut exact, mut starred) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        for (index, row) in rows.iter().enumerate() {
+            for spelling in spellings(row.pattern) {
+                match spelling.contains('*') {
+                    true => starred.push((spelling, index)),
+                    false => exact.entry(spelling).or_default().push(index),
+                }
+            }
+        }
+        Self { exact, starred, rows }
+    }
+
+    /// The rows that name `key` exactly, or else those with stars that match it, with their positions.
+    fn matching(&self, key: &str) -> impl Iterator<Item = (usize, &'static Row)> {
+        let exact = self.exact.get(key);
+        let starred = self.starred.iter().take_while(move |_| exact.is_none());
+        let starred =
+            starred.filter(move |(spelling, _)| matches(spelling, key)).map(|(_, index)| index);
+        exact
+            .into_iter()
+            .flatten()
+            .chain(starred)
+            .filter_map(|index| Some((*index, *self.rows.get(*index)?)))
+    }
+
+    pub(crate) fn rows(&self, key: &str) -> impl Iterator<Item = &'static Row> {
+        self.matching(key).map(|(_, row)| row)
+    }
+
+    /// The row that limits the values of `key`, and its position. A key that is read can have one too.
+    pub(crate) fn limit(&self, key: &str, release: usize) -> Option<(usize, Treatment)> {
+        let rows = self.matching(key).filter(|(_, row)| row.releases.contains(&release));
+        let mut rows = rows.map(|(position, row)| (position, row.treatment));
+        let first = rows.next()?;
+        let is_exact = self.exact.contains_key(key);
+        let limits = |(_, treatment): &(usize, Treatment)| {
+            matches!(treatment, Treatment::Only { .. } | Treatment::Saves { .. })
+        };
+        [first].into_iter().chain(rows.filter(|_| is_exact)).find(limits)
+    }
+
+    /// The key that is read and that `key` is most likely a slip for.
+    pub(crate) fn meant(&self, key: &str) -> Option<&str> {
+        let slips = if key.len() < 12 { usize::from(key.len() > 6) } else { 2 };
+        let is_read =
+            |name: &str| self.rows(name).any(|row| matches!(row.treatment, Treatment::Read { .. }));
+        let near = self.exact.keys().filter(|name| name.len().abs_diff(key.len()) <= slips);
+        let scored = near.map(|name| (strsim::osa_distance(name, key), name.as_str()));
+        scored
+            .filter(|(distance, name)| *distance <= slips && is_read(name))
+            .min()
+            .map(|(_, name)| name)
+    }
+}

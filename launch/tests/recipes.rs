@@ -1,0 +1,140 @@
+//! Seeded properties of checking and planning launches with any mix of settings.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use shardlock_check::Verdict;
+use shardlock_core::{Bytes, Rule};
+use shardlock_launch::read::Launch;
+use shardlock_launch::{Change, Options, check, plan};
+
+const SEED: u64 = 5;
+
+/// Each line is a key and the values that it may take, where `-` leaves it out.
+const VERL: &str = "trainer.n_gpus_per_node 1 6 8 8
+    algorithm.adv_estimator grpo grpo gae
+    algorithm.use_kl_in_reward - true
+    data.train_batch_size 96 96 100
+    data.max_response_length - 4096
+    actor_rollout_ref.model.lora_rank - - 8
+    actor_rollout_ref.model.use_remove_padding - true true
+    actor_rollout_ref.actor.strategy - fsdp2
+    actor_rollout_ref.actor.ppo_mini_batch_size 48
+    actor_rollout_ref.actor.use_dynamic_bsz - true
+    actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu 1 2 6
+    actor_rollout_ref.actor.ulysses_sequence_parallel_size - - 2
+    actor_rollout_ref.actor.fsdp_config.param_offload - true
+    actor_rollout_ref.actor.fsdp_config.optimizer_offload - true
+    actor_rollout_ref.actor.fsdp_config.offload_policy - - true
+    actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu 2
+    actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu 2
+    actor_rollout_ref.rollout.tensor_model_parallel_size 1 2
+    actor_rollout_ref.rollout.gpu_memory_utilization 0.2 0.5 0.9
+    actor_rollout_ref.rollout.free_cache_engine - - false
+    actor_rollout_ref.rollout.layered_summon - true
+    critic.ppo_micro_batch_size_per_gpu 1
+    reward_model.enable - - true
+    trainer.test_freq - 3
+    trainer.save_freq - 2
+    trainer.resume_mode - resume_path";
+
+const SWIFT: &str = "--NPROC_PER_NODE 1 4 8
+    --rlhf_type grpo grpo gkd
+    --tuner_type - full
+    --deepspeed - zero1 zero2 zero2_offload zero3 zero3_offload
+    --fsdp - fsdp2
+    --teacher_model - Qwen/Qwen2.5-7B
+    --reward_model - - Qwen/Qwen2.5-0.5B
+    --max_length 512 8192
+    --per_device_train_batch_size 2 8
+    --gradient_accumulation_steps - 4
+    --steps_per_generation - - 2
+    --use_vllm - true true
+    --vllm_mode colocate colocate server
+    --vllm_gpu_memory_utilization - 0.4
+    --vllm_enable_lora - true
+    --sleep_level - 1 2
+    --offload_model - true
+    --offload_optimizer - true
+    --offload_teacher_model - true";
+
+const TRL: &str = "--num_processes 1 4 8
+    --accelerate_config - zero1 zero2 zero3 fsdp1 fsdp2
+    --use_peft - true
+    --beta - 0.1
+    --reward_model_name_or_path - Qwen/Qwen2.5-0.5B
+    --use_vllm - true true
+    --vllm_mode - - server
+    --vllm_enable_sleep_mode - true
+    --vllm_max_model_length - 1024";
+
+const TRINITY: &str = "cluster.node_num 1 2
+    cluster.gpu_per_node 1 8 8
+    model.max_model_len 1024 16384
+    model.lora_configs.0.lora_rank - 8
+    algorithm.algorithm_type - grpo dapo
+    buffer.batch_size 64
+    explorer.rollout_model.engine_num 1 4 8
+    synchronizer.sync_method - checkpoint
+    synchronizer.sync_interval - 4
+    trainer.trainer_strategy - fsdp
+    trainer.param_offload - true
+    trainer.optimizer_offload - true
+    trainer.offload_policy - - true";
+
+fn launches() -> impl Strategy<Value = (&'static str, Vec<String>)> {
+    let versions =
+        ["verl@0.5", "verl@0.6", "verl@0.7", "verl@0.8", "verl@main"].map(|from| (from, VERL));
+    let others =
+        [("ms-swift@main", SWIFT), ("ms-swift@main", SWIFT), ("trl", TRL), ("trinity", TRINITY)];
+    prop::sample::select([&versions[..], &others].concat()).prop_flat_map(|(from, table)| {
+        let settings = table.lines().map(|line| {
+            let mut words = line.split_whitespace();
+            let key = words.next().unwrap_or_default();
+            // Now and then a value is absurd.
+            let value = prop_oneof![200 => prop::sample::select(words.collect::<Vec<_>>()), 1 => prop::sample::select(&["0", "-1", "1000000000"][..])];
+            value.prop_map(move |value| (value != "-").then(|| format!("{key}={value}")))
+        });
+        settings.collect::<Vec<_>>().prop_map(move |settings| (from, settings.into_iter().flatten().collect()))
+    })
+}
+
+fn config() -> ProptestConfig {
+    let base = ProptestConfig::default();
+    let is_chosen = base.rng_seed != RngSeed::Random;
+    let (rng_seed, cases) =
+        if is_chosen { (base.rng_seed, base.cases) } else { (RngSeed::Fixed(SEED), 24) };
+    ProptestConfig { rng_seed, cases, failure_persistence: None, max_shrink_iters: 64, ..base }
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    /// `PROPTEST_RNG_SEED` with `PROPTEST_CASES` widens the search.
+    #[test]
+    fn fixes_pass_and_plans_do_no_harm((from, arguments) in launches()) {
+        let mut options = Options::new(Bytes::gib(48));
+        options.from = from.parse().ok();
+        options.models.push((None, "Qwen/Qwen2.5-7B".into()));
+        let with = |changes: &[Change]| {
+            let appended = changes.iter().map(|change| change.argument.clone());
+            let all: Vec<String> = arguments.iter().cloned().chain(appended).collect();
+            Launch::from_arguments(&all, &Default::default(), &[])
+        };
+        let Ok(found) = check(&with(&[]), &options) else { return Ok(()) };
+        // A recipe's own order of moves breaks no rule: only sizes can.
+        let by_size = [Rule::GpuOverBudget, Rule::HostOverBudget, Rule::Indivisible];
+        for finding in &found.report.findings {
+            prop_assert!(by_size.contains(&finding.violation.rule), "default seed {SEED}: {finding:?}");
+        }
+        let verdict_with = |changes| check(&with(changes), &options).map(|found| found.verdict).ok();
+        if let Some(fix) = found.fix.as_ref().filter(|fix| fix.only_for.is_none()) {
+            prop_assert!(verdict_with(&fix.changes).is_some_and(|verdict| verdict <= fix.verdict));
+        }
+        let planned = plan(&with(&[]), &options, Bytes::ZERO)?;
+        prop_assert_eq!(verdict_with(&planned.changes), Some(planned.assessment.verdict));
+        prop_assert!(planned.assessment.verdict <= found.verdict);
+        if found.verdict == Verdict::Ok {
+            prop_assert!(planned.assessment.report.traffic_per_step().total() <= planned.moved_before);
+        }
+    }
+}
