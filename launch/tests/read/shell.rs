@@ -48,6 +48,11 @@ fn known_values_are_those_that_bash_computes() {
             r#"g=0,1,2; run a=$(echo $g | awk -F, '{print NF}') b=$(tr , '\n' <<< $g | wc -l) c=$(echo $g | cut -d , -f2)"#,
             "a=3 b=3 c=1",
         ),
+        (
+            r#"run a=$(echo -e "0\n1\n2\n3" | wc -l) b=$(echo -ne "0\n1" | wc -l) c=$(echo -eE "0\n1" | wc -l)"#,
+            "a=4 b=1 c=1",
+        ),
+        (r#"run a=$(echo -n -e 4) b=$(echo -x) c=$(printf '%s\t%d' a 2 | wc -w)"#, "a=4 b=-x c=2"),
         (r#"run a=$(echo "9 / 2" | bc) b=$(echo Big | tr '[:upper:]' '[:lower:]')"#, "a=4 b=big"),
         (
             r#"[[ m-2.5-7B =~ 2\.5-([0-9]+)B ]] && echo m-7B | grep -qi 7b && run n=${BASH_REMATCH[1]}"#,
@@ -78,6 +83,8 @@ fn known_values_are_those_that_bash_computes() {
 #[test]
 fn what_only_a_run_could_tell_is_unknown_until_it_is_supplied() {
     for (script, unknown, variable, known) in [
+        (r#"N=$(echo -e "\x34"); run x=$N"#, "x=?N", "N=4", "x=4"),
+        ("N=$(printf %d 010); run x=$N", "x=?N", "N=8", "x=8"),
         ("N=$(nvidia-smi -L | wc -l); M=$((N / 2)); run x=$M", "x=?N", "N=8", "x=4"),
         ("N=$(< cards.txt); run x=$N", "x=?N", "N=8", "x=8"),
         ("if probe; then N=1; else N=2; fi; run x=$N", "x=?N", "N=2", "x=2"),

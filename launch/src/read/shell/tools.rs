@@ -33,8 +33,7 @@ impl Shell {
     /// The output of a command that depends on nothing but its arguments.
     pub(super) fn output_of(&mut self, words: &[&str], streams: &Streams) -> Option<String> {
         let line = match words {
-            ["echo", "-n", words @ ..] => return Some(words.join(" ")),
-            ["echo", "-e", words @ ..] | ["echo", words @ ..] => words.join(" "),
+            ["echo", words @ ..] => return echo(words),
             ["printf", words @ ..] => return printf(words),
             ["cat"] | ["tee", ..] => return streams.input.clone(),
             // Companion files are looked for in every folder above the script.
@@ -45,7 +44,7 @@ impl Shell {
                 let folder = Path::new(path).parent()?.to_str()?;
                 if folder.is_empty() { "." } else { folder }.to_owned()
             }
-            ["basename", path, suffix @ ..] => {
+            ["basename", path, suffix @ ..] if !path.starts_with('-') => {
                 let name = Path::new(path).file_name()?.to_str()?;
                 suffix.first().and_then(|suffix| name.strip_suffix(suffix)).unwrap_or(name).into()
             }
@@ -118,15 +117,51 @@ fn asks_device_name(code: &str) -> bool {
     code.contains("utils.device import get_device_name")
 }
 
+/// Bash's `echo`, whose options are any mix of `-n`, `-e` and `-E`.
+fn echo(words: &[&str]) -> Option<String> {
+    let is_option = |word: &&&str| {
+        let letters = word.strip_prefix('-').unwrap_or_default();
+        !letters.is_empty() && letters.chars().all(|letter| "neE".contains(letter))
+    };
+    let (options, words) = words.split_at(words.iter().take_while(is_option).count());
+    let options = options.concat();
+    let has_escapes = options.rfind('e') > options.rfind('E');
+    let mut text = if has_escapes { unescaped(&words.join(" "))? } else { words.join(" ") };
+    if !options.contains('n') {
+        text.push('\n');
+    }
+    Some(text)
+}
+
+/// `text` with its `\n`, `\t` and `\\` replaced. With any other escape, it is unknown.
+fn unescaped(text: &str) -> Option<String> {
+    let (mut letters, mut plain) = (text.chars(), String::new());
+    while let Some(letter) = letters.next() {
+        plain.push(match letter {
+            '\\' => match letters.next()? {
+                'n' => '\n',
+                't' => '\t',
+                '\\' => '\\',
+                _ => return None,
+            },
+            _ => letter,
+        });
+    }
+    Some(plain)
+}
+
 /// Formats that use only `%s` and `%d`, once each.
 pub(super) fn printf(words: &[&str]) -> Option<String> {
-    let (format, values) = words.split_first()?;
-    let format = format.replace("\\n", "\n");
+    let (format, values) = words.split_first().filter(|(format, _)| !format.starts_with('-'))?;
+    let format = unescaped(format)?;
     let mut parts = format.split('%');
     let (mut text, mut values) = (parts.next()?.to_owned(), values.iter());
     for part in parts {
-        text += values.next()?;
-        text += part.strip_prefix(['s', 'd'])?;
+        let value = values.next()?;
+        // `%d` rewrites what is not a plain decimal, such as `010` or `0x10`.
+        let is_decimal = value.parse::<i64>().is_ok_and(|number| number.to_string() == *value);
+        text += value;
+        text += part.strip_prefix('s').or(part.strip_prefix('d').filter(|_| is_decimal))?;
     }
     values.next().is_none().then_some(text)
 }
