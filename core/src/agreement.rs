@@ -50,12 +50,10 @@ impl Vote {
 }
 
 impl Machine {
-    /// This rank's vote on `transition`. Take it before `begin`.
+    /// This rank's vote on `transition`. Take it before `begin`, which it agrees with.
     pub fn vote(&self, transition: Transition) -> Vote {
-        Vote {
-            digest: self.digest_with(transition),
-            refused: self.check(transition).err().map(|violation| violation.rule),
-        }
+        let refusal = self.check(transition).and_then(|_| self.has_ticket_to_spare()).err();
+        Vote { digest: self.digest_with(transition), refused: refusal.map(|it| it.rule) }
     }
 
     /// [`vote`](Self::vote) and [`begin`](Self::begin) for the price of one check. If the tally

@@ -155,6 +155,11 @@ impl Machine {
         Ok(ticket)
     }
 
+    /// What `begin` needs besides the rules.
+    pub(crate) fn has_ticket_to_spare(&self) -> Result<(), Violation> {
+        if self.open.is_full() { Err(rules::illegal_transition::TOO_MANY_TICKETS) } else { Ok(()) }
+    }
+
     pub(crate) fn is_at_rest(&self) -> bool {
         self.open.is_empty()
     }

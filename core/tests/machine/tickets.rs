@@ -135,3 +135,14 @@ fn ranks_agree_in_whatever_order_their_tickets_end() {
     });
     assert_eq!(Vote::tally(votes), Ok(()));
 }
+
+#[test]
+fn a_rank_with_no_ticket_to_spare_votes_against() {
+    let (mut full, mut ahead) = (Job::new(), Job::new());
+    let _open = [(); limits::TICKETS_MAX].map(|()| full.begin("trim"));
+    let [first, _open @ ..] = [(); limits::TICKETS_MAX].map(|()| ahead.begin("trim"));
+    ahead.machine.commit(first, Observed::Nothing).unwrap();
+    let votes = [&full, &ahead].map(|job| job.machine.vote(Transition::Trim));
+    assert!(Vote::tally(votes).is_err() && Vote::tally([votes[1]; 2]).is_ok());
+    assert_eq!(full.machine.propose(Transition::Trim).0, votes[0]);
+}
