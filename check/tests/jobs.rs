@@ -210,3 +210,16 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_breach_on_the_gpu_does_not_hide_one_on_the_host() {
+    let job = read(
+        r#"cluster = { gpus = 2, gpu_memory = "8GiB", host_memory = "40GiB" }
+        models.actor.source = "Qwen/Qwen2.5-7B"
+        schedule.init = ["shard actor", "fill actor", "build-optimizer actor"]
+        schedule.step = ["onload actor.optimizer", "backward actor", "step actor", "offload actor.optimizer"]"#,
+    );
+    let report = check(&job, job.schedule.as_ref().unwrap()).unwrap();
+    let rules = Vec::from_iter(report.findings.iter().map(|finding| finding.violation.rule.name()));
+    assert_eq!(rules, ["gpu-over-budget", "host-over-budget"]);
+}

@@ -93,8 +93,21 @@ impl Machine {
     /// The same machine with no limit on any memory, for counting what a job would take.
     #[must_use]
     pub fn unbounded(&self) -> Self {
+        self.without_gpu_limits().without_host_limit()
+    }
+
+    /// The same machine with no limit on the memory of a node.
+    #[must_use]
+    pub fn without_host_limit(&self) -> Self {
         let mut machine = self.clone();
         machine.spec.host_capacity = None;
+        machine
+    }
+
+    /// The same machine with no limit on any GPU, or on an engine's share of one.
+    #[must_use]
+    pub fn without_gpu_limits(&self) -> Self {
+        let mut machine = self.clone();
         machine.spec.pools.iter_mut().for_each(|pool| pool.capacity = None);
         machine.spec.models.iter_mut().for_each(|model| model.share = None);
         machine

@@ -182,12 +182,16 @@ impl Search<'_> {
             Err(violation) => {
                 let tolerated = self.job.tolerated.contains(&violation.rule);
                 self.report(path, mark, violation, tolerated);
-                let unbounded = path.machine.unbounded();
+                // The other limit stays, or its own breach would go unreported.
+                let unbounded = match violation.rule {
+                    Rule::HostOverBudget => path.machine.without_host_limit(),
+                    _ => path.machine.without_gpu_limits(),
+                };
                 if !matches!(violation.facts, Facts::Budget { .. }) || unbounded == *path.machine {
                     self.record(path, Event::Ran(mark, Tick(u32::MAX), PartSet::EMPTY));
                     return tolerated;
                 }
-                // Go on without limits, to report what the whole job would need.
+                // Go on without that limit, to report what the whole job would need.
                 *path.machine = unbounded;
                 return self.advance(path, mark);
             }
