@@ -1,5 +1,6 @@
 //! The settings and sizes of a model in the trainer.
 
+use shardlock_core::limits::DIVISIONS_MAX;
 use shardlock_core::{Adapter, Allocator, Bytes, Divided, Division, ModelSpec, Names};
 use shardlock_core::{Role, Streaming};
 use shardlock_model::memory::{self, Settings};
@@ -47,9 +48,14 @@ impl Sizing<'_> {
             let size = |rank| {
                 layout::adapter(self.architecture, &settings.with(|it| it.shards = shards), rank)
             };
-            spec.adapters
-                .extend(adapters.iter().map(|&(role, rank)| Adapter::new(role, size(rank))));
-            spec.divisions.extend(divisions.iter().copied());
+            for &(role, rank) in &adapters {
+                // `Names` has refused any adapter past the limit.
+                let _ = spec.adapters.push(Adapter::new(role, size(rank)));
+            }
+            for &division in &divisions {
+                // `divisions` has refused any past the limit.
+                let _ = spec.divisions.push(division);
+            }
             spec.streaming = match (settings.streamed, settings.streamed_optimizer) {
                 (true, _) => Streaming::All,
                 (false, true) => Streaming::Optimizer,
@@ -161,7 +167,13 @@ impl Sizing<'_> {
         let divisions = divisions
             .into_iter()
             .filter_map(|(what, pair)| pair.map(|(count, among)| Division { what, count, among }));
-        Ok(divisions.chain(self.heads(settings.sequence_parallel)).collect())
+        let divisions = Vec::from_iter(divisions.chain(self.heads(settings.sequence_parallel)));
+        if divisions.len() > DIVISIONS_MAX {
+            let problem =
+                format!("a model has at most {DIVISIONS_MAX} counts to divide among ranks");
+            return Err(self.model.key.error(problem));
+        }
+        Ok(divisions)
     }
 
     fn note(&self, settings: &Settings, notes: &mut Vec<String>) {
