@@ -1,6 +1,7 @@
 """FSDP2 across real moves between devices, as the first of two ranks."""
 
 import contextlib
+import io
 
 import pytest
 import torch
@@ -66,6 +67,32 @@ def test_a_state_dict_that_is_loaded_on_the_host_is_what_fsdp_gathers(cuda_mesh)
     model.load_state_dict(state)
     with lock.update("actor"):
         assert gathered_from(model) == {tensor.data_ptr() for tensor in shards(model)}
+        train(model, optimizer, ids())
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda model: model.embed.weight.to_local().clone(),
+        lambda model: model.embed.weight.cpu(),
+        lambda model: model.embed.weight.full_tensor().cpu(),
+        lambda model: repr(model.embed.weight),
+        lambda model: torch.save(model.state_dict(), io.BytesIO()),
+        lambda model: model.layers[0].unshard(),
+    ],
+    ids=["local", "cpu", "whole", "repr", "save", "unshard"],
+)
+def test_an_offloaded_shard_is_read_or_refused_and_stays_intact(cuda_mesh, read):
+    lock, model, optimizer = trainee(cuda_mesh)
+    with lock.forward("actor"), torch.no_grad():
+        model(ids())
+    before = [tensor.cpu() for tensor in shards(model)]
+    lock.vacate()
+    assert gathered_from(model) == {tensor.data_ptr() for tensor in shards(model)}
+    with contextlib.suppress(RuntimeError):
+        read(model)
+    with lock.update("actor"):
+        assert all(map(torch.equal, (tensor.cpu() for tensor in shards(model)), before))
         train(model, optimizer, ids())
 
 

@@ -82,11 +82,13 @@ class Resident:
         return self.anatomy.grads() if part == "grads" else self.anatomy.tensors(part)
 
     def movable(self, part: str) -> list[Tensor]:
-        """A gradient that is a view belongs to a buffer that outlives it, such as DDP's bucket."""
         tensors = self.tensors(part)
-        if part != "grads":
-            return tensors
-        return [grad for grad in tensors if isinstance(grad, DTensor) or not grad._is_view()]
+        if part == "grads":
+            # One that is a view belongs to a buffer that outlives it, such as DDP's bucket.
+            return [grad for grad in tensors if isinstance(grad, DTensor) or not grad._is_view()]
+        # FSDP gathers from a view of its own, which must not be left behind.
+        managed = (slot.fsdp for slot in self.anatomy.slots_of(part) if slot.fsdp)
+        return [*tensors, *(parameter._sharded_param_data for parameter in managed)]
 
     def buffer_sizes(self) -> dict[str, int]:
         """Enough for each part's host buffer. Gradients seldom leave the card, and have none."""
@@ -136,12 +138,6 @@ class Resident:
         """FSDP leaves its root gathered after a pass with no backward."""
         for unit in self.anatomy.units:
             unit.reshard()
-
-    def relink_shards(self, part: str) -> None:
-        """Call it when `part` has come to the card."""
-        for slot in self.anatomy.slots_of(part):
-            if slot.fsdp:
-                fsdp.relink(slot.fsdp)
 
     def abort_pass(self) -> None:
         """Clears what FSDP remembers of a pass that an exception cut short."""

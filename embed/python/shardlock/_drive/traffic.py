@@ -20,7 +20,6 @@ from .stowage import Stowage, Transfer
 class _Move:
     """One transition, its parts, and those of their transfers that have yet to finish."""
 
-    is_onload: bool
     parts: list[tuple[Resident, str]] = field(default_factory=list)
     transfers: deque[Transfer] = field(default_factory=deque)
 
@@ -68,7 +67,7 @@ class Traffic:
 
     def _begin(self, transition: str) -> None:
         self._interlock.begin(transition)
-        move = _Move(is_onload=transition.startswith("onload "))
+        move = _Move()
         try:
             for target, on_card, on_host in self._machine.moves():
                 name, _, part = target.partition(".")
@@ -109,8 +108,6 @@ class Traffic:
         self._interlock.resume()
         try:
             self._finish(move)
-            for model, part in move.parts if move.is_onload else ():
-                model.relink_shards(part)
         except BaseException as error:
             self._fail(move, error)
             raise

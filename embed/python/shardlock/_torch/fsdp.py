@@ -1,8 +1,6 @@
-"""Repairs to FSDP2's private state."""
+"""Brings FSDP2 back to rest after an exception."""
 
 from typing import Any
-
-from .tensors import local
 
 
 def reset_iteration(root: Any) -> None:
@@ -31,13 +29,3 @@ def reset_iteration(root: Any) -> None:
         group._post_reduce_event = group._reshard_after_forward_event = None
         group._post_forward_indices.clear()
         group._to_sharded()
-
-
-def relink(parameter: Any) -> None:
-    """Makes an `FSDPParam` gather from the storage that its shard has now.
-
-    Loading a state dict while the shard is offloaded leaves FSDP gathering from the host buffer.
-    """
-    shard, source = local(parameter.sharded_param), parameter._sharded_param_data
-    if shard.untyped_storage()._cdata != source.untyped_storage()._cdata:
-        parameter.reset_sharded_param()
