@@ -22,7 +22,7 @@ use std::time::Instant;
 use std::{env, fs, thread};
 
 use serde_json::{Value, json};
-use shardlock_core::{Bytes, ModelId, Pool, Role, Transition};
+use shardlock_core::{Bytes, ModelId, Pool, Role, SaveMode, Transition};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::device::Stream::{Compute, Download, Upload};
 use shardlock_gpu::device::{Card, CardBuffer, Piece, Span};
@@ -195,9 +195,9 @@ impl Bench {
     fn save(&self) -> Result<()> {
         let mut executor = self.executor()?;
         update(&mut executor)?;
-        // The weights and two moments. This is what a first save would otherwise wait for.
-        let staged_copy = Dtype::F32.bytes(self.model.parameters()) * 3;
-        let reserved = [time(|| Ok(executor.reserve_host(staged_copy + Bytes::mib(1))?))?];
+        // This pins the memory that a first save would otherwise wait for.
+        let schedule = [Transition::Save { model: ACTOR, mode: SaveMode::Staged }];
+        let pinning = [time(|| Ok(executor.expect(&schedule)?))?];
         let mut saves = |line: &str| -> Result<Vec<Time>> {
             let save = |_| {
                 time(|| run(&mut executor, line))
@@ -211,7 +211,7 @@ impl Bench {
         let theirs = self.pytorch(&["save"], SAVES)?;
         report("staged", &staged, "torch, DCP save", &theirs);
         report("staged, the first", &staged[..1], "torch, DCP save", &theirs);
-        report("reserve_host", &reserved, "torch, DCP save", &theirs);
+        report("expect", &pinning, "torch, DCP save", &theirs);
         report("blocking", &blocking, "torch, DCP save", &theirs);
         Ok(())
     }
