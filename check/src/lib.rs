@@ -31,16 +31,19 @@ mod check;
 mod example;
 mod explore;
 mod plan;
+mod repair;
+mod replay;
 mod walk;
 
 pub use check::{CheckError, Finding, Mark, Report, Severity, Verdict, check};
 pub use plan::{Plan, PlanError, plan};
 #[doc(hidden)]
 pub use {
-    check::replay::{Call, Divergence, Ending, Recording, divergence, phases, replay},
-    check::{Choice, Edit, Fix, Holder, Moment, Peak, PhasePeak, Share, Usage},
-    check::{fix, seconds, timeline},
+    check::{Choice, Holder, Moment, Peak, PhasePeak, Share, Usage},
+    check::{seconds, timeline},
     example::{Example, Refusal, Side},
     explore::{Breach, Exploration, ExploreError, Order, Reach, Variation, explore},
     plan::{Adjustment, Shortfall, adjustments, eager},
+    repair::{Edit, Fix, fix},
+    replay::{Call, Divergence, Ending, Recording, divergence, phases, replay},
 };

@@ -1,19 +1,15 @@
 //! Checks a schedule for every step that it will ever run, at both ends of what is uncertain.
 
-mod calendar;
-mod repair;
-pub(crate) mod replay;
-mod search;
-mod trace;
-mod usage;
+mod periods;
+pub(crate) mod search;
+pub(crate) mod trace;
+pub(crate) mod usage;
 
 use std::fmt;
 
 use shardlock_core::{Bytes, Phase, ScheduleError, Traffic, Transition, Violation};
 use shardlock_job::{End, Job, Schedule, Section};
 
-pub(crate) use repair::fix_with;
-pub use repair::{Edit, Fix, fix};
 pub use trace::{Moment, timeline};
 pub use usage::{Holder, Peak, PhasePeak, Share, Usage};
 

@@ -7,7 +7,7 @@ use shardlock_core::{Block, Cursor, Facts, Machine, Next, Op, PartId, PartSet, R
 use shardlock_core::{State, Tick, Violation};
 use shardlock_job::{End, Job, Schedule, Section};
 
-use super::calendar::Calendar;
+use super::periods::Periods;
 use super::usage::{Phases, Running, Usage};
 use super::{CheckError, Choice, Finding, Mark, Severity};
 
@@ -19,27 +19,27 @@ const PATHS_MAX: usize = 2_000;
 const ITEMS_PER_TRANSITION: usize = 16;
 
 #[derive(Default)]
-pub(super) struct Outcome {
-    pub(super) breaches: Vec<Breach>,
-    pub(super) usage: Usage,
+pub(crate) struct SearchResult {
+    pub(crate) breaches: Vec<Refused>,
+    pub(crate) usage: Usage,
     /// The work that the search took.
-    pub(super) transitions: usize,
+    pub(crate) transitions: usize,
 }
 
-pub(super) struct Breach {
-    pub(super) finding: Finding,
+pub(crate) struct Refused {
+    pub(crate) finding: Finding,
     /// The machine that refused.
-    pub(super) machine: Box<Machine>,
+    pub(crate) machine: Box<Machine>,
 }
 
-impl Outcome {
+impl SearchResult {
     fn breaks(&self, rule: Rule) -> bool {
         self.breaches.iter().any(|breach| breach.finding.violation.rule == rule)
     }
 }
 
-pub(super) fn run(job: &Job, end: End, schedule: &Schedule) -> Result<Outcome, CheckError> {
-    if !Calendar::of(schedule).has_rare_blocks() {
+pub(crate) fn run(job: &Job, end: End, schedule: &Schedule) -> Result<SearchResult, CheckError> {
+    if !Periods::of(schedule).has_rare_blocks() {
         return search(job, end, schedule, None);
     }
     // Blocks that run on time can do nothing that they could not do if they ran at any time.
@@ -57,30 +57,30 @@ fn search(
     job: &Job,
     end: End,
     schedule: &Schedule,
-    worst: Option<Outcome>,
-) -> Result<Outcome, CheckError> {
+    worst: Option<SearchResult>,
+) -> Result<SearchResult, CheckError> {
     let phases = Phases::of(schedule, job.spec(end));
     let (events, items_passed, outcome) = Default::default();
-    let mut search = Search { job, schedule, phases, worst, events, items_passed, outcome };
+    let mut search = StateSearch { job, schedule, phases, worst, events, items_passed, outcome };
     let finished = search.all_steps(job.machine(end));
     // Steps are searched in order, so an error stands even if later steps are out of reach.
     if !search.outcome.breaches.iter().any(|breach| breach.finding.severity == Severity::Error) {
         finished?;
     }
-    Ok(Outcome { transitions: search.events.len(), ..search.outcome })
+    Ok(SearchResult { transitions: search.events.len(), ..search.outcome })
 }
 
-struct Search<'a> {
+struct StateSearch<'a> {
     job: &'a Job,
     schedule: &'a Schedule,
     phases: Phases,
     /// The outcome if `every` blocks could run in any step, where that is known.
-    worst: Option<Outcome>,
+    worst: Option<SearchResult>,
     /// What happened on all paths, each event with the one before it.
     events: Vec<(Event, Option<usize>)>,
     /// Blocks that are skipped or empty leave no event, and still take time.
     items_passed: usize,
-    outcome: Outcome,
+    outcome: SearchResult,
 }
 
 #[derive(Clone, Copy)]
@@ -95,28 +95,30 @@ struct Path {
     last_event: Option<usize>,
 }
 
-impl Search<'_> {
+impl StateSearch<'_> {
     fn all_steps(&mut self, machine: &Machine) -> Result<(), CheckError> {
-        let mut calendar = Calendar::of(self.schedule);
+        let mut periods = Periods::of(self.schedule);
         let start = Path { machine: Box::new(machine.clone()), last_event: None };
         let mut paths = self.one_step(vec![start], 0)?;
         let mut seen = HashSet::new();
         let mut step = 1_u64;
         loop {
             let count = paths.len();
-            paths.retain(|path| seen.insert((path.machine.state().clone(), calendar.date(step))));
+            paths.retain(|path| {
+                seen.insert((path.machine.state().clone(), periods.step_mod_period(step)))
+            });
             if paths.len() < count {
-                calendar.forget_lap();
+                periods.forget_last_period();
             }
             if paths.is_empty() || self.has_found_the_worst() {
                 return Ok(());
             }
             within(seen.len(), STATES_MAX, "states")?;
             let before = states(&paths);
-            step = calendar.skip_laps(step, &before);
+            step = periods.skip_idle_periods(step, &before);
             paths = self.one_step(paths, step)?;
             // Ordinary steps that change nothing need not be run one by one.
-            let due = calendar.next_due(step).filter(|&due| due > step && states(&paths) == before);
+            let due = periods.next_due(step).filter(|&due| due > step && states(&paths) == before);
             step = due.unwrap_or(step + 1);
         }
     }
@@ -124,7 +126,7 @@ impl Search<'_> {
     /// Whether no later step could break another rule. The peaks are then those of the worst case,
     /// which has run the blocks that are not yet due.
     fn has_found_the_worst(&mut self) -> bool {
-        let is_found = |breach: &Breach| self.outcome.breaks(breach.finding.violation.rule);
+        let is_found = |breach: &Refused| self.outcome.breaks(breach.finding.violation.rule);
         let Some(worst) = self.worst.take_if(|worst| worst.breaches.iter().all(is_found)) else {
             return false;
         };
@@ -226,7 +228,7 @@ impl Search<'_> {
             cause: violation.part.and_then(|part| last_change(&self.events, path, part)),
             choices,
         };
-        self.outcome.breaches.push(Breach { finding, machine: path.machine.clone() });
+        self.outcome.breaches.push(Refused { finding, machine: path.machine.clone() });
     }
 
     fn shares(&self, path: &Path, mark: Mark, violation: Violation) -> Option<Vec<super::Share>> {

@@ -13,7 +13,7 @@ use crate::walk::Walk;
 const FIRST_STEADY_STEP: u64 = 3;
 /// Among this many steps in a row, most schedules have one that no `every` block is due in.
 const STEADY_STEPS: u64 = 5;
-pub(super) const MOMENTS_MAX: usize = 1_000;
+pub(crate) const MOMENTS_MAX: usize = 1_000;
 
 /// One transition of a [`timeline`].
 #[derive(Clone, Debug)]
@@ -52,7 +52,7 @@ pub fn timeline(
 }
 
 /// The traffic of the lightest step once steps repeat, or of the last one that a broken job reaches.
-pub(super) fn steady_traffic(
+pub(crate) fn steady_traffic(
     job: &Job,
     schedule: &Schedule,
 ) -> Result<Vec<(Phase, Traffic)>, CheckError> {
@@ -77,11 +77,11 @@ pub(super) fn steady_traffic(
     Ok(steps.into_iter().skip(first).min_by_key(|step| total_traffic(step)).unwrap_or_default())
 }
 
-pub(super) fn total_traffic(step: &[(Phase, Traffic)]) -> Bytes {
+pub(crate) fn total_traffic(step: &[(Phase, Traffic)]) -> Bytes {
     step.iter().map(|(_, traffic)| traffic.total()).sum()
 }
 
-pub(super) fn add_traffic(step: &mut Vec<(Phase, Traffic)>, phase: Phase, more: Traffic) {
+pub(crate) fn add_traffic(step: &mut Vec<(Phase, Traffic)>, phase: Phase, more: Traffic) {
     match step.iter_mut().find(|(known, _)| *known == phase) {
         Some((_, traffic)) => *traffic += more,
         None => step.push((phase, more)),

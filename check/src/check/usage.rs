@@ -69,7 +69,7 @@ impl Usage {
     }
 
     /// Keeps whichever peaks `running` raises.
-    pub(super) fn note(&mut self, phase: Phase, running: &Running<'_>) {
+    pub(crate) fn note(&mut self, phase: Phase, running: &Running<'_>) {
         let Running { before, effects, .. } = running;
         for (pool, _) in before.spec().each_pool() {
             let bytes = effects.gpu_peak(pool);
@@ -96,37 +96,37 @@ impl Usage {
 }
 
 /// The phase that each op of a schedule counts towards.
-pub(super) struct Phases([Vec<Phase>; 2]);
+pub(crate) struct Phases([Vec<Phase>; 2]);
 
 impl Phases {
-    pub(super) fn of(schedule: &Schedule, spec: &Spec) -> Self {
+    pub(crate) fn of(schedule: &Schedule, spec: &Spec) -> Self {
         Self([Section::Init, Section::Step].map(|section| schedule.phases(section, spec)))
     }
 
-    pub(super) fn at(&self, mark: Mark) -> Phase {
+    pub(crate) fn at(&self, mark: Mark) -> Phase {
         let [init, step] = &self.0;
         if mark.step == 0 { init } else { step }.get(mark.at).copied().unwrap_or_default()
     }
 }
 
 /// A transition about to run on a machine that has no limits.
-pub(super) struct Running<'a> {
-    pub(super) before: &'a Machine,
-    pub(super) effects: &'a Effects,
-    pub(super) mark: Mark,
+pub(crate) struct Running<'a> {
+    pub(crate) before: &'a Machine,
+    pub(crate) effects: &'a Effects,
+    pub(crate) mark: Mark,
     /// The transition that ran at an earlier moment.
-    pub(super) recall: &'a dyn Fn(Tick) -> Option<Mark>,
+    pub(crate) recall: &'a dyn Fn(Tick) -> Option<Mark>,
 }
 
 impl Running<'_> {
-    pub(super) fn moment(&self, phase: Phase) -> Moment {
+    pub(crate) fn moment(&self, phase: Phase) -> Moment {
         let cards = self.before.spec().each_pool().map(|(pool, _)| self.on_card(pool)).collect();
         let traffic = self.effects.traffic();
         Moment { mark: self.mark, phase, cards, host: self.on_host(), traffic }
     }
 
     /// Who holds the memory, if `violation` is of a budget.
-    pub(super) fn blamed(&self, violation: Violation) -> Option<Vec<Share>> {
+    pub(crate) fn blamed(&self, violation: Violation) -> Option<Vec<Share>> {
         let Facts::Budget { pool, .. } = violation.facts else { return None };
         let is_host = violation.rule == Rule::HostOverBudget;
         Some(if is_host { self.on_host() } else { self.on_card(pool) }.shares)

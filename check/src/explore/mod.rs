@@ -97,8 +97,13 @@ pub fn explore(job: &Job, schedule: &Schedule, reach: Reach) -> Result<Explorati
     }
     check(job, schedule)?;
     let moves = edits::vocabulary(job.spec(End::Low));
-    let mut search =
-        Search { job, given: schedule, moves, seen: HashSet::new(), found: Exploration::default() };
+    let mut search = OrderSearch {
+        job,
+        given: schedule,
+        moves,
+        seen: HashSet::new(),
+        found: Exploration::default(),
+    };
     search.seen.insert(schedule.fingerprint());
     search.judge(Vec::new());
 
@@ -120,7 +125,7 @@ pub fn explore(job: &Job, schedule: &Schedule, reach: Reach) -> Result<Explorati
     Ok(found)
 }
 
-struct Search<'a> {
+struct OrderSearch<'a> {
     job: &'a Job,
     given: &'a Schedule,
     moves: Vec<Transition>,
@@ -128,7 +133,7 @@ struct Search<'a> {
     found: Exploration,
 }
 
-impl Search<'_> {
+impl OrderSearch<'_> {
     /// Every new order that is one change from `frontier`, unless that makes more than `most` in all.
     fn neighbours(
         &mut self,

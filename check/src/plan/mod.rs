@@ -11,7 +11,7 @@ pub use adjust::{Adjustment, adjustments};
 use work::{Cycle, Treatment, Work};
 
 use crate::arithmetic::bisect;
-use crate::check::fix_with;
+use crate::repair::fix_with;
 use crate::{CheckError, Report, Verdict, check, seconds};
 
 /// A schedule that the scheduler wrote, and what its check found.

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 use shardlock_core::{Op, Transition};
 use shardlock_job::{End, Job, Schedule, Section};
 
-use super::{Severity, search};
+use crate::check::{Severity, search};
 
 /// Bounds on the search, which must stay well within the time of a check.
 const EDITS_MAX: usize = 10;
@@ -60,7 +60,7 @@ pub(crate) fn fix_with(
     };
     let untouched = fixed(schedule);
     let origins = |ops: &[Op]| (0..ops.len()).map(Some).collect();
-    let start = Draft {
+    let start = Candidate {
         schedule: schedule.clone(),
         origins: [origins(&schedule.init), origins(&schedule.step)],
         edits: 0,
@@ -72,23 +72,23 @@ pub(crate) fn fix_with(
     let length = schedule.init.len() + schedule.step.len();
     let tries = (TRANSITIONS_MAX / length.max(1)).clamp(TRIES_MIN + 1, TRIES_MAX);
     for tries_left in (0..tries).rev() {
-        let (_, draft) = queue.pop_first()?;
-        let outcome = search::run(job, end, &draft.schedule).ok()?;
+        let (_, candidate) = queue.pop_first()?;
+        let outcome = search::run(job, end, &candidate.schedule).ok()?;
         let mut errors = outcome.breaches.iter().filter(|b| b.finding.severity == Severity::Error);
         let Some(breach) = errors.next() else {
-            return (draft.edits > 0).then(|| draft.into_fix(schedule));
+            return (candidate.edits > 0).then(|| candidate.into_fix(schedule));
         };
         // Small jobs get many tries, and any job gets a few.
         transitions += outcome.transitions.min(TRANSITIONS_MAX / TRIES_MIN);
         if transitions > TRANSITIONS_MAX {
             return None;
         }
-        for draft in suggestions::mend(&draft, breach) {
-            if draft.edits <= EDITS_MAX
-                && fixed(&draft.schedule) == untouched
-                && seen.insert(draft.schedule.fingerprint())
+        for candidate in suggestions::mend(&candidate, breach) {
+            if candidate.edits <= EDITS_MAX
+                && fixed(&candidate.schedule) == untouched
+                && seen.insert(candidate.schedule.fingerprint())
             {
-                queue.insert((draft.edits, seen.len()), draft);
+                queue.insert((candidate.edits, seen.len()), candidate);
             }
             if queue.len() > tries_left {
                 queue.pop_last();
@@ -100,24 +100,24 @@ pub(crate) fn fix_with(
 
 /// A schedule under repair.
 #[derive(Clone)]
-struct Draft {
+struct Candidate {
     schedule: Schedule,
     /// For each op of init and of step, its position in the original.
     origins: [Vec<Option<usize>>; 2],
     edits: usize,
 }
 
-/// A position in a [`Draft`].
-type Place = (Section, usize);
+/// A position in a [`Candidate`].
+type Position = (Section, usize);
 
-impl Draft {
+impl Candidate {
     fn lists(&mut self, section: Section) -> (&mut Vec<Op>, &mut Vec<Option<usize>>) {
         let [init, step] = &mut self.origins;
         (self.schedule.ops_mut(section), if section == Section::Init { init } else { step })
     }
 
     /// Puts `new` in place of `count` ops.
-    fn splice(mut self, (section, at): Place, count: usize, new: &[Transition]) -> Self {
+    fn splice(mut self, (section, at): Position, count: usize, new: &[Transition]) -> Self {
         let (ops, origins) = self.lists(section);
         let range = at.min(ops.len())..(at + count).min(ops.len());
         ops.splice(range.clone(), new.iter().copied().map(Op::Do));

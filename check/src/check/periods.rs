@@ -11,7 +11,7 @@ use crate::arithmetic::common_divisor;
 const LAP_STEPS_MAX: u64 = 1_000;
 
 /// The periods of a schedule's `every` blocks, and what has been seen of their laps.
-pub(super) struct Calendar {
+pub(super) struct Periods {
     frequent: Vec<u64>,
     rare: Vec<u64>,
     /// The common period of the frequent blocks.
@@ -22,33 +22,33 @@ pub(super) struct Calendar {
     last_lap: Option<(HashSet<State>, u64)>,
 }
 
-impl Calendar {
+impl Periods {
     pub(super) fn of(schedule: &Schedule) -> Self {
         let period = |op: &Op| match *op {
             Op::Begin(Block::Every(period @ 2..)) => Some(u64::from(period)),
             _ => None,
         };
-        let mut calendar =
+        let mut periods =
             Self { frequent: Vec::new(), rare: Vec::new(), lap: 1, period: 1, last_lap: None };
         for period in schedule.step.iter().filter_map(period).collect::<BTreeSet<_>>() {
-            let common = calendar.period;
-            calendar.period = (common / common_divisor(common, period)).saturating_mul(period);
-            if calendar.period <= LAP_STEPS_MAX {
-                calendar.lap = calendar.period;
-                calendar.frequent.push(period);
+            let common = periods.period;
+            periods.period = (common / common_divisor(common, period)).saturating_mul(period);
+            if periods.period <= LAP_STEPS_MAX {
+                periods.lap = periods.period;
+                periods.frequent.push(period);
             } else {
-                calendar.rare.push(period);
+                periods.rare.push(period);
             }
         }
-        calendar
+        periods
     }
 
     pub(super) fn has_rare_blocks(&self) -> bool {
         !self.rare.is_empty()
     }
 
-    /// Steps on the same date, and all steps after them, run the same blocks.
-    pub(super) fn date(&self, step: u64) -> u64 {
+    /// Steps on the same step_mod_period, and all steps after them, run the same blocks.
+    pub(super) fn step_mod_period(&self, step: u64) -> u64 {
         step % self.period
     }
 
@@ -59,7 +59,7 @@ impl Calendar {
 
     /// `step`, or else a later one that begins in the same `states`: once a lap has changed
     /// nothing, nor will any other until a rare block is due.
-    pub(super) fn skip_laps(&mut self, step: u64, states: &HashSet<State>) -> u64 {
+    pub(super) fn skip_idle_periods(&mut self, step: u64, states: &HashSet<State>) -> u64 {
         let due = self.rare.iter().map(|&period| step.next_multiple_of(period)).min();
         let Some(due) = due.filter(|_| step.is_multiple_of(self.lap)) else { return step };
         let last = self.last_lap.replace((states.clone(), due));
@@ -67,7 +67,7 @@ impl Calendar {
     }
 
     /// A lap that has lost a path says nothing of the next.
-    pub(super) fn forget_lap(&mut self) {
+    pub(super) fn forget_last_period(&mut self) {
         self.last_lap = None;
     }
 }

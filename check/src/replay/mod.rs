@@ -8,9 +8,9 @@ use shardlock_core::{DecodeError, Op, Phase, Traffic, Violation};
 use shardlock_job::{Schedule, Section};
 
 use self::calls::Log;
-use super::trace::{MOMENTS_MAX, add_traffic, total_traffic};
-use super::usage::Running;
-use super::{Finding, Mark, Moment, Report, Severity, Usage, Verdict};
+use crate::check::trace::{MOMENTS_MAX, add_traffic, total_traffic};
+use crate::check::usage::Running;
+use crate::check::{Finding, Mark, Moment, Report, Severity, Usage, Verdict};
 
 /// The first breach of each rule in a journal, its memory, and the traffic of its heaviest step.
 ///

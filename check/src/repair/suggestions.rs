@@ -5,17 +5,17 @@ use shardlock_core::{AdapterChoice, Allocator, Facts, HostCopy, Machine, ModelId
 use shardlock_core::{Block, Op, Placement, Rule, SaveMode, after_block};
 use shardlock_job::Section;
 
-use super::{Draft, Place, transition};
-use crate::check::search::Breach;
+use super::{Candidate, Position, transition};
+use crate::check::search::Refused;
 use crate::check::{Finding, Holder};
 
-pub(super) fn mend(draft: &Draft, breach: &Breach) -> impl Iterator<Item = Draft> {
+pub(super) fn mend(candidate: &Candidate, breach: &Refused) -> impl Iterator<Item = Candidate> {
     let Finding { mark, violation, .. } = breach.finding;
     let (section, refused) = (mark.section(), mark.transition);
     // A move that a loop needs is best made once, ahead of it.
-    let places = loops_around(draft.schedule.ops(section), mark.at).chain([mark.at]);
-    let drafts = places.flat_map(move |at| {
-        let site = Site { draft, machine: &breach.machine, here: (section, at), refused };
+    let places = loops_around(candidate.schedule.ops(section), mark.at).chain([mark.at]);
+    let candidates = places.flat_map(move |at| {
+        let site = Site { candidate, machine: &breach.machine, here: (section, at), refused };
         match (violation.rule, violation.part) {
             (Rule::GpuOverBudget, None) => site.make_room(&breach.finding),
             (Rule::HostOverBudget, _) => site.spare_the_host(),
@@ -23,7 +23,7 @@ pub(super) fn mend(draft: &Draft, breach: &Breach) -> impl Iterator<Item = Draft
             _ => Vec::new(),
         }
     });
-    drafts.flatten()
+    candidates.flatten()
 }
 
 /// Where each `repeat` that holds the op at `at` begins, outermost first.
@@ -36,14 +36,14 @@ fn loops_around(ops: &[Op], at: usize) -> impl Iterator<Item = usize> {
 
 /// The place of a breach.
 struct Site<'a> {
-    draft: &'a Draft,
+    candidate: &'a Candidate,
     machine: &'a Machine,
-    here: Place,
+    here: Position,
     refused: T,
 }
 
 impl Site<'_> {
-    fn mend_part(&self, rule: Rule, part: PartId) -> Vec<Option<Draft>> {
+    fn mend_part(&self, rule: Rule, part: PartId) -> Vec<Option<Candidate>> {
         let (model, spec) = (part.model, self.machine.spec());
         let served = spec.model(model).and_then(|engine| engine.serves);
         match (rule, self.refused) {
@@ -141,7 +141,7 @@ impl Site<'_> {
     }
 
     /// The moves that put `part` on the card from wherever it is.
-    fn bring(&self, part: PartId) -> Vec<Option<Draft>> {
+    fn bring(&self, part: PartId) -> Vec<Option<Candidate>> {
         let (model, spec) = (part.model, self.machine.spec());
         if spec.model(model).is_some_and(|model| model.is_engine()) {
             let start = T::Start { engine: model, dummy: false };
@@ -160,7 +160,7 @@ impl Site<'_> {
     }
 
     /// Gets rid of each holder in turn that the refused transition does not use.
-    fn make_room(&self, finding: &Finding) -> Vec<Option<Draft>> {
+    fn make_room(&self, finding: &Finding) -> Vec<Option<Candidate>> {
         let (Facts::Budget { pool, .. }, spec) = (finding.violation.facts, self.machine.spec())
         else {
             return Vec::new();
@@ -174,14 +174,14 @@ impl Site<'_> {
         };
         let is_engine = |model| spec.model(model).is_some_and(|model| model.is_engine());
         let trim = (caches && self.refused.model().is_some_and(is_engine)).then_some(T::Trim);
-        let mut drafts = Vec::new();
+        let mut candidates = Vec::new();
         for share in finding.shares.iter().take(5) {
             match share.holder {
                 Holder::Lasting(shardlock_core::Holder::Cache) => {
-                    drafts.push(self.insert(&[T::Trim]))
+                    candidates.push(self.insert(&[T::Trim]))
                 }
                 Holder::Lasting(shardlock_core::Holder::Part(id)) if is_engine(id.model) => {
-                    drafts.push(
+                    candidates.push(
                         self.insert(&[sleep(id.model, false)]).filter(|_| !is_used(id.model, None)),
                     );
                 }
@@ -190,7 +190,7 @@ impl Site<'_> {
                 {
                     let moves: Vec<T> =
                         [T::offload(spec.target(id))].into_iter().chain(trim).collect();
-                    drafts.push(self.insert(&moves));
+                    candidates.push(self.insert(&moves));
                 }
                 _ => {}
             }
@@ -198,15 +198,15 @@ impl Site<'_> {
         // The KV pool can wait until generation needs it, and so can a part that is onloaded early.
         match self.refused {
             T::Wake { target, .. } if target.part.is_none() => {
-                drafts.push(self.replace(&[T::wake(target.model.part(Part::Weights))]));
+                candidates.push(self.replace(&[T::wake(target.model.part(Part::Weights))]));
             }
-            T::Onload { .. } | T::Wake { .. } => drafts.push(self.replace(&[])),
+            T::Onload { .. } | T::Wake { .. } => candidates.push(self.replace(&[])),
             _ => {}
         }
-        drafts
+        candidates
     }
 
-    fn spare_the_host(&self) -> Vec<Option<Draft>> {
+    fn spare_the_host(&self) -> Vec<Option<Candidate>> {
         self.rewrite(|t| match t {
             T::Load { model, by: HostCopy::Whole } => Some(T::load(model)),
             T::Load { model, by: HostCopy::WholePerGroup } => {
@@ -226,55 +226,55 @@ impl Site<'_> {
         })
     }
 
-    fn insert(&self, new: &[T]) -> Option<Draft> {
-        Some(self.draft.clone().splice(self.here, 0, new))
+    fn insert(&self, new: &[T]) -> Option<Candidate> {
+        Some(self.candidate.clone().splice(self.here, 0, new))
     }
 
     /// Puts `new` in place of the refused transition, unless a scope made it, or work would be lost.
-    fn replace(&self, new: &[T]) -> Option<Draft> {
+    fn replace(&self, new: &[T]) -> Option<Candidate> {
         self.own_place()?;
         let keeps_work = !new.is_empty() || self.refused.phase(self.machine.spec()).is_none();
-        keeps_work.then(|| self.draft.clone().splice(self.here, 1, new))
+        keeps_work.then(|| self.candidate.clone().splice(self.here, 1, new))
     }
 
     /// `here`, if the refused transition is written there.
-    fn own_place(&self) -> Option<Place> {
+    fn own_place(&self) -> Option<Position> {
         self.transitions().any(|found| found == (self.here, self.refused)).then_some(self.here)
     }
 
     /// Inserts into init, as late as still comes before the breach.
-    fn append_to_init(&self, new: &[T]) -> Option<Draft> {
-        let end = (Section::Init, self.draft.schedule.init.len());
-        Some(self.draft.clone().splice(self.here.min(end), 0, new))
+    fn append_to_init(&self, new: &[T]) -> Option<Candidate> {
+        let end = (Section::Init, self.candidate.schedule.init.len());
+        Some(self.candidate.clone().splice(self.here.min(end), 0, new))
     }
 
-    fn after_last(&self, anchor: T, new: T) -> Option<Draft> {
+    fn after_last(&self, anchor: T, new: T) -> Option<Candidate> {
         let (section, at) = self.last(anchor)?;
-        Some(self.draft.clone().splice((section, at + 1), 0, &[new]))
+        Some(self.candidate.clone().splice((section, at + 1), 0, &[new]))
     }
 
-    fn moved_after(&self, moved: T, anchor: T) -> Option<Draft> {
+    fn moved_after(&self, moved: T, anchor: T) -> Option<Candidate> {
         let old = if moved == self.refused { self.own_place()? } else { self.last(moved)? };
-        let without = self.draft.clone().splice(old, 1, &[]);
-        Site { draft: &without, ..*self }.after_last(anchor, moved)
+        let without = self.candidate.clone().splice(old, 1, &[]);
+        Site { candidate: &without, ..*self }.after_last(anchor, moved)
     }
 
-    /// One draft for each transition that `new` has another form of.
-    fn rewrite(&self, new: impl Fn(T) -> Option<T>) -> Vec<Option<Draft>> {
+    /// One candidate for each transition that `new` has another form of.
+    fn rewrite(&self, new: impl Fn(T) -> Option<T>) -> Vec<Option<Candidate>> {
         let rewritten = self.transitions().filter_map(|(place, old)| Some((place, new(old)?)));
         rewritten
             .take(32)
-            .map(|(place, new)| Some(self.draft.clone().splice(place, 1, &[new])))
+            .map(|(place, new)| Some(self.candidate.clone().splice(place, 1, &[new])))
             .collect()
     }
 
-    fn last(&self, wanted: T) -> Option<Place> {
+    fn last(&self, wanted: T) -> Option<Position> {
         self.transitions().filter(|&(_, found)| found == wanted).map(|(place, _)| place).last()
     }
 
-    fn transitions(&self) -> impl Iterator<Item = (Place, T)> {
+    fn transitions(&self) -> impl Iterator<Item = (Position, T)> {
         [Section::Init, Section::Step].into_iter().flat_map(|section| {
-            let ops = self.draft.schedule.ops(section).iter().enumerate();
+            let ops = self.candidate.schedule.ops(section).iter().enumerate();
             ops.filter_map(move |(at, op)| Some(((section, at), transition(op)?)))
         })
     }
