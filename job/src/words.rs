@@ -1,12 +1,6 @@
 //! Words as people type them: their slips, their alternatives, and quoting them back.
 
-/// The candidate that `typed` is most likely a slip for.
-pub(crate) fn nearest(typed: &str, candidates: impl Iterator<Item = String>) -> Option<String> {
-    let typed: String = typed.to_lowercase().chars().take(256).collect();
-    let distances =
-        candidates.map(|name| (strsim::osa_distance(&typed, &name.to_lowercase()), name));
-    distances.min().filter(|(distance, _)| *distance <= 1 + typed.len() / 8).map(|(_, name)| name)
-}
+use shardlock_model::spelling::{Tolerance, nearest};
 
 /// The word that `typed` is likely a slip for, or else all the words that it could be.
 pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
@@ -16,8 +10,8 @@ pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Str
         |word: &&&str| lower.len() > 2 && (word.contains(&lower) || lower.starts_with(**word));
     let mut overlapping = known.iter().filter(overlaps);
     let only_overlap = overlapping.next().filter(|_| overlapping.next().is_none());
-    let near = nearest(typed, known.iter().map(|&word| word.to_owned()));
-    match near.as_deref().or(only_overlap.copied()) {
+    let near = nearest(typed, known.iter().copied(), Tolerance::Hint);
+    match near.or(only_overlap.copied()) {
         Some(word) => format!("did you mean `{word}`?"),
         None if known.is_empty() => "the job declares none".to_owned(),
         None => format!("use one of: {}", known.join(", ")),

@@ -26,6 +26,7 @@ mod config;
 mod dtype;
 pub mod layout;
 pub mod memory;
+pub mod spelling;
 mod tensor;
 
 pub use architecture::{Architecture, Dimensions, Tie, Unit, UnitKind};

@@ -6,7 +6,9 @@
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs};
 
-use super::{CONFIG, SourceError, known, nearest};
+use shardlock_model::spelling::{Tolerance, nearest};
+
+use super::{CONFIG, SourceError, known};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_REVISION: &str = "main";
@@ -127,7 +129,8 @@ impl Repository {
 
     /// A built-in id that this one may be a slip for.
     pub(super) fn similar(&self) -> Option<String> {
-        let found = known::well_known(&self.id).or_else(|| nearest(&self.id, known::ids()));
+        let found = known::well_known(&self.id)
+            .or_else(|| nearest(&self.id, known::ids(), Tolerance::Hint));
         found.filter(|found| *found != self.id)
     }
 

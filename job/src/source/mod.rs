@@ -11,10 +11,10 @@ mod store;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use shardlock_model::spelling::{Tolerance, nearest};
 use shardlock_model::{Architecture, Checkpoint, ConfigError, Header};
 
 use crate::text;
-use crate::words::nearest;
 pub use error::SourceError;
 #[doc(hidden)]
 pub use hub::Hub;
@@ -217,7 +217,7 @@ fn similar_path(path: &Path) -> Option<String> {
     let name = path.file_name()?.to_str()?;
     let neighbours = std::fs::read_dir(parent(path)).into_iter().flatten().flatten().take(10_000);
     let names = neighbours.filter_map(|entry| entry.file_name().into_string().ok());
-    let neighbour =
-        nearest(name, names).map(|name| path.with_file_name(name).display().to_string());
+    let neighbour = nearest(name, names, Tolerance::Hint)
+        .map(|name| path.with_file_name(name).display().to_string());
     neighbour.or_else(|| well_known(name))
 }

@@ -4,6 +4,7 @@ use serde_json::{Map, Value};
 
 use super::expression::{Binding, Number, Scope};
 use crate::ConfigError;
+use crate::spelling::{Tolerance, nearest};
 
 /// The largest value of one key. The largest real ones, context lengths, are near 10 million.
 const VALUE_MAX: u64 = 1 << 30;
@@ -63,10 +64,7 @@ impl<'a> Section<'a> {
     /// A slip in editing would otherwise give the default, and a confident wrong answer.
     fn refuse_misspelling(&self, name: &str) -> Result<(), ConfigError> {
         let slips = |typed: &&String| {
-            // Short names, such as `n_head` and `n_heads`, are often one letter apart on purpose.
-            name.len() >= 10
-                && typed.len().abs_diff(name.len()) <= 2
-                && strsim::osa_distance(&typed.trim().to_lowercase().replace('-', "_"), name) <= 1
+            nearest(&typed.replace('-', "_"), [name], Tolerance::ConfigKey).is_some()
         };
         match self.keys.into_iter().flat_map(Map::keys).find(slips) {
             Some(typed) => {

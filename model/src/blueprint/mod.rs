@@ -10,6 +10,7 @@ mod keys;
 use std::sync::LazyLock;
 
 use crate::config::Config;
+use crate::spelling::{Tolerance, nearest};
 use crate::{Architecture, ConfigError};
 
 const SOURCES: [&str; 5] = [
@@ -76,8 +77,6 @@ pub(crate) fn build(config: &Config) -> Result<Architecture, ConfigError> {
 
 fn unknown_type(model_type: &str) -> ConfigError {
     let model_type: String = model_type.chars().take(64).collect();
-    let typed = model_type.trim().to_lowercase();
-    let distances = model_types().map(|known| (strsim::osa_distance(known, &typed), known));
-    let similar = distances.min().filter(|&(distance, _)| distance <= 2).map(|(_, known)| known);
+    let similar = nearest(&model_type, model_types(), Tolerance::Hint);
     ConfigError::UnknownType { model_type, similar }
 }
