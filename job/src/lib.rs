@@ -11,6 +11,8 @@
 
 mod error;
 pub mod file;
+mod range;
+mod ranks;
 mod resolve;
 mod schedule;
 pub mod source;
@@ -19,7 +21,9 @@ pub mod text;
 mod words;
 
 pub use error::{JobError, Key};
-pub use resolve::{End, Job};
+pub use range::End;
+pub use ranks::{GroupKind, RankClass, RankGroup};
+pub use resolve::Job;
 pub use schedule::Schedule;
 #[doc(hidden)]
 pub use {

@@ -8,6 +8,7 @@ mod reword;
 mod tables;
 mod units;
 
+pub use crate::range::Range;
 pub use document::{Document, Location};
 pub use units::{Memory, UnitError};
 #[doc(hidden)]
@@ -15,5 +16,5 @@ pub use {
     entry::{BlockEntry, Entry},
     format::Format,
     tables::*,
-    units::{Range, Rate},
+    units::Rate,
 };

@@ -1,9 +1,9 @@
-//! Sizes, rates and ranges, as people write them.
+//! Sizes and rates, as people write them.
 
 use std::fmt;
 use std::str::FromStr;
 
-use serde::de::{DeserializeOwned, Error};
+use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use shardlock_core::Bytes;
 
@@ -28,15 +28,6 @@ pub struct Memory(pub Bytes);
 /// Bytes per second, such as `25GB/s`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate(pub Bytes);
-
-/// One value, or `[low, high]` for what is uncertain.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Range<T> {
-    /// The least.
-    pub low: T,
-    /// The most.
-    pub high: T,
-}
 
 /// Why some text is no size or rate.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -146,40 +137,6 @@ macro_rules! as_text {
 }
 
 as_text!(Memory, Rate);
-
-impl<T: Copy> From<T> for Range<T> {
-    fn from(value: T) -> Self {
-        Self { low: value, high: value }
-    }
-}
-
-impl<T: Serialize + PartialEq> Serialize for Range<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.low == self.high {
-            self.low.serialize(serializer)
-        } else {
-            [&self.low, &self.high].serialize(serializer)
-        }
-    }
-}
-
-impl<'de, T: DeserializeOwned + Copy + Ord> Deserialize<'de> for Range<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let read = |value: &toml::Value| {
-            T::deserialize(value.clone()).map_err(|error| D::Error::custom(error.message()))
-        };
-        let value = toml::Value::deserialize(deserializer)?;
-        let range = match value.as_array().map(Vec::as_slice) {
-            None => read(&value)?.into(),
-            Some([low, high]) => Self { low: read(low)?, high: read(high)? },
-            Some(_) => return Err(D::Error::custom("a range has two values, as [low, high]")),
-        };
-        if range.low > range.high {
-            return Err(D::Error::custom("a range gives its low end first"));
-        }
-        Ok(range)
-    }
-}
 
 #[cfg(test)]
 mod tests {

@@ -1,4 +1,4 @@
-//! The cluster's GPUs, divided into pools and laid out on nodes.
+//! The cluster's GPUs, divided into pools.
 
 use shardlock_core::limits::POOLS_MAX;
 use shardlock_core::{Allocator, Bytes, Pool, PoolId, Spec};
@@ -24,7 +24,10 @@ const LARGE_PAGE: Bytes = Bytes::mib(2);
 const TORCH_BLOCK: Bytes = Bytes(512);
 
 /// The pools by name: first the GPUs that no `[pools]` table takes, if there are any.
-pub(super) struct Pools(Vec<(String, Pool)>);
+pub(super) struct Pools {
+    pools: Vec<(String, Pool)>,
+    pub(super) gpus_per_node: u32,
+}
 
 impl Pools {
     pub(super) fn new(file: &JobFile) -> Result<Self, JobError> {
@@ -59,28 +62,21 @@ impl Pools {
             return Err(Key::of(["pools"]).error(format!("a job has at most {POOLS_MAX} pools")));
         }
 
-        // Pools that fit on a node together share one. Any other has nodes of its own.
-        let (mut node, mut on_node) = (0, 0);
         let pools = shares.into_iter().map(|(name, ranks, memory)| {
-            if on_node > 0 && on_node + ranks > per_node {
-                (node, on_node) = (node + 1, 0);
-            }
-            on_node += ranks;
             let mut pool = Pool::new(ranks, memory.0);
-            (pool.ranks_per_node, pool.node) = (ranks.min(per_node), node);
             pool.allocator = cluster.allocator.map_or(Allocator::Exact, Into::into);
             (name.to_owned(), pool)
         });
-        Ok(Self(pools.collect()))
+        Ok(Self { pools: pools.collect(), gpus_per_node: per_node })
     }
 
     /// The pool called `name`, or the first.
     pub(super) fn find(&self, name: Option<&str>, key: &Key) -> Result<(PoolId, Pool), JobError> {
-        let pools = (0..=u8::MAX).map(PoolId).zip(&self.0);
+        let pools = (0..=u8::MAX).map(PoolId).zip(&self.pools);
         let mut named = pools.filter(|(_, (own, _))| name.is_none_or(|name| name == own));
         named.next().map(|(id, &(_, pool))| (id, pool)).ok_or_else(|| {
             let name = name.unwrap_or_default();
-            let known = suggest(name, self.0.iter().map(|(name, _)| name.as_str()));
+            let known = suggest(name, self.pools.iter().map(|(name, _)| name.as_str()));
             key.error(format!("unknown pool `{name}`")).help(known)
         })
     }
@@ -88,7 +84,7 @@ impl Pools {
     /// The names of the pools that have no model of `spec`.
     pub(super) fn idle(&self, spec: &Spec) -> impl Iterator<Item = &str> {
         let is_used = |index| spec.models.iter().any(|model| model.pool.index() == index);
-        let pools = self.0.iter().enumerate();
+        let pools = self.pools.iter().enumerate();
         pools.filter(move |&(index, _)| !is_used(index)).map(|(_, (name, _))| name.as_str())
     }
 
@@ -96,7 +92,7 @@ impl Pools {
     pub(super) fn spec(&self, file: &JobFile, end: End) -> Spec {
         let mut spec = Spec::default();
         spec.host_capacity = file.cluster.host_memory.map(|memory| memory.0);
-        let pools = self.0.iter().map(|&(_, mut pool)| {
+        let pools = self.pools.iter().map(|&(_, mut pool)| {
             let is_card = pool.capacity >= Some(SMALLEST_CARD);
             let usual = if is_card { Floor::process(file.cluster.gpus) } else { Floor::default() };
             pool.floor = match file.cluster.floor {

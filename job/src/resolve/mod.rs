@@ -19,30 +19,13 @@ pub use models::{Model, ModelKind};
 
 use crate::error::{JobError, Key};
 use crate::file::{Document, JobFile, Range, Rate};
+use crate::range::End;
+use crate::ranks::{RankClass, RankGroup, Ranks};
 use crate::schedule::{Reader, Schedule};
 use crate::words::suggest;
 
 /// What PCIe 4.0 x16 carries in practice from pinned memory, each way.
 const LINK_BYTES_PER_SECOND: Bytes = Bytes(25_000_000_000);
-
-/// One end of whatever is uncertain about a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
-    /// The fewest tokens and the smallest floors. What fails here fails.
-    Low,
-    /// The most tokens and the largest floors. What fails only here is at risk.
-    High,
-}
-
-impl<T: Copy> Range<T> {
-    /// The value at `end`.
-    pub fn at(self, end: End) -> T {
-        match end {
-            End::Low => self.low,
-            End::High => self.high,
-        }
-    }
-}
 
 /// A job with its models found and its sizes worked out.
 #[derive(Clone, Debug)]
@@ -72,7 +55,7 @@ pub struct Job {
     pub download_rate: Bytes,
     /// What was assumed or is approximate, for the report.
     pub notes: Vec<String>,
-    machines: Arc<[Machine; 2]>,
+    ranks: Arc<Ranks>,
     library: Library,
 }
 
@@ -90,6 +73,14 @@ impl Job {
     /// Resolves `file`, with models from `library`.
     #[doc(hidden)]
     pub fn resolve(file: JobFile, library: &Library) -> Result<Self, JobError> {
+        Self::resolve_classes(file, library, vec![RankClass::all()])
+    }
+
+    fn resolve_classes(
+        file: JobFile,
+        library: &Library,
+        classes: Vec<RankClass>,
+    ) -> Result<Self, JobError> {
         let mut notes = Vec::new();
         let mut names = Names::default();
         let pools = cluster::Pools::new(&file)?;
@@ -118,11 +109,13 @@ impl Job {
                 || !specs[0].models.iter().any(|model| model.is_engine()));
         let [low, high] = specs.map(|mut spec| {
             spec.supplied_batches = is_supplied;
-            Machine::new(spec).map_err(|error| spec_error(&file, error))
+            spec
         });
+        let machine = |spec| Machine::new(spec).map_err(|error| spec_error(&file, error));
+        let ranks = Ranks::new(&Range { low, high }, pools.gpus_per_node, classes, &machine)?;
         let rate = |rate: Option<Rate>| rate.map_or(LINK_BYTES_PER_SECOND, |rate| rate.0);
         Ok(Self {
-            machines: Arc::new([low?, high?]),
+            ranks: Arc::new(ranks),
             tolerated: tolerated(&file)?,
             upload_rate: rate(file.cluster.upload_rate),
             download_rate: rate(file.cluster.download_rate),
@@ -141,18 +134,35 @@ impl Job {
     pub fn with(&self, change: impl FnOnce(&mut JobFile)) -> Result<Self, JobError> {
         let mut file = self.file.clone();
         change(&mut file);
-        Self::resolve(file, &self.library)
+        Self::resolve_classes(file, &self.library, self.ranks.classes().to_vec())
     }
 
-    /// A machine at the start of the job.
+    /// This job with its ranks divided into `classes` that hold different amounts, as pipeline
+    /// stages do. Each pool's ranks go to the classes in order, in equal parts.
+    pub fn with_classes(&self, classes: Vec<RankClass>) -> Result<Self, JobError> {
+        Self::resolve_classes(self.file.clone(), &self.library, classes)
+    }
+
+    /// Every group of ranks that has a machine of its own: first the classes of rank, then any
+    /// nodes that mix them. A schedule works only if all of these machines accept it.
+    pub fn groups(&self) -> &[RankGroup] {
+        self.ranks.groups()
+    }
+
+    /// The machine of the first of the [`groups`](Self::groups), at the start of the job.
     pub fn machine(&self, end: End) -> &Machine {
-        let [low, high] = &*self.machines;
-        Range { low, high }.at(end)
+        self.groups()[0].machine(end)
     }
 
     /// What that machine is told.
     pub fn spec(&self, end: End) -> &Spec {
         self.machine(end).spec()
+    }
+
+    /// A spec that needs at least as much of a GPU and of a node as each of the
+    /// [`groups`](Self::groups) does, so that a plan that fits it fits them all.
+    pub fn envelope(&self, end: End) -> Spec {
+        self.ranks.envelope(end)
     }
 
     /// The name of each pool, in the order of their ids.
