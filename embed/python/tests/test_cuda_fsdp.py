@@ -11,7 +11,7 @@ from toys import Toy, shard, train
 
 import shardlock
 from shardlock import errors
-from shardlock._torch.anatomy import Anatomy
+from shardlock._torch.module_parts import ModuleParts
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,7 @@ def shards(model):
 
 def gathered_from(model):
     """The addresses that FSDP reads at its next gather."""
-    slots = Anatomy("actor", model, "actor", {}).slots
+    slots = ModuleParts("actor", model, "actor", {}).slots
     return {slot.fsdp._sharded_param_data.data_ptr() for slot in slots}
 
 

@@ -7,7 +7,7 @@ import torch
 
 from .._interlock import Interlock, is_out_of_memory
 from .._job import Model, count
-from .._torch.anatomy import TRAINED_ROLES
+from .._torch.module_parts import TRAINED_ROLES
 from .._torch.ranks import Ranks
 from ..errors import InputError
 from . import setup
@@ -84,7 +84,7 @@ class Blocks:
         work = f"backward {name}"
         with self.enter(f"update {name}", tokens) as agreed:
             model = self._mover.model(name)
-            if model.anatomy.role not in TRAINED_ROLES:
+            if model.parts.role not in TRAINED_ROLES:
                 self._interlock.apply(work)
             if not model.optimizers:
                 raise InputError(f"`{name}` was added without an optimizer")
@@ -119,7 +119,7 @@ class Blocks:
         with self.enter(work):
             model, spec = self._mover.model(name), self._mover.model(source).spec
             with self._run(work, spec, "sync", 0, spare=0):
-                model.stowages["weights"].forget()
+                model.host_buffers["weights"].forget()
                 with self._rewriting(model):
                     yield
 
@@ -133,8 +133,8 @@ class Blocks:
             self._mover.hold(model, model.spec.optimizer if is_loading_state else 0)
             self._interlock.begin(work)
             if verb == "resume":
-                for stowage in model.stowages.values():
-                    stowage.forget()
+                for buffer in model.host_buffers.values():
+                    buffer.forget()
             with self._rewriting(model) if verb == "resume" else nullcontext():
                 yield
             [model.spec.optimizer] = self._ranks.agree(
@@ -213,6 +213,6 @@ class Blocks:
                 model.drop_grads()
                 self._interlock.apply(f"discard {name}.grads")
             if placement(f"{name}.optimizer") == "meta" and model.tensors("optimizer"):
-                if placement(f"{name}.{model.anatomy.own_adapter or 'weights'}") == "card":
+                if placement(f"{name}.{model.parts.own_adapter or 'weights'}") == "card":
                     self._mover.hold(model, model.spec.optimizer)
                 self._interlock.apply(f"resume {name}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .._torch.anatomy import Anatomy, Slot, backbone
+from .._torch.module_parts import ModuleParts, Slot, backbone
 from .._torch.tensors import by_storage
 from ..errors import InputError
 
@@ -23,11 +23,11 @@ class _Buffer(NamedTuple):
 
 
 class Export:
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._adapter = anatomy.own_adapter
+    def __init__(self, parts: ModuleParts) -> None:
+        self._adapter = parts.own_adapter
         self._sources: dict[str, Slot | _Buffer] = {}
         self._lora: dict[str, Any] = {}
-        paths = {module: path for path, module in backbone(anatomy.core).named_modules()}
+        paths = {module: path for path, module in backbone(parts.core).named_modules()}
         # What a checkpoint has as a buffer, such as a router's bias, may be a weight of the engine.
         buffers = [
             _Buffer(module, key)
@@ -35,10 +35,10 @@ class Export:
             for key, buffer in module._buffers.items()
             if buffer is not None and key not in module._non_persistent_buffers_set
         ]
-        sources: list[Slot | _Buffer] = [*anatomy.slots, *buffers]
+        sources: list[Slot | _Buffer] = [*parts.slots, *buffers]
         for slot in sources:
             if slot.module in paths:
-                self._add(f"{paths[slot.module]}.{slot.key}".lstrip(".").split("."), slot, anatomy)
+                self._add(f"{paths[slot.module]}.{slot.key}".lstrip(".").split("."), slot, parts)
         for module, path in paths.items():
             if self._adapter in vars(module).get("r", ()):
                 self._lora[_plain([*path.split("."), "weight"])] = module
@@ -48,15 +48,15 @@ class Export:
         if self._adapter and not is_lora:
             raise InputError(
                 f"only plain LoRA on unquantised layers can be merged for an engine, and the "
-                f"adapter of `{anatomy.name}` is something else; guard a loop with its own sync"
+                f"adapter of `{parts.name}` is something else; guard a loop with its own sync"
             )
-        for tie in anatomy.ties() if self._adapter else ():
+        for tie in parts.ties() if self._adapter else ():
             names = [_plain([*paths[s.module].split("."), s.key]) for s in tie if s.module in paths]
             names = [name for name in names if name in self._sources]
             if len(set(map(self._ingredients, names))) > 1:
                 raise InputError(
                     f"`{names[0]}` and `{names[-1]}` are one tensor in an engine, but the adapter "
-                    f"of `{anatomy.name}` trains them apart; leave them out of it, or set PEFT's "
+                    f"of `{parts.name}` trains them apart; leave them out of it, or set PEFT's "
                     "`ensure_weight_tying=True`"
                 )
 
@@ -79,13 +79,13 @@ class Export:
                     tensor = tensor + delta.to(tensor.dtype)
             yield name, tensor
 
-    def _add(self, words: list[str], slot: Slot | _Buffer, anatomy: Anatomy) -> None:
+    def _add(self, words: list[str], slot: Slot | _Buffer, parts: ModuleParts) -> None:
         if "modules_to_save" in words:
             # The trained copy takes the place of the original.
             at = words.index("modules_to_save")
             if words[at + 1] == self._adapter:
                 self._sources[_plain(words[:at] + words[at + 2 :])] = slot
-        elif not (anatomy.adapters and any(word.startswith("lora_") for word in words)):
+        elif not (parts.adapters and any(word.startswith("lora_") for word in words)):
             self._sources.setdefault(_plain(words), slot)
 
     def _ingredients(self, name: str) -> frozenset[int]:

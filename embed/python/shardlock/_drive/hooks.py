@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .._interlock import Interlock
 from .._torch import optimizers
-from .._torch.anatomy import TRAINED_ROLES
+from .._torch.module_parts import TRAINED_ROLES
 from .._torch.ranks import Ranks, is_about_to_communicate
 from .._torch.tensors import tensors_in
 from ..errors import InputError, NotResident, WrongRole
@@ -23,7 +23,7 @@ class Hooks:
         self._blocks, self._machine, self._ranks = blocks, interlock.machine, ranks
 
     def install(self) -> None:
-        for entry in self._model.anatomy.entries:
+        for entry in self._model.parts.entries:
             entry.register_forward_pre_hook(_ModuleHook(self._before_pass), prepend=True)
             entry.register_forward_hook(_ModuleHook(self._after_pass), prepend=True)
         for optimizer in self._model.optimizers:
@@ -32,7 +32,7 @@ class Hooks:
 
     def _before_pass(self, module: nn.Module, _args: object) -> None:
         model, block = self._model, self._blocks.label
-        self._require_resident("forward", model.anatomy.active_adapter())
+        self._require_resident("forward", model.parts.active_adapter())
         self._blocks.used.add(model)
         model.notice_ddp()
         is_collective = model.spec.shards > 1 or is_about_to_communicate(module)
@@ -42,15 +42,15 @@ class Hooks:
 
     def _after_pass(self, _module: nn.Module, _args: object, output: object) -> None:
         self._model.notice_ddp()
-        adapter = self._model.anatomy.active_adapter()
+        adapter = self._model.parts.active_adapter()
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: self._before_backward(adapter))
 
     def _before_backward(self, adapter: str | None) -> None:
         """A graph outlives its block, and the weights that it saved may have no storage now."""
-        anatomy = self._model.anatomy
-        if anatomy.role not in TRAINED_ROLES and any(p.requires_grad for p in anatomy.parameters()):
+        parts = self._model.parts
+        if parts.role not in TRAINED_ROLES and any(p.requires_grad for p in parts.parameters()):
             message = f"`{self._name}` is frozen, but the loss has a graph through its parameters"
             advice = "run its pass under `torch.no_grad()`"
             raise WrongRole(f"backward {self._name}", message, advice)

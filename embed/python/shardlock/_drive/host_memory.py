@@ -33,7 +33,7 @@ class _Pages(mmap.mmap):
             self.unpin()
 
 
-def host_buffer(size: int, card: torch.device) -> UntypedStorage:
+def allocate(size: int, card: torch.device) -> UntypedStorage:
     if card.type != "cuda" or not size:
         return UntypedStorage(size, device="cpu")
     try:

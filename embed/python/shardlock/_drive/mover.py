@@ -87,7 +87,7 @@ class Mover:
 
     def hold(self, model: Resident, spare: int) -> None:
         """Brings all that `model` has to the card."""
-        parts = [f"{model.name}.{part}" for part in model.stowages]
+        parts = [f"{model.name}.{part}" for part in model.host_buffers]
         parts = [part for part in parts if self._machine.placement(part) != "meta"]
         self._follow(self._on_demand(lambda machine: machine.move_to_hold(parts, spare)))
 
@@ -102,16 +102,16 @@ class Mover:
 
     def reserve_host(self, models: list[Resident]) -> int:
         room = self._traffic.host_room()
-        stowages = (it for model in self.models.values() for it in model.stowages.values())
-        idle_bytes = sum(stowage.buffer_bytes for stowage in stowages if stowage.is_idle)
+        buffers = (it for model in self.models.values() for it in model.host_buffers.values())
+        idle_bytes = sum(buffer.size for buffer in buffers if buffer.is_idle)
         reserved = 0
         for model in models:
             for part, size in model.buffer_sizes().items():
-                stowage = model.stowages[part]
-                growth = size - stowage.buffer_bytes
+                buffer = model.host_buffers[part]
+                growth = size - buffer.size
                 fits = room is None or idle_bytes + reserved + growth <= room
-                if stowage.is_idle and growth > 0 and fits:
-                    stowage.reserve(size)
+                if buffer.is_idle and growth > 0 and fits:
+                    buffer.reserve(size)
                     reserved += growth
         return reserved
 
@@ -166,7 +166,7 @@ class Mover:
         return next_move if self._interlock.job.host_memory is None else without_copy
 
     def _any_offload(self, machine: Machine) -> str | None:
-        parts = (f"{name}.{part}" for name, it in self.models.items() for part in it.stowages)
+        parts = (f"{name}.{part}" for name, it in self.models.items() for part in it.host_buffers)
         return next((f"offload {it}" for it in parts if machine.placement(it) == "card"), None)
 
     @contextmanager

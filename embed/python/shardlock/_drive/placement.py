@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from .._interlock import Interlock, StrPath
 from .._job import Job
 from .._torch import optimizers
-from .._torch.anatomy import Anatomy, default_role
 from .._torch.engine import Engine
+from .._torch.module_parts import ModuleParts, default_role
 from .._torch.ranks import Ranks
 from .._torch.tensors import Device, budget
 from ..errors import InputError
@@ -80,10 +80,10 @@ class Placement:
             refreshed: A frozen model that is rewritten on purpose, in `refresh` blocks.
         """
         with self._blocks.enter(f"add {name}"):
-            anatomy = Anatomy(name, module, default_role(name, role), adapters or {})
-            anatomy.refuse_overlap(model.anatomy for model in self._mover.models.values())
+            parts = ModuleParts(name, module, default_role(name, role), adapters or {})
+            parts.refuse_overlap(model.parts for model in self._mover.models.values())
             given = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
-            model = Resident(anatomy, list(map(optimizers.unwrap, given)), self._mover.link)
+            model = Resident(parts, list(map(optimizers.unwrap, given)), self._mover.link)
             model.spec.refreshed = refreshed
             setup.rehearse_training(self._interlock.job, model)
             setup.agree_on_sizes(self._ranks, f"sizes of {name}", model.spec)
@@ -127,7 +127,7 @@ class Placement:
                     f"`{name}` has no `load_weights` in this process; pass `load_weights=`, or "
                     'start vLLM with distributed_executor_backend="external_launcher"'
                 )
-            rollout = Rollout(spec, wrapped, Export(actor.anatomy), load_weights)
+            rollout = Rollout(spec, wrapped, Export(actor.parts), load_weights)
             asleep = wrapped.asleep()
             if asleep:
                 wrapped.sleep(2)

@@ -13,14 +13,14 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._job import Model
 from .._torch import fsdp, optimizers
-from .._torch.anatomy import Anatomy
 from .._torch.engine import Engine
+from .._torch.module_parts import ModuleParts
 from .._torch.tensors import checksum, local
 from ..errors import InputError, StaleKv
 from .accumulators import wrapped_on_host
 from .export import Export
+from .host_buffer import ALIGNMENT_BYTES, HostBuffer, buffer_bytes, versions
 from .link import Link
-from .stowage import ALIGNMENT_BYTES, Stowage, buffer_bytes, versions
 
 Loader = Callable[[Iterable[tuple[str, Tensor]]], object]
 
@@ -47,17 +47,17 @@ class Rollout:
 
 
 class Resident:
-    def __init__(self, anatomy: Anatomy, steppers: list[Optimizer], link: Link) -> None:
-        self.anatomy, self.optimizers, self.name = anatomy, steppers, anatomy.name
-        self.spec = Model(self.name, anatomy.role, anatomy.shards(), streamed=anatomy.is_streamed())
-        parts = ("weights", *anatomy.adapters, "grads", "optimizer")
-        self.stowages = {part: Stowage(self.name, link) for part in parts}
+    def __init__(self, parts: ModuleParts, steppers: list[Optimizer], link: Link) -> None:
+        self.parts, self.optimizers, self.name = parts, steppers, parts.name
+        self.spec = Model(self.name, parts.role, parts.shards(), streamed=parts.is_streamed())
+        names = ("weights", *parts.adapters, "grads", "optimizer")
+        self.host_buffers = {part: HostBuffer(self.name, link) for part in names}
         self._card = link.card
         self.is_on_card = self._locate(link.card)
-        modules = anatomy.module.modules()
+        modules = parts.module.modules()
         self._ddps = WeakSet(it for it in modules if isinstance(it, DistributedDataParallel))
         self.charged_bucket_bytes = 0
-        anatomy.measure(self.spec)
+        parts.measure(self.spec)
         self.spec.optimizer = self.optimizer_bytes()
         self._rewrites = 0
         self.note_step()
@@ -73,13 +73,13 @@ class Resident:
 
     def checksums(self) -> list[int]:
         """Unlike versions, these notice a write through `.data`."""
-        parts = (part for part in self.stowages if part != "grads")
+        parts = (part for part in self.host_buffers if part != "grads")
         return [checksum(tensor) for part in parts for tensor in self.tensors(part)]
 
     def tensors(self, part: str) -> list[Tensor]:
         if part == "optimizer":
             return optimizers.state(self.optimizers)
-        return self.anatomy.grads() if part == "grads" else self.anatomy.tensors(part)
+        return self.parts.grads() if part == "grads" else self.parts.tensors(part)
 
     def movable(self, part: str) -> list[Tensor]:
         tensors = self.tensors(part)
@@ -87,7 +87,7 @@ class Resident:
             # One that is a view belongs to a buffer that outlives it, such as DDP's bucket.
             return [grad for grad in tensors if isinstance(grad, DTensor) or not grad._is_view()]
         # FSDP gathers from a view of its own, which must not be left behind.
-        managed = (slot.fsdp for slot in self.anatomy.slots_of(part) if slot.fsdp)
+        managed = (slot.fsdp for slot in self.parts.slots_of(part) if slot.fsdp)
         return [*tensors, *(parameter._sharded_param_data for parameter in managed)]
 
     def buffer_sizes(self) -> dict[str, int]:
@@ -95,11 +95,11 @@ class Resident:
         if self.spec.streamed:
             return {}
         sizes = {
-            part: buffer_bytes(self.tensors(part)) for part in self.stowages if part != "grads"
+            part: buffer_bytes(self.tensors(part)) for part in self.host_buffers if part != "grads"
         }
         if not sizes["optimizer"] and self.spec.optimizer:
             # The first step will make it. Few optimizers keep over three tensors for a parameter.
-            padding = ALIGNMENT_BYTES * 3 * len(self.anatomy.parameters())
+            padding = ALIGNMENT_BYTES * 3 * len(self.parts.parameters())
             sizes["optimizer"] = self.spec.optimizer + padding
         return sizes
 
@@ -107,7 +107,7 @@ class Resident:
         return sum(map(optimizers.state_bytes, self.optimizers))
 
     def has_stale_optimizer(self) -> bool:
-        current = set(map(id, self.anatomy.parameters()))
+        current = set(map(id, self.parts.parameters()))
         held = (optimizers.parameters(optimizer) for optimizer in self.optimizers)
         return any(id(parameter) not in current for some in held for parameter in some)
 
@@ -121,7 +121,7 @@ class Resident:
         if active is None:
             return
         if active not in self._ddps:
-            ours = {id(it) for it in self.anatomy.parameters() if it.requires_grad}
+            ours = {id(it) for it in self.parts.parameters() if it.requires_grad}
             if ours.isdisjoint(map(id, active.parameters())):
                 return
             self._ddps.add(active)
@@ -130,24 +130,24 @@ class Resident:
             raise wrapped_on_host(self.name)
 
     def drop_grads(self) -> None:
-        for parameter in self.anatomy.parameters():
+        for parameter in self.parts.parameters():
             parameter.grad = None
-        self.stowages["grads"].forget()
+        self.host_buffers["grads"].forget()
 
     def reshard(self) -> None:
         """FSDP leaves its root gathered after a pass with no backward."""
-        for unit in self.anatomy.units:
+        for unit in self.parts.units:
             unit.reshard()
 
     def abort_pass(self) -> None:
         """Clears what FSDP remembers of a pass that an exception cut short."""
-        for unit in self.anatomy.units:
+        for unit in self.parts.units:
             if unit._get_fsdp_state()._is_root:
                 fsdp.reset_iteration(unit)
 
     def abort_backward(self) -> None:
         """Clears the gradients that FSDP and DDP were still reducing."""
-        for managed in (slot.fsdp for slot in self.anatomy.slots if slot.fsdp):
+        for managed in (slot.fsdp for slot in self.parts.slots if slot.fsdp):
             managed.unsharded_accumulated_grad = None
             if hasattr(managed, "_unsharded_param"):
                 managed._unsharded_param.grad = None
@@ -156,16 +156,16 @@ class Resident:
                 wrapper.reducer._reset_state()
 
     def _read_marks(self) -> object:
-        parameters = self.anatomy.parameters()
+        parameters = self.parts.parameters()
         return list(map(id, parameters)), versions(parameters)
 
     def _locate(self, card: torch.device) -> bool:
-        parameters = self.anatomy.parameters()
+        parameters = self.parts.parameters()
         if any(is_traceable_wrapper_subclass(local(parameter)) for parameter in parameters):
             raise InputError(f"`{self.name}` has tensor subclasses, whose storage cannot be moved")
         devices = {local(parameter).device for parameter in parameters}
         # FSDP has to put a shard on the card itself.
-        may_be_on_host = self.spec.streamed or not self.anatomy.units
+        may_be_on_host = self.spec.streamed or not self.parts.units
         if devices != {card} and not (may_be_on_host and devices == {torch.device("cpu")}):
             places = " and ".join(sorted(map(str, devices)))
             wanted = f"{card} or the host" if may_be_on_host else card

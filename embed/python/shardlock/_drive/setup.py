@@ -10,7 +10,7 @@ import torch
 from .. import _native
 from .._interlock import Interlock
 from .._job import Job, Model
-from .._torch.anatomy import TRAINED_ROLES
+from .._torch.module_parts import TRAINED_ROLES
 from .._torch.ranks import Ranks
 from .._torch.tensors import Device, card_type
 from ..errors import InputError
@@ -81,7 +81,7 @@ def arrival(model: Resident) -> list[str]:
     """The transitions that would have left `model` as it is."""
     name = model.name
     steps = [f"shard {name}", f"fill {name}"] if model.is_on_card else [f"load {name} by=shard"]
-    if model.anatomy.role in TRAINED_ROLES:
+    if model.parts.role in TRAINED_ROLES:
         steps.append(f"build-optimizer {name}")
     if model.tensors("optimizer"):
         steps.append(f"resume {name}")

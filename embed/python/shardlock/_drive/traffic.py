@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import torch
 
 from .._interlock import Interlock
+from .host_buffer import HostBuffer, Transfer
 from .link import Link
 from .residents import Resident
-from .stowage import Stowage, Transfer
 
 
 @dataclass
@@ -50,16 +50,16 @@ class Traffic:
             return None
         return (job.host_memory - self._machine.host_bytes()) // job.ranks_per_node
 
-    def trim_host(self, keeping: Stowage | None = None) -> None:
+    def trim_host(self, keeping: HostBuffer | None = None) -> None:
         """Buffers are kept for their next trip, while the host has room for them."""
         if (room := self.host_room()) is None:
             return
         for model in self._models.values():
-            for stowage in model.stowages.values():
-                if stowage.is_idle and stowage is not keeping:
-                    if stowage.buffer_bytes > room:
-                        stowage.release()
-                    room -= stowage.buffer_bytes
+            for buffer in model.host_buffers.values():
+                if buffer.is_idle and buffer is not keeping:
+                    if buffer.size > room:
+                        buffer.release()
+                    room -= buffer.size
 
     def _can_overlap(self, transition: str) -> bool:
         has_ticket = self._link.is_asynchronous and not self._machine.is_full()
@@ -82,21 +82,21 @@ class Traffic:
 
     def _queue(self, model: Resident, part: str, on_card: bool, on_host: bool) -> Transfer:
         model.reshard()
-        stowage, tensors = model.stowages[part], model.movable(part)
+        buffer, tensors = model.host_buffers[part], model.movable(part)
         if not on_card:
-            self.trim_host(keeping=stowage)
-            return stowage.offload(tensors)
+            self.trim_host(keeping=buffer)
+            return buffer.offload(tensors)
         try:
-            return stowage.onload(tensors, keep_host=on_host)
+            return buffer.onload(tensors, keep_host=on_host)
         except torch.OutOfMemoryError:
             if not self._under_way:
                 raise
-        stowage.abandon()  # It failed while allocating, so it has queued nothing.
+        buffer.abandon()  # It failed while allocating, so it has queued nothing.
         # The GPU holds more than the machine knows of, so earlier offloads must make way first.
         # Their tickets stay open, because the other ranks end them later.
         for move in self._under_way:
             self._finish(move)
-        return stowage.onload(tensors, keep_host=on_host)
+        return buffer.onload(tensors, keep_host=on_host)
 
     def _finish(self, move: _Move) -> None:
         while move.transfers:
@@ -126,6 +126,6 @@ class Traffic:
         try:
             self._link.settle()
             for model, part in move.parts:
-                model.stowages[part].abandon()
+                model.host_buffers[part].abandon()
         finally:
             self._interlock.end("fail")

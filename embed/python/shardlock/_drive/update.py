@@ -7,9 +7,9 @@ from torch.optim import Optimizer
 
 from .._interlock import Interlock
 from .._torch.tensors import local
+from .host_buffer import versions
 from .meter import Meter
 from .residents import Resident
-from .stowage import versions
 
 
 class Update:
@@ -39,13 +39,13 @@ class Update:
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._read_meter("backward")
-        self._end_backward(has_grads=bool(self.model.anatomy.grads()))
+        self._end_backward(has_grads=bool(self.model.parts.grads()))
         self._interlock.begin(f"step {self._name}")
-        for part, stowage in self.model.stowages.items():
+        for part, buffer in self.model.host_buffers.items():
             is_state = part in ("grads", "optimizer")
             if is_state or any(tensor.grad is not None for tensor in self.model.tensors(part)):
-                stowage.forget()
-        self._stepping = (optimizer, versions(self.model.anatomy.parameters()))
+                buffer.forget()
+        self._stepping = (optimizer, versions(self.model.parts.parameters()))
 
     def after_step(self) -> None:
         if self._stepping is None:
@@ -54,12 +54,12 @@ class Update:
         self._stepping = None
         self.has_stepped = True
         self._read_meter("step")
-        self._consumed = [(weakref.ref(grad), grad._version) for grad in self.model.anatomy.grads()]
+        self._consumed = [(weakref.ref(grad), grad._version) for grad in self.model.parts.grads()]
 
     def has_new_grads(self) -> bool:
         """Whether there are gradients that no step has used, as when they accumulate."""
         self._read_meter("backward")
-        grads = self.model.anatomy.grads()
+        grads = self.model.parts.grads()
         used = {id(grad()): version for grad, version in self._consumed}
         changed = [grad for grad in grads if used.get(id(grad)) != grad._version]
         # `zero_grad(set_to_none=False)` changes them too.
@@ -67,7 +67,7 @@ class Update:
 
     def finish(self, keep_grads: bool) -> None:
         self._end_backward(keep_grads)
-        self.model.stowages["grads"].forget()
+        self.model.host_buffers["grads"].forget()
         if not keep_grads:
             self._drop_grads()
 
@@ -85,7 +85,7 @@ class Update:
         # Only these are known to advance a parameter's version when they write it.
         is_plain = type(optimizer).__module__.startswith("torch.optim.")
         is_plain &= not any(group.get("fused") for group in optimizer.param_groups)
-        return not is_plain or before != versions(self.model.anatomy.parameters())
+        return not is_plain or before != versions(self.model.parts.parameters())
 
     def _end_backward(self, has_grads: bool) -> None:
         if has_grads and not self._in_backward:

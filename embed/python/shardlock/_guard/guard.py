@@ -15,8 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._interlock import StrPath
 from .._job import Job, Model, count
 from .._torch import optimizers
-from .._torch.anatomy import Anatomy, default_role
 from .._torch.engine import Engine
+from .._torch.module_parts import ModuleParts, default_role
 from .._torch.ranks import is_about_to_communicate, position
 from .._torch.tensors import Device, budget, tensors_in
 from ..errors import InputError, Violation
@@ -123,16 +123,16 @@ class Guard:
             adapters: The roles of PEFT adapters that are not named after theirs.
         """
         self._require_installed()
-        anatomy = Anatomy(name, module, default_role(name, role), adapters or {})
-        anatomy.refuse_overlap(model.anatomy for model in self._models)
-        spec = Model(name, anatomy.role, count("shards", shards, 1, 2**31))
-        anatomy.measure(spec, shards)
+        parts = ModuleParts(name, module, default_role(name, role), adapters or {})
+        parts.refuse_overlap(model.parts for model in self._models)
+        spec = Model(name, parts.role, count("shards", shards, 1, 2**31))
+        parts.measure(spec, shards)
         job = self._judge.job
         job.ranks = max(job.ranks, position()[1], shards)
         self._judge.add(spec)
-        model = WatchedModel(self._judge, anatomy, spec, self._card)
+        model = WatchedModel(self._judge, parts, spec, self._card)
         self._models.append(model)
-        for entry in anatomy.entries:
+        for entry in parts.entries:
             self._entries[id(entry)] = model
             # On the class, so that a copy or a pickle of the model carries nothing of ours.
             self._patches.wrap(type(entry), "__call__", self._pass)
@@ -245,7 +245,7 @@ class Guard:
         shards = position()[1] if mesh is None else mesh.size(mesh.ndim - 1)
         streamed = isinstance(kwargs.get("offload_policy"), CPUOffloadPolicy)
         for model in self._models:
-            if any(id(slot.module) in inside for slot in model.anatomy.slots):
+            if any(id(slot.module) in inside for slot in model.parts.slots):
                 model.before_sharding(shards, streamed)
         return self._explained(original, unit, *args, **kwargs)
 
@@ -291,7 +291,7 @@ class Guard:
             return original(module, *args, **kwargs)
         work = model.work("forward")
         # A judge or a reference may generate too, and makes no batch by that.
-        if model.anatomy.role == "actor" and "adapter=" not in work:
+        if model.parts.role == "actor" and "adapter=" not in work:
             self._judge.begin_batch(work := f"generate {model.name}")
         else:
             self._judge.propose(work)

@@ -9,20 +9,20 @@ from torch.optim import Optimizer
 
 from .._job import Model
 from .._torch import optimizers
-from .._torch.anatomy import TRAINED_ROLES, Anatomy
+from .._torch.module_parts import TRAINED_ROLES, ModuleParts
 from .._torch.ranks import position
 from .card import Card
 from .judge import Judge
 
 
 class WatchedModel:
-    def __init__(self, judge: Judge, anatomy: Anatomy, spec: Model, card: Card) -> None:
+    def __init__(self, judge: Judge, parts: ModuleParts, spec: Model, card: Card) -> None:
         self._judge, self._placement = judge, judge.machine.placement
-        self.anatomy, self.spec, self.name, self._card = anatomy, spec, anatomy.name, card
+        self.parts, self.spec, self.name, self._card = parts, spec, parts.name, card
         # Each optimizer, with the ids of the parameters that it got from this model.
         self._optimizers: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
         self._state_entries = 0
-        self._ties = anatomy.ties()
+        self._ties = parts.ties()
         self._is_bound = self._is_trained = self._is_untied = False
         self.is_changing = False  # Its structure has to be read again.
         self.has_run = False
@@ -31,13 +31,13 @@ class WatchedModel:
 
     def follow(self) -> None:
         """Records whatever has happened to the parameters behind the machine's back."""
-        if self.is_changing or self.anatomy.has_new_adapters():
+        if self.is_changing or self.parts.has_new_adapters():
             self._survey()
         self._follow_parameters()
 
     def follow_grads(self) -> None:
         if self._placement(f"{self.name}.grads") != "meta":
-            self._follow_part("grads", self.anatomy.grads())
+            self._follow_part("grads", self.parts.grads())
 
     def follow_training_state(self) -> None:
         self.follow_grads()
@@ -50,8 +50,8 @@ class WatchedModel:
         if self.is_changing:
             return
         held = {
-            self.name: self.anatomy.parameters(),
-            f"{self.name}.grads": self.anatomy.grads(),
+            self.name: self.parts.parameters(),
+            f"{self.name}.grads": self.parts.grads(),
             f"{self.name}.optimizer": optimizers.state(self._optimizers),
         }
         for target, tensors in held.items():
@@ -75,24 +75,24 @@ class WatchedModel:
         if not self.is_changing:
             self.follow()
             if self._placement(self.name).endswith("whole"):
-                self.anatomy.measure(self.spec, shards)
+                self.parts.measure(self.spec, shards)
                 self._shard(shards, streamed)
         self.is_changing = True
 
     def work(self, verb: str) -> str:
-        active = self.anatomy.active_adapter()
-        is_own = active == self.anatomy.own_adapter
+        active = self.parts.active_adapter()
+        is_own = active == self.parts.own_adapter
         return f"{verb} {self.name}" + ("" if is_own else f" adapter={active}")
 
     def takes_gradients(self) -> bool:
         """Gradients may pass through a frozen model on their way to its inputs."""
-        is_trained = self.anatomy.role in TRAINED_ROLES
-        return is_trained or any(p.requires_grad for p in self.anatomy.parameters())
+        is_trained = self.parts.role in TRAINED_ROLES
+        return is_trained or any(p.requires_grad for p in self.parts.parameters())
 
     def claim(self, optimizer: Optimizer) -> bool:
         """Whether `optimizer` steps this model, or was built to."""
         self.follow()
-        current = set(map(id, self.anatomy.parameters()))
+        current = set(map(id, self.parts.parameters()))
         held = optimizers.parameters(optimizer)
         ours = [parameter for parameter in held if id(parameter) in current]
         if ours and (len(ours) == len(held) or any(p.requires_grad for p in ours)):
@@ -110,10 +110,10 @@ class WatchedModel:
         self.follow_training_state()
         self._size_optimizers()
         step, judge = f"step {self.name}", self._judge
-        if self._placement(f"{self.name}.grads") == "meta" and self.anatomy.grads():
+        if self._placement(f"{self.name}.grads") == "meta" and self.parts.grads():
             judge.observe(f"backward {self.name}")
         held = self._optimizers[optimizer].intersection(map(id, optimizers.parameters(optimizer)))
-        is_stale = not held.issubset(map(id, self.anatomy.parameters()))
+        is_stale = not held.issubset(map(id, self.parts.parameters()))
         if is_stale != (judge.broken_rule(step) == "stale-optimizer"):
             if is_stale:
                 self._replace_parameters()
@@ -130,26 +130,26 @@ class WatchedModel:
 
     def _survey(self) -> None:
         self.is_changing = False
-        adapters = self.anatomy.adapters
-        self.anatomy.survey()
-        if self.anatomy.adapters != adapters:
+        adapters = self.parts.adapters
+        self.parts.survey()
+        if self.parts.adapters != adapters:
             self._replace_parameters()
         self.measure()
 
     def measure(self) -> None:
-        self.anatomy.measure(self.spec, self.spec.shards)
-        first = next((slot.get() for slot in self.anatomy.slots if slot.fsdp), None)
+        self.parts.measure(self.spec, self.spec.shards)
+        first = next((slot.get() for slot in self.parts.slots if slot.fsdp), None)
         ranks = position()[1]
         self.is_sharded = isinstance(first, DTensor) and first.device_mesh.size() == ranks > 1
         self._judge.revise()
 
     def _follow_parameters(self) -> None:
         name, judge = self.name, self._judge
-        kinds = self._card.kinds([slot.get() for slot in self.anatomy.slots])
+        kinds = self._card.kinds([slot.get() for slot in self.parts.slots])
         if "meta" in kinds:
             if self._placement(name) != "meta":
                 judge.observe(f"discard {name}")
-            self.spec.tied = bool(self._ties) and bool(self.anatomy.units)
+            self.spec.tied = bool(self._ties) and bool(self.parts.units)
             return
         if self._placement(name) == "meta":
             self._materialise(kinds == {self._card.kind})
@@ -157,17 +157,17 @@ class WatchedModel:
             self._is_untied = False
             judge.observe(f"tie {name}")
         # Where the CPU stands in for the card, a model that awaits sharding is on the host.
-        awaits_sharding = self.spec.shards > 1 and not self.anatomy.units
+        awaits_sharding = self.spec.shards > 1 and not self.parts.units
         self._follow_to(
             name, kinds == {self._card.kind} and not (self._card.kind == "cpu" and awaits_sharding)
         )
 
     def _materialise(self, is_on_card: bool) -> None:
         name, spec = self.name, self.spec
-        if not self.anatomy.units:
+        if not self.parts.units:
             self._judge.observe(f"load {name} by=all")
         else:
-            spec.shards, spec.streamed = self.anatomy.shards(), self.anatomy.is_streamed()
+            spec.shards, spec.streamed = self.parts.shards(), self.parts.is_streamed()
             self._revise_layout()
             if is_on_card or spec.tied:
                 self._is_untied = spec.tied

@@ -30,7 +30,7 @@ class Slot(NamedTuple):
         return cast(Tensor, tensor)
 
 
-class Anatomy:
+class ModuleParts:
     """Holds modules and never tensors, so that it keeps no memory alive."""
 
     def __init__(self, name: str, module: nn.Module, role: str, roles: Mapping[str, str]) -> None:
@@ -132,7 +132,7 @@ class Anatomy:
             )
             model.grads = size(trained)[1]
 
-    def refuse_overlap(self, others: Iterable["Anatomy"]) -> None:
+    def refuse_overlap(self, others: Iterable["ModuleParts"]) -> None:
         ours = set(map(id, self.parameters()))
         for other in others:
             if other.name != self.name and not ours.isdisjoint(map(id, other.parameters())):

@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from .._torch.tensors import by_storage, local
 from .accumulators import Parking, refuse_hooks_on_host
-from .host_memory import host_buffer
+from .host_memory import allocate
 from .link import Link
 
 ALIGNMENT_BYTES = 256
@@ -37,12 +37,12 @@ class _Route(NamedTuple):
     views: list[Tensor]
 
 
-class Stowage:
+class HostBuffer:
     def __init__(self, name: str, link: Link) -> None:
         self._name, self._link, self._card = name, link, link.card
         self._buffer: UntypedStorage | None = None
         # Each emptied storage of the card, with the slice of the buffer that has its bytes.
-        self._stowed: list[tuple[UntypedStorage, UntypedStorage]] = []
+        self._emptied: list[tuple[UntypedStorage, UntypedStorage]] = []
         # What the tensors looked like when the buffer last matched them.
         self._copy_of: object = None
         # The move that is under way.
@@ -51,17 +51,17 @@ class Stowage:
         self._parking = Parking()
 
     @property
-    def buffer_bytes(self) -> int:
+    def size(self) -> int:
         return 0 if self._buffer is None else self._buffer.nbytes()
 
     @property
     def is_idle(self) -> bool:
         """Whether the buffer is only waiting to be used."""
-        return not self._stowed and self._copy_of is None and not self._is_leaving
+        return not self._emptied and self._copy_of is None and not self._is_leaving
 
     def forget(self) -> None:
         """The values have changed on the card, or are gone."""
-        self._stowed, self._copy_of = [], None
+        self._emptied, self._copy_of = [], None
 
     def release(self) -> None:
         self._buffer = None
@@ -69,7 +69,7 @@ class Stowage:
     def reserve(self, size: int) -> UntypedStorage:
         if self._buffer is None or self._buffer.nbytes() < size:
             self._buffer = self._copy_of = None
-            self._buffer = host_buffer(size, self._card)
+            self._buffer = allocate(size, self._card)
         return self._buffer
 
     @torch.inference_mode(False)
@@ -93,7 +93,7 @@ class Stowage:
                 # A mapped file cannot shrink, but it goes with its last view.
                 card = card if card.resizable() else UntypedStorage(0, device=self._card)
                 card.resize_(0)
-                self._stowed.append((card, host))
+                self._emptied.append((card, host))
             self._is_leaving = False
 
         return Transfer(sum(host.nbytes() for host, _ in copies), finish)
@@ -103,10 +103,10 @@ class Stowage:
         current = by_storage(tensors)
         routes = [
             _Route(card, host, current.pop(host._cdata))
-            for card, host in self._stowed
+            for card, host in self._emptied
             if host._cdata in current
         ]
-        is_intact = len(routes) == len(self._stowed) and not current
+        is_intact = len(routes) == len(self._emptied) and not current
         # These were made on the host: a model that has yet to be used, or a loaded state.
         for views in current.values():
             if views[0].device != self._card:
@@ -125,7 +125,7 @@ class Stowage:
             wait()
             self._arriving = []
             _point(moved)
-            self._stowed = []
+            self._emptied = []
             self._parking.restore(self._card)
             self._copy_of = _fingerprint(tensors) if keep_host and is_intact else None
 
