@@ -30,12 +30,13 @@ pub mod arithmetic;
 mod check;
 mod example;
 mod explore;
+mod loops;
 mod plan;
 mod repair;
 mod replay;
 mod walk;
 
-pub use check::{CheckError, Finding, Mark, Report, Severity, Verdict, check};
+pub use check::{CheckError, Finding, Mark, Report, Severity, Verdict, Warning, check};
 pub use plan::{Plan, PlanError, plan};
 #[doc(hidden)]
 pub use {

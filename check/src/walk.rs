@@ -1,36 +1,81 @@
 //! The plain way through a schedule, on which no `maybe` block is entered.
 
-use std::ops::RangeInclusive;
+use std::ops::{ControlFlow, RangeInclusive};
 
-use shardlock_core::{Cursor, Machine, Next, ScheduleError};
-use shardlock_job::{Schedule, Section};
+use shardlock_core::{Machine, ScheduleError};
+use shardlock_job::Schedule;
 
 use crate::Mark;
+use crate::loops::{Item, Position, Program, Round, Rounds};
 
-/// A position on that way.
-pub(crate) struct Walk<'a> {
-    schedule: &'a Schedule,
-    step: u64,
-    last_step: u64,
-    cursor: Cursor,
+/// A walk breaks off after this many transitions and rounds, as the search for states does.
+const ITEMS_MAX: usize = 1_000_000;
+
+/// Calls `run` for each transition of `steps`, until it breaks off.
+///
+/// `run` carries the transition out on the machine. Its last argument is how many times the
+/// transition really runs, which is above 1 in a round that stands for others of its loop.
+pub(crate) fn walk(
+    schedule: &Schedule,
+    steps: RangeInclusive<u64>,
+    machine: &mut Machine,
+    mut run: impl FnMut(&mut Machine, Mark, u64) -> ControlFlow<()>,
+) -> Result<ControlFlow<()>, ScheduleError> {
+    let program = Program::new(schedule)?;
+    let mut walk = Walk { program: &program, machine, run: &mut run, items: 0 };
+    for step in steps {
+        if walk.to_the_end(program.start(step), 1)?.is_break() {
+            return Ok(ControlFlow::Break(()));
+        }
+    }
+    Ok(ControlFlow::Continue(()))
 }
 
-impl<'a> Walk<'a> {
-    pub(crate) fn new(schedule: &'a Schedule, steps: RangeInclusive<u64>) -> Self {
-        let (step, last_step) = steps.into_inner();
-        Self { schedule, step, last_step, cursor: Cursor::default() }
-    }
+struct Walk<'a> {
+    program: &'a Program<'a>,
+    machine: &'a mut Machine,
+    run: &'a mut dyn FnMut(&mut Machine, Mark, u64) -> ControlFlow<()>,
+    items: usize,
+}
 
-    /// The transition to run on `machine` before asking again, or `None` after the last.
-    pub(crate) fn next(&mut self, machine: &Machine) -> Result<Option<Mark>, ScheduleError> {
-        loop {
-            let (step, ops) = (self.step, self.schedule.ops(Section::of_step(self.step)));
-            match self.cursor.next(ops, step, machine)? {
-                Next::Do { at, transition } => return Ok(Some(Mark { step, at, transition })),
-                Next::Choice { .. } => {}
-                Next::Done if step >= self.last_step => return Ok(None),
-                Next::Done => (self.step, self.cursor) = (step + 1, Cursor::default()),
+impl Walk<'_> {
+    /// Runs the rest of a step or a round, which stands for `weight` of its kind.
+    fn to_the_end(
+        &mut self,
+        mut position: Position,
+        weight: u64,
+    ) -> Result<ControlFlow<()>, ScheduleError> {
+        while self.items < ITEMS_MAX {
+            self.items += 1;
+            let flow = match self.program.next(&mut position, self.machine)? {
+                Item::Do(mark) => (self.run)(self.machine, mark, weight),
+                Item::Maybe { .. } => ControlFlow::Continue(()),
+                Item::Repeat { times, body } => self.repeat(times, &body, weight)?,
+                Item::Done => return Ok(ControlFlow::Continue(())),
+            };
+            if flow.is_break() {
+                break;
             }
         }
+        Ok(ControlFlow::Break(()))
+    }
+
+    fn repeat(
+        &mut self,
+        times: u32,
+        body: &Position,
+        weight: u64,
+    ) -> Result<ControlFlow<()>, ScheduleError> {
+        let mut rounds = Rounds::new(times);
+        while let Some(round) = rounds.next(|| self.machine.state().clone()) {
+            let weight = match round {
+                Round::Single => weight,
+                Round::Recurring { times } => weight.saturating_mul(times.into()),
+            };
+            if self.to_the_end(body.clone(), weight)?.is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
     }
 }

@@ -68,7 +68,13 @@ fn damaged(job: &Job, slips: &[(Index, Option<Block>)]) -> Schedule {
 }
 
 fn slips() -> impl Strategy<Value = Vec<(Index, Option<Block>)>> {
-    let blocks = vec![None, Some(Block::Maybe), Some(Block::Every(2)), Some(Block::Repeat(2))];
+    let blocks = vec![
+        None,
+        Some(Block::Maybe),
+        Some(Block::Every(2)),
+        Some(Block::Repeat(2)),
+        Some(Block::Repeat(7)),
+    ];
     prop::collection::vec((any::<Index>(), select(blocks)), 0..3)
 }
 

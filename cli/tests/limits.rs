@@ -113,15 +113,16 @@ fn job_files() {
 fn schedules() {
     let nested = |depth| format!("{}'trim'{}", "{ maybe = [".repeat(depth), "] }".repeat(depth));
     let work = format!("{JOB}schedule.work = [{}]", "'forward actor',".repeat(10_000));
-    let empty_laps =
-        "{ repeat = 99000, do = [] }, { every = 499, do = [] }, { every = 2, do = [] }";
+    let idle_blocks = "{ every = 1, do = [] },".repeat(10_000);
+    let long_period = idle_blocks + "{ every = 499, do = [] }, { every = 2, do = [] }";
     for (command, text, limit) in [
         ("check", step(&nested(20)), "more than 8 deep"),
         ("check", step(&nested(10_000)), "at most 8 deep"),
-        ("check", step("{ repeat = 4000000000, do = ['trim'] }"), "100000 transitions"),
-        ("check", step("{ repeat = 4000000000, do = [] }"), "100000 transitions"),
-        ("check", step("{ repeat = 90000, do = [{ maybe = ['trim'] }] }"), "2000 paths"),
-        ("check", step(empty_laps), "1000000 transitions"),
+        ("check", step(&"'trim',".repeat(100_001)), "100000 transitions"),
+        ("rehearse", step("{ repeat = 4000000000, do = ['trim'] }"), "100000 transitions"),
+        ("rehearse", step("{ repeat = 4000000000, do = [] }"), "100000 transitions"),
+        ("check", step(&"{ maybe = ['trim'] },".repeat(3_000)), "2000 paths"),
+        ("check", step(&long_period), "1000000 transitions"),
         ("plan", work, "at most 64 pieces of work"),
         ("explore", step(&"'trim',".repeat(10_000)), "more than 500 items"),
     ] {

@@ -4,6 +4,7 @@ mod periods;
 pub(crate) mod search;
 pub(crate) mod trace;
 pub(crate) mod usage;
+mod warnings;
 
 use std::fmt;
 
@@ -12,6 +13,7 @@ use shardlock_job::{End, Job, Schedule, Section};
 
 pub use trace::{Moment, timeline};
 pub use usage::{Holder, Peak, PhasePeak, Share, Usage};
+pub use warnings::Warning;
 
 /// What a check found.
 #[derive(Clone, Debug)]
@@ -21,6 +23,8 @@ pub struct Report {
     pub verdict: Verdict,
     /// The earliest breach of each rule: errors first, then by step.
     pub findings: Vec<Finding>,
+    /// What is allowed, and probably a mistake.
+    pub warnings: Vec<Warning>,
     /// Memory with the fewest tokens and the smallest floors.
     #[doc(hidden)]
     pub low: Usage,
@@ -108,7 +112,7 @@ pub struct Finding {
 pub enum CheckError {
     #[error(
         "checking every way to run the schedule is past the limit of {limit} {what}; use fewer \
-         `maybe` blocks, shorter `repeat` blocks, or `every` periods that divide one another"
+         `maybe` blocks, or `every` periods that divide one another"
     )]
     #[non_exhaustive]
     Limit { limit: usize, what: &'static str },
@@ -137,7 +141,11 @@ pub fn check(job: &Job, schedule: &Schedule) -> Result<Report, CheckError> {
     }
     findings.sort_by_key(|finding| (finding.severity, finding.mark.step));
     let traffic = trace::steady_traffic(job, schedule)?;
-    Ok(Report { verdict, findings, low: low.usage, high: high_usage, traffic })
+    let mut warnings = warnings::find(job.spec(End::Low), schedule);
+    if trace::total_traffic(&traffic) == Bytes::MAX {
+        warnings.push(Warning::TrafficOverflows);
+    }
+    Ok(Report { verdict, findings, warnings, low: low.usage, high: high_usage, traffic })
 }
 
 impl Report {

@@ -3,13 +3,14 @@
 
 use std::collections::HashSet;
 
-use shardlock_core::{Block, Cursor, Facts, Machine, Next, Op, PartId, PartSet, Rule};
+use shardlock_core::{Block, Facts, Machine, Op, PartId, PartSet, Rule};
 use shardlock_core::{State, Tick, Violation};
-use shardlock_job::{End, Job, Schedule, Section};
+use shardlock_job::{End, Job, Schedule};
 
 use super::periods::Periods;
 use super::usage::{Phases, Running, Usage};
 use super::{CheckError, Choice, Finding, Mark, Severity};
+use crate::loops::{Item, Position, Program, Round, Rounds};
 
 /// Limits on one search. Real schedules need a few hundred transitions and a handful of states.
 const TRANSITIONS_MAX: usize = 1_000_000;
@@ -61,7 +62,16 @@ fn search(
 ) -> Result<SearchResult, CheckError> {
     let phases = Phases::of(schedule, job.spec(end));
     let (events, items_passed, outcome) = Default::default();
-    let mut search = StateSearch { job, schedule, phases, worst, events, items_passed, outcome };
+    let mut search = StateSearch {
+        job,
+        schedule,
+        program: Program::new(schedule)?,
+        phases,
+        worst,
+        events,
+        items_passed,
+        outcome,
+    };
     let finished = search.all_steps(job.machine(end));
     // Steps are searched in order, so an error stands even if later steps are out of reach.
     if !search.outcome.breaches.iter().any(|breach| breach.finding.severity == Severity::Error) {
@@ -73,6 +83,7 @@ fn search(
 struct StateSearch<'a> {
     job: &'a Job,
     schedule: &'a Schedule,
+    program: Program<'a>,
     phases: Phases,
     /// The outcome if `every` blocks could run in any step, where that is known.
     worst: Option<SearchResult>,
@@ -99,7 +110,7 @@ impl StateSearch<'_> {
     fn all_steps(&mut self, machine: &Machine) -> Result<(), CheckError> {
         let mut periods = Periods::of(self.schedule);
         let start = Path { machine: Box::new(machine.clone()), last_event: None };
-        let mut paths = self.one_step(vec![start], 0)?;
+        let mut paths = self.finish(vec![start], &self.program.start(0))?;
         let mut seen = HashSet::new();
         let mut step = 1_u64;
         loop {
@@ -116,7 +127,7 @@ impl StateSearch<'_> {
             within(seen.len(), STATES_MAX, "states")?;
             let before = states(&paths);
             step = periods.skip_idle_periods(step, &before);
-            paths = self.one_step(paths, step)?;
+            paths = self.finish(paths, &self.program.start(step))?;
             // Ordinary steps that change nothing need not be run one by one.
             let due = periods.next_due(step).filter(|&due| due > step && states(&paths) == before);
             step = due.unwrap_or(step + 1);
@@ -134,38 +145,48 @@ impl StateSearch<'_> {
         true
     }
 
-    /// Every distinct way in which `paths` can end the step.
-    fn one_step(&mut self, paths: Vec<Path>, step: u64) -> Result<Vec<Path>, CheckError> {
-        let ops = self.schedule.ops(Section::of_step(step));
-        self.items_passed =
-            self.items_passed.saturating_add(items(ops).saturating_mul(paths.len()));
-        let mut open: Vec<_> =
-            paths.into_iter().rev().map(|path| (Cursor::default(), path)).collect();
-        let (mut forks, mut ends, mut ended) = (HashSet::new(), HashSet::new(), Vec::new());
-        while let Some((mut cursor, mut path)) = open.pop() {
+    /// Every distinct way in which `paths` can end the step or the round that begins at `start`.
+    fn finish(&mut self, paths: Vec<Path>, start: &Position) -> Result<Vec<Path>, CheckError> {
+        let step = start.step();
+        let items = (start.length() + 1).saturating_mul(paths.len());
+        self.items_passed = self.items_passed.saturating_add(items);
+        let mut open: Vec<_> = paths.into_iter().rev().map(|path| (start.clone(), path)).collect();
+        // Paths that reach the same block in the same state go on alike, so only the first does.
+        let mut reached = HashSet::new();
+        let mut end_states = HashSet::new();
+        let mut ended = Vec::new();
+        while let Some((mut position, mut path)) = open.pop() {
             loop {
                 let work = self.events.len() + self.items_passed / ITEMS_PER_TRANSITION;
                 within(work, TRANSITIONS_MAX, "transitions")?;
-                within(forks.len(), STATES_MAX, "states")?;
+                within(reached.len(), STATES_MAX, "states")?;
                 within(open.len() + ended.len(), PATHS_MAX, "paths through one step")?;
-                match cursor.next(ops, step, &path.machine)? {
-                    Next::Do { at, transition } => {
-                        if !self.advance(&mut path, Mark { step, at, transition }) {
+                match self.program.next(&mut position, &path.machine)? {
+                    Item::Do(mark) => {
+                        if !self.advance(&mut path, mark) {
                             break;
                         }
                     }
-                    Next::Choice { at } => {
-                        if !forks.insert((cursor.clone(), path.machine.state().clone())) {
-                            break;
-                        }
-                        let (mut inside, mut entered) = (cursor.clone(), path.clone());
+                    Item::Maybe { .. } | Item::Repeat { .. }
+                        if !reached.insert((position.clone(), path.machine.state().clone())) =>
+                    {
+                        break;
+                    }
+                    Item::Maybe { at } => {
+                        let mut inside = position.clone();
                         inside.enter();
+                        let mut entered = path.clone();
                         self.record(&mut entered, Event::Chose(Choice { step, at, entered: true }));
                         self.record(&mut path, Event::Chose(Choice { step, at, entered: false }));
                         open.push((inside, entered));
                     }
-                    Next::Done => {
-                        if ends.insert(path.machine.state().clone()) {
+                    Item::Repeat { times, body } => {
+                        let after = self.repeat(path, times, &body)?;
+                        open.extend(after.into_iter().rev().map(|path| (position.clone(), path)));
+                        break;
+                    }
+                    Item::Done => {
+                        if end_states.insert(path.machine.state().clone()) {
                             ended.push(path);
                         }
                         break;
@@ -174,6 +195,24 @@ impl StateSearch<'_> {
             }
         }
         Ok(ended)
+    }
+
+    /// Every distinct way in which `path` can end a loop. Its `maybe` blocks may go either way in
+    /// each round, so what recurs is the set of states that a round can begin in.
+    fn repeat(&mut self, path: Path, times: u32, body: &Position) -> Result<Vec<Path>, CheckError> {
+        let mut paths = vec![path];
+        let mut rounds = Rounds::new(times);
+        let mut states_kept = 0;
+        while let Some(round) = rounds.next(|| states(&paths)) {
+            if round == Round::Single {
+                states_kept += paths.len();
+                within(states_kept, STATES_MAX, "states")?;
+                // Copying and hashing a state takes as long as a transition.
+                self.items_passed += paths.len() * ITEMS_PER_TRANSITION;
+                paths = self.finish(paths, body)?;
+            }
+        }
+        Ok(paths)
     }
 
     /// Runs one transition, and says whether the path goes on.
@@ -269,25 +308,6 @@ fn last_change(events: &[(Event, Option<usize>)], path: &Path, part: PartId) -> 
 
 fn states(paths: &[Path]) -> HashSet<State> {
     paths.iter().map(|path| path.machine.state().clone()).collect()
-}
-
-/// The length of `ops`, with their `repeat` blocks written out.
-fn items(ops: &[Op]) -> usize {
-    let (mut total, mut times, mut outer) = (0_usize, 1_usize, Vec::new());
-    for op in ops {
-        total = total.saturating_add(times);
-        match *op {
-            Op::Do(_) => {}
-            Op::Begin(block) => {
-                outer.push(times);
-                if let Block::Repeat(count) = block {
-                    times = times.saturating_mul(count as usize);
-                }
-            }
-            Op::End => times = outer.pop().unwrap_or(times),
-        }
-    }
-    total
 }
 
 fn within(amount: usize, limit: usize, what: &'static str) -> Result<(), CheckError> {

@@ -7,7 +7,7 @@ use shardlock_job::{End, Job, Schedule};
 
 use super::usage::{Peak, Phases, Running};
 use super::{CheckError, Mark};
-use crate::walk::Walk;
+use crate::walk::walk;
 
 /// Optimizer state appears in step 1, and its host copy in step 2.
 const FIRST_STEADY_STEP: u64 = 3;
@@ -27,8 +27,10 @@ pub struct Moment {
     pub cards: Vec<Peak>,
     /// The peak of the fullest node.
     pub host: Peak,
-    /// What crosses the host link.
+    /// What crosses the host link each time that it runs.
     pub traffic: Traffic,
+    /// How many runs it stands for. The rounds of a `repeat` block that are alike are listed once.
+    pub times: u64,
 }
 
 /// Memory during each transition of init and the first `steps` steps, up to a thousand of them
@@ -41,11 +43,11 @@ pub fn timeline(
 ) -> Result<Vec<Moment>, CheckError> {
     let mut moments: Vec<Moment> = Vec::new();
     let mut machine = job.machine(end).unbounded();
-    let _ = run(job, &mut machine, schedule, 0..=steps, |before, effects, mark, phase| {
+    let _ = run(job, &mut machine, schedule, 0..=steps, |before, effects, mark, phase, times| {
         let recall =
             |tick: shardlock_core::Tick| moments.get(tick.0 as usize).map(|moment| moment.mark);
         let moment = Running { before, effects, mark, recall: &recall }.moment(phase);
-        moments.push(moment);
+        moments.push(Moment { times, ..moment });
         if moments.len() < MOMENTS_MAX { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
     Ok(moments)
@@ -60,8 +62,9 @@ pub(crate) fn steady_traffic(
     let (mut machine, mut steps) = (job.machine(End::Low).unbounded(), Vec::new());
     for step in 0..FIRST_STEADY_STEP + STEADY_STEPS {
         let (before, mut traffic) = (machine.state().clone(), Vec::new());
-        let flow = run(job, &mut machine, schedule, step..=step, |_, effects, _, phase| {
-            add_traffic(&mut traffic, phase, effects.traffic());
+        let flow = run(job, &mut machine, schedule, step..=step, |_, effects, _, phase, times| {
+            let Traffic { up, down } = effects.traffic();
+            add_traffic(&mut traffic, phase, Traffic { up: up * times, down: down * times });
             ControlFlow::Continue(())
         })?;
         if flow.is_break() {
@@ -94,19 +97,22 @@ fn run(
     machine: &mut Machine,
     schedule: &Schedule,
     steps: RangeInclusive<u64>,
-    mut visit: impl FnMut(&Machine, &Effects, Mark, Phase) -> ControlFlow<()>,
+    mut visit: impl FnMut(&Machine, &Effects, Mark, Phase, u64) -> ControlFlow<()>,
 ) -> Result<ControlFlow<()>, CheckError> {
-    let (phases, mut walk) = (Phases::of(schedule, machine.spec()), Walk::new(schedule, steps));
-    while let Some(mark) = walk.next(machine)? {
+    let phases = Phases::of(schedule, machine.spec());
+    let flow = walk(schedule, steps, machine, |machine, mark, times| {
         let effects = match machine.check(mark.transition) {
             Ok(effects) => effects,
-            Err(violation) if job.tolerated.contains(&violation.rule) => continue,
-            Err(_) => return Ok(ControlFlow::Break(())),
+            Err(violation) if job.tolerated.contains(&violation.rule) => {
+                return ControlFlow::Continue(());
+            }
+            Err(_) => return ControlFlow::Break(()),
         };
-        let flow = visit(machine, &effects, mark, phases.at(mark));
-        if flow.is_break() || machine.apply(mark.transition).is_err() {
-            return Ok(ControlFlow::Break(()));
+        visit(machine, &effects, mark, phases.at(mark), times)?;
+        match machine.apply(mark.transition) {
+            Ok(_) => ControlFlow::Continue(()),
+            Err(_) => ControlFlow::Break(()),
         }
-    }
-    Ok(ControlFlow::Continue(()))
+    });
+    Ok(flow?)
 }

@@ -122,7 +122,7 @@ impl Running<'_> {
     pub(crate) fn moment(&self, phase: Phase) -> Moment {
         let cards = self.before.spec().each_pool().map(|(pool, _)| self.on_card(pool)).collect();
         let traffic = self.effects.traffic();
-        Moment { mark: self.mark, phase, cards, host: self.on_host(), traffic }
+        Moment { mark: self.mark, phase, cards, host: self.on_host(), traffic, times: 1 }
     }
 
     /// Who holds the memory, if `violation` is of a budget.

@@ -8,7 +8,8 @@ use shardlock_core::Rule;
 use shardlock_job::file::Document;
 use shardlock_job::{Job, JobError};
 
-use crate::check;
+use self::run_time::RunTimeFault;
+use crate::{Mark, check};
 
 /// Keys that an example has unless it sets them itself.
 const USUAL_KEYS: [(&str, &str); 3] = [
@@ -20,8 +21,9 @@ const USUAL_KEYS: [(&str, &str); 3] = [
 /// Two job files in one text. A line that starts with `-` is only in the failing one, and a line
 /// that starts with `+` only in the passing one.
 ///
-/// What no schedule can say is a comment: ``# At run time, `offload actor` frees nothing.`` or
-/// ``# At run time, rank 1 skips `backward actor`.``
+/// A line that starts with `!` is a fault that the failing job meets when it runs. With
+/// `!skip backward actor`, rank 1 leaves that transition out. With `!leak offload actor`, that
+/// transition frees nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct Example<'a> {
     title: &'a str,
@@ -73,7 +75,11 @@ impl<'a> Example<'a> {
         let is_set = |key| self.body.contains(&format!("{key} ="));
         let usual = USUAL_KEYS.iter().filter(|(key, _)| !is_set(key));
         let usual = usual.map(|(key, value)| format!(" {key} = {value}\n"));
-        usual.chain(self.body.lines().map(|line| format!("{line}\n"))).collect()
+        let own = self.body.lines().map(|line| match RunTimeFault::on(line) {
+            Some(fault) => format!("-{}\n", fault.comment()),
+            None => format!("{line}\n"),
+        });
+        usual.chain(own).collect()
     }
 
     /// The text of one job file.
@@ -90,11 +96,13 @@ impl<'a> Example<'a> {
         let job = Job::read(&Document::new(Path::new("example.toml"), &text))?;
         let schedule = job.schedule.as_ref().ok_or_else(|| JobError::new("it has no schedule"))?;
         let report = check(&job, schedule).map_err(|error| JobError::new(error.to_string()))?;
-        let found = match report.findings.first() {
-            Some(finding) => Some((finding.mark.step, finding.mark.transition, finding.violation)),
-            None => run_time::first_violation(&job, schedule, &text)?,
+        let fault = self.body.lines().find_map(RunTimeFault::on);
+        let found = match (report.findings.first(), fault, side) {
+            (Some(finding), ..) => Some((finding.mark, finding.violation)),
+            (None, Some(fault), Side::Failing) => fault.first_violation(&job, schedule)?,
+            (None, ..) => None,
         };
-        Ok(found.map(|(step, transition, violation)| Refusal {
+        Ok(found.map(|(Mark { step, transition, .. }, violation)| Refusal {
             rule: violation.rule,
             transition: job.names.show(&transition).to_string(),
             step,

@@ -1,48 +1,84 @@
 //! Runs an example on two ranks, for the rules that only a running job can break.
 
+use std::ops::ControlFlow;
+
 use shardlock_core::{Machine, Observed, PoolId, Transition, Violation, Vote};
 use shardlock_job::{End, Job, JobError, Schedule};
 
-use crate::walk::Walk;
+use crate::Mark;
+use crate::walk::walk;
 
 /// Init and two steps: the second is the first with optimizer state.
 const LAST_STEP: u64 = 2;
 
-/// The first violation under the faults that the comments in `text` describe.
-pub(super) fn first_violation(
-    job: &Job,
-    schedule: &Schedule,
-    text: &str,
-) -> Result<Option<(u64, Transition, Violation)>, JobError> {
-    let fault = |before: &str, after: &str| {
-        let words = text.lines().find_map(|line| {
-            line.strip_prefix("# At run time, ")?.strip_prefix(before)?.strip_suffix(after)
-        });
-        let parsed = words.map(|words| job.names.parse(words)).transpose();
-        parsed.map_err(|error| JobError::new(error.to_string()))
-    };
-    let (leaking, skipped) = (fault("`", "` frees nothing.")?, fault("rank 1 skips `", "`.")?);
-    let first = transitions(job.machine(End::Low), schedule);
-    let second = first.iter().map(|&(_, it)| it).filter(|&it| Some(it) != skipped);
-    let mut ranks = [(); 2].map(|()| job.machine(End::Low).clone());
-    Ok(first.iter().zip(second).find_map(|(&(step, own), other)| {
-        let [zero, one] = &mut ranks;
-        let outcome = Vote::tally([zero.vote(own), one.vote(other)])
-            .and_then(|()| carry_out(zero, own, Some(own) == leaking))
-            .and_then(|()| carry_out(one, other, false));
-        Some((step, own, outcome.err()?))
-    }))
+/// What goes wrong while a job runs, which no schedule can say. Each holds a transition's text.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum RunTimeFault<'a> {
+    /// Rank 1 leaves the transition out.
+    Skip(&'a str),
+    /// The transition frees none of the GPU memory that it should.
+    Leak(&'a str),
 }
 
-/// What a rank runs, with its steps, if it enters no `maybe` block.
-fn transitions(start: &Machine, schedule: &Schedule) -> Vec<(u64, Transition)> {
-    let (mut machine, mut all) = (start.clone(), Vec::new());
-    let mut walk = Walk::new(schedule, 0..=LAST_STEP);
-    // The check has passed, so neither the blocks nor a transition can be refused.
-    while let Ok(Some(mark)) = walk.next(&machine) {
-        all.extend(machine.apply(mark.transition).is_ok().then_some((mark.step, mark.transition)));
+impl<'a> RunTimeFault<'a> {
+    /// The fault on a line of an example, if it has one.
+    pub(super) fn on(line: &'a str) -> Option<Self> {
+        match line.split_once(' ')? {
+            ("!skip", transition) => Some(Self::Skip(transition)),
+            ("!leak", transition) => Some(Self::Leak(transition)),
+            _ => None,
+        }
     }
-    all
+
+    /// For the reader of the failing job file.
+    pub(super) fn comment(self) -> String {
+        match self {
+            Self::Skip(transition) => format!("# At run time, rank 1 skips `{transition}`."),
+            Self::Leak(transition) => format!("# At run time, `{transition}` frees nothing."),
+        }
+    }
+
+    /// Runs a job that has passed its check, with this fault.
+    pub(super) fn first_violation(
+        self,
+        job: &Job,
+        schedule: &Schedule,
+    ) -> Result<Option<(Mark, Violation)>, JobError> {
+        let parse = |text| job.names.parse(text).map_err(|error| JobError::new(error.to_string()));
+        let (skipped, leaking) = match self {
+            Self::Skip(text) => (Some(parse(text)?), None),
+            Self::Leak(text) => (None, Some(parse(text)?)),
+        };
+        let start = job.machine(End::Low);
+        let first_rank = transitions(start, schedule)?;
+        let second_rank = (first_rank.iter())
+            .map(|mark| mark.transition)
+            .filter(|&transition| Some(transition) != skipped);
+        let mut first = start.clone();
+        let mut second = start.clone();
+        for (&mark, other) in first_rank.iter().zip(second_rank) {
+            let own = mark.transition;
+            let outcome = Vote::tally([first.vote(own), second.vote(other)])
+                .and_then(|()| carry_out(&mut first, own, Some(own) == leaking))
+                .and_then(|()| carry_out(&mut second, other, false));
+            if let Err(violation) = outcome {
+                return Ok(Some((mark, violation)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// What a rank runs if it enters no `maybe` block.
+fn transitions(start: &Machine, schedule: &Schedule) -> Result<Vec<Mark>, JobError> {
+    let mut marks = Vec::new();
+    let walked = walk(schedule, 0..=LAST_STEP, &mut start.clone(), |machine, mark, _| {
+        if machine.apply(mark.transition).is_ok() {
+            marks.push(mark);
+        }
+        ControlFlow::Continue(())
+    });
+    walked.map(|_| marks).map_err(|error| JobError::new(error.to_string()))
 }
 
 fn carry_out(machine: &mut Machine, transition: Transition, leaks: bool) -> Result<(), Violation> {

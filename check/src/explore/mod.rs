@@ -7,6 +7,7 @@ mod edits;
 mod shrink;
 
 use std::collections::HashSet;
+use std::ops::ControlFlow;
 
 pub use edits::Variation;
 use shardlock_core::{Rule, Traffic, Transition};
@@ -14,7 +15,7 @@ use shardlock_job::{End, Job, Schedule};
 use shardlock_simulator::Dice;
 
 use self::edits::Variations;
-use crate::walk::Walk;
+use crate::walk::walk;
 use crate::{CheckError, Finding, Severity, Verdict, check, seconds};
 
 /// The most items in a schedule that is explored. Those of real frameworks have under a hundred.
@@ -232,13 +233,15 @@ impl OrderSearch<'_> {
 /// The first rule broken in the first steps with no `maybe` block, at a fraction of a check's cost.
 fn quick_refusal(job: &Job, schedule: &Schedule) -> Option<Rule> {
     let mut machine = job.machine(End::Low).clone();
-    let mut walk = Walk::new(schedule, 0..=QUICK_STEPS);
-    loop {
-        let mark = walk.next(&machine).ok()??;
-        if let Err(violation) = machine.apply(mark.transition)
-            && !job.tolerated.contains(&violation.rule)
-        {
-            return Some(violation.rule);
+    let mut broken = None;
+    let walked = walk(schedule, 0..=QUICK_STEPS, &mut machine, |machine, mark, _| {
+        match machine.apply(mark.transition) {
+            Err(violation) if !job.tolerated.contains(&violation.rule) => {
+                broken = Some(violation.rule);
+                ControlFlow::Break(())
+            }
+            _ => ControlFlow::Continue(()),
         }
-    }
+    });
+    walked.ok().and(broken)
 }

@@ -4,6 +4,9 @@ use shardlock_core::limits::CYCLE_MAX;
 use shardlock_core::{AdapterChoice, AdapterId, Block, ModelId, Op, Role, Spec, Transition};
 use shardlock_job::{End, Job};
 
+/// Saves and optional blocks take no slot, so this bounds a loop that has nothing else.
+const UNROLLED_TASKS_MAX: usize = 4 * CYCLE_MAX;
+
 /// Work, in the blocks that decide how often it runs.
 #[derive(Clone, Debug)]
 pub(super) enum Task {
@@ -37,6 +40,8 @@ pub(super) struct Cycle {
     pub(super) loops: Treatment,
     /// A save comes after the moves for the next work, which may take its parts to the host anyway.
     pub(super) saves_late: bool,
+    /// A loop was too long to unroll, so some of the work is missing.
+    is_cut_short: bool,
 }
 
 impl Work {
@@ -65,7 +70,7 @@ impl Work {
         let layouts =
             optional.iter().flat_map(|&optional| loops.iter().map(move |&loops| (loops, optional)));
         let cycles = layouts.map(|(loops, optional)| self.cycle(loops, optional));
-        let cycles = cycles.filter(|cycle| cycle.slots.len() <= CYCLE_MAX).flat_map(|cycle| {
+        let cycles = cycles.filter(Cycle::is_usable).flat_map(|cycle| {
             let late = cycle.always_saves().then(|| Cycle { saves_late: true, ..cycle.clone() });
             [cycle].into_iter().chain(late)
         });
@@ -75,7 +80,7 @@ impl Work {
     /// The layout that allows the most moves.
     pub(super) fn finest_cycle(&self) -> Cycle {
         let unrolled = self.cycle(Treatment::Unrolled, Treatment::Outside);
-        if unrolled.slots.len() <= CYCLE_MAX {
+        if unrolled.is_usable() {
             unrolled
         } else {
             self.cycle(Treatment::Unbroken, Treatment::Outside)
@@ -83,14 +88,24 @@ impl Work {
     }
 
     fn cycle(&self, loops: Treatment, optional: Treatment) -> Cycle {
-        let mut cycle =
-            Cycle { tasks: Vec::new(), slots: Vec::new(), unbroken: 0, loops, saves_late: false };
+        let mut cycle = Cycle {
+            tasks: Vec::new(),
+            slots: Vec::new(),
+            unbroken: 0,
+            loops,
+            saves_late: false,
+            is_cut_short: false,
+        };
         cycle.extend(&self.step, optional);
         cycle
     }
 }
 
 impl Cycle {
+    fn is_usable(&self) -> bool {
+        !self.is_cut_short && self.slots.len() <= CYCLE_MAX
+    }
+
     /// Whether an ordinary step has a save, whose cost the scheduler does not weigh.
     pub(super) fn always_saves(&self) -> bool {
         self.tasks.iter().any(|(task, _)| task.is_save())
@@ -115,12 +130,13 @@ impl Cycle {
             if let (Treatment::Unrolled, Task::Block(Block::Repeat(times), body)) =
                 (treatment, task)
             {
-                // Once past the limit, the layout is of no use however it goes on.
-                (0..*times).take(CYCLE_MAX + 1).for_each(|_| {
-                    if self.slots.len() <= CYCLE_MAX {
-                        self.extend(body, optional)
+                for _ in 0..*times {
+                    if !self.is_usable() || self.tasks.len() > UNROLLED_TASKS_MAX {
+                        self.is_cut_short = true;
+                        return;
                     }
-                });
+                    self.extend(body, optional);
+                }
                 continue;
             }
             if treatment != Treatment::Outside {

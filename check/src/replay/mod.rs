@@ -71,7 +71,17 @@ pub fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>), Decod
         steps.into_iter().max_by_key(|(step, traffic)| (*step > 0, total_traffic(traffic)));
     let verdict = if findings.is_empty() { Verdict::Ok } else { Verdict::Fails };
     let traffic = heaviest.unwrap_or_default().1;
-    Ok((Report { verdict, findings, high: usage.clone(), low: usage, traffic }, moments))
+    Ok((
+        Report {
+            verdict,
+            findings,
+            warnings: Vec::new(),
+            high: usage.clone(),
+            low: usage,
+            traffic,
+        },
+        moments,
+    ))
 }
 
 impl Finding {

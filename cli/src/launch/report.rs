@@ -166,7 +166,7 @@ impl LaunchReport {
             "forwards_arguments": self.assessment.forwards_arguments,
             "settings": settings.iter().map(setting_json).collect::<Vec<_>>(),
             "assumptions": self.assessment.assumptions,
-            "warnings": self.assessment.warnings,
+            "warnings": ([self.checked.view().warnings(), self.assessment.warnings.clone()].concat()),
         });
         if let Some(plan) = plan {
             fields["overrides"] = json!(arguments(&plan.changes));

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use shardlock_check::Verdict;
-use shardlock_core::{Allocator, Bytes};
+use shardlock_core::{Allocator, Block, Bytes, Op};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::device::Backend;
 use shardlock_gpu::ranks::{Selection, THREADS_MAX, TIMEOUT};
@@ -25,6 +25,9 @@ use crate::backend::BackendArgs;
 use crate::input::JobArgs;
 use crate::output::{BadInput, Outcome};
 use crate::report::{BOLD, Checked, ReportArgs};
+
+/// The most transitions that are really run in init, or in one step.
+const TRANSITIONS_MAX: u64 = 100_000;
 
 const EXAMPLES: &str = "\
 Examples, from a checkout:
@@ -157,6 +160,11 @@ fn select(args: &Args, checked: &Checked) -> Result<Selection, BadInput> {
         let message = format!("a rehearsal runs at most {THREADS_MAX} ranks, not {ranks}");
         return Err(BadInput::new(message).help("add `--gpus N`, or use `shardlock check`"));
     }
+    let Checked { schedule, .. } = checked;
+    if written_out(&schedule.init).max(written_out(&schedule.step)) > TRANSITIONS_MAX {
+        let message = format!("a rehearsal runs at most {TRANSITIONS_MAX} transitions in a step");
+        return Err(BadInput::new(message).help("lower the counts of the `repeat` blocks"));
+    }
     let needs = script(args, checked).needs(&setup::without_floors(spec))?;
     let selection = Selection::new(args.backend.choice, ranks, needs.card).map_err(|error| {
         BadInput::from(error).help("`--backend host` rehearses in RAM, with no GPU")
@@ -170,6 +178,29 @@ fn select(args: &Args, checked: &Checked) -> Result<Selection, BadInput> {
         .help("give `--model` a smaller model, or use `shardlock check`, which moves no bytes")),
         _ => Ok(selection),
     }
+}
+
+/// How many transitions `ops` has once its `repeat` blocks are written out. An empty round counts.
+fn written_out(ops: &[Op]) -> u64 {
+    let mut total = 0_u64;
+    let mut times = 1_u64;
+    let mut outer_times = Vec::new();
+    for op in ops {
+        match *op {
+            Op::Do(_) => total = total.saturating_add(times),
+            Op::Begin(block) => {
+                outer_times.push(times);
+                if let Block::Repeat(count) = block {
+                    times = times.saturating_mul(count.into());
+                }
+            }
+            Op::End => {
+                total = total.max(times);
+                times = outer_times.pop().unwrap_or(times);
+            }
+        }
+    }
+    total
 }
 
 /// A budget is counted in pages, but CUDA maps larger blocks, so the job is checked again in those.

@@ -8,6 +8,7 @@ use shardlock_check::{Holder, Peak, PhasePeak, Share};
 use shardlock_core::{Bytes, Holder as Lasting, ModelId, Part, PoolId};
 
 use super::{BOLD, View, range};
+use crate::output::inert;
 
 const WIDTH: usize = 40;
 const DIM: Style = Style::new().dimmed();
@@ -64,7 +65,8 @@ fn table(view: &View<'_>, pool: PoolId, ranks: u32, name: &str) -> String {
         .max();
     let Some(highest) = highest else { return String::new() };
     let scale = Scale { full: highest.max(capacity.unwrap_or_default()), capacity };
-    let of_pool = if view.pools.len() > 1 { format!(" in pool {name}") } else { String::new() };
+    let of_pool =
+        if view.pools.len() > 1 { format!(" in pool {}", inert(name)) } else { String::new() };
     let card = capacity.map_or("no budget".to_owned(), |capacity| capacity.to_string());
     let title = format!("peak per card: {ranks} x {card}{of_pool}");
     let capacity = capacity.unwrap_or(Bytes::MAX);

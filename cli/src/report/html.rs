@@ -6,7 +6,7 @@ use shardlock_job::End;
 use shardlock_job::file::Location;
 
 use super::{Checked, Diagnosis, View, holder_name, range, step_name};
-use crate::output::BadInput;
+use crate::output::{BadInput, inert};
 
 pub(super) const DOCTYPE: &str = "<!doctype html>";
 const STYLE: &str = include_str!("page.css");
@@ -59,6 +59,13 @@ impl View<'_> {
             (Page { view: self, moments }, self);
         let findings = diagnoses.iter().map(|diagnosis| Entry::of(diagnosis).render());
         let findings: String = faults.iter().map(Entry::render).chain(findings).collect();
+        let warning = |text: &String| {
+            format!(
+                r#"<section class="finding at-risk"><p><b>Warning:</b> {}.</p></section>"#,
+                prose(text)
+            )
+        };
+        let warnings: String = self.warnings().iter().map(warning).collect();
         let cards = spec.each_pool().zip(pools).map(|((id, pool), name)| {
             let title = if pools.len() > 1 {
                 format!("One card of pool {name}")
@@ -88,7 +95,7 @@ impl View<'_> {
 <main>
 <h1><span class="verdict {verdict}">{verdict}</span> {summary}</h1>
 {figures}
-{findings}
+{findings}{warnings}
 {cards}
 {host}
 {transitions}
@@ -242,8 +249,10 @@ impl Page<'_> {
             let figures = figures.map(|bytes| {
                 if bytes == Bytes::ZERO { "<td>".to_owned() } else { format!("<td>{bytes}") }
             });
+            let times =
+                if moment.times > 1 { format!(" × {}", moment.times) } else { String::new() };
             format!(
-                "<tr{}><td>{}<td>{}<td><code>{}</code>{}\n",
+                "<tr{}><td>{}<td>{}<td><code>{}</code>{times}{}\n",
                 if is_refused { r#" class="refused""# } else { "" },
                 step_name(moment.mark.step),
                 escape(&self.view.names.show(&moment.phase).to_string()),
@@ -340,9 +349,8 @@ fn prose(text: &str) -> String {
         .collect()
 }
 
+/// Every name and path on the page comes through here, so none brings markup or a control character.
 fn escape(text: &str) -> String {
     let entities = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("\"", "&quot;"), ("'", "&#39;")];
-    entities
-        .iter()
-        .fold(text.to_owned(), |text, (character, entity)| text.replace(character, entity))
+    entities.iter().fold(inert(text), |text, (character, entity)| text.replace(character, entity))
 }

@@ -46,6 +46,7 @@ impl View<'_> {
             "moved_seconds_per_step": self.link_seconds,
             "phases": self.phases_json(),
             "notes": self.notes,
+            "warnings": self.warnings(),
         })
     }
 

@@ -30,8 +30,18 @@ impl View<'_> {
     }
 
     pub(crate) fn notes(&self) -> String {
-        let notes = self.notes.iter();
-        notes.map(|note| format!("{BOLD}note{BOLD:#}: {}\n", inert(note))).collect()
+        let mut text = String::new();
+        for note in self.notes {
+            text += &format!("{BOLD}note{BOLD:#}: {}\n", inert(note));
+        }
+        for warning in self.warnings() {
+            text += &format!("{BOLD}warning{BOLD:#}: {}\n", inert(&warning));
+        }
+        text
+    }
+
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        self.report.warnings.iter().map(|warning| warning.message(self.names)).collect()
     }
 
     /// The verdict, with its reason.
@@ -41,7 +51,7 @@ impl View<'_> {
             Verdict::AtRisk => AnsiColor::Yellow.into(),
             Verdict::Fails => AnsiColor::Red.into(),
         }));
-        format!("{style}{}{style:#}: {reason}\n", self.report.verdict)
+        format!("{style}{}{style:#}: {}\n", self.report.verdict, inert(reason))
     }
 
     /// The same phase's peak at the high end.

@@ -12,6 +12,7 @@ mod rehearse;
 mod replay;
 mod reports;
 mod tiny;
+mod warnings;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};

@@ -46,6 +46,26 @@ fn names_stay_text_on_the_page() {
 }
 
 #[test]
+fn no_control_character_reaches_the_page_or_the_terminal() {
+    let job = tiny::job(
+        r#"cluster = { gpus = 2, gpu_memory = "64MiB" }
+        pools."p\u001b]0;x\u0007\u009b".gpus = 1
+        models.actor.source = "tiny"
+        schedule.step = ["backward actor"]"#,
+    );
+    let name = "a\u{1b}]0;x\u{7}\r.toml";
+    fs::rename(job.path("job.toml"), job.path(name)).unwrap();
+    let mut program = Command::new(PROGRAM);
+    program.args(["check", name, "--html", "page.html"]);
+    program.env_remove("NO_COLOR").env("CLICOLOR_FORCE", "1");
+    let text = String::from_utf8(job.confine(&mut program).output().unwrap().stdout).unwrap();
+    assert!(text.contains("]0;x") && !text.contains("\u{1b}]"), "{text:?}");
+    let page = fs::read_to_string(job.path("page.html")).unwrap();
+    assert_says(&page, &["a\u{fffd}]0;x", "pool p\u{fffd}]0;x"]);
+    assert_eq!(page.chars().find(|&c| c.is_control() && c != '\n'), None);
+}
+
+#[test]
 fn a_page_replaces_only_a_page() {
     let job = Job::new(example("adam-state"));
     fs::copy(job.path("job.toml"), job.path("run.sbatch")).unwrap();

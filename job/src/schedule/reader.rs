@@ -8,7 +8,7 @@ use crate::error::{JobError, Key};
 use crate::file::{BlockEntry, Entry};
 use crate::words::suggest;
 
-/// The most transitions in one list, once its `repeat` blocks are written out.
+/// The most transitions written in one list. The count of a `repeat` does not matter.
 const TRANSITIONS_MAX: u64 = 100_000;
 
 /// Turns a job file's words into ids.
@@ -21,8 +21,8 @@ impl Reader<'_> {
     pub(crate) fn list(&self, name: &str, entries: &[Entry]) -> Result<Vec<Op>, JobError> {
         let (key, mut ops) = (Key::of(["schedule", name]), Vec::new());
         if self.append(entries, &key, 0, &mut ops)? > TRANSITIONS_MAX {
-            let message = format!("`{key}` runs more than {TRANSITIONS_MAX} transitions");
-            return Err(key.error(message).help("lower the counts of its `repeat` blocks"));
+            let message = format!("`{key}` has more than {TRANSITIONS_MAX} transitions");
+            return Err(key.error(message).help("write what repeats as a `repeat` block"));
         }
         if name == "init"
             && let Some(at) = ops.iter().position(|op| matches!(op, Op::Begin(Block::Every(_))))
@@ -47,7 +47,7 @@ impl Reader<'_> {
         })
     }
 
-    /// Returns how many transitions the entries run at most.
+    /// Returns how many transitions the entries have.
     fn append(
         &self,
         entries: &[Entry],
@@ -77,7 +77,7 @@ impl Reader<'_> {
                     ops.push(Op::Begin(block));
                     let once = self.append(body, &key.name(name), depth + 1, ops)?.max(1);
                     ops.push(Op::End);
-                    once.saturating_mul(entry.repeat.unwrap_or(1).into())
+                    once
                 }
             };
             count = count.saturating_add(runs);
