@@ -28,7 +28,7 @@ pub(crate) struct ClusterArgs {
     #[arg(long, value_name = "SIZE", conflicts_with = "gpu")]
     gpu_memory: Option<Memory>,
     /// A common card, such as h100, for its usable memory
-    #[arg(long, value_name = "NAME", value_parser = |name: &str| read::card_memory(name).map(Memory))]
+    #[arg(long, value_name = "NAME", value_parser = |name: &str| read::gpu_memory(name).map(Memory))]
     gpu: Option<Memory>,
     /// The memory of one node, such as 1TiB
     #[arg(long, value_name = "SIZE")]

@@ -20,7 +20,7 @@ mod tune;
 
 pub use frameworks::tools;
 pub use options::{Options, Selection, SelectionError, Version};
-pub use recipe::draft::Fault;
-pub use recipe::keys::Used;
+pub use recipe::builder::Fault;
+pub use recipe::keys::UsedSetting;
 pub use refusal::Refusal;
-pub use tune::assessment::{Assessment, BreakEven, Change, Fix, Plan, check, plan};
+pub use tune::assessment::{Assessment, BreakEven, Change, LaunchFix, LaunchPlan, check, plan};

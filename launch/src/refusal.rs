@@ -4,7 +4,7 @@ use shardlock_check::CheckError;
 use shardlock_job::JobError;
 
 use crate::read::LaunchError;
-use crate::recipe::keys::Used;
+use crate::recipe::keys::UsedSetting;
 
 /// Why a launch gets no verdict.
 #[derive(Debug, thiserror::Error)]
@@ -16,11 +16,11 @@ pub enum Refusal {
     #[error("{0}")]
     NoLaunch(String),
     #[error("{setting}: {reason}")]
-    Setting { setting: Used, reason: String },
+    Setting { setting: UsedSetting, reason: String },
     #[error("not modelled: {what} ({setting})")]
     NotModelled { what: String, setting: String },
     #[error("{setting}: this key belongs to another version; choose that with --from")]
-    OtherRelease { setting: Used },
+    OtherRelease { setting: UsedSetting },
     #[error("cannot find the model of `{key}`: {reason}; or give it with --model {role}=PATH")]
     Model { key: String, role: String, reason: String },
     #[error("the launch does not make a job that can be checked: {0}")]

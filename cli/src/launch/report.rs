@@ -7,7 +7,7 @@ use shardlock_core::{Facts, Rule, Violation};
 use shardlock_job::End;
 use shardlock_job::file::Location;
 use shardlock_launch::read::{Launch, Origin};
-use shardlock_launch::{Assessment, BreakEven, Change, Fault, Fix, Plan, Used};
+use shardlock_launch::{Assessment, BreakEven, Change, Fault, LaunchFix, LaunchPlan, UsedSetting};
 
 use crate::output::{Answer, BadInput, Outcome, inert, location_json, render, snippet};
 use crate::report::{BOLD, Checked, Entry, ReportArgs};
@@ -51,7 +51,7 @@ impl LaunchReport {
         Ok(Self { assessment, checked, help })
     }
 
-    pub(crate) fn answer(&self, args: &ReportArgs, plan: Option<&Plan>) -> Outcome {
+    pub(crate) fn answer(&self, args: &ReportArgs, plan: Option<&LaunchPlan>) -> Outcome {
         let faults = self.faults(true).chain(self.faults(false));
         let entries: Vec<_> = faults.map(|(fault, help)| fault_entry(fault, help)).collect();
         args.write_page(|| self.checked.page(&self.summary(), &entries))?;
@@ -72,7 +72,7 @@ impl LaunchReport {
         })
     }
 
-    fn text(&self, plan: Option<&Plan>) -> String {
+    fn text(&self, plan: Option<&LaunchPlan>) -> String {
         let Assessment { versions, assumptions, warnings, settings, .. } = &self.assessment;
         let labelled =
             |label: &str, text: &str| format!("{BOLD}{label}{BOLD:#}: {}\n", inert(text));
@@ -119,7 +119,7 @@ impl LaunchReport {
         }
     }
 
-    fn plan_text(&self, plan: &Plan) -> String {
+    fn plan_text(&self, plan: &LaunchPlan) -> String {
         let moved = self.checked.report.traffic_per_step().total();
         let mut text = match plan.changes.is_empty() {
             true => format!("\n{BOLD}plan{BOLD:#}: no change of placement does better\n"),
@@ -143,7 +143,7 @@ impl LaunchReport {
     }
 
     /// What a launch adds to the JSON of its job, whose findings are `findings`.
-    fn json(&self, findings: &Value, plan: Option<&Plan>) -> Value {
+    fn json(&self, findings: &Value, plan: Option<&LaunchPlan>) -> Value {
         let Assessment { versions, fix, break_even, settings, .. } = &self.assessment;
         let mut findings = findings.as_array().cloned().unwrap_or_default();
         for (finding, diagnosis) in findings.iter_mut().zip(&self.checked.diagnoses) {
@@ -224,7 +224,7 @@ fn length_help(BreakEven { tokens, change, suffices, .. }: &BreakEven) -> String
     }
 }
 
-fn fix_help(fix: &Fix, can_append: bool) -> String {
+fn fix_help(fix: &LaunchFix, can_append: bool) -> String {
     let version = fix.only_for.as_ref().map_or(String::new(), |name| format!("under {name} "));
     let outcome = if fix.verdict == Verdict::Ok { "is ok" } else { "fits at the low end" };
     let caveat = match fix.lowers_precision {
@@ -247,13 +247,13 @@ fn instructions(changes: &[Change], can_append: bool) -> String {
     verb.to_owned() + &changes.iter().map(line).collect::<String>()
 }
 
-fn shown(setting: &Used) -> &str {
+fn shown(setting: &UsedSetting) -> &str {
     if setting.value.is_empty() { "unset" } else { &setting.value }
 }
 
 /// Settings, with each prefix said once.
-fn grouped<'a>(settings: impl Iterator<Item = &'a Used>) -> String {
-    let split = |setting: &'a Used| {
+fn grouped<'a>(settings: impl Iterator<Item = &'a UsedSetting>) -> String {
+    let split = |setting: &'a UsedSetting| {
         (setting.key.rsplit_once('.').unwrap_or(("", &setting.key)), &setting.value)
     };
     let mut settings: Vec<_> = settings.map(split).collect();
@@ -271,11 +271,11 @@ fn grouped<'a>(settings: impl Iterator<Item = &'a Used>) -> String {
     text
 }
 
-fn locate(setting: &Used) -> Option<Location> {
+fn locate(setting: &UsedSetting) -> Option<Location> {
     setting.origin.as_ref()?.locate(&setting.key)
 }
 
-fn blame(setting: &Used) -> String {
+fn blame(setting: &UsedSetting) -> String {
     format!("the setting behind it is {setting}")
 }
 
@@ -320,6 +320,6 @@ fn fault_json(fault: &Fault, help: &[String], first: &Value) -> Value {
     })
 }
 
-fn setting_json(setting: &Used) -> Value {
+fn setting_json(setting: &UsedSetting) -> Value {
     json!({ "key": setting.key, "value": setting.value, "origin": setting.origin.as_ref().map(Origin::to_string) })
 }

@@ -5,7 +5,7 @@ use shardlock_job::file::StrategyName;
 
 use super::transformers::{self, Sharding, add_file};
 use crate::Refusal;
-use crate::recipe::draft::Draft;
+use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 
 pub(crate) const KIND: &str = "accelerate:distributed_type";
@@ -108,8 +108,8 @@ pub(crate) fn processes(keys: &Keys<'_>, run: &Invocation) -> Result<(u32, u32),
     })
 }
 
-pub(crate) fn sharding(draft: &mut Draft<'_>) -> Result<Sharding, Refusal> {
-    let keys = draft.keys;
+pub(crate) fn sharding(job: &mut JobBuilder<'_>) -> Result<Sharding, Refusal> {
+    let keys = job.keys;
     if keys.optional("deepspeed")?.or(keys.optional(DEEPSPEED_FILE)?).is_some() {
         return Sharding::zero_file(keys);
     }
@@ -121,8 +121,8 @@ pub(crate) fn sharding(draft: &mut Draft<'_>) -> Result<Sharding, Refusal> {
             "FSDP set among the trainer's arguments, and not in an Accelerate file",
         ));
     }
-    if !keys.is_set(KIND) && draft.invocation.is_launched_by("accelerate") {
-        draft.assume("Accelerate has no default configuration, so nothing is sharded");
+    if !keys.is_set(KIND) && job.invocation.is_launched_by("accelerate") {
+        job.assume("Accelerate has no default configuration, so nothing is sharded");
     }
     match keys.word(KIND)?.as_str() {
         "no" | "false" | "multi_gpu" => Ok(Sharding::of(StrategyName::Ddp)),

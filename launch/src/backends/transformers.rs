@@ -7,11 +7,11 @@ use shardlock_model::Dtype;
 use shardlock_model::memory::{EngineSettings, engine};
 
 use crate::Refusal;
-use crate::recipe::draft::{Draft, Found, between, layers_bytes};
+use crate::recipe::builder::{FoundModel, JobBuilder, between, layers_bytes};
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Lengths, Tokens};
-use crate::recipe::levers::{Edit, Kind, divisors};
-use crate::recipe::order::Order;
+use crate::recipe::steps::Steps;
+use crate::recipe::tunables::{ChangeKind, Override, divisors};
 
 const MICRO_BATCH: &str = "per_device_train_batch_size";
 const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
@@ -174,14 +174,14 @@ impl Sharding {
 
     pub(crate) fn add(
         self,
-        draft: &mut Draft<'_>,
+        job: &mut JobBuilder<'_>,
         name: &str,
-        model: &Found,
+        model: &FoundModel,
         dtype: Dtype,
         tokens: Tokens,
     ) {
-        let tokens = draft.tokens(tokens);
-        let table = draft.table(name);
+        let tokens = job.tokens(tokens);
+        let table = job.table(name);
         (table.source, table.strategy) = (Some(model.source.clone()), Some(self.strategy));
         (table.dtype, table.tokens) = (Some(dtype), tokens);
         table.streamed = self.streamed.then_some(true);
@@ -192,8 +192,8 @@ impl Sharding {
 }
 
 /// Reads a model straight onto the cards, with no whole copy on the host.
-pub(crate) fn load_in_place(name: &'static str, model: &Found) -> Order {
-    Order::of(name).then("shard M, fill M").when(!model.architecture.ties.is_empty(), "tie M")
+pub(crate) fn load_in_place(name: &'static str, model: &FoundModel) -> Steps {
+    Steps::of(name).then("shard M, fill M").when(!model.architecture.ties.is_empty(), "tie M")
 }
 
 /// The batches of GRPO and GKD.
@@ -208,8 +208,12 @@ pub(crate) struct Batches {
 }
 
 impl Batches {
-    pub(crate) fn read(draft: &mut Draft<'_>, gpus: u32, grouped: bool) -> Result<Self, Refusal> {
-        let (keys, accumulation) = (draft.keys, "gradient_accumulation_steps");
+    pub(crate) fn read(
+        job: &mut JobBuilder<'_>,
+        gpus: u32,
+        grouped: bool,
+    ) -> Result<Self, Refusal> {
+        let (keys, accumulation) = (job.keys, "gradient_accumulation_steps");
         let micro = u64::from(keys.count(MICRO_BATCH)?);
         let global = micro * u64::from(gpus);
         let accumulated = match grouped || keys.is_set(accumulation) {
@@ -220,10 +224,10 @@ impl Batches {
         let uneven =
             |all| format!("a generation of {all} sequences does not divide into groups of {group}");
         let generated = if let Some(all) = keys.positive("generation_batch_size")? {
-            draft.divide("generation_batch_size", 1, global, |all| {
+            job.divide("generation_batch_size", 1, global, |all| {
                 format!("a generation of {all} sequences does not divide into steps of {global}")
             })?;
-            draft.divide("generation_batch_size", 1, group, uneven)?;
+            job.divide("generation_batch_size", 1, group, uneven)?;
             u64::from(all).div_ceil(global)
         } else {
             let key = if keys.is_set("steps_per_generation") {
@@ -231,16 +235,16 @@ impl Batches {
             } else {
                 accumulation
             };
-            draft.divide(key, global, group, uneven)?;
+            job.divide(key, global, group, uneven)?;
             if key == accumulation { accumulated } else { keys.count(key)?.into() }
         };
         // Smaller micro-batches come with more of them, so that the batch stays what it is.
         let resized = |size| {
-            let scaled = |key, count: u64| Edit::new(key, count.saturating_mul(micro) / size);
+            let scaled = |key, count: u64| Override::new(key, count.saturating_mul(micro) / size);
             let steps = keys
                 .is_set("steps_per_generation")
                 .then(|| scaled("steps_per_generation", generated));
-            [Edit::new(MICRO_BATCH, size), scaled(accumulation, accumulated)]
+            [Override::new(MICRO_BATCH, size), scaled(accumulation, accumulated)]
                 .into_iter()
                 .chain(steps)
                 .collect()
@@ -248,8 +252,8 @@ impl Batches {
         let sizes = divisors(micro * accumulated)
             .into_iter()
             .filter(|size| micro.saturating_mul(generated).is_multiple_of(*size));
-        draft.choices(Kind::Batch, sizes.map(resized));
-        draft.blame("forward, backward", MICRO_BATCH);
+        job.offer_together(ChangeKind::Batch, sizes.map(resized));
+        job.blame("forward, backward", MICRO_BATCH);
         let aligned = generated
             .saturating_mul(keys.count("num_iterations")?.into())
             .is_multiple_of(accumulated);
@@ -265,13 +269,13 @@ impl Batches {
     /// Completes the actor's table, and returns its update.
     pub(crate) fn train(
         &self,
-        draft: &mut Draft<'_>,
+        job: &mut JobBuilder<'_>,
         lora_rank: Option<u32>,
         checkpointing: bool,
-    ) -> Result<Order, Refusal> {
-        let is_fused = draft.keys.flag("use_liger_kernel")? | draft.keys.flag("use_liger_loss")?;
-        let fuses_adam = draft.keys.word("optim")? == "adamw_torch_fused";
-        let table = draft.table("actor");
+    ) -> Result<Steps, Refusal> {
+        let is_fused = job.keys.flag("use_liger_kernel")? | job.keys.flag("use_liger_loss")?;
+        let fuses_adam = job.keys.word("optim")? == "adamw_torch_fused";
+        let table = job.table("actor");
         table.fused_optimizer = fuses_adam.then_some(true);
         (table.lora_rank, table.checkpointing) = (lora_rank, Some(checkpointing));
         table.micro_batches = Some(self.accumulated.min(2) as u32);
@@ -283,26 +287,26 @@ impl Batches {
             table.logprob = Some(LogprobName::Chunked);
         }
         if defers && lora_rank.is_none() {
-            draft.assume_deferred_reduction();
+            job.assume_deferred_reduction();
         }
         let (backward, step) =
-            (Order::default().then("backward actor"), Order::default().then("step actor"));
+            (Steps::default().then("backward actor"), Steps::default().then("step actor"));
         Ok(if self.aligned { backward.and(step) } else { backward.maybe(step) })
     }
 
     /// Generation by the actor itself, which holds a KV cache for all of a rank's sequences.
     pub(crate) fn generate_in_place(
         &self,
-        draft: &mut Draft<'_>,
-        model: &Found,
+        job: &mut JobBuilder<'_>,
+        model: &FoundModel,
         sharding: Sharding,
         lengths: Lengths,
-    ) -> Result<Order, Refusal> {
+    ) -> Result<Steps, Refusal> {
         let per_token = engine(&model.architecture, &EngineSettings::default()).kv_per_token;
         let Tokens { low, high } = lengths.padded(self.micro.saturating_mul(self.generated));
         let key = "ds3_gather_for_generation";
-        let gathers = sharding.strategy == StrategyName::Zero3 && draft.keys.flag(key)?;
-        let table = draft.table("actor");
+        let gathers = sharding.strategy == StrategyName::Zero3 && job.keys.flag(key)?;
+        let table = job.table("actor");
         let dtype = table.dtype.unwrap_or(Dtype::Bf16);
         let gathered = match (gathers, sharding.shards_weights()) {
             (true, _) => model.architecture.size(dtype, 1).whole,
@@ -312,36 +316,36 @@ impl Batches {
         table.extra_generate =
             Some(between(gathered + per_token * low, gathered + per_token * high));
         if gathers {
-            draft.lever(Kind::Layout, key, [false]);
+            job.offer(ChangeKind::Layout, key, [false]);
         }
-        draft.blame("generate", if gathers { key } else { MICRO_BATCH });
-        Ok(Order::default().then("generate actor"))
+        job.blame("generate", if gathers { key } else { MICRO_BATCH });
+        Ok(Steps::default().then("generate actor"))
     }
 }
 
 /// A server that the launch only talks to. Sending to it still gathers weights on the trainer.
-pub(crate) fn external_server(draft: &mut Draft<'_>, gathered: Bytes) -> Order {
+pub(crate) fn external_server(job: &mut JobBuilder<'_>, gathered: Bytes) -> Steps {
     let warning =
         "the vLLM server is started apart from this launch, so only the trainer is checked";
-    draft.out.warnings.push(warning.into());
-    draft.table("actor").extra_generate = Some(between(gathered, gathered));
-    Order::default().then("generate actor")
+    job.out.warnings.push(warning.into());
+    job.table("actor").extra_generate = Some(between(gathered, gathered));
+    Steps::default().then("generate actor")
 }
 
 /// The tensor-parallel size of an engine that shares the trainer's `gpus`.
-pub(crate) fn colocated_engine(draft: &mut Draft<'_>, gpus: u32) -> Result<(u32, f64), Refusal> {
+pub(crate) fn colocated_engine(job: &mut JobBuilder<'_>, gpus: u32) -> Result<(u32, f64), Refusal> {
     let (size_key, fraction_key) = ("vllm_tensor_parallel_size", "vllm_gpu_memory_utilization");
-    let size = draft.tensor_parallel("rollout", size_key)?;
+    let size = job.tensor_parallel("rollout", size_key)?;
     if !gpus.is_multiple_of(size) {
         let nearest =
             divisors(gpus.into()).into_iter().find(|other| *other < size.into()).unwrap_or(1);
-        draft.fault(
+        job.fault(
             Rule::Indivisible,
             true,
             format!("{gpus} GPUs do not divide into engines of {size}"),
-            Edit::new(size_key, nearest),
+            Override::new(size_key, nearest),
         );
     }
-    draft.blame("start, wake, generate", fraction_key);
-    Ok((size, draft.fraction(fraction_key)?))
+    job.blame("start, wake, generate", fraction_key);
+    Ok((size, job.fraction(fraction_key)?))
 }

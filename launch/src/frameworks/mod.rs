@@ -11,7 +11,7 @@ mod verl;
 use std::sync::LazyLock;
 
 use crate::read::{Invocation, Settings};
-use crate::recipe::draft::Draft;
+use crate::recipe::builder::JobBuilder;
 use crate::recipe::table::Table;
 use crate::{Refusal, Version};
 
@@ -35,7 +35,7 @@ pub(crate) struct Framework {
     pub recognises: fn(&Invocation) -> bool,
     /// Gathers a launch's settings, from its arguments and the files that they name.
     pub settings: fn(&Invocation) -> Result<Settings, Refusal>,
-    pub recipe: fn(&mut Draft<'_>) -> Result<(), Refusal>,
+    pub recipe: fn(&mut JobBuilder<'_>) -> Result<(), Refusal>,
 }
 
 impl Framework {

@@ -4,11 +4,11 @@
 //! that would run. Each [`Invocation`] then gives its arguments as [`Settings`], in the style that
 //! its framework reads them: [`Invocation::hydra`] or [`Invocation::flags`].
 
-mod cards;
 mod command;
 mod error;
 mod files;
 mod flags;
+mod gpus;
 mod hydra;
 mod interpolate;
 mod settings;
@@ -18,9 +18,9 @@ mod yaml;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-pub use cards::{UnknownCard, card_memory};
 pub use command::Invocation;
 pub use error::{LaunchError, Origin, Unknown};
+pub use gpus::{UnknownGpu, gpu_memory};
 pub use hydra::Composed;
 pub use interpolate::Interpolation;
 pub use settings::{Setting, Settings, Value};

@@ -16,7 +16,7 @@ const COUNT_MAX: f64 = 1e9;
 
 /// A setting that a verdict rests on.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Used {
+pub struct UsedSetting {
     /// The launch's own key.
     pub key: String,
     /// Its value, which is empty if it has none.
@@ -25,7 +25,7 @@ pub struct Used {
     pub origin: Option<Origin>,
 }
 
-impl fmt::Display for Used {
+impl fmt::Display for UsedSetting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let value = if self.value.is_empty() { "null" } else { &self.value };
         match &self.origin {
@@ -42,7 +42,7 @@ pub(crate) struct Keys<'a> {
     pub table: &'a Table,
     /// The position of the release in its framework's list.
     pub release: usize,
-    pub used: RefCell<BTreeMap<String, Used>>,
+    pub used: RefCell<BTreeMap<String, UsedSetting>>,
 }
 
 impl Keys<'_> {
@@ -83,16 +83,16 @@ impl Keys<'_> {
         let value =
             references.resolve(key, &written, self.origin(key).unwrap_or(&Origin::CommandLine))?;
         let text = value.written().unwrap_or_default().to_owned();
-        let used = Used { key: key.into(), value: text, origin: self.origin(key).cloned() };
+        let used = UsedSetting { key: key.into(), value: text, origin: self.origin(key).cloned() };
         self.used.borrow_mut().insert(key.into(), used);
         Ok(value)
     }
 
     /// `key` as it was last read.
-    pub(crate) fn cite(&self, key: &str) -> Used {
+    pub(crate) fn cite(&self, key: &str) -> UsedSetting {
         // An error in the value is reported where the recipe needs it.
         let _ = self.value(key);
-        let unread = || Used { key: key.into(), value: String::new(), origin: None };
+        let unread = || UsedSetting { key: key.into(), value: String::new(), origin: None };
         self.used.borrow().get(key).cloned().unwrap_or_else(unread)
     }
 
@@ -179,7 +179,7 @@ impl Keys<'_> {
     /// Refuses what the table does not model, and returns the settings that may save memory.
     ///
     /// The table's order decides which refusal is given, so that a back end is named ahead of its keys.
-    pub(crate) fn audit(&self) -> Result<Vec<(Used, &'static str)>, Refusal> {
+    pub(crate) fn audit(&self) -> Result<Vec<(UsedSetting, &'static str)>, Refusal> {
         let given = || {
             self.settings
                 .iter()
@@ -189,7 +189,7 @@ impl Keys<'_> {
         let mut limited: Vec<_> =
             given().filter_map(|key| Some((self.table.limit(key, self.release)?, key))).collect();
         limited.sort_by_key(|((position, _), _)| *position);
-        let mut savers = Vec::new();
+        let mut unmodelled_savings = Vec::new();
         for ((_, treatment), key) in limited {
             match treatment {
                 // Under a prefix that is never modelled, even a value that only a run could tell is enough.
@@ -200,18 +200,18 @@ impl Keys<'_> {
                     return Err(self.unmodelled(key, what));
                 }
                 Treatment::Saves { usual, what } if !self.is_among(key, usual)? => {
-                    savers.push((self.cite(key), what))
+                    unmodelled_savings.push((self.cite(key), what))
                 }
                 _ => {}
             }
         }
-        savers.dedup_by_key(|(_, what)| *what);
+        unmodelled_savings.dedup_by_key(|(_, what)| *what);
         for key in given() {
             if let treatment @ (None | Some(Treatment::Watched)) = self.treatment(key) {
                 self.unlisted(key, treatment.is_some())?;
             }
         }
-        Ok(savers)
+        Ok(unmodelled_savings)
     }
 
     /// Whether `key` has no value, or one that matches `usual`.

@@ -4,12 +4,12 @@ use crate::read::{Invocation, Launch, LaunchError};
 use shardlock_core::{Bytes, Divided, Facts, Rule};
 use shardlock_job::{End, Job, Library};
 
+use super::matrix::{VersionMatrix, VersionPair, VersionResult};
 use super::search::{Search, break_even};
-use super::study::{Study, Target, Trial};
 use crate::frameworks::{FRAMEWORKS, Framework, Style};
-use crate::recipe::draft::Fault;
-use crate::recipe::keys::Used;
-use crate::recipe::levers::{Edit, Kind};
+use crate::recipe::builder::Fault;
+use crate::recipe::keys::UsedSetting;
+use crate::recipe::tunables::{ChangeKind, Override};
 use crate::{Options, Refusal};
 use shardlock_check::{Finding, Report, Verdict};
 
@@ -29,17 +29,17 @@ pub struct Assessment {
     /// What the check of that job found.
     pub report: Report,
     /// The setting behind each of the report's findings.
-    pub causes: Vec<Option<Used>>,
+    pub causes: Vec<Option<UsedSetting>>,
     /// Settings that the framework itself would stop at.
     pub faults: Vec<Fault>,
     /// Changes that improve the verdict, if any of the launch's settings can.
-    pub fix: Option<Fix>,
+    pub fix: Option<LaunchFix>,
     /// When at risk, the length up to which the job fits, if length is what matters.
     pub break_even: Option<BreakEven>,
     /// Whether changes can be appended to the launch, or must be written into it.
     pub forwards_arguments: bool,
     /// Every setting that was read, with those left at their defaults.
-    pub settings: Vec<Used>,
+    pub settings: Vec<UsedSetting>,
     /// What was taken for granted.
     pub assumptions: Vec<String>,
     /// What is not modelled, but cannot make a job that is ok fail.
@@ -49,7 +49,7 @@ pub struct Assessment {
 /// Changes that have been checked.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Fix {
+pub struct LaunchFix {
     /// The changes.
     pub changes: Vec<Change>,
     /// No version does worse than this with them.
@@ -65,7 +65,7 @@ pub struct Fix {
 #[non_exhaustive]
 pub struct Change {
     /// The setting as it is.
-    pub from: Used,
+    pub from: UsedSetting,
     /// Its new value.
     pub value: String,
     /// The argument that sets it.
@@ -87,7 +87,7 @@ pub struct BreakEven {
 /// The cheapest placement for a launch.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Plan {
+pub struct LaunchPlan {
     /// The changes to its settings.
     pub changes: Vec<Change>,
     /// Whether some versions that run the launch would not run it with them.
@@ -103,40 +103,45 @@ pub struct Plan {
 /// Checks a launch. Of several runs in one script, the worst is reported.
 pub fn check(launch: &Launch, options: &Options) -> Result<Assessment, Refusal> {
     let library = Library::default();
-    let (study, notes) = worst_run(launch, options, &library)?;
-    assess(&study, notes)
+    let (matrix, notes) = worst_run(launch, options, &library)?;
+    assess(&matrix, notes)
 }
 
 /// Seeks a fit at the high end with `headroom` to spare, then the least traffic, then the fewest
 /// edits. Batch sizes and engine fractions are left alone.
-pub fn plan(launch: &Launch, options: &Options, headroom: Bytes) -> Result<Plan, Refusal> {
+pub fn plan(launch: &Launch, options: &Options, headroom: Bytes) -> Result<LaunchPlan, Refusal> {
     let library = Library::default();
-    let (study, notes) = worst_run(launch, options, &library)?;
+    let (matrix, notes) = worst_run(launch, options, &library)?;
     let cures = |rule| rule != Rule::Indivisible;
-    let search = Search::new(&study, headroom, cures);
+    let search = Search::new(&matrix, headroom, cures);
     let mut edits = search.cheapest();
     for goal in [Verdict::Ok, Verdict::AtRisk] {
-        if study.reaches(goal, &edits) {
+        if matrix.reaches(goal, &edits) {
             break;
         }
-        if let Some(layout) = search.fix(goal, &[Kind::Placement, Kind::Layout]) {
+        if let Some(layout) = search.fix(goal, &[ChangeKind::Placement, ChangeKind::Layout]) {
             edits = layout;
             break;
         }
     }
-    let mut planned =
-        Study::new(study.framework, study.invocation, study.edited(&edits), options, &library)?;
+    let mut planned = VersionMatrix::new(
+        matrix.framework,
+        matrix.invocation,
+        matrix.edited(&edits),
+        options,
+        &library,
+    )?;
     let mut drops_versions = false;
     for (release, why) in &mut planned.left_out {
-        if study.left_out.iter().all(|(known, _)| known != release) {
+        if matrix.left_out.iter().all(|(known, _)| known != release) {
             *why = "the plan's changes do not apply to it".to_owned();
             drops_versions = true;
         }
     }
     let largest = Search::new(&planned, headroom, cures).largest();
-    let (_, before) = worst(&study)?;
-    Ok(Plan {
-        changes: changes(&study, &edits),
+    let (_, before) = worst(&matrix)?;
+    Ok(LaunchPlan {
+        changes: changes(&matrix, &edits),
         drops_versions,
         assessment: assess(&planned, notes)?,
         moved_before: before.checked.1.traffic_per_step().total(),
@@ -149,7 +154,7 @@ fn worst_run<'a>(
     launch: &'a Launch,
     options: &Options,
     library: &'a Library,
-) -> Result<(Study<'a>, Vec<String>), Refusal> {
+) -> Result<(VersionMatrix<'a>, Vec<String>), Refusal> {
     let mut different = Vec::new();
     for (framework, run) in runs(launch, options) {
         let settings = (framework.settings)(run)?;
@@ -161,16 +166,20 @@ fn worst_run<'a>(
             return Err(LaunchError::Limit { at: run.origin.clone(), limit: RUNS_MAX, what }.into());
         }
     }
-    let study = |(framework, run, settings)| Study::new(framework, run, settings, options, library);
-    let studies = different.into_iter().map(study).collect::<Result<Vec<_>, _>>()?;
+    let matrix =
+        |(framework, run, settings)| VersionMatrix::new(framework, run, settings, options, library);
+    let matrices = different.into_iter().map(matrix).collect::<Result<Vec<_>, _>>()?;
     let mut notes = launch.assumptions.clone();
-    let count = studies.len();
-    let study =
-        studies.into_iter().rev().max_by_key(Study::verdict).ok_or_else(|| no_launch(launch))?;
+    let count = matrices.len();
+    let matrix = matrices
+        .into_iter()
+        .rev()
+        .max_by_key(VersionMatrix::verdict)
+        .ok_or_else(|| no_launch(launch))?;
     if count > 1 {
         notes.push(format!(
             "the script starts {count} different runs; this is the worst, from {}",
-            study.invocation.origin
+            matrix.invocation.origin
         ));
     }
     if !launch.unset.is_empty() {
@@ -179,7 +188,7 @@ fn worst_run<'a>(
             launch.unset.join(", ")
         ));
     }
-    Ok((study, notes))
+    Ok((matrix, notes))
 }
 
 fn runs<'a>(launch: &'a Launch, options: &Options) -> Vec<(&'static Framework, &'a Invocation)> {
@@ -229,102 +238,113 @@ fn no_launch(launch: &Launch) -> Refusal {
     })
 }
 
-fn worst<'s>(study: &'s Study<'_>) -> Result<&'s (Target, Trial), Refusal> {
-    study.trials.first().ok_or_else(|| Refusal::NoLaunch("no version can run this launch".into()))
+fn worst<'s>(matrix: &'s VersionMatrix<'_>) -> Result<&'s (VersionPair, VersionResult), Refusal> {
+    matrix.results.first().ok_or_else(|| Refusal::NoLaunch("no version can run this launch".into()))
 }
 
-fn assess(study: &Study<'_>, mut assumptions: Vec<String>) -> Result<Assessment, Refusal> {
-    let (target, trial) = worst(study)?;
-    let (translation, (job, report)) = (&trial.translation, &*trial.checked);
+fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<Assessment, Refusal> {
+    let (target, result) = worst(matrix)?;
+    let (translation, (job, report)) = (&result.translation, &*result.checked);
     let has_engine = job.spec(End::Low).models.iter().any(|model| model.is_engine());
-    let label = |target: &Target| match has_engine {
-        true => format!("{} with vLLM {}", study.release_name(target), target.vllm),
-        false => study.release_name(target),
+    let label = |target: &VersionPair| match has_engine {
+        true => format!("{} with vLLM {}", matrix.release_name(target), target.vllm),
+        false => matrix.release_name(target),
     };
     assumptions.extend(translation.assumptions.iter().cloned());
-    assumptions.extend(study.left_out.iter().map(|(release, why)| {
-        format!("it is not for {} {release}: {why}", study.framework.name())
+    assumptions.extend(matrix.left_out.iter().map(|(release, why)| {
+        format!("it is not for {} {release}: {why}", matrix.framework.name())
     }));
-    let savers = target.savers.iter().map(|(setting, what)| {
+    let unmodelled_savings = target.unmodelled_savings.iter().map(|(setting, what)| {
         format!("not modelled: {what} ({setting}); the high end takes it to save nothing, and the low end to save all activations")
     });
-    let verdict = study.verdict();
-    let at_risk = study.narrowed(|_, trial| trial.verdict < Verdict::Fails);
-    let length = at_risk.trials.first().filter(|(_, trial)| trial.verdict == Verdict::AtRisk);
-    let length = length.and_then(|(_, trial)| break_even(&at_risk, &trial.translation));
+    let verdict = matrix.verdict();
+    let at_risk = matrix.narrowed(|_, result| result.verdict < Verdict::Fails);
+    let length = at_risk.results.first().filter(|(_, result)| result.verdict == Verdict::AtRisk);
+    let length = length.and_then(|(_, result)| break_even(&at_risk, &result.translation));
     Ok(Assessment {
         verdict,
-        versions: study
-            .trials
+        versions: matrix
+            .results
             .iter()
-            .map(|(target, trial)| (label(target), trial.verdict))
+            .map(|(target, result)| (label(target), result.verdict))
             .collect(),
         job: job.clone(),
         report: report.clone(),
-        causes: report.findings.iter().map(|finding| cause(trial, finding)).collect(),
+        causes: report.findings.iter().map(|finding| cause(result, finding)).collect(),
         faults: translation.faults.clone(),
         fix: (verdict != Verdict::Ok)
-            .then(|| fix(study, trial.verdict, || label(target)))
+            .then(|| fix(matrix, result.verdict, || label(target)))
             .flatten(),
         break_even: length.map(|(tokens, edit, suffices)| BreakEven {
             tokens,
             suffices,
-            change: changes(study, edit.as_slice()).pop(),
+            change: changes(matrix, edit.as_slice()).pop(),
         }),
-        forwards_arguments: study.invocation.forwards_arguments
-            && study.framework.style != Style::File,
+        forwards_arguments: matrix.invocation.forwards_arguments
+            && matrix.framework.style != Style::File,
         settings: translation.used.clone(),
         assumptions,
-        warnings: savers.chain(translation.warnings.iter().cloned()).collect(),
+        warnings: unmodelled_savings.chain(translation.warnings.iter().cloned()).collect(),
     })
 }
 
-fn cause(trial: &Trial, finding: &Finding) -> Option<Used> {
-    let (job, transition) = (&trial.checked.0, finding.mark.transition);
+fn cause(result: &VersionResult, finding: &Finding) -> Option<UsedSetting> {
+    let (job, transition) = (&result.checked.0, finding.mark.transition);
     let text = match (finding.violation.facts, finding.violation.part) {
         (Facts::Division(division), Some(part)) if division.what != Divided::Sequences => {
             format!("divide {}", job.names.show(&part.model))
         }
         _ => job.names.show(&transition).to_string(),
     };
-    let blame = trial.translation.blames.iter().find(|(beginning, _)| text.starts_with(beginning));
+    let blame = result.translation.blames.iter().find(|(beginning, _)| text.starts_with(beginning));
     blame.map(|(_, setting)| setting.clone())
 }
 
 /// Prefers a job that is ok to one that is at risk, but neither at the price of its layout.
-fn fix(study: &Study<'_>, worst: Verdict, label: impl Fn() -> String) -> Option<Fix> {
-    let mild = [Kind::Placement, Kind::Batch, Kind::Fraction];
-    let all = [Kind::Placement, Kind::Batch, Kind::Fraction, Kind::Layout, Kind::Precision];
-    let within = |study: &Study<'_>, is_narrowed: bool| {
-        let search = Search::new(study, Bytes::ZERO, |_| true);
+fn fix(
+    matrix: &VersionMatrix<'_>,
+    worst: Verdict,
+    label: impl Fn() -> String,
+) -> Option<LaunchFix> {
+    let mild = [ChangeKind::Placement, ChangeKind::Batch, ChangeKind::Fraction];
+    let all = [
+        ChangeKind::Placement,
+        ChangeKind::Batch,
+        ChangeKind::Fraction,
+        ChangeKind::Layout,
+        ChangeKind::Precision,
+    ];
+    let within = |matrix: &VersionMatrix<'_>, is_narrowed: bool| {
+        let search = Search::new(matrix, Bytes::ZERO, |_| true);
         let attempts = [&mild[..], &all]
             .into_iter()
             .flat_map(|kinds| [(Verdict::Ok, kinds), (Verdict::AtRisk, kinds)]);
         let mut attempts = attempts.filter(|(goal, _)| *goal < worst);
         let (verdict, edits) =
             attempts.find_map(|(goal, kinds)| Some((goal, search.fix(goal, kinds)?)))?;
-        Some(Fix {
-            changes: changes(study, &edits),
+        Some(LaunchFix {
+            changes: changes(matrix, &edits),
             verdict,
-            only_for: (is_narrowed || study.taking(&edits).count() < study.trials.len())
+            only_for: (is_narrowed || matrix.taking(&edits).count() < matrix.results.len())
                 .then(&label),
-            lowers_precision: search.pulls(Kind::Precision, &edits),
+            lowers_precision: search.pulls(ChangeKind::Precision, &edits),
         })
     };
-    let alone =
-        || (study.trials.len() > 1).then(|| within(&study.narrowed(|rank, _| rank == 0), true))?;
-    within(study, false).or_else(alone)
+    let alone = || {
+        (matrix.results.len() > 1).then(|| within(&matrix.narrowed(|rank, _| rank == 0), true))?
+    };
+    within(matrix, false).or_else(alone)
 }
 
-fn changes(study: &Study<'_>, edits: &[Edit]) -> Vec<Change> {
-    let change = |Edit { key, value, added }: &Edit| {
-        let prefix = match study.framework.style {
+fn changes(matrix: &VersionMatrix<'_>, edits: &[Override]) -> Vec<Change> {
+    let change = |Override { key, value, added }: &Override| {
+        let prefix = match matrix.framework.style {
             Style::Flags => "--",
             Style::Hydra if *added => "++",
             Style::Hydra | Style::File => "",
         };
         Change {
-            from: study.current(key),
+            from: matrix.current(key),
             value: value.clone(),
             argument: format!("{prefix}{key}={value}"),
         }

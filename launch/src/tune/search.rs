@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use shardlock_core::{Bytes, Rule};
 
-use super::study::{Study, Trial};
+use super::matrix::{VersionMatrix, VersionResult};
 use crate::Options;
-use crate::recipe::draft::Translation;
+use crate::recipe::builder::Translation;
 use crate::recipe::lengths::SHORTEST;
-use crate::recipe::levers::{Edit, Kind, Lever};
+use crate::recipe::tunables::{ChangeKind, Override, TunableKey};
 use shardlock_check::Verdict;
 use shardlock_check::arithmetic::bisect;
 
@@ -16,13 +16,13 @@ use shardlock_check::arithmetic::bisect;
 const FAULT_ROUNDS: usize = 4;
 
 /// A lever, and the position of a choice among its own.
-type Pick<'l> = (&'l Lever, usize);
+type Pick<'l> = (&'l TunableKey, usize);
 
 /// Searches among the levers that the worst target offers.
 pub(crate) struct Search<'s, 'a> {
-    study: &'s Study<'a>,
+    matrix: &'s VersionMatrix<'a>,
     /// Edits that every candidate begins with.
-    base: Vec<Edit>,
+    base: Vec<Override>,
     translation: Translation,
     /// The bytes to keep free on each card at the high end.
     headroom: Bytes,
@@ -30,17 +30,22 @@ pub(crate) struct Search<'s, 'a> {
 
 impl<'s, 'a> Search<'s, 'a> {
     /// Starts from the known cures for the breaches of the rules that `cures` picks.
-    pub(crate) fn new(study: &'s Study<'a>, headroom: Bytes, cures: impl Fn(Rule) -> bool) -> Self {
+    pub(crate) fn new(
+        matrix: &'s VersionMatrix<'a>,
+        headroom: Bytes,
+        cures: impl Fn(Rule) -> bool,
+    ) -> Self {
         let mut search =
-            Self { study, base: Vec::new(), translation: Translation::default(), headroom };
+            Self { matrix, base: Vec::new(), translation: Translation::default(), headroom };
         for _ in 0..FAULT_ROUNDS {
-            let trials: Vec<Trial> =
-                study.variants(&search.base, &study.options).flatten().collect();
-            let known = trials.iter().flat_map(|trial| known_cures(trial, &cures));
-            let mut fresh: Vec<Edit> = known.filter(|edit| !search.base.contains(edit)).collect();
+            let results: Vec<VersionResult> =
+                matrix.variants(&search.base, &matrix.options).flatten().collect();
+            let known = results.iter().flat_map(|result| known_cures(result, &cures));
+            let mut fresh: Vec<Override> =
+                known.filter(|edit| !search.base.contains(edit)).collect();
             fresh.sort_by(|a, b| a.key.cmp(&b.key));
             fresh.dedup_by(|a, b| a.key == b.key);
-            if let Some(first) = trials.into_iter().next() {
+            if let Some(first) = results.into_iter().next() {
                 search.translation = first.translation;
             }
             if fresh.is_empty() {
@@ -52,61 +57,65 @@ impl<'s, 'a> Search<'s, 'a> {
         search
     }
 
-    fn levers(&self, kind: Kind) -> impl Iterator<Item = &Lever> {
-        self.translation.levers.iter().filter(move |lever| lever.kind == kind)
+    fn tunables(&self, kind: ChangeKind) -> impl Iterator<Item = &TunableKey> {
+        self.translation.tunables.iter().filter(move |tunable| tunable.kind == kind)
     }
 
     /// Whether any of `edits` is a choice of a lever of `kind`.
-    pub(crate) fn pulls(&self, kind: Kind, edits: &[Edit]) -> bool {
-        self.levers(kind)
-            .flat_map(|lever| lever.choices.iter().flatten())
+    pub(crate) fn pulls(&self, kind: ChangeKind, edits: &[Override]) -> bool {
+        self.tunables(kind)
+            .flat_map(|tunable| tunable.choices.iter().flatten())
             .any(|edit| edits.contains(edit))
     }
 
     /// The base with `picks` on top, less whatever the launch already says.
-    fn edits(&self, picks: &[Pick<'_>]) -> Vec<Edit> {
-        let picked: Vec<&Edit> =
-            picks.iter().filter_map(|(lever, index)| lever.choices.get(*index)).flatten().collect();
+    fn edits(&self, picks: &[Pick<'_>]) -> Vec<Override> {
+        let picked: Vec<&Override> = picks
+            .iter()
+            .filter_map(|(tunable, index)| tunable.choices.get(*index))
+            .flatten()
+            .collect();
         let kept = self.base.iter().filter(|edit| picked.iter().all(|pick| pick.key != edit.key));
         kept.chain(picked.iter().copied())
-            .filter(|edit| !edit.keeps(&self.study.current(&edit.key)))
+            .filter(|edit| !edit.keeps(&self.matrix.current(&edit.key)))
             .cloned()
             .collect()
     }
 
     fn reaches(&self, goal: Verdict, picks: &[Pick<'_>]) -> bool {
-        self.study.reaches(goal, &self.edits(picks))
+        self.matrix.reaches(goal, &self.edits(picks))
     }
 
     /// Each lever of `kinds` at the choice that takes least memory.
-    fn thrifty(&self, kinds: &[Kind]) -> Vec<Pick<'_>> {
+    fn least_memory(&self, kinds: &[ChangeKind]) -> Vec<Pick<'_>> {
         kinds
             .iter()
-            .flat_map(|kind| self.levers(*kind))
-            .map(|lever| (lever, lever.choices.len() - 1))
+            .flat_map(|kind| self.tunables(*kind))
+            .map(|tunable| (tunable, tunable.choices.len() - 1))
             .collect()
     }
 
     /// Few and mild changes, of `kinds` only, with which no target does worse than `goal`.
-    pub(crate) fn fix(&self, goal: Verdict, kinds: &[Kind]) -> Option<Vec<Edit>> {
+    pub(crate) fn fix(&self, goal: Verdict, kinds: &[ChangeKind]) -> Option<Vec<Override>> {
         let mut pulled = Vec::new();
         if self.reaches(goal, &pulled) {
             return Some(self.edits(&pulled));
         }
         for &kind in kinds {
             // Less of a placement or a batch seldom takes more of a card. The others go either way.
-            let is_monotone = matches!(kind, Kind::Placement | Kind::Batch);
-            let picks = || self.levers(kind).flat_map(|lever| self.nearest_first(lever));
-            let alone = picks().filter(|_| matches!(kind, Kind::Placement | Kind::Layout));
+            let is_monotone = matches!(kind, ChangeKind::Placement | ChangeKind::Batch);
+            let picks = || self.tunables(kind).flat_map(|tunable| self.nearest_first(tunable));
+            let alone =
+                picks().filter(|_| matches!(kind, ChangeKind::Placement | ChangeKind::Layout));
             let on_top =
                 picks().filter(|_| !is_monotone).map(|pick| [&pulled[..], &[pick]].concat());
             let mut candidates: Vec<Vec<Pick<'_>>> =
                 alone.map(|pick| vec![pick]).chain(on_top).collect();
-            let all = [pulled.clone(), self.thrifty(&[kind])].concat();
+            let all = [pulled.clone(), self.least_memory(&[kind])].concat();
             candidates.push(all.clone());
             // An update in one micro-batch has no reduction to defer.
-            let whole = self.levers(kind).filter(|_| kind == Kind::Batch);
-            candidates.extend(whole.map(|lever| [&pulled[..], &[(lever, 0)]].concat()));
+            let whole = self.tunables(kind).filter(|_| kind == ChangeKind::Batch);
+            candidates.extend(whole.map(|tunable| [&pulled[..], &[(tunable, 0)]].concat()));
             if let Some(picks) = candidates.into_iter().find(|picks| self.reaches(goal, picks)) {
                 return Some(self.edits(&self.relaxed(goal, picks)));
             }
@@ -117,14 +126,14 @@ impl<'s, 'a> Search<'s, 'a> {
         None
     }
 
-    fn nearest_first<'l>(&self, lever: &'l Lever) -> Vec<Pick<'l>> {
+    fn nearest_first<'l>(&self, tunable: &'l TunableKey) -> Vec<Pick<'l>> {
         let distance = |(_, index): &Pick<'_>| {
-            let edit = lever.choices.get(*index)?.first()?;
-            let current: f64 = self.study.current(&edit.key).value.parse().ok()?;
+            let edit = tunable.choices.get(*index)?.first()?;
+            let current: f64 = self.matrix.current(&edit.key).value.parse().ok()?;
             Some(((edit.value.parse::<f64>().ok()? - current).abs() * 1000.0).round() as u64)
         };
         let mut picks: Vec<Pick<'l>> =
-            (0..lever.choices.len()).map(|index| (lever, index)).collect();
+            (0..tunable.choices.len()).map(|index| (tunable, index)).collect();
         picks.sort_by_cached_key(distance);
         picks
     }
@@ -132,29 +141,29 @@ impl<'s, 'a> Search<'s, 'a> {
     /// Drops each pick that is not needed, costliest first, and eases those that are.
     fn relaxed<'l>(&self, goal: Verdict, mut picks: Vec<Pick<'l>>) -> Vec<Pick<'l>> {
         for position in (0..picks.len()).rev() {
-            let (lever, index) = picks.remove(position);
+            let (tunable, index) = picks.remove(position);
             if self.reaches(goal, &picks) {
                 continue;
             }
-            let with = |index| [&picks[..], &[(lever, index)]].concat();
-            let eased = match lever.kind {
-                Kind::Placement | Kind::Batch => {
+            let with = |index| [&picks[..], &[(tunable, index)]].concat();
+            let eased = match tunable.kind {
+                ChangeKind::Placement | ChangeKind::Batch => {
                     first_true(index, |index| self.reaches(goal, &with(index)))
                 }
                 _ => index,
             };
-            picks.insert(position, (lever, eased));
+            picks.insert(position, (tunable, eased));
         }
         picks
     }
 
     /// The placement that fits best, then moves least, then takes the fewest edits.
-    pub(crate) fn cheapest(&self) -> Vec<Edit> {
+    pub(crate) fn cheapest(&self) -> Vec<Override> {
         let mut candidates: Vec<Vec<Pick<'_>>> = vec![Vec::new()];
-        for lever in self.levers(Kind::Placement) {
-            let changes = (0..lever.choices.len())
-                .filter(|index| self.edits(&[(lever, *index)]) != self.edits(&[]));
-            let picks: Vec<Pick<'_>> = changes.map(|index| (lever, index)).collect();
+        for tunable in self.tunables(ChangeKind::Placement) {
+            let changes = (0..tunable.choices.len())
+                .filter(|index| self.edits(&[(tunable, *index)]) != self.edits(&[]));
+            let picks: Vec<Pick<'_>> = changes.map(|index| (tunable, index)).collect();
             let longer = candidates
                 .iter()
                 .flat_map(|old| picks.iter().map(move |pick| [&old[..], &[*pick]].concat()));
@@ -171,11 +180,11 @@ impl<'s, 'a> Search<'s, 'a> {
     }
 
     /// The worst verdict, how far the phases are from fitting, and the traffic; less is better.
-    fn score(&self, edits: &[Edit]) -> Option<(Verdict, Bytes, Bytes)> {
+    fn score(&self, edits: &[Override]) -> Option<(Verdict, Bytes, Bytes)> {
         let mut score = (Verdict::Ok, Bytes::ZERO, Bytes::ZERO);
-        for trial in self.study.variants(edits, &self.study.options) {
-            let Trial { verdict, checked, .. } = trial?;
-            let (report, card) = (&checked.1, self.study.options.gpu_memory);
+        for result in self.matrix.variants(edits, &self.matrix.options) {
+            let VersionResult { verdict, checked, .. } = result?;
+            let (report, card) = (&checked.1, self.matrix.options.gpu_memory);
             // Failing by less is still failing, and not worth an edit.
             if verdict == Verdict::Fails {
                 return Some((verdict, Bytes::ZERO, Bytes::ZERO));
@@ -191,34 +200,37 @@ impl<'s, 'a> Search<'s, 'a> {
     }
 
     /// For each micro-batch and engine fraction, the largest that fits with the headroom.
-    pub(crate) fn largest(&self) -> Vec<Vec<Edit>> {
+    pub(crate) fn largest(&self) -> Vec<Vec<Override>> {
         let fits = |picks: &[Pick<'_>]| {
             self.score(&self.edits(picks))
                 .is_some_and(|(verdict, over, _)| verdict == Verdict::Ok && over == Bytes::ZERO)
         };
         // One micro-batch that is too large must not hide how large the others could be.
-        let others = if fits(&[]) { Vec::new() } else { self.thrifty(&[Kind::Batch]) };
-        let largest = |lever: &Lever| {
+        let others = if fits(&[]) { Vec::new() } else { self.least_memory(&[ChangeKind::Batch]) };
+        let largest = |tunable: &TunableKey| {
             let rest: Vec<Pick<'_>> =
-                others.iter().copied().filter(|(other, _)| *other != lever).collect();
-            let fits = |index: usize| fits(&[&rest[..], &[(lever, index)]].concat());
-            let last = lever.choices.len() - 1;
-            let index = match lever.kind {
+                others.iter().copied().filter(|(other, _)| *other != tunable).collect();
+            let fits = |index: usize| fits(&[&rest[..], &[(tunable, index)]].concat());
+            let last = tunable.choices.len() - 1;
+            let index = match tunable.kind {
                 // An update in one micro-batch can fit where smaller ones do not.
-                Kind::Batch if fits(0) => Some(0),
-                Kind::Batch => fits(last).then(|| first_true(last, fits)),
+                ChangeKind::Batch if fits(0) => Some(0),
+                ChangeKind::Batch => fits(last).then(|| first_true(last, fits)),
                 _ => (0..=last).find(|index| fits(*index)),
             };
-            lever.choices.get(index?).cloned()
+            tunable.choices.get(index?).cloned()
         };
-        self.levers(Kind::Batch).chain(self.levers(Kind::Fraction)).filter_map(largest).collect()
+        self.tunables(ChangeKind::Batch)
+            .chain(self.tunables(ChangeKind::Fraction))
+            .filter_map(largest)
+            .collect()
     }
 }
 
-fn known_cures(trial: &Trial, cures: &impl Fn(Rule) -> bool) -> Vec<Edit> {
-    let Translation { faults, remedies, .. } = &trial.translation;
+fn known_cures(result: &VersionResult, cures: &impl Fn(Rule) -> bool) -> Vec<Override> {
+    let Translation { faults, remedies, .. } = &result.translation;
     let is_broken =
-        |rule: Rule| trial.checked.1.findings.iter().any(|finding| finding.violation.rule == rule);
+        |rule: Rule| result.checked.1.findings.iter().any(|finding| finding.violation.rule == rule);
     let remedies = remedies
         .iter()
         .filter(|(rule, _)| cures(*rule) && is_broken(*rule))
@@ -241,31 +253,32 @@ fn first_true(last: usize, holds: impl Fn(usize) -> bool) -> usize {
 /// The most tokens in a sequence with which the high end fits; the edit that brings that about where
 /// sequences are padded to a limit of the launch's; and whether every target is then ok.
 pub(crate) fn break_even(
-    study: &Study<'_>,
+    matrix: &VersionMatrix<'_>,
     translation: &Translation,
-) -> Option<(u64, Option<Edit>, bool)> {
+) -> Option<(u64, Option<Override>, bool)> {
     // An engine's share can be in doubt at every length, which must not hide what length does.
-    let fits_card = |trial: &Trial| {
-        trial.translation.faults.is_empty()
-            && trial.checked.1.high.gpu_peak() <= study.options.gpu_memory
+    let fits_card = |result: &VersionResult| {
+        result.translation.faults.is_empty()
+            && result.checked.1.high.gpu_peak() <= matrix.options.gpu_memory
     };
     [true, false].into_iter().find_map(|suffices| {
-        let test =
-            |trial: &Trial| if suffices { trial.verdict == Verdict::Ok } else { fits_card(trial) };
-        let passes = |edits: &[Edit], options: &Options| {
-            study.variants(edits, options).all(|trial| trial.as_ref().is_some_and(test))
+        let test = |result: &VersionResult| {
+            if suffices { result.verdict == Verdict::Ok } else { fits_card(result) }
+        };
+        let passes = |edits: &[Override], options: &Options| {
+            matrix.variants(edits, options).all(|result| result.as_ref().is_some_and(test))
         };
         let capped =
-            |tokens| passes(&[], &Options { max_tokens: Some(tokens), ..study.options.clone() });
+            |tokens| passes(&[], &Options { max_tokens: Some(tokens), ..matrix.options.clone() });
         if let Some(tokens) =
             last_true(SHORTEST.min(translation.longest), translation.longest, capped)
         {
             return Some((tokens, None, suffices));
         }
         let (key, prompt) = translation.padding?;
-        let edit = |tokens: u64| Edit::new(key, tokens - prompt);
+        let edit = |tokens: u64| Override::new(key, tokens - prompt);
         let tokens = last_true(prompt + 1, translation.longest, |tokens| {
-            passes(&[edit(tokens)], &study.options)
+            passes(&[edit(tokens)], &matrix.options)
         })?;
         Some((tokens, Some(edit(tokens)), suffices))
     })

@@ -13,12 +13,12 @@ use super::{Framework, Release, Style};
 use crate::Refusal;
 use crate::backends::transformers::{self, Batches, Sharding, load_in_place};
 use crate::backends::{accelerate, transformers_keys};
-use crate::recipe::draft::{Draft, Found, Vllm, between, layers_bytes};
+use crate::recipe::builder::{FoundModel, JobBuilder, Vllm, between, layers_bytes};
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::Tokens;
-use crate::recipe::levers::{Edit, Kind};
-use crate::recipe::order::Order;
+use crate::recipe::steps::Steps;
 use crate::recipe::table::Table;
+use crate::recipe::tunables::{ChangeKind, Override};
 
 /// The release that stopped offloading an unsharded FSDP2 model around the engine's start.
 const V4_4_3: usize = 1;
@@ -45,50 +45,49 @@ pub(super) static SWIFT: Framework = Framework {
 
 /// The policy and what moves with it.
 struct Policy {
-    model: Found,
+    model: FoundModel,
     sharding: Sharding,
     dtype: Dtype,
     lora: bool,
     has_reference: bool,
 }
 
-fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let keys = draft.keys;
+fn recipe(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    let keys = job.keys;
     let is_grpo = match keys.word("rlhf_type")?.as_str() {
         "grpo" => true,
         "gkd" => false,
         _ => return Err(keys.unmodelled("rlhf_type", "an algorithm other than GRPO and GKD")),
     };
-    let is_accelerated = draft.invocation.is_launched_by("accelerate");
-    let gpus = draft.cluster(match is_accelerated {
-        true => accelerate::processes(keys, draft.invocation),
+    let is_accelerated = job.invocation.is_launched_by("accelerate");
+    let gpus = job.cluster(match is_accelerated {
+        true => accelerate::processes(keys, job.invocation),
         false => transformers::processes(keys)
             .and_then(|stated| stated.map_or_else(|| transformers::one_process(keys), Ok)),
     })?;
     // Its own arguments win over Accelerate's file.
     let by_file = is_accelerated && !keys.is_set("deepspeed") && !keys.is_set("fsdp");
-    let sharding =
-        if by_file { accelerate::sharding(draft)? } else { sharding(keys, "deepspeed")? };
+    let sharding = if by_file { accelerate::sharding(job)? } else { sharding(keys, "deepspeed")? };
     if sharding.strategy == StrategyName::Fsdp1 {
         return Err(keys.bad("accelerate:fsdp_config.fsdp_version", "ms-swift takes only FSDP2"));
     }
     let generates = is_grpo || keys.number("lmbda")? > 0.0 || keys.flag("seq_kd")?;
     let lora_rank = lora_rank(keys)?;
-    let model = draft.model("actor", "model")?;
+    let model = job.model("actor", "model")?;
     let dtype = keys.dtype("torch_dtype")?.or(model.architecture.dtype).unwrap_or(Dtype::Bf16);
     let has_reference = is_grpo && keys.number("beta")? != 0.0;
     let policy = Policy { model, sharding, dtype, lora: lora_rank.is_some(), has_reference };
     let Policy { model, sharding, .. } = &policy;
 
-    let batches = Batches::read(draft, gpus, is_grpo)?;
-    let lengths = draft.lengths(longest(keys, model, generates)?);
+    let batches = Batches::read(job, gpus, is_grpo)?;
+    let lengths = job.lengths(longest(keys, model, generates)?);
     let is_packed = keys.flag("padding_free")? | keys.flag("packing")?;
     let tokens =
         if is_packed { lengths.packed(batches.micro) } else { lengths.padded(batches.micro) };
     let tokens = if is_grpo { batches.scoring(tokens, completion(keys)?) } else { tokens };
     // Accelerate widens the weights that FSDP trains.
     sharding.add(
-        draft,
+        job,
         "actor",
         model,
         if sharding.is_fsdp() && !policy.lora { Dtype::F32 } else { dtype },
@@ -96,16 +95,15 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     );
     let recomputes = sharding.is_fsdp() && (!by_file || keys.flag(accelerate::CHECKPOINTING)?);
     let update =
-        batches.train(draft, lora_rank, keys.flag("gradient_checkpointing")? || recomputes)?;
-    let (load_frozen, score) = frozen_models(draft, &policy, tokens, is_grpo)?;
-    draft
-        .blame("divide actor, divide ref, divide reward, divide teacher", "sequence_parallel_size");
+        batches.train(job, lora_rank, keys.flag("gradient_checkpointing")? || recomputes)?;
+    let (load_frozen, score) = frozen_models(job, &policy, tokens, is_grpo)?;
+    job.blame("divide actor, divide ref, divide reward, divide teacher", "sequence_parallel_size");
     let ranks = Some(keys.count("sequence_parallel_size")?);
-    draft.out.file.models.values_mut().for_each(|table| table.sequence_parallel = ranks);
+    job.out.file.models.values_mut().for_each(|table| table.sequence_parallel = ranks);
     if !sharding.is_fsdp() {
         let further = ["zero2", "zero3", "zero3_offload"];
-        draft.lever(
-            Kind::Layout,
+        job.offer(
+            ChangeKind::Layout,
             "deepspeed",
             further
                 .into_iter()
@@ -113,25 +111,25 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         );
     }
     let own = if sharding.is_fsdp() { "fsdp" } else { "deepspeed" };
-    draft.blame("step, shard, fill", if by_file { accelerate::KIND } else { own });
+    job.blame("step, shard, fill", if by_file { accelerate::KIND } else { own });
 
     let (start, generate) =
         match (generates, keys.flag("use_vllm")?, keys.word("vllm_mode")?.as_str()) {
             (false, ..) => Default::default(),
             (_, false, _) => {
-                (Order::default(), batches.generate_in_place(draft, model, *sharding, lengths)?)
+                (Steps::default(), batches.generate_in_place(job, model, *sharding, lengths)?)
             }
             (_, _, "server") => {
-                let gathered = sync_group(draft, &policy)?;
-                (Order::default(), transformers::external_server(draft, gathered))
+                let gathered = sync_group(job, &policy)?;
+                (Steps::default(), transformers::external_server(job, gathered))
             }
-            (_, _, "colocate") => colocated(draft, &policy, &batches, gpus)?,
+            (_, _, "colocate") => colocated(job, &policy, &batches, gpus)?,
             _ => return Err(keys.bad("vllm_mode", "expected colocate or server")),
         };
     // FSDP shards the policy only inside `train()`, after the engine has started.
     let load = if sharding.is_fsdp() {
         let reads_once = !by_file || keys.flag(accelerate::READS_ONCE)?;
-        Order::default().then(if reads_once { "load actor" } else { "load actor by=all" })
+        Steps::default().then(if reads_once { "load actor" } else { "load actor by=all" })
     } else {
         load_in_place("actor", model)
     };
@@ -140,31 +138,31 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         .and(start)
         .when(sharding.is_fsdp(), "shard actor")
         .then("build-optimizer actor");
-    draft.schedule(init, generate.and(score).and(update));
+    job.schedule(init, generate.and(score).and(update));
     Ok(())
 }
 
 /// How an engine on the trainer's cards starts, and how it makes each batch.
 fn colocated(
-    draft: &mut Draft<'_>,
+    job: &mut JobBuilder<'_>,
     policy: &Policy,
     batches: &Batches,
     gpus: u32,
-) -> Result<(Order, Order), Refusal> {
-    let (keys, sharding) = (draft.keys, policy.sharding);
-    draft.lever(Kind::Placement, "sleep_level", [0, 1]);
+) -> Result<(Steps, Steps), Refusal> {
+    let (keys, sharding) = (job.keys, policy.sharding);
+    job.offer(ChangeKind::Placement, "sleep_level", [0, 1]);
     let level = keys.positive("sleep_level")?;
-    let sleep = Order::default().when(
+    let sleep = Steps::default().when(
         level.is_some(),
         if level == Some(1) { "sleep rollout" } else { "sleep rollout level=2" },
     );
     // DeepSpeed's own offload leaves these flags nothing to move.
-    let moves_models = !sharding.streamed && draft.switch("offload_model")?;
+    let moves_models = !sharding.streamed && job.switch("offload_model")?;
     let moves_optimizer =
-        !sharding.streamed && !sharding.streamed_optimizer && draft.switch("offload_optimizer")?;
+        !sharding.streamed && !sharding.streamed_optimizer && job.switch("offload_optimizer")?;
     let moves_reference = moves_models && policy.has_reference && !policy.lora;
-    let offloaded = |body: Order| {
-        Order::default()
+    let offloaded = |body: Steps| {
+        Steps::default()
             .when(moves_models, "offload actor")
             .when(moves_reference, "offload ref")
             .when(moves_optimizer, "offload actor.optimizer")
@@ -175,16 +173,16 @@ fn colocated(
             .when(moves_optimizer, "onload actor.optimizer")
     };
     let is_scoped = !sharding.is_fsdp() || keys.release < V4_4_3;
-    let start = Order::default().then("start rollout").and(sleep.clone());
-    let start = if is_scoped { offloaded(start) } else { Order::default().then("trim").and(start) };
-    draft.out.remedies.push((Rule::UnshardedReload, vec![Edit::new("offload_model", false)]));
-    draft.blame("onload", "offload_model");
+    let start = Steps::default().then("start rollout").and(sleep.clone());
+    let start = if is_scoped { offloaded(start) } else { Steps::default().then("trim").and(start) };
+    job.out.remedies.push((Rule::UnshardedReload, vec![Override::new("offload_model", false)]));
+    job.blame("onload", "offload_model");
 
     let only_adapter = policy.lora && keys.flag("vllm_enable_lora")? && level != Some(2);
-    let generate = Order::default()
+    let generate = Steps::default()
         .when(level.is_some(), "trim, wake rollout.weights")
         .then(if only_adapter { "sync actor rollout only=adapter" } else { "sync actor rollout" });
-    let rollout = Order::default()
+    let rollout = Steps::default()
         .when(level.is_some(), "wake rollout.kv")
         .then("generate rollout")
         .and(sleep);
@@ -194,7 +192,7 @@ fn colocated(
         rollout
     };
 
-    let (tensor_parallel, fraction) = transformers::colocated_engine(draft, gpus)?;
+    let (tensor_parallel, fraction) = transformers::colocated_engine(job, gpus)?;
     let trained = [("actor", !sharding.is_fsdp()), ("ref", policy.has_reference && !policy.lora)];
     let stays = !(sharding.streamed || moves_models && is_scoped);
     let sequences =
@@ -214,31 +212,31 @@ fn colocated(
             .collect(),
         ..Vllm::usual()
     };
-    draft.engine("rollout", None, vllm);
+    job.engine("rollout", None, vllm);
     // Even with an adapter slot, the first sync sends every weight.
-    let gathered = sync_group(draft, policy)?;
-    draft.table("actor").extra_sync = Some(between(gathered, gathered));
+    let gathered = sync_group(job, policy)?;
+    job.table("actor").extra_sync = Some(between(gathered, gathered));
     if moves_optimizer && sharding.is_zero() && !policy.lora {
         // DeepSpeed's fp32 master weights are not among the entries that are moved.
         let master = policy.model.architecture.size(Dtype::F32, gpus).shard;
-        draft.table("rollout").extra_generate = Some(between(Bytes::ZERO, master));
+        job.table("rollout").extra_generate = Some(between(Bytes::ZERO, master));
     }
     Ok((start, generate.and(rollout)))
 }
 
 /// What a sync gathers at once: one group of layers, or all that is outside them, or everything.
-fn sync_group(draft: &mut Draft<'_>, policy: &Policy) -> Result<Bytes, Refusal> {
+fn sync_group(job: &mut JobBuilder<'_>, policy: &Policy) -> Result<Bytes, Refusal> {
     let (key, architecture) = ("move_model_batches", &policy.model.architecture);
     if !policy.sharding.shards_weights() {
         return Ok(Bytes::ZERO);
     }
-    let (groups, layers) = (draft.keys.positive(key)?, architecture.dimensions.layers.max(1));
+    let (groups, layers) = (job.keys.positive(key)?, architecture.dimensions.layers.max(1));
     let finer = [4, 16, layers]
         .into_iter()
         .filter(|finer| *finer <= layers && groups.is_none_or(|groups| *finer > groups.into()));
-    draft.lever(Kind::Placement, key, finer);
-    draft.blame("sync, generate actor", key);
-    let dtype = draft.table("actor").dtype.unwrap_or(policy.dtype);
+    job.offer(ChangeKind::Placement, key, finer);
+    job.blame("sync, generate actor", key);
+    let dtype = job.table("actor").dtype.unwrap_or(policy.dtype);
     let (layer, rest) = layers_bytes(architecture, dtype);
     Ok(groups.map_or(architecture.size(dtype, 1).whole, |groups| {
         rest.max(layer * layers.div_ceil(groups.into()))
@@ -247,14 +245,14 @@ fn sync_group(draft: &mut Draft<'_>, policy: &Policy) -> Result<Bytes, Refusal> 
 
 /// The reference, reward model and teacher: how they load, and their passes.
 fn frozen_models(
-    draft: &mut Draft<'_>,
+    job: &mut JobBuilder<'_>,
     policy: &Policy,
     tokens: Tokens,
     is_grpo: bool,
-) -> Result<(Order, Order), Refusal> {
-    let keys = draft.keys;
+) -> Result<(Steps, Steps), Refusal> {
+    let keys = job.keys;
     let (mut load, mut passes) =
-        (Order::default(), Order::default().when(is_grpo, "forward actor"));
+        (Steps::default(), Steps::default().when(is_grpo, "forward actor"));
     if keys.settings.under("reward_model").next().is_some() {
         return Err(keys.unmodelled("reward_model.1", "more than one reward model"));
     }
@@ -267,19 +265,18 @@ fn frozen_models(
         let is_own = name == "teacher" && keys.is_set("teacher_deepspeed");
         let sharding =
             if is_own { sharding(keys, "teacher_deepspeed")? } else { policy.sharding }.frozen();
-        let model = draft.model(name, key)?;
-        sharding.add(draft, name, &model, policy.dtype, tokens);
+        let model = job.model(name, key)?;
+        sharding.add(job, name, &model, policy.dtype, tokens);
         let moves =
-            name == "teacher" && !sharding.streamed && draft.switch("offload_teacher_model")?;
+            name == "teacher" && !sharding.streamed && job.switch("offload_teacher_model")?;
         load = load.and(load_in_place(name, &model).when(moves, "offload M"));
         passes = passes.and(
-            Order::of(name).when(moves, "onload M").then("forward M").when(moves, "offload M"),
+            Steps::of(name).when(moves, "onload M").then("forward M").when(moves, "offload M"),
         );
         if name == "teacher" && !is_grpo && !keys.flag("use_liger_kernel")? {
             // The teacher's logits stay while the student's loss is taken.
             let per_token = policy.dtype.bytes(model.architecture.dimensions.vocabulary);
-            draft.table("actor").extra_backward =
-                Some(between(Bytes::ZERO, per_token * tokens.high));
+            job.table("actor").extra_backward = Some(between(Bytes::ZERO, per_token * tokens.high));
         }
     }
     Ok((load, passes.when(policy.has_reference && policy.lora, "forward actor adapter=off")))
@@ -294,7 +291,7 @@ fn lora_rank(keys: &Keys<'_>) -> Result<Option<u32>, Refusal> {
 }
 
 /// `max_length` bounds a prompt, or all of a sequence that is not generated.
-fn longest(keys: &Keys<'_>, model: &Found, generates: bool) -> Result<u64, Refusal> {
+fn longest(keys: &Keys<'_>, model: &FoundModel, generates: bool) -> Result<u64, Refusal> {
     let positions = model.architecture.dimensions.positions;
     let prompt = keys.positive("max_length")?.map_or(positions, u64::from);
     if !generates {

@@ -13,11 +13,11 @@ use shardlock_model::Dtype;
 use super::verl::Worker;
 use super::{Framework, Release, Style};
 use crate::Refusal;
-use crate::recipe::draft::{Draft, Vllm};
+use crate::recipe::builder::{JobBuilder, Vllm};
 use crate::recipe::keys::Keys;
-use crate::recipe::levers::{Edit, Kind, budgets, divisors};
-use crate::recipe::order::Order;
+use crate::recipe::steps::Steps;
 use crate::recipe::table::Table;
+use crate::recipe::tunables::{ChangeKind, Override, budgets, divisors};
 
 const ENGINES: &str = "explorer.rollout_model.engine_num";
 const STRATEGY: &str = "trainer.trainer_strategy";
@@ -37,34 +37,34 @@ pub(super) static TRINITY: Framework = Framework {
     recipe,
 };
 
-fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let keys = draft.keys;
+fn recipe(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    let keys = job.keys;
     let (has_critic, has_reference) = algorithm(keys)?;
     let longest = longest(keys)?;
-    let trainers = share_gpus(draft)?;
-    let actor = worker(draft, "actor", "model.model_path", trainers, longest)?;
+    let trainers = share_gpus(job)?;
+    let actor = worker(job, "actor", "model.model_path", trainers, longest)?;
     let critic = has_critic
-        .then(|| worker(draft, "critic", "model.critic_model_path", trainers, longest))
+        .then(|| worker(job, "critic", "model.critic_model_path", trainers, longest))
         .transpose()?;
     let reference = (has_reference && !actor.lora)
-        .then(|| worker(draft, "ref", "model.model_path", trainers, longest))
+        .then(|| worker(job, "ref", "model.model_path", trainers, longest))
         .transpose()?;
-    let start = explorers(draft, longest, &actor)?;
+    let start = explorers(job, longest, &actor)?;
 
     let models = critic.iter().chain(&reference).chain([&actor]);
     let is_direct = keys.word("synchronizer.sync_method")? == "nccl"
         && !actor.lora
-        && !draft.out.file.pools.is_empty();
+        && !job.out.file.pools.is_empty();
     let sync = actor.pass(if is_direct { "sync M rollout" } else { "sync M rollout via=host" });
     let period = keys.count("synchronizer.sync_interval")?.min(LAG_MAX.into());
-    draft.table("rollout").max_lag = u8::try_from(period - 1).ok();
+    job.table("rollout").max_lag = u8::try_from(period - 1).ok();
     let init = models
         .map(Worker::load)
-        .fold(Order::default(), Order::and)
+        .fold(Steps::default(), Steps::and)
         .then("trim")
         .and(start)
         .and(sync.clone());
-    let step = Order::default()
+    let step = Steps::default()
         .then("generate rollout")
         .and((!keys.flag("algorithm.bypass_old_logprobs")?).then(|| actor.pass("forward M")))
         .and(reference.as_ref().map(|reference| reference.pass("forward M")))
@@ -72,7 +72,7 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         .and(critic.as_ref().map(|critic| critic.pass("forward M").and(critic.update())))
         .and(actor.update())
         .every(Some(period), sync);
-    draft.schedule(init, step);
+    job.schedule(init, step);
     Ok(())
 }
 
@@ -113,8 +113,8 @@ fn auxiliaries<'a>(keys: &'a Keys<'_>) -> impl Iterator<Item = &'a str> {
 }
 
 /// Gives the explorers their GPUs, and returns how many are left for the trainer.
-fn share_gpus(draft: &mut Draft<'_>) -> Result<u32, Refusal> {
-    let keys = draft.keys;
+fn share_gpus(job: &mut JobBuilder<'_>) -> Result<u32, Refusal> {
+    let keys = job.keys;
     let stated =
         keys.positive("cluster.node_num").and_then(|nodes| {
             match nodes.zip(keys.positive("cluster.gpu_per_node")?) {
@@ -123,7 +123,7 @@ fn share_gpus(draft: &mut Draft<'_>) -> Result<u32, Refusal> {
                     .bad("cluster.gpu_per_node", "the cluster is found at run time; give --gpus")),
             }
         });
-    let gpus = draft.cluster(stated)?;
+    let gpus = job.cluster(stated)?;
     match keys.word("mode")?.as_str() {
         "both" | "colocate" if gpus == 1 => return Ok(1),
         "both" => {}
@@ -142,11 +142,11 @@ fn share_gpus(draft: &mut Draft<'_>) -> Result<u32, Refusal> {
     let mut free = gpus;
     for (prefix, number) in auxiliaries(keys).zip(1..) {
         let (engines, each) = size(prefix)?;
-        draft.pool(&format!("auxiliary{number}"), engines.saturating_mul(each));
+        job.pool(&format!("auxiliary{number}"), engines.saturating_mul(each));
         free = free.saturating_sub(engines.saturating_mul(each));
     }
     let ((engines, each), per_node) =
-        (size("explorer.rollout_model")?, draft.out.file.cluster.gpus_per_node.unwrap_or(1));
+        (size("explorer.rollout_model")?, job.out.file.cluster.gpus_per_node.unwrap_or(1));
     let left =
         |engines: u32| free.checked_sub(engines.saturating_mul(each)).filter(|left| *left > 0);
     let is_whole = |left: u32| left <= per_node || left.is_multiple_of(per_node);
@@ -162,34 +162,34 @@ fn share_gpus(draft: &mut Draft<'_>) -> Result<u32, Refusal> {
             format!("the {trainers} GPUs left for the trainer are not whole nodes of {per_node}");
         let fix =
             workable.first().copied().unwrap_or(engines + (trainers % per_node).div_ceil(each));
-        draft.fault(Rule::Indivisible, true, message, Edit::new(ENGINES, fix));
+        job.fault(Rule::Indivisible, true, message, Override::new(ENGINES, fix));
     }
-    draft.lever(Kind::Layout, ENGINES, workable);
-    draft.blame("step, onload, shard", ENGINES);
-    draft.pool("rollout", engines * each);
+    job.offer(ChangeKind::Layout, ENGINES, workable);
+    job.blame("step, onload, shard", ENGINES);
+    job.pool("rollout", engines * each);
     Ok(trainers)
 }
 
 fn worker(
-    draft: &mut Draft<'_>,
+    job: &mut JobBuilder<'_>,
     name: &'static str,
     path: &str,
     gpus: u32,
     longest: u64,
 ) -> Result<Worker, Refusal> {
-    let (keys, budget_key) = (draft.keys, "trainer.max_token_len_per_gpu");
-    let model = draft.model(name, path)?;
-    let mut worker = Worker::frozen(draft, name, model, STRATEGY, gpus)?;
+    let (keys, budget_key) = (job.keys, "trainer.max_token_len_per_gpu");
+    let model = job.model(name, path)?;
+    let mut worker = Worker::frozen(job, name, model, STRATEGY, gpus)?;
     if name != "ref" {
         let has_adapter =
             name == "actor" && keys.settings.under("model.lora_configs").next().is_some();
         let rank = has_adapter.then(|| keys.count("model.lora_configs.0.lora_rank")).transpose()?;
-        worker = worker.training(draft, "trainer", rank)?;
+        worker = worker.training(job, "trainer", rank)?;
     }
     let ranks = keys.count(ULYSSES)?;
     if ranks > 1 {
         let sizes = divisors(gpus.into()).into_iter().filter(|size| *size <= 8);
-        draft.lever(Kind::Layout, ULYSSES, sizes.rev());
+        job.offer(ChangeKind::Layout, ULYSSES, sizes.rev());
     }
     let (batch_key, samples) = match keys.positive("buffer.train_batch_size")? {
         Some(_) => ("buffer.train_batch_size", 1),
@@ -198,15 +198,15 @@ fn worker(
     let groups = u64::from((gpus / ranks).max(1));
     let rows = (u64::from(keys.count(batch_key)?) * samples).div_ceil(groups);
     if name == "actor" {
-        draft.divide(batch_key, samples, groups, |all| {
+        job.divide(batch_key, samples, groups, |all| {
             format!("a batch of {all} sequences does not divide among {groups} data-parallel ranks")
         })?;
     }
-    let lengths = draft.lengths(longest);
-    draft.blame(&format!("divide {name}"), ULYSSES);
+    let lengths = job.lengths(longest);
+    job.blame(&format!("divide {name}"), ULYSSES);
     let tokens = if keys.flag("trainer.use_dynamic_bsz")? {
         let least = lengths.longest.div_ceil(ranks.into());
-        draft.lever(Kind::Batch, budget_key, budgets(least));
+        job.offer(ChangeKind::Batch, budget_key, budgets(least));
         let budget = keys
             .positive(budget_key)?
             .map_or(2 * longest, |each| u64::from(each) * u64::from(ranks));
@@ -215,16 +215,16 @@ fn worker(
                 "a micro-batch of {budget} tokens cannot hold one sequence of {}",
                 lengths.longest
             );
-            draft.fault(Rule::ModeConflict, false, message, Edit::new(budget_key, least));
+            job.fault(Rule::ModeConflict, false, message, Override::new(budget_key, least));
         }
         lengths.balanced(rows, budget)
     } else {
         lengths.packed(1)
     };
-    draft.blame(&format!("forward {name}, backward {name}"), budget_key);
-    draft.blame(&format!("load {name}"), path);
-    let tokens = draft.tokens(tokens);
-    let table = draft.table(name);
+    job.blame(&format!("forward {name}, backward {name}"), budget_key);
+    job.blame(&format!("load {name}"), path);
+    let tokens = job.tokens(tokens);
+    let table = job.table(name);
     (table.dtype, table.tokens, table.sequence_parallel) = (Some(Dtype::F32), tokens, Some(ranks));
 
     if worker.trained {
@@ -237,41 +237,39 @@ fn worker(
 }
 
 /// Adds the engines, and returns how they start.
-fn explorers(draft: &mut Draft<'_>, longest: u64, actor: &Worker) -> Result<Order, Refusal> {
+fn explorers(job: &mut JobBuilder<'_>, longest: u64, actor: &Worker) -> Result<Steps, Refusal> {
     /// What Trinity-RFT allows an engine that shares the trainer's card.
     const COLOCATED_FRACTION: f64 = 0.25;
-    let keys = draft.keys;
-    let vllm = |draft: &mut Draft<'_>, name: &str, prefix: &str| -> Result<Vllm, Refusal> {
+    let keys = job.keys;
+    let vllm = |job: &mut JobBuilder<'_>, name: &str, prefix: &str| -> Result<Vllm, Refusal> {
         let key = |name| format!("{prefix}.{name}");
-        draft.blame(
+        job.blame(
             &format!("start {name}, generate {name}, sync actor {name}"),
             &key("gpu_memory_utilization"),
         );
         Ok(Vllm {
-            tensor_parallel: draft.tensor_parallel(name, &key("tensor_parallel_size"))?,
-            fraction: draft.fraction(&key("gpu_memory_utilization"))?,
+            tensor_parallel: job.tensor_parallel(name, &key("tensor_parallel_size"))?,
+            fraction: job.fraction(&key("gpu_memory_utilization"))?,
             dtype: keys.dtype(&key("dtype"))?,
             eager: keys.flag(&key("enforce_eager"))?,
             max_length: keys.positive(&key("max_model_len"))?.map_or(longest, u64::from),
             ..Vllm::usual()
         })
     };
-    let mut rollout = vllm(draft, "rollout", "explorer.rollout_model")?;
-    if draft.out.file.pools.is_empty() {
+    let mut rollout = vllm(job, "rollout", "explorer.rollout_model")?;
+    if job.out.file.pools.is_empty() {
         rollout.fraction = rollout.fraction.min(COLOCATED_FRACTION);
         (rollout.own_process, rollout.beside) = (true, actor.resident().into_iter().collect());
     }
-    draft.engine("rollout", None, rollout);
+    job.engine("rollout", None, rollout);
     let bucket = Bytes::mib(keys.count("explorer.rollout_model.weight_sync_buffer_size")?.into());
-    draft.table("actor").sync_bucket = Some(Memory(bucket));
-    let mut start = Order::default().then("start rollout");
+    job.table("actor").sync_bucket = Some(Memory(bucket));
+    let mut start = Steps::default().then("start rollout");
     for (prefix, number) in auxiliaries(keys).zip(1..) {
-        let (name, model) = (
-            format!("auxiliary{number}"),
-            draft.model("teacher", &format!("{prefix}.model_path"))?,
-        );
-        let engine = vllm(draft, &name, prefix)?;
-        draft.engine(&name, Some(&model), engine);
+        let (name, model) =
+            (format!("auxiliary{number}"), job.model("teacher", &format!("{prefix}.model_path"))?);
+        let engine = vllm(job, &name, prefix)?;
+        job.engine(&name, Some(&model), engine);
         start = start.then(&format!("start {name}"));
     }
     Ok(start)

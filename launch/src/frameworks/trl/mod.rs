@@ -13,11 +13,11 @@ use super::{Framework, Release, Style};
 use crate::Refusal;
 use crate::backends::transformers::{self, Batches, Sharding, load_in_place};
 use crate::backends::{accelerate, transformers_keys};
-use crate::recipe::draft::{Draft, Found, Vllm, between, layers_bytes};
+use crate::recipe::builder::{FoundModel, JobBuilder, Vllm, between, layers_bytes};
 use crate::recipe::lengths::Tokens;
-use crate::recipe::levers::{Edit, Kind};
-use crate::recipe::order::Order;
+use crate::recipe::steps::Steps;
 use crate::recipe::table::Table;
+use crate::recipe::tunables::{ChangeKind, Override};
 
 const SLEEP: &str = "vllm_enable_sleep_mode";
 
@@ -46,43 +46,42 @@ pub(super) static TRL: Framework = Framework {
     recipe,
 };
 
-fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let keys = draft.keys;
-    let program = &draft.invocation.program;
+fn recipe(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    let keys = job.keys;
+    let program = &job.invocation.program;
     if program.ends_with(".py") && !program.ends_with("scripts/grpo.py") {
-        draft.out.warnings.push(format!(
+        job.out.warnings.push(format!(
             "settings made inside {program} are not seen; it is taken to do what `trl grpo` does"
         ));
     }
-    let gpus = draft.cluster(accelerate::processes(keys, draft.invocation))?;
-    let sharding = accelerate::sharding(draft)?;
-    let model = draft.model("actor", "model_name_or_path")?;
+    let gpus = job.cluster(accelerate::processes(keys, job.invocation))?;
+    let sharding = accelerate::sharding(job)?;
+    let model = job.model("actor", "model_name_or_path")?;
     let lora_rank = keys.flag("use_peft")?.then(|| keys.count("lora_r")).transpose()?;
     let loaded = keys.dtype("dtype")?.or(model.architecture.dtype).unwrap_or(Dtype::F32);
     // DeepSpeed narrows the weights, and Accelerate widens those that FSDP trains.
     let dtype = if sharding.is_zero() { Dtype::Bf16 } else { loaded };
     let stored = if sharding.is_fsdp() && lora_rank.is_none() { Dtype::F32 } else { dtype };
-    draft.lever(Kind::Precision, "dtype", ["bfloat16"]);
+    job.offer(ChangeKind::Precision, "dtype", ["bfloat16"]);
 
-    let batches = Batches::read(draft, gpus, true)?;
+    let batches = Batches::read(job, gpus, true)?;
     let positions = model.architecture.dimensions.positions;
     let prompt = keys.positive("max_prompt_length")?.map_or(positions, u64::from);
     let window = keys.positive("vllm_max_model_length")?.map_or(positions, u64::from);
     let completion = keys.count("max_completion_length")?.into();
-    let lengths = draft.lengths(window.min(prompt + completion));
+    let lengths = job.lengths(window.min(prompt + completion));
     let is_chunked = keys.release >= V1_15;
     let tokens = lengths.padded(batches.micro);
     let tokens = if is_chunked { tokens } else { batches.scoring(tokens, completion) };
-    sharding.add(draft, "actor", &model, stored, tokens);
+    sharding.add(job, "actor", &model, stored, tokens);
     let checkpointing =
         keys.flag("gradient_checkpointing")? | keys.flag(accelerate::CHECKPOINTING)?;
-    let update = batches.train(draft, lora_rank, checkpointing)?;
+    let update = batches.train(job, lora_rank, checkpointing)?;
     let has_kl = keys.number("beta")? != 0.0;
     let (load_frozen, score) =
-        frozen_models(draft, sharding, dtype, tokens, has_kl && lora_rank.is_none())?;
+        frozen_models(job, sharding, dtype, tokens, has_kl && lora_rank.is_none())?;
     if is_chunked {
-        draft
-            .out
+        job.out
             .file
             .models
             .values_mut()
@@ -94,11 +93,11 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let gathered = sync_group(&model, sharding, stored, lora_rank.is_some());
     let (start, generate) = match (keys.flag("use_vllm")?, keys.word("vllm_mode")?.as_str()) {
         (false, _) => {
-            (Order::default(), batches.generate_in_place(draft, &model, sharding, lengths)?)
+            (Steps::default(), batches.generate_in_place(job, &model, sharding, lengths)?)
         }
-        (_, "server") => (Order::default(), transformers::external_server(draft, gathered)),
+        (_, "server") => (Steps::default(), transformers::external_server(job, gathered)),
         (_, "colocate") => {
-            let (tensor_parallel, fraction) = transformers::colocated_engine(draft, gpus)?;
+            let (tensor_parallel, fraction) = transformers::colocated_engine(job, gpus)?;
             let sequences = batches
                 .micro
                 .saturating_mul(batches.generated)
@@ -114,22 +113,19 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
                 beside,
                 ..Vllm::usual()
             };
-            draft.engine("rollout", None, vllm);
-            draft.table("actor").extra_sync = Some(between(gathered, gathered));
-            colocated(draft)?
+            job.engine("rollout", None, vllm);
+            job.table("actor").extra_sync = Some(between(gathered, gathered));
+            colocated(job)?
         }
         _ => return Err(keys.bad("vllm_mode", "expected colocate or server")),
     };
-    draft.blame(
-        "sync",
-        if lora_rank.is_some() { "use_peft" } else { "vllm_gpu_memory_utilization" },
-    );
-    draft.blame("load, shard, fill, step", "model_name_or_path");
+    job.blame("sync", if lora_rank.is_some() { "use_peft" } else { "vllm_gpu_memory_utilization" });
+    job.blame("load, shard, fill, step", "model_name_or_path");
 
     let reads_once = sharding.is_fsdp() && keys.flag(accelerate::READS_ONCE)?;
     let load = match sharding.strategy == StrategyName::Zero3 || gpus == 1 && is_early {
         true => load_in_place("actor", &model),
-        false => Order::default()
+        false => Steps::default()
             .then(if reads_once { "load actor" } else { "load actor by=all" })
             .when(is_early, "shard actor"),
     };
@@ -138,36 +134,36 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
         .and(load_frozen)
         .when(!is_early, "shard actor")
         .then("build-optimizer actor");
-    let passes = Order::default()
+    let passes = Steps::default()
         .then("forward actor")
         .when(has_kl && lora_rank.is_some(), "forward actor adapter=off");
-    draft.schedule(init, generate.and(passes).and(score).and(update));
+    job.schedule(init, generate.and(passes).and(score).and(update));
     Ok(())
 }
 
 /// How an engine on the trainer's cards starts, and how it makes each batch.
-fn colocated(draft: &mut Draft<'_>) -> Result<(Order, Order), Refusal> {
-    let start = Order::default().then("trim, start rollout");
-    if !draft.switch(SLEEP)? {
-        return Ok((start, Order::default().then("sync actor rollout, generate rollout")));
+fn colocated(job: &mut JobBuilder<'_>) -> Result<(Steps, Steps), Refusal> {
+    let start = Steps::default().then("trim, start rollout");
+    if !job.switch(SLEEP)? {
+        return Ok((start, Steps::default().then("sync actor rollout, generate rollout")));
     }
-    if draft.keys.release < V1_10 {
+    if job.keys.release < V1_10 {
         // The checkpoint is reloaded after each sync, which is as if there had been none.
-        draft.out.remedies.push((Rule::StaleRollout, vec![Edit::new(SLEEP, false)]));
-        draft.out.blames.insert(0, ("generate".into(), draft.keys.cite(SLEEP)));
-        let generate = Order::default().then("trim, wake rollout, generate rollout, sleep rollout");
+        job.out.remedies.push((Rule::StaleRollout, vec![Override::new(SLEEP, false)]));
+        job.out.blames.insert(0, ("generate".into(), job.keys.cite(SLEEP)));
+        let generate = Steps::default().then("trim, wake rollout, generate rollout, sleep rollout");
         return Ok((start.then("sleep rollout"), generate));
     }
     let warning = "with sleep mode, TRL 1.9 and earlier generate from the original checkpoint; later ones do not";
-    draft.out.warnings.push(warning.into());
-    let generate = Order::default()
+    job.out.warnings.push(warning.into());
+    let generate = Steps::default()
         .then("trim, wake rollout.weights, sync actor rollout")
         .then("trim, wake rollout.kv, generate rollout, sleep rollout level=2");
     Ok((start.then("sleep rollout level=2"), generate))
 }
 
 /// What a sync gathers beside one tensor.
-fn sync_group(model: &Found, sharding: Sharding, dtype: Dtype, lora: bool) -> Bytes {
+fn sync_group(model: &FoundModel, sharding: Sharding, dtype: Dtype, lora: bool) -> Bytes {
     let (layer, root) = layers_bytes(&model.architecture, dtype);
     match sharding.strategy {
         // Merging an adapter takes every parameter at once.
@@ -179,28 +175,28 @@ fn sync_group(model: &Found, sharding: Sharding, dtype: Dtype, lora: bool) -> By
 
 /// The reference and the reward model: how they load, and their passes.
 fn frozen_models(
-    draft: &mut Draft<'_>,
+    job: &mut JobBuilder<'_>,
     policy: Sharding,
     dtype: Dtype,
     tokens: Tokens,
     has_reference: bool,
-) -> Result<(Order, Order), Refusal> {
-    let (mut load, mut passes) = (Order::default(), Order::default());
+) -> Result<(Steps, Steps), Refusal> {
+    let (mut load, mut passes) = (Steps::default(), Steps::default());
     if has_reference {
-        let model = draft.model("ref", "model_name_or_path")?;
-        policy.frozen().add(draft, "ref", &model, dtype, tokens);
+        let model = job.model("ref", "model_name_or_path")?;
+        policy.frozen().add(job, "ref", &model, dtype, tokens);
         (load, passes) = (load_in_place("ref", &model), passes.then("forward ref"));
         if policy.strategy == StrategyName::Fsdp2 {
             // It is wrapped as one unit, so a pass gathers all of it.
             let whole = model.architecture.size(dtype, 1).whole;
-            draft.table("ref").extra_forward = Some(between(Bytes::ZERO, whole));
+            job.table("ref").extra_forward = Some(between(Bytes::ZERO, whole));
         }
     }
-    if draft.keys.is_set("reward_model_name_or_path") {
-        let model = draft.model("reward", "reward_model_name_or_path")?;
+    if job.keys.is_set("reward_model_name_or_path") {
+        let model = job.model("reward", "reward_model_name_or_path")?;
         let sharding =
             if policy.is_fsdp() { Sharding::of(StrategyName::Ddp) } else { policy.frozen() };
-        sharding.add(draft, "reward", &model, dtype, tokens);
+        sharding.add(job, "reward", &model, dtype, tokens);
         (load, passes) = (load.then("shard reward, fill reward"), passes.then("forward reward"));
     }
     Ok((load, passes))

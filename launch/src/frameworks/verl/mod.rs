@@ -12,11 +12,11 @@ use std::sync::LazyLock;
 use crate::read::{Invocation, Setting, Settings, Value};
 
 pub(super) use self::workers::Worker;
-use self::{batches::Batch, servers::Handover};
+use self::{batches::StepBatch, servers::Handover};
 use super::{Framework, Release, Style};
 use crate::Refusal;
-use crate::recipe::draft::Draft;
-use crate::recipe::order::Order;
+use crate::recipe::builder::JobBuilder;
+use crate::recipe::steps::Steps;
 use crate::recipe::table::Table;
 
 const V0_6: usize = 1;
@@ -43,38 +43,36 @@ pub(super) static VERL: Framework = Framework {
     recipe,
 };
 
-fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
-    let keys = draft.keys;
-    let program = &draft.invocation.program;
+fn recipe(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    let keys = job.keys;
+    let program = &job.invocation.program;
     if !program.is_empty() && !program.contains("main_ppo") {
-        draft
-            .out
+        job.out
             .warnings
             .push(format!("{program} is taken to move its models as verl's PPO trainer does"));
     }
     let nodes = keys.count("trainer.nnodes");
-    let gpus = draft
-        .cluster(nodes.and_then(|nodes| Ok((nodes, keys.count("trainer.n_gpus_per_node")?))))?;
-    warn_of_hidden_cards(draft);
-    let batch = Batch::read(draft, gpus)?;
-    let actor = workers::actor(draft, &batch)?;
-    let critic = workers::critic(draft, &batch)?;
+    let gpus =
+        job.cluster(nodes.and_then(|nodes| Ok((nodes, keys.count("trainer.n_gpus_per_node")?))))?;
+    warn_of_hidden_cards(job);
+    let batch = StepBatch::read(job, gpus)?;
+    let actor = workers::actor(job, &batch)?;
+    let critic = workers::critic(job, &batch)?;
     let has_kl = keys.flag("actor_rollout_ref.actor.use_kl_loss")?
         | keys.flag("algorithm.use_kl_in_reward")?;
-    let reference =
-        (has_kl && !actor.lora).then(|| workers::reference(draft, &batch)).transpose()?;
-    let reward = workers::reward(draft, &batch)?;
+    let reference = (has_kl && !actor.lora).then(|| workers::reference(job, &batch)).transpose()?;
+    let reward = workers::reward(job, &batch)?;
     let resident: Vec<_> = critic.iter().chain([&actor]).filter_map(Worker::resident).collect();
-    let engine = Handover::read(draft, &actor, &batch, &resident)?;
-    let (start_servers, score) = servers::scorers(draft, &batch, &resident)?;
+    let engine = Handover::read(job, &actor, &batch, &resident)?;
+    let (start_servers, score) = servers::scorers(job, &batch, &resident)?;
 
     let trained = || critic.iter().chain([&actor]);
     let each =
-        |order: fn(&Worker) -> Order| trained().map(order).fold(Order::default(), Order::and);
+        |order: fn(&Worker) -> Steps| trained().map(order).fold(Steps::default(), Steps::and);
     let models = critic.iter().chain(&reference).chain(&reward).chain([&actor]);
     let start = models
         .map(Worker::load)
-        .fold(Order::default(), Order::and)
+        .fold(Steps::default(), Steps::and)
         .then("trim")
         .and(start_servers)
         .and(engine.start())
@@ -93,7 +91,7 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     let (test_period, save_period) =
         (keys.positive("trainer.test_freq")?, keys.positive("trainer.save_freq")?);
     let (init, step) = if validates_first && keys.flag("trainer.val_only")? {
-        draft.assume("`val_only` ends the run after one validation, which is shown as its step");
+        job.assume("`val_only` ends the run after one validation, which is shown as its step");
         (start, engine.hand_over(&actor).then("validate rollout").and(engine.sleep()))
     } else if keys.release < V0_7_1 {
         // Each generation has a hand-over of its own.
@@ -104,28 +102,28 @@ fn recipe(draft: &mut Draft<'_>) -> Result<(), Refusal> {
     } else {
         // The hand-over ends a step, so the next begins with the engine awake.
         let init = start.and(engine.hand_over(&actor)).when(validates_first, "validate rollout");
-        let step = Order::default().then("generate rollout").and(engine.sleep()).and(learn);
+        let step = Steps::default().then("generate rollout").and(engine.sleep()).and(learn);
         let step = step.every(save_period, save).and(engine.hand_over(&actor));
-        (init, step.every(test_period, Order::default().then("validate rollout")))
+        (init, step.every(test_period, Steps::default().then("validate rollout")))
     };
-    draft.schedule(init, step);
+    job.schedule(init, step);
     Ok(())
 }
 
 impl Handover {
-    fn start(&self) -> Order {
+    fn start(&self) -> Steps {
         // A dummy base under an adapter is overwritten before its first use.
         let start = if self.only_adapter { "start rollout" } else { "start rollout weights=dummy" };
-        Order::default().then(start).and(self.sleep())
+        Steps::default().then(start).and(self.sleep())
     }
 
-    fn sleep(&self) -> Order {
+    fn sleep(&self) -> Steps {
         let sleep = if self.sleeps_deeply { "sleep rollout level=2" } else { "sleep rollout" };
-        Order::default().when(self.sleeps, sleep)
+        Steps::default().when(self.sleeps, sleep)
     }
 
     /// From a sleeping engine to one that is awake with the actor's weights.
-    fn hand_over(&self, actor: &Worker) -> Order {
+    fn hand_over(&self, actor: &Worker) -> Steps {
         let staged = actor.offloads_weights && self.streams_tensors;
         let leaves_early = actor.offloads_weights && self.exports_to_host;
         let sync = match (self.only_adapter, staged || leaves_early) {
@@ -134,14 +132,14 @@ impl Handover {
             (false, true) => "sync actor rollout via=host",
             (false, false) => "sync actor rollout",
         };
-        let export = Order::default()
+        let export = Steps::default()
             .when(actor.offloads_weights && !staged, "onload actor")
             .when(self.summons_all, "gather actor, reshard actor, trim")
             .when(leaves_early, "offload actor, trim");
-        let wake = Order::default().when(self.sleeps, "wake rollout.weights");
+        let wake = Steps::default().when(self.sleeps, "wake rollout.weights");
         let (first, second) = if self.wakes_first { (wake, export) } else { (export, wake) };
         // From 0.6 on the offload comes before the sync, but an export on the card keeps the shard alive.
-        Order::default()
+        Steps::default()
             .then("trim")
             .and(first)
             .and(second)
@@ -152,13 +150,13 @@ impl Handover {
     }
 }
 
-fn warn_of_hidden_cards(draft: &mut Draft<'_>) {
-    let per_node = draft.out.file.cluster.gpus_per_node.unwrap_or(1);
+fn warn_of_hidden_cards(job: &mut JobBuilder<'_>) {
+    let per_node = job.out.file.cluster.gpus_per_node.unwrap_or(1);
     if let Some(Setting { value: Value::Text(cards), origin }) =
-        draft.keys.environment.get("CUDA_VISIBLE_DEVICES")
+        job.keys.environment.get("CUDA_VISIBLE_DEVICES")
         && cards.split(',').count() < per_node as usize
     {
-        draft.out.warnings.push(format!(
+        job.out.warnings.push(format!(
             "{origin}: CUDA_VISIBLE_DEVICES has fewer than {per_node} cards, which will do only if \
              Ray is already running with more"
         ));

@@ -4,13 +4,13 @@ use shardlock_core::{Bytes, Rule};
 use shardlock_job::file::Memory;
 use shardlock_model::Dtype;
 
-use super::batches::Batch;
+use super::batches::StepBatch;
 use super::workers::serves_reward;
 use super::{V0_6, V0_7, V0_7_1, V0_9, Worker};
 use crate::Refusal;
-use crate::recipe::draft::{Draft, Found, Vllm, between, layers_bytes};
-use crate::recipe::levers::{Edit, Kind};
-use crate::recipe::order::Order;
+use crate::recipe::builder::{FoundModel, JobBuilder, Vllm, between, layers_bytes};
+use crate::recipe::steps::Steps;
+use crate::recipe::tunables::{ChangeKind, Override};
 
 const ROLLOUT: &str = "actor_rollout_ref.rollout";
 const LAYERED: &str = "actor_rollout_ref.rollout.layered_summon";
@@ -34,19 +34,19 @@ pub(super) struct Handover {
 
 impl Handover {
     pub(super) fn read(
-        draft: &mut Draft<'_>,
+        job: &mut JobBuilder<'_>,
         actor: &Worker,
-        batch: &Batch,
+        batch: &StepBatch,
         resident: &[&'static str],
     ) -> Result<Self, Refusal> {
-        let (keys, release) = (draft.keys, draft.keys.release);
-        rollout(draft, &actor.model, batch, resident)?;
-        let sleeps = draft.switch(&format!("{ROLLOUT}.free_cache_engine"))?;
+        let (keys, release) = (job.keys, job.keys.release);
+        rollout(job, &actor.model, batch, resident)?;
+        let sleeps = job.switch(&format!("{ROLLOUT}.free_cache_engine"))?;
         let merged = actor.lora && keys.flag("actor_rollout_ref.model.lora.merge")?;
         let (adapter, layered) = (actor.lora && !merged, keys.flag(LAYERED)?);
         let is_npu = keys.word("trainer.device")? == "npu";
         if is_npu {
-            draft.out.warnings.push("on an NPU the moves and tensors are the same, but the process floors used here are NVIDIA's".into());
+            job.out.warnings.push("on an NPU the moves and tensors are the same, but the process floors used here are NVIDIA's".into());
         }
         let sleeps_deeply = match release {
             _ if is_npu => false,
@@ -58,16 +58,16 @@ impl Handover {
         let resends_base = sleeps && (sleeps_deeply || exports_to_host && !layered && !is_npu);
         let gathers = actor.lora && !actor.fsdp2 && actor.shards > 1;
         if adapter {
-            layered_summon(draft, layered, gathers)?;
+            layered_summon(job, layered, gathers)?;
             if !layered {
-                base_on_host(draft, actor, resends_base)?;
+                base_on_host(job, actor, resends_base)?;
             }
         }
-        draft.blame("gather", if merged { "actor_rollout_ref.actor.strategy" } else { LAYERED });
+        job.blame("gather", if merged { "actor_rollout_ref.actor.strategy" } else { LAYERED });
         if merged && gathers {
-            draft.lever(Kind::Layout, "actor_rollout_ref.actor.strategy", ["fsdp2"]);
+            job.offer(ChangeKind::Layout, "actor_rollout_ref.actor.strategy", ["fsdp2"]);
         }
-        sync_memory(draft, actor, gathers && adapter && layered)?;
+        sync_memory(job, actor, gathers && adapter && layered)?;
         Ok(Self {
             sleeps,
             sleeps_deeply,
@@ -80,52 +80,52 @@ impl Handover {
     }
 }
 
-fn layered_summon(draft: &mut Draft<'_>, layered: bool, helps: bool) -> Result<(), Refusal> {
-    let is_dummy = draft.keys.word(LOAD_FORMAT)?.contains("dummy");
-    let real_base = Edit::new(LOAD_FORMAT, "safetensors");
+fn layered_summon(job: &mut JobBuilder<'_>, layered: bool, helps: bool) -> Result<(), Refusal> {
+    let is_dummy = job.keys.word(LOAD_FORMAT)?.contains("dummy");
+    let real_base = Override::new(LOAD_FORMAT, "safetensors");
     if layered && is_dummy {
-        draft.conflict(
+        job.conflict(
             "`layered_summon` sends only the adapter, so the engine must load real weights".into(),
             real_base,
         );
     } else if helps && !layered {
-        let edits = [Edit::new(LAYERED, true)].into_iter().chain(is_dummy.then_some(real_base));
-        draft.choices(Kind::Placement, [edits.collect()]);
+        let edits = [Override::new(LAYERED, true)].into_iter().chain(is_dummy.then_some(real_base));
+        job.offer_together(ChangeKind::Placement, [edits.collect()]);
     }
     Ok(())
 }
 
 /// To send the base under an adapter, every rank first copies all of it to the host.
-fn base_on_host(draft: &mut Draft<'_>, actor: &Worker, every_step: bool) -> Result<(), Refusal> {
+fn base_on_host(job: &mut JobBuilder<'_>, actor: &Worker, every_step: bool) -> Result<(), Refusal> {
     let (when, cure) = if every_step {
-        ("each sync", Edit::new(LAYERED, true))
-    } else if draft.keys.word(LOAD_FORMAT)?.contains("dummy") {
-        ("the first sync", Edit::new(LOAD_FORMAT, "safetensors"))
+        ("each sync", Override::new(LAYERED, true))
+    } else if job.keys.word(LOAD_FORMAT)?.contains("dummy") {
+        ("the first sync", Override::new(LOAD_FORMAT, "safetensors"))
     } else {
         return Ok(());
     };
-    let dtype = draft.table("actor").dtype.unwrap_or(Dtype::F32);
+    let dtype = job.table("actor").dtype.unwrap_or(Dtype::F32);
     let whole = actor.model.architecture.size(dtype, 1).whole;
-    let ranks = draft.out.file.cluster.gpus_per_node.unwrap_or(1);
+    let ranks = job.out.file.cluster.gpus_per_node.unwrap_or(1);
     let copies = whole * u64::from(ranks);
     let message =
         format!("in {when} every rank copies the whole base to the host, which is {copies} a node");
-    if draft.options.host_memory.is_some_and(|host| copies > host) {
-        draft.fault(Rule::HostOverBudget, true, message, cure);
+    if job.options.host_memory.is_some_and(|host| copies > host) {
+        job.fault(Rule::HostOverBudget, true, message, cure);
     } else {
-        let Edit { key, value, .. } = cure;
+        let Override { key, value, .. } = cure;
         let warning = format!("{message} beyond the host memory shown; {key}={value} avoids that");
-        draft.out.warnings.push(warning);
+        job.out.warnings.push(warning);
     }
     Ok(())
 }
 
 /// What the export holds beside the tensor that is being sent.
-fn sync_memory(draft: &mut Draft<'_>, actor: &Worker, by_layer: bool) -> Result<(), Refusal> {
-    let (keys, architecture) = (draft.keys, &actor.model.architecture);
+fn sync_memory(job: &mut JobBuilder<'_>, actor: &Worker, by_layer: bool) -> Result<(), Refusal> {
+    let (keys, architecture) = (job.keys, &actor.model.architecture);
     let bucket = format!("{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes");
     let bucket = (keys.release >= V0_7_1).then(|| keys.count(&bucket)).transpose()?;
-    let table = draft.table("actor");
+    let table = job.table("actor");
     let dtype = table.dtype.unwrap_or(Dtype::F32);
     let bucket = bucket.map(|megabytes| Bytes::mib(megabytes.into()));
     table.sync_bucket = bucket.map(Memory);
@@ -141,21 +141,21 @@ fn sync_memory(draft: &mut Draft<'_>, actor: &Worker, by_layer: bool) -> Result<
 }
 
 fn rollout(
-    draft: &mut Draft<'_>,
-    model: &Found,
-    batch: &Batch,
+    job: &mut JobBuilder<'_>,
+    model: &FoundModel,
+    batch: &StepBatch,
     resident: &[&'static str],
 ) -> Result<(), Refusal> {
-    let (keys, name) = (draft.keys, "actor_rollout_ref.rollout.name");
+    let (keys, name) = (job.keys, "actor_rollout_ref.rollout.name");
     if keys.word(name)?.is_empty() {
-        draft.out.foreign = true;
-        draft.out.warnings.push(format!("verl needs `{name}` from 0.6 on; it is taken to be vllm"));
+        job.out.foreign = true;
+        job.out.warnings.push(format!("verl needs `{name}` from 0.6 on; it is taken to be vllm"));
     }
     let stretched =
         keys.positive("actor_rollout_ref.model.override_config.max_position_embeddings")?;
     let positions = stretched.map_or(model.architecture.dimensions.positions, u64::from);
     let usual_length = if keys.release < V0_7 { batch.width } else { positions };
-    let mut vllm = vllm(draft, "rollout", ROLLOUT, usual_length)?;
+    let mut vllm = vllm(job, "rollout", ROLLOUT, usual_length)?;
     let is_server = keys.release >= V0_7 || keys.word(&format!("{ROLLOUT}.mode"))? == "async";
     let [length, batched] =
         ["max_model_len", "max_num_batched_tokens"].map(|key| format!("{ROLLOUT}.{key}"));
@@ -163,7 +163,7 @@ fn rollout(
         // These servers overwrite `max_model_len`.
         vllm.max_length = usual_length;
     } else if vllm.max_length > batch.width {
-        draft.lever(Kind::Placement, &length, [batch.width]);
+        job.offer(ChangeKind::Placement, &length, [batch.width]);
     }
     if !is_server
         && u64::from(vllm.batched_tokens) < vllm.max_length
@@ -173,41 +173,41 @@ fn rollout(
             "with chunked prefill, verl needs room for all {} tokens of a sequence in one forward",
             vllm.max_length
         );
-        draft.conflict(message, Edit::new(&batched, vllm.max_length));
+        job.conflict(message, Override::new(&batched, vllm.max_length));
     }
     if keys.release >= V0_7 && vllm.max_length > positions && positions > 0 {
-        draft.conflict(
+        job.conflict(
             format!("the model has only {positions} positions"),
-            Edit::new(&length, positions),
+            Override::new(&length, positions),
         );
     }
     let replicas = format!("{ROLLOUT}.data_parallel_size");
     let group = u64::from(keys.count(&replicas)?) * u64::from(vllm.tensor_parallel);
     if group > vllm.tensor_parallel.into() && !u64::from(batch.gpus).is_multiple_of(group) {
-        draft.conflict(
+        job.conflict(
             format!("{} GPUs do not divide into engines of {group}", batch.gpus),
-            Edit::new(&replicas, 1),
+            Override::new(&replicas, 1),
         );
     }
     vllm.beside = resident.into();
-    draft.engine("rollout", None, vllm);
+    job.engine("rollout", None, vllm);
     Ok(())
 }
 
 /// The engine whose settings are under `prefix`.
 fn vllm(
-    draft: &mut Draft<'_>,
+    job: &mut JobBuilder<'_>,
     name: &str,
     prefix: &str,
     usual_length: u64,
 ) -> Result<Vllm, Refusal> {
-    let (keys, key) = (draft.keys, |name| format!("{prefix}.{name}"));
-    draft.blame(
+    let (keys, key) = (job.keys, |name| format!("{prefix}.{name}"));
+    job.blame(
         &format!("start {name}, wake {name}, generate {name}, validate {name}"),
         &key("gpu_memory_utilization"),
     );
-    draft.blame(&format!("sleep {name}, sync actor {name}"), &key("tensor_model_parallel_size"));
-    let tensor_parallel = draft.tensor_parallel(name, &key("tensor_model_parallel_size"))?;
+    job.blame(&format!("sleep {name}, sync actor {name}"), &key("tensor_model_parallel_size"));
+    let tensor_parallel = job.tensor_parallel(name, &key("tensor_model_parallel_size"))?;
     // Over the same ranks, experts take as much whether they are split or dealt out.
     if ![1, tensor_parallel].contains(&keys.count(&key("expert_parallel_size"))?) {
         return Err(keys.unmodelled(
@@ -217,7 +217,7 @@ fn vllm(
     }
     Ok(Vllm {
         tensor_parallel,
-        fraction: draft.fraction(&key("gpu_memory_utilization"))?,
+        fraction: job.fraction(&key("gpu_memory_utilization"))?,
         dtype: keys.dtype(&key("dtype"))?,
         eager: keys.flag(&key("enforce_eager"))?,
         own_process: keys.release >= V0_7_1 || name != "rollout",
@@ -230,29 +230,29 @@ fn vllm(
 
 /// The servers that score or teach: how they start, and what they do in each step.
 pub(super) fn scorers(
-    draft: &mut Draft<'_>,
-    batch: &Batch,
+    job: &mut JobBuilder<'_>,
+    batch: &StepBatch,
     resident: &[&'static str],
-) -> Result<(Order, Order), Refusal> {
-    let (keys, mut start, mut step) = (draft.keys, Order::default(), Order::default());
+) -> Result<(Steps, Steps), Refusal> {
+    let (keys, mut start, mut step) = (job.keys, Steps::default(), Steps::default());
     // The older keys still work, and win.
     let (prefix, path) = match keys.is_set("reward_model.enable") {
         true => ("reward_model", "reward_model.model.path"),
         false => ("reward.reward_model", "reward.reward_model.model_path"),
     };
     if serves_reward(keys)? && keys.flag(&format!("{prefix}.enable"))? {
-        let model = draft.model("reward", path)?;
+        let model = job.model("reward", path)?;
         let mut vllm = vllm(
-            draft,
+            job,
             "reward",
             &format!("{prefix}.rollout"),
             model.architecture.dimensions.positions,
         )?;
         if keys.flag(&format!("{prefix}.enable_resource_pool"))? {
-            start = start.then(&apart(draft, "reward", &model, vllm));
+            start = start.then(&apart(job, "reward", &model, vllm));
         } else {
             vllm.beside = resident.into();
-            draft.engine("reward", Some(&model), vllm);
+            job.engine("reward", Some(&model), vllm);
             (start, step) =
                 (start.then("start reward, sleep reward"), step.then("wake reward, sleep reward"));
         }
@@ -265,20 +265,20 @@ pub(super) fn scorers(
         for (prefix, number) in prefixes.zip(1..) {
             let (name, model) = (
                 format!("teacher{number}"),
-                draft.model("teacher", &format!("{prefix}.model_path"))?,
+                job.model("teacher", &format!("{prefix}.model_path"))?,
             );
-            let vllm = vllm(draft, &name, &format!("{prefix}.inference"), batch.width)?;
-            start = start.then(&apart(draft, &name, &model, vllm));
+            let vllm = vllm(job, &name, &format!("{prefix}.inference"), batch.width)?;
+            start = start.then(&apart(job, &name, &model, vllm));
         }
     }
     Ok((start, step))
 }
 
 /// Adds one replica of a server that has GPUs of its own, and returns how it starts.
-fn apart(draft: &mut Draft<'_>, name: &str, model: &Found, vllm: Vllm) -> String {
-    let cluster = &mut draft.out.file.cluster;
+fn apart(job: &mut JobBuilder<'_>, name: &str, model: &FoundModel, vllm: Vllm) -> String {
+    let cluster = &mut job.out.file.cluster;
     cluster.gpus = cluster.gpus.saturating_add(vllm.tensor_parallel);
-    draft.pool(name, vllm.tensor_parallel);
-    draft.engine(name, Some(model), vllm);
+    job.pool(name, vllm.tensor_parallel);
+    job.engine(name, Some(model), vllm);
     format!("start {name}")
 }

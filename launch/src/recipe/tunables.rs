@@ -1,12 +1,12 @@
 //! The settings that a user can change to make a launch fit.
 
-use super::draft::Draft;
-use super::keys::Used;
+use super::builder::JobBuilder;
+use super::keys::UsedSetting;
 use crate::Refusal;
 
 /// One setting, changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Edit {
+pub(crate) struct Override {
     /// The launch's own key.
     pub key: String,
     /// Its new value.
@@ -15,13 +15,13 @@ pub(crate) struct Edit {
     pub added: bool,
 }
 
-impl Edit {
+impl Override {
     pub(crate) fn new(key: &str, value: impl ToString) -> Self {
         Self { key: key.to_owned(), value: value.to_string(), added: false }
     }
 
     /// Whether it leaves the setting as it is, however that is spelt.
-    pub(crate) fn keeps(&self, current: &Used) -> bool {
+    pub(crate) fn keeps(&self, current: &UsedSetting) -> bool {
         let number = |text: &str| text.parse::<f64>().ok();
         let is_equal = number(&self.value).is_some_and(|new| number(&current.value) == Some(new));
         is_equal || self.value.eq_ignore_ascii_case(&current.value)
@@ -30,7 +30,7 @@ impl Edit {
 
 /// What pulling a lever costs the user, least first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
+pub(crate) enum ChangeKind {
     /// Where things wait between phases. It costs only transfer time.
     Placement,
     /// The size of a micro-batch.
@@ -45,44 +45,50 @@ pub(crate) enum Kind {
 
 /// Choices for one setting, from the one that takes most memory to the one that takes least.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Lever {
-    pub kind: Kind,
-    pub choices: Vec<Vec<Edit>>,
+pub(crate) struct TunableKey {
+    pub kind: ChangeKind,
+    pub choices: Vec<Vec<Override>>,
 }
 
-impl Lever {
+impl TunableKey {
     fn key(&self) -> Option<&str> {
         Some(&self.choices.first()?.first()?.key)
     }
 }
 
-impl Draft<'_> {
-    pub(crate) fn lever<T: ToString>(
+impl JobBuilder<'_> {
+    pub(crate) fn offer<T: ToString>(
         &mut self,
-        kind: Kind,
+        kind: ChangeKind,
         key: &str,
         values: impl IntoIterator<Item = T>,
     ) {
-        self.choices(kind, values.into_iter().map(|value| vec![Edit::new(key, value)]));
+        self.offer_together(kind, values.into_iter().map(|value| vec![Override::new(key, value)]));
     }
 
-    pub(crate) fn choices(&mut self, kind: Kind, choices: impl IntoIterator<Item = Vec<Edit>>) {
-        let lever = Lever { kind, choices: choices.into_iter().collect() };
-        if lever.key().is_some() && self.out.levers.iter().all(|other| other.key() != lever.key()) {
-            self.out.levers.push(lever);
+    pub(crate) fn offer_together(
+        &mut self,
+        kind: ChangeKind,
+        choices: impl IntoIterator<Item = Vec<Override>>,
+    ) {
+        let tunable = TunableKey { kind, choices: choices.into_iter().collect() };
+        if tunable.key().is_some()
+            && self.out.tunables.iter().all(|other| other.key() != tunable.key())
+        {
+            self.out.tunables.push(tunable);
         }
     }
 
     /// A flag that saves memory when it is on.
     pub(crate) fn switch(&mut self, key: &str) -> Result<bool, Refusal> {
-        self.lever(Kind::Placement, key, [false, true]);
+        self.offer(ChangeKind::Placement, key, [false, true]);
         self.keys.flag(key)
     }
 
     /// An engine's fraction of the card.
     pub(crate) fn fraction(&mut self, key: &str) -> Result<f64, Refusal> {
-        self.lever(
-            Kind::Fraction,
+        self.offer(
+            ChangeKind::Fraction,
             key,
             (1..20).rev().map(|twentieths| f64::from(twentieths) / 20.0),
         );
@@ -92,7 +98,7 @@ impl Draft<'_> {
     /// The tensor-parallel size of the engine `name`, which can be any that divides a node.
     pub(crate) fn tensor_parallel(&mut self, name: &str, key: &str) -> Result<u32, Refusal> {
         let per_node = self.out.file.cluster.gpus_per_node.unwrap_or(1);
-        self.lever(Kind::Layout, key, divisors(per_node.into()).into_iter().rev());
+        self.offer(ChangeKind::Layout, key, divisors(per_node.into()).into_iter().rev());
         self.blame(&format!("divide {name}"), key);
         self.keys.count(key)
     }

@@ -4,7 +4,7 @@ use shardlock_core::Bytes;
 
 /// Names, and the total that CUDA reports in MiB, which is less than the size on the box.
 /// Drivers differ by a few hundred MiB, so each figure is at the low end.
-const CARDS: &[(&str, u64)] = &[
+const GPUS: &[(&str, u64)] = &[
     ("a10", 22_500),
     ("a100", 81_000),
     ("a100-40gb", 40_300),
@@ -32,14 +32,14 @@ const CARDS: &[(&str, u64)] = &[
 /// A card that is not in the table.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("unknown card `{0}`; give its size with --gpu-memory, or one of: {known}", known = names())]
-pub struct UnknownCard(String);
+pub struct UnknownGpu(String);
 
 fn names() -> String {
-    CARDS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
+    GPUS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
 }
 
 /// The usable memory of a card named as `h100`, `NVIDIA A100-40GB` or `RTX 4090`.
-pub fn card_memory(name: &str) -> Result<Bytes, UnknownCard> {
+pub fn gpu_memory(name: &str) -> Result<Bytes, UnknownGpu> {
     let plain = |name: &str| {
         let mut name = name.to_ascii_lowercase();
         name.retain(|c| c.is_ascii_alphanumeric());
@@ -47,8 +47,8 @@ pub fn card_memory(name: &str) -> Result<Bytes, UnknownCard> {
         let name = noise.iter().fold(name, |name, word| name.replace(word, ""));
         name.trim_end_matches(['g', 'b']).to_owned()
     };
-    let card = CARDS.iter().find(|(card, _)| plain(card) == plain(name));
-    card.map(|&(_, mib)| Bytes::mib(mib)).ok_or_else(|| UnknownCard(name.to_owned()))
+    let card = GPUS.iter().find(|(card, _)| plain(card) == plain(name));
+    card.map(|&(_, mib)| Bytes::mib(mib)).ok_or_else(|| UnknownGpu(name.to_owned()))
 }
 
 #[cfg(test)]
@@ -63,10 +63,10 @@ mod tests {
             ("a100_40g", "a100-40gb"),
             ("4090", "rtx-4090"),
         ] {
-            assert_eq!(card_memory(typed).unwrap(), card_memory(card).unwrap(), "{typed}");
+            assert_eq!(gpu_memory(typed).unwrap(), gpu_memory(card).unwrap(), "{typed}");
         }
-        assert!(card_memory("h100").unwrap() < Bytes::gib(80));
-        assert_ne!(card_memory("h20"), card_memory("h200"));
-        assert!(card_memory("tpu").unwrap_err().to_string().contains("--gpu-memory"));
+        assert!(gpu_memory("h100").unwrap() < Bytes::gib(80));
+        assert_ne!(gpu_memory("h20"), gpu_memory("h200"));
+        assert!(gpu_memory("tpu").unwrap_err().to_string().contains("--gpu-memory"));
     }
 }

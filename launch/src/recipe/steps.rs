@@ -5,12 +5,12 @@ use shardlock_job::file::Entry;
 /// Transitions in their text form, in which `M` stands for one model.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub(crate) struct Order {
+pub(crate) struct Steps {
     model: &'static str,
     entries: Vec<Entry>,
 }
 
-impl Order {
+impl Steps {
     pub(crate) fn of(model: &'static str) -> Self {
         Self { model, entries: Vec::new() }
     }

@@ -11,10 +11,10 @@ use shardlock_job::source::well_known;
 use shardlock_model::memory::Floor;
 use shardlock_model::{Architecture, Dtype, UnitKind};
 
-use super::keys::{Keys, Used};
+use super::keys::{Keys, UsedSetting};
 use super::lengths::{Lengths, SHORTEST, Tokens};
-use super::levers::{Edit, Lever};
-use super::order::Order;
+use super::steps::Steps;
+use super::tunables::{Override, TunableKey};
 use crate::{Options, Refusal, Version};
 use shardlock_check::arithmetic::common_divisor;
 
@@ -26,13 +26,13 @@ const VLLM_OWN_MEMORY_ONLY: Version = Version([0, 9, 1]);
 pub(crate) struct Translation {
     pub file: JobFile,
     pub faults: Vec<Fault>,
-    pub levers: Vec<Lever>,
+    pub tunables: Vec<TunableKey>,
     /// Changes that are known to cure a breach of a rule.
-    pub remedies: Vec<(Rule, Vec<Edit>)>,
+    pub remedies: Vec<(Rule, Vec<Override>)>,
     /// The setting behind the transitions whose text begins in each way; the first match counts.
     /// `divide M` stands for any transition at which the heads or ranks of `M` do not divide.
-    pub blames: Vec<(String, Used)>,
-    pub used: Vec<Used>,
+    pub blames: Vec<(String, UsedSetting)>,
+    pub used: Vec<UsedSetting>,
     pub assumptions: Vec<String>,
     pub warnings: Vec<String>,
     /// The longest sequence.
@@ -52,15 +52,15 @@ pub struct Fault {
     /// How.
     pub message: String,
     /// The one to change.
-    pub setting: Used,
+    pub setting: UsedSetting,
     /// False if only long sequences bring it about.
     pub certain: bool,
-    pub(crate) fix: Edit,
+    pub(crate) fix: Override,
 }
 
 /// A model that has been found.
 #[derive(Clone)]
-pub(crate) struct Found {
+pub(crate) struct FoundModel {
     pub source: String,
     pub architecture: Arc<Architecture>,
 }
@@ -97,7 +97,7 @@ impl Vllm {
     }
 }
 
-pub(crate) struct Draft<'a> {
+pub(crate) struct JobBuilder<'a> {
     pub keys: &'a Keys<'a>,
     pub options: &'a Options,
     pub invocation: &'a Invocation,
@@ -106,11 +106,11 @@ pub(crate) struct Draft<'a> {
     /// Some setting may shrink activations by an amount that is not modelled.
     pub saves_activations: bool,
     /// Models by the name that the launch gives them.
-    pub found: HashMap<String, Found>,
+    pub found: HashMap<String, FoundModel>,
     pub out: Translation,
 }
 
-impl Draft<'_> {
+impl JobBuilder<'_> {
     pub(crate) fn assume(&mut self, note: impl Into<String>) {
         let note = note.into();
         if !self.out.assumptions.contains(&note) {
@@ -160,7 +160,7 @@ impl Draft<'_> {
     }
 
     /// The model that `key` names, unless `--model` gives one for `role`.
-    pub(crate) fn model(&mut self, role: &str, key: &str) -> Result<Found, Refusal> {
+    pub(crate) fn model(&mut self, role: &str, key: &str) -> Result<FoundModel, Refusal> {
         let written = self.keys.value(key)?.written().unwrap_or_default().to_owned();
         let given = |wanted: Option<&str>| {
             let mut models = self.options.models.iter().rev();
@@ -191,7 +191,7 @@ impl Draft<'_> {
                 architecture.defaulted.join(", ")
             ));
         }
-        let found = Found { source, architecture };
+        let found = FoundModel { source, architecture };
         self.found.entry(written).or_insert(found.clone());
         Ok(found)
     }
@@ -234,7 +234,7 @@ impl Draft<'_> {
     }
 
     /// Adds an engine. One with a `source` of its own scores or teaches, and is never synced.
-    pub(crate) fn engine(&mut self, name: &str, source: Option<&Found>, vllm: Vllm) {
+    pub(crate) fn engine(&mut self, name: &str, source: Option<&FoundModel>, vllm: Vllm) {
         let process =
             if vllm.own_process { Floor::process(vllm.tensor_parallel) } else { Floor::default() };
         let floor = if vllm.eager { process } else { process + Floor::GRAPHS };
@@ -252,7 +252,7 @@ impl Draft<'_> {
         table.charged_for = is_charged.then(|| vllm.beside.into_iter().map(String::from).collect());
     }
 
-    pub(crate) fn schedule(&mut self, init: Order, step: Order) {
+    pub(crate) fn schedule(&mut self, init: Steps, step: Steps) {
         let schedule = &mut self.out.file.schedule;
         (schedule.init, schedule.step) = (Some(init.into_entries()), Some(step.into_entries()));
     }
@@ -266,11 +266,11 @@ impl Draft<'_> {
     }
 
     /// Records settings that cannot work together. The setting at fault is the one that `fix` edits.
-    pub(crate) fn conflict(&mut self, message: String, fix: Edit) {
+    pub(crate) fn conflict(&mut self, message: String, fix: Override) {
         self.fault(Rule::ModeConflict, true, message, fix);
     }
 
-    pub(crate) fn fault(&mut self, rule: Rule, certain: bool, message: String, fix: Edit) {
+    pub(crate) fn fault(&mut self, rule: Rule, certain: bool, message: String, fix: Override) {
         let setting = self.keys.cite(&fix.key);
         self.out.faults.push(Fault { rule, message, setting, certain, fix });
     }
@@ -289,7 +289,7 @@ impl Draft<'_> {
         if !product.is_multiple_of(among) {
             let unit = (among / common_divisor(factor, among)).max(1);
             let nearest = (count / unit).max(1) * unit;
-            self.fault(Rule::Indivisible, true, describe(product), Edit::new(key, nearest));
+            self.fault(Rule::Indivisible, true, describe(product), Override::new(key, nearest));
         }
         Ok(())
     }
