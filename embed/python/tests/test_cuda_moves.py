@@ -43,6 +43,24 @@ def test_values_survive_a_trip_through_pinned_whole_pages():
         assert ref.rows[0].is_cuda and same(ref, Slab(SIZE))
 
 
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_buffer_that_is_replaced_at_its_old_address_is_copied_back(through_data):
+    lock, model = shardlock.Placement(), Toy().cuda()
+    lock.add("reward", model)
+    lock.vacate()
+    with lock.forward("reward"):
+        address = model.scale.data_ptr()
+        for value in (1.0, 2.0):  # As a running mean is, in each pass.
+            values = torch.full(model.scale.shape, value)
+            if through_data:
+                model.scale.data = values.cuda()
+            else:
+                model.scale = values.cuda()
+        assert model.scale.data_ptr() == address
+    lock.vacate()
+    assert torch.equal(model.scale, values)
+
+
 @pytest.mark.parametrize(("budget", "least", "most"), [(2 * SIZE, 1, 1.1), (2 * SIZE - 1, 2, 2.2)])
 def test_moves_overlap_only_where_there_is_room_for_both(double, budget, least, most):
     lock, teacher, ref = swap(budget)

@@ -7,6 +7,7 @@ A move has two halves, so that moves can overlap. The first queues the copies an
 The second waits for the copies, and then points the tensors at their new storage.
 """
 
+import weakref
 from collections.abc import Callable
 from itertools import accumulate
 from typing import NamedTuple
@@ -167,7 +168,10 @@ def _aligned(size: int) -> int:
 
 
 def _fingerprint(tensors: list[Tensor]) -> object:
-    return [local(tensor).data_ptr() for tensor in tensors], versions(tensors)
+    """Differs from an earlier one if a tensor has been replaced, or written in place."""
+    storages = [local(tensor).untyped_storage() for tensor in tensors]
+    # An address is not enough, because the allocator gives a freed one to the next tensor.
+    return [(weakref.ref(it), it.data_ptr()) for it in storages], versions(tensors)
 
 
 def _twins(views: list[Tensor], storage: UntypedStorage) -> list[tuple[Tensor, Tensor]]:
