@@ -228,6 +228,31 @@ def test_gradients_accumulate_across_blocks_and_trips(set_to_none):
     assert same(model, twin)
 
 
+@pytest.mark.parametrize("clears", [True, False])
+def test_an_optimizer_that_steps_less_often_keeps_its_gradients(clears):
+    def run(lock):
+        model = Toy()
+        # The last layer is trained by neither.
+        often, seldom = (
+            torch.optim.SGD(part.parameters(), lr=0.01) for part in (model.layers[:2], model.embed)
+        )
+        if lock:
+            lock.add("actor", model, [often, seldom])
+        for batch in range(4):
+            with lock.update("actor") if lock else contextlib.nullcontext():
+                model(IDS + batch).square().mean().backward()
+                for optimizer in [often, seldom] if batch % 2 else [often]:
+                    optimizer.step()
+                    if clears or not lock:
+                        optimizer.zero_grad()
+            if lock:
+                lock.vacate()
+                assert ("actor.grads" in lock.holders()) == (batch % 2 == 0)
+        return model
+
+    assert same(run(placement(None)), run(None))
+
+
 def test_validation_saving_and_resuming_fit_between_steps():
     plain, driven = Ppo(), Ppo()
     lock = driven.join(placement(TIGHT), KV)

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._interlock import Interlock
+from .._torch import optimizers
 from .._torch.tensors import local
 from .host_buffer import versions
 from .meter import Meter
@@ -22,7 +23,9 @@ class Update:
         self._is_new = {part: not model.tensors(part) for part in ("grads", "optimizer")}
         self._in_backward = False
         self._stepping: tuple[Optimizer, list[int]] | None = None
-        self._consumed: list[tuple[weakref.ref[Tensor], int]] = []
+        # By a parameter's id, the gradient that a step has used and its version after the step.
+        self._used: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._waiting = list(model.optimizers)  # Those that have not stepped in this block.
 
     def appearing_bytes(self, with_optimizer: bool = True) -> int:
         """What the machine charges for parts that this block brings into being."""
@@ -51,25 +54,40 @@ class Update:
         if self._stepping is None:
             return
         self._interlock.end("commit")
+        optimizer, _ = self._stepping
         self._stepping = None
         self.has_stepped = True
         self._read_meter("step")
-        self._consumed = [(weakref.ref(grad), grad._version) for grad in self.model.parts.grads()]
+        self._waiting = [other for other in self._waiting if other is not optimizer]
+        # Nothing will ever use the gradient of a parameter that no optimizer has.
+        others = _parameter_ids(self.model.optimizers) - _parameter_ids([optimizer])
+        for parameter, grad in self._grads():
+            # Gradients in one bucket share a version, so those that were used are read again too.
+            if id(parameter) not in others or self._used_version(parameter) is not None:
+                self._used[id(parameter)] = (weakref.ref(grad), grad._version)
 
     def has_new_grads(self) -> bool:
         """Whether there are gradients that no step has used, as when they accumulate."""
         self._read_meter("backward")
-        grads = self.model.parts.grads()
-        used = {id(grad()): version for grad, version in self._consumed}
-        changed = [grad for grad in grads if used.get(id(grad)) != grad._version]
+        unused = [(p, grad) for p, grad in self._grads() if self._used_version(p) != grad._version]
+        if not self.has_stepped:
+            return bool(unused)
+        waiting = _parameter_ids(self._waiting)
         # `zero_grad(set_to_none=False)` changes them too.
-        return bool(changed) and (not self.has_stepped or any(local(g).any() for g in changed))
+        return any(id(p) in waiting or local(grad).any() for p, grad in unused)
 
     def finish(self, keep_grads: bool) -> None:
         self._end_backward(keep_grads)
         self.model.host_buffers["grads"].forget()
         if not keep_grads:
             self._drop_grads()
+            return
+        grads = self._grads()
+        used = [p for p, grad in grads if self._used_version(p) == grad._version]
+        # If only another rank has new ones, this rank must still have the part.
+        if len(used) < len(grads):
+            for parameter in used:
+                parameter.grad = None
 
     def abort(self) -> None:
         self._interlock.end("fail" if self._may_be_half_stepped() else "cancel")
@@ -77,6 +95,17 @@ class Update:
             self._stepping[0].state.clear()
         self.model.abort_backward()
         self._drop_grads()
+
+    def _grads(self) -> list[tuple[Tensor, Tensor]]:
+        """Each parameter that has a gradient, with that gradient."""
+        return [(p, p.grad) for p in self.model.parts.parameters() if p.grad is not None]
+
+    def _used_version(self, parameter: Tensor) -> int | None:
+        """The version of its gradient after the last step, if a step has used that tensor."""
+        if id(parameter) not in self._used:
+            return None
+        grad, version = self._used[id(parameter)]
+        return version if grad() is parameter.grad else None
 
     def _may_be_half_stepped(self) -> bool:
         if self._stepping is None:
@@ -104,3 +133,7 @@ class Update:
 
     def _exists(self, part: str) -> bool:
         return self._interlock.machine.placement(f"{self._name}.{part}") != "meta"
+
+
+def _parameter_ids(steppers: list[Optimizer]) -> set[int]:
+    return {id(parameter) for one in steppers for parameter in optimizers.parameters(one)}
