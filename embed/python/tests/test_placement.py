@@ -253,6 +253,22 @@ def test_an_optimizer_that_steps_less_often_keeps_its_gradients(clears):
     assert same(run(placement(None)), run(None))
 
 
+def test_sparse_gradients_and_state_do_not_stop_a_move():
+    lock, model = placement(None), torch.nn.Embedding(9, 4, sparse=True)
+    twin = copy.deepcopy(model)
+    steppers = [torch.optim.SGD(one.parameters(), momentum=0.9) for one in (model, twin)]
+    lock.add("actor", model, steppers[0])
+    for micro_batch in range(4):
+        with lock.update("actor"):
+            for one, stepper in zip((model, twin), steppers, strict=True):
+                one(IDS + micro_batch).sum().backward()
+                if micro_batch % 2:
+                    stepper.step()
+                    stepper.zero_grad()
+        lock.vacate()
+    assert same(model, twin)
+
+
 def test_validation_saving_and_resuming_fit_between_steps():
     plain, driven = Ppo(), Ppo()
     lock = driven.join(placement(TIGHT), KV)

@@ -15,7 +15,7 @@ from .._job import Model
 from .._torch import fsdp, optimizers
 from .._torch.engine import Engine
 from .._torch.module_parts import ModuleParts
-from .._torch.tensors import checksum, local
+from .._torch.tensors import checksum, is_dense, local
 from ..errors import InputError, StaleKv
 from .accumulators import wrapped_on_host
 from .export import Export
@@ -85,7 +85,8 @@ class Resident:
         tensors = self.tensors(part)
         if part == "grads":
             # One that is a view belongs to a buffer that outlives it, such as DDP's bucket.
-            return [grad for grad in tensors if isinstance(grad, DTensor) or not grad._is_view()]
+            dense = filter(is_dense, tensors)
+            return [grad for grad in dense if isinstance(grad, DTensor) or not grad._is_view()]
         # FSDP gathers from a view of its own, which must not be left behind.
         managed = (slot.fsdp for slot in self.parts.slots_of(part) if slot.fsdp)
         return [*tensors, *(parameter._sharded_param_data for parameter in managed)]

@@ -43,6 +43,7 @@ class Update:
     def before_step(self, optimizer: Optimizer) -> None:
         self._read_meter("backward")
         self._end_backward(has_grads=bool(self.model.parts.grads()))
+        optimizers.place_scalars(optimizer)
         self._interlock.begin(f"step {self._name}")
         for part, buffer in self.model.host_buffers.items():
             is_state = part in ("grads", "optimizer")
@@ -92,7 +93,8 @@ class Update:
     def abort(self) -> None:
         self._interlock.end("fail" if self._may_be_half_stepped() else "cancel")
         if self._stepping and not self._exists("optimizer"):
-            self._stepping[0].state.clear()
+            for keeper in optimizers.keepers(self._stepping[0]):
+                keeper.state.clear()
         self.model.abort_backward()
         self._drop_grads()
 

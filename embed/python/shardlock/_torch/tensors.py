@@ -27,6 +27,11 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """A sparse tensor has no storage that could be moved."""
+    return tensor.layout == torch.strided
+
+
 def tensors_in(value: object) -> list[Tensor]:
     """Those in a nest of mappings, lists and tuples, such as a model's output."""
     if isinstance(value, Mapping):
