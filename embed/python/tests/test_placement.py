@@ -443,6 +443,35 @@ def test_misuse_is_named_and_leaves_the_placement_usable():
     assert not same(model, stray)
 
 
+@pytest.mark.parametrize("shared", ["weights", "offloaded weights", "a buffer"])
+def test_models_that_share_memory_are_refused(card, shared):
+    lock, actor = placement(None, card), Toy().to(card)
+    lock.add("actor", actor)
+    if shared == "offloaded weights":
+        lock.vacate()
+    ref = Toy(1).to(actor.scale.device)
+    if shared == "a buffer":
+        ref.scale = actor.scale[:]
+    else:
+        ref.load_state_dict(actor.state_dict(), assign=True)
+    with pytest.raises(InputError, match="`ref` shares memory with `actor`"):
+        lock.add("ref", ref)
+    lock.add("ref", copy.deepcopy(ref))
+
+
+@pytest.mark.gpu
+def test_models_may_wait_on_the_host_in_the_same_memory():
+    lock, state = placement(None, "cuda"), Toy().state_dict()
+    models = {"ref": Toy(1), "teacher": Toy(2)}
+    for name, model in models.items():
+        model.load_state_dict(state, assign=True)
+        lock.add(name, model)
+    for name, model in models.items():
+        with lock.forward(name):
+            assert same(model, Toy())
+        lock.vacate()
+
+
 def test_a_copy_of_a_model_is_nobodys_business():
     lock = placement(None)
     model, _ = trainee(lock)

@@ -60,6 +60,11 @@ class HostBuffer:
         """Whether the buffer is only waiting to be used."""
         return not self._emptied and self._copy_of is None and not self._is_leaving
 
+    @property
+    def slices(self) -> list[UntypedStorage]:
+        """The storages of the tensors that are offloaded now."""
+        return [host for _, host in self._emptied]
+
     def forget(self) -> None:
         """The values have changed on the card, or are gone."""
         self._emptied, self._copy_of = [], None

@@ -84,6 +84,8 @@ class Placement:
             parts.refuse_overlap(model.parts for model in self._mover.models.values())
             given = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
             model = Resident(parts, list(map(optimizers.unwrap, given)), self._mover.link)
+            for other in self._mover.models.values():
+                model.refuse_shared_storage(other)
             model.spec.refreshed = refreshed
             setup.rehearse_training(self._interlock.job, model)
             setup.agree_on_sizes(self._ranks, f"sizes of {name}", model.spec)

@@ -15,7 +15,7 @@ from .._job import Model
 from .._torch import fsdp, optimizers
 from .._torch.engine import Engine
 from .._torch.module_parts import ModuleParts
-from .._torch.tensors import checksum, is_dense, local
+from .._torch.tensors import by_storage, checksum, is_dense, local
 from ..errors import InputError, StaleKv
 from .accumulators import wrapped_on_host
 from .export import Export
@@ -91,6 +91,16 @@ class Resident:
         managed = (slot.fsdp for slot in self.parts.slots_of(part) if slot.fsdp)
         return [*tensors, *(parameter._sharded_param_data for parameter in managed)]
 
+    def refuse_shared_storage(self, other: "Resident") -> None:
+        """An offload empties a storage on the GPU, and overwrites the part's host buffer."""
+        at_risk = other._storages(on=self._card)
+        at_risk |= {it._cdata for buffer in other.host_buffers.values() for it in buffer.slices}
+        if other.name != self.name and not at_risk.isdisjoint(self._storages()):
+            raise InputError(
+                f"`{self.name}` shares memory with `{other.name}`, so they cannot be placed "
+                "apart; give it a clone of each parameter and buffer"
+            )
+
     def buffer_sizes(self) -> dict[str, int]:
         """Enough for each part's host buffer. Gradients seldom leave the card, and have none."""
         if self.spec.streamed:
@@ -155,6 +165,11 @@ class Resident:
         for wrapper in self._ddps:
             if hasattr(wrapper, "reducer"):  # It has none if all its reductions are delayed.
                 wrapper.reducer._reset_state()
+
+    def _storages(self, on: torch.device | None = None) -> set[int]:
+        """Those of its parameters and buffers that are not empty."""
+        tensors = map(local, [*self.parts.parameters(), *self.parts.module.buffers()])
+        return set(by_storage(it for it in tensors if it.numel() and on in (None, it.device)))
 
     def _read_marks(self) -> object:
         parameters = self.parts.parameters()
