@@ -101,6 +101,9 @@ def python_tests(session: Session) -> None:
         PYTHONPATH=os.pathsep.join([str(ROOT / "pytest"), session.environment()["PYTHONPATH"]]),
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
         SHARDLOCK_BUNDLE_OUTCOMES=str(lines),
+        # The tests are written for the allocator's defaults, which many images change.
+        PYTORCH_ALLOC_CONF=None,
+        PYTORCH_CUDA_ALLOC_CONF=None,
     )
     outcomes = Output("pytest", output.status, lines.read_text()).records()
     counts = Counter(outcome["status"] for outcome in outcomes)

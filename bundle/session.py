@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parent.parent
 LOG_BYTES_KEPT = 6000
 # Every GPU adds to `doctor`'s time, and two are enough for NCCL.
 GPUS_USED_MAX = 2
+# A cluster's shell may have these. `doctor` would take them for a launch, and wait for other ranks.
+LAUNCH_SIZES = "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
 
 
 class Failed(Exception):
@@ -80,11 +82,12 @@ class Session:
     # A part fills these in as it goes, so that a failure keeps the earlier ones.
     figures: Json = field(default_factory=dict)
 
-    def run(self, name: str, *command: object, **variables: str) -> Output:
-        """Runs a program that messages call `name`, with more environment variables."""
+    def run(self, name: str, *command: object, **variables: str | None) -> Output:
+        """Runs a program that messages call `name`. A variable that is `None` is left unset."""
         words = [str(word) for word in command]
         with tempfile.TemporaryFile() as stdout, (self.folder / "log").open("ab") as log:
-            environment = self.environment() | variables
+            given = self.environment() | variables
+            environment = {key: value for key, value in given.items() if value is not None}
             status = run_until(self.deadline, words, self.folder, environment, stdout, log)
             stdout.seek(0)
             printed = stdout.read()
@@ -99,11 +102,13 @@ class Session:
             f"shardlock {command}", ROOT / "bin/shardlock", command, *arguments, "--json"
         )
 
-    def python(self, name: str, *arguments: object, **variables: str) -> Output:
+    def python(self, name: str, *arguments: object, **variables: str | None) -> Output:
         return self.run(name, sys.executable, *arguments, **variables)
 
     def environment(self) -> dict[str, str]:
         variables = {k: v for k, v in os.environ.items() if not privacy.is_secret(k)}
+        for name in LAUNCH_SIZES:
+            variables.pop(name, None)
         path = [str(ROOT), str(ROOT / "python"), *filter(None, [variables.get("PYTHONPATH")])]
         variables |= {
             "PYTHON": sys.executable,

@@ -1,4 +1,4 @@
-"""Parts that fail or hang, in a copy of the bundle whose `shardlock` is a script."""
+"""Parts that fail or hang, and variables that could make them, in altered copies of the bundle."""
 # mypy: allow-untyped-decorators
 
 import getpass
@@ -29,6 +29,14 @@ case "$1 $2" in
     exit 3 ;;
 esac
 exec {real} "$@"
+"""
+ALLOCATOR_TEST = """
+import pytest, torch
+
+@pytest.mark.gpu
+def test_no_limit():
+    torch.cuda.init()
+    assert torch.cuda.memory._snapshot()["allocator_settings"]["max_split_size"] < 0
 """
 
 
@@ -89,6 +97,35 @@ def test_a_run_that_is_stopped_keeps_its_results(faulty: Bundle, tmp_path: Path)
     assert runner.wait() == 130
     assert statuses() == ["passed", "interrupted", "not run"]
     assert survivors(tmp_path) == []
+
+
+def test_a_launchers_variables_do_not_make_doctor_wait_for_ranks(
+    bundle: Bundle, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    launchers = [
+        "RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2",
+        "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2",
+        "PMI_RANK=0 MPI_LOCALRANKID=0 PMI_SIZE=2",
+        "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2",
+    ]
+    for assignment in " ".join(launchers).split():
+        monkeypatch.setenv(*assignment.split("="))
+    status, result = bundle.run(tmp_path / "result.json", "doctor")
+    assert status == 0, result["parts"]["doctor"]
+
+
+def test_the_python_tests_get_the_allocators_defaults(
+    bundle: Bundle, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    folder = shutil.copytree(bundle.folder, tmp_path / "bundle", copy_function=os.link)
+    for path in (folder / "python-checks/tests").glob("*.py"):
+        path.unlink()
+    (folder / "python-checks/tests/test_settings.py").write_text(ALLOCATOR_TEST)
+    for name in "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF":
+        monkeypatch.setenv(name, "max_split_size_mb:512")
+    status, result = replace(bundle, folder=folder).run(tmp_path / "result.json", "python-tests")
+    assert status == 0, result["parts"]["python-tests"]
+    assert result["parts"]["machine"]["figures"]["allocator_settings"] == "max_split_size_mb:512"
 
 
 @pytest.mark.parametrize(
