@@ -13,6 +13,7 @@ from bundle import shapes, targets
 from bundle.parts import PARTS
 from bundle.processes import EXIT_SECONDS_MAX
 from bundle.session import Json
+from bundle.tests.conftest import Bundle
 
 
 def test_the_limits_add_up_to_under_nine_minutes() -> None:
@@ -23,6 +24,25 @@ def test_every_part_passes_but_the_worker(result: Json) -> None:
     statuses = {name: part["status"] for name, part in result["parts"].items()}
     assert statuses == {part.name: "passed" for part in PARTS} | {"worker": "skipped"}
     assert result["finished"] and len(result["bundle"]["commit"]) >= 12
+
+
+@pytest.mark.parametrize("job", ["smollm2-ppo.toml", "qwen2.5-7b-grpo.toml"])
+def test_the_jobs_that_small_runs_replace_pass_a_check_with_no_network(
+    bundle: Bundle, tmp_path: Path, job: str
+) -> None:
+    command = [f"{bundle.folder}/bin/shardlock", "check", f"{bundle.folder}/jobs/{job}", "--json"]
+    offline = {"HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    report = json.loads(subprocess.check_output(command, env=offline))
+    # More than this would be skipped on an 80 GB GPU.
+    assert report["verdict"] == "ok" and report["gpu_peak_high_bytes"] < 75 << 30
+
+
+def test_ranks_share_the_gpu_of_a_machine_that_has_one(
+    bundle: Bundle, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    status, result = bundle.run(tmp_path / "result.json", "doctor", "main-job")
+    assert status == 0 and len(result["parts"]["machine"]["figures"]["gpus"]) == 1
 
 
 def test_each_part_has_its_figures(result: Json) -> None:
