@@ -95,6 +95,31 @@ def test_a_frozen_model_leaves_for_free_unless_it_was_written():
     assert ref.scale.eq(3).all()
 
 
+def test_tensors_that_trade_places_on_the_host_stay_traded(card):
+    lock, ref = placement(None, card), Toy().to(card)
+    lock.add("ref", ref)
+    lock.vacate()
+    first, second = (layer.weight for layer in ref.layers[:2])
+    first.data, second.data = second.data, first.data
+    expected = copy.deepcopy(ref)
+    with lock.forward("ref"):
+        pass
+    lock.vacate()
+    assert same(ref, expected)
+
+
+def test_a_merge_and_an_unmerge_of_an_adapter_survive_their_trips():
+    lock, model, twin = placement(None), with_lora(llama()), with_lora(llama())
+    lock.add("actor", model)
+    lock.vacate()
+    for change in ("merge_adapter", "unmerge_adapter"):
+        with lock.forward("actor"):
+            getattr(model, change)()
+        getattr(twin, change)()
+        lock.vacate()
+        assert same(model, twin)
+
+
 def test_a_model_in_a_mapped_file_is_moved_too(tmp_path):
     torch.save(Toy().state_dict(), tmp_path / "toy.pt")
     lock, ref = placement(None), Toy(1)

@@ -107,12 +107,13 @@ class HostBuffer:
     @torch.inference_mode(False)
     def onload(self, tensors: list[Tensor], keep_host: bool) -> Transfer:
         current = by_storage(tensors)
+        # The order counts, because an offload that copies nothing lays them out in it again.
+        is_intact = list(current) == [host._cdata for host in self.slices]
         routes = [
             _Route(card, host, current.pop(host._cdata))
             for card, host in self._emptied
             if host._cdata in current
         ]
-        is_intact = len(routes) == len(self._emptied) and not current
         # These were made on the host: a model that has yet to be used, or a loaded state.
         for views in current.values():
             if views[0].device != self._card:

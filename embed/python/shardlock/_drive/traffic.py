@@ -83,11 +83,16 @@ class Traffic:
     def _queue(self, model: Resident, part: str, on_card: bool, on_host: bool) -> Transfer:
         model.reshard()
         buffer, tensors = model.host_buffers[part], model.movable(part)
+        # PEFT merges and unmerges through `.data`, so no version says that the weights changed.
+        is_merged = part == "weights" and model.parts.has_merged_adapter()
+        keep_host = on_host and not is_merged
         if not on_card:
+            if is_merged:
+                buffer.forget()
             self.trim_host(keeping=buffer)
             return buffer.offload(tensors)
         try:
-            return buffer.onload(tensors, keep_host=on_host)
+            return buffer.onload(tensors, keep_host)
         except torch.OutOfMemoryError:
             if not self._under_way:
                 raise
@@ -96,7 +101,7 @@ class Traffic:
         # Their tickets stay open, because the other ranks end them later.
         for move in self._under_way:
             self._finish(move)
-        return buffer.onload(tensors, keep_host=on_host)
+        return buffer.onload(tensors, keep_host)
 
     def _finish(self, move: _Move) -> None:
         while move.transfers:

@@ -87,6 +87,9 @@ class ModuleParts:
             return "off"
         return self.own_adapter if self.own_adapter in active else str(active[0])
 
+    def has_merged_adapter(self) -> bool:
+        return any(layer.merged_adapters for layer in self._tuned)
+
     def parameters(self) -> list[Tensor]:
         return _unique(slot.get() for slot in self.slots)
 
