@@ -1,32 +1,40 @@
-//! Prints the public items in a crate's rustdoc JSON, one to a line.
+//! A crate's public API, under the paths that a user writes.
+//!
+//! ```text
+//! list-api list CRATE.json [OTHER.json...]
+//! list-api keeps RELEASED.txt CRATE.json [OTHER.json...]
+//! ```
+//!
+//! `list` prints one item to a line. `keeps` fails if the crate breaks a program that was written
+//! against an earlier such list. What the crate re-exports from the others counts as its own.
 
-use std::path::PathBuf;
+mod compare;
+mod listing;
 
-use regex_lite::{Captures, Regex};
+use std::process::ExitCode;
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let json = PathBuf::from(std::env::args_os().nth(1).ok_or("usage: list-api CRATE.json")?);
-    let name = json.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
-    let incidental = Regex::new(r"(Freeze|Unpin|UnwindSafe|StructuralPartialEq) for ")?;
-    let modules = Regex::new(r"\b([a-z_0-9]+)::(?:[a-z_0-9]+::)*")?;
+use listing::Api;
 
-    let mut is_in_trait_impl = false;
-    for line in api.items().map(ToString::to_string) {
-        let is_method = line.starts_with("pub fn ") || line.starts_with("pub unsafe fn ");
-        if !is_method && !line.starts_with("pub type ") {
-            is_in_trait_impl = line.starts_with("impl") && line.contains(" for ");
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+fn main() -> Result<ExitCode> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    match arguments[..] {
+        ["list", json, ref others @ ..] => {
+            for line in Api::read(json, others)?.lines {
+                println!("{}", line.text);
+            }
+            Ok(ExitCode::SUCCESS)
         }
-        // A trait implies its methods. A free function has no `Self` type in its path.
-        let has_owner =
-            line.split('(').next().is_some_and(|path| path.contains(char::is_uppercase));
-        if (is_method && has_owner && is_in_trait_impl) || incidental.is_match(&line) {
-            continue;
+        ["keeps", released, json, ref others @ ..] => {
+            let released = std::fs::read_to_string(released)?;
+            let breaks = compare::breaks(&released, &Api::read(json, others)?);
+            for line in &breaks {
+                println!("{line}");
+            }
+            Ok(if breaks.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
         }
-        // Where another crate keeps a type is no part of this one's promise.
-        let shorten =
-            |path: &Captures<'_>| if path[1] == name { path[0].to_owned() } else { String::new() };
-        println!("{}", modules.replace_all(&line, shorten).replace(&format!("{name}::"), ""));
+        _ => Err("usage: list-api (list | keeps RELEASED.txt) CRATE.json [OTHER.json...]".into()),
     }
-    Ok(())
 }
