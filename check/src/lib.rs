@@ -20,6 +20,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! [`check`] judges a schedule, [`fix`] repairs one, [`plan`] writes one and [`explore`] tries its
+//! neighbours. [`report`] puts what they find into words and data, and checks recorded runs.
+//!
 //! Only what is documented here is stable. Items that are hidden from this documentation serve
 //! shardlock's own crates, and may change in any release.
 
@@ -34,17 +37,17 @@ mod loops;
 mod plan;
 mod repair;
 mod replay;
+pub mod report;
 mod walk;
 
-pub use check::{CheckError, Finding, Mark, Report, Severity, Verdict, Warning, check};
-pub use plan::{Plan, PlanError, plan};
+pub use check::{CheckError, Choice, Finding, Mark, Report, Severity, Verdict, Warning};
+pub use check::{Moment, Peak, PeakHolder, PhasePeak, Share, Usage, check, seconds, timeline};
+pub use explore::{Breach, Exploration, ExploreError, Order, Reach, Variation, explore};
+pub use plan::{Plan, PlanError, Shortfall, eager, plan};
+pub use repair::{Edit, Fix, fix};
+pub use replay::Recording;
 #[doc(hidden)]
 pub use {
-    check::{Choice, Holder, Moment, Peak, PhasePeak, Share, Usage},
-    check::{seconds, timeline},
-    example::{Example, Refusal, Side},
-    explore::{Breach, Exploration, ExploreError, Order, Reach, Variation, explore},
-    plan::{Adjustment, Shortfall, adjustments, eager},
-    repair::{Edit, Fix, fix},
-    replay::{Call, Divergence, Ending, Recording, divergence, phases, replay},
+    example::{Example, ExampleRefusal, Side},
+    plan::{Adjustment, adjustments},
 };

@@ -2,7 +2,7 @@
 
 use std::ops::{ControlFlow, RangeInclusive};
 
-use shardlock_core::{Machine, ScheduleError};
+use shardlock_core::{Machine, ScheduleError, State};
 use shardlock_job::Schedule;
 
 use crate::Mark;
@@ -13,16 +13,16 @@ const ITEMS_MAX: usize = 1_000_000;
 
 /// Calls `run` for each transition of `steps`, until it breaks off.
 ///
-/// `run` carries the transition out on the machine. Its last argument is how many times the
-/// transition really runs, which is above 1 in a round that stands for others of its loop.
+/// `run` carries the transition out on the machines, one for each group of ranks. Its last argument
+/// is how many times the transition really runs, which is above 1 in a round that stands for others.
 pub(crate) fn walk(
     schedule: &Schedule,
     steps: RangeInclusive<u64>,
-    machine: &mut Machine,
-    mut run: impl FnMut(&mut Machine, Mark, u64) -> ControlFlow<()>,
+    machines: &mut [Machine],
+    mut run: impl FnMut(&mut [Machine], Mark, u64) -> ControlFlow<()>,
 ) -> Result<ControlFlow<()>, ScheduleError> {
     let program = Program::new(schedule)?;
-    let mut walk = Walk { program: &program, machine, run: &mut run, items: 0 };
+    let mut walk = Walk { program: &program, machines, run: &mut run, items: 0 };
     for step in steps {
         if walk.to_the_end(program.start(step), 1)?.is_break() {
             return Ok(ControlFlow::Break(()));
@@ -33,8 +33,8 @@ pub(crate) fn walk(
 
 struct Walk<'a> {
     program: &'a Program<'a>,
-    machine: &'a mut Machine,
-    run: &'a mut dyn FnMut(&mut Machine, Mark, u64) -> ControlFlow<()>,
+    machines: &'a mut [Machine],
+    run: &'a mut dyn FnMut(&mut [Machine], Mark, u64) -> ControlFlow<()>,
     items: usize,
 }
 
@@ -45,10 +45,11 @@ impl Walk<'_> {
         mut position: Position,
         weight: u64,
     ) -> Result<ControlFlow<()>, ScheduleError> {
-        while self.items < ITEMS_MAX {
+        // Parts are in the same places on every machine, so any of them can steer.
+        while let Some(steering) = self.machines.first().filter(|_| self.items < ITEMS_MAX) {
             self.items += 1;
-            let flow = match self.program.next(&mut position, self.machine)? {
-                Item::Do(mark) => (self.run)(self.machine, mark, weight),
+            let flow = match self.program.next(&mut position, steering)? {
+                Item::Do(mark) => (self.run)(self.machines, mark, weight),
                 Item::Maybe { .. } => ControlFlow::Continue(()),
                 Item::Repeat { times, body } => self.repeat(times, &body, weight)?,
                 Item::Done => return Ok(ControlFlow::Continue(())),
@@ -60,6 +61,10 @@ impl Walk<'_> {
         Ok(ControlFlow::Break(()))
     }
 
+    fn states(&self) -> Vec<State> {
+        self.machines.iter().map(|machine| machine.state().clone()).collect()
+    }
+
     fn repeat(
         &mut self,
         times: u32,
@@ -67,7 +72,7 @@ impl Walk<'_> {
         weight: u64,
     ) -> Result<ControlFlow<()>, ScheduleError> {
         let mut rounds = Rounds::new(times);
-        while let Some(round) = rounds.next(|| self.machine.state().clone()) {
+        while let Some(round) = rounds.next(|| self.states()) {
             let weight = match round {
                 Round::Single => weight,
                 Round::Recurring { times } => weight.saturating_mul(times.into()),

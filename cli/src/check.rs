@@ -1,9 +1,11 @@
 //! `shardlock check`
 
+use shardlock_check::report::CheckedJob;
+
 use crate::input::JobArgs;
 use crate::launch::LaunchArgs;
 use crate::output::Outcome;
-use crate::report::{Checked, ReportArgs};
+use crate::report::{self, ReportArgs};
 
 const EXAMPLES: &str = "\
 Examples, from a checkout:
@@ -30,5 +32,6 @@ pub(crate) fn run(args: &Args) -> Outcome {
         return request.check(&args.report);
     }
     let (document, job) = args.job.read()?;
-    Checked::new(job, Some(&document))?.answer(&args.report)
+    let checked = CheckedJob::new(job, Some(&document))?;
+    report::answer(&checked, &checked.to_report(), &args.report)
 }

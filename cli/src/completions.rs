@@ -2,7 +2,7 @@
 
 use clap::builder::PossibleValuesParser;
 use clap_complete::Shell;
-use serde_json::json;
+use serde::Serialize;
 use shardlock_core::Rule;
 
 use crate::output::{Answer, Outcome};
@@ -20,6 +20,11 @@ pub(crate) struct Args {
     shell: Shell,
 }
 
+#[derive(Serialize)]
+struct CompletionsReport {
+    script: String,
+}
+
 pub(crate) fn run(args: &Args, cli: clap::Command) -> Outcome {
     // `explain` itself takes any word, so that it can answer a slip with a suggestion.
     let rules = PossibleValuesParser::new(Rule::ALL.iter().map(|rule| rule.name()));
@@ -27,6 +32,6 @@ pub(crate) fn run(args: &Args, cli: clap::Command) -> Outcome {
         cli.mut_subcommand("explain", |it| it.mut_args(|arg| arg.value_parser(rules.clone())));
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut cli, "shardlock", &mut script);
-    let text = String::from_utf8(script)?;
-    Ok(Answer { json: json!({ "script": text }), text, failed: false })
+    let script = String::from_utf8(script)?;
+    Answer::new(script.clone(), &CompletionsReport { script }, false)
 }

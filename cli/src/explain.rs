@@ -1,7 +1,7 @@
 //! `shardlock explain`
 
 use anstyle::{AnsiColor, Style};
-use serde_json::{Value, json};
+use serde::Serialize;
 use shardlock_check::{Example, Side};
 use shardlock_core::Rule;
 use shardlock_job::suggest;
@@ -21,8 +21,34 @@ pub(crate) struct Args {
     rule: Option<String>,
 }
 
+#[derive(Serialize)]
+struct RuleReport {
+    rule: &'static str,
+    consequence: String,
+    summary: &'static str,
+    explanation: &'static str,
+    advice: &'static str,
+    /// Left out in the list of all rules.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    example: Option<ExampleReport>,
+}
+
+#[derive(Serialize)]
+struct ExampleReport {
+    failing: String,
+    passing: String,
+    transition: String,
+    step: u64,
+    message: String,
+}
+
+#[derive(Serialize)]
+struct RulesReport {
+    rules: Vec<RuleReport>,
+}
+
 pub(crate) fn run(args: &Args) -> Outcome {
-    let Some(name) = &args.rule else { return Ok(list()) };
+    let Some(name) = &args.rule else { return list() };
     let rule = Rule::from_name(&name.trim().to_lowercase().replace('_', "-")).ok_or_else(|| {
         let known = suggest(name, Rule::ALL.iter().map(|rule| rule.name()));
         BadInput::new(format!("unknown rule `{name}`")).help(known)
@@ -42,15 +68,14 @@ pub(crate) fn run(args: &Args) -> Outcome {
         refusal.place(),
         refusal.message,
     );
-    let mut answer = Answer { text, json: describe(rule), failed: false };
-    answer.extend(json!({ "example": {
-        "failing": example.job_file(Side::Failing),
-        "passing": example.job_file(Side::Passing),
-        "transition": refusal.transition,
-        "step": refusal.step,
-        "message": refusal.message,
-    }}));
-    Ok(answer)
+    let example = ExampleReport {
+        failing: example.job_file(Side::Failing),
+        passing: example.job_file(Side::Passing),
+        transition: refusal.transition,
+        step: refusal.step,
+        message: refusal.message,
+    };
+    Answer::new(text, &RuleReport { example: Some(example), ..describe(rule) }, false)
 }
 
 fn coloured(line: &str) -> String {
@@ -62,22 +87,19 @@ fn coloured(line: &str) -> String {
     format!("  {style}{line}{style:#}\n")
 }
 
-fn list() -> Answer {
+fn list() -> Outcome {
     let line = |rule: &Rule| format!("{BOLD}{rule:19}{BOLD:#}{}\n", rule.summary());
-    let rules: Vec<Value> = Rule::ALL.iter().copied().map(describe).collect();
-    Answer {
-        text: Rule::ALL.iter().map(line).collect(),
-        json: json!({ "rules": rules }),
-        failed: false,
-    }
+    let rules = Rule::ALL.iter().copied().map(describe).collect();
+    Answer::new(Rule::ALL.iter().map(line).collect(), &RulesReport { rules }, false)
 }
 
-fn describe(rule: Rule) -> Value {
-    json!({
-        "rule": rule.name(),
-        "consequence": rule.consequence().to_string(),
-        "summary": rule.summary(),
-        "explanation": rule.explanation(),
-        "advice": rule.advice(),
-    })
+fn describe(rule: Rule) -> RuleReport {
+    RuleReport {
+        rule: rule.name(),
+        consequence: rule.consequence().to_string(),
+        summary: rule.summary(),
+        explanation: rule.explanation(),
+        advice: rule.advice(),
+        example: None,
+    }
 }

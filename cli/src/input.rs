@@ -24,10 +24,10 @@ pub(crate) struct JobArgs {
 /// What the job runs on, where that differs from what the input says.
 #[derive(clap::Args)]
 pub(crate) struct ClusterArgs {
-    /// The memory of one card, such as 80GiB
+    /// The memory of one GPU, such as 80GiB
     #[arg(long, value_name = "SIZE", conflicts_with = "gpu")]
     gpu_memory: Option<Memory>,
-    /// A common card, such as h100, for its usable memory
+    /// A common GPU, such as h100, for its usable memory
     #[arg(long, value_name = "NAME", value_parser = |name: &str| read::gpu_memory(name).map(Memory))]
     gpu: Option<Memory>,
     /// The memory of one node, such as 1TiB
@@ -62,9 +62,13 @@ impl JobArgs {
             ("gpus", cluster.gpus.map(|count| count.to_string())),
         ];
         for (key, value) in flags {
-            value.into_iter().for_each(|value| document.set(format!("cluster.{key}={value}")));
+            if let Some(value) = value {
+                document.set(format!("cluster.{key}={value}"));
+            }
         }
-        self.overrides.iter().for_each(|assignment| document.set(assignment));
+        for assignment in &self.overrides {
+            document.set(assignment);
+        }
         for choice in &cluster.models {
             set_sources(&mut document, choice)?;
         }

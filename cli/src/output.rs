@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
+use shardlock_check::report::LocationReport;
 use shardlock_job::JobError;
 use shardlock_job::file::Location;
 
@@ -30,7 +32,19 @@ pub(crate) struct BadInput {
 
 pub(crate) type Outcome = Result<Answer, BadInput>;
 
+/// The `error` field, which is all that is printed for [`BadInput`].
+#[derive(Serialize)]
+struct ErrorReport<'a> {
+    message: &'a str,
+    help: &'a [String],
+    location: Option<LocationReport>,
+}
+
 impl Answer {
+    pub(crate) fn new(text: String, report: &impl Serialize, failed: bool) -> Outcome {
+        Ok(Self { text, json: serde_json::to_value(report)?, failed })
+    }
+
     /// Adds the fields of `object` to the JSON, in place of any with the same names.
     pub(crate) fn extend(&mut self, object: Value) {
         extend(&mut self.json, object);
@@ -48,6 +62,16 @@ impl BadInput {
 
     pub(crate) fn help(self, help: impl Into<String>) -> Self {
         Self { help: Some(help.into()), ..self }
+    }
+
+    fn json(&self) -> Value {
+        let report = ErrorReport {
+            message: &self.message,
+            help: self.help.as_slice(),
+            location: self.location.as_ref().map(LocationReport::from),
+        };
+        // Strings and numbers always convert.
+        Value::from_iter([("error", serde_json::to_value(report).unwrap_or_default())])
     }
 
     pub(crate) fn render(&self) -> String {
@@ -82,12 +106,7 @@ pub(crate) fn finish(outcome: Outcome, json: bool) -> u8 {
         Err(error) => {
             // There is nowhere left to report a failure to write this.
             let _ = writeln!(anstream::stderr(), "{}", error.render());
-            let object = json!({ "error": {
-                "message": error.message,
-                "help": error.help.as_slice(),
-                "location": error.location.as_ref().map(location_json),
-            }});
-            (if json { encode(object) } else { String::new() }, 2)
+            (if json { encode(error.json()) } else { String::new() }, 2)
         }
     };
     match anstream::stdout().write_all(text.as_bytes()) {
@@ -101,7 +120,7 @@ pub(crate) fn finish(outcome: Outcome, json: bool) -> u8 {
 
 /// The one object that `--json` prints.
 pub(crate) fn encode(fields: Value) -> String {
-    let mut object = json!({ "format": FORMAT });
+    let mut object = Value::from_iter([("format", FORMAT)]);
     extend(&mut object, fields);
     format!("{object:#}\n")
 }
@@ -110,11 +129,6 @@ fn extend(object: &mut Value, fields: Value) {
     if let (Value::Object(all), Value::Object(more)) = (object, fields) {
         all.extend(more);
     }
-}
-
-pub(crate) fn location_json(location: &Location) -> Value {
-    let (line, column) = location.line_and_column();
-    json!({ "file": location.origin, "line": line, "column": column })
 }
 
 pub(crate) fn snippet<T: Clone>(location: &Location) -> Snippet<'_, T> {

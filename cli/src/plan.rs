@@ -1,14 +1,13 @@
 //! `shardlock plan`
 
-use serde_json::json;
 use shardlock_check::Verdict;
-use shardlock_core::Traffic;
-use shardlock_job::{End, Job};
+use shardlock_check::report::{CheckedJob, PlanReport};
+use shardlock_job::End;
 
 use crate::input::JobArgs;
 use crate::launch::{Headroom, LaunchArgs};
 use crate::output::{BadInput, Outcome};
-use crate::report::{BOLD, Checked, ReportArgs};
+use crate::report::{self, BOLD, ReportArgs};
 
 const EXAMPLES: &str = "\
 Examples, from a checkout:
@@ -26,7 +25,7 @@ pub(crate) struct Args {
     // After the others, because its heading holds for all that follows.
     #[command(flatten)]
     launch: LaunchArgs,
-    /// What to keep free on each card at the high end, as 4GiB or 5% [default: 5%]
+    /// What to keep free on each GPU at the high end, as 4GiB or 5% [default: 5%]
     #[arg(long, value_name = "SIZE", help_heading = "For a launch")]
     headroom: Option<Headroom>,
 }
@@ -40,57 +39,32 @@ pub(crate) fn run(args: &Args) -> Outcome {
             .help("raise `cluster.floor` in the job file instead"));
     }
     let (document, job) = args.job.read()?;
-    let checked = Checked::planned(job, Some(&document))?;
-    let mut answer = checked.answer(&args.report)?;
-    let Checked { job, schedule, report, .. } = &checked;
-    let others = alternatives(job)?;
-    if report.verdict != Verdict::Fails {
-        let known = others.iter().filter_map(|other| Some((other.label, other.traffic?)));
-        let rows = [("this plan", report.traffic_per_step())].into_iter().chain(known);
-        let table = schedule.table(job.spec(End::Low), &job.names);
-        answer.text = format!("{table}\n{}\n{}", comparison(job, rows), answer.text);
+    let planned = CheckedJob::planned(job, Some(&document))?;
+    let report = PlanReport::new(&planned)?;
+    let mut answer = report::answer(&planned, &report, &args.report)?;
+    if report.job.verdict != Verdict::Fails {
+        let table = planned.schedule.table(planned.job.spec(End::Low), &planned.job.names);
+        answer.text = format!("{table}\n{}\n{}", comparison(&planned, &report), answer.text);
     }
-    answer
-        .extend(json!({ "schedule": checked.schedule_json(schedule), "exact": checked.is_exact }));
-    let moved = |other: &Alternative| (other.field, other.traffic.map(|it| it.total().0));
-    answer.extend(others.iter().map(moved).collect());
     Ok(answer)
 }
 
-/// Another schedule for the same work.
-struct Alternative {
-    label: &'static str,
-    field: &'static str,
-    /// `None` if there is no such schedule that passes.
-    traffic: Option<Traffic>,
-}
-
-fn alternatives(job: &Job) -> Result<[Alternative; 2], BadInput> {
-    let written =
-        job.schedule.as_ref().map(|schedule| shardlock_check::check(job, schedule)).transpose()?;
-    let written = written.filter(|report| report.verdict != Verdict::Fails);
-    let eager = shardlock_check::eager(job).ok().map(|plan| plan.report);
-    let reports = [
-        ("the job's own schedule", "written_moved_bytes_per_step", written),
-        ("offloading after every use", "eager_moved_bytes_per_step", eager),
-    ];
-    Ok(reports.map(|(label, field, report)| Alternative {
-        label,
-        field,
-        traffic: report.map(|report| report.traffic_per_step()),
-    }))
-}
-
-fn comparison<'a>(job: &Job, rows: impl Iterator<Item = (&'a str, Traffic)>) -> String {
-    let header = format!(
+/// The plan's traffic, beside that of other schedules for the same work.
+fn comparison(planned: &CheckedJob, report: &PlanReport) -> String {
+    let mut text = format!(
         "{BOLD}{:<30}{:>12}{:>12}{:>10}{BOLD:#}\n",
-        "host link, per step and rank", "to card", "to host", "seconds"
+        "host link, per step and rank", "to GPU", "to host", "seconds"
     );
-    rows.fold(header, |text, (label, traffic)| {
-        let (up, down) = (traffic.up.to_string(), traffic.down.to_string());
-        text + &format!(
-            "  {label:<28}{up:>12}{down:>12}{:>10.2}\n",
-            shardlock_check::seconds(job, traffic)
-        )
-    })
+    for (label, traffic) in [
+        ("this plan", Some(planned.report.traffic_per_step())),
+        ("the job's own schedule", report.written_traffic),
+        ("offloading after every use", report.eager_traffic),
+    ] {
+        let Some(traffic) = traffic else { continue };
+        let up = traffic.up.to_string();
+        let down = traffic.down.to_string();
+        let seconds = shardlock_check::seconds(&planned.job, traffic);
+        text += &format!("  {label:<28}{up:>12}{down:>12}{seconds:>10.2}\n");
+    }
+    text
 }

@@ -1,5 +1,7 @@
 //! Checks a schedule for every step that it will ever run, at both ends of what is uncertain.
 
+pub(crate) mod groups;
+mod history;
 mod periods;
 pub(crate) mod search;
 pub(crate) mod trace;
@@ -8,11 +10,13 @@ mod warnings;
 
 use std::fmt;
 
+use serde::Serialize;
 use shardlock_core::{Bytes, Phase, ScheduleError, Traffic, Transition, Violation};
 use shardlock_job::{End, Job, Schedule, Section};
 
+use search::Refused;
 pub use trace::{Moment, timeline};
-pub use usage::{Holder, Peak, PhasePeak, Share, Usage};
+pub use usage::{Peak, PeakHolder, PhasePeak, Share, Usage};
 pub use warnings::Warning;
 
 /// What a check found.
@@ -21,23 +25,22 @@ pub use warnings::Warning;
 pub struct Report {
     /// The answer.
     pub verdict: Verdict,
-    /// The earliest breach of each rule: errors first, then by step.
+    /// The earliest breach of each rule: errors first, then by step. Classes of rank that overflow
+    /// their GPUs in different phases have a finding each.
     pub findings: Vec<Finding>,
     /// What is allowed, and probably a mistake.
     pub warnings: Vec<Warning>,
     /// Memory with the fewest tokens and the smallest floors.
-    #[doc(hidden)]
     pub low: Usage,
     /// Memory with the most tokens and the largest floors.
-    #[doc(hidden)]
     pub high: Usage,
-    /// What one rank's host link carries in each phase of an ordinary step, once steps repeat.
-    #[doc(hidden)]
+    /// What the busiest rank's host link carries in each phase of an ordinary step.
     pub traffic: Vec<(Phase, Traffic)>,
 }
 
 /// Whether a job will run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     /// No rule is broken, and the high end fits.
     Ok,
@@ -95,13 +98,13 @@ pub struct Finding {
     pub mark: Mark,
     /// The phase that it counts towards.
     pub phase: Phase,
+    /// The name of the [group of ranks](Job::groups) that refuses it, where groups differ in that.
+    pub group: Option<String>,
     /// For a budget, who holds the memory, largest first.
-    #[doc(hidden)]
     pub shares: Vec<Share>,
     /// For a part at fault, the last transition that changed it.
     pub cause: Option<Mark>,
     /// The `maybe` blocks on the way, in this step and the one before.
-    #[doc(hidden)]
     pub choices: Vec<Choice>,
 }
 
@@ -120,24 +123,24 @@ pub enum CheckError {
     Schedule(#[from] ScheduleError),
 }
 
-/// Runs `schedule` through every combination of its blocks until no new state appears.
+/// Runs `schedule` through every combination of its blocks until no new state appears, on every
+/// class of rank and every kind of node that the job has.
 pub fn check(job: &Job, schedule: &Schedule) -> Result<Report, CheckError> {
-    let low = search::run(job, End::Low, schedule)?;
-    let high = match job.spec(End::Low) == job.spec(End::High) {
-        true => None,
-        false => Some(search::run(job, End::High, schedule)?),
-    };
-    let is_error = |finding: &Finding| finding.severity == Severity::Error;
-    let mut findings: Vec<Finding> =
-        low.breaches.into_iter().map(|breach| breach.finding).collect();
-    let mut verdict = if findings.iter().any(is_error) { Verdict::Fails } else { Verdict::Ok };
-    let (high_usage, high_breaches) =
-        high.map_or_else(|| (low.usage.clone(), Vec::new()), |high| (high.usage, high.breaches));
-    if verdict == Verdict::Ok {
-        for finding in high_breaches.into_iter().map(|breach| breach.finding).filter(is_error) {
-            findings.push(Finding { severity: Severity::Risk, ..finding });
+    let low = groups::search(job, End::Low, schedule)?;
+    let mut verdict = if low.first_error().is_some() { Verdict::Fails } else { Verdict::Ok };
+    let mut findings: Vec<Finding> = low.refusals.into_iter().map(|it| it.finding).collect();
+    let mut high_usage = low.usage.clone();
+    if groups::has_two_ends(job) {
+        let high = groups::search(job, End::High, schedule)?;
+        if verdict == Verdict::Ok && high.first_error().is_some() {
             verdict = Verdict::AtRisk;
+            for Refused { finding, .. } in high.refusals {
+                if finding.severity == Severity::Error {
+                    findings.push(Finding { severity: Severity::Risk, ..finding });
+                }
+            }
         }
+        high_usage = high.usage;
     }
     findings.sort_by_key(|finding| (finding.severity, finding.mark.step));
     let traffic = trace::steady_traffic(job, schedule)?;
@@ -150,7 +153,6 @@ pub fn check(job: &Job, schedule: &Schedule) -> Result<Report, CheckError> {
 
 impl Report {
     /// The memory at one end.
-    #[doc(hidden)]
     pub fn usage(&self, end: End) -> &Usage {
         match end {
             End::Low => &self.low,
@@ -158,7 +160,7 @@ impl Report {
         }
     }
 
-    /// The peak of the fullest card.
+    /// The peak of the fullest GPU.
     pub fn gpu_peak(&self, end: End) -> Bytes {
         self.usage(end).gpu_peak()
     }
@@ -168,11 +170,9 @@ impl Report {
         self.usage(end).host.bytes
     }
 
-    /// What one rank's host link carries in an ordinary step.
+    /// What the busiest rank's host link carries in an ordinary step.
     pub fn traffic_per_step(&self) -> Traffic {
-        let mut total = Traffic::default();
-        self.traffic.iter().for_each(|&(_, traffic)| total += traffic);
-        total
+        trace::sum_traffic(&self.traffic)
     }
 }
 
@@ -184,7 +184,6 @@ pub fn seconds(job: &Job, traffic: Traffic) -> f64 {
 
 impl Mark {
     /// The list that the op is in.
-    #[doc(hidden)]
     pub fn section(self) -> Section {
         Section::of_step(self.step)
     }

@@ -1,4 +1,18 @@
 //! Which steps a search has to run, when `every` blocks are due only in some.
+//!
+//! What a step does depends on the machine's state and on which blocks are due, and the blocks that
+//! are due repeat with the least common multiple of their periods. So the search is complete once
+//! every pair of a state and a step number modulo that multiple has been seen. With `every = 2` and
+//! `every = 3`, that is six steps for each state.
+//!
+//! People also write `every = 1000000` for "hardly ever", and that many steps cannot be run. So the
+//! shortest periods count as *frequent* for as long as their common period stays small, and the
+//! others as *rare*. If a whole common period in which no rare block is due ends in the states that
+//! it began in, so will each later one, and the search jumps to the one in which a rare block is next
+//! due.
+//!
+//! Take `every = 7` and `every = 1000003`. The common period is 7. If step 14 begins in the same
+//! states as step 7, the search goes on at step 999,999, the last multiple of 7 before the rare block.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -7,34 +21,47 @@ use shardlock_job::Schedule;
 
 use crate::arithmetic::common_divisor;
 
-/// The most steps in a lap. Blocks whose periods would make it longer are rare.
-const LAP_STEPS_MAX: u64 = 1_000;
+/// The longest common period of the frequent blocks.
+const COMMON_PERIOD_MAX: u64 = 1_000;
 
-/// The periods of a schedule's `every` blocks, and what has been seen of their laps.
+/// The periods of a schedule's `every` blocks.
 pub(super) struct Periods {
     frequent: Vec<u64>,
     rare: Vec<u64>,
-    /// The common period of the frequent blocks.
-    lap: u64,
-    /// The common period of all.
-    period: u64,
-    /// The states at the start of the last lap, and when a rare block was next due.
-    last_lap: Option<(HashSet<State>, u64)>,
+    /// The least common multiple of the frequent periods.
+    common_period: u64,
+    /// The least common multiple of all periods.
+    full_period: u64,
+    last_start: Option<PeriodStart>,
+}
+
+/// How a common period began.
+#[derive(PartialEq)]
+struct PeriodStart {
+    states: HashSet<State>,
+    /// If this is the same for two periods, no rare block ran between their starts.
+    next_rare_step: u64,
 }
 
 impl Periods {
     pub(super) fn of(schedule: &Schedule) -> Self {
-        let period = |op: &Op| match *op {
+        let period_of = |op: &Op| match *op {
             Op::Begin(Block::Every(period @ 2..)) => Some(u64::from(period)),
             _ => None,
         };
-        let mut periods =
-            Self { frequent: Vec::new(), rare: Vec::new(), lap: 1, period: 1, last_lap: None };
-        for period in schedule.step.iter().filter_map(period).collect::<BTreeSet<_>>() {
-            let common = periods.period;
-            periods.period = (common / common_divisor(common, period)).saturating_mul(period);
-            if periods.period <= LAP_STEPS_MAX {
-                periods.lap = periods.period;
+        let ascending: BTreeSet<u64> = schedule.step.iter().filter_map(period_of).collect();
+        let mut periods = Self {
+            frequent: Vec::new(),
+            rare: Vec::new(),
+            common_period: 1,
+            full_period: 1,
+            last_start: None,
+        };
+        for period in ascending {
+            let so_far = periods.full_period;
+            periods.full_period = (so_far / common_divisor(so_far, period)).saturating_mul(period);
+            if periods.full_period <= COMMON_PERIOD_MAX {
+                periods.common_period = periods.full_period;
                 periods.frequent.push(period);
             } else {
                 periods.rare.push(period);
@@ -47,9 +74,9 @@ impl Periods {
         !self.rare.is_empty()
     }
 
-    /// Steps on the same step_mod_period, and all steps after them, run the same blocks.
+    /// Two steps that agree in this run the same blocks, and so do the steps that follow each.
     pub(super) fn step_mod_period(&self, step: u64) -> u64 {
-        step % self.period
+        step % self.full_period
     }
 
     /// The first step from `step` on in which a block is due.
@@ -57,17 +84,24 @@ impl Periods {
         self.frequent.iter().chain(&self.rare).map(|&period| step.next_multiple_of(period)).min()
     }
 
-    /// `step`, or else a later one that begins in the same `states`: once a lap has changed
-    /// nothing, nor will any other until a rare block is due.
+    /// The step to run next: `step`, or a later one that is known to begin in the same `states`.
     pub(super) fn skip_idle_periods(&mut self, step: u64, states: &HashSet<State>) -> u64 {
-        let due = self.rare.iter().map(|&period| step.next_multiple_of(period)).min();
-        let Some(due) = due.filter(|_| step.is_multiple_of(self.lap)) else { return step };
-        let last = self.last_lap.replace((states.clone(), due));
-        if last == self.last_lap { due - due % self.lap } else { step }
+        if !step.is_multiple_of(self.common_period) {
+            return step;
+        }
+        let rare_steps = self.rare.iter().map(|&period| step.next_multiple_of(period));
+        let Some(next_rare_step) = rare_steps.min() else { return step };
+        let previous =
+            self.last_start.replace(PeriodStart { states: states.clone(), next_rare_step });
+        if previous == self.last_start {
+            next_rare_step - next_rare_step % self.common_period
+        } else {
+            step
+        }
     }
 
-    /// A lap that has lost a path says nothing of the next.
+    /// Paths were pruned, so this period cannot be compared with the next.
     pub(super) fn forget_last_period(&mut self) {
-        self.last_lap = None;
+        self.last_start = None;
     }
 }

@@ -1,15 +1,23 @@
-//! Visits every state that a schedule can reach, a step at a time, so that the first breach
-//! found is in the earliest step.
+//! Visits every state that a schedule can reach on one machine.
+//!
+//! The search goes a step at a time, so the first breach that it finds is in the earliest step.
+//! Between steps it holds one *path* for each distinct state. Within a step a path forks at each
+//! `maybe` block, and paths that come to the same place in the same state merge again. A path ends
+//! when it begins a step as an earlier path did, since nothing new can follow.
+//!
+//! Take the step `["backward actor", "step actor", { maybe = ["offload actor"] }]`. Step 1 ends on two
+//! paths. In step 2 the path that kept the actor on the GPU ends in the same two states, and the
+//! other is refused at `backward actor`. Step 3 would begin as step 2 did, so the search is complete.
 
 use std::collections::HashSet;
 
-use shardlock_core::{Block, Facts, Machine, Op, PartId, PartSet, Rule};
-use shardlock_core::{State, Tick, Violation};
-use shardlock_job::{End, Job, Schedule};
+use shardlock_core::{Block, Machine, Op, Rule, State, Violation};
+use shardlock_job::{Job, Schedule};
 
+use super::history::{Event, History, Latest};
 use super::periods::Periods;
 use super::usage::{Phases, Running, Usage};
-use super::{CheckError, Choice, Finding, Mark, Severity};
+use super::{CheckError, Choice, Finding, Mark, Severity, Share};
 use crate::loops::{Item, Position, Program, Round, Rounds};
 
 /// Limits on one search. Real schedules need a few hundred transitions and a handful of states.
@@ -21,7 +29,8 @@ const ITEMS_PER_TRANSITION: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct SearchResult {
-    pub(crate) breaches: Vec<Refused>,
+    /// The first refusal under each rule, in the order of steps.
+    pub(crate) refusals: Vec<Refused>,
     pub(crate) usage: Usage,
     /// The work that the search took.
     pub(crate) transitions: usize,
@@ -34,90 +43,86 @@ pub(crate) struct Refused {
 }
 
 impl SearchResult {
+    pub(crate) fn first_error(&self) -> Option<&Refused> {
+        self.refusals.iter().find(|refused| refused.finding.severity == Severity::Error)
+    }
+
     fn breaks(&self, rule: Rule) -> bool {
-        self.breaches.iter().any(|breach| breach.finding.violation.rule == rule)
+        self.refusals.iter().any(|refused| refused.finding.violation.rule == rule)
     }
 }
 
-pub(crate) fn run(job: &Job, end: End, schedule: &Schedule) -> Result<SearchResult, CheckError> {
+pub(super) fn run(
+    job: &Job,
+    start: &Machine,
+    schedule: &Schedule,
+) -> Result<SearchResult, CheckError> {
     if !Periods::of(schedule).has_rare_blocks() {
-        return search(job, end, schedule, None);
+        return search(job, start, schedule, None);
     }
-    // Blocks that run on time can do nothing that they could not do if they ran at any time.
+    // With `maybe` in place of `every`, a schedule can do all that it could before, and has no long
+    // period. If even that breaks no rule, nor does the real one.
     let mut loose = schedule.clone();
     for op in loose.step.iter_mut().filter(|op| matches!(op, Op::Begin(Block::Every(2..)))) {
         *op = Op::Begin(Block::Maybe);
     }
-    match search(job, end, &loose, None) {
-        Ok(worst) if worst.breaches.is_empty() => Ok(worst),
-        worst => search(job, end, schedule, worst.ok()),
+    match search(job, start, &loose, None) {
+        Ok(worst) if worst.refusals.is_empty() => Ok(worst),
+        worst => search(job, start, schedule, worst.ok()),
     }
 }
 
 fn search(
     job: &Job,
-    end: End,
+    start: &Machine,
     schedule: &Schedule,
     worst: Option<SearchResult>,
 ) -> Result<SearchResult, CheckError> {
-    let phases = Phases::of(schedule, job.spec(end));
-    let (events, items_passed, outcome) = Default::default();
     let mut search = StateSearch {
         job,
-        schedule,
         program: Program::new(schedule)?,
-        phases,
+        phases: Phases::of(schedule, start.spec()),
         worst,
-        events,
-        items_passed,
-        outcome,
+        history: History::default(),
+        items_passed: 0,
+        result: SearchResult::default(),
     };
-    let finished = search.all_steps(job.machine(end));
+    let finished = search.all_steps(start, Periods::of(schedule));
     // Steps are searched in order, so an error stands even if later steps are out of reach.
-    if !search.outcome.breaches.iter().any(|breach| breach.finding.severity == Severity::Error) {
+    if search.result.first_error().is_none() {
         finished?;
     }
-    Ok(SearchResult { transitions: search.events.len(), ..search.outcome })
+    Ok(SearchResult { transitions: search.history.length(), ..search.result })
 }
 
 struct StateSearch<'a> {
     job: &'a Job,
-    schedule: &'a Schedule,
     program: Program<'a>,
     phases: Phases,
-    /// The outcome if `every` blocks could run in any step, where that is known.
+    /// The result if `every` blocks could run in any step, where that is known.
     worst: Option<SearchResult>,
-    /// What happened on all paths, each event with the one before it.
-    events: Vec<(Event, Option<usize>)>,
+    history: History,
     /// Blocks that are skipped or empty leave no event, and still take time.
     items_passed: usize,
-    outcome: SearchResult,
-}
-
-#[derive(Clone, Copy)]
-enum Event {
-    Ran(Mark, Tick, PartSet),
-    Chose(Choice),
+    result: SearchResult,
 }
 
 #[derive(Clone)]
 struct Path {
     machine: Box<Machine>,
-    last_event: Option<usize>,
+    latest: Latest,
 }
 
 impl StateSearch<'_> {
-    fn all_steps(&mut self, machine: &Machine) -> Result<(), CheckError> {
-        let mut periods = Periods::of(self.schedule);
-        let start = Path { machine: Box::new(machine.clone()), last_event: None };
-        let mut paths = self.finish(vec![start], &self.program.start(0))?;
+    fn all_steps(&mut self, start: &Machine, mut periods: Periods) -> Result<(), CheckError> {
+        let first = Path { machine: Box::new(start.clone()), latest: Latest::default() };
+        let mut paths = self.finish(vec![first], &self.program.start(0))?;
         let mut seen = HashSet::new();
         let mut step = 1_u64;
         loop {
             let count = paths.len();
-            paths.retain(|path| {
-                seen.insert((path.machine.state().clone(), periods.step_mod_period(step)))
-            });
+            let step_mod_period = periods.step_mod_period(step);
+            paths.retain(|path| seen.insert((path.machine.state().clone(), step_mod_period)));
             if paths.len() < count {
                 periods.forget_last_period();
             }
@@ -128,20 +133,22 @@ impl StateSearch<'_> {
             let before = states(&paths);
             step = periods.skip_idle_periods(step, &before);
             paths = self.finish(paths, &self.program.start(step))?;
-            // Ordinary steps that change nothing need not be run one by one.
-            let due = periods.next_due(step).filter(|&due| due > step && states(&paths) == before);
-            step = due.unwrap_or(step + 1);
+            step = match periods.next_due(step) {
+                // This step ran no block and changed nothing, nor will any until one is due.
+                Some(due) if due > step && states(&paths) == before => due,
+                _ => step + 1,
+            };
         }
     }
 
-    /// Whether no later step could break another rule. The peaks are then those of the worst case,
-    /// which has run the blocks that are not yet due.
+    /// Whether every rule that the worst case breaks has been found, so that no later step could
+    /// break another. The peaks are then the worst case's, which has run blocks that are not yet due.
     fn has_found_the_worst(&mut self) -> bool {
-        let is_found = |breach: &Refused| self.outcome.breaks(breach.finding.violation.rule);
-        let Some(worst) = self.worst.take_if(|worst| worst.breaches.iter().all(is_found)) else {
+        let is_found = |refused: &Refused| self.result.breaks(refused.finding.violation.rule);
+        let Some(worst) = self.worst.take_if(|worst| worst.refusals.iter().all(is_found)) else {
             return false;
         };
-        self.outcome.usage = worst.usage;
+        self.result.usage = worst.usage;
         true
     }
 
@@ -157,7 +164,7 @@ impl StateSearch<'_> {
         let mut ended = Vec::new();
         while let Some((mut position, mut path)) = open.pop() {
             loop {
-                let work = self.events.len() + self.items_passed / ITEMS_PER_TRANSITION;
+                let work = self.history.length() + self.items_passed / ITEMS_PER_TRANSITION;
                 within(work, TRANSITIONS_MAX, "transitions")?;
                 within(reached.len(), STATES_MAX, "states")?;
                 within(open.len() + ended.len(), PATHS_MAX, "paths through one step")?;
@@ -176,8 +183,9 @@ impl StateSearch<'_> {
                         let mut inside = position.clone();
                         inside.enter();
                         let mut entered = path.clone();
-                        self.record(&mut entered, Event::Chose(Choice { step, at, entered: true }));
-                        self.record(&mut path, Event::Chose(Choice { step, at, entered: false }));
+                        let chose = |entered| Event::Chose(Choice { step, at, entered });
+                        self.history.record(&mut entered.latest, chose(true));
+                        self.history.record(&mut path.latest, chose(false));
                         open.push((inside, entered));
                     }
                     Item::Repeat { times, body } => {
@@ -217,93 +225,68 @@ impl StateSearch<'_> {
 
     /// Runs one transition, and says whether the path goes on.
     fn advance(&mut self, path: &mut Path, mark: Mark) -> bool {
-        let phase = self.phases.at(mark);
         let effects = match path.machine.check(mark.transition) {
             Ok(effects) => effects,
-            Err(violation) => {
-                let tolerated = self.job.tolerated.contains(&violation.rule);
-                self.report(path, mark, violation, tolerated);
-                // The other limit stays, or its own breach would go unreported.
-                let unbounded = match violation.rule {
-                    Rule::HostOverBudget => path.machine.without_host_limit(),
-                    _ => path.machine.without_gpu_limits(),
-                };
-                if !matches!(violation.facts, Facts::Budget { .. }) || unbounded == *path.machine {
-                    self.record(path, Event::Ran(mark, Tick(u32::MAX), PartSet::EMPTY));
-                    return tolerated;
-                }
-                // Go on without that limit, to report what the whole job would need.
-                *path.machine = unbounded;
-                return self.advance(path, mark);
-            }
+            Err(violation) => return self.refuse(path, mark, violation),
         };
-        let recall = |tick| recall(&self.events, path, tick);
+        let recall = |tick| self.history.mark_at(path.latest, tick);
         let running = Running { before: &path.machine, effects: &effects, mark, recall: &recall };
-        self.outcome.usage.note(phase, &running);
+        self.result.usage.note(self.phases.at(mark), &running);
         let changes = effects.changes().iter().filter(|change| change.from != change.to);
-        let event =
-            Event::Ran(mark, path.machine.now(), changes.map(|change| change.part).collect());
-        self.record(path, event);
+        let changed = changes.map(|change| change.part).collect();
+        self.history
+            .record(&mut path.latest, Event::Ran { mark, tick: path.machine.now(), changed });
         path.machine.apply(mark.transition).is_ok()
     }
 
-    fn report(&mut self, path: &Path, mark: Mark, violation: Violation, tolerated: bool) {
-        if self.outcome.breaks(violation.rule) {
-            return;
+    /// Reports a refusal, and says whether the path goes on.
+    fn refuse(&mut self, path: &mut Path, mark: Mark, violation: Violation) -> bool {
+        let is_tolerated = self.job.tolerated.contains(&violation.rule);
+        if !self.result.breaks(violation.rule) {
+            let severity = if is_tolerated { Severity::Tolerated } else { Severity::Error };
+            let finding = self.finding(path, mark, violation, severity);
+            self.result.refusals.push(Refused { finding, machine: path.machine.clone() });
         }
-        let choices = history(&self.events, path).filter_map(|event| match event {
-            Event::Chose(choice) => Some(choice),
-            Event::Ran(..) => None,
-        });
-        let mut choices: Vec<_> =
-            choices.take_while(|choice| choice.step + 1 >= mark.step).collect();
-        choices.reverse();
-        let finding = Finding {
-            severity: if tolerated { Severity::Tolerated } else { Severity::Error },
+        // Go on without the limit that was broken, to report what the whole job would need. The
+        // other limit stays, or its own breach would go unreported.
+        let unlimited = match violation.rule {
+            Rule::GpuOverBudget => Some(path.machine.without_gpu_limits()),
+            Rule::HostOverBudget => Some(path.machine.without_host_limit()),
+            _ => None,
+        };
+        if let Some(unlimited) = unlimited.filter(|machine| *machine != *path.machine) {
+            *path.machine = unlimited;
+            return self.advance(path, mark);
+        }
+        self.history.record(&mut path.latest, Event::Refused);
+        is_tolerated
+    }
+
+    fn finding(
+        &self,
+        path: &Path,
+        mark: Mark,
+        violation: Violation,
+        severity: Severity,
+    ) -> Finding {
+        Finding {
+            severity,
             violation,
             mark,
             phase: self.phases.at(mark),
+            group: None,
             shares: self.shares(path, mark, violation).unwrap_or_default(),
-            cause: violation.part.and_then(|part| last_change(&self.events, path, part)),
-            choices,
-        };
-        self.outcome.breaches.push(Refused { finding, machine: path.machine.clone() });
+            cause: violation.part.and_then(|part| self.history.last_change(path.latest, part)),
+            choices: self.history.choices_since(path.latest, mark.step.saturating_sub(1)),
+        }
     }
 
-    fn shares(&self, path: &Path, mark: Mark, violation: Violation) -> Option<Vec<super::Share>> {
+    fn shares(&self, path: &Path, mark: Mark, violation: Violation) -> Option<Vec<Share>> {
         let before = path.machine.unbounded();
         let effects = before.check(mark.transition).ok()?;
-        let recall = |tick| recall(&self.events, path, tick);
+        let recall = |tick| self.history.mark_at(path.latest, tick);
         Running { before: &before, effects: &effects, mark, recall: &recall }.blamed(violation)
     }
-
-    fn record(&mut self, path: &mut Path, event: Event) {
-        self.events.push((event, path.last_event.replace(self.events.len())));
-    }
-}
-
-/// The events of a path, latest first.
-fn history<'a>(
-    events: &'a [(Event, Option<usize>)],
-    path: &Path,
-) -> impl Iterator<Item = Event> + 'a {
-    let get = |index: Option<usize>| events.get(index?);
-    std::iter::successors(get(path.last_event), move |(_, before)| get(*before))
-        .map(|(event, _)| *event)
-}
-
-fn recall(events: &[(Event, Option<usize>)], path: &Path, tick: Tick) -> Option<Mark> {
-    history(events, path).find_map(|event| match event {
-        Event::Ran(mark, at, _) if at == tick => Some(mark),
-        _ => None,
-    })
-}
-
-fn last_change(events: &[(Event, Option<usize>)], path: &Path, part: PartId) -> Option<Mark> {
-    history(events, path).find_map(|event| match event {
-        Event::Ran(mark, _, changed) if changed.contains(part) => Some(mark),
-        _ => None,
-    })
 }
 
 fn states(paths: &[Path]) -> HashSet<State> {

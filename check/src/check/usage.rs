@@ -1,7 +1,8 @@
 //! How much memory a job takes, and who holds it at each peak.
 
 use shardlock_core::{
-    Bytes, Effects, Facts, Holding, Machine, Phase, PoolId, Rule, Spec, Tick, Violation,
+    Bytes, Effects, Facts, Holder, Holding, Machine, Names, Phase, PoolId, Rule, Spec, Tick,
+    Violation,
 };
 use shardlock_job::{Schedule, Section};
 
@@ -17,7 +18,7 @@ pub struct Usage {
     pub host: Peak,
 }
 
-/// The peak of one phase on a card of one pool.
+/// The peak of one phase on a GPU of one pool.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PhasePeak {
@@ -37,6 +38,8 @@ pub struct Peak {
     pub bytes: Bytes,
     /// Its shares, largest first.
     pub shares: Vec<Share>,
+    /// The name of the group of ranks that has this peak, where there are several.
+    pub group: Option<String>,
 }
 
 /// One holder's bytes.
@@ -44,7 +47,7 @@ pub struct Peak {
 #[non_exhaustive]
 pub struct Share {
     /// Who.
-    pub holder: Holder,
+    pub holder: PeakHolder,
     /// How much.
     pub bytes: Bytes,
     /// For a part, the transition that put it there.
@@ -53,17 +56,38 @@ pub struct Share {
 
 /// Who holds memory while a transition runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Holder {
+#[non_exhaustive]
+pub enum PeakHolder {
     /// Something that outlasts the transition.
-    Lasting(shardlock_core::Holder),
-    /// Its gathered units, buckets, scratch and staging.
+    Lasting(Holder),
+    /// The transition's gathered units, buckets, scratch and staging.
     Buffers,
-    /// Its activations and logits.
+    /// The transition's activations and logits.
     Working,
 }
 
+impl PeakHolder {
+    /// What reports call it.
+    pub fn name(self, names: &Names) -> String {
+        match self {
+            Self::Lasting(holder) => names.show(&holder).to_string(),
+            Self::Buffers => "buffers".to_owned(),
+            Self::Working => "activations and logits".to_owned(),
+        }
+    }
+}
+
+impl Peak {
+    /// Becomes `other`, which is the peak of `group`, if that is higher.
+    pub(super) fn raise(&mut self, other: Self, group: Option<String>) {
+        if other.bytes > self.bytes {
+            *self = Self { group, ..other };
+        }
+    }
+}
+
 impl Usage {
-    /// The peak of the fullest card.
+    /// The peak of the fullest GPU.
     pub fn gpu_peak(&self) -> Bytes {
         self.phases.iter().map(|phase| phase.peak.bytes).max().unwrap_or_default()
     }
@@ -71,41 +95,50 @@ impl Usage {
     /// Keeps whichever peaks `running` raises.
     pub(crate) fn note(&mut self, phase: Phase, running: &Running<'_>) {
         let Running { before, effects, .. } = running;
-        for (pool, _) in before.spec().each_pool() {
+        for (pool, _) in before.spec().each_pool().filter(|&(pool, _)| running.uses(pool)) {
             let bytes = effects.gpu_peak(pool);
-            // A move that only frees would charge its phase with what the one before left behind.
-            let is_here = |id| before.spec().model(id).is_some_and(|model| model.pool == pool);
-            let works = effects.phase().is_some()
-                && effects.changes().iter().any(|c| is_here(c.part.model));
-            if !works
-                && bytes == before.gpu_bytes(pool)
-                && !effects.changes().iter().any(|c| c.takes_card() && is_here(c.part.model))
-            {
-                continue;
-            }
-            match self.phases.iter_mut().find(|known| (known.phase, known.pool) == (phase, pool)) {
+            match self.phases.iter_mut().find(|known| known.phase == phase && known.pool == pool) {
                 Some(known) if known.peak.bytes >= bytes => {}
-                Some(known) => known.peak = running.on_card(pool),
-                None => self.phases.push(PhasePeak { phase, pool, peak: running.on_card(pool) }),
+                Some(known) => known.peak = running.on_gpu(pool),
+                None => self.phases.push(PhasePeak { phase, pool, peak: running.on_gpu(pool) }),
             }
         }
         if effects.host_peak() > self.host.bytes {
             self.host = running.on_host();
         }
     }
+
+    /// Keeps whichever peaks are higher on the class of rank `group`.
+    pub(super) fn raise_phases(&mut self, phases: Vec<PhasePeak>, group: &Option<String>) {
+        for PhasePeak { phase, pool, peak } in phases {
+            match self.phases.iter_mut().find(|known| known.phase == phase && known.pool == pool) {
+                Some(known) => known.peak.raise(peak, group.clone()),
+                None => {
+                    let peak = Peak { group: group.clone(), ..peak };
+                    self.phases.push(PhasePeak { phase, pool, peak });
+                }
+            }
+        }
+    }
 }
 
 /// The phase that each op of a schedule counts towards.
-pub(crate) struct Phases([Vec<Phase>; 2]);
+pub(crate) struct Phases {
+    init: Vec<Phase>,
+    step: Vec<Phase>,
+}
 
 impl Phases {
     pub(crate) fn of(schedule: &Schedule, spec: &Spec) -> Self {
-        Self([Section::Init, Section::Step].map(|section| schedule.phases(section, spec)))
+        Self {
+            init: schedule.phases(Section::Init, spec),
+            step: schedule.phases(Section::Step, spec),
+        }
     }
 
     pub(crate) fn at(&self, mark: Mark) -> Phase {
-        let [init, step] = &self.0;
-        if mark.step == 0 { init } else { step }.get(mark.at).copied().unwrap_or_default()
+        let phases = if mark.step == 0 { &self.init } else { &self.step };
+        phases.get(mark.at).copied().unwrap_or_default()
     }
 }
 
@@ -120,29 +153,42 @@ pub(crate) struct Running<'a> {
 
 impl Running<'_> {
     pub(crate) fn moment(&self, phase: Phase) -> Moment {
-        let cards = self.before.spec().each_pool().map(|(pool, _)| self.on_card(pool)).collect();
+        let gpus = self.before.spec().each_pool().map(|(pool, _)| self.on_gpu(pool)).collect();
         let traffic = self.effects.traffic();
-        Moment { mark: self.mark, phase, cards, host: self.on_host(), traffic, times: 1 }
+        Moment { gpus, host: self.on_host(), traffic, ..Moment::empty(self.mark, phase) }
+    }
+
+    /// Whether the transition works in `pool`, or takes memory there. A move that only frees does
+    /// not, or it would charge its phase with what the phase before left behind.
+    fn uses(&self, pool: PoolId) -> bool {
+        let Self { before, effects, .. } = self;
+        let is_here = |model| before.spec().model(model).is_some_and(|model| model.pool == pool);
+        let mut changes = effects.changes().iter().filter(|change| is_here(change.part.model));
+        let is_work = effects.phase().is_some();
+        changes.any(|change| is_work || change.takes_card())
+            || effects.gpu_peak(pool) != before.gpu_bytes(pool)
     }
 
     /// Who holds the memory, if `violation` is of a budget.
     pub(crate) fn blamed(&self, violation: Violation) -> Option<Vec<Share>> {
         let Facts::Budget { pool, .. } = violation.facts else { return None };
         let is_host = violation.rule == Rule::HostOverBudget;
-        Some(if is_host { self.on_host() } else { self.on_card(pool) }.shares)
+        Some(if is_host { self.on_host() } else { self.on_gpu(pool) }.shares)
     }
 
-    fn on_card(&self, pool: PoolId) -> Peak {
-        let cache = shardlock_core::Holder::Cache;
+    fn on_gpu(&self, pool: PoolId) -> Peak {
+        let cache = Holder::Cache;
         let holdings =
             |machine: &Machine| machine.gpu_holdings(pool).filter(|h| h.holder != cache).collect();
         let mut shares = self.lasting(holdings);
         let cost = self.effects.cost(pool);
-        for (holder, bytes) in [(Holder::Buffers, cost.buffers), (Holder::Working, cost.working)] {
+        for (holder, bytes) in
+            [(PeakHolder::Buffers, cost.buffers), (PeakHolder::Working, cost.working)]
+        {
             shares.push(Share { holder, bytes, since: None });
         }
         // What the transition does not reuse of the cache is all that is left of the peak.
-        peak(self.effects.gpu_peak(pool), shares, Holder::Lasting(cache))
+        peak(self.effects.gpu_peak(pool), shares, PeakHolder::Lasting(cache))
     }
 
     fn on_host(&self) -> Peak {
@@ -150,7 +196,7 @@ impl Running<'_> {
         let nodes =
             pools.map(|(pool, _)| self.lasting(|machine| machine.host_holdings(pool).collect()));
         let fullest = nodes.max_by_key(|shares| total(shares)).unwrap_or_default();
-        peak(self.effects.host_peak(), fullest, Holder::Buffers)
+        peak(self.effects.host_peak(), fullest, PeakHolder::Buffers)
     }
 
     /// Whatever is held before or after the transition is held during it.
@@ -170,7 +216,7 @@ impl Running<'_> {
         let mark =
             |tick| if tick == self.before.now() { Some(self.mark) } else { (self.recall)(tick) };
         let share = |Holding { holder, bytes, since, .. }| Share {
-            holder: Holder::Lasting(holder),
+            holder: PeakHolder::Lasting(holder),
             bytes,
             since: since.and_then(mark),
         };
@@ -182,9 +228,10 @@ fn total(shares: &[Share]) -> Bytes {
     shares.iter().map(|share| share.bytes).sum()
 }
 
-fn peak(bytes: Bytes, mut shares: Vec<Share>, rest: Holder) -> Peak {
+/// Whatever `shares` leave of `bytes` goes to `rest`.
+fn peak(bytes: Bytes, mut shares: Vec<Share>, rest: PeakHolder) -> Peak {
     shares.push(Share { holder: rest, bytes: bytes - total(&shares), since: None });
     shares.retain(|share| share.bytes > Bytes::ZERO);
     shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
-    Peak { bytes, shares }
+    Peak { bytes, shares, group: None }
 }

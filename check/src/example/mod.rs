@@ -42,7 +42,7 @@ pub enum Side {
 /// The first thing that is wrong with a job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Refusal {
+pub struct ExampleRefusal {
     /// The rule that it breaks.
     pub rule: Rule,
     /// The refused transition.
@@ -91,7 +91,7 @@ impl<'a> Example<'a> {
     }
 
     /// Checks one job, and finds nothing only if all of its steps are safe at both ends.
-    pub fn run(&self, side: Side) -> Result<Option<Refusal>, JobError> {
+    pub fn run(&self, side: Side) -> Result<Option<ExampleRefusal>, JobError> {
         let text = self.job_file(side);
         let job = Job::read(&Document::new(Path::new("example.toml"), &text))?;
         let schedule = job.schedule.as_ref().ok_or_else(|| JobError::new("it has no schedule"))?;
@@ -102,7 +102,7 @@ impl<'a> Example<'a> {
             (None, Some(fault), Side::Failing) => fault.first_violation(&job, schedule)?,
             (None, ..) => None,
         };
-        Ok(found.map(|(Mark { step, transition, .. }, violation)| Refusal {
+        Ok(found.map(|(Mark { step, transition, .. }, violation)| ExampleRefusal {
             rule: violation.rule,
             transition: job.names.show(&transition).to_string(),
             step,
@@ -111,7 +111,7 @@ impl<'a> Example<'a> {
     }
 }
 
-impl Refusal {
+impl ExampleRefusal {
     /// When it happens, as in ``at `step actor` in step 2``.
     pub fn place(&self) -> String {
         match self.step {

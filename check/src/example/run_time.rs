@@ -72,8 +72,8 @@ impl<'a> RunTimeFault<'a> {
 /// What a rank runs if it enters no `maybe` block.
 fn transitions(start: &Machine, schedule: &Schedule) -> Result<Vec<Mark>, JobError> {
     let mut marks = Vec::new();
-    let walked = walk(schedule, 0..=LAST_STEP, &mut start.clone(), |machine, mark, _| {
-        if machine.apply(mark.transition).is_ok() {
+    let walked = walk(schedule, 0..=LAST_STEP, &mut [start.clone()], |machines, mark, _| {
+        if machines[0].apply(mark.transition).is_ok() {
             marks.push(mark);
         }
         ControlFlow::Continue(())

@@ -6,6 +6,7 @@ use shardlock_simulator::Dice;
 
 /// One change. Positions are in the list as the changes before it have left it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 #[expect(missing_docs, reason = "fields are described with their variant")]
 pub enum Variation {
     /// The move at `at` is left out.
@@ -99,8 +100,11 @@ impl<'a> Variations<'a> {
             Kind::Drop => Variation::Drop { section, at: list.varied[index] },
             Kind::Shift => {
                 let others = list.length - 1;
-                let (at, other) = (list.varied[index / others], index % others);
-                Variation::Shift { section, at, to: other + usize::from(other >= at) }
+                let at = list.varied[index / others];
+                let other = index % others;
+                // Its own position is not among the places that it can go to.
+                let to = if other < at { other } else { other + 1 };
+                Variation::Shift { section, at, to }
             }
             Kind::Insert => {
                 let moves = self.insertable.len();
@@ -127,7 +131,9 @@ pub(super) fn vocabulary(spec: &Spec) -> Vec<Transition> {
         moves.extend([Transition::Shard(id), Transition::Gather(id), Transition::Reshard(id)]);
     }
     let caches = spec.pools.iter().any(|pool| pool.allocator == Allocator::Caching);
-    moves.extend(caches.then_some(Transition::Trim));
+    if caches {
+        moves.push(Transition::Trim);
+    }
     moves
 }
 

@@ -114,7 +114,9 @@ pub fn explore(job: &Job, schedule: &Schedule, reach: Reach) -> Result<Explorati
             search.sample(reach);
             break;
         };
-        next.iter().for_each(|variations| search.judge(variations.clone()));
+        for variations in &next {
+            search.judge(variations.clone());
+        }
         search.found.exhaustive_changes += 1;
         frontier = next;
     }
@@ -141,7 +143,8 @@ impl OrderSearch<'_> {
         frontier: &[Vec<Variation>],
         most: usize,
     ) -> Option<Vec<Vec<Variation>>> {
-        let (mut seen, mut next) = (self.seen.clone(), Vec::new());
+        let mut seen = self.seen.clone();
+        let mut next = Vec::new();
         for variations in frontier {
             let schedule = self.varied(variations);
             for variation in Variations::of(&schedule, &self.moves).all() {
@@ -160,14 +163,18 @@ impl OrderSearch<'_> {
     }
 
     fn sample(&mut self, reach: Reach) {
-        let (mut dice, done) = (Dice::seeded(reach.seed), self.found.exhaustive_changes);
+        let mut dice = Dice::seeded(reach.seed);
+        let done = self.found.exhaustive_changes;
         // Late draws mostly repeat when the budget nearly covers all orders.
         for _ in 0..reach.orders.saturating_mul(4) {
             if self.found.orders >= reach.orders {
                 break;
             }
-            let (mut variations, mut schedule) = (Vec::new(), self.given.clone());
-            for _ in 0..=u64::from(done) + dice.below((reach.changes - done).into()) {
+            let mut variations = Vec::new();
+            let mut schedule = self.given.clone();
+            // More changes than were tried exhaustively, and at most as many as were asked for.
+            let changes = u64::from(done) + 1 + dice.below((reach.changes - done).into());
+            for _ in 0..changes {
                 if let Some(variation) = Variations::of(&schedule, &self.moves).draw(&mut dice) {
                     variation.apply(&mut schedule);
                     variations.push(variation);
@@ -182,9 +189,10 @@ impl OrderSearch<'_> {
 
     fn judge(&mut self, variations: Vec<Variation>) {
         let order = Order { schedule: self.varied(&variations), variations };
-        let (job, found) = (self.job, &mut self.found);
+        let job = self.job;
+        let found = &mut self.found;
         found.orders += 1;
-        // A quick refusal is enough only to add to a rule's count.
+        // The first order under each rule gets a full check, and later ones only add to its count.
         let quick = quick_refusal(job, &order.schedule);
         if let Some(known) = found.breaches.iter_mut().find(|breach| Some(breach.rule) == quick) {
             known.orders += 1;
@@ -225,23 +233,27 @@ impl OrderSearch<'_> {
 
     fn varied(&self, variations: &[Variation]) -> Schedule {
         let mut schedule = self.given.clone();
-        variations.iter().for_each(|variation| variation.apply(&mut schedule));
+        for variation in variations {
+            variation.apply(&mut schedule);
+        }
         schedule
     }
 }
 
 /// The first rule broken in the first steps with no `maybe` block, at a fraction of a check's cost.
 fn quick_refusal(job: &Job, schedule: &Schedule) -> Option<Rule> {
-    let mut machine = job.machine(End::Low).clone();
+    let mut machines: Vec<_> = job.groups().iter().map(|it| it.machine(End::Low).clone()).collect();
     let mut broken = None;
-    let walked = walk(schedule, 0..=QUICK_STEPS, &mut machine, |machine, mark, _| {
-        match machine.apply(mark.transition) {
-            Err(violation) if !job.tolerated.contains(&violation.rule) => {
+    let walked = walk(schedule, 0..=QUICK_STEPS, &mut machines, |machines, mark, _| {
+        for machine in machines {
+            if let Err(violation) = machine.apply(mark.transition)
+                && !job.tolerated.contains(&violation.rule)
+            {
                 broken = Some(violation.rule);
-                ControlFlow::Break(())
+                return ControlFlow::Break(());
             }
-            _ => ControlFlow::Continue(()),
         }
+        ControlFlow::Continue(())
     });
     walked.ok().and(broken)
 }

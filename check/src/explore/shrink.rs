@@ -5,16 +5,18 @@ use shardlock_job::{End, Job, Schedule, Section};
 
 use crate::{Finding, Severity, check};
 
-/// `job` with a part of `schedule` whose first finding is still the same, and that finding: the same
-/// words, if not the same figures, at the same transition. One item fewer would change it.
+/// `job` with as little of `schedule` as still has the same first finding, and that finding. The
+/// same means the same rule, part and transition; the figures may differ.
 pub(super) fn shrink(job: &Job, mut schedule: Schedule) -> Option<(Job, Finding)> {
-    let mut smallest = breach(job, &schedule)?;
-    let gist = |&Finding { mut violation, mark, .. }: &Finding| {
+    let mut smallest = first_error(job, &schedule)?;
+    let without_figures = |&Finding { mut violation, mark, .. }: &Finding| {
         violation.facts = Facts::None;
         (violation, mark.transition)
     };
-    let wanted = gist(&smallest.1);
-    let same = |cut: &Schedule| breach(job, cut).filter(|(_, finding)| gist(finding) == wanted);
+    let wanted = without_figures(&smallest.1);
+    let same = |cut: &Schedule| {
+        first_error(job, cut).filter(|(_, finding)| without_figures(finding) == wanted)
+    };
     loop {
         let before = schedule.clone();
         for section in [Section::Step, Section::Init] {
@@ -31,8 +33,9 @@ pub(super) fn shrink(job: &Job, mut schedule: Schedule) -> Option<(Job, Finding)
     }
 }
 
-/// It goes through a job file's keys, since those decide whether a job makes its own batches.
-fn breach(job: &Job, schedule: &Schedule) -> Option<(Job, Finding)> {
+/// `job` with `schedule`, and its first error. The job is resolved again, because whether it makes
+/// its own batches depends on the schedule.
+fn first_error(job: &Job, schedule: &Schedule) -> Option<(Job, Finding)> {
     let mut table = schedule.table(job.spec(End::Low), &job.names);
     table.tolerate.clone_from(&job.file.schedule.tolerate);
     let job = job.with(|file| file.schedule = table).ok()?;

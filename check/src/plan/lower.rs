@@ -1,4 +1,7 @@
 //! Writes down the moves that a scheduler asks for, by running the work on a machine.
+//!
+//! The scheduler says where each part should be at each point of the cycle, and the moves depend on
+//! where the parts are. So the step is run until it repeats, and its last run is the one written down.
 
 use shardlock_core::{Machine, Op, Point, Scheduler, Transition};
 use shardlock_job::Schedule;
@@ -15,11 +18,13 @@ pub(super) fn schedule(
     scheduler: &Scheduler,
 ) -> Schedule {
     let mut writer =
-        Writer { machine: machine.clone(), scheduler, ops: Vec::new(), keeps_weights: false };
+        MoveWriter { machine: machine.clone(), scheduler, ops: Vec::new(), keeps_weights: false };
     let start = Point::Before(0);
-    // The plan takes an engine's weights for dead until the cycle's sync, but init may use them.
+    // The plan drops an engine's weights ahead of the cycle's sync, but init may generate with them.
     let generates = |work| matches!(work, Transition::Generate(_) | Transition::Validate(_));
-    init.iter().for_each(|task| task.each(&mut |work| writer.keeps_weights |= generates(work)));
+    for task in init {
+        task.each(&mut |work| writer.keeps_weights |= generates(work));
+    }
     writer.go_to(start);
     writer.keeps_weights = false;
     for task in init {
@@ -32,14 +37,14 @@ pub(super) fn schedule(
         writer.ops.clear();
         let mut slot = 0_usize;
         for (task, is_planned) in &cycle.tasks {
-            match is_planned {
-                true => writer.planned(task, &mut slot),
-                false if cycle.saves_late && task.is_save() => {
-                    let next = Point::Before(if slot < cycle.slots.len() { slot } else { 0 });
-                    writer.go_to(next);
-                    writer.outside(task, next);
-                }
-                false => writer.outside(task, slot.checked_sub(1).map_or(start, Point::After)),
+            if *is_planned {
+                writer.planned(task, &mut slot);
+            } else if cycle.saves_late && task.is_save() {
+                let next = Point::Before(if slot < cycle.slots.len() { slot } else { 0 });
+                writer.go_to(next);
+                writer.outside(task, next);
+            } else {
+                writer.outside(task, slot.checked_sub(1).map_or(start, Point::After));
             }
         }
         writer.go_to(start);
@@ -47,14 +52,14 @@ pub(super) fn schedule(
     Schedule { init, step: writer.ops }
 }
 
-struct Writer<'a> {
+struct MoveWriter<'a> {
     machine: Machine,
     scheduler: &'a Scheduler,
     ops: Vec<Op>,
     keeps_weights: bool,
 }
 
-impl Writer<'_> {
+impl MoveWriter<'_> {
     fn planned(&mut self, task: &Task, slot: &mut usize) {
         let first = Point::Before(*slot);
         self.go_to(first);
@@ -65,13 +70,16 @@ impl Writer<'_> {
             }
             // Nothing is moved inside, but a `trim` or a `wait` may be due.
             Task::Block(block, body) => self.block(*block, |writer| {
-                body.iter().for_each(|task| writer.planned(task, slot));
+                for task in body {
+                    writer.planned(task, slot);
+                }
                 writer.go_to(first);
             }),
         }
     }
 
-    /// A block may not run, so it leaves everything as it was `back` there.
+    /// Runs work that the cycle leaves out. A block may be skipped, so it must end as it began, with
+    /// every part where the plan has it at the point `back`.
     fn outside(&mut self, task: &Task, back: Point) {
         match task {
             Task::Do(work) => {
@@ -81,7 +89,9 @@ impl Writer<'_> {
             Task::Block(block, body) => {
                 self.go_to(back);
                 self.block(*block, |writer| {
-                    body.iter().for_each(|task| writer.outside(task, back));
+                    for task in body {
+                        writer.outside(task, back);
+                    }
                     writer.go_to(back);
                 });
             }
@@ -94,7 +104,7 @@ impl Writer<'_> {
         body(self);
         let trims = self.ops.iter().skip(begin).any(|op| *op == Op::Do(Transition::Trim));
         self.ops.push(Op::End);
-        // What follows counts on the cache being as the block left it, run or not.
+        // Later moves were planned for a trimmed cache, so trim even if the block is skipped.
         if trims && !is_loop(block) {
             self.run(Transition::Trim);
         }
@@ -124,9 +134,10 @@ impl Writer<'_> {
     /// Writes a transition down even if it is refused, so that the check reports it.
     fn run(&mut self, transition: Transition) -> bool {
         self.ops.push(Op::Do(transition));
-        self.machine.apply(transition).is_ok() || {
-            self.machine = self.machine.unbounded();
-            self.machine.apply(transition).is_ok()
+        if self.machine.apply(transition).is_ok() {
+            return true;
         }
+        self.machine = self.machine.unbounded();
+        self.machine.apply(transition).is_ok()
     }
 }

@@ -1,16 +1,25 @@
 //! Writes a job's schedule: the core's scheduler, applied to work that has blocks in it.
+//!
+//! The scheduler plans one flat cycle of work for one machine. A job's step has blocks, and may have
+//! several classes of rank. So each way to flatten the step ([`work`]) is planned for each machine
+//! that could be the tightest, written out as a schedule ([`lower`]) and checked on all ranks. The
+//! best that passes wins. If none does, a few edits may repair the best; otherwise the plan is the
+//! one whose check shows what is short.
 
 mod adjust;
 mod lower;
 mod work;
 
-use shardlock_core::{Bytes, Machine, NoPlan, Phase, PlanOptions, Scheduler, Transition};
-use shardlock_job::{End, Job, Schedule};
+use std::collections::HashSet;
+
+use shardlock_core::{Bytes, Machine, NoPlan, Phase, PlanOptions, Scheduler, Spec, Transition};
+use shardlock_job::{End, Job, RankGroup, Schedule};
 
 pub use adjust::{Adjustment, adjustments};
-use work::{Cycle, Treatment, Work};
+use work::{Cycle, Work};
 
 use crate::arithmetic::bisect;
+use crate::check::groups;
 use crate::repair::fix_with;
 use crate::{CheckError, Report, Verdict, check, seconds};
 
@@ -24,13 +33,12 @@ pub struct Plan {
     pub report: Report,
     /// Whether the search was complete, so that no cheaper plan exists for this order of work.
     pub is_exact: bool,
-    /// When nothing fits a card, the work that is furthest from it.
-    #[doc(hidden)]
+    /// When nothing fits a GPU, the work that is furthest from it.
     pub shortfall: Option<Shortfall>,
 }
 
-/// Work that does not fit a card even with everything else offloaded.
-#[derive(Clone, Copy, Debug)]
+/// Work that does not fit a GPU even with everything else offloaded.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Shortfall {
     /// The work.
@@ -39,8 +47,17 @@ pub struct Shortfall {
     pub phase: Phase,
     /// What it needs.
     pub needed: Bytes,
-    /// What a card has.
+    /// What a GPU has.
     pub capacity: Bytes,
+    /// The name of the class of rank that it does not fit, where there are several.
+    pub group: Option<String>,
+}
+
+impl Shortfall {
+    /// How much more memory the work needs.
+    pub fn bytes(&self) -> Bytes {
+        self.needed - self.capacity
+    }
 }
 
 /// Why a job could not be planned.
@@ -54,36 +71,56 @@ pub enum PlanError {
     Check(#[from] CheckError),
 }
 
-/// The cheapest schedule for the job's work that fits the high end, or else the low end.
+/// The cheapest schedule for the job's work that fits the high end, or else the low end, on every
+/// class of rank and every node.
 ///
 /// The work is that of the job's own schedule, or its `work`, or else a PPO step over its models.
 /// The job's own schedule is kept where it is better than any that the scheduler writes.
 pub fn plan(job: &Job) -> Result<Plan, PlanError> {
-    let planned = mended(job, search(job, &Work::of(job))?);
-    let own = job.schedule.iter().filter_map(|schedule| inexact(job, schedule.clone()));
-    let mut own = own.filter(|own| own.report.verdict != Verdict::Fails);
-    Ok(own.find(|own| price(job, own) < price(job, &planned)).unwrap_or(planned))
+    let planned = repaired(job, search(job, &Work::of(job))?);
+    match job.schedule.clone().and_then(|own| inexact(job, own)) {
+        Some(own) if own.passes() && price(job, &own) < price(job, &planned) => Ok(own),
+        _ => Ok(planned),
+    }
+}
+
+/// The same work with everything offloaded after every use, to compare a plan with.
+pub fn eager(job: &Job) -> Result<Plan, PlanError> {
+    let work = Work::of(job);
+    let cycle = work.finest_cycle();
+    let machine = envelope(job, End::Low);
+    let scheduler = Scheduler::eager(&machine, &cycle.slots, &options(job, &cycle));
+    write(job, &machine, &work, &cycle, &scheduler.map_err(PlanError::Limit)?)
+}
+
+impl Plan {
+    fn passes(&self) -> bool {
+        self.report.verdict != Verdict::Fails
+    }
 }
 
 fn search(job: &Job, work: &Work) -> Result<Plan, PlanError> {
-    let ends = if job.spec(End::Low) == job.spec(End::High) {
-        &[End::Low][..]
-    } else {
-        &[End::High, End::Low]
-    };
+    let ends: &[End] = if groups::has_two_ends(job) { &[End::High, End::Low] } else { &[End::Low] };
     // Moves in blocks that an ordinary step skips have no price, so the shorter schedule wins a tie.
-    let rank = |plan: &Plan| (price(job, plan), plan.schedule.step.len());
+    let cost = |plan: &Plan| (price(job, plan), plan.schedule.step.len());
+    let cycles = work.cycles();
     let mut best: Option<Plan> = None;
+    let mut tried = HashSet::new();
     for &end in ends {
-        for cycle in work.cycles() {
-            let machine = job.machine(end);
-            let Ok(scheduler) = Scheduler::plan(machine, &cycle.slots, &options(job, &cycle))
-            else {
-                continue;
-            };
-            let plan = write(job, machine, work, &cycle, &scheduler)?;
-            if best.as_ref().is_none_or(|best| rank(&plan) < rank(best)) {
-                best = Some(plan);
+        for machine in machines_to_plan_for(job, end) {
+            for cycle in &cycles {
+                let Ok(scheduler) = Scheduler::plan(&machine, &cycle.slots, &options(job, cycle))
+                else {
+                    continue;
+                };
+                let schedule = lower::schedule(&machine, &work.init, cycle, &scheduler);
+                if !tried.insert(schedule.clone()) {
+                    continue;
+                }
+                let plan = checked(job, schedule, cycle, &scheduler)?;
+                if best.as_ref().is_none_or(|best| cost(&plan) < cost(best)) {
+                    best = Some(plan);
+                }
             }
         }
         if best.as_ref().is_some_and(|best| best.report.verdict == Verdict::Ok) {
@@ -91,73 +128,91 @@ fn search(job: &Job, work: &Work) -> Result<Plan, PlanError> {
         }
     }
     match best {
-        Some(best) if best.report.verdict != Verdict::Fails => Ok(best),
-        // A layout can seem to fit only because it leaves out the work that does not.
-        Some(best) => {
-            Ok(closest(job, work).ok().filter(|it| it.shortfall.is_some()).unwrap_or(best))
-        }
-        None => closest(job, work),
+        Some(best) if best.passes() => Ok(best),
+        // A cycle can seem to fit only because it leaves out the work that does not.
+        Some(best) => Ok(short_of_gpu(job, work).unwrap_or(best)),
+        None => short_of_gpu(job, work).map_or_else(|| closest(job, work), Ok),
     }
 }
 
-/// The scheduler takes every lap for the same, but a block that is skipped can leave gradients or a
-/// cache behind. A few more moves mend that. The work itself is the user's, and is never changed.
-fn mended(job: &Job, plan: Plan) -> Plan {
-    if plan.report.verdict != Verdict::Fails || plan.shortfall.is_some() {
+/// A plan that fits the envelope fits every group. But the envelope may join one class's weights to
+/// another's logits, and so be tighter than any of them, so each class's own plan is tried as well.
+fn machines_to_plan_for(job: &Job, end: End) -> Vec<Machine> {
+    let mut machines = vec![envelope(job, end)];
+    for class in groups::classes(job) {
+        if !machines.contains(class.machine(end)) {
+            machines.push(class.machine(end).clone());
+        }
+    }
+    machines
+}
+
+/// A machine with the largest of every size over the job's classes of rank.
+fn envelope(job: &Job, end: End) -> Machine {
+    // If those sizes contradict each other, the check still holds the first class's plan to all.
+    Machine::new(job.envelope(end)).unwrap_or_else(|_| job.machine(end).clone())
+}
+
+/// A plan that fails its check, with a few more moves if those make it pass.
+///
+/// The scheduler takes all steps to be alike, but a block that is skipped can leave gradients or a
+/// cache behind, and one class's plan may overflow another. The work itself is never changed.
+fn repaired(job: &Job, plan: Plan) -> Plan {
+    if plan.passes() || plan.shortfall.is_some() {
         return plan;
     }
     let is_move = |it: &Transition| it.phase(job.spec(End::Low)).is_none();
-    let fixes = [End::High, End::Low].into_iter();
-    let mut fixes = fixes.filter_map(|end| fix_with(job, end, &plan.schedule, is_move));
-    fixes.next().and_then(|fix| inexact(job, fix.schedule)).unwrap_or(plan)
+    let mut ends = [End::High, End::Low].into_iter();
+    let fix = ends.find_map(|end| fix_with(job, end, &plan.schedule, is_move));
+    let fixed = fix.and_then(|fix| inexact(job, fix.schedule));
+    // Offloading everything is dear, and fits the GPUs of every class if anything does.
+    let last_resort = || inexact(job, eager(job).ok()?.schedule).filter(Plan::passes);
+    fixed.or_else(last_resort).unwrap_or(plan)
 }
 
-fn inexact(job: &Job, schedule: Schedule) -> Option<Plan> {
-    let report = check(job, &schedule).ok()?;
-    Some(Plan { schedule, report, is_exact: false, shortfall: None })
+/// If some work fits no GPU of its class whatever is offloaded, the plan whose check shows that.
+fn short_of_gpu(job: &Job, work: &Work) -> Option<Plan> {
+    let cycle = work.finest_cycle();
+    let shortfall_of = |class: &RankGroup| {
+        let machine = class.machine(End::Low);
+        let planned = Scheduler::plan(machine, &cycle.slots, &options(job, &cycle));
+        let Err(NoPlan::Card { slot, needed, capacity, .. }) = planned else { return None };
+        let work = *cycle.slots.get(slot)?;
+        let phase = work.phase(machine.spec())?;
+        Some(Shortfall { work, phase, needed, capacity, group: groups::label(job, class, false) })
+    };
+    let worst = groups::classes(job).filter_map(shortfall_of).max_by_key(Shortfall::bytes)?;
+    Some(Plan { shortfall: Some(worst), ..eager(job).ok()? })
 }
 
-/// The same work with everything offloaded after every use, to compare a plan with.
-pub fn eager(job: &Job) -> Result<Plan, PlanError> {
-    let work = Work::of(job);
-    let (cycle, machine) = (work.finest_cycle(), job.machine(End::Low));
-    let scheduler = Scheduler::eager(machine, &cycle.slots, &options(job, &cycle));
-    write(job, machine, &work, &cycle, &scheduler.map_err(PlanError::Limit)?)
-}
-
-/// With no plan that fits, the one whose check shows best what is short.
+/// Where the GPUs have room and the scheduler found no plan, the one that shows best what is short.
 fn closest(job: &Job, work: &Work) -> Result<Plan, PlanError> {
-    let (cycle, machine) = (work.finest_cycle(), job.machine(End::Low));
-    match Scheduler::plan(machine, &cycle.slots, &options(job, &cycle)) {
-        Err(NoPlan::Card { slot, needed, capacity, .. }) => {
-            let shortfall = cycle.slots.get(slot).and_then(|&work| {
-                Some(Shortfall { work, phase: work.phase(machine.spec())?, needed, capacity })
-            });
-            Ok(Plan { shortfall, ..eager(job)? })
-        }
-        Err(NoPlan::Host) => match least_host(job, &cycle) {
+    let cycle = work.finest_cycle();
+    let machine = envelope(job, End::Low);
+    match Scheduler::plan(&machine, &cycle.slots, &options(job, &cycle)) {
+        Ok(scheduler) => write(job, &machine, work, &cycle, &scheduler),
+        Err(NoPlan::Card { .. }) => eager(job),
+        Err(NoPlan::Host) => match least_host(job, machine.spec(), &cycle) {
             Some((machine, scheduler)) => write(job, &machine, work, &cycle, &scheduler),
             None => eager(job),
         },
         Err(error) => Err(PlanError::Limit(error)),
-        Ok(scheduler) => write(job, machine, work, &cycle, &scheduler),
     }
 }
 
 /// The plan for the smallest host that has one, to within a percent.
-fn least_host(job: &Job, cycle: &Cycle) -> Option<(Machine, Scheduler)> {
+fn least_host(job: &Job, spec: &Spec, cycle: &Cycle) -> Option<(Machine, Scheduler)> {
     let with_host = |bytes| {
-        let mut spec = job.spec(End::Low).clone();
+        let mut spec = spec.clone();
         spec.host_capacity = Some(Bytes(bytes));
         let machine = Machine::new(spec).ok()?;
         let scheduler = Scheduler::plan(&machine, &cycle.slots, &options(job, cycle)).ok()?;
         Some((machine, scheduler))
     };
-    let mut sizes =
-        std::iter::successors(Some(job.spec(End::Low).host_capacity?.0.max(1)), |bytes| {
-            bytes.checked_mul(2)
-        });
-    let enough = sizes.find(|&bytes| with_host(bytes).is_some())?;
+    let mut enough = spec.host_capacity?.0.max(1);
+    while with_host(enough).is_none() {
+        enough = enough.checked_mul(2)?;
+    }
     let percents = bisect(100, 49, |percent| with_host(enough / 100 * percent).is_some());
     with_host(enough / 100 * percents).or_else(|| with_host(enough))
 }
@@ -169,17 +224,30 @@ fn write(
     cycle: &Cycle,
     scheduler: &Scheduler,
 ) -> Result<Plan, PlanError> {
-    let schedule = lower::schedule(machine, &work.init, cycle, scheduler);
+    checked(job, lower::schedule(machine, &work.init, cycle, scheduler), cycle, scheduler)
+}
+
+fn checked(
+    job: &Job,
+    schedule: Schedule,
+    cycle: &Cycle,
+    scheduler: &Scheduler,
+) -> Result<Plan, PlanError> {
     let report = check(job, &schedule)?;
-    // Only a cycle that is written out in full leaves the search every choice.
-    let is_exact =
-        scheduler.is_exact() && cycle.loops != Treatment::Outside && !cycle.always_saves();
+    // The scheduler's search is of one machine, so it proves nothing about several.
+    let is_exact = scheduler.is_exact() && cycle.has_all_work() && job.groups().len() == 1;
     Ok(Plan { schedule, report, is_exact, shortfall: None })
+}
+
+fn inexact(job: &Job, schedule: Schedule) -> Option<Plan> {
+    let report = check(job, &schedule).ok()?;
+    Some(Plan { schedule, report, is_exact: false, shortfall: None })
 }
 
 fn options(job: &Job, cycle: &Cycle) -> PlanOptions {
     let mut options = PlanOptions::default();
-    (options.upload_rate, options.download_rate) = (job.upload_rate, job.download_rate);
+    options.upload_rate = job.upload_rate;
+    options.download_rate = job.download_rate;
     options.unbroken = cycle.unbroken;
     options
 }

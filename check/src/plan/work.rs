@@ -1,4 +1,14 @@
 //! A job's work without its moves, and the ways to lay it out as a cycle for the scheduler.
+//!
+//! The scheduler takes a flat list of work, and decides what moves between neighbours. For the step
+//! `generate, repeat 3 [backward, step], maybe [validate]`, the loop can be given to it
+//!
+//! - *unbroken*, as `generate, backward, step` with no move allowed between the last two;
+//! - *unrolled*, as seven pieces of work, so that the optimizer may leave between two steps;
+//! - or not at all, as just `generate`. Work *outside* the cycle makes room for itself when it runs,
+//!   and puts everything back afterwards.
+//!
+//! The `maybe` block is either outside or unbroken. Each combination is one [`Cycle`].
 
 use shardlock_core::limits::CYCLE_MAX;
 use shardlock_core::{AdapterChoice, AdapterId, Block, ModelId, Op, Role, Spec, Transition};
@@ -21,7 +31,7 @@ pub(super) struct Work {
 
 /// What the scheduler is told of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Treatment {
+enum Treatment {
     /// Its body is in the cycle once, and nothing moves inside it.
     Unbroken,
     /// Its body is in the cycle as often as it repeats.
@@ -36,8 +46,9 @@ pub(super) struct Cycle {
     /// Each task, and whether it is in `slots`.
     pub(super) tasks: Vec<(Task, bool)>,
     pub(super) slots: Vec<Transition>,
+    /// Bit `n` forbids moves just ahead of slot `n`.
     pub(super) unbroken: u64,
-    pub(super) loops: Treatment,
+    loops: Treatment,
     /// A save comes after the moves for the next work, which may take its parts to the host anyway.
     pub(super) saves_late: bool,
     /// A loop was too long to unroll, so some of the work is missing.
@@ -67,14 +78,19 @@ impl Work {
         let loops = if has(is_loop) { &[Unbroken, Unrolled, Outside][..] } else { &[Unrolled] };
         let optional =
             if has(|block| !is_loop(block)) { &[Outside, Unbroken][..] } else { &[Outside] };
-        let layouts =
-            optional.iter().flat_map(|&optional| loops.iter().map(move |&loops| (loops, optional)));
-        let cycles = layouts.map(|(loops, optional)| self.cycle(loops, optional));
-        let cycles = cycles.filter(Cycle::is_usable).flat_map(|cycle| {
-            let late = cycle.always_saves().then(|| Cycle { saves_late: true, ..cycle.clone() });
-            [cycle].into_iter().chain(late)
-        });
-        cycles.collect()
+        let mut cycles = Vec::new();
+        for &optional in optional {
+            for &loops in loops {
+                let cycle = self.cycle(loops, optional);
+                if cycle.is_usable() {
+                    let late =
+                        cycle.always_saves().then(|| Cycle { saves_late: true, ..cycle.clone() });
+                    cycles.push(cycle);
+                    cycles.extend(late);
+                }
+            }
+        }
+        cycles
     }
 
     /// The layout that allows the most moves.
@@ -106,8 +122,13 @@ impl Cycle {
         !self.is_cut_short && self.slots.len() <= CYCLE_MAX
     }
 
+    /// Whether the scheduler weighs all that an ordinary step does, so that its best is the best.
+    pub(super) fn has_all_work(&self) -> bool {
+        self.loops != Treatment::Outside && !self.always_saves()
+    }
+
     /// Whether an ordinary step has a save, whose cost the scheduler does not weigh.
-    pub(super) fn always_saves(&self) -> bool {
+    fn always_saves(&self) -> bool {
         self.tasks.iter().any(|(task, _)| task.is_save())
     }
 
@@ -119,13 +140,8 @@ impl Cycle {
                     Treatment::Outside
                 }
                 Task::Do(_) => Treatment::Unbroken,
-                Task::Block(block, _) => {
-                    if is_loop(block) {
-                        self.loops
-                    } else {
-                        optional
-                    }
-                }
+                Task::Block(Block::Repeat(_), _) => self.loops,
+                Task::Block(..) => optional,
             };
             if let (Treatment::Unrolled, Task::Block(Block::Repeat(times), body)) =
                 (treatment, task)
@@ -142,8 +158,9 @@ impl Cycle {
             if treatment != Treatment::Outside {
                 let first = self.slots.len();
                 task.each(&mut |work| self.slots.push(work));
-                self.unbroken |= (first + 1..self.slots.len().min(CYCLE_MAX))
-                    .fold(0, |bits, slot| bits | 1 << slot);
+                for slot in first + 1..self.slots.len().min(CYCLE_MAX) {
+                    self.unbroken |= 1 << slot;
+                }
             }
             self.tasks.push((task.clone(), treatment != Treatment::Outside));
         }
@@ -155,7 +172,11 @@ impl Task {
     pub(super) fn each(&self, visit: &mut impl FnMut(Transition)) {
         match self {
             Self::Do(work) => visit(*work),
-            Self::Block(_, body) => body.iter().for_each(|task| task.each(visit)),
+            Self::Block(_, body) => {
+                for task in body {
+                    task.each(visit);
+                }
+            }
         }
     }
 
@@ -164,7 +185,8 @@ impl Task {
     }
 
     fn has_block(&self, wanted: fn(Block) -> bool) -> bool {
-        matches!(self, Self::Block(block, body) if wanted(*block) || body.iter().any(|task| task.has_block(wanted)))
+        let Self::Block(block, body) = self else { return false };
+        wanted(*block) || body.iter().any(|task| task.has_block(wanted))
     }
 }
 
@@ -182,14 +204,17 @@ fn tasks(ops: &mut std::slice::Iter<'_, Op>, spec: &Spec) -> Vec<Task> {
                 // Resetting the optimizer moves nothing: it is a decision about training.
                 let is_work = transition.phase(spec).is_some()
                     || matches!(transition, Transition::ResetOptimizer(_));
-                all.extend(is_work.then_some(Task::Do(transition)));
+                if is_work {
+                    all.push(Task::Do(transition));
+                }
             }
             Some(&Op::Begin(block)) => match (block, tasks(ops, spec)) {
                 (Block::Repeat(0), _) => {}
                 (Block::Offloaded(_) | Block::Repeat(1) | Block::Every(1), body) => {
                     all.extend(body)
                 }
-                (_, body) => all.extend((!body.is_empty()).then_some(Task::Block(block, body))),
+                (_, body) if body.is_empty() => {}
+                (_, body) => all.push(Task::Block(block, body)),
             },
         }
     }
@@ -204,21 +229,20 @@ fn usual_step(spec: &Spec) -> Vec<Transition> {
         work.extend(model.serves.map(|actor| Transition::sync(actor, engine)));
         work.push(Transition::Generate(engine));
     }
-    for (id, model) in [Role::Reward, Role::Teacher, Role::Reference, Role::Actor, Role::Critic]
-        .into_iter()
-        .flat_map(with_role)
-    {
-        let adapters = (0..model.adapters.len() as u8).map(AdapterId);
-        work.extend(
-            adapters
-                .filter(|&adapter| Some(adapter) != model.own_adapter())
-                .map(|adapter| pass(id, adapter)),
-        );
+    let scorers = [Role::Reward, Role::Teacher, Role::Reference, Role::Actor, Role::Critic];
+    for (id, model) in scorers.into_iter().flat_map(with_role) {
+        for adapter in (0..model.adapters.len() as u8).map(AdapterId) {
+            if Some(adapter) != model.own_adapter() {
+                work.push(pass(id, adapter));
+            }
+        }
         work.push(Transition::forward(id));
     }
     for (id, model) in [Role::Critic, Role::Actor].into_iter().flat_map(with_role) {
         work.push(Transition::backward(id));
-        work.extend(model.clipped.then_some(Transition::Clip(id)));
+        if model.clipped {
+            work.push(Transition::Clip(id));
+        }
         work.push(Transition::Step(id));
     }
     work

@@ -2,7 +2,13 @@
 //!
 //! Each rule suggests edits near its breach. They are tried fewest first, and where one leads to
 //! another breach, that is mended in turn. Nothing is offered that has not passed the check.
+//!
+//! Say that `step actor` is refused because the optimizer is on the host. The suggestion is to insert
+//! `onload actor.optimizer` ahead of it. That candidate is checked, and now `wake rollout` overflows
+//! in step 2. Each large holder suggests an offload ahead of the wake, which makes several candidates
+//! of two edits. The first of them that passes is the fix.
 
+mod site;
 mod suggestions;
 
 use std::collections::{BTreeMap, HashSet};
@@ -10,7 +16,7 @@ use std::collections::{BTreeMap, HashSet};
 use shardlock_core::{Op, Transition};
 use shardlock_job::{End, Job, Schedule, Section};
 
-use crate::check::{Severity, search};
+use crate::check::groups;
 
 /// Bounds on the search, which must stay well within the time of a check.
 const EDITS_MAX: usize = 10;
@@ -54,17 +60,18 @@ pub(crate) fn fix_with(
     schedule: &Schedule,
     editable: impl Fn(&Transition) -> bool,
 ) -> Option<Fix> {
-    let fixed = |schedule: &Schedule| -> Vec<Transition> {
+    let uneditable = |schedule: &Schedule| -> Vec<Transition> {
         let ops = schedule.init.iter().chain(&schedule.step);
         ops.filter_map(transition).filter(|it| !editable(it)).collect()
     };
-    let untouched = fixed(schedule);
+    let must_remain = uneditable(schedule);
     let origins = |ops: &[Op]| (0..ops.len()).map(Some).collect();
     let start = Candidate {
         schedule: schedule.clone(),
         origins: [origins(&schedule.init), origins(&schedule.step)],
         edits: 0,
     };
+    // Ordered by the number of edits, and then by when each was suggested.
     let mut queue = BTreeMap::from([((0, 0), start)]);
     let mut seen = HashSet::from([schedule.fingerprint()]);
     let mut transitions = 0;
@@ -73,22 +80,21 @@ pub(crate) fn fix_with(
     let tries = (TRANSITIONS_MAX / length.max(1)).clamp(TRIES_MIN + 1, TRIES_MAX);
     for tries_left in (0..tries).rev() {
         let (_, candidate) = queue.pop_first()?;
-        let outcome = search::run(job, end, &candidate.schedule).ok()?;
-        let mut errors = outcome.breaches.iter().filter(|b| b.finding.severity == Severity::Error);
-        let Some(breach) = errors.next() else {
+        let result = groups::search(job, end, &candidate.schedule).ok()?;
+        let Some(refused) = result.first_error() else {
             return (candidate.edits > 0).then(|| candidate.into_fix(schedule));
         };
-        // Small jobs get many tries, and any job gets a few.
-        transitions += outcome.transitions.min(TRANSITIONS_MAX / TRIES_MIN);
+        // Small jobs get many tries, and any job gets a few, however many groups of ranks it has.
+        transitions += (result.transitions / job.groups().len()).min(TRANSITIONS_MAX / TRIES_MIN);
         if transitions > TRANSITIONS_MAX {
             return None;
         }
-        for candidate in suggestions::mend(&candidate, breach) {
-            if candidate.edits <= EDITS_MAX
-                && fixed(&candidate.schedule) == untouched
-                && seen.insert(candidate.schedule.fingerprint())
+        for next in suggestions::suggest(&candidate, refused) {
+            if next.edits <= EDITS_MAX
+                && uneditable(&next.schedule) == must_remain
+                && seen.insert(next.schedule.fingerprint())
             {
-                queue.insert((candidate.edits, seen.len()), candidate);
+                queue.insert((next.edits, seen.len()), next);
             }
             if queue.len() > tries_left {
                 queue.pop_last();
@@ -126,12 +132,16 @@ impl Candidate {
         self
     }
 
+    /// Compares the candidate with the `original`. An op with no origin was inserted, and a position
+    /// that is nobody's origin was removed.
     fn into_fix(self, original: &Schedule) -> Fix {
         let mut edits = Vec::new();
         for (section, origins) in [Section::Init, Section::Step].into_iter().zip(&self.origins) {
             let old = original.ops(section);
-            let (mut next, mut inserted) = (0, Vec::new());
+            let mut next = 0;
+            let mut inserted = Vec::new();
             let ops = self.schedule.ops(section).iter().zip(origins.iter().copied());
+            // An op past the end collects the edits that come after the last real one.
             for (op, origin) in ops.chain([(&Op::End, Some(old.len()))]) {
                 let Some(origin) = origin else {
                     inserted.extend(transition(op));

@@ -1,29 +1,28 @@
 //! The edits worth trying for each rule. None of them drops work: only moves are ever removed.
 
 use shardlock_core::Transition as T;
-use shardlock_core::{AdapterChoice, Allocator, Facts, HostCopy, Machine, ModelId, Part, PartId};
-use shardlock_core::{Block, Op, Placement, Rule, SaveMode, after_block};
-use shardlock_job::Section;
+use shardlock_core::{AdapterChoice, AdapterId, Allocator, Block, Facts, Holder, HostCopy};
+use shardlock_core::{ModelId, Op, Part, PartId, Placement, Rule, SaveMode, after_block};
 
-use super::{Candidate, Position, transition};
+use super::Candidate;
+use super::site::{Site, Suggestions};
 use crate::check::search::Refused;
-use crate::check::{Finding, Holder};
+use crate::{Finding, PeakHolder};
 
-pub(super) fn mend(candidate: &Candidate, breach: &Refused) -> impl Iterator<Item = Candidate> {
-    let Finding { mark, violation, .. } = breach.finding;
-    let (section, refused) = (mark.section(), mark.transition);
+/// How many of the largest holders are tried when a GPU overflows.
+const HOLDERS_TRIED: usize = 5;
+
+pub(super) fn suggest(candidate: &Candidate, refused: &Refused) -> Vec<Candidate> {
+    let Refused { finding, machine } = refused;
+    let mark = finding.mark;
+    let section = mark.section();
+    let mut suggestions = Vec::new();
     // A move that a loop needs is best made once, ahead of it.
-    let places = loops_around(candidate.schedule.ops(section), mark.at).chain([mark.at]);
-    let candidates = places.flat_map(move |at| {
-        let site = Site { candidate, machine: &breach.machine, here: (section, at), refused };
-        match (violation.rule, violation.part) {
-            (Rule::GpuOverBudget, None) => site.make_room(&breach.finding),
-            (Rule::HostOverBudget, _) => site.spare_the_host(),
-            (rule, Some(part)) => site.mend_part(rule, part),
-            _ => Vec::new(),
-        }
-    });
-    candidates.flatten()
+    for at in loops_around(candidate.schedule.ops(section), mark.at).chain([mark.at]) {
+        let site = Site { candidate, machine, here: (section, at), refused: mark.transition };
+        suggestions.extend(site.for_rule(finding).into_iter().flatten());
+    }
+    suggestions
 }
 
 /// Where each `repeat` that holds the op at `at` begins, outermost first.
@@ -34,116 +33,155 @@ fn loops_around(ops: &[Op], at: usize) -> impl Iterator<Item = usize> {
     })
 }
 
-/// The place of a breach.
-struct Site<'a> {
-    candidate: &'a Candidate,
-    machine: &'a Machine,
-    here: Position,
-    refused: T,
-}
-
 impl Site<'_> {
-    fn mend_part(&self, rule: Rule, part: PartId) -> Vec<Option<Candidate>> {
-        let (model, spec) = (part.model, self.machine.spec());
-        let served = spec.model(model).and_then(|engine| engine.serves);
-        match (rule, self.refused) {
-            (Rule::UnshardedReload, _) => vec![self.replace(&[]), self.replace(&[T::Shard(model)])],
-            (Rule::IllegalTransition, T::Shard(_)) => {
-                vec![self.replace(&[]), self.replace(&[T::onload(model)])]
+    fn for_rule(&self, finding: &Finding) -> Suggestions {
+        let rule = finding.violation.rule;
+        let part = match (rule, finding.violation.part) {
+            (Rule::HostOverBudget, _) => return self.host_over_budget(),
+            (Rule::GpuOverBudget, None) => return self.gpu_over_budget(finding),
+            (_, None) => return Vec::new(),
+            (_, Some(part)) => part,
+        };
+        let model = part.model;
+        match rule {
+            Rule::UnshardedReload => vec![self.replace(&[]), self.replace(&[T::Shard(model)])],
+            Rule::IllegalTransition => self.illegal_transition(part),
+            Rule::ModeConflict => self.with_whole_sync().unwrap_or_else(|| vec![self.replace(&[])]),
+            Rule::WrongAdapter => {
+                self.with_whole_sync().unwrap_or_else(|| self.wrong_adapter(model))
             }
-            (Rule::IllegalTransition, T::Onload { .. }) if served.is_some() => {
-                vec![self.replace(&[T::wake(model)])]
+            Rule::WrongRole => vec![self.replace(&[])],
+            Rule::DoubleSleep => self.double_sleep(model),
+            Rule::CopyInFlight | Rule::SaveInFlight => {
+                vec![self.insert(&[T::Wait(Some(self.machine.spec().target(part)))])]
             }
-            (Rule::IllegalTransition, T::Offload { .. }) if served.is_some() => {
-                vec![self.replace(&[sleep(model, false)])]
+            Rule::LeftGathered => vec![self.insert(&[T::Reshard(model)])],
+            Rule::NotResident => self.bring_to_gpu(part),
+            Rule::UndefinedWeights if self.machine.version(part).is_some() => {
+                vec![self.insert(&[T::RebuildBuffers(model)])]
             }
-            (Rule::IllegalTransition, T::Onload { .. } | T::Sleep { .. } | T::Wake { .. }) => {
-                [self.bring(part), vec![self.replace(&[])]].concat()
+            Rule::UndefinedWeights | Rule::StaleRollout => vec![self.write_weights(model)],
+            Rule::BrokenTie => vec![self.after_last(T::Shard(model), T::Tie(model))],
+            Rule::LostUpdate => self.lost_update(model),
+            Rule::StaleKv => self.stale_kv(model),
+            Rule::StaleOptimizer => {
+                vec![self.moved_after(T::BuildOptimizer(model), T::Shard(model))]
             }
-            (Rule::ModeConflict | Rule::WrongAdapter, T::Sync { from, to, mut options }) => {
-                options.only_adapter = false;
-                vec![self.replace(&[T::Sync { from, to, options }])]
+            Rule::StepOrder => self.step_order(part),
+            Rule::PhaseOrder => self.phase_order(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn is_engine(&self, model: ModelId) -> bool {
+        self.machine.spec().model(model).is_some_and(|model| model.is_engine())
+    }
+
+    fn illegal_transition(&self, part: PartId) -> Suggestions {
+        let model = part.model;
+        match self.refused {
+            T::Shard(_) => vec![self.replace(&[]), self.replace(&[T::onload(model)])],
+            T::Onload { .. } if self.is_engine(model) => vec![self.replace(&[T::wake(model)])],
+            T::Offload { .. } if self.is_engine(model) => vec![self.replace(&[light_sleep(model)])],
+            T::Onload { .. } | T::Sleep { .. } | T::Wake { .. } => {
+                let mut suggestions = self.bring_to_gpu(part);
+                suggestions.push(self.replace(&[]));
+                suggestions
             }
-            (Rule::DoubleSleep, T::Wake { .. }) => {
-                let sleep = sleep(model, false);
-                vec![
-                    self.replace(&[]),
-                    self.after_last(T::Generate(model), sleep),
-                    self.insert(&[sleep]),
-                ]
-            }
-            (
-                Rule::IllegalTransition | Rule::ModeConflict | Rule::DoubleSleep | Rule::WrongRole,
-                _,
-            ) => vec![self.replace(&[])],
-            (Rule::WrongAdapter, _) if self.machine.check(T::Unmerge(model)).is_ok() => {
-                vec![self.insert(&[T::Unmerge(model)])]
-            }
-            (Rule::WrongAdapter, T::Backward { .. }) => vec![self.replace(&[T::backward(model)])],
-            (Rule::WrongAdapter, T::Forward { purpose, .. }) => {
-                let named = (0..spec.model(model).map_or(0, |m| m.adapters.len() as u8))
-                    .map(|index| AdapterChoice::Named(shardlock_core::AdapterId(index)));
+            _ => vec![self.replace(&[])],
+        }
+    }
+
+    /// If a sync was refused, one that sends more than the adapter.
+    fn with_whole_sync(&self) -> Option<Suggestions> {
+        let T::Sync { from, to, mut options } = self.refused else { return None };
+        options.only_adapter = false;
+        Some(vec![self.replace(&[T::Sync { from, to, options }])])
+    }
+
+    fn wrong_adapter(&self, model: ModelId) -> Suggestions {
+        if self.machine.check(T::Unmerge(model)).is_ok() {
+            return vec![self.insert(&[T::Unmerge(model)])];
+        }
+        match self.refused {
+            T::Backward { .. } => vec![self.replace(&[T::backward(model)])],
+            T::Forward { purpose, .. } => {
+                let count = self.machine.spec().model(model).map_or(0, |it| it.adapters.len());
+                let named = (0..count as u8).map(|index| AdapterChoice::Named(AdapterId(index)));
                 let choices = named.chain([AdapterChoice::Off]);
                 choices
                     .map(|adapter| self.replace(&[T::Forward { model, adapter, purpose }]))
                     .collect()
             }
-            (Rule::CopyInFlight | Rule::SaveInFlight, _) => {
-                vec![self.insert(&[T::Wait(Some(spec.target(part)))])]
-            }
-            (Rule::LeftGathered, _) => vec![self.insert(&[T::Reshard(model)])],
-            (Rule::NotResident, _) => self.bring(part),
-            (Rule::UndefinedWeights, _) if self.machine.version(part).is_some() => {
-                vec![self.insert(&[T::RebuildBuffers(model)])]
-            }
-            (Rule::UndefinedWeights | Rule::StaleRollout, _) => match served {
-                Some(actor) => vec![self.insert(&[T::sync(actor, model)])],
-                None => vec![self.after_last(T::Shard(model), T::Fill(model))],
-            },
-            (Rule::BrokenTie, _) => vec![self.after_last(T::Shard(model), T::Tie(model))],
-            (Rule::LostUpdate, T::Discard(target)) => {
-                vec![self.replace(&[T::offload(target)]), self.replace(&[])]
-            }
-            (Rule::LostUpdate, _) => vec![self.replace(&[]), self.insert(&[T::Resume(model)])],
-            (Rule::StaleKv, _) => [
-                self.rewrite(|t| match t {
-                    T::Sync { from, to, mut options } if options.keep_kv => {
-                        options.keep_kv = false;
-                        Some(T::Sync { from, to, options })
-                    }
-                    _ => None,
-                }),
-                vec![self.insert(&[sleep(model, false), T::wake(model)])],
-            ]
-            .concat(),
-            (Rule::StaleOptimizer, _) => {
-                vec![self.moved_after(T::BuildOptimizer(model), T::Shard(model))]
-            }
-            (Rule::StepOrder, _) if part.part == Part::Optimizer => {
-                vec![self.append_to_init(&[T::BuildOptimizer(model)])]
-            }
-            (Rule::StepOrder, _) if self.machine.check(T::Clip(model)).is_ok() => {
-                vec![self.insert(&[T::Clip(model)])]
-            }
-            (Rule::StepOrder, _) if self.machine.part(part).exists() => self.rewrite(|t| match t {
-                T::Backward { model, adapter, defer: true } => {
-                    Some(T::Backward { model, adapter, defer: false })
-                }
-                _ => None,
-            }),
-            (Rule::StepOrder, _) => vec![self.insert(&[T::backward(model)])],
-            (Rule::PhaseOrder, pass) => {
-                let engines = spec.each_model().filter(|(_, model)| model.is_engine());
-                engines.map(|(engine, _)| self.moved_after(pass, T::Generate(engine))).collect()
-            }
             _ => Vec::new(),
         }
     }
 
-    /// The moves that put `part` on the card from wherever it is.
-    fn bring(&self, part: PartId) -> Vec<Option<Candidate>> {
-        let (model, spec) = (part.model, self.machine.spec());
-        if spec.model(model).is_some_and(|model| model.is_engine()) {
+    fn double_sleep(&self, engine: ModelId) -> Suggestions {
+        let mut suggestions = vec![self.replace(&[])];
+        if matches!(self.refused, T::Wake { .. }) {
+            suggestions.push(self.after_last(T::Generate(engine), light_sleep(engine)));
+            suggestions.push(self.insert(&[light_sleep(engine)]));
+        }
+        suggestions
+    }
+
+    /// An engine gets its weights from its actor, and any other model from its source.
+    fn write_weights(&self, model: ModelId) -> Option<Candidate> {
+        match self.machine.spec().model(model)?.serves {
+            Some(actor) => self.insert(&[T::sync(actor, model)]),
+            None => self.after_last(T::Shard(model), T::Fill(model)),
+        }
+    }
+
+    fn lost_update(&self, model: ModelId) -> Suggestions {
+        match self.refused {
+            T::Discard(target) => vec![self.replace(&[T::offload(target)]), self.replace(&[])],
+            _ => vec![self.replace(&[]), self.insert(&[T::Resume(model)])],
+        }
+    }
+
+    fn stale_kv(&self, engine: ModelId) -> Suggestions {
+        let mut suggestions = self.rewrite(|transition| match transition {
+            T::Sync { from, to, mut options } if options.keep_kv => {
+                options.keep_kv = false;
+                Some(T::Sync { from, to, options })
+            }
+            _ => None,
+        });
+        suggestions.push(self.insert(&[light_sleep(engine), T::wake(engine)]));
+        suggestions
+    }
+
+    fn step_order(&self, part: PartId) -> Suggestions {
+        let model = part.model;
+        if part.part == Part::Optimizer {
+            return vec![self.append_to_init(&[T::BuildOptimizer(model)])];
+        }
+        if self.machine.check(T::Clip(model)).is_ok() {
+            return vec![self.insert(&[T::Clip(model)])];
+        }
+        if !self.machine.part(part).exists() {
+            return vec![self.insert(&[T::backward(model)])];
+        }
+        // There are gradients that cannot be clipped, so they have not been reduced.
+        self.rewrite(|transition| match transition {
+            T::Backward { model, adapter, defer: true } => {
+                Some(T::Backward { model, adapter, defer: false })
+            }
+            _ => None,
+        })
+    }
+
+    fn phase_order(&self) -> Suggestions {
+        let engines = self.machine.spec().each_model().filter(|(_, model)| model.is_engine());
+        engines.map(|(engine, _)| self.moved_after(self.refused, T::Generate(engine))).collect()
+    }
+
+    /// The moves that put `part` on the GPU from wherever it is.
+    fn bring_to_gpu(&self, part: PartId) -> Suggestions {
+        let model = part.model;
+        if self.is_engine(model) {
             let start = T::Start { engine: model, dummy: false };
             return match self.machine.check(start).map_err(|violation| violation.rule) {
                 Err(Rule::IllegalTransition) => {
@@ -152,67 +190,66 @@ impl Site<'_> {
                 _ => vec![self.append_to_init(&[start])],
             };
         }
-        match self.machine.part(part).placement() {
-            Placement::Meta => vec![self.append_to_init(&[T::load(model), T::Shard(model)])],
-            Placement::Cpu(HostCopy::Shard) => vec![self.insert(&[T::onload(spec.target(part))])],
-            _ => vec![self.append_to_init(&[T::Shard(model)])],
-        }
+        vec![match self.machine.part(part).placement() {
+            Placement::Meta => self.append_to_init(&[T::load(model), T::Shard(model)]),
+            Placement::Cpu(HostCopy::Shard) => {
+                self.insert(&[T::onload(self.machine.spec().target(part))])
+            }
+            _ => self.append_to_init(&[T::Shard(model)]),
+        }]
     }
 
-    /// Gets rid of each holder in turn that the refused transition does not use.
-    fn make_room(&self, finding: &Finding) -> Vec<Option<Candidate>> {
-        let (Facts::Budget { pool, .. }, spec) = (finding.violation.facts, self.machine.spec())
-        else {
-            return Vec::new();
-        };
-        let caches =
-            spec.pools.get(pool.index()).is_some_and(|pool| pool.allocator == Allocator::Caching);
+    /// Gets rid of each large holder in turn that the refused transition does not use.
+    fn gpu_over_budget(&self, finding: &Finding) -> Suggestions {
+        let Facts::Budget { pool, .. } = finding.violation.facts else { return Vec::new() };
+        let spec = self.machine.spec();
         let effects = self.machine.unbounded().check(self.refused);
-        let is_used = |model, part: Option<Part>| {
-            let mut changes = effects.iter().flat_map(|effects| effects.changes());
-            changes.any(|c| c.part.model == model && part.is_none_or(|part| part == c.part.part))
-        };
-        let is_engine = |model| spec.model(model).is_some_and(|model| model.is_engine());
-        let trim = (caches && self.refused.model().is_some_and(is_engine)).then_some(T::Trim);
-        let mut candidates = Vec::new();
-        for share in finding.shares.iter().take(5) {
-            match share.holder {
-                Holder::Lasting(shardlock_core::Holder::Cache) => {
-                    candidates.push(self.insert(&[T::Trim]))
+        let changes = effects.iter().flat_map(|effects| effects.changes());
+        let used: Vec<PartId> = changes.map(|change| change.part).collect();
+        // What the trainer frees under a caching allocator reaches an engine only after a `trim`.
+        let needs_trim = self.refused.model().is_some_and(|model| self.is_engine(model))
+            && spec
+                .pools
+                .get(pool.index())
+                .is_some_and(|pool| pool.allocator == Allocator::Caching);
+
+        let mut suggestions = Vec::new();
+        for share in finding.shares.iter().take(HOLDERS_TRIED) {
+            let moves = match share.holder {
+                PeakHolder::Lasting(Holder::Cache) => vec![T::Trim],
+                PeakHolder::Lasting(Holder::Part(id)) if self.is_engine(id.model) => {
+                    if used.iter().any(|part| part.model == id.model) {
+                        continue;
+                    }
+                    vec![light_sleep(id.model)]
                 }
-                Holder::Lasting(shardlock_core::Holder::Part(id)) if is_engine(id.model) => {
-                    candidates.push(
-                        self.insert(&[sleep(id.model, false)]).filter(|_| !is_used(id.model, None)),
-                    );
+                PeakHolder::Lasting(Holder::Part(id)) if !used.contains(&id) => {
+                    let offload = T::offload(spec.target(id));
+                    if needs_trim { vec![offload, T::Trim] } else { vec![offload] }
                 }
-                Holder::Lasting(shardlock_core::Holder::Part(id))
-                    if !is_used(id.model, Some(id.part)) =>
-                {
-                    let moves: Vec<T> =
-                        [T::offload(spec.target(id))].into_iter().chain(trim).collect();
-                    candidates.push(self.insert(&moves));
-                }
-                _ => {}
-            }
+                _ => continue,
+            };
+            suggestions.push(self.insert(&moves));
         }
         // The KV pool can wait until generation needs it, and so can a part that is onloaded early.
         match self.refused {
             T::Wake { target, .. } if target.part.is_none() => {
-                candidates.push(self.replace(&[T::wake(target.model.part(Part::Weights))]));
+                suggestions.push(self.replace(&[T::wake(target.model.part(Part::Weights))]));
             }
-            T::Onload { .. } | T::Wake { .. } => candidates.push(self.replace(&[])),
+            T::Onload { .. } | T::Wake { .. } => suggestions.push(self.replace(&[])),
             _ => {}
         }
-        candidates
+        suggestions
     }
 
-    fn spare_the_host(&self) -> Vec<Option<Candidate>> {
-        self.rewrite(|t| match t {
+    /// Each transition in turn, in a form that keeps less on the host.
+    fn host_over_budget(&self) -> Suggestions {
+        self.rewrite(|transition| match transition {
             T::Load { model, by: HostCopy::Whole } => Some(T::load(model)),
             T::Load { model, by: HostCopy::WholePerGroup } => {
                 Some(T::Load { model, by: HostCopy::Shard })
             }
-            T::Sleep { engine, deep: false } => Some(sleep(engine, true)),
+            T::Sleep { engine, deep: false } => Some(T::Sleep { engine, deep: true }),
             T::Onload { target, asynchronous, keep_host: None | Some(true) } => {
                 Some(T::Onload { target, asynchronous, keep_host: Some(false) })
             }
@@ -225,61 +262,9 @@ impl Site<'_> {
             _ => None,
         })
     }
-
-    fn insert(&self, new: &[T]) -> Option<Candidate> {
-        Some(self.candidate.clone().splice(self.here, 0, new))
-    }
-
-    /// Puts `new` in place of the refused transition, unless a scope made it, or work would be lost.
-    fn replace(&self, new: &[T]) -> Option<Candidate> {
-        self.own_place()?;
-        let keeps_work = !new.is_empty() || self.refused.phase(self.machine.spec()).is_none();
-        keeps_work.then(|| self.candidate.clone().splice(self.here, 1, new))
-    }
-
-    /// `here`, if the refused transition is written there.
-    fn own_place(&self) -> Option<Position> {
-        self.transitions().any(|found| found == (self.here, self.refused)).then_some(self.here)
-    }
-
-    /// Inserts into init, as late as still comes before the breach.
-    fn append_to_init(&self, new: &[T]) -> Option<Candidate> {
-        let end = (Section::Init, self.candidate.schedule.init.len());
-        Some(self.candidate.clone().splice(self.here.min(end), 0, new))
-    }
-
-    fn after_last(&self, anchor: T, new: T) -> Option<Candidate> {
-        let (section, at) = self.last(anchor)?;
-        Some(self.candidate.clone().splice((section, at + 1), 0, &[new]))
-    }
-
-    fn moved_after(&self, moved: T, anchor: T) -> Option<Candidate> {
-        let old = if moved == self.refused { self.own_place()? } else { self.last(moved)? };
-        let without = self.candidate.clone().splice(old, 1, &[]);
-        Site { candidate: &without, ..*self }.after_last(anchor, moved)
-    }
-
-    /// One candidate for each transition that `new` has another form of.
-    fn rewrite(&self, new: impl Fn(T) -> Option<T>) -> Vec<Option<Candidate>> {
-        let rewritten = self.transitions().filter_map(|(place, old)| Some((place, new(old)?)));
-        rewritten
-            .take(32)
-            .map(|(place, new)| Some(self.candidate.clone().splice(place, 1, &[new])))
-            .collect()
-    }
-
-    fn last(&self, wanted: T) -> Option<Position> {
-        self.transitions().filter(|&(_, found)| found == wanted).map(|(place, _)| place).last()
-    }
-
-    fn transitions(&self) -> impl Iterator<Item = (Position, T)> {
-        [Section::Init, Section::Step].into_iter().flat_map(|section| {
-            let ops = self.candidate.schedule.ops(section).iter().enumerate();
-            ops.filter_map(move |(at, op)| Some(((section, at), transition(op)?)))
-        })
-    }
 }
 
-fn sleep(engine: ModelId, deep: bool) -> T {
-    T::Sleep { engine, deep }
+/// A sleep that keeps the engine's weights on the host.
+fn light_sleep(engine: ModelId) -> T {
+    T::Sleep { engine, deep: false }
 }

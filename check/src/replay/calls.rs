@@ -1,41 +1,36 @@
 //! What one rank asked of its machine, and the first place where ranks asked different things.
 
 use shardlock_core::journal::{Record, Replay, Replayed};
-use shardlock_core::{DecodeError, Machine, Names, Transition, Violation};
+use shardlock_core::{DecodeError, Machine, Names, Op, Phase, Transition, Violation};
+use shardlock_job::{Schedule, Section};
 
-use crate::Mark;
+use crate::{Finding, Mark, Severity};
 
-/// One journal, as far as it is valid.
+/// One rank's journal, as far as it is valid.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Recording {
     /// The machine at its end.
-    pub machine: Box<Machine>,
+    pub(crate) machine: Box<Machine>,
     /// The names at its end.
-    pub names: Names,
+    pub(crate) names: Names,
     /// Every transition that was asked for, in order. A mark's `at` is its position here.
-    pub calls: Vec<Call>,
+    pub(crate) calls: Vec<Call>,
     /// Why it ends before its bytes do, and where.
-    pub damage: Option<DecodeError>,
+    pub(crate) damage: Option<DecodeError>,
 }
 
 /// A transition that a rank asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Call {
-    /// The transition, and when.
-    pub mark: Mark,
-    /// How it ended.
-    pub ending: Ending,
+pub(crate) struct Call {
+    pub(crate) mark: Mark,
+    pub(crate) ending: Ending,
     /// The rule that it breaks when it is checked again.
-    pub violation: Option<Violation>,
+    pub(crate) violation: Option<Violation>,
 }
 
 /// How a [`Call`] ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Ending {
-    /// It happened.
+pub(crate) enum Ending {
     Done,
     /// It was refused, or cancelled before it wrote anything.
     Declined,
@@ -46,28 +41,83 @@ pub enum Ending {
 }
 
 /// The first place where journals differ.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Divergence {
+#[derive(Clone, Debug)]
+pub(crate) struct Divergence {
     /// The position among each rank's calls.
-    pub at: usize,
-    /// What ranks do there, with the positions of their journals. `None` is a journal that has ended.
-    pub sides: Vec<(Option<Call>, Vec<usize>)>,
+    pub(crate) at: usize,
+    /// At least two.
+    pub(crate) sides: Vec<DivergentSide>,
+}
+
+/// Ranks that do the same thing at a [`Divergence`].
+#[derive(Clone, Debug)]
+pub(crate) struct DivergentSide {
+    /// `None` if their journals have ended.
+    pub(crate) call: Option<Call>,
+    /// The positions of their journals, of which there is at least one.
+    pub(crate) journals: Vec<usize>,
 }
 
 impl Recording {
-    /// Runs a journal through a fresh machine.
+    /// Runs a journal through a fresh machine. It is an error only if its opening is damaged.
     pub fn read(bytes: &[u8]) -> Result<Self, DecodeError> {
-        let (mut replay, mut log) = (Replay::new(bytes)?, Log::default());
-        let damage = replay.by_ref().try_for_each(|next| next.map(|next| log.add(&next))).err();
-        let (machine, names) = (Box::new(replay.machine().clone()), replay.names().clone());
-        Ok(Self { machine, names, calls: log.calls, damage })
+        let mut replay = Replay::new(bytes)?;
+        let mut log = CallLog::default();
+        let mut damage = None;
+        for record in replay.by_ref() {
+            match record {
+                Ok(replayed) => log.add(&replayed),
+                Err(error) => {
+                    damage = Some(error);
+                    break;
+                }
+            }
+        }
+        let machine = Box::new(replay.machine().clone());
+        Ok(Self { machine, names: replay.names().clone(), calls: log.calls, damage })
+    }
+
+    /// Whether the two have the same models and number of ranks, as journals of one run do.
+    pub fn is_of_same_job(&self, other: &Self) -> bool {
+        // A guard may add models as a run goes on, so a shorter journal may know fewer.
+        let mut models = self.names.models().zip(other.names.models());
+        models.all(|(ours, theirs)| ours == theirs) && self.ranks() == other.ranks()
+    }
+
+    pub(crate) fn ranks(&self) -> u64 {
+        self.machine.spec().pools.iter().map(|pool| u64::from(pool.ranks)).sum()
+    }
+
+    /// The phase that each call counts towards.
+    pub(crate) fn phases(&self) -> Vec<Phase> {
+        let mut phases = Vec::new();
+        for calls in self.calls.chunk_by(|a, b| a.mark.step == b.mark.step) {
+            let section = calls.first().map_or(Section::Init, |call| call.mark.section());
+            let mut schedule = Schedule::default();
+            schedule.ops_mut(section).extend(calls.iter().map(|call| Op::Do(call.mark.transition)));
+            phases.extend(schedule.phases(section, self.machine.spec()));
+        }
+        phases
+    }
+
+    /// An error at one of the calls.
+    pub(crate) fn finding(&self, violation: Violation, mark: Mark) -> Finding {
+        Finding {
+            severity: Severity::Error,
+            violation,
+            mark,
+            phase: self.phases().get(mark.at).copied().unwrap_or_default(),
+            group: None,
+            shares: Vec::new(),
+            cause: None,
+            choices: Vec::new(),
+        }
     }
 }
 
 /// Puts records together into calls.
 #[derive(Default)]
-pub(super) struct Log {
+pub(super) struct CallLog {
     pub(super) calls: Vec<Call>,
     /// The calls that have been committed, in that order.
     pub(super) committed: Vec<Mark>,
@@ -75,7 +125,7 @@ pub(super) struct Log {
     step: u64,
 }
 
-impl Log {
+impl CallLog {
     pub(super) fn add(&mut self, &Replayed { record, transition, violation, .. }: &Replayed) {
         match (record, transition) {
             (Record::Begin(transition), _) => self.begin(transition, violation),
@@ -91,11 +141,18 @@ impl Log {
             (Record::Cancel { .. }, Some(ended)) => self.end(ended, Ending::Declined, violation),
             (Record::Fail { .. }, Some(ended)) => self.end(ended, Ending::Failed, violation),
             (Record::Abandon, _) => {
-                self.open.drain(..).for_each(|at| self.calls[at].ending = Ending::Failed)
+                for at in self.open.drain(..) {
+                    self.calls[at].ending = Ending::Failed;
+                }
             }
             (Record::Step(step), _) => self.step = step,
             _ => {}
         }
+    }
+
+    /// The last call for `transition`.
+    pub(super) fn latest(&self, transition: Transition) -> Option<Mark> {
+        self.calls.iter().map(|call| call.mark).rfind(|mark| mark.transition == transition)
     }
 
     fn begin(&mut self, transition: Transition, violation: Option<Violation>) {
@@ -109,29 +166,32 @@ impl Log {
         let is_it = |&at: &usize| self.calls[at].mark.transition == transition;
         if let Some(index) = self.open.iter().rposition(is_it) {
             let call = &mut self.calls[self.open.remove(index)];
-            (call.ending, call.violation) = (ending, call.violation.or(violation));
-            self.committed.extend((ending == Ending::Done).then_some(call.mark));
+            call.ending = ending;
+            call.violation = call.violation.or(violation);
+            if ending == Ending::Done {
+                self.committed.push(call.mark);
+            }
         }
     }
 }
 
 /// Where ranks first ask for different transitions, or one gets done what another does not.
 ///
-/// A damaged journal has no say past its damage, since nobody knows what it held there.
-pub fn divergence(recordings: &[Recording]) -> Option<Divergence> {
+/// A damaged journal is left out past its damage, since nobody knows what it held there.
+pub(crate) fn divergence(recordings: &[Recording]) -> Option<Divergence> {
     let longest = recordings.iter().map(|recording| recording.calls.len()).max()?;
-    let gist =
+    let compared =
         |call: Option<Call>| call.map(|call| (call.mark.transition, call.ending == Ending::Done));
     (0..longest).find_map(|at| {
-        let mut sides: Vec<(Option<Call>, Vec<usize>)> = Vec::new();
+        let mut sides: Vec<DivergentSide> = Vec::new();
         for (index, recording) in recordings.iter().enumerate() {
             let call = recording.calls.get(at).copied();
             if recording.damage.is_some() && call.is_none_or(|call| call.ending == Ending::Open) {
                 continue;
             }
-            match sides.iter_mut().find(|(known, _)| gist(*known) == gist(call)) {
-                Some((_, members)) => members.push(index),
-                None => sides.push((call, vec![index])),
+            match sides.iter_mut().find(|side| compared(side.call) == compared(call)) {
+                Some(side) => side.journals.push(index),
+                None => sides.push(DivergentSide { call, journals: vec![index] }),
             }
         }
         (sides.len() > 1).then_some(Divergence { at, sides })

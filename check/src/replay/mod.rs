@@ -2,41 +2,46 @@
 
 mod calls;
 
-pub use calls::{Call, Divergence, Ending, Recording, divergence};
+pub use calls::Recording;
+pub(crate) use calls::{Call, Divergence, Ending, divergence};
 use shardlock_core::journal::Replay;
-use shardlock_core::{DecodeError, Op, Phase, Traffic, Violation};
-use shardlock_job::{Schedule, Section};
+use shardlock_core::{DecodeError, Tick};
 
-use self::calls::Log;
-use crate::check::trace::{MOMENTS_MAX, add_traffic, total_traffic};
+use self::calls::CallLog;
+use crate::check::trace::{MOMENTS_MAX, StepTraffic, add_traffic, total_traffic};
 use crate::check::usage::Running;
-use crate::check::{Finding, Mark, Moment, Report, Severity, Usage, Verdict};
+use crate::{Finding, Moment, Report, Usage, Verdict};
 
 /// The first breach of each rule in a journal, its memory, and the traffic of its heaviest step.
 ///
 /// With that comes a timeline of up to a thousand transitions: the first ones, or else those that
 /// lead up to the call at position `focus`.
-pub fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>), DecodeError> {
-    let phases = phases(&Recording::read(bytes)?);
-    let (mut replay, mut log) = (Replay::new(bytes)?, Log::default());
-    let start = replay.machine().now().0;
-    let (mut usage, mut findings, mut moments) = (Usage::default(), Vec::new(), Vec::new());
-    let mut steps: Vec<(u64, Vec<(Phase, Traffic)>)> = Vec::new();
+pub(crate) fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>), DecodeError> {
+    let recording = Recording::read(bytes)?;
+    let phases = recording.phases();
+    let timeline_end = MOMENTS_MAX.max(focus.saturating_add(1));
+    let timeline = timeline_end - MOMENTS_MAX..timeline_end;
+
+    let mut replay = Replay::new(bytes)?;
+    let first_tick = replay.machine().now().0;
+    let mut log = CallLog::default();
+    let mut usage = Usage::default();
+    let mut findings: Vec<Finding> = Vec::new();
+    let mut moments = Vec::new();
+    let mut steps: Vec<(u64, StepTraffic)> = Vec::new();
     loop {
-        let (before, known) = (replay.machine().unbounded(), log.calls.len());
+        let before = replay.machine().unbounded();
+        let calls_before = log.calls.len();
         let Some(Ok(replayed)) = replay.next() else { break };
         log.add(&replayed);
-        let is_it = |call: &&Call| Some(call.mark.transition) == replayed.transition;
-        let Some(&Call { mark, .. }) =
-            replayed.transition.and_then(|_| log.calls.iter().rfind(is_it))
-        else {
-            continue;
-        };
+        let Some(mark) = replayed.transition.and_then(|it| log.latest(it)) else { continue };
         let phase = phases.get(mark.at).copied().unwrap_or_default();
-        let effects = before.check(mark.transition).ok().filter(|_| log.calls.len() > known);
-        let recall = |tick: shardlock_core::Tick| {
-            log.committed.get(tick.0.checked_sub(start)? as usize).copied()
-        };
+
+        // Memory is counted at the record that begins a call, and not again at the one that ends it.
+        let is_new_call = log.calls.len() > calls_before;
+        let effects = before.check(mark.transition).ok().filter(|_| is_new_call);
+        let recall =
+            |tick: Tick| log.committed.get(tick.0.checked_sub(first_tick)? as usize).copied();
         let running = effects.as_ref().map(|effects| Running {
             before: &before,
             effects,
@@ -45,61 +50,33 @@ pub fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>), Decod
         });
 
         if let Some(violation) = replayed.violation
-            && findings.iter().all(|known: &Finding| known.violation.rule != violation.rule)
+            && findings.iter().all(|known| known.violation.rule != violation.rule)
         {
             let shares = running.as_ref().and_then(|running| running.blamed(violation));
-            findings.push(Finding {
-                shares: shares.unwrap_or_default(),
-                ..Finding::recorded(violation, mark, phase)
-            });
+            let shares = shares.unwrap_or_default();
+            findings.push(Finding { shares, ..recording.finding(violation, mark) });
         }
         let Some(running) = running else { continue };
         usage.note(phase, &running);
-        if steps.last().is_none_or(|(step, _)| *step != mark.step) {
-            steps.push((mark.step, Vec::new()));
+        let traffic = running.effects.traffic();
+        match steps.last_mut() {
+            Some((step, so_far)) if *step == mark.step => add_traffic(so_far, phase, traffic),
+            _ => steps.push((mark.step, vec![(phase, traffic)])),
         }
-        steps
-            .last_mut()
-            .into_iter()
-            .for_each(|(_, step)| add_traffic(step, phase, running.effects.traffic()));
-        if mark.at < MOMENTS_MAX.max(focus.saturating_add(1)) && mark.at + MOMENTS_MAX > focus {
+        if timeline.contains(&mark.at) {
             moments.push(running.moment(phase));
         }
     }
-    // A run with no marks is all one step.
+    // Init counts only where the journal marks no steps.
     let heaviest =
         steps.into_iter().max_by_key(|(step, traffic)| (*step > 0, total_traffic(traffic)));
-    let verdict = if findings.is_empty() { Verdict::Ok } else { Verdict::Fails };
-    let traffic = heaviest.unwrap_or_default().1;
-    Ok((
-        Report {
-            verdict,
-            findings,
-            warnings: Vec::new(),
-            high: usage.clone(),
-            low: usage,
-            traffic,
-        },
-        moments,
-    ))
-}
-
-impl Finding {
-    /// An error in a recorded run.
-    #[doc(hidden)]
-    pub fn recorded(violation: Violation, mark: Mark, phase: Phase) -> Self {
-        let (shares, choices) = (Vec::new(), Vec::new());
-        Self { severity: Severity::Error, violation, mark, phase, shares, cause: None, choices }
-    }
-}
-
-/// The phase that each call counts towards.
-pub fn phases(recording: &Recording) -> Vec<Phase> {
-    let steps = recording.calls.chunk_by(|a, b| a.mark.step == b.mark.step);
-    let of_step = |calls: &[Call]| {
-        let ops: Vec<Op> = calls.iter().map(|call| Op::Do(call.mark.transition)).collect();
-        let section = calls.first().map_or(Section::Init, |call| call.mark.section());
-        Schedule { init: ops.clone(), step: ops }.phases(section, recording.machine.spec())
+    let report = Report {
+        verdict: if findings.is_empty() { Verdict::Ok } else { Verdict::Fails },
+        findings,
+        warnings: Vec::new(),
+        low: usage.clone(),
+        high: usage,
+        traffic: heaviest.unwrap_or_default().1,
     };
-    steps.flat_map(of_step).collect()
+    Ok((report, moments))
 }

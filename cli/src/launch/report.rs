@@ -2,6 +2,7 @@
 
 use annotate_snippets::{AnnotationKind, Group, Level};
 use serde_json::{Value, json};
+use shardlock_check::report::{CheckedJob, LocationReport};
 use shardlock_check::{Finding, Report, Severity, Verdict};
 use shardlock_core::{Facts, Rule, Violation};
 use shardlock_job::End;
@@ -9,14 +10,15 @@ use shardlock_job::file::Location;
 use shardlock_launch::read::{Launch, Origin};
 use shardlock_launch::{Assessment, BreakEven, Change, Fault, LaunchFix, LaunchPlan, UsedSetting};
 
-use crate::output::{Answer, BadInput, Outcome, inert, location_json, render, snippet};
-use crate::report::{BOLD, Checked, Entry, ReportArgs};
+use crate::output::{Answer, BadInput, Outcome, inert, render, snippet};
+use crate::report::html::{self, Entry};
+use crate::report::{BOLD, ReportArgs, text};
 
 const WIDTH: usize = 100;
 
 pub(crate) struct LaunchReport {
     assessment: Assessment,
-    checked: Checked,
+    checked: CheckedJob,
     /// The fix and the break-even length, which go with the first finding.
     help: Vec<String>,
 }
@@ -28,7 +30,7 @@ impl LaunchReport {
                 "{name} is set in this shell, but is not used; pass it with --env {name}"
             ));
         }
-        let mut checked = Checked::new(assessment.job.clone(), None)?;
+        let mut checked = CheckedJob::new(assessment.job.clone(), None)?;
         checked.report.verdict = assessment.verdict;
         for (diagnosis, cause) in checked.diagnoses.iter_mut().zip(&assessment.causes) {
             diagnosis.help.clear();
@@ -54,9 +56,9 @@ impl LaunchReport {
     pub(crate) fn answer(&self, args: &ReportArgs, plan: Option<&LaunchPlan>) -> Outcome {
         let faults = self.faults(true).chain(self.faults(false));
         let entries: Vec<_> = faults.map(|(fault, help)| fault_entry(fault, help)).collect();
-        args.write_page(|| self.checked.page(&self.summary(), &entries))?;
+        args.write_page(|| html::job_page(&self.checked, &self.summary(), &entries))?;
         let failed = args.is_failure(self.assessment.verdict);
-        let mut answer = Answer { text: self.text(plan), json: self.checked.json(), failed };
+        let mut answer = Answer::new(self.text(plan), &self.checked.to_report(), failed)?;
         answer.extend(self.json(&answer.json["findings"], plan));
         Ok(answer)
     }
@@ -79,7 +81,7 @@ impl LaunchReport {
         let faults = self.faults(true).chain(self.faults(false));
         let mut text: String =
             faults.map(|(fault, help)| render_fault(fault, help) + "\n\n").collect();
-        text += &self.checked.view().details();
+        text += &text::details(&self.checked.view());
         let defaults =
             settings.iter().filter(|setting| setting.origin.is_none() && !setting.value.is_empty());
         text += &labelled("defaults", &grouped(defaults)).replace(" \n", "\n");
@@ -94,7 +96,7 @@ impl LaunchReport {
             &labelled("checked as", if versions.len() == 1 { tried.trim_start() } else { &tried })
                 .replace(" \n", "\n");
         text.extend(plan.map(|plan| self.plan_text(plan)));
-        text + &self.checked.view().verdict_line(&self.summary())
+        text + &text::verdict_line(self.checked.report.verdict, &self.summary())
     }
 
     fn disagree(&self) -> bool {
@@ -152,7 +154,7 @@ impl LaunchReport {
             finding["setting"] =
                 json!(cause.and_then(|(_, cause)| cause.as_ref()).map(setting_json));
         }
-        let first = self.checked.schedule_json(&self.checked.schedule)["init"][0].clone();
+        let first = json!(self.checked.schedule_report())["init"][0].clone();
         let faults =
             |certain| self.faults(certain).map(|(fault, help)| fault_json(fault, help, &first));
         let arguments = |changes: &[Change]| {
@@ -171,7 +173,7 @@ impl LaunchReport {
         if let Some(plan) = plan {
             fields["overrides"] = json!(arguments(&plan.changes));
             fields["advice"] = json!(arguments(&plan.largest));
-            fields["schedule"] = self.checked.schedule_json(&self.checked.schedule);
+            fields["schedule"] = json!(self.checked.schedule_report());
         }
         fields
     }
@@ -312,7 +314,8 @@ fn fault_json(fault: &Fault, help: &[String], first: &Value) -> Value {
         "transition": first,
         "step": 0,
         "phase": "init",
-        "location": locate(&fault.setting).as_ref().map(location_json),
+        "group": null,
+        "location": locate(&fault.setting).as_ref().map(LocationReport::from),
         "holders": [],
         "help": help,
         "fixed_schedule": null,

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use shardlock_check::Verdict;
+use shardlock_check::report::CheckedJob;
 use shardlock_core::{Allocator, Block, Bytes, Op};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::device::Backend;
@@ -24,7 +25,7 @@ use self::tally::Tally;
 use crate::backend::BackendArgs;
 use crate::input::JobArgs;
 use crate::output::{BadInput, Outcome};
-use crate::report::{BOLD, Checked, ReportArgs};
+use crate::report::{self, BOLD, ReportArgs, html, text};
 
 /// The most transitions that are really run in init, or in one step.
 const TRANSITIONS_MAX: u64 = 100_000;
@@ -62,14 +63,14 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Outcome {
     let (document, job) = args.job.read()?;
-    let mut checked = Checked::new(job, Some(&document))?;
+    let mut checked = CheckedJob::new(job, Some(&document))?;
     let mut selection = None;
     if checked.report.verdict != Verdict::Fails {
         let chosen = select(args, &checked)?;
         checked = in_granules(checked, chosen.granule, &document)?;
         selection = Some(chosen).filter(|_| checked.report.verdict != Verdict::Fails);
     }
-    let mut answer = checked.answer(&args.report)?;
+    let mut answer = report::answer(&checked, &checked.to_report(), &args.report)?;
     answer.extend(before_running());
     let Some(selection) = selection else {
         answer.text += "nothing was run\n";
@@ -92,13 +93,13 @@ pub(crate) fn run(args: &Args) -> Outcome {
     });
     show_progress(&setup, None);
     let (verdict, weights) = match outcome.and_then(|()| digests(&mut rehearsal, &setup)) {
-        Ok(weights) => (checked.view().verdict_line(&checked.summary()), weights),
+        Ok(weights) => (text::verdict_line(checked.report.verdict, &checked.summary()), weights),
         Err(error @ Error::Mismatch(_)) => {
             checked.report.verdict = Verdict::Fails;
-            args.report.write_page(|| checked.page(&error.to_string(), &[]))?;
+            args.report.write_page(|| html::job_page(&checked, &error.to_string(), &[]))?;
             answer.failed = true;
             answer.extend(json!({ "verdict": "fails", "mismatch": error.to_string() }));
-            (checked.view().verdict_line(&error.to_string()), Vec::new())
+            (text::verdict_line(checked.report.verdict, &error.to_string()), Vec::new())
         }
         Err(error) => return Err(error.into()),
     };
@@ -108,10 +109,10 @@ pub(crate) fn run(args: &Args) -> Outcome {
     answer.text = format!(
         "{}{BOLD}backend{BOLD:#} {selection}\n\n{}\n{BOLD}verified{BOLD:#}: {verified}\n\
          {BOLD}final weights{BOLD:#}: {}\n{}{verdict}",
-        checked.view().findings(),
+        text::findings(&checked.view()),
         tally.table(),
         if hashes.is_empty() { "none".to_owned() } else { hashes.join(", ") },
-        checked.view().notes(),
+        text::notes(&checked.view()),
     );
     answer.extend(tally.json());
     answer.extend(json!({
@@ -140,14 +141,14 @@ fn before_running() -> Value {
     })
 }
 
-fn script<'a>(args: &Args, checked: &'a Checked) -> Script<'a> {
-    let Checked { job, schedule, .. } = checked;
+fn script<'a>(args: &Args, checked: &'a CheckedJob) -> Script<'a> {
+    let CheckedJob { job, schedule, .. } = checked;
     let (init, step) = (&schedule.init, &schedule.step);
     Script { init, step, steps: args.steps, tolerated: &job.tolerated }
 }
 
 /// Chooses a backend, and refuses what it cannot run before any weights are fetched.
-fn select(args: &Args, checked: &Checked) -> Result<Selection, BadInput> {
+fn select(args: &Args, checked: &CheckedJob) -> Result<Selection, BadInput> {
     let spec = checked.job.spec(End::Low);
     if spec.pools.iter().any(|pool| pool.allocator != Allocator::Exact) {
         return Err(BadInput::new(
@@ -160,7 +161,7 @@ fn select(args: &Args, checked: &Checked) -> Result<Selection, BadInput> {
         let message = format!("a rehearsal runs at most {THREADS_MAX} ranks, not {ranks}");
         return Err(BadInput::new(message).help("add `--gpus N`, or use `shardlock check`"));
     }
-    let Checked { schedule, .. } = checked;
+    let CheckedJob { schedule, .. } = checked;
     if written_out(&schedule.init).max(written_out(&schedule.step)) > TRANSITIONS_MAX {
         let message = format!("a rehearsal runs at most {TRANSITIONS_MAX} transitions in a step");
         return Err(BadInput::new(message).help("lower the counts of the `repeat` blocks"));
@@ -204,13 +205,17 @@ fn written_out(ops: &[Op]) -> u64 {
 }
 
 /// A budget is counted in pages, but CUDA maps larger blocks, so the job is checked again in those.
-fn in_granules(checked: Checked, granule: Bytes, document: &Document) -> Result<Checked, BadInput> {
+fn in_granules(
+    checked: CheckedJob,
+    granule: Bytes,
+    document: &Document,
+) -> Result<CheckedJob, BadInput> {
     if checked.job.spec(End::Low).pools.iter().all(|pool| pool.granule >= granule) {
         return Ok(checked);
     }
     let mut job = checked.job.with(|file| file.cluster.granule = Some(Memory(granule)))?;
     job.notes.push(format!("this backend maps memory in blocks of {granule}"));
-    Checked::new(job, Some(document))
+    Ok(CheckedJob::new(job, Some(document))?)
 }
 
 fn keep_journals(rehearsal: &mut Rehearsal, folder: &Path) -> Result<(), BadInput> {

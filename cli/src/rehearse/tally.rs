@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use shardlock_check::report::{CheckedJob, step_name};
 use shardlock_core::{Bytes, Names, Phase, Transition};
 use shardlock_gpu::rehearsal::Line;
 use shardlock_job::{End, Section};
 
-use crate::report::{BOLD, Checked, step_name};
+use crate::report::BOLD;
 
 /// A longer run prints its first steps and its last.
 const STEPS_SHOWN: u64 = 5;
@@ -51,7 +52,7 @@ impl Row {
 }
 
 impl Tally {
-    pub(super) fn new(Checked { job, schedule, .. }: &Checked) -> Self {
+    pub(super) fn new(CheckedJob { job, schedule, .. }: &CheckedJob) -> Self {
         let phases = |section| schedule.phases(section, job.spec(End::Low));
         let phases = [Section::Init, Section::Step].map(phases);
         Self { names: job.names.clone(), phases, rows: Vec::new() }

@@ -1,13 +1,14 @@
-//! The peak of each phase as a stacked bar against the card's capacity.
+//! The peak of each phase as a stacked bar against the GPU's capacity.
 //!
 //! The glyph says which kind of part holds the memory, so the bars can be read without colour.
 //! The colour says which model.
 
 use anstyle::{AnsiColor, Style};
-use shardlock_check::{Holder, Peak, PhasePeak, Share};
-use shardlock_core::{Bytes, Holder as Lasting, ModelId, Part, PoolId};
+use shardlock_check::report::View;
+use shardlock_check::{Peak, PeakHolder, Share};
+use shardlock_core::{Bytes, Holder, ModelId, Part, Pool, PoolId};
 
-use super::{BOLD, View, range};
+use super::{BOLD, range, traffic_and_time};
 use crate::output::inert;
 
 const WIDTH: usize = 40;
@@ -32,63 +33,63 @@ const KINDS: [(char, &str); 6] = [
 
 pub(super) fn render(view: &View<'_>) -> String {
     let report = view.report;
-    let pools = view.spec.each_pool().zip(&view.pools);
-    let mut text: String =
-        pools.map(|((id, pool), name)| table(view, id, pool.ranks, name)).collect();
+    let mut text = String::new();
+    for ((id, pool), name) in view.spec.each_pool().zip(&view.pools) {
+        text += &table(view, id, pool, name);
+    }
     if !text.is_empty() {
         text += &legend(view);
     }
     let host = range(report.low.host.bytes, report.high.host.bytes);
-    text += &match view.spec.host_capacity {
-        Some(capacity) => format!("{BOLD}host memory{BOLD:#}: {host} of {capacity} per node\n"),
-        None => format!(
-            "{BOLD}host memory{BOLD:#}: {host} per node, not judged without `host_memory`\n"
-        ),
+    let budget = match view.spec.host_capacity {
+        Some(capacity) => format!("of {capacity} per node"),
+        None => "per node, not judged without `host_memory`".to_owned(),
     };
-    let traffic = report.traffic_per_step();
-    text + &format!(
-        "{BOLD}host link{BOLD:#}: {} per step and rank{}\n",
-        traffic.total(),
-        view.link_time()
-    )
+    text += &format!("{BOLD}host memory{BOLD:#}: {host} {budget}{}\n", whose(&report.low.host));
+    text + &format!("{BOLD}host link{BOLD:#}: {}\n", traffic_and_time(view, " per step and rank"))
 }
 
-fn table(view: &View<'_>, pool: PoolId, ranks: u32, name: &str) -> String {
+fn table(view: &View<'_>, id: PoolId, pool: &Pool, name: &str) -> String {
     let report = view.report;
-    let capacity = view.spec.pools.get(pool.index()).and_then(|pool| pool.capacity);
-    let highest = report
-        .high
-        .phases
-        .iter()
-        .filter(|high| high.pool == pool)
-        .map(|high| high.peak.bytes)
-        .max();
-    let Some(highest) = highest else { return String::new() };
-    let scale = Scale { full: highest.max(capacity.unwrap_or_default()), capacity };
-    let of_pool =
-        if view.pools.len() > 1 { format!(" in pool {}", inert(name)) } else { String::new() };
-    let card = capacity.map_or("no budget".to_owned(), |capacity| capacity.to_string());
-    let title = format!("peak per card: {ranks} x {card}{of_pool}");
-    let capacity = capacity.unwrap_or(Bytes::MAX);
+    let high_peaks = report.high.phases.iter().filter(|high| high.pool == id);
+    let Some(highest) = high_peaks.map(|high| high.peak.bytes).max() else { return String::new() };
+    let scale =
+        Scale { full: highest.max(pool.capacity.unwrap_or_default()), capacity: pool.capacity };
+    let budget = pool.capacity.map_or("no budget".to_owned(), |capacity| capacity.to_string());
+    let mut title = format!("peak per GPU: {} x {budget}", pool.ranks);
+    if view.pools.len() > 1 {
+        title += &format!(" in pool {}", inert(name));
+    }
     let mut text = format!("{BOLD}{title:<0$}{1:>12}{BOLD:#}\n", WIDTH + 46, "moved");
-    for low @ PhasePeak { phase, peak, .. } in
-        report.low.phases.iter().filter(|low| low.pool == pool)
-    {
+    let capacity = pool.capacity.unwrap_or(Bytes::MAX);
+    for low in report.low.phases.iter().filter(|low| low.pool == id) {
         let high = view.high_peak(low);
-        let moved = view.moved(low).map_or(String::new(), |bytes| bytes.to_string());
-        let style = match (peak.bytes > capacity, high > capacity) {
-            (true, _) => BOLD.fg_color(Some(AnsiColor::Red.into())),
-            (false, true) => BOLD.fg_color(Some(AnsiColor::Yellow.into())),
-            (false, false) => Style::new(),
+        let style = if low.peak.bytes > capacity {
+            BOLD.fg_color(Some(AnsiColor::Red.into()))
+        } else if high > capacity {
+            BOLD.fg_color(Some(AnsiColor::Yellow.into()))
+        } else {
+            Style::new()
         };
-        let (phase, figure) = (view.names.show(phase).to_string(), range(peak.bytes, high));
+        let phase = view.names.show(&low.phase).to_string();
+        let bar = scale.bar(&low.peak, high);
+        let figure = range(low.peak.bytes, high);
+        let moved = match view.moved(low) {
+            Bytes::ZERO => String::new(),
+            bytes => bytes.to_string(),
+        };
         let row = format!(
-            "  {phase:<20}{} {style}{figure:>22}{style:#}{moved:>12}",
-            scale.bar(peak, high)
+            "  {phase:<20}{bar} {style}{figure:>22}{style:#}{moved:>12}{}",
+            whose(&low.peak)
         );
         text += &format!("{}\n", row.trim_end());
     }
     text
+}
+
+/// Names the group of ranks that has a peak, where there are several.
+fn whose(peak: &Peak) -> String {
+    peak.group.as_ref().map_or(String::new(), |group| format!(" ({})", inert(group)))
 }
 
 struct Scale {
@@ -105,7 +106,8 @@ impl Scale {
         let mut shares: Vec<(usize, Option<ModelId>, Bytes)> =
             low.shares.iter().map(classify).collect();
         shares.sort_by_key(|&(kind, model, _)| (model.is_none(), model, kind));
-        let (mut cells, mut total) = (Vec::new(), Bytes::ZERO);
+        let mut cells = Vec::new();
+        let mut total = Bytes::ZERO;
         for (kind, model, bytes) in shares {
             // Rounding the running total keeps the bar's length true.
             total += bytes;
@@ -121,22 +123,20 @@ impl Scale {
             Some(capacity) => cells.insert(self.cells(capacity).min(WIDTH), ('│', BOLD)),
             None => cells.push((' ', Style::new())),
         }
-        let runs = cells.chunk_by(|a, b| a.1 == b.1);
-        runs.map(|run| {
-            let (glyphs, style): (String, _) = (
-                run.iter().map(|cell| cell.0).collect(),
-                run.first().map(|cell| cell.1).unwrap_or_default(),
-            );
-            format!("{style}{glyphs}{style:#}")
-        })
-        .collect()
+        let mut text = String::new();
+        for run in cells.chunk_by(|(_, a), (_, b)| a == b) {
+            let (_, style) = run[0];
+            let glyphs: String = run.iter().map(|&(glyph, _)| glyph).collect();
+            text += &format!("{style}{glyphs}{style:#}");
+        }
+        text
     }
 }
 
 /// The position in [`KINDS`], and the model if there is one.
 fn classify(share: &Share) -> (usize, Option<ModelId>, Bytes) {
     match share.holder {
-        Holder::Lasting(Lasting::Part(id)) => {
+        PeakHolder::Lasting(Holder::Part(id)) => {
             let kind = match id.part {
                 Part::Optimizer => 1,
                 Part::Grads => 2,
@@ -145,8 +145,8 @@ fn classify(share: &Share) -> (usize, Option<ModelId>, Bytes) {
             };
             (kind, Some(id.model), share.bytes)
         }
-        Holder::Buffers | Holder::Working => (4, None, share.bytes),
-        Holder::Lasting(_) => (5, None, share.bytes),
+        PeakHolder::Buffers | PeakHolder::Working => (4, None, share.bytes),
+        _ => (5, None, share.bytes),
     }
 }
 

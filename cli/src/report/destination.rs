@@ -46,8 +46,8 @@ fn page_path(path: PathBuf) -> Result<PathBuf, &'static str> {
         read.is_ok() && opening == DOCTYPE.as_bytes()
             || path.extension().is_some_and(|end| end.eq_ignore_ascii_case("html"))
     };
-    match has_contents && !is_page() {
-        true => Err("this file would be overwritten; name one for the page, such as report.html"),
-        false => Ok(path),
+    if has_contents && !is_page() {
+        return Err("this file would be overwritten; name one for the page, such as report.html");
     }
+    Ok(path)
 }

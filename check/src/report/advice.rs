@@ -1,0 +1,63 @@
+//! Changes with which a job passes its check, for when it does not pass as it is.
+
+use shardlock_core::Rule;
+use shardlock_job::{End, Job};
+
+use super::CheckedJob;
+use crate::{Adjustment, Fix, Report, Verdict, adjustments, check, fix, plan};
+
+/// What would make a job pass. Each part has been checked.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Advice {
+    /// Edits to the written schedule, and the end at which they make it fit.
+    pub(super) fix: Option<(End, Fix)>,
+    /// There are no such edits, but the scheduler's own schedule does better.
+    pub(super) plan_helps: bool,
+    /// Changes to the job's settings.
+    pub(super) adjustments: Vec<Adjustment>,
+}
+
+impl Advice {
+    pub(super) fn find(checked: &CheckedJob) -> Self {
+        let CheckedJob { job, schedule, report, .. } = checked;
+        let mut advice = Self::default();
+        let Some(first) = report.findings.first().filter(|_| report.verdict != Verdict::Ok) else {
+            return advice;
+        };
+        let rule = first.violation.rule;
+        let is_budget = matches!(rule, Rule::GpuOverBudget | Rule::HostOverBudget);
+        let is_written = checked.is_exact.is_none();
+
+        if is_written {
+            let best = planned(job).map(|report| report.verdict);
+            // Where even the scheduler finds no room, no edit will.
+            if !(is_budget && best == Some(report.verdict)) {
+                advice.fix = edits(checked, best);
+                let is_plan_better = best.is_some_and(|best| best < report.verdict);
+                advice.plan_helps = advice.fix.is_none() && is_plan_better;
+            }
+        }
+        if advice.fix.is_none() && (is_budget || rule == Rule::Indivisible) {
+            let judge =
+                |job: &Job| if is_written { check(job, schedule).ok() } else { planned(job) };
+            advice.adjustments = adjustments(job, report.verdict, judge);
+        }
+        advice
+    }
+}
+
+fn planned(job: &Job) -> Option<Report> {
+    plan(job).ok().map(|plan| plan.report)
+}
+
+/// Edits with which the high end fits, or else the low end. `best` is the scheduler's verdict.
+fn edits(checked: &CheckedJob, best: Option<Verdict>) -> Option<(End, Fix)> {
+    let mut ends = Vec::new();
+    if best != Some(Verdict::AtRisk) {
+        ends.push(End::High);
+    }
+    if checked.report.verdict == Verdict::Fails {
+        ends.push(End::Low);
+    }
+    ends.into_iter().find_map(|end| Some((end, fix(&checked.job, end, &checked.schedule)?)))
+}

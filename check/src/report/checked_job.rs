@@ -1,0 +1,131 @@
+//! A job with its schedule, what its check found, and what would fix it.
+
+use shardlock_job::file::Document;
+use shardlock_job::{End, Job, Schedule};
+
+use super::advice::Advice;
+use super::{AdjustmentReport, Diagnosis, JobReport, ScheduleReport, ShortfallReport};
+use super::{View, diagnosis, step_name};
+use crate::{Plan, PlanError, Report, Shortfall, Verdict, check, plan, seconds};
+
+/// A job that has been checked, with its findings in words.
+#[derive(Clone, Debug)]
+pub struct CheckedJob {
+    /// The job.
+    pub job: Job,
+    /// Its own schedule, or the one that the scheduler wrote.
+    pub schedule: Schedule,
+    /// What the check found.
+    pub report: Report,
+    /// One for each finding.
+    pub diagnoses: Vec<Diagnosis>,
+    /// If the scheduler wrote the schedule, whether its search was complete.
+    pub is_exact: Option<bool>,
+    shortfall: Option<Shortfall>,
+    pub(super) advice: Advice,
+}
+
+impl CheckedJob {
+    /// Checks the job's schedule, or plans one if it has none. With the `document` that the job was
+    /// read from, findings point into it and come with a fix, which takes a search of its own.
+    pub fn new(job: Job, document: Option<&Document>) -> Result<Self, PlanError> {
+        let Some(schedule) = job.schedule.clone() else { return Self::planned(job, document) };
+        let report = check(&job, &schedule)?;
+        Ok(Self::undiagnosed(job, schedule, report).diagnosed(document))
+    }
+
+    /// Plans the job's work, whatever moves its own schedule has.
+    pub fn planned(mut job: Job, document: Option<&Document>) -> Result<Self, PlanError> {
+        let Plan { schedule, report, is_exact, shortfall } = plan(&job)?;
+        if !is_exact && report.verdict != Verdict::Fails {
+            let note = "the search was not exhaustive, so a cheaper schedule may exist";
+            job.notes.push(note.to_owned());
+        }
+        let checked = Self::undiagnosed(job, schedule, report);
+        Ok(Self { is_exact: Some(is_exact), shortfall, ..checked }.diagnosed(document))
+    }
+
+    /// The report, as data.
+    pub fn to_report(&self) -> JobReport {
+        let names = &self.job.names;
+        let adjustments = self.advice.adjustments.iter().map(|change| AdjustmentReport {
+            summary: change.summary.clone(),
+            overrides: change.overrides.clone(),
+            verdict: change.verdict,
+        });
+        let shortfall = self.shortfall.as_ref().map(|shortfall| ShortfallReport {
+            transition: names.show(&shortfall.work).to_string(),
+            phase: names.show(&shortfall.phase).to_string(),
+            group: shortfall.group.clone(),
+            bytes: shortfall.bytes(),
+        });
+        JobReport { adjustments: adjustments.collect(), shortfall, ..self.view().to_report() }
+    }
+
+    /// The schedule that was checked, as data.
+    pub fn schedule_report(&self) -> ScheduleReport {
+        self.view().schedule(&self.schedule)
+    }
+
+    /// The reason for the verdict, in one line.
+    pub fn summary(&self) -> String {
+        let on = |group: &Option<String>| {
+            group.as_ref().map_or(String::new(), |group| format!(" on {group}"))
+        };
+        if let Some(shortfall) = &self.shortfall {
+            return format!(
+                "nothing fits: with all else offloaded, `{}` ({}) is {} short{}",
+                self.job.names.show(&shortfall.work),
+                self.job.names.show(&shortfall.phase),
+                shortfall.bytes(),
+                on(&shortfall.group),
+            );
+        }
+        match (self.report.verdict, self.diagnoses.first()) {
+            (Verdict::Fails, Some(Diagnosis { finding, .. })) => {
+                let step = step_name(finding.mark.step);
+                format!("{} in {step}{}", finding.violation.rule, on(&finding.group))
+            }
+            (Verdict::AtRisk, _) => {
+                "it fits with the fewest tokens and smallest floors, but not with the most".into()
+            }
+            _ => "no rule is broken, in any step".into(),
+        }
+    }
+
+    /// What the command's text and page are drawn from.
+    #[doc(hidden)]
+    pub fn view(&self) -> View<'_> {
+        let Self { job, report, diagnoses, .. } = self;
+        View {
+            spec: job.spec(End::Low),
+            names: &job.names,
+            pools: job.pool_names().into_iter().map(String::from).collect(),
+            report,
+            link_seconds: Some(seconds(job, report.traffic_per_step())),
+            diagnoses,
+            notes: &job.notes,
+        }
+    }
+
+    fn undiagnosed(job: Job, schedule: Schedule, report: Report) -> Self {
+        Self {
+            job,
+            schedule,
+            report,
+            diagnoses: Vec::new(),
+            is_exact: None,
+            shortfall: None,
+            advice: Advice::default(),
+        }
+    }
+
+    fn diagnosed(mut self, document: Option<&Document>) -> Self {
+        if document.is_some() {
+            self.advice = Advice::find(&self);
+        }
+        // A schedule that the scheduler wrote has no lines in the document.
+        self.diagnoses = diagnosis::diagnose(&self, document.filter(|_| self.is_exact.is_none()));
+        self
+    }
+}

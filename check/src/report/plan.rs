@@ -1,0 +1,46 @@
+//! The report of `plan` on a job file.
+
+use serde::{Serialize, Serializer};
+use shardlock_core::Traffic;
+
+use super::{CheckedJob, JobReport, ScheduleReport};
+use crate::{CheckError, Verdict, check, eager};
+
+/// A plan, beside two other schedules for the same work.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlanReport {
+    /// The check of the plan.
+    #[serde(flatten)]
+    pub job: JobReport,
+    /// The plan.
+    pub schedule: ScheduleReport,
+    /// Whether the search was complete.
+    pub exact: bool,
+    /// A step's traffic under the job's own schedule, if it has one that passes.
+    #[serde(rename = "written_moved_bytes_per_step", serialize_with = "total")]
+    pub written_traffic: Option<Traffic>,
+    /// A step's traffic with everything offloaded after every use.
+    #[serde(rename = "eager_moved_bytes_per_step", serialize_with = "total")]
+    pub eager_traffic: Option<Traffic>,
+}
+
+impl PlanReport {
+    /// The report on a job from [`CheckedJob::planned`].
+    pub fn new(planned: &CheckedJob) -> Result<Self, CheckError> {
+        let job = &planned.job;
+        let written = job.schedule.as_ref().map(|schedule| check(job, schedule)).transpose()?;
+        let written = written.filter(|report| report.verdict != Verdict::Fails);
+        Ok(Self {
+            job: planned.to_report(),
+            schedule: planned.schedule_report(),
+            exact: planned.is_exact == Some(true),
+            written_traffic: written.map(|report| report.traffic_per_step()),
+            eager_traffic: eager(job).ok().map(|plan| plan.report.traffic_per_step()),
+        })
+    }
+}
+
+fn total<S: Serializer>(traffic: &Option<Traffic>, serializer: S) -> Result<S::Ok, S::Error> {
+    traffic.map(Traffic::total).serialize(serializer)
+}

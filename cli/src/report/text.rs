@@ -1,0 +1,59 @@
+//! The parts of a report for a terminal.
+
+use annotate_snippets::{AnnotationKind, Group, Level};
+use anstyle::AnsiColor;
+use shardlock_check::report::{Diagnosis, View};
+use shardlock_check::{Severity, Verdict};
+
+use super::{BOLD, bars};
+use crate::output::{inert, render, snippet};
+
+/// All but the verdict.
+pub(crate) fn details(view: &View<'_>) -> String {
+    [findings(view), bars::render(view), notes(view)].concat()
+}
+
+pub(crate) fn findings(view: &View<'_>) -> String {
+    view.diagnoses.iter().map(|diagnosis| finding(diagnosis) + "\n\n").collect()
+}
+
+/// The notes, and then the warnings.
+pub(crate) fn notes(view: &View<'_>) -> String {
+    let mut text = String::new();
+    for note in view.notes {
+        text += &format!("{BOLD}note{BOLD:#}: {}\n", inert(note));
+    }
+    for warning in view.warnings() {
+        text += &format!("{BOLD}warning{BOLD:#}: {}\n", inert(&warning));
+    }
+    text
+}
+
+pub(crate) fn verdict_line(verdict: Verdict, reason: &str) -> String {
+    let colour = match verdict {
+        Verdict::Ok => AnsiColor::Green,
+        Verdict::AtRisk => AnsiColor::Yellow,
+        Verdict::Fails => AnsiColor::Red,
+    };
+    let style = BOLD.fg_color(Some(colour.into()));
+    format!("{style}{verdict}{style:#}: {}\n", inert(reason))
+}
+
+fn finding(diagnosis: &Diagnosis) -> String {
+    let Diagnosis { finding, message, location, notes, help, .. } = diagnosis;
+    let rule = finding.violation.rule;
+    let level = if finding.severity == Severity::Error { Level::ERROR } else { Level::WARNING };
+    let label = inert(&diagnosis.label);
+    let group = Group::with_title(level.primary_title(message).id(rule.name()));
+    let group = match location {
+        Some(location) => {
+            let mark = AnnotationKind::Primary.span(location.span.clone()).label(label);
+            group.element(snippet(location).annotation(mark))
+        }
+        None => group.element(Level::NOTE.message(label)),
+    };
+    let more = format!("consequence: {}; see `shardlock explain {rule}`", rule.consequence());
+    let notes = notes.iter().chain([&more]).map(|note| Level::NOTE.message(inert(note)));
+    let help = help.iter().map(|help| Level::HELP.message(inert(help)));
+    render(&[group.elements(notes).elements(help)])
+}
