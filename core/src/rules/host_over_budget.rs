@@ -1,5 +1,5 @@
 use super::{Consequence, Proposal, Text};
-use crate::ledger::at;
+use crate::machine::ledger::at;
 use crate::{Bytes, Facts, Rule, Violation};
 
 pub(super) const TEXT: Text = Text {

@@ -1,6 +1,6 @@
 use super::{Consequence, Proposal, Subject, Text};
-use crate::lifecycle::Meaningless;
-use crate::state::Binding;
+use crate::machine::lifecycle::Meaningless;
+use crate::machine::state::Binding;
 use crate::{CardCopy, HostCopy, Part, PartState, Placement, Rule, Transition, Violation};
 
 pub(super) const TEXT: Text = Text {

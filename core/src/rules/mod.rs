@@ -24,13 +24,14 @@ mod stale_rollout;
 mod step_order;
 mod undefined_weights;
 mod unsharded_reload;
+pub(crate) mod violation;
 mod wrong_adapter;
 mod wrong_role;
 
 use core::cmp::Ordering;
 use core::fmt;
 
-use crate::state::ModelState;
+use crate::machine::state::ModelState;
 use crate::{Change, Effects, Machine, ModelId, ModelSpec, PartSet, Spec, State};
 use crate::{Transition, Violation};
 

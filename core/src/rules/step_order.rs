@@ -1,5 +1,5 @@
 use super::{Consequence, Proposal, Text};
-use crate::state::Binding;
+use crate::machine::state::Binding;
 use crate::{Part, Rule, Transition, Violation};
 
 pub(super) const TEXT: Text = Text {

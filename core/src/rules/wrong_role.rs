@@ -1,5 +1,5 @@
 use super::{Consequence, Proposal, Subject, Text};
-use crate::progress::rewrites_parameters;
+use crate::machine::progress::rewrites_parameters;
 use crate::{Contents, ModelId, Part, Phase, Role, Rule, SyncOptions, Transition, Violation};
 
 pub(super) const TEXT: Text = Text {

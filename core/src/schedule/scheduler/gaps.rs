@@ -5,9 +5,10 @@ use heapless::Vec;
 use super::profile::{Profile, Uses};
 use super::slots::Slots;
 use super::{NoPlan, PlanOptions};
-use crate::ledger::{at, card_bytes, host_bytes};
 use crate::limits::GAPS_MAX;
-use crate::{Bytes, Part, PartId, PoolId, Spec, Traffic, lifecycle};
+use crate::machine::ledger::{at, card_bytes, host_bytes};
+use crate::machine::lifecycle;
+use crate::{Bytes, Part, PartId, PoolId, Spec, Traffic};
 
 /// A set of gaps, by their positions in [`Gaps`].
 pub(super) type Chosen = u128;

@@ -7,14 +7,13 @@ use heapless::Vec;
 
 use super::slots::Slots;
 use super::{NoPlan, PlanOptions};
-use crate::ids::PARTS_MAX;
-use crate::ledger::Demand;
 use crate::limits::{CYCLE_MAX, POOLS_MAX};
+use crate::machine::ledger::Demand;
+use crate::machine::lifecycle;
+use crate::machine::state::Binding;
 use crate::rules::not_resident::works_on_host;
-use crate::state::Binding;
-use crate::{
-    Access, Bytes, Contents, Effects, Machine, Part, PartId, State, Transition, lifecycle,
-};
+use crate::spec::ids::PARTS_MAX;
+use crate::{Access, Bytes, Contents, Effects, Machine, Part, PartId, State, Transition};
 
 pub(super) struct Profile {
     /// Every part that can be moved.

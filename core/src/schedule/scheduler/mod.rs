@@ -8,8 +8,8 @@ mod slots;
 
 use heapless::Vec;
 
-use crate::ids::PARTS_MAX;
 use crate::limits::{CYCLE_MAX, GAPS_MAX};
+use crate::spec::ids::PARTS_MAX;
 use crate::{Bytes, Machine, Part, PartId, PoolId, Traffic, Transition};
 use gaps::{Chosen, Gap, Gaps, Trip};
 use profile::Profile;

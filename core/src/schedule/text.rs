@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::names::{FIXED_PARTS, Named};
+use crate::spec::names::{FIXED_PARTS, Named};
 use crate::{AdapterChoice, AdapterId, HostCopy, ModelId, Names, Part, Phase, PhaseId, Role};
 use crate::{SaveMode, Target, Transition};
 

@@ -10,10 +10,11 @@
 use heapless::Vec;
 use serde::{Deserialize, Serialize};
 
+use crate::Violation;
+use crate::format::snapshot;
+use crate::format::wire::{self, Frames, Magic};
 use crate::limits::TICKETS_MAX;
-use crate::wire::{self, Frames, Magic};
 use crate::{BufferFull, DecodeError, Machine, Names, Observed, Ticket, Transition};
-use crate::{Violation, snapshot};
 
 const MAGIC: Magic = *b"SLKJ";
 

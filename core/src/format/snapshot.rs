@@ -1,7 +1,7 @@
 //! A machine and its names, as bytes.
 
-use crate::history::History;
-use crate::wire::{self, Frames, Magic, Payload};
+use crate::format::wire::{self, Frames, Magic, Payload};
+use crate::machine::history::History;
 use crate::{BufferFull, DecodeError, Machine, Names, Spec, State};
 
 const MAGIC: Magic = *b"SLKS";

@@ -1,5 +1,10 @@
 //! What a job is made of: pools of GPUs and the models on them. No transition changes any of it.
 
+pub(crate) mod bytes;
+pub(crate) mod ids;
+pub(crate) mod names;
+pub(crate) mod sizes;
+
 use heapless::Vec;
 use serde::{Deserialize, Serialize};
 

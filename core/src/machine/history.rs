@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::tables::{PerPart, by_id};
 use crate::limits::MODELS_MAX;
-use crate::progress::rewrites_parameters;
-use crate::tables::{PerPart, by_id};
+use crate::machine::progress::rewrites_parameters;
 use crate::{Contents, Effects, Machine, ModelId, PartId, Phase, Transition};
 
 /// How many times a model's parameters have changed. Its source is version 0.

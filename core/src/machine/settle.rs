@@ -1,10 +1,11 @@
 //! Writes the end of a ticket into the state and the ledger, and keeps the two in step.
 
-use crate::ledger::{self, Demand};
 use crate::limits::POOLS_MAX;
 use crate::machine::Open;
+use crate::machine::ledger::{self, Demand};
+use crate::machine::{lifecycle, progress};
 use crate::{Bytes, Contents, Effects, Machine, ModelId, Observed, Part, PartId, PartState};
-use crate::{Pending, SaveMode, Transition, Violation, lifecycle, progress, rules};
+use crate::{Pending, SaveMode, Transition, Violation, rules};
 
 impl Machine {
     /// Marks what a failed ticket may have half done.

@@ -2,8 +2,8 @@
 
 use heapless::Vec;
 
-use crate::ledger::{Demand, at};
 use crate::limits::{CHANGES_MAX, POOLS_MAX};
+use crate::machine::ledger::{Demand, at};
 use crate::{Bytes, Cost, PartId, PartState, Phase, PoolId, Spec, Transition};
 
 /// How a transition uses a part.

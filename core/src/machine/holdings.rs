@@ -1,6 +1,6 @@
 //! Who holds a card's or a node's memory, and since when.
 
-use crate::ledger::{self, Demand, at};
+use crate::machine::ledger::{self, Demand, at};
 use crate::{Bytes, Machine, ModelId, PartId, PoolId, Tick};
 
 /// Something that holds memory.

@@ -5,8 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::format::tables::{PerPart, by_id};
 use crate::limits::{MODELS_MAX, POOLS_MAX};
-use crate::tables::{PerPart, by_id};
 use crate::{Bytes, ModelId, ModelSpec, Part, PartId, Spec, SyncOptions};
 
 /// Where a part is.

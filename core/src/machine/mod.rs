@@ -1,15 +1,26 @@
 //! The interlock: checks a transition, hands out a ticket, and records how it ended.
 
+pub(crate) mod agreement;
+pub(crate) mod effects;
+pub(crate) mod history;
+pub(crate) mod holdings;
+pub(crate) mod invariants;
+pub(crate) mod ledger;
+pub(crate) mod lifecycle;
+pub(crate) mod observer;
+pub(crate) mod progress;
+mod settle;
+pub(crate) mod state;
+
 use heapless::Vec;
 use serde::{Deserialize, Serialize};
 
-use crate::history::History;
-use crate::ledger::{Demand, Ledger};
 use crate::limits::{POOLS_MAX, TICKETS_MAX};
+use crate::machine::history::History;
+use crate::machine::ledger::{Demand, Ledger};
 use crate::rules::{self, Proposal};
 use crate::{Bytes, Effects, PartId, PartSet, PartState, PoolId};
 use crate::{Spec, SpecError, State, Transition, Violation};
-use crate::{agreement, lifecycle, progress};
 
 /// One rank's view of a job. See the [crate documentation](crate) for the calling order.
 #[derive(Clone, Debug, PartialEq, Eq)]

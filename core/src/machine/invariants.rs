@@ -1,7 +1,7 @@
 //! What holds of every job, and of every state that a run of it can reach.
 
 use crate::limits::{CHANGES_MAX, LAG_MAX, POOLS_MAX};
-use crate::state::ModelState;
+use crate::machine::state::ModelState;
 use crate::{CardCopy, CustomPhase, HostCopy, ModelId, ModelSpec, Part, PartState, Pending};
 use crate::{PhaseId, Pool, PoolId, Role, Spec, State, Streaming};
 

@@ -5,7 +5,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Part;
-use crate::ids::PARTS_PER_MODEL;
+use crate::spec::ids::PARTS_PER_MODEL;
 
 /// A value for each part of one model. It is stored as the pairs whose value is not the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

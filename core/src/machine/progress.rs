@@ -1,7 +1,7 @@
 //! What a finished transition means for training, beyond the parts that it changed: batches,
 //! lags, ties, buffers, merged adapters and the optimizer's binding.
 
-use crate::state::{Binding, Lag, ModelState};
+use crate::machine::state::{Binding, Lag, ModelState};
 use crate::{Change, Contents, Effects, ModelId, ModelSpec, Part, PartId, Role, Spec};
 use crate::{State, Transition};
 

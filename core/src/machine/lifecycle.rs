@@ -5,7 +5,7 @@
 use heapless::Vec;
 
 use crate::limits::CHANGES_MAX;
-use crate::state::Binding;
+use crate::machine::state::Binding;
 use crate::{Access, AdapterChoice, Allocator, CardCopy, Change, Contents, HostCopy, ModelId};
 use crate::{ModelSpec, Part, PartId, PartState, Pending, Placement, Pool, SaveMode, Spec, State};
 use crate::{Role, SyncOptions, Target, Transition};

@@ -2,7 +2,7 @@
 
 use core::fmt;
 
-use crate::names::Named;
+use crate::spec::names::Named;
 use crate::{Bytes, Divided, Division, Names, PartId, PoolId, Rule};
 
 /// Why a transition was refused.

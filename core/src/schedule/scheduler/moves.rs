@@ -4,8 +4,8 @@
 use core::cmp::Reverse;
 
 use super::{Point, Scheduler};
-use crate::ledger::at;
-use crate::state::{Binding, ModelState};
+use crate::machine::ledger::at;
+use crate::machine::state::{Binding, ModelState};
 use crate::{Access, Allocator, Bytes, CardCopy, Contents, Effects, Facts, HostCopy, Machine};
 use crate::{ModelId, ModelSpec, Part, PartId, Placement, PoolId, Rule, Transition};
 

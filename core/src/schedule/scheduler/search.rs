@@ -6,8 +6,8 @@ use super::gaps::{Chosen, Gaps};
 use super::profile::Profile;
 use super::slots::Slots;
 use super::{NoPlan, PlanOptions};
-use crate::ledger::at;
 use crate::limits::{CYCLE_MAX, GAPS_MAX, POOLS_MAX};
+use crate::machine::ledger::at;
 use crate::{Bytes, PoolId, Spec};
 
 /// The best choice found.

@@ -1,0 +1,6 @@
+//! What is stored: snapshots, journals, and the framing that they share.
+
+pub mod journal;
+pub(crate) mod snapshot;
+pub(crate) mod tables;
+pub(crate) mod wire;
