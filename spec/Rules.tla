@@ -21,6 +21,9 @@ Meta == [card |-> "none", host |-> "none", contents |-> "undefined", pending |->
 Start == [part      |-> [p \in Parts |-> Meta],
           optimizer |-> "none",  \* or "live", or "stale": built for other parameters
           dropped   |-> FALSE,   \* saved optimizer state was thrown away
+          unread    |-> FALSE,   \* a resume found no optimizer for the checkpoint's state
+          saved     |-> "whole", \* that state, or why it has none: "unbuilt" or "dropped"
+          outdated  |-> FALSE,   \* the gradients are from before a resume
           untied    |-> FALSE,
           clipped   |-> FALSE,
           trained   |-> FALSE,
@@ -203,9 +206,11 @@ LostUpdate(s, verb, cs) ==
     IF verb \in {"discard", "load", "fill", "build-optimizer"}
     THEN \E c \in cs : c.part # G /\ c.from.contents = "trained" /\ c.to.contents # "trained"
     ELSE \/ verb = "step" /\ s.dropped
+         \/ verb \in {"step", "save"} /\ s.unread
          \/ s.trained /\ \E c \in cs : c.part = W /\ Reads(c) /\ c.from.contents = "source"
 
 StepOrder(s, verb) ==
+    \/ verb \in {"backward", "clip", "step"} /\ s.outdated
     \/ verb \in {"clip", "step"} /\ ~Exists(s.part[G])
     \/ verb = "step" /\ (s.optimizer = "none" \/ ~s.clipped)
 
@@ -293,7 +298,10 @@ Progressed(s, t) ==
          [] verb = "discard" /\ t[2] = O -> [s EXCEPT !.dropped = drops]
          [] verb = "tie"      -> [s EXCEPT !.untied = FALSE]
          [] verb = "build-optimizer" -> [s EXCEPT !.optimizer = "live", !.dropped = drops]
-         [] verb = "reset-optimizer" -> [s EXCEPT !.dropped = FALSE]
+         [] verb = "reset-optimizer" -> [s EXCEPT !.dropped = FALSE, !.unread = FALSE]
+         [] verb = "discard" /\ t[2] = G -> [s EXCEPT !.outdated = FALSE]
+         [] verb = "save"     -> [s EXCEPT !.saved = IF s.dropped THEN "dropped"
+                                     ELSE IF s.optimizer = "none" THEN "unbuilt" ELSE "whole"]
          [] verb = "start"    -> [s EXCEPT !.started = TRUE]
          [] verb = "sleep"    -> [s EXCEPT !.cache = "none"]
          [] verb = "sync"     -> [s EXCEPT !.stale = FALSE,
@@ -302,7 +310,9 @@ Progressed(s, t) ==
          [] verb = "backward" -> [s EXCEPT !.clipped = FALSE]
          [] verb = "clip"     -> [s EXCEPT !.clipped = TRUE]
          [] verb = "step"     -> Updated([s EXCEPT !.clipped = FALSE])
-         [] verb = "resume"   -> Updated([s EXCEPT !.dropped = FALSE])
+         [] verb = "resume"   -> Updated([s EXCEPT !.dropped  = (s.saved = "dropped"),
+                                     !.unread   = (s.optimizer = "none" /\ s.saved # "unbuilt"),
+                                     !.outdated = Exists(s.part[G])])
          [] OTHER             -> s
 
 Committed(s, ticket) ==
@@ -315,8 +325,11 @@ Spoiled(verb, c) ==
     IF verb = "wait" THEN Unfinished(c.from)
     ELSE IF Writes(c) THEN Written(c.from, "undefined") ELSE c.from
 
+LosesSave(ticket) == \E c \in ticket.changes : ticket.transition[1] = "wait" /\ c.from.pending = "save"
+
 Failed(s, ticket) ==
-    [s EXCEPT !.part = [p \in Parts |->
+    [s EXCEPT !.saved = IF LosesSave(ticket) /\ s.saved = "unbuilt" THEN "whole" ELSE s.saved,
+              !.part = [p \in Parts |->
         IF Touches(ticket, p) THEN Spoiled(ticket.transition[1], ChangeOf(ticket, p))
         ELSE s.part[p]]]
 =============================================================================

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds the core for a microcontroller, against a sysroot with neither `std` nor `alloc`.
+# Then tests it with the same small capacities, since in the workspace it has the large ones.
 set -euo pipefail
 . .ci/cache.sh
 
@@ -25,3 +26,5 @@ fi
 
 CARGO_TARGET_THUMBV7EM_NONE_EABIHF_RUSTFLAGS="--sysroot $sysroot" \
   cargo build --quiet -p shardlock-core --target $target
+
+cargo test --quiet -p shardlock-core --test machine --test formats

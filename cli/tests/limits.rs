@@ -91,18 +91,21 @@ fn job_files() {
     Folder::with("job.toml", JOB).huge("job.toml").refuses("check job.toml", "1 MiB");
     let and = |more: String| format!("{JOB}{more}");
     let adapters = "models.actor.adapters.a@ = { rank = 1, role = 'ref' }\n";
-    let parts = numbered(6, "'m@.weights', 'm@.grads', 'm@.optimizer',");
-    let critics = numbered(6, "models.m@.role = 'critic'\n");
+    let parts = numbered(11, "'m@.weights', 'm@.grads', 'm@.optimizer',");
+    let critics = numbered(11, "models.m@.role = 'critic'\n");
     for (text, limit) in [
         (JOB.replace("= 8,", "= 4000000000,"), "at most 1048576 GPUs"),
         (JOB.replace("80GiB", "99999999PiB"), "larger than any machine's memory"),
         (JOB.replace("{}", "{ max_lag = 255 }"), "at most 250"),
         (JOB.replace("{}", "{ max_lag = 1000000 }"), "up to 250"),
-        (and(numbered(5_000, "models.m@.role = 'ref'\n")), "1 to 12 models"),
-        (and(numbered(5_000, "pools.p@.gpus = 1\n")).replace("= 8,", "= 8000,"), "at most 4 pools"),
-        (and(numbered(5_000, "phases.p@ = {}\n")), "at most 4"),
-        (and(numbered(5_000, adapters)), "at most 4"),
-        (and(format!("{critics}phases.all.reads = [{parts}]")), "more than 16 parts"),
+        (and(numbered(5_000, "models.m@.role = 'ref'\n")), "1 to 24 models"),
+        (
+            and(numbered(5_000, "pools.p@.gpus = 1\n")).replace("= 8,", "= 8000,"),
+            "at most 12 pools",
+        ),
+        (and(numbered(5_000, "phases.p@ = {}\n")), "at most 16"),
+        (and(numbered(5_000, adapters)), "at most 8"),
+        (and(format!("{critics}phases.all.reads = [{parts}]")), "more than 32 parts"),
         (and(format!("models.{} = {{}}", "x".repeat(100_000))), "1 to 48 bytes"),
     ] {
         Folder::with("job.toml", text).refuses("check job.toml", limit);

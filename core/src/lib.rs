@@ -46,8 +46,8 @@ mod schedule;
 mod spec;
 
 pub use format::journal;
-pub use format::snapshot::SNAPSHOT_BYTES_MAX;
 pub use format::wire::{BufferFull, DecodeError, FORMAT_VERSION};
+pub use limits::SNAPSHOT_BYTES_MAX;
 pub use machine::agreement::Vote;
 pub use machine::effects::{Access, Change, Effects, Traffic};
 pub use machine::history::{Tick, Version};

@@ -2,8 +2,10 @@
 
 #![cfg(test)]
 
+use std::cell::Cell;
+
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 use shardlock_core::Transition as T;
 use shardlock_core::*;
 
@@ -27,7 +29,7 @@ fn sizes(weights: u64) -> Sizes {
 }
 
 prop_compose! {
-    fn model(role: Role)(weights in 1..30_u64, costs in [0..30_u64, 0..30, 0..30], streamed in 0..8) -> ModelSpec {
+    fn model(role: Role)(weights in 1..30_u64, costs in [0..30_u64, 1..30, 0..30], streamed in 0..8) -> ModelSpec {
         let mut model = ModelSpec::new(role, 2, sizes(weights));
         let [forward, backward, other] = costs.map(|bytes| Cost { working: Bytes(bytes), ..Cost::default() });
         let costs = &mut model.costs;
@@ -42,7 +44,7 @@ prop_compose! {
         mut actor in model(Role::Actor),
         lora in proptest::option::weighted(0.25, 1..10_u64),
         critic in proptest::option::weighted(0.4, model(Role::Critic)),
-        frozen in proptest::collection::vec((model(Role::Reward), 0..3_usize), 0..3),
+        frozen in proptest::collection::vec((model(Role::Reward), 0..3_usize, proptest::option::weighted(0.2, 1..40_u64)), 0..3),
         engine in proptest::option::weighted(0.7, (1..30_u64, 1..60_u64)),
         order in Just((0..16).collect::<Vec<usize>>()).prop_shuffle(),
         sync_at in 0..4_usize,
@@ -61,7 +63,11 @@ prop_compose! {
 
         // The actor's old log-probs come first, and everything else in any order after them.
         let mut tasks = vec![vec![T::backward(ACTOR), T::Step(ACTOR)]];
-        for (model, uses) in frozen {
+        for (mut model, uses, kv) in frozen {
+            // `start` leaves a server awake, and a plan has room for that only if it uses the server.
+            if let Some(kv) = kv.filter(|_| uses > 0) {
+                model = ModelSpec::server(Role::Reward, 2, Sizes::engine(model.sizes.weights, Bytes(kv)));
+            }
             let id = spec.add(model).unwrap();
             tasks.extend(vec![vec![T::forward(id)]; uses]);
         }
@@ -105,6 +111,9 @@ impl Case {
         let parameters = |id: ModelId| self.spec.parts_of(id.into()).iter().collect::<Vec<_>>();
         let trained = |id: ModelId| id.part(self.spec.models[id.index()].trained_part());
         match work {
+            T::Forward { model, .. } if self.spec.models[model.index()].server => {
+                vec![model.part(Part::Weights), model.part(Part::Kv)]
+            }
             T::Forward { model, .. } => parameters(model),
             T::Backward { model, .. } => {
                 [parameters(model), vec![model.part(Part::Grads)]].concat()
@@ -251,44 +260,58 @@ fn drive(
     Ok((moves, traffic))
 }
 
-fn config() -> ProptestConfig {
-    let config = ProptestConfig::default();
-    let rng_seed =
-        if config.rng_seed == RngSeed::Random { RngSeed::Fixed(3) } else { config.rng_seed };
-    println!("seed: {rng_seed}");
-    ProptestConfig {
-        rng_seed,
-        failure_persistence: None,
-        max_global_rejects: u32::MAX,
-        max_local_rejects: u32::MAX,
-        ..config
+/// Runs `property` on seeded cases. It says whether a case was real, and not one that it had to skip.
+/// At least `real_percent` of them must be.
+fn for_all<S: Strategy>(
+    cases: S,
+    real_percent: u32,
+    property: impl Fn(S::Value) -> Result<bool, TestCaseError>,
+) {
+    let mut config = ProptestConfig::default();
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(3);
     }
+    config.failure_persistence = None;
+    config.max_local_rejects = u32::MAX;
+    println!("seed: {}", config.rng_seed);
+    let total = config.cases;
+    let real = Cell::new(0);
+    let outcome = TestRunner::new(config).run(&cases, |case| {
+        if property(case)? {
+            real.set(real.get() + 1);
+        }
+        Ok(())
+    });
+    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+    assert!(real.get() * 100 >= total * real_percent, "{} of {total} cases were real", real.get());
 }
 
-proptest! {
-    #![proptest_config(config())]
-
-    #[test]
-    fn a_plan_passes_and_costs_what_brute_force_finds(case in case().prop_filter("too large", |c| c.gaps().len() <= GAPS_MAX)) {
+#[test]
+fn a_plan_passes_and_costs_what_brute_force_finds() {
+    let small_cases = case().prop_filter("too large", |case| case.gaps().len() <= GAPS_MAX);
+    for_all(small_cases, 50, |case| {
         let mut machine = Machine::new(case.spec.clone()).unwrap();
-        match Scheduler::plan(&machine, &case.cycle, &case.options()) {
-            Ok(mut scheduler) => {
-                prop_assert!(scheduler.is_exact());
-                let mut traffic = Traffic::default();
-                for _ in 0..=LAPS {
-                    traffic = drive(&mut scheduler, &mut machine, &case.cycle)?.1;
-                }
-                prop_assert_eq!(Some(case.time(traffic)), case.brute_force());
-            }
+        let mut scheduler = match Scheduler::plan(&machine, &case.cycle, &case.options()) {
+            Ok(scheduler) => scheduler,
             Err(error) => {
                 prop_assert!(matches!(error, NoPlan::Card { .. } | NoPlan::Host), "{error}");
                 prop_assert_eq!(case.brute_force(), None);
+                return Ok(false);
             }
+        };
+        prop_assert!(scheduler.is_exact());
+        let mut traffic = Traffic::default();
+        for _ in 0..=LAPS {
+            traffic = drive(&mut scheduler, &mut machine, &case.cycle)?.1;
         }
-    }
+        prop_assert_eq!(Some(case.time(traffic)), case.brute_force());
+        Ok(true)
+    });
+}
 
-    #[test]
-    fn with_room_for_everything_nothing_moves(mut case in case()) {
+#[test]
+fn with_room_for_everything_nothing_moves() {
+    for_all(case(), 100, |mut case| {
         case.spec.pools[0] = Pool::new(2, Bytes::gib(1));
         case.spec.host_capacity = None;
         let mut machine = Machine::new(case.spec.clone()).unwrap();
@@ -296,17 +319,23 @@ proptest! {
         drive(&mut scheduler, &mut machine, &case.cycle)?;
         prop_assert_eq!(drive(&mut scheduler, &mut machine, &case.cycle)?.0, []);
         prop_assert_eq!(scheduler.traffic(), Traffic::default());
-    }
+        Ok(true)
+    });
+}
 
-    #[test]
-    fn work_outside_the_cycle_gets_safe_moves(mut case in case(), after in 0..20_usize, which in 0..4_usize) {
+#[test]
+fn work_outside_the_cycle_gets_safe_moves() {
+    for_all((case(), 0..20_usize, 0..4_usize), 70, |(mut case, after, which)| {
         case.spec.host_capacity = None;
         let mut machine = Machine::new(case.spec.clone()).unwrap();
-        let Ok(mut scheduler) = Scheduler::plan(&machine, &case.cycle, &case.options()) else { return Ok(()) };
+        let Ok(mut scheduler) = Scheduler::plan(&machine, &case.cycle, &case.options()) else {
+            return Ok(false);
+        };
         drive(&mut scheduler, &mut machine, &case.cycle)?;
         let (before, rest) = case.cycle.split_at(after % case.cycle.len());
         drive(&mut scheduler, &mut machine, before)?;
-        let detour = match (which, case.spec.each_model().find(|(_, model)| model.is_engine())) {
+        let engine = case.spec.each_model().find(|(_, model)| model.serves.is_some());
+        let detour = match (which, engine) {
             (0 | 1, Some((engine, _))) => vec![T::sync(ACTOR, engine), T::Validate(engine)],
             (2, _) => vec![T::Save { model: ACTOR, mode: SaveMode::Async }],
             _ => vec![T::Save { model: ACTOR, mode: SaveMode::Blocking }],
@@ -319,24 +348,52 @@ proptest! {
             }
             if let Err(violation) = machine.apply(work) {
                 // A whole sync may need more than the cycle's sync of an adapter did.
-                let alone = Scheduler::plan(&machine, &[&case.cycle[..], &[work]].concat(), &case.options());
-                prop_assert!(matches!(alone, Err(NoPlan::Card { .. })), "{violation}");
-                return Ok(());
+                let longer = [&case.cycle[..], &[work]].concat();
+                let plan = Scheduler::plan(&machine, &longer, &case.options());
+                prop_assert!(matches!(plan, Err(NoPlan::Card { .. })), "{violation}");
+                return Ok(false);
             }
         }
         drive(&mut scheduler, &mut machine, &[rest, &case.cycle].concat())?;
-    }
+        Ok(true)
+    });
+}
 
-    #[test]
-    fn a_search_that_is_cut_short_says_so_and_still_fits(mut case in case(), nodes_max in 0..12_u32) {
+#[test]
+fn a_search_that_is_cut_short_says_so_and_still_fits() {
+    for_all((case(), 0..12_u32), 25, |(mut case, nodes_max)| {
         case.spec.host_capacity = None;
         let mut machine = Machine::new(case.spec.clone()).unwrap();
-        let Ok(best) = Scheduler::plan(&machine, &case.cycle, &case.options()) else { return Ok(()) };
+        let Ok(best) = Scheduler::plan(&machine, &case.cycle, &case.options()) else {
+            return Ok(false);
+        };
         let mut options = case.options();
         options.nodes_max = nodes_max;
         let mut scheduler = Scheduler::plan(&machine, &case.cycle, &options)?;
-        prop_assert!(!scheduler.is_exact() || case.time(scheduler.traffic()) == case.time(best.traffic()));
+        if scheduler.is_exact() {
+            prop_assert_eq!(case.time(scheduler.traffic()), case.time(best.traffic()));
+        }
         drive(&mut scheduler, &mut machine, &case.cycle.repeat(LAPS))?;
+        Ok(!scheduler.is_exact())
+    });
+}
+
+#[test]
+fn a_part_leaves_for_a_phase_that_reads_its_host_copy() {
+    let mut spec = Spec::colocated(Pool::new(2, Bytes::gib(1)));
+    spec.supplied_batches = true;
+    spec.add(ModelSpec::new(Role::Actor, 2, sizes(10))).unwrap();
+    let mut export = CustomPhase::default();
+    export.host_reads.insert(ACTOR.part(Part::Weights));
+    spec.phases.extend([export]);
+    let work = [T::backward(ACTOR), T::Step(ACTOR), T::Run(PhaseId(0))];
+    // With the phase in the planned cycle, and outside it.
+    for cycle in [&work[..], &work[..2]] {
+        let mut machine = Machine::new(spec.clone()).unwrap();
+        let mut scheduler = Scheduler::plan(&machine, cycle, &PlanOptions::default()).unwrap();
+        drive(&mut scheduler, &mut machine, &work).unwrap();
+        let (_, traffic) = drive(&mut scheduler, &mut machine, &work).unwrap();
+        assert_eq!(traffic, Traffic { up: Bytes(10), down: Bytes(10) });
     }
 }
 

@@ -10,11 +10,12 @@
 use heapless::Vec;
 use serde::{Deserialize, Serialize};
 
-use crate::Violation;
 use crate::format::snapshot;
+use crate::format::tail::{self, Tail};
 use crate::format::wire::{self, Frames, Magic};
 use crate::limits::TICKETS_MAX;
 use crate::{BufferFull, DecodeError, Machine, Names, Observed, Ticket, Transition};
+use crate::{State, Violation};
 
 const MAGIC: Magic = *b"SLKJ";
 
@@ -69,7 +70,8 @@ pub fn revision<'b>(
     names: &Names,
     buffer: &'b mut [u8],
 ) -> Result<&'b [u8], BufferFull> {
-    wire::write_frame(&(Record::Revise, machine.spec(), names), buffer)
+    let tail = Tail { spec: machine.spec(), state: None };
+    wire::write_frame(&(Record::Revise, machine.spec(), names, tail), buffer)
 }
 
 impl Record {
@@ -188,7 +190,9 @@ impl Iterator for Replay<'_> {
         let record = frames.read(|payload| {
             let record = payload.take()?;
             if record == Record::Revise {
-                revised = Some(payload.take()?);
+                let (mut spec, names) = payload.take()?;
+                tail::read(payload, &mut spec, &mut State::default())?;
+                revised = Some((spec, names));
             }
             Some(record)
         });

@@ -3,4 +3,5 @@
 pub mod journal;
 pub(crate) mod snapshot;
 pub(crate) mod tables;
+mod tail;
 pub(crate) mod wire;

@@ -1,13 +1,11 @@
 //! A machine and its names, as bytes.
 
-use crate::format::wire::{self, Frames, Magic, Payload};
+use crate::format::tail::{self, Tail};
+use crate::format::wire::{self, Frames, Magic};
 use crate::machine::history::History;
 use crate::{BufferFull, DecodeError, Machine, Names, Spec, State};
 
 const MAGIC: Magic = *b"SLKS";
-
-/// A buffer of this size holds any snapshot, and the opening of any journal.
-pub const SNAPSHOT_BYTES_MAX: usize = 16 << 10;
 
 impl Machine {
     /// Writes a snapshot into `buffer`, and returns the part that it used.
@@ -15,7 +13,7 @@ impl Machine {
     /// A ticket cannot outlive its process, so open ones are stored as [abandoned](Self::abandon).
     ///
     /// # Errors
-    /// When `buffer` is too small. [`SNAPSHOT_BYTES_MAX`] never is.
+    /// When `buffer` is too small. [`SNAPSHOT_BYTES_MAX`](crate::SNAPSHOT_BYTES_MAX) never is.
     pub fn snapshot<'b>(
         &self,
         names: &Names,
@@ -47,14 +45,19 @@ pub(crate) fn write<'b>(
 ) -> Result<&'b [u8], BufferFull> {
     let mut settled = machine.clone();
     settled.abandon();
-    let stored = (&settled.spec, names, &settled.state, &settled.history);
+    let tail = Tail { spec: &settled.spec, state: Some(&settled.state) };
+    let stored = (&settled.spec, names, &settled.state, &settled.history, tail);
     wire::write_opening(magic, &stored, buffer)
 }
 
 pub(crate) fn read(frames: &mut Frames<'_>) -> Result<(Machine, Names), DecodeError> {
     let at = frames.at;
-    let (spec, names, state, history): (Spec, Names, State, History) =
-        frames.read(Payload::take)?;
+    let (spec, names, state, history) = frames.read(|payload| {
+        let (mut spec, names, mut state, history): (Spec, Names, State, History) =
+            payload.take()?;
+        tail::read(payload, &mut spec, &mut state)?;
+        Some((spec, names, state, history))
+    })?;
     let fault = match spec.validate() {
         Ok(()) => state.fault(&spec),
         Err(_) => Some("the job contradicts itself"),

@@ -4,18 +4,23 @@
 //! little-endian `u32` length, that many bytes of postcard, and the CRC-32C of both.
 //!
 //! Postcard stores variants and fields by position, so the order of both in every type that derives
-//! `Serialize` is part of the format. `docs/formats.md` says how to add one.
+//! `Serialize` is part of the format. A new field goes in the [tail](super::tail) of its frame.
 
 use crc::{CRC_32_ISCSI, Crc};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// The version of the journals and snapshots that this release writes. It reads all up to this.
-pub const FORMAT_VERSION: u16 = 1;
+pub const FORMAT_VERSION: u16 = 2;
 
 pub(crate) type Magic = [u8; 4];
 
 const HEADER_BYTES: usize = 6;
+const UNDECODABLE: &str = if cfg!(feature = "large-capacities") {
+    "it does not decode"
+} else {
+    "it does not decode, or its job needs the feature `large-capacities` of shardlock-core"
+};
 static CHECKSUM: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
 
 /// The buffer is too small for what was to be written.
@@ -106,8 +111,8 @@ impl<'a> Frames<'a> {
             return Err(DecodeError::Corrupt { at });
         }
         let mut payload = Payload(covered.get(4..).unwrap_or_default());
-        let value = decode(&mut payload).filter(|_| payload.0.is_empty());
-        let value = value.ok_or(DecodeError::Invalid { at, reason: "it does not decode" })?;
+        let value = decode(&mut payload).filter(|_| payload.is_empty());
+        let value = value.ok_or(DecodeError::Invalid { at, reason: UNDECODABLE })?;
         (self.rest, self.at) = (rest, at + covered.len() + 4);
         Ok(value)
     }
@@ -124,6 +129,10 @@ impl<'a> Frames<'a> {
 pub(crate) struct Payload<'a>(&'a [u8]);
 
 impl Payload<'_> {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn take<T: DeserializeOwned>(&mut self) -> Option<T> {
         let (value, rest) = postcard::take_from_bytes(self.0).ok()?;
         self.0 = rest;

@@ -18,6 +18,8 @@ pub enum Access {
     Update,
     /// Writes values without reading the old ones.
     Overwrite,
+    /// Reads the values of its host copy, whatever the GPU holds.
+    ReadHost,
 }
 
 /// What happens to one part.
@@ -56,7 +58,7 @@ impl Change {
     }
 
     pub(crate) const fn reads(&self) -> bool {
-        matches!(self.access, Access::Read | Access::Update)
+        matches!(self.access, Access::Read | Access::ReadHost | Access::Update)
     }
 
     pub(crate) const fn writes(&self) -> bool {

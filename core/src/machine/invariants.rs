@@ -1,6 +1,6 @@
 //! What holds of every job, and of every state that a run of it can reach.
 
-use crate::limits::{CHANGES_MAX, LAG_MAX, POOLS_MAX};
+use crate::limits::{CHANGES_MAX, LAG_MAX, POOLS_MAX, changes_max, lag_max};
 use crate::machine::state::ModelState;
 use crate::{CardCopy, CustomPhase, HostCopy, ModelId, ModelSpec, Part, PartState, Pending};
 use crate::{PhaseId, Pool, PoolId, Role, Spec, State, Streaming};
@@ -29,7 +29,7 @@ impl Spec {
             let fault = self.model_fault(spec);
             fault.map_or(Ok(()), |reason| Err(SpecError::Model { model, reason }))?;
         }
-        for (phase, spec) in (0..=u8::MAX).map(PhaseId).zip(&self.phases) {
+        for (phase, spec) in self.each_phase() {
             let fault = self.phase_fault(spec);
             fault.map_or(Ok(()), |reason| Err(SpecError::Phase { phase, reason }))?;
         }
@@ -39,14 +39,23 @@ impl Spec {
     fn model_fault(&self, model: &ModelSpec) -> Option<&'static str> {
         let served = model.serves.and_then(|id| self.model(id));
         let trained = model.adapters.iter().filter(|adapter| adapter.role.is_trained());
+        let is_rollout = model.role == Role::Rollout;
         let own = model.role.is_trained() && model.own_adapter().is_some();
         first_fault([
             (model.pool.index() >= self.pools.len(), "its pool does not exist"),
             (model.shards == 0, "it needs at least one shard"),
-            (model.max_lag > LAG_MAX, "its max_lag is above the limit of 250"),
-            (!model.is_engine() && model.serves.is_some(), "only an engine serves a model"),
+            (model.max_lag > LAG_MAX, concat!("its max_lag is above the limit of ", lag_max!())),
             (
-                model.is_engine() && served.is_none_or(|served| served.role != Role::Actor),
+                model.micro_batches == 0 || model.forward_micro_batches == 0,
+                "a pass needs at least one micro-batch",
+            ),
+            (!is_rollout && model.serves.is_some(), "only an engine for rollout serves a model"),
+            (
+                model.server && (is_rollout || model.role.is_trained()),
+                "a server is a reward model, a teacher or a reference",
+            ),
+            (
+                is_rollout && served.is_none_or(|served| served.role != Role::Actor),
                 "an engine must serve an actor",
             ),
             (
@@ -69,11 +78,19 @@ impl Spec {
     }
 
     fn phase_fault(&self, phase: &CustomPhase) -> Option<&'static str> {
-        let parts = phase.reads | phase.writes;
+        let parts = phase.parts();
+        let on_gpu = phase.reads | phase.writes;
         first_fault([
             (phase.pool.index() >= self.pools.len(), "its pool does not exist"),
             (parts.iter().any(|id| !self.has(id)), "it names a part that does not exist"),
-            (parts.iter().count() > CHANGES_MAX, "it names more than 16 parts"),
+            (
+                parts.iter().count() > CHANGES_MAX,
+                concat!("it names more than ", changes_max!(), " parts"),
+            ),
+            (
+                phase.host_reads.iter().any(|id| on_gpu.contains(id)),
+                "it uses a part both on the GPU and on the host",
+            ),
         ])
     }
 }
@@ -111,6 +128,7 @@ fn model_fault(spec: &ModelSpec, state: &ModelState) -> Option<&'static str> {
             state.grads_unreduced && !state.part(Part::Grads).exists(),
             "absent gradients are unreduced",
         ),
+        (state.grads_stale && !state.part(Part::Grads).exists(), "absent gradients are stale"),
     ])
     .or_else(|| spec.parts().find_map(|part| part_fault(spec, part, state.part(part))))
 }

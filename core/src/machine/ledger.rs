@@ -1,9 +1,10 @@
 //! Bytes on each card and each host node, and what a transition adds to them at its peak.
 
+use crate::Transition;
 use crate::limits::POOLS_MAX;
-use crate::{Access, Allocator, Bytes, CardCopy, Change, Cost, Effects, HostCopy, ModelId};
+use crate::machine::traffic::traffic;
+use crate::{Allocator, Bytes, CardCopy, Change, Cost, Effects, HostCopy, ModelId};
 use crate::{ModelSpec, Part, PartId, PartState, Pool, PoolId, SaveMode, Spec, State};
-use crate::{Traffic, Transition};
 
 /// Bytes in one pool. Engines are apart because they cannot reuse the trainer's cached blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,6 +18,18 @@ pub(crate) struct Demand {
 impl Demand {
     fn card(&mut self, model: &ModelSpec) -> &mut Bytes {
         if model.is_engine() { &mut self.engines } else { &mut self.trainer }
+    }
+
+    /// Stands for `demands`, where there is no room to keep them.
+    pub(crate) fn fingerprint(demands: &[Self]) -> u64 {
+        let mut sum = 0_u64;
+        for (pool, demand) in (0..).zip(demands).filter(|&(_, &it)| it != Self::default()) {
+            for word in [pool, demand.trainer.0, demand.engines.0, demand.host.0] {
+                // Any large odd factor makes the sum depend on the order of its terms.
+                sum = (sum ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            }
+        }
+        sum
     }
 
     fn combine(&mut self, other: Self, operator: fn(Bytes, Bytes) -> Bytes) {
@@ -103,7 +116,7 @@ impl Ledger {
     pub(crate) fn price(&self, spec: &Spec, state: &State, effects: &mut Effects) {
         for change in &effects.changes {
             let Some((model, pool)) = spec.placed(change.part.model) else { continue };
-            effects.traffic += traffic(model, effects.transition, change);
+            effects.traffic += traffic(spec, model, effects.transition, change);
             if let Some(demand) = effects.demands.get_mut(model.pool.index()) {
                 add_growth(demand, model, pool, change);
             }
@@ -180,7 +193,16 @@ fn add_growth(demand: &mut Demand, model: &ModelSpec, pool: &Pool, change: &Chan
 fn price_transients(spec: &Spec, state: &State, effects: &mut Effects) {
     if let Transition::Run(phase) = effects.transition {
         if let Some(phase) = spec.phases.get(phase.index()) {
-            charge(spec, effects, phase.pool, phase.cost, false);
+            // Its buffers are needed wherever one of its parts is, such as to stream that part.
+            let buffers = Cost { working: Bytes::ZERO, ..phase.cost };
+            let is_used = |pool| phase.parts().iter().any(|id| spec.is_in(id.model, pool));
+            for (pool, _) in spec.each_pool() {
+                if pool == phase.pool {
+                    charge(spec, effects, pool, phase.cost, false);
+                } else if is_used(pool) {
+                    charge(spec, effects, pool, buffers, false);
+                }
+            }
         }
         return;
     }
@@ -259,34 +281,4 @@ fn host_transient(
         | Transition::Start { dummy: false, .. } => staging,
         _ => Bytes::ZERO,
     }
-}
-
-/// What one change sends over the link of the busiest rank.
-fn traffic(model: &ModelSpec, transition: Transition, change: &Change) -> Traffic {
-    let Change { from, to, .. } = *change;
-    let size = model.size(change.part.part);
-    // Only one rank of a group has a `WholePerGroup` copy, so it sends everybody's rows.
-    let bytes = if from.host == Some(HostCopy::WholePerGroup) { size.whole } else { size.shard };
-    let on_card = u64::from(to.card.is_some());
-    let (up, down) = match transition {
-        Transition::Start { dummy: false, .. } => (u64::from(change.part.part == Part::Weights), 0),
-        Transition::Fill(_) | Transition::Resume(_) => (on_card, 0),
-        Transition::Reload { .. } => (u64::from(change.writes()), 0),
-        Transition::Save { .. } => (0, on_card),
-        Transition::Shard(_) if from.host.is_none() => (0, 0),
-        // Ranks reach each other only through their cards, so even a streamed model passes there.
-        Transition::Shard(_) if to.card.is_none() => {
-            (u64::from(model.shards > 1), u64::from(model.shards > 1))
-        }
-        _ if change.access == Access::Move => {
-            (u64::from(change.uploads()), u64::from(change.downloads()))
-        }
-        _ if from.card.is_some() || to.card.is_some() => (0, 0),
-        // The rest is work on a part on the host, which passes through the card.
-        Transition::Backward { .. } if change.access == Access::Read => (2, 0),
-        // The scale that clipping finds is applied in the step, so nothing is written back.
-        Transition::Clip(_) => (1, 0),
-        _ => (u64::from(change.reads()), u64::from(change.writes())),
-    };
-    Traffic { up: bytes * up, down: size.shard * down }
 }

@@ -31,10 +31,16 @@ pub(crate) fn draft(
         (Transition::Wait(target), _) => draft.wait(target),
         (Transition::Run(phase), _) => {
             let phase = spec.phases.get(phase.index()).ok_or(Meaningless::UnknownId)?;
-            (phase.reads | phase.writes).iter().try_for_each(|id| match phase.writes.contains(id) {
-                true => draft.touch(id, Access::Update, |part| part.written(Contents::Trained)),
-                false => draft.read(id),
-            })
+            for id in phase.parts().iter() {
+                if phase.writes.contains(id) {
+                    draft.touch(id, Access::Update, |part| part.written(Contents::Trained))?;
+                } else if phase.reads.contains(id) {
+                    draft.read(id)?;
+                } else {
+                    draft.touch(id, Access::ReadHost, |part| part)?;
+                }
+            }
+            Ok(())
         }
         (_, Some(id)) => {
             let (model, pool) = spec.placed(id).ok_or(Meaningless::UnknownId)?;
@@ -100,10 +106,9 @@ impl Draft<'_> {
             Transition::Wake { target, keep_host } => self.wake(target, keeps(keep_host)),
             Transition::Sync { to, options, .. } => self.sync(id, model, to, options),
             Transition::Generate(_) | Transition::Validate(_) => {
-                self.read_model(id, model, AdapterChoice::Own)?;
-                if model.is_engine() { self.read(id.part(Part::Kv)) } else { Ok(()) }
+                self.infer(id, model, AdapterChoice::Own)
             }
-            Transition::Forward { adapter, .. } => self.read_model(id, model, adapter),
+            Transition::Forward { adapter, .. } => self.infer(id, model, adapter),
             Transition::Backward { adapter, .. } => {
                 self.read_model(id, model, adapter)?;
                 self.accumulate(id.part(Part::Grads), model)
@@ -213,7 +218,8 @@ impl Draft<'_> {
                 // A save is one job, so naming any part of its model finishes all of it.
                 let due = match state.part(part).pending {
                     _ if state.staged.0 > 0 && part == model.trained_part() => true,
-                    // If the save fails this stops being a copy, which no open ticket may miss.
+                    // Lock the optimizer too: a failed staged save resets it from `Copied` to
+                    // `Trained`.
                     _ if state.staged.0 > 0
                         && part == Part::Optimizer
                         && state.part(part).contents == Contents::Copied =>
@@ -256,6 +262,12 @@ impl Draft<'_> {
         } else {
             self.shift_if_known(id, |part| part)
         }
+    }
+
+    /// Computes without gradients, for which an engine also needs its KV pool.
+    fn infer(&mut self, id: ModelId, model: &ModelSpec, adapter: AdapterChoice) -> Drafted {
+        self.read_model(id, model, adapter)?;
+        if model.is_engine() { self.read(id.part(Part::Kv)) } else { Ok(()) }
     }
 
     fn read_model(&mut self, id: ModelId, model: &ModelSpec, adapter: AdapterChoice) -> Drafted {

@@ -11,15 +11,16 @@ pub(crate) mod observer;
 pub(crate) mod progress;
 mod settle;
 pub(crate) mod state;
+mod traffic;
 
 use heapless::Vec;
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{POOLS_MAX, TICKETS_MAX};
+use crate::limits::TICKETS_MAX;
 use crate::machine::history::History;
 use crate::machine::ledger::{Demand, Ledger};
 use crate::rules::{self, Proposal};
-use crate::{Bytes, Effects, PartId, PartSet, PartState, PoolId};
+use crate::{Bytes, Effects, ModelId, PartId, PartSet, PartState, PoolId};
 use crate::{Spec, SpecError, State, Transition, Violation};
 
 /// One rank's view of a job. See the [crate documentation](crate) for the calling order.
@@ -33,6 +34,7 @@ pub struct Machine {
 }
 
 // Small enough for a stack frame or a static.
+#[cfg(not(feature = "large-capacities"))]
 const _: () = assert!(size_of::<Machine>() <= 8 << 10);
 
 /// Permission to carry out one transition. Its parts stay locked until it is handed back.
@@ -82,7 +84,8 @@ pub(crate) struct Open {
     term: u64,
     pub(crate) locked: PartSet,
     pub(crate) written: PartSet,
-    demands: [Demand; POOLS_MAX],
+    /// The fingerprint of what it was promised. The ticket has the figures.
+    demands: u64,
 }
 
 impl Machine {
@@ -137,6 +140,16 @@ impl Machine {
     /// The state of one part.
     pub fn part(&self, id: PartId) -> PartState {
         self.state.part(id)
+    }
+
+    /// Whether `engine` has been started.
+    pub fn has_started(&self, engine: ModelId) -> bool {
+        self.state.models.get(engine.index()).is_some_and(|engine| engine.started)
+    }
+
+    /// Whether the weights of `model` have an adapter added in.
+    pub fn is_merged(&self, model: ModelId) -> bool {
+        self.state.models.get(model.index()).is_some_and(|model| model.merged)
     }
 
     /// What `transition` would do.
@@ -217,7 +230,7 @@ impl Machine {
             term: self.term(transition),
             locked: changes.clone().map(|change| change.part).collect(),
             written: changes.filter(|change| change.writes()).map(|change| change.part).collect(),
-            demands: effects.demands,
+            demands: Demand::fingerprint(&effects.demands),
         };
         self.open.push(open).map_err(|_| rules::illegal_transition::TOO_MANY_TICKETS)?;
         self.history.tickets = serial.wrapping_add(1);
@@ -275,8 +288,8 @@ impl Machine {
     /// [`fail`](Self::fail)s every open ticket. For when their holders are gone.
     pub fn abandon(&mut self) {
         let high_water = self.ledger.high_water(&self.spec, &self.state);
+        self.ledger.promised = Default::default();
         while let Some(open) = self.open.pop() {
-            self.ledger.release(&open.demands);
             self.spoil(&open);
         }
         self.cache_below(high_water);
@@ -307,12 +320,12 @@ impl Machine {
         // Serials alone would accept another machine's ticket.
         let is_ours = |open: &Open| {
             (open.serial, open.transition) == (ticket.serial, ticket.effects.transition)
-                && open.demands == ticket.effects.demands
+                && open.demands == Demand::fingerprint(&ticket.effects.demands)
                 && ticket.effects.changes.iter().all(|c| self.state.part(c.part) == c.from)
         };
         let index = self.open.iter().position(is_ours);
         let open = self.open.swap_remove(index.ok_or(rules::illegal_transition::UNKNOWN_TICKET)?);
-        self.ledger.release(&open.demands);
+        self.ledger.release(&ticket.effects.demands);
         Ok(open)
     }
 }

@@ -1,7 +1,7 @@
 //! What a finished transition means for training, beyond the parts that it changed: batches,
 //! lags, ties, buffers, merged adapters and the optimizer's binding.
 
-use crate::machine::state::{Binding, Lag, ModelState};
+use crate::machine::state::{Binding, Lag, ModelState, SavedOptimizer};
 use crate::{Change, Contents, Effects, ModelId, ModelSpec, Part, PartId, Role, Spec};
 use crate::{State, Transition};
 
@@ -20,7 +20,7 @@ pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
         Transition::Sync { from, to, options } => {
             let sender = state.models.get(from.index()).copied().unwrap_or_default();
             let lacks_adapter = options.only_weights && !sender.merged && has_adapter(spec, from);
-            if let Some((spec, engine)) = engine(spec, state, to) {
+            if let Some((spec, engine)) = rollout_engine(spec, state, to) {
                 engine.cache = engine.cache.filter(|_| options.keep_kv);
                 engine.lag = if lacks_adapter { source_lag(spec, &sender) } else { Lag::default() };
                 engine.merged = if options.only_adapter { engine.merged } else { sender.merged };
@@ -47,7 +47,17 @@ pub(crate) fn rewrites_parameters(change: &Change) -> bool {
     change.writes() && change.part.part.is_parameters()
 }
 
-pub(crate) fn set_checkpoint(spec: &Spec, state: &mut State, actor: ModelId, lag: Option<Lag>) {
+/// After a failed save, the newest checkpoint may be any earlier one.
+pub(crate) fn forget_checkpoint(spec: &Spec, state: &mut State, id: ModelId) {
+    set_checkpoint(spec, state, id, None);
+    if let Some(model) = state.model_mut(id)
+        && model.saved_optimizer == SavedOptimizer::NeverBuilt
+    {
+        model.saved_optimizer = SavedOptimizer::Whole;
+    }
+}
+
+fn set_checkpoint(spec: &Spec, state: &mut State, actor: ModelId, lag: Option<Lag>) {
     engines_of(spec, state, actor).for_each(|(_, engine)| engine.checkpoint = lag);
 }
 
@@ -73,12 +83,12 @@ fn has_adapter(spec: &Spec, id: ModelId) -> bool {
     spec.model(id).is_some_and(|model| model.own_adapter().is_some())
 }
 
-fn engine<'a>(
+fn rollout_engine<'a>(
     spec: &'a Spec,
     state: &'a mut State,
     id: ModelId,
 ) -> Option<(&'a ModelSpec, &'a mut ModelState)> {
-    spec.model(id).filter(|model| model.is_engine()).zip(state.model_mut(id))
+    spec.model(id).filter(|model| model.serves.is_some()).zip(state.model_mut(id))
 }
 
 fn engines_of<'a>(
@@ -100,7 +110,7 @@ fn reload(spec: &Spec, state: &mut State, id: ModelId, from_checkpoint: bool) {
     let actor = state.models.get(served.index()).copied().unwrap_or_default();
     let has_new_base =
         has_adapter(spec, served) && actor.part(Part::Weights).contents != Contents::Source;
-    let Some((spec, engine)) = engine(spec, state, id) else { return };
+    let Some((spec, engine)) = rollout_engine(spec, state, id) else { return };
     engine.cache = None;
     match engine.checkpoint.filter(|_| from_checkpoint) {
         Some(lag) => engine.lag = lag,
@@ -130,7 +140,18 @@ fn advance_subject(spec: &Spec, state: &mut State, effects: &Effects) {
         Transition::Fill(_) | Transition::Unmerge(_) => model.merged = false,
         Transition::Merge(_) => model.merged = true,
         Transition::RebuildBuffers(_) => model.buffers_lost = false,
-        Transition::ResetOptimizer(_) | Transition::Resume(_) => model.optimizer_dropped = false,
+        Transition::ResetOptimizer(_) => {
+            model.optimizer_dropped = false;
+            model.optimizer_unread = false;
+        }
+        Transition::Save { .. } => model.saved_optimizer = saved_optimizer(spec, model),
+        Transition::Resume(_) => {
+            model.grads_stale = model.part(Part::Grads).exists();
+            model.optimizer_dropped = model.saved_optimizer == SavedOptimizer::Dropped;
+            model.optimizer_unread = spec.role.is_trained()
+                && model.optimizer == Binding::None
+                && model.saved_optimizer != SavedOptimizer::NeverBuilt;
+        }
         Transition::Tie(_) => model.untied = false,
         Transition::BuildOptimizer(_) => model.optimizer = Binding::Live,
         Transition::Start { .. } => model.started = true,
@@ -146,6 +167,17 @@ fn advance_subject(spec: &Spec, state: &mut State, effects: &Effects) {
         Transition::Clip(_) => model.grads_clipped = true,
         Transition::Backward { .. } | Transition::Step(_) => model.grads_clipped = false,
         _ => {}
+    }
+}
+
+/// What a save of `model` would now hold of its optimizer's state.
+fn saved_optimizer(spec: &ModelSpec, model: &ModelState) -> SavedOptimizer {
+    if model.optimizer_dropped {
+        SavedOptimizer::Dropped
+    } else if spec.role.is_trained() && model.optimizer == Binding::None {
+        SavedOptimizer::NeverBuilt
+    } else {
+        SavedOptimizer::Whole
     }
 }
 

@@ -22,7 +22,7 @@ impl Machine {
                     self.forget_copies(id);
                 }
                 if was_saving || was_staged {
-                    progress::set_checkpoint(&self.spec, &mut self.state, id.model, None);
+                    progress::forget_checkpoint(&self.spec, &mut self.state, id.model);
                 }
             }
         }
@@ -46,7 +46,10 @@ impl Machine {
                     self.set_unreduced(model, defer)
                 }
                 (Part::Grads, _) if !change.to.exists() => {
-                    self.set_unreduced(change.part.model, false)
+                    self.set_unreduced(change.part.model, false);
+                    if let Some(model) = self.state.model_mut(change.part.model) {
+                        model.grads_stale = false;
+                    }
                 }
                 _ => {}
             }

@@ -133,6 +133,18 @@ pub(crate) enum Binding {
     Stale,
 }
 
+/// What the newest checkpoint holds of the optimizer's state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum SavedOptimizer {
+    /// All that there was. A checkpoint of an earlier run is taken to be like this.
+    #[default]
+    Whole,
+    /// Nothing, and nothing is missing: no optimizer had been built.
+    NeverBuilt,
+    /// Nothing, because the state had been thrown away.
+    Dropped,
+}
+
 /// How many batches were trained since some values were taken from an actor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Lag {
@@ -167,6 +179,14 @@ pub(crate) struct ModelState {
     pub(crate) cache: Option<Lag>,
     /// For an engine, the newest checkpoint of its actor.
     pub(crate) checkpoint: Option<Lag>,
+    /// Its gradients are of the weights that a `resume` has since replaced.
+    #[serde(skip)]
+    pub(crate) grads_stale: bool,
+    /// It was resumed with no optimizer to take the checkpoint's optimizer state.
+    #[serde(skip)]
+    pub(crate) optimizer_unread: bool,
+    #[serde(skip)]
+    pub(crate) saved_optimizer: SavedOptimizer,
 }
 
 impl ModelState {

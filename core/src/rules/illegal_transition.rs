@@ -6,7 +6,7 @@ use crate::{CardCopy, HostCopy, Part, PartState, Placement, Rule, Transition, Vi
 pub(super) const TEXT: Text = Text {
     name: "illegal-transition",
     consequence: Consequence::Crash,
-    summary: "any other edge that the lifecycle does not have",
+    summary: "a move that is not valid in the part's current state",
     explanation: "\
 A model is loaded from meta, sharded once, and then moved between host and card. An engine is
 started once, and then sleeps and wakes. Anything else has no meaning: loading or sharding
@@ -50,6 +50,10 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
 fn engine_fault(transition: Transition, engine: Subject<'_>) -> Option<&'static str> {
     let started = engine.state.started;
     match transition {
+        Transition::Forward { .. } if engine.spec.server => None,
+        Transition::Reload { checkpoint: true, .. } if engine.spec.server => {
+            Some("`{model}` serves no actor, so it has no checkpoint to read")
+        }
         Transition::Reload { checkpoint: true, .. } if engine.state.checkpoint.is_none() => {
             Some("the actor of `{model}` has saved no checkpoint for it to read")
         }
@@ -65,6 +69,9 @@ fn engine_fault(transition: Transition, engine: Subject<'_>) -> Option<&'static 
         | Transition::Reload { .. }
         | Transition::RebuildBuffers(_)
         | Transition::Wait(_) => None,
+        _ if engine.spec.server => Some(
+            "`{model}` is a server, which only starts, sleeps, wakes, reloads and runs `forward`",
+        ),
         _ => {
             Some("`{model}` is an engine, which only starts, sleeps, wakes, reloads and generates")
         }
@@ -92,9 +99,9 @@ fn model_fault(proposal: &Proposal<'_>, model: Subject<'_>) -> Option<&'static s
             Some("`{model}` has no optimizer to reset")
         }
         Transition::Sync { to, options, .. }
-            if options.only_adapter && !proposal.spec.model(to)?.is_engine() =>
+            if options.only_adapter && proposal.spec.model(to)?.serves.is_none() =>
         {
-            Some("only an engine can take the adapter of `{model}` alone")
+            Some("only a rollout engine can take the adapter of `{model}` alone")
         }
         _ => None,
     }

@@ -4,7 +4,8 @@ use crate::{Part, Rule, Transition, Violation};
 pub(super) const TEXT: Text = Text {
     name: "mode-conflict",
     consequence: Consequence::Crash,
-    summary: "hand moves of a part that streams itself, and settings that cannot work together",
+    summary: "moving a part that CPU offload already manages, and settings that cannot work \
+        together",
     explanation: "\
 A streamed part stays on the host and passes through the card a unit at a time, as under FSDP's
 CPU offload. Its placement has one owner. Moving it by hand as well leaves parameters and

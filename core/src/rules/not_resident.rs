@@ -11,7 +11,8 @@ for a step, an engine's weights for a sync, and its KV pool too for generation. 
 PyTorch reports tensors on two devices, and an engine touches unmapped memory.
 
 A streamed part counts as resident once it is sharded. `save`, `resume`, `fill` and the sender
-of `sync via=host` work wherever the part is, as long as it exists.",
+of `sync via=host` work wherever the part is, as long as it exists. A phase that declares
+that it reads a host copy needs that copy.",
     advice: "`onload` or `wake` the part before this work",
 };
 
@@ -23,6 +24,9 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
 }
 
 fn absence(proposal: &Proposal<'_>, change: &Change) -> Option<&'static str> {
+    if change.access == Access::ReadHost {
+        return change.from.host.is_none().then_some("`{part}` has no host copy: offload it first");
+    }
     if change.from.is_on_card() {
         return None;
     }
@@ -63,6 +67,6 @@ pub(crate) fn works_on_host(transition: Transition, change: &Change) -> bool {
         | Transition::Tie(_)
         | Transition::RebuildBuffers(_) => true,
         Transition::Sync { options, .. } => options.via_host && change.access == Access::Read,
-        _ => false,
+        _ => change.access == Access::ReadHost,
     }
 }

@@ -10,11 +10,17 @@ A prefix cache holds keys and values that the old weights computed. With new wei
 cache, every prompt that shares a prefix is continued by a mixture of two policies.
 
 A sync empties the cache unless it says `keep-kv`, and so does a sleep. A kept cache ages like
-weights do, and has the same `max_lag`.",
+weights do, and has the same `max_lag`. A server tolerates no lag, so a sync that refreshes one
+must empty its cache.",
     advice: "drop `keep-kv` from the sync, or raise `max_lag`",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
+    if let Transition::Sync { to, options, .. } = proposal.transition {
+        let reason = "`{model}` would keep a prefix cache of the weights that this replaces";
+        let keeps_cache = options.keep_kv && proposal.spec.model(to)?.server;
+        return keeps_cache.then(|| Violation::new(Rule::StaleKv, reason).on(to.part(Part::Kv)));
+    }
     let (Transition::Generate(_) | Transition::Validate(_)) = proposal.transition else {
         return None;
     };

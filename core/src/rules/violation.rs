@@ -42,9 +42,14 @@ pub enum Facts {
 
 impl Violation {
     /// `ranks-diverge`, for a comparison of ranks that is not a [`Vote`](crate::Vote).
-    #[doc(hidden)]
     pub const fn diverged(rank: u32) -> Self {
         crate::rules::ranks_diverge::violation(rank, None)
+    }
+
+    /// Whether this is `gpu-over-budget` for an engine's own share of the GPU, and not for the whole
+    /// GPU. No move cures that.
+    pub fn exceeds_engine_share(&self) -> bool {
+        self.rule == Rule::GpuOverBudget && self.part.is_some()
     }
 
     pub(crate) const fn new(rule: Rule, reason: &'static str) -> Self {
@@ -95,6 +100,9 @@ impl fmt::Display for Facts {
                 Divided::Sequences => write!(f, "{count} sequences among {among} ranks"),
                 Divided::MicroBatches => {
                     write!(f, "{count} sequences into micro-batches of {among}")
+                }
+                Divided::NonEmptyMicroBatches => {
+                    write!(f, "{count} sequences of a rank among {among} micro-batches")
                 }
             },
             Self::Mismatch { expected, observed } if observed > expected => {

@@ -1,5 +1,5 @@
 use super::{Consequence, Proposal, Text};
-use crate::{Part, Rule, Transition, Violation};
+use crate::{AdapterChoice, ModelSpec, Part, Rule, Transition, Violation};
 
 pub(super) const TEXT: Text = Text {
     name: "wrong-adapter",
@@ -12,7 +12,7 @@ is on. Nothing in the tensors says which that is. A backward pass under the rewa
 trains the reward, or nothing; one with the adapter off has nothing to train.
 
 `forward M as=ROLE` declares what a pass is for, and is refused under an adapter of another
-role.
+role. An actor with its adapters off is the reference, unless one of its adapters has that role.
 
 While an adapter is merged it cannot be switched off, swapped or trained. An engine that was sent
 merged weights cannot be sent the adapter alone afterwards, since it would apply it twice.",
@@ -57,8 +57,20 @@ fn misfit(proposal: &Proposal<'_>) -> Option<Violation> {
         {
             (adapter, "this pass would run under `{part}`, which has another role")
         }
+        Transition::Forward { adapter: AdapterChoice::Off, .. } if base_has_no_role(model.spec) => {
+            (
+                AdapterChoice::Off,
+                "this pass would run on `{part}` alone, and an adapter has its role",
+            )
+        }
         _ => return None,
     };
     let part = adapter.of(model.spec).map_or(Part::Weights, Part::Adapter);
     Some(Violation::new(Rule::WrongAdapter, reason).on(model.id.part(part)))
+}
+
+/// Whether an adapter has the role that the bare weights would otherwise have.
+fn base_has_no_role(model: &ModelSpec) -> bool {
+    let role = AdapterChoice::Off.role(model);
+    model.adapters.iter().any(|adapter| adapter.role == role)
 }

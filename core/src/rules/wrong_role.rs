@@ -8,7 +8,8 @@ pub(super) const TEXT: Text = Text {
     summary: "training a frozen model, or a reference that is not the original weights",
     explanation: "\
 References, reward models, teachers and engines are frozen: they take no optimizer, gradients or
-steps. An engine gets its weights only from the actor that it serves.
+steps. A rollout engine gets its weights only from the actor that it serves. A reward or teacher
+server makes no samples: its work is `forward`.
 
 Reference log-probs must come from the source's weights. If they come from a trained or resumed
 copy, the KL term measures the distance to the wrong policy and nothing fails. A reference may be
@@ -38,7 +39,10 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
         Transition::Generate(_) | Transition::Validate(_)
             if !matches!(model.spec.role, Role::Rollout | Role::Actor) =>
         {
-            refuse(model.id, "`{model}` is neither an engine nor the policy, so it cannot generate")
+            refuse(
+                model.id,
+                "`{model}` is neither a rollout engine nor the policy, so it cannot generate",
+            )
         }
         Transition::Forward { purpose, .. } => pass(proposal, model, purpose),
         Transition::Sync { to, options, .. } => sync(model, proposal.model(to)?, options),
@@ -47,7 +51,7 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
 }
 
 fn pass(proposal: &Proposal<'_>, model: Subject<'_>, purpose: Option<Role>) -> Option<Violation> {
-    if model.spec.is_engine() {
+    if model.spec.role == Role::Rollout {
         return refuse(model.id, "`{model}` is an engine: it generates, and runs no passes");
     }
     // With adapters, a purpose that does not match is `wrong-adapter`.

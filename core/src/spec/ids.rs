@@ -105,45 +105,54 @@ pub struct PartId {
 
 /// A set of parts. Ids past the capacities cannot be members.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct PartSet(u128);
+pub struct PartSet([u64; PARTS_MAX.div_ceil(WORD_BITS)]);
 
-const _: () = assert!(PARTS_MAX <= u128::BITS as usize);
+const WORD_BITS: usize = u64::BITS as usize;
 
 impl PartSet {
     /// No parts.
-    pub const EMPTY: Self = Self(0);
+    pub const EMPTY: Self = Self([0; _]);
 
-    const fn bit(id: PartId) -> u128 {
-        if id.model.index() < MODELS_MAX && id.part.slot() < PARTS_PER_MODEL {
-            1 << (id.model.index() * PARTS_PER_MODEL + id.part.slot())
-        } else {
-            0
+    /// The word that holds `id`, and its bit there. An id past the capacities has no bit.
+    const fn position(id: PartId) -> (usize, u64) {
+        if id.model.index() >= MODELS_MAX || id.part.slot() >= PARTS_PER_MODEL {
+            return (0, 0);
         }
+        let number = id.model.index() * PARTS_PER_MODEL + id.part.slot();
+        (number / WORD_BITS, 1 << (number % WORD_BITS))
     }
 
     /// Whether `id` is a member.
+    #[expect(clippy::indexing_slicing, reason = "`position` is in range, and `get` is not const")]
     pub const fn contains(self, id: PartId) -> bool {
-        self.0 & Self::bit(id) != 0
+        let (word, bit) = Self::position(id);
+        self.0[word] & bit != 0
     }
 
     /// Adds `id`.
+    #[expect(clippy::indexing_slicing, reason = "as in `contains`")]
     pub const fn insert(&mut self, id: PartId) {
-        self.0 |= Self::bit(id);
+        let (word, bit) = Self::position(id);
+        self.0[word] |= bit;
     }
 
     /// Removes `id`.
+    #[expect(clippy::indexing_slicing, reason = "as in `contains`")]
     pub const fn remove(&mut self, id: PartId) {
-        self.0 &= !Self::bit(id);
+        let (word, bit) = Self::position(id);
+        self.0[word] &= !bit;
     }
 
     /// The members, model by model.
     pub fn iter(self) -> impl Iterator<Item = PartId> {
         let mut rest = self.0;
         core::iter::from_fn(move || {
-            let bit = rest.trailing_zeros() as u8;
-            rest &= rest.checked_sub(1)?;
-            let per_model = PARTS_PER_MODEL as u8;
-            Some(ModelId(bit / per_model).part(Part::from_slot(bit % per_model)))
+            let (index, word) = rest.iter_mut().enumerate().find(|(_, word)| **word != 0)?;
+            let number = index * WORD_BITS + word.trailing_zeros() as usize;
+            // Clears the lowest bit that is set.
+            *word &= *word - 1;
+            let model = ModelId((number / PARTS_PER_MODEL) as u8);
+            Some(model.part(Part::from_slot((number % PARTS_PER_MODEL) as u8)))
         })
     }
 }
@@ -158,22 +167,31 @@ impl Serialize for PartSet {
 impl<'de> Deserialize<'de> for PartSet {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let ids = Vec::<PartId, PARTS_MAX>::deserialize(deserializer)?;
-        match ids.iter().all(|&id| Self::bit(id) != 0) {
-            true => Ok(ids.into_iter().collect()),
-            false => Err(D::Error::custom("no such part")),
+        let set: Self = ids.iter().copied().collect();
+        if ids.iter().all(|&id| set.contains(id)) {
+            Ok(set)
+        } else {
+            Err(D::Error::custom("no such part"))
         }
     }
 }
 
 impl BitOr for PartSet {
     type Output = Self;
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+    fn bitor(mut self, other: Self) -> Self {
+        for (word, theirs) in self.0.iter_mut().zip(other.0) {
+            *word |= theirs;
+        }
+        self
     }
 }
 
 impl FromIterator<PartId> for PartSet {
     fn from_iter<I: IntoIterator<Item = PartId>>(ids: I) -> Self {
-        Self(ids.into_iter().fold(0, |bits, id| bits | Self::bit(id)))
+        let mut set = Self::EMPTY;
+        for id in ids {
+            set.insert(id);
+        }
+        set
     }
 }

@@ -9,7 +9,7 @@ use heapless::Vec;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::*;
-use crate::{AdapterId, Bytes, Cost, Costs, ModelId, Part, PartId, PartSet, PoolId};
+use crate::{AdapterId, Bytes, Cost, Costs, ModelId, Part, PartId, PartSet, PhaseId, PoolId};
 use crate::{Size, Sizes, SpecError, Target};
 
 /// Everything that a [`Machine`](crate::Machine) is told about a job.
@@ -87,7 +87,7 @@ pub enum Role {
     Reward,
     /// A frozen model to distil from.
     Teacher,
-    /// An inference engine with its own copy of an actor's weights.
+    /// Generating samples, which an engine does from its own copy of an actor's weights.
     Rollout,
 }
 
@@ -152,7 +152,7 @@ pub struct ModelSpec {
     pub clipped: bool,
     /// A frozen model whose weights are replaced on purpose.
     pub refreshed: bool,
-    /// For an engine, the actor that it generates for.
+    /// For a rollout engine, the actor that it generates for.
     pub serves: Option<ModelId>,
     /// For an engine, how many trained batches its weights may be behind.
     pub max_lag: u8,
@@ -160,6 +160,19 @@ pub struct ModelSpec {
     pub floor: Bytes,
     /// For an engine, the share of a card within which its weights and KV pool must fit.
     pub share: Option<Bytes>,
+    /// It is an engine that computes for a frozen role, such as a reward or teacher server.
+    #[serde(skip)]
+    pub server: bool,
+    /// The micro-batches that one `backward` stands for. Streamed parts cross the link for each.
+    #[serde(skip, default = "one")]
+    pub micro_batches: u32,
+    /// The micro-batches that one `forward` stands for.
+    #[serde(skip, default = "one")]
+    pub forward_micro_batches: u32,
+}
+
+const fn one() -> u32 {
+    1
 }
 
 /// Which parts of a model stay on the host and pass through the card a unit at a time.
@@ -203,6 +216,21 @@ pub struct Division {
     pub among: u32,
 }
 
+impl Division {
+    /// Whether the count can be split so. If not, the rule `indivisible` refuses the model.
+    pub const fn divides(self) -> bool {
+        let Self { what, count, among } = self;
+        if count == 0 || among == 0 {
+            return false;
+        }
+        match what {
+            Divided::KvHeads => count.is_multiple_of(among) || among.is_multiple_of(count),
+            Divided::NonEmptyMicroBatches => count >= among,
+            _ => count.is_multiple_of(among),
+        }
+    }
+}
+
 /// What a [`Division`] counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -215,8 +243,10 @@ pub enum Divided {
     KvHeads,
     /// The sequences of a batch or mini-batch, among data-parallel ranks.
     Sequences,
-    /// One rank's sequences, into micro-batches.
+    /// One rank's sequences, into micro-batches of one size.
     MicroBatches,
+    /// One rank's sequences, among a number of micro-batches that each need at least one.
+    NonEmptyMicroBatches,
 }
 
 /// A phase that the embedder declares, run as [`Transition::Run`](crate::Transition::Run).
@@ -229,14 +259,22 @@ pub struct CustomPhase {
     pub writes: PartSet,
     /// Where it runs.
     pub pool: PoolId,
-    /// What it holds while it runs.
+    /// What it holds while it runs. Other pools that have one of its parts hold the buffers too.
     pub cost: Cost,
+    /// Parts whose host copy it reads, such as for an export. They need not be on the GPU.
+    #[serde(skip)]
+    pub host_reads: PartSet,
 }
 
 impl CustomPhase {
     /// A phase in the first pool that holds nothing extra.
     pub fn new(reads: PartSet, writes: PartSet) -> Self {
         Self { reads, writes, ..Self::default() }
+    }
+
+    /// Every part that it uses, on the GPU or on the host.
+    pub fn parts(&self) -> PartSet {
+        self.reads | self.writes | self.host_reads
     }
 }
 
@@ -262,6 +300,9 @@ impl ModelSpec {
             max_lag: 0,
             floor: Bytes::ZERO,
             share: None,
+            server: false,
+            micro_batches: 1,
+            forward_micro_batches: 1,
         }
     }
 
@@ -270,9 +311,15 @@ impl ModelSpec {
         Self { serves: Some(serves), ..Self::new(Role::Rollout, tensor_parallel, sizes) }
     }
 
+    /// An engine that holds a frozen model of its own, such as a reward model or a teacher.
+    /// Its work is `forward`, which needs its weights and its KV pool awake.
+    pub fn server(role: Role, tensor_parallel: u32, sizes: Sizes) -> Self {
+        Self { server: true, ..Self::new(role, tensor_parallel, sizes) }
+    }
+
     /// Whether it sleeps and wakes, where other models offload and onload.
     pub fn is_engine(&self) -> bool {
-        self.role == Role::Rollout
+        self.server || self.role == Role::Rollout
     }
 
     /// The adapter that is on unless a pass names another: the one with the model's role.
@@ -361,20 +408,23 @@ impl Spec {
         (0..=u8::MAX).map(PoolId).zip(&self.pools)
     }
 
+    /// Every declared phase with its id.
+    pub fn each_phase(&self) -> impl Iterator<Item = (PhaseId, &CustomPhase)> {
+        (0..=u8::MAX).map(PhaseId).zip(&self.phases)
+    }
+
     /// Every part of every model.
     pub fn parts(&self) -> impl Iterator<Item = PartId> {
         self.each_model().flat_map(|(id, model)| model.parts().map(move |part| id.part(part)))
     }
 
     /// The parts that `target` names.
-    #[doc(hidden)]
     pub fn parts_of(&self, target: Target) -> PartSet {
         let parts = self.model(target.model).into_iter().flat_map(ModelSpec::parts);
         parts.filter(|&part| target.names(part)).map(|part| target.model.part(part)).collect()
     }
 
     /// The shortest way to name `id` in a move: a bare model, where it has no adapters.
-    #[doc(hidden)]
     pub fn target(&self, id: PartId) -> Target {
         let plain = self.model(id.model).is_some_and(|m| m.adapters.is_empty() && !m.is_engine());
         if plain && id.part == Part::Weights { id.model.into() } else { id.into() }
@@ -383,6 +433,10 @@ impl Spec {
     pub(crate) fn placed(&self, id: ModelId) -> Option<(&ModelSpec, &Pool)> {
         let model = self.model(id)?;
         Some((model, self.pools.get(model.pool.index())?))
+    }
+
+    pub(crate) fn is_in(&self, id: ModelId, pool: PoolId) -> bool {
+        self.model(id).is_some_and(|model| model.pool == pool)
     }
 
     pub(crate) fn has(&self, id: PartId) -> bool {

@@ -33,6 +33,9 @@ pub struct Sizes {
     pub optimizer: Bytes,
     /// An engine's KV pool on one card.
     pub kv: Bytes,
+    /// The bytes of an engine's shard of the weights that are its actor's adapter.
+    #[serde(skip)]
+    pub adapter: Bytes,
 }
 
 impl Sizes {
@@ -43,7 +46,7 @@ impl Sizes {
 
     /// Those of a model under training.
     pub const fn trained(weights: Size, grads: Bytes, optimizer: Bytes) -> Self {
-        Self { weights, grads, optimizer, kv: Bytes::ZERO }
+        Self { weights, grads, optimizer, kv: Bytes::ZERO, adapter: Bytes::ZERO }
     }
 
     /// Those of an engine.

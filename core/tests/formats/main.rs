@@ -8,6 +8,7 @@
 mod numbers;
 mod recorder;
 mod v1;
+mod v2;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -19,7 +20,7 @@ use shardlock_core::*;
 use crate::recorder::Recorder;
 
 /// The run behind the fixtures of each version, from 1 on.
-const RUNS: [fn() -> Recorder; FORMAT_VERSION as usize] = [v1::run];
+const RUNS: [fn() -> Recorder; FORMAT_VERSION as usize] = [v1::run, v2::run];
 
 fn path(version: u16, kind: &str) -> String {
     format!("{}/tests/formats/v{version}.{kind}", env!("CARGO_MANIFEST_DIR"))

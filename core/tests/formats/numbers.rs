@@ -40,7 +40,7 @@ fn variants_keep_their_numbers() {
         (variants::<Role>(), "Actor Reference Critic Reward Teacher Rollout"),
         (variants::<Allocator>(), "Exact Caching"),
         (variants::<Streaming>(), "Off Optimizer All"),
-        (variants::<Divided>(), "Ranks Heads KvHeads Sequences MicroBatches"),
+        (variants::<Divided>(), "Ranks Heads KvHeads Sequences MicroBatches NonEmptyMicroBatches"),
     ] {
         assert_eq!(found, expected);
     }

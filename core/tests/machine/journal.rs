@@ -162,8 +162,9 @@ fn a_stored_name_that_could_not_have_been_given_is_refused() {
     let at = forged.windows(5).position(|bytes| bytes == b"actor").unwrap();
     forged[at] = b'\x1b';
     reseal(&mut forged);
-    let invalid = DecodeError::Invalid { at: HEADER_BYTES, reason: "it does not decode" };
-    assert_eq!(Machine::restore(&forged), Err(invalid));
+    let refusal = Machine::restore(&forged).unwrap_err().to_string();
+    let expected = format!("the record at byte {HEADER_BYTES} is invalid: it does not decode");
+    assert!(refusal.starts_with(&expected), "{refusal}");
 }
 
 #[test]
@@ -218,4 +219,52 @@ fn the_longest_record_fits_its_buffer() {
     let record = Record::Commit { ticket: u64::MAX, observed };
     let length = record.encode(&mut [0; RECORD_BYTES_MAX]).unwrap().len();
     assert_eq!(record.encode(&mut vec![0; length - 1]), Err(BufferFull));
+}
+
+#[test]
+fn the_largest_job_fits_the_buffer_of_a_snapshot() {
+    let most = Bytes(1 << 56);
+    let size = Size { whole: most, shard: most };
+    let cost = Cost { buffers: most, working: most };
+    let name = |number: usize| format!("{number:0width$}", width = limits::NAME_BYTES_MAX);
+
+    let mut model = ModelSpec::new(Role::Actor, 1, Sizes::trained(size, most, most));
+    let Costs { reshape, forward, backward, clip, step, .. } = &mut model.costs;
+    for slot in [reshape, forward, backward, clip, step] {
+        *slot = cost;
+    }
+    let Costs { sync, sync_adapter, generate, checkpoint, .. } = &mut model.costs;
+    for slot in [sync, sync_adapter, generate, checkpoint] {
+        *slot = cost;
+    }
+    model.micro_batches = u32::MAX;
+    model.forward_micro_batches = u32::MAX;
+    model.adapters.extend([Adapter::new(Role::Reward, size); limits::ADAPTERS_MAX]);
+    let division = Division { what: Divided::Heads, count: u32::MAX, among: u32::MAX };
+    model.divisions.extend([division; limits::DIVISIONS_MAX]);
+
+    let mut spec = Spec::default();
+    let mut names = Names::default();
+    spec.pools.extend([Pool::new(u32::MAX, most); limits::POOLS_MAX]);
+    for number in 0..limits::MODELS_MAX {
+        let id = spec.add(model.clone()).unwrap();
+        names.add_model(&name(number)).unwrap();
+        for number in 0..limits::ADAPTERS_MAX {
+            names.add_adapter(id, &name(number)).unwrap();
+        }
+    }
+    for number in 0..limits::CUSTOM_PHASES_MAX {
+        // The last parts of a job are the last bits of a set.
+        let parts = spec.parts().skip(spec.parts().count() - limits::CHANGES_MAX).collect();
+        spec.phases.extend([CustomPhase::new(parts, parts)]);
+        names.add_phase(&name(number)).unwrap();
+    }
+
+    let machine = Machine::new(spec).unwrap();
+    let mut buffer = vec![0; SNAPSHOT_BYTES_MAX];
+    let snapshot = machine.snapshot(&names, &mut buffer).unwrap();
+    // Later each part has a state and two times of arrival, and each model a few counters.
+    let growth = machine.spec().parts().count() * 24 + limits::MODELS_MAX * 96;
+    assert!(snapshot.len() + growth <= SNAPSHOT_BYTES_MAX, "{} + {growth}", snapshot.len());
+    assert_eq!(Machine::restore(snapshot), Ok((machine, names)));
 }

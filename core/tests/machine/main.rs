@@ -5,6 +5,8 @@
 mod journal;
 mod ledger;
 mod messages;
+mod resumes;
+mod roles;
 mod schedules;
 mod support;
 mod swarm;

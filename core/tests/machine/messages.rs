@@ -35,7 +35,7 @@ const CASES: &[(&str, &str)] = &[
     ("backward peft adapter=judge", "through `peft.judge` alone"),
     ("forward peft as=reward", "under `peft.lora`, which has another role"),
     ("step ref", "`ref` is frozen, so it cannot be trained"),
-    ("generate critic", "`critic` is neither an engine nor the policy"),
+    ("generate critic", "`critic` is neither a rollout engine nor the policy"),
     ("forward rollout", "it generates, and runs no passes"),
     ("forward critic as=ref", "does not have the role"),
     ("load ref; resume ref; forward ref", "no longer holds the original weights"),

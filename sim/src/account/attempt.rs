@@ -41,6 +41,8 @@ pub(super) struct Touch {
 pub(super) enum Reach {
     /// It is on the card, or streams through it.
     Card,
+    /// It has a copy on the host.
+    Host,
     Anywhere,
 }
 
@@ -196,10 +198,13 @@ impl<'a> Trial<'a> {
     /// Looks for a part where work needs it.
     pub(super) fn find(&mut self, id: PartId, reach: Reach) -> Tried<Slot> {
         let (slot, (spec, _)) = (self.slot(id)?, self.model(id.model)?);
-        let is_there = slot.stays_on_card()
-            || slot.host.is_some_and(|buffer| {
-                reach == Reach::Anywhere || spec.streams(id.part) && buffer.rows == Rows::Own
-            });
+        let is_streamed =
+            spec.streams(id.part) && slot.host.is_some_and(|buffer| buffer.rows == Rows::Own);
+        let is_there = match reach {
+            Reach::Card => slot.stays_on_card() || is_streamed,
+            Reach::Host => slot.host.is_some(),
+            Reach::Anywhere => slot.exists(),
+        };
         self.harm_if(!is_there, Rule::NotResident, "works on memory that is not there");
         Ok(slot)
     }

@@ -45,6 +45,16 @@ struct Model {
     optimizer: Option<u64>,
     /// Its optimizer's saved state was thrown away, and nothing has stood in for it since.
     has_dropped_state: bool,
+    /// Its newest checkpoint was made after the optimizer's state was thrown away.
+    has_saved_without_state: bool,
+    /// Its newest checkpoint was made before it had an optimizer.
+    has_saved_before_optimizer: bool,
+    /// It was resumed from a checkpoint with optimizer state, which it had nowhere to put.
+    has_skipped_state: bool,
+    /// How many times it has been resumed.
+    resumes: u64,
+    /// The same, when its gradients were first computed.
+    resumes_before_gradients: u64,
     /// Each rank has gradients of its own, in a buffer beside the reduced ones.
     is_unreduced: bool,
     /// The gradients as the last `clip` left them.
@@ -79,6 +89,12 @@ impl Default for Policy {
 }
 
 impl Model {
+    /// After a failed save, nobody can say which checkpoint is whole.
+    fn lose_checkpoint(&mut self) {
+        self.checkpoint = None;
+        self.has_saved_before_optimizer = false;
+    }
+
     fn latest(&self) -> Policy {
         Policy::After(self.updates.len())
     }
@@ -145,13 +161,15 @@ impl Account {
             if let Transition::Wait(_) = attempt.transition {
                 let was_saving = slot.flight == Some(Flight::Save);
                 slot.lose_flight();
-                self.models[touch.id.model.index()].checkpoint.take_if(|_| was_saving);
+                if was_saving {
+                    self.models[touch.id.model.index()].lose_checkpoint();
+                }
             }
         }
         for id in attempt.ends_staged_saves {
-            // Nobody can say any more which checkpoint is whole.
             let model = &mut self.models[id.index()];
-            (model.staged, model.checkpoint) = (0, None);
+            model.staged = 0;
+            model.lose_checkpoint();
             let saved = [self.spec.models[id.index()].trained_part(), Part::Optimizer];
             let parts = model.parts.iter_mut().filter(|stored| saved.contains(&stored.part));
             parts.for_each(|stored| stored.slot.elsewhere = None);

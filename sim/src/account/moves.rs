@@ -209,6 +209,12 @@ impl<'a> Trial<'a> {
     fn throw_away(&mut self, id: PartId) -> Tried {
         let is_lost = id.part != Part::Grads && self.slot(id)?.is_only_copy();
         self.harm_if(is_lost, Rule::LostUpdate, "loses an update");
+        let (spec, model) = self.model(id.model)?;
+        let rests_on_staged_save = model.staged > 0
+            && [spec.trained_part(), Part::Optimizer].contains(&id.part)
+            && matches!(self.slot(id)?.value(), Value::Written(_))
+            && !is_lost;
+        self.harm_if(rests_on_staged_save, Rule::SaveInFlight, "trusts a save that may fail");
         Ok(())
     }
 
@@ -243,8 +249,10 @@ impl<'a> Trial<'a> {
     fn divide(&mut self, spec: &ModelSpec) {
         let splits = |count: u32, among: u32| count > 0 && count.checked_rem(among) == Some(0);
         let tiles = splits(self.account.spec.pools[spec.pool.index()].ranks, spec.shards);
-        let all_split = spec.divisions.iter().all(|d| {
-            splits(d.count, d.among) || d.what == Divided::KvHeads && splits(d.among, d.count)
+        let all_split = spec.divisions.iter().all(|d| match d.what {
+            Divided::KvHeads => splits(d.count, d.among) || splits(d.among, d.count),
+            Divided::NonEmptyMicroBatches => d.count.checked_div(d.among).is_some_and(|n| n > 0),
+            _ => splits(d.count, d.among),
         });
         self.harm_if(!(tiles && all_split), Rule::Indivisible, "leaves a remainder");
     }

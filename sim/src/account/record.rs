@@ -24,7 +24,7 @@ impl Account {
     }
 
     fn remember_sync(&mut self, from: ModelId, to: ModelId, options: SyncOptions) {
-        if !self.spec.models[to.index()].is_engine() {
+        if self.spec.models[to.index()].serves.is_none() {
             self.models[to.index()].is_merged = false;
             return;
         }
@@ -90,10 +90,12 @@ impl Account {
         let drops_state = frees(Part::Optimizer) && had(Part::Optimizer).value() != Value::Garbage;
         let (frees_grads, frees_weights) = (frees(Part::Grads), frees(Part::Weights));
         let had_weights = had(Part::Weights).exists();
+        let had_gradients = had(Part::Grads).exists();
 
         let (spec, model) = (&self.spec.models[id.index()], &mut self.models[id.index()]);
         model.has_dropped_state |= drops_state;
         model.is_unreduced &= !frees_grads;
+        let lacks_optimizer = spec.role.is_trained() && model.optimizer.is_none();
         match attempt.transition {
             Transition::Load { .. } | Transition::Shard(_) | Transition::Discard(_) => {
                 model.objects += u64::from(after(spec.trained_part()).is_some());
@@ -109,8 +111,16 @@ impl Account {
             Transition::Merge(_) => model.is_merged = true,
             Transition::Unmerge(_) | Transition::Fill(_) => model.is_merged = false,
             Transition::BuildOptimizer(_) => model.optimizer = Some(model.objects),
-            Transition::ResetOptimizer(_) => model.has_dropped_state = false,
-            Transition::Backward { defer, .. } => model.is_unreduced = defer,
+            Transition::ResetOptimizer(_) => {
+                model.has_dropped_state = false;
+                model.has_skipped_state = false;
+            }
+            Transition::Backward { defer, .. } => {
+                model.is_unreduced = defer;
+                if !had_gradients {
+                    model.resumes_before_gradients = model.resumes;
+                }
+            }
             Transition::Clip(_) => model.clipped = after(Part::Grads).map(|slot| slot.value()),
             Transition::Start { .. } => model.is_started = true,
             Transition::Sleep { .. } => {
@@ -122,11 +132,15 @@ impl Account {
             }
             Transition::Save { mode, .. } => {
                 model.checkpoint = Some(model.latest());
+                model.has_saved_without_state = model.has_dropped_state;
+                model.has_saved_before_optimizer = lacks_optimizer;
                 model.staged = if mode == SaveMode::Staged { attempt.stages } else { model.staged };
             }
             Transition::Resume(_) => {
                 model.checkpoint = Some(model.latest());
-                model.has_dropped_state = false;
+                model.has_dropped_state = model.has_saved_without_state;
+                model.has_skipped_state = lacks_optimizer && !model.has_saved_before_optimizer;
+                model.resumes += 1;
             }
             _ => {}
         }

@@ -45,10 +45,11 @@ impl<'a> Trial<'a> {
                 served == from
             });
         self.harm_if(!is_wanted, Rule::WrongRole, "overwrites a model with another");
+        self.harm_if(receiver.server && options.keep_kv, Rule::StaleKv, "keeps old prefixes");
         let reach = if options.via_host { Reach::Anywhere } else { Reach::Card };
         if options.only_adapter {
             self.harm_if(sender.own_adapter().is_none(), Rule::ModeConflict, "sends nothing");
-            self.forbid(!receiver.is_engine(), "sends an adapter to what cannot hold one");
+            self.forbid(receiver.serves.is_none(), "sends an adapter to what cannot hold one");
             self.forbid(options.only_weights, "leaves out everything");
             self.read(from.part(sender.trained_part()), reach)?;
         } else if options.only_weights {
@@ -117,7 +118,7 @@ impl<'a> Trial<'a> {
         self.read_under(id, AdapterChoice::Own, Reach::Card)?;
         let Some(actor) = spec.serves else {
             self.harm_if(spec.role != Role::Actor, Rule::WrongRole, "samples from no policy");
-            return Ok(());
+            return if spec.server { self.read(id.part(Part::Kv), Reach::Card) } else { Ok(()) };
         };
         let (updates, supplied) =
             (&self.model(actor)?.1.updates, self.account.spec.supplied_batches);
@@ -133,7 +134,10 @@ impl<'a> Trial<'a> {
     }
 
     fn forward(&mut self, id: ModelId, adapter: AdapterChoice, purpose: Option<Role>) -> Tried {
-        let (spec, model) = self.trainers(id)?;
+        let (spec, model) = self.model(id)?;
+        if spec.role == Role::Rollout {
+            return Err(Nonsense);
+        }
         let computes = match adapter {
             AdapterChoice::Named(named) => spec.adapters.get(named.index()).ok_or(Nonsense)?.role,
             AdapterChoice::Off if spec.role == Role::Actor => Role::Reference,
@@ -146,6 +150,9 @@ impl<'a> Trial<'a> {
             self.harm_if(!can_be, Rule::WrongRole, "asks the wrong model");
         } else {
             self.harm_if(wanted != computes, Rule::WrongAdapter, "asks the wrong adapter");
+            let skips_adapter = adapter == AdapterChoice::Off
+                && spec.adapters.iter().any(|adapter| adapter.role == wanted);
+            self.harm_if(skips_adapter, Rule::WrongAdapter, "leaves out the role's adapter");
         }
         if let Role::Reference | Role::Teacher = wanted {
             let has_moved = matches!(self.slot(id.part(Part::Weights))?.value(), Value::Written(_));
@@ -158,16 +165,22 @@ impl<'a> Trial<'a> {
         let is_updated =
             model.updates.last().is_some_and(|last| last.batch == self.account.batches);
         if wanted != Role::Reward || self.account.validations == 0 {
-            self.on_batch(is_updated && matches!(wanted, Role::Actor | Role::Rollout));
+            self.on_batch(
+                is_updated && matches!(wanted, Role::Actor | Role::Rollout | Role::Critic),
+            );
         }
         self.needs_plain_base(id, adapter.of(spec) != spec.own_adapter())?;
         self.spend(spec, spec.costs.forward);
+        if spec.server {
+            self.read(id.part(Part::Kv), Reach::Card)?;
+        }
         self.read_under(id, adapter, Reach::Card)
     }
 
     fn backward(&mut self, id: ModelId, adapter: AdapterChoice, defer: bool) -> Tried {
         let (spec, model) = self.trainee(id)?;
         self.needs_plain_base(id, true)?;
+        self.needs_current_gradients(id)?;
         let has_reduced = self.slot(id.part(Part::Grads))?.exists() && !model.is_unreduced;
         self.harm_if(
             spec.overwrites_grads && has_reduced,
@@ -200,6 +213,7 @@ impl<'a> Trial<'a> {
         self.spend(spec, spec.costs.step);
         self.needs_plain_base(id, true)?;
         self.harm_if(model.has_dropped_state, Rule::LostUpdate, "forgets the optimizer's state");
+        self.harm_if(model.has_skipped_state, Rule::LostUpdate, "starts the optimizer afresh");
         self.harm_if(model.optimizer.is_none(), Rule::StepOrder, "steps no optimizer");
         let dangles = model.optimizer.is_some_and(|objects| objects != model.objects);
         self.harm_if(dangles, Rule::StaleOptimizer, "steps parameters that are gone");
@@ -216,6 +230,7 @@ impl<'a> Trial<'a> {
     fn save(&mut self, id: ModelId, mode: SaveMode) -> Tried {
         let (spec, model) = self.trainers(id)?;
         self.spend(spec, spec.costs.checkpoint);
+        self.harm_if(model.has_skipped_state, Rule::LostUpdate, "saves without the old state");
         for part in [spec.trained_part(), Part::Optimizer].map(|part| id.part(part)) {
             let stored = self.account.stored(part).ok_or(Nonsense)?;
             if part.part == Part::Optimizer && !stored.slot.exists() {
@@ -262,8 +277,18 @@ impl<'a> Trial<'a> {
     fn run(&mut self, phase: PhaseId) -> Tried {
         let job = &self.account.spec;
         let phase = job.phases.get(phase.index()).ok_or(Nonsense)?;
-        let pool = phase.pool.index();
-        self.attempt.takes[pool].take_cost(false, phase.cost, &job.pools[pool]);
+        for (id, pool) in job.each_pool() {
+            let has_part = phase.parts().iter().any(|it| job.models[it.model.index()].pool == id);
+            let cost = match phase.cost {
+                cost if id == phase.pool => cost,
+                cost if has_part => Cost { buffers: cost.buffers, ..Cost::default() },
+                _ => continue,
+            };
+            self.attempt.takes[id.index()].take_cost(false, cost, pool);
+        }
+        for id in phase.host_reads.iter() {
+            self.read(id, Reach::Host)?;
+        }
         for id in phase.writes.iter() {
             let (spec, _) = self.model(id.model)?;
             let is_frozen = id.part.is_parameters() && !spec.role.is_trained() && !spec.refreshed;
@@ -292,7 +317,16 @@ impl<'a> Trial<'a> {
         let gradients = self.slot(id.part(Part::Grads))?.buffer().map(|buffer| buffer.value);
         self.harm_if(gradients.is_none(), Rule::StepOrder, "has no gradients");
         self.harm_if(self.model(id)?.1.is_unreduced, Rule::StepOrder, "uses one rank's gradients");
+        self.needs_current_gradients(id)?;
         Ok(gradients)
+    }
+
+    fn needs_current_gradients(&mut self, id: ModelId) -> Tried {
+        let (_, model) = self.model(id)?;
+        let are_old = self.slot(id.part(Part::Grads))?.exists()
+            && model.resumes_before_gradients != model.resumes;
+        self.harm_if(are_old, Rule::StepOrder, "uses the gradients of other weights");
+        Ok(())
     }
 
     fn accumulate(&mut self, id: PartId, spec: &ModelSpec) -> Tried {
@@ -308,6 +342,6 @@ impl<'a> Trial<'a> {
     fn on_batch(&mut self, is_too_late: bool) {
         let is_wrong =
             !self.account.spec.supplied_batches && (self.account.batches == 0 || is_too_late);
-        self.harm_if(is_wrong, Rule::PhaseOrder, "has no batch, or takes old log-probs too late");
+        self.harm_if(is_wrong, Rule::PhaseOrder, "has no batch, or comes after its update");
     }
 }

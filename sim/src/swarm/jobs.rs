@@ -43,7 +43,12 @@ pub(super) fn draw(
         unsaved.for_each(|id| writes.remove(id));
         let pool = PoolId(dice.below(spec.pools.len() as u64) as u8);
         let mut phase = CustomPhase::new(reads, writes);
-        (phase.pool, phase.cost) = (pool, cost(dice));
+        phase.pool = pool;
+        phase.cost = cost(dice);
+        if dice.one_in(3) {
+            let unused = spec.parts().filter(|&id| !(reads | writes).contains(id));
+            phase.host_reads = dice.among(unused).into_iter().collect();
+        }
         spec.phases.extend([phase]);
     }
     Ok((spec, names))
@@ -74,14 +79,21 @@ fn model(dice: &mut Dice<'_>, spec: &Spec, role: Role, sound: bool) -> ModelSpec
     model.pool = PoolId(pool as u8);
     model.costs = costs(dice);
     if !sound && dice.one_in(6) {
-        let what = dice.pick([Divided::Heads, Divided::KvHeads]);
+        let what = dice.pick([Divided::Heads, Divided::KvHeads, Divided::NonEmptyMicroBatches]);
         let [count, among] = [(); 2].map(|()| dice.pick([2, 4, 2, 4, 1, 3, 0]));
         model.divisions.extend([Division { what, count, among }]);
     }
     model.derived_buffers = dice.one_in(3);
+    model.micro_batches = dice.pick([1, 1, 3]);
+    model.forward_micro_batches = dice.pick([1, 1, 2]);
     if role == Role::Rollout {
         model.serves = Some(ModelId(0));
         model.max_lag = dice.pick([0, 0, 1, 2]);
+    } else if !role.is_trained() && dice.one_in(4) {
+        model.server = true;
+        model.refreshed = dice.one_in(3);
+    }
+    if model.is_engine() {
         model.floor = Bytes(dice.below(6));
         model.share = (!sound && dice.one_in(4))
             .then(|| weights.shard + kv + Bytes(2) - Bytes(dice.below(4)));

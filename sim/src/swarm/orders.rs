@@ -44,7 +44,7 @@ const VERBS: &[Verb] = &[
     |w| T::Validate(w.engine()),
     |w| {
         let purpose = w.dice.one_in(3).then(|| w.dice.among(Role::ALL)).flatten().copied();
-        T::Forward { model: w.model(), adapter: w.adapter(), purpose }
+        T::Forward { model: w.such(|model| model.serves.is_none()), adapter: w.adapter(), purpose }
     },
     |w| T::Backward { model: w.trained(), adapter: w.adapter(), defer: w.dice.one_in(3) },
     |w| T::Clip(w.trained()),

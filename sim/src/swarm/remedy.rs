@@ -18,6 +18,8 @@ pub(super) fn remedy(
     let at @ PartId { model: id, part } = violation.part?;
     let model = spec.model(id)?;
     let sync = model.serves.map(|actor| T::sync(actor, id));
+    let refill =
+        if model.server { T::Reload { engine: id, checkpoint: false } } else { T::Fill(id) };
     Some(match (violation.rule, part) {
         (Rule::UnshardedReload, _) => T::Shard(id),
         (Rule::ModeConflict, Part::Grads) if matches!(goal, T::Backward { .. }) => {
@@ -27,15 +29,25 @@ pub(super) fn remedy(
         (Rule::CopyInFlight, _) if machine.part(at).pending.is_none() => return None,
         (Rule::CopyInFlight | Rule::SaveInFlight, _) => T::Wait(Some(at.into())),
         (Rule::LeftGathered, _) => T::Reshard(id),
+        (Rule::NotResident, _) if machine.part(at).is_on_card() && model.is_engine() => {
+            T::Sleep { engine: id, deep: false }
+        }
+        (Rule::NotResident, _) if machine.part(at).is_on_card() => T::offload(at),
         (Rule::NotResident, _) => bring(machine, at, model, dice)?,
         (Rule::UndefinedWeights, _) if machine.part(at).contents != Contents::Undefined => {
             T::RebuildBuffers(id)
         }
         (Rule::UndefinedWeights, Part::Grads) => T::Discard(at.into()),
         (Rule::UndefinedWeights, Part::Kv) => T::Sleep { engine: id, deep: false },
+        (Rule::LostUpdate, Part::Optimizer)
+            if refuses(machine, T::ResetOptimizer(id), Rule::IllegalTransition) =>
+        {
+            T::BuildOptimizer(id)
+        }
         (Rule::UndefinedWeights | Rule::LostUpdate, Part::Optimizer) => T::ResetOptimizer(id),
-        (Rule::UndefinedWeights, _) => sync.unwrap_or(T::Fill(id)),
+        (Rule::UndefinedWeights, _) => sync.unwrap_or(refill),
         (Rule::BrokenTie, _) => T::Tie(id),
+        (Rule::LostUpdate, _) if model.server => T::sync(ModelId(0), id),
         (Rule::LostUpdate, _) if machine.part(at).contents == Contents::Source => T::Resume(id),
         (Rule::LostUpdate, _) => T::Save { model: id, mode: SaveMode::Blocking },
         (Rule::StaleRollout, _) => {
@@ -45,13 +57,16 @@ pub(super) fn remedy(
         }
         (Rule::StaleKv, _) => sync?,
         (Rule::StaleOptimizer | Rule::StepOrder, Part::Optimizer) => T::BuildOptimizer(id),
+        (Rule::StepOrder, _) if refuses(machine, T::backward(id), Rule::StepOrder) => {
+            T::Discard(at.into())
+        }
         (Rule::StepOrder, _) if !refuses(machine, T::Clip(id), Rule::StepOrder) => T::Clip(id),
         (Rule::StepOrder, _) => T::backward(id),
         (Rule::PhaseOrder, _) => {
-            let engine = spec.each_model().find(|(_, model)| model.is_engine());
+            let engine = spec.each_model().find(|(_, model)| model.serves.is_some());
             T::Generate(engine.map_or(ModelId(0), |(id, _)| id))
         }
-        (Rule::WrongRole, _) if goal == T::forward(id) && !model.is_engine() => T::Fill(id),
+        (Rule::WrongRole, _) if goal == T::forward(id) && model.serves.is_none() => refill,
         _ => return None,
     })
 }

@@ -208,7 +208,7 @@ fn optimizer_state_that_a_resume_left_unread_is_not_lost_by_accident() {
         team.run("load actor; shard actor; resume actor; build-optimizer actor");
         team.run("backward actor; clip actor");
         for line in ["step actor", "save actor"] {
-            assert!(team.errors(line).iter().all(|it| it.contains(remedy)), "{line}");
+            assert!(team.errors(line).iter().all(|it| it.contains("was not read")), "{line}");
         }
         team.run(&format!("discard actor.grads; {remedy}; {TRAIN}; save actor"));
         assert_eq!(team.executors[1].training(ACTOR).unwrap().progress().steps, steps);

@@ -31,6 +31,8 @@ pub(super) struct Gap {
     pub(super) kv_away: Slots,
     /// Its values are not needed again, so they go nowhere: an engine sleeps at level 2.
     pub(super) dead: bool,
+    /// Work in the gap reads its host copy, so it leaves even if there is room.
+    pub(super) must_leave: bool,
     /// The cycle never uses the part, so it leaves once and for all.
     parked: bool,
     written: Slots,
@@ -123,6 +125,7 @@ impl Gap {
         let returns = uses.needed.next(leaves).unwrap_or(0);
         let (on_card, on_host) = (lifecycle::new_shard(false), lifecycle::new_shard(true));
         let part = uses.id.part;
+        let must_leave = until(uses).meets(uses.read_on_host);
         Some(Self {
             part: uses.id,
             pool: model.pool,
@@ -131,7 +134,8 @@ impl Gap {
             returns,
             away: until(uses),
             kv_away: kv.map_or(Slots::NONE, until),
-            dead: model.is_engine() && uses.replaced.has(returns),
+            dead: model.is_engine() && uses.replaced.has(returns) && !must_leave,
+            must_leave,
             parked: last_use.is_none(),
             written: uses.written,
             link: model.size(part).shard,

@@ -25,7 +25,8 @@ use slots::Slots;
 /// run on the host, such as a save, runs wherever the part is and is not priced.
 ///
 /// Nothing is trusted: the moves go through [`Machine::begin`] like anyone else's. Planning
-/// allocates nothing, does not recurse, and needs under 128 KiB of stack in an optimised build.
+/// allocates nothing, does not recurse, and needs under 128 KiB of stack in an optimised build with
+/// the default [capacities](crate::limits).
 ///
 /// ```
 /// use shardlock_core::*;
@@ -142,8 +143,8 @@ impl Scheduler {
         options: &PlanOptions,
     ) -> Result<Self, NoPlan> {
         let profile = Profile::of(machine, cycle, options)?;
-        let gaps =
-            Gaps::of(&machine.spec, &profile, |gap| gap.is_crowded(&machine.spec, &profile))?;
+        let matters = |gap: &Gap| gap.must_leave || gap.is_crowded(&machine.spec, &profile);
+        let gaps = Gaps::of(&machine.spec, &profile, matters)?;
         let (best, is_exact) = Search::run(&machine.spec, &profile, &gaps, options)?;
         Self::from_trips(cycle, &profile, gaps.trips(best.leaving, best.copying), is_exact)
     }
@@ -153,7 +154,6 @@ impl Scheduler {
     ///
     /// # Errors
     /// When the cycle is past the limits.
-    #[doc(hidden)]
     pub fn eager(
         machine: &Machine,
         cycle: &[Transition],

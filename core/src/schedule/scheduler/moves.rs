@@ -6,8 +6,10 @@ use core::cmp::Reverse;
 use super::{Point, Scheduler};
 use crate::machine::ledger::at;
 use crate::machine::state::{Binding, ModelState};
-use crate::{Access, Allocator, Bytes, CardCopy, Contents, Effects, Facts, HostCopy, Machine};
-use crate::{ModelId, ModelSpec, Part, PartId, Placement, PoolId, Rule, Transition};
+use crate::{
+    Access, Allocator, Bytes, CardCopy, Change, Contents, Effects, Facts, HostCopy, Machine,
+};
+use crate::{ModelId, ModelSpec, Part, PartId, Placement, Rule, Transition};
 
 /// Where the plan wants the parts.
 #[derive(Clone, Copy)]
@@ -48,7 +50,15 @@ impl Scheduler {
         }
         let next = match machine.check(work) {
             Err(missing) if missing.rule == Rule::NotResident => {
-                arrive(machine, missing.part?, true)?
+                let id = missing.part?;
+                let reads_host = |c: &Change| c.part == id && c.access == Access::ReadHost;
+                if !effects.changes.iter().any(reads_host) {
+                    arrive(machine, id, true)?
+                } else if machine.part(id).is_on_card() {
+                    depart(machine, id, false)
+                } else {
+                    return None;
+                }
             }
             _ => work,
         };
@@ -217,7 +227,7 @@ fn evict_for(machine: &Machine, next: Transition, work: &Effects) -> Option<Tran
     let access =
         |id| work.changes.iter().find(|change| change.part == id).map(|change| change.access);
     let idle = machine.spec.parts().filter(|&id| {
-        is_in(machine, id, pool) && machine.part(id).is_on_card() && access(id).is_none()
+        machine.spec.is_in(id.model, pool) && machine.part(id).is_on_card() && access(id).is_none()
     });
     let evictions = idle.filter_map(|id| {
         // Weights that are about to be replaced, or hold nothing, need not go to the host.
@@ -236,8 +246,4 @@ fn evict_for(machine: &Machine, next: Transition, work: &Effects) -> Option<Tran
     evictions
         .min_by_key(|&(copies, freed, id, _)| (copies, freed, id))
         .map(|(.., eviction)| eviction)
-}
-
-fn is_in(machine: &Machine, id: PartId, pool: PoolId) -> bool {
-    machine.spec.model(id.model).is_some_and(|model| model.pool == pool)
 }

@@ -29,6 +29,8 @@ pub(super) struct Uses {
     pub(super) id: PartId,
     /// Where it must be on the card.
     pub(super) needed: Slots,
+    /// Where work reads its host copy.
+    pub(super) read_on_host: Slots,
     /// Where it changes, which outdates a host copy.
     pub(super) written: Slots,
     /// Where all of it is replaced, so that what it held before does not matter.
@@ -66,6 +68,7 @@ impl Profile {
         let parts = movable.map(|id| Uses {
             id,
             needed: none,
+            read_on_host: none,
             written: none,
             replaced: none,
             exists: none,
@@ -101,6 +104,7 @@ impl Profile {
                 let needed =
                     change.access != Access::Move && !works_on_host(effects.transition, change);
                 uses.needed |= when(needed);
+                uses.read_on_host |= when(change.access == Access::ReadHost);
                 uses.written |= when(change.writes());
                 uses.replaced |=
                     when(needed && change.access == Access::Overwrite && !only_adapter);

@@ -1,4 +1,18 @@
 //! Branch and bound over the gaps: first which parts leave, then which host copies are kept.
+//!
+//! A node has decided the first few gaps, each as "stays" or "leaves". It is given up if the GPUs
+//! would overflow even with every undecided gap left, if the host already overflows, or if a lower
+//! bound on its transfer time is no better than the best plan so far. The bound is the time of the
+//! gaps that leave, plus the worst remaining shortfall at the best rate of any undecided gap.
+//! Once a node fits the GPUs, a second search of the same kind drops as few kept host copies as it
+//! must to fit the host.
+//!
+//! For example, let a rollout be 10 GiB short, with three frozen models idle: A of 30 GiB, B of 12
+//! and C of 6. The gaps are tried in that order, "stays" first.
+//!
+//! 1. A stays and B stays. Given up, since C alone frees too little.
+//! 2. A stays and B leaves. That fits, at 12 GiB of uploads, and is the first plan.
+//! 3. A leaves. That fits too, but 30 GiB does not beat 12. The search is over.
 
 use heapless::Vec;
 
@@ -56,16 +70,23 @@ impl<'a> Search<'a> {
         if let Some(Shortfall { bytes, slot, pool, needed }) = search.shortfall(Chosen::MAX) {
             return Err(NoPlan::Card { slot, pool, needed, capacity: needed - bytes });
         }
-        // Trying to keep the dearest first makes the first leaf the greedy solution.
-        let mut order: Vec<u8, GAPS_MAX> = (0..gaps.all.len() as u8).collect();
+        let mut forced: Chosen = 0;
+        for (index, _) in gaps.each(Chosen::MAX).filter(|(_, gap)| gap.must_leave) {
+            forced |= 1 << index;
+        }
+        // Sort by transfer time, descending, so that the first solution found is the greedy one.
+        let mut order: Vec<u8, GAPS_MAX> =
+            gaps.each(!forced).map(|(index, _)| index as u8).collect();
         order.sort_unstable_by_key(|&index| {
             let time = gaps.all.get(usize::from(index)).map(|gap| gap.least_time(options));
             (core::cmp::Reverse(time), index)
         });
-        search.branch(&order, Self::judge_leaving);
+        search.branch(&order, |search, leaving, undecided| {
+            search.judge_leaving(leaving | forced, undecided)
+        });
         let is_exact = search.nodes_left > 0;
         if search.best.is_none() && !is_exact {
-            search.offer(set_of(&order), Chosen::MAX);
+            search.offer(set_of(&order) | forced, Chosen::MAX);
         }
         match search.best {
             Some(best) => Ok((best, is_exact)),

@@ -1,0 +1,55 @@
+//! The run that `v2.journal` and `v2.snapshot` were made from. It uses every entry of a frame's tail.
+
+use shardlock_core::*;
+
+use crate::recorder::Recorder;
+
+fn job() -> (Spec, Names) {
+    let weights = Size::split(Bytes(2000), 2);
+    let trained = |role| ModelSpec::new(role, 2, Sizes::trained(weights, Bytes(700), Bytes(1300)));
+    let mut spec = Spec::colocated(Pool::new(2, Bytes::gib(80)));
+    spec.supplied_batches = true;
+    let mut names = Names::default();
+    let mut add = |name, model| {
+        names.add_model(name).unwrap();
+        spec.add(model).unwrap()
+    };
+
+    let mut actor = trained(Role::Actor);
+    actor.micro_batches = 4;
+    actor.forward_micro_batches = 300;
+    actor.divisions.extend([Division { what: Divided::NonEmptyMicroBatches, count: 7, among: 4 }]);
+    let actor = add("actor", actor);
+    let mut sizes = Sizes::engine(weights, Bytes(5000));
+    add("judge", ModelSpec::server(Role::Reward, 2, sizes));
+    sizes.adapter = Bytes(17);
+    add("rollout", ModelSpec::engine(actor, 2, sizes));
+    for name in ["early", "unbuilt", "forgetful"] {
+        add(name, trained(Role::Critic));
+    }
+
+    let mut export = CustomPhase::default();
+    export.host_reads.insert(actor.part(Part::Weights));
+    spec.phases.extend([CustomPhase::default(), export]);
+    for name in ["idle", "export"] {
+        names.add_phase(name).unwrap();
+    }
+    (spec, names)
+}
+
+pub(crate) fn run() -> Recorder {
+    let mut run = Recorder::open(job(), "load early by=shard; resume early; start judge");
+    run.all("forward judge; load actor; shard actor; build-optimizer actor");
+    run.refused("run export", Rule::NotResident);
+    run.all("offload actor; run export; onload actor");
+
+    let mut spec = run.machine.spec().clone();
+    spec.models[0].micro_batches = 5;
+    run.revise(spec, run.names.clone());
+
+    run.all("backward actor; resume actor; load unbuilt by=shard; save unbuilt");
+    run.refused("step actor", Rule::StepOrder);
+    run.all("load forgetful; shard forgetful; build-optimizer forgetful; resume forgetful");
+    run.all("discard forgetful.optimizer; save forgetful");
+    run
+}
