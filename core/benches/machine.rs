@@ -84,11 +84,11 @@ fn planning() -> Result<(), Box<dyn Error>> {
         let thread = std::thread::Builder::new().stack_size(PLANNING_STACK_BYTES).spawn(timed)?;
         let (is_exact, time) = thread.join().map_err(|_| "planning panicked")?;
         if is_exact == Ok(false) {
-            return Err(format!("the search was cut short on a {gib} GiB card").into());
+            return Err(format!("the search was cut short on a {gib} GiB GPU").into());
         }
         slowest = slowest.max((time, gib));
     }
-    println!("plan, on cards of 30 to 100 GiB: slowest {:?}, at {} GiB", slowest.0, slowest.1);
+    println!("plan, on GPUs of 30 to 100 GiB: slowest {:?}, at {} GiB", slowest.0, slowest.1);
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! A toy trainer with an allocator of its own, guarded by `shardlock-core` alone.
 //!
-//! Its "card" is a few vectors under a hard limit, too small for an actor, its optimizer and an
+//! Its "GPU" is a few vectors under a hard limit, too small for an actor, its optimizer and an
 //! engine at once. The loop names its work, and holds no placement code.
 //!
 //! Run it with `cargo run -p shardlock-core --example toy_trainer`.
@@ -45,7 +45,7 @@ impl Memory {
                 self.card.remove(&id);
             }
         }
-        self.compute(effects.transition()).ok_or("a tensor is not on the card")
+        self.compute(effects.transition()).ok_or("a tensor is not on the GPU")
     }
 
     /// A step adds one to every weight, and a sync copies them.
@@ -98,7 +98,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
             run(&mut machine, &mut memory, work)?;
             scheduler.done(work);
-            println!("step {step}: {}, with {} on the card", names.show(&work), memory.used());
+            println!("step {step}: {}, with {} on the GPU", names.show(&work), memory.used());
         }
     }
 

@@ -87,7 +87,7 @@ prop_compose! {
             shuffled.insert((stepped + 1 + sync_at).min(shuffled.len()), T::Sync { from: ACTOR, to: id, options });
             shuffled.insert(0, T::Generate(id));
         }
-        // Cards near the least that could do are the ones that leave something to choose.
+        // GPUs near the least that could do are the ones that leave something to choose.
         let no_room = Scheduler::plan(&Machine::new(spec.clone()).unwrap(), &shuffled, &PlanOptions::default());
         let Err(NoPlan::Card { needed, .. }) = no_room else { panic!("it fits in nothing") };
         spec.pools[0].capacity = Some(Bytes(needed.0 * card_percent / 100));

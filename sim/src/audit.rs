@@ -25,7 +25,7 @@ pub(crate) fn verdict(refusal: Option<&Violation>, harm: Option<Harm>) -> Audit 
 pub(crate) fn peaks(account: &Account, rank: &Rank, attempt: &Attempt, effects: &Effects) -> Audit {
     for (pool, _) in account.spec.each_pool() {
         let peak = attempt.card_peaks[pool.index()] + rank.leaked_in(pool);
-        same(("the card peak of", pool), effects.gpu_peak(pool), narrow(peak))?;
+        same(("the GPU peak of", pool), effects.gpu_peak(pool), narrow(peak))?;
     }
     same("the host peak", effects.host_peak(), narrow(attempt.host_peak))
 }
@@ -38,7 +38,7 @@ pub(crate) fn state(account: &Account, rank: &Rank) -> Audit {
     }
     for (id, pool) in account.spec.each_pool() {
         let card = account.on_card(&held, id) + rank.leaked_in(id);
-        same(("a card of", id), machine.gpu_bytes(id), narrow(card))?;
+        same(("a GPU of", id), machine.gpu_bytes(id), narrow(card))?;
         let host = account.on_node(&held, pool.node);
         same(("a node of", id), machine.host_bytes(id), narrow(host))?;
     }

@@ -10,7 +10,7 @@ use crate::audit::{self, Audit};
 pub(crate) struct Rank {
     pub machine: Machine,
     pub pool: PoolId,
-    /// Bytes on its card that should have been freed.
+    /// Bytes on its GPU that should have been freed.
     pub leaked: u128,
     pub journal: Vec<u8>,
 }

@@ -130,7 +130,7 @@ impl Simulator {
         let transition = self.account.open[index].transition;
         let struck = self.draw_fault(index);
         let outcome = self.end(index, tickets, struck).and_then(|outcome| {
-            // Every rank reports its card to its machine. They take turns at the full audit.
+            // Every rank reports its GPU to its machine. They take turns at the full audit.
             audit::state(&self.account, &self.ranks[number as usize % self.ranks.len()])?;
             Ok(outcome)
         });

@@ -13,7 +13,7 @@ const ENGINE: ModelId = ModelId(1);
 const OPTIMIZER: PartId = ACTOR.part(Part::Optimizer);
 const SAVE: T = T::Save { model: ACTOR, mode: SaveMode::Blocking };
 
-/// The card cannot hold the trainer and the engine's KV pool at once.
+/// The GPU cannot hold the trainer and the engine's KV pool at once.
 fn grpo(ranks: u32, seed: u64) -> Result<Simulator, Error> {
     let mut spec = Spec::colocated(Pool::new(ranks, Bytes::gib(50)));
     let weights = Size { whole: Bytes::gib(10) * ranks.into(), shard: Bytes::gib(10) };

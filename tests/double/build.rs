@@ -15,7 +15,10 @@ fn main() {
             .opt_level(3)
             .debug(false)
             .flags(["-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"])
-            .flags(["-Wno-unknown-pragmas", "-Wno-maybe-uninitialized"])
+            // The kernels fill their arrays of loads under the same conditions as they read them,
+            // which GCC cannot follow. The empty kernel needs no call here.
+            .flags(["-Wno-unknown-pragmas", "-Wno-maybe-uninitialized", "-Wno-uninitialized"])
+            .flag("-Wno-unused-function")
             .flags(flags)
             .out_dir(format!("{}/{name}", std::env::var("OUT_DIR").unwrap_or_default()))
             .compile(name);

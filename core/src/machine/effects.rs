@@ -37,22 +37,22 @@ pub struct Change {
 }
 
 impl Change {
-    /// The part needs card memory that it did not have.
+    /// The part needs GPU memory that it did not have.
     pub const fn takes_card(&self) -> bool {
         self.from.card.is_none() && self.to.card.is_some()
     }
 
-    /// The part's card memory is freed.
+    /// The part's GPU memory is freed.
     pub const fn frees_card(&self) -> bool {
         self.from.card.is_some() && self.to.card.is_none()
     }
 
-    /// Its values are copied from the host to the card.
+    /// Its values are copied from the host to the GPU.
     pub const fn uploads(&self) -> bool {
         self.takes_card() && self.from.host.is_some()
     }
 
-    /// Its values are copied from the card to the host.
+    /// Its values are copied from the GPU to the host.
     pub const fn downloads(&self) -> bool {
         self.from.card.is_some() && self.from.host.is_none() && self.to.host.is_some()
     }
@@ -73,7 +73,7 @@ impl Change {
 /// Bytes over one rank's host link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
-    /// Host to card.
+    /// Host to GPU.
     pub up: Bytes,
     /// Card to host.
     pub down: Bytes,
@@ -140,12 +140,12 @@ impl Effects {
         self.traffic
     }
 
-    /// What it holds on a card of `pool` only while it runs, at the allocator's granularity.
+    /// What it holds on a GPU of `pool` only while it runs, at the allocator's granularity.
     pub fn cost(&self, pool: PoolId) -> Cost {
         at(&self.costs, pool)
     }
 
-    /// The most that a card of `pool` holds while it runs, everything included.
+    /// The most that a GPU of `pool` holds while it runs, everything included.
     pub fn gpu_peak(&self, pool: PoolId) -> Bytes {
         at(&self.gpu_peaks, pool)
     }

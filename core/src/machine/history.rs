@@ -31,7 +31,7 @@ pub(crate) struct History {
     /// The version in each model's newest checkpoint.
     #[serde(with = "by_id")]
     saved: [Version; MODELS_MAX],
-    /// When each part last took memory on the card, and on the host.
+    /// When each part last took memory on the GPU, and on the host.
     #[serde(with = "by_id")]
     arrivals: [PerPart<(Tick, Tick)>; MODELS_MAX],
 }

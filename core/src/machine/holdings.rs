@@ -1,4 +1,4 @@
-//! Who holds a card's or a node's memory, and since when.
+//! Who holds a GPU's or a node's memory, and since when.
 
 use crate::machine::ledger::{self, Demand, at};
 use crate::{Bytes, Machine, ModelId, PartId, PoolId, Tick};
@@ -44,7 +44,7 @@ impl Holding {
 }
 
 impl Machine {
-    /// What a card of `pool` holds now.
+    /// What a GPU of `pool` holds now.
     pub fn gpu_bytes(&self, pool: PoolId) -> Bytes {
         self.ledger.card_total(&self.spec, &self.state, pool, Demand::default())
     }

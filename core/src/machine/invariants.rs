@@ -140,8 +140,8 @@ fn part_fault(spec: &ModelSpec, part: Part, state: PartState) -> Option<&'static
     first_fault([
         (!state.exists() && state != PartState::META, "a part on meta has contents"),
         (copying && (state.card.is_none() || state.host.is_none()), "a copy lacks one of its ends"),
-        (state.card == Some(CardCopy::Whole) && spec.shards > 1, "an unsharded model is on a card"),
-        (state.card.is_some() && spec.streams(part), "a streamed part is on a card"),
+        (state.card == Some(CardCopy::Whole) && spec.shards > 1, "an unsharded model is on a GPU"),
+        (state.card.is_some() && spec.streams(part), "a streamed part is on a GPU"),
         (whole && (spec.is_engine() || !part.is_parameters()), "a part that has no whole is whole"),
     ])
 }

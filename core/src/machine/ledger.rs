@@ -1,4 +1,4 @@
-//! Bytes on each card and each host node, and what a transition adds to them at its peak.
+//! Bytes on each GPU and each host node, and what a transition adds to them at its peak.
 
 use crate::Transition;
 use crate::limits::POOLS_MAX;
@@ -80,7 +80,7 @@ impl Ledger {
         self.promised.iter_mut().zip(demands).for_each(|(sum, &d)| sum.combine(d, |a, b| a - b));
     }
 
-    /// What a card of `id` holds with `extra` on top.
+    /// What a GPU of `id` holds with `extra` on top.
     pub(crate) fn card_total(
         &self,
         spec: &Spec,

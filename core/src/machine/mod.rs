@@ -63,7 +63,7 @@ impl Ticket {
 pub enum Observed {
     /// Nothing: the ledger is taken at its word.
     Nothing,
-    /// Live bytes on this rank's card, without process floors or cached blocks. Only the
+    /// Live bytes on this rank's GPU, without process floors or cached blocks. Only the
     /// difference matters, and it must be this transition's alone.
     Card {
         /// The pool that this rank is in.

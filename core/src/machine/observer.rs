@@ -20,7 +20,7 @@ impl Machine {
     /// Replaces the job and keeps the state, for sizes that were measured and models that came
     /// late. Models keep their ids, and new ones start on meta.
     ///
-    /// A card may be over its budget afterwards, and then takes nothing more until it is not.
+    /// A GPU may be over its budget afterwards, and then takes nothing more until it is not.
     ///
     /// # Errors
     /// While a ticket is open, or when no run of the new job could be in this state. Nothing has
@@ -44,7 +44,7 @@ impl Machine {
     ///
     /// # Errors
     /// The rule that it broke. It counts all the same, unless a ticket is open or no state can
-    /// express its result, such as an unsharded model on a card.
+    /// express its result, such as an unsharded model on a GPU.
     pub fn witness(&mut self, transition: Transition) -> Result<(), Violation> {
         let Err(violation) = self.apply(transition) else { return Ok(()) };
         match self.is_at_rest().then(|| self.force(transition)).flatten() {

@@ -16,9 +16,9 @@ pub enum Placement {
     Meta,
     /// On the host only.
     Cpu(HostCopy),
-    /// One shard on each card.
+    /// One shard on each GPU.
     ShardedGpu,
-    /// All of it on each card.
+    /// All of it on each GPU.
     FullGpu,
 }
 
@@ -34,7 +34,7 @@ pub enum HostCopy {
     Shard,
 }
 
-/// What a card holds of a part.
+/// What a GPU holds of a part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum CardCopy {
@@ -65,12 +65,12 @@ pub enum Contents {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Pending {
-    /// A copy to the card.
+    /// A copy to the GPU.
     Onload {
         /// Whether the host copy outlives it.
         keep_host: bool,
     },
-    /// A copy to the host, after which the card is freed.
+    /// A copy to the host, after which the GPU is freed.
     Offload,
     /// A save that reads the part in place.
     Save,
@@ -80,9 +80,9 @@ pub enum Pending {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct PartState {
-    /// What the card holds.
+    /// What the GPU holds.
     pub card: Option<CardCopy>,
-    /// What the host holds. A write on the card frees this copy, so it is always current.
+    /// What the host holds. A write on the GPU frees this copy, so it is always current.
     pub host: Option<HostCopy>,
     /// Where the values came from.
     pub contents: Contents,
@@ -112,7 +112,7 @@ impl PartState {
         self.card.is_some() || self.host.is_some()
     }
 
-    /// Whether it is on the card and not leaving.
+    /// Whether it is on the GPU and not leaving.
     pub const fn is_on_card(self) -> bool {
         matches!(self.placement(), Placement::ShardedGpu | Placement::FullGpu)
     }

@@ -5,9 +5,9 @@ use crate::{Bytes, Facts, Part, Rule, Transition, Violation};
 pub(super) const TEXT: Text = Text {
     name: "gpu-over-budget",
     consequence: Consequence::Crash,
-    summary: "a peak above a card's capacity",
+    summary: "a peak above a GPU's capacity",
     explanation: "\
-A transition is charged its peak, not its end state: everything on the card, what it adds, and
+A transition is charged its peak, not its end state: everything on the GPU, what it adds, and
 its buffers and working memory. Nothing is credited until it has really been freed.
 
 The first step is often not the worst. Adam's state appears only inside the first `step`, so a
@@ -27,7 +27,7 @@ fn outgrown_share(proposal: &Proposal<'_>) -> Option<Violation> {
     let spec = proposal.subject?.spec;
     let needed = spec.sizes.weights.shard + spec.sizes.kv;
     let capacity = spec.share.filter(|&share| needed > share)?;
-    let reason = "within its share of the card, `{model}` needs {facts}";
+    let reason = "within its share of the GPU, `{model}` needs {facts}";
     let facts = Facts::Budget { pool: spec.pool, needed, capacity };
     Some(Violation::new(Rule::GpuOverBudget, reason).on(engine.part(Part::Kv)).with(facts))
 }
@@ -35,12 +35,12 @@ fn outgrown_share(proposal: &Proposal<'_>) -> Option<Violation> {
 fn overfull_card(proposal: &Proposal<'_>) -> Option<Violation> {
     proposal.spec.each_pool().find_map(|(id, pool)| {
         let (demand, needed) = (at(&proposal.effects.demands, id), proposal.effects.gpu_peak(id));
-        // A card that is already too full must still be able to get rid of things.
+        // A GPU that is already too full must still be able to get rid of things.
         if needed.fits(pool.capacity) || demand.trainer + demand.engines == Bytes::ZERO {
             return None;
         }
         let facts =
             Facts::Budget { pool: id, needed, capacity: pool.capacity.unwrap_or(Bytes::MAX) };
-        Some(Violation::new(Rule::GpuOverBudget, "each card needs {facts}").with(facts))
+        Some(Violation::new(Rule::GpuOverBudget, "each GPU needs {facts}").with(facts))
     })
 }

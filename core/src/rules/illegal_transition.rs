@@ -8,7 +8,7 @@ pub(super) const TEXT: Text = Text {
     consequence: Consequence::Crash,
     summary: "a move that is not valid in the part's current state",
     explanation: "\
-A model is loaded from meta, sharded once, and then moved between host and card. An engine is
+A model is loaded from meta, sharded once, and then moved between host and GPU. An engine is
 started once, and then sleeps and wakes. Anything else has no meaning: loading or sharding
 twice, onloading what was never loaded, offloading an engine, waking a model, merging an
 adapter twice, or reloading a checkpoint that was never saved.
@@ -116,7 +116,7 @@ fn edge_fault(transition: Transition, part: Part, from: PartState) -> Option<&'s
         Transition::Onload { .. }
             if part.is_parameters() && from.placement() == Placement::Meta =>
         {
-            Some("`{part}` is on meta, so there is nothing to bring to the card")
+            Some("`{part}` is on meta, so there is nothing to bring to the GPU")
         }
         _ => None,
     }

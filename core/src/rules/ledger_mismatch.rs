@@ -7,7 +7,7 @@ pub(super) const TEXT: Text = Text {
     summary: "a move that did not free or take the bytes that it should have",
     explanation: "\
 An offload frees nothing while something else still refers to the tensors, and the out-of-memory
-error comes phases later. So a backend reports what the card held before and after each
+error comes phases later. So a backend reports what the GPU held before and after each
 transition, and the machine compares that with its ledger.
 
 The transition still counts. Bytes that should have been freed stay charged, so later verdicts
@@ -21,6 +21,6 @@ pub(super) fn check(_: &Proposal<'_>) -> Option<Violation> {
 }
 
 pub(crate) const fn violation(expected: Bytes, observed: Bytes) -> Violation {
-    Violation::new(Rule::LedgerMismatch, "the card holds {facts}")
+    Violation::new(Rule::LedgerMismatch, "the GPU holds {facts}")
         .with(Facts::Mismatch { expected, observed })
 }

@@ -6,7 +6,7 @@ pub(super) const TEXT: Text = Text {
     consequence: Consequence::Crash,
     summary: "any other transition of a model, or another phase, while it is still gathered",
     explanation: "\
-A gathered model holds a whole copy on every card. It is meant to last for one sync, forward
+A gathered model holds a whole copy on every GPU. It is meant to last for one sync, forward
 pass, generation or save. Left there, it takes the memory that the next phase was sized for, an
 offload frees only the shard, and a step updates a shard that the copy no longer matches.
 

@@ -7,7 +7,7 @@ pub(super) const TEXT: Text = Text {
     summary: "moving a part that CPU offload already manages, and settings that cannot work \
         together",
     explanation: "\
-A streamed part stays on the host and passes through the card a unit at a time, as under FSDP's
+A streamed part stays on the host and passes through the GPU a unit at a time, as under FSDP's
 CPU offload. Its placement has one owner. Moving it by hand as well leaves parameters and
 gradients on different devices, and fails somewhere else.
 

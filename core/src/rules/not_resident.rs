@@ -6,7 +6,7 @@ pub(super) const TEXT: Text = Text {
     consequence: Consequence::Crash,
     summary: "work on a part that is on meta, offloaded or asleep",
     explanation: "\
-Work needs its parts on the card: the weights for a pass, the gradients and any optimizer state
+Work needs its parts on the GPU: the weights for a pass, the gradients and any optimizer state
 for a step, an engine's weights for a sync, and its KV pool too for generation. Otherwise
 PyTorch reports tensors on two devices, and an engine touches unmapped memory.
 

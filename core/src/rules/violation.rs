@@ -28,13 +28,13 @@ pub struct Violation {
 pub enum Facts {
     /// The rule needs none.
     None,
-    /// A card of `pool`, or its node, would hold `needed` of its `capacity`.
+    /// A GPU of `pool`, or its node, would hold `needed` of its `capacity`.
     Budget { pool: PoolId, needed: Bytes, capacity: Bytes },
     /// Values are more than `max_lag` trained batches old.
     Lag { max_lag: u8 },
     /// This does not divide.
     Division(Division),
-    /// The card holds `observed` where the ledger has `expected`.
+    /// The GPU holds `observed` where the ledger has `expected`.
     Mismatch { expected: Bytes, observed: Bytes },
     /// `rank` refused under a rule, or else is doing something different.
     Rank { rank: u32, refused: Option<Rule> },

@@ -26,7 +26,7 @@ pub enum Block {
     Repeat(u32),
     /// In the steps whose number is a multiple of this.
     Every(u32),
-    /// Once, with these parts off the card. Afterwards each is put back where it was found.
+    /// Once, with these parts off the GPU. Afterwards each is put back where it was found.
     Offloaded(PartSet),
 }
 
@@ -73,7 +73,7 @@ pub struct Cursor {
 struct Frame {
     begin: usize,
     repeats_left: u32,
-    /// What a scope has yet to move off the card on entry.
+    /// What a scope has yet to move off the GPU on entry.
     leaving: PartSet,
     found_on_card: PartSet,
     found_on_host: PartSet,

@@ -19,12 +19,12 @@ pub enum Transition {
     Fill(ModelId),
     /// `tie M`: ties again what sharding from meta separated.
     Tie(ModelId),
-    /// `onload M.P [async] [host=keep|drop]`: host to card, keeping the extent. `keep_host`
+    /// `onload M.P [async] [host=keep|drop]`: host to GPU, keeping the extent. `keep_host`
     /// overrides what the pool's allocator does with the host copy.
     Onload { target: Target, asynchronous: bool, keep_host: Option<bool> },
-    /// `offload M.P [async]`: card to host. A part with a host copy only frees the card.
+    /// `offload M.P [async]`: GPU to host. A part with a host copy only frees the GPU.
     Offload { target: Target, asynchronous: bool },
-    /// `gather M`: the whole model on every card, beside its shard.
+    /// `gather M`: the whole model on every GPU, beside its shard.
     Gather(ModelId),
     /// `reshard M`: frees what `gather` took.
     Reshard(ModelId),
@@ -36,7 +36,7 @@ pub enum Transition {
     ResetOptimizer(ModelId),
     /// `start E [weights=dummy]`: leaves the engine awake, with the source's or undefined weights.
     Start { engine: ModelId, dummy: bool },
-    /// `sleep E [level=1|2]`: frees the card. `deep` is level 2, which drops the weights.
+    /// `sleep E [level=1|2]`: frees the GPU. `deep` is level 2, which drops the weights.
     Sleep { engine: ModelId, deep: bool },
     /// `wake E[.weights|.kv] [host=keep|drop]`: a bare engine wakes both.
     Wake { target: Target, keep_host: Option<bool> },

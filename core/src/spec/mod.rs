@@ -32,24 +32,24 @@ pub struct Spec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Pool {
-    /// Ranks in the pool, one per card.
+    /// Ranks in the pool, one per GPU.
     pub ranks: u32,
     /// How many of them share a host.
     pub ranks_per_node: u32,
     /// Pools with the same number, below [`POOLS_MAX`], share that host's memory.
     pub node: u8,
-    /// Memory of one card. `None` counts it without judging it.
+    /// Memory of one GPU. `None` counts it without judging it.
     pub capacity: Option<Bytes>,
-    /// What the training process holds on a card before any model does.
+    /// What the training process holds on a GPU before any model does.
     pub floor: Bytes,
-    /// Each allocation on a card is rounded up to a multiple of this.
+    /// Each allocation on a GPU is rounded up to a multiple of this.
     pub granule: Bytes,
     /// How the training process allocates.
     pub allocator: Allocator,
 }
 
 impl Pool {
-    /// `ranks` cards of `capacity` on one node, with no floor and an exact allocator.
+    /// `ranks` GPUs of `capacity` on one node, with no floor and an exact allocator.
     pub const fn new(ranks: u32, capacity: Bytes) -> Self {
         Self {
             ranks,
@@ -63,7 +63,7 @@ impl Pool {
     }
 }
 
-/// What becomes of freed bytes, and of a host copy once its part is back on the card.
+/// What becomes of freed bytes, and of a host copy once its part is back on the GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Allocator {
@@ -146,7 +146,7 @@ pub struct ModelSpec {
     pub derived_buffers: bool,
     /// Reducing gradients replaces those that it has, as under FSDP1's CPU offload.
     pub overwrites_grads: bool,
-    /// What a card holds beside its gradients from a `backward defer` until they are reduced.
+    /// What a GPU holds beside its gradients from a `backward defer` until they are reduced.
     pub unreduced_grads: Bytes,
     /// Its gradients must be clipped before each step.
     pub clipped: bool,
@@ -156,9 +156,9 @@ pub struct ModelSpec {
     pub serves: Option<ModelId>,
     /// For an engine, how many trained batches its weights may be behind.
     pub max_lag: u8,
-    /// For an engine, what it holds on a card from `start` on, even asleep.
+    /// For an engine, what it holds on a GPU from `start` on, even asleep.
     pub floor: Bytes,
-    /// For an engine, the share of a card within which its weights and KV pool must fit.
+    /// For an engine, the share of a GPU within which its weights and KV pool must fit.
     pub share: Option<Bytes>,
     /// It is an engine that computes for a frozen role, such as a reward or teacher server.
     #[serde(skip)]
@@ -175,7 +175,7 @@ const fn one() -> u32 {
     1
 }
 
-/// Which parts of a model stay on the host and pass through the card a unit at a time.
+/// Which parts of a model stay on the host and pass through the GPU a unit at a time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Streaming {
@@ -253,9 +253,9 @@ pub enum Divided {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CustomPhase {
-    /// Parts that it reads on the card.
+    /// Parts that it reads on the GPU.
     pub reads: PartSet,
-    /// Parts that it updates on the card.
+    /// Parts that it updates on the GPU.
     pub writes: PartSet,
     /// Where it runs.
     pub pool: PoolId,

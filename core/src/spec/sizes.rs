@@ -31,7 +31,7 @@ pub struct Sizes {
     pub grads: Bytes,
     /// One rank's optimizer state, from the first `step` on.
     pub optimizer: Bytes,
-    /// An engine's KV pool on one card.
+    /// An engine's KV pool on one GPU.
     pub kv: Bytes,
     /// The bytes of an engine's shard of the weights that are its actor's adapter.
     #[serde(skip)]
@@ -55,7 +55,7 @@ impl Sizes {
     }
 }
 
-/// What a transition holds on a card while it runs, above the parts before and after it.
+/// What a transition holds on a GPU while it runs, above the parts before and after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cost {
     /// Copies of state: gathered units, reduce buffers, buckets, streaming windows, scratch.

@@ -196,9 +196,9 @@ fn a_state_that_breaks_an_invariant_is_refused_under_a_good_checksum() {
         (
             "load solo; onload solo",
             |spec| spec.models[6].shards = 2,
-            "an unsharded model is on a card",
+            "an unsharded model is on a GPU",
         ),
-        (INIT, |spec| spec.models[0].streaming = Streaming::All, "a streamed part is on a card"),
+        (INIT, |spec| spec.models[0].streaming = Streaming::All, "a streamed part is on a GPU"),
     ];
     for (script, change, reason) in cases {
         let (plain, other) = (Job::new().snapshot(), Job::with(change).snapshot());

@@ -94,7 +94,7 @@ class Interlock:
             # The machine counts it in the floor.
             card = [(who, held - unreturned * (who == _FLOOR), since) for who, held, since in card]
             card = [share for share in card if share[1]] + [(_UNRETURNED, unreturned, None)]
-        for place, shares in (("card", card), ("host", host)):
+        for place, shares in (("GPU", card), ("host", host)):
             lines += [f"the {place} holds:"] if shares else []
             for holder, held, since in sorted(shares, key=lambda share: -share[1]):
                 when = f", since {since}" if since else ""

@@ -7,6 +7,7 @@ from ._job import Job
 _Share: TypeAlias = tuple[str, int, str | None]
 
 VERSION: str
+LAG_MAX: int
 
 def run(arguments: list[str]) -> int: ...
 def answer(arguments: list[str]) -> tuple[str, str]: ...

@@ -55,7 +55,7 @@ class Simulator:
         self._native.restart()
 
     def holdings(self) -> dict[str, int]:
-        """Bytes on a card, by holder."""
+        """Bytes on a GPU, by holder."""
         return dict(self._native.holdings())
 
     def journal(self, rank: int = 0) -> bytes:

@@ -133,7 +133,7 @@ def test_a_streamed_model_trains(cpu_mesh, guard):
     guard.watch("actor", model := Toy(), shards=2)
     shard(model, mesh=cpu_mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
     train(model, torch.optim.AdamW(model.parameters()))
-    assert guard.transitions[-1] == "step actor" and "the card" not in guard.holders()
+    assert guard.transitions[-1] == "step actor" and "the GPU" not in guard.holders()
 
 
 @pytest.mark.parametrize("streamed", [False, True])

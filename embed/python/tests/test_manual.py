@@ -105,7 +105,7 @@ def test_guard():
 
 
 BREACH = """\
-unsharded-reload: `onload actor host=drop`: `actor` is not sharded yet, so all of it would land on each card
+unsharded-reload: `onload actor host=drop`: `actor` is not sharded yet, so all of it would land on each GPU
 """
 
 

@@ -39,7 +39,7 @@ pub(super) struct Touch {
 /// What work needs of a part.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Reach {
-    /// It is on the card, or streams through it.
+    /// It is on the GPU, or streams through it.
     Card,
     /// It has a copy on the host.
     Host,
@@ -81,7 +81,7 @@ impl Account {
         attempt
     }
 
-    /// The harm that `attempt` does on a rank of `home` whose card has `leaked`.
+    /// The harm that `attempt` does on a rank of `home` whose GPU has `leaked`.
     pub(crate) fn harm(&self, attempt: &Attempt, home: PoolId, leaked: u128) -> Option<Harm> {
         let overflows_card = self.spec.each_pool().any(|(id, pool)| {
             let peak = attempt.card_peaks[id.index()] + if id == home { leaked } else { 0 };
@@ -89,7 +89,7 @@ impl Account {
         });
         let (rule, what) = match attempt.harm {
             Some(harm) => return Some(harm),
-            None if overflows_card => (Rule::GpuOverBudget, "overflows a card"),
+            None if overflows_card => (Rule::GpuOverBudget, "overflows a GPU"),
             None if overflows(attempt.host_peak, self.spec.host_capacity) => {
                 (Rule::HostOverBudget, "overflows a node")
             }
@@ -249,7 +249,7 @@ impl<'a> Trial<'a> {
         self.write(id, |slot| slot.write(value))
     }
 
-    /// Takes working memory on the cards of a model's pool.
+    /// Takes working memory on the GPUs of a model's pool.
     pub(super) fn spend(&mut self, spec: &ModelSpec, cost: Cost) {
         let pool = &self.account.spec.pools[spec.pool.index()];
         self.attempt.takes[spec.pool.index()].take_cost(spec.is_engine(), cost, pool);

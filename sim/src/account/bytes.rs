@@ -5,7 +5,7 @@ use shardlock_core::{Allocator, Bytes, Cost, ModelSpec, Part, Pool, PoolId};
 
 use super::{Account, Attempt, Rows, Slot};
 
-/// What one pool's processes hold on each card, and on their fullest node.
+/// What one pool's processes hold on each GPU, and on their fullest node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Held {
     pub trainer: u128,
@@ -125,7 +125,7 @@ impl Account {
         self.open.iter().fold(self.lasting(), |all, attempt| sum(all, &attempt.takes))
     }
 
-    /// What a card's driver sees of `held`: the trainer's share is at least what it has reserved.
+    /// What a GPU's driver sees of `held`: the trainer's share is at least what it has reserved.
     pub(crate) fn on_card(&self, held: &PerPool<Held>, id: PoolId) -> u128 {
         let (held, floor) = (&held[id.index()], self.spec.pools[id.index()].floor);
         wide(floor) + held.trainer.max(self.reserved[id.index()]) + held.engines + held.floors

@@ -93,7 +93,7 @@ impl<'a> Trial<'a> {
     fn onload(&mut self, id: PartId, asynchronous: bool, keep_host: Option<bool>) -> Tried {
         let (slot, spec) = (self.slot(id)?, self.by_hand(id)?);
         let is_whole = slot.host.is_some_and(|buffer| buffer.rows != Rows::Own);
-        self.harm_if(is_whole && spec.shards > 1, Rule::UnshardedReload, "puts all rows on a card");
+        self.harm_if(is_whole && spec.shards > 1, Rule::UnshardedReload, "puts all rows on a GPU");
         self.forbid(id.part.is_parameters() && !slot.exists(), "onloads nothing");
         let keeps_host = self.keeps_host(spec, keep_host);
         self.place(id, |slot| upload(slot, keeps_host, asynchronous)).map(drop)

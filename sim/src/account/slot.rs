@@ -35,7 +35,7 @@ pub(crate) enum Flight {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Slot {
     pub card: Option<Buffer>,
-    /// A second buffer on the card has all rows.
+    /// A second buffer on the GPU has all rows.
     pub is_gathered: bool,
     pub host: Option<Buffer>,
     pub flight: Option<Flight>,

@@ -1,4 +1,4 @@
-//! The fake cards and their primary contexts.
+//! The fake GPUs and their primary contexts.
 
 use std::cell::RefCell;
 use std::env;
@@ -14,11 +14,11 @@ use crate::{
 
 pub(crate) struct Card {
     pub ordinal: usize,
-    /// Which of the machine's cards it is, whatever this process can see.
+    /// Which of the machine's GPUs it is, whatever this process can see.
     pub physical: u64,
     pub total: u64,
     pub used: AtomicU64,
-    /// The first fault of any work. It stops the card for good.
+    /// The first fault of any work. It stops the GPU for good.
     pub fault: AtomicI32,
     retained: AtomicU64,
     /// How often the last release has destroyed its primary context.
@@ -62,20 +62,20 @@ pub(crate) fn card(ordinal: c_int) -> Status<&'static Card> {
     CARDS.get().ok_or(NOT_INITIALIZED)?.get(ordinal as usize).ok_or(INVALID_DEVICE)
 }
 
-/// The card of this thread's context, if it still works.
+/// The GPU of this thread's context, if it still works.
 pub(crate) fn current() -> Status<&'static Card> {
     let card = CONTEXTS.with_borrow(|stack| stack.last().copied()).ok_or(INVALID_CONTEXT)?;
     card.health().map(|()| card)
 }
 
-/// The card of a context that is still retained.
+/// The GPU of a context that is still retained.
 fn owner(context: usize) -> Status<&'static Card> {
     let card = card(context as c_int - 1).map_err(|_| INVALID_CONTEXT)?;
     ensure(card.retained.load(SeqCst) > 0, INVALID_CONTEXT).map(|()| card)
 }
 
 impl Card {
-    /// Tells one primary context of this card from the next.
+    /// Tells one primary context of this GPU from the next.
     pub(crate) fn context(&self) -> u64 {
         self.resets.load(SeqCst)
     }
@@ -100,7 +100,7 @@ exports! {
         let known = match code {
             INVALID_VALUE => c"invalid argument",
             OUT_OF_MEMORY => c"out of memory",
-            NO_DEVICE => c"there is no card",
+            NO_DEVICE => c"there is no GPU",
             INVALID_CONTEXT => c"wrong context, or none",
             INVALID_HANDLE => c"invalid handle",
             ILLEGAL_ADDRESS => c"illegal memory access",
@@ -125,7 +125,7 @@ exports! {
         Ok(())
     }
 
-    // No machine has this PCI domain, so the card is on no NUMA node.
+    // No machine has this PCI domain, so the GPU is on no NUMA node.
     fn cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: c_int) {
         let text = format!("FFFE:{:02X}:00.0\0", card(device)?.physical);
         ensure(len as usize >= text.len(), INVALID_VALUE)?;

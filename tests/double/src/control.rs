@@ -82,7 +82,7 @@ extern "C" fn shardlock_double_now() -> u64 {
     clock::now()
 }
 
-/// Stops a card for good, as a hardware fault does. Any `code` will do, known to us or not.
+/// Stops a GPU for good, as a hardware fault does. Any `code` will do, known to us or not.
 #[unsafe(no_mangle)]
 extern "C" fn shardlock_double_poison(ordinal: c_int, code: c_int) {
     if let Ok(card) = cards::card(ordinal) {

@@ -2,7 +2,7 @@
 //!
 //! It is as late and as strict as the real libraries are allowed to be. Work runs only when
 //! something waits for it, so a missing wait gives wrong data every time. Fresh memory is garbage,
-//! freed addresses are never reused, and a stray access poisons the card. Kernels are the product's
+//! freed addresses are never reused, and a stray access poisons the GPU. Kernels are the product's
 //! own source, compiled for the CPU. A virtual [`clock`] shows what would overlap on a GPU, and
 //! [`races`] are counted. It proves our logic, and nothing about real hardware.
 //!

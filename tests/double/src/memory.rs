@@ -67,7 +67,7 @@ impl Physical {
     pub(crate) fn take(card: &'static Card, len: usize) -> Status<Self> {
         let grow = |used: u64| used.checked_add(len as u64).filter(|&used| used <= card.total);
         card.used.fetch_update(SeqCst, SeqCst, grow).map_err(|_| OUT_OF_MEMORY)?;
-        control::adjust(&format!("card {}", card.ordinal), len as i64);
+        control::adjust(&format!("GPU {}", card.ordinal), len as i64);
         Ok(Self { card, len })
     }
 }
@@ -75,7 +75,7 @@ impl Physical {
 impl Drop for Physical {
     fn drop(&mut self) {
         self.card.used.fetch_sub(self.len as u64, SeqCst);
-        control::adjust(&format!("card {}", self.card.ordinal), -(self.len as i64));
+        control::adjust(&format!("GPU {}", self.card.ordinal), -(self.len as i64));
     }
 }
 
@@ -191,14 +191,14 @@ fn remap(len: usize) -> Status {
     Ok(())
 }
 
-/// Pinning is slow, and waits for all the work of the card.
+/// Pinning is slow, and waits for all the work of the GPU.
 fn pin(len: usize) -> Status {
     streams::drain(current()?)?;
     clock::spend(len as u64 / rate::PINNING);
     Ok(())
 }
 
-/// Waits for all the work of the card as `cuMemFree` and its like do, and finds the length of the
+/// Waits for all the work of the GPU as `cuMemFree` and its like do, and finds the length of the
 /// region that starts at `at`.
 fn before_freeing(at: usize) -> Option<usize> {
     // Memory is still freed after a fault, and by a thread that has no context.

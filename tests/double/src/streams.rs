@@ -24,7 +24,7 @@ const DISABLE_TIMING: c_uint = 2;
 pub(crate) struct Stream {
     id: usize,
     card: &'static Card,
-    /// Which of the card's contexts it was made in.
+    /// Which of the GPU's contexts it was made in.
     context: u64,
     queue: Mutex<Queue>,
     running: Mutex<Option<Work>>,

@@ -1,4 +1,4 @@
-//! The gaps between a part's uses, and what leaving the card in some of them costs and frees.
+//! The gaps between a part's uses, and what leaving the GPU in some of them costs and frees.
 
 use heapless::Vec;
 
@@ -150,7 +150,7 @@ impl Gap {
         self.away | self.kv_away != Slots::NONE
     }
 
-    /// Whether some card would overflow meanwhile if nothing left.
+    /// Whether some GPU would overflow meanwhile if nothing left.
     pub(super) fn is_crowded(&self, spec: &Spec, profile: &Profile) -> bool {
         let capacity = spec.pools.get(self.pool.index()).and_then(|pool| pool.capacity);
         let mut loads =
@@ -178,7 +178,7 @@ impl Trip<'_> {
         Traffic { up: link, down: link * u64::from(!self.kept) }
     }
 
-    /// The slots through which a host copy is kept beside the part on the card.
+    /// The slots through which a host copy is kept beside the part on the GPU.
     pub(super) fn kept_slots(&self) -> Slots {
         self.clean_since.filter(|_| self.kept).unwrap_or_default()
     }

@@ -18,10 +18,10 @@ use slots::Slots;
 
 /// A plan for a cycle of work. Name the next piece of work, and it gives the moves to make first.
 ///
-/// For each part and each gap between its uses, the plan says whether the part stays on the card
+/// For each part and each gap between its uses, the plan says whether the part stays on the GPU
 /// or leaves for the whole gap, and whether its host copy is kept so that it next leaves for free.
 /// Between two pieces of work, parts leave before others arrive. Among such plans that fit the
-/// cards and the host, it has the least transfer time, and then the fewest trips. Work that can
+/// GPUs and the host, it has the least transfer time, and then the fewest trips. Work that can
 /// run on the host, such as a save, runs wherever the part is and is not priced.
 ///
 /// Nothing is trusted: the moves go through [`Machine::begin`] like anyone else's. Planning
@@ -47,7 +47,7 @@ use slots::Slots;
 ///     machine.apply(work)?;
 ///     scheduler.done(work);
 /// }
-/// // Both come to the card in each step, but only the student has anything new to copy back.
+/// // Both come to the GPU in each step, but only the student has anything new to copy back.
 /// assert_eq!(scheduler.traffic(), Traffic { up: Bytes::gib(100), down: Bytes::gib(50) });
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
@@ -77,7 +77,7 @@ struct Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PlanOptions {
-    /// Bytes per second to the card. Only its ratio to `download_rate` matters.
+    /// Bytes per second to the GPU. Only its ratio to `download_rate` matters.
     pub upload_rate: Bytes,
     /// Bytes per second to the host.
     pub download_rate: Bytes,
@@ -109,10 +109,10 @@ impl PlanOptions {
 #[allow(missing_docs)] // The messages say it.
 pub enum NoPlan {
     #[error(
-        "piece {slot} of the work needs {needed} with all else offloaded, but a card has {capacity}"
+        "piece {slot} of the work needs {needed} with all else offloaded, but a GPU has {capacity}"
     )]
     Card { slot: usize, pool: PoolId, needed: Bytes, capacity: Bytes },
-    #[error("whatever fits the cards needs more host memory than a node has")]
+    #[error("whatever fits the GPUs needs more host memory than a node has")]
     Host,
     #[error("the search ran out of nodes before it found a plan that fits the host")]
     GaveUp,
@@ -150,7 +150,7 @@ impl Scheduler {
     }
 
     /// The plan that offloads everything as soon as the next work does not need it, and keeps no
-    /// host copy. It takes the least card memory, whether or not that fits.
+    /// host copy. It takes the least GPU memory, whether or not that fits.
     ///
     /// # Errors
     /// When the cycle is past the limits.

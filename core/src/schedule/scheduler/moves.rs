@@ -104,8 +104,8 @@ impl Goal<'_> {
         arrive(self.machine, id, keep_host).filter(|_| self.wants(id))
     }
 
-    /// Engines start first, while the card is empty. Then come the models that belong on the
-    /// card, each leaving the host before the next is read.
+    /// Engines start first, while the GPU is empty. Then come the models that belong on the
+    /// GPU, each leaving the host before the next is read.
     fn start_up(&self) -> Option<Transition> {
         let Machine { spec, state, .. } = self.machine;
         let models =
@@ -126,7 +126,7 @@ impl Goal<'_> {
             (!state.part(Part::Weights).exists(), !is_due(id, spec))
         })?;
         let next = self.set_up(id, spec, state);
-        // Only a load adds to the host, so what is waiting there goes to the card first.
+        // Only a load adds to the host, so what is waiting there goes to the GPU first.
         self.arrival().filter(|_| !state.part(Part::Weights).exists()).or(Some(next))
     }
 
@@ -134,7 +134,7 @@ impl Goal<'_> {
         let weights = state.part(Part::Weights);
         let load = Transition::Load { model: id, by: HostCopy::Shard };
         match weights.placement() {
-            // With no room on the host, the rows go straight from the source to the card.
+            // With no room on the host, the rows go straight from the source to the GPU.
             Placement::Meta
                 if self.machine.check(load).is_err_and(|v| v.rule == Rule::HostOverBudget)
                     && !spec.streams(Part::Weights) =>
@@ -192,7 +192,7 @@ fn depart(machine: &Machine, id: PartId, deep: bool) -> Transition {
     }
 }
 
-/// The move that brings a part to the card, if it is somewhere that one can bring it from.
+/// The move that brings a part to the GPU, if it is somewhere that one can bring it from.
 fn arrive(machine: &Machine, id: PartId, keep: bool) -> Option<Transition> {
     let ((model, pool), part) = (machine.spec.placed(id.model)?, machine.part(id));
     // The option is spelt out only where it changes anything.

@@ -27,7 +27,7 @@ pub(super) struct Profile {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Uses {
     pub(super) id: PartId,
-    /// Where it must be on the card.
+    /// Where it must be on the GPU.
     pub(super) needed: Slots,
     /// Where work reads its host copy.
     pub(super) read_on_host: Slots,
@@ -39,7 +39,7 @@ pub(super) struct Uses {
     pub(super) exists: Slots,
 }
 
-/// Memory around one piece of work, with every part on the card.
+/// Memory around one piece of work, with every part on the GPU.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Load {
     /// The peak, by pool.
@@ -139,7 +139,7 @@ impl Uses {
     }
 }
 
-/// The job after its start-up, with everything that can be on a card there.
+/// The job after its start-up, with everything that can be on a GPU there.
 fn all_resident(machine: &Machine) -> Machine {
     let mut state = State::new(&machine.spec);
     state.leaked = machine.state.leaked;

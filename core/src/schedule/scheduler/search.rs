@@ -42,7 +42,7 @@ pub(super) struct Search<'a> {
     best: Option<Solution>,
 }
 
-/// The worst overflow of a card.
+/// The worst overflow of a GPU.
 #[derive(Clone, Copy, Debug)]
 struct Shortfall {
     bytes: Bytes,
@@ -154,7 +154,7 @@ impl<'a> Search<'a> {
         if self.fits_host(leaving, copying | undecided) { Branch::Deeper } else { Branch::Back }
     }
 
-    /// Takes a choice that fits the cards as the best so far, if it fits the host too.
+    /// Takes a choice that fits the GPUs as the best so far, if it fits the host too.
     fn offer(&mut self, leaving: Chosen, copying: Chosen) -> bool {
         let fits = self.fits_host(leaving, copying);
         if fits {

@@ -1,4 +1,4 @@
-"""Moves one part between the card and a flat host buffer.
+"""Moves one part between the GPU and a flat host buffer.
 
 Only storage moves. Every tensor keeps its identity, and every view of a storage is valid again
 once it is back, which is what lets optimizers, ties, hooks, DDP and FSDP carry on unaware.
@@ -31,7 +31,7 @@ class Transfer(NamedTuple):
 
 
 class _Route(NamedTuple):
-    """One storage of the card, where its bytes are on the host, and the tensors that view it."""
+    """One storage of the GPU, where its bytes are on the host, and the tensors that view it."""
 
     card: UntypedStorage
     host: UntypedStorage
@@ -42,7 +42,7 @@ class HostBuffer:
     def __init__(self, name: str, link: Link) -> None:
         self._name, self._link, self._card = name, link, link.card
         self._buffer: UntypedStorage | None = None
-        # Each emptied storage of the card, with the slice of the buffer that has its bytes.
+        # Each emptied storage of the GPU, with the slice of the buffer that has its bytes.
         self._emptied: list[tuple[UntypedStorage, UntypedStorage]] = []
         # What the tensors looked like when the buffer last matched them.
         self._copy_of: object = None
@@ -66,7 +66,7 @@ class HostBuffer:
         return [host for _, host in self._emptied]
 
     def forget(self) -> None:
-        """The values have changed on the card, or are gone."""
+        """The values have changed on the GPU, or are gone."""
         self._emptied, self._copy_of = [], None
 
     def release(self) -> None:
@@ -80,7 +80,7 @@ class HostBuffer:
 
     @torch.inference_mode(False)
     def offload(self, tensors: list[Tensor]) -> Transfer:
-        """Frees the card, and leaves the tensors readable on the host."""
+        """Frees the GPU, and leaves the tensors readable on the host."""
         self._is_leaving = True
         routes, copies = self._lay_out(tensors), []
         if self._copy_of != _fingerprint(tensors):
@@ -148,7 +148,7 @@ class HostBuffer:
             self._parking.restore(self._card)
 
     def _lay_out(self, tensors: list[Tensor]) -> list[_Route]:
-        """Gives each storage that is on the card its place in the buffer."""
+        """Gives each storage that is on the GPU its place in the buffer."""
         groups = [views for views in by_storage(tensors).values() if views[0].device == self._card]
         cards = [views[0].untyped_storage() for views in groups]
         sizes = [card.nbytes() for card in cards]

@@ -35,7 +35,7 @@ class Mover:
         self.planned_bytes: int | None = None
         self._traffic = Traffic(interlock, self.link, self.models)
         self._engine_bytes = 0
-        # Where the CPU stands in for the card, there is nothing to measure.
+        # Where the CPU stands in for the GPU, there is nothing to measure.
         self._memory = GpuMemory(interlock, card) if card.type == "cuda" else None
         self._sizes = self._memory and EngineSizes(interlock, ranks, self._memory)
         self._is_trimmed = False
@@ -86,7 +86,7 @@ class Mover:
                 raise type(violation)(work, violation.message, violation.advice)
 
     def hold(self, model: Resident, spare: int) -> None:
-        """Brings all that `model` has to the card."""
+        """Brings all that `model` has to the GPU."""
         parts = [f"{model.name}.{part}" for part in model.host_buffers]
         parts = [part for part in parts if self._machine.placement(part) != "meta"]
         self._follow(self._on_demand(lambda machine: machine.move_to_hold(parts, spare)))

@@ -25,15 +25,15 @@ from .residents import Loader, Resident, Rollout
 
 
 class Placement:
-    """Keeps a trainer's models within a card's memory, by moving only what must move.
+    """Keeps a trainer's models within a GPU's memory, by moving only what must move.
 
     Under torch.distributed, every rank of `group` makes one and runs the same blocks.
 
     Args:
-        gpu_memory: What one card may hold, as "80GiB" or in bytes. The default is all of it.
+        gpu_memory: What one GPU may hold, as "80GiB" or in bytes. The default is all of it.
         host_memory: What offloaded parts may hold on one node. The default is no limit.
         floor: What no block accounts for: the CUDA context, NCCL, and batches that are kept.
-        device: The card. The default is the current CUDA device, or else the CPU.
+        device: The GPU. The default is the current CUDA device, or else the CPU.
         journal: A file to record the run in, for `shardlock replay`.
         group: The ranks that train together. The default is all of them.
         timeout: Seconds that a rank waits for the others at the edge of a block.
@@ -111,7 +111,7 @@ class Placement:
 
         Args:
             serves: The actor whose weights it generates with.
-            weights, kv: What they hold on one card, if they cannot be read from a vLLM worker in
+            weights, kv: What they hold on one GPU, if they cannot be read from a vLLM worker in
                 this process. `weights` is otherwise taken to be the size of the whole actor.
             max_lag: How many trained batches its weights may be behind.
             load_weights: Takes (name, tensor) pairs, if the engine's own loader is out of reach.
@@ -167,7 +167,7 @@ class Placement:
         return self._blocks.update(name, tokens)
 
     def save(self, name: str) -> AbstractContextManager[None]:
-        """The model and its optimizer are on the card until the end, so finish writing by then."""
+        """The model and its optimizer are on the GPU until the end, so finish writing by then."""
         return self._blocks.checkpoint("save", name)
 
     def resume(self, name: str) -> AbstractContextManager[None]:
@@ -179,7 +179,7 @@ class Placement:
         return self._blocks.refresh(name, source)
 
     def vacate(self) -> None:
-        """Empties the card, as before building another model or starting an engine."""
+        """Empties the GPU, as before building another model or starting an engine."""
         with self._blocks.enter("vacate"):
             self._mover.vacate()
 
@@ -195,7 +195,7 @@ class Placement:
 
     @property
     def moved_bytes(self) -> int:
-        """What this rank has copied between its card and the host."""
+        """What this rank has copied between its GPU and the host."""
         return self._mover.moved_bytes
 
     @property
@@ -209,5 +209,5 @@ class Placement:
         return list(self._interlock.recent)
 
     def holders(self) -> str:
-        """Who holds the card and the host, for a log."""
+        """Who holds the GPU and the host, for a log."""
         return self._interlock.holders()

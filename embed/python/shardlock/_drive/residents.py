@@ -102,7 +102,7 @@ class Resident:
             )
 
     def buffer_sizes(self) -> dict[str, int]:
-        """Enough for each part's host buffer. Gradients seldom leave the card, and have none."""
+        """Enough for each part's host buffer. Gradients seldom leave the GPU, and have none."""
         if self.spec.streamed:
             return {}
         sizes = {
@@ -123,7 +123,7 @@ class Resident:
         return any(id(parameter) not in current for some in held for parameter in some)
 
     def bucket_bytes(self) -> int:
-        """DDP keeps a second copy of the gradients on the card, which cannot be moved."""
+        """DDP keeps a second copy of the gradients on the GPU, which cannot be moved."""
         return self.spec.grads if self._ddps else 0
 
     def notice_ddp(self) -> None:
@@ -180,7 +180,7 @@ class Resident:
         if any(is_traceable_wrapper_subclass(local(parameter)) for parameter in parameters):
             raise InputError(f"`{self.name}` has tensor subclasses, whose storage cannot be moved")
         devices = {local(parameter).device for parameter in parameters}
-        # FSDP has to put a shard on the card itself.
+        # FSDP has to put a shard on the GPU itself.
         may_be_on_host = self.spec.streamed or not self.parts.units
         if devices != {card} and not (may_be_on_host and devices == {torch.device("cpu")}):
             places = " and ".join(sorted(map(str, devices)))

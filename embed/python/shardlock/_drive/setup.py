@@ -23,7 +23,7 @@ _UNLIMITED = 2**62
 def find_card(device: Device | None) -> torch.device:
     kind = card_type(device)
     if kind not in ("cpu", "cuda"):
-        raise InputError(f"the card must be a CUDA device or the CPU, not {device}")
+        raise InputError(f"the GPU must be a CUDA device or the CPU, not {device}")
     if kind == "cpu":
         return torch.device("cpu")
     index = None if device is None else torch.device(device).index
@@ -89,7 +89,7 @@ def arrival(model: Resident) -> list[str]:
 
 
 def admit(interlock: Interlock, mover: Mover, spec: Model, transitions: list[str]) -> None:
-    """Records a newcomer, and first empties the card if it does not fit beside the others."""
+    """Records a newcomer, and first empties the GPU if it does not fit beside the others."""
     job = interlock.job
     # On a machine of its own first, so that one which is refused leaves no trace.
     alone = Interlock(replace(job, models=[*job.models, spec]))

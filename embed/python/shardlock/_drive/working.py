@@ -2,7 +2,7 @@
 
 from .._job import Model
 
-# Work that has never run is given this much of the card, where moving things can free that much.
+# Work that has never run is given this much of the GPU, where moving things can free that much.
 _UNMEASURED_SHARE = 0.75
 
 
@@ -37,5 +37,5 @@ class WorkingMemory:
         return has_grown
 
     def note_exhaustion(self, model: Model, verb: str) -> None:
-        """The next try gets the whole card."""
+        """The next try gets the whole GPU."""
         self._ran_out.add((model.name, verb))

@@ -1,4 +1,4 @@
-"""Which kind of device is the card."""
+"""Which kind of device is the GPU."""
 
 from collections.abc import Iterable
 

@@ -36,9 +36,9 @@ class Guard:
     Use it in a `with`, or call `install` and `remove`. Models that it does not watch are left alone.
 
     Args:
-        gpu_memory: What one card may hold, as "80GiB" or in bytes. The default is no limit.
+        gpu_memory: What one GPU may hold, as "80GiB" or in bytes. The default is no limit.
         warn: Let a breach happen, with one `ViolationWarning`: of any rule, or of those named.
-        device: The kind of card. The default is whatever accelerator is used, or else the CPU.
+        device: The kind of GPU. The default is whatever accelerator is used, or else the CPU.
         journal: A file to record the run in, for `shardlock replay`.
         timeout: Seconds that a rank waits for the others before a sharded model's collectives.
     """
@@ -159,7 +159,7 @@ class Guard:
 
         Args:
             serves: The actor whose weights it generates with.
-            weights, kv: What they hold on one card, if they cannot be read from a vLLM worker in
+            weights, kv: What they hold on one GPU, if they cannot be read from a vLLM worker in
                 this process. They are otherwise not counted.
             max_lag: How many trained batches its weights may be behind.
             dummy: It does not hold the actor's first weights, as after a sleep at level 2.
@@ -195,7 +195,7 @@ class Guard:
         return list(self._judge.recent)
 
     def holders(self) -> str:
-        """Who holds the card and the host, for a log."""
+        """Who holds the GPU and the host, for a log."""
         self._follow_all()
         return self._judge.holders()
 

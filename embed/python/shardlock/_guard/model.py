@@ -64,7 +64,7 @@ class WatchedModel:
 
     def before_move(self, destination: str) -> None:
         if self._placement(self.name) == "meta" or (self.spec.streamed and not self.has_run):
-            return  # Loaders take a streamed model through the card once.
+            return  # Loaders take a streamed model through the GPU once.
         if destination == "meta":
             self._judge.permit(f"discard {self.name}")
         elif self._card.kind != "cpu":
@@ -156,7 +156,7 @@ class WatchedModel:
         if self._is_untied and all(len({id(s.get()) for s in tie}) == 1 for tie in self._ties):
             self._is_untied = False
             judge.observe(f"tie {name}")
-        # Where the CPU stands in for the card, a model that awaits sharding is on the host.
+        # Where the CPU stands in for the GPU, a model that awaits sharding is on the host.
         awaits_sharding = self.spec.shards > 1 and not self.parts.units
         self._follow_to(
             name, kinds == {self._card.kind} and not (self._card.kind == "cpu" and awaits_sharding)
@@ -192,7 +192,7 @@ class WatchedModel:
     def _shard(self, shards: int, streamed: bool) -> None:
         if self._placement(self.name) == "card-whole" and streamed:
             self._judge.observe(f"offload {self.name}")
-        # A machine cannot have a model whole on its card while that is meant to be sharded.
+        # A machine cannot have a model whole on its GPU while that is meant to be sharded.
         if self._placement(self.name) != "card-whole":
             self.spec.shards, self.spec.streamed = shards, streamed
         self._revise_layout()

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from .._job import Model, count, size
+from .._native import LAG_MAX
 from ..errors import InputError
 from .tensors import held_bytes, tensors_in
 
@@ -37,7 +38,7 @@ class Engine:
     ) -> Model:
         """Sizes that are not given are read from the worker's tensors, or else are zero."""
         model = Model(self.name, "rollout", serves=serves)
-        model.max_lag = count("max_lag", max_lag, most=250)
+        model.max_lag = count("max_lag", max_lag, most=LAG_MAX)
         held = held_bytes(self._model.parameters()) if isinstance(self._model, nn.Module) else 0
         held = held if weights is None else size("weights", weights)
         model.weights = (held, held)

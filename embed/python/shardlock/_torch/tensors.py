@@ -12,7 +12,7 @@ Device = torch.device | str
 
 
 def card_type(device: Device | None) -> str:
-    """With no accelerator, the CPU stands in for the card."""
+    """With no accelerator, the CPU stands in for the GPU."""
     if device is not None:
         return torch.device(device).type
     return "cuda" if torch.cuda.is_available() else "cpu"

@@ -11,7 +11,7 @@ pub(super) const SLOT_BYTES: usize = 4 << 20;
 
 #[repr(C)]
 pub(super) struct Seat {
-    /// One more than the rank's physical card, once it has joined.
+    /// One more than the rank's physical GPU, once it has joined.
     pub card: AtomicU64,
     /// Twice the rounds that it has finished, and one more while its slot is posted.
     pub progress: AtomicU64,
@@ -57,7 +57,7 @@ impl Board {
         self.start + (rank + 1) * STRIDE - SLOT_BYTES
     }
 
-    /// Every rank's card, once all have joined.
+    /// Every rank's GPU, once all have joined.
     pub(super) fn cards(&self) -> Option<Vec<u64>> {
         (0..self.size).map(|rank| self.seat(rank).card.load(SeqCst).checked_sub(1)).collect()
     }
