@@ -13,19 +13,20 @@ pub fn breaks(released: &str, today: &Api) -> Vec<String> {
     let released: Vec<String> =
         released.lines().map(|line| without_private_modules(line, &modules)).collect();
     let old: BTreeSet<String> = released.iter().map(|line| canonical(line, today)).collect();
-    let mut new = BTreeSet::new();
-    for line in &today.lines {
-        let text = canonical(&line.text, today);
-        // A function may become `const`, and a type may stop being non-exhaustive.
-        new.insert(text.replace("pub const fn ", "pub fn ").replace("#[non_exhaustive] ", ""));
-        new.insert(text);
-    }
+    let new: BTreeSet<String> =
+        today.lines.iter().map(|line| canonical(&line.text, today)).collect();
+    // A function may become `const`, and a type may stop being non-exhaustive.
+    let is_kept = |line: String| {
+        new.contains(&line)
+            || new.contains(&line.replace("pub fn ", "pub const fn "))
+            || new.contains(&line.replace("#[non_exhaustive] ", ""))
+    };
 
     let mut breaks = Vec::new();
     for line in &released {
         let has_lost_its_path =
             declared_type(line).is_some_and(|path| !today.canonical.contains_key(path));
-        if has_lost_its_path || !new.contains(&canonical(line, today)) {
+        if has_lost_its_path || !is_kept(canonical(line, today)) {
             breaks.push(format!("missing or changed: {line}"));
         }
     }

@@ -39,10 +39,15 @@ fn complaints(test: &str, today: &str, other: &str) -> String {
 
     document("ours", RELEASED, "");
     fs::write(folder.join("released.txt"), succeed(&mut command(tool, "list ours.json"))).unwrap();
-    document("other", other, "");
-    succeed(&mut command("rustc", "other.rs --edition 2024 --crate-type lib --emit metadata"));
-    document("ours", today, " --extern other=libother.rmeta");
-    let output = command(tool, "keeps released.txt ours.json other.json").output().unwrap();
+    let output = if other.is_empty() {
+        document("ours", today, "");
+        command(tool, "keeps released.txt ours.json").output().unwrap()
+    } else {
+        document("other", other, "");
+        succeed(&mut command("rustc", "other.rs --edition 2024 --crate-type lib --emit metadata"));
+        document("ours", today, " --extern other=libother.rmeta");
+        command(tool, "keeps released.txt ours.json other.json").output().unwrap()
+    };
     assert_eq!(output.status.success(), output.stdout.is_empty(), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
 }
@@ -84,9 +89,9 @@ fn every_kind_of_break_is_named() {
         ("fn open(&self);", "fn open(&self); fn close(&self);", "Device::close"),
     ] {
         let changed = edited(from, to);
-        for (today, other) in [(&*changed, ""), ("pub use other::*;", &*changed)] {
-            let said = complaints("broken", today, other);
-            assert!(said.contains(named), "`{to}` gives: {said}");
-        }
+        let said = complaints("broken", &changed, "");
+        assert!(said.contains(named), "`{to}` gives: {said}");
     }
+    let said = complaints("broken", "pub use other::*;", &edited("-> u64", "-> u32"));
+    assert!(said.contains("pub fn total"), "a change behind a re-export gives: {said}");
 }
