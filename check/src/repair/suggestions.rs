@@ -36,12 +36,14 @@ fn loops_around(ops: &[Op], at: usize) -> impl Iterator<Item = usize> {
 impl Site<'_> {
     fn for_rule(&self, finding: &Finding) -> Suggestions {
         let rule = finding.violation.rule;
-        let part = match (rule, finding.violation.part) {
-            (Rule::HostOverBudget, _) => return self.host_over_budget(),
-            (Rule::GpuOverBudget, None) => return self.gpu_over_budget(finding),
-            (_, None) => return Vec::new(),
-            (_, Some(part)) => part,
-        };
+        match rule {
+            // Only a change of settings makes an engine fit its share.
+            _ if finding.violation.exceeds_engine_share() => return Vec::new(),
+            Rule::GpuOverBudget => return self.gpu_over_budget(finding),
+            Rule::HostOverBudget => return self.host_over_budget(),
+            _ => {}
+        }
+        let Some(part) = finding.violation.part else { return Vec::new() };
         let model = part.model;
         match rule {
             Rule::UnshardedReload => vec![self.replace(&[]), self.replace(&[T::Shard(model)])],
@@ -62,7 +64,7 @@ impl Site<'_> {
             }
             Rule::UndefinedWeights | Rule::StaleRollout => vec![self.write_weights(model)],
             Rule::BrokenTie => vec![self.after_last(T::Shard(model), T::Tie(model))],
-            Rule::LostUpdate => self.lost_update(model),
+            Rule::LostUpdate => self.lost_update(part),
             Rule::StaleKv => self.stale_kv(model),
             Rule::StaleOptimizer => {
                 vec![self.moved_after(T::BuildOptimizer(model), T::Shard(model))]
@@ -100,7 +102,7 @@ impl Site<'_> {
     }
 
     fn wrong_adapter(&self, model: ModelId) -> Suggestions {
-        if self.machine.check(T::Unmerge(model)).is_ok() {
+        if self.machine.is_merged(model) && !self.is_engine(model) {
             return vec![self.insert(&[T::Unmerge(model)])];
         }
         match self.refused {
@@ -126,19 +128,30 @@ impl Site<'_> {
         suggestions
     }
 
-    /// An engine gets its weights from its actor, and any other model from its source.
+    /// A rollout engine gets its weights from its actor, and any other model from its source.
     fn write_weights(&self, model: ModelId) -> Option<Candidate> {
         match self.machine.spec().model(model)?.serves {
             Some(actor) => self.insert(&[T::sync(actor, model)]),
+            None if self.is_engine(model) => {
+                self.insert(&[T::Reload { engine: model, checkpoint: false }])
+            }
             None => self.after_last(T::Shard(model), T::Fill(model)),
         }
     }
 
-    fn lost_update(&self, model: ModelId) -> Suggestions {
-        match self.refused {
-            T::Discard(target) => vec![self.replace(&[T::offload(target)]), self.replace(&[])],
-            _ => vec![self.replace(&[]), self.insert(&[T::Resume(model)])],
+    fn lost_update(&self, part: PartId) -> Suggestions {
+        let model = part.model;
+        if let T::Discard(target) = self.refused {
+            return vec![self.replace(&[T::offload(target)]), self.replace(&[])];
         }
+        let mut suggestions = vec![self.replace(&[]), self.insert(&[T::Resume(model)])];
+        if part.part == Part::Optimizer {
+            // A resume reads the optimizer's state only once there is an optimizer. Giving that
+            // state up comes last, since it changes how the model trains.
+            suggestions.push(self.after_last(T::BuildOptimizer(model), T::Resume(model)));
+            suggestions.push(self.after_last(T::Resume(model), T::ResetOptimizer(model)));
+        }
+        suggestions
     }
 
     fn stale_kv(&self, engine: ModelId) -> Suggestions {
@@ -164,17 +177,19 @@ impl Site<'_> {
         if !self.machine.part(part).exists() {
             return vec![self.insert(&[T::backward(model)])];
         }
-        // There are gradients that cannot be clipped, so they have not been reduced.
-        self.rewrite(|transition| match transition {
+        // The gradients have not been reduced, or are from before a resume.
+        let mut suggestions = self.rewrite(|transition| match transition {
             T::Backward { model, adapter, defer: true } => {
                 Some(T::Backward { model, adapter, defer: false })
             }
             _ => None,
-        })
+        });
+        suggestions.push(self.after_last(T::Resume(model), T::Discard(part.into())));
+        suggestions
     }
 
     fn phase_order(&self) -> Suggestions {
-        let engines = self.machine.spec().each_model().filter(|(_, model)| model.is_engine());
+        let engines = self.machine.spec().each_model().filter(|(_, model)| model.serves.is_some());
         engines.map(|(engine, _)| self.moved_after(self.refused, T::Generate(engine))).collect()
     }
 
@@ -182,13 +197,10 @@ impl Site<'_> {
     fn bring_to_gpu(&self, part: PartId) -> Suggestions {
         let model = part.model;
         if self.is_engine(model) {
-            let start = T::Start { engine: model, dummy: false };
-            return match self.machine.check(start).map_err(|violation| violation.rule) {
-                Err(Rule::IllegalTransition) => {
-                    vec![self.insert(&[T::wake(part)]), self.insert(&[T::wake(model)])]
-                }
-                _ => vec![self.append_to_init(&[start])],
-            };
+            if self.machine.has_started(model) {
+                return vec![self.insert(&[T::wake(part)]), self.insert(&[T::wake(model)])];
+            }
+            return vec![self.append_to_init(&[T::Start { engine: model, dummy: false }])];
         }
         vec![match self.machine.part(part).placement() {
             Placement::Meta => self.append_to_init(&[T::load(model), T::Shard(model)]),

@@ -1,6 +1,6 @@
 //! A finding in words: the rule, the line, who holds the memory since when, and a fix.
 
-use shardlock_core::{Facts, Names, Op, Rule, Transition};
+use shardlock_core::{Facts, Names, Op, Transition};
 use shardlock_job::file::{Document, Location};
 use shardlock_job::{End, Schedule, Section};
 
@@ -73,12 +73,10 @@ impl Wording<'_> {
             label += &format!(" ({})", self.names.show(&finding.phase));
         }
         let notes = [self.path(&finding.choices), self.cause(finding), self.holders(finding)];
-        // Only an engine that exceeds its own share blames a part for a GPU's budget.
-        let help = match (violation.rule, violation.part) {
-            (Rule::GpuOverBudget, Some(_)) => {
-                "raise the engine's `tensor_parallel` or its fraction"
-            }
-            (rule, _) => rule.advice(),
+        let help = if violation.exceeds_engine_share() {
+            "raise the engine's `tensor_parallel` or its fraction"
+        } else {
+            violation.rule.advice()
         };
         Diagnosis {
             finding: finding.clone(),
