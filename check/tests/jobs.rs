@@ -147,11 +147,10 @@ fn a_huge_period_gets_a_verdict() {
     assert_eq!(first_finding(&job), Some(7 * 999_999_937));
 }
 
-proptest! {
-    #![proptest_config(seeded::config(64))]
-
-    #[test]
-    fn check_reports_the_earliest_step_that_any_path_fails_in(text in jobs(), slips in slips()) {
+/// A real case fails after init, so that there is an earlier step to confuse it with.
+#[test]
+fn check_reports_the_earliest_step_that_any_path_fails_in() {
+    seeded::run(25, (jobs(), slips()), |(text, slips)| {
         let job = read(&text);
         let schedule = damaged(&job, &slips);
         let report = check(&job, &schedule).unwrap();
@@ -161,25 +160,32 @@ proptest! {
             [None, None] => (Verdict::Ok, None),
         };
         prop_assert_eq!((report.verdict, report.findings.first().map(|it| it.mark.step)), expected);
-    }
+        Ok(expected.1 > Some(0))
+    });
+}
 
-    #[test]
-    fn a_plan_that_fits_is_never_refused_and_beats_offloading_everything(text in jobs()) {
+#[test]
+fn a_plan_that_fits_is_never_refused_and_beats_offloading_everything() {
+    seeded::run(50, jobs(), |text| {
         let job = read(&text);
-        let (plan, eager) = (plan(&job).unwrap(), eager(&job).unwrap());
+        let plan = plan(&job).unwrap();
+        let eager = eager(&job).unwrap();
         prop_assert!(plan.report.verdict <= eager.report.verdict);
         if plan.report.verdict == Verdict::Fails {
             // Only memory can be short: the scheduler breaks no other rule.
             prop_assert!(plan.report.findings.iter().all(|it| !it.shares.is_empty()), "{plan:?}");
-        } else {
-            prop_assert_eq!(first_refusal(&job, End::Low, &plan.schedule), None);
-            let [ours, theirs] = [plan, eager].map(|it| it.report.traffic_per_step().total());
-            prop_assert!(ours <= theirs);
+            return Ok(false);
         }
-    }
+        prop_assert_eq!(first_refusal(&job, End::Low, &plan.schedule), None);
+        let [ours, theirs] = [plan, eager].map(|it| it.report.traffic_per_step().total());
+        prop_assert!(ours <= theirs);
+        Ok(true)
+    });
+}
 
-    #[test]
-    fn with_room_for_everything_a_plan_moves_nothing(text in jobs()) {
+#[test]
+fn with_room_for_everything_a_plan_moves_nothing() {
+    seeded::run(100, jobs(), |text| {
         let roomy = read(&text).with(|file| {
             file.cluster.gpu_memory = "4TiB".parse().unwrap();
             file.models["actor"].streamed_optimizer = None;
@@ -187,34 +193,55 @@ proptest! {
         let report = plan(&roomy.unwrap()).unwrap().report;
         prop_assert_eq!(report.verdict, Verdict::Ok);
         prop_assert_eq!(report.traffic_per_step().total(), Bytes::ZERO);
-    }
+        Ok(true)
+    });
+}
 
-    #[test]
-    fn one_forgotten_move_has_a_fix_that_passes(text in jobs(), index: Index) {
+/// A real case passes with the move, and fails without it.
+#[test]
+fn one_forgotten_move_has_a_fix_that_passes() {
+    seeded::run(20, (jobs(), any::<Index>()), |(text, index)| {
         let job = read(&text);
+        let spec = job.spec(End::Low);
         let mut schedule = plan(&job).unwrap().schedule;
-        prop_assume!(first_refusal(&job, End::Low, &schedule).is_none());
-        let is_move = |op: &Op| matches!(op, Op::Do(it) if it.phase(job.spec(End::Low)).is_none());
-        let moves: Vec<_> = (0..schedule.step.len()).filter(|&at| is_move(&schedule.step[at])).collect();
-        prop_assume!(!moves.is_empty());
+        let is_move = |op: &Op| matches!(op, Op::Do(it) if it.phase(spec).is_none());
+        let moves: Vec<_> =
+            (0..schedule.step.len()).filter(|&at| is_move(&schedule.step[at])).collect();
+        if moves.is_empty() || first_refusal(&job, End::Low, &schedule).is_some() {
+            return Ok(false);
+        }
         let forgotten = schedule.step.remove(*index.get(&moves));
-        let fixed = fix(&job, End::Low, &schedule).map_or(schedule, |fix| fix.schedule);
-        let table = fixed.table(job.spec(End::Low), &job.names);
-        prop_assert_eq!(first_refusal(&job, End::Low, &fixed), None, "{:?} of\n{}", forgotten, table);
-    }
+        let fix = fix(&job, End::Low, &schedule);
+        let fixed = fix.as_ref().map_or(&schedule, |fix| &fix.schedule);
+        let table = fixed.table(spec, &job.names);
+        prop_assert_eq!(
+            first_refusal(&job, End::Low, fixed),
+            None,
+            "{:?} of\n{}",
+            forgotten,
+            table
+        );
+        Ok(fix.is_some())
+    });
+}
 
-    #[test]
-    fn an_adjustment_gives_the_verdict_that_it_promises(text in jobs()) {
+#[test]
+fn an_adjustment_gives_the_verdict_that_it_promises() {
+    seeded::run(10, jobs(), |text| {
         let job = read(&text);
         let judge = |job: &Job| plan(job).ok().map(|plan| plan.report);
         let now = judge(&job).unwrap().verdict;
-        for change in adjustments(&job, now, judge) {
+        let changes = adjustments(&job, now, judge);
+        for change in &changes {
             let mut document = Document::new(Path::new("job.toml"), &text);
-            change.overrides.iter().for_each(|assignment| document.set(assignment));
+            for assignment in &change.overrides {
+                document.set(assignment);
+            }
             prop_assert!(change.verdict < now);
             prop_assert_eq!(judge(&Job::read(&document).unwrap()).unwrap().verdict, change.verdict);
         }
-    }
+        Ok(!changes.is_empty())
+    });
 }
 
 #[test]
