@@ -16,7 +16,8 @@ fn measure(label: &str, runs: usize, words: &[&str]) -> Result<(), Box<dyn Error
         command.args(["--format", "%M"]).args(words).current_dir(ROOT).stdout(Stdio::null());
         let start = Instant::now();
         let output = command.output().map_err(|error| format!("cannot run GNU time: {error}"))?;
-        let (elapsed, said) = (start.elapsed(), String::from_utf8(output.stderr)?);
+        let elapsed = start.elapsed();
+        let said = String::from_utf8(output.stderr)?;
         // A verdict of `fails` is an answer like any other.
         let kib = said.lines().last().filter(|_| matches!(output.status.code(), Some(0 | 1)));
         samples.push((elapsed, kib.ok_or(format!("{label}: {said}"))?.parse::<f64>()?));
@@ -29,6 +30,10 @@ fn measure(label: &str, runs: usize, words: &[&str]) -> Result<(), Box<dyn Error
 
 fn main() -> Result<(), Box<dyn Error>> {
     for (runs, arguments) in [
+        (21, "check examples/adam-state-fixed.toml"),
+        (21, "check examples/adam-state.toml"),
+        (21, "check cli/benches/long-loops.toml"),
+        (21, "plan cli/benches/long-loops.toml --gpu-memory 9GiB"),
         (21, "check examples/deepseek-v3.toml"),
         (21, "plan examples/deepseek-v3.toml"),
         (21, "plan examples/deepseek-v3.toml --gpu-memory 110GB"),

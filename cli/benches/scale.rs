@@ -19,7 +19,7 @@ const FOLDER: &str = env!("CARGO_TARGET_TMPDIR");
 const SCRIPT: &str = include_str!("../../examples/grpo-verl.sh");
 const RUNS: usize = 7;
 
-/// A GRPO job whose trainer and engine take turns on the cards.
+/// A GRPO job whose trainer and engine take turns on the GPUs.
 #[derive(Clone, Copy)]
 struct Shape {
     /// Beside the actor and its engine.
@@ -37,7 +37,8 @@ const USUAL: Shape = Shape { teachers: 1, layers: 28, gpus: 8, rounds: 1, branch
 impl Shape {
     /// The model keeps its size as it gets deeper, so that the verdict stays the same.
     fn model(self) -> Outcome<PathBuf> {
-        let (layers, width) = (self.layers, 4096 * USUAL.layers / self.layers / 64 * 64);
+        let layers = self.layers;
+        let width = 4096 * USUAL.layers / self.layers / 64 * 64;
         let config = format!(
             r#"{{ "model_type": "qwen2", "vocab_size": 151936, "hidden_size": 2048,
                   "intermediate_size": {width}, "num_hidden_layers": {layers},
@@ -49,7 +50,8 @@ impl Shape {
     }
 
     fn text(self) -> Outcome<String> {
-        let (gpus, source) = (self.gpus, self.model()?);
+        let gpus = self.gpus;
+        let source = self.model()?;
         let each = |text: &str| -> String {
             (0..self.teachers).map(|n| text.replace('M', &format!("teacher{n}"))).collect()
         };
@@ -157,7 +159,8 @@ fn compare(label: &str, work: fn(&str) -> Outcome, texts: &[String; 2]) -> Outco
 }
 
 fn main() -> Outcome {
-    let (long, branching) = (Shape { rounds: 10, ..USUAL }, Shape { branches: true, ..USUAL });
+    let long = Shape { rounds: 10, ..USUAL };
+    let branching = Shape { branches: true, ..USUAL };
     let twelve = Shape { teachers: 10, ..USUAL };
     // The scheduler takes 64 pieces of work, which ten rounds just fit in.
     for (growth, small, large, is_planned) in [
