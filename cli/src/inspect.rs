@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use clap::value_parser;
-use serde_json::{Map, Value, json};
+use serde::{Serialize, Serializer};
 use shardlock_core::Bytes;
 use shardlock_job::source::Source;
 use shardlock_model::memory::{Entropy, Footprint, Logprob, Peak, Settings, Term, footprint};
@@ -68,7 +68,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     }
     let inspection =
         Inspection { lora_parameters: model.lora(args.lora_rank).parameters(), args, model, found };
-    Ok(Answer { text: inspection.text(), json: inspection.json(), failed: false })
+    Answer::new(inspection.text(), &inspection.report(), false)
 }
 
 impl Args {
@@ -100,31 +100,54 @@ struct Inspection<'a> {
     found: Footprint,
 }
 
+/// The peaks are there only with `--tokens`.
+#[derive(Serialize)]
+struct InspectReport<'a> {
+    model_type: &'a str,
+    parameters: u64,
+    lora_parameters: u64,
+    backbone: &'a str,
+    shard_bytes: Bytes,
+    forward_peak_bytes: Option<Bytes>,
+    train_peak_bytes: Option<Bytes>,
+    forward_terms: Option<TermsReport>,
+    train_terms: Option<TermsReport>,
+    approximate: bool,
+    notes: Vec<String>,
+}
+
+/// A peak, as the bytes of each term under its name.
+struct TermsReport(Peak);
+
+impl Serialize for TermsReport {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let key = |term: Term| term.to_string().replace([' ', '-'], "_");
+        serializer.collect_map(Term::ALL.iter().map(|&term| (key(term), self.0[term])))
+    }
+}
+
 impl Inspection<'_> {
-    fn json(&self) -> Value {
-        let peaks = |peak: Peak| self.args.tokens.map(|_| peak);
-        let (forward, train) = (peaks(self.found.forward), peaks(self.found.train()));
-        let terms = |peak: Peak| -> Map<String, Value> {
-            let key = |term: Term| term.to_string().replace([' ', '-'], "_");
-            Term::ALL.iter().copied().map(|term| (key(term), json!(peak[term]))).collect()
-        };
-        json!({
-            "model_type": self.model.model_type,
-            "parameters": self.model.parameters(),
-            "lora_parameters": self.lora_parameters,
-            "backbone": self.model.backbone,
-            "shard_bytes": self.found.sizes.weights.shard,
-            "forward_peak_bytes": forward.map(|peak| peak.total()),
-            "train_peak_bytes": train.map(|peak| peak.total()),
-            "forward_terms": forward.map(terms),
-            "train_terms": train.map(terms),
-            "approximate": self.found.approximate,
-            "notes": self.notes(),
-        })
+    fn report(&self) -> InspectReport<'_> {
+        let forward = self.args.tokens.map(|_| self.found.forward);
+        let train = self.args.tokens.map(|_| self.found.train());
+        InspectReport {
+            model_type: &self.model.model_type,
+            parameters: self.model.parameters(),
+            lora_parameters: self.lora_parameters,
+            backbone: &self.model.backbone,
+            shard_bytes: self.found.sizes.weights.shard,
+            forward_peak_bytes: forward.map(|peak| peak.total()),
+            train_peak_bytes: train.map(|peak| peak.total()),
+            forward_terms: forward.map(TermsReport),
+            train_terms: train.map(TermsReport),
+            approximate: self.found.approximate,
+            notes: self.notes(),
+        }
     }
 
     fn text(&self) -> String {
-        let (name, kind) = (self.args.model.escape_debug(), self.model.model_type.escape_debug());
+        let name = self.args.model.escape_debug();
+        let kind = self.model.model_type.escape_debug();
         let mut lines = vec![format!("{BOLD}{name}{BOLD:#} ({kind})")];
         lines.extend(self.facts().into_iter().map(|(label, fact)| format!("  {label:12}{fact}")));
         lines.push(String::new());
@@ -137,40 +160,46 @@ impl Inspection<'_> {
     }
 
     fn facts(&self) -> Vec<(&'static str, String)> {
-        let (model, &Args { shards, lora_rank, .. }) = (&self.model, self.args);
-        let (sizes, weights) = (model.dimensions, self.found.sizes.weights);
+        let model = &self.model;
+        let Args { shards, lora_rank, .. } = *self.args;
+        let sizes = model.dimensions;
+        let weights = self.found.sizes.weights;
         let tied = if model.ties.is_empty() { "" } else { ", with the head tied to the embedding" };
         let towers = model.units.iter().filter(|unit| unit.kind == UnitKind::Tower).count();
         let padding = weights.shard * u64::from(shards) - weights.whole;
-        let (tensors, backbone) = (model.tensors().count(), model.backbone.escape_debug());
+        let tensors = model.tensors().count();
+        let backbone = model.backbone.escape_debug();
         let mut facts = vec![
             ("parameters", format!("{} in {tensors} tensors{tied}", grouped(model.parameters()))),
             ("backbone", format!("{backbone}: {} layers, {} wide", sizes.layers, sizes.hidden)),
             ("heads", format!("{}, and {} in the KV cache", sizes.heads, sizes.kv_heads)),
             ("vocabulary", grouped(sizes.vocabulary)),
         ];
-        facts.extend((sizes.experts > 0).then(|| ("experts", sizes.experts.to_string())));
-        facts.extend(
-            (towers > 0).then(|| ("towers", format!("{towers} blocks outside the backbone"))),
-        );
+        if sizes.experts > 0 {
+            facts.push(("experts", sizes.experts.to_string()));
+        }
+        if towers > 0 {
+            facts.push(("towers", format!("{towers} blocks outside the backbone")));
+        }
         let half = Dtype::Bf16.bytes(model.parameters());
         facts.push(("whole", format!("{} in fp32, {half} in bf16", weights.whole)));
-        facts.extend((shards > 1).then(|| {
-            let all = if padding > Bytes::ZERO {
-                format!(", with {padding} of padding in all")
-            } else {
-                String::new()
-            };
-            ("shard", format!("{} in fp32 on each of {shards} ranks{all}", weights.shard))
-        }));
-        facts.extend((lora_rank > 0).then(|| {
-            ("adapter", format!("{} parameters at rank {lora_rank}", grouped(self.lora_parameters)))
-        }));
+        if shards > 1 {
+            let mut shard = format!("{} in fp32 on each of {shards} ranks", weights.shard);
+            if padding > Bytes::ZERO {
+                shard += &format!(", with {padding} of padding in all");
+            }
+            facts.push(("shard", shard));
+        }
+        if lora_rank > 0 {
+            let parameters = grouped(self.lora_parameters);
+            facts.push(("adapter", format!("{parameters} parameters at rank {lora_rank}")));
+        }
         facts
     }
 
     fn peaks(&self, tokens: u64) -> Vec<String> {
-        let (forward, train) = (self.found.forward, self.found.train());
+        let forward = self.found.forward;
+        let train = self.found.train();
         let cell =
             |bytes: Bytes| if bytes > Bytes::ZERO { bytes.to_string() } else { "-".to_owned() };
         let row = |label: &str, forward: &str, train: &str| {

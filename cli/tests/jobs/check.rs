@@ -68,8 +68,8 @@ fn only_the_high_end_not_fitting_is_at_risk() {
 }
 
 #[test]
-fn the_peak_is_the_least_card_that_fits() {
-    // With no engine, nothing is a fraction of the card.
+fn the_peak_is_the_least_gpu_that_fits() {
+    // With no engine, nothing is a fraction of the GPU.
     let job = Job::new(
         r#"cluster = { gpus = 8, gpu_memory = "80GiB", floor = "1GiB" }
         models.actor.source = "Qwen/Qwen2.5-7B"

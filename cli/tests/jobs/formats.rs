@@ -92,10 +92,12 @@ fn field_names(value: &Value, names: &mut BTreeSet<String>) {
 
 #[test]
 fn every_field_of_format_1_is_still_there_and_in_the_manual() {
-    let (job, kept) = (folder(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("reports"));
+    let job = folder();
+    let kept = Path::new(env!("CARGO_TARGET_TMPDIR")).join("reports");
     fs::create_dir_all(&kept).unwrap();
     let reports = CASES.map(|(name, arguments)| {
-        let (file, today) = (format!("{name}.json"), run(&job, arguments));
+        let file = format!("{name}.json");
+        let today = run(&job, arguments);
         fs::write(kept.join(&file), format!("{today}\n")).unwrap();
         (file, today)
     });

@@ -26,7 +26,7 @@ fn the_printed_schedule_can_be_pasted_into_the_job() {
 }
 
 #[test]
-fn the_main_example_needs_its_offloads_and_a_larger_card_needs_none() {
+fn the_main_example_needs_its_offloads_and_a_larger_gpu_needs_none() {
     let job = Job::new(example("smollm2-ppo"));
     assert_ne!(bytes(&job.json("plan"), "moved_bytes_per_step"), 0);
     assert_eq!(bytes(&job.json("plan --gpu-memory 80GiB"), "moved_bytes_per_step"), 0);
@@ -57,7 +57,7 @@ fn seconds_follow_the_rates_of_the_link() {
     assert!((seconds - bytes(&report, "moved_bytes_per_step") as f64 / 1e9).abs() < 1e-6);
 }
 
-/// An actor whose engine takes most of a card.
+/// An actor whose engine takes most of a GPU.
 fn tight(schedule: &str) -> Job {
     Job::new(format!(
         r#"cluster = {{ gpus = 8, gpu_memory = "40GiB" }}
@@ -94,7 +94,7 @@ fn a_save_does_not_copy_what_is_about_to_be_offloaded() {
 }
 
 #[test]
-fn an_engine_too_large_for_one_card_is_spread() {
+fn an_engine_too_large_for_one_gpu_is_spread() {
     let job = tight("");
     for gpus in [32, 8] {
         let large = format!(

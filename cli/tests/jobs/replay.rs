@@ -12,9 +12,10 @@ use crate::{Job, PROGRAM, assert_says, bytes, report};
 
 const ACTOR: ModelId = ModelId(0);
 
-/// Three ranks at the start of step 2. The card has no room for a gather.
+/// Three ranks at the start of step 2. The GPU has no room for a gather.
 fn trained() -> Simulator {
-    let (mut spec, mut names) = (Spec::colocated(Pool::new(3, Bytes(50))), Names::default());
+    let mut spec = Spec::colocated(Pool::new(3, Bytes(50)));
+    let mut names = Names::default();
     let sizes = Sizes::trained(Size::split(Bytes(30), 3), Bytes::ZERO, Bytes(20));
     spec.add(ModelSpec::new(Role::Actor, 3, sizes)).unwrap();
     spec.supplied_batches = true;

@@ -36,7 +36,8 @@ pub(crate) fn trained() -> Job {
 }
 
 fn safetensors() -> Vec<u8> {
-    let (mut header, mut data) = (Map::new(), Vec::new());
+    let mut header = Map::new();
+    let mut data = Vec::new();
     for tensor in Architecture::from_config(CONFIG).unwrap().tensors() {
         let start = data.len();
         let values = (start..).take(tensor.elements() as usize).map(|i| (i as f32).sin() / 8.0);

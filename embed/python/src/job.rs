@@ -8,7 +8,7 @@ use shardlock_job::suggest;
 use crate::bad_input;
 
 #[derive(FromPyObject)]
-pub(crate) struct Job {
+pub(crate) struct JobArgument {
     ranks: u32,
     ranks_per_node: u32,
     gpu_memory: Option<u64>,
@@ -17,11 +17,11 @@ pub(crate) struct Job {
     unreturned: u64,
     caching: bool,
     supplied_batches: bool,
-    models: Vec<Model>,
+    models: Vec<ModelArgument>,
 }
 
 #[derive(FromPyObject)]
-struct Model {
+struct ModelArgument {
     name: String,
     role: String,
     shards: u32,
@@ -39,14 +39,15 @@ struct Model {
     floor: u64,
 }
 
-impl Job {
+impl JobArgument {
     pub(crate) fn resolve(&self) -> PyResult<(Spec, Names)> {
         let mut pool = Pool::new(self.ranks, Bytes::ZERO);
         pool.ranks_per_node = self.ranks_per_node;
         pool.capacity = self.gpu_memory.map(Bytes);
         pool.floor = Bytes(self.floor) + Bytes(self.unreturned);
         pool.allocator = if self.caching { Allocator::Caching } else { Allocator::Exact };
-        let (mut spec, mut names) = (Spec::colocated(pool), Names::default());
+        let mut spec = Spec::colocated(pool);
+        let mut names = Names::default();
         spec.host_capacity = self.host_memory.map(Bytes);
         spec.supplied_batches = self.supplied_batches;
         for model in &self.models {
@@ -58,7 +59,7 @@ impl Job {
     }
 }
 
-impl Model {
+impl ModelArgument {
     fn resolve(&self, names: &mut Names) -> Result<ModelSpec, String> {
         let size = |(whole, shard)| Size { whole: Bytes(whole), shard: Bytes(shard) };
         let mut sizes =

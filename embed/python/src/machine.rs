@@ -1,4 +1,4 @@
-//! A machine with its names, its scheduler and its journal, spoken to in the text form.
+//! A machine with its names, its scheduler and its journal, which takes transitions as text.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -11,14 +11,14 @@ use shardlock_core::{Costs, CustomPhase, PhaseId, Point, PoolId, Spec};
 use shardlock_core::{Placement, PlanOptions, ReviseError, SNAPSHOT_BYTES_MAX, Scheduler};
 use shardlock_core::{Tick, Ticket, Transition, Vote};
 
-use crate::job::{Job, contradiction};
+use crate::job::{JobArgument, contradiction};
 use crate::{Refusal, bad_input, parse, refusal};
 
-/// A trainer and its engine share their cards.
+/// A trainer and its engine share their GPUs.
 const POOL: PoolId = PoolId(0);
 
 /// Who holds how many bytes, and since when.
-type Share = (String, u64, Option<String>);
+type HeldBytes = (String, u64, Option<String>);
 
 #[pyclass(module = "shardlock._native")]
 pub(crate) struct Machine {
@@ -31,14 +31,14 @@ pub(crate) struct Machine {
     /// What the journal has yet to be given, once there is one.
     records: Option<Vec<u8>>,
     step: u64,
-    /// What brought each holder to the card, and in which step.
+    /// What brought each holder to the GPU, and in which step.
     arrivals: HashMap<Holder, (Transition, u64)>,
 }
 
 #[pymethods]
 impl Machine {
     #[new]
-    fn new(job: Job) -> PyResult<Self> {
+    fn new(job: JobArgument) -> PyResult<Self> {
         let (spec, names) = job.resolve()?;
         let machine = shardlock_core::Machine::new(spec).map_err(|e| contradiction(e, &names))?;
         let scheduler = on_demand(&machine).map_err(bad_input)?;
@@ -50,7 +50,7 @@ impl Machine {
         Self::at_rest(self.machine.clone(), self.names.clone(), self.scheduler.clone())
     }
 
-    fn revise(&mut self, job: Job) -> PyResult<()> {
+    fn revise(&mut self, job: JobArgument) -> PyResult<()> {
         let (spec, names) = job.resolve()?;
         if (&spec, &names) == (self.machine.spec(), &self.names) {
             return Ok(());
@@ -69,11 +69,8 @@ impl Machine {
     }
 
     fn check(&self, text: &str) -> PyResult<Option<Refusal>> {
-        Ok(self
-            .machine
-            .check(parse(&self.names, text)?)
-            .err()
-            .map(|violation| refusal(&self.names, violation)))
+        let violation = self.machine.check(parse(&self.names, text)?).err();
+        Ok(violation.map(|violation| refusal(&self.names, violation)))
     }
 
     fn begin(&mut self, text: &str) -> PyResult<Option<Refusal>> {
@@ -94,8 +91,10 @@ impl Machine {
 
     fn end(&mut self, how: &str) -> PyResult<()> {
         let Some(open) = self.ticket.take() else { return Ok(()) };
-        let (ticket, transition) = (open.serial(), open.effects().transition());
-        let (now, observed) = (self.machine.now(), Observed::Nothing);
+        let ticket = open.serial();
+        let transition = open.effects().transition();
+        let now = self.machine.now();
+        let observed = Observed::Nothing;
         let (outcome, record) = match how {
             "commit" => (self.machine.commit(open, observed), Record::Commit { ticket, observed }),
             "cancel" => (self.machine.cancel(open), Record::Cancel { ticket }),
@@ -126,14 +125,15 @@ impl Machine {
     }
 
     fn witness(&mut self, text: &str) -> PyResult<()> {
-        let (transition, now) = (parse(&self.names, text)?, self.machine.now());
+        let transition = parse(&self.names, text)?;
+        let now = self.machine.now();
         // The caller has the verdict from `check`.
         let _ = self.machine.witness(transition);
         self.note_arrivals(transition, now);
         self.record(Record::Witness(transition))
     }
 
-    /// Each part that the open ticket moves, with whether the card and the host hold it afterwards.
+    /// Each part that the open ticket moves, with whether the GPU and the host hold it afterwards.
     fn moves(&self) -> Vec<(String, bool, bool)> {
         let changes = self.ticket.iter().flat_map(|ticket| ticket.effects().changes());
         let moved = changes.filter(|change| change.takes_card() || change.frees_card());
@@ -156,26 +156,28 @@ impl Machine {
         })
     }
 
-    /// What the card holds, and what the host holds.
-    fn holdings(&self) -> (Vec<Share>, Vec<Share>) {
-        let share = |holding: Holding, on_card: bool| {
-            let arrival = self.arrivals.get(&holding.holder).filter(|_| on_card);
+    /// What the GPU holds, and what the host holds.
+    fn holdings(&self) -> (Vec<HeldBytes>, Vec<HeldBytes>) {
+        let share = |holding: Holding, on_gpu: bool| {
+            let arrival = self.arrivals.get(&holding.holder).filter(|_| on_gpu);
             let since = arrival.map(|(t, step)| format!("`{}` in step {step}", self.names.show(t)));
             (self.names.show(&holding.holder).to_string(), holding.bytes.0, since)
         };
-        let (cards, host) = (self.machine.gpu_holdings(POOL), self.machine.host_holdings(POOL));
-        (cards.map(|h| share(h, true)).collect(), host.map(|h| share(h, false)).collect())
+        let gpu = self.machine.gpu_holdings(POOL);
+        let host = self.machine.host_holdings(POOL);
+        (gpu.map(|h| share(h, true)).collect(), host.map(|h| share(h, false)).collect())
     }
 
     /// Whether `engine`, once awake, could generate with the weights that it has.
     fn is_current(&self, engine: &str) -> PyResult<bool> {
-        let (engine, mut trial) = (self.part(engine)?.model, self.machine.unbounded());
+        let engine = self.part(engine)?.model;
+        let mut trial = self.machine.unbounded();
         // It is refused only if the engine is awake already.
         let _ = trial.apply(Transition::wake(engine));
         Ok(trial.check(Transition::Generate(engine)).is_ok())
     }
 
-    /// Plans `cycle`, and returns a lap's bytes. With no plan, moves are made on demand.
+    /// Plans `cycle`, and returns what one round moves. With no plan, moves are made on demand.
     fn plan(&mut self, cycle: Vec<String>, unbroken: u64) -> PyResult<Option<u64>> {
         let cycle =
             cycle.iter().map(|text| parse(&self.names, text)).collect::<PyResult<Vec<_>>>()?;
@@ -201,16 +203,19 @@ impl Machine {
     fn move_for(&self, work: &str, spare: u64) -> PyResult<Option<String>> {
         let mut spec = self.machine.spec().clone();
         for Costs { forward, sync, generate, .. } in spec.models.iter_mut().map(|m| &mut m.costs) {
-            [forward, sync, generate].into_iter().for_each(|cost| cost.buffers += Bytes(spare));
+            for cost in [forward, sync, generate] {
+                cost.buffers += Bytes(spare);
+            }
         }
         self.move_under(spec, parse(&self.names, work)?)
     }
 
-    /// The next move that puts all of `parts` on the card, likewise.
+    /// The next move that puts all of `parts` on the GPU, likewise.
     fn move_to_hold(&self, parts: Vec<String>, spare: u64) -> PyResult<Option<String>> {
         let reads = parts.iter().map(|part| self.part(part)).collect::<PyResult<_>>()?;
         let mut phase = CustomPhase::default();
-        (phase.reads, phase.cost.working) = (reads, Bytes(spare));
+        phase.reads = reads;
+        phase.cost.working = Bytes(spare);
         let mut spec = self.machine.spec().clone();
         spec.phases = [phase].into();
         self.move_under(spec, Transition::Run(PhaseId(0)))

@@ -21,7 +21,9 @@ impl Simulator {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, overrides: Vec<String>, seed: u64) -> PyResult<Self> {
         let mut document = Document::read(&path).map_err(bad_input)?;
-        overrides.into_iter().for_each(|assignment| document.set(assignment));
+        for assignment in overrides {
+            document.set(assignment);
+        }
         let job = py.detach(|| Job::read(&document)).map_err(bad_input)?;
         let spec = job.spec(End::Low).clone();
         simulator::Simulator::new(spec, job.names, seed).map(Self).map_err(bad_input)
