@@ -14,7 +14,7 @@ use shardlock_gpu::rehearsal::Rehearsal;
 use shardlock_gpu::{Error, Initial, Setup};
 use shardlock_model::memory::{EngineSettings, Settings};
 use shardlock_model::{Architecture, Dtype};
-use shardlock_simulator::{Dice, swarm::Orders};
+use shardlock_simulator::{ChoiceSource, swarm::TransitionGenerator};
 
 const CAPACITY: Bytes = Bytes::gib(1);
 const TRANSITIONS_MAX: usize = 60;
@@ -27,30 +27,30 @@ static MODEL: LazyLock<Architecture> = LazyLock::new(|| {
     Architecture::from_config(config).unwrap()
 });
 
-fn settings(dice: &mut Dice<'_>, ranks: u32) -> Settings {
+fn settings(choices: &mut ChoiceSource<'_>, ranks: u32) -> Settings {
     Settings::default().with(|it| {
-        it.shards = dice.pick([ranks, ranks, 1]);
-        it.storage = dice.pick([Dtype::F32, Dtype::Bf16]);
-        it.lora_rank = dice.pick([0, 0, 1]);
-        it.streamed = dice.one_in(4);
-        it.streamed_optimizer = dice.one_in(4);
+        it.shards = choices.pick([ranks, ranks, 1]);
+        it.storage = choices.pick([Dtype::F32, Dtype::Bf16]);
+        it.lora_rank = choices.pick([0, 0, 1]);
+        it.streamed = choices.one_in(4);
+        it.streamed_optimizer = choices.one_in(4);
         it.sync_bucket = Bytes(200);
         it.forward_tokens = 1;
         it.backward_tokens = 1;
     })
 }
 
-fn setup(dice: &mut Dice<'_>) -> Result<Setup, Error> {
-    let ranks = dice.pick([1, 2, 3]);
+fn setup(choices: &mut ChoiceSource<'_>) -> Result<Setup, Error> {
+    let ranks = choices.pick([1, 2, 3]);
     let mut setup = Setup::colocated(Pool::new(ranks, CAPACITY));
-    setup.spec.supplied_batches = dice.one_in(2);
-    let (source, trained) = (Arc::new(Initial(1)), settings(dice, ranks));
+    setup.spec.supplied_batches = choices.one_in(2);
+    let (source, trained) = (Arc::new(Initial(1)), settings(choices, ranks));
     let actor = setup.add_model("actor", Role::Actor, &MODEL, &trained, source.clone())?;
     setup.models[actor.index()].clip = Some(0.5);
 
-    let apart = dice.one_in(4).then(|| Pool::new(dice.pick([1, 2]), CAPACITY));
+    let apart = choices.one_in(4).then(|| Pool::new(choices.pick([1, 2]), CAPACITY));
     let tensor_parallel =
-        if apart.map_or(ranks, |pool| pool.ranks) == 2 { dice.pick([2, 1]) } else { 1 };
+        if apart.map_or(ranks, |pool| pool.ranks) == 2 { choices.pick([2, 1]) } else { 1 };
     let (card, sync_bucket) = (Bytes(1 << 16), Bytes(150));
     let engine = EngineSettings::default().with(|it| {
         it.tensor_parallel = tensor_parallel;
@@ -62,10 +62,10 @@ fn setup(dice: &mut Dice<'_>) -> Result<Setup, Error> {
     setup.spec.models[engine.index()].pool = PoolId(apart.is_some().into());
     setup.spec.pools.extend(apart);
 
-    if dice.one_in(3) {
-        let frozen = settings(dice, ranks).with(|it| it.lora_rank = 0);
+    if choices.one_in(3) {
+        let frozen = settings(choices, ranks).with(|it| it.lora_rank = 0);
         let reference = setup.add_model("ref", Role::Reference, &MODEL, &frozen, source)?;
-        setup.spec.models[reference.index()].refreshed = dice.one_in(2);
+        setup.spec.models[reference.index()].refreshed = choices.one_in(2);
     }
     Ok(setup)
 }
@@ -85,17 +85,18 @@ fn is_declined(transition: Transition, machine: &Machine) -> bool {
 }
 
 libfuzzer_sys::fuzz_target!(|tape: &[u8]| {
-    let (mut dice, folder) = (Dice::from_tape(tape), tempfile::tempdir().unwrap());
-    let mut setup = setup(&mut dice).unwrap();
+    let (mut choices, folder) = (ChoiceSource::from_tape(tape), tempfile::tempdir().unwrap());
+    let mut setup = setup(&mut choices).unwrap();
     setup.checkpoints = Some(Checkpoints::new(folder.path(), 2));
     let ranks = setup.spec.pools.iter().map(|pool| pool.ranks as usize).sum();
     let cards = Selection::new(Choice::Host, ranks, Bytes::ZERO).unwrap();
     let mut job =
         Rehearsal::new(&setup, cards.open(CAPACITY, Duration::from_secs(60)).unwrap()).unwrap();
 
-    let (mut orders, mut ran, mut saved) = (Orders::new(&mut dice), Vec::new(), Vec::new());
-    while !dice.is_spent() && ran.len() < TRANSITIONS_MAX {
-        let transition = orders.next(job.machine(), &mut dice);
+    let (mut orders, mut ran, mut saved) =
+        (TransitionGenerator::new(&mut choices), Vec::new(), Vec::new());
+    while !choices.is_spent() && ran.len() < TRANSITIONS_MAX {
+        let transition = orders.next(job.machine(), &mut choices);
         let lacks_checkpoint = matches!(transition, Transition::Resume(id) if !saved.contains(&id));
         let is_refused = job.machine().check(transition).is_err();
         if is_refused || lacks_checkpoint || is_declined(transition, job.machine()) {

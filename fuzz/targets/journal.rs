@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use shardlock_core::journal::Replay;
 use shardlock_core::{Machine, Names, SNAPSHOT_BYTES_MAX};
-use shardlock_simulator::{Dice, swarm};
+use shardlock_simulator::{ChoiceSource, swarm};
 
 const HEADER_BYTES: usize = 6;
 static CHECKSUM: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
@@ -14,9 +14,9 @@ static CHECKSUM: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
 /// Made here, so that they never fall behind the format.
 static FILES: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     let files = |seed| {
-        let mut dice = Dice::seeded(seed);
-        let tape: Vec<u8> = (0..400).map(|_| dice.below(256) as u8).collect();
-        let job = swarm::run(&mut Dice::from_tape(&tape), &mut Default::default()).unwrap();
+        let mut choices = ChoiceSource::seeded(seed);
+        let tape: Vec<u8> = (0..400).map(|_| choices.below(256) as u8).collect();
+        let job = swarm::run(&mut ChoiceSource::from_tape(&tape), &mut Default::default()).unwrap();
         [job.journal(0).unwrap().to_vec(), snapshot(job.machine(), job.names())]
     };
     (0..32).flat_map(files).collect()
@@ -55,10 +55,10 @@ fn edited(file: &[u8], edits: &[[u8; 4]]) -> Vec<u8> {
 
 /// Whatever was accepted must work as a machine, and lead only to states that are accepted too.
 fn exercise(mut machine: Machine, names: &Names, seed: u64) {
-    let mut dice = Dice::seeded(seed);
-    let mut orders = swarm::Orders::new(&mut dice);
+    let mut choices = ChoiceSource::seeded(seed);
+    let mut orders = swarm::TransitionGenerator::new(&mut choices);
     for _ in 0..20 {
-        if let Err(violation) = machine.apply(orders.next(&machine, &mut dice)) {
+        if let Err(violation) = machine.apply(orders.next(&machine, &mut choices)) {
             assert!(!names.show(&violation).to_string().is_empty());
         }
     }

@@ -5,7 +5,7 @@
 use std::error::Error;
 use std::time::Instant;
 
-use shardlock_simulator::Dice;
+use shardlock_simulator::ChoiceSource;
 use shardlock_simulator::swarm::{self, Tally};
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (mut tally, start) = (Tally::default(), Instant::now());
     while tally.committed_on_ranks < transitions {
         let seed = first.wrapping_add(tally.runs);
-        if let Err(failure) = swarm::run(&mut Dice::seeded(seed), &mut tally) {
+        if let Err(failure) = swarm::run(&mut ChoiceSource::seeded(seed), &mut tally) {
             eprintln!("{failure}");
             return Err(format!("seed {seed} breaks a property").into());
         }

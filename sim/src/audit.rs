@@ -1,11 +1,10 @@
-//! Holds what a machine says against the account.
+//! Holds what a machine says against the reference model.
 
 use std::fmt::Debug;
 
-use shardlock_core::{CardCopy, Contents, Effects, HostCopy, Pending, Violation};
+use shardlock_core::{CardCopy, Contents, Effects, HostCopy, Machine, Pending, PoolId, Violation};
 
-use crate::account::{Account, Attempt, Flight, Harm, Rows, Slot, Value, narrow};
-use crate::rank::Rank;
+use crate::reference::{Attempt, Harm, ReferenceModel, Rows, Slot, Transfer, Value, narrow};
 
 /// How the two differ, in words.
 pub(crate) type Audit = Result<(), String>;
@@ -22,24 +21,33 @@ pub(crate) fn verdict(refusal: Option<&Violation>, harm: Option<Harm>) -> Audit 
     }
 }
 
-pub(crate) fn peaks(account: &Account, rank: &Rank, attempt: &Attempt, effects: &Effects) -> Audit {
-    for (pool, _) in account.spec.each_pool() {
-        let peak = attempt.card_peaks[pool.index()] + rank.leaked_in(pool);
+pub(crate) fn peaks(
+    reference: &ReferenceModel,
+    attempt: &Attempt,
+    effects: &Effects,
+    leaked_in: impl Fn(PoolId) -> u128,
+) -> Audit {
+    for (pool, _) in reference.spec.each_pool() {
+        let peak = attempt.gpu_peaks[pool.index()] + leaked_in(pool);
         same(("the GPU peak of", pool), effects.gpu_peak(pool), narrow(peak))?;
     }
     same("the host peak", effects.host_peak(), narrow(attempt.host_peak))
 }
 
-pub(crate) fn state(account: &Account, rank: &Rank) -> Audit {
-    let (machine, held) = (&rank.machine, account.in_use());
-    for (id, slot) in account.slots() {
+pub(crate) fn state(
+    reference: &ReferenceModel,
+    machine: &Machine,
+    leaked_in: impl Fn(PoolId) -> u128,
+) -> Audit {
+    let held = reference.in_use();
+    for (id, slot) in reference.slots() {
         let part = machine.part(id);
         same(id, (part.card, part.host, part.contents, part.pending), described(slot))?;
     }
-    for (id, pool) in account.spec.each_pool() {
-        let card = account.on_card(&held, id) + rank.leaked_in(id);
-        same(("a GPU of", id), machine.gpu_bytes(id), narrow(card))?;
-        let host = account.on_node(&held, pool.node);
+    for (id, pool) in reference.spec.each_pool() {
+        let gpu = reference.on_gpu(&held, id) + leaked_in(id);
+        same(("a GPU of", id), machine.gpu_bytes(id), narrow(gpu))?;
+        let host = reference.on_node(&held, pool.node);
         same(("a node of", id), machine.host_bytes(id), narrow(host))?;
     }
     Ok(())
@@ -47,7 +55,7 @@ pub(crate) fn state(account: &Account, rank: &Rank) -> Audit {
 
 /// A slot in a machine's words.
 fn described(slot: &Slot) -> (Option<CardCopy>, Option<HostCopy>, Contents, Option<Pending>) {
-    let card = slot.card.map(|buffer| match buffer.rows {
+    let gpu = slot.gpu.map(|buffer| match buffer.rows {
         Rows::Own if slot.is_gathered => CardCopy::Gathered,
         Rows::Own => CardCopy::Shard,
         Rows::All | Rows::AllOnFirst => CardCopy::Whole,
@@ -63,17 +71,19 @@ fn described(slot: &Slot) -> (Option<CardCopy>, Option<HostCopy>, Contents, Opti
         Value::Written(_) if slot.is_only_copy() => Contents::Trained,
         Value::Written(_) => Contents::Copied,
     };
-    let pending = slot.flight.map(|flight| match flight {
-        Flight::Up { keeps_host } => Pending::Onload { keep_host: keeps_host },
-        Flight::Down => Pending::Offload,
-        Flight::Save => Pending::Save,
+    let pending = slot.transfer.map(|transfer| match transfer {
+        Transfer::Up { keeps_host } => Pending::Onload { keep_host: keeps_host },
+        Transfer::Down => Pending::Offload,
+        Transfer::Save => Pending::Save,
     });
-    (card, host, contents, pending)
+    (gpu, host, contents, pending)
 }
 
 fn same<T: PartialEq + Debug>(what: impl Debug, said: T, found: T) -> Audit {
     match said == found {
         true => Ok(()),
-        false => Err(format!("{what:?} is {said:?} by the machine and {found:?} by the account")),
+        false => {
+            Err(format!("{what:?} is {said:?} by the machine and {found:?} by the reference model"))
+        }
     }
 }

@@ -22,7 +22,7 @@ pub enum Error {
     /// The transition was ended by a crash or a restart.
     #[error("this transition is no longer under way")]
     NotUnderway,
-    /// A machine disagrees with the simulator's own account. This is a bug in shardlock.
+    /// A machine disagrees with the simulator's own reference model. This is a bug in shardlock.
     #[error("a defect in shardlock: {0}")]
     Defect(String),
     /// The job contradicts itself.

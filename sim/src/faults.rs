@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::Dice;
+use crate::ChoiceSource;
 
 /// Something that goes wrong on one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -86,8 +86,8 @@ impl Faults {
         self
     }
 
-    pub(crate) fn strikes(&self, fault: Fault, dice: &mut Dice<'_>) -> bool {
+    pub(crate) fn strikes(&self, fault: Fault, choices: &mut ChoiceSource<'_>) -> bool {
         let chance = self.0[fault as usize];
-        chance > 0 && dice.roll() <= chance
+        chance > 0 && choices.next_fraction() <= chance
     }
 }

@@ -26,23 +26,25 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The simulator does not take the machines' word. It keeps its own account of every buffer and the
+//! The simulator does not take the machines' word. It keeps its own reference model of every buffer and the
 //! values in it, and reports any disagreement as an [`Error::Defect`].
 
 #![forbid(unsafe_code)]
 
-mod account;
 mod audit;
-mod dice;
+mod choices;
 mod error;
 mod faults;
 mod rank;
+mod reference;
 mod simulator;
-#[doc(hidden)] // For shardlock's own tests and fuzzers, as `Dice` is.
 pub mod swarm;
 
+/// The name that the examples of release 0.1 use.
 #[doc(hidden)]
-pub use dice::Dice;
+pub use choices::ChoiceSource as Dice;
+pub use choices::ChoiceSource;
 pub use error::Error;
 pub use faults::{Fault, Faults};
-pub use simulator::{Counts, RANKS_MAX, Simulator, Underway};
+pub use rank::RANKS_MAX;
+pub use simulator::{Counts, Simulator, Underway};

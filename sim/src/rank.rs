@@ -3,8 +3,11 @@
 use shardlock_core::journal::{RECORD_BYTES_MAX, Record, Replay};
 use shardlock_core::{DecodeError, Machine, PoolId, Ticket, Violation, Vote};
 
-use crate::account::{Account, Attempt};
 use crate::audit::{self, Audit};
+use crate::reference::{Attempt, ReferenceModel};
+
+/// The most ranks in a simulated job.
+pub const RANKS_MAX: u32 = 1 << 16;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rank {
@@ -17,12 +20,12 @@ pub(crate) struct Rank {
 
 /// Encodes records. Ranks mostly write the same one in turn, so it keeps the last.
 #[derive(Debug, Default)]
-pub(crate) struct Pen {
+pub(crate) struct RecordEncoder {
     record: Option<Record>,
     bytes: Vec<u8>,
 }
 
-impl Pen {
+impl RecordEncoder {
     fn encode(&mut self, record: Record) -> &[u8] {
         if self.record != Some(record) {
             self.record = Some(record);
@@ -36,29 +39,34 @@ impl Pen {
 }
 
 impl Rank {
-    pub(crate) fn leaked_in(&self, pool: PoolId) -> u128 {
+    fn leaked_in(&self, pool: PoolId) -> u128 {
         if pool == self.pool { self.leaked } else { 0 }
+    }
+
+    /// Compares its machine's state with the reference model's.
+    pub(crate) fn audit(&self, reference: &ReferenceModel) -> Audit {
+        audit::state(reference, &self.machine, |pool| self.leaked_in(pool))
     }
 
     /// Votes on `attempt` and asks for its ticket, which goes to `tickets`. The error is a defect.
     pub(crate) fn propose(
         &mut self,
-        (account, attempt): (&Account, &Attempt),
+        (reference, attempt): (&ReferenceModel, &Attempt),
         tickets: &mut Vec<Ticket>,
-        pen: &mut Pen,
+        encoder: &mut RecordEncoder,
     ) -> Result<(Vote, Option<Violation>), String> {
-        let harm = account.harm(attempt, self.pool, self.leaked);
+        let harm = reference.harm(attempt, self.pool, self.leaked);
         let before = harm.map(|_| Box::new(self.machine.clone()));
         match self.machine.propose(attempt.transition) {
             (vote, Ok(ticket)) => {
-                self.record(Record::Begin(attempt.transition), pen);
+                self.record(Record::Begin(attempt.transition), encoder);
                 audit::verdict(None, harm)?;
-                audit::peaks(account, self, attempt, ticket.effects())?;
+                audit::peaks(reference, attempt, ticket.effects(), |pool| self.leaked_in(pool))?;
                 tickets.push(ticket);
                 Ok((vote, None))
             }
             (vote, Err(violation)) => {
-                self.record(Record::Refused(attempt.transition), pen);
+                self.record(Record::Refused(attempt.transition), encoder);
                 audit::verdict(Some(&violation), harm)?;
                 match before.as_deref() == Some(&self.machine) {
                     true => Ok((vote, Some(violation))),
@@ -68,29 +76,42 @@ impl Rank {
         }
     }
 
-    pub(crate) fn cancel(&mut self, ticket: Ticket, pen: &mut Pen) -> Result<(), Violation> {
-        self.record(Record::Cancel { ticket: ticket.serial() }, pen);
+    pub(crate) fn cancel(
+        &mut self,
+        ticket: Ticket,
+        encoder: &mut RecordEncoder,
+    ) -> Result<(), Violation> {
+        self.record(Record::Cancel { ticket: ticket.serial() }, encoder);
         self.machine.cancel(ticket)
     }
 
-    pub(crate) fn fail(&mut self, ticket: Ticket, pen: &mut Pen) -> Result<(), Violation> {
-        self.record(Record::Fail { ticket: ticket.serial() }, pen);
+    pub(crate) fn fail(
+        &mut self,
+        ticket: Ticket,
+        encoder: &mut RecordEncoder,
+    ) -> Result<(), Violation> {
+        self.record(Record::Fail { ticket: ticket.serial() }, encoder);
         self.machine.fail(ticket)
     }
 
-    pub(crate) fn abandon(&mut self, pen: &mut Pen) {
-        self.record(Record::Abandon, pen);
+    pub(crate) fn abandon(&mut self, encoder: &mut RecordEncoder) {
+        self.record(Record::Abandon, encoder);
         self.machine.abandon();
     }
 
-    pub(crate) fn record(&mut self, record: Record, pen: &mut Pen) {
-        self.journal.extend_from_slice(pen.encode(record));
+    pub(crate) fn record(&mut self, record: Record, encoder: &mut RecordEncoder) {
+        self.journal.extend_from_slice(encoder.encode(record));
     }
 
     /// Dies `torn` bytes into writing `record`, and comes back with only the journal to go by.
-    pub(crate) fn crash(&mut self, record: Record, torn: usize, pen: &mut Pen) -> Audit {
+    pub(crate) fn crash(
+        &mut self,
+        record: Record,
+        torn: usize,
+        encoder: &mut RecordEncoder,
+    ) -> Audit {
         let whole = self.journal.len();
-        self.record(record, pen);
+        self.record(record, encoder);
         self.journal.truncate(whole + torn % (self.journal.len() - whole).max(1));
 
         let mut replay = Replay::new(&self.journal).map_err(|error| error.to_string())?;
@@ -100,7 +121,7 @@ impl Rank {
         }
         let recovered = replay.recover();
         self.journal.truncate(whole);
-        self.abandon(pen);
+        self.abandon(encoder);
         match std::mem::replace(&mut self.machine, recovered) == self.machine {
             true => Ok(()),
             false => Err("the recovered machine is not the one that crashed".to_owned()),

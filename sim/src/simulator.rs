@@ -6,13 +6,10 @@ use shardlock_core::journal::{self, Record};
 use shardlock_core::{Facts, Machine, Names, Observed, Rule, SNAPSHOT_BYTES_MAX, Spec, Ticket};
 use shardlock_core::{Transition, Violation, Vote};
 
-use crate::account::{Account, narrow};
-use crate::audit::{self, Audit};
-use crate::rank::{Pen, Rank};
-use crate::{Dice, Error, Fault, Faults};
-
-/// The most ranks in a simulated job.
-pub const RANKS_MAX: u32 = 1 << 16;
+use crate::audit::Audit;
+use crate::rank::{RANKS_MAX, Rank, RecordEncoder};
+use crate::reference::{ReferenceModel, narrow};
+use crate::{ChoiceSource, Error, Fault, Faults};
 
 /// How long ranks wait for one another or for a copy, which is PyTorch's default for NCCL.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -26,13 +23,13 @@ const LINK_BYTES_PER_NANOSECOND: u64 = 25;
 pub struct Simulator {
     names: Names,
     ranks: Vec<Rank>,
-    pen: Pen,
-    account: Account,
-    /// For each of the account's open attempts, its number and every rank's ticket.
+    encoder: RecordEncoder,
+    reference: ReferenceModel,
+    /// For each of the reference model's open attempts, its number and every rank's ticket.
     tickets: Vec<(u64, Vec<Ticket>)>,
     begun: u64,
     dead: Option<u32>,
-    dice: Dice<'static>,
+    choices: ChoiceSource<'static>,
     faults: Faults,
     injected: Vec<(Fault, u32)>,
     elapsed: Duration,
@@ -70,12 +67,12 @@ impl Simulator {
         Ok(Self {
             names,
             ranks,
-            pen: Pen::default(),
-            account: Account::new(spec),
+            encoder: RecordEncoder::default(),
+            reference: ReferenceModel::new(spec),
             tickets: Vec::new(),
             begun: 0,
             dead: None,
-            dice: Dice::seeded(seed),
+            choices: ChoiceSource::seeded(seed),
             faults: Faults::NONE,
             injected: Vec::new(),
             elapsed: Duration::ZERO,
@@ -127,11 +124,11 @@ impl Simulator {
         let index = self.tickets.iter().position(|(open, _)| *open == number);
         let index = index.ok_or(Error::NotUnderway)?;
         let (_, tickets) = self.tickets.remove(index);
-        let transition = self.account.open[index].transition;
+        let transition = self.reference.open[index].transition;
         let struck = self.draw_fault(index);
         let outcome = self.end(index, tickets, struck).and_then(|outcome| {
             // Every rank reports its GPU to its machine. They take turns at the full audit.
-            audit::state(&self.account, &self.ranks[number as usize % self.ranks.len()])?;
+            self.ranks[number as usize % self.ranks.len()].audit(&self.reference)?;
             Ok(outcome)
         });
         outcome.map_err(|what| self.defect(transition, &what))?
@@ -140,8 +137,8 @@ impl Simulator {
     /// Starts every rank again with empty memory and a new journal, as a cluster's scheduler does.
     /// Nothing of the old run is remembered, so a loop that then forgets to `resume` is not refused.
     pub fn restart(&mut self) -> Result<(), Error> {
-        self.ranks = launch(&self.account.spec, &self.names)?;
-        self.account = Account::new(self.account.spec.clone());
+        self.ranks = launch(&self.reference.spec, &self.names)?;
+        self.reference = ReferenceModel::new(self.reference.spec.clone());
         self.tickets.clear();
         self.dead = None;
         Ok(())
@@ -149,7 +146,7 @@ impl Simulator {
 
     /// Marks the start of a training step in every journal.
     pub fn mark_step(&mut self, step: u64) {
-        self.ranks.iter_mut().for_each(|rank| rank.record(Record::Step(step), &mut self.pen));
+        self.ranks.iter_mut().for_each(|rank| rank.record(Record::Step(step), &mut self.encoder));
     }
 
     /// The machine of rank 0. Those of other ranks differ from it only by their leaks.
@@ -188,16 +185,16 @@ impl Simulator {
             self.elapsed += TIMEOUT;
             return Err(Error::Fault { rank, fault: Fault::DeadRank });
         }
-        let mut attempt = self.account.attempt(proposal(0));
+        let mut attempt = self.reference.attempt(proposal(0));
         let mut tickets = Vec::with_capacity(self.ranks.len());
         let (mut votes, mut refusals) = (Vec::with_capacity(self.ranks.len()), Vec::new());
         let mut is_unanimous = true;
         for (index, rank) in self.ranks.iter_mut().enumerate() {
             if proposal(index) != attempt.transition {
-                (attempt, is_unanimous) = (self.account.attempt(proposal(index)), false);
+                (attempt, is_unanimous) = (self.reference.attempt(proposal(index)), false);
             }
             let (vote, refusal) =
-                match rank.propose((&self.account, &attempt), &mut tickets, &mut self.pen) {
+                match rank.propose((&self.reference, &attempt), &mut tickets, &mut self.encoder) {
                     Ok(answer) => answer,
                     Err(what) => return Err(self.defect(attempt.transition, &what)),
                 };
@@ -208,7 +205,7 @@ impl Simulator {
             (None, Ok(())) if is_unanimous => {
                 self.begun += 1;
                 self.tickets.push((self.begun, tickets));
-                self.account.begin(attempt);
+                self.reference.begin(attempt);
                 return Ok(Underway(self.begun));
             }
             (_, Ok(())) => return Err(self.defect(proposal(0), "the vote lets ranks deadlock")),
@@ -226,29 +223,29 @@ impl Simulator {
             |(index, _): &(u32, _)| refusals.binary_search_by_key(index, |r| r.0).is_err();
         let mut holders = (0..).zip(&mut self.ranks).filter(has_ticket).zip(tickets);
         let cancelled =
-            holders.try_for_each(|((_, rank), ticket)| rank.cancel(ticket, &mut self.pen));
+            holders.try_for_each(|((_, rank), ticket)| rank.cancel(ticket, &mut self.encoder));
         cancelled.map_err(|error| self.defect(proposal(0), &error.to_string()))?;
         self.counts.refused += 1;
         Err(Error::Refused { rank, violation })
     }
 
     fn draw_fault(&mut self, index: usize) -> Option<(Fault, u32)> {
-        let attempt = &self.account.open[index];
+        let attempt = &self.reference.open[index];
         let waits = matches!(attempt.transition, Transition::Wait(_));
         let can_strike = |fault: Fault| match fault {
             Fault::SlowRank | Fault::DeadRank | Fault::Crash => true,
             Fault::FailedAllocation => attempt.allocates(),
             Fault::LateCopy | Fault::LostCopy => waits && attempt.has_parts(),
             Fault::PartialCopy => attempt.has_parts(),
-            Fault::Leak => self.account.frees_card(attempt),
+            Fault::Leak => self.reference.frees_gpu(attempt),
         };
         let struck = match self.injected.iter().position(|&(fault, _)| can_strike(fault)) {
             Some(injected) => self.injected.remove(injected),
             None => {
                 let mut faults = Fault::ALL.iter().copied();
                 let fault =
-                    faults.find(|&f| self.faults.strikes(f, &mut self.dice) && can_strike(f))?;
-                (fault, self.dice.below(self.ranks.len() as u64) as u32)
+                    faults.find(|&f| self.faults.strikes(f, &mut self.choices) && can_strike(f))?;
+                (fault, self.choices.below(self.ranks.len() as u64) as u32)
             }
         };
         self.counts.faults[struck.0 as usize] += 1;
@@ -264,7 +261,7 @@ impl Simulator {
     ) -> Result<Result<(), Error>, String> {
         let Some((fault, rank)) = struck else { return self.commit(index, tickets, None) };
         let delay = match fault {
-            Fault::SlowRank => Duration::from_secs(self.dice.below(2 * TIMEOUT.as_secs())),
+            Fault::SlowRank => Duration::from_secs(self.choices.below(2 * TIMEOUT.as_secs())),
             Fault::DeadRank | Fault::LateCopy | Fault::LostCopy => TIMEOUT,
             _ => Duration::ZERO,
         };
@@ -273,17 +270,17 @@ impl Simulator {
             Fault::Leak => return self.commit(index, tickets, Some(rank)),
             Fault::SlowRank if delay < TIMEOUT => return self.commit(index, tickets, None),
             Fault::SlowRank | Fault::FailedAllocation | Fault::LateCopy => {
-                self.account.cancel(index);
+                self.reference.cancel(index);
                 self.hand_back(tickets, Rank::cancel)?;
             }
             Fault::PartialCopy | Fault::LostCopy => {
-                self.account.fail(index);
+                self.reference.fail(index);
                 self.hand_back(tickets, Rank::fail)?;
             }
             Fault::Crash => {
                 let record = Record::Fail { ticket: tickets[rank as usize].serial() };
-                let torn = self.dice.below(64) as usize;
-                self.ranks[rank as usize].crash(record, torn, &mut self.pen)?;
+                let torn = self.choices.below(64) as usize;
+                self.ranks[rank as usize].crash(record, torn, &mut self.encoder)?;
                 self.abandon_without(rank);
             }
             Fault::DeadRank => {
@@ -302,9 +299,9 @@ impl Simulator {
         tickets: Vec<Ticket>,
         leaking: Option<u32>,
     ) -> Result<Result<(), Error>, String> {
-        let before = self.account.lasting();
-        self.account.finish(index);
-        let after = self.account.lasting();
+        let before = self.reference.lasting();
+        self.reference.finish(index);
+        let after = self.reference.lasting();
         self.counts.committed += 1;
         let moved = tickets.first().map_or(0, |ticket| ticket.effects().traffic().total().0);
         self.elapsed += Duration::from_nanos(moved / LINK_BYTES_PER_NANOSECOND);
@@ -318,7 +315,7 @@ impl Simulator {
             rank.leaked += leak;
             let (before, after) = (narrow(before), narrow(after + leak));
             let observed = Observed::Card { pool, before, after };
-            rank.record(Record::Commit { ticket: ticket.serial(), observed }, &mut self.pen);
+            rank.record(Record::Commit { ticket: ticket.serial(), observed }, &mut self.encoder);
             match rank.machine.commit(ticket, observed) {
                 Ok(()) if leak == 0 => {}
                 Err(violation) if leak > 0 && violation.rule == Rule::LedgerMismatch => {
@@ -333,11 +330,11 @@ impl Simulator {
     fn hand_back(
         &mut self,
         tickets: Vec<Ticket>,
-        how: fn(&mut Rank, Ticket, &mut Pen) -> Result<(), Violation>,
+        how: fn(&mut Rank, Ticket, &mut RecordEncoder) -> Result<(), Violation>,
     ) -> Audit {
         let mut ranks = self.ranks.iter_mut().zip(tickets);
         ranks
-            .try_for_each(|(rank, ticket)| how(rank, ticket, &mut self.pen))
+            .try_for_each(|(rank, ticket)| how(rank, ticket, &mut self.encoder))
             .map_err(|error| error.to_string())
     }
 
@@ -346,9 +343,9 @@ impl Simulator {
         (0..)
             .zip(&mut self.ranks)
             .filter(|(rank, _)| *rank != gone)
-            .for_each(|(_, r)| r.abandon(&mut self.pen));
+            .for_each(|(_, r)| r.abandon(&mut self.encoder));
         self.tickets.clear();
-        (0..self.account.open.len()).rev().for_each(|index| self.account.fail(index));
+        (0..self.reference.open.len()).rev().for_each(|index| self.reference.fail(index));
     }
 
     fn defect(&self, transition: Transition, what: &str) -> Error {

@@ -4,13 +4,13 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use shardlock_simulator::Dice;
+use shardlock_simulator::ChoiceSource;
 use shardlock_simulator::swarm::{self, Tally};
 
 #[test]
 fn a_run_depends_on_its_seed_alone() {
     let outcome = |seed| {
-        let job = swarm::run(&mut Dice::seeded(seed), &mut Tally::default()).unwrap();
+        let job = swarm::run(&mut ChoiceSource::seeded(seed), &mut Tally::default()).unwrap();
         (job.journal(0).unwrap().to_vec(), job.elapsed(), job.counts())
     };
     assert_eq!(outcome(1), outcome(1));
@@ -29,7 +29,7 @@ proptest! {
     /// A shorter tape is a shorter run and a lower byte a plainer choice, so a failure shrinks.
     #[test]
     fn taped_runs_hold(tape in prop::collection::vec(any::<u8>(), 0..1_500)) {
-        let outcome = swarm::run(&mut Dice::from_tape(&tape), &mut Tally::default());
+        let outcome = swarm::run(&mut ChoiceSource::from_tape(&tape), &mut Tally::default());
         prop_assert!(outcome.is_ok(), "{}", outcome.unwrap_err());
     }
 }

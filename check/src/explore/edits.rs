@@ -2,7 +2,7 @@
 
 use shardlock_core::{Allocator, Op, Part, Spec, Target, Transition};
 use shardlock_job::{Schedule, Section};
-use shardlock_simulator::Dice;
+use shardlock_simulator::ChoiceSource;
 
 /// One change. Positions are in the list as the changes before it have left it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,10 +77,10 @@ impl<'a> Variations<'a> {
     }
 
     /// The three kinds are drawn equally often, though insertions far outnumber the rest.
-    pub(super) fn draw(&self, dice: &mut Dice) -> Option<Variation> {
+    pub(super) fn draw(&self, choices: &mut ChoiceSource) -> Option<Variation> {
         let total = |kind| self.lists.iter().map(|list| self.count(kind, list)).sum::<usize>();
-        let kind = dice.among(KINDS.into_iter().filter(|&kind| total(kind) > 0))?;
-        self.nth(kind, dice.below(total(kind) as u64) as usize)
+        let kind = choices.among(KINDS.into_iter().filter(|&kind| total(kind) > 0))?;
+        self.nth(kind, choices.below(total(kind) as u64) as usize)
     }
 
     fn count(&self, kind: Kind, list: &List) -> usize {

@@ -12,7 +12,7 @@ use std::ops::ControlFlow;
 pub use edits::Variation;
 use shardlock_core::{Rule, Traffic, Transition};
 use shardlock_job::{End, Job, Schedule};
-use shardlock_simulator::Dice;
+use shardlock_simulator::ChoiceSource;
 
 use self::edits::Variations;
 use crate::walk::walk;
@@ -163,7 +163,7 @@ impl OrderSearch<'_> {
     }
 
     fn sample(&mut self, reach: Reach) {
-        let mut dice = Dice::seeded(reach.seed);
+        let mut choices = ChoiceSource::seeded(reach.seed);
         let done = self.found.exhaustive_changes;
         // Late draws mostly repeat when the budget nearly covers all orders.
         for _ in 0..reach.orders.saturating_mul(4) {
@@ -173,9 +173,9 @@ impl OrderSearch<'_> {
             let mut variations = Vec::new();
             let mut schedule = self.given.clone();
             // More changes than were tried exhaustively, and at most as many as were asked for.
-            let changes = u64::from(done) + 1 + dice.below((reach.changes - done).into());
+            let changes = u64::from(done) + 1 + choices.below((reach.changes - done).into());
             for _ in 0..changes {
-                if let Some(variation) = Variations::of(&schedule, &self.moves).draw(&mut dice) {
+                if let Some(variation) = Variations::of(&schedule, &self.moves).draw(&mut choices) {
                     variation.apply(&mut schedule);
                     variations.push(variation);
                 }

@@ -46,7 +46,7 @@ impl Holding {
 impl Machine {
     /// What a GPU of `pool` holds now.
     pub fn gpu_bytes(&self, pool: PoolId) -> Bytes {
-        self.ledger.card_total(&self.spec, &self.state, pool, Demand::default())
+        self.ledger.gpu_total(&self.spec, &self.state, pool, Demand::default())
     }
 
     /// What the node of `pool` holds now.
@@ -58,7 +58,7 @@ impl Machine {
     pub fn gpu_holdings(&self, pool: PoolId) -> impl Iterator<Item = Holding> {
         let parts = self.spec.parts().filter_map(move |id| {
             let (model, home) = self.spec.placed(id.model).filter(|(m, _)| m.pool == pool)?;
-            let bytes = ledger::card_bytes(model, home, id.part, self.part(id));
+            let bytes = ledger::gpu_bytes(model, home, id.part, self.part(id));
             Some(Holding {
                 holder: Holder::Part(id),
                 bytes,

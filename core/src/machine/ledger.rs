@@ -16,7 +16,7 @@ pub(crate) struct Demand {
 }
 
 impl Demand {
-    fn card(&mut self, model: &ModelSpec) -> &mut Bytes {
+    fn gpu(&mut self, model: &ModelSpec) -> &mut Bytes {
         if model.is_engine() { &mut self.engines } else { &mut self.trainer }
     }
 
@@ -66,9 +66,9 @@ impl Ledger {
     pub(crate) fn replace(&mut self, spec: &Spec, id: PartId, from: PartState, to: PartState) {
         let Some((model, pool)) = spec.placed(id.model) else { return };
         let Some(live) = self.live.get_mut(model.pool.index()) else { return };
-        let card = |state| card_bytes(model, pool, id.part, state);
+        let gpu = |state| gpu_bytes(model, pool, id.part, state);
         let host = |state| host_bytes(model, pool, id.part, state);
-        *live.card(model) = *live.card(model) - card(from) + card(to);
+        *live.gpu(model) = *live.gpu(model) - gpu(from) + gpu(to);
         live.host = live.host - host(from) + host(to);
     }
 
@@ -81,13 +81,7 @@ impl Ledger {
     }
 
     /// What a GPU of `id` holds with `extra` on top.
-    pub(crate) fn card_total(
-        &self,
-        spec: &Spec,
-        state: &State,
-        id: PoolId,
-        extra: Demand,
-    ) -> Bytes {
+    pub(crate) fn gpu_total(&self, spec: &Spec, state: &State, id: PoolId, extra: Demand) -> Bytes {
         let Some(pool) = spec.pools.get(id.index()) else { return Bytes::ZERO };
         let (live, promised) = (at(&self.live, id), at(&self.promised, id));
         // The trainer reuses its cached blocks, and its allocator frees them before giving up.
@@ -112,7 +106,7 @@ impl Ledger {
         totals
     }
 
-    /// Fills in what drafted `effects` take: traffic, costs and peaks.
+    /// Fills in what `effects` take: traffic, costs and peaks.
     pub(crate) fn price(&self, spec: &Spec, state: &State, effects: &mut Effects) {
         for change in &effects.changes {
             let Some((model, pool)) = spec.placed(change.part.model) else { continue };
@@ -123,7 +117,7 @@ impl Ledger {
         }
         price_transients(spec, state, effects);
         for ((id, _), peak) in spec.each_pool().zip(&mut effects.gpu_peaks) {
-            *peak = self.card_total(spec, state, id, at(&effects.demands, id));
+            *peak = self.gpu_total(spec, state, id, at(&effects.demands, id));
         }
         let hosts = self.host_totals(spec, &effects.demands);
         effects.host_peak = hosts.into_iter().max().unwrap_or_default();
@@ -146,7 +140,7 @@ pub(crate) fn at<T: Copy + Default>(per_pool: &[T; POOLS_MAX], id: PoolId) -> T 
     per_pool.get(id.index()).copied().unwrap_or_default()
 }
 
-pub(crate) fn card_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
+pub(crate) fn gpu_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
     let Some(copy) = state.card else { return Bytes::ZERO };
     let size = model.size(part);
     match copy {
@@ -182,8 +176,8 @@ pub(crate) fn staged_bytes(model: &ModelSpec, pool: &Pool, changes: &[Change]) -
 fn add_growth(demand: &mut Demand, model: &ModelSpec, pool: &Pool, change: &Change) {
     let part = change.part.part;
     if change.to.card != change.from.card {
-        *demand.card(model) +=
-            card_bytes(model, pool, part, change.to) - card_bytes(model, pool, part, change.from);
+        *demand.gpu(model) +=
+            gpu_bytes(model, pool, part, change.to) - gpu_bytes(model, pool, part, change.from);
     }
     if change.to.host != change.from.host {
         demand.host += host_bytes(model, pool, part, change.to);

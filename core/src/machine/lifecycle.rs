@@ -17,55 +17,55 @@ pub(crate) enum Meaningless {
     TooManyParts,
 }
 
-type Drafted = Result<(), Meaningless>;
+type Listed = Result<(), Meaningless>;
 
 /// Appends to `changes` every part that `transition` touches.
-pub(crate) fn draft(
+pub(crate) fn list_changes(
     spec: &Spec,
     state: &State,
     transition: Transition,
     changes: &mut Vec<Change, CHANGES_MAX>,
-) -> Drafted {
-    let mut draft = Draft { spec, state, changes };
+) -> Listed {
+    let mut list = ChangeList { spec, state, changes };
     match (transition, transition.model()) {
-        (Transition::Wait(target), _) => draft.wait(target),
+        (Transition::Wait(target), _) => list.wait(target),
         (Transition::Run(phase), _) => {
             let phase = spec.phases.get(phase.index()).ok_or(Meaningless::UnknownId)?;
             for id in phase.parts().iter() {
                 if phase.writes.contains(id) {
-                    draft.touch(id, Access::Update, |part| part.written(Contents::Trained))?;
+                    list.touch(id, Access::Update, |part| part.written(Contents::Trained))?;
                 } else if phase.reads.contains(id) {
-                    draft.read(id)?;
+                    list.read(id)?;
                 } else {
-                    draft.touch(id, Access::ReadHost, |part| part)?;
+                    list.touch(id, Access::ReadHost, |part| part)?;
                 }
             }
             Ok(())
         }
         (_, Some(id)) => {
             let (model, pool) = spec.placed(id).ok_or(Meaningless::UnknownId)?;
-            draft.on_model(transition, id, model, pool)
+            list.on_model(transition, id, model, pool)
         }
         (_, None) => Ok(()),
     }
 }
 
-struct Draft<'a> {
+struct ChangeList<'a> {
     spec: &'a Spec,
     state: &'a State,
     changes: &'a mut Vec<Change, CHANGES_MAX>,
 }
 
-impl Draft<'_> {
-    fn on_model(&mut self, t: Transition, id: ModelId, model: &ModelSpec, pool: &Pool) -> Drafted {
+impl ChangeList<'_> {
+    fn on_model(&mut self, t: Transition, id: ModelId, model: &ModelSpec, pool: &Pool) -> Listed {
         let keeps = |choice: Option<bool>| choice.unwrap_or(pool.allocator == Allocator::Exact);
         match t {
-            Transition::Load { by, .. } => self.shift(id.into(), |_| PartState {
+            Transition::Load { by, .. } => self.place(id.into(), |_| PartState {
                 host: Some(by),
                 contents: Contents::Source,
                 ..PartState::META
             }),
-            Transition::Shard(_) => self.shift(id.into(), |part| PartState {
+            Transition::Shard(_) => self.place(id.into(), |part| PartState {
                 contents: part.contents,
                 ..new_shard(model.streams(Part::Weights))
             }),
@@ -73,35 +73,35 @@ impl Draft<'_> {
                 self.touch(id.part(part), Access::Overwrite, |part| part.written(Contents::Source))
             }),
             Transition::Tie(_) | Transition::RebuildBuffers(_) => {
-                self.shift(id.part(Part::Weights).into(), |part| part)
+                self.place(id.part(Part::Weights).into(), |part| part)
             }
             Transition::Onload { target, asynchronous, keep_host } => {
-                self.shift(target, |part| onloaded(part, keeps(keep_host), asynchronous))
+                self.place(target, |part| onloaded(part, keeps(keep_host), asynchronous))
             }
             Transition::Offload { target, asynchronous } => {
-                self.shift(target, |part| offloaded(part, asynchronous))
+                self.place(target, |part| offloaded(part, asynchronous))
             }
-            Transition::Gather(_) => self.recard(id, CardCopy::Shard, CardCopy::Gathered),
-            Transition::Reshard(_) => self.recard(id, CardCopy::Gathered, CardCopy::Shard),
-            Transition::Discard(target) => self.shift(target, |_| PartState::META),
+            Transition::Gather(_) => self.change_gpu_copy(id, CardCopy::Shard, CardCopy::Gathered),
+            Transition::Reshard(_) => self.change_gpu_copy(id, CardCopy::Gathered, CardCopy::Shard),
+            Transition::Discard(target) => self.place(target, |_| PartState::META),
             Transition::BuildOptimizer(_) | Transition::ResetOptimizer(_) => {
-                self.shift(id.part(model.trained_part()).into(), |part| part)?;
-                self.shift_if_known(id.part(Part::Optimizer), |_| PartState::META)
+                self.place(id.part(model.trained_part()).into(), |part| part)?;
+                self.place_if_known(id.part(Part::Optimizer), |_| PartState::META)
             }
             Transition::Start { dummy, .. } => {
                 let contents = if dummy { Contents::Undefined } else { Contents::Source };
-                self.shift_if_known(id.part(Part::Weights), |_| PartState {
+                self.place_if_known(id.part(Part::Weights), |_| PartState {
                     contents,
                     ..new_shard(false)
                 })?;
-                self.shift_if_known(id.part(Part::Kv), |_| EMPTY_KV)
+                self.place_if_known(id.part(Part::Kv), |_| EMPTY_KV)
             }
             Transition::Sleep { deep, .. } => {
-                self.shift_if_known(id.part(Part::Weights), |part| match part.is_on_card() {
+                self.place_if_known(id.part(Part::Weights), |part| match part.is_on_card() {
                     true if deep => PartState::META,
                     _ => offloaded(part, false),
                 })?;
-                self.shift_if_known(id.part(Part::Kv), |_| PartState::META)
+                self.place_if_known(id.part(Part::Kv), |_| PartState::META)
             }
             Transition::Wake { target, keep_host } => self.wake(target, keeps(keep_host)),
             Transition::Sync { to, options, .. } => self.sync(id, model, to, options),
@@ -148,30 +148,30 @@ impl Draft<'_> {
                 let actor = model
                     .serves
                     .and_then(|actor| Some(actor.part(self.spec.model(actor)?.trained_part())));
-                actor.map_or(Ok(()), |saved| self.shift(saved.into(), |part| part))
+                actor.map_or(Ok(()), |saved| self.place(saved.into(), |part| part))
             }
             Transition::Wait(_) | Transition::Trim | Transition::Run(_) => Ok(()),
         }
     }
 
-    fn wake(&mut self, target: Target, keep_host: bool) -> Drafted {
+    fn wake(&mut self, target: Target, keep_host: bool) -> Listed {
         if target.part.is_some_and(|part| !self.spec.has(target.model.part(part))) {
             return Err(Meaningless::UnknownId);
         }
         if target.part != Some(Part::Kv) {
-            self.shift_if_known(target.model.part(Part::Weights), |part| match part.exists() {
+            self.place_if_known(target.model.part(Part::Weights), |part| match part.exists() {
                 true => onloaded(part, keep_host, false),
                 false => new_shard(false),
             })?;
         }
         if target.part != Some(Part::Weights) {
             let awake = |part: PartState| if part.exists() { part } else { EMPTY_KV };
-            self.shift_if_known(target.model.part(Part::Kv), awake)?;
+            self.place_if_known(target.model.part(Part::Kv), awake)?;
         }
         Ok(())
     }
 
-    fn sync(&mut self, id: ModelId, model: &ModelSpec, to: ModelId, how: SyncOptions) -> Drafted {
+    fn sync(&mut self, id: ModelId, model: &ModelSpec, to: ModelId, how: SyncOptions) -> Listed {
         if how.only_adapter {
             self.read(id.part(model.trained_part()))?;
         } else {
@@ -185,7 +185,7 @@ impl Draft<'_> {
         self.receive(to, contents, how.only_adapter)
     }
 
-    fn receive(&mut self, id: ModelId, contents: Contents, only_adapter: bool) -> Drafted {
+    fn receive(&mut self, id: ModelId, contents: Contents, only_adapter: bool) -> Listed {
         self.touch(id.part(Part::Weights), Access::Overwrite, |part| match part.contents {
             // An adapter cannot make up for a base that is not there.
             Contents::Undefined if only_adapter => part.written(Contents::Undefined),
@@ -193,7 +193,7 @@ impl Draft<'_> {
         })
     }
 
-    fn resume(&mut self, id: ModelId, model: &ModelSpec) -> Drafted {
+    fn resume(&mut self, id: ModelId, model: &ModelSpec) -> Listed {
         let trained = id.part(model.trained_part());
         self.touch(trained, Access::Overwrite, |part| part.written(Contents::Copied))?;
         if self.state.models.get(id.index()).is_none_or(|m| m.optimizer == Binding::None) {
@@ -206,7 +206,7 @@ impl Draft<'_> {
         })
     }
 
-    fn wait(&mut self, target: Option<Target>) -> Drafted {
+    fn wait(&mut self, target: Option<Target>) -> Listed {
         if target.is_some_and(|target| self.spec.parts_of(target) == crate::PartSet::EMPTY) {
             return Err(Meaningless::UnknownId);
         }
@@ -239,7 +239,7 @@ impl Draft<'_> {
     }
 
     /// Adds to gradients or optimizer state, which appear on first use.
-    fn accumulate(&mut self, id: PartId, model: &ModelSpec) -> Drafted {
+    fn accumulate(&mut self, id: PartId, model: &ModelSpec) -> Listed {
         if !model.has(id.part) {
             Ok(())
         } else if self.state.part(id).exists() {
@@ -256,37 +256,37 @@ impl Draft<'_> {
         id: PartId,
         access: Access,
         next: impl FnOnce(PartState) -> PartState,
-    ) -> Drafted {
+    ) -> Listed {
         if self.state.part(id).exists() {
             self.touch(id, access, next)
         } else {
-            self.shift_if_known(id, |part| part)
+            self.place_if_known(id, |part| part)
         }
     }
 
     /// Computes without gradients, for which an engine also needs its KV pool.
-    fn infer(&mut self, id: ModelId, model: &ModelSpec, adapter: AdapterChoice) -> Drafted {
+    fn infer(&mut self, id: ModelId, model: &ModelSpec, adapter: AdapterChoice) -> Listed {
         self.read_model(id, model, adapter)?;
         if model.is_engine() { self.read(id.part(Part::Kv)) } else { Ok(()) }
     }
 
-    fn read_model(&mut self, id: ModelId, model: &ModelSpec, adapter: AdapterChoice) -> Drafted {
+    fn read_model(&mut self, id: ModelId, model: &ModelSpec, adapter: AdapterChoice) -> Listed {
         self.read(id.part(Part::Weights))?;
         adapter.of(model).map_or(Ok(()), |adapter| self.read(id.part(Part::Adapter(adapter))))
     }
 
-    fn read(&mut self, id: PartId) -> Drafted {
+    fn read(&mut self, id: PartId) -> Listed {
         self.touch(id, Access::Read, |part| part)
     }
 
-    fn recard(&mut self, id: ModelId, from: CardCopy, to: CardCopy) -> Drafted {
-        self.shift(id.into(), |part| match part.card == Some(from) {
+    fn change_gpu_copy(&mut self, id: ModelId, from: CardCopy, to: CardCopy) -> Listed {
+        self.place(id.into(), |part| match part.card == Some(from) {
             true => PartState { card: Some(to), ..part },
             false => part,
         })
     }
 
-    fn shift(&mut self, target: Target, next: impl Fn(PartState) -> PartState) -> Drafted {
+    fn place(&mut self, target: Target, next: impl Fn(PartState) -> PartState) -> Listed {
         if let Some(part) = target.part {
             return self.touch(target.model.part(part), Access::Move, next);
         }
@@ -295,7 +295,7 @@ impl Draft<'_> {
     }
 
     /// For a part that the verb implies. A verb on the wrong kind of model is the rules' to name.
-    fn shift_if_known(&mut self, id: PartId, next: impl FnOnce(PartState) -> PartState) -> Drafted {
+    fn place_if_known(&mut self, id: PartId, next: impl FnOnce(PartState) -> PartState) -> Listed {
         if self.spec.has(id) { self.touch(id, Access::Move, next) } else { Ok(()) }
     }
 
@@ -304,7 +304,7 @@ impl Draft<'_> {
         part: PartId,
         access: Access,
         next: impl FnOnce(PartState) -> PartState,
-    ) -> Drafted {
+    ) -> Listed {
         if !self.spec.has(part) {
             return Err(Meaningless::UnknownId);
         }

@@ -30,7 +30,7 @@ pub struct Machine {
     pub(crate) state: State,
     pub(crate) history: History,
     pub(crate) ledger: Ledger,
-    open: Vec<Open, TICKETS_MAX>,
+    open: Vec<OpenTicket, TICKETS_MAX>,
 }
 
 // Small enough for a stack frame or a static.
@@ -77,7 +77,7 @@ pub enum Observed {
 
 /// What the machine keeps of a ticket, which is enough to close it if the ticket is lost.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Open {
+pub(crate) struct OpenTicket {
     serial: u64,
     pub(crate) transition: Transition,
     /// What it adds to the digest that ranks compare.
@@ -175,7 +175,7 @@ impl Machine {
 
     /// Fills in what a transition would do, whether or not it is safe.
     pub(crate) fn work_out(&self, effects: &mut Effects) -> Result<(), Violation> {
-        lifecycle::draft(&self.spec, &self.state, effects.transition, &mut effects.changes)
+        lifecycle::list_changes(&self.spec, &self.state, effects.transition, &mut effects.changes)
             .map_err(rules::illegal_transition::meaningless)?;
         self.ledger.price(&self.spec, &self.state, effects);
         Ok(())
@@ -224,7 +224,7 @@ impl Machine {
     fn admit(&mut self, &Ticket { serial, ref effects }: &Ticket) -> Result<(), Violation> {
         let transition = effects.transition;
         let changes = effects.changes.iter();
-        let open = Open {
+        let open = OpenTicket {
             serial,
             transition,
             term: self.term(transition),
@@ -280,7 +280,7 @@ impl Machine {
     pub fn fail(&mut self, ticket: Ticket) -> Result<(), Violation> {
         let high_water = self.ledger.high_water(&self.spec, &self.state);
         let open = self.close(&ticket)?;
-        self.spoil(&open);
+        self.mark_half_done(&open);
         self.cache_below(high_water);
         Ok(())
     }
@@ -290,7 +290,7 @@ impl Machine {
         let high_water = self.ledger.high_water(&self.spec, &self.state);
         self.ledger.promised = Default::default();
         while let Some(open) = self.open.pop() {
-            self.spoil(&open);
+            self.mark_half_done(&open);
         }
         self.cache_below(high_water);
     }
@@ -316,9 +316,9 @@ impl Machine {
         agreement::term(u64::from(self.now().0) + self.open.len() as u64, next)
     }
 
-    fn close(&mut self, ticket: &Ticket) -> Result<Open, Violation> {
+    fn close(&mut self, ticket: &Ticket) -> Result<OpenTicket, Violation> {
         // Serials alone would accept another machine's ticket.
-        let is_ours = |open: &Open| {
+        let is_ours = |open: &OpenTicket| {
             (open.serial, open.transition) == (ticket.serial, ticket.effects.transition)
                 && open.demands == Demand::fingerprint(&ticket.effects.demands)
                 && ticket.effects.changes.iter().all(|c| self.state.part(c.part) == c.from)

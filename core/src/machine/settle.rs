@@ -1,7 +1,7 @@
 //! Writes the end of a ticket into the state and the ledger, and keeps the two in step.
 
 use crate::limits::POOLS_MAX;
-use crate::machine::Open;
+use crate::machine::OpenTicket;
 use crate::machine::ledger::{self, Demand};
 use crate::machine::{lifecycle, progress};
 use crate::{Bytes, Contents, Effects, Machine, ModelId, Observed, Part, PartId, PartState};
@@ -9,7 +9,7 @@ use crate::{Pending, SaveMode, Transition, Violation, rules};
 
 impl Machine {
     /// Marks what a failed ticket may have half done.
-    pub(crate) fn spoil(&mut self, open: &Open) {
+    pub(crate) fn mark_half_done(&mut self, open: &OpenTicket) {
         for id in open.written.iter() {
             self.set_part(id, self.part(id).written(Contents::Undefined));
         }
@@ -133,11 +133,11 @@ impl Machine {
         observed: Observed,
     ) -> Result<(), Violation> {
         let Observed::Card { pool, before, after } = observed else { return Ok(()) };
-        let card = |live| {
+        let gpu = |live| {
             let Demand { trainer, engines, .. } = ledger::at(live, pool);
             trainer + engines
         };
-        let expected = before + card(expected_after) - card(expected_before);
+        let expected = before + gpu(expected_after) - gpu(expected_before);
         if expected == after {
             return Ok(());
         }

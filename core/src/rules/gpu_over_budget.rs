@@ -19,7 +19,7 @@ An engine must also fit its weights and a KV pool for one sequence within its ow
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    outgrown_share(proposal).or_else(|| overfull_card(proposal))
+    outgrown_share(proposal).or_else(|| overfull_gpu(proposal))
 }
 
 fn outgrown_share(proposal: &Proposal<'_>) -> Option<Violation> {
@@ -32,7 +32,7 @@ fn outgrown_share(proposal: &Proposal<'_>) -> Option<Violation> {
     Some(Violation::new(Rule::GpuOverBudget, reason).on(engine.part(Part::Kv)).with(facts))
 }
 
-fn overfull_card(proposal: &Proposal<'_>) -> Option<Violation> {
+fn overfull_gpu(proposal: &Proposal<'_>) -> Option<Violation> {
     proposal.spec.each_pool().find_map(|(id, pool)| {
         let (demand, needed) = (at(&proposal.effects.demands, id), proposal.effects.gpu_peak(id));
         // A GPU that is already too full must still be able to get rid of things.

@@ -152,8 +152,8 @@ impl Cursor {
     fn scope_move(&mut self, ops: &[Op], machine: &Machine) -> Option<Next> {
         let frame = self.frames.last_mut()?;
         let (spec, at) = (machine.spec(), frame.begin);
-        let take = |set: &mut PartSet, on_card: bool| {
-            let id = set.iter().find(|&id| machine.part(id).is_on_card() == on_card)?;
+        let take = |set: &mut PartSet, on_gpu: bool| {
+            let id = set.iter().find(|&id| machine.part(id).is_on_card() == on_gpu)?;
             set.remove(id);
             Some(spec.target(id))
         };
@@ -180,13 +180,13 @@ impl Frame {
                 Self { repeats_left: times.saturating_sub(1), ..Self::plain(begin) }
             }
             Block::Offloaded(parts) => {
-                let on_card = parts.iter().filter(|&id| machine.part(id).is_on_card()).collect();
+                let on_gpu = parts.iter().filter(|&id| machine.part(id).is_on_card()).collect();
                 let on_host = parts
                     .iter()
                     .filter(|&id| matches!(machine.part(id).placement(), Placement::Cpu(_)));
                 Self {
-                    leaving: on_card,
-                    found_on_card: on_card,
+                    leaving: on_gpu,
+                    found_on_card: on_gpu,
                     found_on_host: on_host.collect(),
                     ..Self::plain(begin)
                 }

@@ -2,7 +2,7 @@
 
 use shardlock_core::journal::{self, RECORD_BYTES_MAX, Record, Replay};
 use shardlock_core::*;
-use shardlock_simulator::{Dice, swarm::Orders};
+use shardlock_simulator::{ChoiceSource, swarm::TransitionGenerator};
 
 use crate::support::*;
 
@@ -123,15 +123,15 @@ fn whatever_a_journal_says_was_done_leaves_a_machine_that_can_be_stored() {
     let opening =
         journal::open(&job.machine, &job.names, &mut [0; SNAPSHOT_BYTES_MAX]).unwrap().to_vec();
     for seed in 0..60 {
-        let mut dice = Dice::seeded(seed);
+        let mut choices = ChoiceSource::seeded(seed);
         let (mut orders, mut bytes, mut machine) =
-            (Orders::new(&mut dice), opening.clone(), job.machine.clone());
+            (TransitionGenerator::new(&mut choices), opening.clone(), job.machine.clone());
         let (mut open, mut begun) = (Vec::new(), 0);
         for _ in 0..120 {
-            let record = match dice.among(open.iter().copied()).filter(|_| dice.one_in(2)) {
-                Some(ticket) if dice.one_in(6) => Record::Fail { ticket },
+            let record = match choices.among(open.iter().copied()).filter(|_| choices.one_in(2)) {
+                Some(ticket) if choices.one_in(6) => Record::Fail { ticket },
                 Some(ticket) => Record::Commit { ticket, observed: Observed::Nothing },
-                None => Record::Begin(orders.next(&machine, &mut dice)),
+                None => Record::Begin(orders.next(&machine, &mut choices)),
             };
             let longer = [&bytes, record.encode(&mut [0; RECORD_BYTES_MAX]).unwrap()].concat();
             let mut replay = Replay::new(&longer).unwrap();

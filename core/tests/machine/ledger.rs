@@ -1,4 +1,4 @@
-//! What the account does not judge: traffic, who holds the memory, and limits at their edges.
+//! What the reference model does not judge: traffic, who holds the memory, and limits at their edges.
 
 use shardlock_core::*;
 

@@ -1,7 +1,7 @@
 //! The names that others rely on: of rules, of phases, and of transitions.
 
 use shardlock_core::*;
-use shardlock_simulator::{Dice, swarm::Orders};
+use shardlock_simulator::{ChoiceSource, swarm::TransitionGenerator};
 
 use crate::support::*;
 
@@ -43,9 +43,10 @@ fn work_has_the_phase_of_its_role_and_a_move_has_none() {
 
 #[test]
 fn a_transition_reads_back_as_it_prints() {
-    let (job, mut dice, mut read) = (Job::new(), Dice::seeded(0), 0);
+    let (job, mut choices, mut read) = (Job::new(), ChoiceSource::seeded(0), 0);
     for _ in 0..500 {
-        let transition = Orders::new(&mut dice).next(&job.machine.unbounded(), &mut dice);
+        let transition =
+            TransitionGenerator::new(&mut choices).next(&job.machine.unbounded(), &mut choices);
         let text = job.names.show(&transition).to_string();
         // Some name ids that the job does not have, and one sync has no text.
         if let Ok(parsed) = job.names.parse(&text)

@@ -3,23 +3,23 @@
 //! The [`Simulator`] audits every verdict and every state. On top of that, a run ends by checking
 //! that its journal and a snapshot give back its machine, and that training can go on.
 
+mod generator;
 mod jobs;
-mod orders;
-mod remedy;
+mod recovery;
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 
-pub use orders::Orders;
+pub use generator::TransitionGenerator;
 use shardlock_core::journal::{Record, Replay};
 use shardlock_core::{Machine, Role, Rule, SNAPSHOT_BYTES_MAX, Transition};
 
-use crate::{Dice, Error, Fault, Faults, Simulator, Underway};
+use crate::{ChoiceSource, Error, Fault, Faults, Simulator, Underway};
 
 /// How many times a run draws something to do, unless its tape ends first.
 const TURNS: usize = 400;
 /// Getting one piece of work done from any state takes a dozen transitions at most.
-const REMEDIES_MAX: usize = 100;
+const RECOVERY_STEPS_MAX: usize = 100;
 
 /// What some runs have exercised.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -51,16 +51,16 @@ impl fmt::Debug for Failure {
     }
 }
 
-type Checked = Result<(), Box<dyn std::error::Error>>;
+type PropertyResult = Result<(), Box<dyn std::error::Error>>;
 
 /// Draws one job and runs it. Returns the simulator as the run left it.
-pub fn run(dice: &mut Dice<'_>, tally: &mut Tally) -> Result<Simulator, Failure> {
-    let sound = dice.one_in(2);
-    let launched = jobs::draw(dice, sound)
-        .and_then(|(spec, names)| Ok(Simulator::new(spec, names, dice.below(u64::MAX))?));
+pub fn run(choices: &mut ChoiceSource<'_>, tally: &mut Tally) -> Result<Simulator, Failure> {
+    let sound = choices.one_in(2);
+    let launched = jobs::draw(choices, sound)
+        .and_then(|(spec, names)| Ok(Simulator::new(spec, names, choices.below(u64::MAX))?));
     let job = launched.map_err(|error| Failure(format!("the job is invalid: {error}")))?;
-    let mut run = Run { job, dice, tally, underway: Vec::new() };
-    let outcome = run.wander().and_then(|()| if sound { run.recover() } else { Ok(()) });
+    let mut run = Run { job, choices, tally, underway: Vec::new() };
+    let outcome = run.run_randomly().and_then(|()| if sound { run.recover() } else { Ok(()) });
     let outcome = outcome.and_then(|()| stored_forms_agree(&run.job));
 
     let (job, counts) = (&run.job, run.job.counts());
@@ -70,42 +70,43 @@ pub fn run(dice: &mut Dice<'_>, tally: &mut Tally) -> Result<Simulator, Failure>
     for fault in Fault::ALL.iter().copied() {
         *run.tally.faults.entry(fault).or_default() += counts.strikes(fault);
     }
-    outcome
-        .map_err(|error| Failure(format!("{:?}\n{}{error}", job.machine().spec(), story(job))))?;
+    outcome.map_err(|error| {
+        Failure(format!("{:?}\n{}{error}", job.machine().spec(), transcript(job)))
+    })?;
     Ok(run.job)
 }
 
 struct Run<'a, 'tape> {
     job: Simulator,
-    dice: &'a mut Dice<'tape>,
+    choices: &'a mut ChoiceSource<'tape>,
     tally: &'a mut Tally,
     underway: Vec<Underway>,
 }
 
 impl Run<'_, '_> {
-    fn wander(&mut self) -> Checked {
-        let mut orders = Orders::new(self.dice);
-        self.job.set_faults(faults(self.dice));
-        let overlap = self.dice.pick([0, 0, 8, 2]);
+    fn run_randomly(&mut self) -> PropertyResult {
+        let mut generator = TransitionGenerator::new(self.choices);
+        self.job.set_faults(faults(self.choices));
+        let overlap = self.choices.pick([0, 0, 8, 2]);
         for _ in 0..TURNS {
-            if self.dice.is_spent() {
+            if self.choices.is_spent() {
                 break;
             }
-            let transition = orders.next(self.job.machine(), self.dice);
-            let outcome = if self.dice.one_in(64) {
+            let transition = generator.next(self.job.machine(), self.choices);
+            let outcome = if self.choices.one_in(64) {
                 let (stray, other) = (
-                    self.dice.below(self.job.ranks().into()),
-                    orders.next(self.job.machine(), self.dice),
+                    self.choices.below(self.job.ranks().into()),
+                    generator.next(self.job.machine(), self.choices),
                 );
                 self.job
                     .run_each(|rank| [if u64::from(rank) == stray { other } else { transition }])
-            } else if self.dice.one_in(overlap) {
+            } else if self.choices.one_in(overlap) {
                 self.job.begin(transition).map(|underway| self.underway.push(underway))
             } else {
                 self.job.run(transition)
             };
             self.absorb(outcome)?;
-            if !self.underway.is_empty() && self.dice.one_in(3) {
+            if !self.underway.is_empty() && self.choices.one_in(3) {
                 self.finish_any()?;
             }
         }
@@ -116,13 +117,13 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    fn finish_any(&mut self) -> Checked {
-        let index = self.dice.below(self.underway.len() as u64) as usize;
+    fn finish_any(&mut self) -> PropertyResult {
+        let index = self.choices.below(self.underway.len() as u64) as usize;
         let outcome = self.job.finish(self.underway.swap_remove(index));
         self.absorb(outcome)
     }
 
-    fn absorb(&mut self, outcome: Result<(), Error>) -> Checked {
+    fn absorb(&mut self, outcome: Result<(), Error>) -> PropertyResult {
         match outcome {
             Err(Error::Refused { violation, .. }) => {
                 *self.tally.refusals.entry(violation.rule).or_default() += 1
@@ -135,7 +136,7 @@ impl Run<'_, '_> {
     }
 
     /// From wherever the run has got to, and with no restart, every model does its work in a step.
-    fn recover(&mut self) -> Checked {
+    fn recover(&mut self) -> PropertyResult {
         let spec = self.job.machine().spec();
         let work = spec.each_model().map(|(id, model)| match model.role {
             Role::Rollout => Transition::Generate(id),
@@ -147,17 +148,18 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    fn achieve(&mut self, work: Transition) -> Checked {
+    fn achieve(&mut self, work: Transition) -> PropertyResult {
         let mut goals = vec![work];
-        for _ in 0..REMEDIES_MAX {
+        for _ in 0..RECOVERY_STEPS_MAX {
             let Some(goal) = goals.pop() else { return Ok(()) };
             let outcome = self.job.run(goal);
             if let Err(Error::Refused { violation, .. }) = &outcome {
-                let Some(first) = remedy::remedy(self.job.machine(), goal, violation, self.dice)
+                let Some(first) =
+                    recovery::recovery_step(self.job.machine(), goal, violation, self.choices)
                 else {
                     break;
                 };
-                // What was asked for may not be needed once its remedy has run, so start again.
+                // What was asked for may not be needed once its recovery step has run, so start again.
                 goals = vec![work, first];
             }
             self.absorb(outcome)?;
@@ -167,8 +169,8 @@ impl Run<'_, '_> {
     }
 }
 
-fn faults(dice: &mut Dice<'_>) -> Faults {
-    let chance = dice.pick([0.0, 0.02, 0.1]);
+fn faults(choices: &mut ChoiceSource<'_>) -> Faults {
+    let chance = choices.pick([0.0, 0.02, 0.1]);
     Fault::ALL.iter().fold(Faults::NONE, |faults, &fault| {
         let weight = match fault {
             Fault::DeadRank => 0.05,
@@ -176,11 +178,11 @@ fn faults(dice: &mut Dice<'_>) -> Faults {
             Fault::LateCopy | Fault::LostCopy => 4.0,
             _ => 1.0,
         };
-        faults.with(fault, if dice.one_in(2) { chance * weight } else { 0.0 })
+        faults.with(fault, if choices.one_in(2) { chance * weight } else { 0.0 })
     })
 }
 
-fn stored_forms_agree(job: &Simulator) -> Checked {
+fn stored_forms_agree(job: &Simulator) -> PropertyResult {
     let mut replay = Replay::new(job.journal(0).unwrap_or_default())?;
     replay.by_ref().try_for_each(|replayed| replayed.map(drop))?;
     let mut buffer = [0; SNAPSHOT_BYTES_MAX];
@@ -192,10 +194,10 @@ fn stored_forms_agree(job: &Simulator) -> Checked {
 }
 
 /// What rank 0 did, without the refusals that it got over.
-fn story(job: &Simulator) -> String {
+fn transcript(job: &Simulator) -> String {
     let records: Vec<_> =
         Replay::new(job.journal(0).unwrap_or_default()).into_iter().flatten().flatten().collect();
-    let mut story = String::new();
+    let mut transcript = String::new();
     for (index, replayed) in records.iter().enumerate() {
         let verb = match replayed.record {
             Record::Refused(_) if index + 4 < records.len() => continue,
@@ -211,12 +213,12 @@ fn story(job: &Simulator) -> String {
             let transition = replayed.transition.map(|t| job.names().show(&t).to_string());
             let why = replayed.violation.map(|v| format!(": {}", job.names().show(&v)));
             let _ = writeln!(
-                story,
+                transcript,
                 "{verb:>8} {}{}",
                 transition.unwrap_or_default(),
                 why.unwrap_or_default()
             );
         }
     }
-    story
+    transcript
 }

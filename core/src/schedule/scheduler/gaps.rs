@@ -6,14 +6,14 @@ use super::profile::{Profile, Uses};
 use super::slots::Slots;
 use super::{NoPlan, PlanOptions};
 use crate::limits::GAPS_MAX;
-use crate::machine::ledger::{at, card_bytes, host_bytes};
+use crate::machine::ledger::{at, gpu_bytes, host_bytes};
 use crate::machine::lifecycle;
 use crate::{Bytes, Part, PartId, PoolId, Spec, Traffic};
 
 /// A set of gaps, by their positions in [`Gaps`].
-pub(super) type Chosen = u128;
+pub(super) type GapSet = u128;
 
-const _: () = assert!(GAPS_MAX <= Chosen::BITS as usize);
+const _: () = assert!(GAPS_MAX <= GapSet::BITS as usize);
 
 /// The time between two uses of a part.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +37,7 @@ pub(super) struct Gap {
     parked: bool,
     written: Slots,
     link: Bytes,
-    pub(super) card: Bytes,
+    pub(super) gpu: Bytes,
     pub(super) kv: Bytes,
     pub(super) host: Bytes,
 }
@@ -80,12 +80,12 @@ impl Gaps {
     }
 
     /// The members of `chosen`.
-    pub(super) fn each(&self, chosen: Chosen) -> impl Iterator<Item = (usize, &Gap)> + Clone {
+    pub(super) fn each(&self, chosen: GapSet) -> impl Iterator<Item = (usize, &Gap)> + Clone {
         self.all.iter().enumerate().filter(move |(index, _)| chosen >> index & 1 == 1)
     }
 
     /// The trips that `leaving` makes. Those in `copying` come with no kept host copy.
-    pub(super) fn trips(&self, leaving: Chosen, copying: Chosen) -> impl Iterator<Item = Trip<'_>> {
+    pub(super) fn trips(&self, leaving: GapSet, copying: GapSet) -> impl Iterator<Item = Trip<'_>> {
         let mut previous: Option<&Gap> = None;
         self.each(leaving).map(move |(index, gap)| {
             // Before a part's first trip in the cycle comes its last one, from the lap before.
@@ -123,7 +123,7 @@ impl Gap {
             None => Slots::below(length),
         };
         let returns = uses.needed.next(leaves).unwrap_or(0);
-        let (on_card, on_host) = (lifecycle::new_shard(false), lifecycle::new_shard(true));
+        let (on_gpu, on_host) = (lifecycle::new_shard(false), lifecycle::new_shard(true));
         let part = uses.id.part;
         let must_leave = until(uses).meets(uses.read_on_host);
         Some(Self {
@@ -139,8 +139,8 @@ impl Gap {
             parked: last_use.is_none(),
             written: uses.written,
             link: model.size(part).shard,
-            card: card_bytes(model, pool, part, on_card),
-            kv: card_bytes(model, pool, Part::Kv, on_card),
+            gpu: gpu_bytes(model, pool, part, on_gpu),
+            kv: gpu_bytes(model, pool, Part::Kv, on_gpu),
             host: host_bytes(model, pool, part, on_host),
         })
     }
@@ -155,7 +155,7 @@ impl Gap {
         let capacity = spec.pools.get(self.pool.index()).and_then(|pool| pool.capacity);
         let mut loads =
             (self.away | self.kv_away).iter().filter_map(|slot| profile.loads.get(slot));
-        loads.any(|load| !at(&load.cards, self.pool).fits(capacity))
+        loads.any(|load| !at(&load.gpus, self.pool).fits(capacity))
     }
 
     /// The boundaries from its leaving to its return, both included.

@@ -11,7 +11,7 @@ use heapless::Vec;
 use crate::limits::{CYCLE_MAX, GAPS_MAX};
 use crate::spec::ids::PARTS_MAX;
 use crate::{Bytes, Machine, Part, PartId, PoolId, Traffic, Transition};
-use gaps::{Chosen, Gap, Gaps, Trip};
+use gaps::{Gap, GapSet, Gaps, Trip};
 use profile::Profile;
 use search::Search;
 use slots::Slots;
@@ -161,7 +161,7 @@ impl Scheduler {
     ) -> Result<Self, NoPlan> {
         let profile = Profile::of(machine, cycle, options)?;
         let gaps = Gaps::of(&machine.spec, &profile, Gap::frees)?;
-        Self::from_trips(cycle, &profile, gaps.trips(Chosen::MAX, Chosen::MAX), false)
+        Self::from_trips(cycle, &profile, gaps.trips(GapSet::MAX, GapSet::MAX), false)
     }
 
     fn from_trips<'a>(

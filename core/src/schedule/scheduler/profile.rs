@@ -43,7 +43,7 @@ pub(super) struct Uses {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Load {
     /// The peak, by pool.
-    pub(super) cards: [Bytes; POOLS_MAX],
+    pub(super) gpus: [Bytes; POOLS_MAX],
     /// The peak, by node.
     pub(super) hosts: [Bytes; POOLS_MAX],
     /// At the boundary before it, by node.
@@ -112,7 +112,7 @@ impl Profile {
         }
         let hosts = |extra| machine.ledger.host_totals(&machine.spec, extra);
         let load = Load {
-            cards: effects.gpu_peaks,
+            gpus: effects.gpu_peaks,
             hosts: hosts(&effects.demands),
             hosts_before: hosts(&[Demand::default(); POOLS_MAX]),
         };

@@ -16,7 +16,7 @@
 
 use heapless::Vec;
 
-use super::gaps::{Chosen, Gaps};
+use super::gaps::{GapSet, Gaps};
 use super::profile::Profile;
 use super::slots::Slots;
 use super::{NoPlan, PlanOptions};
@@ -27,8 +27,8 @@ use crate::{Bytes, PoolId, Spec};
 /// The best choice found.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Solution {
-    pub(super) leaving: Chosen,
-    pub(super) copying: Chosen,
+    pub(super) leaving: GapSet,
+    pub(super) copying: GapSet,
     /// Transfer time, then the number of trips: so a free sleep is still not taken for nothing.
     cost: (u128, u32),
 }
@@ -67,11 +67,11 @@ impl<'a> Search<'a> {
     ) -> Result<(Solution, bool), NoPlan> {
         let mut search =
             Self { spec, profile, gaps, options, nodes_left: options.nodes_max, best: None };
-        if let Some(Shortfall { bytes, slot, pool, needed }) = search.shortfall(Chosen::MAX) {
+        if let Some(Shortfall { bytes, slot, pool, needed }) = search.shortfall(GapSet::MAX) {
             return Err(NoPlan::Card { slot, pool, needed, capacity: needed - bytes });
         }
-        let mut forced: Chosen = 0;
-        for (index, _) in gaps.each(Chosen::MAX).filter(|(_, gap)| gap.must_leave) {
+        let mut forced: GapSet = 0;
+        for (index, _) in gaps.each(GapSet::MAX).filter(|(_, gap)| gap.must_leave) {
             forced |= 1 << index;
         }
         // Sort by transfer time, descending, so that the first solution found is the greedy one.
@@ -86,7 +86,7 @@ impl<'a> Search<'a> {
         });
         let is_exact = search.nodes_left > 0;
         if search.best.is_none() && !is_exact {
-            search.offer(set_of(&order) | forced, Chosen::MAX);
+            search.offer(set_of(&order) | forced, GapSet::MAX);
         }
         match search.best {
             Some(best) => Ok((best, is_exact)),
@@ -97,9 +97,9 @@ impl<'a> Search<'a> {
 
     /// Walks the subsets of `order` depth first, leaving an item out before taking it. `judge`
     /// gets the items taken and those still undecided.
-    fn branch(&mut self, order: &[u8], mut judge: impl FnMut(&mut Self, Chosen, Chosen) -> Branch) {
+    fn branch(&mut self, order: &[u8], mut judge: impl FnMut(&mut Self, GapSet, GapSet) -> Branch) {
         let (mut depth, mut taken, mut undecided) = (0, 0, set_of(order));
-        let bit = |depth: usize| order.get(depth).map(|&index| (1 as Chosen) << index);
+        let bit = |depth: usize| order.get(depth).map(|&index| (1 as GapSet) << index);
         while self.nodes_left > 0 {
             self.nodes_left -= 1;
             if let (Branch::Deeper, Some(next)) = (judge(self, taken, undecided), bit(depth)) {
@@ -117,8 +117,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn judge_leaving(&mut self, leaving: Chosen, undecided: Chosen) -> Branch {
-        if self.shortfall(leaving | undecided).is_some() || !self.fits_host(leaving, Chosen::MAX) {
+    fn judge_leaving(&mut self, leaving: GapSet, undecided: GapSet) -> Branch {
+        if self.shortfall(leaving | undecided).is_some() || !self.fits_host(leaving, GapSet::MAX) {
             return Branch::Back;
         }
         if self.shortfall(leaving).is_none() {
@@ -147,7 +147,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn judge_copying(&mut self, leaving: Chosen, copying: Chosen, undecided: Chosen) -> Branch {
+    fn judge_copying(&mut self, leaving: GapSet, copying: GapSet, undecided: GapSet) -> Branch {
         if !self.beats_best(self.cost(leaving, copying)) || self.offer(leaving, copying) {
             return Branch::Back;
         }
@@ -155,7 +155,7 @@ impl<'a> Search<'a> {
     }
 
     /// Takes a choice that fits the GPUs as the best so far, if it fits the host too.
-    fn offer(&mut self, leaving: Chosen, copying: Chosen) -> bool {
+    fn offer(&mut self, leaving: GapSet, copying: GapSet) -> bool {
         let fits = self.fits_host(leaving, copying);
         if fits {
             self.best = Some(Solution { leaving, copying, cost: self.cost(leaving, copying) });
@@ -167,31 +167,32 @@ impl<'a> Search<'a> {
         self.best.is_none_or(|best| cost < best.cost)
     }
 
-    fn cost(&self, leaving: Chosen, copying: Chosen) -> (u128, u32) {
+    fn cost(&self, leaving: GapSet, copying: GapSet) -> (u128, u32) {
         let times = self.gaps.trips(leaving, copying).map(|trip| self.options.time(trip.traffic()));
         (times.fold(0, u128::saturating_add), leaving.count_ones())
     }
 
     /// A lower bound: every byte at the best rate that any of `candidates` offers.
-    fn least_time_to_free(&self, short: Shortfall, candidates: Chosen) -> u128 {
+    fn least_time_to_free(&self, short: Shortfall, candidates: GapSet) -> u128 {
         let helpful = self
             .gaps
             .each(candidates)
             .filter(|(_, gap)| gap.pool == short.pool && gap.away.has(short.slot));
         let times = helpful.filter_map(|(_, gap)| {
             gap.least_time(self.options)
-                .checked_div(gap.card.0.into())?
+                .checked_div(gap.gpu.0.into())?
                 .checked_mul(short.bytes.0.into())
         });
         times.min().unwrap_or(0)
     }
 
-    fn shortfall(&self, leaving: Chosen) -> Option<Shortfall> {
+    fn shortfall(&self, leaving: GapSet) -> Option<Shortfall> {
         let overflows = self.spec.each_pool().flat_map(|(pool, spec)| {
-            let mut needs = Tally::new(self.profile.loads.iter().map(|load| at(&load.cards, pool)));
+            let mut needs =
+                BytesPerSlot::new(self.profile.loads.iter().map(|load| at(&load.gpus, pool)));
             let mut kv_gone = (None, Slots::NONE);
             for (_, gap) in self.gaps.each(leaving).filter(|(_, gap)| gap.pool == pool) {
-                needs.change(gap.away, |bytes| bytes - gap.card);
+                needs.change(gap.away, |bytes| bytes - gap.gpu);
                 // Two sleeps before one generation free the same pool only once.
                 let already = if kv_gone.0 == Some(gap.part) { kv_gone.1 } else { Slots::NONE };
                 needs.change(gap.kv_away.without(already), |bytes| bytes - gap.kv);
@@ -204,15 +205,15 @@ impl<'a> Search<'a> {
         overflows.max_by_key(|short| short.bytes)
     }
 
-    fn fits_host(&self, leaving: Chosen, copying: Chosen) -> bool {
+    fn fits_host(&self, leaving: GapSet, copying: GapSet) -> bool {
         let Some(capacity) = self.spec.host_capacity else { return true };
         let is_used =
             |node: &usize| self.spec.pools.iter().any(|pool| usize::from(pool.node) == *node);
         (0..POOLS_MAX).filter(is_used).all(|node| {
             let loads = self.profile.loads.iter();
             let here = |hosts: &[Bytes]| hosts.get(node).copied().unwrap_or_default();
-            let mut during = Tally::new(loads.clone().map(|load| here(&load.hosts)));
-            let mut before = Tally::new(loads.map(|load| here(&load.hosts_before)));
+            let mut during = BytesPerSlot::new(loads.clone().map(|load| here(&load.hosts)));
+            let mut before = BytesPerSlot::new(loads.map(|load| here(&load.hosts_before)));
             let mut held = (None, Slots::NONE);
             for trip in self.gaps.trips(leaving, copying).filter(|trip| trip.gap.node == node) {
                 let (slots, boundaries) = trip.on_host();
@@ -227,14 +228,14 @@ impl<'a> Search<'a> {
     }
 }
 
-fn set_of(indices: &[u8]) -> Chosen {
+fn set_of(indices: &[u8]) -> GapSet {
     indices.iter().fold(0, |set, &index| set | 1 << index)
 }
 
 /// Bytes for each slot.
-struct Tally(Vec<Bytes, CYCLE_MAX>);
+struct BytesPerSlot(Vec<Bytes, CYCLE_MAX>);
 
-impl Tally {
+impl BytesPerSlot {
     fn new(bytes: impl Iterator<Item = Bytes>) -> Self {
         Self(bytes.take(CYCLE_MAX).collect())
     }

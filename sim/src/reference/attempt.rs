@@ -4,7 +4,7 @@ use shardlock_core::limits::{CHANGES_MAX, TICKETS_MAX};
 use shardlock_core::{Cost, ModelId, ModelSpec, Part, PartId, PoolId, Rule, Transition};
 
 use super::bytes::{Held, PerPool, overflows, sum, wide};
-use super::{Account, Flight, Model, Rows, Slot, Value};
+use super::{ModelRecord, ReferenceModel, Rows, Slot, Transfer, Value};
 
 /// Why a transition must not run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub(crate) struct Attempt {
     /// The copy that a staged save leaves on the host.
     pub(super) stages: u128,
     pub(super) ends_staged_saves: Vec<ModelId>,
-    pub card_peaks: PerPool<u128>,
+    pub gpu_peaks: PerPool<u128>,
     pub host_peak: u128,
 }
 
@@ -38,25 +38,25 @@ pub(super) struct Touch {
 
 /// What work needs of a part.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(super) enum Location {
     /// It is on the GPU, or streams through it.
-    Card,
+    Gpu,
     /// It has a copy on the host.
     Host,
     Anywhere,
 }
 
 /// A transition that means nothing in this job.
-pub(super) struct Nonsense;
+pub(super) struct Meaningless;
 
-pub(super) type Tried<T = ()> = Result<T, Nonsense>;
+pub(super) type Tried<T = ()> = Result<T, Meaningless>;
 
-pub(super) struct Trial<'a> {
-    pub account: &'a Account,
+pub(super) struct DryRun<'a> {
+    pub reference: &'a ReferenceModel,
     pub attempt: Attempt,
 }
 
-impl Account {
+impl ReferenceModel {
     pub(crate) fn attempt(&self, transition: Transition) -> Attempt {
         let attempt = Attempt {
             transition,
@@ -65,17 +65,17 @@ impl Account {
             takes: PerPool::default(),
             stages: 0,
             ends_staged_saves: Vec::new(),
-            card_peaks: PerPool::default(),
+            gpu_peaks: PerPool::default(),
             host_peak: 0,
         };
-        let mut trial = Trial { account: self, attempt };
-        if trial.carry_out().is_err() || trial.attempt.touches.len() > CHANGES_MAX {
-            trial.attempt.harm = Some(Harm { rule: None, what: "means nothing in this job" });
+        let mut dry_run = DryRun { reference: self, attempt };
+        if dry_run.carry_out().is_err() || dry_run.attempt.touches.len() > CHANGES_MAX {
+            dry_run.attempt.harm = Some(Harm { rule: None, what: "means nothing in this job" });
         }
-        let mut attempt = trial.attempt;
+        let mut attempt = dry_run.attempt;
         let peak = sum(self.in_use(), &attempt.takes);
         for (id, pool) in self.spec.each_pool() {
-            attempt.card_peaks[id.index()] = self.on_card(&peak, id);
+            attempt.gpu_peaks[id.index()] = self.on_gpu(&peak, id);
             attempt.host_peak = attempt.host_peak.max(self.on_node(&peak, pool.node));
         }
         attempt
@@ -83,13 +83,13 @@ impl Account {
 
     /// The harm that `attempt` does on a rank of `home` whose GPU has `leaked`.
     pub(crate) fn harm(&self, attempt: &Attempt, home: PoolId, leaked: u128) -> Option<Harm> {
-        let overflows_card = self.spec.each_pool().any(|(id, pool)| {
-            let peak = attempt.card_peaks[id.index()] + if id == home { leaked } else { 0 };
-            attempt.takes[id.index()].card() > 0 && overflows(peak, pool.capacity)
+        let overflows_gpu = self.spec.each_pool().any(|(id, pool)| {
+            let peak = attempt.gpu_peaks[id.index()] + if id == home { leaked } else { 0 };
+            attempt.takes[id.index()].gpu() > 0 && overflows(peak, pool.capacity)
         });
         let (rule, what) = match attempt.harm {
             Some(harm) => return Some(harm),
-            None if overflows_card => (Rule::GpuOverBudget, "overflows a GPU"),
+            None if overflows_gpu => (Rule::GpuOverBudget, "overflows a GPU"),
             None if overflows(attempt.host_peak, self.spec.host_capacity) => {
                 (Rule::HostOverBudget, "overflows a node")
             }
@@ -102,7 +102,7 @@ impl Account {
 
 impl Attempt {
     pub(crate) fn allocates(&self) -> bool {
-        self.takes.iter().any(|held| held.card() + held.host > 0)
+        self.takes.iter().any(|held| held.gpu() + held.host > 0)
     }
 
     pub(crate) fn has_parts(&self) -> bool {
@@ -110,7 +110,7 @@ impl Attempt {
     }
 }
 
-impl<'a> Trial<'a> {
+impl<'a> DryRun<'a> {
     fn carry_out(&mut self) -> Tried {
         let transition = self.attempt.transition;
         let is_work = self.work()?;
@@ -130,7 +130,7 @@ impl<'a> Trial<'a> {
                 | Transition::Merge(_)
                 | Transition::Unmerge(_)
         );
-        for (id, _) in self.account.slots().filter(|(_, slot)| slot.is_gathered) {
+        for (id, _) in self.reference.slots().filter(|(_, slot)| slot.is_gathered) {
             let intrudes = if transition.model() == Some(id.model) { !uses_whole } else { is_work };
             self.harm_if(intrudes, Rule::LeftGathered, "runs beside a gathered copy");
         }
@@ -145,30 +145,30 @@ impl<'a> Trial<'a> {
         }
     }
 
-    pub(super) fn model(&self, id: ModelId) -> Tried<(&'a ModelSpec, &'a Model)> {
-        self.account.spec.model(id).zip(self.account.models.get(id.index())).ok_or(Nonsense)
+    pub(super) fn model(&self, id: ModelId) -> Tried<(&'a ModelSpec, &'a ModelRecord)> {
+        self.reference.spec.model(id).zip(self.reference.models.get(id.index())).ok_or(Meaningless)
     }
 
     /// A model that is not an engine.
-    pub(super) fn trainers(&self, id: ModelId) -> Tried<(&'a ModelSpec, &'a Model)> {
-        self.model(id).ok().filter(|(spec, _)| !spec.is_engine()).ok_or(Nonsense)
+    pub(super) fn trainers(&self, id: ModelId) -> Tried<(&'a ModelSpec, &'a ModelRecord)> {
+        self.model(id).ok().filter(|(spec, _)| !spec.is_engine()).ok_or(Meaningless)
     }
 
     pub(super) fn slot(&self, id: PartId) -> Tried<Slot> {
-        self.account.stored(id).map(|stored| stored.slot).ok_or(Nonsense)
+        self.reference.stored(id).map(|stored| stored.slot).ok_or(Meaningless)
     }
 
     /// A value that no buffer has held before.
     pub(super) fn fresh(&self) -> Value {
-        Value::Written(self.account.begun)
+        Value::Written(self.reference.begun)
     }
 
     /// Locks a part, and lets `change` move, make or free its buffers. Says whether it did.
     pub(super) fn place(&mut self, id: PartId, change: impl FnOnce(&mut Slot)) -> Tried<bool> {
-        let stored = self.account.stored(id).ok_or(Nonsense)?;
+        let stored = self.reference.stored(id).ok_or(Meaningless)?;
         let (before, mut after) = (&stored.slot, stored.slot);
         change(&mut after);
-        let mut open = self.account.open.iter().flat_map(|attempt| &attempt.touches);
+        let mut open = self.reference.open.iter().flat_map(|attempt| &attempt.touches);
         self.harm_if(open.any(|touch| touch.id == id), Rule::CopyInFlight, "races a transition");
         let is_changed = after != *before;
         if is_changed && !matches!(self.attempt.transition, Transition::Wait(_)) {
@@ -176,12 +176,11 @@ impl<'a> Trial<'a> {
         }
 
         let (spec, _) = self.model(id.model)?;
-        let (takes, measure) = (&mut self.attempt.takes[spec.pool.index()], &stored.measure);
-        takes
-            .take_card(spec.is_engine(), measure.card(&after).saturating_sub(measure.card(before)));
+        let (takes, sizes) = (&mut self.attempt.takes[spec.pool.index()], &stored.sizes);
+        takes.take_gpu(spec.is_engine(), sizes.gpu(&after).saturating_sub(sizes.gpu(before)));
         let host_rows = |slot: &Slot| slot.host.map(|buffer| buffer.rows);
         if host_rows(&after) != host_rows(before) {
-            takes.host += measure.host(&after);
+            takes.host += sizes.host(&after);
         }
         self.attempt.touches.push(Touch { id, after, writes: false });
         Ok(is_changed)
@@ -196,22 +195,22 @@ impl<'a> Trial<'a> {
     }
 
     /// Looks for a part where work needs it.
-    pub(super) fn find(&mut self, id: PartId, reach: Reach) -> Tried<Slot> {
+    pub(super) fn find(&mut self, id: PartId, location: Location) -> Tried<Slot> {
         let (slot, (spec, _)) = (self.slot(id)?, self.model(id.model)?);
         let is_streamed =
             spec.streams(id.part) && slot.host.is_some_and(|buffer| buffer.rows == Rows::Own);
-        let is_there = match reach {
-            Reach::Card => slot.stays_on_card() || is_streamed,
-            Reach::Host => slot.host.is_some(),
-            Reach::Anywhere => slot.exists(),
+        let is_there = match location {
+            Location::Gpu => slot.stays_on_gpu() || is_streamed,
+            Location::Host => slot.host.is_some(),
+            Location::Anywhere => slot.exists(),
         };
         self.harm_if(!is_there, Rule::NotResident, "works on memory that is not there");
         Ok(slot)
     }
 
     /// Looks at the values that work is about to read.
-    pub(super) fn inspect(&mut self, id: PartId, reach: Reach) -> Tried {
-        let (slot, (spec, model)) = (self.find(id, reach)?, self.model(id.model)?);
+    pub(super) fn inspect(&mut self, id: PartId, location: Location) -> Tried {
+        let (slot, (spec, model)) = (self.find(id, location)?, self.model(id.model)?);
         self.race(&slot);
         self.harm_if(slot.value() == Value::Garbage, Rule::UndefinedWeights, "reads garbage");
         self.harm_if(
@@ -238,33 +237,33 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    pub(super) fn read(&mut self, id: PartId, reach: Reach) -> Tried {
-        self.inspect(id, reach)?;
+    pub(super) fn read(&mut self, id: PartId, location: Location) -> Tried {
+        self.inspect(id, location)?;
         self.place(id, |_| {}).map(drop)
     }
 
     pub(super) fn update(&mut self, id: PartId) -> Tried {
-        self.inspect(id, Reach::Card)?;
+        self.inspect(id, Location::Gpu)?;
         let value = self.fresh();
         self.write(id, |slot| slot.write(value))
     }
 
     /// Takes working memory on the GPUs of a model's pool.
     pub(super) fn spend(&mut self, spec: &ModelSpec, cost: Cost) {
-        let pool = &self.account.spec.pools[spec.pool.index()];
+        let pool = &self.reference.spec.pools[spec.pool.index()];
         self.attempt.takes[spec.pool.index()].take_cost(spec.is_engine(), cost, pool);
     }
 
     /// Takes a staging buffer on the host for each of a model's ranks.
     pub(super) fn stage(&mut self, spec: &ModelSpec) {
-        let ranks = self.account.spec.pools[spec.pool.index()].ranks_per_node;
+        let ranks = self.reference.spec.pools[spec.pool.index()].ranks_per_node;
         self.attempt.takes[spec.pool.index()].host +=
             wide(spec.costs.host_staging) * u128::from(ranks);
     }
 
     fn race(&mut self, slot: &Slot) {
-        let is_saving = slot.flight == Some(Flight::Save);
+        let is_saving = slot.transfer == Some(Transfer::Save);
         self.harm_if(is_saving, Rule::SaveInFlight, "races a save");
-        self.harm_if(slot.flight.is_some() && !is_saving, Rule::CopyInFlight, "races a copy");
+        self.harm_if(slot.transfer.is_some() && !is_saving, Rule::CopyInFlight, "races a copy");
     }
 }

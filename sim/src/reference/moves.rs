@@ -3,11 +3,11 @@
 use shardlock_core::{Allocator, Divided, HostCopy, ModelId, ModelSpec, Part, PartId, Rule};
 use shardlock_core::{Target, Transition};
 
-use super::attempt::{Nonsense, Reach, Trial, Tried};
+use super::attempt::{DryRun, Location, Meaningless, Tried};
 use super::bytes::wide;
-use super::{Flight, Model, Rows, Slot, Value};
+use super::{ModelRecord, Rows, Slot, Transfer, Value};
 
-impl<'a> Trial<'a> {
+impl<'a> DryRun<'a> {
     pub(super) fn shift(&mut self) -> Tried {
         match self.attempt.transition {
             Transition::Load { model, by } => self.load(model, by),
@@ -16,18 +16,18 @@ impl<'a> Trial<'a> {
             Transition::Tie(model) => self.trainers(model).and_then(|_| self.mend(model)),
             Transition::RebuildBuffers(model) => self.mend(model),
             Transition::Onload { target, asynchronous, keep_host } => {
-                self.each(target, |trial, id| trial.onload(id, asynchronous, keep_host))
+                self.each(target, |dry_run, id| dry_run.onload(id, asynchronous, keep_host))
             }
-            Transition::Offload { target, asynchronous } => self.each(target, |trial, id| {
-                trial.by_hand(id)?;
-                trial.place(id, |slot| download(slot, asynchronous)).map(drop)
+            Transition::Offload { target, asynchronous } => self.each(target, |dry_run, id| {
+                dry_run.by_hand(id)?;
+                dry_run.place(id, |slot| download(slot, asynchronous)).map(drop)
             }),
             Transition::Gather(model) => self.gather(model),
-            Transition::Reshard(model) => self.each(model.into(), |trial, id| {
-                trial.place(id, |slot| slot.is_gathered = false).map(drop)
+            Transition::Reshard(model) => self.each(model.into(), |dry_run, id| {
+                dry_run.place(id, |slot| slot.is_gathered = false).map(drop)
             }),
             Transition::Discard(target) => {
-                self.each(target, |trial, id| trial.replace(id, Slot::default()))
+                self.each(target, |dry_run, id| dry_run.replace(id, Slot::default()))
             }
             Transition::BuildOptimizer(model) => {
                 self.replace(model.part(Part::Optimizer), Slot::default())?;
@@ -43,7 +43,7 @@ impl<'a> Trial<'a> {
             Transition::Wake { target, keep_host } => self.wake(target, keep_host),
             Transition::Wait(target) => self.wait(target),
             Transition::Trim => Ok(()),
-            _ => Err(Nonsense),
+            _ => Err(Meaningless),
         }
     }
 
@@ -54,9 +54,9 @@ impl<'a> Trial<'a> {
             _ => Rows::Own,
         };
         self.divide(self.model(model)?.0);
-        self.each(model.into(), |trial, id| {
-            trial.forbid(trial.slot(id)?.exists(), "loads over what is there");
-            trial.replace(id, Slot::new(true, rows, Value::Source))
+        self.each(model.into(), |dry_run, id| {
+            dry_run.forbid(dry_run.slot(id)?.exists(), "loads over what is there");
+            dry_run.replace(id, Slot::new(true, rows, Value::Source))
         })
     }
 
@@ -64,11 +64,11 @@ impl<'a> Trial<'a> {
         let (spec, _) = self.model(model)?;
         self.divide(spec);
         self.spend(spec, spec.costs.reshape);
-        self.each(model.into(), |trial, id| {
-            let old = trial.slot(id)?;
-            trial.forbid(old.buffer().is_some_and(|b| b.rows == Rows::Own), "shards a shard");
+        self.each(model.into(), |dry_run, id| {
+            let old = dry_run.slot(id)?;
+            dry_run.forbid(old.buffer().is_some_and(|b| b.rows == Rows::Own), "shards a shard");
             let new = Slot::new(spec.streams(id.part), Rows::Own, old.value());
-            trial.place(id, |slot| *slot = Slot { elsewhere: old.elsewhere, ..new }).map(drop)
+            dry_run.place(id, |slot| *slot = Slot { elsewhere: old.elsewhere, ..new }).map(drop)
         })
     }
 
@@ -76,17 +76,18 @@ impl<'a> Trial<'a> {
         let (spec, _) = self.model(model)?;
         self.spend(spec, spec.costs.reshape);
         self.stage(spec);
-        self.each(model.into(), |trial, id| {
-            trial.find(id, Reach::Anywhere)?;
-            trial.throw_away(id)?;
-            trial.write(id, |slot| slot.write(Value::Source))
+        self.each(model.into(), |dry_run, id| {
+            dry_run.find(id, Location::Anywhere)?;
+            dry_run.throw_away(id)?;
+            dry_run.write(id, |slot| slot.write(Value::Source))
         })
     }
 
     /// Repairs what lies beside the weights. A sleeping engine runs nothing.
     fn mend(&mut self, model: ModelId) -> Tried {
-        let reach = if self.model(model)?.0.is_engine() { Reach::Card } else { Reach::Anywhere };
-        self.find(model.part(Part::Weights), reach)?;
+        let location =
+            if self.model(model)?.0.is_engine() { Location::Gpu } else { Location::Anywhere };
+        self.find(model.part(Part::Weights), location)?;
         self.place(model.part(Part::Weights), |_| {}).map(drop)
     }
 
@@ -101,11 +102,11 @@ impl<'a> Trial<'a> {
 
     fn gather(&mut self, model: ModelId) -> Tried {
         let mut communicates = false;
-        self.each(model.into(), |trial, id| {
-            trial.by_hand(id)?;
-            trial.find(id, Reach::Card)?;
-            let has_a_shard = |slot: &Slot| slot.card.is_some_and(|b| b.rows == Rows::Own);
-            communicates |= trial.place(id, |slot| slot.is_gathered = has_a_shard(slot))?;
+        self.each(model.into(), |dry_run, id| {
+            dry_run.by_hand(id)?;
+            dry_run.find(id, Location::Gpu)?;
+            let has_a_shard = |slot: &Slot| slot.gpu.is_some_and(|b| b.rows == Rows::Own);
+            communicates |= dry_run.place(id, |slot| slot.is_gathered = has_a_shard(slot))?;
             Ok(())
         })?;
         let (spec, _) = self.model(model)?;
@@ -132,7 +133,7 @@ impl<'a> Trial<'a> {
     }
 
     fn sleep(&mut self, engine: ModelId, deep: bool) -> Tried {
-        let weights = self.place(engine.part(Part::Weights), |slot| match slot.card {
+        let weights = self.place(engine.part(Part::Weights), |slot| match slot.gpu {
             Some(_) if deep => *slot = Slot::default(),
             _ => download(slot, false),
         })?;
@@ -160,9 +161,9 @@ impl<'a> Trial<'a> {
         if let Some(Target { model, part }) = target {
             self.slot(model.part(part.unwrap_or(Part::Weights)))?;
         }
-        let account = self.account;
+        let reference = self.reference;
         for (id, slot) in
-            account.slots().filter(|(id, _)| target.is_none_or(|t| t.model == id.model))
+            reference.slots().filter(|(id, _)| target.is_none_or(|t| t.model == id.model))
         {
             let (spec, model) = self.model(id.model)?;
             let ends_staged_save = model.staged > 0 && id.part == spec.trained_part();
@@ -174,9 +175,9 @@ impl<'a> Trial<'a> {
             let rests_on_it = model.staged > 0 && id.part == Part::Optimizer && is_kept;
             if ends_staged_save
                 || rests_on_it
-                || slot.flight.is_some_and(|kind| is_named || kind == Flight::Save)
+                || slot.transfer.is_some_and(|kind| is_named || kind == Transfer::Save)
             {
-                self.place(id, Slot::land)?;
+                self.place(id, Slot::finish_transfer)?;
             }
         }
         Ok(())
@@ -191,8 +192,8 @@ impl<'a> Trial<'a> {
         }
     }
 
-    pub(super) fn engine(&self, id: ModelId) -> Tried<(&'a ModelSpec, &'a Model)> {
-        self.model(id).ok().filter(|(spec, _)| spec.is_engine()).ok_or(Nonsense)
+    pub(super) fn engine(&self, id: ModelId) -> Tried<(&'a ModelSpec, &'a ModelRecord)> {
+        self.model(id).ok().filter(|(spec, _)| spec.is_engine()).ok_or(Meaningless)
     }
 
     fn by_hand(&mut self, id: PartId) -> Tried<&'a ModelSpec> {
@@ -243,12 +244,13 @@ impl<'a> Trial<'a> {
     }
 
     fn keeps_host(&self, spec: &ModelSpec, choice: Option<bool>) -> bool {
-        choice.unwrap_or(self.account.spec.pools[spec.pool.index()].allocator != Allocator::Caching)
+        choice
+            .unwrap_or(self.reference.spec.pools[spec.pool.index()].allocator != Allocator::Caching)
     }
 
     fn divide(&mut self, spec: &ModelSpec) {
         let splits = |count: u32, among: u32| count > 0 && count.checked_rem(among) == Some(0);
-        let tiles = splits(self.account.spec.pools[spec.pool.index()].ranks, spec.shards);
+        let tiles = splits(self.reference.spec.pools[spec.pool.index()].ranks, spec.shards);
         let all_split = spec.divisions.iter().all(|d| match d.what {
             Divided::KvHeads => splits(d.count, d.among) || splits(d.among, d.count),
             Divided::NonEmptyMicroBatches => d.count.checked_div(d.among).is_some_and(|n| n > 0),
@@ -267,19 +269,19 @@ fn names(target: Target, part: Part) -> bool {
 }
 
 fn upload(slot: &mut Slot, keeps_host: bool, asynchronous: bool) {
-    if slot.host.is_some() && !slot.stays_on_card() {
+    if slot.host.is_some() && !slot.stays_on_gpu() {
         slot.start_upload(keeps_host);
         if !asynchronous {
-            slot.land();
+            slot.finish_transfer();
         }
     }
 }
 
 fn download(slot: &mut Slot, asynchronous: bool) {
-    if slot.stays_on_card() {
+    if slot.stays_on_gpu() {
         slot.start_download();
         if !asynchronous {
-            slot.land();
+            slot.finish_transfer();
         }
     }
 }

@@ -26,7 +26,7 @@ pub(crate) struct Buffer {
 
 /// A copy that has been issued. It lands as late as it may, which is inside its `wait`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Flight {
+pub(crate) enum Transfer {
     Up { keeps_host: bool },
     Down,
     Save,
@@ -34,11 +34,11 @@ pub(crate) enum Flight {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Slot {
-    pub card: Option<Buffer>,
+    pub gpu: Option<Buffer>,
     /// A second buffer on the GPU has all rows.
     pub is_gathered: bool,
     pub host: Option<Buffer>,
-    pub flight: Option<Flight>,
+    pub transfer: Option<Transfer>,
     /// A value that a checkpoint or another model also holds.
     pub elsewhere: Option<Value>,
 }
@@ -48,23 +48,23 @@ impl Slot {
         let buffer = Some(Buffer { rows, value });
         match on_host {
             true => Self { host: buffer, ..Self::default() },
-            false => Self { card: buffer, ..Self::default() },
+            false => Self { gpu: buffer, ..Self::default() },
         }
     }
 
     pub(crate) fn exists(&self) -> bool {
-        self.card.is_some() || self.host.is_some()
+        self.gpu.is_some() || self.host.is_some()
     }
 
-    pub(crate) fn stays_on_card(&self) -> bool {
-        self.card.is_some() && self.flight != Some(Flight::Down)
+    pub(crate) fn stays_on_gpu(&self) -> bool {
+        self.gpu.is_some() && self.transfer != Some(Transfer::Down)
     }
 
     /// The buffer that has the part's values: the source, while a copy is in flight.
     pub(crate) fn buffer(&self) -> Option<Buffer> {
-        match self.flight {
-            Some(Flight::Up { .. }) => self.host,
-            _ => self.card.or(self.host),
+        match self.transfer {
+            Some(Transfer::Up { .. }) => self.host,
+            _ => self.gpu.or(self.host),
         }
     }
 
@@ -78,8 +78,8 @@ impl Slot {
 
     /// Writes where the part is. A host copy would be out of date, so it goes.
     pub(crate) fn write(&mut self, value: Value) {
-        self.host.take_if(|_| self.card.is_some());
-        if let Some(buffer) = self.card.as_mut().or(self.host.as_mut()) {
+        self.host.take_if(|_| self.gpu.is_some());
+        if let Some(buffer) = self.gpu.as_mut().or(self.host.as_mut()) {
             buffer.value = value;
         }
     }
@@ -97,42 +97,42 @@ impl Slot {
     pub(crate) fn start_upload(&mut self, keeps_host: bool) {
         if let Some(source) = self.host {
             let rows = if source.rows == Rows::Own { Rows::Own } else { Rows::All };
-            self.card = Some(Buffer { rows, value: Value::Garbage });
-            self.flight = Some(Flight::Up { keeps_host });
+            self.gpu = Some(Buffer { rows, value: Value::Garbage });
+            self.transfer = Some(Transfer::Up { keeps_host });
         }
     }
 
     /// A host copy that is already there is trusted, and nothing is copied over it.
     pub(crate) fn start_download(&mut self) {
-        let empty = self.card.map(|source| Buffer { value: Value::Garbage, ..source });
+        let empty = self.gpu.map(|source| Buffer { value: Value::Garbage, ..source });
         self.host = self.host.or(empty);
-        self.flight = Some(Flight::Down);
+        self.transfer = Some(Transfer::Down);
     }
 
-    pub(crate) fn land(&mut self) {
+    pub(crate) fn finish_transfer(&mut self) {
         let value = self.value();
-        match self.flight.take() {
-            Some(Flight::Up { keeps_host }) => {
-                self.card = self.card.map(|buffer| Buffer { value, ..buffer });
+        match self.transfer.take() {
+            Some(Transfer::Up { keeps_host }) => {
+                self.gpu = self.gpu.map(|buffer| Buffer { value, ..buffer });
                 self.host.take_if(|_| !keeps_host);
             }
-            Some(Flight::Down) => {
-                self.card = None;
+            Some(Transfer::Down) => {
+                self.gpu = None;
                 if let Some(buffer) = self.host.as_mut().filter(|b| b.value == Value::Garbage) {
                     buffer.value = value;
                 }
             }
-            Some(Flight::Save) => self.back_up(),
+            Some(Transfer::Save) => self.back_up(),
             None => {}
         }
     }
 
     /// Gives up on a copy, and frees where it was going.
-    pub(crate) fn lose_flight(&mut self) {
-        match self.flight.take() {
-            Some(Flight::Up { .. }) => self.card = None,
-            Some(Flight::Down) => self.host = None,
-            Some(Flight::Save) | None => {}
+    pub(crate) fn lose_transfer(&mut self) {
+        match self.transfer.take() {
+            Some(Transfer::Up { .. }) => self.gpu = None,
+            Some(Transfer::Down) => self.host = None,
+            Some(Transfer::Save) | None => {}
         }
     }
 }

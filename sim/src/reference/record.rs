@@ -2,9 +2,9 @@
 
 use shardlock_core::{ModelId, Part, Role, SaveMode, SyncOptions, Transition};
 
-use super::{Account, Attempt, Slot, Update, Value};
+use super::{Attempt, ReferenceModel, Slot, Update, Value};
 
-impl Account {
+impl ReferenceModel {
     pub(super) fn remember(&mut self, attempt: &Attempt) {
         match attempt.transition {
             Transition::Trim => self.reserved = Default::default(),

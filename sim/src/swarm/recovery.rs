@@ -2,18 +2,18 @@
 
 use shardlock_core::{Transition as T, *};
 
-use crate::Dice;
+use crate::ChoiceSource;
 
 /// A transition that brings `goal` closer, if there is one.
-pub(super) fn remedy(
+pub(super) fn recovery_step(
     machine: &Machine,
     goal: T,
     violation: &Violation,
-    dice: &mut Dice<'_>,
+    choices: &mut ChoiceSource<'_>,
 ) -> Option<T> {
     let spec = machine.spec();
     if let (Facts::Budget { pool, .. }, None) = (violation.facts, violation.part) {
-        return make_room(machine, pool, violation.rule, dice);
+        return make_room(machine, pool, violation.rule, choices);
     }
     let at @ PartId { model: id, part } = violation.part?;
     let model = spec.model(id)?;
@@ -33,7 +33,7 @@ pub(super) fn remedy(
             T::Sleep { engine: id, deep: false }
         }
         (Rule::NotResident, _) if machine.part(at).is_on_card() => T::offload(at),
-        (Rule::NotResident, _) => bring(machine, at, model, dice)?,
+        (Rule::NotResident, _) => bring(machine, at, model, choices)?,
         (Rule::UndefinedWeights, _) if machine.part(at).contents != Contents::Undefined => {
             T::RebuildBuffers(id)
         }
@@ -52,7 +52,7 @@ pub(super) fn remedy(
         (Rule::LostUpdate, _) => T::Save { model: id, mode: SaveMode::Blocking },
         (Rule::StaleRollout, _) => {
             let mut options = SyncOptions::default();
-            options.keep_kv = dice.one_in(2);
+            options.keep_kv = choices.one_in(2);
             T::Sync { from: model.serves?, to: id, options }
         }
         (Rule::StaleKv, _) => sync?,
@@ -75,10 +75,15 @@ fn refuses(machine: &Machine, transition: T, rule: Rule) -> bool {
     machine.check(transition).is_err_and(|violation| violation.rule == rule)
 }
 
-fn bring(machine: &Machine, at: PartId, model: &ModelSpec, dice: &mut Dice<'_>) -> Option<T> {
+fn bring(
+    machine: &Machine,
+    at: PartId,
+    model: &ModelSpec,
+    choices: &mut ChoiceSource<'_>,
+) -> Option<T> {
     let id = at.model;
     if model.is_engine() {
-        let start = T::Start { engine: id, dummy: dice.one_in(4) };
+        let start = T::Start { engine: id, dummy: choices.one_in(4) };
         return Some(if refuses(machine, start, Rule::IllegalTransition) {
             T::wake(at)
         } else {
@@ -90,17 +95,22 @@ fn bring(machine: &Machine, at: PartId, model: &ModelSpec, dice: &mut Dice<'_>) 
         Placement::Meta if model.parameters().any(|part| machine.part(id.part(part)).exists()) => {
             T::Discard(id.into())
         }
-        Placement::Meta => dice.pick([T::load(id), T::load(id), T::Shard(id)]),
+        Placement::Meta => choices.pick([T::load(id), T::load(id), T::Shard(id)]),
         _ if model.streams(at.part) => T::Shard(id),
         _ => T::onload(at),
     })
 }
 
-fn make_room(machine: &Machine, pool: PoolId, rule: Rule, dice: &mut Dice<'_>) -> Option<T> {
+fn make_room(
+    machine: &Machine,
+    pool: PoolId,
+    rule: Rule,
+    choices: &mut ChoiceSource<'_>,
+) -> Option<T> {
     let on_host = rule == Rule::HostOverBudget;
     let holding = match on_host {
-        true => dice.among(machine.host_holdings(pool)),
-        false => dice.among(machine.gpu_holdings(pool)),
+        true => choices.among(machine.host_holdings(pool)),
+        false => choices.among(machine.gpu_holdings(pool)),
     };
     Some(match holding?.holder {
         Holder::Part(at) if machine.spec().model(at.model)?.is_engine() => {

@@ -3,7 +3,7 @@
 use shardlock_core::limits::POOLS_MAX;
 use shardlock_core::{Allocator, Bytes, Cost, ModelSpec, Part, Pool, PoolId};
 
-use super::{Account, Attempt, Rows, Slot};
+use super::{Attempt, ReferenceModel, Rows, Slot};
 
 /// What one pool's processes hold on each GPU, and on their fullest node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub(crate) struct Held {
 pub(crate) type PerPool<T> = [T; POOLS_MAX];
 
 impl Held {
-    pub(crate) fn card(&self) -> u128 {
+    pub(crate) fn gpu(&self) -> u128 {
         self.allocated() + self.floors
     }
 
@@ -26,12 +26,12 @@ impl Held {
         self.trainer + self.engines
     }
 
-    pub(super) fn take_card(&mut self, by_engine: bool, bytes: u128) {
+    pub(super) fn take_gpu(&mut self, by_engine: bool, bytes: u128) {
         *(if by_engine { &mut self.engines } else { &mut self.trainer }) += bytes;
     }
 
     pub(super) fn take_cost(&mut self, by_engine: bool, cost: Cost, pool: &Pool) {
-        self.take_card(by_engine, block(cost.buffers, pool) + block(cost.working, pool));
+        self.take_gpu(by_engine, block(cost.buffers, pool) + block(cost.working, pool));
     }
 
     fn add(&mut self, other: &Self) {
@@ -44,33 +44,33 @@ impl Held {
 
 /// The bytes of each kind of buffer that a part can have.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Measure {
-    own_on_card: u128,
-    all_on_card: u128,
+pub(super) struct BufferSizes {
+    own_on_gpu: u128,
+    all_on_gpu: u128,
     pub own_on_node: u128,
     all_on_node: u128,
     firsts_on_node: u128,
 }
 
-impl Measure {
+impl BufferSizes {
     pub(super) fn of(model: &ModelSpec, part: Part, pool: &Pool) -> Self {
         let (size, ranks) = (model.size(part), pool.ranks_per_node);
         let firsts = (0..ranks).filter(|rank| rank % model.shards == 0).count();
         Self {
-            own_on_card: block(size.shard, pool),
-            all_on_card: block(size.whole, pool),
+            own_on_gpu: block(size.shard, pool),
+            all_on_gpu: block(size.whole, pool),
             own_on_node: wide(size.shard) * u128::from(ranks),
             all_on_node: wide(size.whole) * u128::from(ranks),
             firsts_on_node: wide(size.whole) * firsts as u128,
         }
     }
 
-    pub(super) fn card(&self, slot: &Slot) -> u128 {
-        match slot.card.map(|buffer| buffer.rows) {
+    pub(super) fn gpu(&self, slot: &Slot) -> u128 {
+        match slot.gpu.map(|buffer| buffer.rows) {
             None => 0,
-            Some(Rows::Own) if slot.is_gathered => self.own_on_card + self.all_on_card,
-            Some(Rows::Own) => self.own_on_card,
-            Some(_) => self.all_on_card,
+            Some(Rows::Own) if slot.is_gathered => self.own_on_gpu + self.all_on_gpu,
+            Some(Rows::Own) => self.own_on_gpu,
+            Some(_) => self.all_on_gpu,
         }
     }
 
@@ -101,15 +101,15 @@ fn block(bytes: Bytes, pool: &Pool) -> u128 {
     u128::from(bytes.0.div_ceil(granule)) * u128::from(granule)
 }
 
-impl Account {
+impl ReferenceModel {
     /// What lasts between transitions.
     pub(crate) fn lasting(&self) -> PerPool<Held> {
         let mut all = PerPool::<Held>::default();
         for (spec, model) in self.spec.models.iter().zip(&self.models) {
             let held = &mut all[spec.pool.index()];
             for part in &model.parts {
-                held.take_card(spec.is_engine(), part.measure.card(&part.slot));
-                held.host += part.measure.host(&part.slot);
+                held.take_gpu(spec.is_engine(), part.sizes.gpu(&part.slot));
+                held.host += part.sizes.host(&part.slot);
             }
             held.host += model.staged;
             if model.is_unreduced {
@@ -126,7 +126,7 @@ impl Account {
     }
 
     /// What a GPU's driver sees of `held`: the trainer's share is at least what it has reserved.
-    pub(crate) fn on_card(&self, held: &PerPool<Held>, id: PoolId) -> u128 {
+    pub(crate) fn on_gpu(&self, held: &PerPool<Held>, id: PoolId) -> u128 {
         let (held, floor) = (&held[id.index()], self.spec.pools[id.index()].floor);
         wide(floor) + held.trainer.max(self.reserved[id.index()]) + held.engines + held.floors
     }
@@ -136,10 +136,10 @@ impl Account {
         pools.filter(|(pool, _)| pool.node == node).map(|(_, held)| held.host).sum()
     }
 
-    pub(crate) fn frees_card(&self, attempt: &Attempt) -> bool {
+    pub(crate) fn frees_gpu(&self, attempt: &Attempt) -> bool {
         attempt.touches.iter().any(|touch| {
             let stored = self.stored(touch.id);
-            stored.is_some_and(|s| s.measure.card(&touch.after) < s.measure.card(&s.slot))
+            stored.is_some_and(|s| s.sizes.gpu(&touch.after) < s.sizes.gpu(&s.slot))
         })
     }
 

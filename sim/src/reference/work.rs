@@ -3,10 +3,10 @@
 use shardlock_core::{AdapterChoice, ModelId, ModelSpec, Part, PartId, PhaseId, Role, Rule};
 use shardlock_core::{Cost, SaveMode, SyncOptions, Transition};
 
-use super::attempt::{Nonsense, Reach, Trial, Tried};
-use super::{Flight, Model, Policy, Rows, Slot, Value};
+use super::attempt::{DryRun, Location, Meaningless, Tried};
+use super::{ModelRecord, Policy, Rows, Slot, Transfer, Value};
 
-impl<'a> Trial<'a> {
+impl<'a> DryRun<'a> {
     /// Says whether the transition is work at all.
     pub(super) fn work(&mut self) -> Tried<bool> {
         match self.attempt.transition {
@@ -46,16 +46,16 @@ impl<'a> Trial<'a> {
             });
         self.harm_if(!is_wanted, Rule::WrongRole, "overwrites a model with another");
         self.harm_if(receiver.server && options.keep_kv, Rule::StaleKv, "keeps old prefixes");
-        let reach = if options.via_host { Reach::Anywhere } else { Reach::Card };
+        let location = if options.via_host { Location::Anywhere } else { Location::Gpu };
         if options.only_adapter {
             self.harm_if(sender.own_adapter().is_none(), Rule::ModeConflict, "sends nothing");
             self.forbid(receiver.serves.is_none(), "sends an adapter to what cannot hold one");
             self.forbid(options.only_weights, "leaves out everything");
-            self.read(from.part(sender.trained_part()), reach)?;
+            self.read(from.part(sender.trained_part()), location)?;
         } else if options.only_weights {
-            self.read(from.part(Part::Weights), reach)?;
+            self.read(from.part(Part::Weights), location)?;
         } else {
-            self.read_under(from, AdapterChoice::Own, reach)?;
+            self.read_under(from, AdapterChoice::Own, location)?;
         }
         self.receive(
             to,
@@ -83,10 +83,10 @@ impl<'a> Trial<'a> {
         if !from_checkpoint {
             return self.receive(engine, Value::Source, false);
         }
-        let served = spec.serves.ok_or(Nonsense)?;
+        let served = spec.serves.ok_or(Meaningless)?;
         let (actor, history) = self.model(served)?;
         let saved = served.part(actor.trained_part());
-        let is_saving = history.staged > 0 || self.slot(saved)?.flight == Some(Flight::Save);
+        let is_saving = history.staged > 0 || self.slot(saved)?.transfer == Some(Transfer::Save);
         self.harm_if(is_saving, Rule::SaveInFlight, "reads half a checkpoint");
         self.forbid(history.checkpoint.is_none(), "reads no checkpoint");
         self.place(saved, |_| {})?;
@@ -96,7 +96,7 @@ impl<'a> Trial<'a> {
     fn receive(&mut self, id: ModelId, value: Value, is_adapter: bool) -> Tried {
         self.needs_plain_base(id, is_adapter)?;
         let weights = id.part(Part::Weights);
-        let lacks_base = self.find(weights, Reach::Card)?.value() == Value::Garbage;
+        let lacks_base = self.find(weights, Location::Gpu)?.value() == Value::Garbage;
         let value = if is_adapter && lacks_base { Value::Garbage } else { value };
         self.write(weights, |slot| slot.receive(value))
     }
@@ -107,21 +107,22 @@ impl<'a> Trial<'a> {
         self.spend(spec, spec.costs.reshape);
         self.harm_if(spec.own_adapter().is_none(), Rule::ModeConflict, "merges nothing");
         self.forbid(model.is_merged == merges, "applies an adapter twice");
-        self.inspect(id.part(Part::Weights), Reach::Card)?;
+        self.inspect(id.part(Part::Weights), Location::Gpu)?;
         self.write(id.part(Part::Weights), |slot| slot.write(slot.value()))?;
-        spec.own_adapter().map_or(Ok(()), |own| self.read(id.part(Part::Adapter(own)), Reach::Card))
+        spec.own_adapter()
+            .map_or(Ok(()), |own| self.read(id.part(Part::Adapter(own)), Location::Gpu))
     }
 
     fn generate(&mut self, id: ModelId) -> Tried {
         let (spec, model) = self.model(id)?;
         self.spend(spec, spec.costs.generate);
-        self.read_under(id, AdapterChoice::Own, Reach::Card)?;
+        self.read_under(id, AdapterChoice::Own, Location::Gpu)?;
         let Some(actor) = spec.serves else {
             self.harm_if(spec.role != Role::Actor, Rule::WrongRole, "samples from no policy");
-            return if spec.server { self.read(id.part(Part::Kv), Reach::Card) } else { Ok(()) };
+            return if spec.server { self.read(id.part(Part::Kv), Location::Gpu) } else { Ok(()) };
         };
         let (updates, supplied) =
-            (&self.model(actor)?.1.updates, self.account.spec.supplied_batches);
+            (&self.model(actor)?.1.updates, self.reference.spec.supplied_batches);
         let is_stale = |policy| {
             let Policy::After(known) = policy else { return true };
             let missed = &updates[known..];
@@ -130,16 +131,18 @@ impl<'a> Trial<'a> {
         };
         self.harm_if(is_stale(model.synced), Rule::StaleRollout, "samples from an old policy");
         self.harm_if(model.cached.is_some_and(is_stale), Rule::StaleKv, "reuses old prefixes");
-        self.read(id.part(Part::Kv), Reach::Card)
+        self.read(id.part(Part::Kv), Location::Gpu)
     }
 
     fn forward(&mut self, id: ModelId, adapter: AdapterChoice, purpose: Option<Role>) -> Tried {
         let (spec, model) = self.model(id)?;
         if spec.role == Role::Rollout {
-            return Err(Nonsense);
+            return Err(Meaningless);
         }
         let computes = match adapter {
-            AdapterChoice::Named(named) => spec.adapters.get(named.index()).ok_or(Nonsense)?.role,
+            AdapterChoice::Named(named) => {
+                spec.adapters.get(named.index()).ok_or(Meaningless)?.role
+            }
             AdapterChoice::Off if spec.role == Role::Actor => Role::Reference,
             AdapterChoice::Own | AdapterChoice::Off => spec.role,
         };
@@ -163,8 +166,8 @@ impl<'a> Trial<'a> {
             );
         }
         let is_updated =
-            model.updates.last().is_some_and(|last| last.batch == self.account.batches);
-        if wanted != Role::Reward || self.account.validations == 0 {
+            model.updates.last().is_some_and(|last| last.batch == self.reference.batches);
+        if wanted != Role::Reward || self.reference.validations == 0 {
             self.on_batch(
                 is_updated && matches!(wanted, Role::Actor | Role::Rollout | Role::Critic),
             );
@@ -172,9 +175,9 @@ impl<'a> Trial<'a> {
         self.needs_plain_base(id, adapter.of(spec) != spec.own_adapter())?;
         self.spend(spec, spec.costs.forward);
         if spec.server {
-            self.read(id.part(Part::Kv), Reach::Card)?;
+            self.read(id.part(Part::Kv), Location::Gpu)?;
         }
-        self.read_under(id, adapter, Reach::Card)
+        self.read_under(id, adapter, Location::Gpu)
     }
 
     fn backward(&mut self, id: ModelId, adapter: AdapterChoice, defer: bool) -> Tried {
@@ -195,7 +198,7 @@ impl<'a> Trial<'a> {
         self.harm_if(is_frozen, Rule::WrongAdapter, "trains what is frozen");
         self.on_batch(false);
         self.spend(spec, spec.costs.backward);
-        self.read_under(id, adapter, Reach::Card)?;
+        self.read_under(id, adapter, Location::Gpu)?;
         self.accumulate(id.part(Part::Grads), spec)
     }
 
@@ -220,7 +223,7 @@ impl<'a> Trial<'a> {
         if let Some(gradients) = self.gradients(id)? {
             let is_unclipped = spec.clipped && model.clipped != Some(gradients);
             self.harm_if(is_unclipped, Rule::StepOrder, "applies unclipped gradients");
-            self.inspect(id.part(Part::Grads), Reach::Card)?;
+            self.inspect(id.part(Part::Grads), Location::Gpu)?;
         }
         self.place(id.part(Part::Grads), |slot| *slot = Slot::default())?;
         self.update(id.part(spec.trained_part()))?;
@@ -232,15 +235,15 @@ impl<'a> Trial<'a> {
         self.spend(spec, spec.costs.checkpoint);
         self.harm_if(model.has_skipped_state, Rule::LostUpdate, "saves without the old state");
         for part in [spec.trained_part(), Part::Optimizer].map(|part| id.part(part)) {
-            let stored = self.account.stored(part).ok_or(Nonsense)?;
+            let stored = self.reference.stored(part).ok_or(Meaningless)?;
             if part.part == Part::Optimizer && !stored.slot.exists() {
                 self.place(part, |_| {})?;
                 continue;
             }
-            self.inspect(part, Reach::Anywhere)?;
-            self.attempt.stages += stored.measure.own_on_node;
+            self.inspect(part, Location::Anywhere)?;
+            self.attempt.stages += stored.sizes.own_on_node;
             self.place(part, |slot| match mode {
-                SaveMode::Async => slot.flight = Some(Flight::Save),
+                SaveMode::Async => slot.transfer = Some(Transfer::Save),
                 _ => slot.back_up(),
             })?;
         }
@@ -261,7 +264,7 @@ impl<'a> Trial<'a> {
         self.stage(spec);
         self.needs_plain_base(id, true)?;
         let (parameters, value) = (id.part(spec.trained_part()), self.fresh());
-        let on_host = !self.find(parameters, Reach::Anywhere)?.stays_on_card();
+        let on_host = !self.find(parameters, Location::Anywhere)?.stays_on_gpu();
         self.write(parameters, |slot| slot.receive(value))?;
         if model.optimizer.is_none() {
             return Ok(());
@@ -275,8 +278,8 @@ impl<'a> Trial<'a> {
     }
 
     fn run(&mut self, phase: PhaseId) -> Tried {
-        let job = &self.account.spec;
-        let phase = job.phases.get(phase.index()).ok_or(Nonsense)?;
+        let job = &self.reference.spec;
+        let phase = job.phases.get(phase.index()).ok_or(Meaningless)?;
         for (id, pool) in job.each_pool() {
             let has_part = phase.parts().iter().any(|it| job.models[it.model.index()].pool == id);
             let cost = match phase.cost {
@@ -287,7 +290,7 @@ impl<'a> Trial<'a> {
             self.attempt.takes[id.index()].take_cost(false, cost, pool);
         }
         for id in phase.host_reads.iter() {
-            self.read(id, Reach::Host)?;
+            self.read(id, Location::Host)?;
         }
         for id in phase.writes.iter() {
             let (spec, _) = self.model(id.model)?;
@@ -297,20 +300,20 @@ impl<'a> Trial<'a> {
             self.update(id)?;
         }
         let mut read_only = phase.reads.iter().filter(|&id| !phase.writes.contains(id));
-        read_only.try_for_each(|id| self.read(id, Reach::Card))
+        read_only.try_for_each(|id| self.read(id, Location::Gpu))
     }
 
     /// A model that is about to be trained.
-    pub(super) fn trainee(&mut self, id: ModelId) -> Tried<(&'a ModelSpec, &'a Model)> {
+    pub(super) fn trainee(&mut self, id: ModelId) -> Tried<(&'a ModelSpec, &'a ModelRecord)> {
         let (spec, model) = self.trainers(id)?;
         self.harm_if(!spec.role.is_trained(), Rule::WrongRole, "trains a frozen model");
         Ok((spec, model))
     }
 
-    fn read_under(&mut self, id: ModelId, adapter: AdapterChoice, reach: Reach) -> Tried {
+    fn read_under(&mut self, id: ModelId, adapter: AdapterChoice, location: Location) -> Tried {
         let adapter = adapter.of(self.model(id)?.0).map(Part::Adapter);
         let mut parts = [Some(Part::Weights), adapter].into_iter().flatten();
-        parts.try_for_each(|part| self.read(id.part(part), reach))
+        parts.try_for_each(|part| self.read(id.part(part), location))
     }
 
     fn gradients(&mut self, id: ModelId) -> Tried<Option<Value>> {
@@ -341,7 +344,7 @@ impl<'a> Trial<'a> {
 
     fn on_batch(&mut self, is_too_late: bool) {
         let is_wrong =
-            !self.account.spec.supplied_batches && (self.account.batches == 0 || is_too_late);
+            !self.reference.spec.supplied_batches && (self.reference.batches == 0 || is_too_late);
         self.harm_if(is_wrong, Rule::PhaseOrder, "has no batch, or comes after its update");
     }
 }

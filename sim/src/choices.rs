@@ -4,12 +4,12 @@
 ///
 /// The generator is SplitMix64, written out so that no other crate's release changes a seed's run.
 #[derive(Clone, Debug)]
-pub struct Dice<'a> {
+pub struct ChoiceSource<'a> {
     state: u64,
     tape: Option<&'a [u8]>,
 }
 
-impl<'a> Dice<'a> {
+impl<'a> ChoiceSource<'a> {
     /// Endless choices that depend only on `seed`.
     pub fn seeded(seed: u64) -> Self {
         Self { state: seed, tape: None }
@@ -27,7 +27,7 @@ impl<'a> Dice<'a> {
 
     /// A number below `bound`, or 0.
     pub fn below(&mut self, bound: u64) -> u64 {
-        ((u128::from(self.roll()) * u128::from(bound)) >> 64) as u64
+        ((u128::from(self.next_fraction()) * u128::from(bound)) >> 64) as u64
     }
 
     /// True once in `times`.
@@ -35,21 +35,21 @@ impl<'a> Dice<'a> {
         self.below(times) + 1 == times
     }
 
-    /// One of `choices`.
-    pub fn pick<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
+    /// One of `options`.
+    pub fn pick<T: Copy, const N: usize>(&mut self, options: [T; N]) -> T {
         const { assert!(N > 0) };
-        choices[self.below(N as u64) as usize]
+        options[self.below(N as u64) as usize]
     }
 
-    /// One of `choices`, if there are any.
-    pub fn among<T>(&mut self, choices: impl IntoIterator<Item = T>) -> Option<T> {
-        let mut choices: Vec<T> = choices.into_iter().collect();
-        let index = self.below(choices.len() as u64) as usize;
-        (index < choices.len()).then(|| choices.swap_remove(index))
+    /// One of `options`, if there are any.
+    pub fn among<T>(&mut self, options: impl IntoIterator<Item = T>) -> Option<T> {
+        let mut options: Vec<T> = options.into_iter().collect();
+        let index = self.below(options.len() as u64) as usize;
+        (index < options.len()).then(|| options.swap_remove(index))
     }
 
     /// A fraction of 2^64.
-    pub(crate) fn roll(&mut self) -> u64 {
+    pub(crate) fn next_fraction(&mut self) -> u64 {
         if let Some(tape) = &mut self.tape {
             return u64::from_le_bytes([tape.split_off_first().copied().unwrap_or(0); 8]);
         }

@@ -1,9 +1,9 @@
 //! What really happens to the memory of a job, worked out with no help from a machine.
 //!
-//! The account reads the job's `Spec` and nothing else of `core`. Where a machine keeps flags and
+//! The reference model reads the job's `Spec` and nothing else of `core`. Where a machine keeps flags and
 //! saturating lags, it keeps each buffer's value and a log of every update. It tries a transition on
 //! those buffers and notes the harm that would be done, so it says both what must be refused and what
-//! must not. Ranks commit together or not at all, so one account serves them all.
+//! must not. Ranks commit together or not at all, so one reference model serves them all.
 
 mod attempt;
 mod bytes;
@@ -16,13 +16,13 @@ use shardlock_core::{Part, PartId, Spec, Transition};
 
 pub(crate) use attempt::{Attempt, Harm};
 pub(crate) use bytes::narrow;
-use bytes::{Measure, PerPool};
-pub(crate) use slot::{Flight, Rows, Slot, Value};
+use bytes::{BufferSizes, PerPool};
+pub(crate) use slot::{Rows, Slot, Transfer, Value};
 
 #[derive(Clone, Debug)]
-pub(crate) struct Account {
+pub(crate) struct ReferenceModel {
     pub spec: Spec,
-    models: Vec<Model>,
+    models: Vec<ModelRecord>,
     /// Transitions under way.
     pub open: Vec<Attempt>,
     /// How many have begun.
@@ -35,7 +35,7 @@ pub(crate) struct Account {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Model {
+struct ModelRecord {
     parts: Vec<Stored>,
     /// Host bytes under a staged save.
     staged: u128,
@@ -88,7 +88,7 @@ impl Default for Policy {
     }
 }
 
-impl Model {
+impl ModelRecord {
     /// After a failed save, nobody can say which checkpoint is whole.
     fn lose_checkpoint(&mut self) {
         self.checkpoint = None;
@@ -107,7 +107,7 @@ impl Model {
 #[derive(Clone, Debug)]
 struct Stored {
     part: Part,
-    measure: Measure,
+    sizes: BufferSizes,
     slot: Slot,
 }
 
@@ -117,17 +117,17 @@ struct Update {
     is_resume: bool,
 }
 
-impl Account {
+impl ReferenceModel {
     /// `spec` is one that a machine has accepted.
     pub(crate) fn new(spec: Spec) -> Self {
         let models = spec.models.iter().map(|model| {
             let pool = &spec.pools[model.pool.index()];
             let stored = |part| Stored {
                 part,
-                measure: Measure::of(model, part, pool),
+                sizes: BufferSizes::of(model, part, pool),
                 slot: Slot::default(),
             };
-            Model { parts: model.parts().map(stored).collect(), ..Model::default() }
+            ModelRecord { parts: model.parts().map(stored).collect(), ..ModelRecord::default() }
         });
         let (models, reserved) = (models.collect(), PerPool::default());
         Self { spec, models, open: Vec::new(), begun: 0, batches: 0, validations: 0, reserved }
@@ -159,8 +159,8 @@ impl Account {
                 slot.write(Value::Garbage);
             }
             if let Transition::Wait(_) = attempt.transition {
-                let was_saving = slot.flight == Some(Flight::Save);
-                slot.lose_flight();
+                let was_saving = slot.transfer == Some(Transfer::Save);
+                slot.lose_transfer();
                 if was_saving {
                     self.models[touch.id.model.index()].lose_checkpoint();
                 }
