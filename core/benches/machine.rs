@@ -23,8 +23,10 @@ fn ppo(card: Bytes) -> Result<(Machine, Vec<T>), SpecError> {
         model.costs.backward.working = Bytes::gib(14);
         spec.add(model)
     };
-    let (actor, reference) = (add(Role::Actor, 56)?, add(Role::Reference, 28)?);
-    let (critic, reward) = (add(Role::Critic, 52)?, add(Role::Reward, 14)?);
+    let actor = add(Role::Actor, 56)?;
+    let reference = add(Role::Reference, 28)?;
+    let critic = add(Role::Critic, 52)?;
+    let reward = add(Role::Reward, 14)?;
     let served = Sizes::engine(weights(100), Bytes(card.0 / 10 * 4));
     let engine = spec.add(ModelSpec::engine(actor, 8, served))?;
     let passes = [reward, reference, actor, critic].map(T::forward);

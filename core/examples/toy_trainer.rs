@@ -81,7 +81,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     names.add_model("actor")?;
     names.add_model("rollout")?;
 
-    let (mut machine, mut memory) = (Machine::new(spec)?, Memory::default());
+    let mut machine = Machine::new(spec)?;
+    let mut memory = Memory::default();
     let generate = Transition::Generate(engine);
     let cycle = [
         Transition::sync(actor, engine),

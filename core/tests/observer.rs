@@ -60,7 +60,8 @@ fn a_witnessed_breach_counts_only_if_a_state_can_express_it() {
 
 #[test]
 fn a_journal_replays_revisions_and_breaches() {
-    let (mut machine, mut names) = (loaded(job(1, &[4])), Names::default());
+    let mut machine = loaded(job(1, &[4]));
+    let mut names = Names::default();
     let mut buffer = [0; SNAPSHOT_BYTES_MAX];
     let mut bytes = journal::open(&machine, &names, &mut buffer).unwrap().to_vec();
     let opened = bytes.len();

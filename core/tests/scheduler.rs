@@ -33,7 +33,10 @@ prop_compose! {
         let mut model = ModelSpec::new(role, 2, sizes(weights));
         let [forward, backward, other] = costs.map(|bytes| Cost { working: Bytes(bytes), ..Cost::default() });
         let costs = &mut model.costs;
-        (costs.forward, costs.backward, costs.step, costs.sync) = (forward, backward, other, other);
+costs.forward = forward;
+costs.backward = backward;
+costs.step = other;
+costs.sync = other;
         model.streaming = [Streaming::All, Streaming::Optimizer].get(streamed as usize).copied().unwrap_or_default();
         model
     }
@@ -98,7 +101,8 @@ prop_compose! {
 impl Case {
     fn options(&self) -> PlanOptions {
         let mut options = PlanOptions::default();
-        (options.upload_rate, options.download_rate) = (Bytes(self.rates.0), Bytes(self.rates.1));
+        options.upload_rate = Bytes(self.rates.0);
+        options.download_rate = Bytes(self.rates.1);
         options
     }
 
@@ -169,12 +173,15 @@ impl Case {
     fn all_loaded(&self) -> Machine {
         let mut machine = Machine::new(self.spec.clone()).unwrap().unbounded();
         for (id, model) in self.spec.each_model() {
-            let mut set_up = match model.is_engine() {
-                true => vec![T::Start { engine: id, dummy: false }],
-                false => vec![T::load(id), T::Shard(id)],
+            let mut set_up = if model.is_engine() {
+                vec![T::Start { engine: id, dummy: false }]
+            } else {
+                vec![T::load(id), T::Shard(id)]
             };
             set_up.extend(model.role.is_trained().then_some(T::BuildOptimizer(id)));
-            set_up.into_iter().for_each(|transition| drop(machine.apply(transition).unwrap()));
+            for transition in set_up {
+                machine.apply(transition).unwrap();
+            }
         }
         machine
     }
@@ -216,7 +223,8 @@ impl Case {
                 }
                 run(&mut machine, T::Trim)?;
                 for id in self.needs(work) {
-                    let (target, keep_host) = (id.into(), Some(keeps.contains(id)));
+                    let target = id.into();
+                    let keep_host = Some(keeps.contains(id));
                     if is_engine(id) && !machine.part(id).is_on_card() {
                         run(&mut machine, T::Wake { target, keep_host })?;
                     } else if !is_engine(id) && !self.spec.models[id.model.index()].streams(id.part)
@@ -247,7 +255,8 @@ fn drive(
     machine: &mut Machine,
     work: &[T],
 ) -> Result<(Vec<T>, Traffic), Violation> {
-    let (mut moves, mut traffic) = (Vec::new(), Traffic::default());
+    let mut moves = Vec::new();
+    let mut traffic = Traffic::default();
     for &work in work {
         while let Some(next) = scheduler.next_move(machine, work) {
             traffic += machine.apply(next)?.traffic();

@@ -17,7 +17,8 @@ fn ppo(ranks: u32) -> Result<(Spec, Vec<T>), Box<dyn Error>> {
     let weights = |gib| Size::split(Bytes::gib(gib) * ranks.into(), ranks);
     let sizes = |gib| Sizes::trained(weights(gib), weights(gib).shard, weights(gib).shard * 2);
     let mut add = |role, gib| spec.add(ModelSpec::new(role, ranks, sizes(gib)));
-    let (actor, critic) = (add(Role::Actor, 7)?, add(Role::Critic, 7)?);
+    let actor = add(Role::Actor, 7)?;
+    let critic = add(Role::Critic, 7)?;
     let frozen = [add(Role::Reference, 4)?, add(Role::Reward, 2)?];
     let engine =
         spec.add(ModelSpec::engine(actor, ranks, Sizes::engine(weights(12), Bytes::gib(24))))?;
@@ -51,13 +52,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     for ranks in [1, 8, 64, 256, 1_024, 4_096] {
         let (spec, transitions) = ppo(ranks)?;
         let runs = 512_u32.div_ceil(ranks);
-        let (clock, cpu) = (Instant::now(), cpu_time());
+        let clock = Instant::now();
+        let cpu = cpu_time();
         for seed in 0..runs {
             let mut job = Simulator::new(spec.clone(), Names::default(), seed.into())?;
             transitions.iter().try_for_each(|&transition| job.run(transition))?;
         }
         let spent = cpu_time().zip(cpu).map_or(clock.elapsed(), |(end, start)| end - start);
-        let (seconds, count) = ((spent / runs).as_secs_f64(), transitions.len());
+        let seconds = (spent / runs).as_secs_f64();
+        let count = transitions.len();
         let each = seconds * 1e9 / count as f64 / f64::from(ranks);
         println!("{ranks:>5}{count:>22}{seconds:>17.3}{each:>28.0}{:>18.2}", 1e3 / each);
     }

@@ -11,7 +11,8 @@ use shardlock_simulator::swarm::{self, Tally};
 fn main() -> Result<(), Box<dyn Error>> {
     let argument = |index, default| std::env::args().nth(index).map_or(Ok(default), |a| a.parse());
     let (transitions, first): (u64, u64) = (argument(1, 100_000_000)?, argument(2, 0)?);
-    let (mut tally, start) = (Tally::default(), Instant::now());
+    let mut tally = Tally::default();
+    let start = Instant::now();
     while tally.committed_on_ranks < transitions {
         let seed = first.wrapping_add(tally.runs);
         if let Err(failure) = swarm::run(&mut ChoiceSource::seeded(seed), &mut tally) {

@@ -80,10 +80,9 @@ fn described(slot: &Slot) -> (Option<CardCopy>, Option<HostCopy>, Contents, Opti
 }
 
 fn same<T: PartialEq + Debug>(what: impl Debug, said: T, found: T) -> Audit {
-    match said == found {
-        true => Ok(()),
-        false => {
-            Err(format!("{what:?} is {said:?} by the machine and {found:?} by the reference model"))
-        }
+    if said == found {
+        Ok(())
+    } else {
+        Err(format!("{what:?} is {said:?} by the machine and {found:?} by the reference model"))
     }
 }

@@ -68,9 +68,10 @@ impl Rank {
             (vote, Err(violation)) => {
                 self.record(Record::Refused(attempt.transition), encoder);
                 audit::verdict(Some(&violation), harm)?;
-                match before.as_deref() == Some(&self.machine) {
-                    true => Ok((vote, Some(violation))),
-                    false => Err("its refusal changed the machine".to_owned()),
+                if before.as_deref() == Some(&self.machine) {
+                    Ok((vote, Some(violation)))
+                } else {
+                    Err("its refusal changed the machine".to_owned())
                 }
             }
         }
@@ -122,9 +123,10 @@ impl Rank {
         let recovered = replay.recover();
         self.journal.truncate(whole);
         self.abandon(encoder);
-        match std::mem::replace(&mut self.machine, recovered) == self.machine {
-            true => Ok(()),
-            false => Err("the recovered machine is not the one that crashed".to_owned()),
+        if std::mem::replace(&mut self.machine, recovered) == self.machine {
+            Ok(())
+        } else {
+            Err("the recovered machine is not the one that crashed".to_owned())
         }
     }
 }

@@ -146,7 +146,9 @@ impl Simulator {
 
     /// Marks the start of a training step in every journal.
     pub fn mark_step(&mut self, step: u64) {
-        self.ranks.iter_mut().for_each(|rank| rank.record(Record::Step(step), &mut self.encoder));
+        for rank in &mut self.ranks {
+            rank.record(Record::Step(step), &mut self.encoder);
+        }
     }
 
     /// The machine of rank 0. Those of other ranks differ from it only by their leaks.
@@ -187,11 +189,13 @@ impl Simulator {
         }
         let mut attempt = self.reference.attempt(proposal(0));
         let mut tickets = Vec::with_capacity(self.ranks.len());
-        let (mut votes, mut refusals) = (Vec::with_capacity(self.ranks.len()), Vec::new());
+        let mut votes = Vec::with_capacity(self.ranks.len());
+        let mut refusals = Vec::new();
         let mut is_unanimous = true;
         for (index, rank) in self.ranks.iter_mut().enumerate() {
             if proposal(index) != attempt.transition {
-                (attempt, is_unanimous) = (self.reference.attempt(proposal(index)), false);
+                attempt = self.reference.attempt(proposal(index));
+                is_unanimous = false;
             }
             let (vote, refusal) =
                 match rank.propose((&self.reference, &attempt), &mut tickets, &mut self.encoder) {
@@ -313,7 +317,8 @@ impl Simulator {
                 [&before, &after].map(|held| held[pool.index()].allocated() + rank.leaked);
             let leak = if leaking == Some(number) { before.saturating_sub(after) } else { 0 };
             rank.leaked += leak;
-            let (before, after) = (narrow(before), narrow(after + leak));
+            let before = narrow(before);
+            let after = narrow(after + leak);
             let observed = Observed::Card { pool, before, after };
             rank.record(Record::Commit { ticket: ticket.serial(), observed }, &mut self.encoder);
             match rank.machine.commit(ticket, observed) {
@@ -345,7 +350,9 @@ impl Simulator {
             .filter(|(rank, _)| *rank != gone)
             .for_each(|(_, r)| r.abandon(&mut self.encoder));
         self.tickets.clear();
-        (0..self.reference.open.len()).rev().for_each(|index| self.reference.fail(index));
+        for index in (0..self.reference.open.len()).rev() {
+            self.reference.fail(index);
+        }
     }
 
     fn defect(&self, transition: Transition, what: &str) -> Error {

@@ -94,7 +94,8 @@ impl Trainer {
 fn a_careful_loop_finishes_through_every_fault() {
     let mut restarts = 0;
     for seed in 0..20 {
-        let (mut job, mut trainer) = (grpo(4, seed).unwrap(), Trainer::default());
+        let mut job = grpo(4, seed).unwrap();
+        let mut trainer = Trainer::default();
         job.set_faults(Faults::all(0.01));
         assert_eq!(trainer.train(&mut job, 5), Ok(()), "seed {seed}");
         restarts += trainer.restarts;

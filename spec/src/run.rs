@@ -19,8 +19,10 @@ pub(crate) fn job() -> Result<(Machine, Names)> {
     let weights = Size::split(Bytes(4), 2);
     let sizes = Sizes::trained(weights, Bytes(2), Bytes(4));
     let mut actor = ModelSpec::new(Role::Actor, 2, sizes);
-    (actor.tied, actor.clipped) = (true, true);
-    (actor.costs.backward.working, actor.costs.sync.buffers) = (Bytes(1), Bytes(1));
+    actor.tied = true;
+    actor.clipped = true;
+    actor.costs.backward.working = Bytes(1);
+    actor.costs.sync.buffers = Bytes(1);
     let actor = spec.add(actor)?;
     let sizes = Sizes::engine(Size::split(Bytes(2), 2), Bytes(3));
     spec.add(ModelSpec::engine(actor, 2, sizes))?;
@@ -56,7 +58,8 @@ impl<'a> Run<'a> {
             let name = names.show(&id).to_string();
             agree(&name, &node.machine.part.get(&name), &Some(&describe(machine.part(id))))?;
         }
-        let (card, host) = (machine.gpu_bytes(PoolId(0)).0, machine.host_bytes(PoolId(0)).0);
+        let card = machine.gpu_bytes(PoolId(0)).0;
+        let host = machine.host_bytes(PoolId(0)).0;
         agree("the ledger", &node.ledger, &Held { card, host })?;
         for ticket in &node.tickets {
             let phase = self.tickets[self.find(&ticket.transition.0)?].effects().phase();

@@ -175,7 +175,8 @@ impl<'a> Replay<'a> {
     ) -> Result<(Option<Transition>, Result<(), Violation>), &'static str> {
         let index = self.tickets.iter().position(|(ticket, _)| ticket.serial() == serial);
         let (ticket, breach) = self.tickets.swap_remove(index.ok_or("its ticket is not open")?);
-        let (transition, ended) = (ticket.effects().transition(), how(&mut self.machine, ticket));
+        let transition = ticket.effects().transition();
+        let ended = how(&mut self.machine, ticket);
         Ok((Some(transition), breach.map_or(ended, Err)))
     }
 }

@@ -55,7 +55,8 @@ pub(crate) fn write_opening<'b>(
     buffer: &'b mut [u8],
 ) -> Result<&'b [u8], BufferFull> {
     let (header, rest) = buffer.split_first_chunk_mut::<HEADER_BYTES>().ok_or(BufferFull)?;
-    let ([a, b, c, d], [low, high]) = (magic, FORMAT_VERSION.to_le_bytes());
+    let [a, b, c, d] = magic;
+    let [low, high] = FORMAT_VERSION.to_le_bytes();
     *header = [a, b, c, d, low, high];
     let length = HEADER_BYTES + write_frame(value, rest)?.len();
     buffer.get(..length).ok_or(BufferFull)
@@ -113,7 +114,8 @@ impl<'a> Frames<'a> {
         let mut payload = Payload(covered.get(4..).unwrap_or_default());
         let value = decode(&mut payload).filter(|_| payload.is_empty());
         let value = value.ok_or(DecodeError::Invalid { at, reason: UNDECODABLE })?;
-        (self.rest, self.at) = (rest, at + covered.len() + 4);
+        self.rest = rest;
+        self.at = at + covered.len() + 4;
         Ok(value)
     }
 

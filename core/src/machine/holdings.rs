@@ -68,18 +68,12 @@ impl Machine {
         let models = (self.spec.each_model().zip(&self.state.models))
             .filter(move |((_, model), _)| model.pool == pool)
             .flat_map(|((id, model), state)| {
+                let floor = Holding::undated(Holder::EngineFloor(id), model.floor);
                 let unreduced = ledger::unreduced_bytes(&self.spec, model);
-                [
-                    Holding::undated(
-                        Holder::EngineFloor(id),
-                        model.floor * u64::from(state.started),
-                    ),
-                    Holding::undated(
-                        Holder::UnreducedGrads(id),
-                        unreduced * u64::from(state.grads_unreduced),
-                    ),
-                ]
-            });
+                let unreduced = Holding::undated(Holder::UnreducedGrads(id), unreduced);
+                [state.started.then_some(floor), state.grads_unreduced.then_some(unreduced)]
+            })
+            .flatten();
         let promised = at(&self.ledger.promised, pool);
         let floor = self.spec.pools.get(pool.index()).map_or(Bytes::ZERO, |pool| pool.floor);
         let others = [

@@ -56,8 +56,12 @@ impl Ledger {
         for (model, held) in spec.models.iter().zip(&state.models) {
             if let Some(live) = ledger.live.get_mut(model.pool.index()) {
                 live.host += held.staged;
-                live.trainer += unreduced_bytes(spec, model) * u64::from(held.grads_unreduced);
-                live.engines += if held.started { model.floor } else { Bytes::ZERO };
+                if held.grads_unreduced {
+                    live.trainer += unreduced_bytes(spec, model);
+                }
+                if held.started {
+                    live.engines += model.floor;
+                }
             }
         }
         ledger
@@ -73,17 +77,22 @@ impl Ledger {
     }
 
     pub(crate) fn promise(&mut self, demands: &[Demand; POOLS_MAX]) {
-        self.promised.iter_mut().zip(demands).for_each(|(sum, &d)| sum.combine(d, |a, b| a + b));
+        for (sum, &d) in self.promised.iter_mut().zip(demands) {
+            sum.combine(d, |a, b| a + b);
+        }
     }
 
     pub(crate) fn release(&mut self, demands: &[Demand; POOLS_MAX]) {
-        self.promised.iter_mut().zip(demands).for_each(|(sum, &d)| sum.combine(d, |a, b| a - b));
+        for (sum, &d) in self.promised.iter_mut().zip(demands) {
+            sum.combine(d, |a, b| a - b);
+        }
     }
 
     /// What a GPU of `id` holds with `extra` on top.
     pub(crate) fn gpu_total(&self, spec: &Spec, state: &State, id: PoolId, extra: Demand) -> Bytes {
         let Some(pool) = spec.pools.get(id.index()) else { return Bytes::ZERO };
-        let (live, promised) = (at(&self.live, id), at(&self.promised, id));
+        let live = at(&self.live, id);
+        let promised = at(&self.promised, id);
         // The trainer reuses its cached blocks, and its allocator frees them before giving up.
         let trainer = live.trainer + (promised.trainer + extra.trainer).max(at(&state.cached, id));
         let engines = live.engines + promised.engines + extra.engines;
@@ -152,7 +161,8 @@ pub(crate) fn gpu_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartS
 
 pub(crate) fn host_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
     let Some(copy) = state.host else { return Bytes::ZERO };
-    let (size, ranks) = (model.size(part), u64::from(pool.ranks_per_node));
+    let size = model.size(part);
+    let ranks = u64::from(pool.ranks_per_node);
     match copy {
         HostCopy::Shard => size.shard * ranks,
         HostCopy::Whole => size.whole * ranks,

@@ -97,9 +97,8 @@ impl ChangeList<'_> {
                 self.place_if_known(id.part(Part::Kv), |_| EMPTY_KV)
             }
             Transition::Sleep { deep, .. } => {
-                self.place_if_known(id.part(Part::Weights), |part| match part.is_on_card() {
-                    true if deep => PartState::META,
-                    _ => offloaded(part, false),
+                self.place_if_known(id.part(Part::Weights), |part| {
+                    if part.is_on_card() && deep { PartState::META } else { offloaded(part, false) }
                 })?;
                 self.place_if_known(id.part(Part::Kv), |_| PartState::META)
             }
@@ -159,9 +158,8 @@ impl ChangeList<'_> {
             return Err(Meaningless::UnknownId);
         }
         if target.part != Some(Part::Kv) {
-            self.place_if_known(target.model.part(Part::Weights), |part| match part.exists() {
-                true => onloaded(part, keep_host, false),
-                false => new_shard(false),
+            self.place_if_known(target.model.part(Part::Weights), |part| {
+                if part.exists() { onloaded(part, keep_host, false) } else { new_shard(false) }
             })?;
         }
         if target.part != Some(Part::Weights) {
@@ -280,9 +278,8 @@ impl ChangeList<'_> {
     }
 
     fn change_gpu_copy(&mut self, id: ModelId, from: CardCopy, to: CardCopy) -> Listed {
-        self.place(id.into(), |part| match part.card == Some(from) {
-            true => PartState { card: Some(to), ..part },
-            false => part,
+        self.place(id.into(), |part| {
+            if part.card == Some(from) { PartState { card: Some(to), ..part } } else { part }
         })
     }
 

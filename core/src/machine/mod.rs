@@ -122,8 +122,12 @@ impl Machine {
     #[must_use]
     pub fn without_gpu_limits(&self) -> Self {
         let mut machine = self.clone();
-        machine.spec.pools.iter_mut().for_each(|pool| pool.capacity = None);
-        machine.spec.models.iter_mut().for_each(|model| model.share = None);
+        for pool in &mut machine.spec.pools {
+            pool.capacity = None;
+        }
+        for model in &mut machine.spec.models {
+            model.share = None;
+        }
         machine
     }
 

@@ -58,7 +58,9 @@ pub(crate) fn forget_checkpoint(spec: &Spec, state: &mut State, id: ModelId) {
 }
 
 fn set_checkpoint(spec: &Spec, state: &mut State, actor: ModelId, lag: Option<Lag>) {
-    engines_of(spec, state, actor).for_each(|(_, engine)| engine.checkpoint = lag);
+    for (_, engine) in engines_of(spec, state, actor) {
+        engine.checkpoint = lag;
+    }
 }
 
 /// A declared phase is one update of each model whose weights or own adapter it writes.
@@ -71,7 +73,9 @@ fn note_phase(spec: &Spec, state: &mut State, effects: &Effects) {
             note_update(spec, state, id, 1);
         }
         if part == Part::Weights && has_adapter(spec, id) {
-            engines_of(spec, state, id).for_each(|(_, engine)| engine.merged = true);
+            for (_, engine) in engines_of(spec, state, id) {
+                engine.merged = true;
+            }
         }
         if let (Part::Grads, Some(model)) = (part, state.model_mut(id)) {
             model.grads_clipped = false;
@@ -185,7 +189,9 @@ fn begin_batch(state: &mut State) {
     state.has_batch = true;
     for model in &mut state.models {
         model.changed_in_batch = false;
-        model.lags().for_each(|lag| lag.counts_current = false);
+        for lag in model.lags() {
+            lag.counts_current = false;
+        }
     }
 }
 

@@ -61,9 +61,13 @@ impl Machine {
             return;
         };
         let was_unreduced = core::mem::replace(&mut model.grads_unreduced, is_unreduced);
-        let held = |is_held| ledger::unreduced_bytes(&self.spec, spec) * u64::from(is_held);
-        if let Some(live) = self.ledger.live.get_mut(spec.pool.index()) {
-            live.trainer = live.trainer - held(was_unreduced) + held(is_unreduced);
+        let Some(live) = self.ledger.live.get_mut(spec.pool.index()) else { return };
+        let bytes = ledger::unreduced_bytes(&self.spec, spec);
+        if was_unreduced {
+            live.trainer -= bytes;
+        }
+        if is_unreduced {
+            live.trainer += bytes;
         }
     }
 
@@ -92,9 +96,10 @@ impl Machine {
 
     /// A `wait` ends a staged save only if it holds the saved part: otherwise the save began later.
     fn end_staged(&mut self, waited: PartId) -> Bytes {
-        match self.spec.model(waited.model).is_some_and(|m| m.trained_part() == waited.part) {
-            true => self.set_staged(waited.model, Bytes::ZERO),
-            false => Bytes::ZERO,
+        if self.spec.model(waited.model).is_some_and(|m| m.trained_part() == waited.part) {
+            self.set_staged(waited.model, Bytes::ZERO)
+        } else {
+            Bytes::ZERO
         }
     }
 
@@ -122,7 +127,9 @@ impl Machine {
     /// What a caching allocator held at its high-water mark and is not in use stays cached.
     pub(crate) fn cache_below(&mut self, high_water: [Bytes; POOLS_MAX]) {
         let pools = self.state.cached.iter_mut().zip(high_water).zip(&self.ledger.live);
-        pools.for_each(|((cached, mark), live)| *cached = mark - live.trainer);
+        for ((cached, mark), live) in pools {
+            *cached = mark - live.trainer;
+        }
     }
 
     /// Compares what the backend observed with the ledger, and keeps a leak charged.

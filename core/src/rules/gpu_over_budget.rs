@@ -34,7 +34,8 @@ fn outgrown_share(proposal: &Proposal<'_>) -> Option<Violation> {
 
 fn overfull_gpu(proposal: &Proposal<'_>) -> Option<Violation> {
     proposal.spec.each_pool().find_map(|(id, pool)| {
-        let (demand, needed) = (at(&proposal.effects.demands, id), proposal.effects.gpu_peak(id));
+        let demand = at(&proposal.effects.demands, id);
+        let needed = proposal.effects.gpu_peak(id);
         // A GPU that is already too full must still be able to get rid of things.
         if needed.fits(pool.capacity) || demand.trainer + demand.engines == Bytes::ZERO {
             return None;

@@ -16,7 +16,8 @@ A job that states no host memory has its need reported and not judged.",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    let (needed, capacity) = (proposal.effects.host_peak, proposal.spec.host_capacity);
+    let needed = proposal.effects.host_peak;
+    let capacity = proposal.spec.host_capacity;
     if needed.fits(capacity) {
         return None;
     }

@@ -35,9 +35,10 @@ pub(crate) const fn meaningless(why: Meaningless) -> Violation {
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
     let model = proposal.subject?;
     let refuse = |part, reason| Some(illegal(reason).on(part));
-    let verb_fault = match model.spec.is_engine() {
-        true => engine_fault(proposal.transition, model),
-        false => model_fault(proposal, model),
+    let verb_fault = if model.spec.is_engine() {
+        engine_fault(proposal.transition, model)
+    } else {
+        model_fault(proposal, model)
     };
     if let Some(reason) = verb_fault {
         return refuse(model.id.part(Part::Weights), reason);

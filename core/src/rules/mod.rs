@@ -198,7 +198,9 @@ struct Subject<'a> {
 
 impl<'a> Proposal<'a> {
     pub(crate) fn new(machine: &'a Machine, effects: &'a Effects) -> Self {
-        let (spec, state, transition) = (&machine.spec, &machine.state, effects.transition);
+        let spec = &machine.spec;
+        let state = &machine.state;
+        let transition = effects.transition;
         let locked = machine.locked();
         let mut proposal = Self { spec, state, effects, transition, subject: None, locked };
         proposal.subject = transition.model().and_then(|id| proposal.model(id));

@@ -44,12 +44,11 @@ fn lost_buffers(proposal: &Proposal<'_>) -> Option<Violation> {
 fn garbage(proposal: &Proposal<'_>) -> Option<Violation> {
     let change =
         proposal.find(|change| change.reads() && change.from.contents == Contents::Undefined)?;
-    let reason = match proposal.model(change.part.model)?.spec.is_engine() {
-        true => {
-            "`{part}` holds garbage: dummy, dropped or half-written weights that no full sync has \
-             replaced"
-        }
-        false => "`{part}` holds garbage: it was never filled, or a failure left it half written",
+    let reason = if proposal.model(change.part.model)?.spec.is_engine() {
+        "`{part}` holds garbage: dummy, dropped or half-written weights that no full sync has \
+         replaced"
+    } else {
+        "`{part}` holds garbage: it was never filled, or a failure left it half written"
     };
     Some(Violation::new(Rule::UndefinedWeights, reason).on(change.part))
 }

@@ -151,7 +151,8 @@ impl Cursor {
     /// The next move with which the innermost scope is entered or left.
     fn scope_move(&mut self, ops: &[Op], machine: &Machine) -> Option<Next> {
         let frame = self.frames.last_mut()?;
-        let (spec, at) = (machine.spec(), frame.begin);
+        let spec = machine.spec();
+        let at = frame.begin;
         let take = |set: &mut PartSet, on_gpu: bool| {
             let id = set.iter().find(|&id| machine.part(id).is_on_card() == on_gpu)?;
             set.remove(id);

@@ -135,9 +135,11 @@ impl Serialize for SyncOptions {
 
 impl<'de> Deserialize<'de> for SyncOptions {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (mut options, mut bits) = (Self::default(), u32::deserialize(deserializer)?);
+        let mut options = Self::default();
+        let mut bits = u32::deserialize(deserializer)?;
         for on in options.by_bit() {
-            (*on, bits) = (bits & 1 == 1, bits >> 1);
+            *on = bits & 1 == 1;
+            bits >>= 1;
         }
         if bits == 0 { Ok(options) } else { Err(D::Error::custom("no such option")) }
     }

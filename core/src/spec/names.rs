@@ -78,7 +78,8 @@ impl Names {
     /// # Errors
     /// For a name that the text form could not read back.
     pub fn add_model(&mut self, name: &str) -> Result<ModelId, NameError> {
-        let (id, name) = (ModelId(self.models.len() as u8), new_name(name, self.models())?);
+        let id = ModelId(self.models.len() as u8);
+        let name = new_name(name, self.models())?;
         self.models.push((name, Vec::new())).map_err(|_| NameError::TooMany(MODELS_MAX))?;
         Ok(id)
     }
@@ -100,7 +101,8 @@ impl Names {
     /// # Errors
     /// For a name that the text form could not read back.
     pub fn add_phase(&mut self, name: &str) -> Result<PhaseId, NameError> {
-        let (id, name) = (PhaseId(self.phases.len() as u8), new_name(name, self.phases())?);
+        let id = PhaseId(self.phases.len() as u8);
+        let name = new_name(name, self.phases())?;
         self.phases.push(name).map(|()| id).map_err(|_| NameError::TooMany(CUSTOM_PHASES_MAX))
     }
 

@@ -49,8 +49,8 @@ fn the_first_snapshot_means_what_it_meant() {
     let weights = |model| names.parse_target(model).unwrap().model.part(Part::Weights);
     let placements =
         ["actor", "reward", "späte", "added"].map(|it| machine.part(weights(it)).placement());
-    let (leaving, loaded) =
-        (Placement::Cpu(HostCopy::Shard), Placement::Cpu(HostCopy::WholePerGroup));
+    let leaving = Placement::Cpu(HostCopy::Shard);
+    let loaded = Placement::Cpu(HostCopy::WholePerGroup);
     assert_eq!(placements, [Placement::ShardedGpu, Placement::FullGpu, leaving, loaded]);
     // The engine was last synced after one step and a resume, and has made every batch since.
     let versions = ["rollout", "reward", "tied"].map(|it| machine.version(weights(it)));
@@ -104,7 +104,8 @@ fn the_journals_have_every_verb() {
 fn every_stored_field_has_two_values_in_the_fixtures() {
     let mut printed = format!("{:?}", State::default());
     for version in 1..=FORMAT_VERSION {
-        let (journal, snapshot) = (fixture(version, "journal"), fixture(version, "snapshot"));
+        let journal = fixture(version, "journal");
+        let snapshot = fixture(version, "snapshot");
         let replay = Replay::new(&journal).unwrap();
         printed += &format!("{:?}{:?}", replay.machine(), Machine::restore(&snapshot).unwrap());
         printed.extend(replay.map(|it| format!("{:?}", it.unwrap().record)));

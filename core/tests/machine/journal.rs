@@ -119,14 +119,17 @@ fn a_recorded_transition_that_breaks_a_rule_is_reported_and_counts() {
 
 #[test]
 fn whatever_a_journal_says_was_done_leaves_a_machine_that_can_be_stored() {
-    let (job, mut breaches) = (Job::new(), 0);
+    let job = Job::new();
+    let mut breaches = 0;
     let opening =
         journal::open(&job.machine, &job.names, &mut [0; SNAPSHOT_BYTES_MAX]).unwrap().to_vec();
     for seed in 0..60 {
         let mut choices = ChoiceSource::seeded(seed);
-        let (mut orders, mut bytes, mut machine) =
-            (TransitionGenerator::new(&mut choices), opening.clone(), job.machine.clone());
-        let (mut open, mut begun) = (Vec::new(), 0);
+        let mut orders = TransitionGenerator::new(&mut choices);
+        let mut bytes = opening.clone();
+        let mut machine = job.machine.clone();
+        let mut open = Vec::new();
+        let mut begun = 0;
         for _ in 0..120 {
             let record = match choices.among(open.iter().copied()).filter(|_| choices.one_in(2)) {
                 Some(ticket) if choices.one_in(6) => Record::Fail { ticket },
@@ -201,7 +204,8 @@ fn a_state_that_breaks_an_invariant_is_refused_under_a_good_checksum() {
         (INIT, |spec| spec.models[0].streaming = Streaming::All, "a streamed part is on a GPU"),
     ];
     for (script, change, reason) in cases {
-        let (plain, other) = (Job::new().snapshot(), Job::with(change).snapshot());
+        let plain = Job::new().snapshot();
+        let other = Job::with(change).snapshot();
         let at = plain.iter().zip(&other).position(|(a, b)| a != b).unwrap();
         let mut forged = Job::new().run(script).snapshot();
         forged[at] = other[at];

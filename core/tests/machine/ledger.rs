@@ -108,8 +108,8 @@ fn a_leak_stays_charged_until_the_backend_frees_it() {
     for (text, before, after, expected, held) in
         [("offload actor", 10, 4, 0, 4), ("trim", 4, 0, 4, 0)]
     {
-        let (ticket, [before, after, expected]) =
-            (job.begin(text), [before, after, expected].map(Bytes));
+        let ticket = job.begin(text);
+        let [before, after, expected] = [before, after, expected].map(Bytes);
         let mismatch =
             job.machine.commit(ticket, Observed::Card { pool: POOL, before, after }).unwrap_err();
         assert_eq!(mismatch.facts, Facts::Mismatch { expected, observed: after });

@@ -16,16 +16,19 @@ pub(crate) struct Job {
 impl Job {
     /// Two ranks. Weights are 20 bytes and a shard 10; gradients 7, optimizer state 13, adapters 1.
     pub(crate) fn with(change: impl FnOnce(&mut Spec)) -> Self {
-        let (mut spec, mut names) = (Spec::colocated(Pool::new(2, Bytes(1000))), Names::default());
+        let mut spec = Spec::colocated(Pool::new(2, Bytes(1000)));
+        let mut names = Names::default();
         spec.supplied_batches = true;
         let weights = Size::split(Bytes(20), 2);
         let sizes = Sizes::trained(weights, Bytes(7), Bytes(13));
         let model = |role| ModelSpec::new(role, 2, sizes);
-        let (mut lora, mut streamed, mut solo) =
-            (model(Role::Actor), model(Role::Actor), model(Role::Reward));
+        let mut lora = model(Role::Actor);
+        let mut streamed = model(Role::Actor);
+        let mut solo = model(Role::Reward);
         let size = Size::split(Bytes(2), 2);
         lora.adapters.extend([Role::Actor, Role::Reward].map(|role| Adapter::new(role, size)));
-        (streamed.streaming, solo.shards) = (Streaming::All, 1);
+        streamed.streaming = Streaming::All;
+        solo.shards = 1;
         for (name, model) in [
             ("actor", model(Role::Actor)),
             ("rollout", ModelSpec::engine(ACTOR, 2, Sizes::engine(weights, Bytes(50)))),

@@ -20,7 +20,8 @@ fn a_ticket_of_another_machine_is_refused_and_changes_nothing() {
     for (change, before, text) in others {
         let mut job = Job::new();
         let own = job.run("shard actor; fill actor").begin("offload actor");
-        let (foreign, untouched) = (Job::with(change).run(before).begin(text), job.machine.clone());
+        let foreign = Job::with(change).run(before).begin(text);
+        let untouched = job.machine.clone();
         assert_eq!(foreign.serial(), own.serial());
         assert_eq!(
             job.machine.commit(foreign, Observed::Nothing).unwrap_err().rule,
@@ -42,7 +43,8 @@ fn an_abandoned_ticket_cannot_be_handed_back() {
 #[test]
 fn a_job_is_not_revised_while_a_ticket_is_open() {
     let mut job = Job::new();
-    let (spec, ticket) = (job.machine.spec().clone(), job.begin("trim"));
+    let spec = job.machine.spec().clone();
+    let ticket = job.begin("trim");
     assert_eq!(job.machine.revise(spec.clone()), Err(ReviseError::TicketOpen));
     job.machine.cancel(ticket).unwrap();
     assert_eq!(job.machine.revise(spec), Ok(()));
@@ -51,8 +53,9 @@ fn a_job_is_not_revised_while_a_ticket_is_open() {
 #[test]
 fn a_proposal_is_a_vote_and_a_begin() {
     for text in ["load actor", "forward actor"] {
-        let (mut apart, mut together, transition) =
-            (Job::new().machine, Job::new().machine, Job::new().parse(text));
+        let mut apart = Job::new().machine;
+        let mut together = Job::new().machine;
+        let transition = Job::new().parse(text);
         assert_eq!(together.propose(transition), (apart.vote(transition), apart.begin(transition)));
     }
 }
@@ -138,7 +141,8 @@ fn ranks_agree_in_whatever_order_their_tickets_end() {
 
 #[test]
 fn a_rank_with_no_ticket_to_spare_votes_against() {
-    let (mut full, mut ahead) = (Job::new(), Job::new());
+    let mut full = Job::new();
+    let mut ahead = Job::new();
     let _open = [(); limits::TICKETS_MAX].map(|()| full.begin("trim"));
     let [first, _open @ ..] = [(); limits::TICKETS_MAX].map(|()| ahead.begin("trim"));
     ahead.machine.commit(first, Observed::Nothing).unwrap();

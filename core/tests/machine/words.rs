@@ -43,7 +43,9 @@ fn work_has_the_phase_of_its_role_and_a_move_has_none() {
 
 #[test]
 fn a_transition_reads_back_as_it_prints() {
-    let (job, mut choices, mut read) = (Job::new(), ChoiceSource::seeded(0), 0);
+    let job = Job::new();
+    let mut choices = ChoiceSource::seeded(0);
+    let mut read = 0;
     for _ in 0..500 {
         let transition =
             TransitionGenerator::new(&mut choices).next(&job.machine.unbounded(), &mut choices);

@@ -166,7 +166,8 @@ impl<'a> DryRun<'a> {
     /// Locks a part, and lets `change` move, make or free its buffers. Says whether it did.
     pub(super) fn place(&mut self, id: PartId, change: impl FnOnce(&mut Slot)) -> Tried<bool> {
         let stored = self.reference.stored(id).ok_or(Meaningless)?;
-        let (before, mut after) = (&stored.slot, stored.slot);
+        let before = &stored.slot;
+        let mut after = stored.slot;
         change(&mut after);
         let mut open = self.reference.open.iter().flat_map(|attempt| &attempt.touches);
         self.harm_if(open.any(|touch| touch.id == id), Rule::CopyInFlight, "races a transition");
@@ -176,7 +177,8 @@ impl<'a> DryRun<'a> {
         }
 
         let (spec, _) = self.model(id.model)?;
-        let (takes, sizes) = (&mut self.attempt.takes[spec.pool.index()], &stored.sizes);
+        let takes = &mut self.attempt.takes[spec.pool.index()];
+        let sizes = &stored.sizes;
         takes.take_gpu(spec.is_engine(), sizes.gpu(&after).saturating_sub(sizes.gpu(before)));
         let host_rows = |slot: &Slot| slot.host.map(|buffer| buffer.rows);
         if host_rows(&after) != host_rows(before) {
@@ -190,13 +192,16 @@ impl<'a> DryRun<'a> {
     pub(super) fn write(&mut self, id: PartId, change: impl FnOnce(&mut Slot)) -> Tried {
         self.race(&self.slot(id)?);
         self.place(id, change)?;
-        self.attempt.touches.last_mut().into_iter().for_each(|touch| touch.writes = true);
+        if let Some(touch) = self.attempt.touches.last_mut() {
+            touch.writes = true;
+        }
         Ok(())
     }
 
     /// Looks for a part where work needs it.
     pub(super) fn find(&mut self, id: PartId, location: Location) -> Tried<Slot> {
-        let (slot, (spec, _)) = (self.slot(id)?, self.model(id.model)?);
+        let slot = self.slot(id)?;
+        let (spec, _) = self.model(id.model)?;
         let is_streamed =
             spec.streams(id.part) && slot.host.is_some_and(|buffer| buffer.rows == Rows::Own);
         let is_there = match location {
@@ -210,7 +215,8 @@ impl<'a> DryRun<'a> {
 
     /// Looks at the values that work is about to read.
     pub(super) fn inspect(&mut self, id: PartId, location: Location) -> Tried {
-        let (slot, (spec, model)) = (self.find(id, location)?, self.model(id.model)?);
+        let slot = self.find(id, location)?;
+        let (spec, model) = self.model(id.model)?;
         self.race(&slot);
         self.harm_if(slot.value() == Value::Garbage, Rule::UndefinedWeights, "reads garbage");
         self.harm_if(

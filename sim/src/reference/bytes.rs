@@ -54,7 +54,8 @@ pub(super) struct BufferSizes {
 
 impl BufferSizes {
     pub(super) fn of(model: &ModelSpec, part: Part, pool: &Pool) -> Self {
-        let (size, ranks) = (model.size(part), pool.ranks_per_node);
+        let size = model.size(part);
+        let ranks = pool.ranks_per_node;
         let firsts = (0..ranks).filter(|rank| rank % model.shards == 0).count();
         Self {
             own_on_gpu: block(size.shard, pool),
@@ -127,7 +128,8 @@ impl ReferenceModel {
 
     /// What a GPU's driver sees of `held`: the trainer's share is at least what it has reserved.
     pub(crate) fn on_gpu(&self, held: &PerPool<Held>, id: PoolId) -> u128 {
-        let (held, floor) = (&held[id.index()], self.spec.pools[id.index()].floor);
+        let held = &held[id.index()];
+        let floor = self.spec.pools[id.index()].floor;
         wide(floor) + held.trainer.max(self.reserved[id.index()]) + held.engines + held.floors
     }
 
@@ -157,6 +159,8 @@ impl ReferenceModel {
 }
 
 pub(super) fn sum(mut all: PerPool<Held>, more: &PerPool<Held>) -> PerPool<Held> {
-    all.iter_mut().zip(more).for_each(|(held, more)| held.add(more));
+    for (held, more) in all.iter_mut().zip(more) {
+        held.add(more);
+    }
     all
 }

@@ -129,7 +129,8 @@ impl ReferenceModel {
             };
             ModelRecord { parts: model.parts().map(stored).collect(), ..ModelRecord::default() }
         });
-        let (models, reserved) = (models.collect(), PerPool::default());
+        let models = models.collect();
+        let reserved = PerPool::default();
         Self { spec, models, open: Vec::new(), begun: 0, batches: 0, validations: 0, reserved }
     }
 
@@ -172,7 +173,9 @@ impl ReferenceModel {
             model.lose_checkpoint();
             let saved = [self.spec.models[id.index()].trained_part(), Part::Optimizer];
             let parts = model.parts.iter_mut().filter(|stored| saved.contains(&stored.part));
-            parts.for_each(|stored| stored.slot.elsewhere = None);
+            for stored in parts {
+                stored.slot.elsewhere = None;
+            }
         }
     }
 
@@ -182,9 +185,13 @@ impl ReferenceModel {
         let attempt = self.open.remove(index);
         self.remember(&attempt);
         for touch in &attempt.touches {
-            self.slot_mut(touch.id).into_iter().for_each(|slot| *slot = touch.after);
+            if let Some(slot) = self.slot_mut(touch.id) {
+                *slot = touch.after;
+            }
         }
-        attempt.ends_staged_saves.iter().for_each(|id| self.models[id.index()].staged = 0);
+        for id in &attempt.ends_staged_saves {
+            self.models[id.index()].staged = 0;
+        }
     }
 
     fn stored(&self, id: PartId) -> Option<&Stored> {

@@ -92,7 +92,8 @@ impl<'a> DryRun<'a> {
     }
 
     fn onload(&mut self, id: PartId, asynchronous: bool, keep_host: Option<bool>) -> Tried {
-        let (slot, spec) = (self.slot(id)?, self.by_hand(id)?);
+        let slot = self.slot(id)?;
+        let spec = self.by_hand(id)?;
         let is_whole = slot.host.is_some_and(|buffer| buffer.rows != Rows::Own);
         self.harm_if(is_whole && spec.shards > 1, Rule::UnshardedReload, "puts all rows on a GPU");
         self.forbid(id.part.is_parameters() && !slot.exists(), "onloads nothing");
@@ -146,9 +147,12 @@ impl<'a> DryRun<'a> {
         self.slot(engine.part(part.unwrap_or(Part::Weights)))?;
         let mut woke = false;
         if part != Some(Part::Kv) {
-            woke |= self.place(engine.part(Part::Weights), |slot| match slot.exists() {
-                true => upload(slot, keeps_host, false),
-                false => *slot = Slot::new(false, Rows::Own, Value::Garbage),
+            woke |= self.place(engine.part(Part::Weights), |slot| {
+                if slot.exists() {
+                    upload(slot, keeps_host, false)
+                } else {
+                    *slot = Slot::new(false, Rows::Own, Value::Garbage)
+                }
             })?;
         }
         if part != Some(Part::Weights) {

@@ -20,7 +20,9 @@ impl ReferenceModel {
             }
             _ => {}
         }
-        attempt.transition.model().into_iter().for_each(|id| self.remember_of(id, attempt));
+        if let Some(id) = attempt.transition.model() {
+            self.remember_of(id, attempt);
+        }
     }
 
     fn remember_sync(&mut self, from: ModelId, to: ModelId, options: SyncOptions) {
@@ -43,7 +45,8 @@ impl ReferenceModel {
     }
 
     fn remember_refresh(&mut self, id: ModelId, attempt: &Attempt) {
-        let (spec, model) = (&self.spec.models[id.index()], &mut self.models[id.index()]);
+        let spec = &self.spec.models[id.index()];
+        let model = &mut self.models[id.index()];
         let written = attempt.touches.iter().find(|touch| touch.id == id.part(Part::Weights));
         if spec.refreshed && matches!(spec.role, Role::Reference | Role::Teacher) {
             match written.map(|touch| touch.after.value()) {
@@ -58,10 +61,12 @@ impl ReferenceModel {
         let has_new_base = self.spec.models[served.index()].own_adapter().is_some()
             && self.slot_of(served, Part::Weights).value() != Value::Source;
         let actor = &self.models[served.index()];
-        let (checkpoint, source) = (actor.checkpoint.filter(|_| from_checkpoint), actor.source());
+        let checkpoint = actor.checkpoint.filter(|_| from_checkpoint);
+        let source = actor.source();
 
         let engine = &mut self.models[id.index()];
-        (engine.synced, engine.cached) = (checkpoint.unwrap_or(source), None);
+        engine.synced = checkpoint.unwrap_or(source);
+        engine.cached = None;
         if checkpoint.is_none() {
             engine.is_merged = has_new_base;
         }
@@ -78,7 +83,9 @@ impl ReferenceModel {
             if spec.own_adapter().is_some() && written().any(|t| t.id.part == Part::Weights) {
                 let models = self.spec.models.iter().zip(&mut self.models);
                 let engines = models.filter(|(engine, _)| engine.serves == Some(id));
-                engines.for_each(|(_, engine)| engine.is_merged = true);
+                for (_, engine) in engines {
+                    engine.is_merged = true;
+                }
             }
         }
     }
@@ -88,17 +95,21 @@ impl ReferenceModel {
         let had = |part| self.slot_of(id, part);
         let frees = |part| after(part).is_some_and(|slot| !slot.exists()) && had(part).exists();
         let drops_state = frees(Part::Optimizer) && had(Part::Optimizer).value() != Value::Garbage;
-        let (frees_grads, frees_weights) = (frees(Part::Grads), frees(Part::Weights));
+        let frees_grads = frees(Part::Grads);
+        let frees_weights = frees(Part::Weights);
         let had_weights = had(Part::Weights).exists();
         let had_gradients = had(Part::Grads).exists();
 
-        let (spec, model) = (&self.spec.models[id.index()], &mut self.models[id.index()]);
+        let spec = &self.spec.models[id.index()];
+        let model = &mut self.models[id.index()];
         model.has_dropped_state |= drops_state;
         model.is_unreduced &= !frees_grads;
         let lacks_optimizer = spec.role.is_trained() && model.optimizer.is_none();
         match attempt.transition {
             Transition::Load { .. } | Transition::Shard(_) | Transition::Discard(_) => {
-                model.objects += u64::from(after(spec.trained_part()).is_some());
+                if after(spec.trained_part()).is_some() {
+                    model.objects += 1;
+                }
                 if after(Part::Weights).is_some() {
                     let materialises = attempt.transition == Transition::Shard(id) && !had_weights;
                     model.is_untied = spec.tied && materialises;

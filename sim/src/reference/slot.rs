@@ -46,9 +46,10 @@ pub(crate) struct Slot {
 impl Slot {
     pub(crate) fn new(on_host: bool, rows: Rows, value: Value) -> Self {
         let buffer = Some(Buffer { rows, value });
-        match on_host {
-            true => Self { host: buffer, ..Self::default() },
-            false => Self { gpu: buffer, ..Self::default() },
+        if on_host {
+            Self { host: buffer, ..Self::default() }
+        } else {
+            Self { gpu: buffer, ..Self::default() }
         }
     }
 

@@ -30,7 +30,8 @@ impl<'a> DryRun<'a> {
     }
 
     fn sync(&mut self, from: ModelId, to: ModelId, options: SyncOptions) -> Tried {
-        let ((sender, sending), (receiver, _)) = (self.trainers(from)?, self.model(to)?);
+        let (sender, sending) = self.trainers(from)?;
+        let (receiver, _) = self.model(to)?;
         let sends_base = options.only_weights
             && sender.own_adapter().is_some()
             && !sending.is_merged
@@ -121,8 +122,8 @@ impl<'a> DryRun<'a> {
             self.harm_if(spec.role != Role::Actor, Rule::WrongRole, "samples from no policy");
             return if spec.server { self.read(id.part(Part::Kv), Location::Gpu) } else { Ok(()) };
         };
-        let (updates, supplied) =
-            (&self.model(actor)?.1.updates, self.reference.spec.supplied_batches);
+        let updates = &self.model(actor)?.1.updates;
+        let supplied = self.reference.spec.supplied_batches;
         let is_stale = |policy| {
             let Policy::After(known) = policy else { return true };
             let missed = &updates[known..];
@@ -263,7 +264,8 @@ impl<'a> DryRun<'a> {
         self.spend(spec, spec.costs.checkpoint);
         self.stage(spec);
         self.needs_plain_base(id, true)?;
-        let (parameters, value) = (id.part(spec.trained_part()), self.fresh());
+        let parameters = id.part(spec.trained_part());
+        let value = self.fresh();
         let on_host = !self.find(parameters, Location::Anywhere)?.stays_on_gpu();
         self.write(parameters, |slot| slot.receive(value))?;
         if model.optimizer.is_none() {

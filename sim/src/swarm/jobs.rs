@@ -40,7 +40,9 @@ pub(super) fn draw(
         let is_saved =
             |id: PartId| spec.model(id.model).is_some_and(|m| m.trained_part() == id.part);
         let unsaved = writes.iter().filter(|&id| sound && id.part.is_parameters() && !is_saved(id));
-        unsaved.for_each(|id| writes.remove(id));
+        for id in unsaved {
+            writes.remove(id);
+        }
         let pool = PoolId(choices.below(spec.pools.len() as u64) as u8);
         let mut phase = CustomPhase::new(reads, writes);
         phase.pool = pool;
@@ -108,7 +110,8 @@ fn model(choices: &mut ChoiceSource<'_>, spec: &Spec, role: Role, sound: bool) -
         Streaming::All,
     ]);
     [model.tied, model.clipped, model.refreshed] = [2, 2, 3].map(|times| choices.one_in(times));
-    (model.overwrites_grads, model.unreduced_grads) = (choices.one_in(5), Bytes(choices.below(12)));
+    model.overwrites_grads = choices.one_in(5);
+    model.unreduced_grads = Bytes(choices.below(12));
     let frozen = choices.one_in(5).then(|| choices.pick([Role::Reward, Role::Reference]));
     let mut adapters = [frozen, choices.one_in(3).then_some(role)];
     adapters.rotate_left(choices.pick([0, 1]));

@@ -63,7 +63,8 @@ pub fn run(choices: &mut ChoiceSource<'_>, tally: &mut Tally) -> Result<Simulato
     let outcome = run.run_randomly().and_then(|()| if sound { run.recover() } else { Ok(()) });
     let outcome = outcome.and_then(|()| stored_forms_agree(&run.job));
 
-    let (job, counts) = (&run.job, run.job.counts());
+    let job = &run.job;
+    let counts = run.job.counts();
     run.tally.runs += 1;
     run.tally.committed += counts.committed;
     run.tally.committed_on_ranks += counts.committed * u64::from(job.ranks());
@@ -94,10 +95,8 @@ impl Run<'_, '_> {
             }
             let transition = generator.next(self.job.machine(), self.choices);
             let outcome = if self.choices.one_in(64) {
-                let (stray, other) = (
-                    self.choices.below(self.job.ranks().into()),
-                    generator.next(self.job.machine(), self.choices),
-                );
+                let stray = self.choices.below(self.job.ranks().into());
+                let other = generator.next(self.job.machine(), self.choices);
                 self.job
                     .run_each(|rank| [if u64::from(rank) == stray { other } else { transition }])
             } else if self.choices.one_in(overlap) {
@@ -187,9 +186,10 @@ fn stored_forms_agree(job: &Simulator) -> PropertyResult {
     replay.by_ref().try_for_each(|replayed| replayed.map(drop))?;
     let mut buffer = [0; SNAPSHOT_BYTES_MAX];
     let (restored, _) = Machine::restore(job.machine().snapshot(job.names(), &mut buffer)?)?;
-    match replay.machine() == job.machine() && restored == *job.machine() {
-        true => Ok(()),
-        false => Err("the journal or the snapshot gives another machine".into()),
+    if replay.machine() == job.machine() && restored == *job.machine() {
+        Ok(())
+    } else {
+        Err("the journal or the snapshot gives another machine".into())
     }
 }
 

@@ -108,9 +108,10 @@ fn make_room(
     choices: &mut ChoiceSource<'_>,
 ) -> Option<T> {
     let on_host = rule == Rule::HostOverBudget;
-    let holding = match on_host {
-        true => choices.among(machine.host_holdings(pool)),
-        false => choices.among(machine.gpu_holdings(pool)),
+    let holding = if on_host {
+        choices.among(machine.host_holdings(pool))
+    } else {
+        choices.among(machine.gpu_holdings(pool))
     };
     Some(match holding?.holder {
         Holder::Part(at) if machine.spec().model(at.model)?.is_engine() => {

@@ -92,7 +92,8 @@ extern "C" fn shardlock_double_poison(ordinal: c_int, code: c_int) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn shardlock_double_calls(prefix: *const c_char) -> u64 {
-    let (prefix, control) = (text(prefix), lock(&CONTROL));
+    let prefix = text(prefix);
+    let control = lock(&CONTROL);
     control.calls.iter().filter(|(name, _)| name.starts_with(&prefix)).map(|(_, n)| n).sum()
 }
 

@@ -22,7 +22,8 @@ exports! {
     // With pageable memory it is not asynchronous. An upload waits for the stream and reads its
     // source, and may return before the bytes have arrived. A download returns when it is done.
     fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: usize) {
-        let (card, stream) = (current()?, streams::find(stream)?);
+let card = current()?;
+let stream = streams::find(stream)?;
         let source = touch(card, from, len).map_err(|_| INVALID_VALUE)?;
         let target = touch(card, to, len).map_err(|_| INVALID_VALUE)?;
         ensure(to.abs_diff(from) >= len, INVALID_VALUE)?;

@@ -132,7 +132,8 @@ exports! {
         threads: c_uint, threads_y: c_uint, threads_z: c_uint, shared: c_uint,
         stream: usize, arguments: *const *const u8, extra: usize,
     ) {
-        let (ptx, kernel) = (MODULES.get(function / NAMES.len())?, function % NAMES.len());
+let ptx = MODULES.get(function / NAMES.len())?;
+let kernel = function % NAMES.len();
         let sizes = parameter_sizes(&ptx, NAMES[kernel]).ok_or(NOT_FOUND)?;
         let fits = (1..1 << 31).contains(&x) && (1..1 << 16).contains(&y) && (1..=1024).contains(&threads);
         ensure(fits && sizes.iter().sum::<usize>() <= PARAMETER_BYTES_MAX, INVALID_VALUE)?;

@@ -123,9 +123,11 @@ impl Stream {
     }
 
     pub(crate) fn end(self: &Arc<Self>) -> Point {
-        let (queue, stamp) = (lock(&self.queue), Stamp::default());
+        let queue = lock(&self.queue);
+        let stamp = Stamp::default();
         clock::queue(self.card.ordinal, self.id, Timing::Record(Arc::clone(&stamp)));
-        let (position, past) = (queue.count, queue.past.clone());
+        let position = queue.count;
+        let past = queue.past.clone();
         Point { stream: Arc::clone(self), position, past, stamp, was_queried: Arc::default() }
     }
 }

@@ -123,7 +123,8 @@ impl Gap {
             None => Slots::below(length),
         };
         let returns = uses.needed.next(leaves).unwrap_or(0);
-        let (on_gpu, on_host) = (lifecycle::new_shard(false), lifecycle::new_shard(true));
+        let on_gpu = lifecycle::new_shard(false);
+        let on_host = lifecycle::new_shard(true);
         let part = uses.id.part;
         let must_leave = until(uses).meets(uses.read_on_host);
         Some(Self {
@@ -165,17 +166,19 @@ impl Gap {
 
     /// The least that leaving costs, whatever else leaves.
     pub(super) fn least_time(&self, options: &PlanOptions) -> u128 {
-        options.time(Traffic {
-            up: self.link * u64::from(!self.dead && !self.parked),
-            down: Bytes::ZERO,
-        })
+        options.time(Traffic { up: self.uploaded(), down: Bytes::ZERO })
+    }
+
+    /// What comes back over the link at the end of the gap.
+    fn uploaded(&self) -> Bytes {
+        if self.dead || self.parked { Bytes::ZERO } else { self.link }
     }
 }
 
 impl Trip<'_> {
     pub(super) fn traffic(&self) -> Traffic {
-        let link = self.gap.link * u64::from(!self.gap.dead && !self.gap.parked);
-        Traffic { up: link, down: link * u64::from(!self.kept) }
+        let up = self.gap.uploaded();
+        Traffic { up, down: if self.kept { Bytes::ZERO } else { up } }
     }
 
     /// The slots through which a host copy is kept beside the part on the GPU.

@@ -186,15 +186,17 @@ fn has_lost_buffers(machine: &Machine, id: PartId) -> bool {
 }
 
 fn depart(machine: &Machine, id: PartId, deep: bool) -> Transition {
-    match machine.spec.model(id.model).is_some_and(ModelSpec::is_engine) {
-        true => Transition::Sleep { engine: id.model, deep },
-        false => Transition::offload(machine.spec.target(id)),
+    if machine.spec.model(id.model).is_some_and(ModelSpec::is_engine) {
+        Transition::Sleep { engine: id.model, deep }
+    } else {
+        Transition::offload(machine.spec.target(id))
     }
 }
 
 /// The move that brings a part to the GPU, if it is somewhere that one can bring it from.
 fn arrive(machine: &Machine, id: PartId, keep: bool) -> Option<Transition> {
-    let ((model, pool), part) = (machine.spec.placed(id.model)?, machine.part(id));
+    let (model, pool) = machine.spec.placed(id.model)?;
+    let part = machine.part(id);
     // The option is spelt out only where it changes anything.
     let keep_host =
         (part.host.is_some() && keep != (pool.allocator == Allocator::Exact)).then_some(keep);

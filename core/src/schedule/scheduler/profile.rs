@@ -91,7 +91,9 @@ impl Profile {
                 machine.settle_outside_parts(&effects);
             }
         }
-        profile.parts.iter_mut().for_each(|uses| uses.widen(unbroken, cycle.len()));
+        for uses in &mut profile.parts {
+            uses.widen(unbroken, cycle.len());
+        }
         Ok(profile)
     }
 

@@ -98,12 +98,15 @@ impl<'a> Search<'a> {
     /// Walks the subsets of `order` depth first, leaving an item out before taking it. `judge`
     /// gets the items taken and those still undecided.
     fn branch(&mut self, order: &[u8], mut judge: impl FnMut(&mut Self, GapSet, GapSet) -> Branch) {
-        let (mut depth, mut taken, mut undecided) = (0, 0, set_of(order));
+        let mut depth = 0;
+        let mut taken = 0;
+        let mut undecided = set_of(order);
         let bit = |depth: usize| order.get(depth).map(|&index| (1 as GapSet) << index);
         while self.nodes_left > 0 {
             self.nodes_left -= 1;
             if let (Branch::Deeper, Some(next)) = (judge(self, taken, undecided), bit(depth)) {
-                (depth, undecided) = (depth + 1, undecided & !next);
+                depth += 1;
+                undecided &= !next;
                 continue;
             }
             loop {
@@ -112,7 +115,8 @@ impl<'a> Search<'a> {
                 if taken & last != 0 {
                     break;
                 }
-                (depth, undecided) = (depth - 1, undecided | last);
+                depth -= 1;
+                undecided |= last;
             }
         }
     }

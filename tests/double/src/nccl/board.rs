@@ -33,7 +33,8 @@ impl Board {
         let file =
             OpenOptions::new().read(true).write(true).create(true).truncate(false).open(&path)?;
         file.set_len((size * STRIDE) as u64)?;
-        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let fd = file.as_raw_fd();
         // SAFETY: a new mapping of a file that is long enough.
         let start =
             unsafe { libc::mmap(ptr::null_mut(), size * STRIDE, access, libc::MAP_SHARED, fd, 0) };

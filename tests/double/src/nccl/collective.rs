@@ -78,7 +78,8 @@ impl Collective {
     pub(super) unsafe fn into_work(self, comm: Arc<Comm>) -> impl FnMut(&Card) -> Status<bool> {
         let mut done = 0;
         move |card| {
-            let (board, seat) = (&comm.board, comm.board.seat(comm.rank));
+            let board = &comm.board;
+            let seat = comm.board.seat(comm.rank);
             let (sent, received) = self.lens(board.size);
             memory::reach(card, self.send, sent).and(memory::reach(
                 card,
@@ -121,7 +122,8 @@ impl Collective {
     }
 
     unsafe fn read(&self, comm: &Comm, done: usize, part: usize) {
-        let (board, to) = (&comm.board, self.receive + done);
+        let board = &comm.board;
+        let to = self.receive + done;
         match self.kind {
             Kind::Broadcast => copy(board.slot(self.root), to, part),
             Kind::AllGather => {

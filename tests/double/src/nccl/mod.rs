@@ -74,11 +74,13 @@ unsafe fn poll(comm: &Arc<Comm>) -> Status {
     let cards = comm.board.cards().ok_or(IN_PROGRESS)?;
     ensure(cards.iter().collect::<BTreeSet<_>>().len() == cards.len(), INVALID_USAGE)?;
     if let Some((stream, collective)) = lock(&comm.unqueued).take() {
-        let (size, mut last) = (comm.board.size, lock(&comm.last));
+        let size = comm.board.size;
+        let mut last = lock(&comm.last);
         if let Some(earlier) = last.take() {
             stream.wait(earlier);
         }
-        let (timing, accesses) = (collective.timing(size), collective.accesses(size));
+        let timing = collective.timing(size);
+        let accesses = collective.accesses(size);
         stream.push(timing, &accesses, collective.into_work(Arc::clone(comm)));
         *last = Some(stream.end());
     }
@@ -127,7 +129,8 @@ fn bytes(count: usize, datatype: c_int, reduction: Option<c_int>) -> Status<usiz
 }
 
 unsafe fn start(comm: usize, stream: usize, collective: Collective) -> Status {
-    let (comm, stream) = (find(comm)?, streams::find(stream).map_err(|_| CUDA_ERROR)?);
+    let comm = find(comm)?;
+    let stream = streams::find(stream).map_err(|_| CUDA_ERROR)?;
     ensure(current().is_ok_and(|card| std::ptr::eq(card, comm.card)), CUDA_ERROR)?;
     let size = comm.board.size;
     ensure(collective.root < size && collective.is_well_placed(comm.rank, size), INVALID_ARGUMENT)?;
@@ -165,7 +168,8 @@ exports! {
         ensure(is_understood && config.magic == 0xcafe_beef, INVALID_ARGUMENT)?;
         ensure((0..size).contains(&rank) && id.random != [0; 8], INVALID_ARGUMENT)?;
         let name = format!("nccl-double-{:016x}", u64::from_ne_bytes(id.random));
-        let (card, rank) = (current().map_err(|_| CUDA_ERROR)?, rank as usize);
+let card = current().map_err(|_| CUDA_ERROR)?;
+let rank = rank as usize;
         let board = Board::join(&name, rank, size as usize, card.physical).map_err(|_| SYSTEM_ERROR)?;
         let is_blocking = setting("NCCL_COMM_BLOCKING", u64::from(config.blocking != 0)) != 0;
         let (buffers, last, is_idle, unqueued, error, aborted) = Default::default();
@@ -220,7 +224,8 @@ exports! {
     fn ncclBroadcast(
         send: usize, receive: usize, count: usize, of: c_int, root: c_int, comm: usize, stream: usize,
     ) {
-        let (len, root) = (bytes(count, of, None)?, root as usize);
+let len = bytes(count, of, None)?;
+let root = root as usize;
         start(comm, stream, Collective { kind: Kind::Broadcast, send, receive, len, root })
     }
 }
