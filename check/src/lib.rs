@@ -38,6 +38,8 @@ mod plan;
 mod repair;
 mod replay;
 pub mod report;
+#[doc(hidden)]
+pub mod tune;
 mod walk;
 
 pub use check::{CheckError, Choice, Finding, Mark, Report, Severity, Verdict, Warning};
@@ -49,5 +51,5 @@ pub use replay::Recording;
 #[doc(hidden)]
 pub use {
     example::{Example, ExampleRefusal, Side},
-    plan::{Adjustment, adjustments},
+    tune::{Adjustment, adjustments},
 };

@@ -6,7 +6,6 @@
 //! best that passes wins. If none does, a few edits may repair the best; otherwise the plan is the
 //! one whose check shows what is short.
 
-mod adjust;
 mod lower;
 mod work;
 
@@ -15,7 +14,6 @@ use std::collections::HashSet;
 use shardlock_core::{Bytes, Machine, NoPlan, Phase, PlanOptions, Scheduler, Spec, Transition};
 use shardlock_job::{End, Job, RankGroup, Schedule};
 
-pub use adjust::{Adjustment, adjustments};
 use work::{Cycle, Work};
 
 use crate::arithmetic::bisect;
