@@ -2,7 +2,8 @@
 //!
 //! 1. [`read`] finds the programs that a script would start, and their settings.
 //! 2. The framework's recipe reads those settings through its key table. It writes an ordinary job
-//!    file, with the framework's own order of moves as its schedule.
+//!    file, with the framework's own order of moves as its schedule. Each move cites the upstream
+//!    function that makes it, and names the setting behind it.
 //! 3. The recipe also names the settings that a user could change. [`check`] and [`plan`] try those
 //!    changes by running the recipe again.
 //!
@@ -20,7 +21,7 @@ mod tune;
 
 pub use frameworks::tools;
 pub use options::{Options, Selection, SelectionError, Version};
-pub use recipe::builder::Fault;
 pub use recipe::keys::UsedSetting;
+pub use recipe::translation::Fault;
 pub use refusal::Refusal;
 pub use tune::assessment::{Assessment, BreakEven, Change, LaunchFix, LaunchPlan, check, plan};

@@ -6,13 +6,13 @@ use std::str::FromStr;
 use shardlock_core::Bytes;
 use shardlock_job::suggest;
 
-use crate::frameworks::{FRAMEWORKS, Framework};
+use crate::frameworks::{FRAMEWORKS, Framework, Release};
 
 /// What a launch does not say.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// The memory of one card.
+    /// The memory of one GPU.
     pub gpu_memory: Bytes,
     /// The memory of one node. Left out, the need is reported and not judged.
     pub host_memory: Option<Bytes>,
@@ -20,8 +20,8 @@ pub struct Options {
     pub gpus: Option<u32>,
     /// The framework, in place of detection.
     pub from: Option<Selection>,
-    /// The version of vLLM.
-    pub vllm: Option<Version>,
+    /// Versions of engines by name, such as `vllm`, in place of those that a release is tried with.
+    pub engine_versions: Vec<(String, Version)>,
     /// Sources of models, each for one role or for all.
     pub models: Vec<(Option<String>, String)>,
     /// The mean tokens in a sequence, prompt and response together.
@@ -31,7 +31,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Nothing but the size of a card.
+    /// Nothing but the size of a GPU.
     pub fn new(gpu_memory: Bytes) -> Self {
         Self { gpu_memory, ..Self::default() }
     }
@@ -45,14 +45,18 @@ pub struct Version(pub(crate) [u32; 3]);
 #[derive(Clone)]
 pub struct Selection {
     pub(crate) framework: &'static Framework,
-    /// A position in its list of releases.
-    pub(crate) release: Option<usize>,
+    pub(crate) release: Option<&'static Release>,
 }
 
 /// A framework or version that is not known.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct SelectionError(String);
+
+impl Version {
+    /// Later than every version.
+    pub(crate) const NEWEST: Self = Self([u32::MAX; 3]);
+}
 
 /// Reads `0.9`, `v0.8.5.post1` and `0.10.0rc1`.
 impl FromStr for Version {
@@ -88,29 +92,32 @@ impl FromStr for Selection {
             let known = suggest(name, FRAMEWORKS.iter().map(|framework| framework.name()));
             return Err(SelectionError(format!("`{name}` is not modelled; {known}")));
         };
-        let version = match version {
-            None => return Ok(Self { framework, release: None }),
-            Some("main" | "latest") => Version([u32::MAX; 3]),
-            // `0.7` is the release of that name, which need not begin with 0.7.0.
-            Some(version) => {
-                let mut releases = framework.releases.iter();
-                let named =
-                    releases.find(|release| release.name == version.trim_start_matches('v'));
-                named.map_or_else(|| version.parse(), |release| Ok(release.since))?
-            }
-        };
-        match framework.releases.iter().rposition(|release| release.since <= version) {
-            Some(release) => Ok(Self { framework, release: Some(release) }),
-            None => {
-                let first = framework.releases.first().map_or(version, |release| release.since);
-                Err(SelectionError(format!("{name} before {first} is not modelled")))
-            }
-        }
+        let release = version.map(|version| find_release(framework, version)).transpose()?;
+        Ok(Self { framework, release })
     }
+}
+
+/// The release with this name, or else the last that begins at or before this version.
+fn find_release(framework: &Framework, text: &str) -> Result<&'static Release, SelectionError> {
+    let releases = framework.releases;
+    // `0.7` is the release of that name, which need not begin with 0.7.0.
+    let name = text.trim_start_matches('v');
+    if let Some(named) = releases.iter().find(|release| release.name == name) {
+        return Ok(named);
+    }
+    let version = match text {
+        "main" | "latest" => Version::NEWEST,
+        _ => text.parse()?,
+    };
+    releases.iter().rfind(|release| release.since <= version).ok_or_else(|| {
+        let first = releases.first().map_or(version, |release| release.since);
+        SelectionError(format!("{} before {first} is not modelled", framework.name()))
+    })
 }
 
 impl fmt::Debug for Selection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Selection").field(&self.framework.name()).field(&self.release).finish()
+        let release = self.release.map(|release| release.name);
+        f.debug_tuple("Selection").field(&self.framework.name()).field(&release).finish()
     }
 }

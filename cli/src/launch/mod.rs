@@ -135,10 +135,12 @@ impl LaunchArgs {
             return Err(BadInput::new("--gpus must be at least 1"));
         }
         let mut options = Options::new(card.0);
-        (options.host_memory, options.gpus) =
-            (cluster.host_memory.map(|size| size.0), cluster.gpus);
-        (options.from, options.vllm) = (self.from.clone(), self.vllm);
-        (options.mean_tokens, options.max_tokens) = (self.mean_tokens, self.max_tokens);
+        options.host_memory = cluster.host_memory.map(|size| size.0);
+        options.gpus = cluster.gpus;
+        options.from.clone_from(&self.from);
+        options.engine_versions.extend(self.vllm.map(|version| ("vllm".to_owned(), version)));
+        options.mean_tokens = self.mean_tokens;
+        options.max_tokens = self.max_tokens;
         let roles =
             || Role::ALL.iter().filter(|role| **role != Role::Rollout).map(|role| role.name());
         for (role, source) in cluster.models.iter().map(|choice| role_and_source(choice)) {
@@ -177,7 +179,6 @@ impl Request {
 }
 
 fn emit(assessment: &Assessment) -> Answer {
-    let version = assessment.versions.first().map_or("", |(version, _)| version);
-    let job = format!("# The order of moves of {version}.\n\n{}", assessment.job.file);
+    let job = assessment.job_file.clone();
     Answer { json: serde_json::json!({ "job": job }), text: job, failed: false }
 }

@@ -213,7 +213,7 @@ fn what_is_not_modelled_is_named() {
     for (more, said) in [
         ("--rlhf_type dpo", "rlhf_type=dpo"),
         ("--quant_bits 4", "quantised weights"),
-        ("--env CUDA_VISIBLE_DEVICES=0,1", "4 processes need a card each"),
+        ("--env CUDA_VISIBLE_DEVICES=0,1", "4 processes need a GPU each"),
         ("--optim adafactor", "an optimizer other than AdamW"),
         ("--vllm_kv_cache_dtype fp8", "an unknown key that may bear on memory"),
         ("--offload_modle true", "did you mean `offload_model`?"),

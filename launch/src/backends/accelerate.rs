@@ -1,11 +1,12 @@
 //! How a launch through Accelerate is sharded: by its file, its options, or DeepSpeed's file.
 
-use crate::read::{Invocation, Origin, Settings, Value};
+use crate::read::{Invocation, Origin, Setting, Settings, Value};
 use shardlock_job::file::StrategyName;
 
-use super::transformers::{self, Sharding, add_file};
+use super::processes;
+use super::sharding::{DEEPSPEED_FILE_KEYS, Sharding, ZeroKeys, add_deepspeed_file};
 use crate::Refusal;
-use crate::recipe::builder::JobBuilder;
+use crate::recipe::builder::{JobBuilder, Nodes};
 use crate::recipe::keys::Keys;
 
 pub(crate) const KIND: &str = "accelerate:distributed_type";
@@ -15,7 +16,7 @@ pub(crate) const CHECKPOINTING: &str = "accelerate:fsdp_config.fsdp_activation_c
 /// Whether only the first rank reads an FSDP model's weights.
 pub(crate) const READS_ONCE: &str = "accelerate:fsdp_config.fsdp_cpu_ram_efficient_loading";
 
-/// The files that `--accelerate_config` knows by name: the kind, one more key, and its value.
+/// The files that `--accelerate_config` knows by name: the name, the kind, one more key, and its value.
 const PRESETS: [(&str, &str, &str, &str); 7] = [
     ("single_gpu", "NO", "num_processes", "1"),
     ("multi_gpu", "MULTI_GPU", "num_machines", "1"),
@@ -26,6 +27,12 @@ const PRESETS: [(&str, &str, &str, &str); 7] = [
     ("fsdp2", "FSDP", "fsdp_config.fsdp_version", "2"),
 ];
 
+const ZERO_KEYS: ZeroKeys = ZeroKeys {
+    stage: "accelerate:deepspeed_config.zero_stage",
+    optimizer_device: "accelerate:deepspeed_config.offload_optimizer_device",
+    parameter_device: "accelerate:deepspeed_config.offload_param_device",
+};
+
 /// Adds the file that the launcher's `options` name, and those options over it.
 pub(crate) fn add(
     run: &Invocation,
@@ -34,30 +41,34 @@ pub(crate) fn add(
 ) -> Result<(), Refusal> {
     let mut file = Settings::default();
     for key in ["config_file", "accelerate_config"] {
-        let Some(setting) = options.get(key) else { continue };
-        let mut set = |key: &str, text: &str| {
-            file.set(&format!("accelerate:{key}"), Value::Text(text.into()), &setting.origin)
-        };
-        match PRESETS.iter().find(|preset| setting.value == Value::Text(preset.0.into())) {
-            Some((_, kind, key, value)) => {
-                [("distributed_type", *kind), ("num_processes", "8"), (key, value)]
-                    .into_iter()
-                    .for_each(|(key, text)| set(key, text))
-            }
-            None => match &setting.value {
-                Value::Text(name) => {
-                    file.merge("accelerate:", &run.companion(name, &setting.origin)?)
-                }
-                unknown => file.set(KIND, unknown.clone(), &setting.origin),
-            },
+        if let Some(setting) = options.get(key) {
+            add_file(run, &mut file, setting)?;
         }
     }
     settings.merge("", &file);
     for (option, setting) in options.iter() {
         add_option(settings, option, &setting.value, &setting.origin);
     }
-    transformers::add_launcher(run, settings);
-    add_file(run, settings, DEEPSPEED_FILE, "deepspeed:", &[])
+    processes::add_launcher(run, settings);
+    add_deepspeed_file(run, settings, DEEPSPEED_FILE, &[])
+}
+
+/// Adds the file or the preset that `named` names.
+fn add_file(run: &Invocation, file: &mut Settings, named: &Setting) -> Result<(), Refusal> {
+    let Value::Text(name) = &named.value else {
+        // The recipe reports what the name depends on, when it asks for the kind.
+        file.set(KIND, named.value.clone(), &named.origin);
+        return Ok(());
+    };
+    match PRESETS.iter().find(|(preset, ..)| preset == name) {
+        Some(&(_, kind, key, value)) => {
+            for (key, text) in [("distributed_type", kind), ("num_processes", "8"), (key, value)] {
+                file.set(&format!("accelerate:{key}"), Value::Text(text.into()), &named.origin);
+            }
+        }
+        None => file.merge("accelerate:", &run.companion(name, &named.origin)?),
+    }
+    Ok(())
 }
 
 /// Lays one option of `accelerate launch` over its file.
@@ -77,76 +88,63 @@ fn add_option(settings: &mut Settings, option: &str, value: &Value, origin: &Ori
     settings.set(&format!("accelerate:{section}{option}"), value.clone(), origin);
 }
 
-/// The nodes, and the processes on each.
-pub(crate) fn processes(keys: &Keys<'_>, run: &Invocation) -> Result<(u32, u32), Refusal> {
-    if let Some(stated) = transformers::processes(keys)? {
+/// The nodes of a launch that may go through Accelerate.
+pub(crate) fn nodes(keys: &Keys<'_>, run: &Invocation) -> Result<Nodes, Refusal> {
+    if let Some(stated) = processes::stated(keys)? {
         return Ok(stated);
     }
     if let Some(all) = keys.positive(PROCESSES)? {
-        let nodes = keys.count("accelerate:num_machines")?;
-        return match all.is_multiple_of(nodes) {
-            true => Ok((nodes, all / nodes)),
-            false => Err(keys.bad(
-                PROCESSES,
-                format!(
-                    "this counts the processes of all {nodes} machines, so it must divide by that"
-                ),
-            )),
-        };
+        let count = keys.count("accelerate:num_machines")?;
+        if !all.is_multiple_of(count) {
+            let reason = format!(
+                "this counts the processes of all {count} machines, so it must divide by that"
+            );
+            return Err(keys.bad(PROCESSES, reason));
+        }
+        return Ok(Nodes { count, gpus_each: all / count });
     }
-    if run.program.ends_with(".py")
-        && !["accelerate", "deepspeed"].iter().any(|name| run.is_launched_by(name))
-    {
-        return transformers::one_process(keys);
+    let has_launcher = run.is_launched_by("accelerate") || run.is_launched_by("deepspeed");
+    if run.program.ends_with(".py") && !has_launcher {
+        return processes::single(keys);
     }
-    let visible = transformers::visible_gpus(keys)?.map(|gpus| (1, gpus));
-    visible.ok_or_else(|| {
-        keys.bad(
-            PROCESSES,
-            "the launch takes every GPU that it finds; give their number with --gpus",
-        )
-    })
+    let reason = "the launch takes every GPU that it finds; give their number with --gpus";
+    let gpus_each = processes::visible_gpus(keys)?.ok_or_else(|| keys.bad(PROCESSES, reason))?;
+    Ok(Nodes { count: 1, gpus_each })
 }
 
-pub(crate) fn sharding(job: &mut JobBuilder<'_>) -> Result<Sharding, Refusal> {
+/// Works out how the launch is sharded, and records it as an assumption if nothing says.
+pub(crate) fn find_sharding(job: &mut JobBuilder<'_>) -> Result<Sharding, Refusal> {
     let keys = job.keys;
     if keys.optional("deepspeed")?.or(keys.optional(DEEPSPEED_FILE)?).is_some() {
-        return Sharding::zero_file(keys);
+        return Sharding::zero(keys, &DEEPSPEED_FILE_KEYS);
     }
-    if let Some((key, _)) =
-        keys.settings.iter().find(|(key, _)| key.starts_with("fsdp") && keys.is_set(key))
-    {
-        return Err(keys.unmodelled(
-            key,
-            "FSDP set among the trainer's arguments, and not in an Accelerate file",
-        ));
+    let mut given = keys.settings.iter().map(|(key, _)| key);
+    if let Some(key) = given.find(|key| key.starts_with("fsdp") && keys.is_set(key)) {
+        let what = "FSDP set among the trainer's arguments, and not in an Accelerate file";
+        return Err(keys.unmodelled(key, what));
     }
     if !keys.is_set(KIND) && job.invocation.is_launched_by("accelerate") {
         job.assume("Accelerate has no default configuration, so nothing is sharded");
     }
     match keys.word(KIND)?.as_str() {
         "no" | "false" | "multi_gpu" => Ok(Sharding::of(StrategyName::Ddp)),
-        "deepspeed" => {
-            let names = ["zero_stage", "offload_optimizer_device", "offload_param_device"]
-                .map(|name| format!("accelerate:deepspeed_config.{name}"));
-            Sharding::zero(keys, names.each_ref().map(String::as_str))
-        }
+        "deepspeed" => Sharding::zero(keys, &ZERO_KEYS),
         "fsdp" => fsdp(keys),
         _ => Err(keys.unmodelled(KIND, "training other than by DDP, DeepSpeed or FSDP")),
     }
 }
 
 fn fsdp(keys: &Keys<'_>) -> Result<Sharding, Refusal> {
-    let [version, newer, older, offload] =
-        ["version", "reshard_after_forward", "sharding_strategy", "offload_params"]
-            .map(|name| format!("accelerate:fsdp_config.fsdp_{name}"));
-    let strategy =
-        if keys.count(&version)? == 2 { StrategyName::Fsdp2 } else { StrategyName::Fsdp1 };
-    let key = if keys.is_set(&newer) { newer } else { older };
-    let reshards = match keys.word(&key)?.as_str() {
+    let is_fsdp2 = keys.count("accelerate:fsdp_config.fsdp_version")? == 2;
+    let strategy = if is_fsdp2 { StrategyName::Fsdp2 } else { StrategyName::Fsdp1 };
+    let newer = "accelerate:fsdp_config.fsdp_reshard_after_forward";
+    let older = "accelerate:fsdp_config.fsdp_sharding_strategy";
+    let key = if keys.is_set(newer) { newer } else { older };
+    let reshards_after_forward = match keys.word(key)?.as_str() {
         "true" | "full_shard" | "1" => true,
         "false" | "shard_grad_op" | "2" => false,
-        _ => return Err(keys.unmodelled(&key, "sharding over part of the ranks")),
+        _ => return Err(keys.unmodelled(key, "sharding over part of the ranks")),
     };
-    Ok(Sharding { reshards, streamed: keys.flag(&offload)?, ..Sharding::of(strategy) })
+    let streamed = keys.flag("accelerate:fsdp_config.fsdp_offload_params")?;
+    Ok(Sharding { reshards_after_forward, streamed, ..Sharding::of(strategy) })
 }

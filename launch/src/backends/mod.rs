@@ -1,5 +1,9 @@
-//! The training libraries that several frameworks are built on.
+//! The libraries that several frameworks are built on.
 
 pub(crate) mod accelerate;
-pub(crate) mod transformers;
+pub(crate) mod engines;
+pub(crate) mod processes;
+pub(crate) mod sharding;
+pub(crate) mod trainer;
 pub(crate) mod transformers_keys;
+pub(crate) mod verl_worker;

@@ -1,7 +1,7 @@
-//! The frameworks that we model, one to a folder.
+//! The frameworks that are modelled, one to a folder.
 //!
-//! A framework is a key table and a recipe. To add one, write those two files and list it in
-//! [`FRAMEWORKS`].
+//! A framework is a key table and a list of releases, each with a [`Recipe`]. To add one, write its
+//! folder and list it in [`FRAMEWORKS`].
 
 mod swift;
 mod trinity;
@@ -10,14 +10,15 @@ mod verl;
 
 use std::sync::LazyLock;
 
+use crate::backends::engines::EngineVersion;
 use crate::read::{Invocation, Settings};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::table::Table;
 use crate::{Refusal, Version};
 
 /// In the order in which they are asked whether a launch is theirs.
-pub(crate) static FRAMEWORKS: [&Framework; 4] =
-    [&swift::SWIFT, &trinity::TRINITY, &verl::VERL, &trl::TRL];
+pub(crate) static FRAMEWORKS: &[&Framework] =
+    &[&swift::SWIFT, &trinity::TRINITY, &verl::VERL, &trl::TRL];
 
 /// The commands that start a framework without naming Python, for reading a launch.
 pub fn tools() -> Vec<&'static str> {
@@ -27,15 +28,17 @@ pub fn tools() -> Vec<&'static str> {
 pub(crate) struct Framework {
     /// What `--from` calls it. Reports use the first.
     pub names: &'static [&'static str],
+    /// The commands that start it without naming Python.
     tools: &'static [&'static str],
     /// Oldest first.
     pub releases: &'static [Release],
     pub table: LazyLock<Table>,
+    /// The key that chooses among a release's engines, if the framework has one.
+    pub engine_key: Option<&'static str>,
     pub style: Style,
     pub recognises: fn(&Invocation) -> bool,
     /// Gathers a launch's settings, from its arguments and the files that they name.
     pub settings: fn(&Invocation) -> Result<Settings, Refusal>,
-    pub recipe: fn(&mut JobBuilder<'_>) -> Result<(), Refusal>,
 }
 
 impl Framework {
@@ -47,21 +50,23 @@ impl Framework {
 /// Versions of a framework that move their models in the same way.
 pub(crate) struct Release {
     pub name: &'static str,
-    /// The first of them.
+    /// The first of those versions. It also selects the rows of the key table.
     pub since: Version,
-    /// The versions of vLLM to try with it: one for each way of counting memory that it may meet.
-    pub vllm: &'static [[u32; 3]],
-    pub tried_unasked: bool,
+    /// The engines to try with it, oldest first: one version for each way of counting memory that
+    /// it may meet. The first engine listed is the default.
+    pub engines: &'static [EngineVersion],
+    /// It is tried only if `--from` names it.
+    pub only_by_name: bool,
+    pub recipe: &'static dyn Recipe,
 }
 
-impl Release {
-    const fn new(name: &'static str, since: [u32; 3], vllm: &'static [[u32; 3]]) -> Self {
-        Self { name, since: Version(since), vllm, tried_unasked: true }
-    }
-
-    const fn only_by_name(self) -> Self {
-        Self { tried_unasked: false, ..self }
-    }
+/// The named behaviours of one release, which know how to turn a launch into a job.
+///
+/// Each framework has one struct of behaviours, and a constant for each release. A later release or
+/// a fork is written as its differences: `Verl { defers_reduction: true, ..V0_6 }`.
+pub(crate) trait Recipe: Sync {
+    /// Writes the models and the schedule of the launch whose settings are `job.keys`.
+    fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal>;
 }
 
 /// How a setting is written on a command line.

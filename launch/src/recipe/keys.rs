@@ -4,12 +4,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::read::{Interpolation, LaunchError, Origin, Settings, Value};
 use shardlock_job::spellings;
 use shardlock_model::Dtype;
 
 use super::table::{Table, Treatment, matches};
-use crate::Refusal;
+use crate::read::{Interpolation, LaunchError, Origin, Settings, Value};
+use crate::{Refusal, Version};
 
 /// The most that a count may be, which keeps every product of a few of them in range.
 const COUNT_MAX: f64 = 1e9;
@@ -35,22 +35,36 @@ impl fmt::Display for UsedSetting {
     }
 }
 
-/// Typed access to settings, with their defaults. It remembers what was asked for.
+/// A setting that may shrink activations by an amount that is not modelled.
+#[derive(Clone)]
+pub(crate) struct UnmodelledSaving {
+    pub setting: UsedSetting,
+    pub what: &'static str,
+}
+
+/// Typed access to settings, with their defaults. It logs each key that is read, for the report.
 pub(crate) struct Keys<'a> {
     pub settings: &'a Settings,
     pub environment: &'a Settings,
-    pub table: &'a Table,
-    /// The position of the release in its framework's list.
-    pub release: usize,
-    pub used: RefCell<BTreeMap<String, UsedSetting>>,
+    table: &'a Table,
+    /// Selects the table's rows. It is private so that recipes go by named behaviours.
+    version: Version,
+    used: RefCell<BTreeMap<String, UsedSetting>>,
 }
 
-impl Keys<'_> {
+impl<'a> Keys<'a> {
+    pub(crate) fn new(
+        settings: &'a Settings,
+        environment: &'a Settings,
+        table: &'a Table,
+        version: Version,
+    ) -> Self {
+        Self { settings, environment, table, version, used: RefCell::default() }
+    }
+
     fn treatment(&self, key: &str) -> Option<Treatment> {
-        self.table
-            .rows(key)
-            .find(|row| row.releases.contains(&self.release))
-            .map(|row| row.treatment)
+        let row = self.table.rows(key).find(|row| row.versions.contains(&self.version))?;
+        Some(row.treatment)
     }
 
     /// Whether this release has `key`.
@@ -75,25 +89,40 @@ impl Keys<'_> {
         self.settings.get(key).is_some_and(|setting| setting.value != Value::Null)
     }
 
-    /// The value of `key` with its references followed, which may be unknown.
-    pub(crate) fn value(&self, key: &str) -> Result<Value, Refusal> {
+    fn resolve(&self, key: &str) -> Result<Value, LaunchError> {
         let written = self.written_or_default(key).unwrap_or(Value::Null);
         let look_up = |key: &str| self.written_or_default(key);
         let references = Interpolation { look_up: &look_up, environment: self.environment };
-        let value =
-            references.resolve(key, &written, self.origin(key).unwrap_or(&Origin::CommandLine))?;
-        let text = value.written().unwrap_or_default().to_owned();
-        let used = UsedSetting { key: key.into(), value: text, origin: self.origin(key).cloned() };
-        self.used.borrow_mut().insert(key.into(), used);
+        references.resolve(key, &written, self.origin(key).unwrap_or(&Origin::CommandLine))
+    }
+
+    fn describe(&self, key: &str, value: &Value) -> UsedSetting {
+        let value = value.written().unwrap_or_default().to_owned();
+        UsedSetting { key: key.into(), value, origin: self.origin(key).cloned() }
+    }
+
+    /// The value of `key` with its references followed, which may be unknown.
+    pub(crate) fn value(&self, key: &str) -> Result<Value, Refusal> {
+        let value = self.resolve(key)?;
+        self.used.borrow_mut().insert(key.into(), self.describe(key, &value));
         Ok(value)
     }
 
-    /// `key` as it was last read.
-    pub(crate) fn cite(&self, key: &str) -> UsedSetting {
-        // An error in the value is reported where the recipe needs it.
-        let _ = self.value(key);
-        let unread = || UsedSetting { key: key.into(), value: String::new(), origin: None };
-        self.used.borrow().get(key).cloned().unwrap_or_else(unread)
+    /// `key` as a report shows it. An error in its value is reported where the recipe reads it.
+    pub(crate) fn setting(&self, key: &str) -> UsedSetting {
+        self.describe(key, &self.resolve(key).unwrap_or(Value::Null))
+    }
+
+    /// Logs `key` as one that the verdict rests on, whether or not the recipe reads it.
+    pub(crate) fn mark_used(&self, key: &str) {
+        if !self.used.borrow().contains_key(key) {
+            self.used.borrow_mut().insert(key.into(), self.setting(key));
+        }
+    }
+
+    /// The log, in the order of the keys.
+    pub(crate) fn used(&self) -> Vec<UsedSetting> {
+        self.used.borrow().values().cloned().collect()
     }
 
     pub(crate) fn optional(&self, key: &str) -> Result<Option<String>, Refusal> {
@@ -123,6 +152,15 @@ impl Keys<'_> {
             "false" | "0" | "no" | "n" | "f" | "off" | "" => Ok(false),
             _ => Err(self.bad(key, "expected true or false")),
         }
+    }
+
+    /// Whether any of `flags` is on. Every one of them is read, and must be valid.
+    pub(crate) fn any_flag(&self, flags: &[&str]) -> Result<bool, Refusal> {
+        let mut any = false;
+        for key in flags {
+            any |= self.flag(key)?;
+        }
+        Ok(any)
     }
 
     fn optional_number(&self, key: &str) -> Result<Option<f64>, Refusal> {
@@ -165,7 +203,7 @@ impl Keys<'_> {
     }
 
     pub(crate) fn bad(&self, key: &str, reason: impl fmt::Display) -> Refusal {
-        Refusal::Setting { setting: self.cite(key), reason: reason.to_string() }
+        Refusal::Setting { setting: self.setting(key), reason: reason.to_string() }
     }
 
     pub(crate) fn missing(&self, key: &str) -> Refusal {
@@ -173,26 +211,24 @@ impl Keys<'_> {
     }
 
     pub(crate) fn unmodelled(&self, key: &str, what: &str) -> Refusal {
-        Refusal::NotModelled { what: what.into(), setting: self.cite(key).to_string() }
+        Refusal::NotModelled { what: what.into(), setting: self.setting(key).to_string() }
     }
 
     /// Refuses what the table does not model, and returns the settings that may save memory.
     ///
     /// The table's order decides which refusal is given, so that a back end is named ahead of its keys.
-    pub(crate) fn audit(&self) -> Result<Vec<(UsedSetting, &'static str)>, Refusal> {
-        let given = || {
-            self.settings
-                .iter()
-                .filter(|(_, setting)| setting.value != Value::Null)
-                .map(|(key, _)| key)
-        };
-        let mut limited: Vec<_> =
-            given().filter_map(|key| Some((self.table.limit(key, self.release)?, key))).collect();
+    pub(crate) fn audit(&self) -> Result<Vec<UnmodelledSaving>, Refusal> {
+        let given: Vec<&str> =
+            self.settings.iter().map(|(key, _)| key).filter(|key| self.is_set(key)).collect();
+        let mut limited: Vec<_> = given
+            .iter()
+            .filter_map(|&key| Some((self.table.limit(key, self.version)?, key)))
+            .collect();
         limited.sort_by_key(|((position, _), _)| *position);
-        let mut unmodelled_savings = Vec::new();
+        let mut savings = Vec::new();
         for ((_, treatment), key) in limited {
             match treatment {
-                // Under a prefix that is never modelled, even a value that only a run could tell is enough.
+                // A key that is never modelled is refused even if its value is unknown.
                 Treatment::Only { usual: "false", what } if self.word(key).is_err() => {
                     return Err(self.unmodelled(key, what));
                 }
@@ -200,18 +236,23 @@ impl Keys<'_> {
                     return Err(self.unmodelled(key, what));
                 }
                 Treatment::Saves { usual, what } if !self.is_among(key, usual)? => {
-                    unmodelled_savings.push((self.cite(key), what))
+                    savings.push(UnmodelledSaving { setting: self.setting(key), what });
                 }
                 _ => {}
             }
         }
-        unmodelled_savings.dedup_by_key(|(_, what)| *what);
-        for key in given() {
-            if let treatment @ (None | Some(Treatment::Watched)) = self.treatment(key) {
-                self.unlisted(key, treatment.is_some())?;
+        savings.dedup_by_key(|saving| saving.what);
+        for key in given {
+            match self.treatment(key) {
+                None => self.check_unlisted(key)?,
+                Some(Treatment::Watched) => {
+                    self.check_unlisted(key)?;
+                    return Err(self.unmodelled(key, "an unknown key that may bear on memory"));
+                }
+                Some(_) => {}
             }
         }
-        Ok(unmodelled_savings)
+        Ok(savings)
     }
 
     /// Whether `key` has no value, or one that matches `usual`.
@@ -221,13 +262,13 @@ impl Keys<'_> {
         Ok(word.is_empty() || spellings(usual).iter().any(|usual| matches(usual, word)))
     }
 
-    fn unlisted(&self, key: &str, watched: bool) -> Result<(), Refusal> {
-        if self.table.rows(key).any(|row| !row.releases.contains(&self.release)) {
-            return Err(Refusal::OtherRelease { setting: self.cite(key) });
+    /// Refuses a key that another release has, or that is a slip for one that is read.
+    fn check_unlisted(&self, key: &str) -> Result<(), Refusal> {
+        if self.table.rows(key).any(|row| !row.versions.contains(&self.version)) {
+            return Err(Refusal::OtherRelease { setting: self.setting(key) });
         }
         match self.table.meant(key) {
             Some(meant) => Err(self.bad(key, format!("no such key; did you mean `{meant}`?"))),
-            None if watched => Err(self.unmodelled(key, "an unknown key that may bear on memory")),
             None => Ok(()),
         }
     }

@@ -46,9 +46,8 @@ impl Lengths {
     /// three standard deviations above their mean, taking a deviation as half the mean.
     pub(crate) fn packed(self, sequences: u64) -> Tokens {
         let Tokens { low, high } = self.padded(sequences);
-        let (Some(mean), others) = (self.mean, sequences.saturating_sub(1)) else {
-            return Tokens { low, high };
-        };
+        let Some(mean) = self.mean else { return Tokens { low, high } };
+        let others = sequences.saturating_sub(1);
         let spread = (mean.saturating_mul(3) / 2).saturating_mul(others.isqrt());
         let likely =
             mean.saturating_mul(others).saturating_add(spread).saturating_add(self.longest);
@@ -61,9 +60,10 @@ impl Lengths {
     }
 
     /// Sequences that are balanced among as few micro-batches as `budget` allows on average.
-    /// It bounds only that average, so one of them can be over by almost a sequence.
+    /// The budget bounds only that average, so one micro-batch can be over by almost a sequence.
     pub(crate) fn balanced(self, sequences: u64, budget: u64) -> Tokens {
-        let (all, budget) = (self.packed(sequences), budget.max(1));
+        let all = self.packed(sequences);
+        let budget = budget.max(1);
         let low = all.low / all.low.div_ceil(budget).max(1);
         Tokens { low, high: all.high.min(budget.saturating_add(self.longest)).max(low) }
     }

@@ -1,8 +1,11 @@
-//! What every recipe is written with: key tables, the job that it builds, and its order of moves.
+//! What every recipe is written with: key tables, the job that it builds, and its steps.
 
 pub(crate) mod builder;
+pub(crate) mod citation;
 pub(crate) mod keys;
 pub(crate) mod lengths;
+pub(crate) mod models;
 pub(crate) mod steps;
 pub(crate) mod table;
+pub(crate) mod translation;
 pub(crate) mod tunables;

@@ -4,6 +4,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use shardlock_job::spellings;
+use shardlock_model::spelling::{Tolerance, nearest};
+
+use crate::Version;
 
 /// What is done with the keys that a pattern matches. A row that names a key exactly comes before
 /// one with a star, and otherwise the first decides.
@@ -13,8 +16,8 @@ use shardlock_job::spellings;
 pub(crate) struct Row {
     pub pattern: &'static str,
     pub treatment: Treatment,
-    /// The releases that have it, as positions in the framework's list.
-    pub releases: Range<usize>,
+    /// The versions of the framework that have it.
+    pub versions: Range<Version>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,12 +30,12 @@ pub(crate) enum Treatment {
     Only { usual: &'static str, what: &'static str },
     /// Likewise, but another value can only shrink activations, so the high end still holds.
     Saves { usual: &'static str, what: &'static str },
-    /// It may bear on memory, and nobody has said how.
+    /// It may bear on memory in a way that is not known, so it is refused.
     Watched,
 }
 
 const fn row(pattern: &'static str, treatment: Treatment) -> Row {
-    Row { pattern, treatment, releases: 0..usize::MAX }
+    Row { pattern, treatment, versions: Version([0; 3])..Version::NEWEST }
 }
 
 pub(crate) const fn read(pattern: &'static str, default: &'static str) -> Row {
@@ -61,13 +64,13 @@ pub(crate) const fn watched(pattern: &'static str) -> Row {
 }
 
 impl Row {
-    pub(crate) const fn since(mut self, release: usize) -> Self {
-        self.releases.start = release;
+    pub(crate) const fn since(mut self, version: Version) -> Self {
+        self.versions.start = version;
         self
     }
 
-    pub(crate) const fn before(mut self, release: usize) -> Self {
-        self.releases.end = release;
+    pub(crate) const fn before(mut self, version: Version) -> Self {
+        self.versions.end = version;
         self
     }
 }
@@ -86,21 +89,29 @@ pub(crate) struct Table {
     exact: HashMap<String, Vec<usize>>,
     starred: Vec<(String, usize)>,
     rows: Vec<&'static Row>,
+    /// The keys that some release reads.
+    read: Vec<String>,
 }
 
 impl Table {
     pub(crate) fn new(parts: &[&'static [Row]]) -> Self {
         let rows: Vec<&Row> = parts.iter().copied().flatten().collect();
-        let (mut exact, mut starred) = (HashMap::<_, Vec<_>>::new(), Vec::new());
+        let mut exact: HashMap<String, Vec<usize>> = HashMap::new();
+        let mut starred = Vec::new();
+        let mut read = Vec::new();
         for (index, row) in rows.iter().enumerate() {
             for spelling in spellings(row.pattern) {
-                match spelling.contains('*') {
-                    true => starred.push((spelling, index)),
-                    false => exact.entry(spelling).or_default().push(index),
+                if spelling.contains('*') {
+                    starred.push((spelling, index));
+                    continue;
                 }
+                if matches!(row.treatment, Treatment::Read { .. }) {
+                    read.push(spelling.clone());
+                }
+                exact.entry(spelling).or_default().push(index);
             }
         }
-        Self { exact, starred, rows }
+        Self { exact, starred, rows, read }
     }
 
     /// The rows that name `key` exactly, or else those with stars that match it, with their positions.
@@ -120,28 +131,18 @@ impl Table {
         self.matching(key).map(|(_, row)| row)
     }
 
-    /// The row that limits the values of `key`, and its position. A key that is read can have one too.
-    pub(crate) fn limit(&self, key: &str, release: usize) -> Option<(usize, Treatment)> {
-        let rows = self.matching(key).filter(|(_, row)| row.releases.contains(&release));
-        let mut rows = rows.map(|(position, row)| (position, row.treatment));
-        let first = rows.next()?;
-        let is_exact = self.exact.contains_key(key);
-        let limits = |(_, treatment): &(usize, Treatment)| {
-            matches!(treatment, Treatment::Only { .. } | Treatment::Saves { .. })
-        };
-        [first].into_iter().chain(rows.filter(|_| is_exact)).find(limits)
+    /// The row that limits the values of `key`, and its position. A key that is read can have such a
+    /// row too, if both name it exactly.
+    pub(crate) fn limit(&self, key: &str, version: Version) -> Option<(usize, Treatment)> {
+        let rows = self.matching(key).filter(|(_, row)| row.versions.contains(&version));
+        let rows_that_count = if self.exact.contains_key(key) { usize::MAX } else { 1 };
+        rows.take(rows_that_count).map(|(position, row)| (position, row.treatment)).find(
+            |(_, treatment)| matches!(treatment, Treatment::Only { .. } | Treatment::Saves { .. }),
+        )
     }
 
     /// The key that is read and that `key` is most likely a slip for.
     pub(crate) fn meant(&self, key: &str) -> Option<&str> {
-        let slips = if key.len() < 12 { usize::from(key.len() > 6) } else { 2 };
-        let is_read =
-            |name: &str| self.rows(name).any(|row| matches!(row.treatment, Treatment::Read { .. }));
-        let near = self.exact.keys().filter(|name| name.len().abs_diff(key.len()) <= slips);
-        let scored = near.map(|name| (strsim::osa_distance(name, key), name.as_str()));
-        scored
-            .filter(|(distance, name)| *distance <= slips && is_read(name))
-            .min()
-            .map(|(_, name)| name)
+        nearest(key, &self.read, Tolerance::Refusal).map(String::as_str)
     }
 }

@@ -1,8 +1,10 @@
 //! The settings that a user can change to make a launch fit.
 
+pub(crate) use shardlock_check::tune::ChangeKind;
+use shardlock_core::ModelId;
+
 use super::builder::JobBuilder;
 use super::keys::UsedSetting;
-use crate::Refusal;
 
 /// One setting, changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,22 +30,8 @@ impl Override {
     }
 }
 
-/// What pulling a lever costs the user, least first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum ChangeKind {
-    /// Where things wait between phases. It costs only transfer time.
-    Placement,
-    /// The size of a micro-batch.
-    Batch,
-    /// An engine's fraction of the card.
-    Fraction,
-    /// How the work is divided among cards.
-    Layout,
-    /// The precision of stored weights, which changes what is learnt.
-    Precision,
-}
-
-/// Choices for one setting, from the one that takes most memory to the one that takes least.
+/// Choices for one setting, from the one that takes most memory to the one that takes least. A
+/// choice can set further keys that go with the first.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct TunableKey {
     pub kind: ChangeKind,
@@ -57,6 +45,7 @@ impl TunableKey {
 }
 
 impl JobBuilder<'_> {
+    /// Lets the search for a fix or a plan try these `values` for `key`.
     pub(crate) fn offer<T: ToString>(
         &mut self,
         kind: ChangeKind,
@@ -66,41 +55,43 @@ impl JobBuilder<'_> {
         self.offer_together(kind, values.into_iter().map(|value| vec![Override::new(key, value)]));
     }
 
+    /// Offers choices that each set several keys. Of two offers for one key, the first counts.
     pub(crate) fn offer_together(
         &mut self,
         kind: ChangeKind,
         choices: impl IntoIterator<Item = Vec<Override>>,
     ) {
         let tunable = TunableKey { kind, choices: choices.into_iter().collect() };
-        if tunable.key().is_some()
-            && self.out.tunables.iter().all(|other| other.key() != tunable.key())
-        {
+        let is_new = self.out.tunables.iter().all(|other| other.key() != tunable.key());
+        if tunable.key().is_some() && is_new {
             self.out.tunables.push(tunable);
         }
     }
 
-    /// A flag that saves memory when it is on.
-    pub(crate) fn switch(&mut self, key: &str) -> Result<bool, Refusal> {
+    /// Offers a flag that saves memory when it is on.
+    pub(crate) fn offer_flag(&mut self, key: &str) {
         self.offer(ChangeKind::Placement, key, [false, true]);
-        self.keys.flag(key)
     }
 
-    /// An engine's fraction of the card.
-    pub(crate) fn fraction(&mut self, key: &str) -> Result<f64, Refusal> {
-        self.offer(
-            ChangeKind::Fraction,
-            key,
-            (1..20).rev().map(|twentieths| f64::from(twentieths) / 20.0),
-        );
-        self.keys.fraction(key)
+    /// Offers an engine every tensor-parallel size that divides a node, and every twentieth of the
+    /// GPU as its fraction.
+    pub(crate) fn offer_engine_sizes(
+        &mut self,
+        engine: ModelId,
+        tensor_parallel_key: &str,
+        fraction_key: &str,
+    ) {
+        let sizes = divisors(self.gpus_per_node().into()).into_iter().rev();
+        self.offer(ChangeKind::Layout, tensor_parallel_key, sizes);
+        self.set_parallel_key(engine, tensor_parallel_key);
+        let fractions = (1..20).rev().map(|twentieths| f64::from(twentieths) / 20.0);
+        self.offer(ChangeKind::Fraction, fraction_key, fractions);
     }
 
-    /// The tensor-parallel size of the engine `name`, which can be any that divides a node.
-    pub(crate) fn tensor_parallel(&mut self, name: &str, key: &str) -> Result<u32, Refusal> {
-        let per_node = self.out.file.cluster.gpus_per_node.unwrap_or(1);
-        self.offer(ChangeKind::Layout, key, divisors(per_node.into()).into_iter().rev());
-        self.blame(&format!("divide {name}"), key);
-        self.keys.count(key)
+    /// Offers every Ulysses size up to 8 that divides `gpus`.
+    pub(crate) fn offer_sequence_parallel(&mut self, key: &str, gpus: u32) {
+        let sizes = divisors(gpus.into()).into_iter().filter(|size| *size <= 8);
+        self.offer(ChangeKind::Layout, key, sizes.rev());
     }
 }
 
@@ -110,7 +101,7 @@ pub(crate) fn divisors(number: u64) -> Vec<u64> {
 }
 
 /// Token budgets from 128Ki down to `least`, in steps of a quarter to an eighth.
-pub(crate) fn budgets(least: u64) -> Vec<u64> {
+pub(crate) fn token_budgets(least: u64) -> Vec<u64> {
     let steps = (7..15).rev().flat_map(|power| (5..=8).rev().map(move |eighths| eighths << power));
     steps.filter(|budget| *budget > least).chain([least]).collect()
 }

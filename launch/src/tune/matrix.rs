@@ -1,234 +1,293 @@
 //! One run of a framework's program, checked under each version that it could be meant for.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::cmp::Reverse;
 use std::rc::Rc;
 
-use crate::read::{Invocation, Origin, Settings, Value};
+use shardlock_check::{Report, Verdict};
+use shardlock_core::Rule;
+use shardlock_job::file::JobFile;
 use shardlock_job::{Job, JobError, Library};
 
-use crate::frameworks::Framework;
-use crate::recipe::builder::{JobBuilder, Translation};
-use crate::recipe::keys::{Keys, UsedSetting};
+use super::assessment::Change;
+use crate::backends::engines::EngineVersion;
+use crate::frameworks::{Framework, Release, Style};
+use crate::read::{Invocation, Origin, Settings, Value};
+use crate::recipe::builder::{JobBuilder, RecipeInput};
+use crate::recipe::keys::{Keys, UnmodelledSaving, UsedSetting};
+use crate::recipe::translation::Translation;
 use crate::recipe::tunables::Override;
 use crate::{Options, Refusal, Version};
-use shardlock_check::{Report, Verdict};
 
-/// A release of the framework with a version of vLLM.
+/// A release of the framework with a version of its engine.
 #[derive(Clone)]
-pub(crate) struct VersionPair {
-    release: usize,
-    pub vllm: Version,
-    /// Settings that may shrink activations, and what they are.
-    pub unmodelled_savings: Vec<(UsedSetting, &'static str)>,
+pub(super) struct VersionPair {
+    release: &'static Release,
+    engine: EngineVersion,
+    /// The launch's settings that may shrink activations under this release.
+    pub unmodelled_savings: Vec<UnmodelledSaving>,
 }
 
-/// A job and what its check found.
-type SharedCheck = Rc<(Job, Report)>;
-
-/// What a launch comes to under one target.
+/// What a launch comes to under one pair of versions.
 #[derive(Clone)]
-pub(crate) struct VersionResult {
+pub(super) struct VersionResult {
+    pub versions: VersionPair,
     pub translation: Translation,
-    pub checked: SharedCheck,
+    /// The job's verdict, made worse by the translation's faults.
     pub verdict: Verdict,
+    checked: Rc<(Job, Report)>,
 }
 
+impl VersionResult {
+    pub(super) fn job(&self) -> &Job {
+        &self.checked.0
+    }
+
+    pub(super) fn report(&self) -> &Report {
+        &self.checked.1
+    }
+
+    /// The changes that the recipe knows for its faults, and for the rules that the job breaks.
+    pub(super) fn known_cures(&self) -> impl Iterator<Item = (Rule, &Override)> {
+        let Translation { faults, cures, .. } = &self.translation;
+        let findings = &self.report().findings;
+        let is_broken = |rule| findings.iter().any(|finding| finding.violation.rule == rule);
+        let needed = cures.iter().filter(move |(rule, _)| is_broken(*rule));
+        let fixes = faults.iter().map(|fault| (fault.rule, &fault.fix));
+        fixes.chain(needed.map(|(rule, cure)| (*rule, cure)))
+    }
+}
+
+/// Every job that has been checked, with its report.
+type CheckCache = RefCell<Vec<Rc<(Job, Report)>>>;
+
+/// The results of one run under all its versions, and the means to try changes to it.
 #[derive(Clone)]
-pub(crate) struct VersionMatrix<'a> {
+pub(super) struct VersionMatrix<'a> {
     pub framework: &'static Framework,
     pub invocation: &'a Invocation,
-    pub settings: Settings,
     pub options: Options,
-    library: &'a Library,
-    /// The targets that can run this launch, with what it comes to: worst first, then newest.
-    pub results: Vec<(VersionPair, VersionResult)>,
-    /// Releases that cannot, and why.
+    /// For each pair of versions that can run this launch: worst first, then newest.
+    pub results: Vec<VersionResult>,
+    /// The releases that cannot, and why.
     pub left_out: Vec<(&'static str, String)>,
+    settings: Settings,
+    library: &'a Library,
     /// Most changes leave most versions' jobs equal to one that has been checked.
-    checked: Rc<RefCell<Vec<SharedCheck>>>,
+    cache: Rc<CheckCache>,
 }
 
 impl<'a> VersionMatrix<'a> {
-    pub(crate) fn new(
+    pub(super) fn new(
         framework: &'static Framework,
         invocation: &'a Invocation,
         settings: Settings,
         options: &Options,
         library: &'a Library,
     ) -> Result<Self, Refusal> {
-        let (results, left_out, checked) = Default::default();
-        let mut matrix = Self {
+        let empty = Self {
             framework,
             invocation,
-            settings,
             options: options.clone(),
+            results: Vec::new(),
+            left_out: Vec::new(),
+            settings,
             library,
-            results,
-            left_out,
-            checked,
+            cache: Rc::default(),
         };
-        let named = options.from.as_ref().and_then(|from| from.release);
-        let releases = framework.releases.iter().enumerate().rev();
+        empty.filled()
+    }
+
+    /// The matrix of the launch with `overrides` made, under every version afresh.
+    pub(super) fn with(&self, overrides: &[Override]) -> Result<Self, Refusal> {
+        let settings = self.settings_with(overrides);
+        Self { settings, results: Vec::new(), left_out: Vec::new(), ..self.clone() }.filled()
+    }
+
+    fn filled(mut self) -> Result<Self, Refusal> {
         let mut refusals = Vec::new();
-        for (index, release) in releases
-            .filter(|(index, release)| named.map_or(release.tried_unasked, |named| named == *index))
-        {
-            let engines = options.vllm.map_or_else(
-                || release.vllm.iter().rev().copied().map(Version).collect(),
-                |given| vec![given],
-            );
-            match matrix.try_release(index, engines) {
-                Ok(results) => matrix.results.extend(results),
+        for release in self.releases() {
+            match self.try_release(release) {
+                Ok(results) => self.results.extend(results),
                 Err(refusal @ Refusal::Model { .. }) => return Err(refusal),
                 Err(refusal) => {
-                    matrix.left_out.push((release.name, refusal.to_string()));
+                    self.left_out.push((release.name, refusal.to_string()));
                     refusals.push(refusal);
                 }
             }
         }
+        // A release that has the launch's keys says most about what is wrong with it.
         refusals.sort_by_key(|refusal| matches!(refusal, Refusal::OtherRelease { .. }));
-        if let Some(refusal) = refusals.into_iter().next().filter(|_| matrix.results.is_empty()) {
+        if self.results.is_empty()
+            && let Some(refusal) = refusals.into_iter().next()
+        {
             return Err(refusal);
         }
-        if matrix.results.iter().any(|(_, result)| !result.translation.foreign) {
-            matrix.results.retain(|(_, result)| !result.translation.foreign);
+        let is_likely = |result: &VersionResult| !result.translation.is_for_another_release;
+        if self.results.iter().any(is_likely) {
+            self.results.retain(is_likely);
         }
-        matrix.results.sort_by_key(|(_, result)| std::cmp::Reverse(result.verdict));
-        Ok(matrix)
+        self.results.sort_by_key(|result| Reverse(result.verdict));
+        Ok(self)
     }
 
-    fn try_release(
-        &self,
-        release: usize,
-        engines: Vec<Version>,
-    ) -> Result<Vec<(VersionPair, VersionResult)>, Refusal> {
-        let unmodelled_savings = self.keys(release, &self.settings).audit()?;
-        let targets = engines.into_iter().map(|vllm| VersionPair {
-            release,
-            vllm,
-            unmodelled_savings: unmodelled_savings.clone(),
-        });
-        targets
-            .map(|target| {
-                self.result(&target, &self.settings, &self.options).map(|result| (target, result))
-            })
-            .collect()
+    /// The releases to try, newest first.
+    fn releases(&self) -> Vec<&'static Release> {
+        if let Some(named) = self.options.from.as_ref().and_then(|from| from.release) {
+            return vec![named];
+        }
+        self.framework.releases.iter().rev().filter(|release| !release.only_by_name).collect()
     }
 
-    fn keys<'k>(&'k self, release: usize, settings: &'k Settings) -> Keys<'k> {
-        let (environment, table) = (&self.invocation.environment, &*self.framework.table);
-        Keys { settings, environment, table, release, used: RefCell::default() }
+    fn try_release(&self, release: &'static Release) -> Result<Vec<VersionResult>, Refusal> {
+        let keys = self.keys(release.since, &self.settings);
+        let unmodelled_savings = keys.audit()?;
+        let mut results = Vec::new();
+        for engine in self.engines(release, &keys)? {
+            let unmodelled_savings = unmodelled_savings.clone();
+            let versions = VersionPair { release, engine, unmodelled_savings };
+            results.push(self.result(versions, &self.settings, &self.options)?);
+        }
+        Ok(results)
+    }
+
+    /// The versions to try of the engine that the launch chooses, newest first.
+    fn engines(&self, release: &Release, keys: &Keys<'_>) -> Result<Vec<EngineVersion>, Refusal> {
+        let mut chosen = release.engines.first();
+        if let Some(key) = self.framework.engine_key.filter(|key| keys.is_set(key)) {
+            let word = keys.word(key)?;
+            let named = release.engines.iter().find(|known| known.engine.is_called(&word));
+            chosen = if word.is_empty() { chosen } else { named };
+        }
+        let Some(&EngineVersion { engine, .. }) = chosen else {
+            let key = self.framework.engine_key.unwrap_or_default();
+            return Err(keys.unmodelled(key, "this engine, in this release"));
+        };
+        let mut given = self.options.engine_versions.iter();
+        if let Some(&(_, version)) = given.rfind(|(name, _)| engine.is_called(name)) {
+            return Ok(vec![EngineVersion { engine, version }]);
+        }
+        let listed = release.engines.iter().rev().copied();
+        Ok(listed.filter(|known| known.engine.name() == engine.name()).collect())
+    }
+
+    fn keys<'k>(&'k self, version: Version, settings: &'k Settings) -> Keys<'k> {
+        Keys::new(settings, &self.invocation.environment, &self.framework.table, version)
     }
 
     fn result(
         &self,
-        target: &VersionPair,
+        versions: VersionPair,
         settings: &Settings,
         options: &Options,
     ) -> Result<VersionResult, Refusal> {
-        let keys = self.keys(target.release, settings);
-        let mut job = JobBuilder {
+        let keys = self.keys(versions.release.since, settings);
+        let mut job = JobBuilder::new(RecipeInput {
             keys: &keys,
             options,
             invocation: self.invocation,
             library: self.library,
-            vllm: target.vllm,
-            saves_activations: !target.unmodelled_savings.is_empty(),
-            found: HashMap::new(),
-            out: Translation::default(),
-        };
-        (self.framework.recipe)(&mut job)?;
-        let translation = Translation { used: keys.used.take().into_values().collect(), ..job.out };
-        let known = self
-            .checked
-            .borrow()
-            .iter()
-            .find(|checked| checked.0.file == translation.file)
-            .cloned();
-        let checked = known.map_or_else(|| self.check(&translation), Ok)?;
-        let faults = translation
-            .faults
-            .iter()
-            .map(|fault| if fault.certain { Verdict::Fails } else { Verdict::AtRisk });
-        Ok(VersionResult {
-            verdict: faults.fold(checked.1.verdict, Verdict::max),
-            translation,
-            checked,
-        })
+            engine: versions.engine,
+            may_save_activations: !versions.unmodelled_savings.is_empty(),
+        });
+        versions.release.recipe.write(&mut job)?;
+        let translation = job.finish();
+        let checked = self.check(&translation.file)?;
+        let mut verdict = checked.1.verdict;
+        for fault in &translation.faults {
+            verdict = verdict.max(if fault.certain { Verdict::Fails } else { Verdict::AtRisk });
+        }
+        Ok(VersionResult { versions, translation, verdict, checked })
     }
 
-    fn check(&self, translation: &Translation) -> Result<SharedCheck, Refusal> {
-        let job = Job::resolve(translation.file.clone(), self.library)?;
+    fn check(&self, file: &JobFile) -> Result<Rc<(Job, Report)>, Refusal> {
+        if let Some(known) = self.cache.borrow().iter().find(|known| known.0.file == *file) {
+            return Ok(Rc::clone(known));
+        }
+        let job = Job::resolve(file.clone(), self.library)?;
         let schedule = job.schedule.as_ref().ok_or_else(|| JobError::new("it has no schedule"))?;
         let report = shardlock_check::check(&job, schedule)?;
         let checked = Rc::new((job, report));
-        self.checked.borrow_mut().push(Rc::clone(&checked));
+        self.cache.borrow_mut().push(Rc::clone(&checked));
         Ok(checked)
     }
 
-    /// The launch's settings with `edits` made.
-    pub(crate) fn edited(&self, edits: &[Override]) -> Settings {
+    fn settings_with(&self, overrides: &[Override]) -> Settings {
         let mut settings = self.settings.clone();
-        for Override { key, value, .. } in edits {
+        for Override { key, value, .. } in overrides {
             let value = if value == "null" { Value::Null } else { Value::Text(value.clone()) };
             settings.set(key, value, &Origin::CommandLine);
         }
         settings
     }
 
-    /// The launch with `edits`, under each target that has their keys. A refusal is `None`.
-    pub(crate) fn variants<'s>(
+    /// The launch with `overrides`, under each version that has their keys. A refusal is `None`.
+    pub(super) fn results_with<'s>(
         &'s self,
-        edits: &'s [Override],
+        overrides: &'s [Override],
         options: &'s Options,
     ) -> impl Iterator<Item = Option<VersionResult>> + 's {
-        let settings = self.edited(edits);
-        self.taking(edits).map(move |target| self.result(target, &settings, options).ok())
+        let settings = self.settings_with(overrides);
+        self.versions_that_take(overrides)
+            .map(move |versions| self.result(versions.clone(), &settings, options).ok())
     }
 
-    /// The targets that have the keys of `edits`.
-    pub(crate) fn taking<'s>(
+    /// The versions that have the keys of `overrides`.
+    pub(super) fn versions_that_take<'s>(
         &'s self,
-        edits: &'s [Override],
+        overrides: &'s [Override],
     ) -> impl Iterator<Item = &'s VersionPair> {
-        self.results.iter().map(|(target, _)| target).filter(|target| {
-            edits.iter().all(|edit| self.keys(target.release, &self.settings).has(&edit.key))
+        self.results.iter().map(|result| &result.versions).filter(|versions| {
+            let keys = self.keys(versions.release.since, &self.settings);
+            overrides.iter().all(|change| keys.has(&change.key))
         })
     }
 
-    /// Whether no target does worse than `goal` with `edits`.
-    pub(crate) fn reaches(&self, goal: Verdict, edits: &[Override]) -> bool {
-        self.variants(edits, &self.options)
-            .all(|result| result.is_some_and(|result| result.verdict <= goal))
-    }
-
     /// A launch that fails under only some of the versions that it could be for is at risk.
-    pub(crate) fn verdict(&self) -> Verdict {
-        let verdicts = || self.results.iter().map(|(_, result)| result.verdict);
-        match (verdicts().min(), verdicts().max()) {
-            (Some(best), Some(worst)) if best == worst => worst,
+    pub(super) fn verdict(&self) -> Verdict {
+        match (self.results.first(), self.results.last()) {
+            (Some(worst), Some(best)) if best.verdict == worst.verdict => worst.verdict,
             _ => Verdict::AtRisk,
         }
     }
 
-    /// The value of `key` under the worst target, without any edit.
-    pub(crate) fn current(&self, key: &str) -> UsedSetting {
-        let release = self.results.first().map_or(0, |(target, _)| target.release);
-        self.keys(release, &self.settings).cite(key)
+    pub(super) fn worst(&self) -> Result<&VersionResult, Refusal> {
+        let none = || Refusal::NoLaunch("no version can run this launch".into());
+        self.results.first().ok_or_else(none)
     }
 
-    /// `verl 0.5`
-    pub(crate) fn release_name(&self, target: &VersionPair) -> String {
-        let release =
-            self.framework.releases.get(target.release).map_or("", |release| release.name);
-        format!("{} {release}", self.framework.name())
+    /// The value of `key` under the worst version, without any override.
+    pub(super) fn current(&self, key: &str) -> UsedSetting {
+        let version = self.worst().map_or(Version([0; 3]), |worst| worst.versions.release.since);
+        self.keys(version, &self.settings).setting(key)
     }
 
-    /// The same study, of only the targets that `keep` picks by their rank and trial.
-    pub(crate) fn narrowed(&self, keep: impl Fn(usize, &VersionResult) -> bool) -> Self {
-        let kept =
-            self.results.iter().enumerate().filter(|(rank, (_, result))| keep(*rank, result));
-        Self { results: kept.map(|(_, pair)| pair.clone()).collect(), ..self.clone() }
+    /// An override as the user would write it.
+    pub(super) fn change(&self, Override { key, value, added }: &Override) -> Change {
+        let prefix = match self.framework.style {
+            Style::Flags => "--",
+            Style::Hydra if *added => "++",
+            Style::Hydra | Style::File => "",
+        };
+        let argument = format!("{prefix}{key}={value}");
+        Change { from: self.current(key), value: value.clone(), argument }
+    }
+
+    /// `verl 0.5 with vLLM 0.8.5`, or `trl 1.14` for a job that has no engine.
+    pub(super) fn label(&self, result: &VersionResult) -> String {
+        let VersionPair { release, engine, .. } = &result.versions;
+        let models = &result.job().spec(shardlock_job::End::Low).models;
+        if models.iter().any(|model| model.is_engine()) {
+            format!("{} {} with {engine}", self.framework.name(), release.name)
+        } else {
+            format!("{} {}", self.framework.name(), release.name)
+        }
+    }
+
+    /// The same matrix, of only the results that `keep` picks by their position and themselves.
+    pub(super) fn narrowed(&self, keep: impl Fn(usize, &VersionResult) -> bool) -> Self {
+        let results = self.results.iter().enumerate();
+        let kept = results.filter(|(position, result)| keep(*position, result));
+        Self { results: kept.map(|(_, result)| result.clone()).collect(), ..self.clone() }
     }
 }

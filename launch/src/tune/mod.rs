@@ -1,5 +1,7 @@
 //! Checks a launch under each version that it may be meant for, and searches for settings that fit.
 
 pub(crate) mod assessment;
-pub(crate) mod matrix;
-pub(crate) mod search;
+mod break_even;
+mod matrix;
+mod runs;
+mod space;

@@ -1,265 +1,306 @@
 //! How verl cuts a batch into micro-batches, and the sizes that it refuses.
 
-use shardlock_core::Rule;
-use shardlock_job::file::Range;
+use shardlock_core::{ModelId, Rule};
 
-use super::{V0_6, V0_7, V0_8, V0_9};
+use super::releases::Verl;
 use crate::Refusal;
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::lengths::{Lengths, Tokens};
-use crate::recipe::tunables::{ChangeKind, Override, budgets, divisors};
+use crate::recipe::translation::Padding;
+use crate::recipe::tunables::{ChangeKind, Override, divisors, token_budgets};
 
 const PROMPTS: &str = "data.train_batch_size";
 
 /// The sequences of one step.
 #[derive(Clone, Copy)]
 pub(super) struct StepBatch {
+    /// The GPUs that train.
     pub gpus: u32,
     /// The longest prompt and the longest response together.
     pub width: u64,
-    prompts: u64,
-    samples: u64,
-    lengths: Lengths,
-    /// The actor is on the workers of before 0.8, which pad every sequence to the full width.
+    /// The trained models are in the legacy workers.
     pub legacy: bool,
+    prompts: u64,
+    samples_per_prompt: u64,
+    lengths: Lengths,
+    /// A pass without gradients needs micro-batches of equal size. The legacy workers split a batch
+    /// unevenly, and later releases pad it.
+    inference_must_divide: bool,
 }
 
-/// A batch as one model sees it.
-pub(super) struct Pass {
+/// The prefixes of one model's settings.
+#[derive(Clone, Copy)]
+pub(super) struct Prefixes<'a> {
+    /// Of its batch settings and its strategy, such as `critic`.
+    pub own: &'a str,
+    /// Of its path and its layers, such as `critic.model`.
+    pub model: &'a str,
+    /// Of its FSDP settings, such as `critic.fsdp`.
+    pub fsdp: &'a str,
+}
+
+/// A step's batch as one model sees it.
+pub(super) struct ModelBatch {
     batch: StepBatch,
-    pub sequence_parallel: u32,
+    sequence_parallel: u32,
+    /// Padding is removed.
     pub packed: bool,
-    /// Data-parallel groups.
-    groups: u64,
+    data_parallel: u64,
 }
 
-pub(super) struct Update {
+/// The keys that size the micro-batches of one kind of pass.
+pub(super) struct SizeKeys {
+    /// Whether to go by `budget`, and not by `sequences`.
+    pub dynamic: String,
+    /// Tokens for each GPU.
+    pub budget: String,
+    /// Sequences over all GPUs. The same key with `_per_gpu` has replaced it.
+    pub sequences: String,
+}
+
+impl SizeKeys {
+    /// Those of a log-prob pass whose settings are under `prefix`.
+    pub(super) fn log_prob(prefix: &str) -> Self {
+        Self {
+            dynamic: format!("{prefix}.log_prob_use_dynamic_bsz"),
+            budget: format!("{prefix}.log_prob_max_token_len_per_gpu"),
+            sequences: format!("{prefix}.log_prob_micro_batch_size"),
+        }
+    }
+}
+
+/// What one rank's sequences are cut into.
+pub(super) struct MicroBatches {
+    /// The tokens of the fullest.
     pub tokens: Tokens,
-    pub micro_batches: u32,
-    pub steps: u32,
+    /// How many there are at most.
+    pub count: u32,
+    /// The key that sized them.
+    pub key: String,
 }
 
 impl StepBatch {
-    pub(super) fn read(job: &mut JobBuilder<'_>, gpus: u32) -> Result<Self, Refusal> {
+    /// Reads the batch, and adds its size and its faults to the job.
+    pub(super) fn add(job: &mut JobBuilder<'_>, release: &Verl) -> Result<Self, Refusal> {
         let keys = job.keys;
+        let gpus = job.gpus();
         let count = |key| keys.count(key).map(u64::from);
         let width = count("actor_rollout_ref.rollout.prompt_length")?
             + count("actor_rollout_ref.rollout.response_length")?;
-        let (prompts, samples) = (count(PROMPTS)?, count("actor_rollout_ref.rollout.n")?);
-        // Until 0.7 this switch left the actor as it was.
-        let legacy = keys.release < V0_7
-            || keys.release < V0_8 && keys.word("trainer.use_legacy_worker_impl")? != "disable";
-        if keys.release < V0_6 || !keys.flag("actor_rollout_ref.actor.use_dynamic_bsz")? {
-            job.divide(PROMPTS, samples, gpus.into(), |all| {
-                format!("{prompts} prompts x {samples} samples are {all} sequences, which do not divide among {gpus} GPUs")
+        let prompts = count(PROMPTS)?;
+        let samples = count("actor_rollout_ref.rollout.n")?;
+        let legacy = release.uses_legacy_workers(keys)?;
+        if release.dynamic_batch_must_divide
+            || !keys.flag("actor_rollout_ref.actor.use_dynamic_bsz")?
+        {
+            job.require_multiple(PROMPTS, samples, gpus.into(), |all| {
+                format!(
+                    "{prompts} prompts x {samples} samples are {all} sequences, which do not \
+                     divide among {gpus} GPUs"
+                )
             })?;
             job.out.file.batch.sequences = u32::try_from(prompts * samples).ok();
         }
-        Ok(Self { gpus, width, prompts, samples, lengths: job.lengths(width), legacy })
+        let lengths = Lengths::new(width, job.options);
+        job.set_lengths(lengths);
+        Ok(Self {
+            gpus,
+            width,
+            legacy,
+            prompts,
+            samples_per_prompt: samples,
+            lengths,
+            inference_must_divide: !legacy && !release.pads_inference_batches,
+        })
     }
 
-    /// For the model whose own, FSDP and model settings are under these prefixes.
-    pub(super) fn pass(
+    /// Divides the batch among the ranks of `model`, and adds its sequence parallelism to the job.
+    pub(super) fn divide_for(
         &self,
         job: &mut JobBuilder<'_>,
-        own: &str,
-        fsdp: &str,
-        model: &str,
-    ) -> Result<Pass, Refusal> {
+        model: ModelId,
+        prefixes: Prefixes<'_>,
+    ) -> Result<ModelBatch, Refusal> {
         let keys = job.keys;
-        let [outer, inner] =
-            [own, fsdp].map(|prefix| format!("{prefix}.ulysses_sequence_parallel_size"));
-        let key = if self.legacy || keys.count(&outer)? > 1 || !keys.is_set(&inner) {
-            outer
+        let outer = format!("{}.ulysses_sequence_parallel_size", prefixes.own);
+        let inner = format!("{}.ulysses_sequence_parallel_size", prefixes.fsdp);
+        let outer_wins = self.legacy || keys.count(&outer)? > 1 || !keys.is_set(&inner);
+        let ulysses_key = if outer_wins { outer } else { inner };
+        let sequence_parallel = keys.count(&ulysses_key)?;
+        let packing_key = format!("{}.use_remove_padding", prefixes.model);
+        let packed = keys.flag(&packing_key)?;
+
+        job.table_mut(model).sequence_parallel = Some(sequence_parallel);
+        if sequence_parallel > 1 {
+            job.set_parallel_key(model, &ulysses_key);
+            job.offer_sequence_parallel(&ulysses_key, self.gpus);
         } else {
-            inner
-        };
-        let sequence_parallel = keys.count(&key)?;
-        let name = own.rsplit('.').next().unwrap_or(own).trim_end_matches("_model");
-        let is_ulysses = sequence_parallel > 1;
-        job.blame(
-            &format!("divide {name}"),
-            &if is_ulysses { key.clone() } else { format!("{fsdp}.fsdp_size") },
-        );
-        let packing = format!("{model}.use_remove_padding");
-        let packed = keys.flag(&packing)?;
-        if is_ulysses {
-            job.offer(
-                ChangeKind::Layout,
-                &key,
-                divisors(self.gpus.into()).into_iter().filter(|size| *size <= 8).rev(),
-            );
+            job.set_parallel_key(model, &format!("{}.fsdp_size", prefixes.fsdp));
         }
         if !packed {
-            job.offer(ChangeKind::Layout, &packing, [true]);
+            job.offer(ChangeKind::Layout, &packing_key, [true]);
         }
-        if is_ulysses && !packed && own != "reward_model" {
-            job.conflict(
-                "sequence parallelism needs the padding removed".into(),
-                Override::new(&packing, true),
-            );
+        if sequence_parallel > 1 && !packed && prefixes.own != "reward_model" {
+            let message = "sequence parallelism needs the padding removed";
+            job.add_conflict(message.into(), Override::new(&packing_key, true));
         }
-        Ok(Pass {
-            batch: *self,
-            sequence_parallel,
-            packed,
-            groups: (self.gpus / sequence_parallel).max(1).into(),
-        })
+        let data_parallel = (self.gpus / sequence_parallel).max(1).into();
+        Ok(ModelBatch { batch: *self, sequence_parallel, packed, data_parallel })
     }
 }
 
-impl Pass {
-    /// The micro-batches of the update of the model whose settings are under `own`.
-    pub(super) fn update(
+impl ModelBatch {
+    /// Cuts up the update of the model whose settings are under `own`. Returns the micro-batches of
+    /// one optimizer step, and the number of optimizer steps.
+    pub(super) fn cut_update(
         &self,
         job: &mut JobBuilder<'_>,
         own: &str,
-        budget: &str,
-    ) -> Result<Update, Refusal> {
-        let (StepBatch { prompts, samples, legacy, .. }, groups) = (self.batch, self.groups);
-        let [mini_key, dynamic, size] =
-            ["ppo_mini_batch_size", "use_dynamic_bsz", "ppo_micro_batch_size"]
-                .map(|key| format!("{own}.{key}"));
+        budget_key: &str,
+    ) -> Result<(MicroBatches, u32), Refusal> {
+        let StepBatch { prompts, samples_per_prompt, legacy, .. } = self.batch;
+        let ranks = self.data_parallel;
+        let size_keys = SizeKeys {
+            dynamic: format!("{own}.use_dynamic_bsz"),
+            budget: budget_key.to_owned(),
+            sequences: format!("{own}.ppo_micro_batch_size"),
+        };
+        let mini_key = format!("{own}.ppo_mini_batch_size");
         let mini = u64::from(job.keys.count(&mini_key)?);
-        if mini > prompts && !job.keys.flag(&dynamic)? {
+        if mini > prompts && !job.keys.flag(&size_keys.dynamic)? {
             let message =
                 format!("a mini-batch of {mini} prompts is larger than the batch of {prompts}");
-            job.fault(Rule::Indivisible, true, message, Override::new(&mini_key, prompts));
+            job.add_fault(Rule::Indivisible, message, Override::new(&mini_key, prompts));
         }
-        // The older workers round down, as long as something is left.
-        if !legacy || mini * samples < groups {
-            job.divide(&mini_key, samples, groups, |all| {
-                format!("a mini-batch of {all} sequences does not divide among {groups} data-parallel ranks")
+        // The legacy workers round down, as long as each rank is left a sequence.
+        if !legacy || mini * samples_per_prompt < ranks {
+            job.require_multiple(&mini_key, samples_per_prompt, ranks, |all| {
+                format!(
+                    "a mini-batch of {all} sequences does not divide among {ranks} data-parallel \
+                     ranks"
+                )
             })?;
         }
-        let rows = (mini.min(prompts) * samples / groups).max(1);
-        let name = own.rsplit('.').next().unwrap_or(own);
-        let (tokens, micro_batches) =
-            self.cut(job, &format!("backward {name}"), rows, [&dynamic, budget, &size])?;
-        // Every step after the first holds what the second does.
-        Ok(Update {
-            tokens,
-            micro_batches: micro_batches.min(2) as u32,
-            steps: prompts.div_ceil(mini).min(2) as u32,
-        })
+        let rows = (mini.min(prompts) * samples_per_prompt / ranks).max(1);
+        let micro_batches = self.cut(job, rows, &size_keys, true)?;
+        Ok((micro_batches, prompts.div_ceil(mini).min(2) as u32))
     }
 
-    /// The tokens of a log-prob pass whose settings are under `prefix`.
-    pub(super) fn log_probs(
+    /// Cuts up a pass without gradients over the whole batch.
+    pub(super) fn cut_forward(
         &self,
         job: &mut JobBuilder<'_>,
-        name: &str,
-        prefix: &str,
-    ) -> Result<Option<Range<u64>>, Refusal> {
-        let keys = ["use_dynamic_bsz", "max_token_len_per_gpu", "micro_batch_size"]
-            .map(|key| format!("{prefix}.log_prob_{key}"));
-        self.forward(job, name, keys.each_ref().map(String::as_str))
+        size_keys: &SizeKeys,
+    ) -> Result<MicroBatches, Refusal> {
+        let sequences = self.batch.prompts * self.batch.samples_per_prompt;
+        let rows = (sequences / self.data_parallel).max(1);
+        self.cut(job, rows, size_keys, self.batch.inference_must_divide)
     }
 
-    pub(super) fn forward(
-        &self,
-        job: &mut JobBuilder<'_>,
-        name: &str,
-        keys: [&str; 3],
-    ) -> Result<Option<Range<u64>>, Refusal> {
-        let rows = (self.batch.prompts * self.batch.samples / self.groups).max(1);
-        let (tokens, _) = self.cut(job, &format!("forward {name}"), rows, keys)?;
-        Ok(job.tokens(tokens))
-    }
-
-    /// Cuts one rank's `rows` by the keys that say whether to go by tokens, how many tokens, and how
-    /// many sequences. Returns the tokens of a micro-batch, and the most micro-batches.
+    /// Cuts up one rank's `rows`, and adds the faults and other sizes of that to the job.
     fn cut(
         &self,
         job: &mut JobBuilder<'_>,
-        work: &str,
         rows: u64,
-        [dynamic, budget, size]: [&str; 3],
-    ) -> Result<(Tokens, u64), Refusal> {
-        let StepBatch { lengths, width, legacy, .. } = self.batch;
-        if job.keys.flag(dynamic)? {
-            let tokens = self.budget(job, work, budget)?;
-            let cut = match self.packed {
-                true => lengths.balanced(rows, tokens),
-                // The budget counts real tokens, so short sequences bring the most padding.
-                false => Tokens {
-                    low: lengths.balanced(rows, tokens).low,
-                    high: lengths.padded_to(width, rows, tokens),
-                },
-            };
-            return Ok((cut, rows.saturating_mul(lengths.longest).div_ceil(tokens)));
+        size_keys: &SizeKeys,
+        must_divide: bool,
+    ) -> Result<MicroBatches, Refusal> {
+        if job.keys.flag(&size_keys.dynamic)? {
+            self.cut_by_tokens(job, rows, &size_keys.budget)
+        } else {
+            self.cut_by_sequences(job, rows, &size_keys.sequences, must_divide)
         }
-        let sequences = self.sequences(job, work, rows, size)?.min(rows);
-        let tokens = match (self.packed, legacy) {
-            (true, _) => lengths.packed(sequences),
-            (false, false) => lengths.padded(sequences),
-            (false, true) => {
-                job.out.padding = Some((
-                    "data.max_response_length",
-                    job.keys.count("data.max_prompt_length")?.into(),
-                ));
-                job.assume(format!(
-                    "without `use_remove_padding`, every sequence is padded to {width} tokens"
-                ));
-                Tokens::exactly(width.saturating_mul(sequences))
-            }
-        };
-        Ok((tokens, rows.div_ceil(sequences)))
     }
 
-    /// The tokens that the ranks of one Ulysses group may take together.
-    fn budget(&self, job: &mut JobBuilder<'_>, work: &str, key: &str) -> Result<u64, Refusal> {
+    fn cut_by_tokens(
+        &self,
+        job: &mut JobBuilder<'_>,
+        rows: u64,
+        key: &str,
+    ) -> Result<MicroBatches, Refusal> {
         let StepBatch { lengths, width, legacy, .. } = self.batch;
+        // The ranks of one Ulysses group pool their budgets.
         let ranks = u64::from(self.sequence_parallel);
-        let (budget, longest) =
-            (u64::from(job.keys.count(key)?) * ranks, if legacy { width } else { lengths.longest });
+        let budget = u64::from(job.keys.count(key)?) * ranks;
+        let longest = if legacy { width } else { lengths.longest };
         let least = longest.div_ceil(ranks);
-        // No file lists the critic's inference budget, so Hydra must be told to add it.
-        let edit = |tokens| Override { added: key.contains("infer"), ..Override::new(key, tokens) };
+        // No config file lists the critic's inference budget, so Hydra must be told to add it.
+        let set = |tokens| Override { added: key.contains("infer"), ..Override::new(key, tokens) };
         if budget < longest {
             let message =
                 format!("a micro-batch of {budget} tokens cannot hold one sequence of {longest}");
-            job.fault(Rule::ModeConflict, legacy, message, edit(least));
+            if legacy {
+                job.add_conflict(message, set(least));
+            } else {
+                job.add_possible_fault(Rule::ModeConflict, message, set(least));
+            }
         }
-        job.offer_together(
-            ChangeKind::Batch,
-            budgets(least).into_iter().map(|tokens| vec![edit(tokens)]),
-        );
-        job.blame(work, key);
-        Ok(budget)
+        let choices = token_budgets(least).into_iter().map(|tokens| vec![set(tokens)]);
+        job.offer_together(ChangeKind::Batch, choices);
+
+        let mut tokens = lengths.balanced(rows, budget);
+        if !self.packed {
+            // The budget counts real tokens, so short sequences bring the most padding.
+            tokens.high = lengths.padded_to(width, rows, budget);
+        }
+        let count = rows.saturating_mul(lengths.longest).div_ceil(budget).min(2) as u32;
+        Ok(MicroBatches { tokens, count, key: key.to_owned() })
     }
 
-    /// The sequences in one rank's micro-batch, from `key` or from its `_per_gpu` form.
-    fn sequences(
+    /// Goes by `global_key`, or by its `_per_gpu` form.
+    fn cut_by_sequences(
         &self,
         job: &mut JobBuilder<'_>,
-        work: &str,
         rows: u64,
-        key: &str,
-    ) -> Result<u64, Refusal> {
-        let (keys, per_gpu) = (job.keys, format!("{key}_per_gpu"));
-        let (key, unit) = match (keys.positive(key)?, keys.positive(&per_gpu)?) {
-            (Some(_), None) if self.batch.legacy => (key, self.groups),
-            (Some(_), Some(_)) if keys.is_set(key) && keys.is_set(&per_gpu) => {
-                let message = format!("verl takes `{per_gpu}` or the older `{key}`, and not both");
-                job.conflict(message, Override::new(key, "null"));
-                (&*per_gpu, 1)
-            }
-            (_, None) => return Err(keys.missing(&per_gpu)),
-            _ => (&*per_gpu, 1),
+        global_key: &str,
+        must_divide: bool,
+    ) -> Result<MicroBatches, Refusal> {
+        let keys = job.keys;
+        let per_gpu_key = format!("{global_key}_per_gpu");
+        let has_global = keys.positive(global_key)?.is_some();
+        let has_per_gpu = keys.positive(&per_gpu_key)?.is_some();
+        // The key counts the sequences of this many ranks together.
+        let (key, ranks) = if has_per_gpu {
+            (per_gpu_key.as_str(), 1)
+        } else if has_global && self.batch.legacy {
+            (global_key, self.data_parallel)
+        } else {
+            return Err(keys.missing(&per_gpu_key));
         };
-        let sequences = u64::from(keys.count(key)?) / unit;
-        // The older workers split a pass without gradients unevenly, and 0.9 pads the batch.
-        let is_exact = work.starts_with("backward") || !self.batch.legacy && keys.release < V0_9;
-        if sequences == 0 || is_exact && !rows.is_multiple_of(sequences) {
+        if has_global && has_per_gpu && keys.is_set(global_key) && keys.is_set(&per_gpu_key) {
+            let message =
+                format!("verl takes `{per_gpu_key}` or the older `{global_key}`, and not both");
+            job.add_conflict(message, Override::new(global_key, "null"));
+        }
+        let sequences = u64::from(keys.count(key)?) / ranks;
+        if sequences == 0 || must_divide && !rows.is_multiple_of(sequences) {
             let message = format!(
                 "{rows} sequences on each rank do not divide into micro-batches of {sequences}"
             );
             let nearest = divisors(rows).into_iter().find(|size| *size <= sequences).unwrap_or(1);
-            job.fault(Rule::Indivisible, true, message, Override::new(key, nearest * unit));
+            job.add_fault(Rule::Indivisible, message, Override::new(key, nearest * ranks));
         }
-        job.offer(ChangeKind::Batch, key, divisors(rows).into_iter().map(|size| size * unit));
-        job.blame(work, key);
-        Ok(sequences.max(1))
+        job.offer(ChangeKind::Batch, key, divisors(rows).into_iter().map(|size| size * ranks));
+
+        let sequences = sequences.clamp(1, rows);
+        let tokens = if self.packed {
+            self.batch.lengths.packed(sequences)
+        } else if self.batch.legacy {
+            self.pad_to_full_width(job)?;
+            Tokens::exactly(self.batch.width.saturating_mul(sequences))
+        } else {
+            self.batch.lengths.padded(sequences)
+        };
+        Ok(MicroBatches { tokens, count: rows.div_ceil(sequences).min(2) as u32, key: key.into() })
+    }
+
+    fn pad_to_full_width(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+        let prompt_tokens = job.keys.count("data.max_prompt_length")?.into();
+        job.out.padding = Some(Padding { prompt_tokens, response_key: "data.max_response_length" });
+        job.assume(format!(
+            "without `use_remove_padding`, every sequence is padded to {} tokens",
+            self.batch.width
+        ));
+        Ok(())
     }
 }

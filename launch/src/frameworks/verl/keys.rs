@@ -1,6 +1,6 @@
 //! verl's keys, from `verl/trainer/config/_generated_ppo_trainer.yaml` of each release.
 
-use super::{V0_6, V0_7, V0_7_1, V0_8, V0_9};
+use super::releases::{V0_6, V0_7, V0_7_1, V0_8, V0_9};
 use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]

@@ -1,324 +1,351 @@
-//! verl's FSDP workers: the actor, the critic, the reference and the older reward model.
+//! verl's FSDP models: the actor, the critic, the reference and the older reward model.
 
-use shardlock_job::file::{EntropyName, LogprobName, StrategyName};
+use shardlock_core::ModelId;
+use shardlock_job::file::{EntropyName, LogprobName};
 use shardlock_model::Dtype;
 
-use super::batches::{Pass, StepBatch};
-use super::{V0_6, V0_7, V0_7_1, V0_8, V0_9};
+use super::batches::{MicroBatches, ModelBatch, Prefixes, SizeKeys, StepBatch};
+use super::code;
+use super::releases::{EntropyChunkingFlag, Verl};
 use crate::Refusal;
-use crate::recipe::builder::{FoundModel, JobBuilder};
+use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerCode, WorkerSetup};
+use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::Steps;
 use crate::recipe::tunables::{ChangeKind, Override};
 
-const MODEL: &str = "actor_rollout_ref.model";
-const ACTOR: &str = "actor_rollout_ref.actor";
+const ACTOR: Prefixes<'static> = Prefixes {
+    own: "actor_rollout_ref.actor",
+    model: "actor_rollout_ref.model",
+    fsdp: "actor_rollout_ref.actor.fsdp_config",
+};
+const REFERENCE: Prefixes<'static> = Prefixes {
+    own: "actor_rollout_ref.ref",
+    model: ACTOR.model,
+    fsdp: "actor_rollout_ref.ref.fsdp_config",
+};
+const REWARD: Prefixes<'static> = Prefixes {
+    own: "reward_model",
+    model: "reward_model.model",
+    fsdp: "reward_model.model.fsdp_config",
+};
 
-/// One model, and how it waits between its uses.
-pub(crate) struct Worker {
-    pub name: &'static str,
-    pub model: FoundModel,
-    pub fsdp2: bool,
-    pub shards: u32,
-    pub lora: bool,
-    pub trained: bool,
-    pub streamed: bool,
-    pub offloads_weights: bool,
-    pub offloads_optimizer: bool,
-    /// Optimizer steps in one update.
-    pub steps: u32,
+/// The FSDP models of a run.
+pub(super) struct Models {
+    pub actor: Worker,
+    critic: Option<Worker>,
+    reference: Option<Worker>,
+    reward: Option<Worker>,
+    /// The loss or the reward needs a reference's log-probs.
+    has_kl: bool,
 }
 
-impl Worker {
-    /// A frozen model that FSDP streams from the host, which is how verl keeps every such model.
-    pub(crate) fn frozen(
+impl Models {
+    pub(super) fn add(
         job: &mut JobBuilder<'_>,
-        name: &'static str,
-        model: FoundModel,
-        strategy: &str,
-        shards: u32,
+        release: &Verl,
+        batch: &StepBatch,
     ) -> Result<Self, Refusal> {
-        let fsdp2 = job.keys.word(strategy)? == "fsdp2";
-        let table = job.table(name);
-        table.source = Some(model.source.clone());
-        table.strategy = Some(if fsdp2 { StrategyName::Fsdp2 } else { StrategyName::Fsdp1 });
-        (table.shards, table.streamed) = (Some(shards), Some(true));
-        let (lora, trained, offloads_weights, offloads_optimizer) = Default::default();
-        Ok(Self {
-            name,
-            model,
-            fsdp2,
-            shards,
-            lora,
-            trained,
-            streamed: true,
-            offloads_weights,
-            offloads_optimizer,
-            steps: 1,
-        })
+        let keys = job.keys;
+        let mut writer = ModelWriter { job, release, batch };
+        let actor = writer.add_actor()?;
+        let critic = if has_critic(keys)? { Some(writer.add_critic()?) } else { None };
+        let has_kl =
+            keys.any_flag(&["actor_rollout_ref.actor.use_kl_loss", "algorithm.use_kl_in_reward"])?;
+        // An actor with an adapter is its own reference.
+        let reference = if has_kl && !actor.lora { Some(writer.add_reference()?) } else { None };
+        let has_reward = !release.serves_reward(keys)? && keys.flag("reward_model.enable")?;
+        let reward = if has_reward { Some(writer.add_reward()?) } else { None };
+        Ok(Self { actor, critic, reference, reward, has_kl })
     }
 
-    /// The same model under training, with its offload flags under `prefix`.
-    pub(crate) fn training(
-        mut self,
-        job: &mut JobBuilder<'_>,
-        prefix: &str,
-        lora_rank: Option<u32>,
-    ) -> Result<Self, Refusal> {
-        let policy = format!("{prefix}.offload_policy");
-        self.streamed = self.fsdp2 && job.keys.flag(&policy)?;
-        if self.fsdp2 {
-            job.offer(ChangeKind::Layout, &policy, [true]);
-        }
-        if !self.streamed {
-            self.offloads_optimizer = job.switch(&format!("{prefix}.optimizer_offload"))?;
-            self.offloads_weights = job.switch(&format!("{prefix}.param_offload"))?;
-        }
-        (self.trained, self.lora) = (true, lora_rank.is_some());
-        let table = job.table(self.name);
-        (table.streamed, table.lora_rank) = (self.streamed.then_some(true), lora_rank);
-        Ok(self)
+    fn trained(&self) -> impl Iterator<Item = &Worker> {
+        self.critic.iter().chain([&self.actor])
     }
 
-    /// Its name, if its weights stay on the card between uses.
-    pub(crate) fn resident(&self) -> Option<&'static str> {
-        (!self.streamed && !self.offloads_weights).then_some(self.name)
+    /// The models whose weights stay on the GPU between uses.
+    pub(super) fn resident(&self) -> Vec<ModelId> {
+        self.trained().filter(|worker| worker.is_resident()).map(|worker| worker.id).collect()
     }
 
-    pub(crate) fn load(&self) -> Steps {
-        // Tied weights cannot be built on meta, so every rank reads them.
-        let is_tied = !self.model.architecture.ties.is_empty();
-        Steps::of(self.name)
-            .then(if is_tied { "load M by=all" } else { "load M" })
-            .then("shard M")
-            .when(self.trained, "build-optimizer M")
-            .when(self.offloads_weights, "offload M, trim")
-    }
-
-    /// Work that needs only the weights.
-    pub(crate) fn pass(&self, work: &str) -> Steps {
-        Steps::of(self.name)
-            .when(self.offloads_weights, "onload M")
-            .then(work)
-            .when(self.offloads_weights, "offload M, trim")
-    }
-
-    /// The optimizer's state comes back for the whole update, not only for its steps.
-    pub(crate) fn update(&self) -> Steps {
-        Steps::of(self.name)
-            .when(self.offloads_weights, "onload M")
-            .when(self.offloads_optimizer, "onload M.optimizer")
-            .repeat(self.steps, Steps::of(self.name).then("backward M, step M"))
-            .when(self.offloads_weights, "offload M, trim")
-            .when(self.offloads_optimizer, "offload M.optimizer")
+    pub(super) fn load(&self) -> Steps {
+        let others = [&self.critic, &self.reference, &self.reward].into_iter().flatten();
+        others.chain([&self.actor]).map(Worker::load).collect()
     }
 
     pub(super) fn resume(&self) -> Steps {
-        self.pass("resume M").when(self.offloads_optimizer, "offload M.optimizer")
+        self.trained().map(Worker::resume).collect()
+    }
+
+    pub(super) fn save(&self) -> Steps {
+        self.trained().map(Worker::save).collect()
+    }
+
+    /// From a generated batch to updated weights.
+    pub(super) fn learn(&self, keys: &Keys<'_>) -> Result<Steps, Refusal> {
+        let mut steps = Steps::default();
+        if let Some(reward) = &self.reward {
+            steps.append(reward.forward());
+        }
+        if !keys.flag("algorithm.rollout_correction.bypass_mode")? {
+            steps.append(self.actor.forward());
+        }
+        if let Some(reference) = &self.reference {
+            steps.append(reference.forward());
+        } else if self.has_kl {
+            steps.append(self.actor.forward_without_adapter());
+        }
+        if let Some(critic) = &self.critic {
+            steps.append(critic.forward());
+        }
+        steps.append(self.trained().map(Worker::update).collect());
+        Ok(steps)
     }
 }
 
-/// The keys of one trained model.
-#[derive(Clone, Copy)]
-struct Trained<'a> {
-    name: &'static str,
-    /// The prefix of its batch settings, of its model's and of its FSDP settings.
-    own: &'a str,
-    model: &'a str,
-    fsdp: &'a str,
+fn has_critic(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    if keys.is_set("critic.enable") {
+        keys.flag("critic.enable")
+    } else {
+        Ok(keys.word("algorithm.adv_estimator")? == "gae")
+    }
 }
 
-impl Trained<'_> {
-    fn read(
-        &self,
-        job: &mut JobBuilder<'_>,
-        batch: &StepBatch,
-        budget: &str,
-    ) -> Result<(Worker, Pass), Refusal> {
-        let (keys, Self { name, own, model, fsdp }) = (job.keys, *self);
-        let path = format!("{model}.path");
-        let found = job.model(name, &path)?;
-        let shards = shards(job, batch, fsdp)?;
-        let rank = lora_rank(job, model)?;
-        let mut worker = Worker::frozen(job, name, found, &format!("{own}.strategy"), shards)?
-            .training(job, fsdp, rank)?;
-        let pass = batch.pass(job, own, fsdp, model)?;
-        let update = pass.update(job, own, budget)?;
-        worker.steps = update.steps;
+/// Adds models to a job.
+struct ModelWriter<'w, 'a> {
+    job: &'w mut JobBuilder<'a>,
+    release: &'w Verl,
+    batch: &'w StepBatch,
+}
 
-        let (dtype, checkpointing) =
-            (format!("{fsdp}.model_dtype"), format!("{model}.enable_gradient_checkpointing"));
-        // 0.5 reads this key, but its files lack it.
-        let halved = Override { added: true, ..Override::new(&dtype, "bf16") };
-        job.offer_together(ChangeKind::Precision, [vec![halved]]);
-        job.offer(ChangeKind::Layout, &checkpointing, [true]);
-        job.blame(&format!("load {name}, shard {name}"), &path);
-        job.blame(&format!("step {name}, onload {name}"), "trainer.n_gpus_per_node");
-        let defers = keys.release >= V0_9 && update.micro_batches > 1 && shards > 1;
-        if defers && rank.is_none() {
-            job.assume_deferred_reduction();
+impl ModelWriter<'_, '_> {
+    fn add_actor(&mut self) -> Result<Worker, Refusal> {
+        let keys = self.job.keys;
+        let budget_key = "actor_rollout_ref.actor.ppo_max_token_len_per_gpu";
+        let (mut worker, batch) =
+            self.add_trained("actor", ACTOR, budget_key, &code::LEGACY_ACTOR)?;
+        let size_keys = SizeKeys::log_prob("actor_rollout_ref.rollout");
+        let forward = batch.cut_forward(self.job, &size_keys)?;
+        self.set_trained_forward(&mut worker, forward);
+
+        let mut entropy = EntropyName::Whole;
+        let mut is_compiled = false;
+        if batch.packed {
+            let chunking_key = self.entropy_chunking_key();
+            self.job.offer_flag(chunking_key);
+            if keys.flag(chunking_key)? {
+                entropy = EntropyName::Chunked;
+            }
+            is_compiled = keys.flag("actor_rollout_ref.actor.use_torch_compile")?;
         }
-        let tokens = job.tokens(update.tokens);
-        let table = job.table(name);
-        table.dtype = keys.dtype(&dtype)?.or(Some(Dtype::F32));
-        (table.tokens, table.micro_batches) = (tokens, Some(update.micro_batches));
-        table.sequence_parallel = Some(pass.sequence_parallel);
-        table.checkpointing = Some(keys.flag(&checkpointing)?);
-        // FSDP1 ignored this until 0.8.
-        if worker.fsdp2 || keys.release >= V0_8 {
-            table.reshard_after_forward =
-                Some(keys.flag(&format!("{fsdp}.reshard_after_forward"))?);
+        let has_entropy_loss = keys.number("actor_rollout_ref.actor.entropy_coeff")? != 0.0
+            || keys.flag("actor_rollout_ref.actor.calculate_entropy")?;
+        let distils_top_k = keys.flag("distillation.enabled")?
+            && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk");
+        let table = self.job.table_mut(worker.id);
+        table.logprob = fused_logprob(keys)?.or(distils_top_k.then_some(LogprobName::LogSoftmax));
+        table.copies_logits = self.release.copies_logits.then_some(true);
+        table.compiled_entropy = is_compiled.then_some(true);
+        table.forward_entropy = Some(entropy);
+        table.backward_entropy = has_entropy_loss.then_some(entropy);
+        Ok(worker)
+    }
+
+    fn entropy_chunking_key(&self) -> &'static str {
+        let outer = "actor_rollout_ref.actor.entropy_from_logits_with_chunking";
+        let inner = "actor_rollout_ref.actor.fsdp_config.entropy_from_logits_with_chunking";
+        match self.release.entropy_chunking_flag {
+            EntropyChunkingFlag::UnderFsdpConfig => inner,
+            EntropyChunkingFlag::UnderFsdpConfigIfSet if self.job.keys.is_set(inner) => inner,
+            EntropyChunkingFlag::UnderFsdpConfigIfSet | EntropyChunkingFlag::UnderActor => outer,
+        }
+    }
+
+    fn add_critic(&mut self) -> Result<Worker, Refusal> {
+        let names = &self.release.critic_keys;
+        let prefixes = Prefixes { own: "critic", model: "critic.model", fsdp: names.fsdp_prefix };
+        let uses_inference_budget = self.release.trains_critic_with_inference_budget
+            && self.job.keys.flag("trainer.use_v1")?;
+        let budget_key = if uses_inference_budget {
+            names.forward_budget
+        } else {
+            "critic.ppo_max_token_len_per_gpu"
+        };
+        let (mut worker, batch) =
+            self.add_trained("critic", prefixes, budget_key, &code::LEGACY_CRITIC)?;
+        let size_keys = SizeKeys {
+            dynamic: "critic.use_dynamic_bsz".into(),
+            budget: names.forward_budget.into(),
+            sequences: names.forward_sequences.into(),
+        };
+        let forward = batch.cut_forward(self.job, &size_keys)?;
+        self.set_trained_forward(&mut worker, forward);
+        Ok(worker)
+    }
+
+    /// What the actor and the critic have in common.
+    fn add_trained(
+        &mut self,
+        name: &'static str,
+        prefixes: Prefixes<'_>,
+        budget_key: &str,
+        legacy_code: &'static WorkerCode,
+    ) -> Result<(Worker, ModelBatch), Refusal> {
+        let path_key = format!("{}.path", prefixes.model);
+        let strategy_key = format!("{}.strategy", prefixes.own);
+        let code = self.code(legacy_code);
+        let setup = self.set_up(name, &path_key, &strategy_key, prefixes.fsdp, code)?;
+        let lora_rank = self.check_lora_rank(prefixes.model)?;
+        let mut worker = Worker::add_trained(self.job, setup, prefixes.fsdp, lora_rank)?;
+        let batch = self.batch.divide_for(self.job, worker.id, prefixes)?;
+        let (update, optimizer_steps) = batch.cut_update(self.job, prefixes.own, budget_key)?;
+        self.describe_training(&worker, prefixes, &update)?;
+        worker.optimizer_steps = optimizer_steps;
+        worker.keys.load = Some(path_key.clone());
+        worker.keys.shard = Some(path_key);
+        worker.keys.state = Some("trainer.n_gpus_per_node".into());
+        worker.keys.backward = Some(update.key);
+        Ok((worker, batch))
+    }
+
+    fn describe_training(
+        &mut self,
+        worker: &Worker,
+        prefixes: Prefixes<'_>,
+        update: &MicroBatches,
+    ) -> Result<(), Refusal> {
+        let keys = self.job.keys;
+        let dtype_key = format!("{}.model_dtype", prefixes.fsdp);
+        let checkpointing_key = format!("{}.enable_gradient_checkpointing", prefixes.model);
+        // 0.5 reads this key, but its config files lack it.
+        let halved = Override { added: true, ..Override::new(&dtype_key, "bf16") };
+        self.job.offer_together(ChangeKind::Precision, [vec![halved]]);
+        self.job.offer(ChangeKind::Layout, &checkpointing_key, [true]);
+
+        let defers = self.release.defers_reduction && update.count > 1 && worker.shards > 1;
+        if defers && !worker.lora {
+            self.job.assume_deferred_reduction();
+        }
+        let tokens = self.job.token_range(update.tokens);
+        let table = self.job.table_mut(worker.id);
+        table.dtype = keys.dtype(&dtype_key)?.or(Some(Dtype::F32));
+        table.tokens = Some(tokens);
+        table.micro_batches = Some(update.count);
+        table.checkpointing = Some(keys.flag(&checkpointing_key)?);
+        if worker.fsdp2 || self.release.fsdp1_heeds_reshard_flag {
+            let key = format!("{}.reshard_after_forward", prefixes.fsdp);
+            table.reshard_after_forward = Some(keys.flag(&key)?);
         }
         table.may_defer_reduce = defers.then_some(true);
-        table.separate_head = (worker.fsdp2 && keys.release >= V0_9).then_some(true);
-        Ok((worker, pass))
+        table.separate_head = (worker.fsdp2 && self.release.wraps_head_alone).then_some(true);
+        Ok(())
+    }
+
+    fn add_reference(&mut self) -> Result<Worker, Refusal> {
+        let keys = self.job.keys;
+        let path_key = if self.batch.legacy && self.release.reads_reference_path {
+            "actor_rollout_ref.ref.model.path"
+        } else {
+            "actor_rollout_ref.model.path"
+        };
+        // The legacy workers shard the reference as they do the actor.
+        let sharded_as = if self.batch.legacy { ACTOR } else { REFERENCE };
+        let strategy_key = format!("{}.strategy", sharded_as.own);
+        let code = self.code(&code::LEGACY_REFERENCE);
+        let setup = self.set_up("ref", path_key, &strategy_key, sharded_as.fsdp, code)?;
+        let mut worker = Worker::add_frozen(self.job, setup)?;
+        let batch = self.batch.divide_for(self.job, worker.id, REFERENCE)?;
+
+        let dtype_key = "actor_rollout_ref.ref.fsdp_config.model_dtype";
+        if self.release.lists_reference_dtype {
+            self.job.offer(ChangeKind::Precision, dtype_key, ["bf16"]);
+        }
+        let table = self.job.table_mut(worker.id);
+        table.dtype = keys.dtype(dtype_key)?;
+        table.logprob = fused_logprob(keys)?;
+        table.copies_logits = self.release.copies_logits.then_some(true);
+        let forward = batch.cut_forward(self.job, &SizeKeys::log_prob(REFERENCE.own))?;
+        self.set_frozen_forward(&mut worker, forward);
+        worker.keys.load = Some(dtype_key.into());
+        worker.keys.shard = Some(dtype_key.into());
+        Ok(worker)
+    }
+
+    fn add_reward(&mut self) -> Result<Worker, Refusal> {
+        let pool_key = "reward_model.enable_resource_pool";
+        if self.job.keys.flag(pool_key)? {
+            let what = "an FSDP reward model on GPUs of its own";
+            return Err(self.job.keys.unmodelled(pool_key, what));
+        }
+        let path_key = "reward_model.model.path";
+        let code = &code::LEGACY_REWARD;
+        let setup = self.set_up("reward", path_key, "reward_model.strategy", REWARD.fsdp, code)?;
+        let mut worker = Worker::add_frozen(self.job, setup)?;
+        let batch = self.batch.divide_for(self.job, worker.id, REWARD)?;
+        let size_keys = SizeKeys {
+            dynamic: "reward_model.use_dynamic_bsz".into(),
+            budget: "reward_model.forward_max_token_len_per_gpu".into(),
+            sequences: "reward_model.micro_batch_size".into(),
+        };
+        let forward = batch.cut_forward(self.job, &size_keys)?;
+        self.set_frozen_forward(&mut worker, forward);
+        worker.keys.load = Some(path_key.into());
+        worker.keys.shard = Some(path_key.into());
+        Ok(worker)
+    }
+
+    fn set_trained_forward(&mut self, worker: &mut Worker, forward: MicroBatches) {
+        let tokens = self.job.token_range(forward.tokens);
+        let table = self.job.table_mut(worker.id);
+        table.forward_tokens = Some(tokens);
+        worker.keys.forward = Some(forward.key);
+    }
+
+    fn set_frozen_forward(&mut self, worker: &mut Worker, forward: MicroBatches) {
+        let tokens = self.job.token_range(forward.tokens);
+        let table = self.job.table_mut(worker.id);
+        table.tokens = Some(tokens);
+        worker.keys.forward = Some(forward.key);
+    }
+
+    fn code(&self, legacy_code: &'static WorkerCode) -> &'static WorkerCode {
+        if self.batch.legacy { legacy_code } else { &ENGINE_WORKER }
+    }
+
+    /// Finds a worker's model and its shards. Where it has replicas, offers to shard it fully.
+    fn set_up<'k>(
+        &mut self,
+        name: &'static str,
+        path_key: &str,
+        strategy_key: &'k str,
+        fsdp_prefix: &str,
+        code: &'static WorkerCode,
+    ) -> Result<WorkerSetup<'k>, Refusal> {
+        let model = self.job.find_model(name, path_key)?;
+        let gpus = self.batch.gpus;
+        let size_key = format!("{fsdp_prefix}.fsdp_size");
+        let shards = self.job.keys.positive(&size_key)?.map_or(gpus, |size| size.min(gpus));
+        if shards < gpus {
+            self.job.offer(ChangeKind::Layout, &size_key, [-1]);
+        }
+        Ok(WorkerSetup { name, model, strategy_key, shards, code, read_in: self.release.read_in })
+    }
+
+    /// The rank of the adapter. The driver reads Megatron's `lora.rank` too, but FSDP adds an
+    /// adapter only for `lora_rank`, so the first without the second is a fault.
+    fn check_lora_rank(&mut self, model_prefix: &str) -> Result<Option<u32>, Refusal> {
+        let key = format!("{model_prefix}.lora_rank");
+        let rank = self.job.keys.positive(&key)?;
+        let megatron_rank = self.job.keys.positive(&format!("{model_prefix}.lora.rank"))?;
+        if let (None, Some(meant)) = (rank, megatron_rank) {
+            let message =
+                "`lora.rank` is for Megatron; under FSDP, only `lora_rank` adds an adapter";
+            self.job.add_conflict(message.into(), Override::new(&key, meant));
+        }
+        Ok(rank.or(megatron_rank))
     }
 }
 
-/// The driver reads Megatron's `lora.rank` too, but FSDP adds an adapter only for `lora_rank`.
-fn lora_rank(job: &mut JobBuilder<'_>, model: &str) -> Result<Option<u32>, Refusal> {
-    let (keys, own) = (job.keys, format!("{model}.lora_rank"));
-    let (rank, megatron) = (keys.positive(&own)?, keys.positive(&format!("{model}.lora.rank"))?);
-    if let (None, Some(megatron)) = (rank, megatron) {
-        let message = "`lora.rank` is for Megatron; under FSDP, only `lora_rank` adds an adapter";
-        job.conflict(message.into(), Override::new(&own, megatron));
-    }
-    Ok(rank.or(megatron))
-}
-
-fn shards(job: &mut JobBuilder<'_>, batch: &StepBatch, fsdp: &str) -> Result<u32, Refusal> {
-    let key = format!("{fsdp}.fsdp_size");
-    let shards = job.keys.positive(&key)?.map_or(batch.gpus, |size| size.min(batch.gpus));
-    if shards < batch.gpus {
-        job.offer(ChangeKind::Layout, &key, [-1]);
-    }
-    Ok(shards)
-}
-
-pub(super) fn actor(job: &mut JobBuilder<'_>, batch: &StepBatch) -> Result<Worker, Refusal> {
-    let keys = job.keys;
-    let fsdp = "actor_rollout_ref.actor.fsdp_config";
-    let trained = Trained { name: "actor", own: ACTOR, model: MODEL, fsdp };
-    let (worker, pass) = trained.read(job, batch, &format!("{ACTOR}.ppo_max_token_len_per_gpu"))?;
-    let forward_tokens = pass.log_probs(job, "actor", "actor_rollout_ref.rollout")?;
-
-    // The engine workers read the flag under `fsdp_config`, which follows the outer one from 0.9 on.
-    let [outer, inner] =
-        [ACTOR, fsdp].map(|prefix| format!("{prefix}.entropy_from_logits_with_chunking"));
-    let chunking = if keys.release == V0_8 || keys.release > V0_8 && keys.is_set(&inner) {
-        inner
-    } else {
-        outer
-    };
-    let is_chunked = pass.packed && job.switch(&chunking)?;
-    let entropy = if is_chunked { EntropyName::Chunked } else { EntropyName::Whole };
-    let in_loss = keys.number(&format!("{ACTOR}.entropy_coeff"))? != 0.0
-        || keys.flag(&format!("{ACTOR}.calculate_entropy"))?;
-    let distils_top_k = keys.flag("distillation.enabled")?
-        && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk");
-    let logprob = logprob(job)?.or(distils_top_k.then_some(LogprobName::LogSoftmax));
-    let is_new = keys.release >= V0_9;
-    let table = job.table("actor");
-    (table.forward_tokens, table.logprob) = (forward_tokens, logprob);
-    table.copies_logits = is_new.then_some(true);
-    table.compiled_entropy =
-        (pass.packed && keys.flag(&format!("{ACTOR}.use_torch_compile"))?).then_some(true);
-    (table.forward_entropy, table.backward_entropy) = (Some(entropy), in_loss.then_some(entropy));
-    Ok(worker)
-}
-
-fn logprob(job: &JobBuilder<'_>) -> Result<Option<LogprobName>, Refusal> {
-    Ok(job.keys.flag(&format!("{MODEL}.use_fused_kernels"))?.then_some(LogprobName::Chunked))
-}
-
-pub(super) fn critic(
-    job: &mut JobBuilder<'_>,
-    batch: &StepBatch,
-) -> Result<Option<Worker>, Refusal> {
-    let keys = job.keys;
-    let is_enabled = match keys.is_set("critic.enable") {
-        true => keys.flag("critic.enable")?,
-        false => keys.word("algorithm.adv_estimator")? == "gae",
-    };
-    if !is_enabled {
-        return Ok(None);
-    }
-    let fsdp = if keys.release < V0_8 { "critic.model.fsdp_config" } else { "critic.fsdp" };
-    // From 0.9 on the driver trains the critic with its inference budget.
-    let budget = if keys.release < V0_9 || !keys.flag("trainer.use_v1")? {
-        "critic.ppo_max_token_len_per_gpu"
-    } else {
-        "critic.ppo_infer_max_token_len_per_gpu"
-    };
-    let trained = Trained { name: "critic", own: "critic", model: "critic.model", fsdp };
-    let (worker, pass) = trained.read(job, batch, budget)?;
-    let (sizes, budget) = match keys.release < V0_8 {
-        true => ("critic.forward_micro_batch_size", "critic.forward_max_token_len_per_gpu"),
-        false => ("critic.ppo_micro_batch_size", "critic.ppo_infer_max_token_len_per_gpu"),
-    };
-    job.table("critic").forward_tokens =
-        pass.forward(job, "critic", ["critic.use_dynamic_bsz", budget, sizes])?;
-    Ok(Some(worker))
-}
-
-pub(super) fn reference(job: &mut JobBuilder<'_>, batch: &StepBatch) -> Result<Worker, Refusal> {
-    let (own, fsdp) = ("actor_rollout_ref.ref", "actor_rollout_ref.ref.fsdp_config");
-    // Only the older workers read a path of the reference's own, and only from 0.6 on.
-    let has_path = batch.legacy && job.keys.release >= V0_6;
-    let model = if has_path { "actor_rollout_ref.ref.model" } else { MODEL };
-    let found = job.model("ref", &format!("{model}.path"))?;
-    // They shard it as they do the actor.
-    let like = if batch.legacy { ACTOR } else { own };
-    let shards = shards(job, batch, &format!("{like}.fsdp_config"))?;
-    let worker = Worker::frozen(job, "ref", found, &format!("{like}.strategy"), shards)?;
-    let pass = batch.pass(job, own, fsdp, MODEL)?;
-    let dtype = format!("{fsdp}.model_dtype");
-    if job.keys.release >= V0_6 {
-        job.offer(ChangeKind::Precision, &dtype, ["bf16"]);
-    }
-    job.blame("load ref, shard ref", &dtype);
-    let is_new = job.keys.release >= V0_9;
-    let (dtype, logprob) = (job.keys.dtype(&dtype)?, logprob(job)?);
-    let tokens = pass.log_probs(job, "ref", own)?;
-    let table = job.table("ref");
-    (table.dtype, table.logprob, table.tokens) = (dtype, logprob, tokens);
-    table.copies_logits = is_new.then_some(true);
-    table.sequence_parallel = Some(pass.sequence_parallel);
-    Ok(worker)
-}
-
-/// Whether a reward model would be a vLLM server, and not an FSDP worker.
-pub(super) fn serves_reward(keys: &Keys<'_>) -> Result<bool, Refusal> {
-    Ok(keys.release >= V0_7_1
-        || keys.release == V0_7 && keys.flag("reward_model.use_reward_loop")?)
-}
-
-pub(super) fn reward(
-    job: &mut JobBuilder<'_>,
-    batch: &StepBatch,
-) -> Result<Option<Worker>, Refusal> {
-    if serves_reward(job.keys)? || !job.keys.flag("reward_model.enable")? {
-        return Ok(None);
-    }
-    if job.keys.flag("reward_model.enable_resource_pool")? {
-        return Err(job.keys.unmodelled(
-            "reward_model.enable_resource_pool",
-            "an FSDP reward model on GPUs of its own",
-        ));
-    }
-    let found = job.model("reward", "reward_model.model.path")?;
-    let fsdp = "reward_model.model.fsdp_config";
-    let shards = shards(job, batch, fsdp)?;
-    let worker = Worker::frozen(job, "reward", found, "reward_model.strategy", shards)?;
-    let pass = batch.pass(job, "reward_model", fsdp, "reward_model.model")?;
-    let sizes = [
-        "reward_model.use_dynamic_bsz",
-        "reward_model.forward_max_token_len_per_gpu",
-        "reward_model.micro_batch_size",
-    ];
-    let tokens = pass.forward(job, "reward", sizes)?;
-    job.blame("load reward, shard reward", "reward_model.model.path");
-    let table = job.table("reward");
-    (table.tokens, table.sequence_parallel) = (tokens, Some(pass.sequence_parallel));
-    Ok(Some(worker))
+fn fused_logprob(keys: &Keys<'_>) -> Result<Option<LogprobName>, Refusal> {
+    Ok(keys.flag("actor_rollout_ref.model.use_fused_kernels")?.then_some(LogprobName::Chunked))
 }

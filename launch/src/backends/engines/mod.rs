@@ -1,0 +1,82 @@
+//! Inference engines, one to a file.
+//!
+//! A recipe says how its framework starts an engine, as [`EngineArguments`]. Which engine that is,
+//! and in which version, comes from the release's list of [`EngineVersion`]s.
+
+pub(crate) mod vllm;
+
+use std::fmt;
+
+use shardlock_core::ModelId;
+use shardlock_job::file::ModelTable;
+use shardlock_model::Dtype;
+
+use crate::Version;
+
+/// An inference engine.
+pub(crate) trait Engine: Sync {
+    /// What reports call it.
+    fn name(&self) -> &'static str;
+
+    /// Whether a launch's setting, or a flag of ours, means this engine by `word`.
+    fn is_called(&self, word: &str) -> bool;
+
+    /// Writes the table of an engine that is started with `arguments`. `neighbours` are the names
+    /// of [`EngineArguments::neighbours`].
+    fn describe(
+        &self,
+        version: Version,
+        arguments: &EngineArguments,
+        neighbours: Vec<String>,
+        table: &mut ModelTable,
+    );
+}
+
+/// One version of an engine.
+#[derive(Clone, Copy)]
+pub(crate) struct EngineVersion {
+    pub engine: &'static dyn Engine,
+    pub version: Version,
+}
+
+impl fmt::Display for EngineVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.engine.name(), self.version)
+    }
+}
+
+/// How a framework starts an engine. `None` leaves a value at the engine's own default.
+pub(crate) struct EngineArguments {
+    pub tensor_parallel: u32,
+    pub memory_fraction: f64,
+    pub dtype: Option<Dtype>,
+    /// It captures no CUDA graphs.
+    pub eager: bool,
+    /// It runs outside the trainer's process, and so has a CUDA context of its own.
+    pub own_process: bool,
+    /// The tokens of the longest sequence.
+    pub max_length: u64,
+    /// The most tokens in one forward.
+    pub batched_tokens: Option<u32>,
+    /// The most sequences in one forward.
+    pub batched_sequences: Option<u32>,
+    /// The models whose weights are on the GPU when it starts.
+    pub neighbours: Vec<ModelId>,
+}
+
+impl EngineArguments {
+    /// An engine inside the trainer's process, with all else at its defaults.
+    pub(crate) const fn new(tensor_parallel: u32, memory_fraction: f64, max_length: u64) -> Self {
+        Self {
+            tensor_parallel,
+            memory_fraction,
+            dtype: None,
+            eager: false,
+            own_process: false,
+            max_length,
+            batched_tokens: None,
+            batched_sequences: None,
+            neighbours: Vec::new(),
+        }
+    }
+}

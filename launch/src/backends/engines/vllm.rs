@@ -1,0 +1,57 @@
+//! vLLM.
+
+use shardlock_job::file::ModelTable;
+use shardlock_model::memory::Floor;
+
+use super::{Engine, EngineArguments, EngineVersion};
+use crate::Version;
+use crate::recipe::models::between;
+
+/// From this version on, what other users of the GPU hold no longer comes out of vLLM's fraction.
+const COUNTS_ONLY_ITS_OWN_MEMORY: Version = Version([0, 9, 1]);
+const DEFAULT_BATCHED_TOKENS: u32 = 8192;
+const DEFAULT_BATCHED_SEQUENCES: u32 = 256;
+
+struct Vllm;
+
+pub(crate) const fn vllm(version: [u32; 3]) -> EngineVersion {
+    EngineVersion { engine: &Vllm, version: Version(version) }
+}
+
+impl Engine for Vllm {
+    fn name(&self) -> &'static str {
+        "vLLM"
+    }
+
+    fn is_called(&self, word: &str) -> bool {
+        matches!(word, "vllm" | "vllm_async")
+    }
+
+    fn describe(
+        &self,
+        version: Version,
+        arguments: &EngineArguments,
+        neighbours: Vec<String>,
+        table: &mut ModelTable,
+    ) {
+        let tokens = arguments.batched_tokens.unwrap_or(DEFAULT_BATCHED_TOKENS);
+        let sequences = arguments.batched_sequences.unwrap_or(DEFAULT_BATCHED_SEQUENCES);
+        table.dtype = arguments.dtype;
+        table.tensor_parallel = Some(arguments.tensor_parallel);
+        table.memory_fraction = Some(arguments.memory_fraction);
+        table.max_length = Some(arguments.max_length);
+        table.batched_tokens = Some(tokens.into());
+        table.batched_sequences = Some(sequences.into());
+        let mut floor = Floor::default();
+        if arguments.own_process {
+            floor = Floor::process(arguments.tensor_parallel);
+        }
+        if !arguments.eager {
+            floor = floor + Floor::GRAPHS;
+        }
+        table.floor = Some(between(floor.low, floor.high));
+        if version < COUNTS_ONLY_ITS_OWN_MEMORY {
+            table.charged_for = Some(neighbours);
+        }
+    }
+}

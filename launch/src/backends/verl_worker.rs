@@ -1,0 +1,248 @@
+//! A model in one of verl's FSDP workers, which Trinity-RFT uses too.
+
+use shardlock_core::{ModelId, Part, SaveMode, Transition};
+use shardlock_job::file::StrategyName;
+
+use crate::Refusal;
+use crate::recipe::builder::JobBuilder;
+use crate::recipe::citation::{Citation, Function};
+use crate::recipe::models::FoundModel;
+use crate::recipe::steps::{Steps, forward_without_adapter, load_on_every_rank};
+use crate::recipe::tunables::ChangeKind;
+
+pub(crate) const ENGINE_WORKERS: &str = "verl/workers/engine_workers.py";
+pub(crate) const FSDP_ENGINE: &str = "verl/workers/engine/fsdp/transformer_impl.py";
+
+/// The functions in which one kind of worker makes its moves.
+pub(crate) struct WorkerCode {
+    pub load: Function,
+    pub shard: Function,
+    pub build_optimizer: Function,
+    pub first_offload: Function,
+    pub forward: Function,
+    pub update: Function,
+    pub save: Function,
+    pub resume: Function,
+}
+
+/// The worker that serves every role from verl 0.8 on.
+pub(crate) const ENGINE_WORKER: WorkerCode = WorkerCode {
+    load: Function::new(FSDP_ENGINE, "FSDPEngine._build_module"),
+    shard: Function::new(FSDP_ENGINE, "FSDPEngine._build_fsdp_module"),
+    build_optimizer: Function::new(FSDP_ENGINE, "FSDPEngine._build_optimizer"),
+    first_offload: Function::new(FSDP_ENGINE, "FSDPEngine.initialize"),
+    forward: Function::new(ENGINE_WORKERS, "TrainingWorker.infer_batch"),
+    update: Function::new(ENGINE_WORKERS, "TrainingWorker.train_mini_batch"),
+    save: Function::new(FSDP_ENGINE, "FSDPEngine.save_checkpoint"),
+    resume: Function::new(FSDP_ENGINE, "FSDPEngine.load_checkpoint"),
+};
+
+/// Where the engine workers empty the allocator's cache, once all their models are built.
+pub(crate) const ENGINE_WORKER_INIT: Function =
+    Function::new(ENGINE_WORKERS, "ActorRolloutRefWorker.init_model");
+
+/// What every worker is made from.
+pub(crate) struct WorkerSetup<'a> {
+    pub name: &'static str,
+    pub model: FoundModel,
+    /// The key that chooses between FSDP1 and FSDP2.
+    pub strategy_key: &'a str,
+    pub shards: u32,
+    pub code: &'static WorkerCode,
+    /// The release of verl in which `code` was read.
+    pub read_in: &'static str,
+}
+
+/// The launch's keys behind a worker's moves.
+#[derive(Default)]
+pub(crate) struct WorkerKeys {
+    pub load: Option<String>,
+    pub shard: Option<String>,
+    /// What decides the size of a rank's shard and optimizer state, for `onload` and `step`.
+    pub state: Option<String>,
+    pub forward: Option<String>,
+    pub backward: Option<String>,
+}
+
+/// One model, and where it stays between its uses.
+pub(crate) struct Worker {
+    pub id: ModelId,
+    pub model: FoundModel,
+    pub fsdp2: bool,
+    pub shards: u32,
+    pub lora: bool,
+    pub offloads_weights: bool,
+    /// Optimizer steps in one update.
+    pub optimizer_steps: u32,
+    pub keys: WorkerKeys,
+    trained: bool,
+    /// FSDP's CPU offload keeps it on the host.
+    streamed: bool,
+    offloads_optimizer: bool,
+    code: &'static WorkerCode,
+    read_in: &'static str,
+}
+
+impl Worker {
+    /// Adds a frozen model. verl keeps every such model under FSDP's CPU offload.
+    pub(crate) fn add_frozen(
+        job: &mut JobBuilder<'_>,
+        setup: WorkerSetup<'_>,
+    ) -> Result<Self, Refusal> {
+        let fsdp2 = job.keys.word(setup.strategy_key)? == "fsdp2";
+        let id = job.add_model(setup.name)?;
+        let table = job.table_mut(id);
+        table.source = Some(setup.model.source.clone());
+        table.strategy = Some(if fsdp2 { StrategyName::Fsdp2 } else { StrategyName::Fsdp1 });
+        table.shards = Some(setup.shards);
+        table.streamed = Some(true);
+        Ok(Self {
+            id,
+            model: setup.model,
+            fsdp2,
+            shards: setup.shards,
+            lora: false,
+            offloads_weights: false,
+            optimizer_steps: 1,
+            keys: WorkerKeys::default(),
+            trained: false,
+            streamed: true,
+            offloads_optimizer: false,
+            code: setup.code,
+            read_in: setup.read_in,
+        })
+    }
+
+    /// Adds a trained model, whose offload flags are under `prefix`.
+    pub(crate) fn add_trained(
+        job: &mut JobBuilder<'_>,
+        setup: WorkerSetup<'_>,
+        prefix: &str,
+        lora_rank: Option<u32>,
+    ) -> Result<Self, Refusal> {
+        let mut worker = Self::add_frozen(job, setup)?;
+        worker.trained = true;
+        worker.lora = lora_rank.is_some();
+        let policy_key = format!("{prefix}.offload_policy");
+        worker.streamed = worker.fsdp2 && job.keys.flag(&policy_key)?;
+        if worker.fsdp2 {
+            job.offer(ChangeKind::Layout, &policy_key, [true]);
+        }
+        // The policy switches both offload flags off.
+        if !worker.streamed {
+            let optimizer_key = format!("{prefix}.optimizer_offload");
+            let weights_key = format!("{prefix}.param_offload");
+            worker.offloads_optimizer = job.keys.flag(&optimizer_key)?;
+            worker.offloads_weights = job.keys.flag(&weights_key)?;
+            job.offer_flag(&optimizer_key);
+            job.offer_flag(&weights_key);
+        }
+        let table = job.table_mut(worker.id);
+        table.streamed = worker.streamed.then_some(true);
+        table.lora_rank = lora_rank;
+        Ok(worker)
+    }
+
+    /// Whether its weights stay on the GPU between uses.
+    pub(crate) fn is_resident(&self) -> bool {
+        !self.streamed && !self.offloads_weights
+    }
+
+    fn cite(&self, function: Function) -> Citation {
+        function.read_in(self.read_in)
+    }
+
+    pub(crate) fn load(&self) -> Steps {
+        // Tied weights cannot be built on the meta device, so every rank reads them.
+        let load = if self.model.has_tied_weights() {
+            load_on_every_rank(self.id)
+        } else {
+            Transition::load(self.id)
+        };
+        let mut steps = Steps::default();
+        steps.add_because(self.cite(self.code.load), load, self.keys.load.as_deref());
+        let shard = Transition::Shard(self.id);
+        steps.add_because(self.cite(self.code.shard), shard, self.keys.shard.as_deref());
+        if self.trained {
+            steps.add(self.cite(self.code.build_optimizer), Transition::BuildOptimizer(self.id));
+        }
+        self.offload_weights(&mut steps, self.cite(self.code.first_offload));
+        steps
+    }
+
+    pub(crate) fn forward(&self) -> Steps {
+        let source = self.cite(self.code.forward);
+        self.with_weights(source, Transition::forward(self.id), self.keys.forward.as_deref())
+    }
+
+    pub(crate) fn forward_without_adapter(&self) -> Steps {
+        let source = self.cite(self.code.forward);
+        self.with_weights(source, forward_without_adapter(self.id), self.keys.forward.as_deref())
+    }
+
+    pub(crate) fn save(&self) -> Steps {
+        let save = Transition::Save { model: self.id, mode: SaveMode::Blocking };
+        self.with_weights(self.cite(self.code.save), save, None)
+    }
+
+    pub(crate) fn resume(&self) -> Steps {
+        let source = self.cite(self.code.resume);
+        let mut steps = self.with_weights(source, Transition::Resume(self.id), None);
+        self.offload_optimizer(&mut steps, source);
+        steps
+    }
+
+    /// The optimizer's state comes back for the whole update, and not only for its steps.
+    pub(crate) fn update(&self) -> Steps {
+        let source = self.cite(self.code.update);
+        let state_key = self.keys.state.as_deref();
+        let mut mini_batch = Steps::default();
+        let backward = Transition::backward(self.id);
+        mini_batch.add_because(source, backward, self.keys.backward.as_deref());
+        mini_batch.add_because(source, Transition::Step(self.id), state_key);
+
+        let mut steps = Steps::default();
+        self.onload_weights(&mut steps, source);
+        if self.offloads_optimizer {
+            steps.add_because(source, Transition::onload(self.id.part(Part::Optimizer)), state_key);
+        }
+        steps.repeat(self.optimizer_steps, mini_batch);
+        self.offload_weights(&mut steps, source);
+        self.offload_optimizer(&mut steps, source);
+        steps
+    }
+
+    /// `work`, which needs only the weights, with their moves around it.
+    pub(crate) fn with_weights(
+        &self,
+        source: Citation,
+        work: Transition,
+        key: Option<&str>,
+    ) -> Steps {
+        let mut steps = Steps::default();
+        self.onload_weights(&mut steps, source);
+        steps.add_because(source, work, key);
+        self.offload_weights(&mut steps, source);
+        steps
+    }
+
+    pub(crate) fn onload_weights(&self, steps: &mut Steps, source: Citation) {
+        if self.offloads_weights {
+            steps.add_because(source, Transition::onload(self.id), self.keys.state.as_deref());
+        }
+    }
+
+    /// verl's offload of a model also empties the allocator's cache.
+    pub(crate) fn offload_weights(&self, steps: &mut Steps, source: Citation) {
+        if self.offloads_weights {
+            steps.add(source, Transition::offload(self.id));
+            steps.add(source, Transition::Trim);
+        }
+    }
+
+    fn offload_optimizer(&self, steps: &mut Steps, source: Citation) {
+        if self.offloads_optimizer {
+            steps.add(source, Transition::offload(self.id.part(Part::Optimizer)));
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Trinity-RFT's trainer, which sets up verl's workers from its own keys.
+
+use shardlock_core::Rule;
+use shardlock_job::file::EntropyName;
+use shardlock_model::Dtype;
+
+use super::explorers::GpuSplit;
+use super::{ENGINES, Trinity};
+use crate::Refusal;
+use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerKeys, WorkerSetup};
+use crate::recipe::builder::JobBuilder;
+use crate::recipe::keys::Keys;
+use crate::recipe::lengths::{Lengths, Tokens};
+use crate::recipe::tunables::{ChangeKind, Override, token_budgets};
+
+const ULYSSES: &str = "trainer.ulysses_sequence_parallel_size";
+const BUDGET: &str = "trainer.max_token_len_per_gpu";
+const MODEL: &str = "model.model_path";
+
+/// What all the trainer's models have in common.
+pub(super) struct Trainer {
+    verl_read_in: &'static str,
+    gpus: u32,
+    /// The key that decides how many GPUs the trainer has, if any does.
+    gpus_key: Option<&'static str>,
+    sequence_parallel: u32,
+    /// The tokens of a micro-batch.
+    tokens: Tokens,
+    /// The most micro-batches in a pass. A batch is one optimizer step.
+    micro_batches: u32,
+}
+
+impl Trainer {
+    /// Reads the batch, whose sequences have at most `longest` tokens, and adds its faults and its
+    /// other sizes to the job.
+    pub(super) fn add(
+        job: &mut JobBuilder<'_>,
+        release: &Trinity,
+        split: &GpuSplit,
+        longest: u64,
+    ) -> Result<Self, Refusal> {
+        let sequence_parallel = job.keys.count(ULYSSES)?;
+        let rows = check_rows(job, (split.trainer / sequence_parallel).max(1).into())?;
+        let lengths = Lengths::new(longest, job.options);
+        job.set_lengths(lengths);
+        let tokens = if job.keys.flag("trainer.use_dynamic_bsz")? {
+            let budget = check_budget(job, sequence_parallel.into(), longest, lengths)?;
+            lengths.balanced(rows, budget)
+        } else {
+            lengths.packed(1)
+        };
+        Ok(Self {
+            verl_read_in: release.verl_read_in,
+            gpus: split.trainer,
+            gpus_key: (!split.is_colocated()).then_some(ENGINES),
+            sequence_parallel,
+            tokens,
+            micro_batches: rows.min(2) as u32,
+        })
+    }
+
+    pub(super) fn add_actor(&self, job: &mut JobBuilder<'_>) -> Result<Worker, Refusal> {
+        let keys = job.keys;
+        let has_adapter = keys.settings.under("model.lora_configs").next().is_some();
+        let lora_rank =
+            if has_adapter { Some(keys.count("model.lora_configs.0.lora_rank")?) } else { None };
+        let worker = self.add_trained(job, "actor", MODEL, lora_rank)?;
+        if has_entropy_loss(keys)? {
+            job.table_mut(worker.id).backward_entropy = Some(EntropyName::Whole);
+        }
+        if self.sequence_parallel > 1 {
+            job.offer_sequence_parallel(ULYSSES, self.gpus);
+        }
+        Ok(worker)
+    }
+
+    pub(super) fn add_critic(&self, job: &mut JobBuilder<'_>) -> Result<Worker, Refusal> {
+        self.add_trained(job, "critic", "model.critic_model_path", None)
+    }
+
+    pub(super) fn add_reference(&self, job: &mut JobBuilder<'_>) -> Result<Worker, Refusal> {
+        let setup = self.set_up(job, "ref", MODEL)?;
+        let mut worker = Worker::add_frozen(job, setup)?;
+        self.describe(job, &mut worker, MODEL);
+        Ok(worker)
+    }
+
+    fn add_trained(
+        &self,
+        job: &mut JobBuilder<'_>,
+        name: &'static str,
+        path_key: &str,
+        lora_rank: Option<u32>,
+    ) -> Result<Worker, Refusal> {
+        let setup = self.set_up(job, name, path_key)?;
+        let mut worker = Worker::add_trained(job, setup, "trainer", lora_rank)?;
+        self.describe(job, &mut worker, path_key);
+        let table = job.table_mut(worker.id);
+        table.micro_batches = Some(self.micro_batches);
+        table.forward_entropy = Some(EntropyName::Whole);
+        table.compiled_entropy = Some(true);
+        Ok(worker)
+    }
+
+    fn set_up(
+        &self,
+        job: &mut JobBuilder<'_>,
+        name: &'static str,
+        path_key: &str,
+    ) -> Result<WorkerSetup<'static>, Refusal> {
+        Ok(WorkerSetup {
+            name,
+            model: job.find_model(name, path_key)?,
+            strategy_key: "trainer.trainer_strategy",
+            shards: self.gpus,
+            code: &ENGINE_WORKER,
+            read_in: self.verl_read_in,
+        })
+    }
+
+    fn describe(&self, job: &mut JobBuilder<'_>, worker: &mut Worker, path_key: &str) {
+        worker.keys = WorkerKeys {
+            load: Some(path_key.into()),
+            shard: self.gpus_key.map(String::from),
+            state: self.gpus_key.map(String::from),
+            forward: Some(BUDGET.into()),
+            backward: Some(BUDGET.into()),
+        };
+        job.set_parallel_key(worker.id, ULYSSES);
+        let tokens = job.token_range(self.tokens);
+        let table = job.table_mut(worker.id);
+        table.dtype = Some(Dtype::F32);
+        table.tokens = Some(tokens);
+        table.sequence_parallel = Some(self.sequence_parallel);
+    }
+}
+
+/// The sequences of each of `ranks` data-parallel ranks, among which a batch must divide.
+fn check_rows(job: &mut JobBuilder<'_>, ranks: u64) -> Result<u64, Refusal> {
+    let keys = job.keys;
+    let (key, samples) = match keys.positive("buffer.train_batch_size")? {
+        Some(_) => ("buffer.train_batch_size", 1),
+        None => ("buffer.batch_size", keys.count("algorithm.repeat_times")?.into()),
+    };
+    job.require_multiple(key, samples, ranks, |all| {
+        format!("a batch of {all} sequences does not divide among {ranks} data-parallel ranks")
+    })?;
+    Ok((u64::from(keys.count(key)?) * samples).div_ceil(ranks))
+}
+
+/// The tokens that the `ranks` of one Ulysses group may take together, which must hold a sequence.
+fn check_budget(
+    job: &mut JobBuilder<'_>,
+    ranks: u64,
+    max_model_len: u64,
+    lengths: Lengths,
+) -> Result<u64, Refusal> {
+    let longest = lengths.longest;
+    let least = longest.div_ceil(ranks);
+    job.offer(ChangeKind::Batch, BUDGET, token_budgets(least));
+    let each = job.keys.positive(BUDGET)?;
+    let budget = each.map_or(2 * max_model_len, |each| u64::from(each) * ranks);
+    if budget < longest {
+        let message =
+            format!("a micro-batch of {budget} tokens cannot hold one sequence of {longest}");
+        job.add_possible_fault(Rule::ModeConflict, message, Override::new(BUDGET, least));
+    }
+    Ok(budget)
+}
+
+/// Whether the loss goes through the entropy, which it does even with a coefficient of 0.
+fn has_entropy_loss(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    let without = ["asymre", "raft", "sppo", "jsd", "on_policy_distill"];
+    Ok(match keys.word("algorithm.entropy_loss_fn")?.as_str() {
+        "" => !without.contains(&keys.word("algorithm.algorithm_type")?.as_str()),
+        function => function != "none",
+    })
+}

@@ -1,0 +1,248 @@
+//! How verl's releases differ. Each is written as its changes to the one before.
+
+use super::code::{self, RolloutCode};
+use crate::Version;
+use crate::backends::engines::vllm::vllm;
+use crate::frameworks::Release;
+
+pub(super) const V0_5: Version = Version([0, 5, 0]);
+pub(super) const V0_6: Version = Version([0, 6, 0]);
+pub(super) const V0_7: Version = Version([0, 7, 0]);
+pub(super) const V0_7_1: Version = Version([0, 7, 1]);
+pub(super) const V0_8: Version = Version([0, 8, 0]);
+pub(super) const V0_9: Version = Version([0, 9, 0]);
+
+pub(super) const RELEASES: &[Release] = &[
+    Release {
+        name: "0.5",
+        since: V0_5,
+        engines: &[vllm([0, 8, 5]), vllm([0, 10, 0])],
+        only_by_name: false,
+        recipe: &VERL_0_5,
+    },
+    Release {
+        name: "0.6",
+        since: V0_6,
+        engines: &[vllm([0, 11, 0])],
+        only_by_name: false,
+        recipe: &VERL_0_6,
+    },
+    Release {
+        name: "0.7.0",
+        since: V0_7,
+        engines: &[vllm([0, 11, 0])],
+        only_by_name: true,
+        recipe: &VERL_0_7_0,
+    },
+    Release {
+        name: "0.7",
+        since: V0_7_1,
+        engines: &[vllm([0, 11, 0])],
+        only_by_name: false,
+        recipe: &VERL_0_7_1,
+    },
+    Release {
+        name: "0.8",
+        since: V0_8,
+        engines: &[vllm([0, 11, 0])],
+        only_by_name: false,
+        recipe: &VERL_0_8,
+    },
+    Release {
+        name: "main",
+        since: V0_9,
+        engines: &[vllm([0, 24, 0])],
+        only_by_name: false,
+        recipe: &VERL_0_9,
+    },
+];
+
+/// What one release of verl does.
+pub(super) struct Verl {
+    /// The published version whose source the moves cite.
+    pub read_in: &'static str,
+    pub rollout_code: RolloutCode,
+    pub workers: Workers,
+    pub reward_model: RewardModel,
+
+    /// The sequences of a step must divide among the GPUs even with `use_dynamic_bsz`.
+    pub dynamic_batch_must_divide: bool,
+    /// The engine workers pad a batch for a pass without gradients, so its size need not divide.
+    pub pads_inference_batches: bool,
+    /// Gradients are reduced only after a mini-batch's last micro-batch.
+    pub defers_reduction: bool,
+    /// FSDP1 heeds `reshard_after_forward`, as FSDP2 always has.
+    pub fsdp1_heeds_reshard_flag: bool,
+    /// FSDP2 wraps an untied head apart from the embedding.
+    pub wraps_head_alone: bool,
+    /// Logits are divided by the temperature into a copy.
+    pub copies_logits: bool,
+    pub entropy_chunking_flag: EntropyChunkingFlag,
+    pub critic_keys: CriticKeys,
+    /// The v1 driver trains the critic with the token budget that is meant for inference.
+    pub trains_critic_with_inference_budget: bool,
+    /// The legacy workers read `ref.model.path`.
+    pub reads_reference_path: bool,
+    /// The config lists the reference's `model_dtype`, as fp32.
+    pub lists_reference_dtype: bool,
+
+    /// The rollout engine is a server, whatever `rollout.mode` says.
+    pub rollout_is_always_server: bool,
+    pub rollout_has_own_process: bool,
+    /// An unset `max_model_len` is the model's positions and not prompt plus response, and a larger
+    /// one is refused.
+    pub max_length_follows_positions: bool,
+    /// A rollout server puts the default in place of the user's `max_model_len`.
+    pub server_overwrites_max_length: bool,
+    pub sleep_level: SleepLevel,
+
+    /// The weights are synced at the end of a step, and not before each generation.
+    pub syncs_at_end_of_step: bool,
+    /// The actor is offloaded before its exported state dict is sent.
+    pub offloads_before_sync: bool,
+    /// The legacy workers export a model that has an adapter as a copy on the host.
+    pub exports_lora_to_host: bool,
+    /// The engine workers wake the engine's weights before they export the actor's.
+    pub wakes_before_export: bool,
+    /// Full-parameter FSDP2 leaves an offloaded actor on the host, and sends a tensor at a time.
+    pub streams_fsdp2_export: bool,
+    /// Tensors are packed into a bucket on the GPU.
+    pub has_sync_bucket: bool,
+}
+
+/// Which workers hold the trained models.
+pub(super) enum Workers {
+    /// Those of `fsdp_workers.py`, which pad every sequence to the full width.
+    Legacy,
+    /// Those, unless `trainer.use_legacy_worker_impl=disable`.
+    LegacyUnlessDisabled,
+    /// Those of `engine_workers.py`.
+    Engine,
+}
+
+/// What runs a reward model.
+pub(super) enum RewardModel {
+    FsdpWorker,
+    /// A server, unless `reward_model.use_reward_loop=false`.
+    ServerUnlessDisabled,
+    Server,
+}
+
+/// Where the actor's `entropy_from_logits_with_chunking` is read.
+pub(super) enum EntropyChunkingFlag {
+    UnderActor,
+    UnderFsdpConfig,
+    /// Under `fsdp_config`, which follows the actor's own unless it is set.
+    UnderFsdpConfigIfSet,
+}
+
+/// The level at which the rollout engine sleeps.
+pub(super) enum SleepLevel {
+    One,
+    TwoUnlessLayeredSummon,
+    TwoUnlessAdapter,
+}
+
+/// The critic's keys, which 0.8 renamed.
+pub(super) struct CriticKeys {
+    pub fsdp_prefix: &'static str,
+    pub forward_sequences: &'static str,
+    pub forward_budget: &'static str,
+}
+
+const VERL_0_5: Verl = Verl {
+    read_in: "verl 0.5.0",
+    rollout_code: code::ROLLOUT_0_5,
+    workers: Workers::Legacy,
+    reward_model: RewardModel::FsdpWorker,
+    dynamic_batch_must_divide: true,
+    pads_inference_batches: false,
+    defers_reduction: false,
+    fsdp1_heeds_reshard_flag: false,
+    wraps_head_alone: false,
+    copies_logits: false,
+    entropy_chunking_flag: EntropyChunkingFlag::UnderActor,
+    critic_keys: CriticKeys {
+        fsdp_prefix: "critic.model.fsdp_config",
+        forward_sequences: "critic.forward_micro_batch_size",
+        forward_budget: "critic.forward_max_token_len_per_gpu",
+    },
+    trains_critic_with_inference_budget: false,
+    reads_reference_path: false,
+    lists_reference_dtype: false,
+    rollout_is_always_server: false,
+    rollout_has_own_process: false,
+    max_length_follows_positions: false,
+    server_overwrites_max_length: false,
+    sleep_level: SleepLevel::One,
+    syncs_at_end_of_step: false,
+    offloads_before_sync: false,
+    exports_lora_to_host: false,
+    wakes_before_export: false,
+    streams_fsdp2_export: false,
+    has_sync_bucket: false,
+};
+
+const VERL_0_6: Verl = Verl {
+    read_in: "verl 0.6.1",
+    rollout_code: code::ROLLOUT_0_6,
+    dynamic_batch_must_divide: false,
+    reads_reference_path: true,
+    lists_reference_dtype: true,
+    // `vllm_async_server.py`, line 155. In 0.7.0 it is line 198.
+    server_overwrites_max_length: true,
+    sleep_level: SleepLevel::TwoUnlessLayeredSummon,
+    offloads_before_sync: true,
+    exports_lora_to_host: true,
+    ..VERL_0_5
+};
+
+const VERL_0_7_0: Verl = Verl {
+    read_in: "verl 0.7.0",
+    rollout_code: code::ROLLOUT_0_7_0,
+    workers: Workers::LegacyUnlessDisabled,
+    reward_model: RewardModel::ServerUnlessDisabled,
+    rollout_is_always_server: true,
+    max_length_follows_positions: true,
+    ..VERL_0_6
+};
+
+const VERL_0_7_1: Verl = Verl {
+    read_in: "verl 0.7.1",
+    rollout_code: code::ROLLOUT_0_7_1,
+    reward_model: RewardModel::Server,
+    rollout_has_own_process: true,
+    server_overwrites_max_length: false,
+    sleep_level: SleepLevel::TwoUnlessAdapter,
+    syncs_at_end_of_step: true,
+    wakes_before_export: true,
+    has_sync_bucket: true,
+    ..VERL_0_7_0
+};
+
+const VERL_0_8: Verl = Verl {
+    read_in: "verl 0.8.0",
+    rollout_code: code::ROLLOUT_0_8,
+    workers: Workers::Engine,
+    fsdp1_heeds_reshard_flag: true,
+    entropy_chunking_flag: EntropyChunkingFlag::UnderFsdpConfig,
+    critic_keys: CriticKeys {
+        fsdp_prefix: "critic.fsdp",
+        forward_sequences: "critic.ppo_micro_batch_size",
+        forward_budget: "critic.ppo_infer_max_token_len_per_gpu",
+    },
+    ..VERL_0_7_1
+};
+
+const VERL_0_9: Verl = Verl {
+    read_in: "verl 0.9.0",
+    rollout_code: code::ROLLOUT_0_9,
+    pads_inference_batches: true,
+    defers_reduction: true,
+    wraps_head_alone: true,
+    copies_logits: true,
+    entropy_chunking_flag: EntropyChunkingFlag::UnderFsdpConfigIfSet,
+    trains_critic_with_inference_budget: true,
+    streams_fsdp2_export: true,
+    ..VERL_0_8
+};

@@ -1,0 +1,108 @@
+//! Finds the models that a launch names.
+
+use std::sync::Arc;
+
+use shardlock_job::source::well_known;
+use shardlock_model::Architecture;
+
+use super::builder::JobBuilder;
+use crate::Refusal;
+
+/// A model whose config has been read.
+#[derive(Clone)]
+pub(crate) struct FoundModel {
+    /// A folder or a hub id.
+    pub source: String,
+    pub architecture: Arc<Architecture>,
+}
+
+impl FoundModel {
+    /// The tokens of the longest sequence that it takes, or 0 if its config does not say.
+    pub(crate) fn positions(&self) -> u64 {
+        self.architecture.dimensions.positions
+    }
+
+    pub(crate) fn has_tied_weights(&self) -> bool {
+        !self.architecture.ties.is_empty()
+    }
+}
+
+impl JobBuilder<'_> {
+    /// Finds the model that `key` names, unless `--model` gives one for `role`, and records what
+    /// had to be assumed about it.
+    pub(crate) fn find_model(&mut self, role: &str, key: &str) -> Result<FoundModel, Refusal> {
+        let written = self.keys.value(key)?.written().unwrap_or_default().to_owned();
+        let source = match (self.given_source(role, &written), self.found.get(&written)) {
+            (Some(source), _) => source,
+            (None, Some(found)) => return Ok(found.clone()),
+            (None, None) => self.find_source(role, key, &written)?,
+        };
+        let (_, architecture) =
+            self.library.find(&source).map_err(|error| not_found(role, key, error))?;
+        if let Some(method) = &architecture.quantization {
+            let what = format!("a model with quantised weights ({method})");
+            return Err(self.keys.unmodelled(key, &what));
+        }
+        if !architecture.defaulted.is_empty() {
+            let missing = architecture.defaulted.join(", ");
+            self.assume(format!(
+                "{source} does not give {missing}, so Transformers' defaults count"
+            ));
+        }
+        let found = FoundModel { source, architecture };
+        self.found.entry(written).or_insert(found.clone());
+        Ok(found)
+    }
+
+    /// What `--model` gives for `role`, whose path in the launch is `written`.
+    fn given_source(&self, role: &str, written: &str) -> Option<String> {
+        let given = |wanted: Option<&str>| {
+            let mut models = self.options.models.iter().rev();
+            models.find(|(role, _)| role.as_deref() == wanted).map(|(_, path)| path.clone())
+        };
+        // ms-swift's own `--model` is read as shardlock's, which leaves the actor's path empty. It
+        // then stands for the actor alone, and not for models that have a path of their own.
+        let is_for_every_role = written.is_empty() || !self.found.contains_key("");
+        given(Some(role)).or(given(None).filter(|_| is_for_every_role))
+    }
+
+    fn find_source(&mut self, role: &str, key: &str, written: &str) -> Result<String, Refusal> {
+        if let Some(path) = self.invocation.locate(written).filter(|_| !written.is_empty()) {
+            return Ok(std::path::absolute(&path).unwrap_or(path).to_string_lossy().into_owned());
+        }
+        if let Some(id) = well_known(written) {
+            if id != written {
+                self.assume(format!("`{written}` is not on this machine, and is taken to be {id}"));
+            }
+            return Ok(id);
+        }
+        let stated = self.keys.optional(key).map_err(|unknown| not_found(role, key, unknown))?;
+        stated.ok_or_else(|| not_found(role, key, "no model is named"))
+    }
+}
+
+fn not_found(role: &str, key: &str, reason: impl ToString) -> Refusal {
+    Refusal::Model { key: key.into(), role: role.into(), reason: reason.to_string() }
+}
+
+pub(crate) fn between(
+    low: shardlock_core::Bytes,
+    high: shardlock_core::Bytes,
+) -> shardlock_job::file::Range<shardlock_job::file::Memory> {
+    use shardlock_job::file::{Memory, Range};
+    Range { low: Memory(low), high: Memory(high) }
+}
+
+/// The whole of the largest layer, and of everything outside the layers.
+pub(crate) fn layers_bytes(
+    architecture: &Architecture,
+    dtype: shardlock_model::Dtype,
+) -> (shardlock_core::Bytes, shardlock_core::Bytes) {
+    let whole = |in_layers: bool| {
+        let units = architecture.units.iter();
+        units
+            .filter(move |unit| (unit.kind == shardlock_model::UnitKind::Layer) == in_layers)
+            .map(move |unit| unit.size(dtype, 1).whole)
+    };
+    (whole(true).max().unwrap_or_default(), whole(false).sum())
+}

@@ -1,0 +1,108 @@
+//! What a recipe makes of a launch: a job file, and what ties its parts to the launch's own keys.
+
+use shardlock_check::Finding;
+use shardlock_core::{Divided, Facts, ModelId, Rule};
+use shardlock_job::Section;
+use shardlock_job::file::{JobFile, ScheduleTable};
+
+use super::keys::UsedSetting;
+use super::steps::{Step, Steps};
+use super::tunables::{Override, TunableKey};
+
+/// A launch as one release would run it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Translation {
+    pub file: JobFile,
+    /// The file's `init`, as the recipe wrote it.
+    pub init: Steps,
+    /// The file's `step`, as the recipe wrote it.
+    pub step: Steps,
+    /// For each model, the key that decides among how many ranks its heads and shards are divided.
+    pub parallel_keys: Vec<(ModelId, String)>,
+    pub faults: Vec<Fault>,
+    pub tunables: Vec<TunableKey>,
+    /// Changes that are known to cure a breach of a rule.
+    pub cures: Vec<(Rule, Override)>,
+    /// Every setting that the recipe read.
+    pub used: Vec<UsedSetting>,
+    pub assumptions: Vec<String>,
+    pub warnings: Vec<String>,
+    /// The tokens of the longest sequence.
+    pub longest: u64,
+    pub padding: Option<Padding>,
+    /// The launch lacks a key that this release demands, so it is probably for another.
+    pub is_for_another_release: bool,
+}
+
+/// Every sequence is padded to the longest prompt and the longest response together.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Padding {
+    pub prompt_tokens: u64,
+    /// The key of the longest response.
+    pub response_key: &'static str,
+}
+
+/// Settings that the framework itself would stop at.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    /// The rule that they break.
+    pub rule: Rule,
+    /// How they break it.
+    pub message: String,
+    /// The setting to change.
+    pub setting: UsedSetting,
+    /// False if only long sequences bring the fault about.
+    pub certain: bool,
+    pub(crate) fix: Override,
+}
+
+impl Translation {
+    /// Every step, in the order of the job file.
+    pub(crate) fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.init.by_position().into_iter().chain(self.step.by_position()).flatten()
+    }
+
+    /// The setting behind a finding of this job's check.
+    pub(crate) fn cause(&self, finding: &Finding) -> Option<&UsedSetting> {
+        let key = match (finding.violation.facts, finding.violation.part) {
+            (Facts::Division(division), Some(part)) if division.what != Divided::Sequences => {
+                let (_, key) = self.parallel_keys.iter().find(|(model, _)| *model == part.model)?;
+                key
+            }
+            _ => {
+                let steps = match Section::of_step(finding.mark.step) {
+                    Section::Init => &self.init,
+                    Section::Step => &self.step,
+                };
+                let step = steps.by_position().get(finding.mark.at).copied().flatten()?;
+                step.key.as_ref()?
+            }
+        };
+        self.used.iter().find(|setting| setting.key == *key)
+    }
+
+    /// The job file, with a comment wherever its moves begin to come from another upstream function.
+    pub(crate) fn cited_job_file(&self) -> String {
+        let mut tables = self.file.clone();
+        tables.schedule = ScheduleTable::default();
+        let mut text = format!("{tables}\n");
+        let mut steps = self.steps();
+        let mut last_source = None;
+        for line in self.file.schedule.to_string().lines() {
+            // Each transition is a quoted string on a line of its own.
+            if let Some((indent, _)) = line.split_once('"')
+                && let Some(step) = steps.next()
+            {
+                if last_source != Some(step.source) {
+                    text += &format!("{indent}# {}\n", step.source);
+                }
+                last_source = Some(step.source);
+            } else {
+                last_source = None;
+            }
+            text += line;
+            text.push('\n');
+        }
+        text
+    }
+}

@@ -1,0 +1,107 @@
+//! Which of the programs that a launch starts are training runs, and which of those does worst.
+
+use shardlock_job::Library;
+
+use super::matrix::VersionMatrix;
+use crate::frameworks::{FRAMEWORKS, Framework};
+use crate::read::{Invocation, Launch, LaunchError};
+use crate::{Options, Refusal};
+
+/// Different runs in one script. A sweep with more is checked a setting at a time.
+const RUNS_MAX: usize = 64;
+
+/// The run of the launch that does worst, and what was assumed in finding it.
+pub(super) fn worst<'a>(
+    launch: &'a Launch,
+    options: &Options,
+    library: &'a Library,
+) -> Result<(VersionMatrix<'a>, Vec<String>), Refusal> {
+    let mut different = Vec::new();
+    for (framework, run) in training_runs(launch, options) {
+        let settings = (framework.settings)(run)?;
+        if different.iter().all(|(_, _, known)| *known != settings) {
+            different.push((framework, run, settings));
+        }
+        if different.len() > RUNS_MAX {
+            let what = "different runs in one script";
+            return Err(LaunchError::Limit { at: run.origin.clone(), limit: RUNS_MAX, what }.into());
+        }
+    }
+    let count = different.len();
+    let mut worst: Option<VersionMatrix<'a>> = None;
+    for (framework, run, settings) in different {
+        let matrix = VersionMatrix::new(framework, run, settings, options, library)?;
+        if worst.as_ref().is_none_or(|worst| matrix.verdict() > worst.verdict()) {
+            worst = Some(matrix);
+        }
+    }
+    let worst = worst.ok_or_else(|| Refusal::NoLaunch(why_no_run(launch)))?;
+
+    let mut assumptions = launch.assumptions.clone();
+    if count > 1 {
+        let origin = &worst.invocation.origin;
+        assumptions.push(format!(
+            "the script starts {count} different runs; this is the worst, from {origin}"
+        ));
+    }
+    if !launch.unset.is_empty() {
+        let unset = launch.unset.join(", ");
+        assumptions.push(format!("these variables are not set, unless by --env: {unset}"));
+    }
+    Ok((worst, assumptions))
+}
+
+fn framework_of(run: &Invocation) -> Option<&'static Framework> {
+    FRAMEWORKS.iter().copied().find(|framework| (framework.recognises)(run))
+}
+
+fn training_runs<'a>(
+    launch: &'a Launch,
+    options: &Options,
+) -> Vec<(&'static Framework, &'a Invocation)> {
+    let programs = launch.invocations.iter();
+    let Some(named) = options.from.as_ref().map(|from| from.framework) else {
+        return programs.filter_map(|run| Some((framework_of(run)?, run))).collect();
+    };
+    let mut runs: Vec<&Invocation> = programs.filter(|run| (named.recognises)(run)).collect();
+    if runs.is_empty() {
+        // A last program that no framework recognises is taken to be the named one's trainer.
+        runs.extend(launch.invocations.last().filter(|run| framework_of(run).is_none()));
+    }
+    runs.into_iter().map(|run| (named, run)).collect()
+}
+
+fn why_no_run(launch: &Launch) -> String {
+    let names: Vec<&str> = FRAMEWORKS.iter().map(|framework| framework.name()).collect();
+    let names = names.join(", ");
+    if let Some(run) = launch.invocations.last() {
+        let reason = match (framework_of(run), run.program.as_str()) {
+            (Some(framework), _) => {
+                format!("this is a launch of {}, not of what --from names", framework.name())
+            }
+            (None, "") => {
+                format!("these are not the settings of any of {names}; name one with --from")
+            }
+            (None, program) => format!(
+                "`{program}` is not modelled: it is not a supported trainer (supported: {names}); \
+                 if it wraps one, name that with --from"
+            ),
+        };
+        return format!("{}: {reason}", run.origin);
+    }
+    let advice = match launch.unset.join(", ").as_str() {
+        "" if launch.exit.is_none() => "a job file's name ends in .toml".into(),
+        "" => "give it what it needs with arguments or --env".into(),
+        unset => format!("it asks for {unset}, which --env NAME=VALUE supplies"),
+    };
+    match &launch.exit {
+        None => format!("the script starts none of {names}; {advice}"),
+        Some((at, printed)) if printed.is_empty() => {
+            format!("{at}: the script exits before it starts any training; {advice}")
+        }
+        Some((at, printed)) => format!(
+            "{at}: the script exits before it starts any training, after printing `{printed}`; \
+             {advice}"
+        ),
+    }
+}
