@@ -6,6 +6,7 @@
 //!    function that makes it, and names the setting behind it.
 //! 3. The recipe also names the settings that a user could change. [`check`] and [`plan`] try those
 //!    changes by running the recipe again.
+//! 4. [`report`] puts what they find into words and typed data.
 //!
 //! This crate serves shardlock's own command. Its API may change in any release.
 
@@ -17,6 +18,7 @@ mod options;
 pub mod read;
 mod recipe;
 mod refusal;
+pub mod report;
 mod tune;
 
 pub use frameworks::tools;

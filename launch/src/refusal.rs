@@ -1,6 +1,6 @@
 //! Why a launch gets no verdict.
 
-use shardlock_check::CheckError;
+use shardlock_check::{CheckError, PlanError};
 use shardlock_job::JobError;
 
 use crate::read::LaunchError;
@@ -27,4 +27,6 @@ pub enum Refusal {
     Job(#[from] JobError),
     #[error(transparent)]
     Check(#[from] CheckError),
+    #[error(transparent)]
+    Plan(#[from] PlanError),
 }

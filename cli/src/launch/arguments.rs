@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use shardlock_launch::read;
+use shardlock_model::spelling::{Tolerance, nearest};
 
 /// Whether the word in the place of a file begins a command, or a program's arguments.
 pub(super) fn is_argument(word: &Path) -> bool {
@@ -24,30 +25,27 @@ pub(super) fn is_launch(input: &Path) -> bool {
 /// framework's flags can stand among ours.
 pub(crate) fn sorted_arguments(mut cli: clap::Command, all: Vec<OsString>) -> Vec<OsString> {
     cli.build();
-    let position =
-        all.iter().skip(1).position(|word| word != "--json").map_or(0, |index| index + 1);
-    let name = all.get(position).filter(|name| *name == "check" || *name == "plan");
-    let Some(command) = name.and_then(|name| cli.find_subcommand(name)) else { return all };
-    let (mut ours, mut theirs) =
-        (all.iter().take(position + 1).cloned().collect::<Vec<_>>(), Vec::new());
-    let mut words = all.iter().skip(position + 1).cloned();
+    let mut words = all.iter().enumerate().skip(1);
+    let Some((position, name)) = words.find(|(_, word)| *word != "--json") else { return all };
+    let takes_launch = name == "check" || name == "plan";
+    let Some(command) = cli.find_subcommand(name).filter(|_| takes_launch) else { return all };
+
+    let mut ours: Vec<OsString> = all.iter().take(position + 1).cloned().collect();
+    let mut theirs = Vec::new();
+    let mut words = words.map(|(_, word)| word.clone());
     while let Some(word) = words.next() {
         let text = word.to_string_lossy().into_owned();
-        let flag = text.strip_prefix("--").map(|flag| flag.split('=').next().unwrap_or(flag));
-        // A slip in one of our flags stays ours, for clap to name.
-        let is_like = |long: &str| {
-            flag.is_some_and(|flag| {
-                flag == long || long.contains('-') && strsim::osa_distance(flag, long) <= 2
-            })
-        };
-        match command.get_arguments().find(|argument| argument.get_long().is_some_and(is_like)) {
-            _ if text == "--" => theirs.extend(words.by_ref()),
-            Some(argument) => {
-                let takes_next = argument.get_action().takes_values() && !text.contains('=');
-                ours.extend([word].into_iter().chain(words.by_ref().take(takes_next.into())));
+        if text == "--" {
+            theirs.extend(words.by_ref());
+        } else if let Some(argument) = own_argument(command, &text) {
+            ours.push(word);
+            if argument.get_action().takes_values() && !text.contains('=') {
+                ours.extend(words.next());
             }
-            None if text == "-h" => ours.push(word),
-            None => theirs.push(word),
+        } else if text == "-h" {
+            ours.push(word);
+        } else {
+            theirs.push(word);
         }
     }
     let names_framework = ours.iter().any(|word| word.to_string_lossy().starts_with("--from"));
@@ -55,4 +53,14 @@ pub(crate) fn sorted_arguments(mut cli: clap::Command, all: Vec<OsString>) -> Ve
         names_framework || !input.to_string_lossy().starts_with('-') && is_launch(input.as_ref())
     });
     if is_for_launch { [ours, vec!["--".into()], theirs].concat() } else { all }
+}
+
+/// The flag of ours that `word` is, or is a slip for. A slip stays ours, for clap to name.
+fn own_argument<'a>(command: &'a clap::Command, word: &str) -> Option<&'a clap::Arg> {
+    let flag = word.strip_prefix("--")?.split('=').next()?;
+    // Our flags of one word are too short to tell a slip from a framework's own flag.
+    let is_like = |long: &str| {
+        flag == long || long.contains('-') && nearest(flag, [long], Tolerance::Hint).is_some()
+    };
+    command.get_arguments().find(|argument| argument.get_long().is_some_and(is_like))
 }

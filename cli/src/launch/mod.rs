@@ -1,19 +1,20 @@
 //! `check` and `plan` for a launch: their flags, and what those ask for.
 
 mod arguments;
-mod report;
+mod text;
 
 use std::str::FromStr;
 
+use serde::Serialize;
 use shardlock_core::{Bytes, Role};
 use shardlock_job::file::Memory;
 use shardlock_job::suggest;
 use shardlock_launch::read::{Environment, Launch};
+use shardlock_launch::report::CheckedLaunch;
 use shardlock_launch::{Assessment, Options, Selection, Version};
 
 pub(crate) use self::arguments::sorted_arguments;
 use self::arguments::{is_argument, is_launch};
-use self::report::LaunchReport;
 use crate::input::{JobArgs, role_and_source};
 use crate::output::{Answer, BadInput, Outcome};
 use crate::report::ReportArgs;
@@ -22,7 +23,7 @@ use crate::report::ReportArgs;
 #[derive(clap::Args)]
 #[command(next_help_heading = "For a launch")]
 pub(crate) struct LaunchArgs {
-    /// The framework, in place of detection: verl@0.5, verl@main, ms-swift@4.4.2, trl or trinity
+    /// The framework, in place of detection, such as verl@0.5, verl@main, ms-swift@4.4.2 or trl
     #[arg(long, value_name = "NAME[@VERSION]")]
     from: Option<Selection>,
     /// The version of vLLM, such as 0.9.1
@@ -52,7 +53,7 @@ fn variable(text: &str) -> Result<(String, String), String> {
     }
 }
 
-/// What a plan keeps free on each card, for what no model foresees, such as fragmentation.
+/// What a plan keeps free on each GPU, for what no model foresees, such as fragmentation.
 #[derive(Clone, Copy)]
 pub(crate) enum Headroom {
     Size(Bytes),
@@ -69,12 +70,14 @@ impl FromStr for Headroom {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (number, whole) =
-            text.strip_suffix('%').map_or((text, 1.0), |percent| (percent, 100.0));
+        let (number, whole) = match text.strip_suffix('%') {
+            Some(percent) => (percent, 100.0),
+            None => (text, 1.0),
+        };
         match number.trim().parse::<f64>() {
             Ok(number) if (0.0..whole).contains(&number) => Ok(Self::Fraction(number / whole)),
             Ok(_) => {
-                Err("write a size such as 4GiB, or a part of the card such as 5% or 0.05".into())
+                Err("write a size such as 4GiB, or a part of the GPU such as 5% or 0.05".into())
             }
             Err(_) => {
                 text.parse().map(|Memory(size)| Self::Size(size)).map_err(|error| error.to_string())
@@ -94,39 +97,35 @@ impl LaunchArgs {
     /// `None` if the input is a job file.
     pub(crate) fn request(&self, job: &JobArgs) -> Result<Option<Request>, BadInput> {
         if self.from.is_none() && !is_launch(&job.path) {
-            let Self { vllm, environment, mean_tokens, max_tokens, emit_job, .. } = self;
-            let is_plain =
-                vllm.is_none() && environment.is_empty() && mean_tokens.or(*max_tokens).is_none();
-            return match is_plain && !emit_job {
-                true => Ok(None),
-                false => Err(BadInput::new(
-                    "--vllm, --env, --emit-job and the token flags are for a launch",
-                )
-                .help("set the job file's own keys, such as batch.tokens=4096")),
-            };
+            if self.has_any_flag() {
+                let message = "--vllm, --env, --emit-job and the token flags are for a launch";
+                return Err(BadInput::new(message)
+                    .help("set the job file's own keys, such as batch.tokens=4096"));
+            }
+            return Ok(None);
         }
         let environment: Environment = self.environment.iter().cloned().collect();
-        let launch = match is_argument(&job.path) {
-            true => {
-                let first = job.path.to_string_lossy().into_owned();
-                Launch::from_arguments(
-                    &[&[first], &job.overrides[..]].concat(),
-                    &environment,
-                    &shardlock_launch::tools(),
-                )
-            }
-            false => {
-                Launch::read(&job.path, &job.overrides, &environment, &shardlock_launch::tools())?
-            }
+        let tools = shardlock_launch::tools();
+        let launch = if is_argument(&job.path) {
+            let mut words = vec![job.path.to_string_lossy().into_owned()];
+            words.extend_from_slice(&job.overrides);
+            Launch::from_arguments(&words, &environment, &tools)
+        } else {
+            Launch::read(&job.path, &job.overrides, &environment, &tools)?
         };
         Ok(Some(Request { launch, options: self.options(job)?, emit_job: self.emit_job }))
     }
 
+    fn has_any_flag(&self) -> bool {
+        let has_lengths = self.mean_tokens.is_some() || self.max_tokens.is_some();
+        self.vllm.is_some() || !self.environment.is_empty() || has_lengths || self.emit_job
+    }
+
     fn options(&self, job: &JobArgs) -> Result<Options, BadInput> {
         let cluster = &job.cluster;
-        let card = cluster.gpu_memory().ok_or_else(|| {
-            BadInput::new("a launch does not say what cards it runs on")
-                .help("add --gpu-memory 80GiB, or a card such as --gpu h100")
+        let gpu_memory = cluster.gpu_memory().ok_or_else(|| {
+            BadInput::new("a launch does not say what GPUs it runs on")
+                .help("add --gpu-memory 80GiB, or a GPU such as --gpu h100")
         })?;
         if self.mean_tokens.zip(self.max_tokens).is_some_and(|(mean, most)| mean > most) {
             return Err(BadInput::new("--mean-tokens is above --max-tokens"));
@@ -134,7 +133,7 @@ impl LaunchArgs {
         if cluster.gpus == Some(0) {
             return Err(BadInput::new("--gpus must be at least 1"));
         }
-        let mut options = Options::new(card.0);
+        let mut options = Options::new(gpu_memory.0);
         options.host_memory = cluster.host_memory.map(|size| size.0);
         options.gpus = cluster.gpus;
         options.from.clone_from(&self.from);
@@ -158,9 +157,11 @@ impl Request {
     pub(crate) fn check(&self, args: &ReportArgs) -> Outcome {
         let assessment = shardlock_launch::check(&self.launch, &self.options)?;
         if self.emit_job {
-            return Ok(emit(&assessment));
+            return emit(&assessment);
         }
-        LaunchReport::new(assessment, &self.launch)?.answer(args, None)
+        let checked = self.checked(assessment, args)?;
+        let failed = args.is_failure(checked.assessment.verdict);
+        Answer::new(text::report(&checked, None), &checked.to_report(), failed)
     }
 
     pub(crate) fn plan(&self, args: &ReportArgs, headroom: Headroom) -> Outcome {
@@ -172,13 +173,37 @@ impl Request {
         };
         let plan = shardlock_launch::plan(&self.launch, &self.options, headroom)?;
         if self.emit_job {
-            return Ok(emit(&plan.assessment));
+            return emit(&plan.assessment);
         }
-        LaunchReport::new(plan.assessment.clone(), &self.launch)?.answer(args, Some(&plan))
+        let checked = self.checked(plan.assessment.clone(), args)?;
+        let failed = args.is_failure(checked.assessment.verdict);
+        Answer::new(text::report(&checked, Some(&plan)), &checked.to_plan_report(&plan), failed)
+    }
+
+    /// Puts `assessment` into words, and writes the page if one was asked for.
+    fn checked(
+        &self,
+        mut assessment: Assessment,
+        args: &ReportArgs,
+    ) -> Result<CheckedLaunch, BadInput> {
+        for name in self.launch.unset.iter().filter(|name| std::env::var_os(name).is_some()) {
+            assessment.warnings.push(format!(
+                "{name} is set in this shell, but is not used; pass it with --env {name}"
+            ));
+        }
+        let checked = CheckedLaunch::new(assessment)?;
+        args.write_page(|| text::page(&checked))?;
+        Ok(checked)
     }
 }
 
-fn emit(assessment: &Assessment) -> Answer {
-    let job = assessment.job_file.clone();
-    Answer { json: serde_json::json!({ "job": job }), text: job, failed: false }
+/// What `--emit-job` prints with `--json`.
+#[derive(Serialize)]
+struct EmittedJob<'a> {
+    job: &'a str,
+}
+
+fn emit(assessment: &Assessment) -> Outcome {
+    let job = &assessment.job_file;
+    Answer::new(job.clone(), &EmittedJob { job }, false)
 }

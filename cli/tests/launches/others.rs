@@ -230,5 +230,5 @@ fn what_is_not_modelled_is_named() {
     ] {
         assert_says(&Launch::new(&[("run.sh", script)], "--gpu h100").outcome(""), said);
     }
-    assert_says(&Launch::new(&[("run.sh", SWIFT)], "").outcome(""), "what cards it runs on");
+    assert_says(&Launch::new(&[("run.sh", SWIFT)], "").outcome(""), "what GPUs it runs on");
 }

@@ -1,6 +1,6 @@
 use crate::{Launch, assert_says, words};
 
-/// 14.8 billion parameters on four cards: 13.8 GiB of weights on each, and 27.5 GiB of Adam's.
+/// 14.8 billion parameters on four GPUs: 13.8 GiB of weights on each, and 27.5 GiB of Adam's.
 const SCRIPT: &str = r#"#!/bin/bash
 share=${SHARE:-0.4}
 python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \
@@ -86,7 +86,7 @@ fn each_release_hands_over_in_its_own_order() {
 
 #[test]
 fn an_actor_with_an_adapter_leaves_before_the_engine_wakes_in_0_6_and_0_7() {
-    // 55 GiB of base and 28 GiB of engine do not fit on one card together.
+    // 55 GiB of base and 28 GiB of engine do not fit on one GPU together.
     let alone = format!(
         "{LORA} {WEIGHTS}=true trainer.n_gpus_per_node=1 \
          actor_rollout_ref.rollout.tensor_model_parallel_size=1 --env SHARE=0.8"
@@ -402,7 +402,7 @@ fn a_plan_is_ok_where_only_a_layout_is_and_a_risk_gives_the_whole_peak() {
     let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@main");
     let placed = format!("{ADAM}=true");
     assert!(launch.outcome(&placed).starts_with("at-risk"));
-    assert_says(&launch.text("check", &placed), "the most that a card needs at any time is 110.");
+    assert_says(&launch.text("check", &placed), "the most that a GPU needs at any time is 110.");
     assert_eq!(launch.outcome(&words(&launch.json("plan", "")["overrides"])), "ok");
 }
 

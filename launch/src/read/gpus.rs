@@ -1,4 +1,4 @@
-//! The memory that common cards offer to a process.
+//! The memory that common GPUs offer to a process.
 
 use shardlock_core::Bytes;
 
@@ -29,16 +29,16 @@ const GPUS: &[(&str, u64)] = &[
     ("rtx-pro-6000", 97_200),
 ];
 
-/// A card that is not in the table.
+/// A GPU that is not in the table.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown card `{0}`; give its size with --gpu-memory, or one of: {known}", known = names())]
+#[error("unknown GPU `{0}`; give its size with --gpu-memory, or one of: {known}", known = names())]
 pub struct UnknownGpu(String);
 
 fn names() -> String {
     GPUS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
 }
 
-/// The usable memory of a card named as `h100`, `NVIDIA A100-40GB` or `RTX 4090`.
+/// The usable memory of a GPU named as `h100`, `NVIDIA A100-40GB` or `RTX 4090`.
 pub fn gpu_memory(name: &str) -> Result<Bytes, UnknownGpu> {
     let plain = |name: &str| {
         let mut name = name.to_ascii_lowercase();
@@ -47,8 +47,8 @@ pub fn gpu_memory(name: &str) -> Result<Bytes, UnknownGpu> {
         let name = noise.iter().fold(name, |name, word| name.replace(word, ""));
         name.trim_end_matches(['g', 'b']).to_owned()
     };
-    let card = GPUS.iter().find(|(card, _)| plain(card) == plain(name));
-    card.map(|&(_, mib)| Bytes::mib(mib)).ok_or_else(|| UnknownGpu(name.to_owned()))
+    let gpu = GPUS.iter().find(|(gpu, _)| plain(gpu) == plain(name));
+    gpu.map(|&(_, mib)| Bytes::mib(mib)).ok_or_else(|| UnknownGpu(name.to_owned()))
 }
 
 #[cfg(test)]
@@ -56,14 +56,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn cards_are_found_as_the_driver_names_them() {
-        for (typed, card) in [
+    fn gpus_are_found_as_the_driver_names_them() {
+        for (typed, gpu) in [
             ("NVIDIA H100 80GB HBM3", "h100"),
             ("A100-SXM4-40GB", "a100-40gb"),
             ("a100_40g", "a100-40gb"),
             ("4090", "rtx-4090"),
         ] {
-            assert_eq!(gpu_memory(typed).unwrap(), gpu_memory(card).unwrap(), "{typed}");
+            assert_eq!(gpu_memory(typed).unwrap(), gpu_memory(gpu).unwrap(), "{typed}");
         }
         assert!(gpu_memory("h100").unwrap() < Bytes::gib(80));
         assert_ne!(gpu_memory("h20"), gpu_memory("h200"));

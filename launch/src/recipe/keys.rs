@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use shardlock_job::file::Location;
 use shardlock_job::spellings;
 use shardlock_model::Dtype;
 
@@ -23,6 +24,23 @@ pub struct UsedSetting {
     pub value: String,
     /// Where it was set. `None` for a default.
     pub origin: Option<Origin>,
+}
+
+impl UsedSetting {
+    /// Where its key is written, read again from the file.
+    pub fn location(&self) -> Option<Location> {
+        self.origin.as_ref()?.locate(&self.key)
+    }
+
+    /// Its value, or `unset`.
+    pub fn shown_value(&self) -> &str {
+        if self.value.is_empty() { "unset" } else { &self.value }
+    }
+
+    /// A note that names it as the cause of a finding.
+    pub fn as_cause(&self) -> String {
+        format!("the setting behind it is {self}")
+    }
 }
 
 impl fmt::Display for UsedSetting {

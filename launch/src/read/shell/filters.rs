@@ -1,4 +1,4 @@
-//! The filters that scripts count cards and take names apart with, on input that is known.
+//! The filters that scripts count GPUs and take names apart with, on input that is known.
 //!
 //! Each knows only its common forms. For any other it gives `None`, and its output is unknown.
 

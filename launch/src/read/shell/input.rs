@@ -86,7 +86,7 @@ impl Shell {
                     "--gres" => &["SLURM_GPUS_ON_NODE"],
                     _ => continue,
                 };
-                // The count comes after any kind of card, as in `gpu:h100:8`.
+                // The count comes after any kind of GPU, as in `gpu:h100:8`.
                 let count = words.next().and_then(|value| value.rsplit(':').next());
                 let at = Origin::at(&script.path, number);
                 let field = Field { text: unmarked(count.unwrap_or_default()), at };

@@ -21,7 +21,7 @@ const OTHER_DEVICES: [&str; 10] = [
     "/opt/rocm",
 ];
 
-/// What only a machine with NVIDIA's cards has, or passes.
+/// What only a machine with NVIDIA's GPUs has, or passes.
 const NVIDIA: [&str; 4] = [
     "nvidia-smi",
     "/dev/nvidia",

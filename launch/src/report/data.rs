@@ -1,0 +1,159 @@
+//! Serialised, each of these is what `--json` prints for a launch, without its `format` field.
+
+use serde::Serialize;
+use shardlock_check::Verdict;
+use shardlock_check::report::{FindingReport, JobReport, LocationReport, ScheduleReport};
+use shardlock_core::Op;
+
+use super::CheckedLaunch;
+use crate::read::Origin;
+use crate::{Change, Fault, LaunchPlan, UsedSetting};
+
+/// What `check` finds of a launch.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LaunchReport {
+    /// The report on its job under the worst version, with the launch's own faults and warnings.
+    #[serde(flatten)]
+    pub job: JobReport<LaunchFindingReport>,
+    /// Each version that was tried, worst first.
+    pub versions: Vec<VersionReport>,
+    /// Changes that improve the verdict.
+    pub fix: Option<FixReport>,
+    /// When at risk, the most tokens in a sequence with which the high end fits.
+    pub fits_up_to_tokens: Option<u64>,
+    /// Whether changes can be appended to the launch, or must be written into it.
+    pub forwards_arguments: bool,
+    /// Every setting that was read, with those left at their defaults.
+    pub settings: Vec<SettingReport>,
+    /// What was taken for granted.
+    pub assumptions: Vec<String>,
+}
+
+/// What `plan` finds of a launch.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LaunchPlanReport {
+    /// The report on the launch with `overrides` made.
+    #[serde(flatten)]
+    pub launch: LaunchReport,
+    /// The plan's changes, as arguments.
+    pub overrides: Vec<String>,
+    /// The largest micro-batches and engine fractions that would fit, as arguments.
+    pub advice: Vec<String>,
+    /// The framework's order of moves with `overrides` made.
+    pub schedule: ScheduleReport,
+}
+
+/// A broken rule, or settings that the framework itself would stop at.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LaunchFindingReport {
+    /// What a job's finding has too.
+    #[serde(flatten)]
+    pub finding: FindingReport,
+    /// The setting behind it.
+    pub setting: Option<SettingReport>,
+}
+
+/// The verdict under one version.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct VersionReport {
+    /// The framework's release, and its engine's.
+    pub version: String,
+    /// Whether the launch runs under it.
+    pub verdict: Verdict,
+}
+
+/// Changes that have been checked.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct FixReport {
+    /// The changes, as arguments.
+    pub overrides: Vec<String>,
+    /// No version does worse than this with them.
+    pub verdict: Verdict,
+    /// The one version that they are for, if they do not serve all that were tried.
+    pub only_for: Option<String>,
+}
+
+/// A setting that a verdict rests on.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SettingReport {
+    /// The launch's own key.
+    pub key: String,
+    /// Its value, which is empty if it has none.
+    pub value: String,
+    /// Where it was set. `None` for a default.
+    pub origin: Option<String>,
+}
+
+impl From<&UsedSetting> for SettingReport {
+    fn from(setting: &UsedSetting) -> Self {
+        let origin = setting.origin.as_ref().map(Origin::to_string);
+        Self { key: setting.key.clone(), value: setting.value.clone(), origin }
+    }
+}
+
+impl CheckedLaunch {
+    /// The report of `check`.
+    pub fn to_report(&self) -> LaunchReport {
+        let assessment = &self.assessment;
+        let mut job = self.job.to_report().map_findings(|findings| self.findings(findings));
+        job.warnings.extend(assessment.warnings.iter().cloned());
+        let versions = assessment.versions.iter().cloned();
+        LaunchReport {
+            job,
+            versions: versions.map(|(version, verdict)| VersionReport { version, verdict }).collect(),
+            fix: assessment.fix.as_ref().map(|fix| FixReport {
+                overrides: arguments(&fix.changes),
+                verdict: fix.verdict,
+                only_for: fix.only_for.clone(),
+            }),
+            fits_up_to_tokens: assessment.break_even.as_ref().map(|length| length.tokens),
+            forwards_arguments: assessment.forwards_arguments,
+            settings: assessment.settings.iter().map(SettingReport::from).collect(),
+            assumptions: assessment.assumptions.clone(),
+        }
+    }
+
+    /// The report of `plan`, whose assessment this was made from.
+    pub fn to_plan_report(&self, plan: &LaunchPlan) -> LaunchPlanReport {
+        LaunchPlanReport {
+            launch: self.to_report(),
+            overrides: arguments(&plan.changes),
+            advice: arguments(&plan.largest),
+            schedule: self.job.schedule_report(),
+        }
+    }
+
+    /// The certain faults, the job's own findings, and then the other faults.
+    fn findings(&self, of_job: Vec<FindingReport>) -> Vec<LaunchFindingReport> {
+        let faults = self.faults();
+        let (certain, possible) = faults.split_at(faults.partition_point(|(it, _)| it.certain));
+        let of_fault = |&(fault, help): &(&Fault, &[String])| self.fault_finding(fault, help);
+        let of_job = of_job.into_iter().zip(&self.causes).map(|(finding, cause)| {
+            LaunchFindingReport { finding, setting: cause.as_ref().map(SettingReport::from) }
+        });
+        certain.iter().map(of_fault).chain(of_job).chain(possible.iter().map(of_fault)).collect()
+    }
+
+    /// A fault stops the launch before its first transition.
+    fn fault_finding(&self, fault: &Fault, help: &[String]) -> LaunchFindingReport {
+        let transition = match self.job.schedule.init.first() {
+            Some(Op::Do(first)) => self.job.job.names.show(first).to_string(),
+            _ => String::new(),
+        };
+        let mut finding =
+            FindingReport::new(fault.rule, fault.certain, fault.message.clone(), transition);
+        finding.location = fault.setting.location().as_ref().map(LocationReport::from);
+        finding.help = help.to_vec();
+        LaunchFindingReport { finding, setting: Some(SettingReport::from(&fault.setting)) }
+    }
+}
+
+fn arguments(changes: &[Change]) -> Vec<String> {
+    changes.iter().map(|change| change.argument.clone()).collect()
+}

@@ -1,0 +1,70 @@
+//! What to do about a launch that is not `ok`, in words.
+
+use shardlock_check::Verdict;
+
+use crate::read::Origin;
+use crate::{Assessment, BreakEven, Change, LaunchFix};
+
+/// The length up to which the launch fits, if that matters, and then its fix.
+pub(super) fn for_assessment(assessment: &Assessment) -> Vec<String> {
+    let mut help = Vec::new();
+    let worst_verdict = assessment.versions.first().map(|(_, verdict)| *verdict);
+    if let Some(break_even) = &assessment.break_even {
+        help.push(for_length(break_even));
+    } else if worst_verdict == Some(Verdict::AtRisk) {
+        help.push("shorter sequences would not remove this risk".into());
+    }
+    help.push(match (&assessment.fix, &assessment.break_even) {
+        (Some(fix), _) => for_fix(fix, assessment.forwards_arguments),
+        (None, Some(_)) => "no change to the launch's settings was found that makes room for \
+                            longer sequences; if yours are no longer, say so with --max-tokens"
+            .into(),
+        (None, None) => "no change to its offload, batch, engine or layout settings was found to \
+                         cure this; try more memory, more GPUs or another sharding strategy"
+            .into(),
+    });
+    help
+}
+
+fn for_length(BreakEven { tokens, change, suffices, .. }: &BreakEven) -> String {
+    if !suffices {
+        return format!(
+            "the GPUs hold sequences of up to {tokens} tokens, but at any length the engine's \
+             share may be too small for its KV pool"
+        );
+    }
+    match change {
+        Some(change) => {
+            format!("it fits with sequences padded to {tokens} tokens: {}", change.argument)
+        }
+        None => {
+            format!("it fits with sequences of up to {tokens} tokens, prompt and response together")
+        }
+    }
+}
+
+fn for_fix(fix: &LaunchFix, can_append: bool) -> String {
+    let version = fix.only_for.as_ref().map_or(String::new(), |name| format!("under {name} "));
+    let outcome = if fix.verdict == Verdict::Ok { "is ok" } else { "fits at the low end" };
+    let mut text = format!("{version}it {outcome} if you {}", instructions(&fix.changes, can_append));
+    if fix.lowers_precision {
+        text += "\nwhich stores weights in 16 bits, and so changes the results";
+    }
+    text
+}
+
+/// The arguments to append or, where the launch would drop them, the lines to edit.
+pub fn instructions(changes: &[Change], can_append: bool) -> String {
+    let verb = if can_append { "append" } else { "edit the launch, which passes no arguments on:" };
+    let mut text = verb.to_owned();
+    for Change { from, argument, .. } in changes {
+        text += &match &from.origin {
+            _ if can_append => format!("\n  {argument}"),
+            Some(origin @ Origin::File { .. }) => {
+                format!("\n  {origin}: {argument}  (now {})", from.shown_value())
+            }
+            _ => format!("\n  add {argument}"),
+        };
+    }
+    text
+}
