@@ -1,7 +1,9 @@
 //! Seeded properties of checking and planning launches with any mix of settings.
 
+use std::cell::RefCell;
+
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 use shardlock_check::Verdict;
 use shardlock_core::{Bytes, Rule};
 use shardlock_launch::read::Launch;
@@ -81,60 +83,100 @@ const TRINITY: &str = "cluster.node_num 1 2
     trainer.optimizer_offload - true
     trainer.offload_policy - - true";
 
-fn launches() -> impl Strategy<Value = (&'static str, Vec<String>)> {
-    let versions =
-        ["verl@0.5", "verl@0.6", "verl@0.7", "verl@0.8", "verl@main"].map(|from| (from, VERL));
-    let others =
-        [("ms-swift@main", SWIFT), ("ms-swift@main", SWIFT), ("trl", TRL), ("trinity", TRINITY)];
-    prop::sample::select([&versions[..], &others].concat()).prop_flat_map(|(from, table)| {
-        let settings = table.lines().map(|line| {
-            let mut words = line.split_whitespace();
-            let key = words.next().unwrap_or_default();
-            // Now and then a value is absurd.
-            let value = prop_oneof![200 => prop::sample::select(words.collect::<Vec<_>>()), 1 => prop::sample::select(&["0", "-1", "1000000000"][..])];
-            value.prop_map(move |value| (value != "-").then(|| format!("{key}={value}")))
-        });
-        settings.collect::<Vec<_>>().prop_map(move |settings| (from, settings.into_iter().flatten().collect()))
+/// A value of `--from`, and the launch's arguments.
+type Case = (&'static str, Vec<String>);
+
+fn launches() -> impl Strategy<Value = Case> {
+    let frameworks = vec![
+        ("verl@0.5", VERL),
+        ("verl@0.6", VERL),
+        ("verl@0.7", VERL),
+        ("verl@0.8", VERL),
+        ("verl@main", VERL),
+        ("ms-swift@main", SWIFT),
+        ("ms-swift@main", SWIFT),
+        ("trl", TRL),
+        ("trinity", TRINITY),
+    ];
+    prop::sample::select(frameworks).prop_flat_map(|(from, table)| {
+        let arguments: Vec<_> = table.lines().map(argument).collect();
+        arguments.prop_map(move |arguments| (from, arguments.into_iter().flatten().collect()))
     })
 }
 
-fn config() -> ProptestConfig {
-    let base = ProptestConfig::default();
-    let is_chosen = base.rng_seed != RngSeed::Random;
-    let (rng_seed, cases) =
-        if is_chosen { (base.rng_seed, base.cases) } else { (RngSeed::Fixed(SEED), 24) };
-    ProptestConfig { rng_seed, cases, failure_persistence: None, max_shrink_iters: 64, ..base }
+/// One of the values on a line of a table, and now and then an absurd one.
+fn argument(line: &'static str) -> impl Strategy<Value = Option<String>> {
+    let mut words = line.split_whitespace();
+    let key = words.next().unwrap_or_default();
+    let usual = prop::sample::select(words.collect::<Vec<_>>());
+    let absurd = prop::sample::select(vec!["0", "-1", "1000000000"]);
+    prop_oneof![200 => usual, 1 => absurd]
+        .prop_map(move |value| (value != "-").then(|| format!("{key}={value}")))
 }
 
-proptest! {
-    #![proptest_config(config())]
-
-    /// `PROPTEST_RNG_SEED` with `PROPTEST_CASES` widens the search.
-    #[test]
-    fn fixes_pass_and_plans_do_no_harm((from, arguments) in launches()) {
-        let mut options = Options::new(Bytes::gib(48));
-        options.from = from.parse().ok();
-        options.models.push((None, "Qwen/Qwen2.5-7B".into()));
-        let with = |changes: &[Change]| {
-            let appended = changes.iter().map(|change| change.argument.clone());
-            let all: Vec<String> = arguments.iter().cloned().chain(appended).collect();
-            Launch::from_arguments(&all, &Default::default(), &[])
-        };
-        let Ok(found) = check(&with(&[]), &options) else { return Ok(()) };
-        // A recipe's own order of moves breaks no rule: only sizes can.
-        let by_size = [Rule::GpuOverBudget, Rule::HostOverBudget, Rule::Indivisible];
-        for finding in &found.report.findings {
-            prop_assert!(by_size.contains(&finding.violation.rule), "default seed {SEED}: {finding:?}");
-        }
-        let verdict_with = |changes| check(&with(changes), &options).map(|found| found.verdict).ok();
-        if let Some(fix) = found.fix.as_ref().filter(|fix| fix.only_for.is_none()) {
-            prop_assert!(verdict_with(&fix.changes).is_some_and(|verdict| verdict <= fix.verdict));
-        }
-        let planned = plan(&with(&[]), &options, Bytes::ZERO)?;
-        prop_assert_eq!(verdict_with(&planned.changes), Some(planned.assessment.verdict));
-        prop_assert!(planned.assessment.verdict <= found.verdict);
-        if found.verdict == Verdict::Ok {
-            prop_assert!(planned.assessment.report.traffic_per_step().total() <= planned.moved_before);
-        }
+fn config() -> ProptestConfig {
+    let mut config = ProptestConfig::default();
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(SEED);
+        config.cases = 24;
     }
+    ProptestConfig { failure_persistence: None, max_shrink_iters: 64, ..config }
+}
+
+/// How many cases reached each assertion.
+#[derive(Debug, Default)]
+struct Reached {
+    verdicts: u32,
+    fixes: u32,
+    plans_with_changes: u32,
+}
+
+/// `PROPTEST_RNG_SEED` with `PROPTEST_CASES` widens the search.
+#[test]
+fn fixes_pass_and_plans_do_no_harm() {
+    let cases = config().cases;
+    let reached = RefCell::new(Reached::default());
+    let outcome = TestRunner::new(config())
+        .run(&launches(), |case| try_case(case, &mut reached.borrow_mut()));
+    assert_eq!(outcome, Ok(()), "default seed {SEED}");
+    let reached = reached.into_inner();
+    println!("{reached:?} of {cases}");
+    assert!(reached.verdicts * 4 >= cases * 3);
+    assert!(reached.fixes * 4 >= cases);
+    assert!(reached.plans_with_changes * 4 >= cases);
+}
+
+fn try_case((from, arguments): Case, reached: &mut Reached) -> Result<(), TestCaseError> {
+    let mut options = Options::new(Bytes::gib(48));
+    options.from = Some(from.parse()?);
+    options.models.push((None, "Qwen/Qwen2.5-7B".into()));
+    let with = |changes: &[Change]| {
+        let appended = changes.iter().map(|change| change.argument.clone());
+        let all: Vec<String> = arguments.iter().cloned().chain(appended).collect();
+        Launch::from_arguments(&all, &Default::default(), &[])
+    };
+    let Ok(found) = check(&with(&[]), &options) else { return Ok(()) };
+    reached.verdicts += 1;
+    // A recipe's own order of moves breaks no rule: only sizes can.
+    let by_size = [Rule::GpuOverBudget, Rule::HostOverBudget, Rule::Indivisible];
+    for finding in &found.report.findings {
+        prop_assert!(by_size.contains(&finding.violation.rule), "{finding:?}");
+    }
+
+    let verdict_with = |changes| check(&with(changes), &options).map(|found| found.verdict).ok();
+    if let Some(fix) = found.fix.as_ref().filter(|fix| fix.only_for.is_none()) {
+        reached.fixes += 1;
+        prop_assert!(verdict_with(&fix.changes).is_some_and(|verdict| verdict <= fix.verdict));
+    }
+
+    let planned = plan(&with(&[]), &options, Bytes::ZERO)?;
+    if !planned.changes.is_empty() {
+        reached.plans_with_changes += 1;
+    }
+    prop_assert_eq!(verdict_with(&planned.changes), Some(planned.assessment.verdict));
+    prop_assert!(planned.assessment.verdict <= found.verdict);
+    if found.verdict == Verdict::Ok {
+        prop_assert!(planned.assessment.report.traffic_per_step().total() <= planned.moved_before);
+    }
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use proptest::prelude::*;
 
-use crate::fuzz::{SEED, config, fill, one_of};
+use crate::fuzz::{fill, for_all, one_of};
 use crate::{hydra, listed, read};
 
 const START: &str = "a=3; b='x  y.z'; e=; v=(1 'p q'); set -- 5 'r s'\n";
@@ -47,16 +47,16 @@ fn script() -> impl Strategy<Value = String> {
     })
 }
 
-proptest! {
-    #![proptest_config(config())]
-
-    #[test]
-    fn bash_passes_the_same_arguments(body in script()) {
+#[test]
+fn bash_passes_the_same_arguments() {
+    for_all(script(), 100, |body| {
         let script = format!("{START}{body}{END}");
         let stubbed = format!("python() {{ printf %s \"$3\"; }}\n{script}");
         let ran = Command::new("bash").args(["-c", &stubbed]).env_remove("u").output().unwrap();
         let ours = read(&script, &[]).and_then(hydra).map(|settings| listed(&settings));
         let theirs = String::from_utf8(ran.stdout).unwrap();
-        prop_assert_eq!(ours, Ok(theirs), "default seed {}", SEED);
-    }
+        let reached_the_end = theirs.starts_with("s=<");
+        prop_assert_eq!(ours, Ok(theirs));
+        Ok(reached_the_end)
+    });
 }

@@ -1,14 +1,17 @@
 //! Seeded fuzzing. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` widen the search.
 
+use std::cell::Cell;
+use std::fmt::Debug;
+
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 use shardlock_launch::read::LaunchError;
 
 use crate::read_files;
 
-pub(crate) const SEED: u64 = 5;
+const SEED: u64 = 5;
 
-pub(crate) fn config() -> ProptestConfig {
+fn config() -> ProptestConfig {
     let base = ProptestConfig::default();
     let rng_seed =
         if base.rng_seed == RngSeed::Random { RngSeed::Fixed(SEED) } else { base.rng_seed };
@@ -51,37 +54,64 @@ fn script() -> impl Strategy<Value = String> {
     })
 }
 
-/// The evaluator's own panics would surface as the error that stands for a dead thread.
-fn survives(name: &str, text: &str) -> Result<(), TestCaseError> {
+/// Runs `is_real` on every case, and asserts that it says so of at least `percent` of them.
+pub(crate) fn for_all<T: Debug>(
+    cases: impl Strategy<Value = T>,
+    percent: u32,
+    is_real: impl Fn(T) -> Result<bool, TestCaseError>,
+) {
+    let config = config();
+    let all = config.cases;
+    let real = Cell::new(0);
+    let outcome = TestRunner::new(config).run(&cases, |case| {
+        if is_real(case)? {
+            real.set(real.get() + 1);
+        }
+        Ok(())
+    });
+    outcome.unwrap_or_else(|failure| panic!("default seed {SEED}: {failure}"));
+    println!("{} of {all} cases were real ones", real.get());
+    assert!(real.get() * 100 >= all * percent);
+}
+
+/// Whether the file is read to its end. The evaluator's own panics would surface as the error that
+/// stands for a dead thread.
+fn is_read(name: &str, text: &str) -> Result<bool, TestCaseError> {
     let read = read_files(&[(name, text.as_bytes())], &["a.b=2"], |launch| {
         for invocation in &launch.invocations {
             invocation.flags().and(invocation.hydra(&|_| false))?;
         }
         Ok(())
     });
-    let died = matches!(&read, Err(LaunchError::Malformed { reason, .. }) if reason.contains("parser cannot"));
-    prop_assert!(!died, "default seed {SEED}: {text}");
-    Ok(())
+    if let Err(LaunchError::Malformed { reason, .. }) = &read {
+        prop_assert!(!reason.contains("parser cannot"));
+    }
+    Ok(read.is_ok())
 }
 
-proptest! {
-    #![proptest_config(config())]
+#[test]
+fn no_script_panics() {
+    for_all(script(), 30, |text| is_read("run.sh", &text));
+}
 
-    #[test]
-    fn no_script_panics(text in script()) {
-        survives("run.sh", &text)?;
-    }
-
-    #[test]
-    fn no_damaged_script_panics(text in script(), at: prop::sample::Index, damage in "[ -~\n\té]{0,4}") {
+#[test]
+fn no_damaged_script_panics() {
+    let cases = (script(), any::<prop::sample::Index>(), "[ -~\n\té]{0,4}");
+    for_all(cases, 20, |(text, at, damage)| {
         let mut characters: Vec<char> = text.chars().collect();
         let at = at.index(characters.len());
         characters.splice(at..=at, damage.chars());
-        survives("run.sh", &String::from_iter(characters))?;
-    }
+        is_read("run.sh", &String::from_iter(characters))
+    });
+}
 
-    #[test]
-    fn no_yaml_panics(parts in prop::collection::vec(one_of("a: ¦\n¦  ¦- ¦[¦]¦{¦}¦,¦&x ¦*x¦<<: ¦'¦é¦defaults: ¦job¦---\n¦? "), 0..24)) {
-        survives("job.yaml", &parts.concat())?;
-    }
+#[test]
+fn no_yaml_panics() {
+    let lines = one_of("a: 1\n¦b:\n¦  c: &x 2\n¦d: [1, é]\n¦e: {f: *x}\n¦g:\n  - 1\n");
+    let scraps = one_of("a: ¦\n¦  ¦- ¦[¦]¦{¦}¦,¦&x ¦*x¦<<: ¦'¦é¦defaults: ¦job¦---\n¦? ");
+    let cases = prop_oneof![
+        prop::collection::vec(scraps.clone(), 0..24),
+        prop::collection::vec(prop_oneof![4 => lines, 1 => scraps], 1..6),
+    ];
+    for_all(cases, 10, |parts| is_read("job.yaml", &parts.concat()));
 }
