@@ -48,39 +48,7 @@ impl Invocation {
             settings = self.companion(&first.text, &first.origin)?;
         }
         for group in words.chunk_by(|_, next| !next.text.starts_with("--")) {
-            let Some((first, rest)) = group.split_first() else { continue };
-            if let Some(blank) = group.iter().find(|word| word.text == " ") {
-                return Err(blank.stray(""));
-            }
-            let Some((key, attached)) = flag(first) else {
-                match group.iter().find(|word| !word.vanishes()) {
-                    Some(stray) => return Err(stray.stray("a `--key value` argument")),
-                    None => continue,
-                }
-            };
-            let skipped = usize::from(attached.is_none());
-            let more: Vec<&Word> =
-                rest.iter().skip(skipped).filter(|word| !word.vanishes()).collect();
-            // After a first value, an unknown word may just as well be further flags.
-            if let Some(unknown) = more.iter().find(|word| {
-                word.unknown.as_ref().is_some_and(|(_, cause)| cause.source == word.text)
-            }) {
-                return Err(unknown.stray(""));
-            }
-            let value =
-                attached.map(|text| (first, text)).or(rest.first().map(|word| (word, &*word.text)));
-            given.remove(&key);
-            match value {
-                None => given.set(&key, Value::Text("true".into()), &first.origin),
-                Some((word, text)) if more.is_empty() => set(&mut given, &key, word, text, first),
-                Some(value) => {
-                    let values =
-                        [value].into_iter().chain(more.iter().map(|word| (*word, &*word.text)));
-                    for (index, (word, text)) in values.enumerate() {
-                        given.set(&format!("{key}.{index}"), word.value(text), &first.origin);
-                    }
-                }
-            }
+            add_flag(&mut given, group)?;
         }
         if let Some(file) = given.get("config")
             && let Some(name) = file.value.written()
@@ -90,6 +58,44 @@ impl Invocation {
         settings.merge("", &given);
         Ok(settings)
     }
+}
+
+/// Adds one flag, which is the first word of `group`, with the rest as its values.
+fn add_flag(settings: &mut Settings, group: &[Word]) -> Result<(), LaunchError> {
+    let Some((first, rest)) = group.split_first() else { return Ok(()) };
+    if let Some(blank) = group.iter().find(|word| word.text == " ") {
+        return Err(blank.stray(""));
+    }
+    let Some((key, attached)) = flag(first) else {
+        return match group.iter().find(|word| !word.vanishes()) {
+            Some(stray) => Err(stray.stray("a `--key value` argument")),
+            None => Ok(()),
+        };
+    };
+    let mut rest = rest.iter();
+    let mut values: Vec<(&Word, &str)> = Vec::new();
+    match attached {
+        Some(text) => values.push((first, text)),
+        None => values.extend(rest.next().map(|word| (word, word.text.as_str()))),
+    }
+    for word in rest.filter(|word| !word.vanishes()) {
+        // After a first value, an unknown word may just as well be further flags.
+        if word.unknown.as_ref().is_some_and(|(_, cause)| cause.source == word.text) {
+            return Err(word.stray(""));
+        }
+        values.push((word, &word.text));
+    }
+    settings.remove(&key);
+    match values.as_slice() {
+        [] => settings.set(&key, Value::Text("true".into()), &first.origin),
+        [(word, text)] => set(settings, &key, word, text, first),
+        several => {
+            for (index, (word, text)) in several.iter().enumerate() {
+                settings.set(&format!("{key}.{index}"), word.value(text), &first.origin);
+            }
+        }
+    }
+    Ok(())
 }
 
 fn as_flag(word: &Word) -> Word {

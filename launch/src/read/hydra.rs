@@ -17,7 +17,8 @@ pub struct Composed {
 impl Invocation {
     /// The arguments as Hydra overrides. A configuration that `is_built_in` is not looked for.
     pub fn hydra(&self, is_built_in: &dyn Fn(&str) -> bool) -> Result<Composed, LaunchError> {
-        let (mut folder, mut name) = (String::from("."), None);
+        let mut folder = String::from(".");
+        let mut name = None;
         let mut overrides = Vec::new();
         let mut words = self.arguments.iter().filter(|word| !word.vanishes());
         while let Some(word) = words.next() {
@@ -43,13 +44,15 @@ impl Invocation {
             files: 0,
         };
         if let Some(config) = &self.config {
-            composer.lay(config.clone())?;
+            composer.merge_file(config.clone())?;
         }
         if let Some((name, origin)) = name {
             composer.include(name, origin)?;
         }
         let mut composed = composer.composed;
-        overrides.into_iter().try_for_each(|word| apply(word, &mut composed.settings))?;
+        for word in overrides {
+            apply(word, &mut composed.settings)?;
+        }
         Ok(composed)
     }
 }
@@ -82,11 +85,11 @@ impl Composer<'_> {
         ];
         let found =
             [&file].into_iter().chain(&others).find(|path| self.invocation.companions.has(path));
-        self.lay(self.invocation.companion(found.unwrap_or(&file), origin)?)
+        self.merge_file(self.invocation.companion(found.unwrap_or(&file), origin)?)
     }
 
     /// Lays a file over its `defaults`, or among them where they list `_self_`.
-    fn lay(&mut self, mut own: Settings) -> Result<(), LaunchError> {
+    fn merge_file(&mut self, mut own: Settings) -> Result<(), LaunchError> {
         let mut defaults: Vec<(String, Setting)> =
             own.under("defaults").map(|(key, setting)| (key.to_owned(), setting.clone())).collect();
         defaults.sort_by_key(|(key, _)| {

@@ -27,7 +27,9 @@ impl Interpolation<'_> {
         at: &Origin,
         followed: &mut usize,
     ) -> Result<Value, LaunchError> {
-        let (mut resolved, mut rest, mut cause) = (String::new(), text, None);
+        let mut resolved = String::new();
+        let mut rest = text;
+        let mut cause = None;
         while let Some((before, inside, after)) = first_reference(rest) {
             *followed += 1;
             Limit::DEPTH.check(*followed, at)?;

@@ -160,7 +160,8 @@ impl<'a> Reader<'a> {
     }
 
     fn mapping(&mut self, depth: usize) -> Result<Entries, LaunchError> {
-        let (mut merged, mut entries) = (Entries::new(), Entries::new());
+        let mut merged = Entries::new();
+        let mut entries = Entries::new();
         let mut seen = BTreeMap::new();
         loop {
             let (name, at) = match self.next()? {

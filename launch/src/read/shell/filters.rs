@@ -16,9 +16,11 @@ pub(super) fn filter(words: &[&str], input: &str) -> Option<String> {
             let (separator, rest) = option("-d", options)?;
             let (number, []) = option("-f", rest)? else { return None };
             let index = number.parse::<usize>().ok()?.checked_sub(1)?;
-            each_line(&|line| match line.contains(separator) {
-                true => Some(line.split(separator).nth(index).unwrap_or_default().into()),
-                false => Some(line.into()),
+            each_line(&|line| {
+                if !line.contains(separator) {
+                    return Some(line.into());
+                }
+                Some(line.split(separator).nth(index).unwrap_or_default().into())
             })
         }
         ["awk", options @ ..] => {

@@ -135,7 +135,8 @@ fn echo(words: &[&str]) -> Option<String> {
 
 /// `text` with its `\n`, `\t` and `\\` replaced. With any other escape, it is unknown.
 fn unescaped(text: &str) -> Option<String> {
-    let (mut letters, mut plain) = (text.chars(), String::new());
+    let mut letters = text.chars();
+    let mut plain = String::new();
     while let Some(letter) = letters.next() {
         plain.push(match letter {
             '\\' => match letters.next()? {
@@ -155,7 +156,8 @@ pub(super) fn printf(words: &[&str]) -> Option<String> {
     let (format, values) = words.split_first().filter(|(format, _)| !format.starts_with('-'))?;
     let format = unescaped(format)?;
     let mut parts = format.split('%');
-    let (mut text, mut values) = (parts.next()?.to_owned(), values.iter());
+    let mut text = parts.next()?.to_owned();
+    let mut values = values.iter();
     for part in parts {
         let value = values.next()?;
         // `%d` rewrites what is not a plain decimal, such as `010` or `0x10`.
