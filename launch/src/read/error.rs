@@ -125,7 +125,7 @@ impl Limit {
     pub(super) const FORMULA: Self = Self(1_024, "bytes in one formula, pattern or key");
     pub(super) const NODES: Self =
         Self(100_000, "values, counted at each level and through aliases");
-    pub(super) const SECONDS: Self = Self(3, "seconds to read a script");
+    pub(super) const WORK: Self = Self(20_000_000, "operations to parse and evaluate a script");
 
     pub(super) fn exceeded(self, at: &Origin) -> LaunchError {
         LaunchError::Limit { at: at.clone(), limit: self.0, what: self.1 }

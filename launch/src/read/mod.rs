@@ -98,7 +98,8 @@ impl Launch {
             let (with_flags, overrides) =
                 arguments.split_at(arguments.iter().take_while(|word| !is_override(word)).count());
             if run(with_flags)?.parses_arguments {
-                (own, appended) = (with_flags.to_vec(), overrides);
+                own = with_flags.to_vec();
+                appended = overrides;
             }
         }
         let trace = run(&own)?;

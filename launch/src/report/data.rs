@@ -106,7 +106,9 @@ impl CheckedLaunch {
         let versions = assessment.versions.iter().cloned();
         LaunchReport {
             job,
-            versions: versions.map(|(version, verdict)| VersionReport { version, verdict }).collect(),
+            versions: versions
+                .map(|(version, verdict)| VersionReport { version, verdict })
+                .collect(),
             fix: assessment.fix.as_ref().map(|fix| FixReport {
                 overrides: arguments(&fix.changes),
                 verdict: fix.verdict,

@@ -46,7 +46,8 @@ fn for_length(BreakEven { tokens, change, suffices, .. }: &BreakEven) -> String 
 fn for_fix(fix: &LaunchFix, can_append: bool) -> String {
     let version = fix.only_for.as_ref().map_or(String::new(), |name| format!("under {name} "));
     let outcome = if fix.verdict == Verdict::Ok { "is ok" } else { "fits at the low end" };
-    let mut text = format!("{version}it {outcome} if you {}", instructions(&fix.changes, can_append));
+    let mut text =
+        format!("{version}it {outcome} if you {}", instructions(&fix.changes, can_append));
     if fix.lowers_precision {
         text += "\nwhich stores weights in 16 bits, and so changes the results";
     }

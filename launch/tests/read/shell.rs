@@ -234,3 +234,35 @@ fn input_past_a_limit_is_refused() {
         );
     }
 }
+
+/// Each of these would keep the parser or the evaluator busy for minutes or years.
+#[test]
+fn slow_scripts_are_refused_by_a_count_of_work() {
+    let nested = |open: &str, close: &str, depth| open.repeat(depth) + "1" + &close.repeat(depth);
+    let megabyte = format!("a=x; {}", "a=$a$a; ".repeat(20));
+    let often = |body: &str| format!("for i in {{1..999}}; do {body}; done");
+    for script in [
+        format!("echo {}", nested("${a[", "]}", 12)),
+        format!("echo $(({}))", nested("a[", "]", 12)),
+        format!("echo $(({}1))", "a=a?".repeat(60)),
+        format!("echo {}", nested("\"x$(echo ')' ", ")\"", 40)),
+        format!("cat <<E\n{}\nE", "$( ')' ".repeat(60)),
+        nested("case a in a) ", "\nesac", 60),
+        "case a in a) echo esac; ".repeat(60),
+        "( echo ')'; ".repeat(60),
+        format!("{megabyte} [[ $a == {} ]]", "*x".repeat(500)),
+        megabyte.clone() + &often(": ${#a}"),
+        megabyte + &often("(a[1]=1)"),
+    ] {
+        let error = read(&script, &[]).unwrap_err();
+        assert!(error.to_string().contains("20000000 operations"), "{error}: {script}");
+    }
+}
+
+#[test]
+fn ordinary_nesting_stays_far_from_the_limit_of_work() {
+    let defaults = r#"n="${A:-"${B:-"${C:-$(echo "$(( (1 + 2) * ${#v[@]} + 4 ))")}"}"}""#;
+    let cases = "case $n in 4) echo \"it's (4\";; *) echo in this case;; esac\n".repeat(200);
+    let script = format!("for i in {{1..20}}; do {defaults}; done\n{cases}run n=$n");
+    assert_eq!(passed(&script, &[]), "n=4");
+}

@@ -20,6 +20,7 @@ impl Shell {
 
     /// The value of a formula whose `$` expansions are done.
     pub(super) fn calculate(&mut self, formula: &str) -> Result<Number> {
+        self.count_work(formula.len())?;
         if let Some(doubt) = Mark::first_in(formula) {
             return Ok(Err(doubt));
         }
@@ -31,7 +32,7 @@ impl Shell {
             }
             _ => {}
         }
-        match parse::formula(formula, &self.at)? {
+        match parse::formula(formula, &self.at, &mut self.work)? {
             Some(expression) => self.evaluate(&expression),
             None => {
                 let reason = format!(
@@ -95,6 +96,8 @@ impl Shell {
     }
 
     fn slot<'a>(&mut self, target: &'a Target) -> Result<(&'a str, Number)> {
+        let (Target::Variable(name) | Target::ArrayElement(name, _)) = target;
+        self.count_access(name)?;
         match target {
             Target::Variable(name) => Ok((name, Ok(0))),
             Target::ArrayElement(name, index) => Ok((name, self.evaluate(index)?)),

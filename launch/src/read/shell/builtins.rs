@@ -36,11 +36,15 @@ impl Shell {
             ("set", _) => self.set_arguments(arguments),
             ("shift", count) => return self.shift(count),
             ("unset", names) => {
-                names.iter().for_each(|name| drop(self.state.variables.remove(*name)))
+                for name in names {
+                    self.state.variables.remove(*name);
+                }
             }
             ("cd" | "pushd", [.., folder]) => self.enter(folder),
             ("let", formulas) => {
-                formulas.iter().try_for_each(|text| self.calculate(text).map(drop))?
+                for formula in formulas {
+                    let _ = self.calculate(formula)?;
+                }
             }
             ("eval", _) => return self.run_inline(&texts.join(" ")),
             ("source" | ".", [file, ..]) => return self.source_file(file),
@@ -96,6 +100,7 @@ impl Shell {
             gone.iter().any(|field| field.at == Origin::CommandLine && field.text.starts_with('-'));
         self.state.arguments = rest.into();
         self.spend(self.state.arguments.len())?;
+        self.count_arguments_copy()?;
         self.finish(Truth::Yes)
     }
 
@@ -218,6 +223,7 @@ impl Shell {
         if program(&words, &tools).is_none() {
             return Ok(());
         }
+        self.count_state_copy()?;
         let exported = self.state.variables.iter().filter(|(_, variable)| variable.exported);
         let environment = exported
             .filter_map(|(name, variable)| Some((name.clone(), self.word(variable.get("0")?))))

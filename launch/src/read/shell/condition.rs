@@ -119,7 +119,8 @@ impl Shell {
     }
 
     fn compare(&mut self, left: &str, operator: &str, right: &str) -> Truth {
-        let (left, right) = (self.settled(left), self.settled(right));
+        let left = self.settled(left);
+        let right = self.settled(right);
         if let Some(doubt) = Mark::first_in(&left).or(Mark::first_in(&right)) {
             return Truth::Maybe(doubt);
         }

@@ -68,6 +68,7 @@ impl Shell {
             Truth::Maybe(doubt) => doubt,
         };
         self.spend(self.state.variables.len() * 8 + self.state.output.len())?;
+        self.count_state_copy()?;
         let before = self.state.clone();
         let first = self.nested(then)?;
         let mut other = std::mem::replace(&mut self.state, before);
@@ -127,13 +128,17 @@ impl Shell {
         run: impl FnOnce(&mut Self) -> Result<Flow>,
     ) -> Result<String> {
         self.spend(self.state.variables.len() * 8)?;
+        self.count_state_copy()?;
         let printed = std::mem::take(&mut self.state.output);
-        let outer = (self.state.clone(), self.companions.entered.clone(), self.leavers.len());
+        let outer_state = self.state.clone();
+        let outer_folders = self.companions.entered.clone();
+        let outer_leavers = self.leavers.len();
         self.nested(run)?;
-        let inner = std::mem::replace(&mut self.state, outer.0);
-        self.companions.entered = outer.1;
-        self.leavers.truncate(outer.2);
-        (self.state.output, self.state.status) = (printed, inner.status);
+        let inner = std::mem::replace(&mut self.state, outer_state);
+        self.companions.entered = outer_folders;
+        self.leavers.truncate(outer_leavers);
+        self.state.output = printed;
+        self.state.status = inner.status;
         Ok(inner.output)
     }
 
@@ -143,7 +148,8 @@ impl Shell {
             ast::Command::Compound(compound, _) => self.nested(|shell| shell.compound(compound)),
             ast::Command::Function(function) => {
                 let body = (function.body.0.clone(), self.source.clone());
-                self.spend(function.source.len())?;
+                self.spend(0)?;
+                self.count_work(self.longest_text)?;
                 self.functions.insert(function.fname.value.clone(), Rc::new(body));
                 self.finish(Truth::Yes)
             }
@@ -181,7 +187,8 @@ impl Shell {
             CompoundCommand::ArithmeticForClause(clause) => self.count(clause),
             CompoundCommand::WhileClause(clause) | CompoundCommand::UntilClause(clause) => {
                 let until = matches!(compound, CompoundCommand::UntilClause(_));
-                let (mut before, mut sleeps) = (None, self.sleeps);
+                let mut before = None;
+                let mut sleeps = self.sleeps;
                 self.repeat(&clause.1.list, |shell, _| {
                     if std::mem::replace(&mut sleeps, shell.sleeps) < shell.sleeps {
                         let outline = shell.state.outline();
@@ -243,7 +250,10 @@ impl Shell {
     fn for_each(&mut self, clause: &ast::ForClauseCommand) -> Result<Flow> {
         let mut values = Vec::new();
         match &clause.values {
-            None => values.extend_from_slice(&self.state.arguments),
+            None => {
+                self.count_arguments_copy()?;
+                values.extend_from_slice(&self.state.arguments);
+            }
             Some(words) => {
                 for word in words {
                     self.move_to(word.loc.as_ref());
@@ -253,6 +263,7 @@ impl Shell {
         }
         self.repeat(&clause.body.list, |shell, round| {
             let Some(value) = values.get(round) else { return Ok(Some(Truth::No)) };
+            shell.count_access(&clause.variable_name)?;
             shell.state.variable(&clause.variable_name).set("0", value.clone());
             // An unknown word may be any number of words.
             let whole = Mark::first_in(&value.text).filter(|mark| mark.text() == value.text);

@@ -3,7 +3,7 @@
 use brush_parser::word::WordPiece;
 
 use super::state::{Field, Mark};
-use super::{Result, Shell, parse};
+use super::{Result, Shell, parse, work};
 
 /// A run of expanded text.
 pub(super) enum Piece {
@@ -52,7 +52,9 @@ impl Shell {
             return Ok(items.into_iter().map(|item| self.field(item)).collect());
         }
         let separators = self.separators();
-        let (mut fields, mut open) = (Vec::new(), None::<Field>);
+        self.count_work(work::to_copy(&separators))?;
+        let mut fields = Vec::new();
+        let mut open = None::<Field>;
         for piece in self.pieces(word, false)? {
             match piece {
                 Piece::Gap => fields.extend(open.take()),
@@ -60,6 +62,7 @@ impl Shell {
                 Piece::Bare(text) | Piece::Quoted(text) => append(&mut open, self.field(text)),
                 Piece::Value { field, quoted: true } => append(&mut open, field),
                 Piece::Value { field, quoted: false } => {
+                    self.count_work(field.text.len().saturating_mul(work::to_copy(&separators)))?;
                     for (index, text) in field.text.split(|c| separators.contains(c)).enumerate() {
                         fields.extend(open.take_if(|_| index > 0));
                         if !text.is_empty() {
@@ -76,7 +79,7 @@ impl Shell {
 
     pub(super) fn pieces(&mut self, word: &str, quoted: bool) -> Result<Vec<Piece>> {
         let mut pieces = Vec::new();
-        for piece in parse::word(word, &self.at)? {
+        for piece in parse::word(word, &self.at, &mut self.work)? {
             self.expand(&piece, quoted, &mut pieces)?;
         }
         Ok(pieces)
@@ -96,7 +99,10 @@ impl Shell {
             WordPiece::DoubleQuotedSequence(inner)
             | WordPiece::GettextDoubleQuotedSequence(inner) => {
                 into.extend(inner.is_empty().then(|| Piece::Quoted(String::new())));
-                return inner.iter().try_for_each(|piece| self.expand(&piece.piece, true, into));
+                for piece in inner {
+                    self.expand(&piece.piece, true, into)?;
+                }
+                return Ok(());
             }
             WordPiece::ParameterExpansion(expression) => {
                 let pieces = self.nested(|shell| shell.parameter(expression, quoted))?;
@@ -136,10 +142,11 @@ impl Shell {
     fn braced(&mut self, word: &str) -> Option<Vec<String>> {
         let inside = word.strip_prefix('{')?.strip_suffix('}')?;
         let is_list = inside.contains(',') && !inside.contains(['$', '`', '\'', '"', '\\', '{']);
-        match is_list {
-            true => Some(inside.split(',').map(String::from).collect()),
-            false => self.sequence(&inside.split_once("..").map(<[_; 2]>::from)?),
+        if is_list {
+            return Some(inside.split(',').map(String::from).collect());
         }
+        let (first, last) = inside.split_once("..")?;
+        self.sequence(&[first, last])
     }
 }
 

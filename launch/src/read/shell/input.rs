@@ -2,7 +2,7 @@
 
 use super::control::Flow;
 use super::state::{Field, Mark, Truth};
-use super::{Result, Shell, unmarked};
+use super::{Result, Shell, unmarked, work};
 use crate::read::error::Origin;
 use crate::read::files::Text;
 
@@ -11,6 +11,7 @@ impl Shell {
     pub(super) fn getopts(&mut self, letters: &str, variable: &str) -> Result<Flow> {
         let position = self.state.scalar("OPTIND").and_then(|index| index.text.parse().ok());
         let position = position.unwrap_or(1_usize).max(1);
+        self.count_arguments_copy()?;
         let arguments = self.state.arguments.clone();
         let mut rest = arguments.iter().skip(position - 1);
         let option = rest.next().and_then(|word| word.text.strip_prefix('-')?.split_at_checked(1));
@@ -23,7 +24,8 @@ impl Shell {
         self.trace.parses_arguments = true;
         self.set(variable, if letters.contains(letter) { letter } else { "?" }.into());
         self.set("OPTARG", value.into());
-        self.set("OPTIND", (position + 1 + usize::from(takes_next)).to_string());
+        let words_taken = if takes_next { 2 } else { 1 };
+        self.set("OPTIND", (position + words_taken).to_string());
         self.finish(Truth::Yes)
     }
 
@@ -37,6 +39,8 @@ impl Shell {
         let known = input.filter(|text| builtin == "read" && Mark::first_in(text).is_none());
         let line = known.map(|text| text.lines().next().unwrap_or_default());
         let separators = self.separators();
+        let characters = 1 + input.map_or(0, str::len);
+        self.count_work(characters.saturating_mul(work::to_copy(&separators)))?;
         let is_separator = |c: char| separators.contains(c);
         match (words.strip_prefix(&["-r"]).unwrap_or(words), input, line) {
             // It finds no delimiter, so it takes everything and fails.
@@ -48,8 +52,11 @@ impl Shell {
                 let items = line.split(is_separator).filter(|item| !item.is_empty());
                 let fields: Vec<Field> = items.map(|item| self.field(item)).collect();
                 let variable = self.state.variable(name);
-                (variable.array, variable.items) = (true, Vec::new());
-                fields.into_iter().for_each(|field| variable.push(field));
+                variable.array = true;
+                variable.items.clear();
+                for field in fields {
+                    variable.push(field);
+                }
                 self.finish(Truth::Yes)
             }
             (names @ [first, ..], _, Some(mut line)) if !first.starts_with('-') => {

@@ -4,6 +4,7 @@
 //! a [`Mark`] with its cause, and a branch on it is taken both ways.
 
 mod arithmetic;
+mod backtracking;
 mod builtins;
 mod condition;
 mod control;
@@ -17,17 +18,18 @@ mod pattern;
 mod simple;
 mod state;
 mod tools;
+mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
 
 use brush_parser::ast;
 
 use self::control::Flow;
 use self::lines::Lines;
 use self::state::{Field, Mark, State, Variable};
+use self::work::Work;
 use super::Environment;
 use super::command::{Command, Word};
 use super::error::{LaunchError, Limit, Origin, Unknown};
@@ -57,7 +59,8 @@ pub(super) struct Trace {
     pub endless: Option<Origin>,
 }
 
-/// Evaluates on a thread of its own, so that the caller's stack and time are never at stake.
+/// Evaluates on a thread of its own, for the sake of its stack. The thread has ended on return, and
+/// what ends it is a count of its work.
 pub(super) fn trace(
     script: &Text,
     arguments: &[String],
@@ -66,26 +69,20 @@ pub(super) fn trace(
     tools: &[&str],
 ) -> Result<Trace> {
     let at = Origin::at(&script.path, 0);
-    let inputs = (script.clone(), arguments.to_vec(), given.clone(), companions.clone());
-    let tools = tools.iter().map(|&tool| tool.to_owned()).collect();
-    let (sender, receiver) = mpsc::channel();
-    let worker = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
-        let (script, arguments, given, companions) = inputs;
-        // The receiver is gone only if it has stopped waiting.
-        let _ = sender.send(Shell::new(&arguments, given, companions, tools).run(&script));
-    });
-    let worker = worker.map_err(|error| {
-        let reason =
-            format!("no thread with a stack of {} MiB to read it: {error}", STACK_BYTES >> 20);
-        LaunchError::Unreadable { at: at.clone(), reason }
-    })?;
-    let trace = receiver.recv_timeout(Duration::from_secs(Limit::SECONDS.0 as u64));
-    if matches!(trace, Err(mpsc::RecvTimeoutError::Timeout)) {
-        return Err(Limit::SECONDS.exceeded(&at));
-    }
-    // Its stack is given back before the next one is taken.
-    let trace = worker.join().ok().and(trace.ok());
-    trace.ok_or_else(|| LaunchError::malformed(&at, "the shell parser cannot read this script"))?
+    let evaluate = || {
+        let tools = tools.iter().map(|&tool| tool.to_owned()).collect();
+        Shell::new(arguments, given.clone(), companions.clone(), tools).run(script)
+    };
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+        let thread = thread.spawn_scoped(scope, evaluate).map_err(|error| {
+            let reason =
+                format!("no thread with a stack of {} MiB to read it: {error}", STACK_BYTES >> 20);
+            LaunchError::Unreadable { at: at.clone(), reason }
+        })?;
+        let panicked = |_| LaunchError::malformed(&at, "the shell parser cannot read this script");
+        thread.join().map_err(panicked)?
+    })
 }
 
 /// The file that the text being evaluated came from.
@@ -121,6 +118,9 @@ struct Shell {
     at: Origin,
     steps: usize,
     expanded_bytes: usize,
+    work: Work,
+    /// The operations to copy the longest text that has been parsed, which bounds a function's body.
+    longest_text: usize,
     depth: usize,
     trace: Trace,
 }
@@ -162,6 +162,8 @@ impl Shell {
             at: Origin::CommandLine,
             steps: 0,
             expanded_bytes: 0,
+            work: Work::default(),
+            longest_text: 0,
             depth: 0,
             trace: Trace::default(),
         }
@@ -192,16 +194,20 @@ impl Shell {
     fn run_text(&mut self, text: &str, source: Source) -> Result<Flow> {
         // Parsing costs far more than copying.
         self.spend(text.len().saturating_mul(4))?;
-        let program = parse::program(text, &Origin::at(&source.path, source.offset + 1))?;
+        self.longest_text = self.longest_text.max(work::to_copy(text));
+        let start = Origin::at(&source.path, source.offset + 1);
+        let program = parse::program(text, &start, &mut self.work)?;
         let items = program.complete_commands.into_iter().flat_map(|list| list.0);
         let list = ast::CompoundList(items.collect());
         self.within(source, |shell| shell.list(&list))
     }
 
     fn within<T>(&mut self, source: Source, run: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let outer = (std::mem::replace(&mut self.source, source), self.at.clone());
+        let outer_source = std::mem::replace(&mut self.source, source);
+        let outer_at = self.at.clone();
         let result = self.nested(run);
-        (self.source, self.at) = outer;
+        self.source = outer_source;
+        self.at = outer_at;
         result
     }
 
@@ -220,6 +226,26 @@ impl Shell {
         self.expanded_bytes = self.expanded_bytes.saturating_add(bytes);
         Limit::STEPS.check(self.steps, &self.at)?;
         Limit::EXPANSION.check(self.expanded_bytes, &self.at)
+    }
+
+    fn count_work(&mut self, operations: usize) -> Result<()> {
+        self.work.add(operations, &self.at)
+    }
+
+    /// Counts the work of copying every variable. That can follow wherever the state is shared, as
+    /// each is copied when it is next written to.
+    fn count_state_copy(&mut self) -> Result<()> {
+        self.count_work(self.state.operations_to_copy())
+    }
+
+    fn count_arguments_copy(&mut self) -> Result<()> {
+        self.count_work(self.state.arguments.iter().map(|field| work::to_copy(&field.text)).sum())
+    }
+
+    /// Counts the work of searching or copying the variable `name`.
+    fn count_access(&mut self, name: &str) -> Result<()> {
+        let variable = self.state.variables.get(name);
+        self.count_work(variable.map_or(0, |variable| variable.operations_to_copy()))
     }
 
     fn move_to(&mut self, location: Option<&brush_parser::TokenLocation>) {

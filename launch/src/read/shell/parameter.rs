@@ -99,6 +99,7 @@ impl Shell {
     /// The key that `index` selects in the array `name`.
     pub(super) fn key(&mut self, name: &str, index: &str) -> Result<String> {
         let text = self.string(index)?;
+        self.count_access(name)?;
         let array = self.state.variables.get(name);
         if array.is_some_and(|array| array.associative) {
             return Ok(text);
@@ -113,6 +114,13 @@ impl Shell {
             Some(field) => Held::One(field.clone()),
             None => Held::Unset(name.to_owned()),
         };
+        match parameter {
+            Parameter::Named(name) | Parameter::NamedWithAllIndices { name, .. } => {
+                self.count_access(name)?;
+            }
+            Parameter::Positional(_) | Parameter::Special(_) => self.count_arguments_copy()?,
+            Parameter::NamedWithIndex { .. } => {}
+        }
         let held = match parameter {
             Parameter::Positional(number) => {
                 let index = (*number as usize).saturating_sub(1);
@@ -152,7 +160,8 @@ impl Shell {
         if !concatenate {
             return Held::Many(fields);
         }
-        let separator: String = self.separators().chars().take(1).collect();
+        let separators = self.state.scalar("IFS").map_or(" ", |field| &field.text);
+        let separator: String = separators.chars().take(1).collect();
         let texts: Vec<String> = fields.into_iter().map(|field| field.text).collect();
         Held::One(self.field(texts.join(&separator)))
     }
@@ -195,33 +204,22 @@ impl Shell {
             | Expr::RemoveSmallestSuffixPattern { parameter, indirect, pattern }
             | Expr::RemoveLargestSuffixPattern { parameter, indirect, pattern } => {
                 let pattern = self.pattern(pattern.as_deref().unwrap_or_default())?;
-                self.rewrite(parameter, *indirect, |text| {
-                    pattern
-                        .as_ref()
-                        .map(|pattern| {
-                            match expression {
-                                Expr::RemoveSmallestPrefixPattern { .. } => {
-                                    pattern.trim_start(text, false)
-                                }
-                                Expr::RemoveLargestPrefixPattern { .. } => {
-                                    pattern.trim_start(text, true)
-                                }
-                                Expr::RemoveSmallestSuffixPattern { .. } => {
-                                    pattern.trim_end(text, false)
-                                }
-                                _ => pattern.trim_end(text, true),
-                            }
-                            .to_owned()
-                        })
-                        .map_err(|doubt| *doubt)
+                self.rewrite_by(parameter, *indirect, pattern, |pattern, text| {
+                    let rest = match expression {
+                        Expr::RemoveSmallestPrefixPattern { .. } => pattern.trim_start(text, false),
+                        Expr::RemoveLargestPrefixPattern { .. } => pattern.trim_start(text, true),
+                        Expr::RemoveSmallestSuffixPattern { .. } => pattern.trim_end(text, false),
+                        _ => pattern.trim_end(text, true),
+                    };
+                    rest.to_owned()
                 })
             }
             Expr::ReplaceSubstring { parameter, indirect, pattern, replacement, match_kind } => {
                 let pattern = self.pattern(pattern)?;
                 let with = self.string(replacement.as_deref().unwrap_or_default())?;
                 Limit::FORMULA.check(with.len(), &self.at)?;
-                self.rewrite(parameter, *indirect, |text| {
-                    Ok(replace(text, pattern.as_ref().map_err(|doubt| *doubt)?, &with, match_kind))
+                self.rewrite_by(parameter, *indirect, pattern, |pattern, text| {
+                    replace(text, pattern, &with, match_kind)
                 })
             }
             Expr::UppercasePattern { parameter, indirect, pattern } if is_blank(pattern) => {
@@ -240,6 +238,22 @@ impl Shell {
                 Ok(Held::One(self.field(text)))
             }
         }
+    }
+
+    /// Rewrites the parameter by a pattern, unless only a run could tell that pattern.
+    fn rewrite_by(
+        &mut self,
+        parameter: &Parameter,
+        indirect: bool,
+        pattern: std::result::Result<Pattern, Mark>,
+        change: impl Fn(&Pattern, &str) -> String,
+    ) -> Result<Held> {
+        let held = self.rewrite(parameter, indirect, |text| match &pattern {
+            Ok(pattern) => Ok(change(pattern, text)),
+            Err(doubt) => Err(*doubt),
+        })?;
+        self.count_work(pattern.map_or(0, |pattern| pattern.operations()))?;
+        Ok(held)
     }
 
     fn rewrite(

@@ -1,12 +1,18 @@
-//! The shell parser, behind the checks that keep it within its stack.
+//! The shell parser, behind the checks that keep it within its stack and its share of work.
 
 use brush_parser::word::WordPiece;
 use brush_parser::{ParseError, ParserOptions, SourceInfo, Token, TokenizerError, ast};
 
+use super::backtracking;
+use super::work::Work;
 use crate::read::error::{LaunchError, Limit, Origin};
 
 /// Parses `text`, whose first line is at `start`.
-pub(super) fn program(text: &str, start: &Origin) -> Result<ast::Program, LaunchError> {
+pub(super) fn program(
+    text: &str,
+    start: &Origin,
+    work: &mut Work,
+) -> Result<ast::Program, LaunchError> {
     let at = |line: usize| match start {
         Origin::File { path, line: first } => Origin::at(path, (first + line).saturating_sub(1)),
         Origin::CommandLine => Origin::CommandLine,
@@ -29,8 +35,10 @@ pub(super) fn program(text: &str, start: &Origin) -> Result<ast::Program, Launch
         let reason = format!("`{}` is not a file descriptor", number.to_str());
         return Err(LaunchError::malformed(&at(number.location().start.line), reason));
     }
-    brush_parser::parse_tokens(&with_breaks(tokens), &options, &SourceInfo::default()).map_err(
-        |error| match error {
+    let tokens = with_breaks(tokens);
+    work.add(backtracking::program(&tokens), start)?;
+    brush_parser::parse_tokens(&tokens, &options, &SourceInfo::default()).map_err(|error| {
+        match error {
             ParseError::ParsingNearToken(token) => {
                 let number = token.location().start.line;
                 let line = text.lines().nth(number.saturating_sub(1)).unwrap_or_default();
@@ -44,8 +52,8 @@ pub(super) fn program(text: &str, start: &Origin) -> Result<ast::Program, Launch
                 &at(text.trim_end().lines().count()),
                 "the script ends inside a block; a `fi`, `done`, `esac` or bracket is missing",
             ),
-        },
-    )
+        }
+    })
 }
 
 fn placeholder(line: &str) -> Option<&str> {
@@ -53,27 +61,38 @@ fn placeholder(line: &str) -> Option<&str> {
     name.starts_with(char::is_alphabetic).then_some(name)
 }
 
-pub(super) fn word(text: &str, at: &Origin) -> Result<Vec<WordPiece>, LaunchError> {
+pub(super) fn word(
+    text: &str,
+    at: &Origin,
+    work: &mut Work,
+) -> Result<Vec<WordPiece>, LaunchError> {
     if !text.contains(['$', '`', '\'', '"', '\\', '~']) {
         return Ok(vec![WordPiece::Text(text.to_owned())]);
     }
     within_limits(text, &|_| at.clone())?;
+    work.add(backtracking::word(text), at)?;
     let pieces = brush_parser::word::parse(text, &ParserOptions::default())
         .map_err(|_| LaunchError::malformed(at, format!("`{text}` is not a shell word")))?;
     Ok(pieces.into_iter().map(|piece| piece.piece).collect())
 }
 
 /// `None` where the shell would report an error and carry on.
-pub(super) fn formula(text: &str, at: &Origin) -> Result<Option<ast::ArithmeticExpr>, LaunchError> {
+pub(super) fn formula(
+    text: &str,
+    at: &Origin,
+    work: &mut Work,
+) -> Result<Option<ast::ArithmeticExpr>, LaunchError> {
     Limit::FORMULA.check(text.len(), at)?;
     within_limits(text, &|_| at.clone())?;
+    work.add(backtracking::formula(text), at)?;
     Ok(brush_parser::arithmetic::parse(text.trim()).ok())
 }
 
-/// The parser recurses once per construct and backtracks once per bracket, so both are bounded.
+/// The parser recurses once per construct, so their number and their depth are bounded.
 /// Quotes can hide the depth from this scan, but not the count, which is what sizes the stack.
 fn within_limits(text: &str, at: &dyn Fn(usize) -> Origin) -> Result<(), LaunchError> {
-    let (mut depth, mut constructs) = (0_usize, 0);
+    let mut depth = 0_usize;
+    let mut constructs = 0;
     for (line, number) in text.lines().zip(1..) {
         let here = at(number);
         let blocks = ["if", "for", "while", "until", "case"];
@@ -99,7 +118,8 @@ fn within_limits(text: &str, at: &dyn Fn(usize) -> Origin) -> Result<(), LaunchE
 /// The tokenizer loses its way in a here-document inside `$(…)`, so each becomes a here-string.
 /// The lines after it keep their numbers.
 fn with_here_strings(text: &str) -> String {
-    let (mut kept, mut lines) = (String::new(), text.lines());
+    let mut kept = String::new();
+    let mut lines = text.lines();
     while let Some(line) = lines.next() {
         let Some((command, word, rest)) = embedded_document(line) else {
             kept.extend([line, "\n"]);

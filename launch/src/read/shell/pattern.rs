@@ -1,5 +1,7 @@
 //! The patterns of `case`, `[[ == ]]` and `${name#pattern}`.
 
+use std::cell::Cell;
+
 use super::expand::Piece;
 use super::state::{Mark, Truth};
 use super::{Result, Shell};
@@ -14,7 +16,13 @@ enum Atom {
     },
 }
 
-pub(super) struct Pattern(Vec<Atom>);
+pub(super) struct Pattern {
+    atoms: Vec<Atom>,
+    /// The characters that it is written with, each of which a character of text is compared with.
+    length: usize,
+    /// The comparisons so far. Past [`Limit::WORK`] it stops matching, and its caller must fail.
+    operations: Cell<usize>,
+}
 
 impl Shell {
     /// The pattern that `word` spells, or why only a run could tell.
@@ -39,9 +47,13 @@ impl Shell {
         let subject = self.settled(subject);
         self.spend(subject.len())?;
         Ok(match (self.pattern(word)?, Mark::first_in(&subject)) {
-            (Ok(pattern), _) if matches!(pattern.0.as_slice(), [Atom::Star]) => Truth::Yes,
+            (Ok(pattern), _) if matches!(pattern.atoms.as_slice(), [Atom::Star]) => Truth::Yes,
             (Err(doubt), _) | (_, Some(doubt)) => Truth::Maybe(doubt),
-            (Ok(pattern), None) => pattern.matches(&subject).into(),
+            (Ok(pattern), None) => {
+                let matches = pattern.matches(&subject);
+                self.count_work(pattern.operations())?;
+                matches.into()
+            }
         })
     }
 }
@@ -49,6 +61,7 @@ impl Shell {
 impl Pattern {
     /// Each character comes with whether it may be special.
     fn new(mut characters: &[(char, bool)]) -> Self {
+        let length = characters.len();
         let mut atoms = Vec::new();
         while let Some((&first, rest)) = characters.split_first() {
             let close = || rest.iter().skip(1).position(|&next| next == (']', true));
@@ -64,28 +77,39 @@ impl Pattern {
                 (plain, _) => Atom::Class { ranges: vec![(plain, plain)], negated: false },
             });
         }
-        Self(atoms)
+        Self { atoms, length, operations: Cell::new(0) }
+    }
+
+    pub(super) fn operations(&self) -> usize {
+        self.operations.get()
     }
 
     /// The lengths of the beginnings of `text` that match, shortest first.
     fn prefixes(&self, text: &str) -> Vec<usize> {
         let mut lengths = Vec::new();
         // Which atoms the match can have reached, with one more entry for the end.
-        let mut reached = vec![false; self.0.len() + 1];
+        let mut reached = vec![false; self.atoms.len() + 1];
         reached[0] = true;
         for (offset, character) in text.char_indices().chain([(text.len(), '\0')]) {
+            self.operations.set(self.operations().saturating_add(self.length + 1));
+            if self.operations() > Limit::WORK.0 {
+                break;
+            }
             let mut next = vec![false; reached.len()];
-            for (index, atom) in self.0.iter().enumerate() {
+            for (index, atom) in self.atoms.iter().enumerate() {
                 match atom {
                     _ if !reached[index] => {}
-                    Atom::Star => (reached[index + 1], next[index]) = (true, true),
+                    Atom::Star => {
+                        reached[index + 1] = true;
+                        next[index] = true;
+                    }
                     Atom::Class { ranges, negated } => {
                         let within = ranges.iter().any(|&(a, z)| (a..=z).contains(&character));
                         next[index + 1] |= within != *negated;
                     }
                 }
             }
-            lengths.extend(reached[self.0.len()].then_some(offset));
+            lengths.extend(reached[self.atoms.len()].then_some(offset));
             reached = next;
             if !reached.contains(&true) {
                 break;
@@ -130,7 +154,8 @@ impl Pattern {
             let rest = self.trim_start(text, true);
             if rest.len() < text.len() {
                 replaced += with;
-                (text, times) = (rest, times - 1);
+                text = rest;
+                times -= 1;
             } else {
                 replaced.push(first);
                 text = &text[first.len_utf8()..];

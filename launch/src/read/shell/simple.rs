@@ -67,7 +67,10 @@ impl Shell {
         let streams = self.streams(piped, prefix.iter().chain(suffix))?;
         let hidden: Vec<_> = assignments(prefix).map(|one| self.saved(name_of(one))).collect();
         self.assign_all(prefix)?;
-        hidden.iter().for_each(|(name, _)| self.state.variable(name).exported = true);
+        for (name, _) in &hidden {
+            self.count_access(name)?;
+            self.state.variable(name).exported = true;
+        }
         self.at = start;
         let printed = self.state.output.len();
         let flow = self.dispatch(&words, &streams)?;
@@ -91,7 +94,10 @@ impl Shell {
                 IoRedirect::HereDocument(_, here) if here.requires_expansion => {
                     streams.input = Some(self.here_document(&here.doc.value)?);
                 }
-                IoRedirect::HereDocument(_, here) => streams.input = Some(here.doc.value.clone()),
+                IoRedirect::HereDocument(_, here) => {
+                    self.count_work(here.doc.value.len())?;
+                    streams.input = Some(here.doc.value.clone());
+                }
                 IoRedirect::File(None | Some(1), Kind::DuplicateOutput, _) => {
                     streams.to_errors = true
                 }
@@ -144,7 +150,10 @@ impl Shell {
     }
 
     fn assign_all(&mut self, items: &[Item]) -> Result<()> {
-        assignments(items).try_for_each(|assignment| self.assign(assignment))
+        for assignment in assignments(items) {
+            self.assign(assignment)?;
+        }
+        Ok(())
     }
 
     fn assign(&mut self, assignment: &ast::Assignment) -> Result<()> {
@@ -156,6 +165,7 @@ impl Shell {
                 return self.assign_array(name, items, assignment.append);
             }
         };
+        self.count_access(name)?;
         let key = match &assignment.name {
             AssignmentName::VariableName(_) => "0".to_owned(),
             AssignmentName::ArrayElementName(_, index) => self.key(name, index)?,
@@ -184,11 +194,18 @@ impl Shell {
         let mut values = Vec::new();
         for (index, word) in items {
             if let Some(index) = index {
-                let (key, text) = (self.key(name, &index.value)?, self.string(&word.value)?);
+                let key = self.key(name, &index.value)?;
+                let text = self.string(&word.value)?;
                 values.push((Some(key), self.field(text)));
             } else {
                 values.extend(self.fields(&word.value)?.into_iter().map(|field| (None, field)));
             }
+        }
+        // Each item with an index is looked for among those before it.
+        let indexed = values.iter().filter(|(key, _)| key.is_some()).count();
+        self.count_work(indexed.saturating_mul(values.len()))?;
+        for _ in 0..indexed {
+            self.count_access(name)?;
         }
         let variable = self.state.variable(name);
         variable.array = true;
@@ -243,6 +260,7 @@ impl Shell {
                 return Err(LaunchError::malformed(&self.at, reason));
             }
             let local = !["export", "readonly"].contains(&builtin) && !options.contains('g');
+            self.count_access(&name)?;
             let saved = self.saved(&name);
             if local && let Some(hidden) = self.hidden.last_mut() {
                 hidden.push(saved);

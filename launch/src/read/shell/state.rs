@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use super::work;
 use crate::read::error::Origin;
 
 /// A character that stands for text which only a run could give, and indexes its cause.
@@ -117,6 +118,10 @@ impl Variable {
         self.items.iter().map(|(_, field)| field.clone()).collect()
     }
 
+    pub(super) fn operations_to_copy(&self) -> usize {
+        self.texts().map(|(key, text)| work::to_copy(key) + work::to_copy(text)).sum()
+    }
+
     /// What is known of a variable that is either `self` or `other`.
     fn either(&self, other: &Self, doubt: Mark) -> Self {
         let exported = self.exported || other.exported;
@@ -125,9 +130,9 @@ impl Variable {
         }
         let mut joined = Self { exported, array: self.array || other.array, ..Self::default() };
         if joined.array {
-            either_list(&self.fields(), &other.fields(), doubt)
-                .into_iter()
-                .for_each(|field| joined.push(field));
+            for field in either_list(&self.fields(), &other.fields(), doubt) {
+                joined.push(field);
+            }
         } else if let Some(field) = self.get("0").or(other.get("0")) {
             let [ours, theirs] = [self, other].map(|side| side.get("0").map_or("", |f| &f.text));
             joined.push(Field { text: either_text(ours, theirs, doubt), at: field.at.clone() });
@@ -184,6 +189,13 @@ impl State {
 
     pub(super) fn scalar(&self, name: &str) -> Option<&Field> {
         self.variables.get(name)?.get("0")
+    }
+
+    pub(super) fn operations_to_copy(&self) -> usize {
+        let variables = self.variables.iter();
+        let variables = variables.map(|(name, it)| work::to_copy(name) + it.operations_to_copy());
+        let arguments = self.arguments.iter().map(|field| work::to_copy(&field.text));
+        variables.chain(arguments).sum()
     }
 
     /// The variables that hold nothing but `mark`.
