@@ -8,7 +8,7 @@ use shardlock_job::file::Memory;
 use shardlock_job::source::{Source, SourceError, show_progress};
 use shardlock_model::Dtype;
 
-use crate::output::{Answer, BadInput, Outcome};
+use crate::output::{Answer, BadInput, Outcome, inert};
 
 /// What a model on the hub may have beside its config and weights.
 const COMPANIONS: [&str; 11] = [
@@ -78,13 +78,17 @@ pub(crate) fn run(args: &Args) -> Outcome {
         export.base_name.clone_from(&args.base);
     }
     let exported = export.write(&args.checkpoint, &args.to)?;
-    let (from, to) = (exported.checkpoint.display(), args.to.display());
+    let from = exported.checkpoint.display().to_string();
+    let to = args.to.display().to_string();
     let kind = if exported.is_adapter { "adapter" } else { "model" };
-    let text =
-        format!("wrote the {kind} in {from} to {to}: {} of {}\n", exported.bytes, exported.dtype);
+    let [shown_from, shown_to] = [&from, &to].map(|path| inert(path).replace('\n', "\u{fffd}"));
+    let text = format!(
+        "wrote the {kind} in {shown_from} to {shown_to}: {} of {}\n",
+        exported.bytes, exported.dtype
+    );
     let json = json!({
-        "checkpoint": from.to_string(),
-        "folder": to.to_string(),
+        "checkpoint": from,
+        "folder": to,
         "kind": kind,
         "dtype": exported.dtype,
         "bytes": exported.bytes.0,

@@ -75,7 +75,7 @@ impl BadInput {
     }
 
     pub(crate) fn render(&self) -> String {
-        let mut group = Group::with_title(Level::ERROR.primary_title(&self.message));
+        let mut group = Group::with_title(Level::ERROR.primary_title(inert(&self.message)));
         if let Some(location) = &self.location {
             group = group.element(
                 snippet(location).annotation(AnnotationKind::Primary.span(location.span.clone())),
