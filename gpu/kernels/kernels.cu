@@ -33,6 +33,12 @@ typedef struct {
     float grad_scale, mean_rate, beta2, variance_rate, decay, step_size, variance_correction, eps;
 } Factors;
 
+typedef struct {
+    u64 to, left, right, rows, columns, depth, left_steps[2], right_steps[2];
+    u32 type;
+    float scale;
+} Product;
+
 // Conversions round to nearest even. A NaN keeps its upper payload and becomes quiet.
 
 INLINE float widen_bf16(u32 half) {
@@ -254,6 +260,36 @@ KERNEL void adamw(char *params, u32 type, u64 count, const float *grads, float *
     for (u64 at = (u64)blockIdx.x * TILE; at < count; at += (u64)gridDim.x * TILE) {
         WITH_TYPE(t, type, adamw_tile(t, params + at * size_of(t), grads + at, mean + at,
                                       variance + at, tile_len(count - at), k))
+    }
+}
+
+INLINE float load_element(u32 type, u64 array, u64 index) {
+    return get(type, load_vector(type, 1, global(array + index * size_of(type)), 0), 0);
+}
+
+// A thread sums one element at a time, over the depth in order.
+INLINE void add_product_tile(u32 type, Product p, u64 row, u64 first, u32 len) {
+    for (u64 column = first + threadIdx.x; column < first + len; column += blockDim.x) {
+        u64 left = row * p.left_steps[0], right = column * p.right_steps[1];
+        float sum = 0.0f;
+        for (u64 k = 0; k < p.depth; k++) {
+            sum += load_element(type, p.left, left) * load_element(type, p.right, right);
+            left += p.left_steps[1];
+            right += p.right_steps[0];
+        }
+        u64 index = row * p.columns + column;
+        Wide result = {{0, 0, 0, 0}};
+        put(type, &result, 0, load_element(type, p.to, index) + p.scale * sum);
+        store_vector(type, 1, global(p.to + index * size_of(type)), 0, result);
+    }
+}
+
+// `to += scale * left * right`, for matrices.
+KERNEL void add_product(const Product p) {
+    u64 tiles_per_row = (p.columns + TILE - 1) / TILE;
+    for (u64 tile = blockIdx.x; tile < p.rows * tiles_per_row; tile += gridDim.x) {
+        u64 row = tile / tiles_per_row, first = tile % tiles_per_row * TILE;
+        WITH_TYPE(t, p.type, add_product_tile(t, p, row, first, tile_len(p.columns - first)))
     }
 }
 

@@ -190,7 +190,7 @@ impl Architecture {
         if let Some(root) = self.units.last_mut() {
             root.tensors.retain(|tensor| tensor.name != old);
             let inputs = self.dimensions.hidden;
-            let lora = Some(LoraTarget { inputs, outputs: labels, stacked: 1 });
+            let lora = Some(LoraTarget { inputs, outputs: labels, stacked: 1, transposed: false });
             root.tensors.push(Tensor { lora, ..Tensor::new(&self.head, [labels, inputs]) });
             root.tensors.extend(bias.then(|| Tensor::new("score.bias", [labels])));
         }

@@ -33,4 +33,4 @@ pub use architecture::{Architecture, Dimensions, Tie, Unit, UnitKind};
 pub use checkpoint::{Checkpoint, CheckpointError, Extent, Header, Stored};
 pub use config::ConfigError;
 pub use dtype::{Dtype, UnknownDtype};
-pub use tensor::{Slice, Split, Tensor};
+pub use tensor::{LoraForm, Slice, Split, Tensor};

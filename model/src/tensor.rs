@@ -51,6 +51,20 @@ pub(crate) struct LoraTarget {
     pub(crate) outputs: u64,
     /// How many adapters of the given rank are stacked: one per expert and joined projection.
     pub(crate) stacked: u64,
+    /// The tensor is stored as `[inputs, outputs]`.
+    pub(crate) transposed: bool,
+}
+
+/// How the product of an adapter's `B` and `A` adds to the tensor that it adapts, as in PEFT.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LoraForm {
+    /// The tensor is `[outputs, inputs]`, and gets `B A`.
+    Plain,
+    /// The tensor is `[inputs, outputs]`, as in GPT-2, and gets the transpose of `B A`.
+    Transposed,
+    /// The tensor is `[experts, outputs, inputs]`. Expert `e` has the `e`th run of rows of `A`, and
+    /// every `experts`th column of `B` from column `e` on.
+    Stacked,
 }
 
 /// The rows that `rank` owns when FSDP2 shards `rows` rows among `shards` ranks.
@@ -115,6 +129,17 @@ impl Tensor {
                 Slice { rows: shard_rows(rows, owners, rank / sharing), ..whole }
             }
         }
+    }
+
+    /// How an adapter adds to it, if it takes one. [`Architecture::lora`](crate::Architecture::lora)
+    /// has an `A` and then a `B` for each such tensor, in the same order.
+    pub fn lora_form(&self) -> Option<LoraForm> {
+        let target = self.lora?;
+        Some(match self.shape.len() {
+            3 => LoraForm::Stacked,
+            _ if target.transposed => LoraForm::Transposed,
+            _ => LoraForm::Plain,
+        })
     }
 
     /// The shapes of the `A` and `B` matrices that an adapter of `rank` adds, if any.

@@ -3,6 +3,7 @@
 mod generated;
 mod setup;
 mod tally;
+mod temporary;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, IsTerminal, Write};
@@ -22,6 +23,7 @@ use shardlock_job::file::{Document, Memory};
 
 use self::setup::Weights;
 use self::tally::Tally;
+use self::temporary::TemporaryFolder;
 use crate::backend::BackendArgs;
 use crate::input::JobArgs;
 use crate::output::{BadInput, Outcome};
@@ -78,13 +80,19 @@ pub(crate) fn run(args: &Args) -> Outcome {
     };
 
     let mut setup = setup::of(&mut checked.job, args.weights, selection.granule)?;
-    let temporary = tempfile::tempdir();
-    let folder = args.checkpoints.as_deref().or(temporary.as_ref().ok().map(|it| it.path()));
+    // It is declared before the rehearsal, so it outlives every save.
+    let temporary = temporary_folder(args, &checked)?;
+    let folder = args.checkpoints.as_deref().or(temporary.as_ref().map(TemporaryFolder::path));
     setup.checkpoints = folder.map(|folder| Checkpoints::new(folder, 1));
     let capacity = setup.spec.pools.iter().filter_map(|pool| pool.capacity).max();
     let ranks = selection.open(capacity.unwrap_or(Bytes::MAX), TIMEOUT)?;
     let mut rehearsal = Rehearsal::new(&setup, ranks)?;
-    args.journals.iter().try_for_each(|folder| keep_journals(&mut rehearsal, folder))?;
+    if let Some(temporary) = &temporary {
+        rehearsal.interrupt_on(temporary.interruption());
+    }
+    if let Some(folder) = &args.journals {
+        keep_journals(&mut rehearsal, folder)?;
+    }
 
     let mut tally = Tally::new(&checked);
     let outcome = rehearsal.run(&script(args, &checked), |line| {
@@ -145,6 +153,20 @@ fn script<'a>(args: &Args, checked: &'a CheckedJob) -> Script<'a> {
     let CheckedJob { job, schedule, .. } = checked;
     let (init, step) = (&schedule.init, &schedule.step);
     Script { init, step, steps: args.steps, tolerated: &job.tolerated }
+}
+
+/// A folder for the checkpoints of a job that needs one and is given none.
+fn temporary_folder(
+    args: &Args,
+    checked: &CheckedJob,
+) -> Result<Option<TemporaryFolder>, BadInput> {
+    if args.checkpoints.is_some() || !script(args, checked).uses_checkpoints() {
+        return Ok(None);
+    }
+    TemporaryFolder::new().map(Some).map_err(|error| {
+        BadInput::new(format!("cannot make a temporary folder for checkpoints: {error}"))
+            .help("name a folder with `--checkpoints`")
+    })
 }
 
 /// Chooses a backend, and refuses what it cannot run before any weights are fetched.

@@ -10,6 +10,9 @@ use shardlock_job::{End, Job, ModelKind};
 use super::generated::Generated;
 use crate::output::BadInput;
 
+/// A job file has no `lora_alpha`, since no size depends on it. This is an alpha of twice the rank.
+const LORA_SCALE: f32 = 2.0;
+
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub(super) enum Weights {
     /// Each model's weight files, downloaded if need be
@@ -47,6 +50,7 @@ pub(super) fn of(job: &mut Job, weights: Weights, granule: Bytes) -> Result<Setu
                 let mut model = Model::new(architecture, &settings.low, source);
                 let adapter = |(&rank, seed)| (rank, Arc::new(Initial(seed)) as _);
                 model.adapters = adapter_ranks.iter().zip(0..).map(adapter).collect();
+                model.lora_scale = Some(LORA_SCALE);
                 model.clip = clip.map(|norm| norm as f32);
                 model
             }

@@ -90,7 +90,7 @@ fn every_layout_meets_its_prediction() {
 }
 
 #[test]
-fn reloads_buffers_deferred_gradients_and_a_copied_reference_run_and_a_merge_says_why_not() {
+fn reloads_buffers_deferred_gradients_and_a_copied_reference_run() {
     let text = r#"cluster = { gpus = 2, gpu_memory = "6MiB" }
         batch.tokens = 16
         models.actor.source = "tiny"
@@ -106,10 +106,99 @@ fn reloads_buffers_deferred_gradients_and_a_copied_reference_run_and_a_merge_say
           "wake rollout", "rebuild-buffers rollout", "sync actor rollout",
         ]"#;
     assert_as_predicted(&tiny::job(text).json("rehearse --backend host"));
-    let merging =
-        tiny::job(&text.replace(r#""sync actor ref""#, r#""merge actor", "unmerge actor""#));
-    let refusal = merging.refusal("rehearse --backend host models.actor.lora_rank=4");
-    assert_says(&refusal, &["cannot run `merge actor`"]);
+}
+
+#[test]
+fn a_merged_adapter_reaches_an_engine_and_a_reference_on_both_backends() {
+    let job = tiny::job(
+        r#"cluster = { gpus = 2, gpu_memory = "96MiB" }
+        batch.tokens = 16
+        models.actor = { source = "tiny", lora_rank = 4 }
+        models.ref.refreshed = true
+        models.rollout = { memory_fraction = 0.1 }
+        schedule.init = [
+          "load ref", "shard ref", "load actor", "shard actor", "build-optimizer actor", "start rollout",
+        ]
+        schedule.step = [
+          "generate rollout", "backward actor", "step actor", "sync actor ref", "forward ref",
+          "merge actor", "sync actor rollout only=weights", "unmerge actor", "validate rollout",
+          "sync actor rollout",
+        ]"#,
+    );
+    let host = job.json("rehearse --backend host");
+    let cuda = report(&job.run_as(Double::cards(2).command(PROGRAM), "rehearse --json"));
+    assert_as_predicted(&host);
+    assert_as_predicted(&cuda);
+    assert_eq!(cuda["weights"], host["weights"]);
+}
+
+#[test]
+fn a_phase_that_reads_a_streamed_model_moves_what_was_predicted() {
+    let job = tiny::job(
+        r#"cluster = { gpus = 1, gpu_memory = "32MiB" }
+        models.actor = { source = "tiny", streamed = true }
+        phases.export = { reads = ["actor"] }
+        schedule.init = ["load actor by=shard"]
+        schedule.step = ["run export"]"#,
+    );
+    let report = job.json("rehearse --backend host");
+    assert_as_predicted(&report);
+    assert_ne!(bytes(&report, "measured_moved_bytes_per_step"), 0);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_leaves_no_temporary_checkpoints() {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Stdio;
+
+    let job = tiny::job(
+        r#"cluster = { gpus = 2, gpu_memory = "6MiB" }
+        batch.tokens = 16
+        models.actor.source = "tiny"
+        schedule.init = ["load actor", "shard actor", "build-optimizer actor"]
+        schedule.step = ["backward actor", "step actor", "save actor staged"]"#,
+    );
+    let temporary = job.path("temporary");
+    fs::create_dir(&temporary).unwrap();
+    let folders = || fs::read_dir(&temporary).unwrap().map(|entry| entry.unwrap().path());
+    for signal in [2, 15] {
+        let mut program = Command::new(PROGRAM);
+        program.args("rehearse job.toml --backend host --steps 100000".split(' '));
+        program.env("TMPDIR", &temporary).stdout(Stdio::null());
+        let mut child = job.confine(&mut program).spawn().unwrap();
+        while !folders().any(|folder| folder.join("actor").exists()) {
+            assert!(child.try_wait().unwrap().is_none());
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        // `timeout` sends its signal twice.
+        let kill = format!("kill -{signal} {0} && kill -{signal} {0}", child.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        assert_eq!(child.wait().unwrap().signal(), Some(signal));
+        assert_eq!(folders().count(), 0);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn no_control_character_in_a_path_reaches_what_export_prints() {
+    let job = tiny::trained();
+    let [from, to] = ["run\x1b[2J\u{9b}", "out\x1b]0;title\x07\r\n"];
+    fs::rename(job.path("run"), job.path(from)).unwrap();
+    // The second time, the folder exists and the error names it.
+    for status in [0, 2] {
+        let mut program = Command::new(PROGRAM);
+        program.args(["export", &format!("{from}/actor"), to, "--base", "tiny"]);
+        program.env("CLICOLOR_FORCE", "1");
+        let output = job.confine(&mut program).output().unwrap();
+        assert_eq!(output.status.code(), Some(status), "{output:?}");
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(text.contains("0;title"), "{text:?}");
+        for raw in ["\x1b[2J", "\u{9b}", "\x1b]", "\x07", "\r"] {
+            assert!(!text.contains(raw), "{text:?}");
+        }
+        assert!(status == 2 || text.lines().count() == 1, "{text:?}");
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use shardlock_model::Dtype;
 use super::{CardCheck, Checked, download, equal, noise, refused, same_bits, upload};
 use crate::device::backend::LANES;
 use crate::device::{AdamW, AdamWState, Card, DeviceError, Piece, Rows, Span, Stream};
+use crate::device::{Matrix, Product};
 
 pub(super) const CHECKS: &[CardCheck] = &[
     ("every 16-bit value converts exactly", converts_narrow_values),
@@ -17,6 +18,7 @@ pub(super) const CHECKS: &[CardCheck] = &[
     ("accumulation rounds the product before the sum", accumulates_unfused),
     ("sums of squares keep their order", sums_squares_in_order),
     ("AdamW follows its formula", adamw_follows_its_formula),
+    ("a product of matrices is summed in order and rounded once", adds_products),
 ];
 
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::Bf16, Dtype::F16];
@@ -195,6 +197,46 @@ fn adamw_follows_its_formula(card: &Card) -> Checked {
         same_bits("first moment", &download(card, mean.all())?, &m)?;
         same_bits("second moment", &download(card, variance.all())?, &v)?;
         same_bits("parameters", &download(card, params.all())?, &expected)?;
+    }
+    Ok(())
+}
+
+/// Rows are longer than a tile, and both factors are tried row-major and column-major.
+fn adds_products(card: &Card) -> Checked {
+    const ROWS: u64 = 3;
+    const COLUMNS: u64 = 4096 + 141;
+    const DEPTH: u64 = 5;
+    const SCALE: f32 = -0.3;
+    let orders = [([DEPTH, 1], [COLUMNS, 1]), ([1, ROWS], [1, DEPTH])];
+    for dtype in DTYPES {
+        let matrix = |seed, elements: u64| encode(dtype, &noise(seed, elements as usize));
+        let bytes = [matrix(14, ROWS * DEPTH), matrix(15, DEPTH * COLUMNS)];
+        let [left, right] = bytes.each_ref().map(|bytes| decode(dtype, bytes));
+        let on_gpu = [upload(card, &bytes[0])?, upload(card, &bytes[1])?];
+        for (left_steps, right_steps) in orders {
+            let before = matrix(16, ROWS * COLUMNS);
+            let to = upload(card, &before)?;
+            let product = Product {
+                left: Matrix { span: on_gpu[0].all(), steps: left_steps },
+                right: Matrix { span: on_gpu[1].all(), steps: right_steps },
+                rows: ROWS,
+                columns: COLUMNS,
+                depth: DEPTH,
+                scale: SCALE,
+            };
+            card.add_product(COMPUTE, to.all().floats(dtype), product)?;
+            let mut expected = decode(dtype, &before);
+            for (index, value) in (0..).zip(&mut expected) {
+                let mut sum = 0.0;
+                for k in 0..DEPTH {
+                    let in_left = index / COLUMNS * left_steps[0] + k * left_steps[1];
+                    let in_right = k * right_steps[0] + index % COLUMNS * right_steps[1];
+                    sum += left[in_left as usize] * right[in_right as usize];
+                }
+                *value += SCALE * sum;
+            }
+            same_bits("sums", &download(card, to.all())?, &encode(dtype, &expected))?;
+        }
     }
     Ok(())
 }

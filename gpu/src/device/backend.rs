@@ -240,6 +240,34 @@ pub enum Op<'a> {
     Convert { pieces: &'a [RawPiece], scale: Option<f32> },
     /// Updates `params` and the moments `mean` and `variance` from `grads`, all on the card.
     AdamW { params: Array, grads: u64, mean: u64, variance: u64, factors: AdamWFactors },
+    /// Adds a product of two matrices to a third, all on the GPU.
+    AddProduct(RawProduct),
+}
+
+/// `to += scale * left * right`, where `left` is `rows` by `depth` and `right` is `depth` by
+/// `columns`. Every backend sums over the depth in order, in `f32` and unfused, and rounds once.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the formula defines them")]
+pub struct RawProduct {
+    /// The address of `rows` by `columns` contiguous elements.
+    pub to: u64,
+    pub left: RawMatrix,
+    pub right: RawMatrix,
+    pub rows: u64,
+    pub columns: u64,
+    pub depth: u64,
+    /// The type of all three matrices.
+    pub float: Float,
+    pub scale: f32,
+}
+
+/// An unchecked matrix.
+#[derive(Clone, Copy, Debug)]
+pub struct RawMatrix {
+    /// The address of its first element.
+    pub at: u64,
+    /// The elements from one row to the next, and from one column to the next.
+    pub steps: [u64; 2],
 }
 
 /// One AdamW step as the `f32` factors that every backend applies in this order, unfused:

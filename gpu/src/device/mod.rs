@@ -55,6 +55,7 @@ pub use fault::{Faults, Faulty};
 pub use host::HostDevice;
 pub(crate) use host::excess_ram;
 pub use span::{Floats, Piece, Rows, Span};
+pub(crate) use span::{Matrix, Product};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

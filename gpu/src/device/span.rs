@@ -63,6 +63,11 @@ impl<'a> Span<'a> {
         self.len == 0
     }
 
+    /// Whether it is in GPU memory.
+    pub(crate) fn is_on_gpu(self) -> bool {
+        self.address.memory == Memory::Card
+    }
+
     /// The bytes at `range`, counted from the start of this span.
     pub fn span(self, range: Range<u64>) -> Result<Self> {
         if range.start > range.end || range.end > self.len {
@@ -103,6 +108,25 @@ impl Floats<'_> {
         require(whole, operation, "a range starts or ends in the middle of an element")?;
         Ok(Array { at, float, count: self.span.len / size })
     }
+}
+
+/// A matrix whose first element is at the start of `span`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Matrix<'a> {
+    pub span: Span<'a>,
+    /// The elements from one row to the next, and from one column to the next.
+    pub steps: [u64; 2],
+}
+
+/// `scale * left * right`, where `left` is `rows` by `depth` and `right` is `depth` by `columns`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Product<'a> {
+    pub left: Matrix<'a>,
+    pub right: Matrix<'a>,
+    pub rows: u64,
+    pub columns: u64,
+    pub depth: u64,
+    pub scale: f32,
 }
 
 /// The shape of a two-dimensional copy, in elements.

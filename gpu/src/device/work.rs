@@ -2,10 +2,11 @@
 
 use shardlock_model::Dtype;
 
-use super::backend::{LANES, Memory, Op, OwnStream, RawPiece};
+use super::backend::{LANES, Memory, Op, OwnStream, RawMatrix, RawPiece, RawProduct};
 use super::error::{require, same_len};
 use super::overlap::{Footprint, any_collide};
 use super::{AdamW, AdamWState, Card, Device, Floats, Piece, Result, Rows, Span, Stream};
+use super::{Matrix, Product};
 
 impl Card {
     /// Copies bytes between any two kinds of memory. The spans are equally long and disjoint.
@@ -82,6 +83,44 @@ impl Card {
         };
         let [params, mean, variance] = [params.span, mean, variance].map(Operand::written);
         self.submit(stream.into(), NAME, &[params, Operand::read(grads), mean, variance], op)
+    }
+
+    /// Adds `product` to the row-major matrix `to`. All three matrices are on the GPU, in one dtype.
+    pub(crate) fn add_product(
+        &self,
+        stream: Stream,
+        to: Floats<'_>,
+        product: Product<'_>,
+    ) -> Result<()> {
+        const NAME: &str = "add a product";
+        let Product { left, right, rows, columns, depth, scale } = product;
+        let array = to.array(NAME)?;
+        same_len(NAME, array.count, rows.saturating_mul(columns))?;
+        if array.count == 0 || depth == 0 {
+            return Ok(());
+        }
+        let operands = [
+            Operand::written(to.span),
+            Operand::matrix(left, [rows, depth], to.dtype)?,
+            Operand::matrix(right, [depth, columns], to.dtype)?,
+        ];
+        for operand in &operands {
+            on_card(NAME, operand.span)?;
+            operand.span.floats(to.dtype).array(NAME)?;
+        }
+        let raw =
+            |matrix: Matrix<'_>| RawMatrix { at: matrix.span.address.at, steps: matrix.steps };
+        let op = Op::AddProduct(RawProduct {
+            to: array.at,
+            left: raw(left),
+            right: raw(right),
+            rows,
+            columns,
+            depth,
+            float: array.float,
+            scale,
+        });
+        self.submit(stream.into(), NAME, &operands, op)
     }
 
     fn submit_pieces(
@@ -178,6 +217,14 @@ impl<'a> Operand<'a> {
     fn whole(span: Span<'a>, writes: bool) -> Self {
         let (start, len) = (span.address.at, span.len);
         Self { span, footprint: Footprint { start, len, rows: 1, pitch: len, writes } }
+    }
+
+    /// Everything from the first to the last element of a matrix that is read, and is not empty.
+    fn matrix(matrix: Matrix<'a>, [rows, columns]: [u64; 2], dtype: Dtype) -> Result<Self> {
+        let last_row = (rows - 1).saturating_mul(matrix.steps[0]);
+        let last_column = (columns - 1).saturating_mul(matrix.steps[1]);
+        let reach = last_row.saturating_add(last_column).saturating_add(1);
+        Ok(Self::read(matrix.span.span(0..dtype.bytes(reach).0)?))
     }
 
     /// One side of a piece that has at least one row.

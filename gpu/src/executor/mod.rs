@@ -1,8 +1,10 @@
 //! The executor: a [`Machine`] and the bytes that it describes.
 
 mod arena;
+mod delta;
 mod journal;
 mod link;
+mod merge;
 mod moves;
 mod pass;
 mod peers;
@@ -31,7 +33,7 @@ use shardlock_core::journal::Record;
 use shardlock_core::{Allocator, Bytes, Machine, ModelId, Names, Part, PartId, PoolId};
 use shardlock_core::{Traffic, Transition};
 use shardlock_model::Dtype;
-use shardlock_model::layout::Layout;
+use shardlock_model::layout::{Layout, phase_buffers};
 pub use training::{Clip, Hyperparameters, MaxNorm, Progress, Step, Training, Window};
 pub use view::View;
 
@@ -82,6 +84,7 @@ struct Running {
     /// The order in which a pass without gradients is expected to ask for its units.
     order: Vec<usize>,
     lora_rank: u32,
+    lora_scale: Option<f32>,
     training: Training,
     saver: Saver,
 }
@@ -120,6 +123,9 @@ impl Executor {
         for (spec, model) in spec.models.iter_mut().zip(&setup.models) {
             spec.clipped |= model.clip.is_some();
         }
+        for (phase, declared) in spec.phases.iter_mut().zip(&setup.spec.phases) {
+            phase.cost.buffers = phase.cost.buffers.max(phase_buffers(&setup.spec, declared));
+        }
         let machine = Machine::new(spec).map_err(text)?;
         let (rank, mut peers) = (world.rank() as u32, Peers::new(world));
         let arithmetic = setup.arithmetic();
@@ -136,6 +142,7 @@ impl Executor {
                 compute: model.compute,
                 order: pass::forward_order(&model.architecture),
                 lora_rank: setup.trained_rank(id),
+                lora_scale: model.lora_scale,
                 training: Training::new(model.clip),
                 saver: Saver::default(),
             });
@@ -178,7 +185,8 @@ impl Executor {
     }
 
     /// Runs `forward`, `backward`, `generate`, `validate` or a declared phase, with `compute` doing
-    /// the trainer's share. It is not called on the ranks of other pools.
+    /// the trainer's share. It is called only on the ranks of pools that the transition runs in,
+    /// or that hold a part that it uses.
     pub fn work<E: From<Error>>(
         &mut self,
         transition: Transition,
@@ -253,6 +261,15 @@ impl Executor {
     /// The part of `model` that a step updates.
     fn trained_part(&self, model: ModelId) -> PartId {
         model.part(self.machine.spec().model(model).map_or(Part::Weights, |m| m.trained_part()))
+    }
+
+    /// The adapter that `model` runs under unless a pass names another.
+    fn own_adapter(&self, model: ModelId) -> Option<PartId> {
+        Some(self.trained_part(model)).filter(|trained| trained.part != Part::Weights)
+    }
+
+    fn is_engine(&self, model: ModelId) -> bool {
+        self.machine.spec().model(model).is_some_and(|spec| spec.is_engine())
     }
 }
 

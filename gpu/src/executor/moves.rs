@@ -18,22 +18,24 @@ impl Executor {
     /// Writes a part's first values wherever it is.
     pub(super) fn fill(&self, part: PartId) -> Result<()> {
         let source = self.stores.get(part)?.source.as_deref();
-        source.map_or(Ok(()), |source| self.fill_from(part, source))
+        source.map_or(Ok(()), |source| self.fill_from(part, 0, source))
     }
 
-    pub(super) fn fill_from(&self, part: PartId, source: &dyn Source) -> Result<()> {
+    /// Writes the tensors of a part from index `first` on.
+    pub(super) fn fill_from(&self, part: PartId, first: usize, source: &dyn Source) -> Result<()> {
         let Some(Held { layout, rank, region }) = self.stores.get(part)?.current() else {
             return Ok(());
         };
         let read = |offset, into: &mut [u8]| read_flat(source, layout, rank, offset, into);
+        let wanted = layout.dtype().bytes(layout.span(first..first).start).0..region.len();
         if let Region::Host { bytes, .. } = region {
-            return bytes.write(0..bytes.len(), read);
+            return bytes.write(wanted, read);
         }
         // The file is read into one half while the other is on its way to the card.
         let staging = self.staging(part)?;
         let half = staging.len() / 2;
         let mut sent = [None, None];
-        for (index, range) in buckets(0..region.len(), half).enumerate() {
+        for (index, range) in buckets(wanted, half).enumerate() {
             let (sent, start) = (&mut sent[index % 2], index as u64 % 2 * half);
             sent.take().map_or(Ok(()), |event: Event| event.synchronize())?;
             let slot = start..start + (range.end - range.start);
@@ -118,6 +120,7 @@ impl Executor {
             dtype: store.layout.dtype(),
             scratch: act.scratch,
             landing: 0,
+            merged_in: None,
             targets: Some(&|tensor| target.block(tensor)),
         };
         // Padding is stepped along with everything else, so it has to start as a number.

@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
-use shardlock_core::{Bytes, Change, ModelId, Part, PartId, Transition};
+use shardlock_core::{Access, Bytes, Change, ModelId, Part, PartId, Transition};
 use shardlock_model::{Architecture, Dtype, Tensor, UnitKind};
 
-use super::link::Link;
+use super::link::{Link, Region};
 use super::peers::{Ballot, Peers};
 use super::protocol::{Act, Compute};
 use super::reduction::Reduction;
 use super::relay::{Block, Bucket, Relay, Supply};
-use super::store::{Store, present};
+use super::store::{Held, Store, present};
 use super::topology::Mesh;
-use super::window::Prefetcher;
+use super::training::Window;
+use super::window::{Lane, Prefetcher, sweep};
 use super::{Executor, Stores};
 use crate::device::{Card, Event, ForeignStream, Span, Stream};
 use crate::error::{Error, Result, invalid};
@@ -36,6 +37,8 @@ pub struct Pass<'a> {
     mesh: Mesh,
     /// The weights, then the adapter that is on. An engine or a declared phase has none to gather.
     parameters: Vec<&'a Store>,
+    /// The adapter is part of the weights already, so the trainer gets zeros for it.
+    is_merged: bool,
     dtype: Dtype,
     order: Vec<usize>,
     prefetcher: Option<Prefetcher<'a>>,
@@ -70,22 +73,33 @@ struct Gradients<'a> {
 
 impl Executor {
     pub(super) fn pass(&mut self, act: Act<'_>, compute: Compute<'_>) -> Result<()> {
-        let (spec, transition) = (self.machine.spec(), act.effects.transition());
-        let model = transition.model().filter(|&id| spec.model(id).is_some_and(|m| !m.is_engine()));
-        let read =
-            act.changes.iter().filter(|change| model.is_some() && change.part.part.is_parameters());
-        let parameters =
-            read.map(|change| self.stores.get(change.part)).collect::<Result<Vec<_>>>()?;
+        let spec = self.machine.spec();
+        let transition = act.effects.transition();
+        if let Transition::Run(phase) = transition {
+            // A phase in several pools has the whole world vote, including pools that it spares.
+            if act.changes.is_empty() && spec.phases[phase.index()].pool != self.topology.pool {
+                return Ok(());
+            }
+            for change in act.changes.iter().filter(|it| it.part.part == Part::Grads && writes(it))
+            {
+                self.models[change.part.model.index()].training.state.norm = None;
+            }
+        }
         let running = transition.model().map(|id| &self.models[id.index()]);
         let dtype = running.map_or(Dtype::F32, |running| running.compute);
-        let mut order =
-            running.filter(|_| model.is_some()).map(|it| it.order.clone()).unwrap_or_default();
+        // An engine and a declared phase work on parts where they lie, and gather nothing.
+        let model = transition.model().filter(|&id| !self.is_engine(id));
+        let mut order = model.map_or(Vec::new(), |id| self.models[id.index()].order.clone());
+        let mut parameters = Vec::new();
         let mut gradients = None;
-        if let Some(change) =
-            act.changes.iter().find(|c| model.is_some() && c.part.part == Part::Grads)
-        {
+        for change in act.changes.iter().filter(|_| model.is_some()) {
+            let store = self.stores.get(change.part)?;
+            if change.part.part != Part::Grads {
+                parameters.push(store);
+                continue;
+            }
             order.extend((0..order.len()).rev());
-            let (store, is_new) = (self.stores.get(change.part)?, !change.from.exists());
+            let is_new = !change.from.exists();
             let ranks = spec.pools[self.topology.pool.index()].ranks;
             let state = &mut self.models[change.part.model.index()].training.state;
             let scale = state.accumulate(is_new) / ranks as f32;
@@ -107,6 +121,7 @@ impl Executor {
             changes: act.changes,
             mesh: self.topology.mesh(model.unwrap_or(ModelId(u8::MAX))),
             parameters,
+            is_merged: model.is_some_and(|id| self.machine.is_merged(id)),
             dtype,
             order,
             prefetcher,
@@ -165,6 +180,7 @@ impl<'a> Pass<'a> {
     }
 
     /// What [`gather_into`](Self::gather_into) fills: the unit's weights, then its adapter's.
+    /// While the adapter is merged into the weights, its tensors are filled with zeros.
     pub fn tensors(&self, unit: usize) -> Vec<&'a Tensor> {
         self.parameters.iter().flat_map(|&store| tensors(store, unit)).collect()
     }
@@ -177,10 +193,44 @@ impl<'a> Pass<'a> {
     /// The buffer of a part that the transition uses, such as an engine's weights or KV pool.
     /// [`Executor::layout`] says what is where. Write it only if the transition does.
     pub fn resident(&self, part: PartId) -> Result<Span<'a>> {
-        if !self.changes.iter().any(|change| change.part == part) {
-            return invalid("this transition does not use that part");
+        self.change_of(part)?;
+        match self.stores.get(part)?.shard()?.region {
+            Region::Card(span) => Ok(span),
+            Region::Host { .. } => {
+                invalid("that part is not on the GPU; if it is streamed, use `for_each_window`")
+            }
         }
-        self.stores.get(part)?.shard()?.region.on_card()
+    }
+
+    /// Shows this rank's shard of a part that a declared phase names to `visit`, on the GPU.
+    ///
+    /// A resident part is one window. A streamed part is uploaded a window at a time, and goes back
+    /// to the host if the phase writes it. Queue the work on [`Stream::Compute`].
+    pub fn for_each_window(
+        &mut self,
+        part: PartId,
+        mut visit: impl FnMut(&Window<'_>, Span<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let is_written = writes(self.change_of(part)?);
+        let Held { layout, rank, region } = self.stores.get(part)?.shard()?;
+        let dtype = layout.dtype();
+        let lane = Lane { region, dtype, is_new: false, is_written };
+        let elements = region.len() / dtype.width();
+        let swept = self.follow_trainer().and_then(|()| {
+            // The windows of the part before this one may still be in use.
+            self.link.card.follow(Stream::Upload, Stream::Compute)?;
+            sweep(self.link, elements, [lane], self.buckets, |offsets, [span]| {
+                visit(&Window { layout, rank, offsets }, span)
+            })
+        });
+        swept.inspect_err(|error| self.fail(error))
+    }
+
+    fn change_of(&self, part: PartId) -> Result<&'a Change> {
+        match self.changes.iter().find(|change| change.part == part) {
+            Some(change) => Ok(change),
+            None => invalid("this transition does not use that part on this rank"),
+        }
     }
 
     /// Orders every later call after the work already queued on the trainer's `stream`, and the
@@ -208,7 +258,11 @@ impl<'a> Pass<'a> {
             let mut rest = buffers;
             for index in 0..pass.parameters.len() {
                 let (ours, later) = rest.split_at(tensors(pass.parameters[index], unit).len());
-                (outcome, rest) = (outcome.and(pass.gather_part(index, unit, ours)), later);
+                outcome = outcome.and(pass.gather_part(index, unit, ours));
+                if index > 0 && pass.is_merged {
+                    outcome = outcome.and_then(|()| pass.clear(ours));
+                }
+                rest = later;
             }
             outcome
         })
@@ -329,9 +383,22 @@ impl<'a> Pass<'a> {
             dtype: self.dtype,
             scratch: self.buckets,
             landing: 0,
+            merged_in: None,
             targets: Some(&blocks),
         };
         fetched.and(relay.run(self.link, self.peers, offsets))
+    }
+
+    fn clear(&self, buffers: &[Span<'_>]) -> Result<()> {
+        for &buffer in buffers {
+            if buffer.is_on_gpu() {
+                self.link.card.zero(Stream::Compute, buffer)?;
+            } else {
+                let zeros = vec![0_u8; buffer.len() as usize];
+                self.link.card.copy(Stream::Compute, Span::of(&zeros), buffer)?;
+            }
+        }
+        Ok(())
     }
 
     fn reduce(&mut self, unit: usize, dtype: Dtype, buffers: &[Span<'_>]) -> Result<()> {
@@ -358,6 +425,10 @@ impl<'a> Pass<'a> {
         }
         self.follow_trainer()
     }
+}
+
+fn writes(change: &Change) -> bool {
+    matches!(change.access, Access::Update | Access::Overwrite)
 }
 
 fn tensors(store: &Store, unit: usize) -> &[Tensor] {

@@ -5,8 +5,8 @@
 
 use shardlock_core::journal::Record;
 use shardlock_core::{
-    Bytes, Change, Effects, HostCopy, Observed, Part, PartId, PartState, SyncOptions, Ticket,
-    Transition, Violation,
+    Bytes, Change, Effects, HostCopy, Observed, Part, PartId, PartState, Ticket, Transition,
+    Violation,
 };
 use twox_hash::XxHash3_64;
 
@@ -109,7 +109,10 @@ impl Executor {
     /// The checks that ranks make together before they write anything.
     fn vet(&mut self, transition: Transition, ballot: &mut Ballot) -> Result<Option<Newest>> {
         match transition {
-            Transition::Resume(model) => self.open_newest(model, ballot).map(Some),
+            Transition::Resume(model) => self.open_newest(model, model, ballot).map(Some),
+            Transition::Reload { engine, checkpoint: true } => {
+                self.open_newest(self.served(engine)?, engine, ballot).map(Some)
+            }
             Transition::Save { model, .. } => {
                 let vetted = self.vet_save(model);
                 // Only the first rank's are written, and every rank resumes with those.
@@ -175,18 +178,13 @@ impl Executor {
             self.is_shaken = false;
         }
         match transition {
-            Transition::Merge(_)
-            | Transition::Unmerge(_)
-            | Transition::Reload { checkpoint: true, .. }
-            | Transition::Sync { options: SyncOptions { only_weights: true, .. }, .. } => {
-                let transition = self.names.show(&transition);
-                return invalid(format!(
-                    "the executor cannot run `{transition}`: use a plain `sync`"
-                ));
+            Transition::Merge(model) | Transition::Unmerge(model) => drop(self.lora_scale(model)?),
+            Transition::Reload { engine, checkpoint: true } => {
+                self.vet_receiver(self.served(engine)?, engine)?;
             }
             // The ledger counts idle arenas as room for a whole copy, whichever rank takes it.
             Transition::Load { by, .. } if by != HostCopy::Shard => self.arena.shed(),
-            Transition::Sync { from, to, options } => drop(self.pair_for_sync(from, to, options)?),
+            Transition::Sync { from, to, options } => self.vet_sync(from, to, options)?,
             Transition::Save { model, .. } | Transition::Resume(model) => {
                 self.join_earlier_save(model)?;
             }
@@ -224,6 +222,11 @@ impl Executor {
             | Transition::Wake { .. } => changes.try_for_each(|change| self.cross(change)),
             Transition::Wait(_) => self.wait(&mut act),
             Transition::Sync { from, to, options } => self.sync(&act, from, to, options),
+            Transition::Merge(model) => self.merge(&act, model, self.lora_scale(model)?),
+            Transition::Unmerge(model) => self.merge(&act, model, -self.lora_scale(model)?),
+            Transition::Reload { engine, checkpoint: true } => {
+                self.reload(engine, &present(saved)?)
+            }
             Transition::Clip(model) => self.clip(&act, model),
             Transition::Step(model) => self.step(&act, model),
             Transition::Save { model, mode } => self.save(&mut act, model, mode),

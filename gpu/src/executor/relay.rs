@@ -8,6 +8,7 @@ use std::ops::Range;
 use shardlock_model::layout::{Layout, buckets};
 use shardlock_model::{Dtype, Slice};
 
+use super::delta::Delta;
 use super::link::{Batch, Link, Region, Typed, halves};
 use super::peers::{Group, Peers};
 use super::pipeline::{self, Stages};
@@ -132,6 +133,8 @@ pub(super) struct Relay<'b, 'a> {
     /// The bytes for each offset that are set aside beside a bucket, for rows from the host that
     /// have to be cast. A copy engine brings them there, and a kernel then casts them.
     pub landing: u64,
+    /// What an adapter adds to the rows in the buckets, which then have the layout's dtype.
+    pub merged_in: Option<&'b Delta<'a>>,
     /// Where this rank wants what arrives.
     pub targets: Option<Blocks<'b, 'a>>,
 }
@@ -149,8 +152,9 @@ impl<'a> Relay<'_, 'a> {
     /// The only shard as one bucket, if it is on the card and no other pool wants it.
     fn ready_bucket(&self, offsets: &Range<u64>) -> Result<Option<Bucket<'a, 'a>>> {
         let is_alone = self.layout.partition().ranks() == 1 && self.bridge.is_none();
+        let is_unchanged = self.merged_in.is_none();
         match self.supply {
-            Supply::Rows { region, start } if is_alone && !region.is_host() => {
+            Supply::Rows { region, start } if is_alone && is_unchanged && !region.is_host() => {
                 let within = offsets.start - start..offsets.end - start;
                 let rows = region.elements(within, self.layout.dtype())?;
                 Ok(Some(Bucket::in_place(self.layout, offsets.clone(), rows)))
@@ -175,6 +179,16 @@ impl<'a> Relay<'_, 'a> {
         }
         Ok(batch)
     }
+
+    fn merge_into(&self, link: &Link, share: &Bucket<'_, 'a>) -> Result<()> {
+        let Some(delta) = self.merged_in else { return Ok(()) };
+        for rank in share.ranks.clone() {
+            let chunk = share.chunk(rank)?.on_card()?;
+            let offsets = share.offsets.clone();
+            delta.add_to(&link.card, self.filler(), (self.layout, rank), offsets, chunk)?;
+        }
+        Ok(())
+    }
 }
 
 impl<'a> Stages<'a> for Relay<'_, 'a> {
@@ -197,7 +211,8 @@ impl<'a> Stages<'a> for Relay<'_, 'a> {
         };
         let share = Bucket { layout: self.layout, ranks, offsets: bucket.offsets.clone(), place };
         if landing.is_empty() {
-            return link.convert(self.filler(), &self.filling(&share)?);
+            link.convert(self.filler(), &self.filling(&share)?)?;
+            return self.merge_into(link, &share);
         }
         let landed = Bucket { place: ((*landing).into(), self.layout.dtype()), ..share };
         link.convert(self.filler(), &self.filling(&landed)?)?;

@@ -1,4 +1,4 @@
-//! `save` and `resume`.
+//! `save`, `resume` and `reload from=checkpoint`.
 
 use std::thread::{self, JoinHandle};
 
@@ -10,7 +10,7 @@ use super::arena::HostBytes;
 use super::link::{Link, Region};
 use super::peers::Ballot;
 use super::protocol::Act;
-use super::store::Shared;
+use super::store::{Shared, present};
 use super::training::State;
 use crate::checkpoint::{Claim, Draft, Kind, Manifest, Saved, Shelf, TensorFile, revalidate};
 use crate::device::Stream;
@@ -221,28 +221,54 @@ impl Executor {
         })
     }
 
-    /// Agrees on the newest checkpoint, and shares out the checking of its files.
-    pub(super) fn open_newest(&mut self, model: ModelId, ballot: &mut Ballot) -> Result<Newest> {
+    /// Agrees on the newest checkpoint of `model`, and shares out the checking of its files among
+    /// the ranks of `reader`: the model itself, or an engine that serves it.
+    pub(super) fn open_newest(
+        &mut self,
+        model: ModelId,
+        reader: ModelId,
+        ballot: &mut Ballot,
+    ) -> Result<Newest> {
+        let spec = self.machine.spec();
+        let is_first = self.topology.rank == 0 && self.topology.holds(spec, model);
+        let is_reader = self.topology.holds(spec, reader);
+        let ranks = spec.pools[self.topology.pool.index()].ranks;
         let shelf = self.models[model.index()].saver.publish().and_then(|()| self.shelf(model));
-        let is_first = self.topology.rank == 0;
         let newest = shelf.clone().and_then(|shelf| if is_first { shelf.newest() } else { Ok(0) });
         let newest = ballot.cast(&mut self.peers, "the choice of a checkpoint", newest)?;
-        let number = self.peers.share(ballot.group, newest)?[0];
+        let number = self.peers.share(ballot.group, newest)?.into_iter().max().unwrap_or(0);
         let folder = shelf?.published(number);
         revalidate(&folder);
-        let ranks = self.machine.spec().pools[self.topology.pool.index()].ranks;
         let saved = Saved::open(&folder, self.layout(self.trained_part(model))?);
         let checked = saved.and_then(|saved| {
-            saved.verify(self.topology.rank, ranks).map(|()| Newest { number, saved })
+            if is_reader {
+                saved.verify(self.topology.rank, ranks)?;
+            }
+            Ok(Newest { number, saved })
         });
         ballot.cast(&mut self.peers, "the check of a checkpoint", checked)
+    }
+
+    /// The actor that `engine` generates for.
+    pub(super) fn served(&self, engine: ModelId) -> Result<ModelId> {
+        present(self.machine.spec().model(engine).and_then(|engine| engine.serves))
+    }
+
+    /// Reads the actor's checkpoint into an engine. Under LoRA that is the adapter alone, which is
+    /// the last of the engine's tensors.
+    pub(super) fn reload(&self, engine: ModelId, newest: &Newest) -> Result<()> {
+        let weights = engine.part(Part::Weights);
+        let saved = self.layout(self.trained_part(self.served(engine)?))?.tensors();
+        let ours = self.layout(weights)?.tensors();
+        let first = ours.len().saturating_sub(saved.len());
+        self.fill_from(weights, first, newest.saved.source(Kind::Parameters))
     }
 
     pub(super) fn resume(&mut self, act: &Act<'_>, model: ModelId, newest: &Newest) -> Result<()> {
         let Newest { number, saved } = newest;
         for change in act.changes {
             let kind = kind(change);
-            self.fill_from(change.part, saved.source(kind))?;
+            self.fill_from(change.part, 0, saved.source(kind))?;
         }
         let has_optimizer = act.changes.iter().any(|change| kind(change) == Kind::Optimizer);
         let has_unread_moments = saved.has_optimizer_state() && !has_optimizer;

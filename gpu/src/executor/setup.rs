@@ -44,6 +44,10 @@ pub struct Model {
     pub compute: Dtype,
     /// The rank and first values of each adapter. An engine has the one that its actor trains.
     pub adapters: Vec<(u32, Arc<dyn Source>)>,
+    /// What the product of its own adapter's `B` and `A` is multiplied by: PEFT's `lora_alpha / r`.
+    /// `merge`, `unmerge` and a `sync` to a frozen model need it. A wrong one would go unnoticed, so
+    /// there is no default.
+    pub lora_scale: Option<f32>,
     /// The norm that `clip` limits the gradients to. With one, a step without a clip is refused.
     pub clip: Option<f32>,
 }
@@ -59,6 +63,7 @@ impl Model {
             storage,
             compute,
             adapters: Vec::from_iter(adapter),
+            lora_scale: None,
             clip: None,
         }
     }
@@ -202,7 +207,7 @@ impl Setup {
 
     /// What changes the numbers, and is not in the spec.
     pub(super) fn arithmetic(&self) -> String {
-        let models = self.models.iter().map(|model| (model.storage, model.compute, model.clip));
+        let models = self.models.iter().map(|it| (it.storage, it.compute, it.clip, it.lora_scale));
         format!("{:?}", Vec::from_iter(models))
     }
 
@@ -232,6 +237,9 @@ impl Setup {
             }
             if model.clip.is_some_and(|norm| norm.is_nan() || norm <= 0.0) {
                 return invalid(format!("`{name}`: the norm to clip to must be above zero"));
+            }
+            if model.lora_scale.is_some_and(|scale| !scale.is_finite()) {
+                return invalid(format!("`{name}`: `lora_scale` must be a finite number"));
             }
         }
         Ok(())

@@ -1,9 +1,9 @@
 //! Which ranks share what.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use shardlock_core::{
-    Bytes, Machine, ModelId, Names, PoolId, SNAPSHOT_BYTES_MAX, Spec, Transition,
+    Bytes, Machine, ModelId, Names, PoolId, Role, SNAPSHOT_BYTES_MAX, Spec, Transition,
 };
 use twox_hash::XxHash3_64;
 
@@ -54,7 +54,9 @@ impl Topology {
                 replicas: peers.split(|rank| trainer(rank).map(|index| index % model.shards))?,
             });
             let senders = spec.each_model().filter(|&(id, sender)| {
-                model.serves == Some(id) || model.refreshed && sender.role.is_trained()
+                let is_first_copy = (sender.role, model.role) == (Role::Actor, Role::Reference);
+                let refreshes = model.refreshed && sender.role.is_trained();
+                model.serves == Some(id) || is_first_copy || refreshes
             });
             for from in senders.map(|(_, sender)| sender.pool).filter(|&from| from != model.pool) {
                 let joins = |rank| place(spec, rank) == (from, 0) || index(rank).is_some();
@@ -108,14 +110,26 @@ impl Topology {
         transition: Transition,
     ) -> Option<Group> {
         let pool_of = |model| spec.model(model).map(|model| model.pool);
-        let pool = match transition {
-            Transition::Sync { from, to, .. } if pool_of(from) != pool_of(to) => {
-                return Some(peers.world());
+        let mut pools = BTreeSet::from_iter(transition.model().and_then(pool_of));
+        match transition {
+            Transition::Sync { to, .. } => pools.extend(pool_of(to)),
+            // The actor's ranks have to have finished the checkpoint, and must not replace it.
+            Transition::Reload { engine, checkpoint: true } => {
+                pools.extend(spec.model(engine).and_then(|engine| pool_of(engine.serves?)));
             }
-            Transition::Run(phase) => spec.phases.get(phase.index()).map(|phase| phase.pool),
-            _ => transition.model().and_then(pool_of),
-        };
-        pool.is_none_or(|pool| pool == self.pool).then_some(self.pool_group)
+            Transition::Run(phase) => {
+                if let Some(phase) = spec.phases.get(phase.index()) {
+                    let parts = (phase.reads | phase.writes).iter();
+                    pools.extend(parts.filter_map(|part| pool_of(part.model)));
+                    pools.insert(phase.pool);
+                }
+            }
+            _ => {}
+        }
+        if pools.len() > 1 {
+            return Some(peers.world());
+        }
+        pools.iter().all(|&pool| pool == self.pool).then_some(self.pool_group)
     }
 }
 
@@ -148,7 +162,8 @@ fn agree_on_job(
         Some(rank) => {
             let ours = "the start of one job".to_owned();
             let theirs =
-                "that of another, with other models, sizes, dtypes or clip norms".to_owned();
+                "that of another, with other models, sizes, dtypes, clip norms or LoRA scales"
+                    .to_owned();
             Err(Error::Diverged { ours, rank, theirs })
         }
         None => Ok(()),

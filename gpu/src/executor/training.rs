@@ -151,6 +151,12 @@ impl Training {
         self.state.norm
     }
 
+    /// What the stored gradients are yet to be multiplied by: `clip` only finds this factor, and
+    /// `step` applies it. A declared phase that reads them after a `clip` has to apply it too.
+    pub fn gradient_scale(&self) -> f32 {
+        self.state.scale
+    }
+
     /// Replaces what `clip` does. From now on, a step without a clip is refused.
     pub fn set_clip(&mut self, clip: impl Clip + 'static) {
         self.clip = Box::new(clip);

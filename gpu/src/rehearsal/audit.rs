@@ -1,59 +1,76 @@
 //! Checks what each transition leaves behind, by reading the ranks' memory directly.
 //!
-//! Where the layout stays, a hash from before is compared with one from after. Where it changes,
-//! every rank's slice of every tensor is compared with the whole tensor, byte for byte.
+//! Where a part only crosses the host link, each rank's hash from before is compared with one from
+//! after. Otherwise the audit works out what each whole tensor should be, and compares every rank's
+//! slice with that. If the transition destroys what that is worked out from, as `merge` does, the
+//! audit works it out first and keeps only a hash of each tensor.
 
 use std::collections::BTreeMap;
-use std::hash::Hasher;
 
 use shardlock_core::{
-    Access, Bytes, CardCopy, Change, Contents, Effects, ModelId, Part, PartId, Transition,
+    Access, Bytes, CardCopy, Change, Contents, Effects, ModelId, Part, PartId, SyncOptions,
+    Transition,
 };
-use shardlock_model::{Slice, Tensor};
+use shardlock_model::Tensor;
 use twox_hash::XxHash3_64;
 
-use super::on_threads;
-use super::stand_in::StandIn;
-use crate::error::{Error, Result, invalid};
-use crate::source::{Aligned, cast};
-use crate::{Executor, Setup, View};
+use super::lora;
+use super::ranks::{Ranks, read, recast, rows};
+use crate::error::{Error, Result};
+use crate::executor::Setup;
+use crate::source::Aligned;
 
-type Rank = (Executor, StandIn);
+/// Says where a part is wrong, if it is.
+type Finding = Option<String>;
 
 #[derive(Default)]
 pub(super) struct Audit {
     pub verified: Bytes,
     /// Saves are only worth hashing if something reads them back.
-    pub expects_resume: bool,
+    pub ignores_saves: bool,
     /// Each rank's hash of a part that has moved since it was last written.
-    hashes: BTreeMap<PartId, Vec<Option<u64>>>,
-    /// The digest of each part in its model's newest checkpoint.
-    saved: BTreeMap<PartId, u64>,
+    rank_hashes: BTreeMap<PartId, Vec<Option<u64>>>,
+    /// The hash that each whole tensor of a part should have after the present transition.
+    expected: BTreeMap<PartId, Vec<u64>>,
+    /// The same after a part has read the newest checkpoint, by `resume` or by `reload`.
+    saved: BTreeMap<PartId, Vec<u64>>,
 }
 
 impl Audit {
     pub(super) fn before(
         &mut self,
         setup: &Setup,
-        ranks: &mut [Rank],
+        ranks: &mut Ranks,
         effects: &Effects,
     ) -> Result<()> {
-        for change in
-            effects.changes().iter().filter(|change| has_values(change.from.contents, change))
-        {
-            if crosses(effects, change) && !self.hashes.contains_key(&change.part) {
-                self.hashes.insert(change.part, hash(ranks, change.part)?);
+        self.expected.clear();
+        let transition = effects.transition();
+        for change in effects.changes().iter().filter(|it| has_values(it.from.contents, it)) {
+            let part = change.part;
+            if crosses(effects, change) && !self.rank_hashes.contains_key(&part) {
+                self.rank_hashes.insert(part, ranks.hash_on_each(part)?);
             }
-        }
-        match effects.transition() {
-            Transition::Save { model, .. } if self.expects_resume => {
-                self.saved.retain(|part, _| part.model != model);
-                for change in effects.changes().iter().filter(|change| change.from.exists()) {
-                    self.saved.insert(change.part, digest(ranks, change.part)?);
+            let is_written = change.access == Access::Update;
+            let expected = match transition {
+                Transition::Shard(_) => tensor_hashes(ranks, part, |at| ranks.assemble(part, at))?,
+                // A rehearsal's phases write back what they read.
+                Transition::Run(_) if is_written => {
+                    tensor_hashes(ranks, part, |at| ranks.assemble(part, at))?
                 }
-                Ok(())
-            }
+                Transition::Merge(model) if is_written => {
+                    tensor_hashes(ranks, part, |at| lora::merged(setup, ranks, model, at, 1.0))?
+                }
+                Transition::Unmerge(model) if is_written => {
+                    tensor_hashes(ranks, part, |at| lora::merged(setup, ranks, model, at, -1.0))?
+                }
+                _ => continue,
+            };
+            self.expected.insert(part, expected);
+        }
+        match transition {
+            Transition::Save { model, .. } => self.note_checkpoint(setup, ranks, model, effects),
             Transition::Resume(model) => seed_checkpoint(setup, model),
+            Transition::Reload { engine, checkpoint: true } => self.expect_reload(ranks, engine),
             _ => Ok(()),
         }
     }
@@ -61,161 +78,211 @@ impl Audit {
     pub(super) fn after(
         &mut self,
         setup: &Setup,
-        ranks: &mut [Rank],
+        ranks: &mut Ranks,
         effects: &Effects,
     ) -> Result<()> {
         let transition = effects.transition();
         for change in effects.changes() {
-            let (part, from, to) = (change.part, change.from, change.to);
-            let is_reshaped = matches!(transition, Transition::Shard(_));
-            if matches!(change.access, Access::Update | Access::Overwrite)
-                || !to.exists()
-                || is_reshaped
-            {
-                self.hashes.remove(&part);
+            let is_written = matches!(change.access, Access::Update | Access::Overwrite);
+            if is_written || !change.to.exists() || matches!(transition, Transition::Shard(_)) {
+                self.rank_hashes.remove(&change.part);
             }
-            if !has_values(to.contents, change) || to.pending.is_some() {
+            if !has_values(change.to.contents, change) || change.to.pending.is_some() {
                 continue;
             }
-            let wrong = match transition {
-                Transition::Load { .. }
-                | Transition::Fill(_)
-                | Transition::Start { .. }
-                | Transition::Reload { .. }
-                | Transition::Shard(_) => {
-                    if to.contents == Contents::Source {
-                        self.compare_with_source(setup, ranks, part)?
-                    } else {
-                        None
-                    }
-                }
-                Transition::Gather(_) if from != to && to.card == Some(CardCopy::Gathered) => {
-                    self.compare(ranks, part, |index, _| assemble(ranks, part, index))?
-                }
-                Transition::Sync { from, options, .. } if change.access == Access::Overwrite => {
-                    self.compare_with_sender(setup, ranks, from, part, options.only_adapter)?
-                }
-                Transition::Resume(_) => self.compare_with_checkpoint(ranks, part)?,
-                _ if crosses(effects, change) || from.pending.is_some() => {
-                    self.compare_hashes(ranks, part)?
-                }
-                _ => None,
-            };
-            if let Some(what) = wrong {
-                let (part, transition) = (setup.names.show(&part), setup.names.show(&transition));
+            if let Some(what) = self.check(setup, ranks, effects, change)? {
+                let part = setup.names.show(&change.part);
+                let transition = setup.names.show(&transition);
                 return Err(Error::Mismatch(format!(
                     "after `{transition}`, `{part}` is wrong {what}"
                 )));
             }
         }
-        Ok(())
+        match transition {
+            // The checkpoint may be an earlier run's, which this audit has not seen saved.
+            Transition::Resume(model) => self.note_checkpoint(setup, ranks, model, effects),
+            _ => Ok(()),
+        }
     }
 
+    /// A hash of all of a part, after checking that its replicas agree. `None` if it has no values.
     pub(super) fn digest_of_replicas(
         &mut self,
         setup: &Setup,
-        ranks: &[Rank],
+        ranks: &Ranks,
         part: PartId,
     ) -> Result<Option<u64>> {
-        if ranks
-            .iter()
-            .any(|(executor, _)| executor.machine().part(part).contents == Contents::Undefined)
-        {
+        if ranks.machine().part(part).contents == Contents::Undefined {
             return Ok(None);
         }
-        match self.compare(ranks, part, |index, _| assemble(ranks, part, index))? {
-            Some(what) => Err(Error::Mismatch(format!(
-                "copies of `{}` differ {what}",
-                setup.names.show(&part)
-            ))),
-            None => digest(ranks, part).map(Some),
+        match self.compare(ranks, part, 0, |index, _| ranks.assemble(part, index))? {
+            Some(what) => {
+                let part = setup.names.show(&part);
+                Err(Error::Mismatch(format!("copies of `{part}` differ {what}")))
+            }
+            None => ranks.digest(part).map(Some),
         }
     }
 
-    fn compare_hashes(&mut self, ranks: &mut [Rank], part: PartId) -> Result<Option<String>> {
-        let Some(before) = self.hashes.get(&part) else { return Ok(None) };
-        let after = hash(ranks, part)?;
-        self.verified += ranks
-            .iter()
-            .filter_map(|rank| first_view(rank, part))
-            .map(|it| it.layout().bytes())
-            .sum();
-        Ok(before
-            .iter()
-            .zip(&after)
-            .position(|(a, b)| a != b)
-            .map(|rank| format!("on rank {rank}")))
+    fn check(
+        &mut self,
+        setup: &Setup,
+        ranks: &mut Ranks,
+        effects: &Effects,
+        change: &Change,
+    ) -> Result<Finding> {
+        let Change { part, from, to, .. } = *change;
+        if let Some(expected) = self.expected.remove(&part) {
+            return self.compare_with_hashes(ranks, part, &expected);
+        }
+        match effects.transition() {
+            Transition::Load { .. }
+            | Transition::Fill(_)
+            | Transition::Start { .. }
+            | Transition::Reload { checkpoint: false, .. } => {
+                self.compare_with_source(setup, ranks, part)
+            }
+            Transition::Gather(_) if from != to && to.card == Some(CardCopy::Gathered) => {
+                self.compare(ranks, part, 0, |index, _| ranks.assemble(part, index))
+            }
+            Transition::Sync { from, options, .. } if change.access == Access::Overwrite => {
+                self.compare_with_sender(setup, ranks, from, part, options)
+            }
+            Transition::Resume(_) => match self.saved.get(&part).cloned() {
+                Some(saved) => self.compare_with_hashes(ranks, part, &saved),
+                None => Ok(None),
+            },
+            _ if crosses(effects, change) || from.pending.is_some() => {
+                self.compare_rank_hashes(ranks, part)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Notes that the newest checkpoint of `model` holds what its parts hold now.
+    fn note_checkpoint(
+        &mut self,
+        setup: &Setup,
+        ranks: &Ranks,
+        model: ModelId,
+        effects: &Effects,
+    ) -> Result<()> {
+        if self.ignores_saves {
+            return Ok(());
+        }
+        if let Transition::Save { .. } = effects.transition() {
+            self.saved.retain(|part, _| part.model != model);
+            for change in effects.changes().iter().filter(|change| change.from.exists()) {
+                let part = change.part;
+                self.saved.insert(part, tensor_hashes(ranks, part, |at| ranks.assemble(part, at))?);
+            }
+        }
+        let trained = model.part(setup.spec.models[model.index()].trained_part());
+        let stored = ranks.layout(trained)?.dtype();
+        for (engine, _) in setup.spec.each_model().filter(|(_, it)| it.serves == Some(model)) {
+            let weights = engine.part(Part::Weights);
+            let dtype = ranks.layout(weights)?.dtype();
+            let as_served = |at| recast(&ranks.assemble(trained, at)?, stored, dtype);
+            self.saved.insert(weights, tensor_hashes(ranks, trained, as_served)?);
+        }
+        Ok(())
+    }
+
+    /// An engine's last tensors become the checkpoint's. Under LoRA, those before them stay.
+    fn expect_reload(&mut self, ranks: &Ranks, engine: ModelId) -> Result<()> {
+        let part = engine.part(Part::Weights);
+        let Some(saved) = self.saved.get(&part) else { return Ok(()) };
+        let mut expected = Vec::new();
+        for index in 0..ranks.layout(part)?.tensors().len().saturating_sub(saved.len()) {
+            expected.push(XxHash3_64::oneshot(&ranks.assemble(part, index)?));
+        }
+        expected.extend(saved);
+        self.expected.insert(part, expected);
+        Ok(())
+    }
+
+    fn compare_rank_hashes(&mut self, ranks: &mut Ranks, part: PartId) -> Result<Finding> {
+        let Some(before) = self.rank_hashes.get(&part) else { return Ok(None) };
+        let after = ranks.hash_on_each(part)?;
+        self.verified += ranks.first_views(part).map(|view| view.layout().bytes()).sum();
+        let differing = before.iter().zip(&after).position(|(before, after)| before != after);
+        Ok(differing.map(|rank| format!("on rank {rank}")))
+    }
+
+    fn compare_with_hashes(
+        &mut self,
+        ranks: &Ranks,
+        part: PartId,
+        hashes: &[u64],
+    ) -> Result<Finding> {
+        let mut wrong_tensor = None;
+        let wrong_copy = self.compare(ranks, part, 0, |index, tensor| {
+            let whole = ranks.assemble(part, index)?;
+            if hashes.get(index) != Some(&XxHash3_64::oneshot(&whole)) {
+                wrong_tensor.get_or_insert_with(|| format!("in {}", tensor.name));
+            }
+            Ok(whole)
+        })?;
+        Ok(wrong_copy.or(wrong_tensor))
     }
 
     fn compare_with_source(
         &mut self,
         setup: &Setup,
-        ranks: &[Rank],
+        ranks: &Ranks,
         part: PartId,
-    ) -> Result<Option<String>> {
+    ) -> Result<Finding> {
         let index = part.model.index();
         let (layout, Some(source)) = setup.models[index].part(&setup.spec.models[index], part.part)
         else {
             return Ok(None);
         };
-        self.compare(ranks, part, |_, tensor| {
+        self.compare(ranks, part, 0, |_, tensor| {
             let mut whole = Aligned::zeroed(layout.dtype().bytes(tensor.elements()).0);
-            source.read(tensor, 0..tensor.elements(), layout.dtype(), &mut whole).map(|()| whole)
+            source.read(tensor, 0..tensor.elements(), layout.dtype(), &mut whole)?;
+            Ok(whole)
         })
     }
 
     fn compare_with_sender(
         &mut self,
         setup: &Setup,
-        ranks: &[Rank],
+        ranks: &Ranks,
         sender: ModelId,
         part: PartId,
-        only_adapter: bool,
-    ) -> Result<Option<String>> {
-        let layout = |part| ranks[0].0.layout(part);
-        let (base, trained) = (
-            sender.part(Part::Weights),
-            sender.part(setup.spec.models[sender.index()].trained_part()),
-        );
-        let (in_base, dtype) = (layout(base)?.tensors().len(), layout(part)?.dtype());
-        self.compare_from(ranks, part, if only_adapter { in_base } else { 0 }, |index, tensor| {
-            let (sent, index) =
-                index.checked_sub(in_base).map_or((base, index), |index| (trained, index));
-            let mut whole = Aligned::zeroed(dtype.bytes(tensor.elements()).0);
-            cast(&assemble(ranks, sent, index)?, layout(sent)?.dtype(), &mut whole, dtype)
-                .map(|()| whole)
+        options: SyncOptions,
+    ) -> Result<Finding> {
+        let base = sender.part(Part::Weights);
+        let trained = sender.part(setup.spec.models[sender.index()].trained_part());
+        let in_base = ranks.layout(base)?.tensors().len();
+        let stored = ranks.layout(base)?.dtype();
+        let dtype = ranks.layout(part)?.dtype();
+        let is_applied = options.only_adapter || !ranks.machine().is_merged(sender);
+        let sends_adapter = trained != base && is_applied && !options.only_weights;
+        let merges = sends_adapter && !setup.spec.models[part.model.index()].is_engine();
+        let first = if options.only_adapter { in_base } else { 0 };
+        self.compare(ranks, part, first, |index, tensor| {
+            let sent = match index.checked_sub(in_base) {
+                None if merges => lora::merged(setup, ranks, sender, index, 1.0)?,
+                None => ranks.assemble(base, index)?,
+                Some(index) if sends_adapter => ranks.assemble(trained, index)?,
+                Some(_) => Aligned::zeroed(stored.bytes(tensor.elements()).0),
+            };
+            recast(&sent, stored, dtype)
         })
     }
 
-    fn compare_with_checkpoint(&mut self, ranks: &[Rank], part: PartId) -> Result<Option<String>> {
-        let Some(&saved) = self.saved.get(&part) else { return Ok(None) };
-        let whole = ranks[0].0.layout(part)?;
-        self.verified +=
-            whole.tensors().iter().map(|tensor| whole.dtype().bytes(tensor.elements())).sum();
-        Ok((digest(ranks, part)? != saved).then(|| "against what was saved".to_owned()))
-    }
-
+    /// Where the first copy of any tensor from index `first` on differs from `expected`.
     fn compare(
         &mut self,
-        ranks: &[Rank],
-        part: PartId,
-        expected: impl Fn(usize, &Tensor) -> Result<Aligned>,
-    ) -> Result<Option<String>> {
-        self.compare_from(ranks, part, 0, expected)
-    }
-
-    /// Where the first copy of any tensor from `first` on differs from `expected`.
-    fn compare_from(
-        &mut self,
-        ranks: &[Rank],
+        ranks: &Ranks,
         part: PartId,
         first: usize,
-        expected: impl Fn(usize, &Tensor) -> Result<Aligned>,
-    ) -> Result<Option<String>> {
-        let layout = ranks[0].0.layout(part)?;
-        for (index, tensor) in layout.tensors().iter().enumerate().skip(first) {
+        mut expected: impl FnMut(usize, &Tensor) -> Result<Aligned>,
+    ) -> Result<Finding> {
+        for (index, tensor) in ranks.layout(part)?.tensors().iter().enumerate().skip(first) {
             let whole = expected(index, tensor)?;
-            for (rank, (executor, _)) in ranks.iter().enumerate() {
+            for (rank, executor) in ranks.0.iter().enumerate() {
                 for view in executor.views(part) {
                     let found = read(view, index)?;
                     self.verified += Bytes(found.len() as u64);
@@ -240,53 +307,14 @@ fn crosses(effects: &Effects, change: &Change) -> bool {
     is_plain && (change.uploads() || change.downloads())
 }
 
-fn first_view(rank: &Rank, part: PartId) -> Option<View<'_>> {
-    rank.0.views(part).into_iter().next()
-}
-
-fn hash(ranks: &mut [Rank], part: PartId) -> Result<Vec<Option<u64>>> {
-    on_threads(ranks, |rank| first_view(rank, part).map(|view| view.digest()).transpose())
-}
-
-fn digest(ranks: &[Rank], part: PartId) -> Result<u64> {
-    let mut hasher = XxHash3_64::new();
-    for index in 0..ranks[0].0.layout(part)?.tensors().len() {
-        hasher.write(&assemble(ranks, part, index)?);
-    }
-    Ok(hasher.finish())
-}
-
-/// A whole tensor, from the first ranks that between them have all of it.
-pub(super) fn assemble(ranks: &[Rank], part: PartId, index: usize) -> Result<Aligned> {
-    let layout = ranks[0].0.layout(part)?;
-    let mut views = ranks.iter().filter_map(|rank| first_view(rank, part)).peekable();
-    let (Some(tensor), Some(first)) = (layout.tensors().get(index), views.peek()) else {
-        return invalid("no rank has that tensor at rest");
-    };
-    let mut whole = Aligned::zeroed(layout.dtype().bytes(tensor.elements()).0);
-    let sharing = first.layout().partition().ranks() as usize;
-    for view in views.take(sharing) {
-        let found = read(view, index)?;
-        rows(view, index).for_each(|(ours, theirs)| whole[theirs].copy_from_slice(&found[ours]));
-    }
-    Ok(whole)
-}
-
-fn read(view: View<'_>, index: usize) -> Result<Aligned> {
-    let mut bytes = Aligned::zeroed(view.layout().dtype().bytes(view.slice(index).elements()).0);
-    view.read(index, &mut bytes).map(|()| bytes)
-}
-
-type Place = std::ops::Range<usize>;
-
-/// The bytes of each row of a view's slice: in the slice, and in the whole tensor.
-fn rows(view: View<'_>, index: usize) -> impl Iterator<Item = (Place, Place)> + use<> {
-    let (Slice { rows, columns }, width) = (view.slice(index), view.layout().dtype().width());
-    let (pitch, length) = (view.layout().tensors()[index].columns(), columns.end - columns.start);
-    let bytes = move |start: u64| (start * width) as usize..((start + length) * width) as usize;
-    (0..)
-        .zip(rows)
-        .map(move |(ours, row)| (bytes(ours * length), bytes(row * pitch + columns.start)))
+/// The hash of `whole(index)` for each tensor of `part`.
+fn tensor_hashes(
+    ranks: &Ranks,
+    part: PartId,
+    whole: impl Fn(usize) -> Result<Aligned>,
+) -> Result<Vec<u64>> {
+    let indices = 0..ranks.layout(part)?.tensors().len();
+    indices.map(|index| Ok(XxHash3_64::oneshot(&whole(index)?))).collect()
 }
 
 /// A job that starts by resuming has nothing to resume from here, so it gets its source's values.

@@ -4,10 +4,14 @@
 //! `backward` hands in generated gradients. Everything else is what a trainer would run.
 
 mod audit;
+mod lora;
 mod ram;
+mod ranks;
 mod stand_in;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 pub use ram::available_ram;
@@ -15,11 +19,12 @@ use shardlock_core::{Bytes, Cursor, Effects, Machine, ModelId, Next, Op, Part, R
 use shardlock_core::{Names, PartId, PoolId, Traffic, Transition};
 
 use self::audit::Audit;
+use self::ranks::{Ranks, on_threads};
 use self::stand_in::StandIn;
 use crate::device::{Backend, excess_ram};
 use crate::error::{Error, Result, invalid, text};
+use crate::executor::{Executor, Pass, Setup};
 use crate::ranks::Rank;
-use crate::{Executor, Pass, Setup};
 
 /// How far the executors are told the schedule ahead.
 const FORECAST_STEPS_MAX: u64 = 1000;
@@ -81,11 +86,24 @@ pub struct Line {
 /// The ranks of a job, as threads.
 pub struct Rehearsal {
     setup: Setup,
-    ranks: Vec<(Executor, StandIn)>,
+    ranks: Ranks,
+    /// One for each rank.
+    stand_ins: Vec<StandIn>,
     audit: Audit,
+    is_interrupted: Arc<AtomicBool>,
 }
 
 impl Script<'_> {
+    /// Whether any of its transitions saves or resumes, and so needs a folder for checkpoints.
+    pub fn uses_checkpoints(&self) -> bool {
+        self.has(|transition| matches!(transition, Transition::Save { .. } | Transition::Resume(_)))
+    }
+
+    fn has(&self, is_wanted: impl Fn(Transition) -> bool) -> bool {
+        let mut ops = self.init.iter().chain(self.step);
+        ops.any(|op| matches!(*op, Op::Do(transition) if is_wanted(transition)))
+    }
+
     /// What this takes, from a run that moves no bytes.
     pub fn needs(&self, spec: &Spec) -> Result<Needs> {
         let mut machine = Machine::new(spec.clone()).map_err(text)?;
@@ -161,23 +179,37 @@ impl Rehearsal {
         if executors.is_empty() {
             return invalid("a rehearsal needs at least one rank");
         }
-        let ranks = executors.into_iter().map(|executor| (executor, StandIn::default())).collect();
-        Ok(Self { setup: setup.clone(), ranks, audit: Audit::default() })
+        Ok(Self {
+            setup: setup.clone(),
+            stand_ins: executors.iter().map(|_| StandIn::default()).collect(),
+            ranks: Ranks(executors),
+            audit: Audit::default(),
+            is_interrupted: Arc::default(),
+        })
     }
 
     /// Every rank's executor, in order.
     pub fn executors(&mut self) -> impl Iterator<Item = &mut Executor> {
-        self.ranks.iter_mut().map(|(executor, _)| executor)
+        self.ranks.0.iter_mut()
+    }
+
+    /// Makes [`run`](Self::run) end with an error before its next transition, once `flag` is set.
+    pub fn interrupt_on(&mut self, flag: Arc<AtomicBool>) {
+        self.is_interrupted = flag;
     }
 
     /// Runs `script`, and then waits for whatever it leaves in flight. It is a mismatch if a card
     /// ever holds more than was predicted, or the host link carries anything else in all.
     pub fn run(&mut self, script: &Script<'_>, mut report: impl FnMut(Line)) -> Result<()> {
-        let ops = script.init.iter().chain(script.step);
-        self.audit.expects_resume =
-            ops.into_iter().any(|op| matches!(op, Op::Do(Transition::Resume(_))));
-        let (mut current, mut predicted, mut moved) =
-            (None, Traffic::default(), Traffic::default());
+        self.audit.ignores_saves = !script.has(|transition| {
+            matches!(
+                transition,
+                Transition::Resume(_) | Transition::Reload { checkpoint: true, .. }
+            )
+        });
+        let mut current = None;
+        let mut predicted = Traffic::default();
+        let mut moved = Traffic::default();
         let mut coming = Vec::new();
         let foreseen = Script { steps: script.steps.min(FORECAST_STEPS_MAX), ..*script };
         // A refusal is reported when the run itself comes to it.
@@ -186,6 +218,9 @@ impl Rehearsal {
             Ok(())
         });
         script.walk(&mut self.machine().clone(), |(step, at), _, effects| {
+            if self.is_interrupted.load(Ordering::Relaxed) {
+                return invalid("the rehearsal was interrupted");
+            }
             if current.replace(step) != Some(step) {
                 self.executors().for_each(|executor| executor.mark_step(step));
                 let coming = if step > 0 { std::mem::take(&mut coming) } else { Vec::new() };
@@ -224,9 +259,12 @@ impl Rehearsal {
             before.check(transition).map_err(|it| Error::refused(it, &self.setup.names))?;
         self.audit.before(&self.setup, &mut self.ranks, &effects)?;
         let start = Instant::now();
-        on_threads(&mut self.ranks, |(executor, stand_in)| match Pass::is_for(transition) {
-            true => stand_in.work(executor, transition),
-            false => executor.run(transition),
+        on_threads(self.ranks.0.iter_mut().zip(&mut self.stand_ins), |(executor, stand_in)| {
+            if Pass::is_for(transition) {
+                stand_in.work(executor, &effects)
+            } else {
+                executor.run(transition)
+            }
         })?;
         let line = self.measure(&before, effects, start.elapsed());
         self.audit.after(&self.setup, &mut self.ranks, &line.effects)?;
@@ -247,20 +285,20 @@ impl Rehearsal {
 
     /// All of one tensor of a part, put together from the ranks.
     pub fn tensor(&self, part: PartId, index: usize) -> Result<Vec<u8>> {
-        audit::assemble(&self.ranks, part, index).map(|whole| whole.to_vec())
+        self.ranks.assemble(part, index).map(|whole| whole.to_vec())
     }
 
     /// The machine, which is the same on every rank.
     pub fn machine(&self) -> &Machine {
-        self.ranks[0].0.machine()
+        self.ranks.machine()
     }
 
     fn measure(&self, before: &Machine, effects: Effects, time: Duration) -> Line {
         let (mut fullest, mut moved) = ((Bytes::ZERO, Bytes::ZERO), Traffic::default());
         let mut predicted_peak = Bytes::ZERO;
         for (pool, _) in before.spec().each_pool() {
-            let ranks = self.ranks.iter().filter(|(executor, _)| executor.place().0 == pool);
-            let measured = ranks.map(|(executor, _)| executor.last());
+            let ranks = self.ranks.0.iter().filter(|executor| executor.place().0 == pool);
+            let measured = ranks.map(Executor::last);
             let peak = measured.clone().map(|it| it.gpu_peak).max().unwrap_or_default();
             fullest = fullest.max((peak, reserved(before, &effects, pool)));
             predicted_peak = predicted_peak.max(effects.gpu_peak(pool));
@@ -268,18 +306,5 @@ impl Rehearsal {
         }
         let (measured_peak, reserved) = fullest;
         Line { step: 0, at: 0, effects, predicted_peak, measured_peak, reserved, moved, time }
-    }
-}
-
-/// Runs `body` on a thread for each input. Of several errors, it returns a cause and not an echo.
-fn on_threads<T: Send, R: Send>(
-    inputs: impl IntoIterator<Item = T>,
-    body: impl Fn(T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
-    let outcomes = crate::ranks::on_threads(inputs, |input| Ok(body(input)))?;
-    let errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-    match errors.min_by_key(|error| error.is_echo()) {
-        Some(error) => Err(error.clone()),
-        None => outcomes.into_iter().collect(),
     }
 }

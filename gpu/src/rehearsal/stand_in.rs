@@ -1,13 +1,13 @@
 //! A trainer that computes nothing.
 
-use shardlock_core::Transition;
+use shardlock_core::{Effects, Transition};
 use shardlock_model::{Dtype, Tensor};
 use twox_hash::XxHash3_64;
 
 use crate::device::{Card, CardBuffer, Span, Stream};
 use crate::error::Result;
+use crate::executor::{Executor, Pass};
 use crate::source::{Aligned, cast, random};
-use crate::{Executor, Pass};
 
 /// Gradients repeat after this many elements. It is prime, so rows and shards do not line up with it.
 const PERIOD: u64 = 16_381;
@@ -19,7 +19,11 @@ pub(super) struct StandIn {
 }
 
 impl StandIn {
-    pub(super) fn work(&mut self, executor: &mut Executor, transition: Transition) -> Result<()> {
+    pub(super) fn work(&mut self, executor: &mut Executor, effects: &Effects) -> Result<()> {
+        let transition = effects.transition();
+        if let Transition::Run(_) = transition {
+            return run_phase(executor, effects);
+        }
         let (pool, rank) = executor.place();
         if self.pattern.is_empty() {
             self.pattern = pattern(rank, executor.machine().spec().pools[pool.index()].ranks);
@@ -45,6 +49,18 @@ impl StandIn {
             Ok(())
         })
     }
+}
+
+/// Brings every part that a declared phase names to the GPU, and leaves its values as they are.
+fn run_phase(executor: &mut Executor, effects: &Effects) -> Result<()> {
+    let (pool, _) = executor.place();
+    let spec = executor.machine().spec();
+    let mut parts: Vec<_> = effects.changes().iter().map(|change| change.part).collect();
+    parts.retain(|part| spec.model(part.model).is_some_and(|model| model.pool == pool));
+    executor.work(effects.transition(), |pass| {
+        let _working = pass.card().alloc(pass.working())?;
+        parts.iter().try_for_each(|&part| pass.for_each_window(part, |_, _| Ok(())))
+    })
 }
 
 fn hand_in_gradients(

@@ -11,8 +11,9 @@ mod trainer;
 
 use std::sync::Arc;
 
-use shardlock_core::{Bytes, Transition};
+use shardlock_core::{Allocator, Bytes, Transition};
 use shardlock_core::{Consequence, CustomPhase, Machine, Names, Op, Rule, Spec, SpecError};
+use shardlock_model::layout;
 
 pub use library::Library;
 pub use models::{Model, ModelKind};
@@ -212,6 +213,9 @@ fn add_phases(file: &JobFile, names: &mut Names, specs: &mut [Spec; 2]) -> Resul
             let mut phase = CustomPhase::new(reads, writes);
             phase.pool = first.map(|model| model.pool).unwrap_or_default();
             phase.cost.working = table.memory.unwrap_or_default().0;
+            if spec.pools.iter().all(|pool| pool.allocator == Allocator::Exact) {
+                phase.cost.buffers = layout::phase_buffers(spec, &phase);
+            }
             let full = |_| key.error("there are too many phases");
             spec.phases.push(phase).map_err(full)?;
         }

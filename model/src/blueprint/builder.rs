@@ -255,7 +255,7 @@ impl Builder {
             return Ok(());
         }
         let shape = self.shape(["vocab_size", "hidden_size"])?;
-        let lora = lora_target(&shape, self.option(line, "lora")?);
+        let lora = lora_target(&shape, self.option(line, "lora")?, false);
         self.add(Tensor { split: Split::Rows, lora, ..Tensor::new(name, shape) }, place);
         Ok(())
     }
@@ -276,8 +276,9 @@ impl Builder {
             ..Tensor::new(format!("{module}.bias"), shape.get(..1).unwrap_or_default())
         });
         let adapters = if line.verb == "linear" { 1 } else { self.option(line, "lora")? };
-        let lora = lora_target(&shape, adapters);
-        if self.option(line, "transposed")? != 0 {
+        let transposed = self.option(line, "transposed")? != 0;
+        let lora = lora_target(&shape, adapters, transposed);
+        if transposed {
             shape.reverse();
             split = if split == Split::Rows { Split::Columns } else { Split::Rows };
         }
@@ -316,7 +317,7 @@ impl Builder {
     }
 }
 
-fn lora_target(shape: &[u64], adapters: u64) -> Option<LoraTarget> {
+fn lora_target(shape: &[u64], adapters: u64, transposed: bool) -> Option<LoraTarget> {
     let (experts, outputs, inputs) = match *shape {
         [outputs, inputs] => (1, outputs, inputs),
         [experts, outputs, inputs] => (experts, outputs, inputs),
@@ -326,5 +327,6 @@ fn lora_target(shape: &[u64], adapters: u64) -> Option<LoraTarget> {
         inputs,
         outputs,
         stacked: experts.saturating_mul(adapters),
+        transposed,
     })
 }

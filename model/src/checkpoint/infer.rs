@@ -153,7 +153,12 @@ fn block(name: String, kind: UnitKind, mut tensors: Vec<Tensor>) -> Unit {
         if let ([outputs, inputs], true) =
             (tensor.shape.as_slice(), tensor.name.ends_with(".weight"))
         {
-            tensor.lora = Some(LoraTarget { inputs: *inputs, outputs: *outputs, stacked: 1 });
+            tensor.lora = Some(LoraTarget {
+                inputs: *inputs,
+                outputs: *outputs,
+                stacked: 1,
+                transposed: false,
+            });
         }
     }
     Unit::new(name, kind, tensors)

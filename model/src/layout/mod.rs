@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use runs::{Rectangle, Run};
 use shardlock_core::Bytes;
-pub use sizes::{Footprint, adapter, engine, footprint};
+pub use sizes::{Footprint, adapter, engine, footprint, phase_buffers};
 
 use crate::tensor::shard_rows;
 use crate::{Architecture, Dtype, Slice, Tensor};

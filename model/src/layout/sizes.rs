@@ -1,6 +1,6 @@
 //! What the executor allocates: one buffer for each part, and one for each transition.
 
-use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
+use shardlock_core::{Bytes, Cost, Costs, CustomPhase, Size, Sizes, Spec};
 
 use crate::memory::{self, Engine, EngineSettings, Settings, Strategy, buffers};
 use crate::{Architecture, Dtype, Unit, UnitKind};
@@ -60,12 +60,17 @@ pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint 
         working: working.backward + units + held(trained),
     };
     let mut costs = Costs::default();
-    costs.reshape = buffers(pair(weights.shard * shards) * u64::from(shards > 1));
+    // A merge holds one tensor's whole `A` and `B`, and as much again for buckets.
+    let factors = lora.as_ref().map(largest_lora_pair).unwrap_or_default();
+    let merging = settings.storage.bytes(factors).round_up(Bytes(128) * shards) * 2;
+    if shards > 1 || settings.streamed && lora.is_some() {
+        costs.reshape = buffers(pair(weights.shard * shards).max(merging));
+    }
     costs.forward = forward;
     costs.backward = if settings.trained { backward } else { Cost::default() };
     costs.clip = buffers(pair(grads * streamed));
     costs.step = buffers(pair(stepped));
-    costs.sync = buffers(pair(weights.shard * shards));
+    costs.sync = buffers(pair(weights.shard * shards).max(merging));
     costs.sync_adapter = buffers(pair(adapter.shard * shards));
     costs.generate = forward;
     costs.host_staging = staging(weights);
@@ -88,6 +93,23 @@ pub fn engine(architecture: &Architecture, settings: &EngineSettings) -> Engine 
     engine.costs.sync_adapter = buffers(pair(settings.sync_bucket, engine.adapter.whole, 1));
     engine.costs.host_staging = staging(*weights);
     engine
+}
+
+/// The two windows through which the streamed parts of a declared phase pass. Zero if it has none.
+pub fn phase_buffers(spec: &Spec, phase: &CustomPhase) -> Bytes {
+    let parts = (phase.reads | phase.writes).iter();
+    let windows = parts.filter_map(|id| {
+        let model = spec.model(id.model).filter(|model| model.streams(id.part))?;
+        let all_at_once = model.size(id.part).shard.round_up(Bytes(64)) * 2;
+        Some(model.costs.sync.buffers.min(all_at_once))
+    });
+    windows.max().unwrap_or_default()
+}
+
+/// The most elements that the `A` and `B` of any one tensor have together.
+fn largest_lora_pair(adapter: &Architecture) -> u64 {
+    let pairs = adapter.units.iter().flat_map(|unit| unit.tensors.as_chunks().0);
+    pairs.map(|[a, b]| a.elements().saturating_add(b.elements())).max().unwrap_or(0)
 }
 
 /// Two buckets, or less where `needed` bytes fit in one. Each has room for every shard's chunk.

@@ -11,7 +11,7 @@ use crate::{
     Handles, ILLEGAL_ADDRESS, INVALID_VALUE, NOT_FOUND, Status, control, ensure, put, streams,
 };
 
-const NAMES: [&str; 4] = ["convert", "sum_squares", "adamw", "nothing"];
+const NAMES: [&str; 5] = ["convert", "sum_squares", "adamw", "add_product", "nothing"];
 const PARAMETER_BYTES_MAX: usize = 4096;
 /// Launches that touch more than this run a block at a time, for speed.
 const EVERY_THREAD_BYTES_MAX: usize = 6 << 20;

@@ -27,7 +27,7 @@ INLINE float __uint_as_float(unsigned bits) { float value; memcpy(&value, &bits,
 #include "kernels.cu"
 
 // In the order of `NAMES` in kernels.rs.
-enum { CONVERT, SUM_SQUARES, ADAMW, NOTHING };
+enum { CONVERT, SUM_SQUARES, ADAMW, ADD_PRODUCT, NOTHING };
 #define ARG(index, type) (*(type *)arguments[index])
 
 // Blocks and threads run last to first, since a kernel may not count on any order.
@@ -45,6 +45,9 @@ void RUN(int kernel, Dim grid, unsigned threads, void **arguments) {
             case ADAMW:
                 adamw(ARG(0, char *), ARG(1, u32), ARG(2, u64), ARG(3, float *), ARG(4, float *),
                       ARG(5, float *), ARG(6, Factors));
+                break;
+            case ADD_PRODUCT:
+                add_product(ARG(0, Product));
             }
         }
     }
@@ -74,6 +77,14 @@ void visit_operands(int kernel, Dim grid, void **arguments, void *list, void (*v
         u64 count = ARG(2, u64);
         visit(list, rows(ARG(0, u64), 1, count, 0, size_of(ARG(1, u32)), 1));
         for (int index = 3; index < 6; index++) visit(list, rows(ARG(index, u64), 1, count, 0, 4, index > 3));
+    } else if (kernel == ADD_PRODUCT) {
+        Product p = ARG(0, Product);
+        u64 size = size_of(p.type);
+        u64 last_left = (p.rows - 1) * p.left_steps[0] + (p.depth - 1) * p.left_steps[1];
+        u64 last_right = (p.depth - 1) * p.right_steps[0] + (p.columns - 1) * p.right_steps[1];
+        visit(list, rows(p.left, 1, last_left + 1, 0, size, 0));
+        visit(list, rows(p.right, 1, last_right + 1, 0, size, 0));
+        visit(list, rows(p.to, 1, p.rows * p.columns, 0, size, 1));
     }
 }
 #endif

@@ -9,6 +9,7 @@ use shardlock_gpu::ranks::{Choice, Rank};
 use shardlock_gpu::{Error, Executor, Result, Setup};
 use shardlock_tests::double::{Double, Driver};
 
+use crate::lora::adapted;
 use crate::support::*;
 use crate::team::{Team, Values, on_threads};
 
@@ -62,6 +63,15 @@ const SAVING: &[Case] = &[
     [STEPPED, "save actor async; wait", "save actor"],
     [STEPPED, "save actor staged; wait", "save actor"],
     [MOVED_ON, "resume actor", "resume actor"],
+];
+
+const WITH_REFERENCE: &str = "load actor; shard actor; load ref; shard ref";
+const SAVED_AND_SERVED: &str = "load actor; shard actor; save actor; start rollout";
+
+const ADAPTED: &[Case] = &[
+    [INIT, "merge actor", "fill actor; merge actor"],
+    [WITH_REFERENCE, "sync actor ref", "sync actor ref"],
+    [SAVED_AND_SERVED, "reload rollout from=checkpoint", "sync actor rollout"],
 ];
 
 trait Saboteur {
@@ -305,6 +315,15 @@ fn in_saves() {
 #[test]
 fn in_training_that_is_streamed() {
     sweep(&victim(1), &job(2, 2, true), &[TRAINING[0], TRAINING[1], TRAINING[3], TRAINING[4]]);
+}
+
+#[test]
+fn in_merges_and_reloads() {
+    let config = r#"{ "model_type": "gpt2", "vocab_size": 5, "n_embd": 4, "n_layer": 1,
+        "n_head": 2, "n_positions": 3 }"#;
+    let model = shardlock_model::Architecture::from_config(config).unwrap();
+    let setup = adapted(2, &model, sharded(2), sharded(2));
+    sweep(&victim(1), &setup, ADAPTED);
 }
 
 #[test]

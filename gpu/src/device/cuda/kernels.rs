@@ -9,7 +9,7 @@ use cudarc::driver::sys::{CUfunction, CUmodule, CUstream};
 use super::driver::call;
 use crate::device::Result;
 use crate::device::backend::Float;
-use crate::device::backend::{AdamWFactors, Array, LANES, RawPiece};
+use crate::device::backend::{AdamWFactors, Array, LANES, RawPiece, RawProduct};
 
 const PTX: &str = concat!(include_str!("../../../kernels/kernels.ptx"), "\0");
 
@@ -34,6 +34,20 @@ struct Piece {
     to_type: u32,
 }
 
+#[repr(C)]
+struct Product {
+    to: u64,
+    left: u64,
+    right: u64,
+    rows: u64,
+    columns: u64,
+    depth: u64,
+    left_steps: [u64; 2],
+    right_steps: [u64; 2],
+    float: u32,
+    scale: f32,
+}
+
 macro_rules! arguments {
     ($($value:ident),*) => {
         &mut [$(ptr::from_ref(&$value).cast_mut().cast::<c_void>()),*]
@@ -46,6 +60,7 @@ pub(super) struct Kernels {
     convert: CUfunction,
     sum_squares: CUfunction,
     adamw: CUfunction,
+    add_product: CUfunction,
     nothing: CUfunction,
 }
 
@@ -59,6 +74,7 @@ impl Kernels {
         find(&mut self.convert, c"convert")?;
         find(&mut self.sum_squares, c"sum_squares")?;
         find(&mut self.adamw, c"adamw")?;
+        find(&mut self.add_product, c"add_product")?;
         find(&mut self.nothing, c"nothing")
     }
 
@@ -116,6 +132,23 @@ impl Kernels {
         let (params, float, count) = (params.at, code(params.float), params.count);
         let arguments = arguments![params, float, count, grads, mean, variance, factors];
         launch(self.adamw, stream, (count.div_ceil(TILE), 1), arguments)
+    }
+
+    pub(super) unsafe fn add_product(&self, stream: CUstream, raw: RawProduct) -> Result<()> {
+        let product = Product {
+            to: raw.to,
+            left: raw.left.at,
+            right: raw.right.at,
+            rows: raw.rows,
+            columns: raw.columns,
+            depth: raw.depth,
+            left_steps: raw.left.steps,
+            right_steps: raw.right.steps,
+            float: code(raw.float),
+            scale: raw.scale,
+        };
+        let tiles = raw.rows * raw.columns.div_ceil(TILE);
+        launch(self.add_product, stream, (tiles, 1), arguments![product])
     }
 
     pub(super) unsafe fn nothing(&self, stream: CUstream) -> Result<()> {

@@ -225,6 +225,7 @@ unsafe impl Device for CudaDevice {
             Op::AdamW { params, grads, mean, variance, factors } => {
                 self.kernels.adamw(handle, params, [grads, mean, variance], factors)
             }
+            Op::AddProduct(product) => self.kernels.add_product(handle, product),
         })
     }
 

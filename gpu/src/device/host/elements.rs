@@ -151,6 +151,47 @@ pub(super) fn accumulate<A: Element>(
     }
 }
 
+/// Adds to `to` the sum of the rows of `matrix`, each times its weight, and all times `scale`.
+#[inline(always)]
+pub(super) fn add_weighted_rows<E: Element>(
+    to: &mut [E],
+    weights: impl Iterator<Item = E> + Clone,
+    matrix: &[E],
+    [row_step, column_step]: [usize; 2],
+    scale: f32,
+) {
+    let scratch = &mut [0.0; BLOCK];
+    let mut picked = [E::zeroed(); BLOCK];
+    for (block, to) in to.chunks_mut(BLOCK).enumerate() {
+        let mut sums = [0.0; BLOCK];
+        for (row, weight) in weights.clone().enumerate() {
+            let weight = E::widened(&[weight], scratch)[0];
+            let rest = &matrix[row * row_step + block * BLOCK * column_step..];
+            let terms = if column_step == 1 {
+                &rest[..to.len()]
+            } else {
+                for (column, term) in picked[..to.len()].iter_mut().enumerate() {
+                    *term = rest[column * column_step];
+                }
+                &picked[..to.len()]
+            };
+            for (sum, term) in sums.iter_mut().zip(E::widened(terms, scratch)) {
+                *sum += weight * term;
+            }
+        }
+        E::update(
+            to,
+            scratch,
+            #[inline(always)]
+            |values| {
+                for (value, sum) in values.iter_mut().zip(sums) {
+                    *value += scale * sum;
+                }
+            },
+        );
+    }
+}
+
 #[inline(always)]
 pub(super) fn add_squares<A: Element>(from: &[A], lanes: &mut [f64], scratch: &mut Scratch) {
     for (from, lanes) in from.chunks(BLOCK).zip(lanes.chunks_mut(BLOCK)) {

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 
 use super::elements::{self, BLOCK};
 use super::threads::spread;
-use crate::device::backend::{Array, Float, LANES, Op, RawPiece, cuts};
+use crate::device::backend::{Array, Float, LANES, Op, RawPiece, RawProduct, cuts};
 
 /// Elements in a task. Threads then seldom fault in the same huge page.
 const TASK_LEN: u64 = 1 << 20;
@@ -69,6 +69,13 @@ pub(super) unsafe fn run(threads: NonZeroUsize, op: &Op<'_>) {
                 )));
             });
         }
+        Op::AddProduct(product) => {
+            let row_work = product.columns.saturating_mul(product.depth);
+            let bands = cuts(product.rows, (TASK_LEN / row_work).max(1));
+            spread(threads, row_work.saturating_mul(product.rows), bands, |rows| {
+                add_product(product, rows);
+            });
+        }
     }
 }
 
@@ -107,6 +114,23 @@ unsafe fn convert(piece: RawPiece, scale: Option<f32>) {
                     vectorised!(elements::cast::<A, B>(from, view_mut(to, columns), scratch));
                 }),
             }
+        });
+    }
+}
+
+unsafe fn add_product(product: RawProduct, rows: Range<u64>) {
+    let RawProduct { to, left, right, columns, depth, scale, .. } = product;
+    let in_right = 0..(depth - 1) * right.steps[0] + (columns - 1) * right.steps[1] + 1;
+    let right_steps = right.steps.map(|step| step as usize);
+    for row in rows {
+        let first = row * left.steps[0];
+        let in_left = first..first + (depth - 1) * left.steps[1] + 1;
+        with_type!(E = product.float => {
+            let left_row = view::<E>(left.at, &in_left);
+            let weights = (0..depth).map(|k| left_row[(k * left.steps[1]) as usize]);
+            let to = view_mut(to, &(row * columns..(row + 1) * columns));
+            let right = view(right.at, &in_right);
+            vectorised!(elements::add_weighted_rows(to, weights, right, right_steps, scale));
         });
     }
 }
