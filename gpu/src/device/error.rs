@@ -69,7 +69,12 @@ impl DeviceError {
     /// Whether CUDA has stopped for good in this process, as after an illegal address or a hardware
     /// fault. Nothing can be tried again: restart the process, and resume from a checkpoint.
     pub fn is_fatal(&self) -> bool {
-        matches!(self, Self::Driver { code, .. } if is_fatal_code(*code))
+        match self {
+            Self::Driver { code, .. } => is_fatal_code(*code),
+            // Such a peer is a thread of this process.
+            Self::PeerFailed { cause, .. } => cause.is_fatal(),
+            _ => false,
+        }
     }
 }
 

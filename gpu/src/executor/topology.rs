@@ -69,7 +69,9 @@ impl Topology {
 
     /// Runs once each collective that a group will need, so that NCCL takes its buffers now.
     fn warm_up(&self, spec: &Spec, peers: &mut Peers) -> Result<()> {
-        let scratch = spec.models.iter().map(|model| model.costs.sync.buffers).max();
+        let costs = spec.models.iter().map(|model| &model.costs);
+        let with_buckets = costs.flat_map(|it| [it.reshape, it.forward, it.backward, it.sync]);
+        let scratch = with_buckets.map(|cost| cost.buffers).max();
         let bucket = Bytes(scratch.unwrap_or_default().0 / 2);
         let (broadcast, mut uses) = (Call::Broadcast { root: 0 }, Vec::new());
         for (model, mesh) in spec.models.iter().zip(&self.meshes) {
@@ -119,7 +121,7 @@ impl Topology {
             }
             Transition::Run(phase) => {
                 if let Some(phase) = spec.phases.get(phase.index()) {
-                    let parts = (phase.reads | phase.writes).iter();
+                    let parts = phase.parts().iter();
                     pools.extend(parts.filter_map(|part| pool_of(part.model)));
                     pools.insert(phase.pool);
                 }

@@ -161,6 +161,9 @@ fn any_code_is_reported_and_those_that_stop_cuda_say_so() {
             let error = error.unwrap_err();
             assert!(matches!(error, DeviceError::Driver { code: found, .. } if found == code));
             assert_eq!(error.to_string().ends_with("restart the process"), is_fatal, "{error}");
+            let cause = Box::new(error.clone());
+            let of_a_peer = DeviceError::PeerFailed { operation: "all-gather", rank: 1, cause };
+            assert_eq!(of_a_peer.is_fatal(), is_fatal);
             assert_eq!(shardlock_gpu::Error::from(error).is_fatal(), is_fatal);
         }
     });

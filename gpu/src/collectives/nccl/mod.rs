@@ -172,6 +172,10 @@ fn run_held(
     let queued = if hold.len == 0 { Ok(()) } else { communicator.queue(call, stream, hold) };
     let queued = queued.inspect_err(|error| communicator.abort(error));
     let finished = hold.card.synchronize(stream);
+    // NCCL reports a fault of the GPU under a code of its own, which hides that it is fatal.
+    if finished.as_ref().is_err_and(DeviceError::is_fatal) {
+        return finished;
+    }
     queued.and(finished).and_then(|()| communicator.verdict(call.name()))
 }
 
