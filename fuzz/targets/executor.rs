@@ -7,7 +7,7 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use shardlock_core::{Bytes, Machine, Part, Pool, PoolId, Role, Transition};
+use shardlock_core::{Bytes, Pool, PoolId, Role, Transition};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::ranks::{Choice, Selection};
 use shardlock_gpu::rehearsal::Rehearsal;
@@ -47,6 +47,7 @@ fn setup(choices: &mut ChoiceSource<'_>) -> Result<Setup, Error> {
     let (source, trained) = (Arc::new(Initial(1)), settings(choices, ranks));
     let actor = setup.add_model("actor", Role::Actor, &MODEL, &trained, source.clone())?;
     setup.models[actor.index()].clip = Some(0.5);
+    setup.models[actor.index()].lora_scale = Some(2.0);
 
     let apart = choices.one_in(4).then(|| Pool::new(choices.pick([1, 2]), CAPACITY));
     let tensor_parallel =
@@ -70,20 +71,6 @@ fn setup(choices: &mut ChoiceSource<'_>) -> Result<Setup, Error> {
     Ok(setup)
 }
 
-/// What the machine allows, and the executor declines as its manual says.
-fn is_declined(transition: Transition, machine: &Machine) -> bool {
-    let model = |id| machine.spec().model(id).unwrap();
-    match transition {
-        Transition::Merge(_) | Transition::Unmerge(_) => true,
-        Transition::Reload { checkpoint, .. } => checkpoint,
-        Transition::Sync { from, to, options } => {
-            options.only_weights || !model(from).adapters.is_empty() && !model(to).is_engine()
-        }
-        Transition::Resume(id) => machine.part(id.part(Part::Grads)).exists(),
-        _ => false,
-    }
-}
-
 libfuzzer_sys::fuzz_target!(|tape: &[u8]| {
     let (mut choices, folder) = (ChoiceSource::from_tape(tape), tempfile::tempdir().unwrap());
     let mut setup = setup(&mut choices).unwrap();
@@ -99,7 +86,7 @@ libfuzzer_sys::fuzz_target!(|tape: &[u8]| {
         let transition = orders.next(job.machine(), &mut choices);
         let lacks_checkpoint = matches!(transition, Transition::Resume(id) if !saved.contains(&id));
         let is_refused = job.machine().check(transition).is_err();
-        if is_refused || lacks_checkpoint || is_declined(transition, job.machine()) {
+        if is_refused || lacks_checkpoint {
             continue;
         }
         if let Transition::Save { model, .. } = transition {

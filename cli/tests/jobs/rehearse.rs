@@ -122,7 +122,7 @@ fn a_merged_adapter_reaches_an_engine_and_a_reference_on_both_backends() {
         schedule.step = [
           "generate rollout", "backward actor", "step actor", "sync actor ref", "forward ref",
           "merge actor", "sync actor rollout only=weights", "unmerge actor", "validate rollout",
-          "sync actor rollout",
+          "sync actor rollout", "save actor", "reload rollout from=checkpoint",
         ]"#,
     );
     let host = job.json("rehearse --backend host");

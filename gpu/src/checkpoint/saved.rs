@@ -87,12 +87,8 @@ impl Saved {
         if kind == Kind::Parameters { &self.parameters } else { &self.optimizer }
     }
 
-    pub(crate) fn has_optimizer_state(&self) -> bool {
-        self.optimizer.count > 0
-    }
-
     pub(crate) fn progress(&self) -> Progress {
-        let steps = if self.has_optimizer_state() { self.manifest.progress.steps } else { 0 };
+        let steps = if self.optimizer.count > 0 { self.manifest.progress.steps } else { 0 };
         Progress { steps, ..self.manifest.progress.clone() }
     }
 }

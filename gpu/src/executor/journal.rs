@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use shardlock_core::journal::{self, RECORD_BYTES_MAX, Record};
-use shardlock_core::{Machine, Names, SNAPSHOT_BYTES_MAX};
+use shardlock_core::{BufferFull, Machine, Names, SNAPSHOT_BYTES_MAX};
 
 use crate::error::{Error, Result, text};
 
@@ -27,15 +27,24 @@ impl Journal {
         Ok(Self { sink: Some(sink), failure: None })
     }
 
-    /// A journal with a gap would replay wrongly, so the first failure ends it.
     pub(super) fn append(&mut self, record: Record) {
+        if self.sink.is_some() {
+            self.write(record.encode(&mut [0; RECORD_BYTES_MAX]));
+        }
+    }
+
+    /// Records the job as it is after [`Machine::revise`].
+    pub(super) fn append_revision(&mut self, machine: &Machine, names: &Names) {
+        self.write(journal::revision(machine, names, &mut vec![0; SNAPSHOT_BYTES_MAX]));
+    }
+
+    /// A journal with a gap would replay wrongly, so the first failure ends it.
+    fn write(&mut self, encoded: Result<&[u8], BufferFull>) {
         let Some(sink) = &mut self.sink else { return };
-        let mut buffer = [0; RECORD_BYTES_MAX];
-        let encoded = record.encode(&mut buffer).map_err(io::Error::other);
-        if let Err(error) =
-            encoded.and_then(|bytes| sink.write_all(bytes)).and_then(|()| sink.flush())
-        {
-            (self.sink, self.failure) = (None, Some(error));
+        let written = encoded.map_err(io::Error::other).and_then(|bytes| sink.write_all(bytes));
+        if let Err(error) = written.and_then(|()| sink.flush()) {
+            self.sink = None;
+            self.failure = Some(error);
         }
     }
 

@@ -41,6 +41,7 @@ pub struct Pass<'a> {
     is_merged: bool,
     dtype: Dtype,
     order: Vec<usize>,
+    micro_batches: u32,
     prefetcher: Option<Prefetcher<'a>>,
     buckets: Span<'a>,
     gradients: Option<Gradients<'a>>,
@@ -106,9 +107,15 @@ impl Executor {
             gradients =
                 Some(Gradients { store, scale, is_new: vec![is_new; store.layout.units()] });
         }
+        let micro_batches = match (transition, model.and_then(|id| spec.model(id))) {
+            (Transition::Forward { .. }, Some(model)) => model.forward_micro_batches,
+            (Transition::Backward { .. }, Some(model)) => model.micro_batches,
+            _ => 1,
+        };
         let (prefetcher, buckets) = match parameters.first().map(|base| base.shard()).transpose()? {
             Some(base) if base.region.is_host() => {
-                let (prefetcher, rest) = Prefetcher::new(base, order.clone(), act.scratch)?;
+                let (prefetcher, rest) =
+                    Prefetcher::new(base, order.clone(), micro_batches, act.scratch)?;
                 (Some(prefetcher), rest)
             }
             _ => (None, act.scratch),
@@ -124,6 +131,7 @@ impl Executor {
             is_merged: model.is_some_and(|id| self.machine.is_merged(id)),
             dtype,
             order,
+            micro_batches,
             prefetcher,
             buckets,
             gradients,
@@ -179,6 +187,11 @@ impl<'a> Pass<'a> {
         &self.order
     }
 
+    /// How many times the job says that this pass goes through its [`order`](Self::order).
+    pub fn micro_batches(&self) -> u32 {
+        self.micro_batches
+    }
+
     /// What [`gather_into`](Self::gather_into) fills: the unit's weights, then its adapter's.
     /// While the adapter is merged into the weights, its tensors are filled with zeros.
     pub fn tensors(&self, unit: usize) -> Vec<&'a Tensor> {
@@ -193,7 +206,7 @@ impl<'a> Pass<'a> {
     /// The buffer of a part that the transition uses, such as an engine's weights or KV pool.
     /// [`Executor::layout`] says what is where. Write it only if the transition does.
     pub fn resident(&self, part: PartId) -> Result<Span<'a>> {
-        self.change_of(part)?;
+        self.change_on_gpu(part)?;
         match self.stores.get(part)?.shard()?.region {
             Region::Card(span) => Ok(span),
             Region::Host { .. } => {
@@ -211,7 +224,7 @@ impl<'a> Pass<'a> {
         part: PartId,
         mut visit: impl FnMut(&Window<'_>, Span<'_>) -> Result<()>,
     ) -> Result<()> {
-        let is_written = writes(self.change_of(part)?);
+        let is_written = writes(self.change_on_gpu(part)?);
         let Held { layout, rank, region } = self.stores.get(part)?.shard()?;
         let dtype = layout.dtype();
         let lane = Lane { region, dtype, is_new: false, is_written };
@@ -224,6 +237,37 @@ impl<'a> Pass<'a> {
             })
         });
         swept.inspect_err(|error| self.fail(error))
+    }
+
+    /// Shows this rank's host copy of one of a declared phase's `host_reads` to `visit`, piece by
+    /// piece. After `load`, that is a whole copy, which only the ranks that loaded it have.
+    pub fn read_host_copy(
+        &self,
+        part: PartId,
+        mut visit: impl FnMut(&Window<'_>, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        if self.change_of(part)?.access != Access::ReadHost {
+            return invalid("that part is not among the `host_reads` of this phase");
+        }
+        let store = self.stores.get(part)?;
+        let Some(Held { layout, rank, region: Region::Host { bytes, .. } }) =
+            store.on_host().or(store.whole_on_host())
+        else {
+            return Ok(());
+        };
+        let width = layout.dtype().width();
+        bytes.read(0..bytes.len(), |start, piece| {
+            let offsets = start / width..(start + piece.len() as u64) / width;
+            visit(&Window { layout, rank, offsets }, piece)
+        })
+    }
+
+    fn change_on_gpu(&self, part: PartId) -> Result<&'a Change> {
+        let change = self.change_of(part)?;
+        if change.access == Access::ReadHost {
+            return invalid("this phase reads the host copy of that part; use `read_host_copy`");
+        }
+        Ok(change)
     }
 
     fn change_of(&self, part: PartId) -> Result<&'a Change> {

@@ -5,8 +5,7 @@
 
 use shardlock_core::journal::Record;
 use shardlock_core::{
-    Bytes, Change, Effects, HostCopy, Observed, Part, PartId, PartState, Ticket, Transition,
-    Violation,
+    Bytes, Change, Effects, HostCopy, Observed, PartId, PartState, Ticket, Transition, Violation,
 };
 use twox_hash::XxHash3_64;
 
@@ -15,8 +14,8 @@ use super::peers::Ballot;
 use super::save::Newest;
 use super::store::present;
 use super::{Executor, Measured};
-use crate::device::{CardBuffer, Span};
-use crate::error::{Error, Result, invalid};
+use crate::device::{CardBuffer, DeviceError, Span};
+use crate::error::{Error, Result, invalid, text};
 
 /// The trainer's share of a pass.
 pub(super) type Compute<'a> = &'a mut dyn FnMut(&mut Pass<'_>) -> Result<()>;
@@ -44,6 +43,7 @@ impl Executor {
         compute: Option<Compute<'_>>,
     ) -> Result<()> {
         self.abandon_lost_ticket();
+        self.declare_clips()?;
         let voters = self.topology.voters(self.machine.spec(), &self.peers, transition);
         let mut ballot = voters.map(|voters| Ballot::new(voters, self.machine.vote(transition)));
         let verdict = self.machine.check(transition).map(drop).map_err(|it| self.refusal(it));
@@ -132,29 +132,19 @@ impl Executor {
         }
     }
 
-    /// Refuses what the machine allows, and would go wrong here without a sign.
-    fn refuse_silent_mistakes(&self, transition: Transition) -> Result<()> {
-        let Some(model) = transition.model() else { return Ok(()) };
-        let (name, training) = (self.names.show(&model), &self.models[model.index()].training);
-        match transition {
-            Transition::Resume(_) if self.machine.part(model.part(Part::Grads)).exists() => {
-                invalid(format!(
-                    "the gradients of `{name}` would be applied to the resumed weights; \
-                     run `discard {name}.grads` first"
-                ))
-            }
-            Transition::Step(_) | Transition::Save { .. } if training.state.has_unread_moments => {
-                invalid(format!(
-                    "`{name}` was resumed before its optimizer was built, so the checkpoint's \
-                     optimizer state was not read; after `build-optimizer {name}`, run \
-                     `resume {name}` again, or `reset-optimizer {name}` to do without it"
-                ))
-            }
-            Transition::Step(_) if training.awaits_own_clip() => invalid(format!(
-                "`{name}` has a clip that has not seen these gradients; run `clip {name}` first"
-            )),
-            _ => Ok(()),
+    /// Tells the machine of each clip that a trainer has set, so that it insists on that one too.
+    fn declare_clips(&mut self) -> Result<()> {
+        let mut models = self.machine.spec().models.iter().zip(&self.models);
+        if !models.any(|(spec, running)| running.training.has_own_clip && !spec.clipped) {
+            return Ok(());
         }
+        let mut spec = self.machine.spec().clone();
+        for (spec, running) in spec.models.iter_mut().zip(&self.models) {
+            spec.clipped |= running.training.has_own_clip;
+        }
+        self.machine.revise(spec).map_err(text)?;
+        self.journal.append_revision(&self.machine, &self.names);
+        Ok(())
     }
 
     /// Takes all the memory that the ticket was charged for, and returns its scratch buffer.
@@ -172,7 +162,6 @@ impl Executor {
                 self.names.show(&transition)
             ));
         }
-        self.refuse_silent_mistakes(transition)?;
         if self.is_shaken {
             self.link.card.synchronize_all()?;
             self.is_shaken = false;
@@ -231,10 +220,6 @@ impl Executor {
             Transition::Step(model) => self.step(&act, model),
             Transition::Save { model, mode } => self.save(&mut act, model, mode),
             Transition::Resume(model) => self.resume(&act, model, &present(saved)?),
-            Transition::ResetOptimizer(model) => {
-                self.models[model.index()].training.state.has_unread_moments = false;
-                Ok(())
-            }
             // These only take or free memory. Tied names share one tensor here, and nothing is cached.
             Transition::Start { .. }
             | Transition::Tie(_)
@@ -242,6 +227,7 @@ impl Executor {
             | Transition::Reshard(_)
             | Transition::Discard(_)
             | Transition::BuildOptimizer(_)
+            | Transition::ResetOptimizer(_)
             | Transition::Trim => Ok(()),
             other => invalid(format!("this executor cannot run `{}`", self.names.show(&other))),
         }
@@ -273,7 +259,9 @@ impl Executor {
             }
         };
         self.journal.append(record);
-        self.restore_order();
+        // NCCL reports a fault of the GPU under a code of its own, which hides that it is fatal.
+        let fatal = self.restore_order().err().map(Error::from).filter(Error::is_fatal);
+        let error = fatal.filter(|_| !error.is_fatal()).unwrap_or(error);
         closed.map_or_else(|violation| self.refusal(violation), |()| error)
     }
 
@@ -282,15 +270,19 @@ impl Executor {
         if std::mem::take(&mut self.has_ticket) {
             self.machine.abandon();
             self.journal.append(Record::Abandon);
-            self.restore_order();
+            // A failure is met again before the next transition takes memory.
+            let _ = self.restore_order();
         }
     }
 
-    /// Frees whatever the machine does not know of. The failure that led here is the one to report.
-    fn restore_order(&mut self) {
-        self.is_shaken = self.link.card.synchronize_all().is_err();
+    /// Waits for every stream, and frees whatever the machine does not know of. The result is that
+    /// of the wait.
+    fn restore_order(&mut self) -> Result<(), DeviceError> {
+        let synchronized = self.link.card.synchronize_all();
+        self.is_shaken = synchronized.is_err();
         let states: Vec<_> = self.stores.0.keys().map(|&id| (id, self.machine.part(id))).collect();
         let _ = self.settle(states);
+        synchronized
     }
 
     fn settle(&mut self, states: impl IntoIterator<Item = (PartId, PartState)>) -> Result<()> {

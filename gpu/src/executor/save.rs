@@ -270,10 +270,8 @@ impl Executor {
             let kind = kind(change);
             self.fill_from(change.part, 0, saved.source(kind))?;
         }
-        let has_optimizer = act.changes.iter().any(|change| kind(change) == Kind::Optimizer);
-        let has_unread_moments = saved.has_optimizer_state() && !has_optimizer;
         let running = &mut self.models[model.index()];
-        running.training.state = State { has_unread_moments, ..State::at(saved.progress()) };
+        running.training.state = State::at(saved.progress());
         running.saver.claim.resume(*number);
         Ok(())
     }

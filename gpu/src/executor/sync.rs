@@ -1,7 +1,7 @@
 //! `sync`: from FSDP shards to an engine's slices, or to a frozen model's shards.
 //!
-//! An engine keeps an adapter beside its base weights. A frozen model has no place for the sender's
-//! adapter, so that is merged into the weights while they are in the buckets.
+//! A rollout engine keeps an adapter beside its base weights. Any other receiver has no place for
+//! the sender's adapter, so that is merged into the weights while they are in the buckets.
 
 use std::ops::Range;
 
@@ -40,7 +40,7 @@ impl Executor {
     /// Refuses a receiver whose tensors are not those of `from`.
     pub(super) fn vet_receiver(&self, from: ModelId, to: ModelId) -> Result<()> {
         let mut sent: Vec<_> = self.layout(from.part(Part::Weights))?.tensors().iter().collect();
-        if let Some(adapter) = self.own_adapter(from).filter(|_| self.is_engine(to)) {
+        if let Some(adapter) = self.own_adapter(from).filter(|_| self.takes_adapter(to)) {
             sent.extend(self.layout(adapter)?.tensors());
         }
         let wanted = self.layout(to.part(Part::Weights))?.tensors();
@@ -70,7 +70,8 @@ impl Executor {
         }
         let rooms = [sender.pool, receiver.pool].map(|pool| act.effects.cost(pool).buffers.0);
         let adapter = self.own_adapter(from);
-        if let Some(adapter) = adapter.filter(|_| !self.is_engine(to) && !options.only_weights) {
+        if let Some(adapter) = adapter.filter(|_| !self.takes_adapter(to) && !options.only_weights)
+        {
             let scale = self.scale_on_the_way(from, to, options)?;
             return self.sync_merging(act, adapter, to, rooms, scale);
         }
@@ -102,6 +103,11 @@ impl Executor {
         outcome
     }
 
+    /// Whether `receiver` keeps the sender's adapter beside the base.
+    fn takes_adapter(&self, receiver: ModelId) -> bool {
+        self.machine.spec().model(receiver).is_some_and(|spec| spec.serves.is_some())
+    }
+
     /// The scale with which this sync merges the sender's adapter into what it sends, if it does.
     fn scale_on_the_way(
         &self,
@@ -110,7 +116,7 @@ impl Executor {
         options: SyncOptions,
     ) -> Result<Option<f32>> {
         let needs_adapter = self.own_adapter(from).is_some() && !options.only_weights;
-        if needs_adapter && !self.is_engine(to) && !self.machine.is_merged(from) {
+        if needs_adapter && !self.takes_adapter(to) && !self.machine.is_merged(from) {
             return self.lora_scale(from).map(Some);
         }
         Ok(None)

@@ -14,8 +14,8 @@ use crate::error::Result;
 pub struct Training {
     pub(super) state: State,
     pub(super) clip: Box<dyn Clip>,
-    /// The machine only insists on a `clip` that the setup has told it of.
-    has_own_clip: bool,
+    /// The trainer has set a clip, which the machine has to be told of.
+    pub(super) has_own_clip: bool,
     pub(super) step: Box<dyn Step>,
 }
 
@@ -27,8 +27,6 @@ pub(super) struct State {
     pub scale: f32,
     /// The norm of the gradients before they were last clipped, unless they have changed since.
     pub norm: Option<f64>,
-    /// The last `resume` found optimizer state, and no optimizer to read it into.
-    pub has_unread_moments: bool,
 }
 
 /// What a checkpoint holds beside tensors, and `resume` puts back.
@@ -167,17 +165,12 @@ impl Training {
     pub fn set_step(&mut self, step: impl Step + 'static) {
         self.step = Box::new(step);
     }
-
-    /// Whether the trainer has set a clip that has not seen the present gradients.
-    pub(super) fn awaits_own_clip(&self) -> bool {
-        self.has_own_clip && self.state.norm.is_none()
-    }
 }
 
 impl State {
     /// With no gradients yet.
     pub(super) fn at(progress: Progress) -> Self {
-        Self { progress, scale: 1.0, norm: None, has_unread_moments: false }
+        Self { progress, scale: 1.0, norm: None }
     }
 
     /// Notes that gradients are about to be added, and returns the factor to store them with.

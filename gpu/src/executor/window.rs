@@ -13,8 +13,12 @@ use crate::error::{Result, invalid};
 /// Uploads the unit that a pass is expected to want next while it computes on the last.
 pub(super) struct Prefetcher<'a> {
     weights: Held<'a>,
-    /// What has yet to be asked for, last first.
+    /// The units of one micro-batch, in the order that they are expected in.
+    order: Vec<usize>,
+    /// What this micro-batch has yet to ask for, last first.
     expected: Vec<usize>,
+    /// How many more micro-batches are expected after this one.
+    later_micro_batches: u32,
     /// The first is the one that was uploaded ahead.
     windows: [Span<'a>; 2],
     ahead: Option<usize>,
@@ -24,15 +28,23 @@ impl<'a> Prefetcher<'a> {
     /// Takes its windows from the end of `scratch`, and returns the rest.
     pub(super) fn new(
         weights: Held<'a>,
-        mut order: Vec<usize>,
+        order: Vec<usize>,
+        micro_batches: u32,
         scratch: Span<'a>,
     ) -> Result<(Self, Span<'a>)> {
         let size = weights.layout.largest_unit().0;
         let start = scratch.len().saturating_sub(2 * size);
         let windows =
             [scratch.span(start..start + size)?, scratch.span(start + size..start + 2 * size)?];
-        order.reverse();
-        Ok((Self { weights, expected: order, windows, ahead: None }, scratch.span(0..start)?))
+        let prefetcher = Self {
+            weights,
+            expected: order.iter().rev().copied().collect(),
+            order,
+            later_micro_batches: micro_batches.saturating_sub(1),
+            windows,
+            ahead: None,
+        };
+        Ok((prefetcher, scratch.span(0..start)?))
     }
 
     /// This rank's rows of `unit` for the compute stream, and whether they really are there.
@@ -40,6 +52,10 @@ impl<'a> Prefetcher<'a> {
         let window = self.windows[0].span(0..self.rows(unit)?.len())?;
         if let Some(found) = self.expected.iter().rposition(|&expected| expected == unit) {
             self.expected.truncate(found);
+        }
+        if self.expected.is_empty() && self.later_micro_batches > 0 {
+            self.later_micro_batches -= 1;
+            self.expected.extend(self.order.iter().rev());
         }
         Ok((window.into(), self.advance(link, unit)))
     }

@@ -259,7 +259,7 @@ impl Audit {
         let dtype = ranks.layout(part)?.dtype();
         let is_applied = options.only_adapter || !ranks.machine().is_merged(sender);
         let sends_adapter = trained != base && is_applied && !options.only_weights;
-        let merges = sends_adapter && !setup.spec.models[part.model.index()].is_engine();
+        let merges = sends_adapter && setup.spec.models[part.model.index()].serves.is_none();
         let first = if options.only_adapter { in_base } else { 0 };
         self.compare(ranks, part, first, |index, tensor| {
             let sent = match index.checked_sub(in_base) {

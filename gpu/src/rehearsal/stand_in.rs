@@ -1,6 +1,6 @@
 //! A trainer that computes nothing.
 
-use shardlock_core::{Effects, Transition};
+use shardlock_core::{Access, Bytes, Effects, Transition};
 use shardlock_model::{Dtype, Tensor};
 use twox_hash::XxHash3_64;
 
@@ -35,15 +35,23 @@ impl StandIn {
             }
             _ => (false, 0),
         };
+        let is_streamed = effects.traffic().total() > Bytes::ZERO;
         executor.work(transition, |pass| {
             let (working, dtype) = (pass.card().alloc(pass.working())?, pass.dtype());
             let mut pattern = Aligned::zeroed(dtype.bytes(2 * PERIOD).0);
             cast(bytemuck::cast_slice(&self.pattern), Dtype::F32, &mut pattern, dtype)?;
+            let zeros = Aligned::zeroed(pattern.len() as u64);
             let order = pass.order().to_vec();
-            for (index, &unit) in order.iter().enumerate() {
-                pass.gather_into(unit, &buffers(&working, &pass.tensors(unit), dtype)?)?;
-                if is_backward && index >= order.len() / 2 {
-                    hand_in_gradients(pass, unit, &working, &pattern, steps)?;
+            // Further micro-batches change only the traffic of a streamed model. They hand in
+            // zeros, so that the weights do not depend on whether they are run.
+            let micro_batches = if is_streamed { pass.micro_batches() } else { 1 };
+            for micro_batch in 0..micro_batches {
+                let gradients = if micro_batch == 0 { &pattern } else { &zeros };
+                for (index, &unit) in order.iter().enumerate() {
+                    pass.gather_into(unit, &buffers(&working, &pass.tensors(unit), dtype)?)?;
+                    if is_backward && index >= order.len() / 2 {
+                        hand_in_gradients(pass, unit, &working, gradients, steps)?;
+                    }
                 }
             }
             Ok(())
@@ -51,15 +59,22 @@ impl StandIn {
     }
 }
 
-/// Brings every part that a declared phase names to the GPU, and leaves its values as they are.
+/// Visits every part that a declared phase names, and leaves its values as they are.
 fn run_phase(executor: &mut Executor, effects: &Effects) -> Result<()> {
     let (pool, _) = executor.place();
     let spec = executor.machine().spec();
-    let mut parts: Vec<_> = effects.changes().iter().map(|change| change.part).collect();
-    parts.retain(|part| spec.model(part.model).is_some_and(|model| model.pool == pool));
+    let mut changes = effects.changes().to_vec();
+    changes.retain(|it| spec.model(it.part.model).is_some_and(|model| model.pool == pool));
     executor.work(effects.transition(), |pass| {
         let _working = pass.card().alloc(pass.working())?;
-        parts.iter().try_for_each(|&part| pass.for_each_window(part, |_, _| Ok(())))
+        for change in &changes {
+            if change.access == Access::ReadHost {
+                pass.read_host_copy(change.part, |_, _| Ok(()))?;
+            } else {
+                pass.for_each_window(change.part, |_, _| Ok(()))?;
+            }
+        }
+        Ok(())
     })
 }
 

@@ -89,6 +89,7 @@ pub fn engine(architecture: &Architecture, settings: &EngineSettings) -> Engine 
     let weights = &mut engine.sizes.weights;
     weights.whole += engine.adapter.whole;
     weights.shard += engine.adapter.shard;
+    engine.sizes.adapter = engine.adapter.shard;
     engine.costs.sync = buffers(pair(settings.sync_bucket, weights.whole, 1));
     engine.costs.sync_adapter = buffers(pair(settings.sync_bucket, engine.adapter.whole, 1));
     engine.costs.host_staging = staging(*weights);

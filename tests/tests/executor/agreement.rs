@@ -220,7 +220,7 @@ fn a_clip_that_was_set_later_cannot_be_skipped_either() {
     let mut team = Team::new(setup);
     team.each(|_, executor| executor.training(ACTOR).unwrap().set_clip(MaxNorm(0.5)));
     team.run(&format!("{INIT}; {TRAIN}; backward actor"));
-    assert!(team.errors("step actor").iter().all(|message| message.contains("`clip actor`")));
+    assert!(team.errors("step actor").iter().all(|message| message.starts_with("step-order")));
     team.run("clip actor; step actor");
 }
 

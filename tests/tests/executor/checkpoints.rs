@@ -192,8 +192,11 @@ fn nothing_of_an_abandoned_batch_survives_a_resume() {
     team.run("save actor");
     team.each(|_, executor| backward(executor, |_| -1e4).unwrap());
     team.run("clip actor");
-    assert!(team.errors("resume actor").iter().all(|it| it.contains("`discard actor.grads`")));
-    team.run("discard actor.grads; resume actor");
+    team.run("resume actor");
+    for line in ["backward actor", "clip actor", "step actor"] {
+        assert!(team.errors(line).iter().all(|it| it.starts_with("step-order")), "{line}");
+    }
+    team.run("discard actor.grads");
     assert_eq!(team.each(|_, executor| executor.training(ACTOR).unwrap().norm()), [None; 2]);
     assert_eq!(team.run(TRAIN), unbroken.run(TRAIN));
     assert!(team.values() == unbroken.values());

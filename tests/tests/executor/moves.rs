@@ -171,6 +171,23 @@ fn streaming_changes_no_bit_of_training() {
 }
 
 #[test]
+fn a_streamed_model_crosses_the_link_for_each_micro_batch() {
+    for (shards, lora_rank) in [(1, 0), (2, 0), (2, 2)] {
+        let [one, three] = [1, 3].map(|micro_batches| {
+            let settings =
+                sharded(shards).with(|it| (it.streamed, it.lora_rank) = (true, lora_rank));
+            let mut setup = setup(2, &llama(2, true), &settings);
+            setup.spec.models[0].micro_batches = micro_batches;
+            setup.spec.models[0].forward_micro_batches = micro_batches;
+            let mut job = Job::new(setup);
+            job.run(INIT).run("forward actor; backward actor").run(TRAIN);
+            (job.attempt("forward actor").unwrap().moved.up, job.digest())
+        });
+        assert_eq!(three, (one.0 * 3, one.1));
+    }
+}
+
+#[test]
 fn only_the_trained_adapter_changes() {
     for streamed in [false, true] {
         let settings = sharded(3).with(|it| (it.lora_rank, it.streamed) = (2, streamed));

@@ -1,6 +1,6 @@
 //! Phases that the embedder declares.
 
-use shardlock_core::{CustomPhase, Part, PartId, PartSet, PhaseId, Transition};
+use shardlock_core::{CustomPhase, Part, PartId, PartSet, PhaseId, Pool, PoolId, Transition};
 use shardlock_gpu::device::{Span, Stream};
 use shardlock_gpu::ranks::Choice;
 use shardlock_gpu::{Error, Executor, Setup};
@@ -64,6 +64,17 @@ fn a_phase_rewrites_a_streamed_part_a_window_at_a_time() {
 }
 
 #[test]
+fn a_phase_runs_on_every_pool_that_holds_one_of_its_parts() {
+    for streamed in [false, true] {
+        let actor = setup(2, &llama(2, true), &sharded(2).with(|it| it.streamed = streamed));
+        let mut setup = with_phase(actor, &[], &[WEIGHTS]);
+        setup.spec.pools.push(Pool::new(1, CAPACITY)).unwrap();
+        setup.spec.phases[0].pool = PoolId(1);
+        assert_doubles(Choice::Host, setup);
+    }
+}
+
+#[test]
 fn streamed_parts_of_a_phase_cross_the_link_as_predicted() {
     let [grads, optimizer] = [Part::Grads, Part::Optimizer].map(|part| ACTOR.part(part));
     let actor = setup(3, &llama(2, true), &sharded(3).with(|it| it.streamed = true));
@@ -73,4 +84,31 @@ fn streamed_parts_of_a_phase_cross_the_link_as_predicted() {
     let moved = job.attempt("run own").unwrap().moved;
     assert_eq!(moved.up, sizes.weights.shard + sizes.grads + sizes.optimizer);
     assert_eq!(moved.down, sizes.optimizer);
+}
+
+#[test]
+fn a_phase_reads_a_host_copy_where_it_lies() {
+    let mut setup = with_phase(setup(2, &llama(1, true), &sharded(2)), &[], &[]);
+    setup.spec.phases[0].host_reads.insert(WEIGHTS);
+    let mut team = Team::new(setup);
+    team.run(&format!("{INIT}; {TRAIN}; offload actor async; wait"));
+    let seen = team.each(|rank, executor| {
+        let mut seen = Vec::new();
+        let outcome = executor.work(Transition::Run(PhaseId(0)), |pass| {
+            assert!(pass.resident(WEIGHTS).is_err());
+            pass.read_host_copy(WEIGHTS, |window, bytes| {
+                for run in window.runs() {
+                    let bytes = &bytes[4 * run.at as usize..][..4 * run.length() as usize];
+                    seen.push(((run.tensor, rank, run.elements.start), bytes.to_vec()));
+                }
+                Ok(())
+            })
+        });
+        assert_eq!(executor.last().traffic.total().0, 0);
+        outcome.map(|()| seen).unwrap()
+    });
+    let mut seen = seen.concat();
+    seen.sort();
+    let bytes: Vec<u8> = seen.into_iter().flat_map(|(_, bytes)| bytes).collect();
+    assert!(bytes == team.whole::<u8>(Part::Weights));
 }

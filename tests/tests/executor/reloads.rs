@@ -45,7 +45,7 @@ fn reload_after_each_kind_of_save(choice: Choice, setup: Setup) {
 
 #[test]
 fn an_engine_gets_the_last_save() {
-    for setup in [colocated(0), in_two_pools(0)] {
+    for setup in [colocated(0), colocated(2), in_two_pools(0), in_two_pools(2)] {
         reload_after_each_kind_of_save(Choice::Host, setup);
     }
 }
@@ -53,7 +53,7 @@ fn an_engine_gets_the_last_save() {
 #[test]
 fn an_engine_gets_the_last_save_on_cuda() {
     Double::cards(2).run(|_| {
-        for setup in [colocated(0)] {
+        for setup in [colocated(0), colocated(2)] {
             reload_after_each_kind_of_save(Choice::Cuda, setup);
         }
     });

@@ -1,9 +1,9 @@
 //! Whatever the machine allows, the executor does: in the predicted memory, with the right bytes.
-//! The exception is a `resume` over gradients. `SHARDLOCK_WALKS` sets how many seeds are tried.
+//! `SHARDLOCK_WALKS` sets how many seeds are tried.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use shardlock_core::{Bytes, Part};
+use shardlock_core::{Bytes, Transition};
 use shardlock_model::Dtype;
 
 use crate::support::*;
@@ -18,57 +18,69 @@ const CHOICES: &str = "load actor; load actor by=all; load actor by=shard; shard
     wake rollout.weights host=drop; wake rollout.kv; reload rollout; sync actor rollout;
     sync actor rollout via=host; sync actor rollout only=adapter; generate rollout; generate actor;
     forward actor; forward actor adapter=off; backward actor; backward actor defer; clip actor;
-    step actor; save actor; save actor async; save actor staged; resume actor";
+    step actor; save actor; save actor async; save actor staged; resume actor;
+    merge actor; unmerge actor; sync actor rollout only=weights; reload rollout from=checkpoint";
 
-struct Dice(DefaultHasher);
+struct Random(DefaultHasher);
 
-impl Dice {
+impl Random {
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices.len().hash(&mut self.0);
         choices[self.0.finish() as usize % choices.len()]
     }
 }
 
-fn walk(seed: u64) {
-    let mut dice = Dice(DefaultHasher::new());
-    seed.hash(&mut dice.0);
+/// Returns whether it got as far as a step.
+fn walk(seed: u64) -> bool {
+    let mut random = Random(DefaultHasher::new());
+    seed.hash(&mut random.0);
     let (ranks, shards, tensor_parallel) =
-        dice.pick(&[(1, 1, 1), (2, 1, 2), (2, 2, 1), (3, 3, 1), (4, 2, 4)]);
+        random.pick(&[(1, 1, 1), (2, 1, 2), (2, 2, 1), (3, 3, 1), (4, 2, 4)]);
     let (streamed, streamed_optimizer) =
-        dice.pick(&[(false, false), (false, false), (false, true), (true, false)]);
+        random.pick(&[(false, false), (false, false), (false, true), (true, false)]);
     let settings = sharded(shards).with(|it| {
         it.streamed = streamed;
         it.streamed_optimizer = streamed_optimizer;
-        it.storage = dice.pick(&[Dtype::F32, Dtype::Bf16]);
-        it.compute = dice.pick(&[Dtype::F32, Dtype::Bf16, Dtype::F16]);
-        it.lora_rank = dice.pick(&[0, 0, 3]);
-        it.sync_bucket = Bytes(dice.pick(&[0, 3001, 10_000]));
+        it.storage = random.pick(&[Dtype::F32, Dtype::Bf16]);
+        it.compute = random.pick(&[Dtype::F32, Dtype::Bf16, Dtype::F16]);
+        it.lora_rank = random.pick(&[0, 0, 3]);
+        it.sync_bucket = Bytes(random.pick(&[0, 3001, 10_000]));
     });
     println!("seed {seed}: {ranks} ranks, {settings:?}");
-    let mut job = Job::new(with_engine(ranks, &settings, tensor_parallel));
-    job.run(dice.pick(&["", INIT, INIT]));
+    let mut setup = with_engine(ranks, &settings, tensor_parallel);
+    setup.models[0].lora_scale = Some(2.0);
+    let mut job = Job::new(setup);
+    let mut steps = 0;
+    job.run(random.pick(&["", INIT, INIT]));
     for _ in 0..40 {
         // Any part can be offloaded again and again; work, which is seldom allowed, counts more.
         let weight = |line: &str| {
             let effects = job.rehearsal.machine().check(job.setup.names.parse(line).unwrap());
-            effects.map_or(0, |it| match it.changes().iter().any(|it| it.from != it.to) {
-                true if line.starts_with("step") || line.starts_with("clip") => 12,
-                true => 3,
-                false => 1,
-            })
+            let Ok(effects) = effects else { return 0 };
+            match effects.transition() {
+                Transition::Step(_) => 100,
+                Transition::Clip(_) => 50,
+                Transition::Backward { defer: false, .. } => 30,
+                Transition::Discard(_) => 1,
+                _ if effects.changes().iter().any(|it| it.from != it.to) => 3,
+                _ => 1,
+            }
         };
-        let has_gradients = job.rehearsal.machine().part(ACTOR.part(Part::Grads)).exists();
-        let choices = lines(CHOICES).filter(|line| !(has_gradients && line.starts_with("resume")));
-        let allowed: Vec<_> = choices.flat_map(|it| vec![it; weight(it)]).collect();
-        let line = dice.pick(&allowed);
+        let allowed: Vec<_> = lines(CHOICES).flat_map(|it| vec![it; weight(it)]).collect();
+        let line = random.pick(&allowed);
         println!("  {line}");
         job.run(line);
+        if line.starts_with("step") {
+            steps += 1;
+        }
     }
     job.run("wait");
+    steps > 0
 }
 
 #[test]
 fn random_legal_schedules_run_as_predicted() {
     let seeds = std::env::var("SHARDLOCK_WALKS").map_or(24, |count| count.parse().unwrap());
-    (0..seeds).for_each(walk);
+    let trained = (0..seeds).filter(|&seed| walk(seed)).count() as u64;
+    assert!(trained * 3 >= seeds, "only {trained} of {seeds} walks took a step");
 }
