@@ -10,10 +10,11 @@ use shardlock_core::Transition as T;
 use shardlock_core::*;
 
 /// What the documentation of `Scheduler` promises. Overflowing it aborts the benchmark.
-const PLANNING_STACK_BYTES: usize = 128 << 10;
+const PLANNING_STACK_BYTES: usize =
+    if cfg!(feature = "large-capacities") { 256 << 10 } else { 128 << 10 };
 
-fn ppo(card: Bytes) -> Result<(Machine, Vec<T>), SpecError> {
-    let mut spec = Spec::colocated(Pool::new(8, card));
+fn ppo(capacity: Bytes) -> Result<(Machine, Vec<T>), SpecError> {
+    let mut spec = Spec::colocated(Pool::new(8, capacity));
     spec.host_capacity = Some(Bytes::gib(320));
     let weights = |gib| Size::split(Bytes::gib(gib), 8);
     let sizes = |gib| Sizes::trained(weights(gib), weights(gib).shard, weights(gib).shard * 2);
@@ -27,7 +28,7 @@ fn ppo(card: Bytes) -> Result<(Machine, Vec<T>), SpecError> {
     let reference = add(Role::Reference, 28)?;
     let critic = add(Role::Critic, 52)?;
     let reward = add(Role::Reward, 14)?;
-    let served = Sizes::engine(weights(100), Bytes(card.0 / 10 * 4));
+    let served = Sizes::engine(weights(100), Bytes(capacity.0 / 10 * 4));
     let engine = spec.add(ModelSpec::engine(actor, 8, served))?;
     let passes = [reward, reference, actor, critic].map(T::forward);
     let updates = [critic, actor].map(|id| [T::backward(id), T::Clip(id), T::Step(id)]).concat();
