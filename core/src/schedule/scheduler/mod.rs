@@ -26,7 +26,7 @@ use slots::Slots;
 ///
 /// Nothing is trusted: the moves go through [`Machine::begin`] like anyone else's. Planning
 /// allocates nothing, does not recurse, and needs under 128 KiB of stack in an optimised build with
-/// the default [capacities](crate::limits).
+/// the default [capacities](crate::limits), or 256 KiB with the large ones.
 ///
 /// ```
 /// use shardlock_core::*;
