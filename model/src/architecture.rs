@@ -4,7 +4,7 @@ use shardlock_core::Size;
 
 use crate::config::Config;
 use crate::tensor::LoraTarget;
-use crate::{ConfigError, Dtype, Tensor, blueprint};
+use crate::{ConfigError, Dtype, Tensor, families};
 
 /// Everything about a model that does not depend on the values of its weights.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -135,7 +135,7 @@ impl Unit {
 impl Architecture {
     /// Reads the text of a `config.json`. An absent key has the default that transformers gives it.
     pub fn from_config(text: &str) -> Result<Self, ConfigError> {
-        blueprint::build(&Config::parse(text)?)
+        families::build(&Config::parse(text)?)
     }
 
     /// Every tensor once, in the order of the units.

@@ -20,7 +20,7 @@
 #![forbid(unsafe_code)]
 
 mod architecture;
-mod blueprint;
+mod families;
 mod checkpoint;
 mod config;
 mod dtype;
