@@ -2,9 +2,8 @@
 
 use shardlock_core::Size;
 
-use crate::config::Config;
 use crate::tensor::LoraTarget;
-use crate::{ConfigError, Dtype, Tensor, families};
+use crate::{Dtype, Tensor};
 
 /// Everything about a model that does not depend on the values of its weights.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -133,11 +132,6 @@ impl Unit {
 }
 
 impl Architecture {
-    /// Reads the text of a `config.json`. An absent key has the default that transformers gives it.
-    pub fn from_config(text: &str) -> Result<Self, ConfigError> {
-        families::build(&Config::parse(text)?)
-    }
-
     /// Every tensor once, in the order of the units.
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.units.iter().flat_map(|unit| &unit.tensors)
@@ -181,6 +175,12 @@ impl Architecture {
             critic.replace_head(1, true);
         }
         critic
+    }
+
+    /// The stages of all decoder layers, in order.
+    pub(crate) fn layer_stages(&self) -> impl Iterator<Item = Stage> {
+        let layers = self.units.iter().filter(|unit| unit.kind == UnitKind::Layer);
+        layers.flat_map(|layer| layer.stages.iter().copied())
     }
 
     pub(crate) fn replace_head(&mut self, labels: u64, bias: bool) {

@@ -20,10 +20,10 @@
 #![forbid(unsafe_code)]
 
 mod architecture;
-mod families;
 mod checkpoint;
 mod config;
 mod dtype;
+mod families;
 pub mod layout;
 pub mod memory;
 pub mod spelling;

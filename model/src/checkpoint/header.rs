@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::error::Fault;
-use super::{CheckpointError, Entries, Extent};
+use super::error::{CheckpointError, Fault};
 use crate::Dtype;
 use crate::tensor::product;
 
@@ -29,6 +28,19 @@ pub(super) struct Entry {
     pub(super) shape: Vec<u64>,
     pub(super) extent: Extent,
 }
+
+/// A run of bytes in a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// The file.
+    pub file: Arc<Path>,
+    /// Where the run starts, from the start of the file.
+    pub offset: u64,
+    /// Its length.
+    pub bytes: u64,
+}
+
+pub(super) type Entries<'a> = BTreeMap<&'a str, &'a Entry>;
 
 #[derive(Deserialize)]
 struct Listed {

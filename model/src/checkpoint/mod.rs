@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 pub use error::CheckpointError;
 use error::Fault;
-use header::Entry;
-pub use header::Header;
+use header::{Entries, Entry};
+pub use header::{Extent, Header};
 
 use crate::{Architecture, Dtype, Tensor};
 
@@ -36,19 +36,6 @@ pub struct Stored {
     /// One piece, unless experts that are stacked in memory were saved one by one.
     pieces: Vec<Extent>,
 }
-
-/// A run of bytes in a file.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Extent {
-    /// The file.
-    pub file: Arc<Path>,
-    /// Where the run starts, from the start of the file.
-    pub offset: u64,
-    /// Its length.
-    pub bytes: u64,
-}
-
-type Entries<'a> = BTreeMap<&'a str, &'a Entry>;
 
 impl Checkpoint {
     /// Finds every tensor of `architecture` in `headers`. Errors about no one file name `folder`.

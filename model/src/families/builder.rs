@@ -1,8 +1,8 @@
 //! Runs a family's statements against a config.
 
+use super::definitions::{Statement, definition};
 use super::expression::{Number, Scope};
 use super::keys::Section;
-use super::{Statement, definition};
 use crate::architecture::Stage;
 use crate::config::Config;
 use crate::tensor::LoraTarget;

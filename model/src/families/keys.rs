@@ -1,4 +1,4 @@
-//! Reading a config's keys into a blueprint's scope.
+//! Reading a config's keys into a family's scope.
 
 use serde_json::{Map, Value};
 

@@ -4,65 +4,23 @@
 //! defines. This module parses them once and runs one against a config.
 
 mod builder;
+mod definitions;
 mod expression;
 mod keys;
 
-use std::sync::LazyLock;
-
+use self::definitions::{definition, model_types};
 use crate::config::Config;
 use crate::spelling::{Tolerance, nearest};
 use crate::{Architecture, ConfigError};
 
-const SOURCES: [&str; 5] = [
-    include_str!("../../families/blocks.txt"),
-    include_str!("../../families/dense.txt"),
-    include_str!("../../families/sparse.txt"),
-    include_str!("../../families/vision.txt"),
-    include_str!("../../families/omni.txt"),
-];
-
-static DEFINITIONS: LazyLock<Vec<Statement>> = LazyLock::new(|| {
-    let lines = SOURCES.iter().flat_map(|source| source.lines());
-    let mut lines =
-        lines.filter(|line| !line.trim().is_empty() && !line.trim().starts_with('#')).peekable();
-    parse(&mut lines, 0)
-});
-
-/// A line, and the lines indented beneath it.
-#[derive(Debug)]
-struct Statement {
-    verb: &'static str,
-    words: Vec<&'static str>,
-    body: Vec<Statement>,
-}
-
-fn parse(
-    lines: &mut std::iter::Peekable<impl Iterator<Item = &'static str>>,
-    depth: usize,
-) -> Vec<Statement> {
-    let indent = |line: &str| line.len() - line.trim_start().len();
-    let mut statements = Vec::new();
-    while let Some(line) = lines.next_if(|line| indent(line) >= depth) {
-        let mut words = line.split_whitespace();
-        let verb = words.next().unwrap_or_default();
-        let body = parse(lines, indent(line) + 1);
-        statements.push(Statement { verb, words: words.collect(), body });
+impl Architecture {
+    /// Reads the text of a `config.json`. An absent key has the default that transformers gives it.
+    pub fn from_config(text: &str) -> Result<Self, ConfigError> {
+        build(&Config::parse(text)?)
     }
-    statements
 }
 
-/// The top-level `family` or `block` that goes by `name`.
-fn definition(verb: &str, name: &str) -> Option<&'static Statement> {
-    DEFINITIONS.iter().find(|found| found.verb == verb && found.words.contains(&name))
-}
-
-/// Every `model_type` that has a family.
-fn model_types() -> impl Iterator<Item = &'static str> {
-    let families = DEFINITIONS.iter().filter(|definition| definition.verb == "family");
-    families.flat_map(|family| family.words.iter().copied())
-}
-
-pub(crate) fn build(config: &Config) -> Result<Architecture, ConfigError> {
+fn build(config: &Config) -> Result<Architecture, ConfigError> {
     let model_type = config.model_type()?;
     let family = definition("family", model_type).ok_or_else(|| unknown_type(model_type))?;
     let mut architecture = builder::run(family, config)?;

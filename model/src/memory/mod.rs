@@ -9,24 +9,19 @@
 //! - [`engine`]: an inference engine's weights and KV pool.
 //! - [`Floor`]: what a process holds before any tensor.
 
+mod activations;
 mod engine;
 mod floor;
-mod layer;
-mod logits;
+mod parallel;
 mod peak;
 mod settings;
 mod trainer;
-mod units;
-mod walk;
 
-pub use engine::{Engine, EngineSettings, engine};
+pub(crate) use engine::kv_per_token;
+pub use engine::{Engine, EngineKind, EngineSettings, engine};
 pub use floor::Floor;
+pub use parallel::ParallelDims;
+pub(crate) use peak::buffers;
 pub use peak::{Moment, Peak, Term};
 pub use settings::{Entropy, Logprob, Settings, Strategy};
-use shardlock_core::{Bytes, Cost};
 pub use trainer::{Footprint, Working, footprint, working};
-
-/// The cost of a transition that computes nothing.
-pub(crate) fn buffers(buffers: Bytes) -> Cost {
-    Cost { buffers, working: Bytes::ZERO }
-}

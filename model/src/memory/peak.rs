@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
-use shardlock_core::Bytes;
+use shardlock_core::{Bytes, Cost};
 
 /// One kind of memory on a card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +85,10 @@ impl Term {
         Self::LayerActivations,
         Self::Logits,
     ];
+
+    /// The terms that computing takes, as opposed to copies of state.
+    pub(super) const WORKING: [Self; 3] =
+        [Self::KeptActivations, Self::LayerActivations, Self::Logits];
 }
 
 impl Peak {
@@ -95,7 +99,7 @@ impl Peak {
 
     /// The sum of activations and logits.
     pub fn working(&self) -> Bytes {
-        self[Term::KeptActivations] + self[Term::LayerActivations] + self[Term::Logits]
+        Term::WORKING.into_iter().map(|term| self[term]).sum()
     }
 
     /// The terms that are not zero.
@@ -111,6 +115,11 @@ impl Peak {
         }
         self
     }
+}
+
+/// The cost of a transition that computes nothing.
+pub(crate) fn buffers(buffers: Bytes) -> Cost {
+    Cost { buffers, working: Bytes::ZERO }
 }
 
 impl Index<Term> for Peak {

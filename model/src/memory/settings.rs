@@ -2,6 +2,7 @@
 
 use shardlock_core::Bytes;
 
+use super::ParallelDims;
 use crate::Dtype;
 
 /// How a trained or frozen model is held and run. The default is verl's FSDP2 actor on one GPU.
@@ -152,47 +153,13 @@ impl Settings {
         self
     }
 
-    /// The ranks among which the weights are divided, which is 1 under DDP and ZeRO 1 and 2.
-    pub fn weight_shards(&self) -> u32 {
-        if self.strategy.gathers() { self.shards.max(1) } else { 1 }
-    }
-
-    /// Whether any of these settings has not been measured against the real thing.
-    pub fn is_approximate(&self) -> bool {
-        self.strategy != Strategy::Fsdp2
-            || self.logprob == Logprob::Chunked
-            || self.sequence_parallel > 1
-            || self.streamed
-            || self.streamed_optimizer
-    }
-
-    /// One rank's part of a micro-batch of `tokens`.
-    pub(super) fn local(&self, tokens: u64) -> u64 {
-        tokens.div_ceil(u64::from(self.sequence_parallel.max(1)))
-    }
-
-    /// The dtype in which whole gradients wait for a deferred reduction.
-    pub(super) fn deferred_dtype(&self) -> Dtype {
-        if self.strategy == Strategy::Fsdp1 { self.compute } else { self.reduce }
+    /// How ranks divide the model and its batch.
+    pub fn parallel_dims(&self) -> ParallelDims {
+        ParallelDims::new(self.replicas, self.shards, self.sequence_parallel, 1)
     }
 
     /// Whether the base weights get gradients.
     pub(super) fn trains_base(&self) -> bool {
         self.lora_rank == 0
-    }
-}
-
-impl Strategy {
-    /// Whether the weights are sharded, and gathered for each pass.
-    pub(super) fn gathers(self) -> bool {
-        matches!(self, Self::Fsdp2 | Self::Fsdp1 | Self::Zero3)
-    }
-
-    pub(super) fn is_fsdp(self) -> bool {
-        matches!(self, Self::Fsdp2 | Self::Fsdp1)
-    }
-
-    pub(super) fn is_zero(self) -> bool {
-        matches!(self, Self::Zero1 | Self::Zero2 | Self::Zero3)
     }
 }

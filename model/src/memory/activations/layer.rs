@@ -2,35 +2,35 @@
 
 use shardlock_core::Bytes;
 
-use super::Settings;
 use crate::architecture::Stage;
+use crate::memory::Settings;
 use crate::{Architecture, Dtype};
 
 /// One operation, or a few in a row.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Operation {
+pub(crate) struct Operation {
     /// What it adds to the tensors that autograd keeps.
-    pub(super) saved: Bytes,
+    pub(crate) saved: Bytes,
     /// What is alive at its height without gradients, besides the layer's input.
-    pub(super) inference: Bytes,
+    pub(crate) inference: Bytes,
     /// The activation gradients alive at the height of its backward.
-    pub(super) backward: Bytes,
+    pub(crate) backward: Bytes,
     /// The gradients that it gives weights.
-    pub(super) gradient: Bytes,
+    pub(crate) gradient: Bytes,
 }
 
 /// The weights that one stage trains.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Trained {
+pub(crate) struct Trained {
     /// The bytes of their whole gradients.
-    pub(super) gradient: Bytes,
+    pub(crate) gradient: Bytes,
     /// The ranks of its adapters, summed.
-    pub(super) lora_ranks: u64,
+    pub(crate) lora_ranks: u64,
 }
 
 /// The sizes of activations for one micro-batch.
-pub(super) struct Batch {
-    pub(super) tokens: u64,
+pub(crate) struct Batch {
+    pub(crate) tokens: u64,
     compute: Dtype,
     hidden: u64,
     heads: u64,
@@ -43,9 +43,10 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub(super) fn new(architecture: &Architecture, settings: &Settings, tokens: u64) -> Self {
+    pub(crate) fn new(architecture: &Architecture, settings: &Settings, tokens: u64) -> Self {
+        let dims = settings.parallel_dims();
         Self {
-            tokens: settings.local(tokens),
+            tokens: dims.tokens_per_rank(tokens),
             compute: settings.compute,
             hidden: architecture.dimensions.hidden,
             heads: architecture.dimensions.heads,
@@ -54,27 +55,27 @@ impl Batch {
             fp32_norms: architecture.fp32_norms,
             trains_base: settings.trains_base(),
             adapted: settings.lora_rank > 0,
-            sequence_parallel: u64::from(settings.sequence_parallel),
+            sequence_parallel: dims.cp.into(),
         }
     }
 
     /// An activation of `width` elements per token.
-    pub(super) fn of(&self, width: u64) -> Bytes {
+    pub(crate) fn of(&self, width: u64) -> Bytes {
         self.compute.bytes(width) * self.tokens
     }
 
     /// The same in fp32.
-    pub(super) fn fp32(&self, width: u64) -> Bytes {
+    pub(crate) fn fp32(&self, width: u64) -> Bytes {
         Dtype::F32.bytes(width) * self.tokens
     }
 
     /// One hidden state.
-    pub(super) fn hidden(&self) -> Bytes {
+    pub(crate) fn hidden(&self) -> Bytes {
         self.of(self.hidden)
     }
 
     /// The operations of `stage`, in forward order.
-    pub(super) fn operations(&self, stage: Stage, trained: Trained) -> Vec<Operation> {
+    pub(crate) fn operations(&self, stage: Stage, trained: Trained) -> Vec<Operation> {
         let mut operations = match stage {
             Stage::Norm => vec![Operation { gradient: trained.gradient, ..self.hidden_norm() }],
             Stage::Attention { query, key, value, output, normed, .. } => {
@@ -91,7 +92,7 @@ impl Batch {
     }
 
     /// The norm of a hidden state.
-    pub(super) fn hidden_norm(&self) -> Operation {
+    pub(crate) fn hidden_norm(&self) -> Operation {
         self.norm(self.hidden)
     }
 
@@ -99,8 +100,13 @@ impl Batch {
     fn norm(&self, width: u64) -> Operation {
         let wide = self.fp32(width);
         // It keeps its input in fp32, and the normalised input if its weight trains.
-        let normalised = if self.fp32_norms { wide } else { self.of(width) };
-        let normalised = normalised * u64::from(self.trains_base);
+        let normalised = if !self.trains_base {
+            Bytes::ZERO
+        } else if self.fp32_norms {
+            wide
+        } else {
+            self.of(width)
+        };
         Operation {
             saved: wide + normalised + self.fp32(1),
             inference: wide * 2,
@@ -112,11 +118,12 @@ impl Batch {
     }
 
     fn attention(&self, widths: [u64; 4], normed: bool, trained: Trained) -> Vec<Operation> {
-        let ([query, key, value, output], hidden) = (widths, self.hidden());
+        let [query, key, value, output] = widths;
+        let hidden = self.hidden();
         // Ulysses gives each rank all tokens of some heads, and repeats KV heads that are too few.
         let repeats = self.sequence_parallel.div_ceil(self.kv_heads.max(1)).max(1);
         let inputs = self.of(query) + (self.of(key) + self.of(value)) * repeats;
-        let exchanged = self.of(output) * u64::from(self.sequence_parallel > 1);
+        let exchanged = if self.sequence_parallel > 1 { self.of(output) } else { Bytes::ZERO };
         let all = widths.into_iter().fold(0, u64::saturating_add);
         let projection = |width, saved, waiting: Bytes| Operation {
             saved,
@@ -148,7 +155,8 @@ impl Batch {
 
     /// `down(act(gate(x)) * up(x))`.
     fn mlp(&self, width: u64, trained: Trained) -> Vec<Operation> {
-        let (hidden, wide) = (self.hidden(), self.of(width));
+        let hidden = self.hidden();
+        let wide = self.of(width);
         let third = share(trained.gradient, 1, 3);
         // An adapter's output exists beside the base's, before and after scaling.
         let inference = hidden * 2 + wide * if self.adapted { 4 } else { 3 };
@@ -164,11 +172,12 @@ impl Batch {
 
     /// The same for each token's `active` experts, on copies of the token sorted by expert.
     fn experts(&self, width: u64, active: u64, trained: Trained) -> Vec<Operation> {
-        let (hidden, wide) = (self.hidden() * active, self.of(width) * active);
+        let hidden = self.hidden() * active;
+        let wide = self.of(width) * active;
         let third = share(trained.gradient, 1, 3);
         // PEFT adds an adapter to a copy of all experts' matrices, whose gradient is whole too.
         let matrices = self.compute.bytes(self.hidden) * width * self.experts;
-        let merged = matrices * u64::from(trained.lora_ranks > 0);
+        let merged = if trained.lora_ranks > 0 { matrices } else { Bytes::ZERO };
         let inference = self.hidden() * 2 + (hidden * 3).max(hidden + wide * 2 + merged * 2);
         let operation =
             |saved, backward, gradient| Operation { saved, inference, backward, gradient };
@@ -187,7 +196,7 @@ impl Batch {
 }
 
 /// `part / whole` of `bytes`.
-pub(super) fn share(bytes: Bytes, part: u64, whole: u64) -> Bytes {
+fn share(bytes: Bytes, part: u64, whole: u64) -> Bytes {
     let exact = u128::from(bytes.0) * u128::from(part) / u128::from(whole.max(1));
     Bytes(u64::try_from(exact).unwrap_or(u64::MAX))
 }

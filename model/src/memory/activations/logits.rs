@@ -3,7 +3,7 @@
 use shardlock_core::Bytes;
 
 use super::layer::Batch;
-use super::{Entropy, Logprob, Settings};
+use crate::memory::{Entropy, Logprob, Settings};
 use crate::{Architecture, Dtype};
 
 /// Tokens at a time in verl's fused head.
@@ -13,28 +13,28 @@ const ENTROPY_CHUNK_TOKENS: u64 = 2048;
 
 /// The bytes of logits and their like at each moment.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Logits {
+pub(crate) struct Logits {
     /// While the head runs.
-    pub(super) head: Bytes,
+    pub(crate) head: Bytes,
     /// While log-probs and the entropy are taken.
-    pub(super) loss: Bytes,
+    pub(crate) loss: Bytes,
     /// At the height of their backward.
-    pub(super) loss_backward: Bytes,
+    pub(crate) loss_backward: Bytes,
     /// While the head is gathered for its backward.
-    pub(super) waiting: Bytes,
+    pub(crate) waiting: Bytes,
     /// In the head's backward.
-    pub(super) head_backward: Bytes,
+    pub(crate) head_backward: Bytes,
 }
 
 /// The sizes that all of those are multiples of.
-struct Sizes {
+struct LogitSizes {
     logits: Bytes,
     fp32_row: Bytes,
     tokens: u64,
 }
 
 impl Logits {
-    pub(super) fn new(
+    pub(crate) fn new(
         architecture: &Architecture,
         settings: &Settings,
         batch: &Batch,
@@ -45,7 +45,8 @@ impl Logits {
         }
         let vocabulary = architecture.dimensions.vocabulary;
         let logits = batch.of(vocabulary);
-        let sizes = Sizes { logits, fp32_row: Dtype::F32.bytes(vocabulary), tokens: batch.tokens };
+        let sizes =
+            LogitSizes { logits, fp32_row: Dtype::F32.bytes(vocabulary), tokens: batch.tokens };
         let wide = sizes.fp32(batch.tokens);
         let (taking, kept, backward) = match settings.logprob {
             Logprob::Fused => (Bytes::ZERO, Bytes::ZERO, Bytes::ZERO),
@@ -58,16 +59,16 @@ impl Logits {
                 return Self { head, head_backward: head, ..Self::default() };
             }
         };
-        let kept = kept * u64::from(training);
+        let kept = if training { kept } else { Bytes::ZERO };
         let entropy = if training { settings.backward_entropy } else { settings.forward_entropy };
         let (entropy, entropy_backward) = sizes.entropy(entropy, training);
         // Dividing in place by the temperature acts on a view, whose backward copies the incoming
         // gradient twice before it divides.
-        let original = logits * u64::from(settings.copies_logits);
+        let original = if settings.copies_logits { logits } else { Bytes::ZERO };
         let temperature = logits * if settings.copies_logits { 2 } else { 4 };
         // Soft-capping divides, takes the tanh and multiplies, and backward needs the tanh.
-        let capping = logits * u64::from(architecture.soft_capped);
-        let tanh = capping * u64::from(training);
+        let capping = if architecture.soft_capped { logits } else { Bytes::ZERO };
+        let tanh = if training { capping } else { Bytes::ZERO };
         Self {
             head: logits + capping,
             loss: tanh + original + logits + taking.max(kept + entropy),
@@ -78,7 +79,7 @@ impl Logits {
     }
 }
 
-impl Sizes {
+impl LogitSizes {
     /// The fp32 logits of at most `tokens` tokens.
     fn fp32(&self, tokens: u64) -> Bytes {
         self.fp32_row * tokens.min(self.tokens)
@@ -101,7 +102,7 @@ impl Sizes {
                 let last = self.fp32(self.tokens.saturating_sub(1) % ENTROPY_CHUNK_TOKENS + 1);
                 let summing = (chunk * 5).max(self.logits * 2 - chunk * 2);
                 let next = saved - last * 2 + self.logits + summing;
-                let backward = next * u64::from(self.tokens > ENTROPY_CHUNK_TOKENS);
+                let backward = if self.tokens > ENTROPY_CHUNK_TOKENS { next } else { Bytes::ZERO };
                 (saved + chunk, backward.max(saved + last * 5))
             }
         }

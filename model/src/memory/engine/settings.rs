@@ -1,0 +1,74 @@
+//! How an inference engine is started.
+
+use shardlock_core::Bytes;
+
+use crate::Dtype;
+use crate::memory::ParallelDims;
+
+/// How an engine is started. The defaults are verl's, on one GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct EngineSettings {
+    /// Which engine it is.
+    pub kind: EngineKind,
+    /// The dtype of its weights and KV cache.
+    pub dtype: Dtype,
+    /// The ranks that share one copy of the model.
+    pub tensor_parallel: u32,
+    /// The whole of one card.
+    pub card: Bytes,
+    /// The fraction of the card for weights, activations and the KV pool.
+    pub memory_fraction: f64,
+    /// What else is charged to that fraction. Before 0.9.1, vLLM charges all that the card holds
+    /// when it starts; since then, only what its own libraries take while it profiles.
+    pub charged: Bytes,
+    /// The most tokens in one forward (`max_num_batched_tokens`). With none, the fraction goes to
+    /// weights and the pool alone.
+    pub batched_tokens: u64,
+    /// The most sequences in one forward (`max_num_seqs`).
+    pub sequences: u64,
+    /// The rank of the adapter that it has a slot for, or 0.
+    pub lora_rank: u32,
+    /// The bucket in which it receives weights from another pool.
+    pub sync_bucket: Bytes,
+}
+
+/// The library that serves a model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EngineKind {
+    /// vLLM.
+    #[default]
+    Vllm,
+}
+
+impl Default for EngineSettings {
+    fn default() -> Self {
+        Self {
+            kind: EngineKind::Vllm,
+            dtype: Dtype::Bf16,
+            tensor_parallel: 1,
+            card: Bytes::ZERO,
+            memory_fraction: 0.5,
+            charged: Bytes::ZERO,
+            batched_tokens: 8192,
+            sequences: 1024,
+            lora_rank: 0,
+            sync_bucket: Bytes::ZERO,
+        }
+    }
+}
+
+impl EngineSettings {
+    /// These settings after `change`, as in `EngineSettings::default().with(|it| it.tensor_parallel = 2)`.
+    #[must_use]
+    pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    /// How ranks divide one copy of the model.
+    pub fn parallel_dims(&self) -> ParallelDims {
+        ParallelDims::new(1, 1, 1, self.tensor_parallel)
+    }
+}

@@ -1,0 +1,174 @@
+//! The elements of each unit, grouped as a strategy wraps them.
+
+use shardlock_core::Bytes;
+
+use crate::architecture::Stage;
+use crate::memory::activations::layer::Trained;
+use crate::memory::{ParallelDims, Settings};
+use crate::tensor::{product, shard_elements};
+use crate::{Architecture, Tensor, UnitKind};
+
+/// How a strategy groups tensors and cuts them into shards.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Wrapping {
+    /// Each tensor is cut into whole rows, with padding. Otherwise flat buffers are cut, with next
+    /// to none.
+    pub(super) shards_by_rows: bool,
+    /// An untied embedding is part of the root.
+    pub(super) embedding_in_root: bool,
+    /// An untied head is not.
+    pub(super) separate_head: bool,
+}
+
+/// The elements of some tensors.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Elements {
+    pub(super) whole: u64,
+    /// On each rank, padding included.
+    pub(super) shard: u64,
+    /// In the largest of the tensors.
+    pub(super) largest: u64,
+}
+
+/// The tensors that are gathered together.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Group {
+    pub(super) base: Elements,
+    pub(super) adapter: Elements,
+    pub(super) stages: Vec<(Stage, Trained)>,
+}
+
+/// A model as one strategy has wrapped it. A group that the strategy does not form is empty.
+#[derive(Debug)]
+pub(super) struct WrappedModel<'a> {
+    pub(super) architecture: &'a Architecture,
+    pub(super) settings: &'a Settings,
+    pub(super) dims: ParallelDims,
+    pub(super) root: Group,
+    pub(super) embedding: Group,
+    pub(super) head: Group,
+    pub(super) layers: Vec<Group>,
+    towers: Vec<Group>,
+}
+
+impl Elements {
+    fn of(shape: &[u64], shards: u32, wrapping: Wrapping) -> Self {
+        let whole = product(shape);
+        let shard = if wrapping.shards_by_rows {
+            shard_elements(shape, shards)
+        } else {
+            whole.div_ceil(shards.into())
+        };
+        Self { whole, shard, largest: whole }
+    }
+
+    fn and(self, other: Self) -> Self {
+        Self {
+            whole: self.whole.saturating_add(other.whole),
+            shard: self.shard.saturating_add(other.shard),
+            largest: self.largest.max(other.largest),
+        }
+    }
+
+    /// All ranks' shards together.
+    pub(super) fn padded(self, dims: ParallelDims) -> u64 {
+        self.shard.saturating_mul(dims.dp_shard.into())
+    }
+}
+
+impl Group {
+    fn add(&mut self, tensor: &Tensor, settings: &Settings, wrapping: Wrapping) {
+        let shards = settings.parallel_dims().dp_shard;
+        let trained_before = self.trained(settings).whole;
+        self.base = self.base.and(Elements::of(&tensor.shape, shards, wrapping));
+        let lora = tensor.lora_shapes(settings.lora_rank);
+        for shape in lora.iter().flatten() {
+            self.adapter = self.adapter.and(Elements::of(shape, shards, wrapping));
+        }
+        let gradient = settings.compute.bytes(self.trained(settings).whole - trained_before);
+        if let Some((_, trained)) = tensor.stage.and_then(|stage| self.stages.get_mut(stage)) {
+            trained.gradient += gradient;
+            if lora.is_some() {
+                trained.lora_ranks += u64::from(settings.lora_rank);
+            }
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.base.whole == 0
+    }
+
+    pub(super) fn all(&self) -> Elements {
+        self.base.and(self.adapter)
+    }
+
+    pub(super) fn trained(&self, settings: &Settings) -> Elements {
+        if settings.trains_base() { self.base } else { self.adapter }
+    }
+}
+
+impl<'a> WrappedModel<'a> {
+    pub(super) fn new(
+        architecture: &'a Architecture,
+        settings: &'a Settings,
+        wrapping: Wrapping,
+    ) -> Self {
+        let mut model = Self {
+            architecture,
+            settings,
+            dims: settings.parallel_dims(),
+            root: Group::default(),
+            embedding: Group::default(),
+            head: Group::default(),
+            layers: Vec::new(),
+            towers: Vec::new(),
+        };
+        for unit in &architecture.units {
+            let stages = unit.stages.iter().map(|&stage| (stage, Trained::default())).collect();
+            let mut own = Group { stages, ..Group::default() };
+            for tensor in &unit.tensors {
+                let is_separate_head = wrapping.separate_head && tensor.name == architecture.head;
+                let group = match unit.kind {
+                    UnitKind::Layer | UnitKind::Tower => &mut own,
+                    UnitKind::Embedding if !wrapping.embedding_in_root => &mut model.embedding,
+                    UnitKind::Root if is_separate_head => &mut model.head,
+                    UnitKind::Embedding | UnitKind::Root => &mut model.root,
+                };
+                group.add(tensor, settings, wrapping);
+            }
+            match unit.kind {
+                UnitKind::Layer => model.layers.push(own),
+                UnitKind::Tower => model.towers.push(own),
+                UnitKind::Embedding | UnitKind::Root => {}
+            }
+        }
+        model
+    }
+
+    pub(super) fn groups(&self) -> impl Iterator<Item = &Group> {
+        [&self.root, &self.embedding, &self.head]
+            .into_iter()
+            .chain(&self.layers)
+            .chain(&self.towers)
+    }
+
+    /// The sum of `part` over all groups.
+    pub(super) fn sum(&self, part: impl Fn(&Group) -> Elements) -> Elements {
+        self.groups().map(part).fold(Elements::default(), Elements::and)
+    }
+
+    /// The elements that get gradients.
+    pub(super) fn trained(&self) -> Elements {
+        self.sum(|group| group.trained(self.settings))
+    }
+
+    /// The bytes of `group` while it is gathered.
+    pub(super) fn gathered(&self, group: &Group) -> Bytes {
+        self.settings.compute.bytes(group.all().padded(self.dims))
+    }
+
+    /// What `elements` of a streamed model take as they arrive on the GPU, before they are cast.
+    pub(super) fn arriving(&self, elements: u64) -> Bytes {
+        if self.settings.streamed { self.settings.storage.bytes(elements) } else { Bytes::ZERO }
+    }
+}
