@@ -122,7 +122,7 @@ struct TermsReport(Peak);
 impl Serialize for TermsReport {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let key = |term: Term| term.to_string().replace([' ', '-'], "_");
-        serializer.collect_map(Term::ALL.iter().map(|&term| (key(term), self.0[term])))
+        serializer.collect_map(Term::IN_FOOTPRINT.iter().map(|&term| (key(term), self.0[term])))
     }
 }
 
@@ -213,7 +213,7 @@ impl Inspection<'_> {
             row("", "forward", "train step"),
         ];
         let held =
-            Term::ALL.iter().copied().filter(|&term| forward[term] + train[term] > Bytes::ZERO);
+            Term::IN_FOOTPRINT.iter().copied().filter(|&term| forward[term] + train[term] > Bytes::ZERO);
         lines.extend(
             held.map(|term| row(&term.to_string(), &cell(forward[term]), &cell(train[term]))),
         );

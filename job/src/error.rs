@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::file::Location;
+use crate::location::Location;
 use crate::words::shortened;
 
 /// Input that is not a job.

@@ -2,15 +2,9 @@
 
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+pub use shardlock_model::spec::End;
 
-/// One end of whatever is uncertain about a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
-    /// The fewest tokens and the smallest floors. What fails here fails.
-    Low,
-    /// The most tokens and the largest floors. What fails only here is at risk.
-    High,
-}
+use crate::error::JobError;
 
 /// One value, or `[low, high]` for what is uncertain.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,7 +32,11 @@ impl<T> Range<T> {
         }
     }
 
-    pub(crate) fn try_from_fn<E>(mut value: impl FnMut(End) -> Result<T, E>) -> Result<Self, E> {
+    pub(crate) fn from_fn(mut value: impl FnMut(End) -> T) -> Self {
+        Self { low: value(End::Low), high: value(End::High) }
+    }
+
+    pub(crate) fn try_from_fn(mut value: impl FnMut(End) -> Result<T, JobError>) -> Result<Self, JobError> {
         Ok(Self { low: value(End::Low)?, high: value(End::High)? })
     }
 }

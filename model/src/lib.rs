@@ -1,9 +1,9 @@
 //! What a model is made of, and how many bytes each use of it takes.
 //!
 //! An [`Architecture`] comes from the text of a `config.json` and lists tensors by unit. The
-//! [`memory`] module turns one into the byte counts that the state machine is told, and a
-//! [`Checkpoint`] says where each tensor lies in a set of safetensors files. Nothing here opens a
-//! file.
+//! [`memory`] module counts its bytes under PyTorch, [`layout`] under shardlock's executor, and
+//! [`spec`] turns either into what the state machine is told. A [`Checkpoint`] says where each
+//! tensor lies in a set of safetensors files. Nothing here opens a file.
 //!
 //! ```
 //! use shardlock_model::Architecture;
@@ -26,6 +26,7 @@ mod dtype;
 mod families;
 pub mod layout;
 pub mod memory;
+pub mod spec;
 pub mod spelling;
 mod tensor;
 

@@ -2,7 +2,7 @@
 
 use shardlock_core::Bytes;
 use shardlock_model::memory::{
-    EngineSettings, Footprint, Logprob, Settings, Strategy, Term, engine, footprint, working,
+    EngineSettings, Entropy, Footprint, Logprob, Settings, Strategy, Term, engine, footprint, working,
 };
 use shardlock_model::{Architecture, Dtype};
 
@@ -107,6 +107,20 @@ fn working_memory_depends_on_the_batch_and_not_on_the_sharding() {
     assert_eq!(working(&qwen_7b(), &Settings::default()).backward, Bytes::ZERO);
     let chunked = working(&qwen_7b(), &usual().with(|it| it.logprob = Logprob::Chunked));
     assert!(chunked.backward * 2 < alone.backward);
+}
+
+#[test]
+fn the_entropy_counts_beside_a_chunked_head() {
+    let peak = |entropy| {
+        let settings = usual().with(|it| {
+            it.logprob = Logprob::Chunked;
+            it.backward_entropy = entropy;
+        });
+        working(&qwen_7b(), &settings).backward
+    };
+    let logits = Bytes(4096 * 152_064 * 2);
+    assert!(peak(Entropy::Chunked) > peak(Entropy::Off));
+    assert!(peak(Entropy::Whole) >= logits * 7);
 }
 
 #[test]

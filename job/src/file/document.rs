@@ -10,6 +10,7 @@ use toml::{Table, Value};
 
 use super::{Format, JobFile, reword};
 use crate::error::{JobError, Key, KeyStep};
+use crate::location::Location;
 use crate::text::{plain, read_text};
 
 /// The longest job file that is read. One with a thousand transitions takes 30 kB.
@@ -21,33 +22,6 @@ pub struct Document {
     path: PathBuf,
     text: Arc<str>,
     overrides: Vec<String>,
-}
-
-/// A stretch of something that a user wrote.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Location {
-    /// The file's path, or a word for where else the text came from.
-    pub origin: String,
-    /// All of the text.
-    pub text: Arc<str>,
-    /// The stretch, in bytes.
-    pub span: Range<usize>,
-}
-
-impl Location {
-    /// For the readers of other kinds of file.
-    #[doc(hidden)]
-    pub fn new(origin: String, text: Arc<str>, span: Range<usize>) -> Self {
-        Self { origin, text, span }
-    }
-
-    /// The line and column at which it starts, from 1.
-    pub fn line_and_column(&self) -> (usize, usize) {
-        let before = self.text.get(..self.span.start).unwrap_or_default();
-        let column = before.rsplit('\n').next().unwrap_or_default().chars().count();
-        (before.matches('\n').count() + 1, column + 1)
-    }
 }
 
 impl Document {
@@ -78,7 +52,6 @@ impl Document {
     }
 
     /// Reads the keys of a job.
-    #[doc(hidden)]
     pub fn parse(&self) -> Result<JobFile, JobError> {
         let table = self.table()?;
         // A newer format may have keys of its own, which are no mistake.
@@ -112,7 +85,6 @@ impl Document {
     }
 
     /// Where `key` was written; for one that was left out, the nearest table above it.
-    #[doc(hidden)]
     pub fn locate(&self, key: &Key) -> Option<Location> {
         let dotted = key.to_string();
         let sets = |assignment: &&String| {
@@ -134,7 +106,8 @@ impl Document {
     fn span_of(&self, key: &Key) -> (Range<usize>, bool) {
         let Ok(root) = DeTable::parse(&self.text) else { return (0..0, true) };
         let root = DeValue::Table(root.into_inner());
-        let (mut value, mut span) = (&root, 0..0);
+        let mut value = &root;
+let mut span = 0..0;
         for step in key.steps() {
             let found = match (step, value) {
                 (KeyStep::Name(name), DeValue::Table(table)) => {
@@ -148,8 +121,9 @@ impl Document {
                 }
                 _ => None,
             };
-            let Some(found) = found else { return (span, true) };
-            (span, value) = (found.0, found.1.get_ref());
+            let Some((inner_span, inner)) = found else { return (span, true) };
+            span = inner_span;
+            value = inner.get_ref();
         }
         (span, false)
     }

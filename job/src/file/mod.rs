@@ -1,20 +1,19 @@
-//! The text of a job file, and the sizes in it.
+//! A job file: its text, and its keys as typed tables.
 
 mod document;
 mod entry;
 mod format;
+mod keywords;
 mod print;
 mod reword;
 mod tables;
 mod units;
 
+pub use self::document::Document;
+pub use self::entry::{BlockEntry, Entry};
+pub use self::format::Format;
+pub use self::keywords::*;
+pub use self::tables::*;
+pub use self::units::{Memory, Rate, UnitError};
+pub use crate::location::Location;
 pub use crate::range::Range;
-pub use document::{Document, Location};
-pub use units::{Memory, UnitError};
-#[doc(hidden)]
-pub use {
-    entry::{BlockEntry, Entry},
-    format::Format,
-    tables::*,
-    units::Rate,
-};

@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use shardlock_model::Dtype;
 
+use super::keywords::{AllocatorName, EngineName, EntropyName, GatherName, LogprobName, StrategyName};
 use super::{Entry, Format, Memory, Range, Rate};
 
 /// A job file, before any model is looked up. An absent key is `None`.
@@ -79,12 +80,18 @@ pub struct BatchTable {
     pub forward_tokens: Option<Range<u64>>,
     /// Micro-batches that one `backward` stands for.
     pub micro_batches: Option<u32>,
+    /// Micro-batches that one `forward` stands for, if that differs.
+    pub forward_micro_batches: Option<u32>,
     /// Sequences in a batch, over all ranks.
     pub sequences: Option<u32>,
     /// Sequences in one optimizer step, over all ranks.
     pub mini_batch_sequences: Option<u32>,
     /// Sequences in a micro-batch, on one rank.
     pub micro_batch_sequences: Option<u32>,
+}
+
+impl BatchTable {
+    pub(crate) const DEFAULT_TOKENS: u64 = 4096;
 }
 
 /// A model or an engine.
@@ -127,6 +134,8 @@ pub struct ModelTable {
     pub forward_tokens: Option<Range<u64>>,
     /// In place of `batch.micro_batches`.
     pub micro_batches: Option<u32>,
+    /// In place of `batch.forward_micro_batches`.
+    pub forward_micro_batches: Option<u32>,
     /// Layers are run again in backward: true.
     pub checkpointing: Option<bool>,
     /// Units are freed after forward and gathered again for backward: true.
@@ -147,17 +156,37 @@ pub struct ModelTable {
     pub separate_head: Option<bool>,
     /// AdamW updates in one fused kernel, with no scratch copy.
     pub fused_optimizer: Option<bool>,
+    /// It may be wrapped as one unit: at the high end a `forward` gathers all of it.
+    pub single_unit: Option<bool>,
+    /// The model that it distils from: at the high end a `backward` holds that model's logits.
+    pub teacher: Option<String>,
+    /// What a `sync` gathers at once.
+    pub sync_gathers: Option<GatherName>,
+    /// The groups in which a sync by unit gathers the layers: one for each layer.
+    pub sync_groups: Option<u32>,
+    /// At the high end a `sync` copies this rank's shard, as FSDP1's state dict does.
+    pub sync_copies_shard: Option<bool>,
+    /// Its engine is outside the job, so its own `generate` holds what a sync gathers.
+    pub external_engine: Option<bool>,
+    /// The tokens in its KV cache, when it generates for itself.
+    pub generate_tokens: Option<Range<u64>>,
+    /// It gathers all of its weights to generate for itself.
+    pub generate_gathers_model: Option<bool>,
+    /// At the high end its fp32 master weights stay on the GPU while its engine generates.
+    pub master_stays: Option<bool>,
     /// What else a `forward` holds.
     pub extra_forward: Option<Range<Memory>>,
-    /// What else a `backward` holds, such as a teacher's logits.
+    /// What else a `backward` holds.
     pub extra_backward: Option<Range<Memory>>,
-    /// What else a `sync` holds, such as layers that are gathered together.
+    /// What else a `sync` holds.
     pub extra_sync: Option<Range<Memory>>,
-    /// What else a `generate` holds, such as the KV cache of an actor that generates for itself.
+    /// What else a `generate` holds.
     pub extra_generate: Option<Range<Memory>>,
     /// The bucket that a sync packs tensors into.
     pub sync_bucket: Option<Memory>,
 
+    /// The library that serves it. With the role `reward` or `teacher`, this makes it a server.
+    pub engine: Option<EngineName>,
     /// The actor that an engine generates for.
     pub serves: Option<String>,
     /// Ranks that share one copy of an engine: 1.
@@ -175,7 +204,11 @@ pub struct ModelTable {
     /// Earlier models whose weights, with the process's floor, come out of an engine's fraction,
     /// as they do in vLLM before 0.9.1.
     pub charged_for: Option<Vec<String>>,
-    /// What an engine holds outside its fraction, even asleep.
+    /// An engine has a process, and so a CUDA context, of its own.
+    pub own_process: Option<bool>,
+    /// An engine captures CUDA graphs.
+    pub cuda_graphs: Option<bool>,
+    /// What else an engine holds outside its fraction, even asleep.
     pub floor: Option<Range<Memory>>,
 
     /// `[models.NAME.adapters.NAME]`: further, frozen adapters on the same base.
@@ -203,6 +236,9 @@ pub struct PhaseTable {
     pub reads: Vec<String>,
     /// Parts that it updates on the card.
     pub writes: Vec<String>,
+    /// Parts whose host copy it reads.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub host_reads: Vec<String>,
     /// What it holds on a card while it runs.
     pub memory: Option<Memory>,
 }
@@ -220,54 +256,4 @@ pub struct ScheduleTable {
     pub work: Option<Vec<Entry>>,
     /// Rules whose breach the framework ignores. Only those that merely waste can be listed.
     pub tolerate: Option<Vec<String>>,
-}
-
-macro_rules! keywords {
-    ($($(#[$doc:meta])* $name:ident => $meaning:ty { $($word:ident => $variant:ident,)* })*) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-        #[serde(rename_all = "kebab-case")]
-        #[non_exhaustive]
-        #[allow(missing_docs)]
-        pub enum $name {
-            $($word,)*
-        }
-
-        impl From<$name> for $meaning {
-            fn from(word: $name) -> Self {
-                match word {
-                    $($name::$word => Self::$variant,)*
-                }
-            }
-        }
-    )*};
-}
-
-keywords! {
-    /// The values of `allocator`.
-    AllocatorName => shardlock_core::Allocator {
-        Shardlock => Exact,
-        Torch => Caching,
-    }
-    /// The values of `strategy`.
-    StrategyName => shardlock_model::memory::Strategy {
-        Fsdp2 => Fsdp2,
-        Fsdp1 => Fsdp1,
-        Ddp => Ddp,
-        Zero1 => Zero1,
-        Zero2 => Zero2,
-        Zero3 => Zero3,
-    }
-    /// The values of `logprob`.
-    LogprobName => shardlock_model::memory::Logprob {
-        Fused => Fused,
-        LogSoftmax => LogSoftmax,
-        Chunked => Chunked,
-    }
-    /// The values of `forward_entropy` and `backward_entropy`.
-    EntropyName => shardlock_model::memory::Entropy {
-        Off => Off,
-        Whole => Whole,
-        Chunked => Chunked,
-    }
 }

@@ -1,15 +1,40 @@
-//! What a `[models]` table is: its role, the actor that it belongs to, and its source.
+//! What a `[models]` table declares: a role, a pool, a source, and the actor that it belongs to.
 
 use std::sync::Arc;
 
-use shardlock_core::{ModelId, Names, Role};
-use shardlock_model::Architecture;
+use shardlock_core::{ModelId, Names, Pool, PoolId, Role, SpecError};
+use shardlock_model::{Architecture, Dtype};
 
-use super::Library;
+use super::cluster::Cluster;
+use super::library::Library;
 use crate::error::{JobError, Key};
 use crate::file::ModelTable;
+use crate::range::Range;
 use crate::source::Source;
 use crate::words::suggest;
+
+/// The keys that both an engine and a model in the trainer take.
+const COMMON_KEYS: &[&str] =
+    &["role", "source", "pool", "dtype", "sync_bucket", "extra_generate", "derived_buffers"];
+
+/// The keys that only an engine takes. All others are only for a model in the trainer.
+const ENGINE_KEYS: &[&str] = &[
+    "engine",
+    "serves",
+    "tensor_parallel",
+    "memory_fraction",
+    "max_lag",
+    "max_length",
+    "batched_tokens",
+    "batched_sequences",
+    "charged_for",
+    "floor",
+    "own_process",
+    "cuda_graphs",
+];
+
+/// The keys that mean nothing to an engine that serves no actor.
+const ROLLOUT_KEYS: &[&str] = &["serves", "max_lag", "sync_bucket"];
 
 pub(super) struct Declared<'a> {
     pub id: ModelId,
@@ -17,50 +42,68 @@ pub(super) struct Declared<'a> {
     pub key: Key,
     pub role: Role,
     pub table: &'a ModelTable,
+    pub pool_id: PoolId,
+    pub pool: Range<Pool>,
 }
 
 impl<'a> Declared<'a> {
     pub(super) fn new(
         name: &'a str,
         table: &'a ModelTable,
+        cluster: &Cluster,
         names: &mut Names,
     ) -> Result<Self, JobError> {
         let key = Key::of(["models", name]);
-        let id = names.add_model(name);
-        let id = id.map_err(|error| key.error(format!("cannot call a model {name:?}: {error}")))?;
+        let id = names
+            .add_model(name)
+            .map_err(|error| key.error(format!("cannot call a model {name:?}: {error}")))?;
         let serving = table.serves.as_ref().map(|_| Role::Rollout.name());
         let role = role(table.role.as_deref().or(serving), name, &key)?;
-        Ok(Self { id, name, key, role, table })
+        if table.engine.is_some() && !matches!(role, Role::Rollout | Role::Reward | Role::Teacher) {
+            let message = format!("a model with the role `{}` cannot be an engine", role.name());
+            let error = key.name("engine").error(message);
+            return Err(error.help("an engine's role is `rollout`, `reward` or `teacher`"));
+        }
+        let (pool_id, pool) = cluster.find(table.pool.as_deref(), &key.name("pool"))?;
+        Ok(Self { id, name, key, role, table, pool_id, pool })
+    }
+
+    pub(super) fn is_engine(&self) -> bool {
+        self.role == Role::Rollout || self.table.engine.is_some()
+    }
+
+    /// The dtype of its stored weights.
+    pub(super) fn dtype(&self) -> Dtype {
+        self.table.dtype.unwrap_or(if self.role.is_trained() { Dtype::F32 } else { Dtype::Bf16 })
     }
 
     /// The actor that an engine serves, or that another model may take its source from.
     pub(super) fn actor<'d>(&self, all: &'d [Declared<'a>]) -> Result<Option<&'d Self>, JobError> {
         let actors = || all.iter().filter(|model| model.role == Role::Actor);
+        if let Some(name) = &self.table.serves {
+            return actors().find(|actor| actor.name == name).map(Some).ok_or_else(|| {
+                let message = format!("there is no actor called `{name}`");
+                let known = suggest(name, actors().map(|actor| actor.name));
+                self.key.name("serves").error(message).help(known)
+            });
+        }
         let only = actors().next().filter(|_| actors().count() == 1);
-        match (&self.table.serves, self.role) {
-            (Some(name), _) => {
-                actors().find(|actor| actor.name == name).map(Some).ok_or_else(|| {
-                    let error =
-                        self.key.name("serves").error(format!("there is no actor called `{name}`"));
-                    error.help(suggest(name, actors().map(|actor| actor.name)))
-                })
+        match self.role {
+            Role::Rollout if only.is_none() => {
+                let message = format!("`{}` does not say which actor it serves", self.name);
+                Err(self.key.error(message).help("add `serves = \"NAME\"`"))
             }
-            (None, Role::Rollout) if only.is_none() => {
-                let error =
-                    self.key.error(format!("`{}` does not say which actor it serves", self.name));
-                Err(error.help("add `serves = \"NAME\"`"))
-            }
-            (None, Role::Rollout | Role::Reference | Role::Critic) => Ok(only),
-            (None, _) => Ok(None),
+            Role::Rollout | Role::Reference | Role::Critic => Ok(only),
+            _ => Ok(None),
         }
     }
 
     pub(super) fn find(
         &self,
-        actor: Option<&Self>,
+        all: &[Declared<'a>],
         library: &Library,
     ) -> Result<(Source, Arc<Architecture>), JobError> {
-        let owner = actor.filter(|_| self.table.source.is_none()).unwrap_or(self);
+        let owner = self.actor(all)?.filter(|_| self.table.source.is_none()).unwrap_or(self);
         let key = owner.key.name("source");
         let name = owner.table.source.as_deref().ok_or_else(|| {
             key.error(format!("`{key}` is missing"))
@@ -68,78 +111,70 @@ impl<'a> Declared<'a> {
         })?;
         let (source, architecture) =
             library.find(name).map_err(|error| key.error(error.to_string()))?;
-        match self.role {
-            Role::Critic | Role::Reward => Ok((source, Arc::new(architecture.with_value_head()))),
-            _ => Ok((source, architecture)),
+        // An engine serves a model as it was published, so a generative judge keeps its logits.
+        if matches!(self.role, Role::Critic | Role::Reward) && !self.is_engine() {
+            return Ok((source, Arc::new(architecture.with_value_head())));
         }
+        Ok((source, architecture))
     }
 
     /// A key that would be ignored is a mistake that the user wants to hear of.
     pub(super) fn refuse_foreign_keys(&self) -> Result<(), JobError> {
-        const ANY: &[&str] = &[
-            "role",
-            "source",
-            "pool",
-            "dtype",
-            "sync_bucket",
-            "extra_generate",
-            "derived_buffers",
-        ];
-        const ENGINE: &[&str] = &[
-            "serves",
-            "tensor_parallel",
-            "memory_fraction",
-            "max_lag",
-            "max_length",
-            "batched_tokens",
-            "batched_sequences",
-            "charged_for",
-            "floor",
-        ];
-        let is_engine = self.role == Role::Rollout;
+        let is_server = self.is_engine() && self.role != Role::Rollout;
         let given = toml::Table::try_from(self.table).unwrap_or_default();
-        let mut keys = given.keys().map(String::as_str).filter(|key| !ANY.contains(key));
-        let Some(foreign) = keys.find(|key| ENGINE.contains(key) != is_engine) else {
-            return Ok(());
-        };
-        let (kind, help) = match (is_engine, foreign) {
-            (true, "shards") => ("is an engine", "use `tensor_parallel`"),
-            (true, _) => {
+        for key in given.keys().map(String::as_str) {
+            let (kind, help) = if is_server && ROLLOUT_KEYS.contains(&key) {
+                ("serves no actor", "remove it")
+            } else if COMMON_KEYS.contains(&key) || ENGINE_KEYS.contains(&key) == self.is_engine() {
+                continue;
+            } else if key == "shards" {
+                ("is an engine", "use `tensor_parallel`")
+            } else if key == "tensor_parallel" {
+                ("is not an engine", "use `shards`")
+            } else if is_server {
+                ("is an engine", "remove it")
+            } else if self.is_engine() {
                 ("is an engine", "move it to the table of the model that the engine serves")
-            }
-            (false, "tensor_parallel") => ("is not an engine", "use `shards`"),
-            (false, _) => ("is not an engine", "move it to the engine's table"),
-        };
-        let message = format!("`{}` {kind}, so it takes no `{foreign}`", self.name);
-        Err(self.key.name(foreign).error(message).help(help))
+            } else {
+                ("is not an engine", "move it to the engine's table")
+            };
+            let message = format!("`{}` {kind}, so it takes no `{key}`", self.name);
+            return Err(self.key.name(key).error(message).help(help));
+        }
+        Ok(())
     }
 
-    /// The adapter that it trains, and that its engine needs a slot for.
+    /// The rank of the adapter that it trains, and that its engine needs a slot for; or 0.
     pub(super) fn own_rank(&self) -> u32 {
+        if let Some(rank @ 1..) = self.table.lora_rank {
+            return rank;
+        }
         let is_own = |name: &str, word| role(word, name, &self.key).ok() == Some(self.role);
-        let named =
-            self.table.adapters.iter().find(|(name, table)| is_own(name, table.role.as_deref()));
-        self.table
-            .lora_rank
-            .filter(|&rank| rank > 0)
-            .or(named.map(|(_, table)| table.rank))
-            .unwrap_or(0)
+        let mut adapters = self.table.adapters.iter();
+        let own = adapters.find(|(name, adapter)| is_own(name, adapter.role.as_deref()));
+        own.map_or(0, |(_, adapter)| adapter.rank)
+    }
+
+    /// Blames this table for a limit of the machine.
+    pub(super) fn blame(&self, error: SpecError) -> JobError {
+        self.key.error(format!("`{}`: {error}", self.key))
     }
 }
 
+/// The role that the `word` of a table gives, or else its `name`.
 pub(super) fn role(word: Option<&str>, name: &str, key: &Key) -> Result<Role, JobError> {
+    let found = match word.unwrap_or(name) {
+        "reference" => Some(Role::Reference),
+        "policy" => Some(Role::Actor),
+        other => Role::from_name(other),
+    };
     let known = || Role::ALL.iter().map(|role| role.name());
-    match word.unwrap_or(name) {
-        "reference" => Ok(Role::Reference),
-        "policy" => Ok(Role::Actor),
-        other => Role::from_name(other).ok_or_else(|| match word {
-            Some(_) => key
-                .name("role")
-                .error(format!("unknown role `{other}`"))
-                .help(suggest(other, known())),
-            None => key
-                .error(format!("`{name}` has no `role`, and its name is not one"))
-                .help(format!("rename it or add `role = \"...\"`; {}", suggest(name, known()))),
-        }),
-    }
+    found.ok_or_else(|| match word {
+        Some(word) => {
+            key.name("role").error(format!("unknown role `{word}`")).help(suggest(word, known()))
+        }
+        None => key
+            .error(format!("`{name}` has no `role`, and its name is not one"))
+            .help(format!("rename it or add `role = \"...\"`; {}", suggest(name, known()))),
+    })
 }

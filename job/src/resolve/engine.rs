@@ -1,73 +1,100 @@
-//! The settings and sizes of an inference engine.
+//! From the keys of an inference engine to its settings and its spec.
 
 use shardlock_core::limits::LAG_MAX;
-use shardlock_core::{Allocator, Bytes, ModelSpec};
-use shardlock_model::layout;
-use shardlock_model::memory::{self, EngineSettings};
+use shardlock_core::{Bytes, ModelSpec};
+use shardlock_model::Architecture;
+use shardlock_model::memory::EngineSettings;
+use shardlock_model::spec::{EnginePurpose, SizedModel, charged_bytes};
 
+use super::count::positive;
 use super::declared::Declared;
-use super::models::{ModelKind, Outcome, Sizing};
-use super::{End, positive};
+use super::model::{Model, ModelKind};
 use crate::error::JobError;
-use crate::file::Range;
+use crate::range::Range;
+use crate::words::suggest;
 
 /// With no `max_length`, a KV pool must still hold one of vLLM's blocks.
 const KV_BLOCK_TOKENS: u64 = 16;
 
-impl Sizing<'_> {
-    pub(super) fn engine(
-        &self,
-        actor: &Declared<'_>,
-        charged: Range<Bytes>,
-    ) -> Result<Outcome, JobError> {
-        let Declared { table, key, .. } = self.model;
-        let fraction = table.memory_fraction.unwrap_or(0.5);
-        if !(fraction > 0.0 && fraction <= 1.0) {
-            let error = key
-                .name("memory_fraction")
-                .error(format!("{fraction} is not a fraction of the card"));
-            return Err(error.help("write a number above 0 and up to 1, such as 0.6"));
-        }
-        if table.max_lag > Some(LAG_MAX) {
-            return Err(key.name("max_lag").error(format!("`max_lag` is at most {LAG_MAX}")));
-        }
-        let default = EngineSettings::default();
-        let tensor_parallel = positive(table.tensor_parallel, 1, &key.name("tensor_parallel"))?;
-        let settings = default.with(|it| {
-            it.dtype = table.dtype.unwrap_or(default.dtype);
-            it.tensor_parallel = tensor_parallel;
-            it.card = self.pool.capacity.unwrap_or(Bytes::MAX);
-            it.memory_fraction = fraction;
-            it.batched_tokens = table.batched_tokens.unwrap_or(0);
-            it.sequences = table.batched_sequences.unwrap_or(default.sequences);
-            it.lora_rank = actor.own_rank();
-            it.sync_bucket =
-                table.sync_bucket.or(actor.table.sync_bucket).map_or(default.sync_bucket, |b| b.0);
-        });
-        let specs = [End::Low, End::High].map(|end| {
-            let settings = settings.with(|it| it.charged = charged.at(end));
-            let mut engine = match self.pool.allocator {
-                Allocator::Exact => layout::engine(self.architecture, &settings),
-                _ => {
-                    // The machine moves an engine's adapter with its weights.
-                    let mut engine = memory::engine(self.architecture, &settings);
-                    engine.sizes.weights.shard += engine.adapter.shard;
-                    // Its activations are sized for a fuller forward than may ever come.
-                    engine.costs.generate.working =
-                        engine.costs.generate.working * u64::from(end == End::High);
-                    engine
-                }
-            };
-            let share = engine.budget - engine.costs.generate.working - settings.charged;
-            let least = engine.kv_per_token * table.max_length.unwrap_or(KV_BLOCK_TOKENS);
-            engine.sizes.kv = engine.sizes.kv.max(least);
-            let mut spec = ModelSpec::engine(actor.id, settings.tensor_parallel, engine.sizes);
-            (spec.pool, spec.costs, spec.share) = (self.pool_id, engine.costs, Some(share));
-            spec.divisions.extend(self.heads(settings.tensor_parallel));
-            spec.max_lag = table.max_lag.unwrap_or(0);
-            spec.floor = table.floor.unwrap_or_default().at(end).0;
-            spec
-        });
-        Ok((ModelKind::Engine(settings), specs))
+/// An engine that generates for `actor`, or with none, a reward or teacher server.
+pub(super) fn resolve(
+    declared: &Declared<'_>,
+    actor: Option<&Declared<'_>>,
+    architecture: &Architecture,
+    earlier: &[Model],
+) -> Result<(ModelKind, Range<SizedModel>), JobError> {
+    let Declared { table, key, .. } = declared;
+    if table.max_lag > Some(LAG_MAX) {
+        return Err(key.name("max_lag").error(format!("`max_lag` is at most {LAG_MAX}")));
     }
+    let settings = settings(declared, actor)?;
+    let charged_for = charged_for(declared, earlier)?;
+    let purpose = match actor {
+        Some(actor) => EnginePurpose::Rollout(actor.id),
+        None => EnginePurpose::Server(declared.role),
+    };
+    let sized = Range::try_from_fn(|end| {
+        let pool = declared.pool.at(end);
+        let mut settings = settings;
+        if let Some(models) = &charged_for {
+            settings.charged = charged_bytes(pool.floor, models.iter().copied());
+        }
+        let mut sized = SizedModel::engine(purpose, architecture, &settings, pool.allocator, end)
+            .map_err(|error| declared.blame(error))?;
+        sized.spec.max_lag = table.max_lag.unwrap_or(0);
+        sized.spec.floor += table.floor.unwrap_or_default().at(end).0;
+        if let Some(actor) = actor
+            && actor.table.master_stays == Some(true)
+            && actor.pool_id == declared.pool_id
+        {
+            sized.add_master_weights(architecture, actor.table.shards.unwrap_or(pool.ranks), end);
+        }
+        Ok(sized)
+    })?;
+    Ok((ModelKind::Engine(settings), sized))
+}
+
+fn settings(
+    declared: &Declared<'_>,
+    actor: Option<&Declared<'_>>,
+) -> Result<EngineSettings, JobError> {
+    let Declared { table, key, .. } = declared;
+    let mut settings = EngineSettings::default();
+    let fraction = table.memory_fraction.unwrap_or(settings.memory_fraction);
+    if !(fraction > 0.0 && fraction <= 1.0) {
+        let message = format!("{fraction} is not a fraction of the GPU");
+        let error = key.name("memory_fraction").error(message);
+        return Err(error.help("write a number above 0 and up to 1, such as 0.6"));
+    }
+    let sync_bucket = table.sync_bucket.or(actor.and_then(|actor| actor.table.sync_bucket));
+    settings.kind = table.engine.map_or(settings.kind, Into::into);
+    settings.dtype = declared.dtype();
+    settings.tensor_parallel =
+        positive(table.tensor_parallel, &key.name("tensor_parallel"))?.unwrap_or(1);
+    settings.card = declared.pool.low.capacity.unwrap_or(Bytes::MAX);
+    settings.memory_fraction = fraction;
+    settings.batched_tokens = table.batched_tokens.unwrap_or(0);
+    settings.sequences = table.batched_sequences.unwrap_or(settings.sequences);
+    settings.lora_rank = actor.map_or(0, Declared::own_rank);
+    settings.sync_bucket = sync_bucket.unwrap_or_default().0;
+    settings.max_length = Some(table.max_length.unwrap_or(KV_BLOCK_TOKENS));
+    settings.own_process = table.own_process == Some(true);
+    settings.cuda_graphs = table.cuda_graphs == Some(true);
+    Ok(settings)
+}
+
+/// The models that `charged_for` names, if that key is given.
+fn charged_for<'m>(
+    declared: &Declared<'_>,
+    earlier: &'m [Model],
+) -> Result<Option<Vec<&'m ModelSpec>>, JobError> {
+    let find = |name: &String| {
+        let model = earlier.iter().find(|model| model.name == *name).ok_or_else(|| {
+            let message = format!("no earlier model is called `{name}`");
+            let known = suggest(name, earlier.iter().map(|model| model.name.as_str()));
+            declared.key.name("charged_for").error(message).help(known)
+        })?;
+        Ok(&model.sized.low.spec)
+    };
+    declared.table.charged_for.as_ref().map(|names| names.iter().map(find).collect()).transpose()
 }

@@ -24,7 +24,7 @@ impl Library {
     }
 
     /// The model called `name`: a path or a hub id.
-    pub fn find(&self, name: &str) -> Result<Found, SourceError> {
+    pub fn find(&self, name: &str) -> Result<(Source, Arc<Architecture>), SourceError> {
         let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(model) = found.get(name) {
             return Ok(model.clone());

@@ -1,196 +1,244 @@
-//! The settings and sizes of a model in the trainer.
+//! From the keys of a model in the trainer to its settings and its spec.
 
-use shardlock_core::limits::DIVISIONS_MAX;
-use shardlock_core::{Adapter, Allocator, Bytes, Divided, Division, ModelSpec, Names};
-use shardlock_core::{Role, Streaming};
-use shardlock_model::memory::{self, Settings};
-use shardlock_model::{Dtype, layout};
+use std::sync::Arc;
 
+use shardlock_core::{Allocator, Divided, Division, Names, Role};
+use shardlock_model::memory::Settings;
+use shardlock_model::spec::{Extras, SizedModel, SyncGather};
+use shardlock_model::{Architecture, Dtype};
+
+use super::count::positive;
 use super::declared::{Declared, role};
-use super::models::{ModelKind, Outcome, Sizing};
-use super::{End, Job, positive};
+use super::library::Library;
+use super::model::ModelKind;
 use crate::error::{JobError, Key};
-use crate::file::{EntropyName, Range};
+use crate::file::BatchTable;
+use crate::range::{End, Range};
+use crate::words::suggest;
 
 /// The name of the adapter that `lora_rank` makes.
 const OWN_ADAPTER: &str = "lora";
 
-impl Sizing<'_> {
-    pub(super) fn trainer(
+/// A trained or frozen model's table, with what else its sizes depend on.
+pub(super) struct Trainer<'a> {
+    pub declared: &'a Declared<'a>,
+    pub batch: &'a BatchTable,
+    pub architecture: &'a Architecture,
+}
+
+impl Trainer<'_> {
+    pub(super) fn resolve(
         &self,
+        all: &[Declared<'_>],
+        library: &Library,
         names: &mut Names,
         notes: &mut Vec<String>,
-    ) -> Result<Outcome, JobError> {
-        let Declared { table, key, role, .. } = self.model;
+    ) -> Result<(ModelKind, Range<SizedModel>), JobError> {
+        let Declared { table, key, role, .. } = self.declared;
         if table.clip.is_some_and(|norm| !(norm.is_finite() && norm > 0.0)) {
             let error = key.name("clip").error("`clip` is a norm above zero");
             return Err(error.help("leave it out for no clipping"));
         }
-        let settings = Range { low: self.settings(End::Low)?, high: self.settings(End::High)? };
+        let settings = Range::try_from_fn(|end| self.settings(end))?;
         let adapters = self.adapters(names)?;
         let divisions = self.divisions(&settings.low)?;
-        let specs = [settings.low, settings.high].map(|settings| {
-            let shards = settings.weight_shards();
-            let (sizes, costs, unreduced_grads) = match self.pool.allocator {
-                Allocator::Exact => {
-                    let footprint = layout::footprint(self.architecture, &settings);
-                    (footprint.sizes, footprint.costs, Bytes::ZERO)
-                }
-                _ => {
-                    let footprint = memory::footprint(self.architecture, &settings);
-                    (footprint.sizes, footprint.costs, footprint.unreduced_grads)
-                }
-            };
-            let mut spec = ModelSpec::new(*role, shards, sizes);
-            (spec.pool, spec.costs, spec.unreduced_grads) = (self.pool_id, costs, unreduced_grads);
-            spec.overwrites_grads =
-                settings.streamed && settings.strategy == memory::Strategy::Fsdp1;
-            let size = |rank| {
-                layout::adapter(self.architecture, &settings.with(|it| it.shards = shards), rank)
-            };
-            for &(role, rank) in &adapters {
-                // `Names` has refused any adapter past the limit.
-                let _ = spec.adapters.push(Adapter::new(role, size(rank)));
+        let teacher = self.teacher(all, library)?;
+        let forward_micro_batches =
+            self.count(table.forward_micro_batches, self.batch.forward_micro_batches, "forward_micro_batches")?;
+
+        let architecture = self.architecture;
+        let allocator = self.allocator();
+        let blame = |error| self.declared.blame(error);
+        let sized = Range::try_from_fn(|end| {
+            let settings = settings.get(end);
+            let mut sized = SizedModel::trainer(*role, architecture, settings, allocator, &adapters)
+                .map_err(blame)?;
+            if end == End::High {
+                sized.allow_for_estimates(architecture, settings, allocator);
             }
+            let mut extras = self.extras(end)?;
+            extras.teacher = teacher.as_ref().map(|(teacher, dtype)| (teacher.as_ref(), *dtype));
+            sized.add_extras(architecture, settings, &extras, end);
             for &division in &divisions {
-                // `divisions` has refused any past the limit.
-                let _ = spec.divisions.push(division);
+                sized.require(division).map_err(blame)?;
             }
-            spec.streaming = match (settings.streamed, settings.streamed_optimizer) {
-                (true, _) => Streaming::All,
-                (false, true) => Streaming::Optimizer,
-                (false, false) => Streaming::Off,
-            };
-            spec.tied = !self.architecture.ties.is_empty();
-            (spec.clipped, spec.refreshed) = (table.clip.is_some(), table.refreshed == Some(true));
-            spec
-        });
+            sized.spec.micro_batches = settings.micro_batches;
+            sized.spec.forward_micro_batches = forward_micro_batches.unwrap_or(settings.micro_batches);
+            sized.spec.clipped = table.clip.is_some();
+            sized.spec.refreshed = table.refreshed == Some(true);
+            Ok(sized)
+        })?;
         self.note(&settings.low, notes);
         let adapter_ranks = adapters.into_iter().map(|(_, rank)| rank).collect();
-        Ok((ModelKind::Trainer { settings, adapter_ranks, clip: table.clip }, specs))
+        Ok((ModelKind::Trainer { settings, adapter_ranks, clip: table.clip }, sized))
+    }
+
+    fn allocator(&self) -> Allocator {
+        self.declared.pool.low.allocator
+    }
+
+    /// A count that the model's `own` key gives, or else the same key of `[batch]`.
+    fn count(&self, own: Option<u32>, batch: Option<u32>, name: &str) -> Result<Option<u32>, JobError> {
+        let batch = positive(batch, &Key::of(["batch", name]))?;
+        Ok(positive(own, &self.declared.key.name(name))?.or(batch))
     }
 
     fn settings(&self, end: End) -> Result<Settings, JobError> {
-        let (Declared { table, key, role, .. }, batch) = (self.model, &self.file.batch);
-        if table.strategy.is_some() && self.pool.allocator == Allocator::Exact {
+        let Declared { table, key, role, .. } = self.declared;
+        if table.strategy.is_some() && self.allocator() == Allocator::Exact {
             let error = key.name("strategy").error("`strategy` names a PyTorch library");
             return Err(error.help("add `allocator = \"torch\"` to [cluster], or remove it"));
         }
-        let shards = positive(table.shards, self.pool.ranks, &key.name("shards"))?;
-        let tokens = table.tokens.or(batch.tokens).unwrap_or(Job::DEFAULT_TOKENS.into());
+        let ranks = self.declared.pool.low.ranks;
+        let mut settings = Settings::default();
+        settings.strategy = table.strategy.map_or(settings.strategy, Into::into);
+        settings.storage = self.declared.dtype();
+        settings.compute = table.compute_dtype.unwrap_or(settings.compute);
+        settings.shards = positive(table.shards, &key.name("shards"))?.unwrap_or(ranks);
+        settings.replicas = (ranks / settings.shards).max(1);
+        settings.trained = role.is_trained();
+        settings.lora_rank = self.declared.own_rank();
+
+        let tokens = self.tokens()?;
+        let forward_tokens = table.forward_tokens.or(table.tokens).or(self.batch.forward_tokens);
+        settings.forward_tokens = forward_tokens.unwrap_or(tokens).at(end);
+        settings.backward_tokens = tokens.at(end);
+        settings.micro_batches =
+            self.count(table.micro_batches, self.batch.micro_batches, "micro_batches")?.unwrap_or(1);
+        settings.sequence_parallel =
+            positive(table.sequence_parallel, &key.name("sequence_parallel"))?.unwrap_or(1);
+
+        settings.logprob = table.logprob.map_or(settings.logprob, Into::into);
+        // Compiling may fuse the entropy's temporaries away.
+        if end == End::High || table.compiled_entropy != Some(true) {
+            settings.forward_entropy = table.forward_entropy.map(Into::into).unwrap_or_default();
+            settings.backward_entropy = table.backward_entropy.map(Into::into).unwrap_or_default();
+        }
+        settings.checkpointing = table.checkpointing.unwrap_or(settings.checkpointing);
+        settings.copies_logits = table.copies_logits == Some(true);
+        settings.deferred_reduce = end == End::High && table.may_defer_reduce == Some(true);
+        settings.fused_optimizer = table.fused_optimizer == Some(true);
+        settings.separate_head = table.separate_head == Some(true);
+        settings.reshard_after_forward = table.reshard_after_forward.unwrap_or(true);
+        settings.streamed = table.streamed == Some(true);
+        settings.streamed_optimizer = table.streamed_optimizer == Some(true);
+        settings.sync_bucket = table.sync_bucket.unwrap_or_default().0;
+        Ok(settings)
+    }
+
+    /// The tokens of a training micro-batch.
+    fn tokens(&self) -> Result<Range<u64>, JobError> {
+        let (tokens, key) = match (self.declared.table.tokens, self.batch.tokens) {
+            (Some(tokens), _) => (tokens, self.declared.key.name("tokens")),
+            (None, Some(tokens)) => (tokens, Key::of(["batch", "tokens"])),
+            (None, None) => return Ok(BatchTable::DEFAULT_TOKENS.into()),
+        };
         if tokens.high == 0 {
-            let key = if table.tokens.is_some() {
-                key.name("tokens")
-            } else {
-                Key::of(["batch", "tokens"])
-            };
             return Err(key.error(format!("`{key}` must be at least 1")));
         }
-        let forward = table.forward_tokens.or(table.tokens).or(batch.forward_tokens);
-        let micro_batches = positive(batch.micro_batches, 1, &Key::of(["batch", "micro_batches"]))?;
-        let default = Settings::default();
-        let is_fused = end == End::Low && table.compiled_entropy == Some(true);
-        let entropy = |name: Option<EntropyName>| name.filter(|_| !is_fused).map(Into::into);
-        let micro_batches =
-            positive(table.micro_batches, micro_batches, &key.name("micro_batches"))?;
-        let sequence_parallel =
-            positive(table.sequence_parallel, 1, &key.name("sequence_parallel"))?;
-        Ok(default.with(|it| {
-            it.strategy = table.strategy.map_or(default.strategy, Into::into);
-            it.storage =
-                table.dtype.unwrap_or(if role.is_trained() { Dtype::F32 } else { Dtype::Bf16 });
-            it.compute = table.compute_dtype.unwrap_or(default.compute);
-            it.shards = shards;
-            it.replicas = (self.pool.ranks / shards).max(1);
-            it.trained = role.is_trained();
-            it.lora_rank = self.model.own_rank();
-            it.forward_tokens = forward.unwrap_or(tokens).at(end);
-            it.backward_tokens = tokens.at(end);
-            it.micro_batches = micro_batches;
-            it.checkpointing = table.checkpointing.unwrap_or(default.checkpointing);
-            it.logprob = table.logprob.map_or(default.logprob, Into::into);
-            it.forward_entropy = entropy(table.forward_entropy).unwrap_or_default();
-            it.backward_entropy = entropy(table.backward_entropy).unwrap_or_default();
-            it.copies_logits = table.copies_logits == Some(true);
-            it.deferred_reduce = end == End::High && table.may_defer_reduce == Some(true);
-            it.fused_optimizer = table.fused_optimizer == Some(true);
-            it.separate_head = table.separate_head == Some(true);
-            it.reshard_after_forward = table.reshard_after_forward.unwrap_or(true);
-            it.sequence_parallel = sequence_parallel;
-            it.streamed = table.streamed == Some(true);
-            it.streamed_optimizer = table.streamed_optimizer == Some(true);
-            it.sync_bucket = table.sync_bucket.map_or(default.sync_bucket, |bucket| bucket.0);
-        }))
+        Ok(tokens)
+    }
+
+    fn extras<'t>(&self, end: End) -> Result<Extras<'t>, JobError> {
+        let Declared { table, key, .. } = self.declared;
+        let mut extras = Extras::default();
+        extras.sync_gather = table.sync_gathers.map(Into::into).unwrap_or_default();
+        if let Some(groups) = positive(table.sync_groups, &key.name("sync_groups"))? {
+            if extras.sync_gather != SyncGather::Unit {
+                let message = "`sync_groups` groups the layers of a sync that gathers by unit";
+                let error = key.name("sync_groups").error(message);
+                return Err(error.help("add `sync_gathers = \"unit\"`, or remove it"));
+            }
+            extras.sync_gather = SyncGather::Groups(groups);
+        }
+        extras.sync_copies_shard = table.sync_copies_shard == Some(true);
+        extras.external_engine = table.external_engine == Some(true);
+        extras.generate_tokens = table.generate_tokens.unwrap_or_default().at(end);
+        extras.generate_gathers_model = table.generate_gathers_model == Some(true);
+        extras.single_unit = table.single_unit == Some(true);
+        Ok(extras)
+    }
+
+    /// The model that `teacher` names, and the dtype of its logits.
+    fn teacher(
+        &self,
+        all: &[Declared<'_>],
+        library: &Library,
+    ) -> Result<Option<(Arc<Architecture>, Dtype)>, JobError> {
+        let Some(name) = &self.declared.table.teacher else { return Ok(None) };
+        let teacher = all.iter().find(|model| model.name == name).ok_or_else(|| {
+            let known = suggest(name, all.iter().map(|model| model.name));
+            self.declared.key.name("teacher").error(format!("unknown model `{name}`")).help(known)
+        })?;
+        let (_, architecture) = teacher.find(all, library)?;
+        Ok(Some((architecture, teacher.dtype())))
     }
 
     /// Names the adapters, and returns the role and rank of each.
     fn adapters(&self, names: &mut Names) -> Result<Vec<(Role, u32)>, JobError> {
-        let Declared { id, table, key, .. } = self.model;
-        let mut adapters = Vec::new();
-        let mut add = |name: &str, key: &Key, role, rank| {
-            adapters.push((role, rank));
+        let Declared { id, table, key, .. } = self.declared;
+        let mut add_name = |name: &str, key: &Key| {
             let added = names.add_adapter(*id, name);
             added.map_err(|error| key.error(format!("cannot add the adapter {name:?}: {error}")))
         };
+        let mut adapters = Vec::new();
         if let Some(rank @ 1..) = table.lora_rank {
-            add(OWN_ADAPTER, key, self.model.role, rank)?;
+            add_name(OWN_ADAPTER, key)?;
+            adapters.push((self.declared.role, rank));
         }
         for (name, adapter) in &table.adapters {
             let key = key.name("adapters").name(name);
-            let rank = positive(Some(adapter.rank), 1, &key.name("rank"))?;
-            add(name, &key, role(adapter.role.as_deref(), name, &key)?, rank)?;
+            positive(Some(adapter.rank), &key.name("rank"))?;
+            adapters.push((role(adapter.role.as_deref(), name, &key)?, adapter.rank));
+            add_name(name, &key)?;
         }
         Ok(adapters)
     }
 
+    /// How the pool's ranks and the batch's sequences must divide.
     fn divisions(&self, settings: &Settings) -> Result<Vec<Division>, JobError> {
-        let (batch, ranks) = (&self.file.batch, self.pool.ranks);
-        let count = |value: Option<u32>, name| {
-            value.map(|_| positive(value, 1, &Key::of(["batch", name]))).transpose()
-        };
-        let (sequences, mini) = (
-            count(batch.sequences, "sequences")?,
-            count(batch.mini_batch_sequences, "mini_batch_sequences")?,
-        );
-        let groups = (ranks / settings.sequence_parallel).max(1);
-        let stepped = mini.or(sequences).filter(|_| settings.trained);
-        let micro = stepped
-            .map(|count| count / groups)
-            .zip(count(batch.micro_batch_sequences, "micro_batch_sequences")?);
-        let divisions = [
-            (Divided::Ranks, Some((ranks, settings.shards))),
-            (Divided::Ranks, Some((ranks, settings.sequence_parallel))),
-            (Divided::Sequences, sequences.map(|count| (count, groups))),
-            (Divided::Sequences, stepped.map(|count| (count, groups))),
-            (Divided::MicroBatches, micro),
-        ];
-        let divisions = divisions
-            .into_iter()
-            .filter_map(|(what, pair)| pair.map(|(count, among)| Division { what, count, among }));
-        let divisions = Vec::from_iter(divisions.chain(self.heads(settings.sequence_parallel)));
-        if divisions.len() > DIVISIONS_MAX {
-            let problem =
-                format!("a model has at most {DIVISIONS_MAX} counts to divide among ranks");
-            return Err(self.model.key.error(problem));
+        let count = |value, name| positive(value, &Key::of(["batch", name]));
+        let in_batch = count(self.batch.sequences, "sequences")?;
+        let in_step = count(self.batch.mini_batch_sequences, "mini_batch_sequences")?.or(in_batch);
+        let in_micro_batch = count(self.batch.micro_batch_sequences, "micro_batch_sequences")?;
+
+        let ranks = self.declared.pool.low.ranks;
+        let dims = settings.parallel_dims();
+        let data_parallel = (ranks / dims.cp).max(1);
+        let mut divisions = Vec::new();
+        let mut require = |what, count, among| divisions.push(Division { what, count, among });
+        require(Divided::Ranks, ranks, dims.dp_shard);
+        require(Divided::Ranks, ranks, dims.cp);
+        if let Some(sequences) = in_batch {
+            require(Divided::Sequences, sequences, data_parallel);
+        }
+        if let Some(sequences) = in_step.filter(|_| settings.trained) {
+            require(Divided::Sequences, sequences, data_parallel);
+            let per_rank = sequences / data_parallel;
+            if let Some(size) = in_micro_batch {
+                require(Divided::MicroBatches, per_rank, size);
+            }
+            if settings.micro_batches > 1 {
+                require(Divided::NonEmptyMicroBatches, per_rank, settings.micro_batches);
+            }
         }
         Ok(divisions)
     }
 
     fn note(&self, settings: &Settings, notes: &mut Vec<String>) {
-        let Declared { name, table, .. } = self.model;
+        let Declared { name, table, .. } = self.declared;
         let assumed = format!(
             "no `batch.tokens` is given, so a micro-batch is {} tokens",
-            Job::DEFAULT_TOKENS
+            BatchTable::DEFAULT_TOKENS
         );
-        if table.tokens.or(self.file.batch.tokens).is_none() && !notes.contains(&assumed) {
+        if table.tokens.or(self.batch.tokens).is_none() && !notes.contains(&assumed) {
             notes.push(assumed);
         }
         if let Some(method) = &self.architecture.quantization {
             let dtype = settings.storage;
             notes.push(format!("`{name}` is published quantised ({method}), and held as {dtype}"));
         }
-        let is_exact = self.pool.allocator == Allocator::Exact;
-        if self.architecture.approximate || !is_exact && settings.is_approximate() {
+        if shardlock_model::spec::is_estimate(self.architecture, settings, self.allocator()) {
             notes.push(format!("the working memory of `{name}` is approximate"));
         }
     }

@@ -1,12 +1,11 @@
 //! A schedule in the machine's terms, and the way back to a job file's entries.
 
-mod reader;
+pub(crate) mod reader;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use shardlock_core::{Block, Names, Op, Phase, Spec};
 
-pub(crate) use self::reader::Reader;
 use crate::error::Key;
 use crate::file::{Entry, ScheduleTable};
 
@@ -45,7 +44,6 @@ impl Section {
 
 impl Schedule {
     /// The ops of one list.
-    #[doc(hidden)]
     pub fn ops(&self, section: Section) -> &[Op] {
         match section {
             Section::Init => &self.init,
@@ -54,7 +52,6 @@ impl Schedule {
     }
 
     /// The ops of one list, to change.
-    #[doc(hidden)]
     pub fn ops_mut(&mut self, section: Section) -> &mut Vec<Op> {
         match section {
             Section::Init => &mut self.init,
@@ -62,15 +59,14 @@ impl Schedule {
         }
     }
 
-    /// Stands for it in a search that has met too many schedules to keep them.
-    #[doc(hidden)]
+    /// A hash that stands for the schedule in a search that meets too many to keep them. It may
+    /// differ between builds.
     pub fn fingerprint(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::default().hash_one(self)
     }
 
     /// The phase that each op counts towards. A move in a step belongs to the work that it
     /// prepares, or, at the end of the step, to the work that it follows.
-    #[doc(hidden)]
     pub fn phases(&self, section: Section, spec: &Spec) -> Vec<Phase> {
         let own = |op: &Op| if let Op::Do(transition) = op { transition.phase(spec) } else { None };
         let ops = self.ops(section);
@@ -87,9 +83,9 @@ impl Schedule {
     }
 
     /// The key, in a job file, of the op at position `at`.
-    #[doc(hidden)]
     pub fn key(&self, section: Section, at: usize) -> Key {
-        let (mut list, mut index) = (Key::of(["schedule", section.name()]), 0);
+        let mut list = Key::of(["schedule", section.name()]);
+let mut index = 0;
         let mut outer = Vec::new();
         for op in self.ops(section).iter().take(at) {
             (list, index) = match op {
@@ -107,7 +103,6 @@ impl Schedule {
     }
 
     /// As a job file writes it.
-    #[doc(hidden)]
     pub fn table(&self, spec: &Spec, names: &Names) -> ScheduleTable {
         let list = |ops: &[Op]| Some(entries(&mut ops.iter(), spec, names));
         ScheduleTable { init: list(&self.init), step: list(&self.step), ..ScheduleTable::default() }

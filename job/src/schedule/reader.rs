@@ -19,7 +19,8 @@ pub(crate) struct Reader<'a> {
 
 impl Reader<'_> {
     pub(crate) fn list(&self, name: &str, entries: &[Entry]) -> Result<Vec<Op>, JobError> {
-        let (key, mut ops) = (Key::of(["schedule", name]), Vec::new());
+        let key = Key::of(["schedule", name]);
+let mut ops = Vec::new();
         if self.append(entries, &key, 0, &mut ops)? > TRANSITIONS_MAX {
             let message = format!("`{key}` has more than {TRANSITIONS_MAX} transitions");
             return Err(key.error(message).help("write what repeats as a `repeat` block"));
@@ -75,9 +76,9 @@ impl Reader<'_> {
                     let key = list.index(index);
                     let (block, name, body) = self.block(entry, &key)?;
                     ops.push(Op::Begin(block));
-                    let once = self.append(body, &key.name(name), depth + 1, ops)?.max(1);
+                    let inner = self.append(body, &key.name(name), depth + 1, ops)?;
                     ops.push(Op::End);
-                    once
+                    inner.max(1)
                 }
             };
             count = count.saturating_add(runs);

@@ -17,6 +17,7 @@ mod peak;
 mod settings;
 mod trainer;
 
+pub(crate) use activations::towers::Encoder;
 pub(crate) use engine::kv_per_token;
 pub use engine::{Engine, EngineKind, EngineSettings, engine};
 pub use floor::Floor;
@@ -24,4 +25,4 @@ pub use parallel::ParallelDims;
 pub(crate) use peak::buffers;
 pub use peak::{Moment, Peak, Term};
 pub use settings::{Entropy, Logprob, Settings, Strategy};
-pub use trainer::{Footprint, Working, footprint, working};
+pub use trainer::{Footprint, Working, footprint, whole_copies, working};

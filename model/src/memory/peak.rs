@@ -5,8 +5,8 @@ use std::ops::{Index, IndexMut};
 
 use shardlock_core::{Bytes, Cost};
 
-/// One kind of memory on a card.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// One kind of memory that a model or a transition holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Term {
     /// This rank's weights and adapter.
@@ -31,6 +31,30 @@ pub enum Term {
     LayerActivations,
     /// Logits, and every copy and gradient of them, those for the entropy included.
     Logits,
+    /// The executor's buckets for gathers and reductions, and its windows on streamed weights.
+    Buckets,
+    /// The executor's windows on streamed gradients and optimizer state.
+    StreamingWindows,
+    /// The bucket that a sync packs tensors into.
+    SyncBucket,
+    /// Whole weights that a sync has gathered.
+    SyncWeights,
+    /// The copy of a shard in FSDP1's state dict.
+    StateDictCopy,
+    /// The KV cache of a model that generates for itself.
+    KvCache,
+    /// A teacher's logits, while the student's loss is taken.
+    TeacherLogits,
+    /// The fp32 master weights that an offload of the optimizer leaves behind.
+    MasterWeights,
+    /// The most that a vision or audio encoder can hold.
+    EncoderActivations,
+    /// Room for the error of sizes that are only estimated.
+    Allowance,
+    /// What the `extra_` keys of a job file add.
+    Declared,
+    /// Host memory through which files and synced weights pass.
+    HostStaging,
 }
 
 /// When in a pass a peak comes.
@@ -84,7 +108,22 @@ impl Term {
         Self::KeptActivations,
         Self::LayerActivations,
         Self::Logits,
+        Self::Buckets,
+        Self::StreamingWindows,
+        Self::SyncBucket,
+        Self::SyncWeights,
+        Self::StateDictCopy,
+        Self::KvCache,
+        Self::TeacherLogits,
+        Self::MasterWeights,
+        Self::EncoderActivations,
+        Self::Allowance,
+        Self::Declared,
+        Self::HostStaging,
     ];
+
+    /// The first of them, which are all that the peaks of a [`Footprint`](super::Footprint) have.
+    pub const IN_FOOTPRINT: &[Self] = Self::ALL.split_at(Self::Logits as usize + 1).0;
 
     /// The terms that computing takes, as opposed to copies of state.
     pub(super) const WORKING: [Self; 3] =
@@ -149,6 +188,18 @@ impl fmt::Display for Term {
             Self::KeptActivations => "kept activations",
             Self::LayerActivations => "running layer",
             Self::Logits => "logits",
+            Self::Buckets => "transfer buckets",
+            Self::StreamingWindows => "streaming windows",
+            Self::SyncBucket => "sync bucket",
+            Self::SyncWeights => "weights gathered to sync",
+            Self::StateDictCopy => "state dict copy",
+            Self::KvCache => "KV cache",
+            Self::TeacherLogits => "teacher logits",
+            Self::MasterWeights => "fp32 master weights",
+            Self::EncoderActivations => "encoder activations",
+            Self::Allowance => "allowance for estimates",
+            Self::Declared => "declared extra memory",
+            Self::HostStaging => "host staging",
         })
     }
 }

@@ -95,7 +95,8 @@ pub enum Logprob {
     /// `logits.float().log_softmax(-1).gather(...)`.
     LogSoftmax,
     /// The head and the loss together, a chunk of tokens at a time, as in verl's fused kernels and
-    /// Liger. The entropy then comes free. Approximate.
+    /// Liger. [`Entropy::Chunked`] is then taken from the same chunks, and [`Entropy::Whole`] needs all
+    /// the logits after all. Approximate.
     Chunked,
 }
 

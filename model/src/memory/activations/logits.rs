@@ -48,19 +48,25 @@ impl Logits {
         let sizes =
             LogitSizes { logits, fp32_row: Dtype::F32.bytes(vocabulary), tokens: batch.tokens };
         let wide = sizes.fp32(batch.tokens);
+        let entropy = if training { settings.backward_entropy } else { settings.forward_entropy };
+        let mut chunk = Bytes::ZERO;
+        if settings.logprob == Logprob::Chunked {
+            // Logits, probabilities, log-probs and a gradient, all for one chunk. The entropy of
+            // that chunk adds the product of the first two.
+            let copies = if entropy == Entropy::Chunked { 5 } else { 4 };
+            chunk = sizes.fp32(HEAD_CHUNK_TOKENS) * copies;
+            // Only an entropy over all tokens at once needs all of the logits.
+            if entropy != Entropy::Whole {
+                return Self { head: chunk, head_backward: chunk, ..Self::default() };
+            }
+        }
         let (taking, kept, backward) = match settings.logprob {
-            Logprob::Fused => (Bytes::ZERO, Bytes::ZERO, Bytes::ZERO),
+            Logprob::Fused | Logprob::Chunked => (Bytes::ZERO, Bytes::ZERO, Bytes::ZERO),
             // Forward holds an fp32 copy and the log-softmax. Backward holds the log-softmax, the
             // gradient of it, and the gradient of its input.
             Logprob::LogSoftmax => (wide * if wide == logits { 1 } else { 2 }, wide, wide * 3),
-            // Logits, probabilities, log-probs and a gradient, all for one chunk.
-            Logprob::Chunked => {
-                let head = sizes.fp32(HEAD_CHUNK_TOKENS) * 4;
-                return Self { head, head_backward: head, ..Self::default() };
-            }
         };
         let kept = if training { kept } else { Bytes::ZERO };
-        let entropy = if training { settings.backward_entropy } else { settings.forward_entropy };
         let (entropy, entropy_backward) = sizes.entropy(entropy, training);
         // Dividing in place by the temperature acts on a view, whose backward copies the incoming
         // gradient twice before it divides.
@@ -70,11 +76,11 @@ impl Logits {
         let capping = if architecture.soft_capped { logits } else { Bytes::ZERO };
         let tanh = if training { capping } else { Bytes::ZERO };
         Self {
-            head: logits + capping,
+            head: logits + capping + chunk,
             loss: tanh + original + logits + taking.max(kept + entropy),
             loss_backward: tanh + temperature.max(backward).max(logits + kept + entropy_backward),
             waiting: tanh + logits,
-            head_backward: tanh * 2 + logits,
+            head_backward: tanh * 2 + logits + chunk,
         }
     }
 }

@@ -2,3 +2,4 @@
 
 pub(super) mod layer;
 pub(super) mod logits;
+pub(super) mod towers;

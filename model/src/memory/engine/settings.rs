@@ -31,6 +31,13 @@ pub struct EngineSettings {
     pub lora_rank: u32,
     /// The bucket in which it receives weights from another pool.
     pub sync_bucket: Bytes,
+    /// The longest sequence, which the KV pool must hold within the fraction. With none, any pool
+    /// will do, and the fraction is not judged.
+    pub max_length: Option<u64>,
+    /// Whether it has a process, and so a CUDA context, of its own.
+    pub own_process: bool,
+    /// Whether it captures CUDA graphs, which stay through sleep.
+    pub cuda_graphs: bool,
 }
 
 /// The library that serves a model.
@@ -55,6 +62,9 @@ impl Default for EngineSettings {
             sequences: 1024,
             lora_rank: 0,
             sync_bucket: Bytes::ZERO,
+max_length: None,
+own_process: false,
+cuda_graphs: false,
         }
     }
 }

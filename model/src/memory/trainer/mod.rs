@@ -20,7 +20,7 @@ use self::strategy::{Pass, TrainerStrategy, TrainingState};
 use self::units::{Elements, Group, WrappedModel};
 use super::peak::buffers;
 use super::{Logprob, Moment, Peak, Settings, Strategy, Term};
-use crate::Architecture;
+use crate::{Architecture, Dtype};
 
 /// What a model takes on one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +137,11 @@ pub fn working(architecture: &Architecture, settings: &Settings) -> Working {
     let most = |pass| simulate_pass(&model, strategy, pass, Peak::default()).working;
     let backward = if settings.trained { most(Pass::Training) } else { Bytes::ZERO };
     Working { forward: most(Pass::Inference), backward }
+}
+
+/// The host memory of a node whose `ranks` each copy all of the weights there.
+pub fn whole_copies(architecture: &Architecture, dtype: Dtype, ranks: u32) -> Bytes {
+    dtype.bytes(architecture.parameters()) * u64::from(ranks)
 }
 
 /// Adds the gradients, the optimizer state, and the backward pass and update that hold them.

@@ -1,0 +1,73 @@
+//! What the high end adds where the sizes are only estimates.
+
+use shardlock_core::{Allocator, Bytes, Part};
+
+use super::sized::{SizedModel, Work};
+use crate::Architecture;
+use crate::memory::{Encoder, Settings, Term};
+
+/// The most that a measured peak has been above ours, in thousandths. It is DeepSeek-V3's training
+/// step under PyTorch's tracker, where ours is 4.8% low. `docs/memory.md` has all the measurements.
+const PEAK_EXCESS: u64 = 51;
+
+/// The same for activations alone: an engine's on a GPU (vLLM issue 13882), where ours are 8.7% low.
+const ACTIVATION_EXCESS: u64 = 95;
+
+/// Whether the working memory of a model in the trainer is only an estimate. The executor's own
+/// buffers are exact whatever the settings.
+pub fn is_estimate(architecture: &Architecture, settings: &Settings, allocator: Allocator) -> bool {
+    architecture.approximate || (allocator != Allocator::Exact && settings.is_approximate())
+}
+
+impl SizedModel {
+    /// Makes this [trainer](Self::trainer) the high end of its range. It then has room for what its
+    /// vision or audio encoder can hold, and, if its architecture or its settings are approximate,
+    /// for the largest error that any estimate has shown.
+    pub fn allow_for_estimates(
+        &mut self,
+        architecture: &Architecture,
+        settings: &Settings,
+        allocator: Allocator,
+    ) {
+        let is_trained = self.spec.role.is_trained();
+        let inference = Encoder::new(architecture, settings, settings.forward_tokens);
+        self.add_encoder(Work::Forward, Encoder { kept: Bytes::ZERO, ..inference });
+        if is_trained {
+            let training = Encoder::new(architecture, settings, settings.backward_tokens);
+            self.add_encoder(Work::Backward, training);
+        }
+
+        if !is_estimate(architecture, settings, allocator) {
+            return;
+        }
+        let parameters = self.resident(self.spec.parameters());
+        self.add_allowance(Work::Forward, parameters);
+        if is_trained {
+            let state = parameters + self.resident([Part::Grads, Part::Optimizer]);
+            self.add_allowance(Work::Backward, state);
+            if allocator != Allocator::Exact {
+                self.add_allowance(Work::Step, state);
+            }
+        }
+    }
+
+    fn add_encoder(&mut self, work: Work, encoder: Encoder) {
+        // A running block has the room of the language model's activations.
+        let beyond = encoder.running - self.cost(work).working;
+        self.add(work, Term::EncoderActivations, encoder.kept + beyond);
+    }
+
+    fn add_allowance(&mut self, work: Work, state: Bytes) {
+        let cost = self.cost(work);
+        let thousandths = |bytes: Bytes, count| Bytes(bytes.0.div_ceil(1000)) * count;
+        let of_peak = thousandths(state + cost.buffers + cost.working, PEAK_EXCESS);
+        let of_activations = thousandths(cost.working, ACTIVATION_EXCESS);
+        self.add(work, Term::Allowance, of_peak.max(of_activations));
+    }
+
+    /// What those of `parts` take that are not streamed.
+    fn resident(&self, parts: impl IntoIterator<Item = Part>) -> Bytes {
+        let resident = parts.into_iter().filter(|&part| !self.spec.streams(part));
+        resident.map(|part| self.spec.size(part).shard).sum()
+    }
+}
