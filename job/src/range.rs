@@ -36,7 +36,9 @@ impl<T> Range<T> {
         Self { low: value(End::Low), high: value(End::High) }
     }
 
-    pub(crate) fn try_from_fn(mut value: impl FnMut(End) -> Result<T, JobError>) -> Result<Self, JobError> {
+    pub(crate) fn try_from_fn(
+        mut value: impl FnMut(End) -> Result<T, JobError>,
+    ) -> Result<Self, JobError> {
         Ok(Self { low: value(End::Low)?, high: value(End::High)? })
     }
 }

@@ -4,21 +4,18 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-/// Reads UTF-8, or the UTF-16 that PowerShell and Notepad write; `None` past `bytes_max`.
+/// Reads a file of at most `bytes_max`, or gives `None` for a longer one.
 ///
-/// No size or key is spelt outside ASCII, so stray bytes of another encoding are let through.
+/// It is UTF-8, unless a byte-order mark says that it is the UTF-16 that PowerShell and Notepad
+/// write. No size or key is spelt outside ASCII, so a byte that is not valid becomes U+FFFD.
 pub fn read_text(path: &Path, bytes_max: u64) -> io::Result<Option<String>> {
     let mut bytes = Vec::new();
-    if File::open(path)?.take(bytes_max + 1).read_to_end(&mut bytes)? as u64 > bytes_max {
+    File::open(path)?.take(bytes_max.saturating_add(1)).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > bytes_max {
         return Ok(None);
     }
-    let unit: fn([u8; 2]) -> u16 = match bytes.first_chunk() {
-        Some([0xff, 0xfe] | [1..=255, 0]) => u16::from_le_bytes,
-        Some([0xfe, 0xff] | [0, 1..=255]) => u16::from_be_bytes,
-        _ => return Ok(Some(String::from_utf8_lossy(&bytes).into_owned())),
-    };
-    let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-    Ok(Some(String::from_utf16_lossy(&units)))
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    Ok(Some(text.into_owned()))
 }
 
 /// `text` with Unix line ends, and without a byte-order mark or padding at its end.

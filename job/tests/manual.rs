@@ -9,8 +9,11 @@ use shardlock_job::file::{ModelTable, PhaseTable, PoolTable, ScheduleTable};
 
 const MANUAL: &str = include_str!("../../docs/job-files.md");
 /// A new key or word gets a new file here, since those of earlier releases never change.
-const PINNED: [&str; 3] =
-    [include_str!("format-1/every-key.toml"), include_str!("format-1/defaults.toml"), include_str!("format-1/named-terms.toml")];
+const PINNED: [&str; 3] = [
+    include_str!("format-1/every-key.toml"),
+    include_str!("format-1/defaults.toml"),
+    include_str!("format-1/named-terms.toml"),
+];
 
 /// Serde lists a table's keys when it meets one that is unknown.
 fn keys<T: DeserializeOwned>() -> Vec<String> {

@@ -213,7 +213,8 @@ fn a_vision_encoder_widens_the_high_end_by_what_it_can_keep() {
 
 #[test]
 fn a_forward_has_room_for_the_largest_adapter() {
-    let working = |actor| small("", actor, "").unwrap().spec(End::Low).models[0].costs.forward.working;
+    let working =
+        |actor| small("", actor, "").unwrap().spec(End::Low).models[0].costs.forward.working;
     assert_eq!(working("adapters.reward.rank = 64"), working("lora_rank = 64"));
     assert!(working("adapters.reward.rank = 64") > working(""));
 }

@@ -2,7 +2,8 @@
 
 use shardlock_core::Bytes;
 use shardlock_model::memory::{
-    EngineSettings, Entropy, Footprint, Logprob, Settings, Strategy, Term, engine, footprint, working,
+    EngineSettings, Entropy, Footprint, Logprob, Settings, Strategy, Term, engine, footprint,
+    working,
 };
 use shardlock_model::{Architecture, Dtype};
 

@@ -107,7 +107,7 @@ impl Document {
         let Ok(root) = DeTable::parse(&self.text) else { return (0..0, true) };
         let root = DeValue::Table(root.into_inner());
         let mut value = &root;
-let mut span = 0..0;
+        let mut span = 0..0;
         for step in key.steps() {
             let found = match (step, value) {
                 (KeyStep::Name(name), DeValue::Table(table)) => {

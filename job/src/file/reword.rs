@@ -12,7 +12,9 @@ pub(super) fn syntax_error(message: &str, line: &str) -> JobError {
         return JobError::new("brackets or dotted keys nest too deep to be read")
             .help(format!("blocks nest at most {NESTING_MAX} deep"));
     }
-    let help = if line.contains(['“', '”', '‘', '’']) {
+    let help = if line.contains('\0') {
+        "this line has a NUL character; save the file as UTF-8"
+    } else if line.contains(['“', '”', '‘', '’']) {
         "this line has typographic quotes; replace them with straight ones"
     } else if line.chars().any(|c| !c.is_ascii() && (c.is_whitespace() || is_invisible(c))) {
         "this line has a non-breaking or invisible character; type it again"

@@ -4,7 +4,9 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use shardlock_model::Dtype;
 
-use super::keywords::{AllocatorName, EngineName, EntropyName, GatherName, LogprobName, StrategyName};
+use super::keywords::{
+    AllocatorName, EngineName, EntropyName, GatherName, LogprobName, StrategyName,
+};
 use super::{Entry, Format, Memory, Range, Rate};
 
 /// A job file, before any model is looked up. An absent key is `None`.

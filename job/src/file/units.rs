@@ -59,7 +59,7 @@ impl FromStr for Memory {
         let end = text.find(|c: char| !c.is_ascii_digit() && c != '.' && c != '_');
         let (number, unit) = text.split_at(end.unwrap_or(text.len()));
         let number = number.replace('_', "");
-let unit = unit.trim_start();
+        let unit = unit.trim_start();
         let (whole, fraction) = number.split_once('.').unwrap_or((&number, ""));
         let fraction = fraction.get(..15).unwrap_or(fraction);
         let digits: u128 = format!("{whole}{fraction}").parse().map_err(|_| malformed())?;

@@ -25,10 +25,12 @@ impl Lists {
         let key = Key::of(["schedule", "work"]);
         if init.is_some() || step.is_some() {
             if work.is_some() {
-                let error = key.error("`work` is for the scheduler, which `init` and `step` replace");
+                let error =
+                    key.error("`work` is for the scheduler, which `init` and `step` replace");
                 return Err(error.help("keep either `work`, or `init` and `step`"));
             }
-            let schedule = Schedule { init: init.unwrap_or_default(), step: step.unwrap_or_default() };
+            let schedule =
+                Schedule { init: init.unwrap_or_default(), step: step.unwrap_or_default() };
             return Ok(Self { schedule: Some(schedule), work: None });
         }
         let lists = Self { schedule: None, work };

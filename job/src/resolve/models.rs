@@ -53,7 +53,8 @@ fn apply_common_keys(declared: &Declared<'_>, sized: &mut SizedModel, end: End) 
     sized.spec.pool = declared.pool_id;
     sized.spec.derived_buffers = table.derived_buffers == Some(true);
     // An engine runs a `forward` as it does a `generate`.
-    let extra_forward = if declared.is_engine() { table.extra_generate } else { table.extra_forward };
+    let extra_forward =
+        if declared.is_engine() { table.extra_generate } else { table.extra_forward };
     for (work, extra) in [
         (Work::Forward, extra_forward),
         (Work::Backward, table.extra_backward),

@@ -8,7 +8,11 @@ use crate::file::{JobFile, PhaseTable};
 use crate::range::Range;
 use crate::schedule::reader::Reader;
 
-pub(crate) fn add(file: &JobFile, names: &mut Names, specs: &mut Range<Spec>) -> Result<(), JobError> {
+pub(crate) fn add(
+    file: &JobFile,
+    names: &mut Names,
+    specs: &mut Range<Spec>,
+) -> Result<(), JobError> {
     for (name, table) in &file.phases {
         let key = Key::of(["phases", name]);
         names

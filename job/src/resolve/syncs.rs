@@ -10,7 +10,11 @@ use super::lists::Lists;
 use super::model::Model;
 use crate::error::{JobError, Key};
 
-pub(crate) fn refuse_mismatches(spec: &Spec, models: &[Model], lists: &Lists) -> Result<(), JobError> {
+pub(crate) fn refuse_mismatches(
+    spec: &Spec,
+    models: &[Model],
+    lists: &Lists,
+) -> Result<(), JobError> {
     let mut pairs = BTreeSet::new();
     for transition in lists.transitions() {
         if let Transition::Sync { from, to, .. } = transition {
@@ -29,7 +33,8 @@ pub(crate) fn refuse_mismatches(spec: &Spec, models: &[Model], lists: &Lists) ->
         let mixes_heads = sender.architecture.value_head != receiver.architecture.value_head;
         let takes_syncs = spec.model(to).is_some_and(|it| it.refreshed || it.serves == Some(from));
         // A rule refuses a sync to any other model, and explains it better.
-        if mixes_heads && !takes_syncs || Arc::ptr_eq(&sender.architecture, &receiver.architecture) {
+        if mixes_heads && !takes_syncs || Arc::ptr_eq(&sender.architecture, &receiver.architecture)
+        {
             continue;
         }
         if let Some(difference) = difference(&receiver.architecture, &sender.architecture) {
@@ -43,7 +48,10 @@ pub(crate) fn refuse_mismatches(spec: &Spec, models: &[Model], lists: &Lists) ->
 fn difference(ours: &Architecture, theirs: &Architecture) -> Option<String> {
     let mut pairs = ours.tensors().zip(theirs.tensors());
     if let Some((our, their)) = pairs.find(|(a, b)| a.name != b.name || a.shape != b.shape) {
-        return Some(format!("{} {:?} for its {} {:?}", our.name, our.shape, their.name, their.shape));
+        return Some(format!(
+            "{} {:?} for its {} {:?}",
+            our.name, our.shape, their.name, their.shape
+        ));
     }
     let our_count = ours.tensors().count();
     let their_count = theirs.tensors().count();

@@ -43,16 +43,20 @@ impl Trainer<'_> {
         let adapters = self.adapters(names)?;
         let divisions = self.divisions(&settings.low)?;
         let teacher = self.teacher(all, library)?;
-        let forward_micro_batches =
-            self.count(table.forward_micro_batches, self.batch.forward_micro_batches, "forward_micro_batches")?;
+        let forward_micro_batches = self.count(
+            table.forward_micro_batches,
+            self.batch.forward_micro_batches,
+            "forward_micro_batches",
+        )?;
 
         let architecture = self.architecture;
         let allocator = self.allocator();
         let blame = |error| self.declared.blame(error);
         let sized = Range::try_from_fn(|end| {
             let settings = settings.get(end);
-            let mut sized = SizedModel::trainer(*role, architecture, settings, allocator, &adapters)
-                .map_err(blame)?;
+            let mut sized =
+                SizedModel::trainer(*role, architecture, settings, allocator, &adapters)
+                    .map_err(blame)?;
             if end == End::High {
                 sized.allow_for_estimates(architecture, settings, allocator);
             }
@@ -63,7 +67,8 @@ impl Trainer<'_> {
                 sized.require(division).map_err(blame)?;
             }
             sized.spec.micro_batches = settings.micro_batches;
-            sized.spec.forward_micro_batches = forward_micro_batches.unwrap_or(settings.micro_batches);
+            sized.spec.forward_micro_batches =
+                forward_micro_batches.unwrap_or(settings.micro_batches);
             sized.spec.clipped = table.clip.is_some();
             sized.spec.refreshed = table.refreshed == Some(true);
             Ok(sized)
@@ -78,7 +83,12 @@ impl Trainer<'_> {
     }
 
     /// A count that the model's `own` key gives, or else the same key of `[batch]`.
-    fn count(&self, own: Option<u32>, batch: Option<u32>, name: &str) -> Result<Option<u32>, JobError> {
+    fn count(
+        &self,
+        own: Option<u32>,
+        batch: Option<u32>,
+        name: &str,
+    ) -> Result<Option<u32>, JobError> {
         let batch = positive(batch, &Key::of(["batch", name]))?;
         Ok(positive(own, &self.declared.key.name(name))?.or(batch))
     }
@@ -103,8 +113,9 @@ impl Trainer<'_> {
         let forward_tokens = table.forward_tokens.or(table.tokens).or(self.batch.forward_tokens);
         settings.forward_tokens = forward_tokens.unwrap_or(tokens).at(end);
         settings.backward_tokens = tokens.at(end);
-        settings.micro_batches =
-            self.count(table.micro_batches, self.batch.micro_batches, "micro_batches")?.unwrap_or(1);
+        settings.micro_batches = self
+            .count(table.micro_batches, self.batch.micro_batches, "micro_batches")?
+            .unwrap_or(1);
         settings.sequence_parallel =
             positive(table.sequence_parallel, &key.name("sequence_parallel"))?.unwrap_or(1);
 

@@ -85,7 +85,7 @@ impl Schedule {
     /// The key, in a job file, of the op at position `at`.
     pub fn key(&self, section: Section, at: usize) -> Key {
         let mut list = Key::of(["schedule", section.name()]);
-let mut index = 0;
+        let mut index = 0;
         let mut outer = Vec::new();
         for op in self.ops(section).iter().take(at) {
             (list, index) = match op {

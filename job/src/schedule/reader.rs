@@ -20,7 +20,7 @@ pub(crate) struct Reader<'a> {
 impl Reader<'_> {
     pub(crate) fn list(&self, name: &str, entries: &[Entry]) -> Result<Vec<Op>, JobError> {
         let key = Key::of(["schedule", name]);
-let mut ops = Vec::new();
+        let mut ops = Vec::new();
         if self.append(entries, &key, 0, &mut ops)? > TRANSITIONS_MAX {
             let message = format!("`{key}` has more than {TRANSITIONS_MAX} transitions");
             return Err(key.error(message).help("write what repeats as a `repeat` block"));

@@ -50,11 +50,13 @@ fn a_config_saved_as_utf16_or_latin1_reads_the_same() {
     for bytes in [
         marked().flat_map(u16::to_le_bytes).collect(),
         marked().flat_map(u16::to_be_bytes).collect(),
-        units().flat_map(u16::to_le_bytes).collect(),
         [b"{ \"note\": \"caf\xe9\",", &CONFIG.as_bytes()[1..]].concat(),
     ] {
         assert_eq!(read(&folder(&[("config.json", bytes)]), "models/tiny"), Ok(architecture()));
     }
+    let unmarked = units().flat_map(u16::to_le_bytes).collect();
+    let error = read(&folder(&[("config.json", unmarked)]), "models/tiny").unwrap_err();
+    assert!(error.contains("config.json"), "{error}");
 }
 
 #[test]

@@ -69,6 +69,8 @@ impl SizedModel {
 /// The [`charged`](EngineSettings::charged) of an engine that counts against its fraction all that
 /// its GPU holds when it starts: the process's `floor`, and the parameters of the models `beside` it.
 pub fn charged_bytes<'a>(floor: Bytes, beside: impl IntoIterator<Item = &'a ModelSpec>) -> Bytes {
-    let parameters = |model: &ModelSpec| -> Bytes { model.parameters().map(|part| model.size(part).shard).sum() };
+    let parameters = |model: &ModelSpec| -> Bytes {
+        model.parameters().map(|part| model.size(part).shard).sum()
+    };
     floor + beside.into_iter().map(parameters).sum::<Bytes>()
 }

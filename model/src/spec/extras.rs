@@ -78,8 +78,11 @@ impl SizedModel {
             return;
         }
         let wholes = Wholes::new(architecture, settings.storage);
-        let syncs: &[Work] =
-            if extras.external_engine { &[Work::Generate] } else { &[Work::Sync, Work::SyncAdapter] };
+        let syncs: &[Work] = if extras.external_engine {
+            &[Work::Generate]
+        } else {
+            &[Work::Sync, Work::SyncAdapter]
+        };
         let gathered = sync_gathered(architecture, &wholes, extras.sync_gather, end);
         for &work in syncs {
             self.add(work, Term::SyncWeights, gathered);
@@ -126,7 +129,12 @@ impl SizedModel {
     }
 }
 
-fn sync_gathered(architecture: &Architecture, wholes: &Wholes, gather: SyncGather, end: End) -> Bytes {
+fn sync_gathered(
+    architecture: &Architecture,
+    wholes: &Wholes,
+    gather: SyncGather,
+    end: End,
+) -> Bytes {
     match gather {
         SyncGather::Tensor => Bytes::ZERO,
         SyncGather::Layered if end == End::Low => wholes.largest_layer,

@@ -62,9 +62,9 @@ impl Default for EngineSettings {
             sequences: 1024,
             lora_rank: 0,
             sync_bucket: Bytes::ZERO,
-max_length: None,
-own_process: false,
-cuda_graphs: false,
+            max_length: None,
+            own_process: false,
+            cuda_graphs: false,
         }
     }
 }
