@@ -50,6 +50,12 @@ pub enum SourceError {
     Denied { id: String, status: u16, similar: Option<String> },
     #[error("cannot download {url}: {cause}; check the connection and HF_ENDPOINT{}", or_else(.similar))]
     Download { url: String, cause: String, similar: Option<String> },
+    #[error(
+        "{file} of {id:?} is not in {}, and this program cannot download: build it with the `hub` \
+         feature of shardlock-job, or run `hf download {id}` first",
+        cache.display()
+    )]
+    NoHubFeature { id: String, file: String, cache: PathBuf },
 }
 
 fn or_else(similar: &Option<String>) -> String {
@@ -72,12 +78,5 @@ fn config_fix(adapter: bool) -> &'static str {
 impl SourceError {
     pub(super) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
         move |error| Self::Io { action, path: path.to_owned(), error }
-    }
-
-    pub(super) fn absent_weights(folder: &Path, name: &str) -> Self {
-        match name {
-            super::WEIGHTS => Self::NoWeights { folder: folder.to_owned() },
-            _ => Self::MissingFile { path: folder.join(name) },
-        }
     }
 }

@@ -8,7 +8,8 @@ use std::{env, fmt, fs};
 
 use shardlock_model::spelling::{Tolerance, nearest};
 
-use super::{CONFIG, SourceError, known};
+use super::files::CONFIG;
+use super::{SourceError, known};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_REVISION: &str = "main";
@@ -37,7 +38,7 @@ pub(super) struct Repository {
 impl Hub {
     /// Reads `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN` (or the token that `hf auth login`
     /// saved) and `HF_HUB_OFFLINE`.
-    pub(super) fn from_env() -> Self {
+    pub fn from_env() -> Self {
         Self::from_variables(|name| env::var(name).ok())
     }
 

@@ -1,41 +1,33 @@
 //! Finding and reading models: a folder, a `config.json`, or a hub id.
 
-mod backoff;
+#[cfg(feature = "hub")]
 mod download;
 mod error;
+mod files;
 mod hub;
 mod known;
+#[cfg(not(feature = "hub"))]
+mod no_download;
 mod progress;
-mod store;
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use shardlock_model::spelling::{Tolerance, nearest};
 use shardlock_model::{Architecture, Checkpoint, ConfigError, Header};
 
-use crate::text;
 pub use error::SourceError;
-#[doc(hidden)]
+use files::{CONFIG, INDEX, WEIGHTS, absent_weights, parent, read_header, read_text};
 pub use hub::Hub;
 use hub::Repository;
-#[doc(hidden)]
 pub use known::well_known;
 pub use progress::{Progress, show_progress};
 
-const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-
-/// The longest config or index that is read. DeepSeek-V3's index takes 9 MB.
-const TEXT_BYTES_MAX: u64 = 64 << 20;
-
 /// Where a model's files are.
 #[derive(Clone, Debug)]
-pub struct Source(Place);
+pub struct Source(Origin);
 
 #[derive(Clone, Debug)]
-enum Place {
+enum Origin {
     Folder { folder: PathBuf, config: PathBuf },
     Hub(Repository),
 }
@@ -48,8 +40,7 @@ impl Source {
         Self::with_hub(name, base, Hub::from_env())
     }
 
-    /// The same with the given hub.
-    #[doc(hidden)]
+    /// The same, with the settings of `hub` in place of those in the environment.
     pub fn with_hub(name: &str, base: &Path, hub: Hub) -> Result<Self, SourceError> {
         let name = name.trim();
         let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
@@ -65,7 +56,7 @@ impl Source {
         // `models/qwen` is a mistyped path, not an id, where there is a `models` folder.
         let in_a_folder = name.contains('/') && path.parent().is_some_and(Path::is_dir);
         match Repository::parse(name, hub).filter(|found| !in_a_folder || found.is_at_hand()) {
-            Some(repository) => Ok(Self(Place::Hub(repository))),
+            Some(repository) => Ok(Self(Origin::Hub(repository))),
             None => Err(SourceError::NoSuchPath { similar: similar_path(&path), path }),
         }
     }
@@ -78,7 +69,7 @@ impl Source {
         let is_weights =
             path.extension().is_some_and(|end| end == "safetensors") || path.ends_with(INDEX);
         let config = if named && !is_weights { path } else { folder.join(CONFIG) };
-        Self(Place::Folder { folder, config })
+        Self(Origin::Folder { folder, config })
     }
 
     /// What the model is made of. No weights are downloaded.
@@ -96,16 +87,18 @@ impl Source {
         }
         let folder = parent(&path);
         let headers = match &self.0 {
-            Place::Folder { .. } => self.headers(&mut |_| {}),
-            Place::Hub(repository) => {
+            Origin::Folder { .. } => self.headers(&mut |_| {}),
+            Origin::Hub(repository) => {
                 self.weight_files(&mut |_| {}).and_then(|names| repository.headers(&names))
             }
         };
         match headers {
             Ok(headers) => Ok(Architecture::from_headers(&text, folder, &headers)?),
-            Err(SourceError::NoWeights { .. } | SourceError::Offline { .. }) => {
-                Err(SourceError::UnknownArchitecture { path, error })
-            }
+            Err(
+                SourceError::NoWeights { .. }
+                | SourceError::Offline { .. }
+                | SourceError::NoHubFeature { .. },
+            ) => Err(SourceError::UnknownArchitecture { path, error }),
             Err(other) => Err(other),
         }
     }
@@ -137,29 +130,29 @@ impl Source {
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Option<PathBuf>, SourceError> {
         match &self.0 {
-            Place::Folder { folder, .. } => {
+            Origin::Folder { folder, .. } => {
                 Ok(Some(folder.join(name)).filter(|path| path.exists()))
             }
-            Place::Hub(repository) => repository.fetch(name, progress),
+            Origin::Hub(repository) => repository.fetch(name, progress),
         }
     }
 
     /// The folder or the id, for messages.
     fn location(&self) -> &Path {
         match &self.0 {
-            Place::Folder { folder, .. } => folder,
-            Place::Hub(repository) => Path::new(&repository.id),
+            Origin::Folder { folder, .. } => folder,
+            Origin::Hub(repository) => Path::new(&repository.id),
         }
     }
 
     fn config(&self) -> Result<(PathBuf, String), SourceError> {
         let path = match &self.0 {
-            Place::Folder { config, .. } if config.exists() => config.clone(),
-            Place::Folder { folder, .. } => {
+            Origin::Folder { config, .. } if config.exists() => config.clone(),
+            Origin::Folder { folder, .. } => {
                 let adapter = folder.join("adapter_config.json").exists();
                 return Err(SourceError::NoConfig { folder: folder.clone(), adapter });
             }
-            Place::Hub(repository) => match repository.built_in_config() {
+            Origin::Hub(repository) => match repository.built_in_config() {
                 Some(text) => return Ok((self.location().join(CONFIG), text)),
                 None => {
                     repository.fetch(CONFIG, &mut |_| {})?.ok_or_else(|| repository.unknown())?
@@ -174,8 +167,8 @@ impl Source {
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Vec<String>, SourceError> {
         let single = match &self.0 {
-            Place::Folder { folder, .. } => folder.join(WEIGHTS).exists(),
-            Place::Hub(repository) => {
+            Origin::Folder { folder, .. } => folder.join(WEIGHTS).exists(),
+            Origin::Hub(repository) => {
                 repository.cached(WEIGHTS).is_some()
                     || repository.hub.offline && repository.cached(INDEX).is_none()
             }
@@ -191,25 +184,10 @@ impl Source {
         let names = self.weight_files(progress)?;
         let read = |name: &String| match self.find(name, progress)? {
             Some(path) => read_header(&path),
-            None => Err(SourceError::absent_weights(self.location(), name)),
+            None => Err(absent_weights(self.location(), name)),
         };
         names.iter().map(read).collect()
     }
-}
-
-fn parent(path: &Path) -> &Path {
-    path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."))
-}
-
-fn read_header(path: &Path) -> Result<Header, SourceError> {
-    let file = File::open(path).map_err(SourceError::io("read", path))?;
-    let length = file.metadata().map_err(SourceError::io("read", path))?.len();
-    Ok(Header::read(path, file, length)?)
-}
-
-fn read_text(path: &Path) -> Result<String, SourceError> {
-    let text = text::read_text(path, TEXT_BYTES_MAX).map_err(SourceError::io("read", path))?;
-    text.ok_or_else(|| SourceError::TooLarge { path: path.to_owned() })
 }
 
 /// A neighbour of `path` with nearly its name, or else the built-in id of that name.

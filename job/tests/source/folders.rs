@@ -60,6 +60,13 @@ fn a_config_saved_as_utf16_or_latin1_reads_the_same() {
 }
 
 #[test]
+#[cfg(not(feature = "hub"))]
+fn a_build_without_downloads_says_how_to_get_a_model() {
+    let message = read(&folder(&[]), "someone/unknown").unwrap_err();
+    assert!(message.contains("`hub` feature") && message.contains("hf download"), "{message}");
+}
+
+#[test]
 fn a_mistyped_model_gets_a_suggestion() {
     let root = folder(&[]);
     for (name, expected) in [

@@ -2,10 +2,14 @@
 
 #![cfg(test)]
 
+#[cfg(feature = "hub")]
 mod busy;
 mod folders;
+#[cfg(feature = "hub")]
 mod hub;
+#[cfg(feature = "hub")]
 mod server;
+#[cfg(feature = "hub")]
 mod sharing;
 
 use serde_json::{Map, json};

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use ring::digest;
 
-use super::parent;
+use crate::source::files::parent;
 
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
 

@@ -3,6 +3,9 @@
 //! A file gets its name only when its size and hash are right. An interrupted download is never
 //! taken for a file, and the next one resumes it.
 
+mod backoff;
+mod store;
+
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -14,10 +17,11 @@ use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::backoff::Backoff;
+use self::backoff::Backoff;
+use self::store::{CHUNK_BYTES, Partial};
+use super::files::{absent_weights, read_header};
 use super::hub::{Repository, is_commit, is_plain_name};
-use super::store::{self, CHUNK_BYTES, Partial};
-use super::{Progress, SourceError, read_header};
+use super::{Progress, SourceError};
 
 const REDIRECTS_MAX: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -82,7 +86,7 @@ impl Repository {
                 return read_header(&path);
             }
             let remote = self.remote(file)?;
-            let absent = || SourceError::absent_weights(Path::new(&self.id), file);
+            let absent = || absent_weights(Path::new(&self.id), file);
             let size = remote.listing()?.ok_or_else(absent)?.size;
             let body = remote.get(0)?.into_body().into_reader();
             Ok(Header::read(Path::new(&remote.url), body, size)?)
