@@ -6,18 +6,6 @@ use crate::words::spellings;
 
 const TABLE: &str = include_str!("known.txt");
 
-/// The config keys that a row's columns give, after its `model_type`.
-const COLUMNS: [&str; 8] = [
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "max_position_embeddings",
-    "tie_word_embeddings",
-];
-
 /// The built-in id whose name is the last step of `path`, in any case.
 ///
 /// A launch often names a copy such as `/data/models/Qwen2.5-7B` that exists only on the cluster.
@@ -43,15 +31,20 @@ pub(super) fn config(id: &str) -> Option<String> {
     rows().find(|row| row.ids().iter().any(|known| known.eq_ignore_ascii_case(id)))?.config()
 }
 
-/// A line of ids, and the indented line of dimensions beneath it.
+/// A line of ids, and the indented lines of keys beneath it.
 struct Row {
     patterns: &'static str,
-    dimensions: &'static str,
+    lines: Vec<&'static str>,
 }
 
 fn rows() -> impl Iterator<Item = Row> {
-    let mut lines = TABLE.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    std::iter::from_fn(move || Some(Row { patterns: lines.next()?, dimensions: lines.next()? }))
+    let mut lines =
+        TABLE.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).peekable();
+    std::iter::from_fn(move || {
+        let patterns = lines.next()?;
+        let indented = std::iter::from_fn(|| lines.next_if(|line| line.starts_with(' ')));
+        Some(Row { patterns, lines: indented.collect() })
+    })
 }
 
 impl Row {
@@ -60,15 +53,13 @@ impl Row {
     }
 
     fn config(&self) -> Option<String> {
-        let mut words = self.dimensions.split_whitespace().skip(1);
-        let kind = words.next()?;
-        let (model_type, section) = kind.split_once(':').unwrap_or((kind, ""));
-        let mut config = json!({ "model_type": model_type });
-        for (key, value) in COLUMNS.iter().zip(words.by_ref()) {
-            set(&mut config, &format!("{section}.{key}"), value)?;
-        }
-        for (path, value) in words.filter_map(|word| word.split_once('=')) {
-            set(&mut config, path, value)?;
+        let mut config = json!({});
+        for line in &self.lines {
+            let (section, assignments) = line.trim().split_once(": ").unwrap_or(("", line));
+            for assignment in assignments.split_whitespace() {
+                let (key, value) = assignment.split_once('=')?;
+                set(&mut config, &format!("{section}.{key}"), value)?;
+            }
         }
         Some(config.to_string())
     }
@@ -91,9 +82,10 @@ mod tests {
     #[test]
     fn every_row_has_its_published_number_of_parameters() {
         for row in rows() {
-            let published = row.dimensions.split_whitespace().next().unwrap();
-            let built = Architecture::from_config(&row.config().unwrap()).unwrap().parameters();
-            assert_eq!(built.to_string(), published, "{}", row.patterns);
+            let config = row.config().unwrap();
+            let published = serde_json::from_str::<Value>(&config).unwrap()["parameters"].as_u64();
+            let built = Architecture::from_config(&config).unwrap().parameters();
+            assert_eq!(Some(built), published, "{}", row.patterns);
         }
     }
 
