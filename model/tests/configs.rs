@@ -1,10 +1,14 @@
 //! Reading configs: ordinary ones, ones saved in other ways, and absurd ones.
 
+use std::cell::Cell;
+
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::{Value, json};
+use shardlock_core::{Allocator, Bytes, Role};
 use shardlock_model::layout::Partition;
 use shardlock_model::memory::{EngineSettings, Settings, engine, footprint};
+use shardlock_model::spec::{SizedModel, Work};
 use shardlock_model::{Architecture, ConfigError, Dtype, Slice, Tensor, UnitKind};
 
 fn small() -> Value {
@@ -216,29 +220,58 @@ fn extreme() -> impl Strategy<Value = u64> {
     prop_oneof![0..4_u64, Just(u64::MAX), (0..64_u32).prop_map(|bits| 1 << bits)]
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 600, ..ProptestConfig::default() })]
-
-    #[test]
-    fn any_config_is_costed_under_any_settings_or_refused_by_key(
-        config in odd_config(),
-        [shards, tokens, rank, parallel] in [extreme(), extreme(), extreme(), extreme()],
-    ) {
-        let model = match Architecture::from_config(&config.to_string()) {
-            Ok(model) => model,
-            Err(error) => {
-                prop_assert!(matches!(error, ConfigError::Key { .. }), "{error}");
-                return Ok(());
+#[test]
+fn any_config_is_costed_under_any_settings_or_refused_by_key() {
+    let config = ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        cases: 600,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    let cases = (odd_config(), [extreme(), extreme(), extreme(), extreme()]);
+    let costed = Cell::new(0);
+    let outcome = TestRunner::new(config).run(&cases, |(config, extremes)| {
+        match Architecture::from_config(&config.to_string()) {
+            Ok(model) => {
+                costs_are_consistent(&model, extremes)?;
+                costed.set(costed.get() + 1);
             }
-        };
-        let (shards, lora_rank, parallel) = (shards as u32, rank as u32, parallel as u32);
-        let settings = Settings::default().with(|it| { it.shards = shards; it.lora_rank = lora_rank; it.sequence_parallel = parallel; it.forward_tokens = tokens; it.backward_tokens = tokens; });
-        let trainer = footprint(&model, &settings);
-        prop_assert_eq!(trainer.sizes.weights, model.size(Dtype::F32, shards));
-        prop_assert_eq!(trainer.adapter, model.lora(lora_rank).size(Dtype::F32, shards));
-        prop_assert!(trainer.train().total() >= trainer.sizes.weights.shard + trainer.sizes.optimizer);
-        let served = EngineSettings::default().with(|it| { it.tensor_parallel = parallel; it.batched_tokens = tokens; it.lora_rank = lora_rank; });
-        let weights = engine(&model, &served).sizes.weights;
-        prop_assert!(weights.shard <= weights.whole);
-    }
+            Err(error) => prop_assert!(matches!(error, ConfigError::Key { .. }), "{error}"),
+        }
+        Ok(())
+    });
+    outcome.unwrap();
+    assert!(costed.get() >= 300, "only {} configs were valid", costed.get());
+}
+
+fn costs_are_consistent(
+    model: &Architecture,
+    [shards, tokens, lora_rank, parallel]: [u64; 4],
+) -> Result<(), TestCaseError> {
+    let [shards, lora_rank, parallel] = [shards, lora_rank, parallel].map(|count| count as u32);
+    let settings = Settings::default().with(|it| {
+        it.shards = shards;
+        it.lora_rank = lora_rank;
+        it.sequence_parallel = parallel;
+        it.forward_tokens = tokens;
+        it.backward_tokens = tokens;
+    });
+    let trainer = footprint(model, &settings);
+    prop_assert_eq!(trainer.sizes.weights, model.size(Dtype::F32, shards));
+    prop_assert_eq!(trainer.adapter, model.lora(lora_rank).size(Dtype::F32, shards));
+    prop_assert!(trainer.train().total() >= trainer.sizes.weights.shard + trainer.sizes.optimizer);
+
+    let mut high = SizedModel::trainer(Role::Actor, model, &settings, Allocator::Caching, &[])?;
+    high.allow_for_estimates(model, &settings, Allocator::Caching);
+    let named = high.buffer_terms(Work::Backward).into_iter().map(|(_, bytes)| bytes);
+    prop_assert_eq!(named.sum::<Bytes>(), high.spec.costs.backward.buffers);
+
+    let served = EngineSettings::default().with(|it| {
+        it.tensor_parallel = parallel;
+        it.batched_tokens = tokens;
+        it.lora_rank = lora_rank;
+    });
+    let weights = engine(model, &served).sizes.weights;
+    prop_assert!(weights.shard <= weights.whole);
+    Ok(())
 }
