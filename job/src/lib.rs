@@ -7,6 +7,9 @@
 //!
 //! The default feature `hub` downloads models. Without it, a hub id is looked up only in the local
 //! cache and in the built-in table.
+//!
+//! Items that are hidden from this documentation serve shardlock's own crates, and may change in
+//! any release.
 
 #![forbid(unsafe_code)]
 
@@ -30,4 +33,6 @@ pub use resolve::library::Library;
 pub use resolve::model::{Model, ModelKind};
 pub use schedule::{Schedule, Section};
 pub use shardlock_model::memory::Term;
-pub use words::{shortened, spellings, suggest};
+pub use words::suggest;
+#[doc(hidden)]
+pub use words::{shortened, spellings};

@@ -185,7 +185,8 @@ impl Architecture {
 
     pub(crate) fn replace_head(&mut self, labels: u64, bias: bool) {
         let old = std::mem::replace(&mut self.head, "score.weight".to_owned());
-        (self.value_head, self.soft_capped) = (true, false);
+        self.value_head = true;
+        self.soft_capped = false;
         self.ties.retain(|tie| tie.alias != old);
         if let Some(root) = self.units.last_mut() {
             root.tensors.retain(|tensor| tensor.name != old);

@@ -35,7 +35,6 @@ impl Dtype {
     }
 
     /// Its name in a safetensors header.
-    #[doc(hidden)]
     pub const fn in_safetensors(self) -> &'static str {
         match self {
             Self::F32 => "F32",
@@ -45,7 +44,6 @@ impl Dtype {
     }
 
     /// Its name in PyTorch.
-    #[doc(hidden)]
     pub const fn in_torch(self) -> &'static str {
         match self {
             Self::F32 => "float32",

@@ -90,7 +90,8 @@ pub(crate) fn shard_elements(shape: &[u64], shards: u32) -> u64 {
 impl Tensor {
     /// A tensor that an engine replicates and that takes no adapter.
     pub fn new(name: impl Into<String>, shape: impl Into<Vec<u64>>) -> Self {
-        let (name, shape) = (name.into(), shape.into());
+        let name = name.into();
+        let shape = shape.into();
         Self { name, shape, split: Split::Replicated, lora: None, stage: None }
     }
 
@@ -110,14 +111,14 @@ impl Tensor {
     }
 
     /// The elements that each of `shards` ranks allocates, padding included.
-    #[doc(hidden)]
     pub fn shard_elements(&self, shards: u32) -> u64 {
         shard_elements(&self.shape, shards)
     }
 
     /// What `rank` holds in an engine of `ranks` tensor-parallel ranks. Rank 0 holds the most.
     pub fn slice(&self, ranks: u32, rank: u32) -> Slice {
-        let (rows, columns) = (self.rows(), self.columns());
+        let rows = self.rows();
+        let columns = self.columns();
         let whole = Slice { rows: 0..rows, columns: 0..columns };
         match self.split {
             Split::Replicated => whole,

@@ -30,7 +30,7 @@ pub struct BlockEntry {
     /// The body runs in the steps that are multiples of this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub every: Option<u32>,
-    /// Parts that are off the card while the body runs.
+    /// Parts that are off the GPU while the body runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub offloaded: Option<Vec<String>>,
     /// `do`

@@ -55,7 +55,7 @@ pub(super) fn key_error(error: &serde_path_to_error::Error<toml::de::Error>) -> 
         let example = match word {
             "cluster" => "a [cluster] table with `gpus` and `gpu_memory`",
             "models" => "a table for each model, such as [models.actor]",
-            "gpu_memory" => "`gpu_memory = \"80GiB\"`, or whatever one card has",
+            "gpu_memory" => "`gpu_memory = \"80GiB\"`, or whatever one GPU has",
             "rank" => "`rank = 16`, or whatever the adapter has",
             _ => "`gpus = 8`, or however many there are",
         };

@@ -44,17 +44,17 @@ pub struct ClusterTable {
     pub gpus: u32,
     /// GPUs in a node. The default is 8, or all of them if there are fewer.
     pub gpus_per_node: Option<u32>,
-    /// The memory of one card.
+    /// The memory of one GPU.
     pub gpu_memory: Memory,
     /// The memory of one node. Left out, the need is reported and not judged.
     pub host_memory: Option<Memory>,
     /// Who allocates the trainer's memory.
     pub allocator: Option<AllocatorName>,
-    /// What the training process holds on a card before any tensor.
+    /// What the training process holds on a GPU before any tensor.
     pub floor: Option<Range<Memory>>,
-    /// What every allocation on a card is rounded up to.
+    /// What every allocation on a GPU is rounded up to.
     pub granule: Option<Memory>,
-    /// The host link of one card, towards the card.
+    /// The host link of one GPU, towards the GPU.
     pub upload_rate: Option<Rate>,
     /// The same, towards the host.
     pub download_rate: Option<Rate>,
@@ -67,7 +67,7 @@ pub struct ClusterTable {
 pub struct PoolTable {
     /// How many of the cluster's GPUs it takes.
     pub gpus: u32,
-    /// The memory of one card, if it differs from the cluster's.
+    /// The memory of one GPU, if it differs from the cluster's.
     pub gpu_memory: Option<Memory>,
 }
 
@@ -120,7 +120,7 @@ pub struct ModelTable {
     pub lora_rank: Option<u32>,
     /// The norm that gradients are clipped to.
     pub clip: Option<f64>,
-    /// It stays on the host, and passes through the card a unit at a time.
+    /// It stays on the host, and passes through the GPU a unit at a time.
     pub streamed: Option<bool>,
     /// Only its optimizer state does.
     pub streamed_optimizer: Option<bool>,
@@ -193,7 +193,7 @@ pub struct ModelTable {
     pub serves: Option<String>,
     /// Ranks that share one copy of an engine: 1.
     pub tensor_parallel: Option<u32>,
-    /// An engine's fraction of the whole card, for weights and KV: 0.5.
+    /// An engine's fraction of the whole GPU, for weights and KV: 0.5.
     pub memory_fraction: Option<f64>,
     /// Trained batches that an engine's weights may be behind: 0.
     pub max_lag: Option<u8>,
@@ -234,14 +234,14 @@ pub struct AdapterTable {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct PhaseTable {
-    /// Parts that it reads on the card.
+    /// Parts that it reads on the GPU.
     pub reads: Vec<String>,
-    /// Parts that it updates on the card.
+    /// Parts that it updates on the GPU.
     pub writes: Vec<String>,
     /// Parts whose host copy it reads.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub host_reads: Vec<String>,
-    /// What it holds on a card while it runs.
+    /// What it holds on a GPU while it runs.
     pub memory: Option<Memory>,
 }
 

@@ -19,7 +19,8 @@ pub struct Progress<'a> {
 /// Draws a bar on standard error, or one line per file where that is not a terminal.
 pub fn show_progress() -> impl FnMut(Progress<'_>) {
     const WIDTH: u64 = 30;
-    let (terminal, mut shown) = (io::stderr().is_terminal(), (String::new(), 0));
+    let terminal = io::stderr().is_terminal();
+    let mut shown = (String::new(), 0);
     move |Progress { file, done, total }| {
         let thousandths = (done * 1000).0.checked_div(total.0).unwrap_or(1000).min(1000);
         let now = (file.to_owned(), if terminal { thousandths } else { 0 });

@@ -30,7 +30,8 @@ impl Architecture {
         folder: &Path,
         headers: &[Header],
     ) -> Result<Self, CheckpointError> {
-        let (mut lists, mut rest) = (Lists::new(), Vec::new());
+        let mut lists = Lists::new();
+        let mut rest = Vec::new();
         // Positions and masks are saved too, and are no parameters.
         let entries = header::merge(headers)?.into_iter();
         for (name, entry) in entries.filter(|(_, entry)| !["I64", "BOOL"].contains(&&*entry.dtype))
@@ -178,7 +179,8 @@ fn assume_llama_stages(layer: &mut Unit, dimensions: &Dimensions, active_experts
         });
     }
     let Dimensions { heads, kv_heads, head_size, hidden, .. } = *dimensions;
-    let (query, key) = (heads.saturating_mul(head_size), kv_heads.saturating_mul(head_size));
+    let query = heads.saturating_mul(head_size);
+    let key = kv_heads.saturating_mul(head_size);
     let cached = head_size.saturating_mul(2);
     let attention =
         Stage::Attention { query, key, value: key, output: query, normed: false, cached };

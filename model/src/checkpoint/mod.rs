@@ -175,7 +175,8 @@ fn join(
 ) -> Result<Stored, CheckpointError> {
     let mut common = None;
     for (name, entry) in pieces {
-        let (tensor, file) = (name.clone(), &entry.extent.file);
+        let tensor = name.clone();
+        let file = &entry.extent.file;
         let dtype =
             entry.dtype.parse().ok().filter(|dtype| *common.get_or_insert(*dtype) == *dtype);
         if dtype.is_none() {
@@ -188,7 +189,8 @@ fn join(
             return Err(Fault::TransposedExperts { tensor }.at(file));
         }
         if entry.shape != shape {
-            let (found, expected) = (entry.shape.clone(), shape.to_vec());
+            let found = entry.shape.clone();
+            let expected = shape.to_vec();
             return Err(Fault::Shape { tensor, found, expected }.at(file));
         }
     }

@@ -295,7 +295,8 @@ impl Builder {
         &mut self,
         sizes: impl IntoIterator<Item = &'static str>,
     ) -> Result<Vec<u64>, ConfigError> {
-        let (mut shape, mut largest) = (Vec::new(), Number::default());
+        let mut shape = Vec::new();
+        let mut largest = Number::default();
         for size in sizes {
             let size = self.scope.evaluate(size)?;
             if size.value == 0 {

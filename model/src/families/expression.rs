@@ -69,7 +69,8 @@ impl Number {
     }
 
     fn apply(self, operator: &str, right: Self) -> Self {
-        let (a, b) = (self.value, right.value);
+        let a = self.value;
+        let b = right.value;
         let value = match operator {
             "|" => return if a == 0 { right } else { self },
             "&" => return if a == 0 { self } else { right },

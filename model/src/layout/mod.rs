@@ -59,13 +59,13 @@ impl Partition {
 
 impl Layout {
     /// The units of each of `architectures` in turn. An engine has its adapter after its base.
-    #[doc(hidden)]
     pub fn new<'a>(
         architectures: impl IntoIterator<Item = &'a Architecture>,
         partition: Partition,
         dtype: Dtype,
     ) -> Self {
-        let (mut tensors, mut units) = (Vec::new(), vec![0]);
+        let mut tensors = Vec::new();
+        let mut units = vec![0];
         for unit in architectures.into_iter().flat_map(|architecture| &architecture.units) {
             tensors.extend_from_slice(&unit.tensors);
             units.push(tensors.len());
@@ -99,7 +99,8 @@ impl Layout {
             self.tensors.iter().map(rename)
         };
         let tensors: Arc<[Tensor]> = named("exp_avg").chain(named("exp_avg_sq")).collect();
-        let (units, partition) = ([0, self.tensors.len(), tensors.len()].into(), self.partition);
+        let units = [0, self.tensors.len(), tensors.len()].into();
+        let partition = self.partition;
         Self { offsets: offsets(&tensors, partition), tensors, units, partition, dtype: Dtype::F32 }
     }
 
@@ -148,7 +149,6 @@ impl Layout {
     }
 
     /// The bytes of the largest unit on one rank.
-    #[doc(hidden)]
     pub fn largest_unit(&self) -> Bytes {
         let lengths = (0..self.units()).map(|unit| self.span(self.unit(unit)));
         self.dtype.bytes(lengths.map(|span| span.end - span.start).max().unwrap_or(0))
@@ -172,7 +172,8 @@ fn offsets(tensors: &[Tensor], partition: Partition) -> Arc<[u64]> {
 /// `range` in consecutive pieces of at most `length`, or of one element if that is zero.
 #[doc(hidden)]
 pub fn buckets(range: Range<u64>, length: u64) -> impl Iterator<Item = Range<u64>> + Clone {
-    let (end, length) = (range.end, length.max(1));
+    let end = range.end;
+    let length = length.max(1);
     let step = usize::try_from(length).unwrap_or(usize::MAX);
     range.step_by(step).map(move |start| start..start.saturating_add(length).min(end))
 }

@@ -38,7 +38,8 @@ impl Layout {
         let Range { start, end } = range;
         placed.take_while(move |(_, (_, offset))| **offset < end).flat_map(
             move |(index, (tensor, &offset))| {
-                let (slice, columns) = (self.partition.slice(tensor, rank), tensor.columns());
+                let slice = self.partition.slice(tensor, rank);
+                let columns = tensor.columns();
                 let wanted = start.saturating_sub(offset)..(end - offset).min(slice.elements());
                 let origin =
                     slice.rows.start.saturating_mul(columns).saturating_add(slice.columns.start);
@@ -69,7 +70,8 @@ impl Run {
     /// whole rows, and another partial row.
     #[doc(hidden)]
     pub fn within(&self, slice: &Slice, columns: u64) -> impl Iterator<Item = Rectangle> + use<> {
-        let (start, columns) = (self.elements.start, columns.max(1));
+        let start = self.elements.start;
+        let columns = columns.max(1);
         let origin = slice.rows.start.saturating_mul(columns);
         let rows = origin..slice.rows.end.saturating_mul(columns);
         let common = overlap(&self.elements, &rows).unwrap_or(origin..origin);
@@ -83,7 +85,8 @@ impl Run {
             false => [common.start..body, body..tail, tail..common.end],
         };
         parts.into_iter().filter(|part| !part.is_empty()).filter_map(move |part| {
-            let (count, in_slice) = (part.end - part.start, part.start - origin);
+            let count = part.end - part.start;
+            let in_slice = part.start - origin;
             if whole_rows {
                 return Some(Rectangle {
                     in_run: part.start - start,

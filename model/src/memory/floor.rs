@@ -1,8 +1,8 @@
-//! What a process holds on a card that no tensor accounts for.
+//! What a process holds on a GPU that no tensor accounts for.
 
 use shardlock_core::Bytes;
 
-/// The least and the most that public reports show. It depends on the card, the driver and the
+/// The least and the most that public reports show. It depends on the GPU, the driver and the
 /// libraries, so it is never one number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Floor {

@@ -86,7 +86,7 @@ pub enum Moment {
     Update,
 }
 
-/// The bytes alive on a card at one moment, by [`Term`].
+/// The bytes alive on a GPU at one moment, by [`Term`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Peak {
     /// When.

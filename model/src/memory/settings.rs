@@ -51,9 +51,9 @@ pub struct Settings {
     pub separate_head: bool,
     /// The Ulysses ranks that share one micro-batch.
     pub sequence_parallel: u32,
-    /// Whether weights, gradients and optimizer stay on the host and units pass through the card.
+    /// Whether weights, gradients and optimizer stay on the host and units pass through the GPU.
     pub streamed: bool,
-    /// Whether the optimizer's state stays on the host and passes through the card by unit.
+    /// Whether the optimizer's state stays on the host and passes through the GPU by unit.
     pub streamed_optimizer: bool,
     /// Whether AdamW updates in one fused kernel, which needs no scratch copy.
     pub fused_optimizer: bool,

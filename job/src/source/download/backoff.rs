@@ -89,7 +89,8 @@ mod tests {
         for &(name, value) in headers {
             map.append(name, value.parse().unwrap());
         }
-        let (mut backoff, status) = (Backoff::default(), StatusCode::from_u16(status).unwrap());
+        let mut backoff = Backoff::default();
+        let status = StatusCode::from_u16(status).unwrap();
         std::iter::from_fn(|| Some(backoff.next(status, &map).ok()?.as_secs_f64())).collect()
     }
 

@@ -99,7 +99,9 @@ impl Repository {
             return Err(SourceError::MissingFile { path: Path::new(&self.id).join(file) });
         }
         if self.hub.offline {
-            let (id, cache, similar) = (self.id.clone(), self.hub.cache.clone(), self.similar());
+            let id = self.id.clone();
+            let cache = self.hub.cache.clone();
+            let similar = self.similar();
             return Err(SourceError::Offline { id, file: file.to_owned(), cache, similar });
         }
         let revision = self.commit().unwrap_or_else(|| self.revision.replace('/', "%2F"));
@@ -125,7 +127,8 @@ impl Repository {
 
 impl Remote<'_> {
     fn failed(&self, cause: impl ToString) -> SourceError {
-        let (url, similar) = (self.url.clone(), self.repository.similar());
+        let url = self.url.clone();
+        let similar = self.repository.similar();
         SourceError::Download { url, cause: cause.to_string(), similar }
     }
 
@@ -165,7 +168,8 @@ impl Remote<'_> {
             let status = refusal.status();
             let wait = backoff.next(status, refusal.headers()).map_err(|why| self.failed(why))?;
             if wait >= NOTICEABLE_WAIT {
-                let (url, seconds) = (&self.url, wait.as_secs());
+                let url = &self.url;
+                let seconds = wait.as_secs();
                 let _ = writeln!(io::stderr(), "{url}: {status}; asking again in {seconds} s");
             }
             thread::sleep(wait);
@@ -176,7 +180,8 @@ impl Remote<'_> {
     /// client, so that the token goes to the endpoint's scheme, host and port and nowhere else.
     fn follow(&self, method: &Method, from: u64) -> Result<Vec<Response<Body>>, SourceError> {
         let start: Uri = self.url.parse().map_err(|error| self.failed(error))?;
-        let (mut uri, mut responses) = (start.clone(), Vec::new());
+        let mut uri = start.clone();
+        let mut responses = Vec::new();
         for _ in 0..=REDIRECTS_MAX {
             let at_home = uri.scheme() == start.scheme() && uri.authority() == start.authority();
             let mut request = Request::builder().method(method).uri(&uri);
@@ -195,7 +200,8 @@ impl Remote<'_> {
             match (status, next) {
                 (300..=399, Some(next)) => uri = next,
                 (401 | 403, _) if at_home => {
-                    let (id, similar) = (self.repository.id.clone(), self.repository.similar());
+                    let id = self.repository.id.clone();
+                    let similar = self.repository.similar();
                     return Err(SourceError::Denied { id, status, similar });
                 }
                 _ => return Ok(responses),
@@ -293,7 +299,8 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
 
 /// Where `location` leads from `uri`. Nothing leads from https to plain http.
 fn redirect(uri: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, authority) = (uri.scheme_str()?, uri.authority()?);
+    let scheme = uri.scheme_str()?;
+    let authority = uri.authority()?;
     let next: Uri = match location.strip_prefix('/') {
         Some(rest) if rest.starts_with('/') => format!("{scheme}:{location}").parse(),
         Some(_) => format!("{scheme}://{authority}{location}").parse(),

@@ -104,7 +104,8 @@ pub(super) fn remove_unfinished(blob: &Path, etag: &str) {
 }
 
 fn unfinished(blob: &Path, etag: &str) -> impl Iterator<Item = PathBuf> {
-    let (kept, drafts) = (format!("{etag}.{UNFINISHED}"), format!("{etag}.{MARK}"));
+    let kept = format!("{etag}.{UNFINISHED}");
+    let drafts = format!("{etag}.{MARK}");
     let entries = fs::read_dir(parent(blob)).into_iter().flatten().flatten();
     let is_ours = move |name: &str| name == kept || name.starts_with(&drafts);
     entries.filter(move |it| it.file_name().to_str().is_some_and(&is_ours)).map(|it| it.path())

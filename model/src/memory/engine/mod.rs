@@ -15,7 +15,7 @@ use super::peak::buffers;
 use crate::Architecture;
 use crate::architecture::Stage;
 
-/// What an engine takes on one card.
+/// What an engine takes on one GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Engine {
@@ -25,7 +25,7 @@ pub struct Engine {
     pub adapter: Size,
     /// What `generate` and `sync` hold above those.
     pub costs: Costs,
-    /// Its fraction of the card.
+    /// Its fraction of the GPU.
     pub budget: Bytes,
     /// What one token takes in the pool.
     pub kv_per_token: Bytes,

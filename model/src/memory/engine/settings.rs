@@ -15,11 +15,11 @@ pub struct EngineSettings {
     pub dtype: Dtype,
     /// The ranks that share one copy of the model.
     pub tensor_parallel: u32,
-    /// The whole of one card.
+    /// The whole of one GPU.
     pub card: Bytes,
-    /// The fraction of the card for weights, activations and the KV pool.
+    /// The fraction of the GPU for weights, activations and the KV pool.
     pub memory_fraction: f64,
-    /// What else is charged to that fraction. Before 0.9.1, vLLM charges all that the card holds
+    /// What else is charged to that fraction. Before 0.9.1, vLLM charges all that the GPU holds
     /// when it starts; since then, only what its own libraries take while it profiles.
     pub charged: Bytes,
     /// The most tokens in one forward (`max_num_batched_tokens`). With none, the fraction goes to

@@ -34,9 +34,9 @@ pub struct Footprint {
     pub unreduced_grads: Bytes,
     /// What each transition holds above the parts.
     pub costs: Costs,
-    /// The peak of a pass without gradients, with only the weights on the card.
+    /// The peak of a pass without gradients, with only the weights on the GPU.
     pub forward: Peak,
-    /// The peak of forward and backward with the optimizer's state on the card; zero if frozen.
+    /// The peak of forward and backward with the optimizer's state on the GPU; zero if frozen.
     pub backward: Peak,
     /// The peak of the update; zero if frozen.
     pub step: Peak,
