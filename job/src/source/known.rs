@@ -23,31 +23,33 @@ pub fn well_known(path: &str) -> Option<String> {
 }
 
 pub(super) fn ids() -> impl Iterator<Item = String> {
-    rows().flat_map(|row| row.ids())
+    known_models().flat_map(|model| model.ids())
 }
 
 /// The text of a config with the dimensions of `id`.
 pub(super) fn config(id: &str) -> Option<String> {
-    rows().find(|row| row.ids().iter().any(|known| known.eq_ignore_ascii_case(id)))?.config()
+    known_models()
+        .find(|model| model.ids().iter().any(|known| known.eq_ignore_ascii_case(id)))?
+        .config()
 }
 
 /// A line of ids, and the indented lines of keys beneath it.
-struct Row {
+struct KnownModel {
     patterns: &'static str,
     lines: Vec<&'static str>,
 }
 
-fn rows() -> impl Iterator<Item = Row> {
+fn known_models() -> impl Iterator<Item = KnownModel> {
     let mut lines =
         TABLE.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).peekable();
     std::iter::from_fn(move || {
         let patterns = lines.next()?;
         let indented = std::iter::from_fn(|| lines.next_if(|line| line.starts_with(' ')));
-        Some(Row { patterns, lines: indented.collect() })
+        Some(KnownModel { patterns, lines: indented.collect() })
     })
 }
 
-impl Row {
+impl KnownModel {
     fn ids(&self) -> Vec<String> {
         self.patterns.split_whitespace().flat_map(spellings).collect()
     }
@@ -80,12 +82,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_row_has_its_published_number_of_parameters() {
-        for row in rows() {
-            let config = row.config().unwrap();
+    fn every_model_has_its_published_number_of_parameters() {
+        for model in known_models() {
+            let config = model.config().unwrap();
             let published = serde_json::from_str::<Value>(&config).unwrap()["parameters"].as_u64();
             let built = Architecture::from_config(&config).unwrap().parameters();
-            assert_eq!(Some(built), published, "{}", row.patterns);
+            assert_eq!(Some(built), published, "{}", model.patterns);
         }
     }
 

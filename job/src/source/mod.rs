@@ -24,10 +24,10 @@ pub use progress::{Progress, show_progress};
 
 /// Where a model's files are.
 #[derive(Clone, Debug)]
-pub struct Source(Origin);
+pub struct Source(FolderOrHub);
 
 #[derive(Clone, Debug)]
-enum Origin {
+enum FolderOrHub {
     Folder { folder: PathBuf, config: PathBuf },
     Hub(Repository),
 }
@@ -56,7 +56,7 @@ impl Source {
         // `models/qwen` is a mistyped path, not an id, where there is a `models` folder.
         let in_a_folder = name.contains('/') && path.parent().is_some_and(Path::is_dir);
         match Repository::parse(name, hub).filter(|found| !in_a_folder || found.is_at_hand()) {
-            Some(repository) => Ok(Self(Origin::Hub(repository))),
+            Some(repository) => Ok(Self(FolderOrHub::Hub(repository))),
             None => Err(SourceError::NoSuchPath { similar: similar_path(&path), path }),
         }
     }
@@ -69,7 +69,7 @@ impl Source {
         let is_weights =
             path.extension().is_some_and(|end| end == "safetensors") || path.ends_with(INDEX);
         let config = if named && !is_weights { path } else { folder.join(CONFIG) };
-        Self(Origin::Folder { folder, config })
+        Self(FolderOrHub::Folder { folder, config })
     }
 
     /// What the model is made of. No weights are downloaded.
@@ -87,8 +87,8 @@ impl Source {
         }
         let folder = parent(&path);
         let headers = match &self.0 {
-            Origin::Folder { .. } => self.headers(&mut |_| {}),
-            Origin::Hub(repository) => {
+            FolderOrHub::Folder { .. } => self.headers(&mut |_| {}),
+            FolderOrHub::Hub(repository) => {
                 self.weight_files(&mut |_| {}).and_then(|names| repository.headers(&names))
             }
         };
@@ -130,29 +130,29 @@ impl Source {
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Option<PathBuf>, SourceError> {
         match &self.0 {
-            Origin::Folder { folder, .. } => {
+            FolderOrHub::Folder { folder, .. } => {
                 Ok(Some(folder.join(name)).filter(|path| path.exists()))
             }
-            Origin::Hub(repository) => repository.fetch(name, progress),
+            FolderOrHub::Hub(repository) => repository.fetch(name, progress),
         }
     }
 
     /// The folder or the id, for messages.
     fn location(&self) -> &Path {
         match &self.0 {
-            Origin::Folder { folder, .. } => folder,
-            Origin::Hub(repository) => Path::new(&repository.id),
+            FolderOrHub::Folder { folder, .. } => folder,
+            FolderOrHub::Hub(repository) => Path::new(&repository.id),
         }
     }
 
     fn config(&self) -> Result<(PathBuf, String), SourceError> {
         let path = match &self.0 {
-            Origin::Folder { config, .. } if config.exists() => config.clone(),
-            Origin::Folder { folder, .. } => {
+            FolderOrHub::Folder { config, .. } if config.exists() => config.clone(),
+            FolderOrHub::Folder { folder, .. } => {
                 let adapter = folder.join("adapter_config.json").exists();
                 return Err(SourceError::NoConfig { folder: folder.clone(), adapter });
             }
-            Origin::Hub(repository) => match repository.built_in_config() {
+            FolderOrHub::Hub(repository) => match repository.built_in_config() {
                 Some(text) => return Ok((self.location().join(CONFIG), text)),
                 None => {
                     repository.fetch(CONFIG, &mut |_| {})?.ok_or_else(|| repository.unknown())?
@@ -167,8 +167,8 @@ impl Source {
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Vec<String>, SourceError> {
         let single = match &self.0 {
-            Origin::Folder { folder, .. } => folder.join(WEIGHTS).exists(),
-            Origin::Hub(repository) => {
+            FolderOrHub::Folder { folder, .. } => folder.join(WEIGHTS).exists(),
+            FolderOrHub::Hub(repository) => {
                 repository.cached(WEIGHTS).is_some()
                     || repository.hub.offline && repository.cached(INDEX).is_none()
             }

@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 pub struct CheckpointError {
     /// The file at fault, or the folder when no one file is.
     pub path: PathBuf,
-    fault: Fault,
+    fault: CheckpointFault,
 }
 
 const AGAIN: &str = "delete it and download or copy it again";
 const SAME_MODEL: &str = "take config.json and the weights from the same model";
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Fault {
+pub(super) enum CheckpointFault {
     #[error("cannot read it: {0}")]
     Unreadable(std::io::Error),
     #[error("this is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")]
@@ -57,7 +57,7 @@ fn missing_fix(is_head: bool) -> &'static str {
     }
 }
 
-impl Fault {
+impl CheckpointFault {
     pub(super) fn at(self, path: &Path) -> CheckpointError {
         CheckpointError { path: path.to_owned(), fault: self }
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::error::{CheckpointError, Fault};
+use super::error::{CheckpointError, CheckpointFault};
 use crate::Dtype;
 use crate::tensor::product;
 
@@ -19,11 +19,11 @@ const PREFIX_BYTES: u64 = 8;
 /// The tensors that one safetensors file lists, each known to lie within the file.
 #[derive(Clone, Debug)]
 pub struct Header {
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, HeaderEntry>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+pub(super) struct HeaderEntry {
     pub(super) dtype: String,
     pub(super) shape: Vec<u64>,
     pub(super) extent: Extent,
@@ -40,7 +40,7 @@ pub struct Extent {
     pub bytes: u64,
 }
 
-pub(super) type Entries<'a> = BTreeMap<&'a str, &'a Entry>;
+pub(super) type Entries<'a> = BTreeMap<&'a str, &'a HeaderEntry>;
 
 #[derive(Deserialize)]
 struct Listed {
@@ -55,15 +55,18 @@ impl Header {
         Self::parse(path.into(), file, length).map_err(|fault| fault.at(path))
     }
 
-    fn parse(path: Arc<Path>, file: impl Read, length: u64) -> Result<Self, Fault> {
+    fn parse(path: Arc<Path>, file: impl Read, length: u64) -> Result<Self, CheckpointFault> {
         let json = read_json(file, length)?;
         let data_start = PREFIX_BYTES + json.len() as u64;
         let mut listed: BTreeMap<String, serde_json::Value> = serde_json::from_slice(&json)
-            .map_err(|error| Fault::Malformed(format!("its header is not JSON ({error})")))?;
+            .map_err(|error| {
+                CheckpointFault::Malformed(format!("its header is not JSON ({error})"))
+            })?;
         listed.remove("__metadata__");
         let mut entries = BTreeMap::new();
         for (name, value) in listed {
-            let malformed = |why: &str| Fault::Malformed(format!("the entry for {name:?} {why}"));
+            let malformed =
+                |why: &str| CheckpointFault::Malformed(format!("the entry for {name:?} {why}"));
             let Listed { dtype, shape, data_offsets: [start, end] } =
                 Listed::deserialize(value).map_err(|error| malformed(&format!("has {error}")))?;
             let bytes = end.checked_sub(start).ok_or_else(|| malformed("ends before it starts"))?;
@@ -77,39 +80,40 @@ impl Header {
             }
             let extent =
                 Extent { file: path.clone(), offset: data_start.saturating_add(start), bytes };
-            entries.insert(name, Entry { dtype, shape, extent });
+            entries.insert(name, HeaderEntry { dtype, shape, extent });
         }
         let ends =
             entries.iter().map(|(name, e)| (e.extent.offset.saturating_add(e.extent.bytes), name));
         match ends.filter(|&(end, _)| end > length).min() {
             Some((needed, name)) => {
-                Err(Fault::Truncated { length, what: format!("{name:?}"), needed })
+                Err(CheckpointFault::Truncated { length, what: format!("{name:?}"), needed })
             }
             None => Ok(Self { entries }),
         }
     }
 }
 
-fn read_json(mut file: impl Read, length: u64) -> Result<Vec<u8>, Fault> {
-    let truncated = |needed| Fault::Truncated { length, what: "its header".to_owned(), needed };
+fn read_json(mut file: impl Read, length: u64) -> Result<Vec<u8>, CheckpointFault> {
+    let truncated =
+        |needed| CheckpointFault::Truncated { length, what: "its header".to_owned(), needed };
     if length < PREFIX_BYTES {
         return Err(truncated(PREFIX_BYTES));
     }
     let mut prefix = [0; PREFIX_BYTES as usize];
-    file.read_exact(&mut prefix).map_err(Fault::Unreadable)?;
+    file.read_exact(&mut prefix).map_err(CheckpointFault::Unreadable)?;
     let size = u64::from_le_bytes(prefix);
     if &prefix == b"version " {
-        return Err(Fault::LfsPointer);
+        return Err(CheckpointFault::LfsPointer);
     }
     if size > HEADER_BYTES_MAX {
         let problem = "it does not start with the length of a header, which is at most 100 MB";
-        return Err(Fault::Malformed(problem.to_owned()));
+        return Err(CheckpointFault::Malformed(problem.to_owned()));
     }
     if PREFIX_BYTES + size > length {
         return Err(truncated(PREFIX_BYTES + size));
     }
     let mut json = Vec::new();
-    file.take(size).read_to_end(&mut json).map_err(Fault::Unreadable)?;
+    file.take(size).read_to_end(&mut json).map_err(CheckpointFault::Unreadable)?;
     Ok(json)
 }
 
@@ -119,7 +123,9 @@ pub(super) fn merge(headers: &[Header]) -> Result<Entries<'_>, CheckpointError> 
     for (name, entry) in headers.iter().flat_map(|header| &header.entries) {
         if let Some(first) = merged.insert(name, entry) {
             let other = first.extent.file.to_path_buf();
-            return Err(Fault::Duplicate { tensor: name.clone(), other }.at(&entry.extent.file));
+            return Err(
+                CheckpointFault::Duplicate { tensor: name.clone(), other }.at(&entry.extent.file)
+            );
         }
     }
     Ok(merged)

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::error::Fault;
+use super::error::CheckpointFault;
 use super::{CheckpointError, Header, header};
 use crate::architecture::Stage;
 use crate::config::Config;
@@ -16,7 +16,7 @@ use crate::{Architecture, Dimensions, Split, Tensor, Tie, Unit, UnitKind};
 const USUAL_HEAD_SIZE: u64 = 128;
 
 /// The numbered blocks of each list of modules, by the list's path.
-type Lists = BTreeMap<String, Blocks>;
+type BlockLists = BTreeMap<String, Blocks>;
 type Blocks = BTreeMap<u64, Vec<Tensor>>;
 
 impl Architecture {
@@ -30,7 +30,7 @@ impl Architecture {
         folder: &Path,
         headers: &[Header],
     ) -> Result<Self, CheckpointError> {
-        let mut lists = Lists::new();
+        let mut lists = BlockLists::new();
         let mut rest = Vec::new();
         // Positions and masks are saved too, and are no parameters.
         let entries = header::merge(headers)?.into_iter();
@@ -51,7 +51,7 @@ impl Architecture {
         }
         let config = Config::parse(config).unwrap_or_default();
         let model = assemble(&config, lists, rest);
-        if model.parameters() == 0 { Err(Fault::Empty.at(folder)) } else { Ok(model) }
+        if model.parameters() == 0 { Err(CheckpointFault::Empty.at(folder)) } else { Ok(model) }
     }
 }
 
@@ -63,7 +63,7 @@ fn numbered(name: &str) -> Option<(&str, u64)> {
     })
 }
 
-fn assemble(config: &Config, mut lists: Lists, rest: Vec<Tensor>) -> Architecture {
+fn assemble(config: &Config, mut lists: BlockLists, rest: Vec<Tensor>) -> Architecture {
     let weight = |blocks: &Blocks| {
         blocks.values().flatten().map(Tensor::elements).fold(0, u64::saturating_add)
     };

@@ -10,8 +10,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use error::CheckpointError;
-use error::Fault;
-use header::{Entries, Entry};
+use error::CheckpointFault;
+use header::{Entries, HeaderEntry};
 pub use header::{Extent, Header};
 
 use crate::{Architecture, Dtype, Tensor};
@@ -52,7 +52,8 @@ impl Checkpoint {
                 None if architecture.value_head && tensor.name.starts_with("score.") => {}
                 None => {
                     let is_head = tensor.name == architecture.head;
-                    return Err(Fault::Missing { tensor: tensor.name.clone(), is_head }.at(folder));
+                    return Err(CheckpointFault::Missing { tensor: tensor.name.clone(), is_head }
+                        .at(folder));
                 }
             }
         }
@@ -82,13 +83,15 @@ impl Checkpoint {
             weight_map: BTreeMap<String, String>,
         }
         let index: Index = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| Fault::Index(error.to_string()).at(path))?;
+            .map_err(|error| CheckpointFault::Index(error.to_string()).at(path))?;
         let mut files: Vec<String> = index.weight_map.into_values().collect();
         files.sort();
         files.dedup();
         let outside = |name: &&String| name.contains(['/', '\\', ':']) || name.starts_with('.');
         match files.iter().find(outside) {
-            Some(name) => Err(Fault::Index(format!("{name:?} is not a plain file name")).at(path)),
+            Some(name) => {
+                Err(CheckpointFault::Index(format!("{name:?} is not a plain file name")).at(path))
+            }
             None => Ok(files),
         }
     }
@@ -170,7 +173,7 @@ fn unstacked(name: &str, shape: &[u64]) -> Option<(impl Iterator<Item = String>,
 /// Checks that each piece has `shape` and that all have one dtype that we can read.
 fn join(
     tensor: &Tensor,
-    pieces: &[(String, &Entry)],
+    pieces: &[(String, &HeaderEntry)],
     shape: &[u64],
 ) -> Result<Stored, CheckpointError> {
     let mut common = None;
@@ -180,18 +183,18 @@ fn join(
         let dtype =
             entry.dtype.parse().ok().filter(|dtype| *common.get_or_insert(*dtype) == *dtype);
         if dtype.is_none() {
-            return Err(Fault::Dtype { tensor, dtype: entry.dtype.clone() }.at(file));
+            return Err(CheckpointFault::Dtype { tensor, dtype: entry.dtype.clone() }.at(file));
         }
         if let &[experts, rows, columns] = shape
             && rows != columns
             && entry.shape == [experts, columns, rows]
         {
-            return Err(Fault::TransposedExperts { tensor }.at(file));
+            return Err(CheckpointFault::TransposedExperts { tensor }.at(file));
         }
         if entry.shape != shape {
             let found = entry.shape.clone();
             let expected = shape.to_vec();
-            return Err(Fault::Shape { tensor, found, expected }.at(file));
+            return Err(CheckpointFault::Shape { tensor, found, expected }.at(file));
         }
     }
     let pieces = pieces.iter().map(|(_, entry)| entry.extent.clone()).collect();
@@ -210,7 +213,8 @@ fn refuse_further_layers(
         entries.range(next.as_str()..).next().filter(|_| architecture.dimensions.experts == 0);
     match found.filter(|(name, _)| name.starts_with(&next)) {
         Some((&name, entry)) => {
-            Err(Fault::FurtherLayer { tensor: name.to_owned(), layers }.at(&entry.extent.file))
+            Err(CheckpointFault::FurtherLayer { tensor: name.to_owned(), layers }
+                .at(&entry.extent.file))
         }
         None => Ok(()),
     }

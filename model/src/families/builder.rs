@@ -2,7 +2,7 @@
 
 use super::definitions::{Statement, definition};
 use super::expression::{Number, Scope};
-use super::keys::Section;
+use super::keys::ConfigSection;
 use crate::architecture::Stage;
 use crate::config::Config;
 use crate::tensor::LoraTarget;
@@ -19,8 +19,8 @@ type Outcome = Result<(), ConfigError>;
 
 /// Where a statement stands. Each nested body gets its own.
 #[derive(Clone)]
-struct Place<'a> {
-    section: Section<'a>,
+struct ModulePosition<'a> {
+    section: ConfigSection<'a>,
     /// The module's path, with a final dot.
     prefix: String,
     /// The unit that takes tensors, or `None` for the root.
@@ -48,8 +48,14 @@ pub(super) fn run(
         tensors: 0,
         parameters: 0,
     };
-    let section = Section::top(&config.keys);
-    let top = Place { section, prefix: String::new(), unit: None, stage: None, in_backbone: false };
+    let section = ConfigSection::top(&config.keys);
+    let top = ModulePosition {
+        section,
+        prefix: String::new(),
+        unit: None,
+        stage: None,
+        in_backbone: false,
+    };
     let prelude = definition("block", "prelude").ok_or_else(|| family.faulty())?;
     builder.statements(&prelude.body, &top)?;
     builder.statements(&family.body, &top)?;
@@ -72,7 +78,7 @@ impl Statement {
     }
 }
 
-impl Place<'_> {
+impl ModulePosition<'_> {
     fn inside(&self, module: &str) -> Self {
         Self { prefix: format!("{}{module}.", self.prefix), ..self.clone() }
     }
@@ -83,7 +89,11 @@ impl Place<'_> {
 }
 
 impl Builder {
-    fn statements(&mut self, statements: &'static [Statement], place: &Place<'_>) -> Outcome {
+    fn statements(
+        &mut self,
+        statements: &'static [Statement],
+        place: &ModulePosition<'_>,
+    ) -> Outcome {
         let mut taken = false;
         for line in statements {
             match line.verb {
@@ -102,14 +112,14 @@ impl Builder {
     }
 
     /// Runs a statement's body. The names that it binds end with it.
-    fn nested(&mut self, line: &'static Statement, place: &Place<'_>) -> Outcome {
+    fn nested(&mut self, line: &'static Statement, place: &ModulePosition<'_>) -> Outcome {
         let bound = self.scope.0.len();
         self.statements(&line.body, place)?;
         self.scope.0.truncate(bound);
         Ok(())
     }
 
-    fn statement(&mut self, line: &'static Statement, place: &Place<'_>) -> Outcome {
+    fn statement(&mut self, line: &'static Statement, place: &ModulePosition<'_>) -> Outcome {
         match line.verb {
             "size" | "optional" | "count" | "flag" | "list" | "marks" => (line.words.iter())
                 .try_for_each(|word| place.section.bind(line.verb, word, &mut self.scope)),
@@ -123,7 +133,7 @@ impl Builder {
             "config" => {
                 let section =
                     place.section.enter(line.word(0)?, line.words.contains(&"or-flat"))?;
-                self.nested(line, &Place { section, ..place.clone() })
+                self.nested(line, &ModulePosition { section, ..place.clone() })
             }
             "in" => self.nested(line, &place.inside(line.word(0)?)),
             "each" => self.each(line, place),
@@ -161,7 +171,7 @@ impl Builder {
         Err(part.refuse(format!("it must divide {}", whole.quote())))
     }
 
-    fn each(&mut self, line: &'static Statement, place: &Place<'_>) -> Outcome {
+    fn each(&mut self, line: &'static Statement, place: &ModulePosition<'_>) -> Outcome {
         let (variable, count) = line.word(1)?.split_once('=').ok_or_else(|| line.faulty())?;
         let count = self.scope.evaluate(count)?;
         if count.value > REPEATS_MAX {
@@ -178,7 +188,7 @@ impl Builder {
         Ok(())
     }
 
-    fn backbone(&mut self, line: &'static Statement, place: &Place<'_>) -> Outcome {
+    fn backbone(&mut self, line: &'static Statement, place: &ModulePosition<'_>) -> Outcome {
         let value = |name| self.scope.value(name);
         self.model.dimensions = Dimensions {
             vocabulary: value("vocab_size")?,
@@ -196,16 +206,16 @@ impl Builder {
         self.model.soft_capped = value("final_logit_softcapping")? != 0;
         self.model.fp32_norms = value("fp32_norms")? != 0;
         place.path().clone_into(&mut self.model.backbone);
-        self.nested(line, &Place { in_backbone: true, ..place.clone() })
+        self.nested(line, &ModulePosition { in_backbone: true, ..place.clone() })
     }
 
-    fn open_unit<'a>(&mut self, kind: UnitKind, place: &Place<'a>) -> Place<'a> {
+    fn open_unit<'a>(&mut self, kind: UnitKind, place: &ModulePosition<'a>) -> ModulePosition<'a> {
         let unit = Some(self.model.units.len());
         self.model.units.push(Unit::new(place.path(), kind, Vec::new()));
-        Place { unit, stage: None, ..place.clone() }
+        ModulePosition { unit, stage: None, ..place.clone() }
     }
 
-    fn unit(&mut self, place: &Place<'_>) -> &mut Unit {
+    fn unit(&mut self, place: &ModulePosition<'_>) -> &mut Unit {
         place.unit.and_then(|index| self.model.units.get_mut(index)).unwrap_or(&mut self.root)
     }
 
@@ -213,7 +223,7 @@ impl Builder {
         line.option(name).map_or(Ok(0), |expression| self.scope.value(expression))
     }
 
-    fn stage(&mut self, line: &'static Statement, place: &Place<'_>) -> Outcome {
+    fn stage(&mut self, line: &'static Statement, place: &ModulePosition<'_>) -> Outcome {
         let option = |name| self.option(line, name);
         let stage = match line.word(0)? {
             "norm" => Stage::Norm,
@@ -230,12 +240,12 @@ impl Builder {
             _ => return Err(line.faulty()),
         };
         let stages = &mut self.unit(place).stages;
-        let inside = Place { stage: Some(stages.len()), ..place.clone() };
+        let inside = ModulePosition { stage: Some(stages.len()), ..place.clone() };
         stages.push(stage);
         self.nested(line, &inside)
     }
 
-    fn embedding(&mut self, line: &Statement, place: &Place<'_>) -> Outcome {
+    fn embedding(&mut self, line: &Statement, place: &ModulePosition<'_>) -> Outcome {
         let mut place = place.inside(line.word(0)?);
         if self.scope.value("tie_word_embeddings")? == 0 {
             place = self.open_unit(UnitKind::Embedding, &place);
@@ -247,7 +257,7 @@ impl Builder {
         Ok(())
     }
 
-    fn head(&mut self, line: &Statement, place: &Place<'_>) -> Outcome {
+    fn head(&mut self, line: &Statement, place: &ModulePosition<'_>) -> Outcome {
         let name = format!("{}{}.weight", place.prefix, line.word(0)?);
         self.model.head.clone_from(&name);
         if self.scope.value("tie_word_embeddings")? != 0 {
@@ -260,7 +270,7 @@ impl Builder {
         Ok(())
     }
 
-    fn tensor(&mut self, line: &Statement, place: &Place<'_>) -> Outcome {
+    fn tensor(&mut self, line: &Statement, place: &ModulePosition<'_>) -> Outcome {
         let module = format!("{}{}", place.prefix, line.word(0)?);
         let sizes = line.words.iter().skip(1).take_while(|word| !word.contains('='));
         let mut shape = self.shape(sizes.copied())?;
@@ -312,7 +322,7 @@ impl Builder {
         Ok(shape)
     }
 
-    fn add(&mut self, tensor: Tensor, place: &Place<'_>) {
+    fn add(&mut self, tensor: Tensor, place: &ModulePosition<'_>) {
         self.tensors += 1;
         self.unit(place).tensors.push(Tensor { stage: place.stage, ..tensor });
     }

@@ -11,12 +11,12 @@ const VALUE_MAX: u64 = 1 << 30;
 
 /// One object of a config. A section that is absent gives every key its default.
 #[derive(Clone, Debug)]
-pub(super) struct Section<'a> {
+pub(super) struct ConfigSection<'a> {
     path: String,
     keys: Option<&'a Map<String, Value>>,
 }
 
-impl<'a> Section<'a> {
+impl<'a> ConfigSection<'a> {
     pub(super) fn top(keys: &'a Map<String, Value>) -> Self {
         Self { path: String::new(), keys: Some(keys) }
     }

@@ -21,7 +21,7 @@ pub(crate) struct Operation {
 
 /// The weights that one stage trains.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Trained {
+pub(crate) struct TrainedWeights {
     /// The bytes of their whole gradients.
     pub(crate) gradient: Bytes,
     /// The ranks of its adapters, summed.
@@ -29,7 +29,7 @@ pub(crate) struct Trained {
 }
 
 /// The sizes of activations for one micro-batch.
-pub(crate) struct Batch {
+pub(crate) struct ActivationSizes {
     pub(crate) tokens: u64,
     compute: Dtype,
     hidden: u64,
@@ -42,7 +42,7 @@ pub(crate) struct Batch {
     fp32_norms: bool,
 }
 
-impl Batch {
+impl ActivationSizes {
     pub(crate) fn new(architecture: &Architecture, settings: &Settings, tokens: u64) -> Self {
         let dims = settings.parallel_dims();
         Self {
@@ -75,7 +75,7 @@ impl Batch {
     }
 
     /// The operations of `stage`, in forward order.
-    pub(crate) fn operations(&self, stage: Stage, trained: Trained) -> Vec<Operation> {
+    pub(crate) fn operations(&self, stage: Stage, trained: TrainedWeights) -> Vec<Operation> {
         let mut operations = match stage {
             Stage::Norm => vec![Operation { gradient: trained.gradient, ..self.hidden_norm() }],
             Stage::Attention { query, key, value, output, normed, .. } => {
@@ -117,7 +117,7 @@ impl Batch {
         }
     }
 
-    fn attention(&self, widths: [u64; 4], normed: bool, trained: Trained) -> Vec<Operation> {
+    fn attention(&self, widths: [u64; 4], normed: bool, trained: TrainedWeights) -> Vec<Operation> {
         let [query, key, value, output] = widths;
         let hidden = self.hidden();
         // Ulysses gives each rank all tokens of some heads, and repeats KV heads that are too few.
@@ -154,7 +154,7 @@ impl Batch {
     }
 
     /// `down(act(gate(x)) * up(x))`.
-    fn mlp(&self, width: u64, trained: Trained) -> Vec<Operation> {
+    fn mlp(&self, width: u64, trained: TrainedWeights) -> Vec<Operation> {
         let hidden = self.hidden();
         let wide = self.of(width);
         let third = share(trained.gradient, 1, 3);
@@ -171,7 +171,7 @@ impl Batch {
     }
 
     /// The same for each token's `active` experts, on copies of the token sorted by expert.
-    fn experts(&self, width: u64, active: u64, trained: Trained) -> Vec<Operation> {
+    fn experts(&self, width: u64, active: u64, trained: TrainedWeights) -> Vec<Operation> {
         let hidden = self.hidden() * active;
         let wide = self.of(width) * active;
         let third = share(trained.gradient, 1, 3);

@@ -2,7 +2,7 @@
 
 use shardlock_core::Bytes;
 
-use super::layer::Batch;
+use super::layer::ActivationSizes;
 use crate::memory::{Entropy, Logprob, Settings};
 use crate::{Architecture, Dtype};
 
@@ -37,7 +37,7 @@ impl Logits {
     pub(crate) fn new(
         architecture: &Architecture,
         settings: &Settings,
-        batch: &Batch,
+        batch: &ActivationSizes,
         training: bool,
     ) -> Self {
         if architecture.value_head {

@@ -5,7 +5,7 @@ use shardlock_core::Bytes;
 
 use super::strategy::{Pass, Reduction, TrainerStrategy, TrainingState, adamw_scratch};
 use super::tracker::Tracker;
-use super::units::{Group, WrappedModel, Wrapping};
+use super::units::{UnitGroup, WrappedModel, Wrapping};
 use crate::Dtype;
 use crate::memory::Term::{Gradients, ReduceBuffers, UnitGradients};
 use crate::memory::{Moment, Peak, Settings};
@@ -83,7 +83,7 @@ impl TrainerStrategy for Fsdp {
         *self == Self::V2
     }
 
-    fn gather_scratch(&self, model: &WrappedModel<'_>, group: &Group) -> Bytes {
+    fn gather_scratch(&self, model: &WrappedModel<'_>, group: &UnitGroup) -> Bytes {
         let Settings { storage, compute, .. } = *model.settings;
         let elements = group.all();
         let has_peers = model.dims.dp_shard > 1;

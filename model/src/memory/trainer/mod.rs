@@ -17,7 +17,7 @@ use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
 
 use self::pass::simulate_pass;
 use self::strategy::{Pass, TrainerStrategy, TrainingState};
-use self::units::{Elements, Group, WrappedModel};
+use self::units::{Elements, UnitGroup, WrappedModel};
 use super::peak::buffers;
 use super::{Logprob, Moment, Peak, Settings, Strategy, Term};
 use crate::{Architecture, Dtype};
@@ -191,7 +191,7 @@ fn above(peak: &Peak, parts: Bytes) -> Cost {
 /// The costs of the transitions that compute nothing.
 fn move_costs(model: &WrappedModel<'_>) -> Costs {
     let Settings { storage, streamed, sync_bucket, .. } = *model.settings;
-    let largest_tensor = storage.bytes(model.sum(Group::all).largest);
+    let largest_tensor = storage.bytes(model.sum(UnitGroup::all).largest);
     let mut costs = Costs::default();
     costs.sync = buffers(sync_bucket);
     costs.host_staging = largest_tensor;

@@ -14,11 +14,11 @@ use shardlock_core::Bytes;
 
 use super::strategy::{Pass, Reduction, TrainerStrategy};
 use super::tracker::{Heights, Tracker};
-use super::units::{Elements, Group, WrappedModel};
+use super::units::{Elements, UnitGroup, WrappedModel};
 use crate::Architecture;
 use crate::memory::Term::{GatherBuffers, GatheredUnits, Gradients, UnitGradients};
 use crate::memory::Term::{KeptActivations, LayerActivations};
-use crate::memory::activations::layer::{Batch, Operation};
+use crate::memory::activations::layer::{ActivationSizes, Operation};
 use crate::memory::activations::logits::Logits;
 use crate::memory::{Moment, Peak, Settings, Term};
 
@@ -27,7 +27,7 @@ struct Simulation<'a> {
     settings: &'a Settings,
     strategy: &'a dyn TrainerStrategy,
     pass: Pass,
-    batch: Batch,
+    batch: ActivationSizes,
     logits: Logits,
     tracker: Tracker,
 }
@@ -42,7 +42,7 @@ pub(super) fn simulate_pass(
     let WrappedModel { architecture, settings, .. } = *model;
     let training = pass != Pass::Inference;
     let tokens = if training { settings.backward_tokens } else { settings.forward_tokens };
-    let batch = Batch::new(architecture, settings, tokens);
+    let batch = ActivationSizes::new(architecture, settings, tokens);
     let logits = Logits::new(architecture, settings, &batch, training);
     let tracker = Tracker::new(held);
     let mut simulation = Simulation { model, settings, strategy, pass, batch, logits, tracker };
@@ -134,7 +134,7 @@ impl Simulation<'_> {
         let model = self.model;
         let hidden = self.batch.hidden();
         let gradient = self.head_gradient();
-        let no_layer = Group::default();
+        let no_layer = UnitGroup::default();
         let last_layer = model.layers.last().unwrap_or(&no_layer);
         self.tracker.set(Term::Logits, self.logits.waiting);
         if self.strategy.reshards_root() {
@@ -156,7 +156,7 @@ impl Simulation<'_> {
 
     /// Each operation's backward finds what the ones before it saved, and the gradients of the
     /// ones after it. Checkpointing first runs the layer again to save all of that.
-    fn layer_backward(&mut self, layer: &Group) {
+    fn layer_backward(&mut self, layer: &UnitGroup) {
         let operations = self.operations(layer);
         let mut saved = saved(&operations);
         let kept = self.kept(saved);
@@ -178,7 +178,7 @@ impl Simulation<'_> {
     fn embedding_backward(&mut self) {
         let model = self.model;
         self.tracker.set(KeptActivations, Bytes::ZERO);
-        self.gather_backward(&model.embedding, &Group::default());
+        self.gather_backward(&model.embedding, &UnitGroup::default());
         let gradient = self.table_gradient(model.architecture.dimensions.vocabulary);
         let tied = !model.architecture.ties.is_empty();
         self.tracker.hold(UnitGradients, gradient);
@@ -197,7 +197,7 @@ impl Simulation<'_> {
 
 /// Gathering units, and reducing their gradients.
 impl Simulation<'_> {
-    fn gather_forward(&mut self, group: &Group) {
+    fn gather_forward(&mut self, group: &UnitGroup) {
         if group.is_empty() {
             return;
         }
@@ -208,7 +208,7 @@ impl Simulation<'_> {
     }
 
     /// Takes `group` from its prefetched buffer, and prefetches `next`.
-    fn gather_backward(&mut self, group: &Group, next: &Group) {
+    fn gather_backward(&mut self, group: &UnitGroup, next: &UnitGroup) {
         if self.settings.reshard_after_forward {
             self.tracker.set(GatherBuffers, Bytes::ZERO);
             self.gather(group);
@@ -216,13 +216,13 @@ impl Simulation<'_> {
         }
     }
 
-    fn gather(&mut self, group: &Group) {
+    fn gather(&mut self, group: &UnitGroup) {
         self.tracker.hold(GatheredUnits, self.gathered(group));
         let scratch = self.strategy.gather_scratch(self.model, group);
         self.tracker.note(Moment::Gather, &[(GatherBuffers, scratch)]);
     }
 
-    fn release_forward(&mut self, group: &Group) {
+    fn release_forward(&mut self, group: &UnitGroup) {
         if self.settings.reshard_after_forward {
             self.tracker.free(GatheredUnits, self.gathered(group));
         }
@@ -230,7 +230,7 @@ impl Simulation<'_> {
 
     /// Ends the backward of `group`: frees it and reduces its gradients. `last` is the gradient of
     /// its last tensor, which is the last to be freed.
-    fn reduce(&mut self, group: &Group, last: Bytes) {
+    fn reduce(&mut self, group: &UnitGroup, last: Bytes) {
         let compute = self.settings.compute;
         let trained = group.trained(self.settings);
         let fresh = compute.bytes(trained.whole);
@@ -269,16 +269,16 @@ impl Simulation<'_> {
 
 /// Sizes.
 impl Simulation<'_> {
-    fn gathered(&self, group: &Group) -> Bytes {
+    fn gathered(&self, group: &UnitGroup) -> Bytes {
         if self.strategy.shards_weights() { self.model.gathered(group) } else { Bytes::ZERO }
     }
 
     /// The buffer that an all-gather of `group` lands in. One rank runs none.
-    fn gather_buffer(&self, group: &Group) -> Bytes {
+    fn gather_buffer(&self, group: &UnitGroup) -> Bytes {
         if self.model.dims.dp_shard > 1 { self.gathered(group) } else { Bytes::ZERO }
     }
 
-    fn operations(&self, layer: &Group) -> Vec<Operation> {
+    fn operations(&self, layer: &UnitGroup) -> Vec<Operation> {
         let stages = layer.stages.iter();
         stages.flat_map(|&(stage, trained)| self.batch.operations(stage, trained)).collect()
     }

@@ -3,7 +3,7 @@
 use shardlock_core::Bytes;
 
 use super::tracker::Tracker;
-use super::units::{Elements, Group, WrappedModel, Wrapping};
+use super::units::{Elements, UnitGroup, WrappedModel, Wrapping};
 use crate::Dtype;
 use crate::memory::{Peak, Settings, Term};
 
@@ -83,7 +83,7 @@ pub(super) trait TrainerStrategy {
     }
 
     /// What gathering `group` holds beside the gathered copy.
-    fn gather_scratch(&self, model: &WrappedModel<'_>, group: &Group) -> Bytes {
+    fn gather_scratch(&self, model: &WrappedModel<'_>, group: &UnitGroup) -> Bytes {
         let shard = group.all().shard;
         let is_sent = self.shards_weights() && model.dims.dp_shard > 1;
         let cast = if is_sent { model.settings.compute.bytes(shard) } else { Bytes::ZERO };
@@ -124,6 +124,6 @@ pub(super) fn adamw_scratch(model: &WrappedModel<'_>, held: fn(Elements) -> u64)
 pub(super) fn hold_autocast_copies(model: &WrappedModel<'_>, held: &mut Peak) {
     let Settings { storage, compute, .. } = *model.settings;
     if storage != compute {
-        held[Term::GatheredUnits] = compute.bytes(model.sum(Group::all).whole);
+        held[Term::GatheredUnits] = compute.bytes(model.sum(UnitGroup::all).whole);
     }
 }

@@ -3,7 +3,7 @@
 use shardlock_core::Bytes;
 
 use crate::architecture::Stage;
-use crate::memory::activations::layer::Trained;
+use crate::memory::activations::layer::TrainedWeights;
 use crate::memory::{ParallelDims, Settings};
 use crate::tensor::{product, shard_elements};
 use crate::{Architecture, Tensor, UnitKind};
@@ -32,10 +32,10 @@ pub(super) struct Elements {
 
 /// The tensors that are gathered together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Group {
+pub(super) struct UnitGroup {
     pub(super) base: Elements,
     pub(super) adapter: Elements,
-    pub(super) stages: Vec<(Stage, Trained)>,
+    pub(super) stages: Vec<(Stage, TrainedWeights)>,
 }
 
 /// A model as one strategy has wrapped it. A group that the strategy does not form is empty.
@@ -44,11 +44,11 @@ pub(super) struct WrappedModel<'a> {
     pub(super) architecture: &'a Architecture,
     pub(super) settings: &'a Settings,
     pub(super) dims: ParallelDims,
-    pub(super) root: Group,
-    pub(super) embedding: Group,
-    pub(super) head: Group,
-    pub(super) layers: Vec<Group>,
-    towers: Vec<Group>,
+    pub(super) root: UnitGroup,
+    pub(super) embedding: UnitGroup,
+    pub(super) head: UnitGroup,
+    pub(super) layers: Vec<UnitGroup>,
+    towers: Vec<UnitGroup>,
 }
 
 impl Elements {
@@ -76,7 +76,7 @@ impl Elements {
     }
 }
 
-impl Group {
+impl UnitGroup {
     fn add(&mut self, tensor: &Tensor, settings: &Settings, wrapping: Wrapping) {
         let shards = settings.parallel_dims().dp_shard;
         let trained_before = self.trained(settings).whole;
@@ -117,15 +117,16 @@ impl<'a> WrappedModel<'a> {
             architecture,
             settings,
             dims: settings.parallel_dims(),
-            root: Group::default(),
-            embedding: Group::default(),
-            head: Group::default(),
+            root: UnitGroup::default(),
+            embedding: UnitGroup::default(),
+            head: UnitGroup::default(),
             layers: Vec::new(),
             towers: Vec::new(),
         };
         for unit in &architecture.units {
-            let stages = unit.stages.iter().map(|&stage| (stage, Trained::default())).collect();
-            let mut own = Group { stages, ..Group::default() };
+            let stages =
+                unit.stages.iter().map(|&stage| (stage, TrainedWeights::default())).collect();
+            let mut own = UnitGroup { stages, ..UnitGroup::default() };
             for tensor in &unit.tensors {
                 let is_separate_head = wrapping.separate_head && tensor.name == architecture.head;
                 let group = match unit.kind {
@@ -145,7 +146,7 @@ impl<'a> WrappedModel<'a> {
         model
     }
 
-    pub(super) fn groups(&self) -> impl Iterator<Item = &Group> {
+    pub(super) fn groups(&self) -> impl Iterator<Item = &UnitGroup> {
         [&self.root, &self.embedding, &self.head]
             .into_iter()
             .chain(&self.layers)
@@ -153,7 +154,7 @@ impl<'a> WrappedModel<'a> {
     }
 
     /// The sum of `part` over all groups.
-    pub(super) fn sum(&self, part: impl Fn(&Group) -> Elements) -> Elements {
+    pub(super) fn sum(&self, part: impl Fn(&UnitGroup) -> Elements) -> Elements {
         self.groups().map(part).fold(Elements::default(), Elements::and)
     }
 
@@ -163,7 +164,7 @@ impl<'a> WrappedModel<'a> {
     }
 
     /// The bytes of `group` while it is gathered.
-    pub(super) fn gathered(&self, group: &Group) -> Bytes {
+    pub(super) fn gathered(&self, group: &UnitGroup) -> Bytes {
         self.settings.compute.bytes(group.all().padded(self.dims))
     }
 
