@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardlock_core::{Bytes, Machine, Names, Op, PoolId, Rule, Spec, SpecError, Transition};
 use shardlock_model::memory::Term;
-use shardlock_model::spec::Work;
+use shardlock_model::spec::CostKind;
 
 use crate::error::{JobError, Key};
 use crate::file::{BatchTable, Document, JobFile, Rate};
@@ -168,7 +168,7 @@ impl Job {
             _ => transition.model(),
         };
         let model = holder.and_then(|id| self.models.get(id.index()));
-        let mut terms = match (model, Work::of(transition)) {
+        let mut terms = match (model, CostKind::of(transition)) {
             (Some(model), Some(work)) => model.sized.get(end).buffer_terms(work),
             _ => Vec::new(),
         };

@@ -9,7 +9,7 @@ use shardlock_core::{Transition as T, Violation};
 use shardlock_job::file::Document;
 use shardlock_job::{End, Job, JobError, Term};
 use shardlock_model::memory::Floor;
-use shardlock_model::spec::Work;
+use shardlock_model::spec::CostKind;
 
 const NAMED_TERMS: &str = include_str!("format-1/named-terms.toml");
 
@@ -40,11 +40,11 @@ fn small(cluster: &str, actor: &str, more: &str) -> Result<Job, JobError> {
 fn terms(job: &Job, end: End, transition: T) -> Vec<(Term, Bytes)> {
     let spec = job.spec(end);
     let costs = spec.model(transition.model().unwrap()).unwrap().costs;
-    let cost = match Work::of(transition).unwrap() {
-        Work::Forward => costs.forward,
-        Work::Backward => costs.backward,
-        Work::Sync => costs.sync,
-        Work::Step => costs.step,
+    let cost = match CostKind::of(transition).unwrap() {
+        CostKind::Forward => costs.forward,
+        CostKind::Backward => costs.backward,
+        CostKind::Sync => costs.sync,
+        CostKind::Step => costs.step,
         _ => costs.generate,
     };
     let buffers = cost.buffers.round_up(spec.pools[0].granule);

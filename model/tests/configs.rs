@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shardlock_core::{Allocator, Bytes, Role};
 use shardlock_model::layout::Partition;
 use shardlock_model::memory::{EngineSettings, Settings, engine, footprint};
-use shardlock_model::spec::{SizedModel, Work};
+use shardlock_model::spec::{CostKind, SizedModel};
 use shardlock_model::{Architecture, ConfigError, Dtype, Slice, Tensor, UnitKind};
 
 fn small() -> Value {
@@ -263,7 +263,7 @@ fn costs_are_consistent(
 
     let mut high = SizedModel::trainer(Role::Actor, model, &settings, Allocator::Caching, &[])?;
     high.allow_for_estimates(model, &settings, Allocator::Caching);
-    let named = high.buffer_terms(Work::Backward).into_iter().map(|(_, bytes)| bytes);
+    let named = high.buffer_terms(CostKind::Backward).into_iter().map(|(_, bytes)| bytes);
     prop_assert_eq!(named.sum::<Bytes>(), high.spec.costs.backward.buffers);
 
     let served = EngineSettings::default().with(|it| {

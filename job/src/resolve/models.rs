@@ -3,7 +3,7 @@
 use shardlock_core::Names;
 use shardlock_core::limits::MODELS_MAX;
 use shardlock_model::memory::Term;
-use shardlock_model::spec::{SizedModel, Work};
+use shardlock_model::spec::{CostKind, SizedModel};
 
 use super::cluster::Cluster;
 use super::declared::Declared;
@@ -56,11 +56,11 @@ fn apply_common_keys(declared: &Declared<'_>, sized: &mut SizedModel, end: End) 
     let extra_forward =
         if declared.is_engine() { table.extra_generate } else { table.extra_forward };
     for (work, extra) in [
-        (Work::Forward, extra_forward),
-        (Work::Backward, table.extra_backward),
-        (Work::Sync, table.extra_sync),
-        (Work::SyncAdapter, table.extra_sync),
-        (Work::Generate, table.extra_generate),
+        (CostKind::Forward, extra_forward),
+        (CostKind::Backward, table.extra_backward),
+        (CostKind::Sync, table.extra_sync),
+        (CostKind::SyncAdapter, table.extra_sync),
+        (CostKind::Generate, table.extra_generate),
     ] {
         sized.add(work, Term::Declared, extra.unwrap_or_default().at(end).0);
     }

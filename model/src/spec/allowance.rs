@@ -2,7 +2,7 @@
 
 use shardlock_core::{Allocator, Bytes, Part};
 
-use super::sized::{SizedModel, Work};
+use super::sized::{CostKind, SizedModel};
 use crate::Architecture;
 use crate::memory::{Encoder, Settings, Term};
 
@@ -31,33 +31,33 @@ impl SizedModel {
     ) {
         let is_trained = self.spec.role.is_trained();
         let inference = Encoder::new(architecture, settings, settings.forward_tokens);
-        self.add_encoder(Work::Forward, Encoder { kept: Bytes::ZERO, ..inference });
+        self.add_encoder(CostKind::Forward, Encoder { kept: Bytes::ZERO, ..inference });
         if is_trained {
             let training = Encoder::new(architecture, settings, settings.backward_tokens);
-            self.add_encoder(Work::Backward, training);
+            self.add_encoder(CostKind::Backward, training);
         }
 
         if !is_estimate(architecture, settings, allocator) {
             return;
         }
         let parameters = self.resident(self.spec.parameters());
-        self.add_allowance(Work::Forward, parameters);
+        self.add_allowance(CostKind::Forward, parameters);
         if is_trained {
             let state = parameters + self.resident([Part::Grads, Part::Optimizer]);
-            self.add_allowance(Work::Backward, state);
+            self.add_allowance(CostKind::Backward, state);
             if allocator != Allocator::Exact {
-                self.add_allowance(Work::Step, state);
+                self.add_allowance(CostKind::Step, state);
             }
         }
     }
 
-    fn add_encoder(&mut self, work: Work, encoder: Encoder) {
+    fn add_encoder(&mut self, work: CostKind, encoder: Encoder) {
         // A running block has the room of the language model's activations.
         let beyond = encoder.running - self.cost(work).working;
         self.add(work, Term::EncoderActivations, encoder.kept + beyond);
     }
 
-    fn add_allowance(&mut self, work: Work, state: Bytes) {
+    fn add_allowance(&mut self, work: CostKind, state: Bytes) {
         let cost = self.cost(work);
         let thousandths = |bytes: Bytes, count| Bytes(bytes.0.div_ceil(1000)) * count;
         let of_peak = thousandths(state + cost.buffers + cost.working, PEAK_EXCESS);

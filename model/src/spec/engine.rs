@@ -2,7 +2,7 @@
 
 use shardlock_core::{Allocator, Bytes, ModelId, ModelSpec, Role, SpecError};
 
-use super::sized::{End, SizedModel, Work};
+use super::sized::{CostKind, End, SizedModel};
 use crate::memory::{self, EngineSettings, Floor, Term};
 use crate::{Architecture, layout};
 
@@ -57,8 +57,8 @@ impl SizedModel {
         }
 
         let mut model = Self::new(spec);
-        model.name(Work::Sync, [(Term::SyncBucket, Bytes::MAX)]);
-        model.name(Work::SyncAdapter, [(Term::SyncBucket, Bytes::MAX)]);
+        model.name(CostKind::Sync, [(Term::SyncBucket, Bytes::MAX)]);
+        model.name(CostKind::SyncAdapter, [(Term::SyncBucket, Bytes::MAX)]);
         for division in architecture.head_divisions(settings.parallel_dims().head_ranks()) {
             model.require(division)?;
         }

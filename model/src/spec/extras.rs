@@ -2,7 +2,7 @@
 
 use shardlock_core::Bytes;
 
-use super::sized::{End, SizedModel, Work};
+use super::sized::{CostKind, End, SizedModel};
 use crate::memory::{EngineSettings, Settings, Term, kv_per_token};
 use crate::{Architecture, Dtype, UnitKind};
 
@@ -78,10 +78,10 @@ impl SizedModel {
             return;
         }
         let wholes = Wholes::new(architecture, settings.storage);
-        let syncs: &[Work] = if extras.external_engine {
-            &[Work::Generate]
+        let syncs: &[CostKind] = if extras.external_engine {
+            &[CostKind::Generate]
         } else {
-            &[Work::Sync, Work::SyncAdapter]
+            &[CostKind::Sync, CostKind::SyncAdapter]
         };
         let gathered = sync_gathered(architecture, &wholes, extras.sync_gather, end);
         for &work in syncs {
@@ -89,12 +89,12 @@ impl SizedModel {
         }
         if extras.generate_tokens > 0 {
             let per_token = kv_per_token(architecture, &EngineSettings::default());
-            self.add(Work::Generate, Term::KvCache, per_token * extras.generate_tokens);
+            self.add(CostKind::Generate, Term::KvCache, per_token * extras.generate_tokens);
         }
         if extras.generate_gathers_model {
-            self.add(Work::Generate, Term::GatheredUnits, wholes.model);
+            self.add(CostKind::Generate, Term::GatheredUnits, wholes.model);
         } else if extras.generate_tokens > 0 && settings.strategy.shards_weights() {
-            self.add(Work::Generate, Term::GatheredUnits, wholes.outside_layers);
+            self.add(CostKind::Generate, Term::GatheredUnits, wholes.outside_layers);
         }
         if end == End::Low {
             return;
@@ -110,12 +110,12 @@ impl SizedModel {
             }
         }
         if extras.single_unit {
-            self.add(Work::Forward, Term::GatheredUnits, wholes.model);
+            self.add(CostKind::Forward, Term::GatheredUnits, wholes.model);
         }
         if let Some((teacher, dtype)) = extras.teacher {
             let tokens = settings.parallel_dims().tokens_per_rank(settings.backward_tokens);
             let logits = dtype.bytes(teacher.dimensions.vocabulary) * tokens;
-            self.add(Work::Backward, Term::TeacherLogits, logits);
+            self.add(CostKind::Backward, Term::TeacherLogits, logits);
         }
     }
 
@@ -124,7 +124,7 @@ impl SizedModel {
     pub fn add_master_weights(&mut self, architecture: &Architecture, shards: u32, end: End) {
         if end == End::High {
             let master = architecture.size(Dtype::F32, shards).shard;
-            self.add(Work::Generate, Term::MasterWeights, master);
+            self.add(CostKind::Generate, Term::MasterWeights, master);
         }
     }
 }

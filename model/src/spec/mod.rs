@@ -7,13 +7,13 @@
 //! use shardlock_core::{Allocator, Role};
 //! use shardlock_model::Architecture;
 //! use shardlock_model::memory::{Settings, Term};
-//! use shardlock_model::spec::{SizedModel, Work};
+//! use shardlock_model::spec::{SizedModel, CostKind};
 //!
 //! let llama = Architecture::from_config(r#"{ "model_type": "llama" }"#)?;
 //! let settings = Settings::default().with(|it| it.shards = 8);
 //! let actor = SizedModel::trainer(Role::Actor, &llama, &settings, Allocator::Caching, &[])?;
 //! let scratch = actor.spec.costs.step.buffers;
-//! assert_eq!(actor.buffer_terms(Work::Step), [(Term::OptimizerScratch, scratch)]);
+//! assert_eq!(actor.buffer_terms(CostKind::Step), [(Term::OptimizerScratch, scratch)]);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -28,4 +28,4 @@ pub use allowance::is_estimate;
 pub use engine::{EnginePurpose, charged_bytes};
 pub use extras::{Extras, SyncGather};
 pub use pool::pool;
-pub use sized::{End, SizedModel, Work};
+pub use sized::{CostKind, End, SizedModel};

@@ -19,7 +19,7 @@ pub enum End {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "`Costs` documents each")]
-pub enum Work {
+pub enum CostKind {
     Reshape,
     Forward,
     Backward,
@@ -36,7 +36,7 @@ pub enum Work {
 pub struct SizedModel {
     /// What the machine is told. It is in the first pool.
     pub spec: ModelSpec,
-    terms: Vec<(Work, Term, Bytes)>,
+    terms: Vec<(CostKind, Term, Bytes)>,
 }
 
 impl End {
@@ -48,7 +48,7 @@ impl End {
     }
 }
 
-impl Work {
+impl CostKind {
     /// The cost that `transition` is charged, if it is one of these.
     pub fn of(transition: Transition) -> Option<Self> {
         use Transition as T;
@@ -78,7 +78,7 @@ impl Work {
 impl Term {
     /// A name for all the buffers of `transition`, where only their sum is known, as in a journal.
     pub fn of_buffers(transition: Transition) -> Self {
-        Work::of(transition).map_or(Self::StreamingWindows, Work::executor_term)
+        CostKind::of(transition).map_or(Self::StreamingWindows, CostKind::executor_term)
     }
 }
 
@@ -88,7 +88,7 @@ impl SizedModel {
     }
 
     /// The terms that the `buffers` of the cost of `work` are the sum of.
-    pub fn buffer_terms(&self, work: Work) -> Vec<(Term, Bytes)> {
+    pub fn buffer_terms(&self, work: CostKind) -> Vec<(Term, Bytes)> {
         let named = self.terms.iter().filter(|(of, ..)| *of == work);
         let mut terms: Vec<_> = named.map(|&(_, term, bytes)| (term, bytes)).collect();
         let rest = self.cost(work).buffers - terms.iter().map(|&(_, bytes)| bytes).sum();
@@ -99,14 +99,14 @@ impl SizedModel {
     }
 
     /// Makes `work` hold `bytes` more, as `term`.
-    pub fn add(&mut self, work: Work, term: Term, bytes: Bytes) {
+    pub fn add(&mut self, work: CostKind, term: Term, bytes: Bytes) {
         self.cost_mut(work).buffers += bytes;
         self.record(work, term, bytes);
     }
 
     /// Names the buffers that `work` already has. Where they are less than the `terms` together,
     /// the last terms are cut short.
-    pub(super) fn name(&mut self, work: Work, terms: impl IntoIterator<Item = (Term, Bytes)>) {
+    pub(super) fn name(&mut self, work: CostKind, terms: impl IntoIterator<Item = (Term, Bytes)>) {
         let mut unnamed = self.cost(work).buffers;
         for (term, bytes) in terms {
             self.record(work, term, bytes.min(unnamed));
@@ -114,7 +114,7 @@ impl SizedModel {
         }
     }
 
-    fn record(&mut self, work: Work, term: Term, bytes: Bytes) {
+    fn record(&mut self, work: CostKind, term: Term, bytes: Bytes) {
         match self.terms.iter_mut().find(|known| known.0 == work && known.1 == term) {
             Some(known) => known.2 += bytes,
             None if bytes > Bytes::ZERO => self.terms.push((work, term, bytes)),
@@ -122,12 +122,12 @@ impl SizedModel {
         }
     }
 
-    pub(super) fn cost(&self, work: Work) -> Cost {
+    pub(super) fn cost(&self, work: CostKind) -> Cost {
         let mut costs = self.spec.costs;
         *field(&mut costs, work)
     }
 
-    fn cost_mut(&mut self, work: Work) -> &mut Cost {
+    fn cost_mut(&mut self, work: CostKind) -> &mut Cost {
         field(&mut self.spec.costs, work)
     }
 
@@ -138,16 +138,16 @@ impl SizedModel {
     }
 }
 
-fn field(costs: &mut Costs, work: Work) -> &mut Cost {
+fn field(costs: &mut Costs, work: CostKind) -> &mut Cost {
     match work {
-        Work::Reshape => &mut costs.reshape,
-        Work::Forward => &mut costs.forward,
-        Work::Backward => &mut costs.backward,
-        Work::Clip => &mut costs.clip,
-        Work::Step => &mut costs.step,
-        Work::Sync => &mut costs.sync,
-        Work::SyncAdapter => &mut costs.sync_adapter,
-        Work::Generate => &mut costs.generate,
+        CostKind::Reshape => &mut costs.reshape,
+        CostKind::Forward => &mut costs.forward,
+        CostKind::Backward => &mut costs.backward,
+        CostKind::Clip => &mut costs.clip,
+        CostKind::Step => &mut costs.step,
+        CostKind::Sync => &mut costs.sync,
+        CostKind::SyncAdapter => &mut costs.sync_adapter,
+        CostKind::Generate => &mut costs.generate,
     }
 }
 

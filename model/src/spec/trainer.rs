@@ -3,7 +3,7 @@
 use shardlock_core::limits::ADAPTERS_MAX;
 use shardlock_core::{Adapter, Allocator, Bytes, ModelSpec, Role, SpecError, Streaming};
 
-use super::sized::{SizedModel, Work};
+use super::sized::{CostKind, SizedModel};
 use crate::memory::{self, Peak, Settings, Term};
 use crate::{Architecture, layout};
 
@@ -82,12 +82,12 @@ fn under_pytorch(
 
     let mut model = SizedModel::new(spec);
     let all = |term| (term, Bytes::MAX);
-    model.name(Work::Forward, pass_buffers(&footprint.forward));
-    model.name(Work::Backward, pass_buffers(&footprint.backward));
-    model.name(Work::Reshape, [all(Term::GatheredUnits)]);
-    model.name(Work::Step, [all(Term::OptimizerScratch)]);
-    model.name(Work::Sync, [(Term::SyncBucket, settings.sync_bucket), all(Term::SyncWeights)]);
-    model.name(Work::SyncAdapter, [all(Term::SyncWeights)]);
+    model.name(CostKind::Forward, pass_buffers(&footprint.forward));
+    model.name(CostKind::Backward, pass_buffers(&footprint.backward));
+    model.name(CostKind::Reshape, [all(Term::GatheredUnits)]);
+    model.name(CostKind::Step, [all(Term::OptimizerScratch)]);
+    model.name(CostKind::Sync, [(Term::SyncBucket, settings.sync_bucket), all(Term::SyncWeights)]);
+    model.name(CostKind::SyncAdapter, [all(Term::SyncWeights)]);
     model
 }
 
