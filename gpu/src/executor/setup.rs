@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use shardlock_core::{
-    Adapter, Bytes, ModelId, ModelSpec, Names, Part, Pool, Role, Spec, Streaming,
+    Allocator, Bytes, Division, ModelId, ModelSpec, Names, Part, Pool, Role, Spec,
 };
-use shardlock_model::layout::{self, Layout, Partition};
+use shardlock_model::layout::{Layout, Partition};
 use shardlock_model::memory::{EngineSettings, Settings};
+use shardlock_model::spec::{End, EnginePurpose, SizedModel};
 use shardlock_model::{Architecture, Dimensions, Dtype, Tensor};
 
 use crate::checkpoint::Checkpoints;
@@ -149,21 +150,14 @@ impl Setup {
         source: Arc<dyn Source>,
     ) -> Result<ModelId> {
         let settings = &settings.with(|it| it.trained = role.is_trained());
-        let footprint = layout::footprint(architecture, settings);
-        let mut spec = ModelSpec::new(role, settings.shards, footprint.sizes);
-        (spec.costs, spec.tied) = (footprint.costs, !architecture.ties.is_empty());
-        spec.streaming = match (settings.streamed, settings.streamed_optimizer) {
-            (true, _) => Streaming::All,
-            (false, true) => Streaming::Optimizer,
-            (false, false) => Streaming::Off,
-        };
-        let adapter = (settings.lora_rank > 0).then_some(Adapter::new(role, footprint.adapter));
-        spec.adapters.extend(adapter);
-        let id = self.add(name, spec, Model::new(architecture.clone(), settings, source))?;
-        adapter
-            .iter()
-            .try_for_each(|_| self.names.add_adapter(id, "lora").map(drop))
-            .map_err(text)?;
+        let adapter = (settings.lora_rank > 0).then_some((role, settings.lora_rank));
+        let sized =
+            SizedModel::trainer(role, architecture, settings, Allocator::Exact, adapter.as_slice());
+        let model = Model::new(architecture.clone(), settings, source);
+        let id = self.add(name, sized.map_err(text)?.spec, model)?;
+        if adapter.is_some() {
+            self.names.add_adapter(id, "lora").map_err(text)?;
+        }
         Ok(id)
     }
 
@@ -177,21 +171,20 @@ impl Setup {
         let Some(served) = self.models.get(serves.index()) else {
             return invalid(format!("add the actor before `{name}`, which serves it"));
         };
-        let Dimensions { heads, kv_heads, .. } = served.architecture.dimensions;
-        let ranks = u64::from(settings.tensor_parallel.max(1));
-        // Ranks that outnumber the KV heads share them.
-        let splits_kv = kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(kv_heads);
-        if !(heads.is_multiple_of(ranks) && splits_kv) {
+        let architecture = &served.architecture;
+        let ranks = settings.parallel_dims().head_ranks();
+        if !architecture.head_divisions(ranks).all(Division::divides) {
+            let Dimensions { heads, kv_heads, .. } = architecture.dimensions;
             return invalid(format!(
                 "`{name}` cannot split {heads} attention heads and {kv_heads} KV heads among \
                  {ranks} ranks; choose another `tensor_parallel`"
             ));
         }
         let settings = &settings.with(|it| it.lora_rank = self.trained_rank(serves));
-        let engine = layout::engine(&served.architecture, settings);
-        let mut spec = ModelSpec::engine(serves, settings.tensor_parallel, engine.sizes);
-        spec.costs = engine.costs;
-        self.add(name, spec, Model::engine(served, settings))
+        let purpose = EnginePurpose::Rollout(serves);
+        let sized =
+            SizedModel::engine(purpose, architecture, settings, Allocator::Exact, End::High);
+        self.add(name, sized.map_err(text)?.spec, Model::engine(served, settings))
     }
 
     /// The rank of the adapter that `model` trains, or 0.

@@ -27,7 +27,7 @@ impl SizedModel {
             _ => under_pytorch(role, architecture, settings, under_largest),
         };
 
-        let sharded = settings.with(|it| it.shards = settings.weight_shards());
+        let sharded = settings.with(|it| it.shards = model.spec.shards);
         for &(role, rank) in adapters {
             let adapter = Adapter::new(role, layout::adapter(architecture, &sharded, rank));
             let full = SpecError::TooMany { what: "adapters", limit: ADAPTERS_MAX };

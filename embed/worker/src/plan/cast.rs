@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardlock_core::{AdapterChoice, Bytes, ModelId, Role, Transition};
+use shardlock_core::{AdapterChoice, Bytes, Division, ModelId, Role, Transition};
 use shardlock_gpu::{Initial, Setup};
 use shardlock_job::source::{Source, show_progress};
 use shardlock_model::memory::{EngineSettings, Settings};
@@ -97,9 +97,9 @@ impl<'a> Cast<'a> {
         let Config { cluster, folder, .. } = self.config;
         let source = Source::new(name.unwrap_or_default(), folder)?;
         let network = Network::read(&source)?;
-        let (Network { heads, kv_heads, .. }, ranks) = (&network, cluster.sequence_parallel);
-        // Ranks that outnumber the KV heads share them.
-        if heads % ranks != 0 || (kv_heads % ranks != 0 && ranks % kv_heads != 0) {
+        let ranks = cluster.sequence_parallel;
+        if !network.architecture.head_divisions(ranks as u32).all(Division::divides) {
+            let Network { heads, kv_heads, .. } = &network;
             let problem =
                 format!("is {ranks}, which cannot share {heads} heads and {kv_heads} KV heads");
             return Err(refusal("cluster.sequence_parallel", problem).into());
