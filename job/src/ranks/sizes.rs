@@ -11,6 +11,7 @@ fn sizes(model: &mut ModelSpec) -> Vec<&mut Bytes> {
         &mut sizes.grads,
         &mut sizes.optimizer,
         &mut sizes.kv,
+        &mut sizes.adapter,
         &mut costs.host_staging,
         unreduced_grads,
         floor,

@@ -36,6 +36,7 @@ impl SizedModel {
                 engine.costs.generate.working = Bytes::ZERO;
             }
         }
+        engine.sizes.adapter = engine.adapter.shard;
         let ranks = settings.tensor_parallel;
         let mut spec = match purpose {
             EnginePurpose::Rollout(actor) => ModelSpec::engine(actor, ranks, engine.sizes),

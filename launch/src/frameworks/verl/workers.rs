@@ -128,7 +128,9 @@ impl ModelWriter<'_, '_> {
         let forward = batch.cut_forward(self.job, &size_keys)?;
         self.set_trained_forward(&mut worker, forward);
 
-        let mut entropy = EntropyName::Whole;
+        // A fused kernel takes the entropy from its own chunks.
+        let is_fused = fused_logprob(keys)?.is_some();
+        let mut entropy = if is_fused { EntropyName::Chunked } else { EntropyName::Whole };
         let mut is_compiled = false;
         if batch.packed {
             let chunking_key = self.entropy_chunking_key();
