@@ -212,8 +212,10 @@ impl Inspection<'_> {
             ),
             row("", "forward", "train step"),
         ];
-        let held =
-            Term::IN_FOOTPRINT.iter().copied().filter(|&term| forward[term] + train[term] > Bytes::ZERO);
+        let held = Term::IN_FOOTPRINT
+            .iter()
+            .copied()
+            .filter(|&term| forward[term] + train[term] > Bytes::ZERO);
         lines.extend(
             held.map(|term| row(&term.to_string(), &cell(forward[term]), &cell(train[term]))),
         );
