@@ -30,11 +30,11 @@ pub(crate) fn has_two_ends(job: &Job) -> bool {
 /// The highest peaks of any group, and the earliest breach of each rule.
 pub(crate) fn search(job: &Job, end: End, schedule: &Schedule) -> Result<SearchResult, CheckError> {
     if let [only] = job.groups() {
-        return search::run(job, only.machine(end), schedule);
+        return search::run(job, end, only.machine(end), schedule);
     }
     let mut all = SearchResult::default();
     for group in job.groups() {
-        let found = search::run(job, group.machine(end), schedule)?;
+        let found = search::run(job, end, group.machine(end), schedule)?;
         all.transitions += found.transitions;
         all.usage.host.raise(found.usage.host, label(job, group, true));
         if group.kind() == GroupKind::Class {

@@ -12,7 +12,7 @@
 use std::collections::HashSet;
 
 use shardlock_core::{Block, Machine, Op, Rule, State, Violation};
-use shardlock_job::{Job, Schedule};
+use shardlock_job::{End, Job, Schedule};
 
 use super::history::{Event, History, Latest};
 use super::periods::Periods;
@@ -54,11 +54,12 @@ impl SearchResult {
 
 pub(super) fn run(
     job: &Job,
+    end: End,
     start: &Machine,
     schedule: &Schedule,
 ) -> Result<SearchResult, CheckError> {
     if !Periods::of(schedule).has_rare_blocks() {
-        return search(job, start, schedule, None);
+        return search(job, end, start, schedule, None);
     }
     // With `maybe` in place of `every`, a schedule can do all that it could before, and has no long
     // period. If even that breaks no rule, nor does the real one.
@@ -66,20 +67,22 @@ pub(super) fn run(
     for op in loose.step.iter_mut().filter(|op| matches!(op, Op::Begin(Block::Every(2..)))) {
         *op = Op::Begin(Block::Maybe);
     }
-    match search(job, start, &loose, None) {
+    match search(job, end, start, &loose, None) {
         Ok(worst) if worst.refusals.is_empty() => Ok(worst),
-        worst => search(job, start, schedule, worst.ok()),
+        worst => search(job, end, start, schedule, worst.ok()),
     }
 }
 
 fn search(
     job: &Job,
+    end: End,
     start: &Machine,
     schedule: &Schedule,
     worst: Option<SearchResult>,
 ) -> Result<SearchResult, CheckError> {
     let mut search = StateSearch {
         job,
+        end,
         program: Program::new(schedule)?,
         phases: Phases::of(schedule, start.spec()),
         worst,
@@ -97,6 +100,7 @@ fn search(
 
 struct StateSearch<'a> {
     job: &'a Job,
+    end: End,
     program: Program<'a>,
     phases: Phases,
     /// The result if `every` blocks could run in any step, where that is known.
@@ -230,7 +234,13 @@ impl StateSearch<'_> {
             Err(violation) => return self.refuse(path, mark, violation),
         };
         let recall = |tick| self.history.mark_at(path.latest, tick);
-        let running = Running { before: &path.machine, effects: &effects, mark, recall: &recall };
+        let running = Running {
+            before: &path.machine,
+            effects: &effects,
+            mark,
+            sizing: Some((self.job, self.end)),
+            recall: &recall,
+        };
         self.result.usage.note(self.phases.at(mark), &running);
         let changes = effects.changes().iter().filter(|change| change.from != change.to);
         let changed = changes.map(|change| change.part).collect();
@@ -285,7 +295,14 @@ impl StateSearch<'_> {
         let before = path.machine.unbounded();
         let effects = before.check(mark.transition).ok()?;
         let recall = |tick| self.history.mark_at(path.latest, tick);
-        Running { before: &before, effects: &effects, mark, recall: &recall }.blamed(violation)
+        Running {
+            before: &before,
+            effects: &effects,
+            mark,
+            sizing: Some((self.job, self.end)),
+            recall: &recall,
+        }
+        .blamed(violation)
     }
 }
 

@@ -52,7 +52,8 @@ pub fn timeline(
         let phase = phases.at(mark);
         let mut moment = Moment { times, ..Moment::empty(mark, phase) };
         for ((group, before), effects) in job.groups().iter().zip(machines).zip(effects) {
-            let running = Running { before, effects, mark, recall: &recall };
+            let running =
+                Running { before, effects, mark, sizing: Some((job, end)), recall: &recall };
             moment.raise(running.moment(phase), job, group);
         }
         moments.push(moment);

@@ -4,7 +4,7 @@ use shardlock_core::{
     Bytes, Effects, Facts, Holder, Holding, Machine, Names, Phase, PoolId, Rule, Spec, Tick,
     Violation,
 };
-use shardlock_job::{Schedule, Section};
+use shardlock_job::{End, Job, Schedule, Section, Term};
 
 use super::{Mark, Moment};
 
@@ -60,8 +60,8 @@ pub struct Share {
 pub enum PeakHolder {
     /// Something that outlasts the transition.
     Lasting(Holder),
-    /// The transition's gathered units, buckets, scratch and staging.
-    Buffers,
+    /// One kind of buffer that the transition holds, such as gathered units or a sync bucket.
+    Buffers(Term),
     /// The transition's activations and logits.
     Working,
 }
@@ -71,7 +71,7 @@ impl PeakHolder {
     pub fn name(self, names: &Names) -> String {
         match self {
             Self::Lasting(holder) => names.show(&holder).to_string(),
-            Self::Buffers => "buffers".to_owned(),
+            Self::Buffers(term) => term.to_string(),
             Self::Working => "activations and logits".to_owned(),
         }
     }
@@ -147,6 +147,8 @@ pub(crate) struct Running<'a> {
     pub(crate) before: &'a Machine,
     pub(crate) effects: &'a Effects,
     pub(crate) mark: Mark,
+    /// The job and the end that the machine is of. A journal has neither.
+    pub(crate) sizing: Option<(&'a Job, End)>,
     /// The transition that ran at an earlier moment.
     pub(crate) recall: &'a dyn Fn(Tick) -> Option<Mark>,
 }
@@ -182,11 +184,15 @@ impl Running<'_> {
             |machine: &Machine| machine.gpu_holdings(pool).filter(|h| h.holder != cache).collect();
         let mut shares = self.lasting(holdings);
         let cost = self.effects.cost(pool);
-        for (holder, bytes) in
-            [(PeakHolder::Buffers, cost.buffers), (PeakHolder::Working, cost.working)]
-        {
-            shares.push(Share { holder, bytes, since: None });
+        let transition = self.mark.transition;
+        let terms = match self.sizing {
+            Some((job, end)) => job.buffer_terms(end, pool, transition, cost.buffers),
+            None => vec![(Term::of_buffers(transition), cost.buffers)],
+        };
+        for (term, bytes) in terms {
+            shares.push(Share { holder: PeakHolder::Buffers(term), bytes, since: None });
         }
+        shares.push(Share { holder: PeakHolder::Working, bytes: cost.working, since: None });
         // What the transition does not reuse of the cache is all that is left of the peak.
         peak(self.effects.gpu_peak(pool), shares, PeakHolder::Lasting(cache))
     }
@@ -196,7 +202,7 @@ impl Running<'_> {
         let nodes =
             pools.map(|(pool, _)| self.lasting(|machine| machine.host_holdings(pool).collect()));
         let fullest = nodes.max_by_key(|shares| total(shares)).unwrap_or_default();
-        peak(self.effects.host_peak(), fullest, PeakHolder::Buffers)
+        peak(self.effects.host_peak(), fullest, PeakHolder::Buffers(Term::HostStaging))
     }
 
     /// Whatever is held before or after the transition is held during it.

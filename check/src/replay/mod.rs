@@ -46,6 +46,7 @@ pub(crate) fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>)
             before: &before,
             effects,
             mark,
+            sizing: None,
             recall: &recall,
         });
 

@@ -145,7 +145,7 @@ fn classify(share: &Share) -> (usize, Option<ModelId>, Bytes) {
             };
             (kind, Some(id.model), share.bytes)
         }
-        PeakHolder::Buffers | PeakHolder::Working => (4, None, share.bytes),
+        PeakHolder::Buffers(_) | PeakHolder::Working => (4, None, share.bytes),
         _ => (5, None, share.bytes),
     }
 }

@@ -173,7 +173,7 @@ fn stacking(holder: PeakHolder) -> (u8, Option<PartId>) {
     match holder {
         PeakHolder::Lasting(Holder::Floor | Holder::EngineFloor(_)) => (0, None),
         PeakHolder::Lasting(Holder::Part(id)) => (1, Some(id)),
-        PeakHolder::Buffers => (2, None),
+        PeakHolder::Buffers(_) => (2, None),
         PeakHolder::Working => (3, None),
         _ => (4, None),
     }
@@ -191,7 +191,7 @@ fn class(holder: PeakHolder) -> String {
             };
             format!("m{} {shade}", id.model.index() % 6)
         }
-        PeakHolder::Buffers => "buffers".to_owned(),
+        PeakHolder::Buffers(_) => "buffers".to_owned(),
         PeakHolder::Working => "working".to_owned(),
         _ => "other".to_owned(),
     }

@@ -38,6 +38,19 @@ fn a_finding_names_the_line_and_who_holds_the_memory_since_when() {
 }
 
 #[test]
+fn every_byte_of_a_peak_has_a_holder_that_says_what_it_is() {
+    let report = Job::new(example("adam-state-fixed")).json("check");
+    let mut names = Vec::new();
+    for phase in report["phases"].as_array().unwrap() {
+        let holders = phase["holders"].as_array().unwrap();
+        let sum: u64 = holders.iter().map(|holder| bytes(holder, "bytes")).sum();
+        assert_eq!(sum, bytes(phase, "gpu_peak_bytes"), "{phase:#}");
+        names.extend(holders.iter().map(|holder| holder["holder"].as_str().unwrap()));
+    }
+    assert!(names.contains(&"sync bucket") && !names.contains(&"buffers"), "{names:?}");
+}
+
+#[test]
 fn an_unsharded_reload_is_refused_even_where_it_fits() {
     let outcome = Job::new(example("unsharded-reload")).outcome("check --gpu-memory 1TiB");
     assert_eq!(outcome, FAILING[0].1);

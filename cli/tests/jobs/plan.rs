@@ -84,6 +84,18 @@ fn what_a_step_leaves_behind_is_planned_for() {
 }
 
 #[test]
+fn a_reward_server_scores_and_is_neither_synced_nor_asked_to_generate() {
+    let job = tight(
+        r#"models.reward = { engine = "vllm", source = "Qwen/Qwen2.5-0.5B", memory_fraction = 0.3 }"#,
+    );
+    let report = job.json("plan");
+    let step = report["schedule"]["step"].to_string();
+    assert_says(&step, &["forward reward", "sleep reward"]);
+    assert!(!step.contains("sync actor reward") && !step.contains("generate reward"), "{step}");
+    assert_eq!((&report["verdict"], &report["warnings"]), (&"ok".into(), &serde_json::json!([])));
+}
+
+#[test]
 fn a_save_does_not_copy_what_is_about_to_be_offloaded() {
     let work = r#"schedule.work = ["sync actor rollout", "generate rollout", "backward actor", "step actor""#;
     let [without, with] =
