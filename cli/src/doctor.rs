@@ -42,7 +42,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     if !overrides.is_empty() {
         text += &format!("to plan for this link, add: {}\n", overrides.join(" "));
     }
-    Ok(Answer { text, json: json(&report, &overrides), failed: !report.passed() })
+    Answer::new(text, &json(&report, &overrides), !report.passed())
 }
 
 /// Whole MiB, so that every kernel's element size divides it.

@@ -56,7 +56,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
         None => text += "`--out FOLDER` writes each as a job file for `shardlock check`\n",
     }
     text += &verdict_line(report.verdict, &format!("as given, {}", given.summary()));
-    Answer::new(text, &report, report.verdict == Verdict::Fails)
+    let answer = Answer::new(text, &report, report.verdict == Verdict::Fails)?;
+    Ok(answer.with_verdict(report.verdict, Vec::new()))
 }
 
 fn counts(report: &ExploreReport, reach: Reach) -> String {

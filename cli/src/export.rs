@@ -93,5 +93,5 @@ pub(crate) fn run(args: &Args) -> Outcome {
         "dtype": exported.dtype,
         "bytes": exported.bytes.0,
     });
-    Ok(Answer { text, json, failed: false })
+    Answer::new(text, &json, false)
 }

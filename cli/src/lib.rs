@@ -8,6 +8,8 @@ mod backend;
 mod check;
 mod completions;
 mod doctor;
+#[doc(hidden)]
+pub mod embedded;
 mod explain;
 mod explore;
 mod export;
@@ -111,16 +113,4 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
             if error.use_stderr() { 2 } else { 0 }
         }
     }
-}
-
-/// Runs a command line without printing, and returns its report as plain text and as JSON.
-///
-/// # Errors
-/// The diagnostic, for input that is bad or not modelled.
-#[doc(hidden)]
-pub fn answer(arguments: Vec<OsString>) -> Result<(String, String), String> {
-    let plain = |text: &str| anstream::adapter::strip_str(text).to_string();
-    let cli = Cli::read(arguments).map_err(|error| error.to_string())?;
-    let answer = cli.command.run().map_err(|error| plain(&error.render()))?;
-    Ok((plain(&answer.text), output::encode(answer.json)))
 }

@@ -6,7 +6,8 @@ use std::path::Path;
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use serde::Serialize;
 use serde_json::Value;
-use shardlock_check::report::LocationReport;
+use shardlock_check::Verdict;
+use shardlock_check::report::{FindingReport, LocationReport};
 use shardlock_job::JobError;
 use shardlock_job::file::Location;
 
@@ -20,6 +21,9 @@ pub(crate) struct Answer {
     pub(crate) json: Value,
     /// The exit status is 1.
     pub(crate) failed: bool,
+    /// For a caller that wants them as values.
+    pub(crate) verdict: Option<Verdict>,
+    pub(crate) findings: Vec<FindingReport>,
 }
 
 /// Input that is bad or not modelled. The exit status is 2.
@@ -42,7 +46,17 @@ struct ErrorReport<'a> {
 
 impl Answer {
     pub(crate) fn new(text: String, report: &impl Serialize, failed: bool) -> Outcome {
-        Ok(Self { text, json: serde_json::to_value(report)?, failed })
+        Ok(Self {
+            text,
+            json: serde_json::to_value(report)?,
+            failed,
+            verdict: None,
+            findings: Vec::new(),
+        })
+    }
+
+    pub(crate) fn with_verdict(self, verdict: Verdict, findings: Vec<FindingReport>) -> Self {
+        Self { verdict: Some(verdict), findings, ..self }
     }
 
     /// Adds the fields of `object` to the JSON, in place of any with the same names.

@@ -45,7 +45,9 @@ pub(crate) fn run(args: &Args) -> Outcome {
     let page = || Ok(html::page(&view, summary, &[], &checked.moments, "as the ledger has it"));
     args.report.write_page(page)?;
     let text = text::details(&view) + &text::verdict_line(verdict, summary);
-    Answer::new(text, &checked.to_report(), args.report.is_failure(verdict))
+    let report = checked.to_report();
+    let answer = Answer::new(text, &report, args.report.is_failure(verdict))?;
+    Ok(answer.with_verdict(verdict, report.job.findings))
 }
 
 fn read_run(paths: &[PathBuf]) -> Result<RecordedRun, BadInput> {

@@ -30,9 +30,15 @@ pub(crate) fn sorted_arguments(mut cli: clap::Command, all: Vec<OsString>) -> Ve
     let takes_launch = name == "check" || name == "plan";
     let Some(command) = cli.find_subcommand(name).filter(|_| takes_launch) else { return all };
 
-    let mut ours: Vec<OsString> = all.iter().take(position + 1).cloned().collect();
+    let (start, words) = all.split_at(position + 1);
+    [start, &sorted_words(command, words.to_vec())].concat()
+}
+
+/// The same, for the words that follow `check` or `plan`, which is the `command`.
+pub(crate) fn sorted_words(command: &clap::Command, all: Vec<OsString>) -> Vec<OsString> {
+    let mut ours = Vec::new();
     let mut theirs = Vec::new();
-    let mut words = words.map(|(_, word)| word.clone());
+    let mut words = all.iter().cloned();
     while let Some(word) = words.next() {
         let text = word.to_string_lossy().into_owned();
         if text == "--" {

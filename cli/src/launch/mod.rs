@@ -10,11 +10,11 @@ use shardlock_core::{Bytes, Role};
 use shardlock_job::file::Memory;
 use shardlock_job::suggest;
 use shardlock_launch::read::{Environment, Launch};
-use shardlock_launch::report::CheckedLaunch;
+use shardlock_launch::report::{CheckedLaunch, LaunchReport};
 use shardlock_launch::{Assessment, Options, Selection, Version};
 
-pub(crate) use self::arguments::sorted_arguments;
 use self::arguments::{is_argument, is_launch};
+pub(crate) use self::arguments::{sorted_arguments, sorted_words};
 use crate::input::{JobArgs, role_and_source};
 use crate::output::{Answer, BadInput, Outcome};
 use crate::report::ReportArgs;
@@ -161,7 +161,8 @@ impl Request {
         }
         let checked = self.checked(assessment, args)?;
         let failed = args.is_failure(checked.assessment.verdict);
-        Answer::new(text::report(&checked, None), &checked.to_report(), failed)
+        let report = checked.to_report();
+        Ok(with_verdict(Answer::new(text::report(&checked, None), &report, failed)?, report))
     }
 
     pub(crate) fn plan(&self, args: &ReportArgs, headroom: Headroom) -> Outcome {
@@ -177,7 +178,9 @@ impl Request {
         }
         let checked = self.checked(plan.assessment.clone(), args)?;
         let failed = args.is_failure(checked.assessment.verdict);
-        Answer::new(text::report(&checked, Some(&plan)), &checked.to_plan_report(&plan), failed)
+        let report = checked.to_plan_report(&plan);
+        let answer = Answer::new(text::report(&checked, Some(&plan)), &report, failed)?;
+        Ok(with_verdict(answer, report.launch))
     }
 
     /// Puts `assessment` into words, and writes the page if one was asked for.
@@ -206,4 +209,9 @@ struct EmittedJob<'a> {
 fn emit(assessment: &Assessment) -> Outcome {
     let job = &assessment.job_file;
     Answer::new(job.clone(), &EmittedJob { job }, false)
+}
+
+fn with_verdict(answer: Answer, report: LaunchReport) -> Answer {
+    let findings = report.job.findings.into_iter().map(|it| it.finding).collect();
+    answer.with_verdict(report.job.verdict, findings)
 }

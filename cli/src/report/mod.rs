@@ -23,7 +23,8 @@ pub(crate) fn answer(checked: &CheckedJob, report: &impl Serialize, args: &Repor
     let summary = checked.summary();
     args.write_page(|| html::job_page(checked, &summary, &[]))?;
     let text = text::details(&checked.view()) + &text::verdict_line(verdict, &summary);
-    Answer::new(text, report, args.is_failure(verdict))
+    let answer = Answer::new(text, report, args.is_failure(verdict))?;
+    Ok(answer.with_verdict(verdict, checked.to_report().findings))
 }
 
 /// `12.0 GiB`, or `12.0 GiB to 14.5 GiB`.

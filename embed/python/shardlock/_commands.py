@@ -2,14 +2,12 @@
 
 import json
 import os
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from . import _native
 from ._interlock import StrPath
-from .errors import InputError
-
-_FORMAT = 1
 
 Argument = StrPath | float
 
@@ -39,37 +37,36 @@ class Report:
 
 def check(input: StrPath, /, *arguments: Argument) -> Report:
     """`shardlock check`, on a job file or a launch, with the command's own arguments."""
-    return _report("check", input, arguments)
+    return _report(_native.check, input, arguments)
 
 
 def plan(input: StrPath, /, *arguments: Argument) -> Report:
     """`shardlock plan`. The schedule is in `data["schedule"]`."""
-    return _report("plan", input, arguments)
+    return _report(_native.plan, input, arguments)
 
 
 def replay(journal: StrPath, /, *arguments: Argument) -> Report:
     """`shardlock replay`, on one rank's journal or a folder of them."""
-    return _report("replay", journal, arguments)
+    return _report(_native.replay, journal, arguments)
 
 
 def explore(job: StrPath, /, *arguments: Argument) -> Report:
     """`shardlock explore`. The orders that fail are in `data["counterexamples"]`."""
-    return _report("explore", job, arguments)
+    return _report(_native.explore, job, arguments)
 
 
-def _report(command: str, input: StrPath, arguments: tuple[Argument, ...]) -> Report:
-    words = (os.fspath(w) if isinstance(w, os.PathLike) else str(w) for w in (input, *arguments))
-    text, encoded = _native.answer(["shardlock", command, *words])
-    data = json.loads(encoded)
-    if data["format"] > _FORMAT:
-        raise InputError(
-            f"the report has format {data['format']}, and this package reads format {_FORMAT}; "
-            "install shardlock again"
-        )
-    if "verdict" not in data:
-        raise InputError("these arguments give no verdict; run the `shardlock` command for them")
-    findings = tuple(
-        Finding(**{key.name: found[key.name] for key in fields(Finding)})
-        for found in data.get("findings", ())
+def _report(
+    ask: Callable[[str, list[str]], _native.Report], input: StrPath, arguments: tuple[Argument, ...]
+) -> Report:
+    first, *flags = (
+        os.fspath(word) if isinstance(word, os.PathLike) else str(word)
+        for word in (input, *arguments)
     )
-    return Report(verdict=data["verdict"], findings=findings, data=data, _text=text)
+    reply = ask(first, flags)
+    findings = tuple(
+        Finding(rule=it.rule, message=it.message, transition=it.transition, step=it.step)
+        for it in reply.findings
+    )
+    return Report(
+        verdict=reply.verdict, findings=findings, data=json.loads(reply.json), _text=reply.text
+    )

@@ -5,6 +5,7 @@
 
 mod job;
 mod machine;
+mod report;
 mod simulator;
 
 use std::fmt::Display;
@@ -40,6 +41,8 @@ mod _native {
 
     use super::bad_input;
     #[pymodule_export]
+    use super::report::{Finding, Report, check, explore, plan, replay};
+    #[pymodule_export]
     use super::{machine::Machine, simulator::Simulator};
 
     #[pymodule_export]
@@ -50,11 +53,6 @@ mod _native {
     #[pyfunction]
     fn run(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| shardlock::run(arguments))
-    }
-
-    #[pyfunction]
-    fn answer(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<(String, String)> {
-        py.detach(|| shardlock::answer(arguments)).map_err(bad_input)
     }
 
     #[pyfunction]

@@ -42,14 +42,13 @@ def test_check_and_plan_answer_as_the_command_does():
         shardlock.check(JOB, "cluster.gpuz=4")
 
 
-def test_a_report_of_a_newer_format_is_refused_by_name(monkeypatch):
-    report = shardlock.check(JOB).data
-    assert report["format"] == 1
-    monkeypatch.setattr(
-        "shardlock._native.answer", lambda _: ("", json.dumps(report | {"format": 2}))
-    )
-    with pytest.raises(InputError, match="format 2"):
-        shardlock.check(JOB)
+def test_a_report_has_what_the_command_prints():
+    arguments = ["--gpu-memory", "20GiB"]
+    report = shardlock.check(JOB, *arguments)
+    assert str(report) == python("-m", "shardlock", "check", JOB, *arguments).stdout
+    printed = json.loads(python("-m", "shardlock", "check", JOB, *arguments, "--json").stdout)
+    assert report.data == printed and report.findings
+    assert [it.message for it in report.findings] == [it["message"] for it in printed["findings"]]
 
 
 def test_arguments_that_give_no_verdict_are_refused():
