@@ -9,7 +9,7 @@ use shardlock_model::{Architecture, Dtype};
 
 use super::count::positive;
 use super::declared::{Declared, role};
-use super::library::Library;
+use super::library::{Library, Sizing};
 use super::model::ModelKind;
 use crate::error::{JobError, Key};
 use crate::file::BatchTable;
@@ -23,7 +23,7 @@ const OWN_ADAPTER: &str = "lora";
 pub(super) struct Trainer<'a> {
     pub declared: &'a Declared<'a>,
     pub batch: &'a BatchTable,
-    pub architecture: &'a Architecture,
+    pub architecture: &'a Arc<Architecture>,
 }
 
 impl Trainer<'_> {
@@ -54,9 +54,14 @@ impl Trainer<'_> {
         let blame = |error| self.declared.blame(error);
         let sized = Range::try_from_fn(|end| {
             let settings = settings.get(end);
-            let mut sized =
-                SizedModel::trainer(*role, architecture, settings, allocator, &adapters)
-                    .map_err(blame)?;
+            let sizing = Sizing {
+                role: *role,
+                architecture: Arc::clone(architecture),
+                settings: *settings,
+                allocator,
+                adapters: adapters.clone(),
+            };
+            let mut sized = library.size_trainer(sizing).map_err(blame)?;
             if end == End::High {
                 sized.allow_for_estimates(architecture, settings, allocator);
             }
