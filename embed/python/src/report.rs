@@ -15,7 +15,7 @@ pub(crate) struct Report {
     json: String,
 }
 
-#[pyclass(module = "shardlock._native", frozen, get_all, skip_from_py_object)]
+#[pyclass(module = "shardlock._native", frozen, get_all)]
 #[derive(Clone)]
 pub(crate) struct Finding {
     rule: &'static str,
