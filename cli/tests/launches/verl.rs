@@ -195,6 +195,30 @@ fn the_emitted_job_checks_as_the_launch_does() {
 }
 
 #[test]
+fn the_emitted_job_cites_the_release_behind_each_move() {
+    for (release, cited) in [
+        ("0.5", "verl 0.5.0, verl/workers/sharding_manager/fsdp_vllm.py: FSDPVLLMShardingManager"),
+        ("0.6", "verl 0.6.1, verl/workers/fsdp_workers.py: ActorRolloutRefWorker.rollout_mode"),
+        ("main", "verl 0.9.0, verl/workers/engine_workers.py: ActorRolloutRefWorker.update_weights"),
+    ] {
+        // The blocks of these settings come before the last wake, and must not shift its comment.
+        let blocks = "trainer.save_freq=5 data.train_batch_size=64";
+        let job = launch().text("check", &format!("--from verl@{release} {blocks} --emit-job"));
+        let (before, _) = job.rsplit_once("\"wake rollout.kv\"").unwrap();
+        assert_says(before.lines().rfind(|line| line.contains('#')).unwrap(), cited);
+    }
+}
+
+#[test]
+fn a_finding_inside_a_block_names_the_setting_of_its_own_step() {
+    let long = "data.train_batch_size=64 data.max_response_length=7936 --mean-tokens 8000 \
+                actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=1";
+    let finding = &launch().json("check", &format!("{OLD} {long}"))["findings"][0];
+    assert_eq!(finding["transition"], "backward actor");
+    assert_eq!(finding["setting"]["key"], "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu");
+}
+
+#[test]
 fn versions_that_disagree_are_at_risk_and_named() {
     // Before 0.9.1 vLLM takes the resident actor out of its own share.
     let launch = launch();
