@@ -164,6 +164,28 @@ fn a_server_that_scores_or_teaches_can_be_another_model() {
 }
 
 #[test]
+fn a_server_has_its_own_role_and_no_adapter_of_the_actor() {
+    let reward = "reward.reward_model.enable=true reward.reward_model.model_path=Qwen/Qwen2.5-7B";
+    let teacher =
+        "distillation.enabled=true distillation.teacher_models.a.model_path=Qwen/Qwen2.5-7B";
+    for (settings, name, role) in [(reward, "reward", "reward"), (teacher, "teacher1", "teacher")] {
+        let settings = format!("--from verl@main {settings}");
+        let weights = |more: &str| {
+            let report = launch().json("check", &format!("{settings} {more}"));
+            let phases = report["phases"].as_array().unwrap().iter();
+            let mut holders = phases.flat_map(|phase| phase["holders"].as_array().unwrap());
+            let weights = holders.find(|holder| holder["holder"] == format!("{name}.weights"));
+            weights.unwrap_or_else(|| panic!("{report:#}"))["bytes"].clone()
+        };
+        assert_eq!(weights("actor_rollout_ref.model.lora_rank=256"), weights(""), "{name}");
+        let job = launch().text("check", &format!("{settings} --emit-job"));
+        assert_says(&job, &format!("[models.{name}]\nrole = \"{role}\""));
+    }
+    let step = launch().step(&format!("--from verl@main {reward}"));
+    assert_says(&step, "wake reward, forward reward, sleep reward");
+}
+
+#[test]
 fn a_run_that_only_validates_needs_no_room_for_training() {
     let two = "trainer.n_gpus_per_node=2 trainer.val_before_train=true --from verl@0.6";
     assert_eq!(launch().outcome(two), "fails gpu-over-budget 1");
@@ -199,7 +221,10 @@ fn the_emitted_job_cites_the_release_behind_each_move() {
     for (release, cited) in [
         ("0.5", "verl 0.5.0, verl/workers/sharding_manager/fsdp_vllm.py: FSDPVLLMShardingManager"),
         ("0.6", "verl 0.6.1, verl/workers/fsdp_workers.py: ActorRolloutRefWorker.rollout_mode"),
-        ("main", "verl 0.9.0, verl/workers/engine_workers.py: ActorRolloutRefWorker.update_weights"),
+        (
+            "main",
+            "verl 0.9.0, verl/workers/engine_workers.py: ActorRolloutRefWorker.update_weights",
+        ),
     ] {
         // The blocks of these settings come before the last wake, and must not shift its comment.
         let blocks = "trainer.save_freq=5 data.train_batch_size=64";

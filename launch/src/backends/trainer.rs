@@ -1,9 +1,7 @@
 //! What the GRPO and GKD trainers that are built on Transformers' `Trainer` share.
 
-use shardlock_core::{Bytes, ModelId, Rule, Transition};
-use shardlock_job::file::{LogprobName, StrategyName};
-use shardlock_model::Dtype;
-use shardlock_model::memory::{EngineSettings, engine};
+use shardlock_core::{ModelId, Rule, Transition};
+use shardlock_job::file::{LogprobName, Range, StrategyName};
 
 use super::engines::EngineArguments;
 use super::sharding::Sharding;
@@ -11,7 +9,7 @@ use crate::Refusal;
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::{Citation, Function};
 use crate::recipe::lengths::{Lengths, Tokens};
-use crate::recipe::models::{FoundModel, between, layers_bytes};
+use crate::recipe::models::FoundModel;
 use crate::recipe::steps::Steps;
 use crate::recipe::tunables::{ChangeKind, Override, divisors};
 
@@ -185,18 +183,8 @@ impl Actor {
             job.offer(ChangeKind::Layout, gather_key, [false]);
         }
         let table = job.table_mut(self.id);
-        // BYTES
-        let architecture = &self.model.architecture;
-        let per_token = engine(architecture, &EngineSettings::default()).kv_per_token;
-        let dtype = table.dtype.unwrap_or(Dtype::Bf16);
-        let gathered = match (gathers, self.sharding.shards_weights()) {
-            (true, _) => architecture.size(dtype, 1).whole,
-            (false, true) => layers_bytes(architecture, dtype).1,
-            (false, false) => Bytes::ZERO,
-        };
-        table.extra_generate =
-            Some(between(gathered + per_token * low, gathered + per_token * high));
-        // END
+        table.generate_tokens = Some(Range { low, high });
+        table.generate_gathers_model = gathers.then_some(true);
         let key = if gathers { gather_key } else { MICRO_BATCH };
         let mut generation = Generation::default();
         generation.generate.add_because(source, Transition::Generate(self.id), key);
@@ -214,8 +202,7 @@ impl Actor {
         job.warn(
             "the vLLM server is started apart from this launch, so only the trainer is checked",
         );
-        let table = job.table_mut(self.id);
-        table.extra_generate = table.extra_sync.take();
+        job.table_mut(self.id).external_engine = Some(true);
         let mut generation = Generation::default();
         generation.generate.add_because(source, Transition::Generate(self.id), gather_key);
         generation

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use shardlock_check::arithmetic::common_divisor;
-use shardlock_core::{ModelId, Names, Rule};
+use shardlock_core::{ModelId, Names, Role, Rule};
 use shardlock_job::file::{AllocatorName, Memory, ModelTable, PoolTable, Range};
 use shardlock_job::{JobError, Library};
 
@@ -161,11 +161,14 @@ impl<'a> JobBuilder<'a> {
     pub(crate) fn set_server(
         &mut self,
         model: ModelId,
+        role: Role,
         weights: &FoundModel,
         arguments: &EngineArguments,
     ) {
-        self.set_rollout_engine(model, arguments);
-        self.table_mut(model).source = Some(weights.source.clone());
+        self.set_engine(model, arguments);
+        let table = self.table_mut(model);
+        table.role = Some(role.name().into());
+        table.source = Some(weights.source.clone());
     }
 
     fn set_engine(&mut self, model: ModelId, arguments: &EngineArguments) {

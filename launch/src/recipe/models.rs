@@ -84,25 +84,3 @@ impl JobBuilder<'_> {
 fn not_found(role: &str, key: &str, reason: impl ToString) -> Refusal {
     Refusal::Model { key: key.into(), role: role.into(), reason: reason.to_string() }
 }
-
-pub(crate) fn between(
-    low: shardlock_core::Bytes,
-    high: shardlock_core::Bytes,
-) -> shardlock_job::file::Range<shardlock_job::file::Memory> {
-    use shardlock_job::file::{Memory, Range};
-    Range { low: Memory(low), high: Memory(high) }
-}
-
-/// The whole of the largest layer, and of everything outside the layers.
-pub(crate) fn layers_bytes(
-    architecture: &Architecture,
-    dtype: shardlock_model::Dtype,
-) -> (shardlock_core::Bytes, shardlock_core::Bytes) {
-    let whole = |in_layers: bool| {
-        let units = architecture.units.iter();
-        units
-            .filter(move |unit| (unit.kind == shardlock_model::UnitKind::Layer) == in_layers)
-            .map(move |unit| unit.size(dtype, 1).whole)
-    };
-    (whole(true).max().unwrap_or_default(), whole(false).sum())
-}

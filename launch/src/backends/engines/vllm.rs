@@ -1,11 +1,9 @@
 //! vLLM.
 
-use shardlock_job::file::ModelTable;
-use shardlock_model::memory::Floor;
+use shardlock_job::file::{EngineName, ModelTable};
 
 use super::{Engine, EngineArguments, EngineVersion};
 use crate::Version;
-use crate::recipe::models::between;
 
 /// From this version on, what other users of the GPU hold no longer comes out of vLLM's fraction.
 const COUNTS_ONLY_ITS_OWN_MEMORY: Version = Version([0, 9, 1]);
@@ -36,20 +34,15 @@ impl Engine for Vllm {
     ) {
         let tokens = arguments.batched_tokens.unwrap_or(DEFAULT_BATCHED_TOKENS);
         let sequences = arguments.batched_sequences.unwrap_or(DEFAULT_BATCHED_SEQUENCES);
+        table.engine = Some(EngineName::Vllm);
         table.dtype = arguments.dtype;
         table.tensor_parallel = Some(arguments.tensor_parallel);
         table.memory_fraction = Some(arguments.memory_fraction);
         table.max_length = Some(arguments.max_length);
         table.batched_tokens = Some(tokens.into());
         table.batched_sequences = Some(sequences.into());
-        let mut floor = Floor::default();
-        if arguments.own_process {
-            floor = Floor::process(arguments.tensor_parallel);
-        }
-        if !arguments.eager {
-            floor = floor + Floor::GRAPHS;
-        }
-        table.floor = Some(between(floor.low, floor.high));
+        table.own_process = arguments.own_process.then_some(true);
+        table.cuda_graphs = (!arguments.eager).then_some(true);
         if version < COUNTS_ONLY_ITS_OWN_MEMORY {
             table.charged_for = Some(neighbours);
         }

@@ -1,6 +1,6 @@
 //! ms-swift's reference, reward model and teacher.
 
-use shardlock_core::{Bytes, ModelId, Transition};
+use shardlock_core::{ModelId, Transition};
 
 use super::releases::{
     GKD_TEACHER, GRPO_TEACHER, LOAD_REFERENCE, LOAD_REWARD, LOAD_TEACHER, LOG_PROBS, REWARDS,
@@ -12,7 +12,6 @@ use crate::backends::sharding::{Sharding, load_in_place};
 use crate::backends::trainer::{Algorithm, FrozenModels, MICRO_BATCH};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::Function;
-use crate::recipe::models::between;
 use crate::recipe::steps::{Steps, forward_without_adapter};
 
 const OFFLOAD_TEACHER: &str = "offload_teacher_model";
@@ -103,12 +102,7 @@ impl Run<'_> {
         }
         // The teacher's logits stay on the GPU while the student's loss is taken.
         if is_gkd && !keys.flag("use_liger_kernel")? {
-            // BYTES
-            let model = job.find_model(TEACHER.name, TEACHER.path_key)?;
-            let per_token = self.dtype.bytes(model.architecture.dimensions.vocabulary);
-            job.table_mut(self.actor.id).extra_backward =
-                Some(between(Bytes::ZERO, per_token * self.tokens.high));
-            // END
+            job.table_mut(self.actor.id).teacher = Some(TEACHER.name.into());
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! How ms-swift generates: with the actor itself, a server, or an engine on the trainer's GPUs.
 
-use shardlock_core::{Bytes, ModelId, Part, Rule, Target, Transition};
-use shardlock_model::Dtype;
+use shardlock_core::{ModelId, Part, Rule, Target, Transition};
+use shardlock_job::file::GatherName;
 
 use super::Run;
 use super::releases::{ENGINE_GENERATE, ENGINE_START, GENERATE, GKD_OFFLOAD, GRPO_OFFLOAD};
@@ -9,7 +9,6 @@ use crate::Refusal;
 use crate::backends::trainer::{Algorithm, ENGINE_FRACTION, Generation, add_colocated_engine};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::Citation;
-use crate::recipe::models::{between, layers_bytes};
 use crate::recipe::steps::{Steps, start, sync_with};
 use crate::recipe::tunables::{ChangeKind, Override};
 
@@ -93,10 +92,7 @@ impl Run<'_> {
         let has_adapter = self.actor.lora_rank.is_some();
         // DeepSpeed's fp32 master weights are not among the optimizer's entries that are moved.
         if context.moves(OFFLOAD_OPTIMIZER) && sharding.is_zero() && !has_adapter {
-            // BYTES
-            let master = self.actor.model.architecture.size(Dtype::F32, job.gpus()).shard;
-            job.table_mut(engine).extra_generate = Some(between(Bytes::ZERO, master));
-            // END
+            job.table_mut(self.actor.id).master_stays = Some(true);
         }
 
         let sleep = sleep_level.map(|level| Transition::Sleep { engine, deep: level > 1 });
@@ -212,7 +208,6 @@ impl Run<'_> {
     /// A sync gathers one group of layers at a time, or the whole model if there are no groups.
     fn describe_sync(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         if !self.actor.sharding.shards_weights() {
-            job.table_mut(self.actor.id).extra_sync = Some(between(Bytes::ZERO, Bytes::ZERO)); // TEMP
             return Ok(());
         }
         let groups = job.keys.positive(SYNC_GROUPS)?;
@@ -221,15 +216,9 @@ impl Run<'_> {
         let counts = [4, 16, layers].into_iter().filter(|count| *count <= layers);
         job.offer(ChangeKind::Placement, SYNC_GROUPS, counts.filter(is_finer));
         let table = job.table_mut(self.actor.id);
-        // BYTES
-        let architecture = &self.actor.model.architecture;
-        let dtype = table.dtype.unwrap_or(self.dtype);
-        let (layer, rest) = layers_bytes(architecture, dtype);
-        let gathered = groups.map_or(architecture.size(dtype, 1).whole, |groups| {
-            rest.max(layer * layers.div_ceil(groups.into()))
-        });
-        table.extra_sync = Some(between(gathered, gathered));
-        // END
+        table.sync_gathers =
+            Some(if groups.is_some() { GatherName::Unit } else { GatherName::Model });
+        table.sync_groups = groups;
         Ok(())
     }
 }

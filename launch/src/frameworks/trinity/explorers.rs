@@ -1,6 +1,6 @@
 //! Trinity-RFT's engines: the rollout and the auxiliary models, each on GPUs of its own.
 
-use shardlock_core::{ModelId, Rule};
+use shardlock_core::{ModelId, Role, Rule};
 
 use super::{ENGINE_START, ENGINES, Trinity};
 use crate::Refusal;
@@ -98,7 +98,7 @@ pub(super) fn add_engines(
         if !split.is_colocated() {
             job.add_pool(id, Replicas::read(keys, prefix)?.gpus());
         }
-        job.set_server(id, &model, &read_engine(keys, prefix, longest)?);
+        job.set_server(id, Role::Teacher, &model, &read_engine(keys, prefix, longest)?);
     }
     Ok((rollout, steps))
 }

@@ -1,7 +1,7 @@
 //! How TRL generates: with the actor itself, a server, or an engine on the trainer's GPUs.
 
-use shardlock_core::{Bytes, ModelId, Part, Rule, Transition};
-use shardlock_job::file::StrategyName;
+use shardlock_core::{ModelId, Part, Rule, Transition};
+use shardlock_job::file::{GatherName, StrategyName};
 
 use super::releases::{ENGINE_GENERATE, ENGINE_START, ENGINE_SYNC, GENERATE, Trl};
 use super::{is_placed_before_engine, max_length};
@@ -9,7 +9,6 @@ use crate::Refusal;
 use crate::backends::trainer::{Actor, Batches, ENGINE_FRACTION, Generation, add_colocated_engine};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::lengths::Lengths;
-use crate::recipe::models::{between, layers_bytes};
 use crate::recipe::steps::start;
 use crate::recipe::tunables::Override;
 
@@ -30,7 +29,7 @@ impl Trl {
         if !keys.flag("use_vllm")? {
             return actor.add_own_generation(job, self.cite(GENERATE), batches, lengths);
         }
-        describe_sync(job, actor);
+        job.table_mut(actor.id).sync_gathers = sync_gathers(actor);
         match mode.as_str() {
             "server" => Ok(actor.add_external_server(job, self.cite(ENGINE_SYNC), None)),
             "colocate" => self.add_colocated(job, actor, batches),
@@ -116,19 +115,12 @@ impl Trl {
     }
 }
 
-/// What a sync gathers at once.
-fn describe_sync(job: &mut JobBuilder<'_>, actor: &Actor) {
-    let table = job.table_mut(actor.id);
-    // BYTES
-    let dtype = table.dtype.unwrap_or(shardlock_model::Dtype::F32);
-    let (layer, root) = layers_bytes(&actor.model.architecture, dtype);
-    let gathered = match actor.sharding.strategy {
-        StrategyName::Zero3 if actor.lora_rank.is_some() => {
-            actor.model.architecture.size(dtype, 1).whole
-        }
-        StrategyName::Fsdp1 => layer.max(root),
-        _ => Bytes::ZERO,
-    };
-    table.extra_sync = Some(between(gathered, gathered));
-    // END
+/// What a sync gathers at once, if that is more than one tensor.
+fn sync_gathers(actor: &Actor) -> Option<GatherName> {
+    match actor.sharding.strategy {
+        // Merging an adapter takes every parameter at once.
+        StrategyName::Zero3 if actor.lora_rank.is_some() => Some(GatherName::Model),
+        StrategyName::Fsdp1 => Some(GatherName::Unit),
+        _ => None,
+    }
 }

@@ -6,7 +6,7 @@ mod releases;
 
 use std::sync::LazyLock;
 
-use shardlock_core::{Bytes, Transition};
+use shardlock_core::Transition;
 use shardlock_job::file::{LogprobName, StrategyName};
 use shardlock_model::Dtype;
 
@@ -21,7 +21,7 @@ use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::{Citation, Function};
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Lengths, Tokens};
-use crate::recipe::models::{FoundModel, between};
+use crate::recipe::models::FoundModel;
 use crate::recipe::steps::{Steps, forward_without_adapter, load_on_every_rank};
 use crate::recipe::table::Table;
 use crate::recipe::tunables::ChangeKind;
@@ -151,10 +151,7 @@ impl Trl {
             let id = actor.sharding.frozen().add_model(job, "ref", &model, dtype, tokens)?;
             // FSDP2 wraps the reference as one unit, so a pass gathers all of it.
             if actor.sharding.strategy == StrategyName::Fsdp2 {
-                // BYTES
-                let whole = model.architecture.size(dtype, 1).whole;
-                job.table_mut(id).extra_forward = Some(between(Bytes::ZERO, whole));
-                // END
+                job.table_mut(id).single_unit = Some(true);
             }
             frozen.load.append(load_in_place(self.cite(INIT), id, &model, MODEL));
             frozen.passes.add_because(self.cite(LOG_PROBS), Transition::forward(id), MICRO_BATCH);

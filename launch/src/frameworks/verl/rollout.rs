@@ -1,8 +1,9 @@
 //! verl's rollout engine, and the hand-over by which the actor's weights reach it.
 
 use shardlock_core::{Bytes, ModelId, Part, Rule, Transition};
-use shardlock_job::file::Memory;
+use shardlock_job::file::{GatherName, Memory};
 use shardlock_model::Dtype;
+use shardlock_model::memory::whole_copies;
 
 use super::batches::StepBatch;
 use super::code::ENGINE_WORKER_EXPORT;
@@ -14,7 +15,6 @@ use crate::backends::engines::EngineArguments;
 use crate::backends::verl_worker::{ENGINE_WORKER_INIT, Worker};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::{Citation, Function};
-use crate::recipe::models::{between, layers_bytes};
 use crate::recipe::steps::{Steps, sync_with};
 use crate::recipe::tunables::{ChangeKind, Override};
 
@@ -330,7 +330,7 @@ fn check_base_on_host(
         return Ok(());
     };
     let dtype = job.table_mut(actor.id).dtype.unwrap_or(Dtype::F32);
-    let copies = actor.model.architecture.size(dtype, 1).whole * u64::from(job.gpus_per_node());
+    let copies = whole_copies(&actor.model.architecture, dtype, job.gpus_per_node());
     let message =
         format!("in {when} every rank copies the whole base to the host, which is {copies} a node");
     if job.options.host_memory.is_some_and(|host| copies > host) {
@@ -358,14 +358,7 @@ fn describe_sync(
     // FSDP1's state dict is a copy of the shard. Offloading the original first makes room for it.
     let is_offloaded_first = release.offloads_before_sync && actor.offloads_weights;
     let copies_shard = !actor.fsdp2 && !actor.lora && !is_offloaded_first;
-    let architecture = &actor.model.architecture;
-    let dtype = table.dtype.unwrap_or(Dtype::F32);
-    if gathers_by_layer {
-        let (layer, root) = layers_bytes(architecture, dtype);
-        let bucket = table.sync_bucket.unwrap_or_default().0;
-        table.extra_sync = Some(between(layer, layer + root + bucket));
-    } else if copies_shard {
-        table.extra_sync = Some(between(Bytes::ZERO, architecture.size(dtype, actor.shards).shard));
-    }
+    table.sync_copies_shard = copies_shard.then_some(true);
+    table.sync_gathers = gathers_by_layer.then_some(GatherName::Layered);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! verl's reward and teacher servers, and the engine settings that they share with the rollout.
 
-use shardlock_core::{ModelId, Transition};
+use shardlock_core::{ModelId, Role, Transition};
 
 use super::batches::StepBatch;
 use super::code::{
@@ -96,9 +96,10 @@ fn add_reward(
         steps.start.add_because(release.cite(REWARD_SERVER_FIRST_SLEEP), sleep, size_key);
         let source = release.cite(REWARD_SERVER_SCORE);
         steps.score.add_because(source, Transition::wake(server.id), fraction_key);
+        steps.score.add_because(source, Transition::forward(server.id), fraction_key);
         steps.score.add_because(source, sleep, size_key);
     }
-    job.set_server(server.id, &model, &arguments);
+    job.set_server(server.id, Role::Reward, &model, &arguments);
     Ok(())
 }
 
@@ -119,7 +120,7 @@ fn add_teachers(
         let arguments = read_engine(keys, &engine_prefix, batch.width)?;
         let server = Server::add(job, &format!("teacher{number}"), &engine_prefix)?;
         server.add_own_gpus(job, &arguments);
-        job.set_server(server.id, &model, &arguments);
+        job.set_server(server.id, Role::Teacher, &model, &arguments);
         let fraction_key = server.fraction_key.as_str();
         steps.add_because(release.cite(TEACHER_START), start(server.id), fraction_key);
     }
