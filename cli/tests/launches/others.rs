@@ -72,6 +72,20 @@ fn accumulating_under_fsdp_holds_whole_gradients() {
 }
 
 #[test]
+fn a_generation_feeds_as_many_optimizer_steps_as_it_has_micro_batches_for() {
+    let launch = trl("distributed_type: DEEPSPEED\ndeepspeed_config: {zero_stage: 3}");
+    let job =
+        |more| launch.text("check", &format!("--gradient_accumulation_steps 4 {more} --emit-job"));
+    let whole = job("--steps_per_generation 12 --num_iterations 2");
+    assert_says(&whole, "\nmicro_batches = 4\nforward_micro_batches = 12\n");
+    assert_says(&whole, "repeat = 6,");
+    assert!(!whole.contains("maybe"), "{whole}");
+    let with_remainder = job("--steps_per_generation 10");
+    assert_says(&with_remainder, "repeat = 2,");
+    assert_says(&with_remainder, "maybe");
+}
+
+#[test]
 fn only_unfused_adam_takes_a_scratch_copy() {
     let launch = trl("distributed_type: FSDP\nfsdp_config: {fsdp_version: 2}");
     let small = "--gpus 4 --num_generations 4 --use_vllm false";

@@ -186,6 +186,27 @@ fn a_server_has_its_own_role_and_no_adapter_of_the_actor() {
 }
 
 #[test]
+fn true_counts_reach_the_job() {
+    // A rank has 1,024 sequences in a step, and 64 in each of an epoch's 16 mini-batches.
+    let settings = "--from verl@0.6 data.train_batch_size=4096 \
+                    actor_rollout_ref.actor.ppo_mini_batch_size=256 \
+                    actor_rollout_ref.actor.ppo_epochs=3 actor_rollout_ref.actor.use_kl_loss=true";
+    let size = "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu";
+    let job = launch().text("check", &format!("{settings} {size}=4 --emit-job"));
+    assert_says(&job, "\nmicro_batches = 8\nforward_micro_batches = 128\n");
+    assert_says(&job, "\nforward_micro_batches = 256\n");
+    assert_says(&job, "repeat = 48,");
+
+    // The reference is all that moves, and it streams once for each micro-batch.
+    let moved = |sequences| {
+        let report = launch().json("check", &format!("{settings} {size}={sequences}"));
+        report["moved_bytes_per_step"].as_u64().unwrap()
+    };
+    assert!(moved(4) > 0);
+    assert_eq!(moved(1), 4 * moved(4));
+}
+
+#[test]
 fn a_run_that_only_validates_needs_no_room_for_training() {
     let two = "trainer.n_gpus_per_node=2 trainer.val_before_train=true --from verl@0.6";
     assert_eq!(launch().outcome(two), "fails gpu-over-budget 1");

@@ -8,7 +8,7 @@ use super::sharding::Sharding;
 use crate::Refusal;
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::{Citation, Function};
-use crate::recipe::lengths::{Lengths, Tokens};
+use crate::recipe::lengths::{Lengths, Tokens, job_count};
 use crate::recipe::models::FoundModel;
 use crate::recipe::steps::Steps;
 use crate::recipe::tunables::{ChangeKind, Override, divisors};
@@ -120,16 +120,32 @@ impl Batches {
     /// The actor's update between two generations. `step_key` is the setting behind an optimizer
     /// step that does not fit.
     pub(crate) fn update(&self, actor: ModelId, step_key: &str) -> Steps {
+        let mut backward = Steps::default();
+        backward.add_because(BACKWARD, Transition::backward(actor), MICRO_BATCH);
         let mut step = Steps::default();
         step.add_because(OPTIMIZER_STEP, Transition::Step(actor), step_key);
+
         let mut steps = Steps::default();
-        steps.add_because(BACKWARD, Transition::backward(actor), MICRO_BATCH);
-        if self.trained.is_multiple_of(self.accumulated) {
-            steps.append(step);
-        } else {
+        let whole_step = [backward.clone(), step.clone()].into_iter().collect();
+        steps.repeat(job_count(self.trained / self.accumulated), whole_step);
+        // The micro-batches that are left over complete a step in some generations. In the others
+        // their gradients are held while the next batch is generated.
+        if !self.trained.is_multiple_of(self.accumulated) {
+            steps.append(backward);
             steps.maybe(step);
         }
         steps
+    }
+
+    /// The micro-batches of one `backward`. Where a generation feeds only part of an optimizer step,
+    /// that is this part, but at least two, since gradients are then held from one to the next.
+    fn backward_count(&self) -> u32 {
+        job_count(self.accumulated.min(self.trained.max(2)))
+    }
+
+    /// The micro-batches of a pass without gradients over one generation.
+    pub(crate) fn forward_count(&self) -> u32 {
+        job_count(self.generated)
     }
 }
 
@@ -160,7 +176,8 @@ impl Actor {
         table.fused_optimizer = (keys.word("optim")? == "adamw_torch_fused").then_some(true);
         table.lora_rank = self.lora_rank;
         table.checkpointing = Some(checkpointing);
-        table.micro_batches = Some(batches.accumulated.min(2) as u32);
+        table.micro_batches = Some(batches.backward_count());
+        table.forward_micro_batches = Some(batches.forward_count());
         table.may_defer_reduce = defers.then_some(true);
         if fuses_loss {
             table.logprob = Some(LogprobName::Chunked);

@@ -67,6 +67,16 @@ impl Lengths {
         let low = all.low / all.low.div_ceil(budget).max(1);
         Tokens { low, high: all.high.min(budget.saturating_add(self.longest)).max(low) }
     }
+
+    /// The most micro-batches that [`Self::balanced`] makes, none of which is empty.
+    pub(crate) fn balanced_count(self, sequences: u64, budget: u64) -> u64 {
+        self.packed(sequences).high.div_ceil(budget.max(1)).clamp(1, sequences.max(1))
+    }
+}
+
+/// A count of micro-batches or optimizer steps, as a job file holds it.
+pub(crate) fn job_count(count: u64) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
 }
 
 #[cfg(test)]
@@ -86,5 +96,12 @@ mod tests {
         assert_eq!(lengths(Some(200), Some(200)).packed(101), range(20_200, 20_200));
         assert_eq!(lengths(Some(200), None).balanced(100, 8000), range(6666, 9000));
         assert_eq!(lengths(None, Some(5000)).balanced(2, 8000), range(64, 2000));
+    }
+
+    #[test]
+    fn micro_batches_are_counted_at_the_high_end() {
+        assert_eq!(lengths(None, None).balanced_count(100, 8000), 13);
+        assert_eq!(lengths(Some(200), Some(200)).balanced_count(100, 8000), 3);
+        assert_eq!(lengths(None, None).balanced_count(4, 10), 4);
     }
 }

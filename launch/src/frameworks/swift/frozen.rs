@@ -68,6 +68,7 @@ impl Run<'_> {
     ) -> Result<ModelId, Refusal> {
         let model = job.find_model(role.name, role.path_key)?;
         let id = sharding.add_model(job, role.name, &model, self.dtype, self.tokens)?;
+        job.table_mut(id).forward_micro_batches = Some(self.batches.forward_count());
         super::set_sequence_parallel(job, id)?;
         load.append(load_in_place(self.cite(role.loaded_in), id, &model, self.sharding_key));
         Ok(id)

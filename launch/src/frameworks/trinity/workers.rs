@@ -10,7 +10,7 @@ use crate::Refusal;
 use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerKeys, WorkerSetup};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
-use crate::recipe::lengths::{Lengths, Tokens};
+use crate::recipe::lengths::{Lengths, Tokens, job_count};
 use crate::recipe::tunables::{ChangeKind, Override, token_budgets};
 
 const ULYSSES: &str = "trainer.ulysses_sequence_parallel_size";
@@ -43,11 +43,11 @@ impl Trainer {
         let rows = check_rows(job, (split.trainer / sequence_parallel).max(1).into())?;
         let lengths = Lengths::new(longest, job.options);
         job.set_lengths(lengths);
-        let tokens = if job.keys.flag("trainer.use_dynamic_bsz")? {
+        let (tokens, micro_batches) = if job.keys.flag("trainer.use_dynamic_bsz")? {
             let budget = check_budget(job, sequence_parallel.into(), longest, lengths)?;
-            lengths.balanced(rows, budget)
+            (lengths.balanced(rows, budget), lengths.balanced_count(rows, budget))
         } else {
-            lengths.packed(1)
+            (lengths.packed(1), rows)
         };
         Ok(Self {
             verl_read_in: release.verl_read_in,
@@ -55,7 +55,7 @@ impl Trainer {
             gpus_key: (!split.is_colocated()).then_some(ENGINES),
             sequence_parallel,
             tokens,
-            micro_batches: rows.min(2) as u32,
+            micro_batches: job_count(micro_batches),
         })
     }
 
@@ -82,6 +82,7 @@ impl Trainer {
         let setup = self.set_up(job, "ref", MODEL)?;
         let mut worker = Worker::add_frozen(job, setup)?;
         self.describe(job, &mut worker, MODEL);
+        job.table_mut(worker.id).forward_micro_batches = Some(self.micro_batches);
         Ok(worker)
     }
 

@@ -65,7 +65,7 @@ impl Recipe for Trl {
         let workload = self.read_workload(job, &model, sharding, &batches)?;
         job.set_lengths(workload.lengths);
         let actor = add_actor(job, model, sharding, &batches, &workload)?;
-        let frozen = self.add_frozen_models(job, &actor, &workload)?;
+        let frozen = self.add_frozen_models(job, &actor, &batches, &workload)?;
         if self.chunks_logits {
             for table in job.out.file.models.values_mut() {
                 table.logprob = Some(LogprobName::Chunked);
@@ -138,6 +138,7 @@ impl Trl {
         &self,
         job: &mut JobBuilder<'_>,
         actor: &Actor,
+        batches: &Batches,
         workload: &Workload,
     ) -> Result<FrozenModels, Refusal> {
         let Workload { dtype, tokens, .. } = *workload;
@@ -149,6 +150,7 @@ impl Trl {
         } else if has_kl {
             let model = job.find_model("ref", MODEL)?;
             let id = actor.sharding.frozen().add_model(job, "ref", &model, dtype, tokens)?;
+            job.table_mut(id).forward_micro_batches = Some(batches.forward_count());
             // FSDP2 wraps the reference as one unit, so a pass gathers all of it.
             if actor.sharding.strategy == StrategyName::Fsdp2 {
                 job.table_mut(id).single_unit = Some(true);

@@ -5,7 +5,7 @@ use shardlock_core::{ModelId, Rule};
 use super::releases::Verl;
 use crate::Refusal;
 use crate::recipe::builder::JobBuilder;
-use crate::recipe::lengths::{Lengths, Tokens};
+use crate::recipe::lengths::{Lengths, Tokens, job_count};
 use crate::recipe::translation::Padding;
 use crate::recipe::tunables::{ChangeKind, Override, divisors, token_budgets};
 
@@ -183,7 +183,8 @@ impl ModelBatch {
         }
         let rows = (mini.min(prompts) * samples_per_prompt / ranks).max(1);
         let micro_batches = self.cut(job, rows, &size_keys, true)?;
-        Ok((micro_batches, prompts.div_ceil(mini).min(2) as u32))
+        let epochs = u64::from(job.keys.count(&format!("{own}.ppo_epochs"))?);
+        Ok((micro_batches, job_count(prompts.div_ceil(mini) * epochs)))
     }
 
     /// Cuts up a pass without gradients over the whole batch.
@@ -243,7 +244,7 @@ impl ModelBatch {
             // The budget counts real tokens, so short sequences bring the most padding.
             tokens.high = lengths.padded_to(width, rows, budget);
         }
-        let count = rows.saturating_mul(lengths.longest).div_ceil(budget).min(2) as u32;
+        let count = job_count(lengths.balanced_count(rows, budget));
         Ok(MicroBatches { tokens, count, key: key.to_owned() })
     }
 
@@ -291,7 +292,7 @@ impl ModelBatch {
         } else {
             self.batch.lengths.padded(sequences)
         };
-        Ok(MicroBatches { tokens, count: rows.div_ceil(sequences).min(2) as u32, key: key.into() })
+        Ok(MicroBatches { tokens, count: job_count(rows.div_ceil(sequences)), key: key.into() })
     }
 
     fn pad_to_full_width(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {

@@ -53,6 +53,8 @@ pub(super) const KEYS: &[Row] = &[
     // Batches.
     read("actor_rollout_ref.actor.ppo_mini_batch_size", "256"),
     read("critic.ppo_mini_batch_size", "${actor_rollout_ref.actor.ppo_mini_batch_size}"),
+    read("actor_rollout_ref.actor.ppo_epochs", "1"),
+    read("critic.ppo_epochs", "${actor_rollout_ref.actor.ppo_epochs}"),
     read("{actor_rollout_ref.actor,critic}.ppo_micro_batch_size{,_per_gpu}", ""),
     read("actor_rollout_ref.{rollout,ref}.log_prob_micro_batch_size{,_per_gpu}", ""),
     read("critic.forward_micro_batch_size", "${critic.ppo_micro_batch_size}"),
@@ -152,7 +154,7 @@ pub(super) const KEYS: &[Row] = &[
     harmless("*.override_config.{rope_*,*_token_id}"),
     harmless("*.{forward_prefetch,forward_only,use_orig_params,fsdp_config.strategy,fsdp.strategy,pad_to_length*}"),
     harmless("*.{mixed_precision.*,wrap_policy.transformer_layer_cls_to_wrap*,entropy_from_logits_*}"),
-    harmless("*.{grad_clip,clip_ratio*,cliprange_value,kl_loss_*,loss_*,tau_*,ppo_epochs,rollout_n,*sum_pi_squared*}"),
+    harmless("*.{grad_clip,clip_ratio*,cliprange_value,kl_loss_*,loss_*,tau_*,rollout_n,*sum_pi_squared*}"),
     harmless("actor_rollout_ref.{nccl_timeout,ref.model,actor.use_fused_kernels,actor.use_remove_padding,actor.use_rollout_log_probs}"),
     harmless("*.{rollout,inference}.{temperature,top_*,do_sample,ignore_eos,repetition_penalty,over_sample_rate,n}"),
     harmless("*.{rollout,inference}.{val_kwargs,multi_turn,agent,trace,prometheus,skip,server,custom,checkpoint_engine}{,.*}"),

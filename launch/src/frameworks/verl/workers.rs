@@ -300,6 +300,7 @@ impl ModelWriter<'_, '_> {
         let tokens = self.job.token_range(forward.tokens);
         let table = self.job.table_mut(worker.id);
         table.forward_tokens = Some(tokens);
+        table.forward_micro_batches = Some(forward.count);
         worker.keys.forward = Some(forward.key);
     }
 
@@ -307,6 +308,7 @@ impl ModelWriter<'_, '_> {
         let tokens = self.job.token_range(forward.tokens);
         let table = self.job.table_mut(worker.id);
         table.tokens = Some(tokens);
+        table.forward_micro_batches = Some(forward.count);
         worker.keys.forward = Some(forward.key);
     }
 
