@@ -62,7 +62,7 @@ fn each_release_hands_over_in_its_own_order() {
     let learn = "onload actor, forward actor, offload actor, trim, \
                  onload actor, backward actor, step actor, offload actor, trim";
     let early = "trim, onload actor, wake rollout.weights, sync actor rollout, offload actor, trim, wake rollout.kv";
-    let late = "trim, wake rollout.weights, onload actor, sync actor rollout, offload actor, trim, wake rollout.kv";
+    let late = "wake rollout.weights, onload actor, sync actor rollout, offload actor, trim, wake rollout.kv";
     let streamed = "trim, wake rollout.weights, sync actor rollout via=host, trim, wake rollout.kv";
     for (release, expected) in [
         ("0.5", format!("{early}, generate rollout, sleep rollout, {learn}")),

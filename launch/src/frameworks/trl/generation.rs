@@ -90,7 +90,6 @@ impl Trl {
 
         let source = self.cite(ENGINE_GENERATE);
         if sleeps {
-            generate.add(source, Transition::Trim);
             generate.add_because(source, wake(Part::Kv), ENGINE_FRACTION);
         }
         generate.add_because(source, Transition::Generate(engine), ENGINE_FRACTION);

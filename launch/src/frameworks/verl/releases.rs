@@ -102,6 +102,8 @@ pub(super) struct Verl {
     pub offloads_before_sync: bool,
     /// The legacy workers export a model that has an adapter as a copy on the host.
     pub exports_lora_to_host: bool,
+    /// The engine workers empty the allocator's cache before a hand-over, as the legacy ones do.
+    pub trims_before_hand_over: bool,
     /// The engine workers wake the engine's weights before they export the actor's.
     pub wakes_before_export: bool,
     /// Full-parameter FSDP2 leaves an offloaded actor on the host, and sends a tensor at a time.
@@ -178,6 +180,7 @@ const VERL_0_5: Verl = Verl {
     syncs_at_end_of_step: false,
     offloads_before_sync: false,
     exports_lora_to_host: false,
+    trims_before_hand_over: true,
     wakes_before_export: false,
     streams_fsdp2_export: false,
     has_sync_bucket: false,
@@ -215,6 +218,7 @@ const VERL_0_7_1: Verl = Verl {
     server_overwrites_max_length: false,
     sleep_level: SleepLevel::TwoUnlessAdapter,
     syncs_at_end_of_step: true,
+    trims_before_hand_over: false,
     wakes_before_export: true,
     has_sync_bucket: true,
     ..VERL_0_7_0
@@ -243,6 +247,7 @@ const VERL_0_9: Verl = Verl {
     copies_logits: true,
     entropy_chunking_flag: EntropyChunkingFlag::UnderFsdpConfigIfSet,
     trains_critic_with_inference_budget: true,
+    trims_before_hand_over: true,
     streams_fsdp2_export: true,
     ..VERL_0_8
 };

@@ -175,7 +175,9 @@ impl<'a> Rollout<'a> {
         });
 
         let mut steps = Steps::default();
-        steps.add(source, Transition::Trim);
+        if self.legacy || self.release.trims_before_hand_over {
+            steps.add(source, Transition::Trim);
+        }
         if self.release.wakes_before_export && !self.legacy {
             self.wake(&mut steps, source, Part::Weights);
             self.export(&mut steps, source);
