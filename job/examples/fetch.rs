@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use shardlock_job::source::{Source, SourceError, show_progress};
 
 fn fetch(model: &str, files: &[String]) -> Result<(), SourceError> {
-    let (source, mut progress) = (Source::new(model, Path::new("."))?, show_progress());
+    let source = Source::new(model, Path::new("."))?;
+    let mut progress = show_progress();
     let config = source.file("config.json", &mut progress)?;
     source.checkpoint(&source.architecture()?, &mut progress)?;
     for file in files {

@@ -47,7 +47,8 @@ macro_rules! assert_fields {
 #[test]
 fn the_cluster_means_the_same() {
     let job = read(EVERY_KEY).unwrap();
-    let (low, high) = (job.spec(End::Low), job.spec(End::High));
+    let low = job.spec(End::Low);
+    let high = job.spec(End::High);
     assert_eq!(job.pool_names(), ["main", "apart"]);
     assert_fields!(low.pools[0]; ranks: 8, ranks_per_node: 4, capacity: Some(Bytes::gib(80)),
         floor: Bytes::mib(512), granule: Bytes(1024), allocator: Allocator::Caching);
@@ -122,8 +123,10 @@ fn extra_memory_means_the_same() {
     let job = read(EVERY_KEY).unwrap();
     let without = |file: &mut JobFile| {
         let actor = &mut file.models["actor"];
-        (actor.extra_forward, actor.extra_backward) = (None, None);
-        (actor.extra_sync, actor.extra_generate) = (None, None);
+        actor.extra_forward = None;
+        actor.extra_backward = None;
+        actor.extra_sync = None;
+        actor.extra_generate = None;
         file.models["rollout"].charged_for = None;
     };
     let plain = job.with(without).unwrap();
@@ -241,7 +244,8 @@ fn work_and_blocks_mean_the_same() {
 #[test]
 fn what_is_left_out_means_the_same() {
     let job = read(DEFAULTS).unwrap();
-    let (spec, rollout) = (job.spec(End::High), ModelId(2));
+    let spec = job.spec(End::High);
+    let rollout = ModelId(2);
     assert_fields!(spec.pools[0]; ranks: 16, ranks_per_node: 8, granule: Bytes::mib(2),
         allocator: Allocator::Exact);
     assert_eq!(spec.host_capacity, None);

@@ -28,7 +28,8 @@ fn framed(header: &Value, data_bytes: u64) -> Vec<u8> {
 }
 
 fn file(shapes: &Shapes) -> Vec<u8> {
-    let (mut header, mut end) = (Map::new(), 0);
+    let mut header = Map::new();
+    let mut end = 0;
     header.insert("__metadata__".to_owned(), json!({ "format": "pt" }));
     for (name, shape) in shapes {
         let start = end;
@@ -50,8 +51,8 @@ fn check(model: &Architecture, shapes: &Shapes) -> Result<Checkpoint, String> {
 #[test]
 fn rows_are_found_at_their_offsets() {
     let llama = model("llama", "");
-    let (checkpoint, length) =
-        (check(&llama, &shapes(&llama)).unwrap(), file(&shapes(&llama)).len());
+    let checkpoint = check(&llama, &shapes(&llama)).unwrap();
+    let length = file(&shapes(&llama)).len();
     let head = checkpoint.get("lm_head.weight").unwrap();
     let runs = |elements| head.extents(elements).map(|e| (e.offset, e.bytes)).collect::<Vec<_>>();
     assert_eq!(head.dtype, Dtype::Bf16);
@@ -64,7 +65,9 @@ fn experts_saved_one_by_one_read_as_stacked() {
     let mixtral = model("mixtral", r#", "num_local_experts": 2"#);
     let mut saved = shapes(&mixtral);
     saved.retain(|(name, _)| !name.contains("experts"));
-    saved.iter_mut().for_each(|(name, _)| *name = name.replace(".mlp.", ".block_sparse_moe."));
+    for (name, _) in &mut saved {
+        *name = name.replace(".mlp.", ".block_sparse_moe.");
+    }
     for (layer, expert) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
         for (matrix, shape) in [("w1", [12, 8]), ("w2", [8, 12]), ("w3", [12, 8])] {
             let name =
@@ -72,7 +75,8 @@ fn experts_saved_one_by_one_read_as_stacked() {
             saved.push((name, shape.to_vec()));
         }
     }
-    let (checkpoint, end) = (check(&mixtral, &saved).unwrap(), file(&saved).len() as u64);
+    let checkpoint = check(&mixtral, &saved).unwrap();
+    let end = file(&saved).len() as u64;
     let stacked = checkpoint.get("model.layers.1.mlp.experts.gate_up_proj").unwrap();
     let second_expert: Vec<_> =
         stacked.extents(192..384).map(|e| (end - e.offset, e.bytes)).collect();
@@ -184,7 +188,8 @@ fn an_unknown_architecture_is_read_from_its_headers() {
             (units, model.ties.clone(), model.backbone.clone(), model.lora(4).parameters())
         };
         assert_eq!(outline(&found), outline(&known));
-        let (estimate, exact) = (footprint(&found, &settings), footprint(&known, &settings));
+        let estimate = footprint(&found, &settings);
+        let exact = footprint(&known, &settings);
         assert!(estimate.approximate);
         assert!(
             estimate.train().total().0.abs_diff(exact.train().total().0)

@@ -92,7 +92,8 @@ fn shards_have_the_rows_that_fully_shard_gives() {
         (9, vec![0..2, 2..4, 4..6, 6..8, 8..9, 9..9, 9..9, 9..9]),
     ] {
         let shards = expected.len() as u32;
-        let (tensor, partition) = (Tensor::new("any", [rows]), Partition::Shards(shards));
+        let tensor = Tensor::new("any", [rows]);
+        let partition = Partition::Shards(shards);
         let found: Vec<_> = (0..shards).map(|rank| partition.slice(&tensor, rank).rows).collect();
         assert_eq!(found, expected);
     }
@@ -211,7 +212,9 @@ fn odd_config() -> impl Strategy<Value = Value> {
     let changes = prop::collection::vec((prop::sample::select(keys.to_vec()), value), 0..5);
     (prop::sample::select(types.to_vec()), changes).prop_map(|(model_type, changes)| {
         let mut config = json!({ "model_type": model_type, "num_hidden_layers": 4 });
-        changes.into_iter().for_each(|(key, value)| config[key] = value);
+        for (key, value) in changes {
+            config[key] = value;
+        }
         config
     })
 }

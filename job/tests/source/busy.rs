@@ -35,7 +35,8 @@ fn a_read_of_headers_alone_is_asked_for_again() {
 
 #[test]
 fn busy_storage_is_reached_again_through_the_hub_and_the_download_goes_on() {
-    let (client, storage) = (Client::new(&files()), Server::start(&files()));
+    let client = Client::new(&files());
+    let storage = Server::start(&files());
     client.server.state().redirect = Some(storage.address.clone());
     storage.state().burst = Some(3000);
     let path = client.source("owner/tiny", false).file(WEIGHTS, &mut |progress| {

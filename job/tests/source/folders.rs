@@ -13,7 +13,9 @@ fn folder(files: &[(&str, Vec<u8>)]) -> TempDir {
     let model = root.path().join("models/tiny");
     fs::create_dir_all(&model).unwrap();
     fs::write(model.join("config.json"), CONFIG).unwrap();
-    files.iter().for_each(|(name, bytes)| fs::write(model.join(name), bytes).unwrap());
+    for (name, bytes) in files {
+        fs::write(model.join(name), bytes).unwrap();
+    }
     root
 }
 

@@ -24,7 +24,8 @@ impl Client {
     }
 
     pub(crate) fn source(&self, id: &str, offline: bool) -> Source {
-        let (cache, endpoint) = (self.root.path().join("hub"), self.server.address.clone());
+        let cache = self.root.path().join("hub");
+        let endpoint = self.server.address.clone();
         let hub = Hub { cache, endpoint, token: Some("secret".to_owned()), offline };
         Source::with_hub(id, self.root.path(), hub).unwrap()
     }
@@ -41,7 +42,8 @@ impl Client {
 
 #[test]
 fn a_download_fills_the_cache_as_huggingface_hub_would() {
-    let (client, bytes) = (Client::new(&files()), weights(|_| true));
+    let client = Client::new(&files());
+    let bytes = weights(|_| true);
     let source = client.source("owner/tiny", false);
     assert_eq!(source.architecture().unwrap(), architecture());
     assert_eq!(client.server.asked(&[WEIGHTS]), 0);
@@ -99,7 +101,8 @@ fn offline_asks_nothing() {
 
 #[test]
 fn the_token_follows_redirects_only_within_the_endpoint() {
-    let (client, storage) = (Client::new(&files()), Server::start(&files()));
+    let client = Client::new(&files());
+    let storage = Server::start(&files());
     client.server.state().redirect = Some(storage.address.clone());
     assert_eq!(client.fetch().unwrap(), weights(|_| true));
     assert_eq!((storage.asked(&["get"]), storage.asked(&["secret"])), (1, 0));

@@ -24,7 +24,8 @@ fn architecture() -> Architecture {
 
 /// A safetensors file with the tensors of [`CONFIG`] that `keep` accepts.
 fn weights(keep: impl Fn(&Tensor) -> bool) -> Vec<u8> {
-    let (mut header, mut end) = (Map::new(), 0);
+    let mut header = Map::new();
+    let mut end = 0;
     for tensor in architecture().tensors().filter(|tensor| keep(tensor)) {
         let offsets = [end, end + 4 * tensor.elements()];
         end = offsets[1];

@@ -75,14 +75,15 @@ impl Run {
         let origin = slice.rows.start.saturating_mul(columns);
         let rows = origin..slice.rows.end.saturating_mul(columns);
         let common = overlap(&self.elements, &rows).unwrap_or(origin..origin);
-        let (wanted, width) =
-            (slice.columns.clone(), slice.columns.end.saturating_sub(slice.columns.start));
+        let wanted = slice.columns.clone();
+        let width = slice.columns.end.saturating_sub(slice.columns.start);
         let whole_rows = width == columns;
         let body = common.start.div_ceil(columns).saturating_mul(columns).min(common.end);
         let tail = (common.end - common.end % columns).max(body);
-        let parts = match whole_rows {
-            true => [common, 0..0, 0..0],
-            false => [common.start..body, body..tail, tail..common.end],
+        let parts = if whole_rows {
+            [common, 0..0, 0..0]
+        } else {
+            [common.start..body, body..tail, tail..common.end]
         };
         parts.into_iter().filter(|part| !part.is_empty()).filter_map(move |part| {
             let count = part.end - part.start;

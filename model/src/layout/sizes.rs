@@ -31,50 +31,62 @@ pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint 
     let settings = &Settings { strategy: Strategy::Fsdp2, ..*settings };
     let lora = (settings.lora_rank > 0).then(|| architecture.lora(settings.lora_rank));
     let size = |of: &Architecture| of.size(settings.storage, settings.shards);
-    let (weights, adapter) = (size(architecture), lora.as_ref().map(size).unwrap_or_default());
+    let weights = size(architecture);
+    let adapter = lora.as_ref().map(size).unwrap_or_default();
     let trained = lora.as_ref().unwrap_or(architecture);
-    let grads = trained.size(Dtype::F32, settings.shards).shard * u64::from(settings.trained);
-    let sizes = Sizes::trained(weights, grads, grads * 2);
+    let mut sizes = Sizes::frozen(weights);
+    if settings.trained {
+        sizes.grads = trained.size(Dtype::F32, settings.shards).shard;
+        sizes.optimizer = sizes.grads * 2;
+    }
 
-    let shards = u64::from(settings.shards.max(1));
+    let shards = u64::from(settings.parallel_dims().dp_shard);
     let pair = |needed| pair(settings.sync_bucket, needed, shards);
-    let largest = |of: &Architecture, dtype| {
-        let units = of.units.iter().map(|unit| unit.size(dtype, settings.shards).shard);
-        units.max().unwrap_or_default()
-    };
-    let streamed = u64::from(settings.streamed);
-    let windows = largest(architecture, settings.storage) * 2 * streamed;
-    let gathering = pair(largest(architecture, settings.compute) * shards) * u64::from(shards > 1);
-    let reducing = pair(largest(trained, Dtype::F32) * shards);
-    let stepped = match (settings.streamed, settings.streamed_optimizer) {
-        (true, _) => grads * 3 + size(trained).shard,
-        (false, optimizer) => grads * 2 * u64::from(optimizer),
-    };
-
-    let working = memory::working(architecture, settings);
-    let held = |of: &Architecture| held_by_trainer(of, settings);
-    let units = held(architecture) + lora.as_ref().map(held).unwrap_or_default();
-    let forward = Cost { buffers: windows + gathering, working: working.forward + units };
-    let backward = Cost {
-        buffers: windows + gathering.max(reducing),
-        working: working.backward + units + held(trained),
-    };
-    let mut costs = Costs::default();
+    let mut costs = pass_costs(architecture, lora.as_ref(), settings);
     // A merge holds one tensor's whole `A` and `B`, and as much again for buckets.
     let factors = lora.as_ref().map(largest_lora_pair).unwrap_or_default();
     let merging = settings.storage.bytes(factors).round_up(Bytes(128) * shards) * 2;
-    if shards > 1 || settings.streamed && lora.is_some() {
-        costs.reshape = buffers(pair(weights.shard * shards).max(merging));
-    }
-    costs.forward = forward;
-    costs.backward = if settings.trained { backward } else { Cost::default() };
-    costs.clip = buffers(pair(grads * streamed));
-    costs.step = buffers(pair(stepped));
     costs.sync = buffers(pair(weights.shard * shards).max(merging));
     costs.sync_adapter = buffers(pair(adapter.shard * shards));
-    costs.generate = forward;
+    if shards > 1 || (settings.streamed && lora.is_some()) {
+        costs.reshape = costs.sync;
+    }
+    if settings.streamed {
+        costs.clip = buffers(pair(sizes.grads));
+        costs.step = buffers(pair(size(trained).shard + sizes.grads + sizes.optimizer));
+    } else if settings.streamed_optimizer {
+        costs.step = buffers(pair(sizes.optimizer));
+    }
     costs.host_staging = staging(weights);
     Footprint { sizes, adapter, costs }
+}
+
+/// The costs of `forward`, `generate` and `backward`, for a base and the adapter that it trains.
+fn pass_costs(base: &Architecture, lora: Option<&Architecture>, settings: &Settings) -> Costs {
+    let trained = lora.unwrap_or(base);
+    let shards = u64::from(settings.parallel_dims().dp_shard);
+    let largest_shard = |of: &Architecture, dtype| {
+        let units = of.units.iter().map(|unit| unit.size(dtype, settings.shards).shard);
+        units.max().unwrap_or_default()
+    };
+    let buckets = |of, dtype| pair(settings.sync_bucket, largest_shard(of, dtype) * shards, shards);
+    let windows =
+        if settings.streamed { largest_shard(base, settings.storage) * 2 } else { Bytes::ZERO };
+    let gathering = if shards > 1 { buckets(base, settings.compute) } else { Bytes::ZERO };
+
+    let working = memory::working(base, settings);
+    let held = |of| held_by_trainer(of, settings);
+    let units = held(base) + lora.map(held).unwrap_or_default();
+    let mut costs = Costs::default();
+    costs.forward = Cost { buffers: windows + gathering, working: working.forward + units };
+    costs.generate = costs.forward;
+    if settings.trained {
+        costs.backward = Cost {
+            buffers: windows + gathering.max(buckets(trained, Dtype::F32)),
+            working: working.backward + units + held(trained),
+        };
+    }
+    costs
 }
 
 /// The size of a further adapter of `rank` on the same model.
