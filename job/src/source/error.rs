@@ -52,10 +52,10 @@ pub enum SourceError {
     Download { url: String, cause: String, similar: Option<String> },
     #[error(
         "{file} of {id:?} is not in {}, and this program cannot download: build it with the `hub` \
-         feature of shardlock-job, or run `hf download {id}` first",
-        cache.display()
+         feature of shardlock-job, or run `hf download {id}` first{}",
+        cache.display(), or_else(.similar)
     )]
-    NoHubFeature { id: String, file: String, cache: PathBuf },
+    NoHubFeature { id: String, file: String, cache: PathBuf, similar: Option<String> },
 }
 
 fn or_else(similar: &Option<String>) -> String {

@@ -26,6 +26,7 @@ impl Repository {
             id: self.id.clone(),
             file: file.to_owned(),
             cache: self.hub.cache.clone(),
+            similar: self.similar(),
         })
     }
 }
