@@ -56,14 +56,17 @@ pub mod device;
 pub mod doctor;
 mod error;
 mod executor;
+mod progress;
 pub mod ranks;
 #[doc(hidden)]
 pub mod rehearsal;
 mod source;
+mod threads;
 
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use executor::View;
-pub use executor::{Clip, Hyperparameters, MaxNorm, Progress, Step, Training, Window};
+pub use executor::{Clip, MaxNorm, Step, Training, Window};
 pub use executor::{Executor, InFlight, Measured, Model, Pass, Setup};
+pub use progress::{Hyperparameters, Progress};
 pub use source::{Initial, Source};

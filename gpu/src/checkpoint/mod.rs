@@ -26,8 +26,8 @@ use serde::{Deserialize, Serialize};
 use shardlock_model::Dtype;
 pub(crate) use shelf::{Claim, Draft, Shelf};
 
-use crate::Progress;
 use crate::error::Result;
+use crate::progress::Progress;
 
 const MANIFEST: &str = "checkpoint.json";
 const FORMAT: u32 = 1;

@@ -16,9 +16,9 @@ use twox_hash::XxHash3_64;
 use super::file::{data_offsets, header};
 use super::shelf::checksum_path;
 use super::{FORMAT, Kind, MANIFEST, Manifest};
-use crate::Progress;
 use crate::device::lock;
 use crate::error::{Error, Result, at, invalid};
+use crate::progress::Progress;
 use crate::source::{Source, read_extents};
 
 const FALL_BACK: &str =

@@ -25,6 +25,7 @@
 #![allow(unsafe_code, reason = "this module is the hardware boundary")]
 
 mod call;
+mod fault;
 mod in_process;
 mod meeting;
 mod nccl;

@@ -6,8 +6,7 @@ use std::sync::{Arc, Mutex};
 use shardlock_core::Bytes;
 
 use super::backend::{Address, Array, Marker, Op, OwnStream, Queue};
-use super::{Description, Device, DeviceError, Result, Span, Stream, lock};
-use crate::collectives::{Call, Collectives};
+use super::{Description, Device, DeviceError, Result, Stream, lock};
 
 /// Counts the calls that can fail on everything it wraps, and fails the chosen ones.
 ///
@@ -32,7 +31,7 @@ struct Plan {
 }
 
 impl Faults {
-    /// Puts a [`Device`], or boxed [`Collectives`], under these faults.
+    /// Puts a [`Device`], or boxed `Collectives`, under these faults.
     pub fn wrap<T>(&self, inner: T) -> Faulty<T> {
         Faulty { inner, faults: self.clone() }
     }
@@ -80,7 +79,7 @@ impl Faults {
     }
 
     /// For calls that take effect even when they fail.
-    fn after<T>(&self, call: &'static str, outcome: Result<T>) -> Result<T> {
+    pub(crate) fn after<T>(&self, call: &'static str, outcome: Result<T>) -> Result<T> {
         self.pass(call).and(outcome)
     }
 }
@@ -91,8 +90,8 @@ impl Faults {
 /// requires. A collective still runs, so the other ranks see it succeed.
 #[derive(Debug)]
 pub struct Faulty<T> {
-    inner: T,
-    faults: Faults,
+    pub(crate) inner: T,
+    pub(crate) faults: Faults,
 }
 
 // SAFETY: every call is passed on unchanged or not at all, and those that block always are.
@@ -163,56 +162,5 @@ unsafe impl<D: Device> Device for Faulty<D> {
 
     fn native_stream(&self, stream: Stream) -> u64 {
         self.inner.native_stream(stream)
-    }
-}
-
-impl Collectives for Faulty<Box<dyn Collectives>> {
-    fn rank(&self) -> usize {
-        self.inner.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.inner.size()
-    }
-
-    fn all_gather(&mut self, stream: Stream, span: Span<'_>) -> Result<()> {
-        self.faults.after("all_gather", self.inner.all_gather(stream, span))
-    }
-
-    fn reduce_scatter(&mut self, stream: Stream, span: Span<'_>) -> Result<()> {
-        self.faults.after("reduce_scatter", self.inner.reduce_scatter(stream, span))
-    }
-
-    fn all_reduce(&mut self, stream: Stream, span: Span<'_>) -> Result<()> {
-        self.faults.after("all_reduce", self.inner.all_reduce(stream, span))
-    }
-
-    fn broadcast(&mut self, stream: Stream, span: Span<'_>, root: usize) -> Result<()> {
-        self.faults.after("broadcast", self.inner.broadcast(stream, span, root))
-    }
-
-    fn exchange(&mut self, note: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.faults.after("exchange", self.inner.exchange(note))
-    }
-
-    fn split(&mut self, color: Option<u32>) -> Result<Option<Box<dyn Collectives>>> {
-        let group = self.faults.after("split", self.inner.split(color))?;
-        Ok(group.map(|group| Box::new(self.faults.wrap(group)) as _))
-    }
-
-    fn abort(&mut self) {
-        self.inner.abort();
-    }
-
-    fn queue(&mut self, call: Call, stream: Stream, span: Span<'_>) -> Result<()> {
-        self.faults.after("queue", self.inner.queue(call, stream, span))
-    }
-
-    fn verdict(&mut self) -> Result<()> {
-        self.faults.after("verdict", self.inner.verdict())
-    }
-
-    fn warm_up(&mut self, call: Call, bytes: Bytes) -> Result<()> {
-        self.inner.warm_up(call, bytes)
     }
 }

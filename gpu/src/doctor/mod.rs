@@ -12,7 +12,8 @@ use crate::collectives::{Nccl, NcclId};
 use crate::conformance::{CAPACITY_MIN, Outcome, check_card, check_group};
 use crate::device::cuda::driver::Driver;
 use crate::device::{Backend, Card, CudaDevice, Result};
-use crate::ranks::{Choice, Place, Rank, Selection, Transport, on_threads};
+use crate::ranks::{Choice, Place, Rank, Selection, Transport};
+use crate::threads::on_threads;
 
 /// A sample large enough that no cache holds it and the cost of a call vanishes.
 pub const SAMPLE: Bytes = Bytes::mib(256);

@@ -4,16 +4,13 @@
 use shardlock_core::Bytes;
 use shardlock_model::Dtype;
 
-use super::Rate;
+use super::report::{PLAIN_DOWNLOAD, PLAIN_UPLOAD, Rate};
 use crate::collectives::Collectives;
 use crate::device::Stream::{Compute, Download, Upload};
 use crate::device::{AdamW, AdamWState, Backend, Card, CardBuffer, Piece, Result, Span};
 
 /// Timed runs of each kind, after one that warms up. The median counts.
 const RUNS: usize = 5;
-
-pub(super) const PLAIN_UPLOAD: &str = "plain pinned copy to the card";
-pub(super) const PLAIN_DOWNLOAD: &str = "plain pinned copy to the host";
 
 /// The median rate of `work`, which moves `bytes`. `prepare` runs before each run, untimed.
 fn time_prepared<S>(

@@ -5,9 +5,11 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use shardlock_core::Bytes;
 
-use super::rates::{PLAIN_DOWNLOAD, PLAIN_UPLOAD};
 use crate::conformance::Outcome;
 use crate::device::Backend;
+
+pub(super) const PLAIN_UPLOAD: &str = "plain pinned copy to the card";
+pub(super) const PLAIN_DOWNLOAD: &str = "plain pinned copy to the host";
 
 /// The result of [`examine`](super::examine).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -16,11 +16,11 @@ use shardlock_core::{Bytes, Change, ModelId, Part};
 use shardlock_model::layout::Layout;
 
 use super::Executor;
+use super::act::Act;
 use super::delta::{Adapted, Delta};
 use super::link::{Link, Region};
 use super::moves::supply;
 use super::peers::{Group, Peers};
-use super::protocol::Act;
 use super::relay::{Block, Relay};
 use super::store::{Held, Store, present};
 use super::window::{Lane, sweep};

@@ -1,5 +1,6 @@
 //! The executor: a [`Machine`] and the bytes that it describes.
 
+mod act;
 mod arena;
 mod delta;
 mod journal;
@@ -34,7 +35,7 @@ use shardlock_core::{Allocator, Bytes, Machine, ModelId, Names, Part, PartId, Po
 use shardlock_core::{Traffic, Transition};
 use shardlock_model::Dtype;
 use shardlock_model::layout::{Layout, phase_buffers};
-pub use training::{Clip, Hyperparameters, MaxNorm, Progress, Step, Training, Window};
+pub use training::{Clip, MaxNorm, Step, Training, Window};
 pub use view::View;
 
 use self::arena::Arena;

@@ -4,9 +4,9 @@ use shardlock_core::{Bytes, CardCopy, Change, HostCopy, PartId};
 use shardlock_model::layout::buckets;
 
 use super::Executor;
+use super::act::Act;
 use super::arena::HostBytes;
 use super::link::Region;
-use super::protocol::Act;
 use super::relay::{Relay, Supply};
 use super::store::{Held, Store, present};
 use crate::device::backend::OwnStream;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use shardlock_core::{Access, Bytes, Change, ModelId, Part, PartId, Transition};
 use shardlock_model::{Architecture, Dtype, Tensor, UnitKind};
 
+use super::act::Act;
 use super::link::{Link, Region};
 use super::peers::{Ballot, Peers};
-use super::protocol::{Act, Compute};
 use super::reduction::Reduction;
 use super::relay::{Block, Bucket, Relay, Supply};
 use super::store::{Held, Store, present};
@@ -63,6 +63,9 @@ impl Drop for InFlight {
         let _ = self.0.as_ref().map(Event::synchronize);
     }
 }
+
+/// The trainer's share of a pass.
+pub(super) type Compute<'a> = &'a mut dyn FnMut(&mut Pass<'_>) -> Result<()>;
 
 struct Gradients<'a> {
     store: &'a Store,

@@ -9,26 +9,14 @@ use shardlock_core::{
 };
 use twox_hash::XxHash3_64;
 
-use super::pass::Pass;
+use super::act::Act;
+use super::pass::{Compute, Pass};
 use super::peers::Ballot;
 use super::save::Newest;
 use super::store::present;
 use super::{Executor, Measured};
-use crate::device::{CardBuffer, DeviceError, Span};
+use crate::device::{CardBuffer, DeviceError};
 use crate::error::{Error, Result, invalid, text};
-
-/// The trainer's share of a pass.
-pub(super) type Compute<'a> = &'a mut dyn FnMut(&mut Pass<'_>) -> Result<()>;
-
-/// A transition that is under way on this rank.
-pub(super) struct Act<'a> {
-    pub effects: &'a Effects,
-    /// The changes to this pool's parts.
-    pub changes: &'a [Change],
-    /// Exactly the ticket's buffers.
-    pub scratch: Span<'a>,
-    pub ballot: &'a mut Ballot,
-}
 
 /// How a transition failed.
 enum Failure {

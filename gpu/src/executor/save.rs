@@ -6,10 +6,10 @@ use shardlock_core::{Bytes, Change, HostCopy, ModelId, Part, SaveMode, Traffic};
 use shardlock_model::layout::{Layout, Partition, buckets};
 
 use super::Executor;
+use super::act::Act;
 use super::arena::HostBytes;
 use super::link::{Link, Region};
 use super::peers::Ballot;
-use super::protocol::Act;
 use super::store::{Shared, present};
 use super::training::State;
 use crate::checkpoint::{Claim, Draft, Kind, Manifest, Saved, Shelf, TensorFile, revalidate};

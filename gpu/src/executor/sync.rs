@@ -9,10 +9,10 @@ use shardlock_core::{HostCopy, ModelId, Part, PartId, SyncOptions};
 use shardlock_model::{Dtype, Tensor};
 
 use super::Executor;
+use super::act::Act;
 use super::delta::Delta;
 use super::merge::{Factors, Segment, factors_room, segments};
 use super::moves::supply;
-use super::protocol::Act;
 use super::relay::{Relay, Supply};
 use super::store::present;
 use crate::device::{Backend, Span};

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
 use shardlock_model::Dtype;
 use shardlock_model::layout::{Layout, Run};
 
 use crate::device::{AdamW, AdamWState, Card, Span, Stream, clip_coefficient};
 use crate::error::Result;
+use crate::progress::{Hyperparameters, Progress};
 
 /// The optimizer, clipping and progress of one trained model, from
 /// [`Executor::training`](super::Executor::training). Give every rank the same.
@@ -27,42 +27,6 @@ pub(super) struct State {
     pub scale: f32,
     /// The norm of the gradients before they were last clipped, unless they have changed since.
     pub norm: Option<f64>,
-}
-
-/// What a checkpoint holds beside tensors, and `resume` puts back.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The settings of the next step. A learning-rate schedule writes them before each.
-    pub hyperparameters: Hyperparameters,
-    /// The steps that the optimizer's state has seen.
-    pub steps: u64,
-    /// The steps that were skipped because the gradients were not finite.
-    pub skipped: u64,
-    /// Whatever else the trainer needs to carry on, such as its place in a schedule or in the data.
-    /// One text is saved for all ranks, so a `save` is refused if theirs differ.
-    pub notes: String,
-}
-
-/// AdamW's settings. The defaults are PyTorch's.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Hyperparameters {
-    /// The learning rate.
-    pub lr: f64,
-    /// The decay of the first and of the second moment.
-    pub betas: (f64, f64),
-    /// Added to the denominator.
-    pub eps: f64,
-    /// Decoupled weight decay.
-    pub weight_decay: f64,
-}
-
-impl Default for Hyperparameters {
-    fn default() -> Self {
-        let AdamW { lr, betas, eps, weight_decay, .. } = AdamW::default();
-        Self { lr, betas, eps, weight_decay }
-    }
 }
 
 /// A range of one rank's shard. It is all of it, unless the model is streamed.

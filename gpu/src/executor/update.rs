@@ -4,9 +4,9 @@ use shardlock_core::{ModelId, Part};
 use shardlock_model::Dtype;
 
 use super::Executor;
+use super::act::Act;
 use super::arena::HostBytes;
 use super::link::Region;
-use super::protocol::Act;
 use super::store::Held;
 use super::training::{Clip, MaxNorm, Window};
 use super::window::{Lane, sweep};

@@ -15,7 +15,6 @@ mod handoff;
 mod place;
 mod selection;
 
-use std::thread;
 use std::time::Duration;
 
 use shardlock_core::Bytes;
@@ -24,7 +23,7 @@ pub use self::place::{Launcher, Place};
 pub use self::selection::{Choice, Selection, THREADS_MAX, Transport};
 use crate::collectives::{Collectives, Nccl, NcclId};
 use crate::device::cuda::driver::Driver;
-use crate::device::{Card, CudaDevice, DeviceError, Result};
+use crate::device::{Card, CudaDevice, Result};
 
 /// How long to wait for other ranks, unless there is a reason to choose. It is PyTorch's default.
 pub const TIMEOUT: Duration = Duration::from_secs(600);
@@ -64,21 +63,4 @@ impl Rank {
 #[doc(hidden)]
 pub fn driver_double() -> Option<&'static str> {
     Driver::get().ok()?.double.as_deref()
-}
-
-/// Runs `body` on a thread for each input, and returns the results in order.
-pub(crate) fn on_threads<T: Send, R: Send>(
-    inputs: impl IntoIterator<Item = T>,
-    body: impl Fn(T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
-    let failed = |reason| DeviceError::Unavailable { library: "a thread", reason };
-    thread::scope(|scope| {
-        let start = |input| thread::Builder::new().spawn_scoped(scope, || body(input));
-        let threads: Vec<_> = inputs.into_iter().map(start).collect();
-        let results = threads.into_iter().map(|thread| {
-            let thread = thread.map_err(|error| failed(error.to_string()))?;
-            thread.join().map_err(|_| failed("it panicked".to_owned()))?
-        });
-        results.collect::<Vec<_>>().into_iter().collect()
-    })
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shardlock_core::Bytes;
 
-use super::{Rank, driver_double, on_threads};
+use super::{Rank, driver_double};
 use crate::collectives::{InProcess, Nccl, NcclId};
 use crate::device::cuda::driver::Driver;
 use crate::device::error::require;
 use crate::device::{Backend, Card, CudaDevice, Device, DeviceError, HostDevice, Result};
+use crate::threads::on_threads;
 
 /// The most ranks that run as threads of one process.
 pub const THREADS_MAX: usize = 1024;

@@ -99,7 +99,7 @@ pub(super) fn on_threads<T: Send, R: Send>(
     inputs: impl IntoIterator<Item = T>,
     body: impl Fn(T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
-    let outcomes = crate::ranks::on_threads(inputs, |input| Ok(body(input)))?;
+    let outcomes = crate::threads::on_threads(inputs, |input| Ok(body(input)))?;
     let errors = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
     match errors.min_by_key(|error| error.is_echo()) {
         Some(error) => Err(error.clone()),

@@ -198,7 +198,9 @@ impl Drop for Tree {
 mod tests {
     use super::*;
     use crate::collectives::{Collectives, InProcess};
-    use crate::ranks::{TIMEOUT, on_threads};
+    use crate::threads::on_threads;
+
+    const TIMEOUT: Duration = Duration::from_secs(600);
 
     /// The trees of `size` ranks, where `blind` knows no address.
     fn grow(size: usize, blind: Option<usize>) -> Vec<Option<Tree>> {

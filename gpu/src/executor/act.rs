@@ -1,0 +1,16 @@
+//! What the code for each kind of transition is given.
+
+use shardlock_core::{Change, Effects};
+
+use super::peers::Ballot;
+use crate::device::Span;
+
+/// A transition that is under way on this rank.
+pub(super) struct Act<'a> {
+    pub effects: &'a Effects,
+    /// The changes to this pool's parts.
+    pub changes: &'a [Change],
+    /// Exactly the ticket's buffers.
+    pub scratch: Span<'a>,
+    pub ballot: &'a mut Ballot,
+}
