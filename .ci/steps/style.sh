@@ -5,6 +5,7 @@ set -euo pipefail
 
 cargo fmt --all --check
 cargo clippy --quiet --locked --workspace --all-targets -- --deny warnings
+cargo clippy --quiet --locked -p shardlock-gpu --no-default-features --features cuda-12 -- --deny warnings
 
 "$PYTHON" -m ruff check --quiet --no-cache .
 "$PYTHON" -m ruff format --quiet --no-cache --diff .

@@ -45,19 +45,23 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! What these pages do not show serves our own command and tests, and may change.
+//! What these pages do not show serves our own command and tests, and may change. Most of it is
+//! behind the default feature `diagnostics`, which a trainer can turn off.
 
 pub mod checkpoint;
 pub mod collectives;
+#[cfg(feature = "diagnostics")]
 #[doc(hidden)]
 pub mod conformance;
 pub mod device;
+#[cfg(feature = "diagnostics")]
 #[doc(hidden)]
 pub mod doctor;
 mod error;
 mod executor;
 mod progress;
 pub mod ranks;
+#[cfg(feature = "diagnostics")]
 #[doc(hidden)]
 pub mod rehearsal;
 mod source;

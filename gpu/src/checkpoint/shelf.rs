@@ -105,6 +105,7 @@ impl Shelf {
     }
 
     /// Publishes the values of `source` as a checkpoint with no optimizer state.
+    #[cfg(feature = "diagnostics")]
     pub(crate) fn seed(&self, layout: &Layout, lora_rank: u32, source: &dyn Source) -> Result<()> {
         let (draft, whole) =
             (self.draft(self.start_draft()?), layout.partitioned(Partition::Shards(1)));
@@ -117,6 +118,7 @@ impl Shelf {
     }
 
     /// Whether a save has ever been started here.
+    #[cfg(feature = "diagnostics")]
     pub(crate) fn exists(&self) -> bool {
         self.folder.exists()
     }

@@ -53,6 +53,7 @@ pub use event::{Event, ForeignStream, Stream};
 pub use fault::{Faults, Faulty};
 #[doc(hidden)]
 pub use host::HostDevice;
+#[cfg(feature = "diagnostics")]
 pub(crate) use host::excess_ram;
 pub use span::{Floats, Piece, Rows, Span};
 pub(crate) use span::{Matrix, Product};

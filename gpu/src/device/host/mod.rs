@@ -16,6 +16,7 @@ use std::thread;
 use shardlock_core::Bytes;
 
 use self::spare::SparePages;
+#[cfg(feature = "diagnostics")]
 pub(crate) use self::spare::excess_ram;
 use super::backend::{Address, Array, Marker, Op, OwnStream, Queue};
 use super::{Backend, Description, Device, Result, Stream, lock};

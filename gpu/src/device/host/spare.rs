@@ -19,6 +19,7 @@ use crate::device::{DeviceError, Result};
 const EXCESS_MAX: u64 = 128 << 20;
 
 /// The most RAM that a card takes beyond its peak, if it releases buffers of these `sizes`.
+#[cfg(feature = "diagnostics")]
 pub(crate) fn excess_ram(sizes: impl Iterator<Item = Bytes>) -> Bytes {
     sizes.map(|size| Bytes(size.0 / CHUNK * CHUNK)).sum::<Bytes>().min(Bytes(EXCESS_MAX))
 }
