@@ -68,9 +68,7 @@ mod source;
 mod threads;
 
 pub use error::{Error, Result};
-#[doc(hidden)]
-pub use executor::View;
 pub use executor::{Clip, MaxNorm, Step, Training, Window};
-pub use executor::{Executor, InFlight, Measured, Model, Pass, Setup};
+pub use executor::{Executor, InFlight, Measured, Model, Pass, Setup, View};
 pub use progress::{Hyperparameters, Progress};
 pub use source::{Initial, Source};

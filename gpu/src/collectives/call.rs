@@ -7,6 +7,7 @@ use crate::device::{Hold, Result, Span, Stream};
 /// One of the methods of [`Collectives`](super::Collectives) that work on a span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the methods explain them")]
+#[non_exhaustive]
 pub enum Call {
     AllGather,
     ReduceScatter,

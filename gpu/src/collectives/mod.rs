@@ -30,7 +30,6 @@ mod in_process;
 mod meeting;
 mod nccl;
 
-#[doc(hidden)]
 pub use call::Call;
 pub use in_process::InProcess;
 pub use nccl::{Nccl, NcclId};
@@ -85,7 +84,6 @@ pub trait Collectives: Send {
 
     /// A collective that may return as soon as it is on `stream`. What it writes can be trusted only
     /// after the stream has finished it and [`verdict`](Self::verdict) has succeeded.
-    #[doc(hidden)]
     fn queue(&mut self, call: Call, stream: Stream, span: Span<'_>) -> Result<()> {
         match call {
             Call::AllGather => self.all_gather(stream, span),
@@ -96,14 +94,12 @@ pub trait Collectives: Send {
     }
 
     /// Whether the queued collectives that have ended did their work. It waits for nothing.
-    #[doc(hidden)]
     fn verdict(&mut self) -> Result<()> {
         Ok(())
     }
 
     /// Takes now whatever memory `call` on up to `bytes` would take at its first use, when
     /// the GPU may be full. Every rank calls it.
-    #[doc(hidden)]
     fn warm_up(&mut self, _call: Call, _bytes: Bytes) -> Result<()> {
         Ok(())
     }

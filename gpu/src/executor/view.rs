@@ -18,7 +18,7 @@ use crate::source::Aligned;
 /// Bytes that are read at a time, few enough to stay in the cache.
 const CHUNK: u64 = 1 << 18;
 
-/// One copy of a part on one rank.
+/// One copy of a part on one rank, from [`Executor::views`]. Reading it waits for the GPU.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     card: &'a Card,
@@ -28,7 +28,6 @@ pub struct View<'a> {
 impl Executor {
     /// Every copy of `part` on this rank: its own rows on the card, then on the host, then whole
     /// copies. There are none while a copy or save of it is in flight.
-    #[doc(hidden)]
     pub fn views(&self, part: PartId) -> Vec<View<'_>> {
         let store =
             self.stores.get(part).ok().filter(|_| self.machine.part(part).pending.is_none());

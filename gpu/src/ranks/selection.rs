@@ -69,7 +69,6 @@ pub struct Selection {
     /// Why it was chosen.
     pub reason: String,
     /// The marker of the driver double, when that stands in for CUDA.
-    #[doc(hidden)]
     pub double: Option<String>,
 }
 
