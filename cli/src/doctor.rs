@@ -1,8 +1,9 @@
 //! `shardlock doctor`
 
-use serde_json::{Value, json};
+use serde::Serialize;
 use shardlock_core::Bytes;
-use shardlock_gpu::doctor::{Report, SAMPLE, examine, examine_launch};
+use shardlock_gpu::device::Backend;
+use shardlock_gpu::doctor::{SAMPLE, Section, examine, examine_launch};
 use shardlock_gpu::ranks::{Choice, Place};
 use shardlock_job::file::Memory;
 
@@ -27,6 +28,21 @@ pub(crate) struct Args {
     sample: Memory,
 }
 
+#[derive(Serialize)]
+struct DoctorReport<'a> {
+    passed: bool,
+    version: &'a str,
+    backend: Backend,
+    backend_reason: &'a str,
+    driver_double: bool,
+    cuda: Option<&'a str>,
+    nccl: Option<&'a str>,
+    sample_bytes: Bytes,
+    cards: &'a [Section],
+    groups: &'a [Section],
+    overrides: &'a [String],
+}
+
 pub(crate) fn run(args: &Args) -> Outcome {
     let (backend, Memory(sample)) = (args.backend.choice, args.sample);
     let place = if backend == Choice::Host { None } else { Place::from_env()? };
@@ -42,7 +58,20 @@ pub(crate) fn run(args: &Args) -> Outcome {
     if !overrides.is_empty() {
         text += &format!("to plan for this link, add: {}\n", overrides.join(" "));
     }
-    Answer::new(text, &json(&report, &overrides), !report.passed())
+    let json = DoctorReport {
+        passed: report.passed(),
+        version: &report.version,
+        backend: report.backend,
+        backend_reason: &report.reason,
+        driver_double: report.double.is_some(),
+        cuda: report.cuda.as_deref(),
+        nccl: report.nccl.as_deref(),
+        sample_bytes: report.sample_bytes,
+        cards: &report.cards,
+        groups: &report.groups,
+        overrides: &overrides,
+    };
+    Answer::new(text, &json, !report.passed())
 }
 
 /// Whole MiB, so that every kernel's element size divides it.
@@ -52,20 +81,4 @@ fn sample(text: &str) -> Result<Memory, String> {
         true => Ok(Memory(Bytes::mib(size.0 >> 20))),
         false => Err(format!("give a size from {SAMPLE_MIN} to {SAMPLE_MAX}")),
     }
-}
-
-fn json(report: &Report, overrides: &[String]) -> Value {
-    json!({
-        "passed": report.passed(),
-        "version": report.version,
-        "backend": report.backend,
-        "backend_reason": report.reason,
-        "driver_double": report.double.is_some(),
-        "cuda": report.cuda,
-        "nccl": report.nccl,
-        "sample_bytes": report.sample_bytes,
-        "cards": report.cards,
-        "groups": report.groups,
-        "overrides": overrides,
-    })
 }

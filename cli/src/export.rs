@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
-use shardlock_gpu::checkpoint::Export;
+use serde::Serialize;
+use shardlock_core::Bytes;
+use shardlock_gpu::checkpoint::{Export, Exported};
 use shardlock_job::file::Memory;
 use shardlock_job::source::{Source, SourceError, show_progress};
 use shardlock_model::Dtype;
@@ -52,6 +53,15 @@ pub(crate) struct Args {
     file_size: Option<Memory>,
 }
 
+#[derive(Serialize)]
+struct ExportReport {
+    checkpoint: String,
+    folder: String,
+    kind: &'static str,
+    dtype: Dtype,
+    bytes: Bytes,
+}
+
 pub(crate) fn run(args: &Args) -> Outcome {
     // The `config.json` beside such a file may be another model's.
     if Path::new(&args.base).is_file() && !Path::new(&args.base).ends_with("config.json") {
@@ -86,12 +96,6 @@ pub(crate) fn run(args: &Args) -> Outcome {
         "wrote the {kind} in {shown_from} to {shown_to}: {} of {}\n",
         exported.bytes, exported.dtype
     );
-    let json = json!({
-        "checkpoint": from,
-        "folder": to,
-        "kind": kind,
-        "dtype": exported.dtype,
-        "bytes": exported.bytes.0,
-    });
-    Answer::new(text, &json, false)
+    let Exported { dtype, bytes, .. } = exported;
+    Answer::new(text, &ExportReport { checkpoint: from, folder: to, kind, dtype, bytes }, false)
 }

@@ -58,11 +58,6 @@ impl Answer {
     pub(crate) fn with_verdict(self, verdict: Verdict, findings: Vec<FindingReport>) -> Self {
         Self { verdict: Some(verdict), findings, ..self }
     }
-
-    /// Adds the fields of `object` to the JSON, in place of any with the same names.
-    pub(crate) fn extend(&mut self, object: Value) {
-        extend(&mut self.json, object);
-    }
 }
 
 impl BadInput {

@@ -1,6 +1,7 @@
 //! `shardlock rehearse`
 
 mod generated;
+mod report;
 mod setup;
 mod tally;
 mod temporary;
@@ -9,7 +10,6 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
 use shardlock_check::Verdict;
 use shardlock_check::report::CheckedJob;
 use shardlock_core::{Allocator, Block, Bytes, Op};
@@ -21,13 +21,14 @@ use shardlock_gpu::{Error, Setup};
 use shardlock_job::End;
 use shardlock_job::file::{Document, Memory};
 
+use self::report::{RehearsalReport, RunReport};
 use self::setup::Weights;
 use self::tally::Tally;
 use self::temporary::TemporaryFolder;
 use crate::backend::BackendArgs;
 use crate::input::JobArgs;
-use crate::output::{BadInput, Outcome};
-use crate::report::{self, BOLD, ReportArgs, html, text};
+use crate::output::{Answer, BadInput, Outcome};
+use crate::report::{BOLD, ReportArgs, html, text};
 
 /// The most transitions that are really run in init, or in one step.
 const TRANSITIONS_MAX: u64 = 100_000;
@@ -72,8 +73,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
         checked = in_granules(checked, chosen.granule, &document)?;
         selection = Some(chosen).filter(|_| checked.report.verdict != Verdict::Fails);
     }
-    let mut answer = report::answer(&checked, &checked.to_report(), &args.report)?;
-    answer.extend(before_running());
+    let mut json = RehearsalReport { job: checked.to_report(), run: RunReport::default() };
+    let mut answer = crate::report::answer(&checked, &json, &args.report)?;
     let Some(selection) = selection else {
         answer.text += "nothing was run\n";
         return Ok(answer);
@@ -106,7 +107,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
             checked.report.verdict = Verdict::Fails;
             args.report.write_page(|| html::job_page(&checked, &error.to_string(), &[]))?;
             answer.failed = true;
-            answer.extend(json!({ "verdict": "fails", "mismatch": error.to_string() }));
+            json.job.verdict = Verdict::Fails;
+            json.run.mismatch = Some(error.to_string());
             (text::verdict_line(checked.report.verdict, &error.to_string()), Vec::new())
         }
         Err(error) => return Err(error.into()),
@@ -114,7 +116,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
 
     let verified = rehearsal.verified();
     let hashes: Vec<_> = weights.iter().map(|(name, hash)| format!("{name} {hash}")).collect();
-    answer.text = format!(
+    let text = format!(
         "{}{BOLD}backend{BOLD:#} {selection}\n\n{}\n{BOLD}verified{BOLD:#}: {verified}\n\
          {BOLD}final weights{BOLD:#}: {}\n{}{verdict}",
         text::findings(&checked.view()),
@@ -122,31 +124,14 @@ pub(crate) fn run(args: &Args) -> Outcome {
         if hashes.is_empty() { "none".to_owned() } else { hashes.join(", ") },
         text::notes(&checked.view()),
     );
-    answer.extend(tally.json());
-    answer.extend(json!({
-        "notes": checked.job.notes,
-        "backend": selection.backend,
-        "backend_reason": selection.reason,
-        "driver_double": selection.double.is_some(),
-        "verified_bytes": verified.0,
-        "weights": Value::from_iter(weights),
-    }));
-    Ok(answer)
-}
-
-fn before_running() -> Value {
-    json!({
-        "backend": null,
-        "backend_reason": null,
-        "driver_double": false,
-        "verified_bytes": 0,
-        "measured_gpu_peak_bytes": null,
-        "reserved_bytes": null,
-        "measured_moved_bytes_per_step": null,
-        "measured_phases": [],
-        "weights": {},
-        "mismatch": null,
-    })
+    tally.fill_in(&mut json);
+    json.job.notes = checked.job.notes;
+    json.run.backend = Some(selection.backend);
+    json.run.driver_double = selection.double.is_some();
+    json.run.backend_reason = Some(selection.reason);
+    json.run.verified_bytes = verified;
+    json.run.weights = weights.into_iter().map(|(name, hash)| (name, hash.into())).collect();
+    Answer::new(text, &json, answer.failed)
 }
 
 fn script<'a>(args: &Args, checked: &'a CheckedJob) -> Script<'a> {

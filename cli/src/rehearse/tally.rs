@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
 use shardlock_check::report::{CheckedJob, step_name};
 use shardlock_core::{Bytes, Names, Phase, Transition};
 use shardlock_gpu::rehearsal::Line;
 use shardlock_job::{End, Section};
 
+use super::report::{MeasuredPhase, RehearsalReport};
 use crate::report::BOLD;
 
 /// A longer run prints its first steps and its last.
@@ -98,27 +98,24 @@ impl Tally {
         text + &format!("{BOLD}{:<28}{}{BOLD:#}\n", "all", self.total(|_| true).cells())
     }
 
-    pub(super) fn json(&self) -> Value {
-        let rows = self.rows.iter().map(|row| {
-            json!({
-                "step": row.step,
-                "phase": self.names.show(&row.phase).to_string(),
-                "gpu_peak_bytes": row.predicted.0,
-                "measured_gpu_peak_bytes": row.measured.0,
-                "reserved_bytes": row.reserved.0,
-                "moved_bytes": row.moved.0,
-                "seconds": row.time.as_secs_f64(),
-            })
+    /// Sets the figures of `report`. Its predicted peak becomes that of the steps that were run.
+    pub(super) fn fill_in(&self, report: &mut RehearsalReport) {
+        let phases = self.rows.iter().map(|row| MeasuredPhase {
+            step: row.step,
+            phase: self.names.show(&row.phase).to_string(),
+            gpu_peak_bytes: row.predicted,
+            measured_gpu_peak_bytes: row.measured,
+            reserved_bytes: row.reserved,
+            moved_bytes: row.moved,
+            seconds: row.time.as_secs_f64(),
         });
         let all = self.total(|_| true);
         let last = self.total(|row| row.step > 0 && row.step == self.last_step());
-        json!({
-            "gpu_peak_bytes": all.predicted.0,
-            "measured_gpu_peak_bytes": all.measured.0,
-            "reserved_bytes": all.reserved.0,
-            "measured_moved_bytes_per_step": last.moved.0,
-            "measured_phases": Value::from_iter(rows),
-        })
+        report.job.gpu_peak_bytes = all.predicted;
+        report.run.measured_gpu_peak_bytes = Some(all.measured);
+        report.run.reserved_bytes = Some(all.reserved);
+        report.run.measured_moved_bytes_per_step = Some(last.moved);
+        report.run.measured_phases = phases.collect();
     }
 
     fn last_step(&self) -> u64 {
