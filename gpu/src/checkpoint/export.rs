@@ -9,7 +9,7 @@ use shardlock_model::layout::{Layout, Partition};
 use shardlock_model::{Architecture, Dtype, Tensor, Unit, UnitKind};
 
 use super::disk::{PARTIAL, sync_folder, sync_parent, with_suffix, write_durably};
-use super::{Kind, MANIFEST, Manifest, Saved, Shelf, TensorFile};
+use super::{CheckpointDir, MANIFEST, Manifest, SavedCheckpoint, TensorFile, TensorSet};
 use crate::error::{Error, Result, at, invalid};
 use crate::source::Source;
 
@@ -73,7 +73,7 @@ impl<'a> Export<'a> {
             Err(error) => (true, open(&critic).map_err(|_| error)?),
         };
         let layout = layout.typed(self.dtype.unwrap_or(manifest.dtype));
-        let (source, is_adapter) = (saved.source(Kind::Parameters), manifest.lora_rank > 0);
+        let (source, is_adapter) = (saved.source(TensorSet::Parameters), manifest.lora_rank > 0);
         create_whole(&to, |folder| match (is_adapter, has_new_head) {
             (true, true) => invalid(
                 "this adapter needs a value head that its base model lacks, so PEFT cannot load it",
@@ -189,8 +189,8 @@ fn newest_within(folder: &Path) -> Result<PathBuf> {
     if folder.join(MANIFEST).exists() {
         return Ok(folder.to_owned());
     }
-    let shelf = Shelf::new(folder.to_owned(), usize::MAX);
-    shelf.newest().map(|number| shelf.published(number)).map_err(|_| Error::Checkpoint {
+    let directory = CheckpointDir::new(folder.to_owned(), usize::MAX);
+    directory.newest().map(|number| directory.published(number)).map_err(|_| Error::Checkpoint {
         path: folder.to_owned(),
         problem: "there is no checkpoint here; name one model's folder, such as FOLDER/actor, \
                   or a numbered one in it"
@@ -198,10 +198,14 @@ fn newest_within(folder: &Path) -> Result<PathBuf> {
     })
 }
 
-fn open(checkpoint: &Path, model: &Architecture, lora_rank: u32) -> Result<(Layout, Saved)> {
+fn open(
+    checkpoint: &Path,
+    model: &Architecture,
+    lora_rank: u32,
+) -> Result<(Layout, SavedCheckpoint)> {
     let adapter = (lora_rank > 0).then(|| model.lora(lora_rank));
     let layout = Layout::new([adapter.as_ref().unwrap_or(model)], Partition::Shards(1), Dtype::F32);
-    let saved = Saved::open(checkpoint, &layout)?;
+    let saved = SavedCheckpoint::open(checkpoint, &layout)?;
     saved.verify_parameters().map(|()| (layout, saved))
 }
 

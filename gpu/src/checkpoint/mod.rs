@@ -10,21 +10,21 @@
 //! A save writes into `000007.partial`. Each file is flushed to the disk before its checksum is
 //! written, and the folder takes its final name only when every checksum is there.
 
+mod directory;
 mod disk;
 mod export;
 mod file;
 mod saved;
-mod shelf;
 
 use std::path::PathBuf;
 
+pub(crate) use directory::{CheckpointDir, DraftCheckpoint, Ownership};
 pub(crate) use disk::revalidate;
 pub use export::{Export, Exported};
 pub(crate) use file::TensorFile;
-pub(crate) use saved::Saved;
+pub(crate) use saved::SavedCheckpoint;
 use serde::{Deserialize, Serialize};
 use shardlock_model::Dtype;
-pub(crate) use shelf::{Claim, Draft, Shelf};
 
 use crate::error::Result;
 use crate::progress::Progress;
@@ -54,26 +54,26 @@ impl Checkpoints {
     /// [`Error::Checkpoint`](crate::Error::Checkpoint) means that it has none. After any other
     /// error, it may have.
     pub fn newest(&self, model: &str) -> Result<PathBuf> {
-        let shelf = self.shelf(model);
-        Ok(shelf.published(shelf.newest()?))
+        let directory = self.directory(model);
+        Ok(directory.published(directory.newest()?))
     }
 
-    pub(crate) fn shelf(&self, model: &str) -> Shelf {
+    pub(crate) fn directory(&self, model: &str) -> CheckpointDir {
         // A name is one folder, whatever is in it.
         let name = model.replace('%', "%25").replace('/', "%2F").replace('\\', "%5C");
-        Shelf::new(self.folder.join(name), self.keep.max(1))
+        CheckpointDir::new(self.folder.join(name), self.keep.max(1))
     }
 }
 
 /// The two sets of tensors in a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum TensorSet {
     /// The weights, or else the adapter that is trained.
     Parameters,
     Optimizer,
 }
 
-impl Kind {
+impl TensorSet {
     fn file_name(self, rank: u32, shards: u32) -> String {
         let stem = if self == Self::Parameters { "parameters" } else { "optimizer" };
         format!("{stem}-{rank:05}-of-{shards:05}.safetensors")
@@ -106,17 +106,19 @@ impl Manifest {
         }
     }
 
-    pub(crate) fn set_shards(&mut self, kind: Kind, shards: u32) {
+    pub(crate) fn set_shards(&mut self, kind: TensorSet, shards: u32) {
         match kind {
-            Kind::Parameters => self.parameter_shards = shards,
-            Kind::Optimizer => self.optimizer_shards = shards,
+            TensorSet::Parameters => self.parameter_shards = shards,
+            TensorSet::Optimizer => self.optimizer_shards = shards,
         }
     }
 
     /// The names of its tensor files.
     fn files(&self) -> impl Iterator<Item = String> {
-        let sets =
-            [(Kind::Parameters, self.parameter_shards), (Kind::Optimizer, self.optimizer_shards)];
+        let sets = [
+            (TensorSet::Parameters, self.parameter_shards),
+            (TensorSet::Optimizer, self.optimizer_shards),
+        ];
         sets.into_iter()
             .flat_map(|(kind, shards)| (0..shards).map(move |rank| kind.file_name(rank, shards)))
     }

@@ -13,9 +13,9 @@ use shardlock_model::layout::{Layout, Partition};
 use shardlock_model::{Dtype, Extent, Tensor};
 use twox_hash::XxHash3_64;
 
+use super::directory::checksum_path;
 use super::file::{data_offsets, header};
-use super::shelf::checksum_path;
-use super::{FORMAT, Kind, MANIFEST, Manifest};
+use super::{FORMAT, MANIFEST, Manifest, TensorSet};
 use crate::device::lock;
 use crate::error::{Error, Result, at, invalid};
 use crate::progress::Progress;
@@ -24,7 +24,7 @@ use crate::source::{Source, read_extents};
 const FALL_BACK: &str =
     "restore it from a copy, or remove its folder to resume from the one before";
 
-pub(crate) struct Saved {
+pub(crate) struct SavedCheckpoint {
     manifest: Manifest,
     parameters: Shards,
     optimizer: Shards,
@@ -33,7 +33,7 @@ pub(crate) struct Saved {
 /// The files of one kind.
 struct Shards {
     folder: PathBuf,
-    kind: Kind,
+    kind: TensorSet,
     count: u32,
     layout: Layout,
     indices: HashMap<String, usize>,
@@ -41,7 +41,7 @@ struct Shards {
     offsets: Mutex<HashMap<u32, Arc<[u64]>>>,
 }
 
-impl Saved {
+impl SavedCheckpoint {
     /// Opens a checkpoint that should have the tensors of `layout`.
     pub(crate) fn open(folder: &Path, layout: &Layout) -> Result<Self> {
         let manifest = Manifest::read(folder)?;
@@ -60,11 +60,11 @@ impl Saved {
         };
         Ok(Self {
             parameters: shards(
-                Kind::Parameters,
+                TensorSet::Parameters,
                 manifest.parameter_shards,
                 layout.typed(manifest.dtype),
             ),
-            optimizer: shards(Kind::Optimizer, manifest.optimizer_shards, layout.moments()),
+            optimizer: shards(TensorSet::Optimizer, manifest.optimizer_shards, layout.moments()),
             manifest,
         })
     }
@@ -83,8 +83,8 @@ impl Saved {
         (0..self.parameters.count).try_for_each(|file| self.parameters.verify(file))
     }
 
-    pub(crate) fn source(&self, kind: Kind) -> &dyn Source {
-        if kind == Kind::Parameters { &self.parameters } else { &self.optimizer }
+    pub(crate) fn source(&self, kind: TensorSet) -> &dyn Source {
+        if kind == TensorSet::Parameters { &self.parameters } else { &self.optimizer }
     }
 
     pub(crate) fn progress(&self) -> Progress {

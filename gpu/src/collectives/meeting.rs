@@ -8,11 +8,11 @@ use crate::device::{DeviceError, Result, lock};
 pub(super) struct Meeting<T> {
     /// Who attends, in ascending order.
     ranks: Vec<usize>,
-    state: Mutex<State<T>>,
+    state: Mutex<MeetingState<T>>,
     changed: Condvar,
 }
 
-struct State<T> {
+struct MeetingState<T> {
     arrived: Vec<Option<T>>,
     round: u64,
     /// The last full round. It cannot be replaced before every rank has come back for more.
@@ -29,7 +29,7 @@ impl<T> Meeting<T> {
     pub(super) fn of(mut ranks: Vec<usize>) -> Self {
         ranks.sort_unstable();
         let arrived = ranks.iter().map(|_| None).collect();
-        let state = State { arrived, round: 0, minutes: Arc::new([]), broken: None };
+        let state = MeetingState { arrived, round: 0, minutes: Arc::new([]), broken: None };
         Self { ranks, state: Mutex::new(state), changed: Condvar::new() }
     }
 
@@ -51,7 +51,7 @@ impl<T> Meeting<T> {
                 self.changed.notify_all();
             }
         }
-        let open = |state: &mut State<T>| state.round == round && state.broken.is_none();
+        let open = |state: &mut MeetingState<T>| state.round == round && state.broken.is_none();
         let woken = self.changed.wait_timeout_while(state, timeout, open);
         let (mut state, _) = woken.unwrap_or_else(PoisonError::into_inner);
         if state.round != round {

@@ -2,11 +2,11 @@
 
 use shardlock_core::Bytes;
 
-use super::{Checked, download, equal, noise, same_bits, upload};
+use super::{CheckResult, download, equal, noise, same_bits, upload};
 use crate::collectives::{Collectives, NOTE_BYTES_MAX};
 use crate::device::{Card, Stream};
 
-type GroupCheck = (&'static str, fn(&Card, &mut dyn Collectives) -> Checked);
+type GroupCheck = (&'static str, fn(&Card, &mut dyn Collectives) -> CheckResult);
 
 pub(super) const CHECKS: &[GroupCheck] = &[
     ("all-gather follows the work on its stream", all_gather),
@@ -30,7 +30,7 @@ fn sums(ranks: impl Iterator<Item = usize>, count: usize) -> Vec<f32> {
     ranks.fold(vec![0.0; count], add)
 }
 
-fn all_gather(card: &Card, group: &mut dyn Collectives) -> Checked {
+fn all_gather(card: &Card, group: &mut dyn Collectives) -> CheckResult {
     let chunk = |rank: usize| (0..CHUNK).map(move |index| (index * 3 + rank) as u8);
     let shard = upload(card, &chunk(group.rank()).collect::<Vec<_>>())?;
     let unit = card.alloc(Bytes((CHUNK * group.size()) as u64))?;
@@ -41,7 +41,7 @@ fn all_gather(card: &Card, group: &mut dyn Collectives) -> Checked {
     same_bits("gathered", &download(card, unit.all())?, &expected)
 }
 
-fn reduce_scatter(card: &Card, group: &mut dyn Collectives) -> Checked {
+fn reduce_scatter(card: &Card, group: &mut dyn Collectives) -> CheckResult {
     let (count, start) = (CHUNK * group.size(), CHUNK * group.rank());
     let unit = upload(card, &terms(group.rank(), count))?;
     group.reduce_scatter(Stream::Compute, unit.all())?;
@@ -49,7 +49,7 @@ fn reduce_scatter(card: &Card, group: &mut dyn Collectives) -> Checked {
     same_bits("chunk", &found[ours.clone()], &sums(0..group.size(), count)[ours])
 }
 
-fn all_reduce(card: &Card, group: &mut dyn Collectives) -> Checked {
+fn all_reduce(card: &Card, group: &mut dyn Collectives) -> CheckResult {
     [0, 1, CHUNK].into_iter().try_for_each(|count| {
         let buffer = upload(card, &terms(group.rank(), count))?;
         group.all_reduce(Stream::Compute, buffer.all())?;
@@ -57,7 +57,7 @@ fn all_reduce(card: &Card, group: &mut dyn Collectives) -> Checked {
     })
 }
 
-fn broadcast(card: &Card, group: &mut dyn Collectives) -> Checked {
+fn broadcast(card: &Card, group: &mut dyn Collectives) -> CheckResult {
     [0, group.size() - 1].into_iter().try_for_each(|root| {
         let buffer = upload(card, &noise(group.rank() as u64, CHUNK))?;
         group.broadcast(Stream::Compute, buffer.all(), root)?;
@@ -65,13 +65,13 @@ fn broadcast(card: &Card, group: &mut dyn Collectives) -> Checked {
     })
 }
 
-fn exchange(_: &Card, group: &mut dyn Collectives) -> Checked {
+fn exchange(_: &Card, group: &mut dyn Collectives) -> CheckResult {
     let note = |rank: usize| vec![rank as u8; [NOTE_BYTES_MAX, 0, 5][rank % 3]];
     equal("notes", group.exchange(&note(group.rank()))?, (0..group.size()).map(note).collect())
 }
 
 /// Even and odd ranks, with rank 2 in neither group.
-fn split(card: &Card, group: &mut dyn Collectives) -> Checked {
+fn split(card: &Card, group: &mut dyn Collectives) -> CheckResult {
     let color = |rank: usize| (rank != 2).then_some(rank as u32 % 2);
     let rank = group.rank();
     let part = group.split(color(rank))?;

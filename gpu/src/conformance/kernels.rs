@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use shardlock_core::Bytes;
 use shardlock_model::Dtype;
 
-use super::{CardCheck, Checked, download, equal, noise, refused, same_bits, upload};
+use super::{CardCheck, CheckResult, download, equal, noise, refused, same_bits, upload};
 use crate::device::backend::LANES;
 use crate::device::{AdamW, AdamWState, Card, DeviceError, Piece, Rows, Span, Stream};
 use crate::device::{Matrix, Product};
@@ -42,7 +42,7 @@ fn decode(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
     }
 }
 
-fn converts_to_every_type(card: &Card, from: Dtype, bytes: &[u8]) -> Checked {
+fn converts_to_every_type(card: &Card, from: Dtype, bytes: &[u8]) -> CheckResult {
     let (source, values) = (upload(card, bytes)?, decode(from, bytes));
     for to in DTYPES {
         let expected = if from == to { bytes.to_vec() } else { encode(to, &values) };
@@ -53,21 +53,21 @@ fn converts_to_every_type(card: &Card, from: Dtype, bytes: &[u8]) -> Checked {
     Ok(())
 }
 
-fn converts_narrow_values(card: &Card) -> Checked {
+fn converts_narrow_values(card: &Card) -> CheckResult {
     let all: Vec<u8> = (0..=u16::MAX).flat_map(u16::to_ne_bytes).collect();
     converts_to_every_type(card, Dtype::Bf16, &all)?;
     converts_to_every_type(card, Dtype::F16, &all)
 }
 
 /// Every sign, exponent and upper mantissa, over lower bits at and beside each type's ties.
-fn rounds_to_nearest_even(card: &Card) -> Checked {
+fn rounds_to_nearest_even(card: &Card) -> CheckResult {
     let lower = [0, 1, 0x0fff, 0x1000, 0x1001, 0x3000, 0x4000, 0x7fff, 0x8000, 0x8001, 0xf000];
     let bits = (0..=0xffff_u32).flat_map(|upper| lower.map(|lower| upper << 16 | lower));
     converts_to_every_type(card, Dtype::F32, &bits.flat_map(u32::to_ne_bytes).collect::<Vec<_>>())
 }
 
 /// Kernels take aligned elements several at a time, and the others one by one.
-fn converts_at_any_alignment(card: &Card) -> Checked {
+fn converts_at_any_alignment(card: &Card) -> CheckResult {
     const LEN: u64 = 4096 + 13;
     for (from, to) in DTYPES.into_iter().flat_map(|from| DTYPES.map(|to| (from, to))) {
         let bytes = encode(from, &noise(13, LEN as usize + 16));
@@ -88,7 +88,7 @@ fn converts_at_any_alignment(card: &Card) -> Checked {
 }
 
 /// Reverses the columns of a matrix in narrow strips, so that the pieces' rows interleave.
-fn strided_batches(card: &Card) -> Checked {
+fn strided_batches(card: &Card) -> CheckResult {
     const STRIPS: u64 = 70;
     let rows = Rows { count: 5, len: 3, from_pitch: 3 * STRIPS, to_pitch: 3 * STRIPS + 1 };
     let (values, blank) = (noise(7, 5 * 210), noise(8, 5 * 211));
@@ -105,19 +105,19 @@ fn strided_batches(card: &Card) -> Checked {
         let sources = [on_card.all(), pinned.all(), Span::of(&values)];
         for (from, to) in sources.iter().flat_map(|&from| [(from, target.all()), (from, slice)]) {
             card.copy(COMPUTE, Span::of(&blank), to)?;
-            let strip = |strip| -> Checked<_> {
+            let strip = |strip| -> CheckResult<_> {
                 let from = from.span(strip * 12..from.len())?.floats(Dtype::F32);
                 let to = to.span((STRIPS - 1 - strip) * 3 * dtype.width()..to.len())?;
                 Ok(Piece::strided(from, to.floats(dtype), rows))
             };
-            card.convert(COMPUTE, &(0..STRIPS).map(strip).collect::<Checked<Vec<_>>>()?)?;
+            card.convert(COMPUTE, &(0..STRIPS).map(strip).collect::<CheckResult<Vec<_>>>()?)?;
             same_bits("matrix", &download(card, to)?, &encode(dtype, &moved))?;
         }
     }
     Ok(())
 }
 
-fn bad_pieces_are_refused(card: &Card) -> Checked {
+fn bad_pieces_are_refused(card: &Card) -> CheckResult {
     let buffer = card.alloc(Bytes(64))?;
     let at = |range| buffer.span(range).map(|span| span.floats(Dtype::F32));
     let (from, to) = (at(0..32)?, at(32..64)?);
@@ -135,7 +135,7 @@ fn bad_pieces_are_refused(card: &Card) -> Checked {
     refused("a split element", split, invalid)
 }
 
-fn accumulates_unfused(card: &Card) -> Checked {
+fn accumulates_unfused(card: &Card) -> CheckResult {
     let mut expected = noise(9, 100_003);
     let sums = upload(card, &expected)?;
     for dtype in DTYPES {
@@ -151,7 +151,7 @@ fn accumulates_unfused(card: &Card) -> Checked {
     same_bits("sums", &download(card, sums.all())?, &expected)
 }
 
-fn sums_squares_in_order(card: &Card) -> Checked {
+fn sums_squares_in_order(card: &Card) -> CheckResult {
     let (mut lanes, mut buffers) = (vec![0.0; LANES], Vec::new());
     for (dtype, count) in DTYPES.into_iter().zip([17 * LANES + 77, 5, LANES + 1]) {
         let bytes = encode(dtype, &noise(11, count));
@@ -167,7 +167,7 @@ fn sums_squares_in_order(card: &Card) -> Checked {
     equal("a sum with a NaN is NaN", sum.is_nan(), true)
 }
 
-fn adamw_follows_its_formula(card: &Card) -> Checked {
+fn adamw_follows_its_formula(card: &Card) -> CheckResult {
     const COUNT: usize = 30_011;
     // Gradients that start at an odd element are read one by one.
     for (dtype, skipped) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 0), (dtype, 1)]) {
@@ -202,7 +202,7 @@ fn adamw_follows_its_formula(card: &Card) -> Checked {
 }
 
 /// Rows are longer than a tile, and both factors are tried row-major and column-major.
-fn adds_products(card: &Card) -> Checked {
+fn adds_products(card: &Card) -> CheckResult {
     const ROWS: u64 = 3;
     const COLUMNS: u64 = 4096 + 141;
     const DEPTH: u64 = 5;

@@ -2,7 +2,7 @@
 
 use shardlock_core::Bytes;
 
-use super::{CardCheck, Checked, download, equal, noise, refused, same_bits, upload};
+use super::{CardCheck, CheckResult, download, equal, noise, refused, same_bits, upload};
 use crate::device::{Card, DeviceError, Span, Stream};
 
 pub(super) const CHECKS: &[CardCheck] = &[
@@ -13,7 +13,7 @@ pub(super) const CHECKS: &[CardCheck] = &[
     ("ranges that are out of bounds or overlap are refused", bad_ranges_are_refused),
 ];
 
-fn counted_in_granules(card: &Card) -> Checked {
+fn counted_in_granules(card: &Card) -> CheckResult {
     let (granule, base) = (card.granule(), card.used());
     card.reset_peak();
     let mut buffer = card.alloc(granule + Bytes(1))?;
@@ -26,7 +26,7 @@ fn counted_in_granules(card: &Card) -> Checked {
     equal("peak after a reset", card.peak(), base)
 }
 
-fn keeps_its_address(card: &Card) -> Checked {
+fn keeps_its_address(card: &Card) -> CheckResult {
     let mut buffer = card.alloc(Bytes(4000))?;
     let address = buffer.address();
     for round in 0..3 {
@@ -44,7 +44,7 @@ fn keeps_its_address(card: &Card) -> Checked {
     Ok(())
 }
 
-fn touch_only_their_ranges(card: &Card) -> Checked {
+fn touch_only_their_ranges(card: &Card) -> CheckResult {
     let mut expected: Vec<u8> = bytemuck::pod_collect_to_vec(&noise(1, 2_500_000));
     let (buffer, arena) = (upload(card, &expected)?, card.pin(Bytes(1001))?);
     card.copy(Stream::Compute, buffer.span(3..4_500_004)?, buffer.span(5_000_001..9_500_002)?)?;
@@ -58,7 +58,7 @@ fn touch_only_their_ranges(card: &Card) -> Checked {
     same_bits("pinned to a slice", &download(card, arena.all())?, &expected[501..1502])
 }
 
-fn empty_is_harmless(card: &Card) -> Checked {
+fn empty_is_harmless(card: &Card) -> CheckResult {
     let (mut buffer, arena) = (card.alloc(Bytes::ZERO)?, card.pin(Bytes::ZERO)?);
     card.copy(Stream::Upload, arena.all(), buffer.all())?;
     card.zero(Stream::Compute, buffer.all())?;
@@ -67,7 +67,7 @@ fn empty_is_harmless(card: &Card) -> Checked {
     equal("sum", card.sum_squares(Stream::Compute, &[])?, 0.0)
 }
 
-fn bad_ranges_are_refused(card: &Card) -> Checked {
+fn bad_ranges_are_refused(card: &Card) -> CheckResult {
     let buffer = card.alloc(Bytes(100))?;
     let outside = |e: &_| matches!(e, DeviceError::OutOfRange { .. });
     refused("past the end", buffer.span(1..101), outside)?;

@@ -41,16 +41,16 @@ pub fn check_group(card: &Card, group: &mut dyn Collectives) -> Vec<Outcome> {
     checks.map(|(name, check)| run(name, card, || check(card, group))).collect()
 }
 
-type Checked<T = ()> = Result<T, Box<dyn std::error::Error>>;
-type CardCheck = (&'static str, fn(&Card) -> Checked);
+type CheckResult<T = ()> = Result<T, Box<dyn std::error::Error>>;
+type CardCheck = (&'static str, fn(&Card) -> CheckResult);
 
-fn run(name: &str, card: &Card, check: impl FnOnce() -> Checked) -> Outcome {
+fn run(name: &str, card: &Card, check: impl FnOnce() -> CheckResult) -> Outcome {
     let before = (card.used(), card.pinned());
     let result = check().and_then(|()| equal("memory left", (card.used(), card.pinned()), before));
     Outcome { name: name.to_owned(), failure: result.err().map(|error| error.to_string()) }
 }
 
-fn equal<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> Checked {
+fn equal<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> CheckResult {
     if found == expected {
         return Ok(());
     }
@@ -58,7 +58,7 @@ fn equal<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> Checked {
 }
 
 /// Compares bits, and reports the first element that differs.
-fn same_bits<T: Pod + Debug>(what: &str, found: &[T], expected: &[T]) -> Checked {
+fn same_bits<T: Pod + Debug>(what: &str, found: &[T], expected: &[T]) -> CheckResult {
     equal(what, found.len(), expected.len())?;
     let differ = |(a, b): (&T, &T)| bytemuck::bytes_of(a) != bytemuck::bytes_of(b);
     let Some(at) = found.iter().zip(expected).position(differ) else { return Ok(()) };
@@ -70,7 +70,7 @@ fn refused<T>(
     what: &str,
     result: Result<T, DeviceError>,
     is_expected: fn(&DeviceError) -> bool,
-) -> Checked {
+) -> CheckResult {
     match result {
         Err(error) if is_expected(&error) => Ok(()),
         Err(error) => Err(format!("{what}: refused for the wrong reason: {error}").into()),
@@ -78,13 +78,13 @@ fn refused<T>(
     }
 }
 
-fn upload<T: Pod>(card: &Card, values: &[T]) -> Checked<CardBuffer> {
+fn upload<T: Pod>(card: &Card, values: &[T]) -> CheckResult<CardBuffer> {
     let buffer = card.alloc(Bytes(size_of_val(values) as u64))?;
     card.copy(Stream::Compute, Span::of(values), buffer.all())?;
     Ok(buffer)
 }
 
-fn download<T: Pod>(card: &Card, span: Span<'_>) -> Checked<Vec<T>> {
+fn download<T: Pod>(card: &Card, span: Span<'_>) -> CheckResult<Vec<T>> {
     let mut values = vec![T::zeroed(); span.len() as usize / size_of::<T>()];
     card.copy(Stream::Compute, span, Span::of_mut(&mut values))?;
     Ok(values)

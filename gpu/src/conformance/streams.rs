@@ -4,7 +4,7 @@ use bytemuck::cast_slice;
 use shardlock_core::Bytes;
 use shardlock_model::Dtype;
 
-use super::{CardCheck, Checked, download, noise, refused, same_bits, upload};
+use super::{CardCheck, CheckResult, download, noise, refused, same_bits, upload};
 use crate::device::{Card, DeviceError, ForeignStream, Piece, Span, Stream};
 
 pub(super) const CHECKS: &[CardCheck] = &[
@@ -19,7 +19,7 @@ const COUNT: usize = 50_000;
 const LEN: u64 = 4 * COUNT as u64;
 
 /// Streams four chunks through one slot, which each upload reuses once the slot has been read.
-fn pipeline(card: &Card) -> Checked {
+fn pipeline(card: &Card) -> CheckResult {
     let values = noise(2, 4 * COUNT);
     let (arena, slot) = (card.pin(Bytes(8 * LEN))?, card.alloc(Bytes(LEN))?);
     let sums = upload(card, &values)?;
@@ -41,7 +41,7 @@ fn pipeline(card: &Card) -> Checked {
     same_bits("results", cast_slice(&arena.read(4 * LEN..8 * LEN)?), &doubled)
 }
 
-fn both_directions(card: &Card) -> Checked {
+fn both_directions(card: &Card) -> CheckResult {
     let (leaving, arriving) = (noise(3, COUNT), noise(4, COUNT));
     let (old, new) = (upload(card, &leaving)?, card.alloc(Bytes(LEN))?);
     let arena = card.pin(Bytes(2 * LEN))?;
@@ -57,7 +57,7 @@ fn both_directions(card: &Card) -> Checked {
     same_bits("onloaded", &download(card, new.all())?, &arriving)
 }
 
-fn races_are_refused(card: &Card) -> Checked {
+fn races_are_refused(card: &Card) -> CheckResult {
     let unordered = |e: &_| matches!(e, DeviceError::Unordered { .. });
     let busy = |e: &_| matches!(e, DeviceError::Busy { .. });
     let (buffer, arena) = (card.alloc(Bytes(8))?, card.pin(Bytes(8))?);
@@ -77,7 +77,7 @@ fn races_are_refused(card: &Card) -> Checked {
     same_bits("byte", &reading, &[0])
 }
 
-fn outlasts_its_work(card: &Card) -> Checked {
+fn outlasts_its_work(card: &Card) -> CheckResult {
     let values = noise(5, COUNT);
     let (source, arena) = (upload(card, &values)?, card.pin(Bytes(LEN))?);
     card.copy(Stream::Download, source.all(), arena.all())?;
@@ -90,7 +90,7 @@ fn outlasts_its_work(card: &Card) -> Checked {
 
 /// The upload stream plays the embedder, on memory whose owner the card is not told.
 #[allow(unsafe_code, reason = "it stands in for an embedder")]
-fn foreign_stream(card: &Card) -> Checked {
+fn foreign_stream(card: &Card) -> CheckResult {
     let values = noise(6, COUNT);
     let (source, tensor) = (upload(card, &values)?, card.alloc(Bytes(2 * LEN))?);
     let (ours, result) = (card.alloc(Bytes(LEN))?, card.alloc(Bytes(LEN))?);

@@ -17,7 +17,7 @@ pub(super) struct Allocation {
     pub address: Address,
     len: u64,
     /// What it takes from the system while it is resident.
-    footprint: Bytes,
+    touched: Bytes,
     pub resident: bool,
 }
 
@@ -37,10 +37,10 @@ impl Drop for Allocation {
         let mut state = self.card.state();
         state.order.forget(self.address.at);
         // SAFETY: this is the whole allocation, no span borrows it and no work is left on it.
-        unsafe { self.card.device().free(self.address, self.footprint.0, self.resident) };
+        unsafe { self.card.device().free(self.address, self.touched.0, self.resident) };
         match self.address.memory {
-            Memory::Card if self.resident => state.used -= self.footprint,
-            Memory::Pinned => state.pinned -= self.footprint,
+            Memory::Card if self.resident => state.used -= self.touched,
+            Memory::Pinned => state.pinned -= self.touched,
             Memory::Card | Memory::Pageable => {}
         }
     }
@@ -54,13 +54,13 @@ pub struct CardBuffer(Allocation);
 
 impl CardBuffer {
     pub(super) fn reserve(card: &Card, len: Bytes) -> Result<Self> {
-        let footprint = len.round_up(card.granule());
-        if footprint == Bytes::MAX {
-            return Err(card.out_of_memory(footprint, card.used()));
+        let touched = len.round_up(card.granule());
+        if touched == Bytes::MAX {
+            return Err(card.out_of_memory(touched, card.used()));
         }
-        let at = if len == Bytes::ZERO { 0 } else { card.device().reserve(footprint.0)? };
+        let at = if len == Bytes::ZERO { 0 } else { card.device().reserve(touched.0)? };
         let address = Address { memory: Memory::Card, at };
-        Ok(Self(Allocation { card: card.clone(), address, len: len.0, footprint, resident: false }))
+        Ok(Self(Allocation { card: card.clone(), address, len: len.0, touched, resident: false }))
     }
 
     /// Takes memory for it, with undefined contents. Does nothing if it is resident.
@@ -68,15 +68,15 @@ impl CardBuffer {
     /// CUDA may wait for other work while it maps or unmaps, so acquire before queueing the copies
     /// that should overlap.
     pub fn acquire(&mut self) -> Result<()> {
-        let Allocation { card, address, footprint, resident, len } = &mut self.0;
+        let Allocation { card, address, touched, resident, len } = &mut self.0;
         if !*resident && *len > 0 {
             let mut state = card.state();
-            let used = state.used + *footprint;
+            let used = state.used + *touched;
             if !used.fits(Some(card.capacity())) {
-                return Err(card.out_of_memory(*footprint, state.used));
+                return Err(card.out_of_memory(*touched, state.used));
             }
             // SAFETY: this is the whole reservation, and it is not mapped.
-            unsafe { card.device().map(address.at, footprint.0) }?;
+            unsafe { card.device().map(address.at, touched.0) }?;
             (state.used, state.peak) = (used, state.peak.max(used));
         }
         *resident = true;
@@ -86,12 +86,12 @@ impl CardBuffer {
     /// Waits for the streams that may still use it, then gives its memory back to the driver.
     /// Does nothing if it is released. After an error it is still resident.
     pub fn release(&mut self) -> Result<()> {
-        let Allocation { card, address, footprint, resident, len } = &mut self.0;
+        let Allocation { card, address, touched, resident, len } = &mut self.0;
         if *resident && *len > 0 {
             card.drain(address.at)?;
             // SAFETY: this is the whole mapping, no span borrows it and no work is left on it.
-            unsafe { card.device().unmap(address.at, footprint.0) }?;
-            card.state().used -= *footprint;
+            unsafe { card.device().unmap(address.at, touched.0) }?;
+            card.state().used -= *touched;
         }
         *resident = false;
         Ok(())
@@ -131,17 +131,17 @@ impl CardBuffer {
 pub struct PinnedBuffer(Allocation);
 
 impl PinnedBuffer {
-    pub(super) fn new(card: &Card, footprint: Bytes) -> Result<Self> {
-        let len = footprint.0;
+    pub(super) fn new(card: &Card, touched: Bytes) -> Result<Self> {
+        let len = touched.0;
         if isize::try_from(len).is_err() {
             let cause = "no address space is that large".to_owned();
-            return Err(DeviceError::OutOfHostMemory { needed: footprint, cause });
+            return Err(DeviceError::OutOfHostMemory { needed: touched, cause });
         }
         // An empty slice still needs a pointer that is aligned and not null.
         let at = if len == 0 { align_of::<u128>() as u64 } else { card.device().pin(len)? };
-        card.state().pinned += footprint;
+        card.state().pinned += touched;
         let address = Address { memory: Memory::Pinned, at };
-        Ok(Self(Allocation { card: card.clone(), address, len, footprint, resident: true }))
+        Ok(Self(Allocation { card: card.clone(), address, len, touched, resident: true }))
     }
 
     /// The size that was asked for.

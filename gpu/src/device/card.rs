@@ -7,7 +7,7 @@ use shardlock_core::Bytes;
 
 use super::backend::{Memory, OwnStream};
 use super::error::require;
-use super::order::{Access, Order};
+use super::order::{BufferAccess, StreamOrder};
 use super::{
     CardBuffer, Description, Device, DeviceError, HostDevice, PinnedBuffer, Result, Span, Stream,
     lock,
@@ -20,18 +20,18 @@ use super::{
 /// [`Event`](super::Event) orders the two. A call that is refused queues nothing; after a failure
 /// of the device itself, what the call writes is undefined.
 #[derive(Clone)]
-pub struct Card(Arc<Shared>);
+pub struct Card(Arc<CardInner>);
 
-struct Shared {
+struct CardInner {
     device: Box<dyn Device>,
     description: Description,
     capacity: Bytes,
-    state: Mutex<State>,
+    state: Mutex<CardState>,
 }
 
 #[derive(Default)]
-pub(super) struct State {
-    pub order: Order,
+pub(super) struct CardState {
+    pub order: StreamOrder,
     pub used: Bytes,
     pub peak: Bytes,
     pub pinned: Bytes,
@@ -44,7 +44,7 @@ impl Card {
         let description = device.describe();
         let capacity = description.memory.map_or(capacity, |memory| memory.min(capacity));
         let device = Box::new(device);
-        Self(Arc::new(Shared { device, description, capacity, state: Mutex::default() }))
+        Self(Arc::new(CardInner { device, description, capacity, state: Mutex::default() }))
     }
 
     /// A card of `capacity` in host memory.
@@ -114,7 +114,7 @@ impl Card {
         &*self.0.device
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, CardState> {
         lock(&self.0.state)
     }
 
@@ -144,7 +144,7 @@ impl Card {
         operation: &'static str,
         span: Span<'_>,
         writes: bool,
-    ) -> Result<Option<Access>> {
+    ) -> Result<Option<BufferAccess>> {
         require(span.writable || !writes, operation, "its destination is a shared slice")?;
         let Some(owner) = span.owner.filter(|_| !span.is_empty()) else { return Ok(None) };
         require(self.is(&owner.card), operation, "a buffer belongs to another card")?;
@@ -152,7 +152,7 @@ impl Card {
             return Err(DeviceError::Released { operation });
         }
         let range = span.address.at..span.address.at + span.len;
-        Ok(Some(Access { buffer: owner.address.at, range, writes, operation }))
+        Ok(Some(BufferAccess { buffer: owner.address.at, range, writes, operation }))
     }
 
     /// Keeps all conflicting work away from `span`, for the CPU or for work on the stream `by`
@@ -186,7 +186,7 @@ pub(crate) struct Hold<'a> {
     pub card: &'a Card,
     pub address: u64,
     pub len: u64,
-    access: Option<Access>,
+    access: Option<BufferAccess>,
 }
 
 impl<'a> Hold<'a> {

@@ -21,10 +21,10 @@ use super::{Description, Device, DeviceError, Result, Stream, lock};
 /// assert!(card.alloc(Bytes(8)).is_ok());
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Faults(Arc<Mutex<Plan>>);
+pub struct Faults(Arc<Mutex<FaultSchedule>>);
 
 #[derive(Debug, Default)]
-struct Plan {
+struct FaultSchedule {
     calls: u64,
     injected: u64,
     failing: Range<u64>,

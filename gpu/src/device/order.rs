@@ -22,7 +22,7 @@ impl Clock {
 
 /// A read or write of part of a buffer.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Access {
+pub(super) struct BufferAccess {
     /// The buffer's address.
     pub buffer: u64,
     pub range: Range<u64>,
@@ -30,7 +30,7 @@ pub(super) struct Access {
     pub operation: &'static str,
 }
 
-impl Access {
+impl BufferAccess {
     fn conflicts_with(&self, other: &Self) -> bool {
         (self.writes || other.writes)
             && self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
@@ -45,23 +45,23 @@ impl Access {
 }
 
 struct Queued {
-    access: Access,
+    access: BufferAccess,
     stream: OwnStream,
     position: u64,
 }
 
 /// Every access that may still be running, and what each stream and the CPU have waited for.
 #[derive(Default)]
-pub(super) struct Order {
+pub(super) struct StreamOrder {
     streams: [Clock; OwnStream::ALL.len()],
     finished: Clock,
     queued: HashMap<u64, Vec<Queued>>,
-    held: Vec<Access>,
+    held: Vec<BufferAccess>,
 }
 
-impl Order {
+impl StreamOrder {
     /// Refuses an access, by a stream or else by the CPU, that could race with an earlier one.
-    pub(super) fn check(&self, by: Option<OwnStream>, access: &Access) -> Result<()> {
+    pub(super) fn check(&self, by: Option<OwnStream>, access: &BufferAccess) -> Result<()> {
         let operation = access.operation;
         let mut holds = self.held.iter().filter(|held| held.buffer == access.buffer);
         if let Some(held) = holds.find(|held| held.conflicts_with(access)) {
@@ -81,7 +81,7 @@ impl Order {
     }
 
     /// Notes one more operation on `stream`.
-    pub(super) fn enqueue(&mut self, stream: OwnStream, accesses: Vec<Access>) {
+    pub(super) fn enqueue(&mut self, stream: OwnStream, accesses: Vec<BufferAccess>) {
         let position = self.now(stream).of(stream) + 1;
         self.streams[stream as usize].0[stream as usize] = position;
         for access in accesses {
@@ -122,11 +122,11 @@ impl Order {
     }
 
     /// Keeps conflicting accesses away until [`let_go`](Self::let_go).
-    pub(super) fn hold(&mut self, access: Access) {
+    pub(super) fn hold(&mut self, access: BufferAccess) {
         self.held.push(access);
     }
 
-    pub(super) fn let_go(&mut self, access: &Access) {
+    pub(super) fn let_go(&mut self, access: &BufferAccess) {
         if let Some(index) = self.held.iter().position(|held| held == access) {
             self.held.swap_remove(index);
         }

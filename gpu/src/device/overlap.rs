@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 /// `rows` runs of `len` bytes, `pitch` apart, whose end is known not to overflow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Footprint {
+pub(super) struct TouchedRows {
     pub start: u64,
     pub len: u64,
     pub rows: u64,
@@ -13,7 +13,7 @@ pub(super) struct Footprint {
     pub writes: bool,
 }
 
-impl Footprint {
+impl TouchedRows {
     /// The distance from the first byte to just past the last.
     pub(super) fn reach(&self) -> u64 {
         self.rows.checked_sub(1).map_or(0, |gaps| gaps * self.pitch + self.len)
@@ -21,15 +21,15 @@ impl Footprint {
 }
 
 /// Whether a byte that one footprint writes belongs to another as well.
-pub(super) fn any_collide(footprints: impl Iterator<Item = Footprint> + Clone) -> bool {
+pub(super) fn any_collide(operands: impl Iterator<Item = TouchedRows> + Clone) -> bool {
     // Rows may interleave without touching, but they are only worth visiting if the hulls meet.
-    let hulls = footprints.clone().map(|each| Footprint { len: each.reach(), rows: 1, ..each });
-    sweep(hulls) && sweep(footprints)
+    let hulls = operands.clone().map(|each| TouchedRows { len: each.reach(), rows: 1, ..each });
+    sweep(hulls) && sweep(operands)
 }
 
-fn sweep(footprints: impl Iterator<Item = Footprint>) -> bool {
+fn sweep(operands: impl Iterator<Item = TouchedRows>) -> bool {
     let mut ahead: BinaryHeap<_> =
-        footprints.filter(|each| each.len > 0 && each.rows > 0).map(Reverse).collect();
+        operands.filter(|each| each.len > 0 && each.rows > 0).map(Reverse).collect();
     let (mut used_to, mut written_to) = (0, 0);
     while let Some(Reverse(row)) = ahead.pop() {
         if row.start < if row.writes { used_to } else { written_to } {
@@ -40,7 +40,7 @@ fn sweep(footprints: impl Iterator<Item = Footprint>) -> bool {
             written_to = row.start + row.len;
         }
         if row.rows > 1 {
-            let rest = Footprint { start: row.start + row.pitch, rows: row.rows - 1, ..row };
+            let rest = TouchedRows { start: row.start + row.pitch, rows: row.rows - 1, ..row };
             ahead.push(Reverse(rest));
         }
     }
@@ -55,9 +55,9 @@ mod tests {
     fn agrees_with_comparing_every_byte() {
         let shapes = (0..4 * 3 * 3 * 3 * 2).map(|n| {
             let (start, len, rows, gap) = (n % 4, n / 4 % 3, n / 12 % 3, n / 36 % 3);
-            Footprint { start, len, rows, pitch: len + gap, writes: n >= 108 }
+            TouchedRows { start, len, rows, pitch: len + gap, writes: n >= 108 }
         });
-        let bytes = |f: Footprint| {
+        let bytes = |f: TouchedRows| {
             (0..f.rows).flat_map(move |row| (0..f.len).map(move |i| f.start + row * f.pitch + i))
         };
         for a in shapes.clone() {

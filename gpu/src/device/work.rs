@@ -4,7 +4,7 @@ use shardlock_model::Dtype;
 
 use super::backend::{LANES, Memory, Op, OwnStream, RawMatrix, RawPiece, RawProduct};
 use super::error::{require, same_len};
-use super::overlap::{Footprint, any_collide};
+use super::overlap::{TouchedRows, any_collide};
 use super::{AdamW, AdamWState, Card, Device, Floats, Piece, Result, Rows, Span, Stream};
 use super::{Matrix, Product};
 
@@ -174,12 +174,12 @@ impl Card {
         if operands.iter().all(|operand| operand.span.is_empty()) {
             return Ok(());
         }
-        let collide = any_collide(operands.iter().map(|operand| operand.footprint));
+        let collide = any_collide(operands.iter().map(|operand| operand.touched));
         require(!collide, name, "it writes bytes that it also uses elsewhere")?;
         let mut state = self.state();
         let mut accesses = Vec::with_capacity(operands.len());
         for operand in operands {
-            if let Some(access) = self.access(name, operand.span, operand.footprint.writes)? {
+            if let Some(access) = self.access(name, operand.span, operand.touched.writes)? {
                 state.order.check(Some(stream), &access)?;
                 accesses.push(access);
             }
@@ -202,7 +202,7 @@ fn on_card(name: &'static str, span: Span<'_>) -> Result<()> {
 /// The bytes that an operation touches, and the shortest span around them.
 struct Operand<'a> {
     span: Span<'a>,
-    footprint: Footprint,
+    touched: TouchedRows,
 }
 
 impl<'a> Operand<'a> {
@@ -216,7 +216,7 @@ impl<'a> Operand<'a> {
 
     fn whole(span: Span<'a>, writes: bool) -> Self {
         let (start, len) = (span.address.at, span.len);
-        Self { span, footprint: Footprint { start, len, rows: 1, pitch: len, writes } }
+        Self { span, touched: TouchedRows { start, len, rows: 1, pitch: len, writes } }
     }
 
     /// Everything from the first to the last element of a matrix that is read, and is not empty.
@@ -233,7 +233,7 @@ impl<'a> Operand<'a> {
         require(pitch >= rows.len, name, "a pitch is shorter than its rows")?;
         let [len, pitch] = [rows.len, pitch].map(|count| count.saturating_mul(side.dtype.width()));
         let span = side.span.span(0..(rows.count - 1).saturating_mul(pitch).saturating_add(len))?;
-        let footprint = Footprint { start: span.address.at, len, rows: rows.count, pitch, writes };
-        Ok(Self { span, footprint })
+        let touched = TouchedRows { start: span.address.at, len, rows: rows.count, pitch, writes };
+        Ok(Self { span, touched })
     }
 }

@@ -14,7 +14,7 @@ use crate::error::Result;
 /// Pieces start at multiples of this, so none splits an element or a cache line.
 pub(super) const ALIGNMENT: Bytes = Bytes(64);
 
-type FreeList = Arc<Mutex<Vec<Piece>>>;
+type FreeList = Arc<Mutex<Vec<SlabRange>>>;
 
 pub(super) struct Arena {
     card: Card,
@@ -23,17 +23,17 @@ pub(super) struct Arena {
 
 /// Host memory that goes back to its arena when it is dropped.
 pub(super) struct HostBytes {
-    pieces: Vec<Piece>,
+    pieces: Vec<SlabRange>,
     len: u64,
     home: Option<FreeList>,
 }
 
-struct Piece {
+struct SlabRange {
     slab: Arc<PinnedBuffer>,
     range: Range<u64>,
 }
 
-impl Piece {
+impl SlabRange {
     fn pin(card: &Card, len: u64) -> Result<Self> {
         Ok(Self { slab: Arc::new(card.pin(Bytes(len))?), range: 0..len })
     }
@@ -53,7 +53,8 @@ impl Arena {
         let mut taken = HostBytes { pieces: Vec::new(), len: len.0, home: Some(self.free.clone()) };
         let mut lacking = len.round_up(ALIGNMENT).0;
         while lacking > 0 {
-            let piece = self.reuse(lacking).map_or_else(|| Piece::pin(&self.card, lacking), Ok)?;
+            let piece =
+                self.reuse(lacking).map_or_else(|| SlabRange::pin(&self.card, lacking), Ok)?;
             lacking -= piece.len();
             taken.pieces.push(piece);
         }
@@ -63,25 +64,25 @@ impl Arena {
     /// `len` bytes that go back to the system afterwards: for a whole model, which is needed once
     /// and would swell the arena for good.
     pub(super) fn take_once(&self, len: Bytes) -> Result<HostBytes> {
-        Ok(HostBytes { pieces: vec![Piece::pin(&self.card, len.0)?], len: len.0, home: None })
+        Ok(HostBytes { pieces: vec![SlabRange::pin(&self.card, len.0)?], len: len.0, home: None })
     }
 
     /// Gives back every slab that nothing is using.
-    pub(super) fn shed(&self) {
+    pub(super) fn release_idle(&self) {
         lock(&self.free).retain(|piece| piece.len() < piece.slab.size().0);
     }
 
     /// The start of the smallest free piece that holds `len`, or else the largest.
-    fn reuse(&self, len: u64) -> Option<Piece> {
+    fn reuse(&self, len: u64) -> Option<SlabRange> {
         let mut free = lock(&self.free);
-        let misfit = |piece: &Piece| (piece.len() < len, piece.len().abs_diff(len));
+        let misfit = |piece: &SlabRange| (piece.len() < len, piece.len().abs_diff(len));
         let best = (0..free.len()).min_by_key(|&index| misfit(&free[index]))?;
-        let Piece { slab, range } = free.swap_remove(best);
+        let SlabRange { slab, range } = free.swap_remove(best);
         let cut = range.end.min(range.start.saturating_add(len));
         if cut < range.end {
-            free.push(Piece { slab: slab.clone(), range: cut..range.end });
+            free.push(SlabRange { slab: slab.clone(), range: cut..range.end });
         }
-        Some(Piece { slab, range: range.start..cut })
+        Some(SlabRange { slab, range: range.start..cut })
     }
 }
 

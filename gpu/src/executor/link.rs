@@ -80,7 +80,7 @@ pub(super) type Typed<'a> = (Region<'a>, Dtype);
 
 /// Conversions that are queued as one.
 #[derive(Default)]
-pub(super) struct Batch<'a> {
+pub(super) struct CopyBatch<'a> {
     pieces: Vec<Piece<'a>>,
     /// What crosses the link unchanged. A copy engine is faster at that than a kernel, and leaves
     /// the GPU's cores to NCCL and the trainer.
@@ -88,7 +88,7 @@ pub(super) struct Batch<'a> {
     traffic: Traffic,
 }
 
-impl<'a> Batch<'a> {
+impl<'a> CopyBatch<'a> {
     /// Adds all of `from` into `to`.
     pub(super) fn add(&mut self, from: Typed<'a>, to: Typed<'a>) -> Result<()> {
         self.traffic += crossing(from.0, to.0);
@@ -140,7 +140,7 @@ impl Link {
         Ok(())
     }
 
-    pub(super) fn convert(&self, stream: Stream, batch: &Batch<'_>) -> Result<()> {
+    pub(super) fn convert(&self, stream: Stream, batch: &CopyBatch<'_>) -> Result<()> {
         batch.copies.iter().try_for_each(|&(from, to)| self.card.copy(stream, from, to))?;
         self.card.convert(stream, &batch.pieces)?;
         self.count(batch.traffic);
@@ -148,7 +148,7 @@ impl Link {
     }
 
     /// Adds `scale` times what `batch` reads to what it writes, all on the card.
-    pub(super) fn accumulate(&self, batch: &Batch<'_>, scale: f32) -> Result<()> {
+    pub(super) fn accumulate(&self, batch: &CopyBatch<'_>, scale: f32) -> Result<()> {
         Ok(self.card.accumulate(Stream::Compute, &batch.pieces, scale)?)
     }
 

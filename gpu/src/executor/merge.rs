@@ -16,14 +16,14 @@ use shardlock_core::{Bytes, Change, ModelId, Part};
 use shardlock_model::layout::Layout;
 
 use super::Executor;
-use super::act::Act;
+use super::active::ActiveTransition;
 use super::delta::{Adapted, Delta};
 use super::link::{Link, Region};
 use super::moves::supply;
 use super::peers::{Group, Peers};
-use super::relay::{Block, Relay};
-use super::store::{Held, Store, present};
-use super::window::{Lane, sweep};
+use super::relay::{Relay, TensorBlock};
+use super::store::{PartCopy, Store, present};
+use super::window::{Operand, sweep};
 use crate::device::{Span, Stream};
 use crate::error::{Result, invalid};
 
@@ -78,7 +78,7 @@ impl Factors<'_> {
         let block = |tensor| {
             let Range { start, end } = whole.span(tensor..tensor + 1);
             let region = room.elements(start - offsets.start..end - offsets.start, dtype)?;
-            Ok(Block { place: (region, dtype), slice: whole.slice(tensor, 0) })
+            Ok(TensorBlock { place: (region, dtype), slice: whole.slice(tensor, 0) })
         };
         let relay = Relay {
             layout,
@@ -111,19 +111,24 @@ impl Executor {
     }
 
     /// Adds `scale` times the adapter's product to every copy of the weights that work reads.
-    pub(super) fn merge(&mut self, act: &Act<'_>, model: ModelId, scale: f32) -> Result<()> {
+    pub(super) fn merge(
+        &mut self,
+        active: &ActiveTransition<'_>,
+        model: ModelId,
+        scale: f32,
+    ) -> Result<()> {
         let weights = self.stores.get(model.part(Part::Weights))?;
         let adapter_id = self.trained_part(model);
         let adapter = self.stores.get(adapter_id)?;
-        let is_whole_here = |held: &Held<'_>| held.layout.partition().ranks() == 1;
+        let is_whole_here = |held: &PartCopy<'_>| held.layout.partition().ranks() == 1;
         let in_place = adapter.gathered().or(adapter.on_card().filter(is_whole_here));
         let room = if in_place.is_some() { 0 } else { factors_room(adapter) };
         let factors = Factors {
             adapter,
-            change: present(act.changes.iter().find(|change| change.part == adapter_id))?,
+            change: present(active.changes.iter().find(|change| change.part == adapter_id))?,
             holders: self.topology.mesh(model).shards,
-            room: act.scratch.span(0..room)?,
-            buckets: act.scratch.span(room..act.scratch.len())?,
+            room: active.scratch.span(0..room)?,
+            buckets: active.scratch.span(room..active.scratch.len())?,
         };
         let dtype = adapter.layout.dtype();
         let link = &self.link;
@@ -131,7 +136,7 @@ impl Executor {
         for Segment { offsets, adapted } in segments(&weights.layout) {
             let delta = match (adapted, in_place) {
                 (None, _) => None,
-                (Some(adapted), Some(Held { layout, region, .. })) => {
+                (Some(adapted), Some(PartCopy { layout, region, .. })) => {
                     let pair = layout.span(adapted.lora_a..adapted.lora_a + 2);
                     let span = region.elements(pair, dtype)?.on_card()?;
                     Some(Delta::new(adapted, layout, span, scale)?)
@@ -158,20 +163,20 @@ fn update(
     windows: Span<'_>,
 ) -> Result<()> {
     let card = &link.card;
-    let Held { layout, rank, region } = weights.shard()?;
+    let PartCopy { layout, rank, region } = weights.shard()?;
     let dtype = layout.dtype();
     let region = region.elements(offsets.clone(), dtype)?;
     if region.is_host() {
         // The windows lie where the adapter's buckets did.
         card.follow(Stream::Upload, Stream::Compute)?;
     }
-    let lane = Lane { region, dtype, is_new: false, is_written: true };
-    sweep(link, offsets.end - offsets.start, [lane], windows, |window, [values]| {
+    let operand = Operand { region, dtype, is_new: false, is_written: true };
+    sweep(link, offsets.end - offsets.start, [operand], windows, |window, [values]| {
         let Some(delta) = delta else { return Ok(()) };
         let window = offsets.start + window.start..offsets.start + window.end;
         delta.add_to(card, Stream::Compute, (layout, rank), window, values)
     })?;
-    if let (Some(delta), Some(Held { layout, region, .. })) = (delta, weights.gathered()) {
+    if let (Some(delta), Some(PartCopy { layout, region, .. })) = (delta, weights.gathered()) {
         let all = 0..layout.elements();
         delta.add_to(card, Stream::Compute, (layout, 0), all, region.on_card()?)?;
     }

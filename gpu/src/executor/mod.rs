@@ -1,6 +1,6 @@
 //! The executor: a [`Machine`] and the bytes that it describes.
 
-mod act;
+mod active;
 mod arena;
 mod delta;
 mod journal;
@@ -70,17 +70,17 @@ pub struct Executor {
     /// [`Setup::arithmetic`], to compare with other ranks'.
     arithmetic: String,
     stores: Stores,
-    models: Vec<Running>,
+    models: Vec<ModelRuntime>,
     checkpoints: Option<Checkpoints>,
     /// A ticket is out. Between transitions, that means that a closure panicked.
     has_ticket: bool,
     /// A failure may have left work on the streams.
-    is_shaken: bool,
+    needs_sync: bool,
     last: Measured,
 }
 
 /// What belongs to a model and to none of its parts.
-struct Running {
+struct ModelRuntime {
     compute: Dtype,
     /// The order in which a pass without gradients is expected to ask for its units.
     order: Vec<usize>,
@@ -139,7 +139,7 @@ impl Executor {
                 let store = Store::new(layout, bytes, topology.rank % spec.shards, source);
                 stores.insert(id.part(part), store);
             }
-            models.push(Running {
+            models.push(ModelRuntime {
                 compute: model.compute,
                 order: pass::forward_order(&model.architecture),
                 lora_rank: setup.trained_rank(id),
@@ -161,7 +161,7 @@ impl Executor {
             models,
             checkpoints: setup.checkpoints.clone(),
             has_ticket: false,
-            is_shaken: false,
+            needs_sync: false,
             last: Measured::default(),
         })
     }
@@ -169,7 +169,7 @@ impl Executor {
     /// Carries on in a new `world`, after an error that broke the old one. All ranks call this
     /// together, each with the rank that it had. Every part stays as it is.
     pub fn rejoin(&mut self, world: Box<dyn Collectives>) -> Result<()> {
-        if (world.rank(), world.size()) != self.peers.seat() {
+        if (world.rank(), world.size()) != self.peers.rank_and_size() {
             return invalid("a rank rejoins in its old place; for another, save and resume");
         }
         let (rank, mut peers) = (world.rank() as u32, Peers::new(world));
@@ -243,7 +243,7 @@ impl Executor {
         let is_trained =
             self.machine.spec().model(model).is_some_and(|spec| spec.role.is_trained());
         match self.models.get_mut(model.index()) {
-            Some(running) if is_trained => Ok(&mut running.training),
+            Some(runtime) if is_trained => Ok(&mut runtime.training),
             _ => invalid(format!("`{}` is not a trained model", self.names.show(&model))),
         }
     }

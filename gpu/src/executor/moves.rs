@@ -4,11 +4,11 @@ use shardlock_core::{Bytes, CardCopy, Change, HostCopy, PartId};
 use shardlock_model::layout::buckets;
 
 use super::Executor;
-use super::act::Act;
+use super::active::ActiveTransition;
 use super::arena::HostBytes;
 use super::link::Region;
 use super::relay::{Relay, Supply};
-use super::store::{Held, Store, present};
+use super::store::{PartCopy, Store, present};
 use crate::device::backend::OwnStream;
 use crate::device::{Event, Stream};
 use crate::error::Result;
@@ -23,7 +23,7 @@ impl Executor {
 
     /// Writes the tensors of a part from index `first` on.
     pub(super) fn fill_from(&self, part: PartId, first: usize, source: &dyn Source) -> Result<()> {
-        let Some(Held { layout, rank, region }) = self.stores.get(part)?.current() else {
+        let Some(PartCopy { layout, rank, region }) = self.stores.get(part)?.current() else {
             return Ok(());
         };
         let read = |offset, into: &mut [u8]| read_flat(source, layout, rank, offset, into);
@@ -79,25 +79,25 @@ impl Executor {
         Ok(())
     }
 
-    pub(super) fn wait(&mut self, act: &mut Act<'_>) -> Result<()> {
-        let arrived = act.changes.iter().try_for_each(|change| {
+    pub(super) fn wait(&mut self, active: &mut ActiveTransition<'_>) -> Result<()> {
+        let arrived = active.changes.iter().try_for_each(|change| {
             let arrival = self.stores.get(change.part)?.arrival.as_ref();
             arrival.map_or(Ok(()), |arrival| Ok(arrival.synchronize()?))
         });
         // A save is one job, and the machine ends it with any wait that touches its model.
-        let mut models: Vec<_> = act.changes.iter().map(|change| change.part.model).collect();
+        let mut models: Vec<_> = active.changes.iter().map(|change| change.part.model).collect();
         models.dedup();
-        self.finish_saves(act, &models, arrived)
+        self.finish_saves(active, &models, arrived)
     }
 
     /// `shard` and `gather`. Every rank goes through all parts, whatever fails on the way.
-    pub(super) fn reshape(&mut self, act: &Act<'_>) -> Result<()> {
+    pub(super) fn reshape(&mut self, active: &ActiveTransition<'_>) -> Result<()> {
         let outcomes: Vec<_> =
-            act.changes.iter().map(|change| self.reshape_part(act, change)).collect();
+            active.changes.iter().map(|change| self.reshape_part(active, change)).collect();
         outcomes.into_iter().collect()
     }
 
-    fn reshape_part(&mut self, act: &Act<'_>, change: &Change) -> Result<()> {
+    fn reshape_part(&mut self, active: &ActiveTransition<'_>, change: &Change) -> Result<()> {
         let store = self.stores.get(change.part)?;
         let is_gather = change.to.card == Some(CardCopy::Gathered);
         if change.from == change.to || !change.from.exists() {
@@ -118,7 +118,7 @@ impl Executor {
             keeps_rows: !is_gather,
             bridge: None,
             dtype: store.layout.dtype(),
-            scratch: act.scratch,
+            scratch: active.scratch,
             landing: 0,
             merged_in: None,
             targets: Some(&|tensor| target.block(tensor)),

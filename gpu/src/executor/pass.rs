@@ -5,15 +5,15 @@ use std::ops::Range;
 use shardlock_core::{Access, Bytes, Change, ModelId, Part, PartId, Transition};
 use shardlock_model::{Architecture, Dtype, Tensor, UnitKind};
 
-use super::act::Act;
+use super::active::ActiveTransition;
 use super::link::{Link, Region};
-use super::peers::{Ballot, Peers};
+use super::peers::{Peers, Voting};
 use super::reduction::Reduction;
-use super::relay::{Block, Bucket, Relay, Supply};
-use super::store::{Held, Store, present};
+use super::relay::{Bucket, Relay, Supply, TensorBlock};
+use super::store::{PartCopy, Store, present};
 use super::topology::Mesh;
 use super::training::Window;
-use super::window::{Lane, Prefetcher, sweep};
+use super::window::{Operand, Prefetcher, sweep};
 use super::{Executor, Stores};
 use crate::device::{Card, Event, ForeignStream, Span, Stream};
 use crate::error::{Error, Result, invalid};
@@ -31,7 +31,7 @@ use crate::error::{Error, Result, invalid};
 pub struct Pass<'a> {
     link: &'a Link,
     peers: &'a mut Peers,
-    ballot: &'a mut Ballot,
+    voting: &'a mut Voting,
     stores: &'a Stores,
     changes: &'a [Change],
     mesh: Mesh,
@@ -76,27 +76,32 @@ struct Gradients<'a> {
 }
 
 impl Executor {
-    pub(super) fn pass(&mut self, act: Act<'_>, compute: Compute<'_>) -> Result<()> {
+    pub(super) fn pass(
+        &mut self,
+        active: ActiveTransition<'_>,
+        compute: Compute<'_>,
+    ) -> Result<()> {
         let spec = self.machine.spec();
-        let transition = act.effects.transition();
+        let transition = active.effects.transition();
         if let Transition::Run(phase) = transition {
             // A phase in several pools has the whole world vote, including pools that it spares.
-            if act.changes.is_empty() && spec.phases[phase.index()].pool != self.topology.pool {
+            if active.changes.is_empty() && spec.phases[phase.index()].pool != self.topology.pool {
                 return Ok(());
             }
-            for change in act.changes.iter().filter(|it| it.part.part == Part::Grads && writes(it))
+            for change in
+                active.changes.iter().filter(|it| it.part.part == Part::Grads && writes(it))
             {
                 self.models[change.part.model.index()].training.state.norm = None;
             }
         }
-        let running = transition.model().map(|id| &self.models[id.index()]);
-        let dtype = running.map_or(Dtype::F32, |running| running.compute);
+        let runtime = transition.model().map(|id| &self.models[id.index()]);
+        let dtype = runtime.map_or(Dtype::F32, |runtime| runtime.compute);
         // An engine and a declared phase work on parts where they lie, and gather nothing.
         let model = transition.model().filter(|&id| !self.is_engine(id));
         let mut order = model.map_or(Vec::new(), |id| self.models[id.index()].order.clone());
         let mut parameters = Vec::new();
         let mut gradients = None;
-        for change in act.changes.iter().filter(|_| model.is_some()) {
+        for change in active.changes.iter().filter(|_| model.is_some()) {
             let store = self.stores.get(change.part)?;
             if change.part.part != Part::Grads {
                 parameters.push(store);
@@ -118,17 +123,17 @@ impl Executor {
         let (prefetcher, buckets) = match parameters.first().map(|base| base.shard()).transpose()? {
             Some(base) if base.region.is_host() => {
                 let (prefetcher, rest) =
-                    Prefetcher::new(base, order.clone(), micro_batches, act.scratch)?;
+                    Prefetcher::new(base, order.clone(), micro_batches, active.scratch)?;
                 (Some(prefetcher), rest)
             }
-            _ => (None, act.scratch),
+            _ => (None, active.scratch),
         };
         let mut pass = Pass {
             link: &self.link,
             peers: &mut self.peers,
-            ballot: act.ballot,
+            voting: active.voting,
             stores: &self.stores,
-            changes: act.changes,
+            changes: active.changes,
             mesh: self.topology.mesh(model.unwrap_or(ModelId(u8::MAX))),
             parameters,
             is_merged: model.is_some_and(|id| self.machine.is_merged(id)),
@@ -138,7 +143,7 @@ impl Executor {
             prefetcher,
             buckets,
             gradients,
-            working: act.effects.cost(self.topology.pool).working,
+            working: active.effects.cost(self.topology.pool).working,
             stream: None,
             failure: None,
         };
@@ -228,14 +233,14 @@ impl<'a> Pass<'a> {
         mut visit: impl FnMut(&Window<'_>, Span<'_>) -> Result<()>,
     ) -> Result<()> {
         let is_written = writes(self.change_on_gpu(part)?);
-        let Held { layout, rank, region } = self.stores.get(part)?.shard()?;
+        let PartCopy { layout, rank, region } = self.stores.get(part)?.shard()?;
         let dtype = layout.dtype();
-        let lane = Lane { region, dtype, is_new: false, is_written };
+        let operand = Operand { region, dtype, is_new: false, is_written };
         let elements = region.len() / dtype.width();
         let swept = self.follow_trainer().and_then(|()| {
             // The windows of the part before this one may still be in use.
             self.link.card.follow(Stream::Upload, Stream::Compute)?;
-            sweep(self.link, elements, [lane], self.buckets, |offsets, [span]| {
+            sweep(self.link, elements, [operand], self.buckets, |offsets, [span]| {
                 visit(&Window { layout, rank, offsets }, span)
             })
         });
@@ -253,7 +258,7 @@ impl<'a> Pass<'a> {
             return invalid("that part is not among the `host_reads` of this phase");
         }
         let store = self.stores.get(part)?;
-        let Some(Held { layout, rank, region: Region::Host { bytes, .. } }) =
+        let Some(PartCopy { layout, rank, region: Region::Host { bytes, .. } }) =
             store.on_host().or(store.whole_on_host())
         else {
             return Ok(());
@@ -387,7 +392,7 @@ impl<'a> Pass<'a> {
         collectives: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<InFlight> {
         let ready = self.failure.take().map_or(fits, Err).and_then(|()| self.follow_trainer());
-        let outcome = self.ballot.cast(self.peers, stage, ready).and_then(|()| {
+        let outcome = self.voting.cast(self.peers, stage, ready).and_then(|()| {
             collectives(self)?;
             Ok(InFlight(Some(self.link.card.record(Stream::Compute)?)))
         });
@@ -492,10 +497,13 @@ fn whole_tensors<'s>(
     unit: usize,
     buffers: &[Span<'s>],
     dtype: Dtype,
-) -> impl Fn(usize) -> Result<Block<'s>> {
+) -> impl Fn(usize) -> Result<TensorBlock<'s>> {
     let first = store.layout.unit(unit).start;
     move |tensor| {
         let slice = store.whole.slice(tensor, 0);
-        Ok(Block { place: (present(buffers.get(tensor - first).copied())?.into(), dtype), slice })
+        Ok(TensorBlock {
+            place: (present(buffers.get(tensor - first).copied())?.into(), dtype),
+            slice,
+        })
     }
 }

@@ -31,7 +31,7 @@ impl Peers {
     }
 
     /// This rank's index in the world, and the world's size.
-    pub(super) fn seat(&self) -> (usize, usize) {
+    pub(super) fn rank_and_size(&self) -> (usize, usize) {
         (self.groups[0].rank(), self.groups[0].size())
     }
 
@@ -41,7 +41,7 @@ impl Peers {
 
     /// The ranks that have the same `color` as this one. Every rank makes the same calls.
     pub(super) fn split(&mut self, color: impl Fn(u32) -> Option<u32>) -> Result<Group> {
-        let (rank, size) = self.seat();
+        let (rank, size) = self.rank_and_size();
         // Numbering colours by their first rank makes equal partitions equal keys.
         let mut firsts = HashMap::new();
         let colors: Vec<_> = (0..size as u32)
@@ -138,13 +138,13 @@ impl Peers {
 }
 
 /// The votes of one transition. The first that fails does so on every rank, and is the last.
-pub(super) struct Ballot {
+pub(super) struct Voting {
     pub group: Group,
     vote: Vote,
     lost: Option<Error>,
 }
 
-impl Ballot {
+impl Voting {
     pub(super) fn new(group: Group, vote: Vote) -> Self {
         Self { group, vote, lost: None }
     }
@@ -185,9 +185,9 @@ fn tally(ours: &str, notes: &[Vec<u8>]) -> Result<()> {
 /// The first error in a series of collectives. A rank that has one stops its own work but still
 /// makes every call, so that no other rank is left waiting before the next vote.
 #[derive(Default)]
-pub(super) struct Trouble(Option<Error>);
+pub(super) struct FirstError(Option<Error>);
 
-impl Trouble {
+impl FirstError {
     pub(super) fn attempt(&mut self, work: impl FnOnce() -> Result<()>) {
         if self.0.is_none() {
             self.0 = work().err();

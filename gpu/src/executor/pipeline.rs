@@ -12,7 +12,7 @@
 //! stream ends up after all of it, so waiting for that stream is enough.
 
 use super::link::Link;
-use super::peers::{Group, Peers, Trouble};
+use super::peers::{FirstError, Group, Peers};
 use crate::collectives::Call;
 use crate::device::{Event, Span, Stream};
 use crate::error::Result;
@@ -50,25 +50,25 @@ pub(super) fn run<'a, S: Stages<'a>>(
         stages.fill(link, bucket)?;
         Ok(Some(card.record(filler)?))
     };
-    let (mut trouble, mut filled) = (Trouble::default(), None);
-    trouble.attempt(|| fill(0).map(|event| filled = event));
+    let (mut first_error, mut filled) = (FirstError::default(), None);
+    first_error.attempt(|| fill(0).map(|event| filled = event));
     for (index, bucket) in buckets.iter().enumerate() {
         let mut exchanges = stages.exchanges(bucket)?;
         exchanges.retain(|&(group, ..)| group != Group::ALONE);
         let reader = if exchanges.is_empty() { Stream::Compute } else { EXCHANGE };
-        trouble.attempt(|| {
+        first_error.attempt(|| {
             if let Some(filled) = &filled {
                 card.follow_event(reader, filled)?;
             }
             fill(index + 1).map(|event| filled = event)
         });
         for (group, call, span) in exchanges {
-            trouble.regardless(card, || peers.queue(group, call, EXCHANGE, span));
+            first_error.regardless(card, || peers.queue(group, call, EXCHANGE, span));
         }
-        trouble.attempt(|| {
+        first_error.attempt(|| {
             card.follow(Stream::Compute, reader)?;
             stages.drain(link, bucket)
         });
     }
-    trouble.end()
+    first_error.end()
 }

@@ -9,17 +9,17 @@ use shardlock_core::{
 };
 use twox_hash::XxHash3_64;
 
-use super::act::Act;
+use super::active::ActiveTransition;
 use super::pass::{Compute, Pass};
-use super::peers::Ballot;
-use super::save::Newest;
+use super::peers::Voting;
+use super::save::NewestCheckpoint;
 use super::store::present;
 use super::{Executor, Measured};
 use crate::device::{CardBuffer, DeviceError};
 use crate::error::{Error, Result, invalid, text};
 
 /// How a transition failed.
-enum Failure {
+enum FailedTransition {
     BeforeWriting(Error),
     WhileWriting(Error),
 }
@@ -33,13 +33,13 @@ impl Executor {
         self.abandon_lost_ticket();
         self.declare_clips()?;
         let voters = self.topology.voters(self.machine.spec(), &self.peers, transition);
-        let mut ballot = voters.map(|voters| Ballot::new(voters, self.machine.vote(transition)));
+        let mut voting = voters.map(|voters| Voting::new(voters, self.machine.vote(transition)));
         let verdict = self.machine.check(transition).map(drop).map_err(|it| self.refusal(it));
         if verdict.is_err() {
             self.journal.append(Record::Refused(transition));
         }
-        match &mut ballot {
-            Some(ballot) => ballot.cast(&mut self.peers, "the start", verdict)?,
+        match &mut voting {
+            Some(voting) => voting.cast(&mut self.peers, "the start", verdict)?,
             None => verdict?,
         }
         let ticket = self.machine.begin(transition).map_err(|it| self.refusal(it))?;
@@ -51,8 +51,8 @@ impl Executor {
         let ours = |change: &&Change| self.topology.holds(spec, change.part.model);
         let changes: Vec<Change> =
             ticket.effects().changes().iter().filter(ours).copied().collect();
-        let outcome = match &mut ballot {
-            Some(ballot) => self.carry_out(ticket.effects(), &changes, ballot, compute),
+        let outcome = match &mut voting {
+            Some(voting) => self.carry_out(ticket.effects(), &changes, voting, compute),
             None => Ok(()),
         };
         self.has_ticket = false;
@@ -67,25 +67,27 @@ impl Executor {
         &mut self,
         effects: &Effects,
         changes: &[Change],
-        ballot: &mut Ballot,
+        voting: &mut Voting,
         compute: Option<Compute<'_>>,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), FailedTransition> {
         let transition = effects.transition();
         let scratch = self.prepare(effects, changes, compute.is_some());
-        let scratch = ballot
+        let scratch = voting
             .cast(&mut self.peers, "the taking of memory", scratch)
-            .map_err(Failure::BeforeWriting)?;
+            .map_err(FailedTransition::BeforeWriting)?;
         let state =
             transition.model().map(|id| (id, self.models[id.index()].training.state.clone()));
-        let outcome =
-            self.vet(transition, ballot).map_err(Failure::BeforeWriting).and_then(|saved| {
-                let act = Act { effects, changes, scratch: scratch.all(), ballot };
-                let acted = self.act(act, saved, compute);
+        let outcome = self
+            .validate(transition, voting)
+            .map_err(FailedTransition::BeforeWriting)
+            .and_then(|saved| {
+                let active = ActiveTransition { effects, changes, scratch: scratch.all(), voting };
+                let acted = self.dispatch(active, saved, compute);
                 let acted = acted.and_then(|()| self.peers.finish(&self.link.card));
-                ballot.cast(&mut self.peers, "the end", acted).map_err(match transition {
+                voting.cast(&mut self.peers, "the end", acted).map_err(match transition {
                     // Clipping only finds a scale, which the step applies.
-                    Transition::Clip(_) => Failure::BeforeWriting,
-                    _ => Failure::WhileWriting,
+                    Transition::Clip(_) => FailedTransition::BeforeWriting,
+                    _ => FailedTransition::WhileWriting,
                 })
             });
         if let (Err(_), Some((model, state))) = (&outcome, state) {
@@ -95,26 +97,30 @@ impl Executor {
     }
 
     /// The checks that ranks make together before they write anything.
-    fn vet(&mut self, transition: Transition, ballot: &mut Ballot) -> Result<Option<Newest>> {
+    fn validate(
+        &mut self,
+        transition: Transition,
+        voting: &mut Voting,
+    ) -> Result<Option<NewestCheckpoint>> {
         match transition {
-            Transition::Resume(model) => self.open_newest(model, model, ballot).map(Some),
+            Transition::Resume(model) => self.open_newest(model, model, voting).map(Some),
             Transition::Reload { engine, checkpoint: true } => {
-                self.open_newest(self.served(engine)?, engine, ballot).map(Some)
+                self.open_newest(self.served(engine)?, engine, voting).map(Some)
             }
             Transition::Save { model, .. } => {
-                let vetted = self.vet_save(model);
+                let validated = self.validate_save(model);
                 // Only the first rank's are written, and every rank resumes with those.
                 let notes = &self.models[model.index()].training.state.progress.notes;
                 let hash = XxHash3_64::oneshot(notes.as_bytes());
                 let stage = format!("a save whose `Progress::notes` hash to {hash:016x}");
-                ballot.cast(&mut self.peers, &stage, vetted.map(|()| None))
+                voting.cast(&mut self.peers, &stage, validated.map(|()| None))
             }
             Transition::Step(model) => {
-                let vetted = self.vet_step(model);
+                let validated = self.validate_step(model);
                 // Ranks with different settings would drift apart without a sign.
                 let progress = &self.models[model.index()].training.state.progress;
                 let stage = format!("step {} with {:?}", progress.steps, progress.hyperparameters);
-                ballot.cast(&mut self.peers, &stage, vetted.map(|()| None))
+                voting.cast(&mut self.peers, &stage, validated.map(|()| None))
             }
             _ => Ok(None),
         }
@@ -123,12 +129,12 @@ impl Executor {
     /// Tells the machine of each clip that a trainer has set, so that it insists on that one too.
     fn declare_clips(&mut self) -> Result<()> {
         let mut models = self.machine.spec().models.iter().zip(&self.models);
-        if !models.any(|(spec, running)| running.training.has_own_clip && !spec.clipped) {
+        if !models.any(|(spec, runtime)| runtime.training.has_own_clip && !spec.clipped) {
             return Ok(());
         }
         let mut spec = self.machine.spec().clone();
-        for (spec, running) in spec.models.iter_mut().zip(&self.models) {
-            spec.clipped |= running.training.has_own_clip;
+        for (spec, runtime) in spec.models.iter_mut().zip(&self.models) {
+            spec.clipped |= runtime.training.has_own_clip;
         }
         self.machine.revise(spec).map_err(text)?;
         self.journal.append_revision(&self.machine, &self.names);
@@ -150,18 +156,18 @@ impl Executor {
                 self.names.show(&transition)
             ));
         }
-        if self.is_shaken {
+        if self.needs_sync {
             self.link.card.synchronize_all()?;
-            self.is_shaken = false;
+            self.needs_sync = false;
         }
         match transition {
             Transition::Merge(model) | Transition::Unmerge(model) => drop(self.lora_scale(model)?),
             Transition::Reload { engine, checkpoint: true } => {
-                self.vet_receiver(self.served(engine)?, engine)?;
+                self.validate_receiver(self.served(engine)?, engine)?;
             }
             // The ledger counts idle arenas as room for a whole copy, whichever rank takes it.
-            Transition::Load { by, .. } if by != HostCopy::Shard => self.arena.shed(),
-            Transition::Sync { from, to, options } => self.vet_sync(from, to, options)?,
+            Transition::Load { by, .. } if by != HostCopy::Shard => self.arena.release_idle(),
+            Transition::Sync { from, to, options } => self.validate_sync(from, to, options)?,
             Transition::Save { model, .. } | Transition::Resume(model) => {
                 self.join_earlier_save(model)?;
             }
@@ -175,39 +181,39 @@ impl Executor {
         Ok(self.link.card.alloc(effects.cost(self.topology.pool).buffers)?)
     }
 
-    fn act(
+    fn dispatch(
         &mut self,
-        mut act: Act<'_>,
-        saved: Option<Newest>,
+        mut active: ActiveTransition<'_>,
+        saved: Option<NewestCheckpoint>,
         compute: Option<Compute<'_>>,
     ) -> Result<()> {
         if let Some(compute) = compute {
-            return self.pass(act, compute);
+            return self.pass(active, compute);
         }
-        let mut changes = act.changes.iter();
-        match act.effects.transition() {
+        let mut changes = active.changes.iter();
+        match active.effects.transition() {
             Transition::Load { .. }
             | Transition::Fill(_)
             | Transition::Reload { checkpoint: false, .. }
             | Transition::Start { dummy: false, .. } => {
                 changes.try_for_each(|change| self.fill(change.part))
             }
-            Transition::Shard(_) | Transition::Gather(_) => self.reshape(&act),
+            Transition::Shard(_) | Transition::Gather(_) => self.reshape(&active),
             Transition::Onload { .. }
             | Transition::Offload { .. }
             | Transition::Sleep { .. }
             | Transition::Wake { .. } => changes.try_for_each(|change| self.cross(change)),
-            Transition::Wait(_) => self.wait(&mut act),
-            Transition::Sync { from, to, options } => self.sync(&act, from, to, options),
-            Transition::Merge(model) => self.merge(&act, model, self.lora_scale(model)?),
-            Transition::Unmerge(model) => self.merge(&act, model, -self.lora_scale(model)?),
+            Transition::Wait(_) => self.wait(&mut active),
+            Transition::Sync { from, to, options } => self.sync(&active, from, to, options),
+            Transition::Merge(model) => self.merge(&active, model, self.lora_scale(model)?),
+            Transition::Unmerge(model) => self.merge(&active, model, -self.lora_scale(model)?),
             Transition::Reload { engine, checkpoint: true } => {
                 self.reload(engine, &present(saved)?)
             }
-            Transition::Clip(model) => self.clip(&act, model),
-            Transition::Step(model) => self.step(&act, model),
-            Transition::Save { model, mode } => self.save(&mut act, model, mode),
-            Transition::Resume(model) => self.resume(&act, model, &present(saved)?),
+            Transition::Clip(model) => self.clip(&active, model),
+            Transition::Step(model) => self.step(&active, model),
+            Transition::Save { model, mode } => self.save(&mut active, model, mode),
+            Transition::Resume(model) => self.resume(&active, model, &present(saved)?),
             // These only take or free memory. Tied names share one tensor here, and nothing is cached.
             Transition::Start { .. }
             | Transition::Tie(_)
@@ -230,15 +236,15 @@ impl Executor {
         settled.and_then(|()| self.journal.report())
     }
 
-    fn give_up(&mut self, ticket: Ticket, failure: Failure) -> Error {
+    fn give_up(&mut self, ticket: Ticket, failure: FailedTransition) -> Error {
         let (serial, transition) = (ticket.serial(), ticket.effects().transition());
         let waited: Vec<_> =
             ticket.effects().changes().iter().map(|change| change.part.model).collect();
         let (closed, record, error) = match failure {
-            Failure::BeforeWriting(error) => {
+            FailedTransition::BeforeWriting(error) => {
                 (self.machine.cancel(ticket), Record::Cancel { ticket: serial }, error)
             }
-            Failure::WhileWriting(error) => {
+            FailedTransition::WhileWriting(error) => {
                 if let Transition::Save { .. } | Transition::Wait(_) = transition {
                     // The machine now counts these saves as never made, however they end.
                     waited.iter().for_each(|id| self.models[id.index()].saver.give_up(&self.link));
@@ -248,7 +254,7 @@ impl Executor {
         };
         self.journal.append(record);
         // NCCL reports a fault of the GPU under a code of its own, which hides that it is fatal.
-        let fatal = self.restore_order().err().map(Error::from).filter(Error::is_fatal);
+        let fatal = self.clean_up().err().map(Error::from).filter(Error::is_fatal);
         let error = fatal.filter(|_| !error.is_fatal()).unwrap_or(error);
         closed.map_or_else(|violation| self.refusal(violation), |()| error)
     }
@@ -259,15 +265,15 @@ impl Executor {
             self.machine.abandon();
             self.journal.append(Record::Abandon);
             // A failure is met again before the next transition takes memory.
-            let _ = self.restore_order();
+            let _ = self.clean_up();
         }
     }
 
     /// Waits for every stream, and frees whatever the machine does not know of. The result is that
     /// of the wait.
-    fn restore_order(&mut self) -> Result<(), DeviceError> {
+    fn clean_up(&mut self) -> Result<(), DeviceError> {
         let synchronized = self.link.card.synchronize_all();
-        self.is_shaken = synchronized.is_err();
+        self.needs_sync = synchronized.is_err();
         let states: Vec<_> = self.stores.0.keys().map(|&id| (id, self.machine.part(id))).collect();
         let _ = self.settle(states);
         synchronized

@@ -7,8 +7,8 @@ use shardlock_model::Dtype;
 use super::link::{Link, Region};
 use super::peers::{Group, Peers};
 use super::pipeline::{self, Stages};
-use super::relay::{Blocks, Bucket, Slot, cut};
-use super::store::Held;
+use super::relay::{Bucket, Slot, TensorBlocks, cut};
+use super::store::PartCopy;
 use super::topology::Mesh;
 use crate::collectives::Call;
 use crate::device::{Piece, Span, Stream};
@@ -16,11 +16,11 @@ use crate::error::Result;
 
 pub(super) struct Reduction<'b, 'a> {
     /// This rank's gradients so far, in fp32.
-    pub sums: Held<'a>,
+    pub sums: PartCopy<'a>,
     /// Whether the unit's hold nothing yet.
     pub is_new: bool,
     /// The trainer's gradients.
-    pub terms: Blocks<'b, 'a>,
+    pub terms: TensorBlocks<'b, 'a>,
     /// Takes a sum over ranks to what is added.
     pub scale: f32,
     pub mesh: Mesh,
@@ -34,7 +34,7 @@ impl<'a> Reduction<'_, 'a> {
         offsets: Range<u64>,
         scratch: Span<'a>,
     ) -> Result<()> {
-        let Held { layout, region, .. } = self.sums;
+        let PartCopy { layout, region, .. } = self.sums;
         if [self.mesh.shards, self.mesh.replicas] == [Group::ALONE; 2] && !region.is_host() {
             // With no other rank to add, the trainer's buffers need no bucket.
             let sums = region.elements(offsets.clone(), Dtype::F32)?;

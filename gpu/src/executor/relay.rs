@@ -9,28 +9,28 @@ use shardlock_model::layout::{Layout, buckets};
 use shardlock_model::{Dtype, Slice};
 
 use super::delta::Delta;
-use super::link::{Batch, Link, Region, Typed, halves};
+use super::link::{CopyBatch, Link, Region, Typed, halves};
 use super::peers::{Group, Peers};
 use super::pipeline::{self, Stages};
-use super::store::Held;
+use super::store::PartCopy;
 use crate::collectives::Call;
 use crate::device::{Rows, Span, Stream};
 use crate::error::{Result, invalid};
 
 /// Where a slice of one tensor lies.
-pub(super) struct Block<'a> {
+pub(super) struct TensorBlock<'a> {
     pub place: Typed<'a>,
     pub slice: Slice,
 }
 
 /// The block of each tensor, by its index in the layout that is sent.
-pub(super) type Blocks<'b, 'a> = &'b dyn Fn(usize) -> Result<Block<'a>>;
+pub(super) type TensorBlocks<'b, 'a> = &'b dyn Fn(usize) -> Result<TensorBlock<'a>>;
 
-impl<'a> Held<'a> {
-    pub(super) fn block(self, tensor: usize) -> Result<Block<'a>> {
+impl<'a> PartCopy<'a> {
+    pub(super) fn block(self, tensor: usize) -> Result<TensorBlock<'a>> {
         let dtype = self.layout.dtype();
         let region = self.region.elements(self.layout.span(tensor..tensor + 1), dtype)?;
-        Ok(Block { place: (region, dtype), slice: self.layout.slice(tensor, self.rank) })
+        Ok(TensorBlock { place: (region, dtype), slice: self.layout.slice(tensor, self.rank) })
     }
 }
 
@@ -49,7 +49,7 @@ impl<'b, 'a> Bucket<'b, 'a> {
     }
 
     /// The conversions that fill it from `blocks`. They leave its padding as it is.
-    pub(super) fn pack(&self, blocks: Blocks<'_, 'a>) -> Result<Batch<'a>> {
+    pub(super) fn pack(&self, blocks: TensorBlocks<'_, 'a>) -> Result<CopyBatch<'a>> {
         self.pair(blocks, |batch, ours, theirs, rows| {
             let rows = Rows { from_pitch: rows.to_pitch, to_pitch: rows.from_pitch, ..rows };
             batch.add_rows(theirs, ours, rows)
@@ -57,8 +57,8 @@ impl<'b, 'a> Bucket<'b, 'a> {
     }
 
     /// The conversions that give `blocks` whatever it has of them.
-    pub(super) fn unpack(&self, blocks: Blocks<'_, 'a>) -> Result<Batch<'a>> {
-        self.pair(blocks, Batch::add_rows)
+    pub(super) fn unpack(&self, blocks: TensorBlocks<'_, 'a>) -> Result<CopyBatch<'a>> {
+        self.pair(blocks, CopyBatch::add_rows)
     }
 
     pub(super) fn chunk(&self, rank: u32) -> Result<Region<'a>> {
@@ -78,17 +78,17 @@ impl<'b, 'a> Bucket<'b, 'a> {
 
     fn pair(
         &self,
-        blocks: Blocks<'_, 'a>,
-        add: impl Fn(&mut Batch<'a>, Typed<'a>, Typed<'a>, Rows) -> Result<()>,
-    ) -> Result<Batch<'a>> {
+        blocks: TensorBlocks<'_, 'a>,
+        add: impl Fn(&mut CopyBatch<'a>, Typed<'a>, Typed<'a>, Rows) -> Result<()>,
+    ) -> Result<CopyBatch<'a>> {
         let skip = |(region, dtype): Typed<'a>, elements: u64| -> Result<Typed<'a>> {
             Ok((region.bytes(dtype.bytes(elements).0..region.len())?, dtype))
         };
-        let mut batch = Batch::default();
+        let mut batch = CopyBatch::default();
         for rank in self.ranks.clone() {
             let chunk = (self.chunk(rank)?, self.place.1);
             for run in self.layout.runs(rank, self.offsets.clone()) {
-                let Block { place, slice } = blocks(run.tensor)?;
+                let TensorBlock { place, slice } = blocks(run.tensor)?;
                 let columns = self.layout.tensors()[run.tensor].columns();
                 for common in run.within(&slice, columns) {
                     let ours = skip(chunk, run.at - self.offsets.start + common.in_run)?;
@@ -108,9 +108,9 @@ pub(super) enum Supply<'a> {
     /// Its own rows, from a region that starts at offset `start` of the layout.
     Rows { region: Region<'a>, start: u64 },
     /// Its own rows, out of a whole copy.
-    Whole(Held<'a>),
+    Whole(PartCopy<'a>),
     /// Everyone's rows, if it is the one rank that has a whole copy.
-    First(Option<Held<'a>>),
+    First(Option<PartCopy<'a>>),
     /// Nothing: it is in another pool.
     Nothing,
 }
@@ -136,7 +136,7 @@ pub(super) struct Relay<'b, 'a> {
     /// What an adapter adds to the rows in the buckets, which then have the layout's dtype.
     pub merged_in: Option<&'b Delta<'a>>,
     /// Where this rank wants what arrives.
-    pub targets: Option<Blocks<'b, 'a>>,
+    pub targets: Option<TensorBlocks<'b, 'a>>,
 }
 
 impl<'a> Relay<'_, 'a> {
@@ -164,8 +164,8 @@ impl<'a> Relay<'_, 'a> {
     }
 
     /// The conversions that put this rank's supply into `share`, which is its part of a bucket.
-    fn filling(&self, share: &Bucket<'_, 'a>) -> Result<Batch<'a>> {
-        let mut batch = Batch::default();
+    fn filling(&self, share: &Bucket<'_, 'a>) -> Result<CopyBatch<'a>> {
+        let mut batch = CopyBatch::default();
         match self.supply {
             Supply::Rows { region, start } => {
                 let (stored, Range { start: first, end }) = (self.layout.dtype(), &share.offsets);
@@ -216,7 +216,7 @@ impl<'a> Stages<'a> for Relay<'_, 'a> {
         }
         let landed = Bucket { place: ((*landing).into(), self.layout.dtype()), ..share };
         link.convert(self.filler(), &self.filling(&landed)?)?;
-        let mut cast = Batch::default();
+        let mut cast = CopyBatch::default();
         cast.add(landed.place, place)?;
         link.convert(self.filler(), &cast)
     }

@@ -6,13 +6,16 @@ use shardlock_core::{Bytes, Change, HostCopy, ModelId, Part, SaveMode, Traffic};
 use shardlock_model::layout::{Layout, Partition, buckets};
 
 use super::Executor;
-use super::act::Act;
+use super::active::ActiveTransition;
 use super::arena::HostBytes;
 use super::link::{Link, Region};
-use super::peers::Ballot;
-use super::store::{Shared, present};
-use super::training::State;
-use crate::checkpoint::{Claim, Draft, Kind, Manifest, Saved, Shelf, TensorFile, revalidate};
+use super::peers::Voting;
+use super::store::{SharedBytes, present};
+use super::training::TrainingState;
+use crate::checkpoint::{
+    CheckpointDir, DraftCheckpoint, Manifest, Ownership, SavedCheckpoint, TensorFile, TensorSet,
+    revalidate,
+};
 use crate::device::Stream;
 use crate::device::backend::OwnStream;
 use crate::error::{Error, Result, invalid};
@@ -26,14 +29,14 @@ pub(super) struct Saver {
     thread: Option<JoinHandle<(Traffic, Result<()>)>>,
     failure: Option<Error>,
     /// On the first rank, what is being written.
-    draft: Option<Draft>,
-    claim: Claim,
+    draft: Option<DraftCheckpoint>,
+    ownership: Ownership,
 }
 
 /// The checkpoint that the ranks have agreed to resume from.
-pub(super) struct Newest {
+pub(super) struct NewestCheckpoint {
     number: u64,
-    saved: Saved,
+    saved: SavedCheckpoint,
 }
 
 impl Saver {
@@ -52,13 +55,17 @@ impl Saver {
     pub(super) fn give_up(&mut self, link: &Link) {
         let _ = self.join(link);
         self.failure = None;
-        self.draft.take().filter(|it| !self.claim.spares(it)).iter().for_each(Draft::discard);
+        self.draft
+            .take()
+            .filter(|it| !self.ownership.spares(it))
+            .iter()
+            .for_each(DraftCheckpoint::discard);
     }
 
     /// For when every rank has said that its files are written.
     fn publish(&mut self) -> Result<()> {
         if let Some(draft) = &self.draft {
-            self.claim.spare(draft);
+            self.ownership.spare(draft);
             draft.publish()?;
         }
         self.draft = None;
@@ -67,27 +74,27 @@ impl Saver {
 }
 
 /// One rank's share of a save.
-struct Writing {
-    draft: Draft,
+struct SaveJob {
+    draft: DraftCheckpoint,
     manifest: Option<Manifest>,
-    files: Vec<(Kind, Layout, u32, Shared)>,
+    files: Vec<(TensorSet, Layout, u32, SharedBytes)>,
     /// For parts that are read from the card.
     staging: Option<HostBytes>,
 }
 
-impl Writing {
+impl SaveJob {
     fn run(self, link: &Link) -> Result<()> {
         self.manifest.iter().try_for_each(|manifest| self.draft.write_manifest(manifest))?;
         for (kind, layout, rank, bytes) in &self.files {
             let mut file = self.draft.create(*kind, layout, *rank)?;
             match (bytes, &self.staging) {
-                (Shared::Card(buffer), Some(staging)) => {
+                (SharedBytes::Card(buffer), Some(staging)) => {
                     download(link, buffer.all().into(), staging, &mut file)?
                 }
-                (Shared::Card(_), None) => {
+                (SharedBytes::Card(_), None) => {
                     return invalid("a save from the card needs staging memory");
                 }
-                (Shared::Host(bytes), _) => buckets(0..bytes.len(), CHUNK)
+                (SharedBytes::Host(bytes), _) => buckets(0..bytes.len(), CHUNK)
                     .try_for_each(|range| bytes.read(range, |_, bytes| file.append(bytes)))?,
             }
             self.draft.seal(file)?;
@@ -97,8 +104,8 @@ impl Writing {
     }
 }
 
-fn kind(change: &Change) -> Kind {
-    if change.part.part == Part::Optimizer { Kind::Optimizer } else { Kind::Parameters }
+fn kind(change: &Change) -> TensorSet {
+    if change.part.part == Part::Optimizer { TensorSet::Optimizer } else { TensorSet::Parameters }
 }
 
 /// On a stream of the background, since the trainer may be using the others.
@@ -123,27 +130,33 @@ fn download(
 impl Executor {
     /// Before a save starts: sees the one before it published, and refuses settings that JSON
     /// cannot hold.
-    pub(super) fn vet_save(&mut self, model: ModelId) -> Result<()> {
+    pub(super) fn validate_save(&mut self, model: ModelId) -> Result<()> {
         self.models[model.index()].saver.publish()?;
         Ok(self.models[model.index()].training.state.next_step(0).factors().map(drop)?)
     }
 
-    pub(super) fn save(&mut self, act: &mut Act<'_>, model: ModelId, mode: SaveMode) -> Result<()> {
-        let (is_first, shelf) = (self.topology.rank == 0, self.shelf(model));
-        let number = shelf.and_then(|shelf| if is_first { shelf.start_draft() } else { Ok(0) });
-        let number = act.ballot.cast(&mut self.peers, "the start of a checkpoint", number)?;
-        let number = self.peers.share(act.ballot.group, number)?[0];
-        self.models[model.index()].saver.claim.write(number);
-        let draft = self.shelf(model)?.draft(number);
+    pub(super) fn save(
+        &mut self,
+        active: &mut ActiveTransition<'_>,
+        model: ModelId,
+        mode: SaveMode,
+    ) -> Result<()> {
+        let (is_first, directory) = (self.topology.rank == 0, self.directory(model));
+        let number =
+            directory.and_then(|directory| if is_first { directory.start_draft() } else { Ok(0) });
+        let number = active.voting.cast(&mut self.peers, "the start of a checkpoint", number)?;
+        let number = self.peers.share(active.voting.group, number)?[0];
+        self.models[model.index()].saver.ownership.write(number);
+        let draft = self.directory(model)?.draft(number);
         self.models[model.index()].saver.draft = is_first.then(|| draft.clone());
-        let writing = self.plan_writing(act.changes, model, mode, draft);
+        let job = self.plan_save(active.changes, model, mode, draft);
         if mode == SaveMode::Blocking {
-            let written = writing.and_then(|writing| writing.run(&self.link));
-            return self.finish_saves(act, &[model], written);
+            let written = job.and_then(|job| job.run(&self.link));
+            return self.finish_saves(active, &[model], written);
         }
-        let (writing, link) = (writing?, Link::new(self.link.card.clone()));
+        let (job, link) = (job?, Link::new(self.link.card.clone()));
         let write = move || {
-            let outcome = writing.run(&link);
+            let outcome = job.run(&link);
             (link.moved.get(), outcome)
         };
         let thread = thread::Builder::new().name("shardlock-save".to_owned()).spawn(write);
@@ -156,13 +169,13 @@ impl Executor {
     /// Waits until every rank has written its files for `models`, and sees them published.
     pub(super) fn finish_saves(
         &mut self,
-        act: &mut Act<'_>,
+        active: &mut ActiveTransition<'_>,
         models: &[ModelId],
         so_far: Result<()>,
     ) -> Result<()> {
         let joined = models.iter().map(|model| self.models[model.index()].saver.join(&self.link));
         let written = joined.fold(so_far, Result::and);
-        act.ballot.cast(&mut self.peers, "the end of the copies and saves", written)?;
+        active.voting.cast(&mut self.peers, "the end of the copies and saves", written)?;
         // On a network file system, each rank may have missed the others' last files.
         let published = models.iter().map(|model| self.models[model.index()].saver.publish());
         published.collect::<Vec<_>>().into_iter().collect()
@@ -176,18 +189,18 @@ impl Executor {
         })
     }
 
-    fn plan_writing(
+    fn plan_save(
         &self,
         changes: &[Change],
         model: ModelId,
         mode: SaveMode,
-        draft: Draft,
-    ) -> Result<Writing> {
-        let running = &self.models[model.index()];
+        draft: DraftCheckpoint,
+    ) -> Result<SaveJob> {
+        let runtime = &self.models[model.index()];
         let trained = self.trained_part(model);
         let dtype = self.layout(trained)?.dtype();
         let mut manifest =
-            Manifest::new(dtype, running.lora_rank, running.training.state.progress.clone());
+            Manifest::new(dtype, runtime.lora_rank, runtime.training.state.progress.clone());
         let (mut files, mut staging) = (Vec::new(), None);
         for change in changes.iter().filter(|change| change.from.exists()) {
             let kind = kind(change);
@@ -202,7 +215,7 @@ impl Executor {
                 let staged = self.arena.take(Bytes(held.region.len()))?;
                 self.link.copy(Stream::Download, held.region, (&staged).into())?;
                 self.link.card.synchronize(Stream::Download)?;
-                bytes = Shared::Host(staged.into());
+                bytes = SharedBytes::Host(staged.into());
             } else if !held.region.is_host() && staging.is_none() {
                 staging = Some(self.staging(trained)?);
             }
@@ -213,7 +226,7 @@ impl Executor {
                 bytes,
             ));
         }
-        Ok(Writing {
+        Ok(SaveJob {
             draft,
             manifest: (self.topology.rank == 0).then_some(manifest),
             files,
@@ -227,26 +240,29 @@ impl Executor {
         &mut self,
         model: ModelId,
         reader: ModelId,
-        ballot: &mut Ballot,
-    ) -> Result<Newest> {
+        voting: &mut Voting,
+    ) -> Result<NewestCheckpoint> {
         let spec = self.machine.spec();
         let is_first = self.topology.rank == 0 && self.topology.holds(spec, model);
         let is_reader = self.topology.holds(spec, reader);
         let ranks = spec.pools[self.topology.pool.index()].ranks;
-        let shelf = self.models[model.index()].saver.publish().and_then(|()| self.shelf(model));
-        let newest = shelf.clone().and_then(|shelf| if is_first { shelf.newest() } else { Ok(0) });
-        let newest = ballot.cast(&mut self.peers, "the choice of a checkpoint", newest)?;
-        let number = self.peers.share(ballot.group, newest)?.into_iter().max().unwrap_or(0);
-        let folder = shelf?.published(number);
+        let directory =
+            self.models[model.index()].saver.publish().and_then(|()| self.directory(model));
+        let newest = directory
+            .clone()
+            .and_then(|directory| if is_first { directory.newest() } else { Ok(0) });
+        let newest = voting.cast(&mut self.peers, "the choice of a checkpoint", newest)?;
+        let number = self.peers.share(voting.group, newest)?.into_iter().max().unwrap_or(0);
+        let folder = directory?.published(number);
         revalidate(&folder);
-        let saved = Saved::open(&folder, self.layout(self.trained_part(model))?);
+        let saved = SavedCheckpoint::open(&folder, self.layout(self.trained_part(model))?);
         let checked = saved.and_then(|saved| {
             if is_reader {
                 saved.verify(self.topology.rank, ranks)?;
             }
-            Ok(Newest { number, saved })
+            Ok(NewestCheckpoint { number, saved })
         });
-        ballot.cast(&mut self.peers, "the check of a checkpoint", checked)
+        voting.cast(&mut self.peers, "the check of a checkpoint", checked)
     }
 
     /// The actor that `engine` generates for.
@@ -256,31 +272,36 @@ impl Executor {
 
     /// Reads the actor's checkpoint into an engine. Under LoRA that is the adapter alone, which is
     /// the last of the engine's tensors.
-    pub(super) fn reload(&self, engine: ModelId, newest: &Newest) -> Result<()> {
+    pub(super) fn reload(&self, engine: ModelId, newest: &NewestCheckpoint) -> Result<()> {
         let weights = engine.part(Part::Weights);
         let saved = self.layout(self.trained_part(self.served(engine)?))?.tensors();
         let ours = self.layout(weights)?.tensors();
         let first = ours.len().saturating_sub(saved.len());
-        self.fill_from(weights, first, newest.saved.source(Kind::Parameters))
+        self.fill_from(weights, first, newest.saved.source(TensorSet::Parameters))
     }
 
-    pub(super) fn resume(&mut self, act: &Act<'_>, model: ModelId, newest: &Newest) -> Result<()> {
-        let Newest { number, saved } = newest;
-        for change in act.changes {
+    pub(super) fn resume(
+        &mut self,
+        active: &ActiveTransition<'_>,
+        model: ModelId,
+        newest: &NewestCheckpoint,
+    ) -> Result<()> {
+        let NewestCheckpoint { number, saved } = newest;
+        for change in active.changes {
             let kind = kind(change);
             self.fill_from(change.part, 0, saved.source(kind))?;
         }
-        let running = &mut self.models[model.index()];
-        running.training.state = State::at(saved.progress());
-        running.saver.claim.resume(*number);
+        let runtime = &mut self.models[model.index()];
+        runtime.training.state = TrainingState::at(saved.progress());
+        runtime.saver.ownership.resume(*number);
         Ok(())
     }
 
-    fn shelf(&self, model: ModelId) -> Result<Shelf> {
+    fn directory(&self, model: ModelId) -> Result<CheckpointDir> {
         match &self.checkpoints {
             Some(checkpoints) => {
-                let shelf = checkpoints.shelf(&self.names.show(&model).to_string());
-                Ok(shelf.claimed(self.models[model.index()].saver.claim))
+                let directory = checkpoints.directory(&self.names.show(&model).to_string());
+                Ok(directory.owned(self.models[model.index()].saver.ownership))
             }
             None => invalid("`save` and `resume` need a folder; set `Setup::checkpoints`"),
         }

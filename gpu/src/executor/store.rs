@@ -31,20 +31,20 @@ pub(super) struct Store {
 
 /// One copy of a part: its layout, this rank's index in that layout, and its bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Held<'a> {
+pub(super) struct PartCopy<'a> {
     pub layout: &'a Layout,
     pub rank: u32,
     pub region: Region<'a>,
 }
 
 /// The bytes of a copy, for another thread to read.
-pub(super) enum Shared {
+pub(super) enum SharedBytes {
     Card(Arc<CardBuffer>),
     Host(Arc<HostBytes>),
 }
 
 /// Which buffers a state has.
-struct Needs {
+struct NeededBuffers {
     card: bool,
     gathered: bool,
     host: bool,
@@ -99,13 +99,13 @@ impl Store {
         }
     }
 
-    fn needs(&self, state: PartState) -> Needs {
+    fn needs(&self, state: PartState) -> NeededBuffers {
         // With one shard, a whole copy is the shard.
         let host = state.host.map(|copy| match self.layout.partition().ranks() {
             1 => HostCopy::Shard,
             _ => copy,
         });
-        Needs {
+        NeededBuffers {
             card: state.card.is_some(),
             gathered: state.card == Some(CardCopy::Gathered),
             host: host == Some(HostCopy::Shard),
@@ -117,8 +117,8 @@ impl Store {
     /// The host memory of this part in `state`.
     pub(super) fn host_bytes(&self, state: PartState) -> Bytes {
         match self.needs(state) {
-            Needs { host: true, .. } => self.bytes,
-            Needs { host_whole: true, .. } => self.whole.bytes(),
+            NeededBuffers { host: true, .. } => self.bytes,
+            NeededBuffers { host_whole: true, .. } => self.whole.bytes(),
             _ => Bytes::ZERO,
         }
     }
@@ -131,38 +131,42 @@ impl Store {
         self.card.as_ref().filter(|buffer| buffer.is_resident())
     }
 
-    pub(super) fn on_card(&self) -> Option<Held<'_>> {
+    pub(super) fn on_card(&self) -> Option<PartCopy<'_>> {
         let region = self.resident()?.all().into();
-        Some(Held { layout: &self.layout, rank: self.rank, region })
+        Some(PartCopy { layout: &self.layout, rank: self.rank, region })
     }
 
-    pub(super) fn on_host(&self) -> Option<Held<'_>> {
+    pub(super) fn on_host(&self) -> Option<PartCopy<'_>> {
         let region = self.host.as_deref()?.into();
-        Some(Held { layout: &self.layout, rank: self.rank, region })
+        Some(PartCopy { layout: &self.layout, rank: self.rank, region })
     }
 
-    pub(super) fn gathered(&self) -> Option<Held<'_>> {
-        Some(Held { layout: &self.whole, rank: 0, region: self.gathered.as_ref()?.all().into() })
+    pub(super) fn gathered(&self) -> Option<PartCopy<'_>> {
+        Some(PartCopy {
+            layout: &self.whole,
+            rank: 0,
+            region: self.gathered.as_ref()?.all().into(),
+        })
     }
 
-    pub(super) fn whole_on_host(&self) -> Option<Held<'_>> {
-        Some(Held { layout: &self.whole, rank: 0, region: self.host_whole.as_deref()?.into() })
+    pub(super) fn whole_on_host(&self) -> Option<PartCopy<'_>> {
+        Some(PartCopy { layout: &self.whole, rank: 0, region: self.host_whole.as_deref()?.into() })
     }
 
     /// This rank's own part: on the card if it is there.
-    pub(super) fn shard(&self) -> Result<Held<'_>> {
+    pub(super) fn shard(&self) -> Result<PartCopy<'_>> {
         present(self.on_card().or(self.on_host()))
     }
 
     /// The copy that work reads and writes. A rank has none of a model that another has loaded.
-    pub(super) fn current(&self) -> Option<Held<'_>> {
+    pub(super) fn current(&self) -> Option<PartCopy<'_>> {
         self.on_card().or(self.on_host()).or(self.whole_on_host())
     }
 
     /// The bytes of the [`current`](Self::current) copy.
-    pub(super) fn share(&self) -> Option<Shared> {
-        let host = || self.host.clone().or(self.host_whole.clone()).map(Shared::Host);
-        self.resident().cloned().map(Shared::Card).or_else(host)
+    pub(super) fn share(&self) -> Option<SharedBytes> {
+        let host = || self.host.clone().or(self.host_whole.clone()).map(SharedBytes::Host);
+        self.resident().cloned().map(SharedBytes::Card).or_else(host)
     }
 }
 

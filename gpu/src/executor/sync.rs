@@ -9,7 +9,7 @@ use shardlock_core::{HostCopy, ModelId, Part, PartId, SyncOptions};
 use shardlock_model::{Dtype, Tensor};
 
 use super::Executor;
-use super::act::Act;
+use super::active::ActiveTransition;
 use super::delta::Delta;
 use super::merge::{Factors, Segment, factors_room, segments};
 use super::moves::supply;
@@ -32,13 +32,18 @@ struct Transfer<'b, 'a> {
 
 impl Executor {
     /// Refuses a sync for which the setup lacks something.
-    pub(super) fn vet_sync(&self, from: ModelId, to: ModelId, options: SyncOptions) -> Result<()> {
-        self.vet_receiver(from, to)?;
+    pub(super) fn validate_sync(
+        &self,
+        from: ModelId,
+        to: ModelId,
+        options: SyncOptions,
+    ) -> Result<()> {
+        self.validate_receiver(from, to)?;
         self.scale_on_the_way(from, to, options).map(drop)
     }
 
     /// Refuses a receiver whose tensors are not those of `from`.
-    pub(super) fn vet_receiver(&self, from: ModelId, to: ModelId) -> Result<()> {
+    pub(super) fn validate_receiver(&self, from: ModelId, to: ModelId) -> Result<()> {
         let mut sent: Vec<_> = self.layout(from.part(Part::Weights))?.tensors().iter().collect();
         if let Some(adapter) = self.own_adapter(from).filter(|_| self.takes_adapter(to)) {
             sent.extend(self.layout(adapter)?.tensors());
@@ -54,7 +59,7 @@ impl Executor {
 
     pub(super) fn sync(
         &mut self,
-        act: &Act<'_>,
+        active: &ActiveTransition<'_>,
         from: ModelId,
         to: ModelId,
         options: SyncOptions,
@@ -68,12 +73,12 @@ impl Executor {
         if !receives && !is_first_copy {
             return Ok(());
         }
-        let rooms = [sender.pool, receiver.pool].map(|pool| act.effects.cost(pool).buffers.0);
+        let rooms = [sender.pool, receiver.pool].map(|pool| active.effects.cost(pool).buffers.0);
         let adapter = self.own_adapter(from);
         if let Some(adapter) = adapter.filter(|_| !self.takes_adapter(to) && !options.only_weights)
         {
             let scale = self.scale_on_the_way(from, to, options)?;
-            return self.sync_merging(act, adapter, to, rooms, scale);
+            return self.sync_merging(active, adapter, to, rooms, scale);
         }
 
         let base = from.part(Part::Weights);
@@ -86,13 +91,13 @@ impl Executor {
             parts.extend(adapter.map(|adapter| (adapter, in_base)));
         }
         let dtype = self.layout(to.part(Part::Weights))?.dtype();
-        let buckets = act.scratch.span(0..rooms[0].min(rooms[1]))?;
+        let buckets = active.scratch.span(0..rooms[0].min(rooms[1]))?;
         let mut outcome = Ok(());
         for (part, first_tensor) in parts {
             let offsets = 0..self.layout(part)?.elements();
             let transfer =
                 Transfer { part, offsets, first_tensor, dtype, buckets, merged_in: None };
-            outcome = outcome.and(self.send(act, to, transfer));
+            outcome = outcome.and(self.send(active, to, transfer));
         }
         // An older adapter would stay in use, or a merged one would be applied twice.
         let is_base_alone =
@@ -126,7 +131,7 @@ impl Executor {
     /// `rooms` are the scratch buffers of the sender's and the receiver's pools.
     fn sync_merging(
         &mut self,
-        act: &Act<'_>,
+        active: &ActiveTransition<'_>,
         adapter: PartId,
         to: ModelId,
         rooms: [u64; 2],
@@ -134,11 +139,11 @@ impl Executor {
     ) -> Result<()> {
         let base = adapter.model.part(Part::Weights);
         let layout = self.layout(base)?.clone();
-        let change = act.changes.iter().find(|change| change.part == adapter);
+        let change = active.changes.iter().find(|change| change.part == adapter);
         let room = factors_room(self.stores.get(adapter)?);
         let start = if change.is_some() { room } else { 0 };
         let buckets =
-            act.scratch.span(start..start + rooms[0].saturating_sub(room).min(rooms[1]))?;
+            active.scratch.span(start..start + rooms[0].saturating_sub(room).min(rooms[1]))?;
         let mut outcome = Ok(());
         for Segment { offsets, adapted } in segments(&layout) {
             let mut delta = None;
@@ -148,12 +153,12 @@ impl Executor {
                     adapter: store,
                     change,
                     holders: self.topology.mesh(adapter.model).shards,
-                    room: act.scratch.span(0..room)?,
+                    room: active.scratch.span(0..room)?,
                     buckets,
                 };
                 outcome = outcome.and(factors.gather(&self.link, &mut self.peers, adapted));
                 if let Some(scale) = scale {
-                    delta = Some(Delta::new(adapted, &store.layout, act.scratch, scale)?);
+                    delta = Some(Delta::new(adapted, &store.layout, active.scratch, scale)?);
                 }
             }
             let transfer = Transfer {
@@ -165,12 +170,17 @@ impl Executor {
                 buckets,
                 merged_in: delta.as_ref(),
             };
-            outcome = outcome.and(self.send(act, to, transfer));
+            outcome = outcome.and(self.send(active, to, transfer));
         }
         outcome
     }
 
-    fn send(&mut self, act: &Act<'_>, to: ModelId, transfer: Transfer<'_, '_>) -> Result<()> {
+    fn send(
+        &mut self,
+        active: &ActiveTransition<'_>,
+        to: ModelId,
+        transfer: Transfer<'_, '_>,
+    ) -> Result<()> {
         let Transfer { part, offsets, first_tensor, dtype, buckets, merged_in } = transfer;
         let spec = self.machine.spec();
         let sender_pool = present(spec.model(part.model))?.pool;
@@ -178,7 +188,7 @@ impl Executor {
         let sent = self.stores.get(part)?;
         let received = self.stores.get(to.part(Part::Weights))?;
         let receives = self.topology.holds(spec, to);
-        let change = act.changes.iter().find(|change| change.part == part);
+        let change = active.changes.iter().find(|change| change.part == part);
         let block = |tensor| received.shard()?.block(first_tensor + tensor);
         let relay = Relay {
             layout: &sent.layout,

@@ -12,7 +12,7 @@ use crate::progress::{Hyperparameters, Progress};
 /// The optimizer, clipping and progress of one trained model, from
 /// [`Executor::training`](super::Executor::training). Give every rank the same.
 pub struct Training {
-    pub(super) state: State,
+    pub(super) state: TrainingState,
     pub(super) clip: Box<dyn Clip>,
     /// The trainer has set a clip, which the machine has to be told of.
     pub(super) has_own_clip: bool,
@@ -21,7 +21,7 @@ pub struct Training {
 
 /// What is put back when a transition fails.
 #[derive(Clone, Debug)]
-pub(super) struct State {
+pub(super) struct TrainingState {
     pub progress: Progress,
     /// The true gradients are the stored ones times this. The step applies it as it reads them.
     pub scale: f32,
@@ -96,7 +96,7 @@ impl Training {
             Ok(card.adamw(Stream::Compute, state, step)?)
         }
         Self {
-            state: State::at(Progress::default()),
+            state: TrainingState::at(Progress::default()),
             has_own_clip: false,
             clip: Box::new(MaxNorm(clip.unwrap_or(f32::INFINITY))),
             step: Box::new(adamw),
@@ -131,7 +131,7 @@ impl Training {
     }
 }
 
-impl State {
+impl TrainingState {
     /// With no gradients yet.
     pub(super) fn at(progress: Progress) -> Self {
         Self { progress, scale: 1.0, norm: None }

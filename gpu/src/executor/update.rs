@@ -4,24 +4,25 @@ use shardlock_core::{ModelId, Part};
 use shardlock_model::Dtype;
 
 use super::Executor;
-use super::act::Act;
+use super::active::ActiveTransition;
 use super::arena::HostBytes;
 use super::link::Region;
-use super::store::Held;
+use super::store::PartCopy;
 use super::training::{Clip, MaxNorm, Window};
-use super::window::{Lane, sweep};
+use super::window::{Operand, sweep};
 use crate::device::AdamWState;
 use crate::error::Result;
 
 impl Executor {
     /// Finds the scale. No gradient is rewritten, so clipping costs one read and no memory.
-    pub(super) fn clip(&mut self, act: &Act<'_>, model: ModelId) -> Result<()> {
-        let Held { layout, rank, region } = self.stores.get(model.part(Part::Grads))?.shard()?;
+    pub(super) fn clip(&mut self, active: &ActiveTransition<'_>, model: ModelId) -> Result<()> {
+        let PartCopy { layout, rank, region } =
+            self.stores.get(model.part(Part::Grads))?.shard()?;
         let (link, training) = (&self.link, &mut self.models[model.index()].training);
-        let lane = Lane { region, dtype: Dtype::F32, is_new: false, is_written: false };
+        let operand = Operand { region, dtype: Dtype::F32, is_new: false, is_written: false };
         let mut ours = 0.0;
         let measured =
-            sweep(link, layout.elements(), [lane], act.scratch, |offsets, [gradients]| {
+            sweep(link, layout.elements(), [operand], active.scratch, |offsets, [gradients]| {
                 let figure = training.clip.measure(
                     &link.card,
                     &Window { layout, rank, offsets },
@@ -39,13 +40,13 @@ impl Executor {
         Ok(())
     }
 
-    pub(super) fn step(&mut self, act: &Act<'_>, model: ModelId) -> Result<()> {
-        let Held { layout, rank, region: params } =
+    pub(super) fn step(&mut self, active: &ActiveTransition<'_>, model: ModelId) -> Result<()> {
+        let PartCopy { layout, rank, region: params } =
             self.stores.get(self.trained_part(model))?.shard()?;
         let grads = self.stores.get(model.part(Part::Grads))?.shard()?.region;
         let moments = self.stores.get(model.part(Part::Optimizer))?.shard()?.region;
         let is_new =
-            act.changes.iter().any(|it| it.part.part == Part::Optimizer && !it.from.exists());
+            active.changes.iter().any(|it| it.part.part == Part::Optimizer && !it.from.exists());
         let (link, training) = (&self.link, &mut self.models[model.index()].training);
         if is_new {
             training.state.progress.steps = 0;
@@ -55,25 +56,33 @@ impl Executor {
             return if is_new { link.zero(moments) } else { Ok(()) };
         }
         let (elements, dtype) = (layout.elements(), layout.dtype());
-        let lane = |region, dtype, is_new, is_written| Lane { region, dtype, is_new, is_written };
+        let operand =
+            |region, dtype, is_new, is_written| Operand { region, dtype, is_new, is_written };
         let moment = |range| {
-            moments.elements(range, Dtype::F32).map(|it| lane(it, Dtype::F32, is_new, true))
+            moments.elements(range, Dtype::F32).map(|it| operand(it, Dtype::F32, is_new, true))
         };
         let (params, grads) =
-            (lane(params, dtype, false, true), lane(grads, Dtype::F32, false, false));
-        let lanes = [params, grads, moment(0..elements)?, moment(elements..2 * elements)?];
+            (operand(params, dtype, false, true), operand(grads, Dtype::F32, false, false));
+        let operands = [params, grads, moment(0..elements)?, moment(elements..2 * elements)?];
         let step = training.state.next_step(training.state.progress.steps);
         training.state.progress.steps = step.step;
-        sweep(link, elements, lanes, act.scratch, |offsets, [params, grads, mean, variance]| {
-            let state = AdamWState { params: params.floats(dtype), grads, mean, variance };
-            (training.step)(&link.card, &Window { layout, rank, offsets }, state, &step)
-        })
+        sweep(
+            link,
+            elements,
+            operands,
+            active.scratch,
+            |offsets, [params, grads, mean, variance]| {
+                let state = AdamWState { params: params.floats(dtype), grads, mean, variance };
+                (training.step)(&link.card, &Window { layout, rank, offsets }, state, &step)
+            },
+        )
     }
 
     /// Before a step writes anything: checks its settings, and finds the norm if no clip has, so
     /// that gradients which are not finite are never applied.
-    pub(super) fn vet_step(&mut self, model: ModelId) -> Result<()> {
-        let Held { layout, rank, region } = self.stores.get(model.part(Part::Grads))?.shard()?;
+    pub(super) fn validate_step(&mut self, model: ModelId) -> Result<()> {
+        let PartCopy { layout, rank, region } =
+            self.stores.get(model.part(Part::Grads))?.shard()?;
         let state = &mut self.models[model.index()].training.state;
         if state.norm.is_none() {
             let window = Window { layout, rank, offsets: 0..layout.elements() };

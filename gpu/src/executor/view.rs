@@ -10,7 +10,7 @@ use twox_hash::XxHash3_64;
 
 use super::Executor;
 use super::link::{Link, Region};
-use super::store::Held;
+use super::store::PartCopy;
 use crate::device::{Card, Span, Stream};
 use crate::error::Result;
 use crate::source::Aligned;
@@ -22,7 +22,7 @@ const CHUNK: u64 = 1 << 18;
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     card: &'a Card,
-    held: Held<'a>,
+    held: PartCopy<'a>,
 }
 
 impl Executor {

@@ -6,13 +6,13 @@ use shardlock_model::Dtype;
 use shardlock_model::layout::buckets;
 
 use super::link::{Link, Region, halves};
-use super::store::Held;
+use super::store::PartCopy;
 use crate::device::{Event, Span, Stream};
 use crate::error::{Result, invalid};
 
 /// Uploads the unit that a pass is expected to want next while it computes on the last.
 pub(super) struct Prefetcher<'a> {
-    weights: Held<'a>,
+    weights: PartCopy<'a>,
     /// The units of one micro-batch, in the order that they are expected in.
     order: Vec<usize>,
     /// What this micro-batch has yet to ask for, last first.
@@ -27,7 +27,7 @@ pub(super) struct Prefetcher<'a> {
 impl<'a> Prefetcher<'a> {
     /// Takes its windows from the end of `scratch`, and returns the rest.
     pub(super) fn new(
-        weights: Held<'a>,
+        weights: PartCopy<'a>,
         order: Vec<usize>,
         micro_batches: u32,
         scratch: Span<'a>,
@@ -87,7 +87,7 @@ impl<'a> Prefetcher<'a> {
 
 /// One of several arrays of equally many elements that a kernel works on.
 #[derive(Clone, Copy)]
-pub(super) struct Lane<'a> {
+pub(super) struct Operand<'a> {
     pub region: Region<'a>,
     pub dtype: Dtype,
     /// It holds nothing yet, and starts as zeros.
@@ -102,13 +102,16 @@ pub(super) struct Lane<'a> {
 pub(super) fn sweep<'a, const N: usize>(
     link: &Link,
     elements: u64,
-    lanes: [Lane<'a>; N],
+    operands: [Operand<'a>; N],
     scratch: Span<'a>,
     mut kernel: impl FnMut(Range<u64>, [Span<'a>; N]) -> Result<()>,
 ) -> Result<()> {
     let halves = halves(scratch)?;
-    let streamed: u64 =
-        lanes.iter().filter(|lane| lane.region.is_host()).map(|lane| lane.dtype.width()).sum();
+    let streamed: u64 = operands
+        .iter()
+        .filter(|operand| operand.region.is_host())
+        .map(|operand| operand.dtype.width())
+        .sum();
     // An even length keeps every lane aligned, whatever the dtype of the one before it.
     let length = halves[0].len().checked_div(streamed).map_or(elements, |length| length & !1);
     if length == 0 && elements > 0 {
@@ -119,17 +122,17 @@ pub(super) fn sweep<'a, const N: usize>(
         let (mut room, emptied) = (halves[index % 2], &mut emptied[index % 2]);
         emptied.iter().try_for_each(|event| link.card.wait(Stream::Upload, event))?;
         let mut spans = [room; N];
-        for (lane, span) in lanes.iter().zip(&mut spans) {
-            let home = lane.region.elements(range.clone(), lane.dtype)?;
+        for (operand, span) in operands.iter().zip(&mut spans) {
+            let home = operand.region.elements(range.clone(), operand.dtype)?;
             *span = if home.is_host() { room.span(0..home.len())? } else { home.on_card()? };
             let stream = if streamed > 0 { Stream::Upload } else { Stream::Compute };
-            if lane.is_new {
+            if operand.is_new {
                 link.card.zero(stream, *span)?;
             } else if home.is_host() {
                 link.copy(stream, home, (*span).into())?;
             }
             if home.is_host() {
-                room = room.span(lane.dtype.bytes(length).0..room.len())?;
+                room = room.span(operand.dtype.bytes(length).0..room.len())?;
             }
         }
         if streamed == 0 {
@@ -138,13 +141,13 @@ pub(super) fn sweep<'a, const N: usize>(
         link.card.follow(Stream::Compute, Stream::Upload)?;
         kernel(range.clone(), spans)?;
         link.card.follow(Stream::Download, Stream::Compute)?;
-        for (lane, span) in
-            lanes.iter().zip(spans).filter(|(it, _)| it.is_written && it.region.is_host())
+        for (operand, span) in
+            operands.iter().zip(spans).filter(|(it, _)| it.is_written && it.region.is_host())
         {
             link.copy(
                 Stream::Download,
                 span.into(),
-                lane.region.elements(range.clone(), lane.dtype)?,
+                operand.region.elements(range.clone(), operand.dtype)?,
             )?;
         }
         *emptied = Some(link.card.record(Stream::Download)?);

@@ -15,7 +15,7 @@ use crate::device::{DeviceError, Result};
 
 const RETRY: Duration = Duration::from_millis(20);
 /// How long one connection may keep either side waiting.
-const PATIENCE: Duration = Duration::from_secs(2);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(2);
 const LINE_BYTES_MAX: u64 = 1024;
 
 pub(super) fn share(
@@ -67,7 +67,7 @@ fn listen(place: &Place) -> io::Result<TcpListener> {
 /// Returns the rank that was given the id.
 fn answer(mut caller: &TcpStream, place: &Place, id: NcclId) -> io::Result<usize> {
     caller.set_nonblocking(false)?;
-    caller.set_read_timeout(Some(PATIENCE))?;
+    caller.set_read_timeout(Some(CONNECTION_TIMEOUT))?;
     let mut line = String::new();
     BufReader::new(caller.take(LINE_BYTES_MAX)).read_line(&mut line)?;
     let rank = line.strip_prefix(&greeting(place)).and_then(|rank| rank.trim().parse().ok());
@@ -93,11 +93,12 @@ fn fetch(place: &Place, timeout: Duration) -> Result<NcclId> {
 fn ask(place: &Place, host: &str) -> io::Result<NcclId> {
     let mut connection = Err(io::ErrorKind::AddrNotAvailable.into());
     for address in (host, place.port).to_socket_addrs()? {
-        connection = connection.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
+        connection =
+            connection.or_else(|_| TcpStream::connect_timeout(&address, CONNECTION_TIMEOUT));
     }
     let (mut connection, line) = (connection?, format!("{}{}\n", greeting(place), place.rank));
     // Rank 0 counts us as served once it answers, so outwait the strangers ahead of us.
-    connection.set_read_timeout(Some(5 * PATIENCE))?;
+    connection.set_read_timeout(Some(5 * CONNECTION_TIMEOUT))?;
     connection.write_all(line.as_bytes())?;
     let (mut echo, mut id) = (vec![0; line.len()], NcclId([0; 128]));
     connection.read_exact(&mut echo)?;

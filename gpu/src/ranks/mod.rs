@@ -59,8 +59,7 @@ impl Rank {
     }
 }
 
-/// What the CUDA driver says of itself when it is the test double. Reports should print it.
-#[doc(hidden)]
-pub fn driver_double() -> Option<&'static str> {
+/// What the CUDA driver says of itself when it is the test double.
+fn driver_double() -> Option<&'static str> {
     Driver::get().ok()?.double.as_deref()
 }

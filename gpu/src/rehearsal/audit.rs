@@ -14,14 +14,14 @@ use shardlock_core::{
 use shardlock_model::Tensor;
 use twox_hash::XxHash3_64;
 
+use super::executors::{Executors, read, recast, rows};
 use super::lora;
-use super::ranks::{Ranks, read, recast, rows};
 use crate::error::{Error, Result};
 use crate::executor::Setup;
 use crate::source::Aligned;
 
 /// Says where a part is wrong, if it is.
-type Finding = Option<String>;
+type Discrepancy = Option<String>;
 
 #[derive(Default)]
 pub(super) struct Audit {
@@ -40,7 +40,7 @@ impl Audit {
     pub(super) fn before(
         &mut self,
         setup: &Setup,
-        ranks: &mut Ranks,
+        ranks: &mut Executors,
         effects: &Effects,
     ) -> Result<()> {
         self.expected.clear();
@@ -78,7 +78,7 @@ impl Audit {
     pub(super) fn after(
         &mut self,
         setup: &Setup,
-        ranks: &mut Ranks,
+        ranks: &mut Executors,
         effects: &Effects,
     ) -> Result<()> {
         let transition = effects.transition();
@@ -109,7 +109,7 @@ impl Audit {
     pub(super) fn digest_of_replicas(
         &mut self,
         setup: &Setup,
-        ranks: &Ranks,
+        ranks: &Executors,
         part: PartId,
     ) -> Result<Option<u64>> {
         if ranks.machine().part(part).contents == Contents::Undefined {
@@ -127,10 +127,10 @@ impl Audit {
     fn check(
         &mut self,
         setup: &Setup,
-        ranks: &mut Ranks,
+        ranks: &mut Executors,
         effects: &Effects,
         change: &Change,
-    ) -> Result<Finding> {
+    ) -> Result<Discrepancy> {
         let Change { part, from, to, .. } = *change;
         if let Some(expected) = self.expected.remove(&part) {
             return self.compare_with_hashes(ranks, part, &expected);
@@ -163,7 +163,7 @@ impl Audit {
     fn note_checkpoint(
         &mut self,
         setup: &Setup,
-        ranks: &Ranks,
+        ranks: &Executors,
         model: ModelId,
         effects: &Effects,
     ) -> Result<()> {
@@ -189,7 +189,7 @@ impl Audit {
     }
 
     /// An engine's last tensors become the checkpoint's. Under LoRA, those before them stay.
-    fn expect_reload(&mut self, ranks: &Ranks, engine: ModelId) -> Result<()> {
+    fn expect_reload(&mut self, ranks: &Executors, engine: ModelId) -> Result<()> {
         let part = engine.part(Part::Weights);
         let Some(saved) = self.saved.get(&part) else { return Ok(()) };
         let mut expected = Vec::new();
@@ -201,7 +201,7 @@ impl Audit {
         Ok(())
     }
 
-    fn compare_rank_hashes(&mut self, ranks: &mut Ranks, part: PartId) -> Result<Finding> {
+    fn compare_rank_hashes(&mut self, ranks: &mut Executors, part: PartId) -> Result<Discrepancy> {
         let Some(before) = self.rank_hashes.get(&part) else { return Ok(None) };
         let after = ranks.hash_on_each(part)?;
         self.verified += ranks.first_views(part).map(|view| view.layout().bytes()).sum();
@@ -211,10 +211,10 @@ impl Audit {
 
     fn compare_with_hashes(
         &mut self,
-        ranks: &Ranks,
+        ranks: &Executors,
         part: PartId,
         hashes: &[u64],
-    ) -> Result<Finding> {
+    ) -> Result<Discrepancy> {
         let mut wrong_tensor = None;
         let wrong_copy = self.compare(ranks, part, 0, |index, tensor| {
             let whole = ranks.assemble(part, index)?;
@@ -229,9 +229,9 @@ impl Audit {
     fn compare_with_source(
         &mut self,
         setup: &Setup,
-        ranks: &Ranks,
+        ranks: &Executors,
         part: PartId,
-    ) -> Result<Finding> {
+    ) -> Result<Discrepancy> {
         let index = part.model.index();
         let (layout, Some(source)) = setup.models[index].part(&setup.spec.models[index], part.part)
         else {
@@ -247,11 +247,11 @@ impl Audit {
     fn compare_with_sender(
         &mut self,
         setup: &Setup,
-        ranks: &Ranks,
+        ranks: &Executors,
         sender: ModelId,
         part: PartId,
         options: SyncOptions,
-    ) -> Result<Finding> {
+    ) -> Result<Discrepancy> {
         let base = sender.part(Part::Weights);
         let trained = sender.part(setup.spec.models[sender.index()].trained_part());
         let in_base = ranks.layout(base)?.tensors().len();
@@ -275,11 +275,11 @@ impl Audit {
     /// Where the first copy of any tensor from index `first` on differs from `expected`.
     fn compare(
         &mut self,
-        ranks: &Ranks,
+        ranks: &Executors,
         part: PartId,
         first: usize,
         mut expected: impl FnMut(usize, &Tensor) -> Result<Aligned>,
-    ) -> Result<Finding> {
+    ) -> Result<Discrepancy> {
         for (index, tensor) in ranks.layout(part)?.tensors().iter().enumerate().skip(first) {
             let whole = expected(index, tensor)?;
             for (rank, executor) in ranks.0.iter().enumerate() {
@@ -309,7 +309,7 @@ fn crosses(effects: &Effects, change: &Change) -> bool {
 
 /// The hash of `whole(index)` for each tensor of `part`.
 fn tensor_hashes(
-    ranks: &Ranks,
+    ranks: &Executors,
     part: PartId,
     whole: impl Fn(usize) -> Result<Aligned>,
 ) -> Result<Vec<u64>> {
@@ -320,11 +320,11 @@ fn tensor_hashes(
 /// A job that starts by resuming has nothing to resume from here, so it gets its source's values.
 fn seed_checkpoint(setup: &Setup, model: ModelId) -> Result<()> {
     let Some(checkpoints) = &setup.checkpoints else { return Ok(()) };
-    let shelf = checkpoints.shelf(&setup.names.show(&model).to_string());
+    let directory = checkpoints.directory(&setup.names.show(&model).to_string());
     let spec = &setup.spec.models[model.index()];
     match setup.models[model.index()].part(spec, spec.trained_part()) {
-        (layout, Some(source)) if !shelf.exists() => {
-            shelf.seed(&layout, setup.trained_rank(model), &*source)
+        (layout, Some(source)) if !directory.exists() => {
+            directory.seed(&layout, setup.trained_rank(model), &*source)
         }
         _ => Ok(()),
     }

@@ -3,7 +3,7 @@
 use shardlock_core::{ModelId, Part, PartId};
 use shardlock_model::{Dtype, LoraForm};
 
-use super::ranks::{Ranks, recast};
+use super::executors::{Executors, recast};
 use crate::error::Result;
 use crate::executor::Setup;
 use crate::source::Aligned;
@@ -11,7 +11,7 @@ use crate::source::Aligned;
 /// Tensor `index` of the weights of `model`, plus `sign` times what its adapter adds to that.
 pub(super) fn merged(
     setup: &Setup,
-    ranks: &Ranks,
+    ranks: &Executors,
     model: ModelId,
     index: usize,
     sign: f32,

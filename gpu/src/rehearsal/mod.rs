@@ -4,9 +4,9 @@
 //! `backward` hands in generated gradients. Everything else is what a trainer would run.
 
 mod audit;
+mod executors;
 mod lora;
 mod ram;
-mod ranks;
 mod stand_in;
 
 use std::collections::BTreeSet;
@@ -19,7 +19,7 @@ use shardlock_core::{Bytes, Cursor, Effects, Machine, ModelId, Next, Op, Part, R
 use shardlock_core::{Names, PartId, PoolId, Traffic, Transition};
 
 use self::audit::Audit;
-use self::ranks::{Ranks, on_threads};
+use self::executors::{Executors, on_threads};
 use self::stand_in::StandIn;
 use crate::device::{Backend, excess_ram};
 use crate::error::{Error, Result, invalid, text};
@@ -86,7 +86,7 @@ pub struct Line {
 /// The ranks of a job, as threads.
 pub struct Rehearsal {
     setup: Setup,
-    ranks: Ranks,
+    ranks: Executors,
     /// One for each rank.
     stand_ins: Vec<StandIn>,
     audit: Audit,
@@ -182,7 +182,7 @@ impl Rehearsal {
         Ok(Self {
             setup: setup.clone(),
             stand_ins: executors.iter().map(|_| StandIn::default()).collect(),
-            ranks: Ranks(executors),
+            ranks: Executors(executors),
             audit: Audit::default(),
             is_interrupted: Arc::default(),
         })

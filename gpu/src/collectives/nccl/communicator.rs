@@ -32,7 +32,7 @@ const QUEUED_MAX: usize = 64;
 pub(super) struct Communicator {
     pub rank: usize,
     pub size: usize,
-    shared: Arc<Shared>,
+    shared: Arc<SharedCommunicator>,
     neighbours: Neighbours,
     /// Dropping it tells the watchdog to close the communicator.
     keep_open: Option<Sender<()>>,
@@ -40,14 +40,14 @@ pub(super) struct Communicator {
     watchdog: Receiver<Result<()>>,
 }
 
-struct Shared {
+struct SharedCommunicator {
     library: &'static Library,
     context: Context,
     timeout: Duration,
-    state: Mutex<State>,
+    state: Mutex<CommunicatorState>,
 }
 
-struct State {
+struct CommunicatorState {
     /// The handle, or why there is none.
     handle: Result<Handle, String>,
     /// What made the watchdog abort, until a caller has been told.
@@ -55,10 +55,10 @@ struct State {
     /// The call that the owner is making into NCCL, and since when.
     calling: Option<(&'static str, Instant)>,
     /// Collectives that have not been seen to end, oldest first.
-    queued: VecDeque<Queued>,
+    queued: VecDeque<QueuedCall>,
 }
 
-struct Queued {
+struct QueuedCall {
     operation: &'static str,
     since: Instant,
     end: Arc<Event>,
@@ -67,7 +67,7 @@ struct Queued {
 #[derive(Clone, Copy)]
 struct Handle(Comm);
 
-// SAFETY: NCCL lets any thread use a communicator, one at a time, which `State::calling` ensures.
+// SAFETY: NCCL lets any thread use a communicator, one at a time, which `CommunicatorState::calling` ensures.
 unsafe impl Send for Handle {}
 
 impl Communicator {
@@ -81,8 +81,10 @@ impl Communicator {
         let (library, context) = (Library::get()?, Context::retain(ordinal)?);
         let neighbours = Neighbours::register(id, rank as usize);
         let handle = Err("NCCL made no communicator".to_owned());
-        let state = State { handle, unreported: None, calling: None, queued: VecDeque::new() };
-        let shared = Arc::new(Shared { library, context, timeout, state: Mutex::new(state) });
+        let state =
+            CommunicatorState { handle, unreported: None, calling: None, queued: VecDeque::new() };
+        let shared =
+            Arc::new(SharedCommunicator { library, context, timeout, state: Mutex::new(state) });
         let ((keep_open, closing), (report, watchdog)) = (mpsc::channel(), mpsc::channel());
         let watched = Arc::clone(&shared);
         let watch = move || {
@@ -126,7 +128,7 @@ impl Communicator {
         });
         lock(&self.shared.state).calling = None;
         let end = Arc::new(launched.and_then(|()| hold.card.record(stream))?);
-        let queued = Queued { operation: name, since: Instant::now(), end };
+        let queued = QueuedCall { operation: name, since: Instant::now(), end };
         lock(&self.shared.state).queued.push_back(queued);
         self.neighbours.meet(name, timeout)
     }
@@ -194,7 +196,7 @@ impl Drop for Communicator {
     }
 }
 
-impl State {
+impl CommunicatorState {
     fn handle(&mut self, operation: &'static str) -> Result<Comm> {
         match &self.handle {
             Ok(handle) => Ok(handle.0),
@@ -217,7 +219,7 @@ impl State {
     }
 }
 
-impl Shared {
+impl SharedCommunicator {
     fn initialise(&self, id: NcclId, rank: c_int, size: c_int) -> Result<()> {
         let (mut comm, mut config) = (ptr::null_mut(), Config::BLOCKING);
         let joined = self.context.within(|| {
@@ -278,7 +280,7 @@ impl Shared {
         }
     }
 
-    fn abort(&self, state: &mut State, reason: &impl ToString) {
+    fn abort(&self, state: &mut CommunicatorState, reason: &impl ToString) {
         if let Ok(Handle(comm)) = state.handle {
             state.handle = Err(reason.to_string());
             // SAFETY: the handle is live, and has just been given up.

@@ -23,7 +23,7 @@ const BLOCKS_MAX: u64 = 1 << 17;
 /// A batch travels in the launch's arguments, so it needs no memory or copy of its own.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Piece {
+struct PieceArgument {
     from: u64,
     to: u64,
     rows: u64,
@@ -35,7 +35,7 @@ struct Piece {
 }
 
 #[repr(C)]
-struct Product {
+struct ProductArgument {
     to: u64,
     left: u64,
     right: u64,
@@ -93,10 +93,10 @@ impl Kernels {
     ) -> Result<()> {
         let (accumulate, scale) = (u32::from(scale.is_some()), scale.unwrap_or(1.0));
         pieces.chunks(PIECES_MAX).try_for_each(|pieces| {
-            let (mut batch, mut tiles) = ([Piece::default(); PIECES_MAX], 0);
+            let (mut batch, mut tiles) = ([PieceArgument::default(); PIECES_MAX], 0);
             for (slot, &RawPiece { from, to, rows }) in batch.iter_mut().zip(pieces) {
                 tiles = tiles.max(rows.count * rows.len.div_ceil(TILE));
-                *slot = Piece {
+                *slot = PieceArgument {
                     from: from.0.at,
                     to: to.0.at,
                     rows: rows.count,
@@ -135,7 +135,7 @@ impl Kernels {
     }
 
     pub(super) unsafe fn add_product(&self, stream: CUstream, raw: RawProduct) -> Result<()> {
-        let product = Product {
+        let product = ProductArgument {
             to: raw.to,
             left: raw.left.at,
             right: raw.right.at,

@@ -13,9 +13,9 @@ use crate::executor::{Executor, View};
 use crate::source::{Aligned, cast};
 
 /// There is at least one.
-pub(super) struct Ranks(pub Vec<Executor>);
+pub(super) struct Executors(pub Vec<Executor>);
 
-impl Ranks {
+impl Executors {
     /// The machine, which is the same on every rank.
     pub(super) fn machine(&self) -> &Machine {
         self.0[0].machine()

@@ -12,25 +12,25 @@ use twox_hash::XxHash3_64;
 use super::disk::{
     PARTIAL, listing, revalidate, sync_folder, sync_parent, with_suffix, write_durably,
 };
-use super::{Kind, MANIFEST, Manifest, TensorFile};
+use super::{MANIFEST, Manifest, TensorFile, TensorSet};
 use crate::error::{Error, Result, at};
 use crate::source::Source;
 
 const CHECKSUM: &str = ".xxh3";
 /// How long a network file system gets to show what another node has written.
-const PATIENCE: Duration = Duration::from_secs(10);
-const NAP: Duration = Duration::from_millis(100);
+const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug)]
-pub(crate) struct Shelf {
+pub(crate) struct CheckpointDir {
     folder: PathBuf,
     keep: usize,
-    claim: Claim,
+    ownership: Ownership,
 }
 
 /// Which of a shelf's folders a run may remove.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Claim {
+pub(crate) struct Ownership {
     /// The checkpoint of an earlier run that this one carries on from.
     resumed: Option<u64>,
     first_written: Option<u64>,
@@ -38,7 +38,7 @@ pub(crate) struct Claim {
     spared: Option<u64>,
 }
 
-impl Claim {
+impl Ownership {
     pub(crate) fn write(&mut self, number: u64) {
         self.first_written = Some(self.first_written.map_or(number, |first| first.min(number)));
     }
@@ -50,11 +50,11 @@ impl Claim {
         }
     }
 
-    pub(crate) fn spare(&mut self, draft: &Draft) {
+    pub(crate) fn spare(&mut self, draft: &DraftCheckpoint) {
         self.spared = Some(draft.number);
     }
 
-    pub(crate) fn spares(&self, draft: &Draft) -> bool {
+    pub(crate) fn spares(&self, draft: &DraftCheckpoint) -> bool {
         self.spared == Some(draft.number)
     }
 
@@ -66,19 +66,19 @@ impl Claim {
 
 /// A checkpoint that ranks are writing.
 #[derive(Clone, Debug)]
-pub(crate) struct Draft {
-    shelf: Shelf,
+pub(crate) struct DraftCheckpoint {
+    directory: CheckpointDir,
     number: u64,
     folder: PathBuf,
 }
 
-impl Shelf {
+impl CheckpointDir {
     pub(super) fn new(folder: PathBuf, keep: usize) -> Self {
-        Self { folder, keep, claim: Claim::default() }
+        Self { folder, keep, ownership: Ownership::default() }
     }
 
-    pub(crate) fn claimed(self, claim: Claim) -> Self {
-        Self { claim, ..self }
+    pub(crate) fn owned(self, ownership: Ownership) -> Self {
+        Self { ownership, ..self }
     }
 
     /// Makes the folder of a draft, with a number that no earlier attempt has had. One rank does.
@@ -87,7 +87,7 @@ impl Shelf {
         let entries = self.entries()?;
         // What crashes and full disks left behind may be the room that this save needs.
         for &(old, is_published) in &entries {
-            if !is_published && self.claim.spared != Some(old) {
+            if !is_published && self.ownership.spared != Some(old) {
                 let _ = fs::remove_dir_all(self.partial(old));
             }
         }
@@ -100,8 +100,8 @@ impl Shelf {
         Ok(number)
     }
 
-    pub(crate) fn draft(&self, number: u64) -> Draft {
-        Draft { shelf: self.clone(), number, folder: self.partial(number) }
+    pub(crate) fn draft(&self, number: u64) -> DraftCheckpoint {
+        DraftCheckpoint { directory: self.clone(), number, folder: self.partial(number) }
     }
 
     /// Publishes the values of `source` as a checkpoint with no optimizer state.
@@ -110,9 +110,9 @@ impl Shelf {
         let (draft, whole) =
             (self.draft(self.start_draft()?), layout.partitioned(Partition::Shards(1)));
         let mut manifest = Manifest::new(layout.dtype(), lora_rank, Default::default());
-        manifest.set_shards(Kind::Parameters, 1);
+        manifest.set_shards(TensorSet::Parameters, 1);
         draft.write_manifest(&manifest)?;
-        let mut file = draft.create(Kind::Parameters, &whole, 0)?;
+        let mut file = draft.create(TensorSet::Parameters, &whole, 0)?;
         file.append_all(source)?;
         draft.seal(file).and_then(|()| draft.publish())
     }
@@ -163,7 +163,7 @@ impl Shelf {
     fn prune(&self) {
         let published = self.entries().unwrap_or_default().into_iter().filter(|entry| entry.1);
         for (number, _) in
-            published.filter(|entry| self.claim.covers(entry.0)).rev().skip(self.keep)
+            published.filter(|entry| self.ownership.covers(entry.0)).rev().skip(self.keep)
         {
             // Renamed first, so that a crash leaves no half of one under a published name.
             let doomed = self.partial(number);
@@ -173,7 +173,7 @@ impl Shelf {
     }
 }
 
-impl Draft {
+impl DraftCheckpoint {
     pub(crate) fn write_manifest(&self, manifest: &Manifest) -> Result<()> {
         let path = self.folder.join(MANIFEST);
         let text = serde_json::to_vec_pretty(manifest).map_err(|error| at(&path)(error.into()))?;
@@ -183,11 +183,11 @@ impl Draft {
 
     pub(crate) fn create<'a>(
         &self,
-        kind: Kind,
+        kind: TensorSet,
         layout: &'a Layout,
         rank: u32,
     ) -> Result<TensorFile<'a>> {
-        if !self.eventually(|| Ok(self.shelf.lists(self.number, false)))? {
+        if !self.eventually(|| Ok(self.directory.lists(self.number, false)))? {
             return Err(self.not_shared("the first rank made it, and this rank cannot see it"));
         }
         TensorFile::create(
@@ -204,18 +204,18 @@ impl Draft {
 
     /// Whether it is published now. Any number of ranks may call this at once.
     pub(crate) fn publish_if_complete(&self) -> Result<bool> {
-        let published = self.shelf.published(self.number);
+        let published = self.directory.published(self.number);
         if self.is_complete() {
             match sync_folder(&self.folder).and_then(|()| fs::rename(&self.folder, &published)) {
                 Ok(()) => {
                     sync_parent(&published)?;
-                    self.shelf.prune();
+                    self.directory.prune();
                 }
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => return Err(at(&self.folder)(error)),
             }
         }
-        Ok(self.shelf.lists(self.number, true))
+        Ok(self.directory.lists(self.number, true))
     }
 
     /// For when every rank has said that its files are written.
@@ -225,14 +225,14 @@ impl Draft {
         is_published.then_some(()).ok_or_else(|| self.not_shared(sign))
     }
 
-    /// Whether `is_so` within [`PATIENCE`].
+    /// Whether `is_so` within [`VISIBILITY_TIMEOUT`].
     fn eventually(&self, is_so: impl Fn() -> Result<bool>) -> Result<bool> {
         let start = Instant::now();
         while !is_so()? {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > VISIBILITY_TIMEOUT {
                 return Ok(false);
             }
-            thread::sleep(NAP);
+            thread::sleep(POLL_INTERVAL);
             revalidate(&self.folder);
         }
         Ok(true)
