@@ -44,7 +44,8 @@ struct DoctorReport<'a> {
 }
 
 pub(crate) fn run(args: &Args) -> Outcome {
-    let (backend, Memory(sample)) = (args.backend.choice, args.sample);
+    let backend = args.backend.choice;
+    let Memory(sample) = args.sample;
     let place = if backend == Choice::Host { None } else { Place::from_env()? };
     let report = match place.filter(|place| place.size > 1) {
         Some(place) => examine_launch(&place, sample)?,

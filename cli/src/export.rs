@@ -71,9 +71,10 @@ pub(crate) fn run(args: &Args) -> Outcome {
             error.help("put it in a folder as config.json, with the tokenizer if there is one")
         );
     }
-    let (source, mut progress) = (Source::new(&args.base, Path::new(""))?, show_progress());
-    let (architecture, config) =
-        (source.architecture()?, source.file("config.json", &mut progress)?);
+    let source = Source::new(&args.base, Path::new(""))?;
+    let mut progress = show_progress();
+    let architecture = source.architecture()?;
+    let config = source.file("config.json", &mut progress)?;
     for name in COMPANIONS {
         match source.file(name, &mut progress) {
             Ok(_) | Err(SourceError::MissingFile { .. } | SourceError::Offline { .. }) => {}
@@ -82,7 +83,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
     }
     let base = std::path::absolute(config)?.with_file_name("");
     let mut export = Export::new(&architecture, &base);
-    (export.dtype, export.lora_alpha) = (args.dtype, args.lora_alpha);
+    export.dtype = args.dtype;
+    export.lora_alpha = args.lora_alpha;
     export.file_bytes = args.file_size.map_or(export.file_bytes, |Memory(bytes)| bytes);
     if !Path::new(&args.base).exists() {
         export.base_name.clone_from(&args.base);

@@ -126,10 +126,12 @@ impl Bench {
 
     /// A copy each way on two streams, between memory that stays mapped and pinned.
     fn opposite_copies(&self) -> Result<Vec<Time>> {
-        let (card, count) = (open(self.choice)?.card, self.model.parameters());
+        let card = open(self.choice)?.card;
+        let count = self.model.parameters();
         let leaving = filled(&card, count, Dtype::F32)?;
         let arriving = card.alloc(leaving.size())?;
-        let (source, target) = (card.pin(leaving.size())?, card.pin(leaving.size())?);
+        let source = card.pin(leaving.size())?;
+        let target = card.pin(leaving.size())?;
         card.copy(Compute, leaving.all(), source.all())?;
         card.synchronize_all()?;
         let copy = || {
@@ -160,9 +162,11 @@ impl Bench {
 
     fn casts(&self) -> Result<()> {
         use Dtype::{Bf16, F16, F32};
-        let (card, count) = (open(self.choice)?.card, self.model.parameters());
+        let card = open(self.choice)?.card;
+        let count = self.model.parameters();
         for (from, to) in [(F32, Bf16), (Bf16, F32), (F32, F16), (F16, F32)] {
-            let (source, target) = (filled(&card, count, from)?, card.alloc(to.bytes(count))?);
+            let source = filled(&card, count, from)?;
+            let target = card.alloc(to.bytes(count))?;
             let piece = Piece::new(source.all().floats(from), target.all().floats(to));
             let cast =
                 || Ok(card.convert(Compute, &[piece]).and_then(|()| card.synchronize(Compute))?);
@@ -180,7 +184,8 @@ impl Bench {
 
     fn adamw(&self) -> Result<()> {
         let mut executor = self.executor()?;
-        let (mut both, mut steps) = (Vec::new(), Vec::new());
+        let mut both = Vec::new();
+        let mut steps = Vec::new();
         for _ in 0..RUNS {
             let [clip, step] = update(&mut executor)?;
             both.push([clip[0] + step[0], clip[1] + step[1]]);
@@ -205,7 +210,8 @@ impl Bench {
             };
             (0..SAVES).map(save).collect()
         };
-        let (staged, blocking) = (saves("save actor staged")?, saves("save actor")?);
+        let staged = saves("save actor staged")?;
+        let blocking = saves("save actor")?;
         drop(executor);
         fs::remove_dir_all(&self.folder)?;
         let theirs = self.pytorch(&["save"], SAVES)?;
@@ -361,7 +367,8 @@ fn update(executor: &mut Executor) -> Result<[Time; 2]> {
 
 fn filled(card: &Card, count: u64, dtype: Dtype) -> Result<CardBuffer> {
     const BLOCK: u64 = 1 << 20;
-    let (block, buffer) = (vec![VALUE; count.min(BLOCK) as usize], card.alloc(dtype.bytes(count))?);
+    let block = vec![VALUE; count.min(BLOCK) as usize];
+    let buffer = card.alloc(dtype.bytes(count))?;
     for range in shardlock_model::layout::buckets(0..count, BLOCK) {
         let from = Span::of(&block[..(range.end - range.start) as usize]).floats(Dtype::F32);
         let to = buffer.span(dtype.bytes(range.start).0..dtype.bytes(range.end).0)?;
@@ -372,7 +379,8 @@ fn filled(card: &Card, count: u64, dtype: Dtype) -> Result<CardBuffer> {
 }
 
 fn time(work: impl FnOnce() -> Result<()>) -> Result<Time> {
-    let (wall, cpu) = (Instant::now(), cpu_seconds());
+    let wall = Instant::now();
+    let cpu = cpu_seconds();
     work().map(|()| [wall.elapsed().as_secs_f64(), cpu_seconds() - cpu])
 }
 

@@ -34,7 +34,8 @@ fn main() -> Result<()> {
         Some(place) => Rank::launched(&place, BUDGET, TIMEOUT)?,
         None => Selection::new(Choice::Auto, 1, BUDGET)?.open(BUDGET, TIMEOUT)?.remove(0),
     };
-    let (rank, ranks) = (group.rank(), group.size() as u32);
+    let rank = group.rank();
+    let ranks = group.size() as u32;
     let mut settings = Settings::default().with(|it| (it.shards, it.compute) = (ranks, Dtype::F32));
     let mut role = Role::Actor;
     match kind.first().map(String::as_str) {

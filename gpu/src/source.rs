@@ -93,15 +93,18 @@ pub(crate) fn read_flat(
     offset: u64,
     into: &mut [u8],
 ) -> Result<()> {
-    let (dtype, width) = (layout.dtype(), layout.dtype().width());
+    let dtype = layout.dtype();
+    let width = layout.dtype().width();
     let first = offset / width;
     let runs: Vec<Run> = layout.runs(rank, first..first + into.len() as u64 / width).collect();
     let bytes =
         |start: u64, run: &Run| (start * width) as usize..((start + run.length()) * width) as usize;
     let mut written = 0;
     for runs in runs.chunk_by(|a, b| a.tensor == b.tensor) {
-        let (head, last) = (&runs[0], &runs[runs.len() - 1]);
-        let (tensor, place) = (&layout.tensors()[head.tensor], bytes(head.at - first, head));
+        let head = &runs[0];
+        let last = &runs[runs.len() - 1];
+        let tensor = &layout.tensors()[head.tensor];
+        let place = bytes(head.at - first, head);
         into[written..place.start].fill(0);
         written = bytes(last.at - first, last).end;
         if runs.len() == 1 {
@@ -164,7 +167,8 @@ fn shortened(error: io::Error) -> io::Error {
 /// Converts on the CPU, with the rounding that every backend has.
 pub(crate) fn cast(from: &[u8], from_dtype: Dtype, to: &mut [u8], to_dtype: Dtype) -> Result<()> {
     static CPU: LazyLock<Card> = LazyLock::new(|| Card::host(Bytes::ZERO));
-    let (from, to) = (Span::of(from).floats(from_dtype), Span::of_mut(to).floats(to_dtype));
+    let from = Span::of(from).floats(from_dtype);
+    let to = Span::of_mut(to).floats(to_dtype);
     CPU.convert(Stream::Compute, &[Piece::new(from, to)]).map_err(Error::from)
 }
 

@@ -34,7 +34,8 @@ fn assert_steady<T: PartialEq + std::fmt::Debug>(
     steps: usize,
     outside: impl Fn() -> T,
 ) {
-    let (tiny, sync_bucket) = (Architecture::from_config(TINY).unwrap(), Bytes(4096));
+    let tiny = Architecture::from_config(TINY).unwrap();
+    let sync_bucket = Bytes(4096);
     let mut setup = setup(2, &tiny, &sharded(2).with(|it| it.sync_bucket = sync_bucket));
     setup.add_engine("rollout", ACTOR, &engine(1).with(|it| it.sync_bucket = sync_bucket)).unwrap();
     let mut job = Job::on(open(choice, &setup), setup);
@@ -48,10 +49,12 @@ fn assert_steady<T: PartialEq + std::fmt::Debug>(
         }
         let cards = job.rehearsal.executors().map(|it| (it.card().used(), it.card().pinned()));
         let files = fs::read_dir("/proc/self/fd").unwrap().count();
-        let (counts, heap) = ((Vec::from_iter(cards), files, outside()), HEAP.stats());
+        let counts = (Vec::from_iter(cards), files, outside());
+        let heap = HEAP.stats();
         (counts, heap.bytes_allocated - heap.bytes_deallocated)
     };
-    let ((early, early_heap), (late, late_heap)) = (held_after(EARLY), held_after(steps - EARLY));
+    let (early, early_heap) = held_after(EARLY);
+    let (late, late_heap) = held_after(steps - EARLY);
     assert_eq!(early, late);
     // Less than a word for each step, so that nothing can be kept for each.
     assert!(

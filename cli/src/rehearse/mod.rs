@@ -136,7 +136,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
 
 fn script<'a>(args: &Args, checked: &'a CheckedJob) -> Script<'a> {
     let CheckedJob { job, schedule, .. } = checked;
-    let (init, step) = (&schedule.init, &schedule.step);
+    let init = &schedule.init;
+    let step = &schedule.step;
     Script { init, step, steps: args.steps, tolerated: &job.tolerated }
 }
 

@@ -60,7 +60,8 @@ impl Tally {
 
     pub(super) fn add(&mut self, line: &Line) {
         let phase = self.phases[usize::from(line.step > 0)].get(line.at);
-        let (step, phase) = (line.step, phase.copied().unwrap_or_default());
+        let step = line.step;
+        let phase = phase.copied().unwrap_or_default();
         let mut row =
             Row { step, phase, moved: line.moved.total(), time: line.time, ..Row::default() };
         // A move that only frees would charge its phase with what the one before left behind.
@@ -69,7 +70,8 @@ impl Tally {
             Transition::Offload { .. } | Transition::Sleep { .. } | Transition::Discard(_)
         );
         if !frees {
-            (row.predicted, row.measured) = (line.predicted_peak, line.measured_peak);
+            row.predicted = line.predicted_peak;
+            row.measured = line.measured_peak;
             row.reserved = line.reserved;
         }
         let this_step = self.rows.iter_mut().rev().take_while(|known| known.step == row.step);

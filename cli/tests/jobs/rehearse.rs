@@ -58,7 +58,8 @@ fn both_backends_meet_the_prediction_and_end_with_the_same_weights() {
 #[test]
 fn a_planned_job_moves_exactly_what_the_plan_said() {
     let job = planned();
-    let (plan, run) = (job.json("plan"), job.json("rehearse --backend host"));
+    let plan = job.json("plan");
+    let run = job.json("rehearse --backend host");
     assert_as_predicted(&run);
     assert_ne!(bytes(&plan, "moved_bytes_per_step"), 0);
     assert_eq!(run["measured_moved_bytes_per_step"], plan["moved_bytes_per_step"]);
@@ -211,7 +212,8 @@ fn a_job_that_fails_its_check_runs_nothing() {
 
 #[test]
 fn without_a_gpu_cuda_is_an_error_and_auto_says_why_it_took_the_host() {
-    let (job, double) = (written(), Double::cards(0));
+    let job = written();
+    let double = Double::cards(0);
     let refused = job.run_as(double.command(PROGRAM), "rehearse --backend cuda");
     assert_eq!(refused.status.code(), Some(2));
     assert_says(&String::from_utf8_lossy(&refused.stderr), &["--backend host"]);
@@ -223,7 +225,8 @@ fn without_a_gpu_cuda_is_an_error_and_auto_says_why_it_took_the_host() {
 #[test]
 fn bad_weight_files_are_named() {
     let job = written();
-    let (config, weights) = (job.path("tiny/config.json"), job.path("tiny/model.safetensors"));
+    let config = job.path("tiny/config.json");
+    let weights = job.path("tiny/model.safetensors");
     let refusal = || job.refusal("rehearse --backend host");
 
     fs::write(&config, tiny::CONFIG.replace("172", "176")).unwrap();

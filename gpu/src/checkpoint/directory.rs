@@ -107,8 +107,8 @@ impl CheckpointDir {
     /// Publishes the values of `source` as a checkpoint with no optimizer state.
     #[cfg(feature = "diagnostics")]
     pub(crate) fn seed(&self, layout: &Layout, lora_rank: u32, source: &dyn Source) -> Result<()> {
-        let (draft, whole) =
-            (self.draft(self.start_draft()?), layout.partitioned(Partition::Shards(1)));
+        let draft = self.draft(self.start_draft()?);
+        let whole = layout.partitioned(Partition::Shards(1));
         let mut manifest = Manifest::new(layout.dtype(), lora_rank, Default::default());
         manifest.set_shards(TensorSet::Parameters, 1);
         draft.write_manifest(&manifest)?;

@@ -53,7 +53,8 @@ pub struct Exported {
 impl<'a> Export<'a> {
     /// An export in the checkpoint's own dtype, in files of 5 GB.
     pub fn new(architecture: &'a Architecture, base: &'a Path) -> Self {
-        let (base_name, file_bytes) = (base.display().to_string(), Bytes(5_000_000_000));
+        let base_name = base.display().to_string();
+        let file_bytes = Bytes(5_000_000_000);
         Self { architecture, base, base_name, dtype: None, lora_alpha: None, file_bytes }
     }
 
@@ -73,7 +74,8 @@ impl<'a> Export<'a> {
             Err(error) => (true, open(&critic).map_err(|_| error)?),
         };
         let layout = layout.typed(self.dtype.unwrap_or(manifest.dtype));
-        let (source, is_adapter) = (saved.source(TensorSet::Parameters), manifest.lora_rank > 0);
+        let source = saved.source(TensorSet::Parameters);
+        let is_adapter = manifest.lora_rank > 0;
         create_whole(&to, |folder| match (is_adapter, has_new_head) {
             (true, true) => invalid(
                 "this adapter needs a value head that its base model lacks, so PEFT cannot load it",
@@ -135,7 +137,8 @@ impl<'a> Export<'a> {
 
     /// The tensors of each file.
     fn cut(&self, layout: &Layout) -> Vec<Vec<Tensor>> {
-        let (mut files, mut filled) = (Vec::<Vec<Tensor>>::new(), Bytes::ZERO);
+        let mut files = Vec::<Vec<Tensor>>::new();
+        let mut filled = Bytes::ZERO;
         for tensor in layout.tensors() {
             let bytes = layout.dtype().bytes(tensor.elements());
             filled += bytes;
@@ -172,7 +175,8 @@ impl<'a> Export<'a> {
     fn copy_companions(&self, folder: &Path) -> Result<()> {
         for entry in fs::read_dir(self.base).map_err(at(self.base))? {
             let entry = entry.map_err(at(self.base))?;
-            let (path, name) = (entry.path(), entry.file_name());
+            let path = entry.path();
+            let name = entry.file_name();
             let is_kind = COMPANIONS.iter().any(|&kind| path.extension() == Some(kind.as_ref()));
             // These would have the base model's weights, or another adapter, looked for.
             let is_stale =

@@ -41,7 +41,8 @@ impl<'a> TensorFile<'a> {
 
     /// Takes the next whole elements of the flat buffer, and leaves out its padding.
     pub(crate) fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        let (first, width) = (self.seen, self.layout.dtype().width());
+        let first = self.seen;
+        let width = self.layout.dtype().width();
         self.seen += bytes.len() as u64 / width;
         self.layout.runs(self.rank, first..self.seen).try_for_each(|run| {
             let start = ((run.at - first) * width) as usize;

@@ -47,8 +47,8 @@ impl SavedCheckpoint {
         let manifest = Manifest::read(folder)?;
         let shards = |kind, count, layout: Layout| {
             let names = layout.tensors().iter().map(|tensor| tensor.name.clone());
-            let (indices, layout) =
-                (names.zip(0..).collect(), layout.partitioned(Partition::Shards(count)));
+            let indices = names.zip(0..).collect();
+            let layout = layout.partitioned(Partition::Shards(count));
             Shards {
                 folder: folder.to_owned(),
                 kind,
@@ -175,10 +175,11 @@ impl Source for Shards {
             into.fill(0);
             return Ok(());
         }
-        let (each, stored) = (tensor.shard_elements(self.count).max(1), self.layout.dtype());
+        let each = tensor.shard_elements(self.count).max(1);
+        let stored = self.layout.dtype();
         let extent = |rank: u64| {
-            let (start, end) =
-                (elements.start.max(rank * each), elements.end.min((rank + 1) * each));
+            let start = elements.start.max(rank * each);
+            let end = elements.end.min((rank + 1) * each);
             let offset = self.offsets(rank as u32)?[index] + stored.bytes(start - rank * each).0;
             Ok(Extent {
                 file: self.path(rank as u32).into(),
@@ -194,7 +195,8 @@ impl Source for Shards {
 
 /// The length of a file's header, and the file at the start of that header.
 fn open(path: &Path) -> Result<(u64, File)> {
-    let (mut file, mut length) = (File::open(path).map_err(at(path))?, [0; 8]);
+    let mut file = File::open(path).map_err(at(path))?;
+    let mut length = [0; 8];
     file.read_exact(&mut length).map_err(at(path))?;
     Ok((u64::from_le_bytes(length), file))
 }
@@ -211,7 +213,8 @@ fn check_sum(path: &Path) -> Result<()> {
     let mut file = File::open(path).map_err(|error| unreadable(path, error))?;
     let sum_path = checksum_path(path);
     let recorded = fs::read(&sum_path).map_err(|error| unreadable(&sum_path, error))?;
-    let (mut hasher, mut chunk) = (XxHash3_64::new(), vec![0; 1 << 18]);
+    let mut hasher = XxHash3_64::new();
+    let mut chunk = vec![0; 1 << 18];
     while let read @ 1.. = file.read(&mut chunk).map_err(at(path))? {
         hasher.write(&chunk[..read]);
     }

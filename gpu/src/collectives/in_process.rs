@@ -103,7 +103,8 @@ impl InProcess {
 
     /// Queues this rank's share of the work on every rank's span.
     fn queue(&self, call: Call, card: &Card, stream: Stream, spans: &[Span<'_>]) -> Result<()> {
-        let (me, len) = (self.rank, spans[self.rank].len());
+        let me = self.rank;
+        let len = spans[self.rank].len();
         let copy = |from: usize, to: usize, bytes: Range<u64>| {
             if from == to {
                 return Ok(());
@@ -172,7 +173,8 @@ impl Collectives for InProcess {
             _ => None,
         })?;
         let members: Vec<_> = (0..self.size).filter(|&rank| colors[rank] == color).collect();
-        let (rank, size) = (members.partition_point(|&rank| rank < self.rank), members.len());
+        let rank = members.partition_point(|&rank| rank < self.rank);
+        let size = members.len();
         let venue = (color.is_some() && rank == 0).then(|| Arc::new(Meeting::new(size)));
         let mut venues =
             self.round("split", Ok(Message::Venue(venue)), timeout, |it| match it {

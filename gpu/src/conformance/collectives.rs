@@ -42,10 +42,12 @@ fn all_gather(card: &Card, group: &mut dyn Collectives) -> CheckResult {
 }
 
 fn reduce_scatter(card: &Card, group: &mut dyn Collectives) -> CheckResult {
-    let (count, start) = (CHUNK * group.size(), CHUNK * group.rank());
+    let count = CHUNK * group.size();
+    let start = CHUNK * group.rank();
     let unit = upload(card, &terms(group.rank(), count))?;
     group.reduce_scatter(Stream::Compute, unit.all())?;
-    let (found, ours) = (download(card, unit.all())?, start..start + CHUNK);
+    let found = download(card, unit.all())?;
+    let ours = start..start + CHUNK;
     same_bits("chunk", &found[ours.clone()], &sums(0..group.size(), count)[ours])
 }
 

@@ -43,7 +43,8 @@ fn decode(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
 }
 
 fn converts_to_every_type(card: &Card, from: Dtype, bytes: &[u8]) -> CheckResult {
-    let (source, values) = (upload(card, bytes)?, decode(from, bytes));
+    let source = upload(card, bytes)?;
+    let values = decode(from, bytes);
     for to in DTYPES {
         let expected = if from == to { bytes.to_vec() } else { encode(to, &values) };
         let target = card.alloc(Bytes(expected.len() as u64))?;
@@ -71,13 +72,14 @@ fn converts_at_any_alignment(card: &Card) -> CheckResult {
     const LEN: u64 = 4096 + 13;
     for (from, to) in DTYPES.into_iter().flat_map(|from| DTYPES.map(|to| (from, to))) {
         let bytes = encode(from, &noise(13, LEN as usize + 16));
-        let (source, values) = (upload(card, &bytes)?, decode(from, &bytes));
+        let source = upload(card, &bytes)?;
+        let values = decode(from, &bytes);
         for (from_start, to_start) in [(0, 0), (1, 0), (0, 2), (4, 4), (8, 8)] {
             let mut expected = vec![0.0; LEN as usize + 16];
             let target = upload(card, &encode(to, &expected))?;
             let within = |dtype: Dtype, start| dtype.bytes(start).0..dtype.bytes(start + LEN).0;
-            let (read, written) =
-                (source.span(within(from, from_start))?, target.span(within(to, to_start))?);
+            let read = source.span(within(from, from_start))?;
+            let written = target.span(within(to, to_start))?;
             card.convert(COMPUTE, &[Piece::new(read.floats(from), written.floats(to))])?;
             expected[to_start as usize..][..LEN as usize]
                 .copy_from_slice(&values[from_start as usize..][..LEN as usize]);
@@ -91,16 +93,19 @@ fn converts_at_any_alignment(card: &Card) -> CheckResult {
 fn strided_batches(card: &Card) -> CheckResult {
     const STRIPS: u64 = 70;
     let rows = Rows { count: 5, len: 3, from_pitch: 3 * STRIPS, to_pitch: 3 * STRIPS + 1 };
-    let (values, blank) = (noise(7, 5 * 210), noise(8, 5 * 211));
+    let values = noise(7, 5 * 210);
+    let blank = noise(8, 5 * 211);
     let mut moved = blank.clone();
     for (index, value) in values.iter().enumerate() {
         moved[index / 210 * 211 + (69 - index % 210 / 3) * 3 + index % 3] = *value;
     }
-    let (on_card, pinned) = (upload(card, &values)?, card.pin(Bytes(4 * 5 * 210))?);
+    let on_card = upload(card, &values)?;
+    let pinned = card.pin(Bytes(4 * 5 * 210))?;
     card.copy(COMPUTE, on_card.all(), pinned.all())?;
     for dtype in [Dtype::F32, Dtype::Bf16] {
         let blank = encode(dtype, &blank);
-        let (target, mut slice) = (upload(card, &blank)?, vec![0u32; blank.len().div_ceil(4)]);
+        let target = upload(card, &blank)?;
+        let mut slice = vec![0u32; blank.len().div_ceil(4)];
         let slice = Span::of_mut(&mut slice).span(0..blank.len() as u64)?;
         let sources = [on_card.all(), pinned.all(), Span::of(&values)];
         for (from, to) in sources.iter().flat_map(|&from| [(from, target.all()), (from, slice)]) {
@@ -120,7 +125,8 @@ fn strided_batches(card: &Card) -> CheckResult {
 fn bad_pieces_are_refused(card: &Card) -> CheckResult {
     let buffer = card.alloc(Bytes(64))?;
     let at = |range| buffer.span(range).map(|span| span.floats(Dtype::F32));
-    let (from, to) = (at(0..32)?, at(32..64)?);
+    let from = at(0..32)?;
+    let to = at(32..64)?;
     let strided = |count, to_pitch| {
         let rows = Rows { count, len: 2, from_pitch: 2, to_pitch };
         card.convert(COMPUTE, &[Piece::strided(from, to, rows)])
@@ -152,7 +158,8 @@ fn accumulates_unfused(card: &Card) -> CheckResult {
 }
 
 fn sums_squares_in_order(card: &Card) -> CheckResult {
-    let (mut lanes, mut buffers) = (vec![0.0; LANES], Vec::new());
+    let mut lanes = vec![0.0; LANES];
+    let mut buffers = Vec::new();
     for (dtype, count) in DTYPES.into_iter().zip([17 * LANES + 77, 5, LANES + 1]) {
         let bytes = encode(dtype, &noise(11, count));
         for (index, value) in decode(dtype, &bytes).into_iter().map(f64::from).enumerate() {
@@ -172,16 +179,20 @@ fn adamw_follows_its_formula(card: &Card) -> CheckResult {
     // Gradients that start at an odd element are read one by one.
     for (dtype, skipped) in DTYPES.into_iter().flat_map(|dtype| [(dtype, 0), (dtype, 1)]) {
         let mut expected = encode(dtype, &noise(12, COUNT));
-        let (mut m, mut v) = (vec![0f32; COUNT], vec![0f32; COUNT]);
+        let mut m = vec![0f32; COUNT];
+        let mut v = vec![0f32; COUNT];
         let params = upload(card, &expected)?;
-        let (mean, variance) = (upload(card, &m)?, upload(card, &v)?);
+        let mean = upload(card, &m)?;
+        let variance = upload(card, &v)?;
         for step in 1..=3 {
-            let (betas, grad_scale) = ((0.9, 0.999), 0.7);
+            let betas = (0.9, 0.999);
+            let grad_scale = 0.7;
             let adamw = AdamW { lr: 0.01, betas, eps: 1e-8, weight_decay: 0.1, step, grad_scale };
-            let (k, g) = (adamw.factors()?, noise(step, COUNT));
+            let k = adamw.factors()?;
+            let g = noise(step, COUNT);
             let grads = upload(card, &[&g[..skipped], &g].concat())?;
-            let (params, grads) =
-                (params.all().floats(dtype), grads.span(4 * skipped as u64..grads.size().0)?);
+            let params = params.all().floats(dtype);
+            let grads = grads.span(4 * skipped as u64..grads.size().0)?;
             let state = AdamWState { params, grads, mean: mean.all(), variance: variance.all() };
             card.adamw(COMPUTE, state, &adamw)?;
             let mut p = decode(dtype, &expected);

@@ -14,7 +14,8 @@ pub(super) const CHECKS: &[CardCheck] = &[
 ];
 
 fn counted_in_granules(card: &Card) -> CheckResult {
-    let (granule, base) = (card.granule(), card.used());
+    let granule = card.granule();
+    let base = card.used();
     card.reset_peak();
     let mut buffer = card.alloc(granule + Bytes(1))?;
     equal("used", card.used(), base + granule * 2)?;
@@ -46,7 +47,8 @@ fn keeps_its_address(card: &Card) -> CheckResult {
 
 fn touch_only_their_ranges(card: &Card) -> CheckResult {
     let mut expected: Vec<u8> = bytemuck::pod_collect_to_vec(&noise(1, 2_500_000));
-    let (buffer, arena) = (upload(card, &expected)?, card.pin(Bytes(1001))?);
+    let buffer = upload(card, &expected)?;
+    let arena = card.pin(Bytes(1001))?;
     card.copy(Stream::Compute, buffer.span(3..4_500_004)?, buffer.span(5_000_001..9_500_002)?)?;
     expected.copy_within(3..4_500_004, 5_000_001);
     card.zero(Stream::Compute, buffer.span(7..1006)?)?;
@@ -59,7 +61,8 @@ fn touch_only_their_ranges(card: &Card) -> CheckResult {
 }
 
 fn empty_is_harmless(card: &Card) -> CheckResult {
-    let (mut buffer, arena) = (card.alloc(Bytes::ZERO)?, card.pin(Bytes::ZERO)?);
+    let mut buffer = card.alloc(Bytes::ZERO)?;
+    let arena = card.pin(Bytes::ZERO)?;
     card.copy(Stream::Upload, arena.all(), buffer.all())?;
     card.zero(Stream::Compute, buffer.all())?;
     buffer.release()?;

@@ -21,11 +21,13 @@ const LEN: u64 = 4 * COUNT as u64;
 /// Streams four chunks through one slot, which each upload reuses once the slot has been read.
 fn pipeline(card: &Card) -> CheckResult {
     let values = noise(2, 4 * COUNT);
-    let (arena, slot) = (card.pin(Bytes(8 * LEN))?, card.alloc(Bytes(LEN))?);
+    let arena = card.pin(Bytes(8 * LEN))?;
+    let slot = card.alloc(Bytes(LEN))?;
     let sums = upload(card, &values)?;
     arena.write(0..4 * LEN)?.copy_from_slice(cast_slice(&values));
     for chunk in 0..4 {
-        let (range, out) = (chunk * LEN..(chunk + 1) * LEN, (chunk + 4) * LEN..(chunk + 5) * LEN);
+        let range = chunk * LEN..(chunk + 1) * LEN;
+        let out = (chunk + 4) * LEN..(chunk + 5) * LEN;
         card.copy(Stream::Upload, arena.span(range.clone())?, slot.all())?;
         card.wait(Stream::Compute, &card.record(Stream::Upload)?)?;
         let sum = sums.span(range)?;
@@ -42,8 +44,10 @@ fn pipeline(card: &Card) -> CheckResult {
 }
 
 fn both_directions(card: &Card) -> CheckResult {
-    let (leaving, arriving) = (noise(3, COUNT), noise(4, COUNT));
-    let (old, new) = (upload(card, &leaving)?, card.alloc(Bytes(LEN))?);
+    let leaving = noise(3, COUNT);
+    let arriving = noise(4, COUNT);
+    let old = upload(card, &leaving)?;
+    let new = card.alloc(Bytes(LEN))?;
     let arena = card.pin(Bytes(2 * LEN))?;
     card.copy(Stream::Download, old.all(), arena.span(0..LEN)?)?;
     arena.write(LEN..2 * LEN)?.copy_from_slice(cast_slice(&arriving));
@@ -60,7 +64,8 @@ fn both_directions(card: &Card) -> CheckResult {
 fn races_are_refused(card: &Card) -> CheckResult {
     let unordered = |e: &_| matches!(e, DeviceError::Unordered { .. });
     let busy = |e: &_| matches!(e, DeviceError::Busy { .. });
-    let (buffer, arena) = (card.alloc(Bytes(8))?, card.pin(Bytes(8))?);
+    let buffer = card.alloc(Bytes(8))?;
+    let arena = card.pin(Bytes(8))?;
     let too_early = card.record(Stream::Compute)?;
     card.zero(Stream::Compute, buffer.all())?;
     let offload = || card.copy(Stream::Download, buffer.all(), arena.all());
@@ -79,7 +84,8 @@ fn races_are_refused(card: &Card) -> CheckResult {
 
 fn outlasts_its_work(card: &Card) -> CheckResult {
     let values = noise(5, COUNT);
-    let (source, arena) = (upload(card, &values)?, card.pin(Bytes(LEN))?);
+    let source = upload(card, &values)?;
+    let arena = card.pin(Bytes(LEN))?;
     card.copy(Stream::Download, source.all(), arena.all())?;
     drop(source);
     let target = card.alloc(Bytes(LEN))?;
@@ -92,14 +98,17 @@ fn outlasts_its_work(card: &Card) -> CheckResult {
 #[allow(unsafe_code, reason = "it stands in for an embedder")]
 fn foreign_stream(card: &Card) -> CheckResult {
     let values = noise(6, COUNT);
-    let (source, tensor) = (upload(card, &values)?, card.alloc(Bytes(2 * LEN))?);
-    let (ours, result) = (card.alloc(Bytes(LEN))?, card.alloc(Bytes(LEN))?);
+    let source = upload(card, &values)?;
+    let tensor = card.alloc(Bytes(2 * LEN))?;
+    let ours = card.alloc(Bytes(LEN))?;
+    let result = card.alloc(Bytes(LEN))?;
     // SAFETY: the card's stream lives on, and `tensor` until every stream has been synchronised.
     let (theirs, memory) = unsafe {
         let handle = card.device().native_stream(Stream::Upload);
         (ForeignStream::new(handle), Span::foreign(tensor.address(), 2 * LEN))
     };
-    let (produced, consumed) = (memory.span(0..LEN)?, memory.span(LEN..2 * LEN)?);
+    let produced = memory.span(0..LEN)?;
+    let consumed = memory.span(LEN..2 * LEN)?;
     let relay = || {
         card.copy(Stream::Upload, source.all(), produced)?;
         card.wait_for_foreign(Stream::Download, theirs)?;

@@ -215,8 +215,10 @@ impl RawPiece {
                     let at = address.at + (band.start * pitch + columns.start) * float.size();
                     (Address { at, ..address }, float)
                 };
-                let (count, len) = (band.end - band.start, columns.end - columns.start);
-                let (from, to) = (corner(from, rows.from_pitch), corner(to, rows.to_pitch));
+                let count = band.end - band.start;
+                let len = columns.end - columns.start;
+                let from = corner(from, rows.from_pitch);
+                let to = corner(to, rows.to_pitch);
                 Self { from, to, rows: Rows { count, len, ..rows } }
             })
         })

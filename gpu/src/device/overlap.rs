@@ -30,7 +30,8 @@ pub(super) fn any_collide(operands: impl Iterator<Item = TouchedRows> + Clone) -
 fn sweep(operands: impl Iterator<Item = TouchedRows>) -> bool {
     let mut ahead: BinaryHeap<_> =
         operands.filter(|each| each.len > 0 && each.rows > 0).map(Reverse).collect();
-    let (mut used_to, mut written_to) = (0, 0);
+    let mut used_to = 0;
+    let mut written_to = 0;
     while let Some(Reverse(row)) = ahead.pop() {
         if row.start < if row.writes { used_to } else { written_to } {
             return true;
@@ -54,7 +55,10 @@ mod tests {
     #[test]
     fn agrees_with_comparing_every_byte() {
         let shapes = (0..4 * 3 * 3 * 3 * 2).map(|n| {
-            let (start, len, rows, gap) = (n % 4, n / 4 % 3, n / 12 % 3, n / 36 % 3);
+            let start = n % 4;
+            let len = n / 4 % 3;
+            let rows = n / 12 % 3;
+            let gap = n / 36 % 3;
             TouchedRows { start, len, rows, pitch: len + gap, writes: n >= 108 }
         });
         let bytes = |f: TouchedRows| {

@@ -103,7 +103,8 @@ impl Floats<'_> {
                 });
             }
         };
-        let (at, size) = (self.span.address.at, float.size());
+        let at = self.span.address.at;
+        let size = float.size();
         let whole = self.span.is_empty() || (at | self.span.len).is_multiple_of(size);
         require(whole, operation, "a range starts or ends in the middle of an element")?;
         Ok(Array { at, float, count: self.span.len / size })

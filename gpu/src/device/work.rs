@@ -130,9 +130,11 @@ impl Card {
         pieces: &[Piece<'_>],
         scale: Option<f32>,
     ) -> Result<()> {
-        let (mut raw, mut operands) = (Vec::new(), Vec::new());
+        let mut raw = Vec::new();
+        let mut operands = Vec::new();
         for &Piece { from, to, rows } in pieces {
-            let (read, written) = (from.array(name)?, to.array(name)?);
+            let read = from.array(name)?;
+            let written = to.array(name)?;
             let rows = match rows {
                 Some(rows) if rows.count == 1 => Rows::one(rows.len),
                 Some(rows) => rows,
@@ -143,8 +145,8 @@ impl Card {
             if rows.count > 0 && rows.len > 0 {
                 operands.push(Operand::strided(name, from, rows, false)?);
                 operands.push(Operand::strided(name, to, rows, true)?);
-                let (from, to) =
-                    ((from.span.address, read.float), (to.span.address, written.float));
+                let from = (from.span.address, read.float);
+                let to = (to.span.address, written.float);
                 raw.push(RawPiece { from, to, rows });
             }
         }
@@ -215,7 +217,8 @@ impl<'a> Operand<'a> {
     }
 
     fn whole(span: Span<'a>, writes: bool) -> Self {
-        let (start, len) = (span.address.at, span.len);
+        let start = span.address.at;
+        let len = span.len;
         Self { span, touched: TouchedRows { start, len, rows: 1, pitch: len, writes } }
     }
 

@@ -53,7 +53,8 @@ pub fn examine(choice: Choice, sample: Bytes) -> Result<Report> {
 /// which calls this. Not being able to join them is an error.
 pub fn examine_launch(place: &Place, sample: Bytes) -> Result<Report> {
     let (mut report, capacity) = blank_report(Choice::Cuda, sample)?;
-    let (rank, sample) = (Rank::launched(place, capacity, TIMEOUT)?, report.sample_bytes);
+    let rank = Rank::launched(place, capacity, TIMEOUT)?;
+    let sample = report.sample_bytes;
     let card = rank.card.clone();
     let title = format!("rank {} of {} processes, NCCL", place.rank, place.size);
     report.groups.push(examine_group(title, Ok(vec![rank]), sample));

@@ -46,7 +46,9 @@ pub(super) fn of_card(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
 
 /// An onload maps its memory first and an offload gives it back, which a plain copy does not.
 fn link(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
-    let (arena, mut buffer, len) = (card.pin(sample)?, card.alloc(sample)?, sample.0);
+    let arena = card.pin(sample)?;
+    let mut buffer = card.alloc(sample)?;
+    let len = sample.0;
     arena.write(0..len)?.fill(1);
     let up = time(card, PLAIN_UPLOAD, len, || card.copy(Upload, arena.all(), buffer.all()))?;
     let down = time(card, PLAIN_DOWNLOAD, len, || card.copy(Download, buffer.all(), arena.all()))?;
@@ -81,17 +83,23 @@ fn link(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
 
 /// Each rate counts the bytes read and the bytes written.
 fn kernels(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
-    let (buffer, len) = (card.alloc(sample)?, sample.0);
+    let buffer = card.alloc(sample)?;
+    let len = sample.0;
     // Ordinary values, since zeros and subnormals take slower paths through a division.
     card.copy(Compute, Span::of(&vec![0.5_f32; len as usize / 4]), buffer.all())?;
     let quarters = |from: u64, to: u64| buffer.span(from * len / 4..to * len / 4);
-    let (first, second) = (quarters(0, 2)?, quarters(2, 4)?);
-    let (wide, params) = (first.floats(Dtype::F32), quarters(0, 1)?.floats(Dtype::F32));
-    let (grads, mean, variance) = (quarters(1, 2)?, quarters(2, 3)?, quarters(3, 4)?);
+    let first = quarters(0, 2)?;
+    let second = quarters(2, 4)?;
+    let wide = first.floats(Dtype::F32);
+    let params = quarters(0, 1)?.floats(Dtype::F32);
+    let grads = quarters(1, 2)?;
+    let mean = quarters(2, 3)?;
+    let variance = quarters(3, 4)?;
     let state = AdamWState { params, grads, mean, variance };
     let betas = (0.9, 0.999);
     let step = AdamW { lr: 1e-3, betas, eps: 1e-8, weight_decay: 0.01, step: 1, grad_scale: 0.5 };
-    let (sum, all) = (Piece::new(wide, second.floats(Dtype::F32)), buffer.all().floats(Dtype::F32));
+    let sum = Piece::new(wide, second.floats(Dtype::F32));
+    let all = buffer.all().floats(Dtype::F32);
     let cast = Piece::new(wide, mean.floats(Dtype::Bf16));
     // A GPU reads the sample in about the time that the sums then take to reach the CPU.
     let passes = if card.description().backend == Backend::Cuda { 16 } else { 1 };
@@ -118,7 +126,8 @@ pub(super) fn of_group(
     sample: Bytes,
 ) -> Result<Vec<Rate>> {
     let buffer = card.alloc(sample.round_up(Bytes(16) * group.size() as u64))?;
-    let (span, len) = (buffer.all(), buffer.size().0);
+    let span = buffer.all();
+    let len = buffer.size().0;
     card.zero(Compute, span)?;
     Ok(vec![
         time(card, "all-gather", len, || group.all_gather(Compute, span))?,

@@ -126,7 +126,8 @@ impl HostBytes {
         Ok(self.pieces.iter().filter_map(move |piece| {
             let offset = passed;
             passed += piece.len();
-            let (start, end) = (range.start.max(offset), range.end.min(passed));
+            let start = range.start.max(offset);
+            let end = range.end.min(passed);
             let in_slab = |at: u64| piece.range.start + (at - offset);
             (start < end).then(|| (start, &*piece.slab, in_slab(start)..in_slab(end)))
         }))

@@ -128,13 +128,16 @@ impl Executor {
             phase.cost.buffers = phase.cost.buffers.max(phase_buffers(&setup.spec, declared));
         }
         let machine = Machine::new(spec).map_err(text)?;
-        let (rank, mut peers) = (world.rank() as u32, Peers::new(world));
+        let rank = world.rank() as u32;
+        let mut peers = Peers::new(world);
         let arithmetic = setup.arithmetic();
         let topology = Topology::new(&machine, &setup.names, &arithmetic, rank, &mut peers)?;
-        let (mut stores, mut models) = (BTreeMap::new(), Vec::new());
+        let mut stores = BTreeMap::new();
+        let mut models = Vec::new();
         for ((id, spec), model) in machine.spec().each_model().zip(&setup.models) {
             for part in spec.parts() {
-                let ((layout, source), bytes) = (model.part(spec, part), spec.size(part).shard);
+                let (layout, source) = model.part(spec, part);
+                let bytes = spec.size(part).shard;
                 setup::check_size(setup.names.show(&id.part(part)), bytes, &layout)?;
                 let store = Store::new(layout, bytes, topology.rank % spec.shards, source);
                 stores.insert(id.part(part), store);
@@ -172,7 +175,8 @@ impl Executor {
         if (world.rank(), world.size()) != self.peers.rank_and_size() {
             return invalid("a rank rejoins in its old place; for another, save and resume");
         }
-        let (rank, mut peers) = (world.rank() as u32, Peers::new(world));
+        let rank = world.rank() as u32;
+        let mut peers = Peers::new(world);
         self.topology =
             Topology::new(&self.machine, &self.names, &self.arithmetic, rank, &mut peers)?;
         self.peers = peers;

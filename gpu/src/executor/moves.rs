@@ -36,7 +36,8 @@ impl Executor {
         let half = staging.len() / 2;
         let mut sent = [None, None];
         for (index, range) in buckets(wanted, half).enumerate() {
-            let (sent, start) = (&mut sent[index % 2], index as u64 % 2 * half);
+            let sent = &mut sent[index % 2];
+            let start = index as u64 % 2 * half;
             sent.take().map_or(Ok(()), |event: Event| event.synchronize())?;
             let slot = start..start + (range.end - range.start);
             staging.write(slot.clone(), |at, into| read(range.start + (at - start), into))?;

@@ -413,7 +413,8 @@ impl<'a> Pass<'a> {
     fn gather_part(&mut self, index: usize, unit: usize, buffers: &[Span<'_>]) -> Result<()> {
         let store = self.parameters[index];
         let held = store.gathered().map_or_else(|| store.shard(), Ok)?;
-        let (layout, stored) = (held.layout, held.layout.dtype());
+        let layout = held.layout;
+        let stored = held.layout.dtype();
         let offsets = layout.span(layout.unit(unit));
         let (region, fetched) = match &mut self.prefetcher {
             Some(prefetcher) if index == 0 => prefetcher.fetch(self.link, unit)?,

@@ -43,14 +43,16 @@ pub(super) fn run<'a, S: Stages<'a>>(
     link: &Link,
     peers: &mut Peers,
 ) -> Result<()> {
-    let (card, filler) = (&link.card, stages.filler());
+    let card = &link.card;
+    let filler = stages.filler();
     let fill = |index: usize| -> Result<Option<Event>> {
         let Some(bucket) = buckets.get(index) else { return Ok(None) };
         card.follow(filler, Stream::Compute)?;
         stages.fill(link, bucket)?;
         Ok(Some(card.record(filler)?))
     };
-    let (mut first_error, mut filled) = (FirstError::default(), None);
+    let mut first_error = FirstError::default();
+    let mut filled = None;
     first_error.attempt(|| fill(0).map(|event| filled = event));
     for (index, bucket) in buckets.iter().enumerate() {
         let mut exchanges = stages.exchanges(bucket)?;

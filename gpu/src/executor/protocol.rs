@@ -237,7 +237,8 @@ impl Executor {
     }
 
     fn give_up(&mut self, ticket: Ticket, failure: FailedTransition) -> Error {
-        let (serial, transition) = (ticket.serial(), ticket.effects().transition());
+        let serial = ticket.serial();
+        let transition = ticket.effects().transition();
         let waited: Vec<_> =
             ticket.effects().changes().iter().map(|change| change.part.model).collect();
         let (closed, record, error) = match failure {

@@ -62,7 +62,8 @@ impl<'b, 'a> Bucket<'b, 'a> {
     }
 
     pub(super) fn chunk(&self, rank: u32) -> Result<Region<'a>> {
-        let (index, length) = (u64::from(rank - self.ranks.start), self.length());
+        let index = u64::from(rank - self.ranks.start);
+        let length = self.length();
         self.place.0.elements(index * length..(index + 1) * length, self.place.1)
     }
 
@@ -92,7 +93,8 @@ impl<'b, 'a> Bucket<'b, 'a> {
                 let columns = self.layout.tensors()[run.tensor].columns();
                 for common in run.within(&slice, columns) {
                     let ours = skip(chunk, run.at - self.offsets.start + common.in_run)?;
-                    let (count, len) = (common.rows, common.length);
+                    let count = common.rows;
+                    let len = common.length;
                     let rows = Rows { count, len, from_pitch: columns, to_pitch: len };
                     add(&mut batch, ours, skip(place, common.in_slice)?, rows)?;
                 }
@@ -168,7 +170,8 @@ impl<'a> Relay<'_, 'a> {
         let mut batch = CopyBatch::default();
         match self.supply {
             Supply::Rows { region, start } => {
-                let (stored, Range { start: first, end }) = (self.layout.dtype(), &share.offsets);
+                let stored = self.layout.dtype();
+                let Range { start: first, end } = &share.offsets;
                 let rows = region.elements(first - start..end - start, stored)?;
                 batch.add((rows, stored), share.place)?;
             }
@@ -222,7 +225,8 @@ impl<'a> Stages<'a> for Relay<'_, 'a> {
     }
 
     fn exchanges(&self, Slot { bucket, .. }: &Slot<'a>) -> Result<Vec<(Group, Call, Span<'a>)>> {
-        let (span, mut exchanges) = (bucket.place.0.on_card()?, Vec::new());
+        let span = bucket.place.0.on_card()?;
+        let mut exchanges = Vec::new();
         match self.supply {
             Supply::First(_) => exchanges.push((self.holders, Call::Broadcast { root: 0 }, span)),
             _ if self.keeps_rows => {}
@@ -254,7 +258,8 @@ pub(super) fn cut<'a>(
     dtype: Dtype,
     landing: u64,
 ) -> Result<Vec<Slot<'a>>> {
-    let (halves, shards) = (halves(scratch)?, layout.partition().ranks());
+    let halves = halves(scratch)?;
+    let shards = layout.partition().ranks();
     let offset_bytes = dtype.width() * u64::from(shards);
     let mut room = halves[0].len() / (offset_bytes + landing);
     // Eight offsets keep chunks aligned for the kernels' widest loads, and two a landing's elements.
@@ -269,7 +274,8 @@ pub(super) fn cut<'a>(
         ));
     }
     let place = |(offsets, half): (Range<u64>, &Span<'a>)| {
-        let (length, middle) = (offsets.end - offsets.start, room * offset_bytes);
+        let length = offsets.end - offsets.start;
+        let middle = room * offset_bytes;
         let place = (half.span(0..length * offset_bytes)?.into(), dtype);
         let landing = half.span(middle..middle + length * landing)?;
         Ok(Slot { bucket: Bucket { layout, ranks: 0..shards, offsets, place }, landing })

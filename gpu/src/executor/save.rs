@@ -141,7 +141,8 @@ impl Executor {
         model: ModelId,
         mode: SaveMode,
     ) -> Result<()> {
-        let (is_first, directory) = (self.topology.rank == 0, self.directory(model));
+        let is_first = self.topology.rank == 0;
+        let directory = self.directory(model);
         let number =
             directory.and_then(|directory| if is_first { directory.start_draft() } else { Ok(0) });
         let number = active.voting.cast(&mut self.peers, "the start of a checkpoint", number)?;
@@ -154,7 +155,8 @@ impl Executor {
             let written = job.and_then(|job| job.run(&self.link));
             return self.finish_saves(active, &[model], written);
         }
-        let (job, link) = (job?, Link::new(self.link.card.clone()));
+        let job = job?;
+        let link = Link::new(self.link.card.clone());
         let write = move || {
             let outcome = job.run(&link);
             (link.moved.get(), outcome)
@@ -201,7 +203,8 @@ impl Executor {
         let dtype = self.layout(trained)?.dtype();
         let mut manifest =
             Manifest::new(dtype, runtime.lora_rank, runtime.training.state.progress.clone());
-        let (mut files, mut staging) = (Vec::new(), None);
+        let mut files = Vec::new();
+        let mut staging = None;
         for change in changes.iter().filter(|change| change.from.exists()) {
             let kind = kind(change);
             let store = self.stores.get(change.part)?;

@@ -59,7 +59,11 @@ impl Store {
         source: Option<Arc<dyn Source>>,
     ) -> Self {
         let whole = layout.partitioned(Partition::Shards(1));
-        let (arrival, card, gathered, host, host_whole) = (None, None, None, None, None);
+        let arrival = None;
+        let card = None;
+        let gathered = None;
+        let host = None;
+        let host_whole = None;
         Self { layout, whole, rank, source, arrival, bytes, card, gathered, host, host_whole }
     }
 

@@ -42,7 +42,8 @@ impl Topology {
         let spec = machine.spec();
         let (pool, in_pool) = place(spec, rank);
         let pool_group = peers.split(|rank| Some(place(spec, rank).0.0.into()))?;
-        let (mut meshes, mut bridges) = (Vec::new(), BTreeMap::new());
+        let mut meshes = Vec::new();
+        let mut bridges = BTreeMap::new();
         for model in &spec.models {
             let index =
                 |rank| Some(place(spec, rank)).filter(|at| at.0 == model.pool).map(|at| at.1);
@@ -73,7 +74,8 @@ impl Topology {
         let with_buckets = costs.flat_map(|it| [it.reshape, it.forward, it.backward, it.sync]);
         let scratch = with_buckets.map(|cost| cost.buffers).max();
         let bucket = Bytes(scratch.unwrap_or_default().0 / 2);
-        let (broadcast, mut uses) = (Call::Broadcast { root: 0 }, Vec::new());
+        let broadcast = Call::Broadcast { root: 0 };
+        let mut uses = Vec::new();
         for (model, mesh) in spec.models.iter().zip(&self.meshes) {
             uses.extend([(mesh.shards, Call::AllGather), (mesh.shards, broadcast)]);
             if model.role.is_trained() {

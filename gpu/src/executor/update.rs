@@ -18,7 +18,8 @@ impl Executor {
     pub(super) fn clip(&mut self, active: &ActiveTransition<'_>, model: ModelId) -> Result<()> {
         let PartCopy { layout, rank, region } =
             self.stores.get(model.part(Part::Grads))?.shard()?;
-        let (link, training) = (&self.link, &mut self.models[model.index()].training);
+        let link = &self.link;
+        let training = &mut self.models[model.index()].training;
         let operand = Operand { region, dtype: Dtype::F32, is_new: false, is_written: false };
         let mut ours = 0.0;
         let measured =
@@ -47,7 +48,8 @@ impl Executor {
         let moments = self.stores.get(model.part(Part::Optimizer))?.shard()?.region;
         let is_new =
             active.changes.iter().any(|it| it.part.part == Part::Optimizer && !it.from.exists());
-        let (link, training) = (&self.link, &mut self.models[model.index()].training);
+        let link = &self.link;
+        let training = &mut self.models[model.index()].training;
         if is_new {
             training.state.progress.steps = 0;
         }
@@ -55,14 +57,15 @@ impl Executor {
             training.state.progress.skipped += 1;
             return if is_new { link.zero(moments) } else { Ok(()) };
         }
-        let (elements, dtype) = (layout.elements(), layout.dtype());
+        let elements = layout.elements();
+        let dtype = layout.dtype();
         let operand =
             |region, dtype, is_new, is_written| Operand { region, dtype, is_new, is_written };
         let moment = |range| {
             moments.elements(range, Dtype::F32).map(|it| operand(it, Dtype::F32, is_new, true))
         };
-        let (params, grads) =
-            (operand(params, dtype, false, true), operand(grads, Dtype::F32, false, false));
+        let params = operand(params, dtype, false, true);
+        let grads = operand(grads, Dtype::F32, false, false);
         let operands = [params, grads, moment(0..elements)?, moment(elements..2 * elements)?];
         let step = training.state.next_step(training.state.progress.steps);
         training.state.progress.steps = step.step;

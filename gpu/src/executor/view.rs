@@ -60,7 +60,8 @@ impl<'a> View<'a> {
 
     /// A hash of all its bytes.
     pub fn digest(&self) -> Result<u64> {
-        let (mut hasher, mut chunk) = (XxHash3_64::new(), Aligned::zeroed(CHUNK));
+        let mut hasher = XxHash3_64::new();
+        let mut chunk = Aligned::zeroed(CHUNK);
         for range in buckets(0..self.held.region.len(), CHUNK) {
             let chunk = &mut chunk[..(range.end - range.start) as usize];
             self.copy(range, chunk)?;

@@ -119,7 +119,8 @@ pub(super) fn sweep<'a, const N: usize>(
     }
     let mut emptied: [Option<Event>; 2] = [None, None];
     for (index, range) in buckets(0..elements, length).enumerate() {
-        let (mut room, emptied) = (halves[index % 2], &mut emptied[index % 2]);
+        let mut room = halves[index % 2];
+        let emptied = &mut emptied[index % 2];
         emptied.iter().try_for_each(|event| link.card.wait(Stream::Upload, event))?;
         let mut spans = [room; N];
         for (operand, span) in operands.iter().zip(&mut spans) {

@@ -39,7 +39,8 @@ fn serve(place: &Place, id: NcclId, timeout: Duration) -> Result<()> {
     let listener = listen(place).map_err(|error| {
         DeviceError::Launch(format!("cannot listen on port {port}: {error}; set SHARDLOCK_PORT"))
     })?;
-    let (start, mut served) = (Instant::now(), HashSet::from([0]));
+    let start = Instant::now();
+    let mut served = HashSet::from([0]);
     while let Some(absent) = (0..size).find(|rank| !served.contains(rank)) {
         if start.elapsed() >= timeout {
             let problem = format!("rank {absent} did not reach port {port} within {timeout:?}");
@@ -76,7 +77,8 @@ fn answer(mut caller: &TcpStream, place: &Place, id: NcclId) -> io::Result<usize
 }
 
 fn fetch(place: &Place, timeout: Duration) -> Result<NcclId> {
-    let (start, host) = (Instant::now(), place.host.as_deref().unwrap_or("127.0.0.1"));
+    let start = Instant::now();
+    let host = place.host.as_deref().unwrap_or("127.0.0.1");
     loop {
         match ask(place, host) {
             Ok(id) => return Ok(id),
@@ -96,11 +98,13 @@ fn ask(place: &Place, host: &str) -> io::Result<NcclId> {
         connection =
             connection.or_else(|_| TcpStream::connect_timeout(&address, CONNECTION_TIMEOUT));
     }
-    let (mut connection, line) = (connection?, format!("{}{}\n", greeting(place), place.rank));
+    let mut connection = connection?;
+    let line = format!("{}{}\n", greeting(place), place.rank);
     // Rank 0 counts us as served once it answers, so outwait the strangers ahead of us.
     connection.set_read_timeout(Some(5 * CONNECTION_TIMEOUT))?;
     connection.write_all(line.as_bytes())?;
-    let (mut echo, mut id) = (vec![0; line.len()], NcclId([0; 128]));
+    let mut echo = vec![0; line.len()];
+    let mut id = NcclId([0; 128]);
     connection.read_exact(&mut echo)?;
     if echo != line.as_bytes() {
         return Err(io::Error::other("something else is listening there; set SHARDLOCK_PORT"));

@@ -75,7 +75,8 @@ impl Place {
             return Ok(None);
         };
         let [rank, size, local_rank] = names.map(|name| env.required(name));
-        let (rank, size) = (rank?, size?);
+        let rank = rank?;
+        let size = size?;
         if rank >= size {
             let [rank_name, size_name, _] = names;
             return Err(DeviceError::Launch(format!(
@@ -133,7 +134,9 @@ impl Variables<'_> {
 
 /// The first name in a Slurm list such as `rack[1-2]-gpu[07,09-12],spare`.
 fn first_node(list: &str) -> String {
-    let (mut name, mut in_brackets, mut past_first) = (String::new(), false, false);
+    let mut name = String::new();
+    let mut in_brackets = false;
+    let mut past_first = false;
     for letter in list.chars() {
         match letter {
             '[' | ']' => (in_brackets, past_first) = (letter == '[', false),

@@ -107,13 +107,16 @@ impl Selection {
     }
 
     fn host(ranks: usize, reason: String) -> Self {
-        let (backend, granule) = (Backend::Host, HostDevice::new().describe().granule);
+        let backend = Backend::Host;
+        let granule = HostDevice::new().describe().granule;
         Self { backend, transport: Transport::InProcess, ranks, granule, reason, double: None }
     }
 
     fn cuda(ranks: usize, need: Bytes) -> Result<Self> {
-        let (cards, first) = (Driver::get()?.cards, CudaDevice::open(0)?);
-        let (name, granule) = (first.describe().name, first.describe().granule);
+        let cards = Driver::get()?.cards;
+        let first = CudaDevice::open(0)?;
+        let name = first.describe().name;
+        let granule = first.describe().granule;
         let shared =
             |why| (Transport::InProcess, format!("{ranks} ranks share GPU 0 ({name}): {why}"));
         let (transport, reason) = match ranks {

@@ -109,7 +109,8 @@ impl Script<'_> {
         let mut machine = Machine::new(spec.clone()).map_err(text)?;
         let nodes =
             spec.pools.iter().map(|pool| u64::from(pool.ranks.div_ceil(pool.ranks_per_node)));
-        let (mut needs, nodes) = (Needs::default(), nodes.max().unwrap_or(1));
+        let mut needs = Needs::default();
+        let nodes = nodes.max().unwrap_or(1);
         let hosts = spec.pools.iter().map(|pool| pool.node).collect::<BTreeSet<_>>();
         let mut peaks = vec![Bytes::ZERO; spec.pools.len()];
         self.walk(&mut machine, |_, machine, effects| {
@@ -144,8 +145,8 @@ impl Script<'_> {
             Err(violation) => Err(Error::refused(violation, Names::NONE)),
         };
         for step in 0..=self.steps {
-            let (ops, mut cursor) =
-                (if step == 0 { self.init } else { self.step }, Cursor::default());
+            let ops = if step == 0 { self.init } else { self.step };
+            let mut cursor = Cursor::default();
             loop {
                 match cursor.next(ops, step, machine).map_err(text)? {
                     Next::Do { at, transition } => run((step, at), machine, transition)?,
@@ -229,7 +230,8 @@ impl Rehearsal {
             let line = Line { step, at, ..self.transition(effects.transition())? };
             predicted += effects.traffic();
             moved += line.moved;
-            let (measured, allowed) = (line.measured_peak.0, line.predicted_peak.0);
+            let measured = line.measured_peak.0;
+            let allowed = line.predicted_peak.0;
             report(line);
             if measured > allowed {
                 let transition = effects.transition();
@@ -244,7 +246,8 @@ impl Rehearsal {
         predicted += last.effects.traffic();
         moved += last.moved;
         if moved != predicted {
-            let (moved, predicted) = (moved.total().0, predicted.total().0);
+            let moved = moved.total().0;
+            let predicted = predicted.total().0;
             return Err(Error::Mismatch(format!(
                 "{moved} bytes crossed the host link, and {predicted} were predicted"
             )));
@@ -294,7 +297,8 @@ impl Rehearsal {
     }
 
     fn measure(&self, before: &Machine, effects: Effects, time: Duration) -> Line {
-        let (mut fullest, mut moved) = ((Bytes::ZERO, Bytes::ZERO), Traffic::default());
+        let mut fullest = (Bytes::ZERO, Bytes::ZERO);
+        let mut moved = Traffic::default();
         let mut predicted_peak = Bytes::ZERO;
         for (pool, _) in before.spec().each_pool() {
             let ranks = self.ranks.0.iter().filter(|executor| executor.place().0 == pool);

@@ -12,7 +12,8 @@ pub fn available_ram() -> Option<Bytes> {
         field("/proc/meminfo".as_ref(), "MemAvailable:").map(|kib| kib.saturating_mul(1024));
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let ours = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
-    let (root, v1) = (Path::new("/sys/fs/cgroup"), Path::new("/sys/fs/cgroup/memory"));
+    let root = Path::new("/sys/fs/cgroup");
+    let v1 = Path::new("/sys/fs/cgroup/memory");
     let limits =
         Path::new(ours).ancestors().map(|group| room(&root.join(group), "memory.max", "anon"));
     limits

@@ -37,7 +37,8 @@ impl StandIn {
         };
         let is_streamed = effects.traffic().total() > Bytes::ZERO;
         executor.work(transition, |pass| {
-            let (working, dtype) = (pass.card().alloc(pass.working())?, pass.dtype());
+            let working = pass.card().alloc(pass.working())?;
+            let dtype = pass.dtype();
             let mut pattern = Aligned::zeroed(dtype.bytes(2 * PERIOD).0);
             cast(bytemuck::cast_slice(&self.pattern), Dtype::F32, &mut pattern, dtype)?;
             let zeros = Aligned::zeroed(pattern.len() as u64);
@@ -85,7 +86,8 @@ fn hand_in_gradients(
     pattern: &[u8],
     steps: u64,
 ) -> Result<()> {
-    let (tensors, dtype) = (pass.trained_tensors(unit), pass.dtype());
+    let tensors = pass.trained_tensors(unit);
+    let dtype = pass.dtype();
     let buffers = buffers(working, &tensors, dtype)?;
     for (tensor, &buffer) in tensors.iter().zip(&buffers) {
         let phase = XxHash3_64::oneshot_with_seed(steps, tensor.name.as_bytes()) % PERIOD;

@@ -26,8 +26,11 @@ fn work_cut_into_tasks_equals_work_in_small_calls() {
         let card = card_with_threads(threads);
         let [grads, mean, variance] = [(); 3].map(|()| upload(&card, &values));
         let params = card.alloc(Bytes(2 * COUNT)).unwrap();
-        let (count, mut step) = (COUNT / parts, AdamW::default());
-        (step.lr, step.step, step.grad_scale) = (0.5, 2, 0.5);
+        let count = COUNT / parts;
+        let mut step = AdamW::default();
+        step.lr = 0.5;
+        step.step = 2;
+        step.grad_scale = 0.5;
         for start in (0..parts).map(|part| part * count) {
             let [grads, mean, variance] = [&grads, &mean, &variance]
                 .map(|buffer| buffer.span(4 * start..4 * (start + count)).unwrap());
@@ -56,7 +59,8 @@ mod ram {
     const MIDDLE: u64 = 32 << 20;
 
     fn is_in_ram(buffer: &CardBuffer, offset: u64) -> bool {
-        let (pagemap, mut entry) = (std::fs::File::open("/proc/self/pagemap").unwrap(), [0; 8]);
+        let pagemap = std::fs::File::open("/proc/self/pagemap").unwrap();
+        let mut entry = [0; 8];
         // SAFETY: the call only reads a constant.
         #[allow(unsafe_code)]
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
@@ -147,8 +151,10 @@ fn absurd_sizes_are_errors() {
 
 #[test]
 fn buffers_and_events_stay_with_their_card() {
-    let (ours, theirs) = (Card::host(CAPACITY_MIN), Card::host(CAPACITY_MIN));
-    let (buffer, event) = (theirs.alloc(Bytes(8)).unwrap(), theirs.record(Stream::Upload).unwrap());
+    let ours = Card::host(CAPACITY_MIN);
+    let theirs = Card::host(CAPACITY_MIN);
+    let buffer = theirs.alloc(Bytes(8)).unwrap();
+    let event = theirs.record(Stream::Upload).unwrap();
     for result in [ours.zero(Stream::Compute, buffer.all()), ours.wait(Stream::Compute, &event)] {
         assert!(matches!(result, Err(DeviceError::Invalid { .. })), "{result:?}");
     }
@@ -157,7 +163,8 @@ fn buffers_and_events_stay_with_their_card() {
 #[test]
 fn a_failure_of_any_call_is_reported_and_leaks_nothing() {
     let offload = |card: &Card| {
-        let (mut buffer, arena) = (card.alloc(Bytes(8))?, card.pin(Bytes(8))?);
+        let mut buffer = card.alloc(Bytes(8))?;
+        let arena = card.pin(Bytes(8))?;
         card.zero(Stream::Compute, buffer.all())?;
         card.wait(Stream::Download, &card.record(Stream::Compute)?)?;
         card.copy(Stream::Download, buffer.all(), arena.all())?;

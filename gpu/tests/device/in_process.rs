@@ -54,7 +54,8 @@ fn a_rank_that_leaves_ends_the_wait_at_once() {
 #[test]
 fn ranks_that_diverge_all_hear_of_it_and_can_go_on() {
     on_ranks(3, |card, mut group| {
-        let (buffer, odd) = (upload(&card, &[0f32; 6]), group.rank() == 1);
+        let buffer = upload(&card, &[0f32; 6]);
+        let odd = group.rank() == 1;
         let other_call = if odd {
             group.exchange(b"").map(drop)
         } else {
@@ -73,7 +74,8 @@ fn a_device_failure_on_one_rank_reaches_all() {
     on_ranks(2, |_, mut group| {
         let faults = Faults::default();
         let card = Card::new(faults.wrap(HostDevice::new()), CAPACITY_MIN);
-        let (buffer, before) = (upload(&card, &[0f32; 4]), faults.calls());
+        let buffer = upload(&card, &[0f32; 4]);
+        let before = faults.calls();
         group.all_reduce(Stream::Compute, buffer.all()).unwrap();
         for skip in 0..faults.calls() - before {
             if group.rank() == 1 {

@@ -21,9 +21,11 @@ fn conforms_and_leaves_nothing_behind() {
 
 /// Up, copied on the card, and down again, with a wait between each.
 fn relay(card: &Card) -> Result<Vec<u8>, DeviceError> {
-    let (arena, mut buffer) = (card.pin(Bytes(8))?, card.alloc(Bytes(8))?);
+    let arena = card.pin(Bytes(8))?;
+    let mut buffer = card.alloc(Bytes(8))?;
     arena.write(0..4)?.copy_from_slice(&1.5_f32.to_ne_bytes());
-    let (first, second) = (buffer.span(0..4)?, buffer.span(4..8)?);
+    let first = buffer.span(0..4)?;
+    let second = buffer.span(4..8)?;
     card.copy(Stream::Upload, arena.span(0..4)?, first)?;
     card.wait(Stream::Compute, &card.record(Stream::Upload)?)?;
     let piece = Piece::new(first.floats(Dtype::F32), second.floats(Dtype::F32));
@@ -41,7 +43,8 @@ fn relay(card: &Card) -> Result<Vec<u8>, DeviceError> {
 #[test]
 fn removing_any_wait_gives_wrong_data() {
     Double::cards(1).run(|driver| {
-        let (card, right) = (open_card(), 1.5_f32.to_ne_bytes());
+        let card = open_card();
+        let right = 1.5_f32.to_ne_bytes();
         assert_eq!(relay(&card).unwrap(), right);
         let waits = [("cuStreamWaitEvent", 0), ("cuStreamWaitEvent", 1), ("cuEventSynchronize", 0)];
         for (wait, skip) in waits {
@@ -90,11 +93,14 @@ fn a_failure_of_any_driver_call_is_reported_and_leaks_nothing() {
 fn released_memory_returns_to_the_driver_for_others_to_take() {
     Double::cards(1).memory(Bytes::gib(80)).run(|driver| {
         let [ours, theirs] = [(); 2].map(|()| Card::new(CudaDevice::open(0).unwrap(), Bytes::MAX));
-        let (floor, free) = (driver.used(0), ours.driver_free().unwrap());
+        let floor = driver.used(0);
+        let free = ours.driver_free().unwrap();
         let mut pool = ours.alloc(Bytes::gib(48)).unwrap();
         assert_eq!(driver.used(0) - floor, ours.used());
         let refusal = theirs.alloc(Bytes::gib(48)).unwrap_err();
-        let (needed, used, capacity) = (Bytes::gib(48), driver.used(0), Bytes::gib(80));
+        let needed = Bytes::gib(48);
+        let used = driver.used(0);
+        let capacity = Bytes::gib(80);
         assert_eq!(refusal, DeviceError::OutOfMemory { needed, used, capacity });
         pool.release().unwrap();
         assert_eq!(ours.driver_free().unwrap(), free);
@@ -107,7 +113,8 @@ fn released_memory_returns_to_the_driver_for_others_to_take() {
 fn a_batch_of_pieces_is_one_launch() {
     Double::cards(1).run(|driver| {
         let card = open_card();
-        let (from, to) = (card.alloc(Bytes(256)).unwrap(), card.alloc(Bytes(128)).unwrap());
+        let from = card.alloc(Bytes(256)).unwrap();
+        let to = card.alloc(Bytes(128)).unwrap();
         let piece = |index: u64| {
             let from = from.span(4 * index..4 * index + 4).unwrap().floats(Dtype::F32);
             Piece::new(from, to.span(2 * index..2 * index + 2).unwrap().floats(Dtype::Bf16))
@@ -128,15 +135,17 @@ fn large_work_equals_the_hosts_bit_for_bit() {
             (0..COUNT).map(|index| (index % 9973) as f32 / 77.0 - 60.0).collect();
         let buffers = [(); 4].map(|()| card.alloc(Bytes(4 * COUNT)).unwrap());
         let [params, grads, mean, variance] = buffers.each_ref().map(|buffer| buffer.all());
-        let (stream, params, input) =
-            (Stream::Compute, params.floats(Dtype::F32), Span::of(&values));
+        let stream = Stream::Compute;
+        let params = params.floats(Dtype::F32);
+        let input = Span::of(&values);
         [grads, mean, variance].into_iter().try_for_each(|span| card.zero(stream, span))?;
         card.convert(stream, &[Piece::new(input.floats(Dtype::F32), params)])?;
         let rows = Rows { count: 1500, len: 999, from_pitch: 999, to_pitch: 1000 };
         card.accumulate(stream, &[Piece::strided(params, grads.floats(Dtype::F32), rows)], 0.3)?;
         let norm = card.sum_squares(stream, &[grads.floats(Dtype::F32)])?.sqrt();
         let mut step = AdamW::default();
-        (step.lr, step.grad_scale) = (0.1, norm.recip() as f32);
+        step.lr = 0.1;
+        step.grad_scale = norm.recip() as f32;
         card.adamw(stream, AdamWState::new(params, grads, mean, variance), &step)?;
         let mut output = vec![0u32; COUNT as usize];
         let to = Span::of_mut(&mut output).floats(Dtype::F32);
@@ -172,7 +181,8 @@ fn any_code_is_reported_and_those_that_stop_cuda_say_so() {
 #[test]
 fn the_double_counts_a_race_and_makes_pinning_wait() {
     Double::cards(1).run(|driver| {
-        let (ours, theirs) = (open_card(), open_card());
+        let ours = open_card();
+        let theirs = open_card();
         let buffer = ours.alloc(Bytes(8)).unwrap();
         #[allow(unsafe_code, reason = "it hides the buffer from the card's own checks")]
         // SAFETY: the buffer outlives the wait for both streams.

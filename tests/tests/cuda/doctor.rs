@@ -26,7 +26,8 @@ fn examines_every_card_and_owns_up_to_the_double() {
 fn examines_a_launch_of_two_processes() {
     Double::cards(2).run_ranks(2, |_| {
         let place = Place::from_env().unwrap().unwrap();
-        let (report, rank) = (examine_launch(&place, SAMPLE).unwrap(), place.rank);
+        let report = examine_launch(&place, SAMPLE).unwrap();
+        let rank = place.rank;
         assert!(report.passed(), "{report}");
         let card = format!("card {rank}: Double, 80.0 GiB");
         assert_eq!(titles(&report), [card, format!("rank {rank} of 2 processes, NCCL")]);

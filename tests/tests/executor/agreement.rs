@@ -45,13 +45,15 @@ fn a_refused_transition_reaches_no_backend_and_changes_nothing() {
         (trained, "generate rollout", Rule::StaleRollout),
         (trained, "discard actor", Rule::LostUpdate),
     ] {
-        let (faults, mut ranks) = (Faults::default(), open(Choice::Host, &job(2)));
+        let faults = Faults::default();
+        let mut ranks = open(Choice::Host, &job(2));
         for rank in &mut ranks {
             rank.card = Card::new(faults.wrap(HostDevice::new()), CAPACITY);
         }
         let mut team = Team::on(ranks, job(2));
         team.run(before);
-        let (values, machine) = (team.values(), team.executors[1].machine().clone());
+        let values = team.values();
+        let machine = team.executors[1].machine().clone();
         let calls = faults.calls();
         for outcome in team.attempt(refused) {
             let is_right =
@@ -65,13 +67,15 @@ fn a_refused_transition_reaches_no_backend_and_changes_nothing() {
 
 #[test]
 fn a_budget_that_only_one_rank_breaks_stops_all_before_they_touch_their_cards() {
-    let (faults, ranks) = (Faults::default(), open(Choice::Host, &job(3)));
+    let faults = Faults::default();
+    let ranks = open(Choice::Host, &job(3));
     let outcomes = on_threads(ranks, |rank, Rank { group, .. }| {
-        let (mut setup, card) = (job(3), Card::new(faults.wrap(HostDevice::new()), CAPACITY));
+        let mut setup = job(3);
+        let card = Card::new(faults.wrap(HostDevice::new()), CAPACITY);
         setup.spec.pools[0].capacity = Some(if rank == 1 { Bytes(4096) } else { CAPACITY });
         let mut executor = Executor::new(&setup, card, group).unwrap();
-        let (machine, outcome) =
-            (executor.machine().clone(), perform(&mut executor, "shard actor"));
+        let machine = executor.machine().clone();
+        let outcome = perform(&mut executor, "shard actor");
         assert_eq!(*executor.machine(), machine);
         outcome
     });

@@ -102,7 +102,8 @@ fn state_is_saved_and_resumed_wherever_it_is() {
 #[test]
 fn only_the_newest_are_kept_and_nothing_else_is_touched() {
     let folder = TempDir::new().unwrap();
-    let (mut team, shelf) = (trained(folder.path()), folder.path().join("actor"));
+    let mut team = trained(folder.path());
+    let shelf = folder.path().join("actor");
     fs::create_dir_all(shelf.join("best")).unwrap();
     team.run("save actor; save actor staged; save actor staged; save actor async; wait");
     assert_eq!(listing(&shelf), ["000003", "000004", "best"]);
@@ -120,11 +121,13 @@ fn any_damaged_file_is_refused_by_name_and_nothing_is_overwritten() {
     let folder = TempDir::new().unwrap();
     let mut team = trained(folder.path());
     team.run(&format!("save actor; {TRAIN}"));
-    let (values, checkpoint) = (team.values(), folder.path().join("actor/000001"));
+    let values = team.values();
+    let checkpoint = folder.path().join("actor/000001");
     let names = listing(&checkpoint);
     assert_eq!(names.len(), 10);
     for name in names {
-        let (path, named) = (checkpoint.join(&name), name.trim_end_matches(".xxh3"));
+        let path = checkpoint.join(&name);
+        let named = name.trim_end_matches(".xxh3");
         let whole = fs::read(&path).unwrap();
         let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 1], &whole[at + 1..]].concat();
         let cut = whole[..whole.len() / 2].to_vec();

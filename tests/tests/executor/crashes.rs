@@ -242,7 +242,8 @@ fn everything_is_on_the_disk_before_it_is_published_and_before_the_old_one_goes(
         let (mut team, _) = ahead_of_its_checkpoint(&root);
         set_trap(usize::MAX, false);
         team.run("save actor");
-        let (calls, shelf) = (clear_trap(), root.join("actor"));
+        let calls = clear_trap();
+        let shelf = root.join("actor");
         let places = |name: &'static str, path: &str| {
             let wanted = (name, shelf.join(path));
             Vec::from_iter((0..calls.len()).filter(|&index| calls[index] == wanted))
@@ -250,7 +251,8 @@ fn everything_is_on_the_disk_before_it_is_published_and_before_the_old_one_goes(
         let published = places("rename", "000002")[0];
         for name in listing(&shelf.join("000002")) {
             let draft = format!("000002.partial/{}", name.replace(".xxh3", ".xxh3.partial"));
-            let (written, synced) = (places("write", &draft), places("fsync", &draft)[0]);
+            let written = places("write", &draft);
+            let synced = places("fsync", &draft)[0];
             assert!(*written.last().unwrap() < synced && synced < published, "{name}");
         }
         assert!(places("fsync", "000002.partial")[0] < published);

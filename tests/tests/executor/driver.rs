@@ -142,7 +142,8 @@ fn after_a_reservation_the_first_offload_and_staged_save_pin_nothing() {
         for (shortfall, pins) in [(Bytes::ZERO, 0), (Bytes(64), 1)] {
             let mut team = on_cuda(unbucketed(1, 1));
             team.run(&format!("{INIT}; {TRAIN}"));
-            let (executor, parts) = (&mut team.executors[0], [Part::Weights, Part::Optimizer]);
+            let executor = &mut team.executors[0];
+            let parts = [Part::Weights, Part::Optimizer];
             let sizes = parts.map(|part| executor.layout(ACTOR.part(part)).unwrap().bytes());
             let one_copy: Bytes = sizes.into_iter().map(|size| size.round_up(Bytes(64))).sum();
             assert!(executor.reserve_host(Bytes::MAX).is_err());
@@ -230,9 +231,11 @@ fn a_streamed_pass_uploads_the_next_unit_before_it_is_asked_for() {
             on_cuda(setup(1, &llama(2, true), &sharded(1).with(|it| it.streamed = true)));
         team.run(INIT);
         let forward = |pass: &mut Pass<'_>| {
-            let (working, mut uploads) = (pass.card().alloc(pass.working())?, Vec::new());
+            let working = pass.card().alloc(pass.working())?;
+            let mut uploads = Vec::new();
             for unit in pass.order().to_vec() {
-                let (before, sizes) = (driver.calls("cuMemcpy"), sizes(pass, unit));
+                let before = driver.calls("cuMemcpy");
+                let sizes = sizes(pass, unit);
                 let buffers: Result<Vec<_>, _> =
                     sizes.into_iter().map(|it| working.span(it)).collect();
                 pass.gather_into(unit, &buffers?)?;
@@ -304,8 +307,8 @@ fn launched(setup: &Setup, timeout: Duration) -> (usize, Executor) {
 #[test]
 fn processes_train_as_threads_do_and_diverge_with_an_error() {
     Double::cards(2).run_ranks(2, |_| {
-        let (setup, script) =
-            (unbucketed(1, 2), format!("{INIT}; {TRAIN}; {TRAIN}; forward actor"));
+        let setup = unbucketed(1, 2);
+        let script = format!("{INIT}; {TRAIN}; {TRAIN}; forward actor");
         let (rank, mut executor) = launched(&setup, TIMEOUT);
         let mut threads = Team::new(setup);
         for line in lines(&script) {

@@ -77,7 +77,8 @@ fn the_newest_weights_load_again_from_one_file_or_several() {
 fn a_critic_becomes_a_token_classifier_in_any_dtype() {
     let model = llama(1, true);
     let (folder, team) = saved(&model.with_value_head(), 0);
-    let (base, to) = (folder.path().join("base"), folder.path().join("out"));
+    let base = folder.path().join("base");
+    let to = folder.path().join("out");
     let mut export = Export::new(&model, &base);
     export.dtype = Some(Dtype::Bf16);
     export.write(&folder.path().join("actor"), &to).unwrap();
@@ -91,7 +92,8 @@ fn a_critic_becomes_a_token_classifier_in_any_dtype() {
 
 #[test]
 fn an_export_that_cannot_be_right_leaves_nothing_behind() {
-    let (model, other) = (llama(1, true), llama(2, true));
+    let model = llama(1, true);
+    let other = llama(2, true);
     let (folder, _) = saved(&model, 2);
     let at = |name| folder.path().join(name);
     let base = at("base");

@@ -104,8 +104,8 @@ struct Victim(usize, Faults);
 impl Saboteur for Victim {
     fn open(&self, setup: &Setup) -> Vec<Rank> {
         let mut ranks = open(Choice::Host, setup);
-        let (card, group) =
-            (self.1.wrap(HostDevice::new()), self.1.wrap(ranks.remove(self.0).group));
+        let card = self.1.wrap(HostDevice::new());
+        let group = self.1.wrap(ranks.remove(self.0).group);
         ranks.insert(self.0, Rank { card: Card::new(card, CAPACITY), group: Box::new(group) });
         ranks
     }
@@ -140,7 +140,8 @@ struct Fabric<'a>(&'a Driver, &'static str);
 
 impl Fabric<'_> {
     fn rejoin(team: &mut Team, timeout: Duration) -> bool {
-        let (id, size) = (NcclId::generate().unwrap(), team.executors.len());
+        let id = NcclId::generate().unwrap();
+        let size = team.executors.len();
         let join = |rank, it: &mut Executor| {
             it.rejoin(Box::new(Nccl::join(id, rank, size, rank, timeout)?))
         };
@@ -222,7 +223,8 @@ struct Trial {
 impl Trial {
     /// Whether there was such a call.
     fn run(&self, mut team: Team, saboteur: &impl Saboteur, skip: u64, persists: bool) -> bool {
-        let (state, injected) = (team.executors[0].machine().state().clone(), saboteur.heal());
+        let state = team.executors[0].machine().state().clone();
+        let injected = saboteur.heal();
         saboteur.arm(&mut team);
         saboteur.fail(skip, persists);
         let mut attempts = lines(self.tested).map(|line| team.attempt(line));

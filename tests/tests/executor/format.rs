@@ -64,7 +64,8 @@ fn format_1_opens_whole_on_any_number_of_ranks() {
 
 #[test]
 fn a_newer_format_is_refused_by_name_whatever_its_fields() {
-    let (folder, manifest) = (tempfile::TempDir::new().unwrap(), r#"{"format": 2, "new": []}"#);
+    let folder = tempfile::TempDir::new().unwrap();
+    let manifest = r#"{"format": 2, "new": []}"#;
     let path = folder.path().join("actor/000001");
     fs::create_dir_all(&path).unwrap();
     fs::write(path.join("checkpoint.json"), manifest).unwrap();

@@ -56,7 +56,8 @@ fn time(driver: &Driver, executor: &mut Executor, text: &str) -> Duration {
 
 fn assert_moves_overlap(driver: &Driver, votes_on_gpus: bool) {
     let mut setup = wide_setup(2, 16, Bytes::ZERO);
-    let (role, source) = (shardlock_core::Role::Reference, setup.models[0].source.clone());
+    let role = shardlock_core::Role::Reference;
+    let source = setup.models[0].source.clone();
     setup.add_model("ref", role, &wide(16), &sharded(2), source).unwrap();
     let mut team = on_cuda(setup);
     // The arena then has room for both.
@@ -93,8 +94,10 @@ fn a_small_copy_waits_for_one_piece_of_a_move_and_not_for_all_of_it() {
         team.run(&format!("{BLANK}; offload actor"));
         team.each(|_, executor| {
             let stream = Stream::Upload;
-            let (card, whole) = (executor.card().clone(), time(driver, executor, "onload actor"));
-            let (small, pinned) = (card.alloc(Bytes(8)).unwrap(), card.pin(Bytes(8)).unwrap());
+            let card = executor.card().clone();
+            let whole = time(driver, executor, "onload actor");
+            let small = card.alloc(Bytes(8)).unwrap();
+            let pinned = card.pin(Bytes(8)).unwrap();
             time(driver, executor, "offload actor; onload actor async");
             let waited = driver.time(|| {
                 card.copy(stream, pinned.all(), small.all()).unwrap();
@@ -149,14 +152,15 @@ impl<'a> Trainer<'a> {
             let gather = |pass: &mut Pass<'_>, unit: usize| {
                 pass.start_gather(unit, &Self::lend(&self.weights[unit % 2], pass, unit))
             };
-            let (mut next, mut reductions) = (Some(gather(pass, 0)?), [None, None]);
+            let mut next = Some(gather(pass, 0)?);
+            let mut reductions = [None, None];
             for unit in 0..pass.units() {
                 next.take().map_or(Ok(()), |gather| pass.wait(gather))?;
                 next = (unit + 1 < pass.units()).then(|| gather(pass, unit + 1)).transpose()?;
                 self.driver.compute(self.handle, compute);
                 if !pass.trained_tensors(unit).is_empty() {
-                    let (gradients, reduction) =
-                        (&self.gradients[unit % 2], &mut reductions[unit % 2]);
+                    let gradients = &self.gradients[unit % 2];
+                    let reduction = &mut reductions[unit % 2];
                     reduction.take().map_or(Ok(()), |reduction| pass.wait(reduction))?;
                     self.card.copy(
                         Stream::Compute,
@@ -207,7 +211,8 @@ fn a_trainer_that_overlaps_gets_the_same_gradients() {
     Double::cards(2).run(|driver| {
         for streamed in [false, true] {
             let setup = setup(2, &llama(3, true), &sharded(2).with(|it| it.streamed = streamed));
-            let (mut cuda, mut host) = (on_cuda(setup.clone()), Team::new(setup));
+            let mut cuda = on_cuda(setup.clone());
+            let mut host = Team::new(setup);
             host.run(&format!("{INIT}; backward actor"));
             cuda.run(INIT);
             cuda.each(|_, executor| {
@@ -326,7 +331,8 @@ fn assert_every_wait_is_needed(ranks: u32, settings: Settings, cycle: &str) {
         let mut team = on_cuda(setup);
         team.run(&format!("{INIT}; start rollout weights=dummy"));
         let mut run = |overlooked: u64| {
-            let (races, waits) = (driver.races(), driver.calls("cuStreamWaitEvent"));
+            let races = driver.races();
+            let waits = driver.calls("cuStreamWaitEvent");
             driver.overlook_wait(overlooked);
             team.each(|_, executor| lines(cycle).for_each(|line| on_the_gpu(executor, line)));
             (driver.calls("cuStreamWaitEvent") - waits, driver.races() - races)
@@ -346,7 +352,8 @@ fn on_the_gpu(executor: &mut Executor, line: &str) {
         return executor.run(transition).unwrap();
     }
     let work = |pass: &mut Pass<'_>| -> Result<()> {
-        let (buffer, mut started) = (pass.card().alloc(pass.working())?, Vec::new());
+        let buffer = pass.card().alloc(pass.working())?;
+        let mut started = Vec::new();
         for unit in 0..pass.units() {
             let buffers = Trainer::lend(&buffer, pass, unit);
             started.push(pass.start_gather(unit, &buffers)?);

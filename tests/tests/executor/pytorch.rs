@@ -73,7 +73,8 @@ impl Source for Listed {
 }
 
 fn job(ranks: u32, shapes: &[&[u64]], values: Vec<f32>, settings: Settings) -> Setup {
-    let (mut architecture, mut tensors) = (Architecture::default(), Vec::<Tensor>::new());
+    let mut architecture = Architecture::default();
+    let mut tensors = Vec::<Tensor>::new();
     for &shape in shapes {
         let first: u64 = tensors.iter().map(Tensor::elements).sum();
         tensors.push(Tensor::new(first.to_string(), shape));
@@ -101,14 +102,16 @@ fn assert_close(found: &[f32], expected: &[f32], term: f32) {
 #[test]
 fn every_rank_holds_the_rows_that_fsdp2_gives_it() {
     for Sharding { shape, rows, padded_elements } in fixture().shards {
-        let (ranks, columns) = (rows.len() as u32, shape[1..].iter().product::<u64>());
+        let ranks = rows.len() as u32;
+        let columns = shape[1..].iter().product::<u64>();
         let counting = |rows: [u64; 2]| {
             Vec::from_iter((rows[0] * columns..rows[1] * columns).map(|it| it as f32))
         };
         let settings = sharded(ranks).with(|it| it.sync_bucket = Bytes::ZERO);
         let mut team = Team::new(job(ranks, &[&shape], counting([0, shape[0]]), settings));
         team.run("load actor; shard actor");
-        let (part, values) = (ACTOR.part(Part::Weights), team.values());
+        let part = ACTOR.part(Part::Weights);
+        let values = team.values();
         for (rank, &rows) in rows.iter().enumerate() {
             let expected = counting(rows);
             assert_eq!(values[&(rank, part, 0, rows)], bytemuck::cast_slice::<_, u8>(&expected));

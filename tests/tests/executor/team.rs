@@ -106,7 +106,8 @@ pub(crate) fn on_threads<T: Send, R: Send>(
 /// Runs one transition, and returns a hash of what its pass was given. The gradients are the
 /// gathered parameters themselves, so a wrong gather spoils the training too.
 pub(crate) fn perform(executor: &mut Executor, line: &str) -> Result<u64> {
-    let (transition, mut seen) = (executor.names().parse(line).unwrap(), DefaultHasher::new());
+    let transition = executor.names().parse(line).unwrap();
+    let mut seen = DefaultHasher::new();
     if !Pass::is_for(transition) {
         return executor.run(transition).map(|()| 0);
     }

@@ -114,7 +114,8 @@ fn sgd(card: &Card, _: &Window<'_>, state: AdamWState<'_>, step: &AdamW) -> Resu
 #[test]
 fn a_trainers_own_clip_and_step_apply_to_their_model_alone() {
     for streamed in [false, true] {
-        let (model, settings) = (llama(1, true), sharded(3).with(|it| it.streamed = streamed));
+        let model = llama(1, true);
+        let settings = sharded(3).with(|it| it.streamed = streamed);
         let mut job = setup(3, &model, &settings);
         job.add_model("critic", Role::Critic, &model, &settings, Arc::new(Initial(2))).unwrap();
         job.add_model("ref", Role::Reference, &model, &settings, Arc::new(Initial(1))).unwrap();
@@ -158,7 +159,8 @@ impl Source for Counted {
 #[test]
 fn a_load_reads_and_holds_one_copy_between_all_ranks() {
     for by in ["shard", "first"] {
-        let (model, source) = (llama(2, true), Arc::new(Counted::default()));
+        let model = llama(2, true);
+        let source = Arc::new(Counted::default());
         let mut job = setup(4, &model, &sharded(4));
         job.models[0].source = source.clone();
         let mut team = Team::new(job);

@@ -78,14 +78,16 @@ impl Communicator {
         ordinal: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let (library, context) = (Library::get()?, Context::retain(ordinal)?);
+        let library = Library::get()?;
+        let context = Context::retain(ordinal)?;
         let neighbours = Neighbours::register(id, rank as usize);
         let handle = Err("NCCL made no communicator".to_owned());
         let state =
             CommunicatorState { handle, unreported: None, calling: None, queued: VecDeque::new() };
         let shared =
             Arc::new(SharedCommunicator { library, context, timeout, state: Mutex::new(state) });
-        let ((keep_open, closing), (report, watchdog)) = (mpsc::channel(), mpsc::channel());
+        let (keep_open, closing) = mpsc::channel();
+        let (report, watchdog) = mpsc::channel();
         let watched = Arc::clone(&shared);
         let watch = move || {
             let _ = report.send(watched.initialise(id, rank, size));
@@ -99,7 +101,9 @@ impl Communicator {
         })?;
         let late = DeviceError::Timeout { operation: JOIN, waited: timeout };
         watchdog.recv_timeout(timeout).map_err(|_| late)??;
-        let (rank, size, keep_open) = (rank as usize, size as usize, Some(keep_open));
+        let rank = rank as usize;
+        let size = size as usize;
+        let keep_open = Some(keep_open);
         Ok(Self { rank, size, shared, neighbours, keep_open, watchdog })
     }
 
@@ -109,7 +113,8 @@ impl Communicator {
 
     /// Queues `call` in place on the held bytes. Only [`verdict`](Self::verdict) says if it worked.
     pub(super) fn queue(&mut self, call: Call, stream: Stream, hold: &Hold<'_>) -> Result<()> {
-        let (name, timeout) = (call.name(), self.timeout());
+        let name = call.name();
+        let timeout = self.timeout();
         lock(&self.shared.state).handle(name)?;
         self.make_room()?;
         self.neighbours.meet(name, timeout)?;
@@ -167,8 +172,10 @@ impl Communicator {
     }
 
     unsafe fn launch(&self, call: Call, comm: Comm, stream: *mut c_void, hold: &Hold<'_>) -> c_int {
-        let (nccl, len) = (self.shared.library, hold.len as usize);
-        let (all, chunk) = (hold.address as *mut c_void, len / self.size);
+        let nccl = self.shared.library;
+        let len = hold.len as usize;
+        let all = hold.address as *mut c_void;
+        let chunk = len / self.size;
         let ours = all.wrapping_byte_add(self.rank * chunk);
         // SAFETY: `Call::hold` has checked the range, and these are NCCL's in-place forms.
         unsafe {
@@ -221,7 +228,8 @@ impl CommunicatorState {
 
 impl SharedCommunicator {
     fn initialise(&self, id: NcclId, rank: c_int, size: c_int) -> Result<()> {
-        let (mut comm, mut config) = (ptr::null_mut(), Config::BLOCKING);
+        let mut comm = ptr::null_mut();
+        let mut config = Config::BLOCKING;
         let joined = self.context.within(|| {
             // SAFETY: the pointers are to locals, which outlive the wait for the call to complete.
             let code = unsafe {
@@ -253,7 +261,8 @@ impl SharedCommunicator {
 
     /// Success or [`IN_PROGRESS`], unless NCCL has met an error in the background.
     fn status(&self, operation: &'static str, comm: Comm) -> Result<c_int> {
-        let (nccl, mut status) = (self.library, 0);
+        let nccl = self.library;
+        let mut status = 0;
         // SAFETY: the handle is live, and the pointer is to a local.
         nccl.check(operation, unsafe { (nccl.ncclCommGetAsyncError)(comm, &mut status) })?;
         nccl.check(operation, status).map(|()| status)
@@ -290,7 +299,8 @@ impl SharedCommunicator {
 
     fn close(&self) {
         const NAME: &str = "ncclCommFinalize";
-        let (nccl, mut state) = (self.library, lock(&self.state));
+        let nccl = self.library;
+        let mut state = lock(&self.state);
         let Ok(Handle(comm)) = state.handle else { return };
         // Finalising would wait for a collective that is still queued, perhaps for ever.
         let closed = state.overdue(Duration::ZERO).and_then(|()| {

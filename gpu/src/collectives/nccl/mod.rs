@@ -33,7 +33,8 @@ pub struct NcclId(pub [u8; 128]);
 impl NcclId {
     /// A new id, good for one group, which this process must be a rank of.
     pub fn generate() -> Result<Self> {
-        let (nccl, mut id) = (Library::get()?, Self([0; 128]));
+        let nccl = Library::get()?;
+        let mut id = Self([0; 128]);
         // SAFETY: the pointer is to a local of NCCL's layout.
         nccl.check("ncclGetUniqueId", unsafe { (nccl.ncclGetUniqueId)(&mut id) })?;
         Ok(id)
@@ -96,8 +97,8 @@ impl Nccl {
         size: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let (notes, ordinal) =
-            (side.alloc(Bytes(SLOT as u64) * size as u64)?, side.description().ordinal);
+        let notes = side.alloc(Bytes(SLOT as u64) * size as u64)?;
+        let ordinal = side.description().ordinal;
         let communicator =
             Communicator::join(id, (rank as c_int, size as c_int), ordinal, timeout)?;
         let mut group = Self { communicator, tree: None, side, notes };
@@ -113,7 +114,8 @@ impl Nccl {
 
     fn hold<'a>(&self, call: Call, stream: Stream, span: Span<'a>) -> Result<Hold<'a>> {
         let hold = call.hold(stream, span, self.size())?;
-        let (theirs, ours) = (hold.card.description(), self.side.description());
+        let theirs = hold.card.description();
+        let ours = self.side.description();
         let is_ours = (theirs.backend, theirs.ordinal) == (Backend::Cuda, ours.ordinal);
         require(is_ours, call.name(), "its buffer is not on this rank's GPU").map(|()| hold)
     }
@@ -128,7 +130,8 @@ impl Nccl {
 
     /// Kernels carry the notes to the GPU and back, since a copy would wait behind a move.
     fn exchange_on_gpus(&mut self, note: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (stream, start) = (Stream::Compute, self.rank() * SLOT);
+        let stream = Stream::Compute;
+        let start = self.rank() * SLOT;
         let carry = |from: Span<'_>, to: Span<'_>| {
             self.side.convert(stream, &[Piece::new(from.floats(Dtype::F32), to.floats(Dtype::F32))])
         };

@@ -55,7 +55,8 @@ impl Tree {
             let parent = rank.checked_sub(1).map(|below| below / CHILDREN_MAX);
             let parent = parent.map(|parent| Branch::call(parent, &invitations[parent], rank));
             let children = rank * CHILDREN_MAX + 1..size.min((rank + 1) * CHILDREN_MAX + 1);
-            let (parent, children) = (parent.transpose().ok()?, door.admit(children).ok()?);
+            let parent = parent.transpose().ok()?;
+            let children = door.admit(children).ok()?;
             Some(Self { rank, size, parent, children })
         };
         let all_listen = invitations.iter().all(|invitation| !invitation.is_empty());
@@ -133,7 +134,8 @@ impl Door {
     }
 
     fn admit(self, ranks: Range<usize>) -> io::Result<Vec<Branch>> {
-        let (start, mut children) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut children = Vec::new();
         while children.len() < ranks.len() {
             if start.elapsed() >= 2 * PATIENCE {
                 return Err(ErrorKind::TimedOut.into());

@@ -182,7 +182,8 @@ impl Driver {
 
     fn load() -> Result<Self> {
         let library = &Api::get()?.library;
-        let (mut version, mut cards) = (0, 0);
+        let mut version = 0;
+        let mut cards = 0;
         // SAFETY: the symbols are there, and the pointers are to locals.
         unsafe {
             call!(cuInit(0))
@@ -190,7 +191,8 @@ impl Driver {
                 .and_then(|()| call!(cuDeviceGetCount(&mut cards)))
                 .map_err(unavailable)?;
         }
-        let (is_old, major) = (version < VERSION_MIN, version / 1000);
+        let is_old = version < VERSION_MIN;
+        let major = version / 1000;
         let version = format!("{major}.{}", version % 1000 / 10);
         if is_old {
             return Err(unavailable(format!("the driver supports CUDA {version}; 12.0 is needed")));
@@ -230,7 +232,8 @@ impl Context {
             return Ok(context);
         }
         // Threads make their contexts side by side. Two that race only retain the same one twice.
-        let (mut device, mut handle) = (0, ptr::null_mut());
+        let mut device = 0;
+        let mut handle = ptr::null_mut();
         // SAFETY: the driver is loaded, and the pointers are to locals.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as c_int))?;

@@ -91,9 +91,11 @@ impl Kernels {
         pieces: &[RawPiece],
         scale: Option<f32>,
     ) -> Result<()> {
-        let (accumulate, scale) = (u32::from(scale.is_some()), scale.unwrap_or(1.0));
+        let accumulate = u32::from(scale.is_some());
+        let scale = scale.unwrap_or(1.0);
         pieces.chunks(PIECES_MAX).try_for_each(|pieces| {
-            let (mut batch, mut tiles) = ([PieceArgument::default(); PIECES_MAX], 0);
+            let mut batch = [PieceArgument::default(); PIECES_MAX];
+            let mut tiles = 0;
             for (slot, &RawPiece { from, to, rows }) in batch.iter_mut().zip(pieces) {
                 tiles = tiles.max(rows.count * rows.len.div_ceil(TILE));
                 *slot = PieceArgument {
@@ -117,7 +119,9 @@ impl Kernels {
     }
 
     pub(super) unsafe fn sum_squares(&self, stream: CUstream, of: Array, lanes: u64) -> Result<()> {
-        let (from, float, count) = (of.at, code(of.float), of.count);
+        let from = of.at;
+        let float = code(of.float);
+        let count = of.count;
         let blocks = count.min(LANES as u64).div_ceil(BLOCK_THREADS.into());
         launch(self.sum_squares, stream, (blocks, 1), arguments![from, float, count, lanes])
     }
@@ -152,7 +156,8 @@ impl Kernels {
     }
 
     pub(super) unsafe fn nothing(&self, stream: CUstream) -> Result<()> {
-        let (arguments, extra) = (ptr::null_mut(), ptr::null_mut());
+        let arguments = ptr::null_mut();
+        let extra = ptr::null_mut();
         call!(cuLaunchKernel(self.nothing, 1, 1, 1, 1, 1, 1, 0, stream, arguments, extra))
     }
 }
@@ -171,7 +176,9 @@ unsafe fn launch(
     (blocks, rows): (u64, usize),
     arguments: &mut [*mut c_void],
 ) -> Result<()> {
-    let (x, y) = (blocks.min(BLOCKS_MAX / rows as u64) as u32, rows as u32);
-    let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+    let x = blocks.min(BLOCKS_MAX / rows as u64) as u32;
+    let y = rows as u32;
+    let arguments = arguments.as_mut_ptr();
+    let extra = ptr::null_mut();
     call!(cuLaunchKernel(kernel, x, y, 1, BLOCK_THREADS, 1, 1, 0, stream, arguments, extra))
 }

@@ -29,14 +29,15 @@ unsafe fn properties(device: CUdevice) -> CUmemAllocationProp {
 }
 
 pub(super) unsafe fn granule(device: CUdevice) -> Result<Bytes> {
-    let (mut granule, least) =
-        (0, CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    let mut granule = 0;
+    let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
     call!(cuMemGetAllocationGranularity(&mut granule, &properties(device), least))?;
     Ok(Bytes(granule as u64))
 }
 
 pub(super) unsafe fn free_and_total() -> Result<(Bytes, Bytes)> {
-    let (mut free, mut total) = (0, 0);
+    let mut free = 0;
+    let mut total = 0;
     call!(cuMemGetInfo_v2(&mut free, &mut total))?;
     Ok((Bytes(free as u64), Bytes(total as u64)))
 }
@@ -48,7 +49,8 @@ pub(super) unsafe fn reserve(len: u64) -> Result<u64> {
 }
 
 pub(super) unsafe fn map(device: CUdevice, address: u64, len: u64) -> Result<()> {
-    let (mut handle, size) = (0, len as usize);
+    let mut handle = 0;
+    let size = len as usize;
     call!(cuMemCreate(&mut handle, size, &properties(device), 0)).map_err(explain(len))?;
     let mapped = call!(cuMemMap(address, size, 0, handle, 0));
     // The mapping keeps the memory alive, and unmapping it is then all that it takes to free it.
@@ -67,8 +69,8 @@ pub(super) unsafe fn unmap(address: u64, len: u64) -> Result<()> {
 
 /// Not write-combined, which the CPU would read slowly.
 pub(super) unsafe fn pin(len: u64) -> Result<u64> {
-    let (mut start, flags) =
-        (ptr::null_mut(), CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+    let mut start = ptr::null_mut();
+    let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
     match call!(cuMemHostAlloc(&mut start, len as usize, flags)) {
         Err(error @ DeviceError::Driver { code: OUT_OF_MEMORY, .. }) => {
             Err(DeviceError::OutOfHostMemory { needed: Bytes(len), cause: error.to_string() })

@@ -76,7 +76,8 @@ impl CudaDevice {
         // SAFETY: each handle goes straight into `device`, whose drop frees those that it has.
         context.within(|| unsafe {
             // Our kernels are short and the trainer waits for them, so they go ahead of its own.
-            let (flags, mut priority) = (CUstream_flags::CU_STREAM_NON_BLOCKING as u32, 0);
+            let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            let mut priority = 0;
             call!(cuCtxGetStreamPriorityRange(&mut 0, &mut priority))?;
             for stream in streams {
                 call!(cuStreamCreateWithPriority(stream, flags, priority))?;
@@ -108,7 +109,9 @@ impl CudaDevice {
             _ => return call!(cuMemcpyAsync(to, from, len as usize, self.stream(stream))),
         };
         for bytes in cuts(len, piece) {
-            let (to, from, len) = (to + bytes.start, from + bytes.start, bytes.end - bytes.start);
+            let to = to + bytes.start;
+            let from = from + bytes.start;
+            let len = bytes.end - bytes.start;
             call!(cuMemcpyAsync(to, from, len as usize, self.stream(stream)))?;
             self.kernels.nothing(self.stream(stream))?;
         }
@@ -230,7 +233,9 @@ unsafe impl Device for CudaDevice {
     }
 
     unsafe fn sum_squares(&self, stream: Stream, of: &[Array], lanes: &mut [f64]) -> Result<()> {
-        let (handle, sums, len) = (self.stream(stream), self.lanes.0, size_of_val(lanes));
+        let handle = self.stream(stream);
+        let sums = self.lanes.0;
+        let len = size_of_val(lanes);
         let staging = lock(&self.staging);
         let queued = self.context.within(|| {
             call!(cuMemsetD8Async(sums, 0, len, handle))?;
@@ -284,9 +289,11 @@ unsafe impl Device for CudaDevice {
                 work()?;
                 let mut longest = 0.0_f32;
                 for end in OwnStream::ALL.map(&mut mark) {
-                    let (end, mut milliseconds) = (end?, 0.0);
+                    let end = end?;
+                    let mut milliseconds = 0.0;
                     self.reached(start, true).and(self.reached(end, true))?;
-                    let (start, end) = (start.0 as CUevent, end.0 as CUevent);
+                    let start = start.0 as CUevent;
+                    let end = end.0 as CUevent;
                     self.context
                         .within(|| call!(cuEventElapsedTime(&mut milliseconds, start, end)))?;
                     longest = longest.max(milliseconds);

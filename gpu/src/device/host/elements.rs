@@ -121,8 +121,8 @@ pub(super) fn copy_far(from: &[u8], to: &mut [u8]) {
 fn around_cache<A, B: Pod>(from: &[A], to: &mut [B], mut fill: impl FnMut(&[A], &mut [B])) {
     let (head, rest) = to.split_at_mut(to.as_ptr().align_offset(64).min(BLOCK).min(to.len()));
     let (from_head, from_rest) = from.split_at(head.len());
-    let ((blocks, tail), (from_blocks, from_tail)) =
-        (rest.as_chunks_mut::<BLOCK>(), from_rest.as_chunks::<BLOCK>());
+    let (blocks, tail) = rest.as_chunks_mut::<BLOCK>();
+    let (from_blocks, from_tail) = from_rest.as_chunks::<BLOCK>();
     fill(from_head, head);
     fill(from_tail, tail);
     cpu::write_around_cache(

@@ -46,7 +46,8 @@ macro_rules! vectorised {
 pub(super) unsafe fn run(threads: NonZeroUsize, op: &Op<'_>) {
     match *op {
         Op::Copy { from, to, len } => spread(threads, len, cuts(len, TASK_BYTES), |bytes| {
-            let (from, to) = (view(from.at, &bytes), view_mut(to.at, &bytes));
+            let from = view(from.at, &bytes);
+            let to = view_mut(to.at, &bytes);
             if len > CACHED_BYTES_MAX {
                 vectorised!(elements::copy_far(from, to));
             } else {

@@ -49,11 +49,13 @@ pub(super) unsafe fn discard(threads: NonZeroUsize, address: u64, len: u64) -> R
         return Ok(());
     }
     // Cut at multiples of the task, so that no huge page is split.
-    let (end, failure) = (address + len, OnceLock::new());
+    let end = address + len;
+    let failure = OnceLock::new();
     let tasks = (address - address % DISCARD_TASK..end).step_by(DISCARD_TASK as usize);
     // Freeing a page takes about a sixteenth as long as copying it.
     spread(threads, len / 16, tasks, |task| {
-        let (start, end) = (task.max(address), end.min(task + DISCARD_TASK));
+        let start = task.max(address);
+        let end = end.min(task + DISCARD_TASK);
         // SAFETY: the caller gives up the contents.
         if unsafe { libc::madvise(pointer(start), (end - start) as usize, MADV_DONTNEED) } != 0 {
             failure.get_or_init(|| last_error(len));
@@ -79,13 +81,15 @@ pub(super) fn is_in_ram(address: u64) -> bool {
 #[cfg(target_os = "linux")]
 pub(super) unsafe fn transfer(from: u64, to: u64) -> Result<()> {
     use libc::{MAP_FIXED_NOREPLACE, MREMAP_DONTUNMAP, MREMAP_FIXED, MREMAP_MAYMOVE};
-    let (target, len) = (pointer(to), CHUNK as usize);
+    let target = pointer(to);
+    let len = CHUNK as usize;
     let how = MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP;
     // SAFETY: the caller gives up the contents of both.
     if unsafe { libc::mremap(pointer(from), len, len, how, target) } != MAP_FAILED {
         return Ok(());
     }
-    let (code, failure) = (io::Error::last_os_error().raw_os_error(), last_error(CHUNK));
+    let code = io::Error::last_os_error().raw_os_error();
+    let failure = last_error(CHUNK);
     // A kernel before 5.7 or a sandbox refuses at once. Other failures may come after the target
     // was unmapped, and then only mapping it anew proves that no other thread has taken it.
     let is_ours = matches!(code, Some(libc::EINVAL | libc::EPERM | libc::ENOSYS))

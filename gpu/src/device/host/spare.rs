@@ -64,7 +64,8 @@ impl SparePages {
     /// The range is one whole allocation, whose contents the caller gives up.
     pub(super) unsafe fn refill(&mut self, at: u64, len: u64) -> Result<()> {
         self.holed.get(&at).cloned().map_or(Ok(()), Err)?;
-        let (mut chunks, before) = (self.touched.remove(&at).unwrap_or_default(), self.bytes());
+        let mut chunks = self.touched.remove(&at).unwrap_or_default();
+        let before = self.bytes();
         chunks.retain(|chunk| !self.spare.remove(chunk));
         for (to, from) in chunks.into_iter().zip(std::iter::from_fn(|| self.spare.pop_first())) {
             // SAFETY: `from` is a chunk of a released buffer, and `to` one of the caller's.

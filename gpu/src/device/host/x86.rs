@@ -88,7 +88,8 @@ pub(super) fn write_around_cache<T: bytemuck::Pod, const N: usize>(
 
 #[inline(always)]
 pub(super) fn widen_f16(from: &[f16], to: &mut [f32]) {
-    let (from_eights, to_eights) = (from.as_chunks::<8>().0, to.as_chunks_mut::<8>().0);
+    let from_eights = from.as_chunks::<8>().0;
+    let to_eights = to.as_chunks_mut::<8>().0;
     let done = if has_avx2() { from_eights.len() } else { 0 };
     for (to, &from) in to_eights.iter_mut().zip(&from_eights[..done]) {
         // SAFETY: the CPU has just reported the instruction.
@@ -101,7 +102,8 @@ pub(super) fn widen_f16(from: &[f16], to: &mut [f32]) {
 
 #[inline(always)]
 pub(super) fn narrow_f16(from: &[f32], to: &mut [f16]) {
-    let (from_eights, to_eights) = (from.as_chunks::<8>().0, to.as_chunks_mut::<8>().0);
+    let from_eights = from.as_chunks::<8>().0;
+    let to_eights = to.as_chunks_mut::<8>().0;
     let done = if has_avx2() { from_eights.len() } else { 0 };
     for (to, &from) in to_eights.iter_mut().zip(&from_eights[..done]) {
         let from: __m256 = cast(from);
