@@ -142,7 +142,7 @@ impl Bench {
         (0..RUNS).map(|_| time(copy)).collect()
     }
 
-    /// One copy into pinned memory that is reused, and one into card memory that was just released.
+    /// One copy into pinned memory that is reused, and one into GPU memory that was just released.
     fn flat_copies(&self) -> Result<[Vec<Time>; 2]> {
         let card = open(self.choice)?.card;
         let mut buffer = filled(&card, self.model.parameters(), Dtype::F32)?;
@@ -222,7 +222,7 @@ impl Bench {
         Ok(())
     }
 
-    /// One rank, with the model on its card and on nothing else.
+    /// One rank, with the model on its GPU and on nothing else.
     fn executor(&self) -> Result<Executor> {
         self.executor_of(&[("actor", Role::Actor)])
     }

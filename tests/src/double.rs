@@ -3,7 +3,7 @@
 //! ```no_run
 //! use shardlock_tests::double::Double;
 //!
-//! // In a test. The closure runs in a child process that sees two fake cards.
+//! // In a test. The closure runs in a child process that sees two fake GPUs.
 //! Double::cards(2).run(|driver| {
 //!     let before = driver.calls("cuMemcpy");
 //!     // ... use `Selection::new(Choice::Cuda, 2, ..)` or `CudaDevice::open(0)` ...
@@ -34,7 +34,7 @@ pub struct Double {
 }
 
 impl Double {
-    /// A machine with `count` cards of 80 GiB, which cost RAM only where they are used.
+    /// A machine with `count` GPUs of 80 GiB, which cost RAM only where they are used.
     pub fn cards(count: usize) -> Self {
         let program = env::current_exe().expect("the path of this program");
         let places = [program.with_file_name("deps").join(FILE), program.with_file_name(FILE)];
@@ -46,7 +46,7 @@ impl Double {
         Self { folder, settings: Vec::new() }.env("SHARDLOCK_DOUBLE_CARDS", count)
     }
 
-    /// Gives each card this much memory.
+    /// Gives each GPU this much memory.
     #[must_use]
     pub fn memory(self, each: Bytes) -> Self {
         self.env("SHARDLOCK_DOUBLE_BYTES", each.0)
@@ -148,15 +148,15 @@ impl Driver {
         self.ask("shardlock_double_calls", prefix)
     }
 
-    /// The memory in use on a card, by all ranks. It includes a granule for each open device,
+    /// The memory in use on a GPU, by all ranks. It includes a granule for each open device,
     /// and the buffers of each NCCL group.
     pub fn used(&self, card: usize) -> Bytes {
-        Bytes(self.gauge(&format!("card {card}")))
+        Bytes(self.gauge(&format!("GPU {card}")))
     }
 
     /// The most that [`used`](Self::used) has been since this was last called.
     pub fn take_peak(&self, card: usize) -> Bytes {
-        Bytes(self.ask("shardlock_double_take_peak", &format!("card {card}")))
+        Bytes(self.ask("shardlock_double_take_peak", &format!("GPU {card}")))
     }
 
     /// The pinned memory that is allocated.
@@ -199,7 +199,7 @@ impl Driver {
         Duration::from_nanos(now() - start)
     }
 
-    /// The virtual time of all the work so far on all cards, of one kind: `"upload"`, `"download"`,
+    /// The virtual time of all the work so far on all GPUs, of one kind: `"upload"`, `"download"`,
     /// `"kernels"`, `"nvlink"` or `"mapping"`.
     pub fn busy(&self, with: &str) -> Duration {
         Duration::from_nanos(self.gauge(&format!("busy with {with}")))
@@ -213,7 +213,7 @@ impl Driver {
         assert_eq!(compute.expect("the double")(stream, duration.as_nanos() as u64), 0);
     }
 
-    /// Makes every later call on a card fail with `code`, as a hardware fault does.
+    /// Makes every later call on a GPU fail with `code`, as a hardware fault does.
     pub fn poison(&self, card: c_int, code: c_int) {
         // SAFETY: this is the type that the double gives it.
         let poison =

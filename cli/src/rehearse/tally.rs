@@ -84,7 +84,7 @@ impl Tally {
     pub(super) fn table(&self) -> String {
         let titles = ["predicted", "measured", "= state", "+ reserved", "moved"];
         let titles = titles.map(|title| format!("{title:>12}")).concat();
-        let mut text = format!("{BOLD}{:<28}{titles}{:>9}{BOLD:#}\n", "peak per card", "seconds");
+        let mut text = format!("{BOLD}{:<28}{titles}{:>9}{BOLD:#}\n", "peak per GPU", "seconds");
         for rows in self.rows.chunk_by(|a, b| a.step == b.step) {
             let step = rows[0].step;
             if step >= STEPS_SHOWN && step < self.last_step() {

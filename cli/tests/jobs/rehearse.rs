@@ -14,7 +14,7 @@ fn written() -> Job {
     tiny::job(&text.replace("1792MiB", "96MiB").replace("32MiB", "64KiB"))
 }
 
-/// No schedule, and a card that cannot keep everything.
+/// No schedule, and a GPU that cannot keep everything.
 fn planned() -> Job {
     tiny::job(
         r#"cluster = { gpus = 2, gpu_memory = "3584KiB" }
@@ -44,7 +44,7 @@ fn both_backends_meet_the_prediction_and_end_with_the_same_weights() {
     let job = written();
     let host = job.json("rehearse --backend host");
     assert_as_predicted(&host);
-    // With one card, the ranks share it.
+    // With one GPU, the ranks share it.
     for cards in [2, 1] {
         let double = Double::cards(cards);
         let cuda = report(&job.run_as(double.command(PROGRAM), "rehearse --json"));

@@ -28,7 +28,7 @@ pub(crate) struct CheckpointDir {
     ownership: Ownership,
 }
 
-/// Which of a shelf's folders a run may remove.
+/// Which of a model's checkpoints a run may remove.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Ownership {
     /// The checkpoint of an earlier run that this one carries on from.

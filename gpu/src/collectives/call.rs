@@ -1,4 +1,4 @@
-//! The collectives on card memory as values, so that every implementation checks them alike.
+//! The collectives on GPU memory as values, so that every implementation checks them alike.
 
 use super::NOTE_BYTES_MAX;
 use crate::device::error::require;

@@ -12,7 +12,7 @@ use super::call::{Call, check_note};
 use super::meeting::Meeting;
 use crate::device::{Backend, Card, DeviceError, Piece, Result, Span, Stream};
 
-/// One thread's membership of a group whose cards are all in host memory, or all on one GPU.
+/// One thread's membership of a group whose ranks are all on the host backend, or all on one GPU.
 ///
 /// Sums are taken in rank order. When one rank's call fails, or the ranks' calls differ, every
 /// rank gets an error and the group stays usable.

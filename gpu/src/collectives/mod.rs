@@ -8,8 +8,10 @@
 //! use shardlock_gpu::device::{Card, DeviceError, Span, Stream};
 //!
 //! fn gather(mut group: InProcess) -> Result<[u8; 2], DeviceError> {
-//!     let (card, rank) = (Card::host(Bytes::mib(1)), group.rank() as u64);
-//!     let (unit, mut whole) = (card.alloc(Bytes(2))?, [0; 2]);
+//!     let card = Card::host(Bytes::mib(1));
+//!     let rank = group.rank() as u64;
+//!     let unit = card.alloc(Bytes(2))?;
+//!     let mut whole = [0; 2];
 //!     card.copy(Stream::Compute, Span::of(&[10 + rank as u8]), unit.span(rank..rank + 1)?)?;
 //!     group.all_gather(Stream::Compute, unit.all())?;
 //!     card.copy(Stream::Compute, unit.all(), Span::of_mut(&mut whole))?;
@@ -43,7 +45,7 @@ pub const NOTE_BYTES_MAX: usize = 4096;
 
 /// One rank's membership of a group, all of whose ranks make the same calls in the same order.
 ///
-/// Every collective works **in place** on a span of a card buffer that is equally long on every
+/// Every collective works **in place** on a span of a GPU buffer that is equally long on every
 /// rank. Where it speaks of chunks, the span is [`size`](Self::size) equal chunks in rank order.
 /// It runs after the work already on `stream` and **returns when that stream has finished it**, so
 /// its failure is its own result; other streams carry on meanwhile. After an error the span's
@@ -71,7 +73,7 @@ pub trait Collectives: Send {
     fn broadcast(&mut self, stream: Stream, span: Span<'_>, root: usize) -> Result<()>;
 
     /// Returns every rank's note, in rank order. Notes are host bytes, up to [`NOTE_BYTES_MAX`]
-    /// each and not necessarily equally long. It takes nothing from the card's capacity.
+    /// each and not necessarily equally long. It takes nothing from the rank's capacity.
     fn exchange(&mut self, note: &[u8]) -> Result<Vec<Vec<u8>>>;
 
     /// Makes a group of the ranks that give the same `color`, in their present order. Every rank

@@ -1,7 +1,7 @@
 //! What every backend must do, as checks that run anywhere: in tests, and in `doctor` on a GPU.
 //!
 //! Kernels are compared bit for bit with plain scalar arithmetic, so backends that pass also agree
-//! with each other. The checks need [`CAPACITY_MIN`] of a card that nothing else is using.
+//! with each other. The checks need [`CAPACITY_MIN`] of a GPU that nothing else is using.
 
 mod collectives;
 mod kernels;
@@ -17,7 +17,7 @@ use shardlock_core::Bytes;
 use crate::collectives::Collectives;
 use crate::device::{Card, CardBuffer, DeviceError, Span, Stream};
 
-/// The card memory that the checks need.
+/// The GPU memory that the checks need.
 pub const CAPACITY_MIN: Bytes = Bytes::mib(64);
 
 /// How one check went.

@@ -94,7 +94,7 @@ fn outlasts_its_work(card: &Card) -> CheckResult {
     same_bits("contents", &download(card, target.all())?, &values)
 }
 
-/// The upload stream plays the embedder, on memory whose owner the card is not told.
+/// The upload stream plays the embedder, on memory whose owner the `Card` is not told.
 #[allow(unsafe_code, reason = "it stands in for an embedder")]
 fn foreign_stream(card: &Card) -> CheckResult {
     let values = noise(6, COUNT);
@@ -102,7 +102,7 @@ fn foreign_stream(card: &Card) -> CheckResult {
     let tensor = card.alloc(Bytes(2 * LEN))?;
     let ours = card.alloc(Bytes(LEN))?;
     let result = card.alloc(Bytes(LEN))?;
-    // SAFETY: the card's stream lives on, and `tensor` until every stream has been synchronised.
+    // SAFETY: the GPU's stream lives on, and `tensor` until every stream has been synchronised.
     let (theirs, memory) = unsafe {
         let handle = card.device().native_stream(Stream::Upload);
         (ForeignStream::new(handle), Span::foreign(tensor.address(), 2 * LEN))

@@ -22,7 +22,7 @@ pub struct AdamW {
     pub grad_scale: f32,
 }
 
-/// What a step of AdamW works on: equally many elements of each, on the card.
+/// What a step of AdamW works on: equally many elements of each, on the GPU.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct AdamWState<'a> {

@@ -13,7 +13,7 @@ use super::{Result, Rows, Stream};
 ///
 /// # Safety
 ///
-/// A card's safety rests on these promises:
+/// The safety of a `Card` rests on these promises:
 /// - Addresses that are handed out are distinct and stay valid until they are handed back. Devices
 ///   with the same [`Description::backend`] and [`Description::ordinal`] share an address space.
 /// - Work on a stream runs in order, touches only the bytes that it names, and honours waits.
@@ -61,7 +61,7 @@ pub unsafe trait Device: Send + Sync {
     /// `lanes` starts as zeros, and is as long as the longest input or `LANES`.
     ///
     /// # Safety
-    /// As for [`submit`](Self::submit); the inputs are on the card; one call runs at a time.
+    /// As for [`submit`](Self::submit); the inputs are on the GPU; one call runs at a time.
     unsafe fn sum_squares(&self, stream: Stream, of: &[Array], lanes: &mut [f64]) -> Result<()>;
 
     /// Marks the work queued on `queue` so far.
@@ -132,22 +132,22 @@ impl fmt::Display for Backend {
 pub struct Description {
     /// Its implementation.
     pub backend: Backend,
-    /// Its index among the cards that this process sees.
+    /// Its index among the GPUs that this process sees.
     pub ordinal: usize,
     /// Its name, for reports.
     pub name: String,
-    /// Card memory is taken in multiples of this.
+    /// GPU memory is taken in multiples of this.
     pub granule: Bytes,
-    /// All the memory of a real card.
+    /// All the memory of a real GPU.
     pub memory: Option<Bytes>,
 }
 
 /// Where bytes live.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Memory {
-    /// On the card.
+    /// On the GPU.
     Card,
-    /// On the host, where the card can reach them.
+    /// On the host, where the GPU can reach them.
     Pinned,
     /// On the host, where it cannot.
     Pageable,
@@ -236,11 +236,11 @@ pub(super) fn cuts(len: u64, step: u64) -> impl Iterator<Item = Range<u64>> {
 pub enum Op<'a> {
     /// Copies `len` bytes.
     Copy { from: Address, to: Address, len: u64 },
-    /// Clears `len` bytes of card memory.
+    /// Clears `len` bytes of GPU memory.
     Zero { at: u64, len: u64 },
     /// `to = from`, or `to += scale * from` where there is a scale, for every piece.
     Convert { pieces: &'a [RawPiece], scale: Option<f32> },
-    /// Updates `params` and the moments `mean` and `variance` from `grads`, all on the card.
+    /// Updates `params` and the moments `mean` and `variance` from `grads`, all on the GPU.
     AdamW { params: Array, grads: u64, mean: u64, variance: u64, factors: AdamWFactors },
     /// Adds a product of two matrices to a third, all on the GPU.
     AddProduct(RawProduct),

@@ -1,4 +1,4 @@
-//! Owners of card memory and of pinned host memory.
+//! Owners of GPU memory and of pinned host memory.
 
 use std::ops::{Deref, DerefMut, Range};
 use std::{ptr, slice};
@@ -46,7 +46,7 @@ impl Drop for Allocation {
     }
 }
 
-/// Card memory that keeps its address while it is released and acquired again.
+/// GPU memory that keeps its address while it is released and acquired again.
 ///
 /// Dropping it waits for the streams that may still use it.
 #[derive(Debug)]
@@ -107,7 +107,7 @@ impl CardBuffer {
         Bytes(self.0.len)
     }
 
-    /// Its address on the card, which never changes.
+    /// Its address on the GPU, which never changes.
     pub fn address(&self) -> u64 {
         self.0.address.at
     }
@@ -173,8 +173,8 @@ impl PinnedBuffer {
 }
 
 impl Card {
-    /// Lends part of one of this card's buffers to the CPU, once no queued work writes it, so that
-    /// a trainer can compute on it without a copy. `None` where the CPU cannot reach the card.
+    /// Lends part of one of this GPU's buffers to the CPU, once no queued work writes it, so that
+    /// a trainer can compute on it without a copy. `None` where the CPU cannot reach the GPU.
     pub fn read_in_place<'a>(&'a self, span: Span<'a>) -> Result<Option<PinnedRead<'a>>> {
         const NAME: &str = "a CPU read";
         require(span.owner.is_some() && !span.is_empty(), NAME, "it needs bytes of a buffer")?;
@@ -183,7 +183,7 @@ impl Card {
     }
 }
 
-/// Pinned bytes, or those of a card in host memory, that nothing can write while this lives.
+/// Pinned bytes, or the host backend's GPU bytes, that nothing can write while this lives.
 #[derive(Debug)]
 pub struct PinnedRead<'a>(Hold<'a>);
 

@@ -13,7 +13,7 @@ use super::{
     lock,
 };
 
-/// One rank's share of a device, under a hard capacity. Clones are the same card.
+/// One rank's share of a device, under a hard capacity. Clones are the same share.
 ///
 /// Work is queued on a [`Stream`] and may run at any later time. Work that touches the same bytes
 /// as earlier work on another stream, where either writes, is refused unless an
@@ -38,7 +38,7 @@ pub(super) struct CardState {
 }
 
 impl Card {
-    /// A card that takes at most `capacity` of `device`. [`Bytes::MAX`] leaves it to the device.
+    /// A share that takes at most `capacity` of `device`. [`Bytes::MAX`] leaves it to the device.
     #[doc(hidden)]
     pub fn new(device: impl Device + 'static, capacity: Bytes) -> Self {
         let description = device.describe();
@@ -47,7 +47,7 @@ impl Card {
         Self(Arc::new(CardInner { device, description, capacity, state: Mutex::default() }))
     }
 
-    /// A card of `capacity` in host memory.
+    /// `capacity` of host memory, which stands in for a GPU.
     pub fn host(capacity: Bytes) -> Self {
         Self::new(HostDevice::new(), capacity)
     }
@@ -67,7 +67,7 @@ impl Card {
         self.0.capacity
     }
 
-    /// The card memory that is mapped now.
+    /// The GPU memory that is mapped now.
     pub fn used(&self) -> Bytes {
         self.state().used
     }
@@ -147,7 +147,7 @@ impl Card {
     ) -> Result<Option<BufferAccess>> {
         require(span.writable || !writes, operation, "its destination is a shared slice")?;
         let Some(owner) = span.owner.filter(|_| !span.is_empty()) else { return Ok(None) };
-        require(self.is(&owner.card), operation, "a buffer belongs to another card")?;
+        require(self.is(&owner.card), operation, "a buffer belongs to another GPU")?;
         if !owner.resident {
             return Err(DeviceError::Released { operation });
         }
@@ -180,7 +180,7 @@ impl fmt::Debug for Card {
     }
 }
 
-/// Bytes that the card keeps other work away from.
+/// Bytes that the `Card` keeps other work away from.
 #[derive(Debug)]
 pub(crate) struct Hold<'a> {
     pub card: &'a Card,
@@ -190,7 +190,7 @@ pub(crate) struct Hold<'a> {
 }
 
 impl<'a> Hold<'a> {
-    /// Takes part of a card buffer for a collective, which rewrites it in place on `stream`.
+    /// Takes part of a GPU buffer for a collective, which rewrites it in place on `stream`.
     pub(crate) fn for_collective(
         stream: Stream,
         operation: &'static str,
@@ -198,7 +198,7 @@ impl<'a> Hold<'a> {
     ) -> Result<Self> {
         match span.owner.filter(|owner| owner.address.memory == Memory::Card) {
             Some(owner) => owner.card.hold(Some(stream), operation, span, true),
-            None => Err(DeviceError::Invalid { operation, problem: "it needs a card buffer" }),
+            None => Err(DeviceError::Invalid { operation, problem: "it needs a GPU buffer" }),
         }
     }
 

@@ -12,7 +12,7 @@ use super::Stream;
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message explains its variant and fields")]
 pub enum DeviceError {
-    #[error("out of card memory: {needed} more is needed, with {used} of {capacity} in use")]
+    #[error("out of GPU memory: {needed} more is needed, with {used} of {capacity} in use")]
     OutOfMemory { needed: Bytes, used: Bytes, capacity: Bytes },
 
     #[error("cannot get {needed} of host memory or address space: {cause}")]
@@ -27,7 +27,7 @@ pub enum DeviceError {
     #[error("{operation} cannot run: {problem}")]
     Invalid { operation: &'static str, problem: &'static str },
 
-    #[error("{operation} touches a card buffer that is released; acquire it first")]
+    #[error("{operation} touches a GPU buffer that is released; acquire it first")]
     Released { operation: &'static str },
 
     #[error(

@@ -7,15 +7,15 @@ use super::error::require;
 use super::order::Clock;
 use super::{Card, Result};
 
-/// One of a card's three queues. Each runs its work in order and may overlap with the others.
+/// One of a GPU's three queues. Each runs its work in order and may overlap with the others.
 /// The names are a convention: any work may go on any stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
     /// Kernels.
     Compute,
-    /// Copies to the card.
+    /// Copies to the GPU.
     Upload,
-    /// Copies from the card.
+    /// Copies from the GPU.
     Download,
 }
 
@@ -43,7 +43,7 @@ impl ForeignStream {
     ///
     /// # Safety
     ///
-    /// Whenever it is used, `handle` is a live stream in the primary context of that card's GPU,
+    /// Whenever it is used, `handle` is a live stream in the primary context of that GPU,
     /// or one of CUDA's default streams.
     pub unsafe fn new(handle: u64) -> Self {
         Self(handle)
@@ -115,7 +115,7 @@ impl Card {
 
     /// Holds back later work on `stream` until `event` is reached. Does not block.
     pub fn wait(&self, stream: Stream, event: &Event) -> Result<()> {
-        require(self.is(&event.card), "wait", "the event belongs to another card")?;
+        require(self.is(&event.card), "wait", "the event belongs to another GPU")?;
         let stream = OwnStream::from(stream);
         // SAFETY: the queue is the device's own, and so is the marker, which the event keeps alive.
         unsafe { self.device().wait(Queue::Own(stream), event.marker) }?;

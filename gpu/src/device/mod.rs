@@ -9,7 +9,8 @@
 //! use shardlock_gpu::device::{Card, DeviceError, Stream};
 //!
 //! let card = Card::host(Bytes::mib(1));
-//! let (arena, weights) = (card.pin(Bytes(8))?, card.alloc(Bytes(4))?);
+//! let arena = card.pin(Bytes(8))?;
+//! let weights = card.alloc(Bytes(4))?;
 //! arena.write(0..4)?.copy_from_slice(&[1, 2, 3, 4]);
 //! card.copy(Stream::Upload, arena.span(0..4)?, weights.all())?;
 //!

@@ -11,7 +11,7 @@ use super::buffer::Allocation;
 use super::error::require;
 use super::{DeviceError, Result};
 
-/// A range of bytes in a card buffer, a pinned buffer, or the embedder's own memory.
+/// A range of bytes in a GPU buffer, a pinned buffer, or the embedder's own memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
     pub(super) owner: Option<&'a Allocation>,
@@ -37,11 +37,11 @@ impl<'a> Span<'a> {
         Self::new(None, Address { memory: Memory::Pageable, at }, len)
     }
 
-    /// Card memory that the embedder allocated, such as a tensor's storage.
+    /// GPU memory that the embedder allocated, such as a tensor's storage.
     ///
     /// # Safety
     ///
-    /// `pointer` is good for `len` bytes on the card that the span is used with, until the work
+    /// `pointer` is good for `len` bytes on the GPU that the span is used with, until the work
     /// queued on it has run. Races on it are not detected: bracket that work with
     /// [`Card::wait_for_foreign`](super::Card::wait_for_foreign) and
     /// [`Card::signal_foreign`](super::Card::signal_foreign).

@@ -1,4 +1,4 @@
-//! The work that a card queues, checked before it reaches the device.
+//! The work that a [`Card`] queues, checked before it reaches the device.
 
 use shardlock_model::Dtype;
 
@@ -20,7 +20,7 @@ impl Card {
         self.submit(stream, "copy", &[Operand::read(from), Operand::written(to)], op)
     }
 
-    /// Fills card memory with zeros.
+    /// Fills GPU memory with zeros.
     pub fn zero(&self, stream: Stream, span: Span<'_>) -> Result<()> {
         on_card("zero", span)?;
         let op = Op::Zero { at: span.address.at, len: span.len };
@@ -43,7 +43,7 @@ impl Card {
         self.submit_pieces(stream, "accumulate", pieces, Some(scale))
     }
 
-    /// The sum of the squares of all the elements, which are on the card. Blocks.
+    /// The sum of the squares of all the elements, which are on the GPU. Blocks.
     ///
     /// It is added up in `f64`, in an order that depends on the lengths alone.
     pub fn sum_squares(&self, stream: Stream, inputs: &[Floats<'_>]) -> Result<f64> {
@@ -56,7 +56,7 @@ impl Card {
         let longest = arrays.iter().map(|array| array.count).max().unwrap_or(0);
         let mut lanes = vec![0.0; LANES.min(longest as usize)];
         let operands: Vec<_> = inputs.iter().map(|input| Operand::read(input.span)).collect();
-        // SAFETY: `run` has checked the operands, and holds the card's lock.
+        // SAFETY: `run` has checked the operands, and holds the lock of the `Card`.
         self.run(stream.into(), NAME, &operands, |device| unsafe {
             device.sum_squares(stream, &arrays, &mut lanes)
         })?;
@@ -198,7 +198,7 @@ impl Card {
 }
 
 fn on_card(name: &'static str, span: Span<'_>) -> Result<()> {
-    require(span.address.memory == Memory::Card, name, "it works on card memory only")
+    require(span.address.memory == Memory::Card, name, "it works on GPU memory only")
 }
 
 /// The bytes that an operation touches, and the shortest span around them.

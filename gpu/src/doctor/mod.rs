@@ -21,8 +21,8 @@ pub const SAMPLE: Bytes = Bytes::mib(256);
 /// A group that hangs costs this much once, and then fails at once.
 const TIMEOUT: Duration = Duration::from_secs(45);
 
-/// Runs the conformance checks on every card and between them, and times each kind of work on a
-/// `sample` of memory. It takes seconds for each card, and twice the sample of its memory.
+/// Runs the conformance checks on every GPU and between them, and times each kind of work on a
+/// `sample` of memory. It takes seconds for each GPU, and twice the sample of its memory.
 ///
 /// What fails is in the report; the only error is a `choice` that this machine cannot serve.
 pub fn examine(choice: Choice, sample: Bytes) -> Result<Report> {
@@ -49,7 +49,7 @@ pub fn examine(choice: Choice, sample: Bytes) -> Result<Report> {
     Ok(report)
 }
 
-/// The same for one process of a launch: its own card, and NCCL between all the processes, each of
+/// The same for one process of a launch: its own GPU, and NCCL between all the processes, each of
 /// which calls this. Not being able to join them is an error.
 pub fn examine_launch(place: &Place, sample: Bytes) -> Result<Report> {
     let (mut report, capacity) = blank_report(Choice::Cuda, sample)?;
@@ -62,9 +62,9 @@ pub fn examine_launch(place: &Place, sample: Bytes) -> Result<Report> {
     Ok(report)
 }
 
-/// A report with no sections yet, and the capacity that its cards need.
+/// A report with no sections yet, and the capacity that its GPUs need.
 fn blank_report(choice: Choice, sample: Bytes) -> Result<(Report, Bytes)> {
-    // Under a launcher GPU 0 is another rank's, so CUDA by choice opens no card here.
+    // Under a launcher GPU 0 is another rank's, so CUDA by choice opens no GPU here.
     let (backend, reason) = match choice {
         Choice::Cuda => (Backend::Cuda, "it was asked for".to_owned()),
         _ => Selection::new(choice, 1, Bytes::ZERO).map(|it| (it.backend, it.reason))?,
@@ -86,7 +86,7 @@ fn blank_report(choice: Choice, sample: Bytes) -> Result<(Report, Bytes)> {
 }
 
 fn examine_card(ordinal: usize, card: Result<Card>, sample: Bytes) -> Section {
-    let mut title = format!("card {ordinal}");
+    let mut title = format!("GPU {ordinal}");
     let card = match card {
         Ok(card) => card,
         Err(error) => return section(title, Vec::new(), Err(error)),

@@ -8,7 +8,7 @@ use shardlock_core::Bytes;
 use crate::conformance::Outcome;
 use crate::device::Backend;
 
-pub(super) const PLAIN_UPLOAD: &str = "plain pinned copy to the card";
+pub(super) const PLAIN_UPLOAD: &str = "plain pinned copy to the GPU";
 pub(super) const PLAIN_DOWNLOAD: &str = "plain pinned copy to the host";
 
 /// The result of [`examine`](super::examine).
@@ -29,13 +29,13 @@ pub struct Report {
     pub nccl: Option<String>,
     /// How much memory each timing worked on.
     pub sample_bytes: Bytes,
-    /// Each card alone.
+    /// Each GPU alone.
     pub cards: Vec<Section>,
     /// Ranks together.
     pub groups: Vec<Section>,
 }
 
-/// The checks and timings of one card or group.
+/// The checks and timings of one GPU or group.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Section {
     /// What was examined.
@@ -63,7 +63,7 @@ impl Report {
         self.sections().flat_map(|section| &section.checks).all(|check| check.failure.is_none())
     }
 
-    /// Bytes per second to the card and to the host, on the slowest link. Only real GPUs have one.
+    /// Bytes per second to the GPU and to the host, on the slowest link. Only real GPUs have one.
     pub fn link(&self) -> Option<(u64, u64)> {
         let slowest = |name| {
             let rates = self.cards.iter().flat_map(|card| &card.rates);

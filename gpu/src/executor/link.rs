@@ -14,7 +14,7 @@ use crate::error::{Result, invalid};
 /// A range of bytes on either side of the link.
 #[derive(Clone, Copy)]
 pub(super) enum Region<'a> {
-    /// On the card, or in the trainer's own buffers.
+    /// On the GPU, or in the trainer's own buffers.
     Card(Span<'a>),
     /// In a host copy.
     Host { bytes: &'a HostBytes, start: u64, len: u64 },
@@ -62,7 +62,7 @@ impl<'a> Region<'a> {
         match self {
             Self::Card(span) => Ok(span),
             Self::Host { .. } => {
-                invalid("this needs a part that is on the card, and it is streamed")
+                invalid("this needs a part that is on the GPU, and it is streamed")
             }
         }
     }
@@ -117,7 +117,7 @@ impl<'a> CopyBatch<'a> {
     }
 }
 
-/// A card, and what has crossed its link.
+/// A GPU, and what has crossed its link.
 pub(super) struct Link {
     pub card: Card,
     pub moved: Cell<Traffic>,
@@ -147,7 +147,7 @@ impl Link {
         Ok(())
     }
 
-    /// Adds `scale` times what `batch` reads to what it writes, all on the card.
+    /// Adds `scale` times what `batch` reads to what it writes, all on the GPU.
     pub(super) fn accumulate(&self, batch: &CopyBatch<'_>, scale: f32) -> Result<()> {
         Ok(self.card.accumulate(Stream::Compute, &batch.pieces, scale)?)
     }

@@ -98,11 +98,11 @@ impl Stores {
     }
 }
 
-/// What a transition took on this rank, as measured at the card and not by the ledger.
+/// What a transition took on this rank, as measured at the GPU and not by the ledger.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Measured {
-    /// The most memory that was mapped on the card.
+    /// The most memory that was mapped on the GPU.
     pub gpu_peak: Bytes,
     /// What crossed the host link. The bytes of an `async` save count when it is waited for.
     pub traffic: Traffic,
@@ -216,7 +216,7 @@ impl Executor {
         &self.names
     }
 
-    /// This rank's card.
+    /// This rank's GPU.
     pub fn card(&self) -> &Card {
         &self.link.card
     }
@@ -236,7 +236,7 @@ impl Executor {
         self.stores.get(part).map(|store| &store.layout)
     }
 
-    /// The address of a part's buffer, from its first time on the card. It survives `offload` and
+    /// The address of a part's buffer, from its first time on the GPU. It survives `offload` and
     /// `sleep`, so captured CUDA graphs stay valid.
     pub fn address(&self, part: PartId) -> Option<u64> {
         self.stores.get(part).ok()?.address()

@@ -31,7 +31,7 @@ impl Executor {
         if let Region::Host { bytes, .. } = region {
             return bytes.write(wanted, read);
         }
-        // The file is read into one half while the other is on its way to the card.
+        // The file is read into one half while the other is on its way to the GPU.
         let staging = self.staging(part)?;
         let half = staging.len() / 2;
         let mut sent = [None, None];

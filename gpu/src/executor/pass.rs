@@ -24,7 +24,7 @@ use crate::error::{Error, Result, invalid};
 /// The ranks of a pool ask for the same units in the same order. They check that before each
 /// collective, so a rank that strays, fails or leaves early is an error on all of them.
 ///
-/// Buffers are the trainer's own: host slices ([`Span::of_mut`]), card buffers, or device pointers
+/// Buffers are the trainer's own: host slices ([`Span::of_mut`]), GPU buffers, or device pointers
 /// ([`Span::foreign`]). Calls return when they are done with them, unless the trainer names its
 /// stream with [`order_with`](Self::order_with). To compute while ranks communicate, use
 /// [`start_gather`](Self::start_gather) and [`start_reduce`](Self::start_reduce).
@@ -169,12 +169,12 @@ impl<'a> Pass<'a> {
         matches!(transition, Forward { .. } | Backward { .. } | Generate(_) | Validate(_) | Run(_))
     }
 
-    /// This rank's card.
+    /// This rank's GPU.
     pub fn card(&self) -> &'a Card {
         &self.link.card
     }
 
-    /// The card memory that the ticket leaves to the trainer.
+    /// The GPU memory that the ticket leaves to the trainer.
     pub fn working(&self) -> Bytes {
         self.working
     }

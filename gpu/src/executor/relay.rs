@@ -151,7 +151,7 @@ impl<'a> Relay<'_, 'a> {
         pipeline::run(self, &slots, link, peers)
     }
 
-    /// The only shard as one bucket, if it is on the card and no other pool wants it.
+    /// The only shard as one bucket, if it is on the GPU and no other pool wants it.
     fn ready_bucket(&self, offsets: &Range<u64>) -> Result<Option<Bucket<'a, 'a>>> {
         let is_alone = self.layout.partition().ranks() == 1 && self.bridge.is_none();
         let is_unchanged = self.merged_in.is_none();

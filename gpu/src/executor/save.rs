@@ -78,7 +78,7 @@ struct SaveJob {
     draft: DraftCheckpoint,
     manifest: Option<Manifest>,
     files: Vec<(TensorSet, Layout, u32, SharedBytes)>,
-    /// For parts that are read from the card.
+    /// For parts that are read from the GPU.
     staging: Option<HostBytes>,
 }
 
@@ -92,7 +92,7 @@ impl SaveJob {
                     download(link, buffer.all().into(), staging, &mut file)?
                 }
                 (SharedBytes::Card(_), None) => {
-                    return invalid("a save from the card needs staging memory");
+                    return invalid("a save from the GPU needs staging memory");
                 }
                 (SharedBytes::Host(bytes), _) => buckets(0..bytes.len(), CHUNK)
                     .try_for_each(|range| bytes.read(range, |_, bytes| file.append(bytes)))?,

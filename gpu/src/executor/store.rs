@@ -157,7 +157,7 @@ impl Store {
         Some(PartCopy { layout: &self.whole, rank: 0, region: self.host_whole.as_deref()?.into() })
     }
 
-    /// This rank's own part: on the card if it is there.
+    /// This rank's own part: on the GPU if it is there.
     pub(super) fn shard(&self) -> Result<PartCopy<'_>> {
         present(self.on_card().or(self.on_host()))
     }

@@ -26,7 +26,7 @@ pub struct View<'a> {
 }
 
 impl Executor {
-    /// Every copy of `part` on this rank: its own rows on the card, then on the host, then whole
+    /// Every copy of `part` on this rank: its own rows on the GPU, then on the host, then whole
     /// copies. There are none while a copy or save of it is in flight.
     pub fn views(&self, part: PartId) -> Vec<View<'_>> {
         let store =

@@ -1,4 +1,4 @@
-//! Windows on the card, through which streamed state passes.
+//! Windows on the GPU, through which streamed state passes.
 
 use std::ops::Range;
 
@@ -95,9 +95,9 @@ pub(super) struct Operand<'a> {
     pub is_written: bool,
 }
 
-/// Calls `kernel` on ranges that cover all `elements`, with each lane's range on the card.
+/// Calls `kernel` on ranges that cover all `elements`, with each operand's range on the GPU.
 ///
-/// Lanes on the host go through the halves of `scratch` in turn, so that one range is uploaded and
+/// Operands on the host go through the halves of `scratch` in turn, so that one range is uploaded and
 /// another downloaded while a third is computed. If there are none, there is one range.
 pub(super) fn sweep<'a, const N: usize>(
     link: &Link,
@@ -112,7 +112,7 @@ pub(super) fn sweep<'a, const N: usize>(
         .filter(|operand| operand.region.is_host())
         .map(|operand| operand.dtype.width())
         .sum();
-    // An even length keeps every lane aligned, whatever the dtype of the one before it.
+    // An even length keeps every operand aligned, whatever the dtype of the one before it.
     let length = halves[0].len().checked_div(streamed).map_or(elements, |length| length & !1);
     if length == 0 && elements > 0 {
         return invalid("the bucket has no room for the state of two parameters");

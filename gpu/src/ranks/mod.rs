@@ -1,4 +1,4 @@
-//! Gives each rank a card and a group: as threads of this process, or as one process of a launch.
+//! Gives each rank a GPU and a group: as threads of this process, or as one process of a launch.
 //!
 //! ```
 //! use shardlock_core::Bytes;

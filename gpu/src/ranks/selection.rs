@@ -73,7 +73,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Chooses for `ranks` threads that each `need` so much card memory.
+    /// Chooses for `ranks` threads that each `need` so much GPU memory.
     ///
     /// CUDA uses NCCL when there is a GPU for each of several ranks, and otherwise puts them all on
     /// GPU 0. Only [`Choice::Auto`] looks at `need`.
@@ -89,7 +89,7 @@ impl Selection {
         }
     }
 
-    /// Opens every rank, each with a card of `capacity`.
+    /// Opens every rank, each with a GPU of `capacity`.
     pub fn open(&self, capacity: Bytes, timeout: Duration) -> Result<Vec<Rank>> {
         let size = self.ranks;
         if self.transport == Transport::Nccl {

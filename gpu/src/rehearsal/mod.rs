@@ -46,9 +46,9 @@ pub struct Script<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Needs {
-    /// The most on any one card.
+    /// The most on any one GPU.
     pub card: Bytes,
-    /// The most that all ranks' cards hold, without what is only reserved.
+    /// The most that all ranks' GPUs hold, without what is only reserved.
     touched: Bytes,
     /// The most that all ranks hold on the host.
     host: Bytes,
@@ -71,9 +71,9 @@ pub struct Line {
     pub at: usize,
     /// The prediction.
     pub effects: Effects,
-    /// The predicted peak on a card.
+    /// The predicted peak on a GPU.
     pub predicted_peak: Bytes,
-    /// The most that was mapped on a card.
+    /// The most that was mapped on a GPU.
     pub measured_peak: Bytes,
     /// How much of that was reserved in place of computing: working memory and KV pools.
     pub reserved: Bytes,
@@ -121,7 +121,7 @@ impl Script<'_> {
             needs.host = needs.host.max(effects.host_peak() * nodes * hosts.len() as u64);
             Ok(())
         })?;
-        // A card keeps the pages that it releases, so the pools' peaks add up whenever they come.
+        // A GPU keeps the pages that it releases, so the pools' peaks add up whenever they come.
         for ((id, pool), peak) in spec.each_pool().zip(peaks) {
             let sizes = spec.models.iter().filter(|model| model.pool == id).flat_map(|model| {
                 model.parts().filter(|&part| part != Part::Kv).map(|part| model.size(part).shard)
@@ -159,7 +159,7 @@ impl Script<'_> {
     }
 }
 
-/// What a card of `pool` holds during `effects` that a rehearsal leaves unwritten, but for the one
+/// What a GPU of `pool` holds during `effects` that a rehearsal leaves unwritten, but for the one
 /// unit that is gathered into the working memory.
 fn reserved(machine: &Machine, effects: &Effects, pool: PoolId) -> Bytes {
     let granule = machine.spec().pools.get(pool.index()).map_or(Bytes(1), |pool| pool.granule);
@@ -199,7 +199,7 @@ impl Rehearsal {
         self.is_interrupted = flag;
     }
 
-    /// Runs `script`, and then waits for whatever it leaves in flight. It is a mismatch if a card
+    /// Runs `script`, and then waits for whatever it leaves in flight. It is a mismatch if a GPU
     /// ever holds more than was predicted, or the host link carries anything else in all.
     pub fn run(&mut self, script: &Script<'_>, mut report: impl FnMut(Line)) -> Result<()> {
         self.audit.ignores_saves = !script.has(|transition| {
@@ -236,7 +236,7 @@ impl Rehearsal {
             if measured > allowed {
                 let transition = effects.transition();
                 return Err(Error::Mismatch(format!(
-                    "`{}` took {measured} bytes of a card, and {allowed} were predicted",
+                    "`{}` took {measured} bytes of a GPU, and {allowed} were predicted",
                     self.setup.names.show(&transition)
                 )));
             }

@@ -8,7 +8,7 @@ use shardlock_tests::double::Double;
 
 use crate::{failures, open_card};
 
-/// The three that a card shows, and two for moves in the background.
+/// The three that a GPU shows, and two for moves in the background.
 const STREAMS: u64 = 5;
 
 #[test]
@@ -19,7 +19,7 @@ fn conforms_and_leaves_nothing_behind() {
     });
 }
 
-/// Up, copied on the card, and down again, with a wait between each.
+/// Up, copied on the GPU, and down again, with a wait between each.
 fn relay(card: &Card) -> Result<Vec<u8>, DeviceError> {
     let arena = card.pin(Bytes(8))?;
     let mut buffer = card.alloc(Bytes(8))?;
@@ -34,7 +34,7 @@ fn relay(card: &Card) -> Result<Vec<u8>, DeviceError> {
     card.copy(Stream::Download, second, arena.span(4..8)?)?;
     card.record(Stream::Download)?.synchronize()?;
     let relayed = arena.read(4..8)?.to_vec();
-    // With a wait lost, work is still queued that the card believes to be finished.
+    // With a wait lost, work is still queued that the `Card` believes to be finished.
     card.synchronize_all()?;
     card.sum_squares(Stream::Compute, &[second.floats(Dtype::F32)])?;
     buffer.release().map(|()| relayed)
@@ -184,7 +184,7 @@ fn the_double_counts_a_race_and_makes_pinning_wait() {
         let ours = open_card();
         let theirs = open_card();
         let buffer = ours.alloc(Bytes(8)).unwrap();
-        #[allow(unsafe_code, reason = "it hides the buffer from the card's own checks")]
+        #[allow(unsafe_code, reason = "it hides the buffer from the checks of the `Card`")]
         // SAFETY: the buffer outlives the wait for both streams.
         let hidden = unsafe { Span::foreign(buffer.address(), 8) };
         ours.zero(Stream::Compute, buffer.all()).unwrap();

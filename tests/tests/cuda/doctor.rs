@@ -14,7 +14,7 @@ fn examines_every_card_and_owns_up_to_the_double() {
     Double::cards(2).run(|_| {
         let mut report = examine(Choice::Auto, SAMPLE).unwrap();
         assert!(report.passed(), "{report}");
-        let cards = ["card 0: Double, 80.0 GiB", "card 1: Double, 80.0 GiB"];
+        let cards = ["GPU 0: Double, 80.0 GiB", "GPU 1: Double, 80.0 GiB"];
         assert_eq!(titles(&report), [cards[0], cards[1], "2 ranks, NCCL"]);
         assert!(report.to_string().contains("no GPU was used") && report.link().is_none());
         report.double = None;
@@ -29,7 +29,7 @@ fn examines_a_launch_of_two_processes() {
         let report = examine_launch(&place, SAMPLE).unwrap();
         let rank = place.rank;
         assert!(report.passed(), "{report}");
-        let card = format!("card {rank}: Double, 80.0 GiB");
+        let card = format!("GPU {rank}: Double, 80.0 GiB");
         assert_eq!(titles(&report), [card, format!("rank {rank} of 2 processes, NCCL")]);
     });
 }
@@ -50,7 +50,7 @@ fn examines_the_host_when_asked() {
     assert!(report.passed() && report.link().is_none(), "{report}");
 }
 
-/// The rate of the first card's `name`, against a plain copy's.
+/// The rate of the first GPU's `name`, against a plain copy's.
 fn share(report: &Report, name: &str) -> f64 {
     report.cards[0].rates.iter().find(|rate| rate.name == name).unwrap().of_plain_copy.unwrap()
 }

@@ -42,7 +42,7 @@ fn ranks_share_one_card_without_nccl() {
 #[test]
 fn a_driver_with_no_cards_is_explained() {
     Double::cards(0).run(|_| {
-        assert_auto(1, Bytes::ZERO, (Backend::Host, Transport::InProcess, "there is no card"));
+        assert_auto(1, Bytes::ZERO, (Backend::Host, Transport::InProcess, "there is no GPU"));
         assert!(Selection::new(Choice::Cuda, 1, Bytes::ZERO).is_err());
     });
 }

@@ -38,7 +38,7 @@ fn calls(driver: &Driver, prefix: &str, team: &mut Team, text: &str) -> u64 {
 
 #[test]
 fn cuda_and_the_host_agree_bit_for_bit() {
-    // Two ranks have a card each and use NCCL. More share one card.
+    // Two ranks have a GPU each and use NCCL. More share one GPU.
     Double::cards(2).run(|_| {
         for (ranks, settings) in [
             (1, sharded(1).with(|it| it.streamed_optimizer = true)),
@@ -257,7 +257,7 @@ fn sizes(pass: &Pass<'_>, unit: usize) -> Vec<Range<u64>> {
     pass.tensors(unit).into_iter().scan(0, next).collect()
 }
 
-/// The trainer is a second card on the same GPU. It hands back what it gathers, by way of a copy
+/// The trainer is a second `Card` on the same GPU. It hands back what it gathers, by way of a copy
 /// on its own stream, and never waits for that stream itself.
 #[test]
 #[allow(unsafe_code, reason = "it lends device pointers, as a tensor library does")]

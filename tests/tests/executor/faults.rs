@@ -98,7 +98,7 @@ trait Saboteur {
     }
 }
 
-/// The card and the groups of one rank fail.
+/// The GPU and the groups of one rank fail.
 struct Victim(usize, Faults);
 
 impl Saboteur for Victim {

@@ -124,7 +124,7 @@ impl<'a> Trainer<'a> {
     fn beside(executor: &Executor, driver: &'a Driver) -> Self {
         let device = CudaDevice::open(executor.card().description().ordinal).unwrap();
         let handle = device.native_stream(Stream::Compute);
-        // SAFETY: the stream lives as long as the trainer's card, which outlives every pass.
+        // SAFETY: the stream lives as long as the trainer's `Card`, which outlives every pass.
         let stream = unsafe { ForeignStream::new(handle) };
         let card = Card::new(device, CAPACITY);
         let layout = executor.layout(ACTOR.part(Part::Weights)).unwrap();

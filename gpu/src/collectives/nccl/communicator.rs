@@ -127,7 +127,7 @@ impl Communicator {
         };
         let launched = self.shared.context.within(|| {
             let stream = hold.card.device().native_stream(stream) as *mut c_void;
-            // SAFETY: the card keeps the bytes until the stream has run this, and the watchdog
+            // SAFETY: the `Card` keeps the bytes until the stream has run this, and the watchdog
             // leaves the handle alone meanwhile.
             self.shared.complete(name, comm, unsafe { self.launch(call, comm, stream, hold) })
         });

@@ -66,7 +66,7 @@ impl NcclId {
 pub struct Nccl {
     communicator: Communicator,
     tree: Option<Tree>,
-    /// A card of the group's own on the same GPU, which takes nothing from the rank's capacity.
+    /// A `Card` of the group's own on the same GPU, which takes nothing from the rank's capacity.
     side: Card,
     notes: CardBuffer,
 }

@@ -206,7 +206,7 @@ impl Driver {
     }
 }
 
-/// A card's primary context, which PyTorch, candle and NCCL use too.
+/// A GPU's primary context, which PyTorch, candle and NCCL use too.
 ///
 /// It is retained once and for good. Its last release would destroy it, and making it again takes
 /// a good part of a second.

@@ -1,4 +1,4 @@
-//! Loads and launches `kernels/kernels.cu`. Every function is called within the card's context.
+//! Loads and launches `kernels/kernels.cu`. Every function is called within the GPU's context.
 #![allow(unsafe_op_in_unsafe_fn, reason = "the driver's contracts are those of `Device`")]
 
 use std::ffi::{CStr, c_void};
@@ -84,7 +84,7 @@ impl Kernels {
         }
     }
 
-    /// The card can reach both sides of every piece.
+    /// The GPU can reach both sides of every piece.
     pub(super) unsafe fn convert(
         &self,
         stream: CUstream,

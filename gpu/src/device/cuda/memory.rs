@@ -1,4 +1,4 @@
-//! Virtual memory and pinned memory. Every function is called within the card's context.
+//! Virtual memory and pinned memory. Every function is called within the GPU's context.
 //!
 //! Nothing comes from a pool, so memory that is unmapped is at once free for other processes.
 #![allow(unsafe_op_in_unsafe_fn, reason = "the driver's contracts are those of `Device`")]
@@ -89,7 +89,7 @@ pub(super) unsafe fn free(Address { memory, at }: Address, len: u64, mapped: boo
     call!(cuMemAddressFree(at, len as usize))
 }
 
-/// Gives the driver's refusal the figures of the whole card, other processes included.
+/// Gives the driver's refusal the figures of the whole GPU, other processes included.
 unsafe fn explain(len: u64) -> impl FnOnce(DeviceError) -> DeviceError {
     move |error| match (&error, free_and_total()) {
         (DeviceError::Driver { code: OUT_OF_MEMORY, .. }, Ok((free, capacity))) => {

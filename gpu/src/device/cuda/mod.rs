@@ -35,7 +35,7 @@ const MOVE_PIECES_MAX: u64 = 128;
 
 /// Streams of our own on an NVIDIA GPU, in its primary context.
 ///
-/// Outside any card's capacity it keeps one granule for sums of squares, and 4 MiB of pinned memory
+/// Outside any rank's capacity it keeps one granule for sums of squares, and 4 MiB of pinned memory
 /// for host slices. It never changes which context is current on the caller's thread.
 #[derive(Debug)]
 pub struct CudaDevice {

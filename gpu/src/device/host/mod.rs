@@ -1,4 +1,4 @@
-//! The host backend: card memory is RAM, and work runs on the CPU as it is queued.
+//! The host backend: GPU memory is RAM, and work runs on the CPU as it is queued.
 
 #[cfg_attr(target_arch = "x86_64", path = "x86.rs")]
 #[cfg_attr(not(target_arch = "x86_64"), path = "portable.rs")]

@@ -2,7 +2,7 @@
 //!
 //! The kernel clears a fresh page, and a hypervisor may first have to find one, which takes from
 //! once to twenty times as long as the copy that fills it. So a released buffer leaves its pages
-//! where they are, and they move to whichever buffer comes back first, as a real card's would.
+//! where they are, and they move to whichever buffer comes back first, as a real GPU's would.
 //! A buffer gets pages only where it has been touched before, and spare ones make way for the rest
 //! of it, so RAM stays within [`EXCESS_MAX`] of the most that was in use at once.
 
@@ -18,7 +18,7 @@ use crate::device::{DeviceError, Result};
 /// would cost.
 const EXCESS_MAX: u64 = 128 << 20;
 
-/// The most RAM that a card takes beyond its peak, if it releases buffers of these `sizes`.
+/// The most RAM that the host backend takes beyond its peak, if it releases buffers of these `sizes`.
 #[cfg(feature = "diagnostics")]
 pub(crate) fn excess_ram(sizes: impl Iterator<Item = Bytes>) -> Bytes {
     sizes.map(|size| Bytes(size.0 / CHUNK * CHUNK)).sum::<Bytes>().min(Bytes(EXCESS_MAX))
