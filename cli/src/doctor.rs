@@ -78,8 +78,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
 /// Whole MiB, so that every kernel's element size divides it.
 fn sample(text: &str) -> Result<Memory, String> {
     let Memory(size) = text.parse::<Memory>().map_err(|error| error.to_string())?;
-    match (SAMPLE_MIN..=SAMPLE_MAX).contains(&size) {
-        true => Ok(Memory(Bytes::mib(size.0 >> 20))),
-        false => Err(format!("give a size from {SAMPLE_MIN} to {SAMPLE_MAX}")),
+    if !(SAMPLE_MIN..=SAMPLE_MAX).contains(&size) {
+        return Err(format!("give a size from {SAMPLE_MIN} to {SAMPLE_MAX}"));
     }
+    Ok(Memory(Bytes::mib(size.0 >> 20)))
 }

@@ -25,7 +25,9 @@ pub(super) enum Weights {
 /// Whatever the weight files hold in vain is added to the job's notes.
 pub(super) fn of(job: &mut Job, weights: Weights, granule: Bytes) -> Result<Setup, BadInput> {
     let mut spec = without_floors(job.spec(End::Low));
-    spec.pools.iter_mut().for_each(|pool| pool.granule = granule);
+    for pool in &mut spec.pools {
+        pool.granule = granule;
+    }
     let mut progress = show_progress();
     let mut models = Vec::new();
     for model in &job.models {
@@ -77,7 +79,11 @@ pub(super) fn largest_unit(job: &Job) -> Bytes {
 /// Floors are the driver's and other libraries', so no allocator of ours can measure them.
 pub(super) fn without_floors(spec: &Spec) -> Spec {
     let mut spec = spec.clone();
-    spec.pools.iter_mut().for_each(|pool| pool.floor = Bytes::ZERO);
-    spec.models.iter_mut().for_each(|model| model.floor = Bytes::ZERO);
+    for pool in &mut spec.pools {
+        pool.floor = Bytes::ZERO;
+    }
+    for model in &mut spec.models {
+        model.floor = Bytes::ZERO;
+    }
     spec
 }

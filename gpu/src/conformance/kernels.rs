@@ -151,7 +151,9 @@ fn accumulates_unfused(card: &Card) -> CheckResult {
         for from in [terms.all(), Span::of(&words).span(0..bytes.len() as u64)?] {
             let piece = Piece::new(from.floats(dtype), sums.all().floats(Dtype::F32));
             card.accumulate(COMPUTE, &[piece], 0.3)?;
-            expected.iter_mut().zip(decode(dtype, &bytes)).for_each(|(sum, x)| *sum += 0.3 * x);
+            for (sum, x) in expected.iter_mut().zip(decode(dtype, &bytes)) {
+                *sum += 0.3 * x;
+            }
         }
     }
     same_bits("sums", &download(card, sums.all())?, &expected)

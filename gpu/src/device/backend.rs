@@ -95,7 +95,9 @@ pub unsafe trait Device: Send + Sync {
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         let start = Instant::now();
         work()?;
-        OwnStream::ALL.into_iter().try_for_each(|stream| self.synchronize(stream))?;
+        for stream in OwnStream::ALL {
+            self.synchronize(stream)?;
+        }
         Ok(start.elapsed())
     }
 

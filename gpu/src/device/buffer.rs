@@ -77,7 +77,8 @@ impl CardBuffer {
             }
             // SAFETY: this is the whole reservation, and it is not mapped.
             unsafe { card.device().map(address.at, touched.0) }?;
-            (state.used, state.peak) = (used, state.peak.max(used));
+            state.used = used;
+            state.peak = state.peak.max(used);
         }
         *resident = true;
         Ok(())

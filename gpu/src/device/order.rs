@@ -16,7 +16,9 @@ impl Clock {
     }
 
     fn join(&mut self, other: Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours = theirs.max(*ours));
+        for (ours, theirs) in self.0.iter_mut().zip(other.0) {
+            *ours = theirs.max(*ours);
+        }
     }
 }
 

@@ -85,10 +85,16 @@ impl fmt::Display for Report {
             Some(cuda) => writeln!(f, "backend  cuda, on a driver for CUDA {cuda}")?,
             None => writeln!(f, "backend  host: {}", self.reason)?,
         }
-        self.nccl.iter().try_for_each(|nccl| writeln!(f, "nccl     {nccl}"))?;
-        self.double.iter().try_for_each(|marker| writeln!(f, "note     {marker}"))?;
+        if let Some(nccl) = &self.nccl {
+            writeln!(f, "nccl     {nccl}")?;
+        }
+        if let Some(marker) = &self.double {
+            writeln!(f, "note     {marker}")?;
+        }
         writeln!(f, "timings  medians, on {}", self.sample_bytes)?;
-        self.sections().try_for_each(|section| write!(f, "\n{section}"))?;
+        for section in self.sections() {
+            write!(f, "\n{section}")?;
+        }
         writeln!(f, "\n{}", if self.passed() { "all checks passed" } else { "SOME CHECKS FAILED" })
     }
 }
@@ -98,11 +104,15 @@ impl fmt::Display for Section {
         let passed = self.checks.iter().filter(|check| check.failure.is_none()).count();
         writeln!(f, "{}\n  {passed} of {} checks passed", self.title, self.checks.len())?;
         for Outcome { name, failure } in &self.checks {
-            failure.iter().try_for_each(|failure| writeln!(f, "  FAILED {name}: {failure}"))?;
+            if let Some(failure) = failure {
+                writeln!(f, "  FAILED {name}: {failure}")?;
+            }
         }
         for Rate { name, bytes_per_second, of_plain_copy } in &self.rates {
             write!(f, "  {name:<30}{:>8.1} GB/s", *bytes_per_second as f64 / 1e9)?;
-            of_plain_copy.iter().try_for_each(|it| write!(f, "{:>5.0}% of plain", it * 100.0))?;
+            if let Some(it) = of_plain_copy {
+                write!(f, "{:>5.0}% of plain", it * 100.0)?;
+            }
             writeln!(f)?;
         }
         Ok(())

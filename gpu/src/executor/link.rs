@@ -141,7 +141,9 @@ impl Link {
     }
 
     pub(super) fn convert(&self, stream: Stream, batch: &CopyBatch<'_>) -> Result<()> {
-        batch.copies.iter().try_for_each(|&(from, to)| self.card.copy(stream, from, to))?;
+        for &(from, to) in &batch.copies {
+            self.card.copy(stream, from, to)?;
+        }
         self.card.convert(stream, &batch.pieces)?;
         self.count(batch.traffic);
         Ok(())

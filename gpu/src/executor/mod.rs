@@ -287,6 +287,8 @@ impl fmt::Debug for Executor {
 impl Drop for Executor {
     fn drop(&mut self) {
         // A background save is finished, not cut off. Only `wait` can report how it went.
-        self.models.iter_mut().for_each(|model| drop(model.saver.join(&self.link)));
+        for model in &mut self.models {
+            drop(model.saver.join(&self.link));
+        }
     }
 }

@@ -106,9 +106,10 @@ impl Executor {
         }
         let target = if is_gather { present(store.gathered())? } else { store.shard()? };
         if store.layout.partition().ranks() == 1 {
-            return match is_gather {
-                true => self.link.copy(Stream::Compute, store.shard()?.region, target.region),
-                false => self.cross(change),
+            return if is_gather {
+                self.link.copy(Stream::Compute, store.shard()?.region, target.region)
+            } else {
+                self.cross(change)
             };
         }
         let relay = Relay {

@@ -109,7 +109,9 @@ impl Peers {
     }
 
     fn abort(&mut self) {
-        self.groups.iter_mut().for_each(|group| group.abort());
+        for group in &mut self.groups {
+            group.abort();
+        }
     }
 
     /// Every rank's note. A rank that cannot hear them no longer knows what the others will do

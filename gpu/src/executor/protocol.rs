@@ -75,25 +75,31 @@ impl Executor {
         let scratch = voting
             .cast(&mut self.peers, "the taking of memory", scratch)
             .map_err(FailedTransition::BeforeWriting)?;
-        let state =
+        let earlier =
             transition.model().map(|id| (id, self.models[id.index()].training.state.clone()));
-        let outcome = self
-            .validate(transition, voting)
-            .map_err(FailedTransition::BeforeWriting)
-            .and_then(|saved| {
-                let active = ActiveTransition { effects, changes, scratch: scratch.all(), voting };
-                let acted = self.dispatch(active, saved, compute);
-                let acted = acted.and_then(|()| self.peers.finish(&self.link.card));
-                voting.cast(&mut self.peers, "the end", acted).map_err(match transition {
-                    // Clipping only finds a scale, which the step applies.
-                    Transition::Clip(_) => FailedTransition::BeforeWriting,
-                    _ => FailedTransition::WhileWriting,
-                })
-            });
-        if let (Err(_), Some((model, state))) = (&outcome, state) {
+        let active = ActiveTransition { effects, changes, scratch: scratch.all(), voting };
+        let outcome = self.validate_and_write(active, compute);
+        if let (Err(_), Some((model, state))) = (&outcome, earlier) {
             self.models[model.index()].training.state = state;
         }
         outcome
+    }
+
+    fn validate_and_write(
+        &mut self,
+        active: ActiveTransition<'_>,
+        compute: Option<Compute<'_>>,
+    ) -> Result<(), FailedTransition> {
+        let transition = active.effects.transition();
+        let voting = active.voting;
+        let saved = self.validate(transition, voting).map_err(FailedTransition::BeforeWriting)?;
+        let written = self.dispatch(ActiveTransition { voting, ..active }, saved, compute);
+        let written = written.and_then(|()| self.peers.finish(&self.link.card));
+        voting.cast(&mut self.peers, "the end", written).map_err(match transition {
+            // Clipping only finds a scale, which the step applies.
+            Transition::Clip(_) => FailedTransition::BeforeWriting,
+            _ => FailedTransition::WhileWriting,
+        })
     }
 
     /// The checks that ranks make together before they write anything.
@@ -248,7 +254,9 @@ impl Executor {
             FailedTransition::WhileWriting(error) => {
                 if let Transition::Save { .. } | Transition::Wait(_) = transition {
                     // The machine now counts these saves as never made, however they end.
-                    waited.iter().for_each(|id| self.models[id.index()].saver.give_up(&self.link));
+                    for id in &waited {
+                        self.models[id.index()].saver.give_up(&self.link);
+                    }
                 }
                 (self.machine.fail(ticket), Record::Fail { ticket: serial }, error)
             }

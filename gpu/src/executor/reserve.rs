@@ -33,7 +33,8 @@ impl Executor {
     pub fn expect(&mut self, schedule: &[Transition]) -> Result<()> {
         let mut machine = self.machine.clone();
         let now = self.host_copies(&machine, &[]);
-        let (mut staged, mut most) = (BTreeMap::<ModelId, Bytes>::new(), now);
+        let mut staged = BTreeMap::<ModelId, Bytes>::new();
+        let mut most = now;
         for &transition in schedule {
             let Ok(effects) = machine.check(transition) else { continue };
             let changes = effects.changes();

@@ -55,11 +55,11 @@ impl Saver {
     pub(super) fn give_up(&mut self, link: &Link) {
         let _ = self.join(link);
         self.failure = None;
-        self.draft
-            .take()
-            .filter(|it| !self.ownership.spares(it))
-            .iter()
-            .for_each(DraftCheckpoint::discard);
+        if let Some(draft) = self.draft.take()
+            && !self.ownership.spares(&draft)
+        {
+            draft.discard();
+        }
     }
 
     /// For when every rank has said that its files are written.
@@ -84,7 +84,9 @@ struct SaveJob {
 
 impl SaveJob {
     fn run(self, link: &Link) -> Result<()> {
-        self.manifest.iter().try_for_each(|manifest| self.draft.write_manifest(manifest))?;
+        if let Some(manifest) = &self.manifest {
+            self.draft.write_manifest(manifest)?;
+        }
         for (kind, layout, rank, bytes) in &self.files {
             let mut file = self.draft.create(*kind, layout, *rank)?;
             match (bytes, &self.staging) {

@@ -21,7 +21,7 @@ use crate::source::{Initial, Source};
 #[non_exhaustive]
 pub struct Setup {
     /// The pools and sizes, the latter from [`shardlock_model::layout`]. Ranks are numbered pool by
-    /// pool. The executor replaces each pool's granule by its card's.
+    /// pool. The executor replaces each pool's granule by its GPU's.
     pub spec: Spec,
     /// The names of the models and adapters.
     pub names: Names,
@@ -189,13 +189,9 @@ impl Setup {
 
     /// The rank of the adapter that `model` trains, or 0.
     pub(crate) fn trained_rank(&self, model: ModelId) -> u32 {
-        let own = || {
-            self.models
-                .get(model.index())?
-                .adapters
-                .get(self.spec.model(model)?.own_adapter()?.index())
-        };
-        own().map_or(0, |&(rank, _)| rank)
+        let own = self.spec.model(model).and_then(ModelSpec::own_adapter);
+        let adapter = own.and_then(|own| self.models.get(model.index())?.adapters.get(own.index()));
+        adapter.map_or(0, |&(rank, _)| rank)
     }
 
     /// What changes the numbers, and is not in the spec.

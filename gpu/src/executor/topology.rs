@@ -158,7 +158,10 @@ fn agree_on_job(
 ) -> Result<()> {
     let mut spec = machine.spec().clone();
     spec.host_capacity = None;
-    spec.pools.iter_mut().for_each(|pool| (pool.capacity, pool.floor) = Default::default());
+    for pool in &mut spec.pools {
+        pool.capacity = None;
+        pool.floor = Bytes::ZERO;
+    }
     let mut buffer = vec![0; SNAPSHOT_BYTES_MAX];
     let snapshot = Machine::new(spec).map_err(text)?.snapshot(names, &mut buffer).map_err(text)?;
     let ours = XxHash3_64::oneshot(&[snapshot, arithmetic.as_bytes()].concat());

@@ -121,7 +121,9 @@ pub(super) fn sweep<'a, const N: usize>(
     for (index, range) in buckets(0..elements, length).enumerate() {
         let mut room = halves[index % 2];
         let emptied = &mut emptied[index % 2];
-        emptied.iter().try_for_each(|event| link.card.wait(Stream::Upload, event))?;
+        if let Some(event) = emptied {
+            link.card.wait(Stream::Upload, event)?;
+        }
         let mut spans = [room; N];
         for (operand, span) in operands.iter().zip(&mut spans) {
             let home = operand.region.elements(range.clone(), operand.dtype)?;

@@ -223,7 +223,9 @@ impl Rehearsal {
                 return invalid("the rehearsal was interrupted");
             }
             if current.replace(step) != Some(step) {
-                self.executors().for_each(|executor| executor.mark_step(step));
+                for executor in self.executors() {
+                    executor.mark_step(step);
+                }
                 let coming = if step > 0 { std::mem::take(&mut coming) } else { Vec::new() };
                 on_threads(self.executors(), |executor| executor.expect(&coming))?;
             }

@@ -275,7 +275,9 @@ fn a_draft_that_all_ranks_wrote_is_waited_for_and_never_discarded() {
             std::thread::sleep(Duration::from_millis(100));
         }
         std::thread::sleep(Duration::from_millis(500));
-        names.iter().for_each(|name| fs::rename(there.join(name), here.join(name)).unwrap());
+        for name in names.iter() {
+            fs::rename(there.join(name), here.join(name)).unwrap();
+        }
     });
     assert_eq!(listing(&folders[0].path().join("actor")), ["000001.partial", "000002"]);
 }

@@ -133,7 +133,9 @@ impl Kernels {
         [grads, mean, variance]: [u64; 3],
         factors: AdamWFactors,
     ) -> Result<()> {
-        let (params, float, count) = (params.at, code(params.float), params.count);
+        let float = code(params.float);
+        let count = params.count;
+        let params = params.at;
         let arguments = arguments![params, float, count, grads, mean, variance, factors];
         launch(self.adamw, stream, (count.div_ceil(TILE), 1), arguments)
     }

@@ -239,7 +239,9 @@ unsafe impl Device for CudaDevice {
         let staging = lock(&self.staging);
         let queued = self.context.within(|| {
             call!(cuMemsetD8Async(sums, 0, len, handle))?;
-            of.iter().try_for_each(|array| self.kernels.sum_squares(handle, *array, sums))?;
+            for array in of {
+                self.kernels.sum_squares(handle, *array, sums)?;
+            }
             call!(cuMemcpyAsync(*staging, sums, len, handle))
         });
         queued.and(self.synchronize(stream.into()))?;
@@ -300,7 +302,9 @@ unsafe impl Device for CudaDevice {
                 }
                 Ok(Duration::from_nanos((f64::from(longest) * 1e6) as u64))
             });
-            markers.into_iter().for_each(|marker| self.forget(marker));
+            for marker in markers {
+                self.forget(marker);
+            }
             timed
         }
     }

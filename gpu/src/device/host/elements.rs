@@ -214,7 +214,9 @@ pub(super) fn adamw<P: Element>(
     let blocks = params.chunks_mut(BLOCK).zip(grads.chunks(BLOCK)).zip(moments);
     for ((params, grads), (mean, variance)) in blocks {
         prefetch(params, AHEAD);
-        [grads, mean, variance].into_iter().for_each(|block| prefetch(block, AHEAD));
+        for block in [grads, mean, variance] {
+            prefetch(block, AHEAD);
+        }
         P::update(
             params,
             scratch,

@@ -14,7 +14,9 @@ pub(super) fn widest(body: impl FnOnce()) {
 pub(super) fn prefetch<T>(_block: &[T], _ahead: usize) {}
 
 pub(super) fn write_around_cache<T>(to: &mut [T], mut fill: impl FnMut(usize, &mut T)) {
-    to.iter_mut().enumerate().for_each(|(index, chunk)| fill(index, chunk));
+    for (index, chunk) in to.iter_mut().enumerate() {
+        fill(index, chunk);
+    }
 }
 
 pub(super) fn widen_f16(from: &[f16], to: &mut [f32]) {
