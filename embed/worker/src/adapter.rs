@@ -65,7 +65,7 @@ impl Adapter {
         Ok((rank > 0).then(|| Self {
             rank,
             scale: settings.lora_alpha.map_or(2.0, |alpha| alpha / f64::from(rank)),
-            source: Arc::new(New { initial: Initial(seed), targets }),
+            source: Arc::new(NewAdapter { initial: Initial(seed), targets }),
             score: None,
         }))
     }
@@ -91,7 +91,7 @@ impl Adapter {
                 return Err(in_file(&path, problem + "; is the adapter for another base?"));
             }
         }
-        Ok(Self { rank, scale, source: Arc::new(Loaded(matrices)), score })
+        Ok(Self { rank, scale, source: Arc::new(LoadedAdapter(matrices)), score })
     }
 }
 
@@ -123,12 +123,12 @@ fn is_of(tensor: &Tensor, target: &str) -> bool {
     tensor.name.contains(&format!(".{target}.lora_"))
 }
 
-struct New {
+struct NewAdapter {
     initial: Initial,
     targets: Vec<String>,
 }
 
-impl Source for New {
+impl Source for NewAdapter {
     fn read(
         &self,
         tensor: &Tensor,
@@ -145,9 +145,9 @@ impl Source for New {
 }
 
 /// Matrices in f32, which is what the worker keeps everything in.
-struct Loaded(HashMap<String, Vec<f32>>);
+struct LoadedAdapter(HashMap<String, Vec<f32>>);
 
-impl Source for Loaded {
+impl Source for LoadedAdapter {
     fn read(
         &self,
         it: &Tensor,

@@ -10,10 +10,10 @@ use super::{Algorithm, Backend, Config, FORMAT, Trained};
 /// No count of sequences or tokens comes near this.
 const COUNT_MAX: usize = 1 << 24;
 
-type Checked = Result<(), JobError>;
+type CheckResult = Result<(), JobError>;
 
 /// Comes before all other checks, since a newer format may have keys of its own.
-pub(super) fn format(document: &Document) -> Checked {
+pub(super) fn format(document: &Document) -> CheckResult {
     #[derive(Deserialize)]
     struct Versioned {
         format: Option<u32>,
@@ -24,7 +24,7 @@ pub(super) fn format(document: &Document) -> Checked {
 }
 
 impl Config {
-    pub(crate) fn check(&self) -> Checked {
+    pub(crate) fn check(&self) -> CheckResult {
         self.check_counts()?;
         self.check_numbers()?;
         self.check_divisions()?;
@@ -33,7 +33,7 @@ impl Config {
         self.critic.check("critic")
     }
 
-    fn check_counts(&self) -> Checked {
+    fn check_counts(&self) -> CheckResult {
         let Self { run, cluster, data, rollout, batch, .. } = self;
         let counts = [
             ("run.steps", Some(usize::try_from(run.steps).unwrap_or(0)), COUNT_MAX),
@@ -58,7 +58,7 @@ impl Config {
         })
     }
 
-    fn check_numbers(&self) -> Checked {
+    fn check_numbers(&self) -> CheckResult {
         let Self { loss, .. } = self;
         positive("rollout.temperature", self.rollout.temperature)?;
         positive("cluster.peak_tflops", self.cluster.peak_tflops.unwrap_or(1.0))?;
@@ -72,7 +72,7 @@ impl Config {
         fraction("reward.cut_off", self.reward.cut_off)
     }
 
-    fn check_divisions(&self) -> Checked {
+    fn check_divisions(&self) -> CheckResult {
         let Self { cluster, batch, .. } = self;
         let divides = |key, whole: usize, of: &str, part: usize| {
             let problem = format!("is {part}, which does not divide the {whole} {of}");
@@ -94,7 +94,7 @@ impl Config {
         divides("batch.micro_batch_sequences", mini / among, of, micro)
     }
 
-    fn check_combinations(&self) -> Checked {
+    fn check_combinations(&self) -> CheckResult {
         let Self { cluster, batch, reward, .. } = self;
         let rewards = [reward.rule.is_some(), reward.model.is_some(), reward.adapter.is_some()];
         let is_cuda = cluster.backend == Backend::Cuda;
@@ -136,7 +136,7 @@ impl Config {
 }
 
 impl Trained {
-    fn check(&self, table: &str) -> Checked {
+    fn check(&self, table: &str) -> CheckResult {
         let key = |name: &str| format!("{table}.{name}");
         not_negative(&key("lr"), self.lr)?;
         not_negative(&key("weight_decay"), self.weight_decay)?;
@@ -160,18 +160,18 @@ pub(crate) fn refusal(key: &str, problem: impl AsRef<str>) -> JobError {
     JobError::new(format!("`{key}` {}", problem.as_ref())).at(place)
 }
 
-fn require(holds: bool, key: &str, problem: impl AsRef<str>) -> Checked {
+fn require(holds: bool, key: &str, problem: impl AsRef<str>) -> CheckResult {
     if holds { Ok(()) } else { Err(refusal(key, problem)) }
 }
 
-fn positive(key: &str, number: f64) -> Checked {
+fn positive(key: &str, number: f64) -> CheckResult {
     require(number > 0.0 && number.is_finite(), key, "must be a number above 0")
 }
 
-fn not_negative(key: &str, number: f64) -> Checked {
+fn not_negative(key: &str, number: f64) -> CheckResult {
     require(number >= 0.0 && number.is_finite(), key, "must be a number from 0 up")
 }
 
-fn fraction(key: &str, number: f64) -> Checked {
+fn fraction(key: &str, number: f64) -> CheckResult {
     require((0.0..=1.0).contains(&number), key, "must be from 0 to 1")
 }

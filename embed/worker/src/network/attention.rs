@@ -3,11 +3,11 @@
 use candle_core::{D, Device, Tensor};
 
 use super::layer::Heads;
-use super::packing::Block;
+use super::packing::QueryBlock;
 use crate::error::Result;
 
 pub(crate) struct Attention<'a> {
-    blocks: &'a [Block],
+    blocks: &'a [QueryBlock],
     /// `[queries, 1, keys]` for the largest block. Every block's mask is a lower right corner of it.
     mask: Tensor,
 }
@@ -39,7 +39,7 @@ impl Grouped {
 }
 
 impl<'a> Attention<'a> {
-    pub(crate) fn new(blocks: &'a [Block], device: &Device) -> Result<Self> {
+    pub(crate) fn new(blocks: &'a [QueryBlock], device: &Device) -> Result<Self> {
         let queries = blocks.iter().map(|block| block.queries.len()).max().unwrap_or(0);
         let keys = blocks.iter().map(|it| it.keys[0].len() + it.keys[1].len()).max().unwrap_or(0);
         let mask = mask((0..queries).map(|query| keys - queries + query + 1), keys, device)?;
@@ -73,7 +73,7 @@ impl<'a> Attention<'a> {
         Ok([(ungroup(&d_queries, grouped)? * scale(&dy)?)?, by_row(d_keys)?, by_row(d_values)?])
     }
 
-    fn weigh(&self, grouped: &Grouped, block: &Block) -> Result<Weighed> {
+    fn weigh(&self, grouped: &Grouped, block: &QueryBlock) -> Result<Weighed> {
         let queries = queries_of(&grouped.queries, block)?;
         let (keys, values) = (keys_of(&grouped.keys, block)?, keys_of(&grouped.values, block)?);
         let scores = queries.matmul(&keys.t()?)?;
@@ -127,18 +127,18 @@ fn ungroup(blocks: &[Tensor], like: &Grouped) -> Result<Tensor> {
     Ok(grouped.transpose(0, 1)?.reshape((rows, (), size))?)
 }
 
-fn queries_of(grouped: &Tensor, block: &Block) -> Result<Tensor> {
+fn queries_of(grouped: &Tensor, block: &QueryBlock) -> Result<Tensor> {
     Ok(grouped.narrow(1, block.queries.start, block.queries.len())?.flatten(1, 2)?)
 }
 
-fn keys_of(all: &Tensor, block: &Block) -> Result<Tensor> {
+fn keys_of(all: &Tensor, block: &QueryBlock) -> Result<Tensor> {
     let ranges = block.keys.iter().filter(|rows| !rows.is_empty());
     let parts = ranges.map(|rows| all.narrow(1, rows.start, rows.len())?.contiguous());
     Ok(Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 1)?)
 }
 
 /// The backward of [`keys_of`], in place.
-fn add_to_keys(all: &Tensor, block: &Block, terms: &Tensor) -> Result<()> {
+fn add_to_keys(all: &Tensor, block: &QueryBlock, terms: &Tensor) -> Result<()> {
     let mut taken = 0;
     for rows in block.keys.iter().filter(|rows| !rows.is_empty()) {
         let sum = (all.narrow(1, rows.start, rows.len())? + terms.narrow(1, taken, rows.len())?)?;

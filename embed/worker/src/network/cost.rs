@@ -12,14 +12,14 @@ use crate::Config;
 const OVERHEAD: Bytes = Bytes(128 << 10);
 
 /// A network under a job's limits. `Bytes` saturates, so absurd limits fit no card.
-pub(crate) struct Costs<'a> {
+pub(crate) struct WorkingMemory<'a> {
     pub network: &'a Network,
     pub config: &'a Config,
     /// The largest rank of an adapter that it runs under, or 0.
     pub lora_rank: u32,
 }
 
-impl Costs<'_> {
+impl WorkingMemory<'_> {
     pub(crate) fn forward(&self) -> Bytes {
         self.weights() + self.layer(self.rows()).max(self.head(self.rows())) + self.exchanges()
     }

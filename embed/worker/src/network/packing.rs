@@ -18,7 +18,7 @@ pub(crate) enum Reads {
 
 /// Queries that are attended together.
 #[derive(Clone, Debug)]
-pub(crate) struct Block {
+pub(crate) struct QueryBlock {
     pub queries: Range<usize>,
     /// The rows of a shared prompt, and the sequence's own up to the last query. The first may be
     /// empty.
@@ -40,7 +40,7 @@ pub(crate) struct Packing {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
     /// They cover every row, in order.
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<QueryBlock>,
     pub readouts: Vec<Readout>,
 }
 
@@ -105,7 +105,7 @@ impl Packing {
         for start in rows.clone().step_by(QUERIES_MAX) {
             let end = rows.end.min(start + QUERIES_MAX);
             self.blocks
-                .push(Block { queries: start..end, keys: [prefix.clone(), rows.start..end] });
+                .push(QueryBlock { queries: start..end, keys: [prefix.clone(), rows.start..end] });
         }
         rows
     }

@@ -1,12 +1,12 @@
 //! A job that is known to fit, before any weights are read.
 
-mod cast;
+mod models;
 mod source;
 
 use std::path::{Path, PathBuf};
 use std::thread;
 
-pub(crate) use cast::Player;
+pub(crate) use models::RoleBinding;
 use shardlock_core::{Bytes, Machine, NoPlan, PlanOptions, Pool, Role, Scheduler};
 use shardlock_core::{Rule, SyncOptions, Traffic, Transition, Violation};
 use shardlock_gpu::Setup;
@@ -14,7 +14,7 @@ use shardlock_gpu::checkpoint::{Checkpoints, Export};
 use shardlock_gpu::ranks::{Choice, Selection, TIMEOUT};
 use shardlock_job::source::{Source, show_progress};
 
-use self::cast::Cast;
+use self::models::ModelSet;
 use crate::config::{Backend, refusal};
 use crate::error::{Error, Result, invalid};
 use crate::{Config, Worker};
@@ -26,7 +26,7 @@ pub struct Plan {
     pub(crate) setup: Setup,
     pub(crate) scheduler: Scheduler,
     roles: Vec<Role>,
-    players: Vec<Player>,
+    bindings: Vec<RoleBinding>,
     selection: Selection,
 }
 
@@ -53,11 +53,11 @@ impl Plan {
         let folder = run.output.join("checkpoints");
         setup.checkpoints = Some(Checkpoints::new(folder, run.keep));
 
-        let mut cast = Cast::new(config, setup, roles)?;
-        let scheduler = schedule(&cast.setup, &cycle(&cast.players, roles))?;
-        cast.find_weights()?;
-        let (Cast { setup, players, .. }, roles) = (cast, roles.to_vec());
-        Ok(Self { config: config.clone(), setup, scheduler, roles, players, selection })
+        let mut models = ModelSet::new(config, setup, roles)?;
+        let scheduler = schedule(&models.setup, &cycle(&models.bindings, roles))?;
+        models.find_weights()?;
+        let (ModelSet { setup, bindings, .. }, roles) = (models, roles.to_vec());
+        Ok(Self { config: config.clone(), setup, scheduler, roles, bindings, selection })
     }
 
     /// What one rank's offloads and onloads move in a step.
@@ -77,13 +77,14 @@ impl Plan {
     /// a model for transformers.
     pub fn export(&self, to: &Path) -> Result<()> {
         let Self { config: Config { actor, folder, .. }, .. } = self;
-        let (player, name) = (self.player(Role::Actor)?, actor.source.clone().unwrap_or_default());
+        let (binding, name) =
+            (self.binding(Role::Actor)?, actor.source.clone().unwrap_or_default());
         let checkpoint =
             self.checkpoint()?.map_or_else(|| invalid("nothing has been saved yet"), Ok)?;
         let config = Source::new(&name, folder)?.file("config.json", &mut show_progress())?;
         let mut export =
-            Export::new(&player.network.architecture, config.parent().unwrap_or(folder));
-        export.lora_alpha = player.adapter.as_ref().map(|it| it.scale * f64::from(it.rank));
+            Export::new(&binding.network.architecture, config.parent().unwrap_or(folder));
+        export.lora_alpha = binding.adapter.as_ref().map(|it| it.scale * f64::from(it.rank));
         if !folder.join(&name).exists() {
             export.base_name = name;
         }
@@ -115,8 +116,8 @@ impl Plan {
         self.roles.contains(&role)
     }
 
-    pub(crate) fn player(&self, role: Role) -> Result<Player> {
-        let found = self.players.iter().find(|player| player.role == role && self.has(role));
+    pub(crate) fn binding(&self, role: Role) -> Result<RoleBinding> {
+        let found = self.bindings.iter().find(|binding| binding.role == role && self.has(role));
         found
             .cloned()
             .ok_or_else(|| Error::Invalid(format!("this worker has no {} role", role.name())))
@@ -124,32 +125,33 @@ impl Plan {
 
     /// The transition that brings the engine up to date.
     pub(crate) fn sync(&self) -> Option<Transition> {
-        sync(&self.players)
+        sync(&self.bindings)
     }
 }
 
-fn sync(players: &[Player]) -> Option<Transition> {
+fn sync(bindings: &[RoleBinding]) -> Option<Transition> {
     let [actor, engine] =
-        [Role::Actor, Role::Rollout].map(|role| players.iter().find(|it| it.role == role));
+        [Role::Actor, Role::Rollout].map(|role| bindings.iter().find(|it| it.role == role));
     let mut options = SyncOptions::default();
     options.only_adapter = actor?.adapter.is_some();
     Some(Transition::Sync { from: actor?.model, to: engine?.model, options })
 }
 
 /// The work of one step. This is all that the worker says about placement.
-fn cycle(players: &[Player], roles: &[Role]) -> Vec<Transition> {
+fn cycle(bindings: &[RoleBinding], roles: &[Role]) -> Vec<Transition> {
     use Role::{Actor, Critic, Reference, Reward, Rollout};
-    let playing = |role| players.iter().find(|it| it.role == role && roles.contains(&role));
-    let generate = playing(Rollout).map(|engine| Transition::Generate(engine.model));
-    let passes = [Reward, Actor, Reference, Critic].into_iter().filter_map(playing);
-    let updates =
-        [Critic, Actor].into_iter().filter_map(playing).flat_map(|&Player { model, .. }| {
+    let binding_of = |role| bindings.iter().find(|it| it.role == role && roles.contains(&role));
+    let generate = binding_of(Rollout).map(|engine| Transition::Generate(engine.model));
+    let passes = [Reward, Actor, Reference, Critic].into_iter().filter_map(binding_of);
+    let updates = [Critic, Actor].into_iter().filter_map(binding_of).flat_map(
+        |&RoleBinding { model, .. }| {
             [Transition::backward(model), Transition::Clip(model), Transition::Step(model)]
-        });
-    sync(players)
+        },
+    );
+    sync(bindings)
         .into_iter()
         .chain(generate)
-        .chain(passes.map(Player::forward))
+        .chain(passes.map(RoleBinding::forward))
         .chain(updates)
         .collect()
 }

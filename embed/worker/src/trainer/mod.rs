@@ -21,7 +21,7 @@ use crate::config::refusal;
 use crate::error::{Result, in_file};
 use crate::{Config, Plan, Worker};
 
-type Judge = Box<dyn Fn(&Response<'_>) -> f32 + Send + Sync>;
+type RewardFn = Box<dyn Fn(&Response<'_>) -> f32 + Send + Sync>;
 
 /// What a reward closure is shown.
 #[derive(Clone, Copy, Debug)]
@@ -54,14 +54,14 @@ pub struct Trainer {
     train: Vec<Prompt>,
     held_out: Vec<Prompt>,
     /// Without one, the worker's reward role scores.
-    judge: Option<Judge>,
+    judge: Option<RewardFn>,
 }
 
 impl Trainer {
     /// A run with the reward that `config` names.
     pub fn new(config: &Config) -> Result<Self> {
         let cut_off = config.reward.cut_off as f32;
-        let judge = config.reward.rule.map(|rule| -> Judge {
+        let judge = config.reward.rule.map(|rule| -> RewardFn {
             Box::new(move |it| match rule.accepts(it.record, it.text) {
                 true if it.is_finished => 1.0,
                 true => cut_off,
@@ -85,7 +85,7 @@ impl Trainer {
         )
     }
 
-    fn prepare(mut config: Config, judge: Option<Judge>) -> Result<Self> {
+    fn prepare(mut config: Config, judge: Option<RewardFn>) -> Result<Self> {
         config.check()?;
         let Config { data, folder, .. } = &config;
         let path = data

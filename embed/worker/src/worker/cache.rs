@@ -20,13 +20,13 @@ pub(super) struct Cache<'a> {
 }
 
 /// Rows of a forward pass that are one sequence's tokens from `position` on.
-pub(super) struct Entry {
+pub(super) struct CacheRows {
     pub slot: usize,
     pub position: usize,
     pub rows: Range<usize>,
 }
 
-impl Entry {
+impl CacheRows {
     /// How many tokens the sequence has, with these.
     pub(super) fn length(&self) -> usize {
         self.position + self.rows.len()
@@ -37,7 +37,7 @@ impl Cache<'_> {
     pub(super) fn write(
         &self,
         layer: usize,
-        entries: &[Entry],
+        entries: &[CacheRows],
         k: &Tensor,
         v: &Tensor,
     ) -> Result<()> {
@@ -56,7 +56,7 @@ impl Cache<'_> {
     pub(super) fn read(
         &self,
         layer: usize,
-        entries: &[Entry],
+        entries: &[CacheRows],
         longest: usize,
     ) -> Result<Vec<Tensor>> {
         let Network { kv_heads, head_size, .. } = *self.network;

@@ -9,7 +9,7 @@ use shardlock_gpu::device::Span;
 use shardlock_model::layout::Layout;
 use twox_hash::XxHash3_64;
 
-use super::cache::{Cache, Entry};
+use super::cache::{Cache, CacheRows};
 use crate::compute::Compute;
 use crate::error::{Result, invalid};
 use crate::network::attention::{self, Attention, Grouped};
@@ -19,7 +19,7 @@ use crate::network::matrix::Matrix;
 use crate::network::packing::{Packing, Reads};
 use crate::network::rotary::Rotary;
 use crate::network::weights::Weights;
-use crate::plan::Player;
+use crate::plan::RoleBinding;
 use crate::{Config, Sequence, batch, spans};
 
 /// How responses are drawn.
@@ -41,14 +41,14 @@ impl<'a> Sampling<'a> {
 
 pub(super) struct Engine<'a> {
     pub config: &'a Config,
-    pub player: &'a Player,
+    pub binding: &'a RoleBinding,
     pub layout: &'a Layout,
     pub compute: &'a Compute,
     pub sampling: Sampling<'a>,
 }
 
 /// An engine inside its pass.
-struct Awake<'a> {
+struct AwakeEngine<'a> {
     engine: &'a Engine<'a>,
     weights: Span<'a>,
     /// The same weights, where the CPU can read them.
@@ -64,14 +64,14 @@ impl Engine<'_> {
         batch: &mut [Sequence],
         chosen: Range<usize>,
     ) -> Result<()> {
-        let (Player { model, network, .. }, card) = (self.player, pass.card());
+        let (RoleBinding { model, network, .. }, card) = (self.binding, pass.card());
         let (weights, pool) =
             (pass.resident(model.part(Part::Weights))?, pass.resident(model.part(Part::Kv))?);
         let (slots, positions) = (self.config.batched_sequences(), self.config.length_max());
         let lent = card.read_in_place(weights)?;
         let in_place = lent.as_deref().and_then(|bytes| bytemuck::try_cast_slice(bytes).ok());
         let cache = Cache { compute: self.compute, pool, network, slots, positions };
-        let awake = Awake { engine: self, weights, in_place, cache };
+        let awake = AwakeEngine { engine: self, weights, in_place, cache };
         let root = awake.unit(network.root())?;
         let head = Head { root: &root, temperature: self.config.rollout.temperature };
         chosen.clone().step_by(slots).try_for_each(|first| {
@@ -85,7 +85,7 @@ impl Engine<'_> {
     }
 }
 
-impl<'a> Awake<'a> {
+impl<'a> AwakeEngine<'a> {
     /// Finishes the sequences of `wave`, each in the slot of its index. `first` is its place in
     /// the batch.
     fn wave(&self, head: &Head<'_>, wave: &mut [Sequence], first: usize) -> Result<()> {
@@ -113,7 +113,7 @@ impl<'a> Awake<'a> {
             Packing::new(wave, run, Reads::Last(None), true, 1);
         let entries = Vec::from_iter(readouts.iter().map(|last| {
             let (slot, end) = (last.place.0, last.row + 1);
-            Entry { slot, position: 0, rows: end - wave[slot].prompt.len()..end }
+            CacheRows { slot, position: 0, rows: end - wave[slot].prompt.len()..end }
         }));
         let attention = Attention::new(&blocks, &self.engine.compute.device)?;
         let attend = |_, heads: &Heads| attention.forward(&Grouped::new(heads)?);
@@ -127,7 +127,7 @@ impl<'a> Awake<'a> {
 
     /// The hidden state after the newest token of each `live` slot.
     fn decode(&self, root: &Weights<'_>, wave: &[Sequence], live: &[usize]) -> Result<Tensor> {
-        let entries = Vec::from_iter(live.iter().enumerate().map(|(row, &slot)| Entry {
+        let entries = Vec::from_iter(live.iter().enumerate().map(|(row, &slot)| CacheRows {
             slot,
             position: wave[slot].tokens() - 1,
             rows: row..row + 1,
@@ -136,8 +136,8 @@ impl<'a> Awake<'a> {
             Vec::from_iter(live.iter().flat_map(|&slot| wave[slot].response.last().copied()));
         let positions = Vec::from_iter(entries.iter().map(|entry| entry.position as u32));
         let (longest, device) =
-            (entries.iter().map(Entry::length).max().unwrap_or(0), &self.engine.compute.device);
-        let mask = attention::mask(entries.iter().map(Entry::length), longest, device)?;
+            (entries.iter().map(CacheRows::length).max().unwrap_or(0), &self.engine.compute.device);
+        let mask = attention::mask(entries.iter().map(CacheRows::length), longest, device)?;
         self.forward(root, &tokens, &positions, &entries, |layer, [q, ..]| {
             let cached = self.cache.read(layer, &entries, longest)?;
             attention::decode(q, &cached[0], &cached[1], &mask)
@@ -149,10 +149,10 @@ impl<'a> Awake<'a> {
         root: &Weights<'_>,
         tokens: &[u32],
         positions: &[u32],
-        entries: &[Entry],
+        entries: &[CacheRows],
         attend: impl Fn(usize, &Heads) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let network = &*self.engine.player.network;
+        let network = &*self.engine.binding.network;
         let rotary = Rotary::new(network, positions, &self.engine.compute.device)?;
         let mut x = match network.embedding_unit() {
             Some(unit) => self.unit(unit)?.embed(tokens)?,
@@ -170,9 +170,9 @@ impl<'a> Awake<'a> {
 
     /// A unit's weights and its adapter's, which lie after all the units of the base.
     fn unit(&self, unit: usize) -> Result<Weights<'a>> {
-        let Engine { layout, player, compute, .. } = *self.engine;
+        let Engine { layout, binding, compute, .. } = *self.engine;
         let (mut matrices, mut copied) = (Vec::new(), Vec::new());
-        for index in layout.unit(unit).chain(layout.unit(unit + player.network.root() + 1)) {
+        for index in layout.unit(unit).chain(layout.unit(unit + binding.network.root() + 1)) {
             let tensor = &layout.tensors()[index];
             let start = layout.span(index..index).start as usize;
             let (count, columns) = (tensor.elements() as usize, tensor.columns() as usize);
@@ -191,7 +191,7 @@ impl<'a> Awake<'a> {
             compute.copy_each(&Vec::from_iter(sources.into_iter().zip(to.iter().copied())))
         })?;
         matrices.extend(tensors.into_iter().zip(copies.into_iter().map(Matrix::Owned)));
-        Ok(Weights::new(&player.network, player.lora_scale(), matrices.into_iter()))
+        Ok(Weights::new(&binding.network, binding.lora_scale(), matrices.into_iter()))
     }
 }
 

@@ -23,7 +23,7 @@ use crate::error::{Result, invalid};
 use crate::network::head::{Reading, Slopes};
 use crate::network::packing::{Packing, Reads};
 use crate::network::ulysses::Ulysses;
-use crate::plan::Player;
+use crate::plan::RoleBinding;
 use crate::team::Team;
 use crate::{PerToken, Plan, Sequence};
 
@@ -138,7 +138,7 @@ impl Worker {
 
     /// The score of the reward model or the reward adapter, at the end of each sequence.
     pub fn compute_scores(&mut self, batch: &[Sequence]) -> Result<Vec<f32>> {
-        let reads = Reads::Last(self.plan.player(Role::Reward)?.network.pad_token);
+        let reads = Reads::Last(self.plan.binding(Role::Reward)?.network.pad_token);
         Ok(column(&self.forward(Role::Reward, batch, reads)?, |it| it.value).concat())
     }
 
@@ -160,8 +160,8 @@ impl Worker {
 
     /// The actor goes last, so that its checkpoint implies the critic's.
     fn on_trained(&mut self, work: fn(shardlock_core::ModelId) -> Transition) -> Result<()> {
-        let players = [Role::Critic, Role::Actor].map(|role| self.plan.player(role).ok());
-        players.into_iter().flatten().try_for_each(|player| self.run(work(player.model)))
+        let bindings = [Role::Critic, Role::Actor].map(|role| self.plan.binding(role).ok());
+        bindings.into_iter().flatten().try_for_each(|binding| self.run(work(binding.model)))
     }
 
     /// Makes the scheduler's moves for `work`.
@@ -195,14 +195,14 @@ impl Worker {
         prompts: &[Vec<u32>],
         sampling: Sampling<'_>,
     ) -> Result<Vec<Sequence>> {
-        let player = &self.plan.player(Role::Rollout)?;
+        let binding = &self.plan.binding(Role::Rollout)?;
         let blank = |prompt: &Vec<u32>| Sequence::new(prompt.clone(), Vec::new());
-        let (mut batch, work) = (Vec::from_iter(prompts.iter().map(blank)), work(player.model));
-        check_sequences(player, &batch, self.plan.config.data.max_prompt_tokens)?;
+        let (mut batch, work) = (Vec::from_iter(prompts.iter().map(blank)), work(binding.model));
+        check_sequences(binding, &batch, self.plan.config.data.max_prompt_tokens)?;
         self.make_way(work)?;
-        let layout = &self.executor.layout(player.model.part(Part::Weights))?.clone();
+        let layout = &self.executor.layout(binding.model.part(Part::Weights))?.clone();
         let engine =
-            Engine { config: &self.plan.config, player, layout, compute: &self.compute, sampling };
+            Engine { config: &self.plan.config, binding, layout, compute: &self.compute, sampling };
         let ours = self.team.share_of(batch.len());
         self.compute.with_working_memory(|| {
             self.executor.work(work, |pass| engine.generate(pass, &mut batch, ours.clone()))
@@ -223,21 +223,21 @@ impl Worker {
         batch: &[Sequence],
         reads: Reads,
     ) -> Result<Vec<Vec<Reading>>> {
-        let player = self.plan.player(role)?;
-        self.check_batch(&player, batch, self.plan.config.data_parallel())?;
-        self.pass(&player, batch, 0..batch.len(), reads, None)
+        let binding = self.plan.binding(role)?;
+        self.check_batch(&binding, batch, self.plan.config.data_parallel())?;
+        self.pass(&binding, batch, 0..batch.len(), reads, None)
     }
 
     /// Runs the `chosen` sequences forward, and given `slopes` backward too.
     fn pass(
         &mut self,
-        player: &Player,
+        binding: &RoleBinding,
         batch: &[Sequence],
         chosen: Range<usize>,
         reads: Reads,
         slopes: Option<Slopes<'_>>,
     ) -> Result<Vec<Vec<Reading>>> {
-        let work = slopes.map_or(player.forward(), |_| Transition::backward(player.model));
+        let work = slopes.map_or(binding.forward(), |_| Transition::backward(binding.model));
         self.make_way(work)?;
         let Self { plan: Plan { config, .. }, executor, compute, team, ulysses, usage, .. } = self;
         let sharing = ulysses.ranks();
@@ -248,8 +248,8 @@ impl Worker {
         let mut ours = Vec::new();
         let run = |pass: &mut Pass<'_>| {
             let exchanging = &mut usage.exchanging;
-            let results =
-                Stack { pass, config, player, compute, ulysses, exchanging }.run(&packings, slopes);
+            let results = Stack { pass, config, binding, compute, ulysses, exchanging }
+                .run(&packings, slopes);
             ulysses.end_pass(results.is_err());
             results.map(|results| ours = results)
         };
@@ -269,21 +269,26 @@ impl Worker {
         Ok(readings)
     }
 
-    fn check_batch(&self, player: &Player, batch: &[Sequence], multiple: usize) -> Result<()> {
+    fn check_batch(
+        &self,
+        binding: &RoleBinding,
+        batch: &[Sequence],
+        multiple: usize,
+    ) -> Result<()> {
         if batch.is_empty() || !batch.len().is_multiple_of(multiple) {
             return invalid(format!("{} sequences are no multiple of {multiple}", batch.len()));
         }
         if let Some(index) = batch.iter().position(|sequence| sequence.response.is_empty()) {
             return invalid(format!("sequence {index} has no response"));
         }
-        check_sequences(player, batch, self.plan.config.length_max())
+        check_sequences(binding, batch, self.plan.config.length_max())
     }
 }
 
-fn check_sequences(player: &Player, batch: &[Sequence], longest: usize) -> Result<()> {
+fn check_sequences(binding: &RoleBinding, batch: &[Sequence], longest: usize) -> Result<()> {
     batch.iter().enumerate().try_for_each(|(index, sequence)| {
         let mut tokens = sequence.prompt.iter().chain(&sequence.response);
-        let problem = match tokens.find(|&&token| token as usize >= player.network.vocabulary) {
+        let problem = match tokens.find(|&&token| token as usize >= binding.network.vocabulary) {
             Some(token) => format!("has token {token}, which the model does not know"),
             None if sequence.prompt.is_empty() => "has no prompt".to_owned(),
             None if sequence.tokens() > longest => {

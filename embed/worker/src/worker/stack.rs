@@ -18,13 +18,13 @@ use crate::network::packing::{Packing, Readout};
 use crate::network::rotary::Rotary;
 use crate::network::ulysses::Ulysses;
 use crate::network::weights::{Gradients, Weights, embed_back};
-use crate::plan::Player;
+use crate::plan::RoleBinding;
 use crate::{Config, spans};
 
 pub(super) struct Stack<'s, 'p> {
     pub pass: &'s mut Pass<'p>,
     pub config: &'s Config,
-    pub player: &'s Player,
+    pub binding: &'s RoleBinding,
     pub compute: &'s Compute,
     pub ulysses: &'s mut Ulysses,
     /// Grows by the time in `gather_into` and `reduce_from`.
@@ -32,7 +32,7 @@ pub(super) struct Stack<'s, 'p> {
 }
 
 /// This rank's rows of a micro-batch.
-struct Share<'a> {
+struct LocalRows<'a> {
     tokens: &'a [u32],
     readouts: Vec<Readout>,
     rotary: Rotary,
@@ -53,9 +53,9 @@ impl Stack<'_, '_> {
         slopes: Option<Slopes<'_>>,
     ) -> Result<Vec<(Readout, Reading)>> {
         self.compute.order(self.pass);
-        let mut root = self.gather(self.player.network.root())?;
-        let score = self.player.adapter.as_ref().and_then(|adapter| adapter.score.as_ref());
-        if let Some(score) = score.filter(|_| self.player.role == Role::Reward) {
+        let mut root = self.gather(self.binding.network.root())?;
+        let score = self.binding.adapter.as_ref().and_then(|adapter| adapter.score.as_ref());
+        if let Some(score) = score.filter(|_| self.binding.role == Role::Reward) {
             root.replace_head(score.to_device(&self.compute.device)?);
         }
         let head = Head { root: &root, temperature: self.config.rollout.temperature };
@@ -69,17 +69,17 @@ impl Stack<'_, '_> {
             results.extend(share.readouts.into_iter().zip(readings));
         }
         drop(root);
-        self.reduce(self.player.network.root(), of_root).map(|()| results)
+        self.reduce(self.binding.network.root(), of_root).map(|()| results)
     }
 
-    fn share<'a>(&self, packing: &'a Packing) -> Result<Share<'a>> {
+    fn share<'a>(&self, packing: &'a Packing) -> Result<LocalRows<'a>> {
         let rows = self.ulysses.rows(packing.tokens.len());
         let ours = packing.readouts.iter().filter(|readout| rows.contains(&readout.row));
-        Ok(Share {
+        Ok(LocalRows {
             tokens: &packing.tokens[rows.clone()],
             readouts: ours.map(|&it| Readout { row: it.row - rows.start, ..it }).collect(),
             rotary: Rotary::new(
-                &self.player.network,
+                &self.binding.network,
                 &packing.positions[rows],
                 &self.compute.device,
             )?,
@@ -91,10 +91,10 @@ impl Stack<'_, '_> {
     fn forward(
         &mut self,
         root: &Weights<'_>,
-        share: &Share<'_>,
+        share: &LocalRows<'_>,
         mut inputs: Option<&mut Inputs>,
     ) -> Result<Tensor> {
-        let network = &*self.player.network;
+        let network = &*self.binding.network;
         let mut x = match network.embedding_unit() {
             Some(unit) => self.gather(unit)?.embed(share.tokens)?,
             None => root.embed(share.tokens)?,
@@ -115,11 +115,11 @@ impl Stack<'_, '_> {
     fn train(
         &mut self,
         head: &Head<'_>,
-        share: &Share<'_>,
+        share: &LocalRows<'_>,
         slopes: Slopes<'_>,
         of_root: &mut Gradients,
     ) -> Result<Vec<Reading>> {
-        let network = &*self.player.network;
+        let network = &*self.binding.network;
         let all = Bytes(4 * (network.layers().len() * share.tokens.len() * network.hidden) as u64);
         let mut inputs = match self.config.batch.offload_activations {
             true => Inputs::OnHost(self.pass.card().pin(all)?),
@@ -132,7 +132,7 @@ impl Stack<'_, '_> {
             dy = self.layer_back(unit, share, &x, &dy)?;
         }
         match network.embedding_unit() {
-            _ if self.player.adapter.is_some() => {}
+            _ if self.binding.adapter.is_some() => {}
             None => embed_back(network, share.tokens, &dy, of_root)?,
             Some(unit) => {
                 let mut gradients = Gradients::default();
@@ -147,11 +147,11 @@ impl Stack<'_, '_> {
     fn layer_back(
         &mut self,
         unit: usize,
-        share: &Share<'_>,
+        share: &LocalRows<'_>,
         x: &Tensor,
         dy: &Tensor,
     ) -> Result<Tensor> {
-        let (network, weights) = (&*self.player.network, self.gather(unit)?);
+        let (network, weights) = (&*self.binding.network, self.gather(unit)?);
         let layer =
             Layer { weights: &weights, rotary: &share.rotary, head_size: network.head_size };
         let (heads, opened) = layer.open(x)?;
@@ -200,11 +200,11 @@ impl Stack<'_, '_> {
         })?;
         *self.exchanging += start.elapsed();
         let named = tensors.into_iter().zip(values.into_iter().map(Matrix::Owned));
-        Ok(Weights::new(&self.player.network, self.player.lora_scale(), named))
+        Ok(Weights::new(&self.binding.network, self.binding.lora_scale(), named))
     }
 
     fn reduce(&mut self, unit: usize, mut gradients: Gradients) -> Result<()> {
-        let (network, trained) = (&self.player.network, self.pass.trained_tensors(unit));
+        let (network, trained) = (&self.binding.network, self.pass.trained_tensors(unit));
         if trained.is_empty() {
             return Ok(());
         }

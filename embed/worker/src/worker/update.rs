@@ -13,14 +13,14 @@ use crate::network::cost::training_flops;
 use crate::network::head::Reading;
 use crate::network::packing::Reads;
 use crate::objective::{Term, kl_loss, policy_loss, value_loss};
-use crate::plan::Player;
+use crate::plan::RoleBinding;
 use crate::{Batch, PerToken, Sequence};
 
 /// Figures by name, such as `actor/loss`.
 pub type Metrics = BTreeMap<String, f64>;
 
 /// One token's part in an update: the slopes of its loss, and the figures whose means are reported.
-type Judged = (Reading, Vec<(&'static str, f64)>);
+type TokenLoss = (Reading, Vec<(&'static str, f64)>);
 
 impl Worker {
     /// Trains the actor on `batch` for all its epochs, with an optimizer step for each mini-batch.
@@ -71,14 +71,14 @@ impl Worker {
 
     /// How many batches the actor or the critic has been trained on, before a resume included.
     pub fn updates(&mut self, role: Role) -> Result<u64> {
-        let model = self.plan.player(role)?.model;
+        let model = self.plan.binding(role)?.model;
         let notes = &self.executor.training(model)?.progress().notes;
         Ok(notes.split(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0))
     }
 
     /// An adapter's scale is no tensor, so a checkpoint has it in its notes, after the updates.
     pub(super) fn check_scale(&mut self, role: Role) -> Result<()> {
-        let Ok(Player { model, adapter: Some(adapter), .. }) = self.plan.player(role) else {
+        let Ok(RoleBinding { model, adapter: Some(adapter), .. }) = self.plan.binding(role) else {
             return Ok(());
         };
         let notes = &self.executor.training(model)?.progress().notes;
@@ -97,13 +97,13 @@ impl Worker {
         &mut self,
         role: Role,
         batch: &[Sequence],
-        judge: impl Fn((usize, usize), Reading) -> Judged,
+        judge: impl Fn((usize, usize), Reading) -> TokenLoss,
     ) -> Result<Metrics> {
-        let (player, config) = (self.plan.player(role)?, self.plan.config.clone());
-        self.check_batch(&player, batch, config.mini())?;
+        let (binding, config) = (self.plan.binding(role)?, self.plan.config.clone());
+        self.check_batch(&binding, batch, config.mini())?;
         let (peak_flops, done, start) = (self.peak_flops()?, self.updates(role)?, Instant::now());
         let settings = if role == Role::Actor { &config.actor } else { &config.critic };
-        let (lr, model) = (settings.learning_rate(done, config.run.steps), player.model);
+        let (lr, model) = (settings.learning_rate(done, config.run.steps), binding.model);
         let adamw = &mut self.executor.training(model)?.progress().hyperparameters;
         (adamw.lr, adamw.betas, adamw.weight_decay) = (lr, settings.betas, settings.weight_decay);
 
@@ -121,7 +121,7 @@ impl Worker {
                 Reading { value: value * weight, entropy: entropy * weight }
             };
             let readings =
-                self.pass(&player, batch, chosen.clone(), Reads::Response, Some(&slopes))?;
+                self.pass(&binding, batch, chosen.clone(), Reads::Response, Some(&slopes))?;
             self.run(Transition::Clip(model))?;
             let norm = self.executor.training(model)?.norm().unwrap_or(f64::NAN);
             self.run(Transition::Step(model))?;
@@ -135,10 +135,10 @@ impl Worker {
             }
         }
         let progress = self.executor.training(model)?.progress();
-        let scale = player.adapter.as_ref().map_or(1.0, |adapter| adapter.scale);
+        let scale = binding.adapter.as_ref().map_or(1.0, |adapter| adapter.scale);
         progress.notes = format!("{} {scale}", done + 1);
         let flops =
-            epochs as f64 * training_flops(&player.network, batch.iter().map(Sequence::tokens));
+            epochs as f64 * training_flops(&binding.network, batch.iter().map(Sequence::tokens));
         means.insert("mfu", flops / start.elapsed().as_secs_f64() / (peak_flops * ranks));
         means.insert("skipped_steps", progress.skipped as f64);
         Ok(means.into_iter().map(|(name, it)| (format!("{}/{name}", role.name()), it)).collect())

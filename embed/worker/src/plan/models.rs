@@ -1,4 +1,4 @@
-//! Which models play which roles, and what the executor is told of them.
+//! Which model computes for which role, and what the executor is told of them.
 
 use std::sync::Arc;
 
@@ -13,11 +13,11 @@ use crate::adapter::Adapter;
 use crate::config::{Backend, Trained, refusal};
 use crate::error::{Error, Result, in_file};
 use crate::network::Network;
-use crate::network::cost::Costs;
+use crate::network::cost::WorkingMemory;
 
 /// A model under one adapter or none, which is what computes a role's results.
 #[derive(Clone)]
-pub(crate) struct Player {
+pub(crate) struct RoleBinding {
     pub role: Role,
     pub model: ModelId,
     pub choice: AdapterChoice,
@@ -25,7 +25,7 @@ pub(crate) struct Player {
     pub adapter: Option<Adapter>,
 }
 
-impl Player {
+impl RoleBinding {
     /// The adapter is an argument of each pass, so there is none to restore after one.
     pub(crate) fn forward(&self) -> Transition {
         Transition::Forward { model: self.model, adapter: self.choice, purpose: Some(self.role) }
@@ -40,57 +40,57 @@ impl Player {
     }
 }
 
-/// A [`Setup`] in the making. Its models have no weights until [`Cast::find_weights`].
-pub(super) struct Cast<'a> {
+/// A [`Setup`] in the making. Its models have no weights until [`ModelSet::find_weights`].
+pub(super) struct ModelSet<'a> {
     config: &'a Config,
     pub setup: Setup,
-    pub players: Vec<Player>,
+    pub bindings: Vec<RoleBinding>,
     /// Where each model of the setup comes from.
     sources: Vec<Source>,
 }
 
-impl<'a> Cast<'a> {
+impl<'a> ModelSet<'a> {
     pub(super) fn new(config: &'a Config, setup: Setup, roles: &[Role]) -> Result<Self> {
-        let mut cast = Self { config, setup, players: Vec::new(), sources: Vec::new() };
+        let mut set = Self { config, setup, bindings: Vec::new(), sources: Vec::new() };
         let has = |role| roles.contains(&role);
-        let base = cast.open(config.actor.source.as_deref())?;
+        let base = set.open(config.actor.source.as_deref())?;
         if base.1.architecture.value_head {
             return Err(refusal("actor.source", "is a classifier; name a language model").into());
         }
         let reward_adapter = config.reward.adapter.as_ref().filter(|_| has(Role::Reward));
         let needs_actor = has(Role::Actor) || has(Role::Rollout) || reward_adapter.is_some();
-        let actor = needs_actor.then(|| cast.add(Role::Actor, &base, Some(&config.actor)));
+        let actor = needs_actor.then(|| set.add(Role::Actor, &base, Some(&config.actor)));
         let actor = actor.transpose()?;
         match actor.clone().filter(|actor| actor.adapter.is_some()) {
             _ if !has(Role::Reference) => {}
-            Some(actor) => cast.players.push(Player {
+            Some(actor) => set.bindings.push(RoleBinding {
                 role: Role::Reference,
                 choice: AdapterChoice::Off,
                 adapter: None,
                 ..actor
             }),
-            None => drop(cast.add(Role::Reference, &base, None)?),
+            None => drop(set.add(Role::Reference, &base, None)?),
         }
         if has(Role::Critic) {
-            let named = config.critic.source.as_deref().map(|name| cast.open(Some(name)));
+            let named = config.critic.source.as_deref().map(|name| set.open(Some(name)));
             let (source, network) = named.unwrap_or_else(|| Ok(base.clone()))?;
             let critic = (source, network.with_value_head());
             check_scorer("critic.source", &critic.1, &base.1)?;
-            cast.add(Role::Critic, &critic, Some(&config.critic))?;
+            set.add(Role::Critic, &critic, Some(&config.critic))?;
         }
         if let Some((actor, path)) = actor.as_ref().zip(reward_adapter) {
-            cast.add_reward_adapter(actor, &config.folder.join(path))?;
+            set.add_reward_adapter(actor, &config.folder.join(path))?;
         } else if has(Role::Reward) {
             let name = config.reward.model.as_deref();
             let reward =
-                cast.open(Some(name.ok_or_else(|| refusal("reward.model", "is missing"))?))?;
+                set.open(Some(name.ok_or_else(|| refusal("reward.model", "is missing"))?))?;
             check_scorer("reward.model", &reward.1, &base.1)?;
-            cast.add(Role::Reward, &reward, None)?;
+            set.add(Role::Reward, &reward, None)?;
         }
         if let Some(actor) = actor.filter(|_| has(Role::Rollout)) {
-            cast.add_engine(&actor, base.0)?;
+            set.add_engine(&actor, base.0)?;
         }
-        Ok(cast)
+        Ok(set)
     }
 
     fn open(&self, name: Option<&str>) -> Result<(Source, Network)> {
@@ -131,7 +131,7 @@ impl<'a> Cast<'a> {
         role: Role,
         (source, network): &(Source, Network),
         trained: Option<&Trained>,
-    ) -> Result<Player> {
+    ) -> Result<RoleBinding> {
         let Config { folder, run, .. } = self.config;
         let adapter =
             trained.map(|it| Adapter::trained(network, (role.name(), it), folder, run.seed));
@@ -144,18 +144,18 @@ impl<'a> Cast<'a> {
 
         let (spec, model) =
             (&mut self.setup.spec.models[id.index()], &mut self.setup.models[id.index()]);
-        let costs = Costs { network, config: self.config, lora_rank };
+        let costs = WorkingMemory { network, config: self.config, lora_rank };
         (spec.costs.forward.working, spec.costs.backward.working) =
             (costs.forward(), costs.backward());
         (spec.clipped, model.clip) = (trained.is_some(), trained.map(|it| it.clip as f32));
         model.adapters = Vec::from_iter(adapter.iter().map(|it| (it.rank, it.source.clone())));
         let network = Arc::new(network.clone());
-        let player = Player { role, model: id, choice: AdapterChoice::Own, network, adapter };
-        self.players.push(player.clone());
-        Ok(player)
+        let binding = RoleBinding { role, model: id, choice: AdapterChoice::Own, network, adapter };
+        self.bindings.push(binding.clone());
+        Ok(binding)
     }
 
-    fn add_reward_adapter(&mut self, actor: &Player, folder: &std::path::Path) -> Result<()> {
+    fn add_reward_adapter(&mut self, actor: &RoleBinding, folder: &std::path::Path) -> Result<()> {
         let adapter = Adapter::read(&actor.network, folder)?;
         if adapter.score.is_none() {
             let problem = "it has no score head; a reward adapter is a SEQ_CLS one with one label";
@@ -170,21 +170,21 @@ impl<'a> Cast<'a> {
         let spec = &mut self.setup.spec.models[index];
         spec.adapters.extend([shardlock_core::Adapter::new(role, size)]);
         spec.costs.forward.working =
-            Costs { network: &actor.network, config: self.config, lora_rank }.forward();
+            WorkingMemory { network: &actor.network, config: self.config, lora_rank }.forward();
         self.setup.models[index].adapters.push((adapter.rank, adapter.source.clone()));
-        self.players.push(Player { role, choice, adapter: Some(adapter), ..actor.clone() });
+        self.bindings.push(RoleBinding { role, choice, adapter: Some(adapter), ..actor.clone() });
         Ok(())
     }
 
-    fn add_engine(&mut self, actor: &Player, source: Source) -> Result<()> {
+    fn add_engine(&mut self, actor: &RoleBinding, source: Source) -> Result<()> {
         let settings = EngineSettings::default().with(|it| it.dtype = Dtype::F32);
         let model = self.setup.add_engine(Role::Rollout.name(), actor.model, &settings)?;
         self.sources.push(source);
         let (config, spec) = (self.config, &mut self.setup.spec.models[model.index()]);
-        let costs = Costs { network: &actor.network, config, lora_rank: actor.lora_rank() };
+        let costs = WorkingMemory { network: &actor.network, config, lora_rank: actor.lora_rank() };
         spec.sizes.kv = costs.kv_pool();
         spec.costs.generate.working = costs.generate(config.cluster.backend != Backend::Host);
-        self.players.push(Player { role: Role::Rollout, model, ..actor.clone() });
+        self.bindings.push(RoleBinding { role: Role::Rollout, model, ..actor.clone() });
         Ok(())
     }
 
