@@ -56,7 +56,8 @@ impl Adapter {
             }
             return Ok(Some(adapter));
         }
-        let (rank, targets) = (settings.lora_rank, settings.lora_targets.clone());
+        let rank = settings.lora_rank;
+        let targets = settings.lora_targets.clone();
         let lora = network.architecture.lora(rank);
         if let Some(stray) = targets.iter().find(|it| !lora.tensors().any(|t| is_of(t, it))) {
             let problem = format!("has {stray:?}, which is no linear module; name one like q_proj");
@@ -77,7 +78,8 @@ impl Adapter {
         let loaded = candle_core::safetensors::load(&path, &Device::Cpu);
         let lora = network.architecture.lora(rank);
         let shapes: HashMap<_, _> = lora.tensors().map(|it| (&*it.name, shape_of(it))).collect();
-        let (mut matrices, mut score) = (HashMap::new(), None);
+        let mut matrices = HashMap::new();
+        let mut score = None;
         for (name, tensor) in loaded.map_err(|error| in_file(&path, error))? {
             let tensor = tensor.to_dtype(DType::F32)?;
             if name == format!("{PEFT_PREFIX}score.weight") && tensor.dims() == [1, network.hidden]
@@ -137,9 +139,10 @@ impl Source for NewAdapter {
         into: &mut [u8],
     ) -> shardlock_gpu::Result<()> {
         into.fill(0);
-        match self.targets.is_empty() || self.targets.iter().any(|it| is_of(tensor, it)) {
-            true => self.initial.read(tensor, elements, dtype, into),
-            false => Ok(()),
+        if self.targets.is_empty() || self.targets.iter().any(|it| is_of(tensor, it)) {
+            self.initial.read(tensor, elements, dtype, into)
+        } else {
+            Ok(())
         }
     }
 }

@@ -83,9 +83,12 @@ pub(crate) fn fill(
     first: usize,
     count: usize,
 ) -> Vec<Range<usize>> {
-    let (mut runs, mut total, mut longest) = (Vec::<Range<usize>>::new(), 0, 0);
+    let mut runs = Vec::<Range<usize>>::new();
+    let mut total = 0;
+    let mut longest = 0;
     for (index, sequence) in batch.iter().enumerate().skip(first).take(count) {
-        (total, longest) = (total + sequence.tokens(), longest.max(sequence.tokens()));
+        total = total + sequence.tokens();
+        longest = longest.max(sequence.tokens());
         let fits = |run: &&mut Range<usize>| {
             let tokens = if config.batch.packed { total } else { longest * (run.len() + 1) };
             let sequences_max = config.batch.micro_batch_sequences.unwrap_or(usize::MAX);
@@ -95,7 +98,8 @@ pub(crate) fn fill(
             run.end += 1;
         } else {
             runs.push(index..index + 1);
-            (total, longest) = (sequence.tokens(), sequence.tokens());
+            total = sequence.tokens();
+            longest = sequence.tokens();
         }
     }
     runs

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde_json::Value;
 use shardlock_job::source::{Source, SourceError, show_progress};
+use shardlock_job::text::plain;
 
 use crate::error::{Error, Result, in_file};
 
@@ -13,6 +14,9 @@ use crate::error::{Error, Result, in_file};
 const BYTES_MAX: u64 = 1 << 30;
 
 /// Reads UTF-8, or the UTF-16 that PowerShell writes, with every line ending as `\n`.
+///
+/// Unlike the reader of job files, it refuses a byte that is not valid: a replacement character in
+/// a prompt would be trained on without a sign.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let file = File::open(path).map_err(|error| in_file(path, error))?;
     let mut bytes = Vec::new();
@@ -36,8 +40,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
             Error::File { path: path.to_owned(), line, problem }
         })?,
     };
-    let text = text.trim_start_matches('\u{feff}').trim_end_matches(['\u{1a}', '\0']);
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(plain(&text))
 }
 
 pub(crate) fn read_json(path: &Path) -> Result<Value> {

@@ -101,14 +101,16 @@ fn ignores_hangups() -> bool {
 }
 
 fn train(config: &Config, arguments: &Arguments) -> Result<u8, Error> {
-    let (trainer, total) = (Trainer::new(config)?, config.run.steps);
+    let trainer = Trainer::new(config)?;
+    let total = config.run.steps;
     let is_taken = |to: &&PathBuf| to.read_dir().map_or(to.exists(), |mut it| it.next().is_some());
     if let Some(to) = arguments.export.as_ref().filter(is_taken) {
         say(&format!("error: {} is not empty; give --export a new folder", to.display()));
         return Ok(BAD_INPUT);
     }
     stop_on_signals().map_err(|error| Error::Invalid(error.to_string()))?;
-    let (ranks, moved) = (config.cluster.ranks, trainer.plan().traffic().total());
+    let ranks = config.cluster.ranks;
+    let moved = trainer.plan().traffic().total();
     say(&format!("{total} steps on {ranks} rank(s); each offloads and onloads {moved} a step"));
 
     let first = OnceLock::new();

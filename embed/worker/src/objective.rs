@@ -37,9 +37,10 @@ pub(crate) fn value_loss(settings: &Loss, value: f64, old: f64, target: f64) -> 
 
 impl Term {
     fn worse_of(plain: f64, slope: f64, clipped: f64) -> Self {
-        match clipped > plain {
-            true => Self { loss: clipped, slope: 0.0, is_clipped: true },
-            false => Self { loss: plain, slope, is_clipped: false },
+        if clipped > plain {
+            Self { loss: clipped, slope: 0.0, is_clipped: true }
+        } else {
+            Self { loss: plain, slope, is_clipped: false }
         }
     }
 }
@@ -55,7 +56,8 @@ pub fn group_advantages(rewards: &[f32], samples: usize) -> Vec<f32> {
 
 /// Generalised advantage estimation over one response: the advantages, and the returns.
 pub fn gae(settings: &Loss, rewards: &[f32], values: &[f32]) -> (Vec<f32>, Vec<f32>) {
-    let (mut next_value, mut advantage) = (0.0, 0.0);
+    let mut next_value = 0.0;
+    let mut advantage = 0.0;
     let backwards = rewards.iter().zip(values).rev().map(|(&reward, &value)| {
         let surprise = f64::from(reward) + settings.gamma * next_value - f64::from(value);
         advantage = surprise + settings.gamma * settings.lambda * advantage;

@@ -15,7 +15,8 @@ impl Team {
 
     /// This rank's share of so many things.
     pub(crate) fn share_of(&self, count: usize) -> std::ops::Range<usize> {
-        let (rank, ranks) = (self.rank(), self.0.as_ref().map_or(1, |group| group.size()));
+        let rank = self.rank();
+        let ranks = self.0.as_ref().map_or(1, |group| group.size());
         rank * count / ranks..(rank + 1) * count / ranks
     }
 
@@ -26,7 +27,9 @@ impl Team {
         let mut received = vec![Vec::new(); group.size()];
         loop {
             let round = group.exchange(notes.next().unwrap_or_default())?;
-            received.iter_mut().zip(&round).for_each(|(bytes, note)| bytes.extend_from_slice(note));
+            for (bytes, note) in received.iter_mut().zip(&round) {
+                bytes.extend_from_slice(note);
+            }
             if round.iter().all(|note| note.len() < NOTE_BYTES_MAX) {
                 let bytes = received.concat();
                 let values = bytes.chunks_exact(size_of::<T>());

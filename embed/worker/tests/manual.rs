@@ -15,7 +15,9 @@ fn my_advantages(sequences: &[Sequence]) -> PerToken {
 fn a_loop_of_ones_own_takes_a_step() -> Result<()> {
     let folder = fixtures::Folder::new();
     let config = folder.config("scoring.toml", "cluster.ranks=2 batch.mini_batch_sequences=4")?;
-    let (prompts, seed, end_of_turn) = (vec![vec![3, 9]; 4], 0, 1);
+    let prompts = vec![vec![3, 9]; 4];
+    let seed = 0;
+    let end_of_turn = 1;
 
     let plan = Plan::new(&config, &[Role::Actor, Role::Rollout, Role::Reference])?;
     let metrics = plan.run(|worker| {

@@ -37,8 +37,8 @@ fn smollm_scores_and_differentiates_as_in_pytorch() {
     for run in reference.runs {
         let mut config = Config::default();
         config.actor.source = Some(reference.model.clone());
-        (config.batch.mini_batch_sequences, config.rollout.temperature) =
-            (Some(1), run.temperature);
+        config.batch.mini_batch_sequences = Some(1);
+        config.rollout.temperature = run.temperature;
         let gaps = Plan::new(&config, &[Role::Actor]).unwrap().run(|worker| {
             let scored = worker.compute_log_prob(&batch.sequences)?;
             Ok([

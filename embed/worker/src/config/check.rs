@@ -80,7 +80,8 @@ impl Config {
         };
         divides("cluster.shards", cluster.ranks, "ranks", cluster.shards.unwrap_or(1))?;
         divides("cluster.sequence_parallel", cluster.ranks, "ranks", cluster.sequence_parallel)?;
-        let (mini, among) = (self.mini(), self.data_parallel());
+        let mini = self.mini();
+        let among = self.data_parallel();
         divides("batch.mini_batch_sequences", self.sequences(), "sequences of a step", mini)?;
         require(
             mini.is_multiple_of(among),

@@ -93,7 +93,7 @@ table! {
         shards: Option<usize> = None,
         /// How many of them share each micro-batch, by Ulysses.
         sequence_parallel: usize = 1,
-        /// The budget of each rank's card. Without one, nothing is offloaded.
+        /// The budget of each rank's GPU. Without one, nothing is offloaded.
         gpu_memory: Option<Memory> = None,
         /// The budget for what all ranks offload.
         host_memory: Option<Memory> = None,
@@ -213,7 +213,7 @@ table! {
         lora_targets: Vec<String> = Vec::new(),
         /// A PEFT folder to go on training, in place of a new adapter.
         adapter: Option<PathBuf> = None,
-        /// All of it stays on the host, and passes through the card in pieces.
+        /// All of it stays on the host, and passes through the GPU in pieces.
         streamed: bool = false,
         /// Only its optimizer's state does.
         streamed_optimizer: bool = false,
@@ -270,7 +270,9 @@ impl Config {
     /// Reads a TOML file, and then assignments such as `run.steps=20`.
     pub fn read(path: &Path, assignments: &[String]) -> Result<Self> {
         let mut document = Document::read(path)?;
-        assignments.iter().for_each(|assignment| document.set(assignment));
+        for assignment in assignments {
+            document.set(assignment);
+        }
         check::format(&document)?;
         let config = Self { folder: document.folder().to_owned(), ..document.parse_as()? };
         config.check().map_err(|error| document.place(error))?;

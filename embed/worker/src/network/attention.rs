@@ -57,7 +57,8 @@ impl<'a> Attention<'a> {
 
     pub(crate) fn backward(&self, grouped: &Grouped, dy: &Tensor) -> Result<Heads> {
         let dy = group(dy, grouped.keys.dim(0)?)?;
-        let (d_keys, d_values) = (grouped.keys.zeros_like()?, grouped.values.zeros_like()?);
+        let d_keys = grouped.keys.zeros_like()?;
+        let d_values = grouped.values.zeros_like()?;
         let mut d_queries = Vec::new();
         for block in self.blocks {
             let Weighed { queries, keys, values, weights } = self.weigh(grouped, block)?;
@@ -75,9 +76,11 @@ impl<'a> Attention<'a> {
 
     fn weigh(&self, grouped: &Grouped, block: &QueryBlock) -> Result<Weighed> {
         let queries = queries_of(&grouped.queries, block)?;
-        let (keys, values) = (keys_of(&grouped.keys, block)?, keys_of(&grouped.values, block)?);
+        let keys = keys_of(&grouped.keys, block)?;
+        let values = keys_of(&grouped.values, block)?;
         let scores = queries.matmul(&keys.t()?)?;
-        let (rows, (heads, columns, _)) = (block.queries.len(), keys.dims3()?);
+        let rows = block.queries.len();
+        let (heads, columns, _) = keys.dims3()?;
         let (all_rows, _, all_columns) = self.mask.dims3()?;
         let mask = self.mask.narrow(0, all_rows - rows, rows)?;
         let mask = mask.narrow(2, all_columns - columns, columns)?;

@@ -1,4 +1,4 @@
-//! The most that candle holds during each kind of work, which the ledger charges to the card.
+//! The most that candle holds during each kind of work, which the ledger charges to the GPU.
 
 use shardlock_core::Bytes;
 use shardlock_model::{Architecture, Dtype, Unit};
@@ -11,7 +11,7 @@ use crate::Config;
 /// Covers what grows with neither the model nor the batch: shapes, names and indices.
 const OVERHEAD: Bytes = Bytes(128 << 10);
 
-/// A network under a job's limits. `Bytes` saturates, so absurd limits fit no card.
+/// A network under a job's limits. `Bytes` saturates, so absurd limits fit no GPU.
 pub(crate) struct WorkingMemory<'a> {
     pub network: &'a Network,
     pub config: &'a Config,
@@ -40,7 +40,8 @@ impl WorkingMemory<'_> {
     /// own copy of each unit.
     pub(crate) fn generate(&self, copies: bool) -> Bytes {
         let Network { heads, vocabulary, .. } = *self.network;
-        let (sequences, length) = (self.config.batched_sequences(), self.config.length_max());
+        let sequences = self.config.batched_sequences();
+        let length = self.config.length_max();
         let prompts = sequences.saturating_mul(self.config.data.max_prompt_tokens);
         let rows = self.config.micro_tokens().min(prompts).max(sequences);
         let cached = self.pool_per_layer() + floats(&[5, sequences, heads, length]);
@@ -75,7 +76,8 @@ impl WorkingMemory<'_> {
         let Network { hidden, heads, kv_heads, head_size, .. } = *self.network;
         let first = &self.network.architecture.units[self.network.layers().start];
         let widest = first.tensors.iter().map(|it| it.rows() as usize).max().unwrap_or(0);
-        let (length, attended) = (self.config.length_max(), (heads + 2 * kv_heads) * head_size);
+        let length = self.config.length_max();
+        let attended = (heads + 2 * kv_heads) * head_size;
         let scores = floats(&[5, heads, QUERIES_MAX.min(length), length]);
         scores + floats(&[rows, 8 * hidden + 6 * widest + 6 * attended + 32])
     }
@@ -105,7 +107,8 @@ pub(crate) fn training_flops(network: &Network, lengths: impl Iterator<Item = us
     let Network { architecture, heads, head_size, .. } = network;
     let units = network.layers().map(|unit| architecture.units[unit].parameters());
     let head = architecture.tensor(&architecture.head).map_or(0, |it| it.elements());
-    let (dense, attended) = (units.sum::<u64>() + head, network.layers().len() * heads * head_size);
+    let dense = units.sum::<u64>() + head;
+    let attended = network.layers().len() * heads * head_size;
     lengths.map(|it| it as f64).map(|it| 6.0 * it * (dense as f64 + attended as f64 * it)).sum()
 }
 

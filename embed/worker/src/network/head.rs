@@ -49,7 +49,8 @@ impl Head<'_> {
         slopes: Slopes<'_>,
         gradients: &mut Gradients,
     ) -> Result<(Vec<Reading>, Tensor)> {
-        let (mut readings, mut d_hidden) = (Vec::new(), hidden.zeros_like()?);
+        let mut readings = Vec::new();
+        let mut d_hidden = hidden.zeros_like()?;
         for readouts in readouts.chunks(LOGIT_ROWS) {
             let rows = rows(readouts, hidden)?;
             let normed = self.root.norm("norm", &hidden.index_select(&rows, 0)?)?;
@@ -89,11 +90,13 @@ impl Head<'_> {
         slopes: Option<Slopes<'_>>,
     ) -> Result<(Vec<Reading>, Option<Tensor>)> {
         let next = Tensor::from_iter(readouts.iter().map(|it| it.next), logits.device())?;
-        let (next, shifted) = (next.unsqueeze(1)?, self.shifted(logits)?);
+        let next = next.unsqueeze(1)?;
+        let shifted = self.shifted(logits)?;
         let odds = shifted.exp()?;
         // In f32, the tail of a large vocabulary would be lost beside one likely token.
         let sums = |x: &Tensor| x.to_dtype(DType::F64)?.sum(1)?.to_vec1::<f64>();
-        let (totals, moments) = (sums(&odds)?, sums(&(&odds * &shifted)?)?);
+        let totals = sums(&odds)?;
+        let moments = sums(&(&odds * &shifted)?)?;
         let chosen = shifted.gather(&next, 1)?.flatten_all()?.to_vec1::<f32>()?;
         let readings = Vec::from_iter((0..readouts.len()).map(|row| Reading {
             value: (f64::from(chosen[row]) - totals[row].ln()) as f32,
@@ -106,7 +109,8 @@ impl Head<'_> {
         let factors = (0..readouts.len()).flat_map(|row| {
             let Reading { value, entropy } = slopes(readouts[row].place, readings[row]);
             let [value, entropy] = [value, entropy].map(|it| f64::from(it) / self.temperature);
-            let (total, mean) = (totals[row], moments[row] / totals[row]);
+            let total = totals[row];
+            let mean = moments[row] / totals[row];
             [-entropy / total, (entropy * mean - value) / total, value].map(|it| it as f32)
         });
         let factors = Tensor::from_iter(factors, logits.device())?.reshape(((), 3))?;

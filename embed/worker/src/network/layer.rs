@@ -50,7 +50,8 @@ impl Layer<'_> {
             let normed = normed.transpose()?;
             Ok((self.rotary.turn(normed.as_ref().map_or(&heads, |it| &it.output))?, normed))
         };
-        let ((q, q_norm), (k, k_norm)) = (turned(HEAD_NORMS[0], q?)?, turned(HEAD_NORMS[1], k?)?);
+        let (q, q_norm) = turned(HEAD_NORMS[0], q?)?;
+        let (k, k_norm) = turned(HEAD_NORMS[1], k?)?;
         Ok(([q, k, v?], Opened { input, head_norms: [q_norm, k_norm] }))
     }
 

@@ -48,15 +48,19 @@ impl Matrix<'_> {
 /// Computes the transpose of the result, for which `gemm` streams the weights without packing them.
 #[expect(unsafe_code, reason = "candle multiplies only what it owns, and `gemm` takes pointers")]
 fn apply_in_place(weights: &[f32], inputs: usize, x: &Tensor) -> Result<Tensor> {
-    let (rows, outputs) = (x.dim(0)?, weights.len() / inputs);
+    let rows = x.dim(0)?;
+    let outputs = weights.len() / inputs;
     let x: Vec<f32> = x.t()?.reshape(inputs * rows)?.to_vec1()?;
     let mut y = vec![0_f32; outputs * rows];
     let threads = match candle_core::utils::get_num_threads() {
         1 => gemm::Parallelism::None,
         threads => gemm::Parallelism::Rayon(threads),
     };
-    let (y_at, x_at, weights_at) = (y.as_mut_ptr(), x.as_ptr(), weights.as_ptr());
-    let (tall, wide) = (rows as isize, inputs as isize);
+    let y_at = y.as_mut_ptr();
+    let x_at = x.as_ptr();
+    let weights_at = weights.as_ptr();
+    let tall = rows as isize;
+    let wide = inputs as isize;
     // SAFETY: by columns, `y` is rows x outputs, `x` rows x inputs and `weights` inputs x outputs.
     // Each slice is at least that long, and only `y` is written.
     #[rustfmt::skip]

@@ -55,7 +55,8 @@ impl Network {
         let architecture = Architecture::from_config(&config.to_string());
         let mut architecture = architecture.map_err(|error| error.to_string())?;
         if !MODEL_TYPES.contains(&&*architecture.model_type) {
-            let (found, known) = (&architecture.model_type, MODEL_TYPES.join(", "));
+            let found = &architecture.model_type;
+            let known = MODEL_TYPES.join(", ");
             return Err(format!("the worker cannot compute a {found} model; it knows {known}"));
         }
         let text = ["thinker_config", "text_config"].iter().fold(config, |outer, key| {
@@ -71,7 +72,8 @@ impl Network {
         if let Some((_, what)) = unsupported.iter().find(|(holds, _)| *holds) {
             return Err(format!("the worker has no support for {what}"));
         }
-        let (backbone, head) = (format!("{}.", architecture.backbone), architecture.head.clone());
+        let backbone = format!("{}.", architecture.backbone);
+        let head = architecture.head.clone();
         architecture.units.retain(|unit| unit.kind != UnitKind::Tower);
         for unit in &mut architecture.units {
             let head = head.trim_end_matches("weight");

@@ -57,7 +57,8 @@ impl Packing {
         ranks: usize,
     ) -> Self {
         let longest = batch[chosen.clone()].iter().map(Sequence::tokens).max().unwrap_or(0);
-        let (mut packing, mut prompt_rows) = (Self::default(), 0..0);
+        let mut packing = Self::default();
+        let mut prompt_rows = 0..0;
         for index in chosen.clone() {
             let Sequence { prompt, response } = &batch[index];
             if !packed || index == chosen.start || *prompt != batch[index - 1].prompt {

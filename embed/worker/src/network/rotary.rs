@@ -24,7 +24,8 @@ pub(super) fn frequencies(config: &Value, theta: f64, size: usize) -> Result<Vec
         "linear" => Ok(plain / number("factor")?),
         "llama3" => {
             let turns = plain * number("original_max_position_embeddings")? / TAU;
-            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            let low = number("low_freq_factor")?;
+            let high = number("high_freq_factor")?;
             let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
             Ok(plain * (kept + (1.0 - kept) / number("factor")?))
         }
@@ -46,7 +47,8 @@ impl Rotary {
         let positions = Tensor::from_iter(positions.iter().map(|&it| it as f32), device)?;
         let frequencies = Tensor::new(&network.frequencies[..], device)?;
         let angles = positions.reshape(((), 1, 1))?.broadcast_mul(&frequencies)?;
-        let (cosines, sines) = (angles.cos()?, angles.sin()?);
+        let cosines = angles.cos()?;
+        let sines = angles.sin()?;
         Ok(Self {
             cosines: Tensor::cat(&[&cosines, &cosines], 2)?,
             sines: Tensor::cat(&[&sines.neg()?, &sines], 2)?,

@@ -61,14 +61,16 @@ impl Ulysses {
 
     /// From this rank's rows to its heads. Ranks that outnumber the heads share one.
     pub(crate) fn split_heads(&mut self, x: &Tensor) -> Result<Tensor> {
-        let (heads, ranks) = (x.dim(1)?, self.ranks());
+        let heads = x.dim(1)?;
+        let ranks = self.ranks();
         let all = self.gather(x)?.flatten_to(1)?;
         Ok(all.narrow(1, self.rank() * heads / ranks, heads.div_ceil(ranks))?.contiguous()?)
     }
 
     /// From this rank's share of `heads` to its rows. What ranks have of a shared head is added up.
     pub(crate) fn split_rows(&mut self, x: &Tensor, heads: usize) -> Result<Tensor> {
-        let (rows, size) = (self.rows(x.dim(0)?), x.dim(2)?);
+        let rows = self.rows(x.dim(0)?);
+        let size = x.dim(2)?;
         let ours = self.gather(x)?.narrow(1, rows.start, rows.len())?.transpose(0, 1)?;
         let copies = ours.reshape((rows.len(), heads, (), size))?;
         Ok(if copies.dim(2)? == 1 { copies.squeeze(2)? } else { copies.sum(2)? })
@@ -78,7 +80,8 @@ impl Ulysses {
     /// receives everything and keeps its share.
     fn gather(&mut self, x: &Tensor) -> Result<Tensor> {
         let Some(group) = &mut self.group else { return Ok(x.unsqueeze(0)?) };
-        let (each, ranks) = (x.elem_count(), group.size());
+        let each = x.elem_count();
+        let ranks = group.size();
         let bytes = Bytes(4 * (each * ranks) as u64);
         let buffer = match self.buffer.take().filter(|buffer| buffer.size() >= bytes) {
             Some(buffer) => buffer,

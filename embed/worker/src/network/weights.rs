@@ -103,7 +103,8 @@ impl<'a> Weights<'a> {
         dy: &Tensor,
         gradients: &mut Gradients,
     ) -> Result<Tensor> {
-        let (weight, bias) = (self.weight(module), format!("{module}.bias"));
+        let weight = self.weight(module);
+        let bias = format!("{module}.bias");
         let mut dx = dy.matmul(self.get(&weight)?.tensor()?)?;
         if let Some((a, b, scale)) = self.adapter(module) {
             let inner = (self.get(&a)?.apply(x)? * scale)?;

@@ -46,7 +46,8 @@ impl Plan {
         let choice = if cluster.backend == Backend::Cuda { Choice::Cuda } else { Choice::Host };
         let selection = Selection::new(choice, cluster.ranks, Bytes::ZERO)?;
         let mut pool = Pool::new(cluster.ranks as u32, Bytes::MAX);
-        (pool.capacity, pool.granule) = (cluster.gpu_memory.map(|it| it.0), selection.granule);
+        pool.capacity = cluster.gpu_memory.map(|it| it.0);
+        pool.granule = selection.granule;
         let mut setup = Setup::colocated(pool);
         setup.spec.host_capacity = cluster.host_memory.map(|it| it.0);
         setup.spec.supplied_batches = !roles.contains(&Role::Rollout);
@@ -56,7 +57,8 @@ impl Plan {
         let mut models = ModelSet::new(config, setup, roles)?;
         let scheduler = schedule(&models.setup, &cycle(&models.bindings, roles))?;
         models.find_weights()?;
-        let (ModelSet { setup, bindings, .. }, roles) = (models, roles.to_vec());
+        let ModelSet { setup, bindings, .. } = models;
+        let roles = roles.to_vec();
         Ok(Self { config: config.clone(), setup, scheduler, roles, bindings, selection })
     }
 
@@ -77,8 +79,8 @@ impl Plan {
     /// a model for transformers.
     pub fn export(&self, to: &Path) -> Result<()> {
         let Self { config: Config { actor, folder, .. }, .. } = self;
-        let (binding, name) =
-            (self.binding(Role::Actor)?, actor.source.clone().unwrap_or_default());
+        let binding = self.binding(Role::Actor)?;
+        let name = actor.source.clone().unwrap_or_default();
         let checkpoint =
             self.checkpoint()?.map_or_else(|| invalid("nothing has been saved yet"), Ok)?;
         let config = Source::new(&name, folder)?.file("config.json", &mut show_progress())?;
@@ -94,7 +96,8 @@ impl Plan {
     /// Runs `body` for every rank, on a thread each, and returns their results in order.
     pub fn run<R: Send>(&self, body: impl Fn(&mut Worker) -> Result<R> + Sync) -> Result<Vec<R>> {
         let capacity = self.config.cluster.gpu_memory.map_or(Bytes::MAX, |memory| memory.0);
-        let (ranks, body) = (self.selection.open(capacity, TIMEOUT)?, &body);
+        let ranks = self.selection.open(capacity, TIMEOUT)?;
+        let body = &body;
         let outcomes: Vec<Result<R>> = thread::scope(|scope| {
             let threads = Vec::from_iter(ranks.into_iter().map(|rank| {
                 thread::Builder::new()
@@ -157,7 +160,8 @@ fn cycle(bindings: &[RoleBinding], roles: &[Role]) -> Vec<Transition> {
 }
 
 fn schedule(setup: &Setup, cycle: &[Transition]) -> Result<Scheduler> {
-    let (mut spec, mut shortfall) = (setup.spec.clone(), None);
+    let mut spec = setup.spec.clone();
+    let mut shortfall = None;
     loop {
         let machine = Machine::new(spec.clone()).map_err(|it| Error::Invalid(it.to_string()))?;
         let (key, problem) =
@@ -169,7 +173,8 @@ fn schedule(setup: &Setup, cycle: &[Transition]) -> Result<Scheduler> {
                     continue;
                 }
                 (_, Some((work, needed))) => {
-                    let (work, mib) = (setup.names.show(&work), needed.0.div_ceil(1 << 20));
+                    let work = setup.names.show(&work);
+                    let mib = needed.0.div_ceil(1 << 20);
                     let advice = "raise it, add ranks, shrink `batch.tokens`, or set `streamed`";
                     let need = format!("`{work}` needs {mib}MiB with all else offloaded");
                     ("cluster.gpu_memory", format!("is too small: {need}; {advice}"))

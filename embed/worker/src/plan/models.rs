@@ -104,7 +104,8 @@ impl<'a> ModelSet<'a> {
                 format!("is {ranks}, which cannot share {heads} heads and {kv_heads} KV heads");
             return Err(refusal("cluster.sequence_parallel", problem).into());
         }
-        let (longest, most) = (self.config.length_max(), network.architecture.dimensions.positions);
+        let longest = self.config.length_max();
+        let most = network.architecture.dimensions.positions;
         if longest as u64 > most {
             let problem = format!("allows {longest} tokens with the prompt; the model has {most}");
             return Err(refusal("rollout.max_tokens", problem).into());
@@ -115,7 +116,8 @@ impl<'a> ModelSet<'a> {
     fn settings(&self, lora_rank: u32, trained: Option<&Trained>) -> Settings {
         let cluster = &self.config.cluster;
         Settings::default().with(|it| {
-            (it.storage, it.compute) = (Dtype::F32, Dtype::F32);
+            it.storage = Dtype::F32;
+            it.compute = Dtype::F32;
             it.shards = cluster.shards.unwrap_or(cluster.ranks) as u32;
             it.lora_rank = lora_rank;
             it.streamed = trained.is_some_and(|model| model.streamed);
@@ -138,16 +140,18 @@ impl<'a> ModelSet<'a> {
         let adapter = adapter.transpose()?.flatten();
         let lora_rank = adapter.as_ref().map_or(0, |adapter| adapter.rank);
         let settings = self.settings(lora_rank, trained);
-        let (architecture, unread) = (&network.architecture, Arc::new(Initial(0)));
+        let architecture = &network.architecture;
+        let unread = Arc::new(Initial(0));
         let id = self.setup.add_model(role.name(), role, architecture, &settings, unread)?;
         self.sources.push(source.clone());
 
-        let (spec, model) =
-            (&mut self.setup.spec.models[id.index()], &mut self.setup.models[id.index()]);
+        let spec = &mut self.setup.spec.models[id.index()];
+        let model = &mut self.setup.models[id.index()];
         let costs = WorkingMemory { network, config: self.config, lora_rank };
-        (spec.costs.forward.working, spec.costs.backward.working) =
-            (costs.forward(), costs.backward());
-        (spec.clipped, model.clip) = (trained.is_some(), trained.map(|it| it.clip as f32));
+        spec.costs.forward.working = costs.forward();
+        spec.costs.backward.working = costs.backward();
+        spec.clipped = trained.is_some();
+        model.clip = trained.map(|it| it.clip as f32);
         model.adapters = Vec::from_iter(adapter.iter().map(|it| (it.rank, it.source.clone())));
         let network = Arc::new(network.clone());
         let binding = RoleBinding { role, model: id, choice: AdapterChoice::Own, network, adapter };
@@ -164,7 +168,8 @@ impl<'a> ModelSet<'a> {
         let lora_rank = adapter.rank.max(actor.lora_rank());
         let settings = self.settings(lora_rank, None);
         let size = layout::adapter(&actor.network.architecture, &settings, adapter.rank);
-        let (role, index) = (Role::Reward, actor.model.index());
+        let role = Role::Reward;
+        let index = actor.model.index();
         let id = self.setup.names.add_adapter(actor.model, role.name());
         let choice = AdapterChoice::Named(id.map_err(|error| Error::Invalid(error.to_string()))?);
         let spec = &mut self.setup.spec.models[index];
@@ -180,7 +185,8 @@ impl<'a> ModelSet<'a> {
         let settings = EngineSettings::default().with(|it| it.dtype = Dtype::F32);
         let model = self.setup.add_engine(Role::Rollout.name(), actor.model, &settings)?;
         self.sources.push(source);
-        let (config, spec) = (self.config, &mut self.setup.spec.models[model.index()]);
+        let config = self.config;
+        let spec = &mut self.setup.spec.models[model.index()];
         let costs = WorkingMemory { network: &actor.network, config, lora_rank: actor.lora_rank() };
         spec.sizes.kv = costs.kv_pool();
         spec.costs.generate.working = costs.generate(config.cluster.backend != Backend::Host);

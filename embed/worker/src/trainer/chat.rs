@@ -55,7 +55,8 @@ impl Chat {
     /// Whether `source` numbers its tokens as this does. A model without a tokenizer is taken to.
     pub(super) fn agrees_with(&self, source: &Source) -> Result<bool> {
         let Some(path) = optional(source, "tokenizer.json")? else { return Ok(true) };
-        let (ours, theirs) = (self.tokenizer.get_vocab(true), read_tokenizer(&path)?);
+        let ours = self.tokenizer.get_vocab(true);
+        let theirs = read_tokenizer(&path)?;
         Ok(ours.iter().all(|(token, &id)| theirs.token_to_id(token) == Some(id)))
     }
 

@@ -104,7 +104,8 @@ impl Trainer {
             }
         }
         let read = |path| prompts::read(&folder.join(path), &chat, &config);
-        let (train, held_out) = (read(path)?, data.held_out.as_ref().map_or(Ok(Vec::new()), read)?);
+        let train = read(path)?;
+        let held_out = data.held_out.as_ref().map_or(Ok(Vec::new()), read)?;
         // Memory is set aside for the prompts that there are, not for the limit.
         let lengths = train.iter().chain(&held_out).map(|prompt| prompt.tokens.len());
         config.data.max_prompt_tokens = lengths.max().unwrap_or(1);
@@ -145,7 +146,8 @@ impl Trainer {
         }
         let mut step = worker.updates(Role::Actor)?;
         let log = (worker.rank() == 0).then(|| Log::open(&run.output, resumes.then_some(step)));
-        let (mut log, mut stepper) = (log.transpose()?, Stepper::new(self, worker));
+        let mut log = log.transpose()?;
+        let mut stepper = Stepper::new(self, worker);
         let mut publish = |step, metrics| {
             let line = Report { step, metrics };
             log.as_mut().map_or(Ok(()), |log| log.append(&line).map(|()| report(&line)))

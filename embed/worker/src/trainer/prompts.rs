@@ -83,7 +83,8 @@ impl Shuffle {
 
     /// The index of the prompt that is drawn after `drawn` others.
     pub(super) fn nth(&mut self, drawn: usize) -> usize {
-        let (epoch, seed) = (drawn / self.order.len(), self.seed);
+        let epoch = drawn / self.order.len();
+        let seed = self.seed;
         if self.epoch.replace(epoch) != Some(epoch) {
             self.order.sort_by_cached_key(|&it| (worker::uniform(seed, [epoch, it]).to_bits(), it));
         }

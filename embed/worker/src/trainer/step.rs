@@ -53,7 +53,9 @@ impl<'a> Stepper<'a> {
 
     /// Trains on the batch that follows `done` others.
     pub(super) fn step(&mut self, done: u64) -> Result<()> {
-        let (start, rollout, trainer) = (Instant::now(), &self.config.rollout, self.trainer);
+        let start = Instant::now();
+        let rollout = &self.config.rollout;
+        let trainer = self.trainer;
         let drawn = (done as usize * rollout.prompts..).take(rollout.prompts);
         let prompts = Vec::from_iter(drawn.map(|it| &trainer.train[self.shuffle.nth(it)]));
         let (prompts, tokens) = repeated(prompts.into_iter(), rollout.samples);
@@ -77,7 +79,8 @@ impl<'a> Stepper<'a> {
 
     /// Scores the held-out prompts, with the same draws every time.
     pub(super) fn evaluate(&mut self) -> Result<()> {
-        let (trainer, samples) = (self.trainer, self.config.rollout.held_out_samples);
+        let trainer = self.trainer;
+        let samples = self.config.rollout.held_out_samples;
         let (prompts, tokens) = repeated(trainer.held_out.iter(), samples);
         let sampling =
             Sampling { seed: seed(self.config, Draws::Evaluation, 0), stop: &trainer.chat.stop };
@@ -92,9 +95,10 @@ impl<'a> Stepper<'a> {
         let mut rewards = match &self.trainer.judge {
             Some(judge) => {
                 let ours = self.worker.team.share_of(sequences.len()).map(|index| {
-                    let (record, tokens) = (&prompts[index].record, &sequences[index].response);
-                    let (text, is_finished) =
-                        (&self.trainer.chat.decode(tokens)?, self.is_finished(tokens));
+                    let record = &prompts[index].record;
+                    let tokens = &sequences[index].response;
+                    let text = &self.trainer.chat.decode(tokens)?;
+                    let is_finished = self.is_finished(tokens);
                     Ok(judge(&Response { record, text, tokens, is_finished }))
                 });
                 let ours = ours.collect::<Result<Vec<f32>>>()?;
@@ -119,10 +123,11 @@ impl<'a> Stepper<'a> {
     }
 
     fn estimate(&mut self, sequences: Vec<Sequence>, rewards: &[f32]) -> Result<Batch> {
-        let (config, worker) = (self.config, &mut *self.worker);
+        let config = self.config;
+        let worker = &mut *self.worker;
         let is_reused = config.batch.epochs > 1 || config.mini() < sequences.len();
-        let (is_ppo, has_reference) =
-            (config.run.algorithm == Algorithm::Ppo, self.trainer.plan.has(Role::Reference));
+        let is_ppo = config.run.algorithm == Algorithm::Ppo;
+        let has_reference = self.trainer.plan.has(Role::Reference);
         let old =
             (is_reused || is_ppo && has_reference).then(|| worker.compute_log_prob(&sequences));
         let old_log_probs = old.transpose()?.map(|it| it.log_probs);

@@ -77,8 +77,8 @@ impl Cache<'_> {
 
     fn place(&self, layer: usize, slot: usize, head: usize, position: usize) -> Pitched {
         let Network { kv_heads, head_size, .. } = *self.network;
-        let (head, pitch) =
-            ((layer * self.slots + slot) * 2 * kv_heads + head, self.positions * head_size);
+        let head = (layer * self.slots + slot) * 2 * kv_heads + head;
+        let pitch = self.positions * head_size;
         Pitched { start: head * pitch + position * head_size, pitch }
     }
 }

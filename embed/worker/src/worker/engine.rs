@@ -64,10 +64,12 @@ impl Engine<'_> {
         batch: &mut [Sequence],
         chosen: Range<usize>,
     ) -> Result<()> {
-        let (RoleBinding { model, network, .. }, card) = (self.binding, pass.card());
-        let (weights, pool) =
-            (pass.resident(model.part(Part::Weights))?, pass.resident(model.part(Part::Kv))?);
-        let (slots, positions) = (self.config.batched_sequences(), self.config.length_max());
+        let RoleBinding { model, network, .. } = self.binding;
+        let card = pass.card();
+        let weights = pass.resident(model.part(Part::Weights))?;
+        let pool = pass.resident(model.part(Part::Kv))?;
+        let slots = self.config.batched_sequences();
+        let positions = self.config.length_max();
         let lent = card.read_in_place(weights)?;
         let in_place = lent.as_deref().and_then(|bytes| bytemuck::try_cast_slice(bytes).ok());
         let cache = Cache { compute: self.compute, pool, network, slots, positions };
@@ -98,7 +100,9 @@ impl<'a> AwakeEngine<'a> {
             let draws =
                 Vec::from_iter(draws.map(|place| uniform(self.engine.sampling.seed, place)));
             let tokens = sample(head, &head.logits(&hidden)?, &draws)?;
-            live.iter().zip(tokens).for_each(|(&slot, token)| wave[slot].response.push(token));
+            for (&slot, token) in live.iter().zip(tokens) {
+                wave[slot].response.push(token);
+            }
             live.retain(|&slot| !self.engine.is_done(&wave[slot]));
             if live.is_empty() {
                 return Ok(());
@@ -112,7 +116,8 @@ impl<'a> AwakeEngine<'a> {
         let Packing { tokens, positions, blocks, readouts } =
             Packing::new(wave, run, Reads::Last(None), true, 1);
         let entries = Vec::from_iter(readouts.iter().map(|last| {
-            let (slot, end) = (last.place.0, last.row + 1);
+            let slot = last.place.0;
+            let end = last.row + 1;
             CacheRows { slot, position: 0, rows: end - wave[slot].prompt.len()..end }
         }));
         let attention = Attention::new(&blocks, &self.engine.compute.device)?;
@@ -135,8 +140,8 @@ impl<'a> AwakeEngine<'a> {
         let tokens =
             Vec::from_iter(live.iter().flat_map(|&slot| wave[slot].response.last().copied()));
         let positions = Vec::from_iter(entries.iter().map(|entry| entry.position as u32));
-        let (longest, device) =
-            (entries.iter().map(CacheRows::length).max().unwrap_or(0), &self.engine.compute.device);
+        let longest = entries.iter().map(CacheRows::length).max().unwrap_or(0);
+        let device = &self.engine.compute.device;
         let mask = attention::mask(entries.iter().map(CacheRows::length), longest, device)?;
         self.forward(root, &tokens, &positions, &entries, |layer, [q, ..]| {
             let cached = self.cache.read(layer, &entries, longest)?;
@@ -171,11 +176,13 @@ impl<'a> AwakeEngine<'a> {
     /// A unit's weights and its adapter's, which lie after all the units of the base.
     fn unit(&self, unit: usize) -> Result<Weights<'a>> {
         let Engine { layout, binding, compute, .. } = *self.engine;
-        let (mut matrices, mut copied) = (Vec::new(), Vec::new());
+        let mut matrices = Vec::new();
+        let mut copied = Vec::new();
         for index in layout.unit(unit).chain(layout.unit(unit + binding.network.root() + 1)) {
             let tensor = &layout.tensors()[index];
             let start = layout.span(index..index).start as usize;
-            let (count, columns) = (tensor.elements() as usize, tensor.columns() as usize);
+            let count = tensor.elements() as usize;
+            let columns = tensor.columns() as usize;
             match self.in_place.filter(|_| tensor.shape.len() == 2) {
                 Some(all) => {
                     let values = &all[start..start + count];
@@ -207,7 +214,8 @@ fn sample(head: &Head<'_>, logits: &Tensor, draws: &[f64]) -> Result<Vec<u32>> {
     for draws in draws.chunks(SOFTMAX_ROWS) {
         let odds = head.shifted(&logits.narrow(0, tokens.len(), draws.len())?)?.exp()?;
         for (odds, draw) in odds.to_vec2::<f32>()?.iter().zip(draws) {
-            let (goal, mut sum) = (draw * odds.iter().map(|&it| f64::from(it)).sum::<f64>(), 0.0);
+            let goal = draw * odds.iter().map(|&it| f64::from(it)).sum::<f64>();
+            let mut sum = 0.0;
             let found = odds.iter().position(|&it| {
                 sum += f64::from(it);
                 sum > goal

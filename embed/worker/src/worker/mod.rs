@@ -51,7 +51,7 @@ pub struct Usage {
     pub exchanging: Duration,
     /// What crossed the host link.
     pub moved: Bytes,
-    /// The most that the ledger charged to the card, candle's working memory included.
+    /// The most that the ledger charged to the GPU, candle's working memory included.
     pub card_peak: Bytes,
 }
 
@@ -69,12 +69,14 @@ impl Worker {
     /// Joins the other ranks, which call this together. [`Plan::run`] does it for threads.
     pub fn new(plan: &Plan, Rank { card, mut group }: Rank) -> Result<Self> {
         let compute = Compute::new(&card)?;
-        let (rank, sharing) = (group.rank(), plan.config.cluster.sequence_parallel);
+        let rank = group.rank();
+        let sharing = plan.config.cluster.sequence_parallel;
         let team = Team(group.split((group.size() > 1).then_some(0))?);
         let ulysses =
             Ulysses::new(&compute, group.split((sharing > 1).then_some((rank / sharing) as u32))?);
         let executor = Executor::new(&plan.setup, card, group)?;
-        let (plan, usage) = (plan.clone(), Usage::default());
+        let plan = plan.clone();
+        let usage = Usage::default();
         Ok(Self { plan, executor, compute, team, ulysses, usage, peak_flops: None })
     }
 
@@ -121,8 +123,8 @@ impl Worker {
     /// The actor's log-probs and entropies, at the rollout's temperature.
     pub fn compute_log_prob(&mut self, batch: &[Sequence]) -> Result<LogProbs> {
         let readings = self.forward(Role::Actor, batch, Reads::Response)?;
-        let (log_probs, entropies) =
-            (column(&readings, |it| it.value), column(&readings, |it| it.entropy));
+        let log_probs = column(&readings, |it| it.value);
+        let entropies = column(&readings, |it| it.entropy);
         Ok(LogProbs { log_probs, entropies })
     }
 
@@ -197,7 +199,8 @@ impl Worker {
     ) -> Result<Vec<Sequence>> {
         let binding = &self.plan.binding(Role::Rollout)?;
         let blank = |prompt: &Vec<u32>| Sequence::new(prompt.clone(), Vec::new());
-        let (mut batch, work) = (Vec::from_iter(prompts.iter().map(blank)), work(binding.model));
+        let mut batch = Vec::from_iter(prompts.iter().map(blank));
+        let work = work(binding.model);
         check_sequences(binding, &batch, self.plan.config.data.max_prompt_tokens)?;
         self.make_way(work)?;
         let layout = &self.executor.layout(binding.model.part(Part::Weights))?.clone();
@@ -212,8 +215,12 @@ impl Worker {
         let tokens =
             ours.flat_map(|index| batch[index].response.iter().map(move |&it| [index as u32, it]));
         let tokens = self.team.join(&Vec::from_iter(tokens))?;
-        batch.iter_mut().for_each(|sequence| sequence.response.clear());
-        tokens.into_iter().for_each(|[index, token]| batch[index as usize].response.push(token));
+        for sequence in &mut batch {
+            sequence.response.clear();
+        }
+        for [index, token] in tokens {
+            batch[index as usize].response.push(token);
+        }
         Ok(batch)
     }
 

@@ -59,7 +59,8 @@ impl Stack<'_, '_> {
             root.replace_head(score.to_device(&self.compute.device)?);
         }
         let head = Head { root: &root, temperature: self.config.rollout.temperature };
-        let (mut results, mut of_root) = (Vec::new(), Gradients::default());
+        let mut results = Vec::new();
+        let mut of_root = Gradients::default();
         for packing in micro_batches {
             let share = self.share(packing)?;
             let readings = match slopes {
@@ -121,9 +122,10 @@ impl Stack<'_, '_> {
     ) -> Result<Vec<Reading>> {
         let network = &*self.binding.network;
         let all = Bytes(4 * (network.layers().len() * share.tokens.len() * network.hidden) as u64);
-        let mut inputs = match self.config.batch.offload_activations {
-            true => Inputs::OnHost(self.pass.card().pin(all)?),
-            false => Inputs::OnCard(Vec::new()),
+        let mut inputs = if self.config.batch.offload_activations {
+            Inputs::OnHost(self.pass.card().pin(all)?)
+        } else {
+            Inputs::OnCard(Vec::new())
         };
         let hidden = self.forward(head.root, share, Some(&mut inputs))?;
         let (readings, mut dy) = head.backward(&hidden, &share.readouts, slopes, of_root)?;
@@ -151,7 +153,8 @@ impl Stack<'_, '_> {
         x: &Tensor,
         dy: &Tensor,
     ) -> Result<Tensor> {
-        let (network, weights) = (&*self.binding.network, self.gather(unit)?);
+        let network = &*self.binding.network;
+        let weights = self.gather(unit)?;
         let layer =
             Layer { weights: &weights, rotary: &share.rotary, head_size: network.head_size };
         let (heads, opened) = layer.open(x)?;
@@ -193,7 +196,8 @@ impl Stack<'_, '_> {
     }
 
     fn gather(&mut self, unit: usize) -> Result<Weights<'static>> {
-        let (tensors, start) = (self.pass.tensors(unit), Instant::now());
+        let tensors = self.pass.tensors(unit);
+        let start = Instant::now();
         let shapes = tensors.iter().map(|tensor| spans::shape_of(tensor)).collect();
         let values = spans::filled(&self.compute.device, shapes, |to| {
             Ok(self.pass.gather_into(unit, to)?)
@@ -204,7 +208,8 @@ impl Stack<'_, '_> {
     }
 
     fn reduce(&mut self, unit: usize, mut gradients: Gradients) -> Result<()> {
-        let (network, trained) = (&self.binding.network, self.pass.trained_tensors(unit));
+        let network = &self.binding.network;
+        let trained = self.pass.trained_tensors(unit);
         if trained.is_empty() {
             return Ok(());
         }
@@ -217,7 +222,8 @@ impl Stack<'_, '_> {
                 }
                 None => invalid(format!("backward left {} without a gradient", it.name)),
             });
-        let (ordered, start) = (ordered.collect::<Result<Vec<_>>>()?, Instant::now());
+        let ordered = ordered.collect::<Result<Vec<_>>>()?;
+        let start = Instant::now();
         spans::lend(&ordered, |from| Ok(self.pass.reduce_from(unit, Dtype::F32, from)?))?;
         *self.exchanging += start.elapsed();
         Ok(())

@@ -29,7 +29,9 @@ impl Worker {
         let Batch { sequences, advantages, old_log_probs: old, ref_log_probs: reference, .. } =
             batch;
         check_shape("advantages", advantages, sequences)?;
-        old.iter().chain(reference).try_for_each(|it| check_shape("log-probs", it, sequences))?;
+        for it in old.iter().chain(reference) {
+            check_shape("log-probs", it, sequences)?;
+        }
         let config = &self.plan.config;
         if old.is_none() && (config.batch.epochs > 1 || sequences.len() > config.mini()) {
             return invalid("a batch that serves several steps needs its old log-probs");
@@ -37,7 +39,8 @@ impl Worker {
         let loss = config.loss.clone();
         self.update(Role::Actor, sequences, |(sequence, token), Reading { value, entropy }| {
             let at = |column: &PerToken| f64::from(column[sequence][token]);
-            let (log_prob, entropy) = (f64::from(value), f64::from(entropy));
+            let log_prob = f64::from(value);
+            let entropy = f64::from(entropy);
             let log_ratio = old.as_ref().map_or(0.0, |old| log_prob - at(old));
             let policy = policy_loss(&loss, log_ratio, at(advantages));
             let kl = reference.as_ref().map(|reference| kl_loss(log_prob, at(reference)));
@@ -99,15 +102,22 @@ impl Worker {
         batch: &[Sequence],
         judge: impl Fn((usize, usize), Reading) -> TokenLoss,
     ) -> Result<Metrics> {
-        let (binding, config) = (self.plan.binding(role)?, self.plan.config.clone());
+        let binding = self.plan.binding(role)?;
+        let config = self.plan.config.clone();
         self.check_batch(&binding, batch, config.mini())?;
-        let (peak_flops, done, start) = (self.peak_flops()?, self.updates(role)?, Instant::now());
+        let peak_flops = self.peak_flops()?;
+        let done = self.updates(role)?;
+        let start = Instant::now();
         let settings = if role == Role::Actor { &config.actor } else { &config.critic };
-        let (lr, model) = (settings.learning_rate(done, config.run.steps), binding.model);
+        let lr = settings.learning_rate(done, config.run.steps);
+        let model = binding.model;
         let adamw = &mut self.executor.training(model)?.progress().hyperparameters;
-        (adamw.lr, adamw.betas, adamw.weight_decay) = (lr, settings.betas, settings.weight_decay);
+        adamw.lr = lr;
+        adamw.betas = settings.betas;
+        adamw.weight_decay = settings.weight_decay;
 
-        let (ranks, epochs) = (config.cluster.ranks as f64, config.batch.epochs);
+        let ranks = config.cluster.ranks as f64;
+        let epochs = config.batch.epochs;
         let steps = (epochs * batch.len() / config.mini()) as f64;
         let mut means = BTreeMap::from([("lr", lr)]);
         for first in (0..epochs).flat_map(|_| (0..batch.len()).step_by(config.mini())) {
@@ -167,8 +177,9 @@ impl Worker {
 }
 
 fn check_shape(name: &str, column: &PerToken, batch: &[Sequence]) -> Result<()> {
-    match column.iter().map(Vec::len).eq(batch.iter().map(|it| it.response.len())) {
-        true => Ok(()),
-        false => invalid(format!("the batch's {name} need one number for each response token")),
+    if column.iter().map(Vec::len).eq(batch.iter().map(|it| it.response.len())) {
+        Ok(())
+    } else {
+        invalid(format!("the batch's {name} need one number for each response token"))
     }
 }

@@ -70,7 +70,8 @@ pub(crate) fn batch_around(sequences: &[Sequence], start: &PerToken) -> Batch {
     let mut batch = Batch::new(sequences.to_vec(), column("advantages", 0.0));
     batch.old_log_probs = Some(column("old", 1.0));
     batch.ref_log_probs = Some(column("reference", 1.0));
-    (batch.values, batch.returns) = (column("old", 1.0), column("returns", 0.0));
+    batch.values = column("old", 1.0);
+    batch.returns = column("returns", 0.0);
     batch
 }
 

@@ -20,7 +20,8 @@ fn every_key_opens() {
 
 #[test]
 fn the_defaults_stay() {
-    let (written, mut defaults) = (kept("defaults.toml"), Config::default());
+    let written = kept("defaults.toml");
+    let mut defaults = Config::default();
     defaults.folder = written.folder.clone();
     defaults.actor.source = Some("models/base".to_owned());
     defaults.reward.model = Some("models/judge".to_owned());

@@ -88,7 +88,9 @@ fn settings_that_cannot_work_are_refused() {
         ("data.chat_template={%", "is no Jinja"),
         ("", "model.safetensors"),
     ];
-    cases.into_iter().for_each(|(changes, problem)| assert_refused(&folder, changes, problem));
+    for (changes, problem) in cases {
+        assert_refused(&folder, changes, problem);
+    }
 }
 
 #[test]

@@ -61,7 +61,9 @@ fn whole_runs_agree_however_they_are_divided() {
         "batch.packed=false rollout.batched_sequences=5",
     ];
     let runs = Vec::from_iter(divisions.into_iter().enumerate().map(figures));
-    divisions.iter().zip(&runs).for_each(|(name, run)| assert_close(name, run, &runs[0], 1e-3));
+    for (name, run) in divisions.iter().zip(&runs) {
+        assert_close(name, run, &runs[0], 1e-3);
+    }
 }
 
 #[test]
@@ -69,7 +71,8 @@ fn uneven_micro_batches_and_chunks_of_logits_change_nothing() {
     let sequence = |(seed, length): (u32, u32)| {
         Sequence::new(vec![seed], (0..length).map(|at| (at * at + at / 5 + seed) % 16).collect())
     };
-    let (folder, batch) = (Folder::new(), [(1, 200), (1, 180), (2, 3), (3, 9)].map(sequence));
+    let folder = Folder::new();
+    let batch = [(1, 200), (1, 180), (2, 3), (3, 9)].map(sequence);
     let figures = |division| {
         let job = format!(
             "data.max_prompt_tokens=1 rollout.max_tokens=200 \

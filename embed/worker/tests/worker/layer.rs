@@ -52,7 +52,8 @@ fn blank(model: &Architecture) -> Vec<Vec<f32>> {
 
 /// This rank's rows of each gradient, after every rank has handed in its own.
 fn through_the_executor(setup: &Setup, Rank { card, group }: Rank) -> Vec<Vec<f32>> {
-    let (rank, model) = (group.rank(), &setup.models[0].architecture);
+    let rank = group.rank();
+    let model = &setup.models[0].architecture;
     let (actor, _) = setup.spec.each_model().next().unwrap();
     let mut executor = Executor::new(setup, card, group).unwrap();
     for step in [Transition::load, Transition::Shard, Transition::BuildOptimizer] {
@@ -80,7 +81,8 @@ fn through_the_executor(setup: &Setup, Rank { card, group }: Rank) -> Vec<Vec<f3
 
 #[test]
 fn a_gathered_layer_gets_the_gradients_of_plain_candle() {
-    let (model, source) = (Architecture::from_config(CONFIG).unwrap(), Initial(3));
+    let model = Architecture::from_config(CONFIG).unwrap();
+    let source = Initial(3);
     let mut setup = Setup::colocated(Pool::new(RANKS as u32, Bytes::mib(64)));
     setup.spec.supplied_batches = true;
     let settings =

@@ -40,7 +40,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
-/// Runs `work`, which may hold at most `charged`, and not so little that the charge wastes the card.
+/// Runs `work`, which may hold at most `charged`, and not so little that the charge wastes the GPU.
 fn within<T>(case: &str, charged: Bytes, work: impl FnOnce() -> Result<T>) -> Result<T> {
     HELD.set((0, 0));
     let outcome = work();
@@ -78,7 +78,8 @@ fn passes_stay_within_their_working_memory() {
             worker.sync_weights()?;
             // The matrix library takes its own scratch once, at the first product.
             worker.validate(&prompts[..2], Sampling::default())?;
-            let (actor, engine) = (costs(worker, 0), costs(worker, 1));
+            let actor = costs(worker, 0);
+            let engine = costs(worker, 1);
             let generate = || worker.generate(&prompts, Sampling::default());
             let batch = within(&format!("generate {job}"), engine.generate.working, generate)?;
             let forward = || worker.compute_log_prob(&batch);

@@ -101,7 +101,8 @@ fn one_base_is_policy_reference_and_reward_by_its_adapter() {
 
 #[test]
 fn frozen_models_score_as_in_pytorch() {
-    let (folder, roles) = (Folder::new(), [Role::Reference, Role::Reward]);
+    let folder = Folder::new();
+    let roles = [Role::Reference, Role::Reward];
     let (reference, scores) =
         folder.score("reward.model=scorer cluster.ranks=2", &roles, |worker| {
             let refusal = worker.compute_log_prob(&sequences()).unwrap_err();
@@ -119,7 +120,8 @@ fn advantages_and_learning_rates_are_pytorchs() {
     };
     check("grouped", &group_advantages(&wave("rewards", 12), 4));
     let mut loss = Loss::default();
-    (loss.gamma, loss.lambda) = (0.9, 0.8);
+    loss.gamma = 0.9;
+    loss.lambda = 0.8;
     let (advantages, returns) = gae(&loss, &wave("rewards", 12), &wave("values", 12));
     check("advantages", &advantages);
     check("returns", &returns);
@@ -128,7 +130,9 @@ fn advantages_and_learning_rates_are_pytorchs() {
     check("whitened", &ragged.concat());
 
     let mut actor = Trained::default();
-    (actor.lr, actor.warmup_steps, actor.min_lr_ratio) = (2.0, 3, 0.1);
+    actor.lr = 2.0;
+    actor.warmup_steps = 3;
+    actor.min_lr_ratio = 0.1;
     for (name, schedule) in
         [("constant_with_warmup", Schedule::Constant), ("cosine_with_min_lr", Schedule::Cosine)]
     {
@@ -146,7 +150,9 @@ fn a_score_is_read_before_any_padding() {
     folder.write("scorer/config.json", config.to_string());
     let ending = |tokens: &[u32]| {
         let mut batch = sequences();
-        batch.iter_mut().for_each(|sequence| sequence.response = tokens.to_vec());
+        for sequence in &mut batch {
+            sequence.response = tokens.to_vec();
+        }
         folder.score("reward.model=scorer", &[Role::Reward], |worker| worker.compute_scores(&batch))
     };
     assert_close("padded", &ending(&[5, 1, 1]), &ending(&[5]), 1e-5);

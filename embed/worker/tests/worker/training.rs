@@ -38,7 +38,8 @@ fn ppo_raises_the_score_of_a_reward_model_or_adapter() {
 
 #[test]
 fn a_closure_sees_each_response_with_its_record() {
-    let (folder, stop) = (Folder::new(), AtomicBool::new(false));
+    let folder = Folder::new();
+    let stop = AtomicBool::new(false);
     let config = folder.config("learning.toml", "run.steps=1").unwrap();
     let trainer = Trainer::with_reward(&config, |response| {
         assert_eq!(response.is_finished, response.text.ends_with("<end>"));
@@ -60,7 +61,8 @@ fn a_closure_sees_each_response_with_its_record() {
 #[test]
 fn a_resumed_run_equals_an_unbroken_one() {
     for job in ["run.algorithm=ppo loss.kl=0.1 batch.epochs=2", "actor.lora_rank=2 loss.kl=0.1"] {
-        let (folder, job) = (Folder::new(), format!("{job} actor.warmup_steps=4"));
+        let folder = Folder::new();
+        let job = format!("{job} actor.warmup_steps=4");
         folder.train(&format!("{job} run.steps=5 run.output=unbroken")).unwrap();
         folder.train(&format!("{job} run.steps=2")).unwrap();
         let resumed = folder.train(&format!("{job} run.steps=5")).unwrap();
@@ -107,7 +109,8 @@ fn an_export_scores_as_the_policy_that_was_trained() {
         ),
     ];
     for (job, reloaded) in cases {
-        let (folder, job) = (Folder::new(), format!("cluster.ranks=2 {job}"));
+        let folder = Folder::new();
+        let job = format!("cluster.ranks=2 {job}");
         let (before, after) = folder.score(&job, &[Role::Actor], |worker| {
             let before = worker.compute_log_prob(&sequences())?.log_probs;
             worker.update_actor(&batch_around(&sequences(), &before))?;
