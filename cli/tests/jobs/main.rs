@@ -8,6 +8,7 @@ mod explore;
 mod formats;
 mod help;
 mod plan;
+mod random;
 mod rehearse;
 mod replay;
 mod reports;
