@@ -131,7 +131,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     json.run.backend_reason = Some(selection.reason);
     json.run.verified_bytes = verified;
     json.run.weights = weights.into_iter().map(|(name, hash)| (name, hash.into())).collect();
-    Answer::new(text, &json, answer.failed)
+    Ok(Answer::new(text, &json, answer.failed)?.with_verdict(json.job.verdict, json.job.findings))
 }
 
 fn script<'a>(args: &Args, checked: &'a CheckedJob) -> Script<'a> {
