@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use shardlock_model::layout::{Layout, Partition};
+use shardlock_model::layout::Layout;
 use twox_hash::XxHash3_64;
 
 use super::disk::{
@@ -14,7 +14,6 @@ use super::disk::{
 };
 use super::{MANIFEST, Manifest, TensorFile, TensorSet};
 use crate::error::{Error, Result, at};
-use crate::source::Source;
 
 const CHECKSUM: &str = ".xxh3";
 /// How long a network file system gets to show what another node has written.
@@ -102,19 +101,6 @@ impl CheckpointDir {
 
     pub(crate) fn draft(&self, number: u64) -> DraftCheckpoint {
         DraftCheckpoint { directory: self.clone(), number, folder: self.partial(number) }
-    }
-
-    /// Publishes the values of `source` as a checkpoint with no optimizer state.
-    #[cfg(feature = "diagnostics")]
-    pub(crate) fn seed(&self, layout: &Layout, lora_rank: u32, source: &dyn Source) -> Result<()> {
-        let draft = self.draft(self.start_draft()?);
-        let whole = layout.partitioned(Partition::Shards(1));
-        let mut manifest = Manifest::new(layout.dtype(), lora_rank, Default::default());
-        manifest.set_shards(TensorSet::Parameters, 1);
-        draft.write_manifest(&manifest)?;
-        let mut file = draft.create(TensorSet::Parameters, &whole, 0)?;
-        file.append_all(source)?;
-        draft.seal(file).and_then(|()| draft.publish())
     }
 
     /// Whether a save has ever been started here.

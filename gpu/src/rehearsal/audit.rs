@@ -12,10 +12,12 @@ use shardlock_core::{
     Transition,
 };
 use shardlock_model::Tensor;
+use shardlock_model::layout::Partition;
 use twox_hash::XxHash3_64;
 
 use super::executors::{Executors, read, recast, rows};
 use super::lora;
+use crate::checkpoint::{Manifest, TensorSet};
 use crate::error::{Error, Result};
 use crate::executor::Setup;
 use crate::source::Aligned;
@@ -322,10 +324,15 @@ fn seed_checkpoint(setup: &Setup, model: ModelId) -> Result<()> {
     let Some(checkpoints) = &setup.checkpoints else { return Ok(()) };
     let directory = checkpoints.directory(&setup.names.show(&model).to_string());
     let spec = &setup.spec.models[model.index()];
-    match setup.models[model.index()].part(spec, spec.trained_part()) {
-        (layout, Some(source)) if !directory.exists() => {
-            directory.seed(&layout, setup.trained_rank(model), &*source)
-        }
-        _ => Ok(()),
-    }
+    let (layout, source) = setup.models[model.index()].part(spec, spec.trained_part());
+    let Some(source) = source.filter(|_| !directory.exists()) else { return Ok(()) };
+    let whole = layout.partitioned(Partition::Shards(1));
+    let mut manifest = Manifest::new(layout.dtype(), setup.trained_rank(model), Default::default());
+    manifest.set_shards(TensorSet::Parameters, 1);
+    let draft = directory.draft(directory.start_draft()?);
+    draft.write_manifest(&manifest)?;
+    let mut file = draft.create(TensorSet::Parameters, &whole, 0)?;
+    file.append_all(&*source)?;
+    draft.seal(file)?;
+    draft.publish()
 }

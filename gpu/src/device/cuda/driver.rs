@@ -167,6 +167,7 @@ pub(super) fn unavailable(reason: impl ToString) -> DeviceError {
 /// The driver, loaded and initialised.
 pub(crate) struct Driver {
     /// The newest CUDA that it supports, as `12.4`.
+    #[cfg_attr(not(feature = "diagnostics"), expect(dead_code, reason = "only `doctor` shows it"))]
     pub version: String,
     pub major: c_int,
     pub cards: usize,

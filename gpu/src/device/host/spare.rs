@@ -9,6 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 
+#[cfg(feature = "diagnostics")]
 use shardlock_core::Bytes;
 
 use super::pages::{self, CHUNK, HUGE_PAGE};
