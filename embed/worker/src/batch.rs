@@ -87,7 +87,7 @@ pub(crate) fn fill(
     let mut total = 0;
     let mut longest = 0;
     for (index, sequence) in batch.iter().enumerate().skip(first).take(count) {
-        total = total + sequence.tokens();
+        total += sequence.tokens();
         longest = longest.max(sequence.tokens());
         let fits = |run: &&mut Range<usize>| {
             let tokens = if config.batch.packed { total } else { longest * (run.len() + 1) };
