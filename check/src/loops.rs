@@ -40,7 +40,7 @@ pub(crate) enum Item {
     /// A `maybe` block, which is skipped unless [`Position::enter`] is called.
     Maybe { at: usize },
     /// A loop to run before asking again. Each round begins at `body`.
-    Repeat { times: u32, body: Position },
+    Repeat { times: u32, body: Box<Position> },
     /// The end of the step, or of the round.
     Done,
 }
@@ -88,7 +88,7 @@ impl<'a> Program<'a> {
         };
         let end = after_block(written, at)? - 1;
         let body = Position { step, ops: at + 1..end, cursor: Cursor::default() };
-        Ok(Item::Repeat { times, body })
+        Ok(Item::Repeat { times, body: Box::new(body) })
     }
 }
 

@@ -24,23 +24,25 @@ pub(crate) fn walk(
     let program = Program::new(schedule)?;
     let mut walk = Walk { program: &program, machines, run: &mut run, items: 0 };
     for step in steps {
-        if walk.to_the_end(program.start(step), 1)?.is_break() {
+        if walk.finish(program.start(step), 1)?.is_break() {
             return Ok(ControlFlow::Break(()));
         }
     }
     Ok(ControlFlow::Continue(()))
 }
 
+type Run<'a> = dyn FnMut(&mut [Machine], Mark, u64) -> ControlFlow<()> + 'a;
+
 struct Walk<'a> {
     program: &'a Program<'a>,
     machines: &'a mut [Machine],
-    run: &'a mut dyn FnMut(&mut [Machine], Mark, u64) -> ControlFlow<()>,
+    run: &'a mut Run<'a>,
     items: usize,
 }
 
 impl Walk<'_> {
     /// Runs the rest of a step or a round, which stands for `weight` of its kind.
-    fn to_the_end(
+    fn finish(
         &mut self,
         mut position: Position,
         weight: u64,
@@ -77,7 +79,7 @@ impl Walk<'_> {
                 Round::Single => weight,
                 Round::Recurring { times } => weight.saturating_mul(times.into()),
             };
-            if self.to_the_end(body.clone(), weight)?.is_break() {
+            if self.finish(body.clone(), weight)?.is_break() {
                 return Ok(ControlFlow::Break(()));
             }
         }

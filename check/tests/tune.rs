@@ -1,5 +1,7 @@
 //! The search for settings, on made-up jobs whose memory is plain arithmetic.
 
+#![cfg(test)]
+
 mod seeded;
 
 use std::cell::Cell;

@@ -72,7 +72,9 @@ fn config(changes: &[(&str, u64)]) -> String {
         "model_type": "qwen2", "vocab_size": 100, "hidden_size": 16, "intermediate_size": 32,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4,
     });
-    changes.iter().for_each(|&(key, value)| config[key] = value.into());
+    for &(key, value) in changes {
+        config[key] = value.into();
+    }
     config.to_string()
 }
 

@@ -39,10 +39,13 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         text.split('\n').partition(|line| line.starts_with('!'));
     let path = Path::new("job.toml");
     let mut document = Document::new(path, &lines.join("\n"));
-    overrides.iter().for_each(|line| document.set(&line[1..]));
+    for line in overrides {
+        document.set(&line[1..]);
+    }
     let job = document.parse().and_then(|mut file| {
-        let sources = file.models.values_mut().filter_map(|model| model.source.as_mut());
-        sources.for_each(|source| MODEL.clone_into(source));
+        for source in file.models.values_mut().filter_map(|model| model.source.as_mut()) {
+            MODEL.clone_into(source);
+        }
         Job::resolve(file, &LIBRARY).map_err(|error| document.place(error))
     });
     match job {
@@ -53,7 +56,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
                 Some(&job.file),
                 "{printed}"
             );
-            job.schedule.iter().for_each(|schedule| walk(&job, schedule));
+            if let Some(schedule) = &job.schedule {
+                walk(&job, schedule);
+            }
         }
         // The report marks this span in the text.
         Err(error) => {

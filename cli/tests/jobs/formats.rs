@@ -87,7 +87,9 @@ fn field_names(value: &Value, names: &mut BTreeSet<String>) {
             field_names(inner, names);
         }
     }
-    value.as_array().into_iter().flatten().for_each(|item| field_names(item, names));
+    for item in value.as_array().into_iter().flatten() {
+        field_names(item, names);
+    }
 }
 
 #[test]

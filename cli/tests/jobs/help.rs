@@ -13,7 +13,9 @@ const DOWNLOADED: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 fn checkout() -> Job {
     let job = tiny::trained();
     let folders = ["examples", "HuggingFaceTB", ".zfunc", ".config/fish/completions"];
-    folders.iter().for_each(|folder| fs::create_dir_all(job.path(folder)).unwrap());
+    for folder in folders {
+        fs::create_dir_all(job.path(folder)).unwrap();
+    }
     for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples")).unwrap() {
         let entry = entry.unwrap();
         fs::copy(entry.path(), job.path("examples").join(entry.file_name())).unwrap();
