@@ -16,7 +16,7 @@ pub(crate) const CHECKPOINTING: &str = "accelerate:fsdp_config.fsdp_activation_c
 /// Whether only the first rank reads an FSDP model's weights.
 pub(crate) const READS_ONCE: &str = "accelerate:fsdp_config.fsdp_cpu_ram_efficient_loading";
 
-/// The files that `--accelerate_config` knows by name: the name, the kind, one more key, and its value.
+/// The files that `--accelerate_config` knows: the name, the kind, one more key, and its value.
 const PRESETS: [(&str, &str, &str, &str); 7] = [
     ("single_gpu", "NO", "num_processes", "1"),
     ("multi_gpu", "MULTI_GPU", "num_machines", "1"),
@@ -71,7 +71,7 @@ fn add_file(run: &Invocation, file: &mut Settings, named: &Setting) -> Result<()
     Ok(())
 }
 
-/// Lays one option of `accelerate launch` over its file.
+/// Sets one option of `accelerate launch`, which wins over its file.
 fn add_option(settings: &mut Settings, option: &str, value: &Value, origin: &Origin) {
     let section = match option {
         "use_deepspeed" => return settings.set(KIND, Value::Text("DEEPSPEED".into()), origin),

@@ -88,7 +88,7 @@ impl Composer<'_> {
         self.merge_file(self.invocation.companion(found.unwrap_or(&file), origin)?)
     }
 
-    /// Lays a file over its `defaults`, or among them where they list `_self_`.
+    /// Merges a file over its `defaults`, or among them where they list `_self_`.
     fn merge_file(&mut self, mut own: Settings) -> Result<(), LaunchError> {
         let mut defaults: Vec<(String, Setting)> =
             own.under("defaults").map(|(key, setting)| (key.to_owned(), setting.clone())).collect();

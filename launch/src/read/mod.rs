@@ -29,6 +29,9 @@ use command::{Command, Word};
 use error::Limit;
 use files::{Companions, Text};
 
+/// An argument that shows which commands a script passes its own arguments to.
+const PROBE: &str = "shardlock.probe=1";
+
 /// The variables that a launch is given. The process's own are never read.
 pub type Environment = BTreeMap<String, String>;
 
@@ -91,36 +94,29 @@ impl Launch {
     ) -> Result<Self, LaunchError> {
         let run =
             |arguments: &[String]| shell::trace(file, arguments, environment, companions, tools);
-        let (own, mut appended) =
-            arguments.split_at(arguments.iter().take_while(|word| !is_setting(word)).count());
-        let mut own = own.to_vec();
+        let first_setting = arguments.iter().take_while(|word| !is_setting(word)).count();
+        let (mut own, mut appended) = arguments.split_at(first_setting);
         if appended.first().is_some_and(|first| first.starts_with('-')) {
             let (with_flags, overrides) =
                 arguments.split_at(arguments.iter().take_while(|word| !is_override(word)).count());
             if run(with_flags)?.parses_arguments {
-                own = with_flags.to_vec();
+                own = with_flags;
                 appended = overrides;
             }
         }
-        let trace = run(&own)?;
-        const PROBE: &str = "shardlock.probe=1";
-        own.push(PROBE.into());
-        let probed = if file.content.contains(['@', '*']) {
-            run(&own).unwrap_or_default().commands
-        } else {
-            Vec::new()
-        };
-        let invocations = trace.commands.iter().enumerate().filter_map(|(index, command)| {
-            let texts = command.words.iter().map(|word| word.text.as_str()).chain([PROBE]);
-            let forwards = probed
-                .get(index)
-                .is_some_and(|probed| texts.eq(probed.words.iter().map(|word| &word.text)));
-            Some(Invocation {
-                forwards_arguments: forwards,
-                ..command.invocation(tools)?.appending(appended)
-            })
-        });
-        let invocations: Vec<Invocation> = invocations.collect();
+        let trace = run(own)?;
+        // A command takes the script's arguments if one more of them turns up at its end.
+        let mut probed = Vec::new();
+        if file.content.contains(['@', '*']) {
+            probed = run(&[own, &[PROBE.to_owned()]].concat()).unwrap_or_default().commands;
+        }
+        let mut invocations = Vec::new();
+        for (index, command) in trace.commands.iter().enumerate() {
+            let Some(invocation) = command.invocation(tools) else { continue };
+            let forwards_arguments =
+                probed.get(index).is_some_and(|probed| adds_only_probe(command, probed));
+            invocations.push(Invocation { forwards_arguments, ..invocation.appending(appended) });
+        }
         if let Some(at) = trace.endless.filter(|_| invocations.is_empty()) {
             return Err(Limit::ROUNDS.exceeded(&at));
         }
@@ -151,6 +147,11 @@ pub fn is_launch(path: &Path) -> bool {
             !["[cluster]", "[models", "cluster.gpus="].iter().any(|sign| text.contains(sign))
         }),
     }
+}
+
+fn adds_only_probe(command: &Command, probed: &Command) -> bool {
+    let expected = command.words.iter().map(|word| word.text.as_str()).chain([PROBE]);
+    expected.eq(probed.words.iter().map(|word| &word.text))
 }
 
 fn typed(arguments: &[String], environment: &Environment) -> Command {

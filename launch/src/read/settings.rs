@@ -71,7 +71,7 @@ impl Settings {
         self.0.insert(key.to_owned(), Setting { value, origin: origin.clone() });
     }
 
-    /// Lays `other` over these settings, with `prefix` before each of its keys.
+    /// Merges `other` over these settings, with `prefix` before each of its keys.
     /// Tables are merged and lists replaced.
     pub fn merge(&mut self, prefix: &str, other: &Self) {
         for (key, _) in other.iter() {

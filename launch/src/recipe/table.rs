@@ -114,7 +114,7 @@ impl Table {
         Self { exact, starred, rows, read }
     }
 
-    /// The rows that name `key` exactly, or else those with stars that match it, with their positions.
+    /// The rows that name `key` exactly, or else the starred ones that match it, by position.
     fn matching(&self, key: &str) -> impl Iterator<Item = (usize, &'static Row)> {
         let exact = self.exact.get(key);
         let starred = self.starred.iter().take_while(move |_| exact.is_none());

@@ -132,10 +132,12 @@ pub(super) enum RewardModel {
 
 /// Where the actor's `entropy_from_logits_with_chunking` is read.
 pub(super) enum EntropyChunkingFlag {
-    UnderActor,
-    UnderFsdpConfig,
-    /// Under `fsdp_config`, which follows the actor's own unless it is set.
-    UnderFsdpConfigIfSet,
+    /// Directly under `actor`.
+    Outer,
+    /// Under `actor.fsdp_config`.
+    Inner,
+    /// There too, but that key follows the outer one unless it is set.
+    InnerIfSet,
 }
 
 /// The level at which the rollout engine sleeps.
@@ -163,7 +165,7 @@ const VERL_0_5: Verl = Verl {
     fsdp1_heeds_reshard_flag: false,
     wraps_head_alone: false,
     copies_logits: false,
-    entropy_chunking_flag: EntropyChunkingFlag::UnderActor,
+    entropy_chunking_flag: EntropyChunkingFlag::Outer,
     critic_keys: CriticKeys {
         fsdp_prefix: "critic.model.fsdp_config",
         forward_sequences: "critic.forward_micro_batch_size",
@@ -229,7 +231,7 @@ const VERL_0_8: Verl = Verl {
     rollout_code: code::ROLLOUT_0_8,
     workers: Workers::Engine,
     fsdp1_heeds_reshard_flag: true,
-    entropy_chunking_flag: EntropyChunkingFlag::UnderFsdpConfig,
+    entropy_chunking_flag: EntropyChunkingFlag::Inner,
     critic_keys: CriticKeys {
         fsdp_prefix: "critic.fsdp",
         forward_sequences: "critic.ppo_micro_batch_size",
@@ -245,9 +247,44 @@ const VERL_0_9: Verl = Verl {
     defers_reduction: true,
     wraps_head_alone: true,
     copies_logits: true,
-    entropy_chunking_flag: EntropyChunkingFlag::UnderFsdpConfigIfSet,
+    entropy_chunking_flag: EntropyChunkingFlag::InnerIfSet,
     trains_critic_with_inference_budget: true,
     trims_before_hand_over: true,
     streams_fsdp2_export: true,
     ..VERL_0_8
 };
+
+#[cfg(test)]
+mod tests {
+    use shardlock_core::Bytes;
+
+    use super::*;
+    use crate::frameworks::verl::VERL;
+    use crate::read::{Environment, Launch};
+    use crate::{Options, Selection};
+
+    #[test]
+    fn a_fork_is_a_release_with_a_behaviour_changed() {
+        static FORK: Release = Release {
+            name: "fork",
+            since: V0_6,
+            engines: &[vllm([0, 11, 0])],
+            only_by_name: true,
+            recipe: &Verl { sleep_level: SleepLevel::One, ..VERL_0_6 },
+        };
+        let arguments = [
+            "algorithm.adv_estimator=grpo",
+            "actor_rollout_ref.model.path=Qwen/Qwen2.5-0.5B",
+            "actor_rollout_ref.actor.use_dynamic_bsz=true",
+        ];
+        let launch = Launch::from_arguments(&arguments.map(String::from), &Environment::new(), &[]);
+        let job = |from| {
+            let options = Options { from: Some(from), ..Options::new(Bytes::gib(80)) };
+            crate::check(&launch, &options).unwrap().job.file.to_string()
+        };
+        let released = job("verl@0.6".parse().unwrap());
+        let forked = job(Selection { framework: &VERL, release: Some(&FORK) });
+        assert!(released.contains("sleep rollout level=2"));
+        assert_eq!(forked, released.replace(" level=2", ""));
+    }
+}

@@ -157,9 +157,9 @@ impl ModelWriter<'_, '_> {
         let outer = "actor_rollout_ref.actor.entropy_from_logits_with_chunking";
         let inner = "actor_rollout_ref.actor.fsdp_config.entropy_from_logits_with_chunking";
         match self.release.entropy_chunking_flag {
-            EntropyChunkingFlag::UnderFsdpConfig => inner,
-            EntropyChunkingFlag::UnderFsdpConfigIfSet if self.job.keys.is_set(inner) => inner,
-            EntropyChunkingFlag::UnderFsdpConfigIfSet | EntropyChunkingFlag::UnderActor => outer,
+            EntropyChunkingFlag::Inner => inner,
+            EntropyChunkingFlag::InnerIfSet if self.job.keys.is_set(inner) => inner,
+            EntropyChunkingFlag::InnerIfSet | EntropyChunkingFlag::Outer => outer,
         }
     }
 

@@ -48,6 +48,13 @@ impl<T: Copy + PartialEq> Nesting<T> {
         self.open.pop_if(|(innermost, _)| *innermost == construct).is_some()
     }
 
+    /// Closes `construct` if it is the innermost, and otherwise opens `other` at no cost.
+    fn close_or_open(&mut self, construct: T, other: T) {
+        if !self.close(construct) {
+            self.open(other, 1);
+        }
+    }
+
     fn read(&mut self, characters: usize) {
         self.work = self.work.saturating_add(self.cost().saturating_mul(characters));
     }
@@ -82,11 +89,7 @@ pub(super) fn word(text: &str) -> usize {
             '(' if in_expansion => nesting.open('(', PARENTHESIS_REREADS),
             '[' if in_name => nesting.open('[', PARAMETER_INDEX_REREADS),
             '(' | '{' | '[' => nesting.open(character, 1),
-            ')' | '}' | ']' => {
-                if !nesting.close(opener(character)) {
-                    nesting.open(NEVER_CLOSED, 1);
-                }
-            }
+            ')' | '}' | ']' => nesting.close_or_open(opener(character), NEVER_CLOSED),
             '"' => {
                 if nesting.close('"') {
                     double_quotes_open -= 1;
@@ -95,11 +98,7 @@ pub(super) fn word(text: &str) -> usize {
                     double_quotes_open += 1;
                 }
             }
-            '\'' | '`' => {
-                if !nesting.close(character) {
-                    nesting.open(character, 1);
-                }
-            }
+            '\'' | '`' => nesting.close_or_open(character, character),
             _ => {}
         }
         in_name = match character {
