@@ -32,8 +32,8 @@ pub struct Line {
     pub text: String,
     /// It is a trait's method, and has no default.
     pub is_required: bool,
-    /// The crate that defines the item, and its id there.
-    definition: (String, Id),
+    /// The path at which a type, module or function is defined, from the name of its crate on.
+    definition: Vec<String>,
 }
 
 impl Api {
@@ -57,7 +57,7 @@ impl Api {
         let mut canonical = BTreeMap::new();
         for line in &lines {
             let Some(path) = declared_type(&line.text) else { continue };
-            let is_own = line.definition.0 == name;
+            let is_own = line.definition.first() == Some(&name);
             let spelling = if is_own { path } else { path.rsplit("::").next().unwrap_or(path) };
             let first = first_paths.entry(&line.definition).or_insert(spelling);
             canonical.insert(path.to_owned(), (*first).to_owned());
@@ -102,7 +102,6 @@ fn crate_name(json: &str) -> String {
 
 /// A crate's lines, in which every path begins with the name of a crate.
 fn qualified_lines(json: &str, others: &[&str]) -> Result<Vec<Line>> {
-    let name = crate_name(json);
     let docs: Crate = serde_json::from_slice(&std::fs::read(json)?)?;
     let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
     let kind_of = |id: Id| docs.index.get(&id).map(|item| &item.inner);
@@ -120,39 +119,48 @@ fn qualified_lines(json: &str, others: &[&str]) -> Result<Vec<Line>> {
         if is_method && is_in_trait_impl || INCIDENTAL.is_match(&text) {
             continue;
         }
-        let mut inlined = Vec::new();
-        if let Some(ItemEnum::Use(export)) = kind {
-            let source_crate = export.source.split("::").next();
-            if let Some(other) = others.iter().find(|it| Some(&*crate_name(it)) == source_crate) {
-                inlined = reexported(&text, export, qualified_lines(other, others)?);
-            }
-        }
+        let inlined = match kind {
+            Some(ItemEnum::Use(export)) => reexported(&text, export, &docs, others)?,
+            _ => Vec::new(),
+        };
         // A glob's own line says nothing once its items are listed.
         if inlined.is_empty() || !text.ends_with("::*>>") {
             let is_required = matches!(kind, Some(ItemEnum::Function(it)) if !it.has_body);
-            lines.push(Line { text, is_required, definition: (name.clone(), item.id()) });
+            let definition = docs.paths.get(&item.id()).map(|summary| summary.path.clone());
+            lines.push(Line { text, is_required, definition: definition.unwrap_or_default() });
         }
         lines.extend(inlined);
     }
     Ok(lines)
 }
 
-/// Those of another crate's `lines` that `export` names, under the path in its own line.
-fn reexported(own_line: &str, export: &Use, lines: Vec<Line>) -> Vec<Line> {
+/// The lines of what `export` names in one of the `others`, under the path in its own line.
+fn reexported(own_line: &str, export: &Use, docs: &Crate, others: &[&str]) -> Result<Vec<Line>> {
+    // The export may go through other re-exports, so its target is found by where it is defined.
+    let Some(target) = export.id.and_then(|id| docs.paths.get(&id)) else { return Ok(Vec::new()) };
+    let source_crate = target.path.first().map_or("", String::as_str);
+    let Some(json) = others.iter().find(|json| crate_name(json) == source_crate) else {
+        return Ok(Vec::new());
+    };
+    let lines = qualified_lines(json, others)?;
+    let declaration = lines.iter().find(|line| line.definition == target.path);
+    let Some(source) = declaration.and_then(|line| subject(&line.text, source_crate)) else {
+        return Ok(Vec::new());
+    };
+
     let new_path = own_line.trim_start_matches("pub use ");
     let new_path = new_path.split("::<<").next().unwrap_or(new_path);
-    let source = export.source.as_str();
-    let source_crate = source.split("::").next().unwrap_or(source);
     let mut kept = Vec::new();
-    for line in lines {
+    for line in &lines {
         let Some(rest) = subject(&line.text, source_crate).and_then(|it| below(it, source)) else {
             continue;
         };
         if !(export.is_glob && rest.is_empty()) {
-            kept.push(Line { text: with_prefix_replaced(&line.text, source, new_path), ..line });
+            let text = with_prefix_replaced(&line.text, source, new_path);
+            kept.push(Line { text, ..line.clone() });
         }
     }
-    kept
+    Ok(kept)
 }
 
 /// The path of the item of `owner` that a line is about. For an `impl`, that is its type.

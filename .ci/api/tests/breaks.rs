@@ -68,7 +68,12 @@ fn items_may_be_added_and_moved_behind_re_exports() {
         (format!("{RELEASED} pub use a::Size;"), ""),
         ("pub use other::*;".to_owned(), RELEASED),
         (format!("pub use other::a; {outside_a}"), RELEASED),
-        (format!("pub mod a {{ pub use other::a::Size; }} {outside_a}"), RELEASED),
+        (
+            format!(
+                "pub mod a {{ pub use crate::b::Size; }} mod b {{ pub use other::a::Size; }} {outside_a}"
+            ),
+            RELEASED,
+        ),
     ] {
         assert_eq!(complaints("kept", &today, other), "", "{today}");
     }
