@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# GRPO on verl with four cards. It starts, generates and trains once. Adam's state appears inside
+# GRPO on verl with four GPUs. It starts, generates and trains once. Adam's state appears inside
 # that first step, and then leaves no room for the engine to wake.
 #
 #     shardlock check examples/grpo-verl.sh --gpu h100 --from verl@0.6    # fails in step 2

@@ -18,8 +18,11 @@ pub(crate) fn classes(job: &Job) -> impl Iterator<Item = &RankGroup> {
 
 /// What to call a group in a report on its GPUs or its host. Where all are alike, nothing.
 pub(crate) fn label(job: &Job, group: &RankGroup, is_of_host: bool) -> Option<String> {
-    let peers = if is_of_host { job.groups().len() } else { classes(job).count() };
-    (peers > 1).then(|| group.name().to_owned())
+    let is_told_apart = match group.kind() {
+        GroupKind::Class => classes(job).count() > 1,
+        _ => is_of_host,
+    };
+    is_told_apart.then(|| group.name().to_owned())
 }
 
 /// Whether anything about the job is uncertain.

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, in_file};
 /// The longest text that is read. Data sets are held in memory.
 const BYTES_MAX: u64 = 1 << 30;
 
-/// Reads UTF-8, or the UTF-16 that PowerShell writes, with every line ending as `\n`.
+/// Reads UTF-8, or UTF-16 with the byte-order mark that PowerShell writes, with every line ending as `\n`.
 ///
 /// Unlike the reader of job files, it refuses a byte that is not valid: a replacement character in
 /// a prompt would be trained on without a sign.
@@ -26,21 +26,16 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     if is_too_long {
         return Err(in_file(path, "it is larger than 1 GiB; use a part of it"));
     }
-    let wide = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().map(|&pair| unit(pair)).collect();
-        String::from_utf16(&units).map_err(|_| in_file(path, "it is damaged; save it as UTF-8"))
-    };
-    let text = match bytes.first_chunk() {
-        Some([0xff, 0xfe] | [1..=255, 0]) => wide(u16::from_le_bytes)?,
-        Some([0xfe, 0xff] | [0, 1..=255]) => wide(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes).map_err(|error| {
-            let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-            let line = Some(valid.split(|&byte| byte == b'\n').count());
-            let problem = "this line is not UTF-8; save the file as UTF-8".to_owned();
-            Error::File { path: path.to_owned(), line, problem }
-        })?,
-    };
-    Ok(plain(&text))
+    let (text, _, has_invalid_bytes) = encoding_rs::UTF_8.decode(&bytes);
+    let text = plain(&text);
+    // UTF-16 with no byte-order mark is valid UTF-8, with a NUL beside each ASCII letter.
+    let fault = text.find(|c| c == '\0' || has_invalid_bytes && c == char::REPLACEMENT_CHARACTER);
+    if let Some(at) = fault {
+        let line = Some(text[..at].split('\n').count());
+        let problem = "this line is not UTF-8; save the file as UTF-8".to_owned();
+        return Err(Error::File { path: path.to_owned(), line, problem });
+    }
+    Ok(text)
 }
 
 pub(crate) fn read_json(path: &Path) -> Result<Value> {

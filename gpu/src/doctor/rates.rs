@@ -66,7 +66,7 @@ fn link(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
         card.copy(Upload, arena.span(0..len / 2)?, buffer.span(0..len / 2)?)
     })?;
     let slice = vec![1u8; len as usize];
-    let pageable = time(card, "pageable copy to the GPU", len, || {
+    let pageable = time(card, "pageable copy to the card", len, || {
         card.copy(Upload, Span::of(&slice), buffer.all())
     })?;
     let load =
@@ -105,7 +105,8 @@ fn kernels(card: &Card, sample: Bytes) -> Result<Vec<Rate>> {
     let passes = if card.description().backend == Backend::Cuda { 16 } else { 1 };
     let squared = vec![all; passes];
 
-    let plain = time(card, "plain copy within the GPU", len, || card.copy(Compute, first, second))?;
+    let plain =
+        time(card, "plain copy within the card", len, || card.copy(Compute, first, second))?;
     let rates = [
         time(card, "AdamW", len / 4 * 7, || card.adamw(Compute, state, &step))?,
         time(card, "sum of squares", len * passes as u64, || {

@@ -8,7 +8,7 @@ use shardlock_core::Bytes;
 use crate::conformance::Outcome;
 use crate::device::Backend;
 
-pub(super) const PLAIN_UPLOAD: &str = "plain pinned copy to the GPU";
+pub(super) const PLAIN_UPLOAD: &str = "plain pinned copy to the card";
 pub(super) const PLAIN_DOWNLOAD: &str = "plain pinned copy to the host";
 
 /// The result of [`examine`](super::examine).
@@ -49,7 +49,7 @@ pub struct Section {
 /// The median speed of one kind of work.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rate {
-    /// The work.
+    /// The work. Programs find a rate by this, so it keeps its released words, with "card" for GPU.
     pub name: String,
     /// Its speed.
     pub bytes_per_second: u64,
@@ -109,6 +109,7 @@ impl fmt::Display for Section {
             }
         }
         for Rate { name, bytes_per_second, of_plain_copy } in &self.rates {
+            let name = name.replace("the card", "the GPU");
             write!(f, "  {name:<30}{:>8.1} GB/s", *bytes_per_second as f64 / 1e9)?;
             if let Some(it) = of_plain_copy {
                 write!(f, "{:>5.0}% of plain", it * 100.0)?;

@@ -40,4 +40,4 @@ macro_rules! scenarios {
     )*};
 }
 
-scenarios!(card_memory, host_memory, contents, order, ranks, edges);
+scenarios!(gpu_memory, host_memory, contents, order, ranks, edges);

@@ -24,13 +24,14 @@ fn without_weights() -> Folder {
 fn a_bad_prompt_names_its_line() {
     let folder = without_weights();
     let long = |words| json!({ "prompt": "a ".repeat(words), "answer": 1 }).to_string();
-    let cases: [(&[u8], _); 8] = [
+    let cases: [(&[u8], _); 9] = [
         (br#"{"prompt": "a", "#, "this is not JSON (EOF while parsing a value at column 15)"),
         (br#"{"question": "a"}"#, "it has no `prompt`"),
         (br#"{"prompt": 3}"#, "its `prompt` must be some text, or a list of messages"),
         (br#"{"prompt": [{"role": "user"}]}"#, "its `prompt` must be"),
         (br#"{"prompt": "a"}"#, "`reward.rule` needs an `answer`"),
         (b"{\"prompt\": \"caf\xe9\"}", "this line is not UTF-8"),
+        (b"{\0}\0", "this line is not UTF-8"),
         (&long(9).into_bytes(), "its prompt has 11 tokens, and `data.max_prompt_tokens` is 10"),
         (&long(9000).into_bytes(), "its prompt has 18002 bytes"),
     ];
