@@ -4,7 +4,7 @@ use crate::Transition;
 use crate::limits::POOLS_MAX;
 use crate::machine::traffic::traffic;
 use crate::{Allocator, Bytes, CardCopy, Change, Cost, Effects, HostCopy, ModelId};
-use crate::{ModelSpec, Part, PartId, PartState, Pool, PoolId, SaveMode, Spec, State};
+use crate::{ModelSpec, Part, PartId, PartState, Pool, PoolId, Role, SaveMode, Spec, State};
 
 /// Bytes in one pool. Engines are apart because they cannot reuse the trainer's cached blocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -257,6 +257,7 @@ fn cost(model: &ModelSpec, effects: &Effects) -> Cost {
         Transition::Step(_) => costs.step,
         Transition::Sync { options, .. } if options.only_adapter => costs.sync_adapter,
         Transition::Sync { .. } => costs.sync,
+        Transition::Validate(_) if model.role == Role::Critic => costs.forward,
         Transition::Generate(_) | Transition::Validate(_) => costs.generate,
         Transition::Save { .. } | Transition::Resume(_) => costs.checkpoint,
         _ => Cost::default(),

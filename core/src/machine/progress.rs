@@ -8,7 +8,10 @@ use crate::{State, Transition};
 pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
     match effects.transition {
         Transition::Generate(_) => begin_batch(state),
-        Transition::Validate(_) => state.has_validated = true,
+        // A critic's validation makes no samples.
+        Transition::Validate(id) if spec.model(id).is_some_and(|it| it.role != Role::Critic) => {
+            state.has_validated = true;
+        }
         Transition::Step(id) => note_update(spec, state, id, 1),
         // Nobody knows how far a checkpoint is from what an engine holds.
         Transition::Resume(id) => {

@@ -13,7 +13,8 @@ batch may serve several steps. `validate` makes no batch, but a reward model may
 Old log-probs are optional, but if they are taken it must be before the actor's first step on
 that batch. Afterwards they equal the new ones, the importance ratio is always 1, and PPO's
 clipping does nothing. Values likewise come before the critic's first step: afterwards they have
-been fitted to the batch's own returns, which biases the advantages.
+been fitted to the batch's own returns, which biases the advantages. A later pass of the critic that
+only reports on it is `validate critic`.
 
 A job that never generates gets its batches from elsewhere, and this rule does not apply to it,
 unless it has an engine that it never uses.",

@@ -49,7 +49,8 @@ pub enum Transition {
     Sync { from: ModelId, to: ModelId, options: SyncOptions },
     /// `generate E`: makes a training batch. An actor can also generate for itself.
     Generate(ModelId),
-    /// `validate E`: generates without making a batch.
+    /// `validate E`: generates without making a batch. Of a critic, it is a pass whose values
+    /// no update uses.
     Validate(ModelId),
     /// `forward M [adapter=NAME|off] [as=ROLE]`: a pass with no gradients. `purpose` declares
     /// whose result the caller means to compute.

@@ -49,6 +49,7 @@ fn values_come_before_the_critics_step() {
          forward critic; backward critic; step critic"
     );
     assert_eq!(rule(&job, &format!("{stepped}; forward critic")), Some(Rule::PhaseOrder));
+    assert_eq!(rule(&job, &format!("{stepped}; validate critic")), None);
     assert_eq!(rule(&job, &format!("{stepped}; generate actor; forward critic")), None);
 }
 

@@ -351,3 +351,14 @@ def test_removal_leaves_no_trace():
     assert surfaces() == before
     with pytest.raises(InputError, match="not installed"):
         guard.watch("critic", Toy())
+
+
+def test_a_critic_may_run_after_its_step(guard):
+    guard.watch("actor", Toy())
+    guard.watch("critic", critic := Toy(1))
+    guard.watch_engine("rollout", engine := Engine(Toy()), serves="actor")
+    engine.generate(IDS)
+    train(critic, torch.optim.AdamW(critic.parameters()))
+    with torch.no_grad():
+        critic(IDS)
+    assert guard.transitions[-1] == "validate critic"

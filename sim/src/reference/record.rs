@@ -14,7 +14,9 @@ impl ReferenceModel {
             }
             Transition::Reload { engine, checkpoint } => self.remember_reload(engine, checkpoint),
             Transition::Generate(_) => self.batches += 1,
-            Transition::Validate(_) => self.validations += 1,
+            Transition::Validate(id) if self.spec.models[id.index()].role != Role::Critic => {
+                self.validations += 1;
+            }
             Transition::Step(_) | Transition::Resume(_) | Transition::Run(_) => {
                 self.remember_updates(attempt);
             }

@@ -116,6 +116,10 @@ impl<'a> DryRun<'a> {
 
     fn generate(&mut self, id: ModelId) -> Tried {
         let (spec, model) = self.model(id)?;
+        if spec.role == Role::Critic && self.attempt.transition == Transition::Validate(id) {
+            self.spend(spec, spec.costs.forward);
+            return self.read_under(id, AdapterChoice::Own, Location::Gpu);
+        }
         self.spend(spec, spec.costs.generate);
         self.read_under(id, AdapterChoice::Own, Location::Gpu)?;
         let Some(actor) = spec.serves else {

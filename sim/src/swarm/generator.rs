@@ -45,7 +45,7 @@ const VERBS: &[Verb] = &[
         }
     },
     |w| T::Generate(w.such(|m| m.is_engine() || m.role == Role::Actor)),
-    |w| T::Validate(w.engine()),
+    |w| T::Validate(w.such(|m| m.is_engine() || m.role == Role::Critic)),
     |w| {
         let purpose = w.choices.one_in(3).then(|| w.choices.among(Role::ALL)).flatten().copied();
         T::Forward { model: w.such(|model| model.serves.is_none()), adapter: w.adapter(), purpose }

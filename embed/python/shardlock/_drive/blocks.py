@@ -1,5 +1,6 @@
 """What every block of a `Placement` does: vote, make room, measure, and recover from an exception."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -17,6 +18,11 @@ from .residents import Resident, Rollout
 from .update import Update
 from .working import WorkingMemory
 
+_LATE_VALUES = (
+    "`{name}` has been updated on this batch, so these values must not go into the advantages. "
+    'If the pass only reports on it, use `validate("{name}")`.'
+)
+
 
 class Blocks:
     def __init__(
@@ -26,6 +32,7 @@ class Blocks:
         self._working = WorkingMemory(interlock.job.gpu_memory or 0)
         self.label: str | None = None  # Of the block that is open.
         self.open_update: Update | None = None
+        self._has_batch = False
         self.used: set[Resident] = set()  # The models that have run since the last block.
 
     @contextmanager
@@ -62,11 +69,13 @@ class Blocks:
                 self._join_cycle(f"generate {name}")
             if rollout:
                 self._sync_if_behind(rollout)
-            self._mover.follow_plan(f"generate {name}")
-            with self._run(f"{verb} {name}", spec, "generate", agreed):
+            kind = "forward" if verb == "validate" and spec.role == "critic" else "generate"
+            self._mover.follow_plan(f"{kind} {name}")
+            with self._run(f"{verb} {name}", spec, kind, agreed):
                 yield
             if verb == "generate":
                 self._interlock.note_generation()
+                self._has_batch = True
 
     @contextmanager
     def forward(self, name: str, adapter: str | None, tokens: int | None) -> Iterator[None]:
@@ -76,8 +85,19 @@ class Blocks:
             self._interlock.machine.check(work)  # A misspelt adapter must not join the cycle.
             self._join_cycle(work)
             self._mover.follow_plan(work)
+            if self._takes_values_late(work, model):
+                warnings.warn(_LATE_VALUES.format(name=name), RuntimeWarning, stacklevel=3)
+                work = f"validate {name}"
             with self._run(work, model.spec, "forward", agreed):
                 yield
+
+    def _takes_values_late(self, work: str, model: Resident) -> bool:
+        """This only warns, because trainers written for release 0.1 have such passes in `forward`."""
+        if model.parts.role != "critic" or work != f"forward {model.name}" or not self._has_batch:
+            return False
+        # Another rule may hide this one until the critic is on the GPU.
+        self._mover.make_room(work, 0)
+        return self._interlock.broken_rule(work) == "phase-order"
 
     @contextmanager
     def update(self, name: str, tokens: int | None) -> Iterator[None]:

@@ -110,8 +110,6 @@ class WatchedModel:
         self.follow_training_state()
         self._size_optimizers()
         step, judge = f"step {self.name}", self._judge
-        if self._placement(f"{self.name}.grads") == "meta" and self.parts.grads():
-            judge.observe(f"backward {self.name}")
         held = self._optimizers[optimizer].intersection(map(id, optimizers.parameters(optimizer)))
         is_stale = not held.issubset(map(id, self.parts.parameters()))
         if is_stale != (judge.broken_rule(step) == "stale-optimizer"):
@@ -119,6 +117,8 @@ class WatchedModel:
                 self._replace_parameters()
             else:  # It was built again, or pointed at the new parameters as Accelerate does.
                 judge.apply(f"reset-optimizer {self.name}", f"build-optimizer {self.name}")
+        if self._placement(f"{self.name}.grads") == "meta" and self.parts.grads():
+            judge.observe(f"backward {self.name}")
         # Loading a distributed checkpoint takes a step of size zero, to make the state.
         if all(
             isinstance(g.get("lr"), float | int) and not g["lr"] for g in optimizer.param_groups
@@ -177,6 +177,9 @@ class WatchedModel:
             else:
                 self._judge.observe(f"load {name} by=shard")
         if self._is_trained:
+            # The old parameters took their gradients with them.
+            if self._placement(f"{name}.grads") != "meta":
+                self._judge.observe(f"discard {name}.grads")
             self._judge.observe(f"resume {name}")
 
     def _replace_parameters(self) -> None:
