@@ -664,12 +664,11 @@ def test_an_engine_that_keeps_its_cache_or_cannot_sleep_is_reported(monkeypatch)
 
 def test_values_after_the_critics_update_go_in_validate():
     ppo = Ppo()
-    lock = ppo.join(shardlock.Placement(6 * WEIGHTS, device="cpu"), WEIGHTS)
+    lock = ppo.join(shardlock.Placement(TIGHT, device="cpu"), KV)
     ppo.step(lock)
-    ids = torch.tensor([[1, 2, 3]])
     with lock.validate("critic"), torch.no_grad():
-        values = ppo.models["critic"](ids)
+        values = ppo.models["critic"](IDS)
     late = pytest.warns(RuntimeWarning, match="`critic` has been updated on this batch")
     with late, lock.forward("critic"), torch.no_grad():
-        assert torch.equal(ppo.models["critic"](ids), values)
+        assert torch.equal(ppo.models["critic"](IDS), values)
     ppo.step(lock)
