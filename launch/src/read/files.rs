@@ -24,7 +24,9 @@ impl Text {
             .ok_or_else(|| Limit::FILE.exceeded(&at))?;
         let text = Self::new(name, &content);
         if text.content.contains('\0') {
-            return Err(unreadable("is not a text file; save it as UTF-8".into()));
+            let reason =
+                "is not a text file, or is UTF-16 with no byte-order mark; save it as UTF-8";
+            return Err(unreadable(reason.into()));
         }
         if text.content.trim_start().starts_with("```") {
             return Err(unreadable("is inside a Markdown fence; remove that".into()));

@@ -73,6 +73,14 @@ fn known_values_are_those_that_bash_computes() {
             "false || a=1 && b=2; for i in 1; do false; done || c=3; run a=$a b=$b c=$c",
             "a=1 b=2 c=3",
         ),
+        (
+            "n=; for i in {1..7..2}; do n=$n$i; done; run n=$n w=$(echo '{a,b}' | wc -w)",
+            "n=1357 w=1",
+        ),
+        ("v=(a=1 b=2 c=3 d=4); unset 'v[1]' 'v[-1]'; run ${v[@]}", "a=1 c=3"),
+        ("f=1; f() { g=2; }; unset -f f; f; run f=$f g=${g:-0}", "f=1 g=0"),
+        ("declare -i a=1 b; a+=2; b=a*2; run a=$a b=$b c=$(echo a | tr aa 12)", "a=3 b=6 c=2"),
+        ("IFS=', '; g=',0,,2 , 3,'; set -- $g; run n=$# x=$5", "n=5 x=3"),
         ("( ( case x in x) run a=1;; esac ) )", "a=1"),
         ("run a=1 \\\n `# a note` \\\n b=2", "a=1 b=2"),
     ] {
@@ -86,7 +94,13 @@ fn what_only_a_run_could_tell_is_unknown_until_it_is_supplied() {
         (r#"N=$(echo -e "\x34"); run x=$N"#, "x=?N", "N=4", "x=4"),
         ("N=$(printf %d 010); run x=$N", "x=?N", "N=8", "x=8"),
         ("N=$(nvidia-smi -L | wc -l); M=$((N / 2)); run x=$M", "x=?N", "N=8", "x=4"),
-        ("N=$(< cards.txt); run x=$N", "x=?N", "N=8", "x=8"),
+        ("N=$(expr 010 + 1); run x=$N", "x=?N", "N=11", "x=11"),
+        ("N=$(expr 2+3); run x=$N", "x=?N", "N=5", "x=5"),
+        ("N=$(echo 010+1 | bc); run x=$N", "x=?N", "N=11", "x=11"),
+        ("N=$(echo {4..1} | wc -w); run x=$N", "x=?N", "N=4", "x=4"),
+        ("N=$(echo {08..10} | cut -d' ' -f1); run x=$N", "x=?N", "N=08", "x=08"),
+        ("N=$(echo gpu{0,1,2} | wc -w); run x=$N", "x=?N", "N=3", "x=3"),
+        ("N=$(< gpus.txt); run x=$N", "x=?N", "N=8", "x=8"),
         ("if probe; then N=1; else N=2; fi; run x=$N", "x=?N", "N=2", "x=2"),
         ("run x=$GPUS y=1", "x=?GPUS y=1", "GPUS=2", "x=2 y=1"),
         (
@@ -107,7 +121,16 @@ fn what_only_a_run_could_tell_is_unknown_until_it_is_supplied() {
         assert_eq!(passed(script, &[]), unknown, "{script}");
         assert_eq!(passed(script, &[variable]), known, "{script}");
     }
+    assert_eq!(passed("IFS=, read -ra g <<< 0,,2; run x=${#g[@]}", &[]), "x=?g");
     assert_eq!(passed("t=1; [ -d /data ] || { t=2; exit 1; }; run t=$t", &[]), "t=1");
+}
+
+#[test]
+fn an_option_that_changes_what_commands_mean_is_refused() {
+    for option in ["nocasematch", "lastpipe"] {
+        let error = read(&format!("shopt -s {option}\npython -m a.main x=1"), &[]).unwrap_err();
+        assert!(error.to_string().contains(option), "{error}");
+    }
 }
 
 #[test]
@@ -150,6 +173,8 @@ fn each_setting_keeps_its_line_however_the_file_was_saved() {
         };
         assert_eq!([line("a.n"), line("a.b"), line("c")], [2, 4, 7]);
     }
+    let error = read_files(&[("run.sh", &utf16[2..])], &[], hydra).unwrap_err();
+    assert!(error.to_string().contains("UTF-16"), "{error}");
 }
 
 #[test]

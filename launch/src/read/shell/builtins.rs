@@ -18,6 +18,12 @@ impl Shell {
         }
         let texts: Vec<&str> = arguments.iter().map(|field| field.text.as_str()).collect();
         match (name.text.as_str(), texts.as_slice()) {
+            ("shopt", ["-s", options @ ..])
+                if options.iter().any(|option| ["nocasematch", "lastpipe"].contains(option)) =>
+            {
+                let reason = format!("`shopt -s {}` is not supported", options.join(" "));
+                return Err(LaunchError::malformed(&self.at, reason));
+            }
             (":" | "true" | "shopt" | "trap" | "ulimit" | "umask" | "wait", _) => {}
             ("sleep", _) => self.sleeps += 1,
             ("break" | "continue", [loops, ..]) if *loops != "1" => {
@@ -35,9 +41,14 @@ impl Shell {
             }
             ("set", _) => self.set_arguments(arguments),
             ("shift", count) => return self.shift(count),
+            ("unset", ["-f", names @ ..]) => {
+                for name in names {
+                    self.functions.remove(*name);
+                }
+            }
             ("unset", names) => {
                 for name in names {
-                    self.state.variables.remove(*name);
+                    self.unset(name)?;
                 }
             }
             ("cd" | "pushd", [.., folder]) => self.enter(folder),
@@ -64,6 +75,30 @@ impl Shell {
             _ => return self.external(words, streams),
         }
         self.finish(Truth::Yes)
+    }
+
+    /// Removes a variable, or the one item that `name[index]` names.
+    fn unset(&mut self, target: &str) -> Result<()> {
+        let Some((name, index)) = target.strip_suffix(']').and_then(|rest| rest.split_once('['))
+        else {
+            self.state.variables.remove(target);
+            return Ok(());
+        };
+        self.count_access(name)?;
+        if ["@", "*"].contains(&index) {
+            self.state.variable(name).items.clear();
+            return Ok(());
+        }
+        let key = self.key(name, index)?;
+        let items = &mut self.state.variable(name).items;
+        if let Some(doubt) = Mark::first_in(&key) {
+            for (_, field) in items {
+                field.text.push(doubt.0);
+            }
+        } else {
+            items.retain(|(other, _)| *other != key);
+        }
+        Ok(())
     }
 
     fn leave(&mut self, flow: Flow, code: &[&str]) -> Flow {

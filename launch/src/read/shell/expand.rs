@@ -3,6 +3,7 @@
 use brush_parser::word::WordPiece;
 
 use super::state::{Field, Mark};
+use super::tools::has_leading_zero;
 use super::{Result, Shell, parse, work};
 
 /// A run of expanded text.
@@ -55,7 +56,9 @@ impl Shell {
         self.count_work(work::to_copy(&separators))?;
         let mut fields = Vec::new();
         let mut open = None::<Field>;
-        for piece in self.pieces(word, false)? {
+        let pieces = self.pieces(word, false)?;
+        let is_followed = !has_brace_expansion(&pieces);
+        for piece in pieces {
             match piece {
                 Piece::Gap => fields.extend(open.take()),
                 Piece::Bare(text) if text.is_empty() => {}
@@ -63,16 +66,17 @@ impl Shell {
                 Piece::Value { field, quoted: true } => append(&mut open, field),
                 Piece::Value { field, quoted: false } => {
                     self.count_work(field.text.len().saturating_mul(work::to_copy(&separators)))?;
-                    for (index, text) in field.text.split(|c| separators.contains(c)).enumerate() {
-                        fields.extend(open.take_if(|_| index > 0));
-                        if !text.is_empty() {
-                            append(&mut open, Field { text: text.into(), at: field.at.clone() });
-                        }
-                    }
+                    split(&field, &separators, &mut open, &mut fields);
                 }
             }
         }
         fields.extend(open);
+        if !is_followed {
+            let doubt = self.doubt(word);
+            for field in &mut fields {
+                field.text.push(doubt.0);
+            }
+        }
         self.spend(fields.len() * 16)?;
         Ok(fields)
     }
@@ -145,8 +149,52 @@ impl Shell {
         if is_list {
             return Some(inside.split(',').map(String::from).collect());
         }
-        let (first, last) = inside.split_once("..")?;
-        self.sequence(&[first, last])
+        let range: Vec<&str> = inside.split("..").collect();
+        let (first, last, step) = match *range.as_slice() {
+            [first, last] => (first, last, "1"),
+            [first, last, step] => (first, last, step),
+            _ => return None,
+        };
+        // Unlike `seq`, braces count down by themselves, and pad to the width of `01`.
+        if has_leading_zero(first) || has_leading_zero(last) {
+            return None;
+        }
+        self.sequence(&[first, step, last]).filter(|items| !items.is_empty())
+    }
+}
+
+/// Whether the shell would make several words of these pieces, as it does of `a.{b,c}=1`.
+fn has_brace_expansion(pieces: &[Piece]) -> bool {
+    let bare = pieces.iter().map(|piece| match piece {
+        Piece::Bare(text) => text.as_str(),
+        _ => "_",
+    });
+    let bare: String = bare.collect();
+    let inside = bare.split_once('{').and_then(|(_, rest)| rest.rsplit_once('}'));
+    inside.is_some_and(|(inside, _)| inside.contains(',') || inside.contains(".."))
+}
+
+/// Splits `value` into the word that is `open` and those after it. Blanks run together, but each
+/// other separator ends a word of its own, so `1,,3` has an empty one.
+fn split(value: &Field, separators: &str, open: &mut Option<Field>, fields: &mut Vec<Field>) {
+    let word = |text: &str| Field { text: text.into(), at: value.at.clone() };
+    let is_separator = |c: char| separators.contains(c);
+    let mut was_ended_by_blank = false;
+    for run in value.text.split_inclusive(is_separator) {
+        let text = run.trim_end_matches(is_separator);
+        if !text.is_empty() {
+            append(open, word(text));
+        }
+        let Some(separator) = run.chars().next_back().filter(|&c| is_separator(c)) else { break };
+        if let Some(ended) = open.take() {
+            fields.push(ended);
+            was_ended_by_blank = separator.is_whitespace();
+        } else if !separator.is_whitespace() {
+            if !was_ended_by_blank {
+                fields.push(word(""));
+            }
+            was_ended_by_blank = false;
+        }
     }
 }
 

@@ -68,7 +68,8 @@ fn characters(set: &str) -> Option<Vec<char>> {
 
 fn translate(from: &[char], to: &[char], input: &str) -> Option<String> {
     let last = to.last()?;
-    let image = |c| from.iter().position(|&other| other == c).map(|at| *to.get(at).unwrap_or(last));
+    let image =
+        |c| from.iter().rposition(|&other| other == c).map(|at| *to.get(at).unwrap_or(last));
     Some(input.chars().map(|c| image(c).unwrap_or(c)).collect())
 }
 

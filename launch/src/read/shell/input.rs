@@ -48,7 +48,7 @@ impl Shell {
                 self.set(name, input.trim().into());
                 self.finish(Truth::No)
             }
-            (["-a" | "-ra", name], _, Some(line)) => {
+            (["-a" | "-ra", name], _, Some(line)) if !has_empty_field(line, &separators) => {
                 let items = line.split(is_separator).filter(|item| !item.is_empty());
                 let fields: Vec<Field> = items.map(|item| self.field(item)).collect();
                 let variable = self.state.variable(name);
@@ -105,4 +105,10 @@ impl Shell {
             }
         }
     }
+}
+
+/// Whether splitting gives an empty word, as `1,,3` does. Separators that are blank never do.
+fn has_empty_field(text: &str, separators: &str) -> bool {
+    let is_hard = |c: char| !c.is_whitespace() && separators.contains(c);
+    text.rsplit(is_hard).skip(1).any(|field| field.trim().is_empty())
 }

@@ -104,8 +104,11 @@ impl Shell {
         if array.is_some_and(|array| array.associative) {
             return Ok(text);
         }
-        let length = array.map_or(0, |array| array.items.len() as i64);
-        let from_start = |index: i64| if index < 0 { index + length } else { index }.to_string();
+        // A negative index counts back from past the last item, whatever gaps the array has.
+        let last = array.and_then(|array| array.items.last()?.0.parse::<i64>().ok());
+        let end = last.map_or(0, |last| last.saturating_add(1));
+        let from_start =
+            |index: i64| if index < 0 { index.saturating_add(end) } else { index }.to_string();
         Ok(self.calculate(&text)?.map_or_else(Mark::text, from_start))
     }
 

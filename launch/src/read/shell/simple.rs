@@ -171,11 +171,19 @@ impl Shell {
             AssignmentName::ArrayElementName(_, index) => self.key(name, index)?,
         };
         let mut text = self.string(&word.value)?;
+        let variable = self.state.variables.get(name);
+        let is_integer = variable.is_some_and(|variable| variable.integer);
         if assignment.append
-            && let Some(before) = self.state.variables.get(name).and_then(|v| v.get(&key))
+            && let Some(before) = variable.and_then(|variable| variable.get(&key))
         {
+            if is_integer && !text.is_empty() {
+                text = format!("+({text})");
+            }
             text.insert_str(0, &before.text);
             self.spend(text.len())?;
+        }
+        if is_integer {
+            text = self.calculate(&text)?.map_or_else(Mark::text, |number| number.to_string());
         }
         let field = self.supplied(name, text);
         let variable = self.state.variable(name);
@@ -264,10 +272,12 @@ impl Shell {
             let saved = self.saved(&name);
             if local && let Some(hidden) = self.hidden.last_mut() {
                 hidden.push(saved);
+                self.state.variable(&name).integer = false;
             }
             let variable = self.state.variable(&name);
             variable.exported |= builtin == "export" || options.contains('x');
             variable.associative |= options.contains('A');
+            variable.integer |= options.contains('i');
             match (item, value) {
                 (Item::AssignmentWord(assignment, _), _) => self.assign(assignment)?,
                 (_, Some(value)) => self.set(&name, value),

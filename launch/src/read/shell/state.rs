@@ -89,6 +89,8 @@ pub(super) struct Variable {
     pub array: bool,
     pub associative: bool,
     pub exported: bool,
+    /// `declare -i`: what is assigned to it is a formula.
+    pub integer: bool,
 }
 
 impl Variable {
@@ -128,7 +130,9 @@ impl Variable {
         if self.texts().eq(other.texts()) {
             return Self { exported, ..self.clone() };
         }
-        let mut joined = Self { exported, array: self.array || other.array, ..Self::default() };
+        let array = self.array || other.array;
+        let integer = self.integer || other.integer;
+        let mut joined = Self { exported, array, integer, ..Self::default() };
         if joined.array {
             for field in either_list(&self.fields(), &other.fields(), doubt) {
                 joined.push(field);

@@ -53,7 +53,9 @@ impl Shell {
                 self.seq(range, option.get(2..)?)?
             }
             ["seq", range @ ..] => self.seq(range, "\n")?,
-            ["expr", terms @ ..] => self.integer(&terms.join(" "))?,
+            ["expr", terms @ ..] if terms.iter().all(|term| is_one_term(term)) => {
+                self.integer(&terms.join(" "))?
+            }
             ["bc"] => self.integer(streams.known_input()?.trim())?,
             _ if words.iter().copied().chain(streams.input.as_deref()).any(asks_device_name) => {
                 self.assume_nvidia();
@@ -86,8 +88,11 @@ impl Shell {
         Some(items)
     }
 
+    /// The formulas on which `expr` and `bc` agree with the shell, which alone reads `010` as octal.
     fn integer(&mut self, formula: &str) -> Option<String> {
-        let plain = formula.chars().all(|c| c.is_ascii_digit() || " +-*/%()".contains(c));
+        let plain = formula.chars().all(|c| c.is_ascii_digit() || " +-*/%()".contains(c))
+            && !formula.contains("**")
+            && !formula.split(|c: char| !c.is_ascii_digit()).any(has_leading_zero);
         Some(plain.then(|| self.calculate(formula))?.ok()?.ok()?.to_string())
     }
 
@@ -111,6 +116,16 @@ impl Shell {
         let note = "the script probes for the kind of device, which is taken to be NVIDIA";
         self.trace.assumptions.insert(note.into());
     }
+}
+
+/// `expr` computes only with terms that are words of their own, and prints `2+3` as it is.
+fn is_one_term(word: &str) -> bool {
+    word.len() == 1 || word.parse::<i64>().is_ok()
+}
+
+pub(super) fn has_leading_zero(number: &str) -> bool {
+    let digits = number.trim_start_matches('-');
+    digits.len() > 1 && digits.starts_with('0')
 }
 
 fn asks_device_name(code: &str) -> bool {
