@@ -163,12 +163,14 @@ fn a_streamed_model_crosses_the_link_once_for_each_micro_batch() {
 
 #[test]
 fn a_micro_batch_needs_a_sequence() {
-    let refusal = |micro_batches: u32| {
-        let batch = format!("[batch]\nsequences = 12\nmicro_batches = {micro_batches}");
-        let load = T::Load { model: ACTOR, by: HostCopy::Shard };
-        first_refusal(&small("", "", &batch).unwrap(), &[load]).map(|violation| violation.rule)
-    };
-    assert_eq!([2, 3, 4].map(refusal), [None, None, Some(Rule::Indivisible)]);
+    for key in ["micro_batches", "forward_micro_batches"] {
+        let refusal = |count: u32| {
+            let batch = format!("[batch]\nsequences = 12\n{key} = {count}");
+            let load = T::Load { model: ACTOR, by: HostCopy::Shard };
+            first_refusal(&small("", "", &batch).unwrap(), &[load]).map(|violation| violation.rule)
+        };
+        assert_eq!([2, 3, 4].map(refusal), [None, None, Some(Rule::Indivisible)], "{key}");
+    }
 }
 
 #[test]

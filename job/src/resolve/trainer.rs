@@ -41,13 +41,13 @@ impl Trainer<'_> {
         }
         let settings = Range::try_from_fn(|end| self.settings(end))?;
         let adapters = self.adapters(names)?;
-        let divisions = self.divisions(&settings.low)?;
         let teacher = self.teacher(all, library)?;
         let forward_micro_batches = self.count(
             table.forward_micro_batches,
             self.batch.forward_micro_batches,
             "forward_micro_batches",
         )?;
+        let divisions = self.divisions(&settings.low, forward_micro_batches)?;
 
         let architecture = self.architecture;
         let allocator = self.allocator();
@@ -212,7 +212,11 @@ impl Trainer<'_> {
     }
 
     /// How the pool's ranks and the batch's sequences must divide.
-    fn divisions(&self, settings: &Settings) -> Result<Vec<Division>, JobError> {
+    fn divisions(
+        &self,
+        settings: &Settings,
+        forward_micro_batches: Option<u32>,
+    ) -> Result<Vec<Division>, JobError> {
         let count = |value, name| positive(value, &Key::of(["batch", name]));
         let in_batch = count(self.batch.sequences, "sequences")?;
         let in_step = count(self.batch.mini_batch_sequences, "mini_batch_sequences")?.or(in_batch);
@@ -227,6 +231,9 @@ impl Trainer<'_> {
         require(Divided::Ranks, ranks, dims.cp);
         if let Some(sequences) = in_batch {
             require(Divided::Sequences, sequences, data_parallel);
+            if let Some(micro_batches @ 2..) = forward_micro_batches {
+                require(Divided::NonEmptyMicroBatches, sequences / data_parallel, micro_batches);
+            }
         }
         if let Some(sequences) = in_step.filter(|_| settings.trained) {
             require(Divided::Sequences, sequences, data_parallel);
