@@ -296,3 +296,12 @@ fn what_is_no_format_says_how_to_write_one() {
     let error = read(&format!("{DEFAULTS}format = 1")).unwrap_err().to_string();
     assert!(error.contains("above its first table"), "{error}");
 }
+
+#[test]
+fn utf16_with_no_mark_is_named_as_the_cause() {
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let bytes = DEFAULTS.encode_utf16().flat_map(unit).collect();
+        let error = read(&String::from_utf8(bytes).unwrap()).unwrap_err().to_string();
+        assert!(error.contains("UTF-16"), "{error}");
+    }
+}

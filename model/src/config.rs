@@ -130,6 +130,8 @@ fn explain_syntax(text: &str, error: &serde_json::Error) -> String {
     let starts = |marks: &[&str]| marks.iter().any(|mark| rest.starts_with(mark));
     let cause = if text.trim().is_empty() {
         "the file is empty"
+    } else if text.contains('\0') {
+        "this is not text, or is UTF-16 with no byte-order mark; save it as UTF-8"
     } else if text.starts_with("version https://git-lfs") {
         "this is a Git LFS pointer; run `git lfs pull`"
     } else if text.trim_start().starts_with('<') {

@@ -13,7 +13,7 @@ pub(super) fn syntax_error(message: &str, line: &str) -> JobError {
             .help(format!("blocks nest at most {NESTING_MAX} deep"));
     }
     let help = if line.contains('\0') {
-        "this line has a NUL character; save the file as UTF-8"
+        "this line has a NUL, as UTF-16 with no byte-order mark does; save the file as UTF-8"
     } else if line.contains(['“', '”', '‘', '’']) {
         "this line has typographic quotes; replace them with straight ones"
     } else if line.chars().any(|c| !c.is_ascii() && (c.is_whitespace() || is_invisible(c))) {

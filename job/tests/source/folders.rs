@@ -58,7 +58,7 @@ fn a_config_saved_as_utf16_or_latin1_reads_the_same() {
     }
     let unmarked = units().flat_map(u16::to_le_bytes).collect();
     let error = read(&folder(&[("config.json", unmarked)]), "models/tiny").unwrap_err();
-    assert!(error.contains("config.json"), "{error}");
+    assert!(error.contains("config.json") && error.contains("UTF-16"), "{error}");
 }
 
 #[test]
