@@ -100,6 +100,8 @@ fn what_only_a_run_could_tell_is_unknown_until_it_is_supplied() {
         ("N=$(echo {4..1} | wc -w); run x=$N", "x=?N", "N=4", "x=4"),
         ("N=$(echo {08..10} | cut -d' ' -f1); run x=$N", "x=?N", "N=08", "x=08"),
         ("N=$(echo gpu{0,1,2} | wc -w); run x=$N", "x=?N", "N=3", "x=3"),
+        ("set -- $(probe); N=$#; run x=$N", "x=?N", "N=8", "x=8"),
+        ("g=($(probe) 7); N=${#g[@]}; run x=$N", "x=?N", "N=8", "x=8"),
         ("N=$(< gpus.txt); run x=$N", "x=?N", "N=8", "x=8"),
         ("if probe; then N=1; else N=2; fi; run x=$N", "x=?N", "N=2", "x=2"),
         ("run x=$GPUS y=1", "x=?GPUS y=1", "GPUS=2", "x=2 y=1"),

@@ -174,7 +174,7 @@ impl Shell {
             Special::AllPositionalParameters { concatenate } => {
                 return self.all(self.state.arguments.to_vec(), *concatenate);
             }
-            Special::PositionalParameterCount => self.state.arguments.len().to_string(),
+            Special::PositionalParameterCount => count_of(&self.state.arguments),
             Special::ShellName => self.script.to_string(),
             Special::LastExitStatus => match self.state.status {
                 Truth::Yes => "0".into(),
@@ -193,9 +193,7 @@ impl Shell {
                 let text = match self.look_up(parameter, *indirect)? {
                     Held::Unset(_) => "0".to_owned(),
                     Held::One(field) => known_or(&field.text, field.text.chars().count()),
-                    Held::Many(all) => {
-                        known_or(all.last().map_or("", |last| &last.text), all.len())
-                    }
+                    Held::Many(all) => count_of(&all),
                 };
                 Ok(Held::One(self.field(text)))
             }
@@ -311,6 +309,12 @@ fn is_blank(pattern: &Option<String>) -> bool {
 
 fn known_or(text: &str, count: usize) -> String {
     Mark::first_in(text).map_or_else(|| count.to_string(), Mark::text)
+}
+
+/// How many fields there are. Unknown text may stand for any number of them.
+fn count_of(fields: &[Field]) -> String {
+    let unknown = fields.iter().find_map(|field| Mark::first_in(&field.text));
+    unknown.map_or_else(|| fields.len().to_string(), Mark::text)
 }
 
 /// Negative numbers count from the end.
