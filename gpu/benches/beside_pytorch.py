@@ -61,7 +61,7 @@ def cast(case: Case, source: str, target: str) -> Work:
 
 
 def flat(case: Case, direction: str) -> Work:
-    """Card memory is fresh for each onload, and host memory is reused, as ours are."""
+    """GPU memory is fresh for each onload, and host memory is reused, as ours are."""
     source, target = case.ends(direction)
     before = case.flat(source)
     if direction == "onload":

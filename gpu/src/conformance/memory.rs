@@ -56,7 +56,7 @@ fn touch_only_their_ranges(card: &Card) -> CheckResult {
     card.copy(Stream::Compute, buffer.span(501..1502)?, arena.all())?;
     card.copy(Stream::Compute, arena.span(400..1001)?, buffer.span(9_999_399..10_000_000)?)?;
     expected.copy_within(901..1502, 9_999_399);
-    same_bits("card", &download(card, buffer.all())?, &expected)?;
+    same_bits("GPU", &download(card, buffer.all())?, &expected)?;
     same_bits("pinned to a slice", &download(card, arena.all())?, &expected[501..1502])
 }
 
