@@ -27,6 +27,10 @@ class Interlock:
         self.job = job
         self.machine = _native.Machine(job)
         self.recent: deque[str] = deque(maxlen=1000)
+        # What the user could change, in their trainer's own settings, if memory runs out. A key is
+        # a model or a part ("ref", "actor.optimizer", "rollout.kv"), for when that lies on the GPU,
+        # or a piece of work ("backward actor"), for when memory runs out in it.
+        self.remedies: dict[str, str] = {}
         self._begun: str | None = None
         self._suspended: deque[str | None] = deque()
         self._journal: Path | None = None

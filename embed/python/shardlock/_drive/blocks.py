@@ -14,7 +14,8 @@ from ..errors import InputError
 from . import setup
 from .meter import metering
 from .mover import Mover
-from .residents import Resident, Rollout
+from .residents import Resident
+from .rollout import Rollout
 from .update import Update
 from .working import WorkingMemory
 

@@ -14,7 +14,8 @@ from .cycle import Cycle
 from .engine_sizes import EngineSizes
 from .gpu_memory import GpuMemory
 from .link import Link
-from .residents import Resident, Rollout
+from .residents import Resident
+from .rollout import Rollout
 from .traffic import Traffic
 
 _COPIES = ("onload ", "offload ")

@@ -21,7 +21,8 @@ from .blocks import Blocks
 from .export import Export
 from .hooks import Hooks
 from .mover import Mover
-from .residents import Loader, Resident, Rollout
+from .residents import Resident
+from .rollout import Loader, Rollout
 
 
 class Placement:

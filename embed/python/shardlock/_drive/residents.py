@@ -1,7 +1,5 @@
-"""The models and engines that a `Placement` has been given."""
+"""A model that a `Placement` has been given."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from weakref import WeakSet
 
 import torch
@@ -13,37 +11,12 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._job import Model
 from .._torch import fsdp, optimizers
-from .._torch.engine import Engine
 from .._torch.module_parts import ModuleParts
 from .._torch.tensors import by_storage, checksum, is_dense, local
-from ..errors import InputError, StaleKv
+from ..errors import InputError
 from .accumulators import wrapped_on_host
-from .export import Export
 from .host_buffer import ALIGNMENT_BYTES, HostBuffer, buffer_bytes, versions
 from .link import Link
-
-Loader = Callable[[Iterable[tuple[str, Tensor]]], object]
-
-
-@dataclass
-class Rollout:
-    spec: Model
-    engine: Engine
-    export: Export
-    load_weights: Loader
-    rewrites: int = 0  # The actor's count at the last sync.
-
-    def sync(self, card: torch.device) -> None:
-        tensors = self.export.tensors(card)
-        self.load_weights(tensors)
-        for _ in tensors:  # A loader that stops early would leave the other ranks in a gather.
-            pass
-        if self.engine.has_prefix_cache() and self.engine.outer.reset_prefix_cache() is False:
-            raise StaleKv(
-                f"sync {self.spec.serves} {self.spec.name}",
-                f"`{self.spec.name}` would not reset its prefix cache",
-                "finish or abort its requests before the end of each block",
-            )
 
 
 class Resident:
