@@ -9,10 +9,11 @@ trap 'rm -rf "$scratch"' EXIT
 
 # TRL and the tools go on top of the shared PyTorch.
 tools=$SHARDLOCK_CI_CACHE/python-package
-if [ ! -e "$tools/complete" ]; then
+packages=(trl==1.20.0 torchao==0.18.0 pytest maturin)
+if [ "$(cat "$tools/complete" 2>/dev/null)" != "${packages[*]}" ]; then
   "$PYTHON" -m venv --clear --system-site-packages "$tools"
-  "$tools/bin/pip" install --quiet --no-compile trl==1.20.0 pytest maturin
-  touch "$tools/complete"
+  "$tools/bin/pip" install --quiet --no-compile "${packages[@]}"
+  echo "${packages[*]}" >"$tools/complete"
 fi
 
 # Unoptimised, and beside the root workspace, whose dependencies are built already.
@@ -39,7 +40,7 @@ done
 "$tools/bin/pip" install --quiet --target installed wheels/*.whl
 export PYTHONPATH=$scratch/installed
 # Tests that need these would only be skipped.
-"$tools/bin/python" -c 'import datasets, peft, shardlock.trl, trl.generation.vllm_generation'
+"$tools/bin/python" -c 'import datasets, peft, shardlock.trl, torchao, trl.generation.vllm_generation'
 "$tools/bin/python" -m pytest --quiet -p no:cacheprovider
 # It counts bytes, and fails if it misses its target. They move in the same proportions with fewer layers.
 "$tools/bin/python" benches/bench.py drive --layers 2 --tokens 8
