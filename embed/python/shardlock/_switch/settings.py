@@ -30,14 +30,14 @@ class Settings:
     gpu_memory: int | None = None
     timeout_seconds: float = 600
 
-    def install(self, kind: type[AnyGuard], group: str = "") -> AnyGuard:
+    def install(self, kind: type[AnyGuard], journal: Path | None = None) -> AnyGuard:
         """Makes this process's guard and installs it. Call it once the process group exists.
 
         Args:
-            group: A subfolder for the journals, where a run has several process groups.
+            journal: A file in a folder that this run has claimed. The default is to claim one.
         """
-        folder = self.journal_folder
-        journal = None if folder is None else journals.claim(folder / group)
+        if journal is None and self.journal_folder is not None:
+            journal = journals.claim(self.journal_folder)
         guard = kind(self.gpu_memory, warn=self.warn, journal=journal, timeout=self.timeout_seconds)
         guard.install()
         attendance.attend()
