@@ -26,6 +26,7 @@ __all__ = [
     "StepOrder",
     "UndefinedWeights",
     "UnshardedReload",
+    "UnwatchedWarning",
     "Violation",
     "ViolationWarning",
     "WrongAdapter",
@@ -77,6 +78,10 @@ class Fault(RuntimeError):
 
 class ViolationWarning(RuntimeWarning):
     """A violation under a guard that only warns. Its one argument is the `Violation`."""
+
+
+class UnwatchedWarning(RuntimeWarning):
+    """A model or an engine that is not watched, under a guard that is meant to find them all."""
 
 
 class Indivisible(Violation):

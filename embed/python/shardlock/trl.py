@@ -65,7 +65,7 @@ class Guard(guard.Guard):
     def _watch_once(self, name: str, module: Any, role: str, shards: int) -> None:
         if not isinstance(module, nn.Module) or any(model.name == name for model in self._models):
             return
-        if not any(id(child) in self._entries for child in module.modules()):
+        if self._name_of(module) is None:
             self.watch(name, module, role=role, shards=shards)
 
     def _shards(self) -> int:

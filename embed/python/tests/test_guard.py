@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from toys import WEIGHTS, Engine, Toy, llama, same, shard, train, with_lora
 
 import shardlock
@@ -146,6 +146,35 @@ def test_a_rank_that_gets_its_weights_from_another(cpu_mesh, guard, streamed):
     train(model, torch.optim.AdamW(model.parameters()))
     assert guard.transitions[:2] == ["shard actor", "fill actor"]
     assert guard.transitions[-1] == "step actor"
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float64])
+def test_accumulation_without_reduction_discards_nothing(cpu_mesh, guard, reduce_dtype):
+    guard.watch("actor", model := Toy(), shards=2)
+    shard(model, mesh=cpu_mesh, mp_policy=MixedPrecisionPolicy(torch.float32, reduce_dtype))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def update(*reductions):
+        for reduces in reductions:
+            model.set_requires_gradient_sync(reduces)
+            model(IDS).sum().backward()
+            assert "actor.grads" in guard.holders()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    update(False, False, True)
+    assert guard.transitions[-4:] == [*["backward actor defer"] * 2, "backward actor", "step actor"]
+    with pytest.raises(errors.StepOrder, match="not been reduced"):
+        update(True, False)
+
+
+def test_one_backward_through_two_passes_discards_nothing(guard):
+    guard.watch("actor", model := Toy())
+    sum(output.sum() for output in [model(IDS), model(IDS)][::-1]).backward()
+    model.zero_grad()
+    model(IDS).sum().backward()
+    backward = "backward actor"
+    assert guard.transitions[-4:] == [backward, backward, "discard actor.grads", backward]
 
 
 def distil(actor, ref, bug):

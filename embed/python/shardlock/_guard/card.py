@@ -1,10 +1,14 @@
 """Which kind of device is the GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from operator import attrgetter
 
 from torch import Tensor
 
 from .._torch.tensors import Device, card_type
+
+# These take a fraction of the time of `Tensor.device`, which makes an object.
+_QUICK_TESTS = {"cuda": attrgetter("is_cuda"), "cpu": attrgetter("is_cpu")}
 
 
 class Card:
@@ -18,9 +22,15 @@ class Card:
         if not self._is_named and self.kind == "cpu" and kind != "meta":
             self.kind = kind
 
-    def kinds(self, tensors: Iterable[Tensor]) -> set[str]:
-        # `type` makes a string each time, which would be most of the cost.
-        kinds = {device.type for device in {tensor.device for tensor in tensors}}
+    def kinds(self, tensors: Sequence[Tensor]) -> set[str]:
+        kinds = _kinds(tensors)
         for kind in kinds:
             self.notice(kind)
         return kinds
+
+
+def _kinds(tensors: Sequence[Tensor]) -> set[str]:
+    for kind, is_there in _QUICK_TESTS.items():
+        if tensors and all(map(is_there, tensors)):
+            return {kind}
+    return {device.type for device in {tensor.device for tensor in tensors}}

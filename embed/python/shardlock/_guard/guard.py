@@ -1,7 +1,7 @@
 """Intercepts PyTorch's own calls, and asks the machine before each."""
 
 import gc
-import os
+import warnings
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakSet
@@ -16,15 +16,19 @@ from .._interlock import StrPath
 from .._job import Job, Model, count
 from .._torch import optimizers
 from .._torch.engine import Engine
-from .._torch.module_parts import ModuleParts, default_role
-from .._torch.ranks import is_about_to_communicate, position
+from .._torch.module_parts import default_role
+from .._torch.ranks import is_about_to_communicate, launched_position, position
 from .._torch.tensors import Device, budget, tensors_in
-from ..errors import InputError, Violation
+from ..errors import InputError, UnwatchedWarning, Violation
+from . import announcements
 from .card import Card
 from .engine import WatchedEngine
 from .judge import Judge
 from .model import WatchedModel
 from .patches import Around, Patches
+from .roster import EngineWatcher, Roster
+from .unwatched import Unwatched
+from .weak_parts import WeakParts
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -34,6 +38,7 @@ class Guard:
     """Watches a trainer that makes its own moves, and stops the one that breaks a rule.
 
     Use it in a `with`, or call `install` and `remove`. Models that it does not watch are left alone.
+    It keeps no model or engine alive.
 
     Args:
         gpu_memory: What one GPU may hold, as "80GiB" or in bytes. The default is no limit.
@@ -41,10 +46,14 @@ class Guard:
         device: The kind of GPU. The default is whatever accelerator is used, or else the CPU.
         journal: A file to record the run in, for `shardlock replay`.
         timeout: Seconds that a rank waits for the others before a sharded model's collectives.
+        announce: Say on stderr what it watches, and warn of any model or engine that it does not.
     """
 
     installed: ClassVar["Guard | None"] = None
     """The process's guard, for code that has no other way to reach it."""
+
+    # A subclass that finds a trainer's models by itself warns of those that it has missed.
+    _finds_everything: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -54,14 +63,15 @@ class Guard:
         device: Device | None = None,
         journal: StrPath | None = None,
         timeout: float = 600,
+        announce: bool = False,
     ) -> None:
         job = Job(gpu_memory=budget("gpu_memory", gpu_memory))
         self._judge = Judge(job, warn, timeout, self._notice_departures)
         self._card, self._journal = Card(device), journal
         self._patches = Patches()
-        self._models: list[WatchedModel] = []
-        self._engines: list[WatchedEngine] = []
-        self._entries: dict[int, WatchedModel] = {}
+        self._roster, self._announces = Roster(self._judge), announce
+        self._unwatched: Unwatched | None = None
+        self._warnings: set[str] = set()
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         # Models that are inside a call of ours, so that what it calls in turn is not counted.
         self._busy: set[WatchedModel] = set()
@@ -73,9 +83,7 @@ class Guard:
         if Guard.installed is not None or not self._patches.is_active:
             raise InputError("a process has one guard at a time, and a guard is installed once")
         if self._journal is not None:
-            # A guard may be installed before there is a process group.
-            launched = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-            self._judge.open_journal(self._journal, *max(position(), launched, key=lambda p: p[1]))
+            self._judge.open_journal(self._journal, *launched_position())
         patches = self._patches
         if not patches.wrap_inside(fully_shard, self._shard):
             raise InputError(f"`fully_shard` cannot be watched in torch {torch.__version__}")
@@ -86,17 +94,27 @@ class Guard:
         patches.wrap(torch.autograd, "backward", self._explained)
         patches.on_removal(register_optimizer_step_pre_hook(self._before_step).remove)
         # PyTorch keeps no list of the optimizers that were built before now.
-        self._optimizers.update(o for o in gc.get_objects() if issubclass(type(o), Optimizer))
+        objects = gc.get_objects()
+        self._optimizers.update(o for o in objects if issubclass(type(o), Optimizer))
+        if self._announces or self._finds_everything:
+            self._unwatched = Unwatched(self._roster, patches, self._cannot_watch)
+            self._unwatched.install(objects)
         Guard.installed = self
+        self._say(announcements.of_guard(self._judge.job, self._judge._journal))
         return self
 
     def remove(self) -> None:
         """Puts back everything that was wrapped, and lets go of the models."""
-        self._patches.remove()
-        self._judge.close()
-        self._models, self._engines, self._entries = [], [], {}
-        if Guard.installed is self:
-            Guard.installed = None
+        unwatched, self._unwatched = self._unwatched, None
+        try:
+            if unwatched:
+                unwatched.notice_engines()
+        finally:  # The warning may be an error.
+            self._roster.close()
+            self._patches.remove()
+            self._judge.close()
+            if Guard.installed is self:
+                Guard.installed = None
 
     def __enter__(self) -> "Self":
         return self.install()
@@ -117,32 +135,41 @@ class Guard:
     ) -> None:
         """Watches a model, best from before it is moved, sharded or given an optimizer.
 
+        It takes the place of any other model of that name.
+
         Args:
             role: actor, critic, ref, reward or teacher. The default is `name`.
             shards: How many ranks it is going to be sharded over.
             adapters: The roles of PEFT adapters that are not named after theirs.
         """
         self._require_installed()
-        parts = ModuleParts(name, module, default_role(name, role), adapters or {})
-        parts.refuse_overlap(model.parts for model in self._models)
+        parts = WeakParts(name, module, default_role(name, role), adapters or {})
         spec = Model(name, parts.role, count("shards", shards, 1, 2**31))
+        self._roster.drop_collected()
+        for other in self._roster.sharing(module):
+            if other.name != name:
+                raise InputError(
+                    f"`{name}` shares parameters with `{other.name}`, so they cannot be "
+                    "placed apart; make them one model, with adapters for its roles"
+                )
+            if other.parts.role == parts.role and other.parts.is_within(module):
+                # The same model, perhaps newly wrapped, so what it has been through still counts.
+                other.survey(module, adapters)
+                other.follow()
+                return
         parts.measure(spec, shards)
         job = self._judge.job
         job.ranks = max(job.ranks, position()[1], shards)
-        self._judge.add(spec)
-        model = WatchedModel(self._judge, parts, spec, self._card)
-        self._models.append(model)
-        for entry in parts.entries:
-            self._entries[id(entry)] = model
-            # On the class, so that a copy or a pickle of the model carries nothing of ours.
-            self._patches.wrap(type(entry), "__call__", self._pass)
-            for method in ("generate", "generate_batch"):
-                self._patches.wrap(type(entry), method, self._generate)
-        model.measure()
-        model.follow()
-        for optimizer in list(self._optimizers):
-            if hasattr(optimizer, "param_groups") and model.claim(optimizers.unwrap(optimizer)):
+        model = WatchedModel(self._judge, parts, spec, self._card, self._intercept)
+        model.outdates_engines = self._roster.add_model(model)
+        model.survey()
+        parameters = model.follow()
+        self._say(announcements.of_model(model))
+        for optimizer in map(optimizers.unwrap, list(self._optimizers)):
+            if hasattr(optimizer, "param_groups") and model.claim(optimizer, parameters):
                 model.bind()
+        if self._unwatched:
+            self._unwatched.look(is_due=True)
 
     def watch_engine(
         self,
@@ -155,7 +182,7 @@ class Guard:
         max_lag: int = 0,
         dummy: bool = False,
     ) -> None:
-        """Watches an engine with vLLM's calls.
+        """Watches an engine with vLLM's calls. It takes the place of any other of that name.
 
         Args:
             serves: The actor whose weights it generates with.
@@ -166,10 +193,13 @@ class Guard:
         """
         self._require_installed()
         wrapped = Engine(name, engine)
-        self._judge.add(wrapped.describe(serves, weights, kv, max_lag))
-        watched = WatchedEngine(self._judge, wrapped, serves, self._follow_all)
-        watched.install(self._patches)
-        self._engines.append(watched)
+        spec = wrapped.describe(serves, weights, kv, max_lag)
+        if self._roster.keeps_engine(spec, engine):
+            return
+        watched, patches = WatchedEngine(self._judge, wrapped, serves, self._follow_all), Patches()
+        watched.install(patches)
+        self._add_engine(spec, watched, patches, engine)
+        self._ignore(wrapped.loader)
         self._follow_all()
         is_dummy = dummy or wrapped.has_dummy_weights()
         self._judge.observe(f"start {name}{' weights=dummy' * is_dummy}")
@@ -203,12 +233,76 @@ class Guard:
         if Guard.installed is not self:
             raise InputError("the guard is not installed: use `with Guard() as guard`")
 
+    @property
+    def _models(self) -> list[WatchedModel]:
+        return self._roster.models
+
+    @property
+    def _engines(self) -> list[EngineWatcher]:
+        return self._roster.engines
+
+    def _add_engine(
+        self,
+        spec: Model,
+        watcher: EngineWatcher,
+        patches: Patches | None = None,
+        engine: Any = None,
+    ) -> None:
+        """Puts an engine in the job, not yet started. Its `patches` are removed when it leaves."""
+        patches = patches or Patches()
+        try:
+            self._roster.add_engine(spec, watcher, patches, engine)
+        except InputError:
+            patches.remove()
+            raise
+        self._ignore(engine)
+        self._say(announcements.of_engine(spec, engine))
+
+    def _unwatch(self, name: str) -> None:
+        self._roster.drop(name)
+
+    def _unwatch_all(self) -> None:
+        self._roster.drop_all()
+
+    def _name_of(self, module: nn.Module) -> str | None:
+        """The watched model that `module` is, holds or lies in."""
+        return next((model.name for model in self._roster.sharing(module)), None)
+
+    def _say(self, text: str) -> None:
+        if self._announces:
+            announcements.say(text)
+
+    def _cannot_watch(self, what: str, reason: str, thing: Any = None) -> None:
+        """Warns once. `thing` is the model or the engine, which is then not reported again."""
+        self._ignore(thing)
+        message = f"shardlock does not watch {what}: {reason}"
+        if message in self._warnings:
+            return
+        self._warnings.add(message)
+        if self._announces:  # Past the filters, since many trainers turn all warnings off.
+            warnings.showwarning(UnwatchedWarning(message), UnwatchedWarning, "shardlock", 0)
+        else:
+            warnings.warn(message, UnwatchedWarning, stacklevel=2)
+
+    def _ignore(self, thing: Any) -> None:
+        if self._unwatched and thing is not None:
+            self._unwatched.excuse(thing)
+
+    def _intercept(self, model: WatchedModel) -> None:
+        for entry in model.parts.entries:
+            self._roster.add_entry(entry, model)
+            # On the class, so that a copy or a pickle of the model carries nothing of ours.
+            self._patches.wrap(type(entry), "__call__", self._pass)
+            for method in ("generate", "generate_batch"):
+                self._patches.wrap(type(entry), method, self._generate)
+
     def _follow_all(self) -> None:
+        self._roster.drop_collected()
         for model in self._models:
-            model.follow()
-            model.follow_training_state()
+            model.follow_training_state(model.follow())
 
     def _notice_departures(self) -> None:
+        self._roster.drop_collected()
         for model in self._models:
             model.notice_departures()
 
@@ -221,7 +315,7 @@ class Guard:
 
     def _mover(self, method: str) -> Around:
         def move(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            inside = (self._entries.get(id(child)) for child in module.modules())
+            inside = map(self._roster.run_by, module.modules())
             models = [model for model in dict.fromkeys(inside) if model]
             if models and (destination := _destination(method, args, kwargs)):
                 self._card.notice(destination)
@@ -231,29 +325,30 @@ class Guard:
             result = self._explained(original, module, *args, **kwargs)
             for model in models:
                 model.is_changing = True
-                model.follow()
-                model.follow_grads()
+                model.follow_grads(model.follow())
             return result
 
         return move
 
     def _shard(self, original: Any, unit: Any, *args: Any, **kwargs: Any) -> Any:
         units = [unit] if isinstance(unit, nn.Module) else unit
-        inside = {id(module) for root in units for module in root.modules()}
+        inside = {module for root in units for module in root.modules()}
         mesh = kwargs.get("mesh")
         # With two dimensions, the first replicates.
         shards = position()[1] if mesh is None else mesh.size(mesh.ndim - 1)
         streamed = isinstance(kwargs.get("offload_policy"), CPUOffloadPolicy)
         for model in self._models:
-            if any(id(slot.module) in inside for slot in model.parts.slots):
+            if model.parts.has_parameters_in(inside):
                 model.before_sharding(shards, streamed)
+        if self._unwatched:
+            self._unwatched.notice_sharding(units)
         return self._explained(original, unit, *args, **kwargs)
 
     def _build_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kw: Any) -> None:
         original(optimizer, *args, **kw)
         self._optimizers.add(optimizer)
         for model in self._models:
-            if model.claim(optimizer):
+            if model.claim(optimizer, model.follow()):
                 model.bind()
 
     def _before_step(self, optimizer: Optimizer, *call: Any) -> optimizers.Arguments | None:
@@ -261,19 +356,23 @@ class Guard:
             for engine in self._engines:
                 engine.finish_sync()
             for model in self._models:
-                if model.claim(optimizer):
-                    model.before_step(optimizer)
+                if model.claim(optimizer, parameters := model.follow()):
+                    model.before_step(optimizer, parameters)
                     if model.is_sharded or model.is_replicated:
                         self._judge.agree(f"step {model.name}")
+            if self._unwatched:
+                self._unwatched.notice_step(optimizer)
 
         return optimizers.before_update(step, call)
 
     def _enter(self, module: nn.Module) -> WatchedModel | None:
-        model = None if torch.compiler.is_compiling() else self._entries.get(id(module))
+        model = None if torch.compiler.is_compiling() else self._roster.run_by(module)
         if model is None or model in self._busy:
             return None
         model.follow()
         model.has_run = True
+        if self._unwatched:
+            self._unwatched.look()
         return model
 
     def _run(self, model: WatchedModel, work: str, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -316,7 +415,7 @@ class Guard:
         return output
 
     def _replicated_pass(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        model = None if torch.compiler.is_compiling() else self._entries.get(id(wrapper.module))
+        model = None if torch.compiler.is_compiling() else self._roster.run_by(wrapper.module)
         if model and is_about_to_communicate(wrapper):
             model.is_replicated = wrapper.process_group.size() == position()[1]
             if model.is_replicated:
@@ -327,12 +426,8 @@ class Guard:
         pending = [backward]
 
         def before_backward(_: Tensor) -> None:
-            if pending and self._patches.is_active:
-                model.follow()
-                model.follow_grads()
-                # An adapter that was switched since takes over the recomputation and the gradients.
-                self._judge.permit(model.work("backward"))
-                self._judge.propose(pending.pop())
+            if pending and model.is_watched:
+                model.before_backward(pending.pop())
 
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:

@@ -1,9 +1,10 @@
 """Keeps the machine's idea of one model in line with its tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
@@ -13,47 +14,65 @@ from .._torch.module_parts import TRAINED_ROLES, ModuleParts
 from .._torch.ranks import position
 from .card import Card
 from .judge import Judge
+from .weak_parts import WeakParts
 
 
 class WatchedModel:
-    def __init__(self, judge: Judge, parts: ModuleParts, spec: Model, card: Card) -> None:
-        self._judge, self._placement = judge, judge.machine.placement
+    def __init__(
+        self,
+        judge: Judge,
+        parts: WeakParts,
+        spec: Model,
+        card: Card,
+        on_survey: Callable[["WatchedModel"], None],
+    ) -> None:
+        self._judge, self._placement, self._on_survey = judge, judge.machine.placement, on_survey
         self.parts, self.spec, self.name, self._card = parts, spec, parts.name, card
         # Each optimizer, with the ids of the parameters that it got from this model.
         self._optimizers: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
         self._state_entries = 0
-        self._ties = parts.ties()
-        self._is_bound = self._is_trained = self._is_untied = False
+        self._backward_id: int | None = None  # Autograd's number for the last backward pass.
+        self._is_bound = self._is_untied = self._was_deferred = False
+        self.is_watched = True
+        self.is_trained = self.has_run = False
         self.is_changing = False  # Its structure has to be read again.
-        self.has_run = False
+        # It took the name of a trained model, whose weights an engine still has.
+        self.outdates_engines = False
         # Over all ranks, by FSDP or by DDP, so that they have to agree on its work.
         self.is_sharded = self.is_replicated = False
 
-    def follow(self) -> None:
-        """Records whatever has happened to the parameters behind the machine's back."""
-        if self.is_changing or self.parts.has_new_adapters():
-            self._survey()
-        self._follow_parameters()
+    def follow(self) -> list[Tensor]:
+        """Records whatever has happened to the parameters behind the machine's back.
 
-    def follow_grads(self) -> None:
-        if self._placement(f"{self.name}.grads") != "meta":
-            self._follow_part("grads", self.parts.grads())
+        Returns them, since reading them is much of what the guard costs.
+        """
+        parameters = self.parts.parameters()
+        if self.is_changing or self.parts.has_changed():
+            self.survey()
+            parameters = self.parts.parameters()
+        self._follow_parameters(parameters)
+        return parameters
 
-    def follow_training_state(self) -> None:
-        self.follow_grads()
+    def follow_grads(self, parameters: Sequence[Tensor]) -> None:
+        if self._placement(f"{self.name}.grads") == "meta":
+            return
+        if not (self._was_deferred and self.parts.has_unreduced_grads()):
+            self._follow_part("grads", _grads(parameters))
+
+    def follow_training_state(self, parameters: Sequence[Tensor]) -> None:
+        self.follow_grads(parameters)
         if self._placement(f"{self.name}.optimizer") != "meta":
             self._size_optimizers()
-            if state := optimizers.state(self._optimizers):
+            if state := _state(self._optimizers):
                 self._follow_part("optimizer", state)
 
     def notice_departures(self) -> None:
         if self.is_changing:
             return
-        held = {
-            self.name: self.parts.parameters(),
-            f"{self.name}.grads": self.parts.grads(),
-            f"{self.name}.optimizer": optimizers.state(self._optimizers),
-        }
+        parameters = self.parts.parameters()
+        held = {self.name: parameters, f"{self.name}.optimizer": _state(self._optimizers)}
+        if not self.parts.has_unreduced_grads():
+            held[f"{self.name}.grads"] = _grads(parameters)
         for target, tensors in held.items():
             if not self._placement(target).startswith("card"):
                 continue
@@ -89,36 +108,55 @@ class WatchedModel:
         is_trained = self.parts.role in TRAINED_ROLES
         return is_trained or any(p.requires_grad for p in self.parts.parameters())
 
-    def claim(self, optimizer: Optimizer) -> bool:
+    def before_backward(self, backward: str) -> None:
+        parameters = self.follow()
+        # One backward pass may go through several forward passes before it leaves any gradient.
+        backward_id = torch._C._current_graph_task_id()
+        if backward_id != self._backward_id:
+            self.follow_grads(parameters)
+        self._backward_id = backward_id
+        # An adapter that was switched since takes over the recomputation and the gradients.
+        if (current := self.work("backward")) != backward:
+            self._judge.permit(current)
+        is_deferred = self.parts.is_deferring_reduction()
+        self._judge.propose(f"{backward} defer" if is_deferred else backward)
+        self._was_deferred = is_deferred
+
+    def claim(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
         """Whether `optimizer` steps this model, or was built to."""
-        self.follow()
-        current = set(map(id, self.parts.parameters()))
         held = optimizers.parameters(optimizer)
-        ours = [parameter for parameter in held if id(parameter) in current]
-        if ours and (len(ours) == len(held) or any(p.requires_grad for p in ours)):
-            self._optimizers.setdefault(optimizer, set()).update(map(id, ours))
+        ours = set(map(id, parameters)).intersection(map(id, held))
+        if len(ours) == len(held) > 0 or (
+            ours and any(p.requires_grad for p in held if id(p) in ours)
+        ):
+            self._optimizers.setdefault(optimizer, set()).update(ours)
         return optimizer in self._optimizers
 
     def bind(self) -> None:
         if not self._is_bound:
             self._judge.propose(f"build-optimizer {self.name}")
             self._is_bound = True
+            if self.outdates_engines:  # Its `resume` stood for other weights, and no checkpoint.
+                self._judge.apply(f"reset-optimizer {self.name}")
 
-    def before_step(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         """Call it after `claim`."""
         self.bind()
-        self.follow_training_state()
+        self.follow_training_state(parameters)
         self._size_optimizers()
         step, judge = f"step {self.name}", self._judge
         held = self._optimizers[optimizer].intersection(map(id, optimizers.parameters(optimizer)))
-        is_stale = not held.issubset(map(id, self.parts.parameters()))
+        is_stale = not held.issubset(map(id, parameters))
         if is_stale != (judge.broken_rule(step) == "stale-optimizer"):
             if is_stale:
                 self._replace_parameters()
             else:  # It was built again, or pointed at the new parameters as Accelerate does.
                 judge.apply(f"reset-optimizer {self.name}", f"build-optimizer {self.name}")
-        if self._placement(f"{self.name}.grads") == "meta" and self.parts.grads():
+        # Gradients may have come, or been reduced, by a way that the guard does not see.
+        is_reduced = self._was_deferred and not self.parts.has_unreduced_grads()
+        if (is_reduced or self._placement(f"{self.name}.grads") == "meta") and _grads(parameters):
             judge.observe(f"backward {self.name}")
+            self._was_deferred = False
         # Loading a distributed checkpoint takes a step of size zero, to make the state.
         if all(
             isinstance(g.get("lr"), float | int) and not g["lr"] for g in optimizer.param_groups
@@ -126,48 +164,57 @@ class WatchedModel:
             judge.permit(step)
         else:
             judge.propose(step)
-            self._is_trained = True
+            self.is_trained = True
 
-    def _survey(self) -> None:
+    def survey(
+        self, module: nn.Module | None = None, roles: Mapping[str, str] | None = None
+    ) -> None:
+        """Reads the structure again, perhaps from a new wrapper."""
         self.is_changing = False
         adapters = self.parts.adapters
-        self.parts.survey()
-        if self.parts.adapters != adapters:
+        parts = self.parts.survey(module, roles)
+        if parts is None:
+            return
+        if parts.adapters != adapters:
             self._replace_parameters()
-        self.measure()
+        self._measure(parts)
+        self._on_survey(self)
 
-    def measure(self) -> None:
-        self.parts.measure(self.spec, self.spec.shards)
-        first = next((slot.get() for slot in self.parts.slots if slot.fsdp), None)
+    def _measure(self, parts: ModuleParts) -> None:
+        parts.measure(self.spec, self.spec.shards)
+        first = next((slot.get() for slot in parts.slots if slot.fsdp), None)
         ranks = position()[1]
         self.is_sharded = isinstance(first, DTensor) and first.device_mesh.size() == ranks > 1
         self._judge.revise()
 
-    def _follow_parameters(self) -> None:
+    def _follow_parameters(self, parameters: Sequence[Tensor]) -> None:
+        if not parameters:  # It has been collected.
+            return
         name, judge = self.name, self._judge
-        kinds = self._card.kinds([slot.get() for slot in self.parts.slots])
+        kinds = self._card.kinds(parameters)
         if "meta" in kinds:
             if self._placement(name) != "meta":
                 judge.observe(f"discard {name}")
-            self.spec.tied = bool(self._ties) and bool(self.parts.units)
+            self.spec.tied = self.parts.has_ties() and self.parts.has_units
             return
         if self._placement(name) == "meta":
             self._materialise(kinds == {self._card.kind})
-        if self._is_untied and all(len({id(s.get()) for s in tie}) == 1 for tie in self._ties):
+        if self._is_untied and self.parts.are_ties_whole():
             self._is_untied = False
             judge.observe(f"tie {name}")
         # Where the CPU stands in for the GPU, a model that awaits sharding is on the host.
-        awaits_sharding = self.spec.shards > 1 and not self.parts.units
+        awaits_sharding = self.spec.shards > 1 and not self.parts.has_units
         self._follow_to(
             name, kinds == {self._card.kind} and not (self._card.kind == "cpu" and awaits_sharding)
         )
 
     def _materialise(self, is_on_card: bool) -> None:
         name, spec = self.name, self.spec
-        if not self.parts.units:
+        parts = self.parts.survey() if self.parts.has_units else None
+        if parts is None:
             self._judge.observe(f"load {name} by=all")
         else:
-            spec.shards, spec.streamed = self.parts.shards(), self.parts.is_streamed()
+            spec.shards, spec.streamed = parts.shards(), parts.is_streamed()
             self._revise_layout()
             if is_on_card or spec.tied:
                 self._is_untied = spec.tied
@@ -176,7 +223,7 @@ class WatchedModel:
                 self._judge.observe(f"fill {name}")
             else:
                 self._judge.observe(f"load {name} by=shard")
-        if self._is_trained:
+        if self.is_trained or self.outdates_engines:
             # The old parameters took their gradients with them.
             if self._placement(f"{name}.grads") != "meta":
                 self._judge.observe(f"discard {name}.grads")
@@ -185,12 +232,13 @@ class WatchedModel:
     def _replace_parameters(self) -> None:
         """They are other tensors now, with the values that they had."""
         if self._placement(self.name) != "meta":
-            if self._is_trained:
+            if self.is_trained:
                 self._judge.observe(f"save {self.name}")
             self._judge.observe(f"discard {self.name}")
         self.spec.tied = False
-        self.measure()
-        self._follow_parameters()
+        if parts := self.parts.survey():
+            self._measure(parts)
+        self._follow_parameters(self.parts.parameters())
 
     def _shard(self, shards: int, streamed: bool) -> None:
         if self._placement(self.name) == "card-whole" and streamed:
@@ -207,7 +255,7 @@ class WatchedModel:
         self._judge.job.ranks = max(self._judge.job.ranks, position()[1], self.spec.shards)
         self._judge.revise()
 
-    def _follow_part(self, part: str, tensors: Iterable[Tensor]) -> None:
+    def _follow_part(self, part: str, tensors: Sequence[Tensor]) -> None:
         kinds = self._card.kinds(tensors)
         if kinds:
             self._follow_to(f"{self.name}.{part}", kinds == {self._card.kind})
@@ -227,3 +275,21 @@ class WatchedModel:
             self._state_entries = entries
             self.spec.optimizer = sum(map(optimizers.state_bytes, self._optimizers))
             self._judge.revise()
+
+
+def _grads(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [grad for parameter in parameters if (grad := parameter.grad) is not None]
+
+
+def _state(stepping: Iterable[Optimizer]) -> list[Tensor]:
+    """What `optimizers.state` gives, which is slow because it looks inside every value."""
+    keepers = [keeper for optimizer in stepping for keeper in optimizers.keepers(optimizer)]
+    entries = [entry for keeper in keepers for entry in keeper.state.values() if entry]
+    values = [value for entry in entries for value in entry.values()]
+    kinds = set(map(type, values))
+    if DTensor in kinds:
+        values = [value._local_tensor if type(value) is DTensor else value for value in values]
+        kinds = set(map(type, values))
+    if kinds == {Tensor}:
+        return [value for value in values if value.ndim]
+    return optimizers.state(stepping)

@@ -1,6 +1,7 @@
 """Wraps other people's functions, and puts them back."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,25 +11,26 @@ _ABSENT = object()
 
 
 class Patches:
+    """It keeps nothing alive that it has wrapped, if that can have weak references."""
+
     def __init__(self) -> None:
         self.is_active = True
         self._undo: list[Callable[[], None]] = []
-        self._wrapped: set[tuple[int, str]] = set()
+        self._wrapped: dict[tuple[int, str, str], Callable[[], Any]] = {}
 
-    def wrap(self, owner: Any, name: str, around: Around) -> None:
-        """Wraps an attribute of a module, a class or an object, once, if it has one."""
-        if not hasattr(owner, name) or (id(owner), name) in self._wrapped:
+    def wrap(self, owner: Any, name: str, around: Around, purpose: str = "") -> None:
+        """Wraps an attribute of a module, a class or an object, once for a purpose, if it has one."""
+        key = id(owner), name, purpose
+        if not hasattr(owner, name) or (key in self._wrapped and self._wrapped[key]() is owner):
             return
-        self._wrapped.add((id(owner), name))
-        own, wrapper = vars(owner).get(name, _ABSENT), self._wrapper(getattr(owner, name), around)
+        wrapper: Any = self._wrapper(getattr(owner, name), around)
+        wrapper._replaced = vars(owner).get(name, _ABSENT)
         setattr(owner, name, wrapper)
+        self._wrapped[key] = weakly(owner)
+        self._undo.append(functools.partial(_unwrap, weakly(owner), name, weakly(wrapper)))
 
-        def undo() -> None:
-            # If somebody has wrapped ours in turn, it has to stay, and does nothing.
-            if vars(owner).get(name) is wrapper:
-                delattr(owner, name) if own is _ABSENT else setattr(owner, name, own)
-
-        self._undo.append(undo)
+    def has_wrapped(self, owner: Any) -> bool:
+        return owner is not None and any(find() is owner for find in self._wrapped.values())
 
     def wrap_inside(self, decorated: Any, around: Around) -> bool:
         """Wraps what a decorated function calls, which reaches those who have imported it."""
@@ -56,3 +58,21 @@ class Patches:
             return original(*args, **kwargs)
 
         return wrapper
+
+
+def _unwrap(find_owner: Callable[[], Any], name: str, find_wrapper: Callable[[], Any]) -> None:
+    owner, wrapper = find_owner(), find_wrapper()
+    # If somebody has wrapped ours in turn, it has to stay, and does nothing.
+    if owner is None or wrapper is None or vars(owner).get(name) is not wrapper:
+        return
+    if wrapper._replaced is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, wrapper._replaced)
+
+
+def weakly(thing: Any) -> Callable[[], Any]:
+    try:
+        return weakref.ref(thing)
+    except TypeError:
+        return lambda: thing

@@ -1,5 +1,6 @@
 """Ranks say what they are about to do before they do it, over a gloo group of their own."""
 
+import os
 import struct
 import threading
 from collections.abc import Sequence
@@ -24,6 +25,12 @@ def position(group: dist.ProcessGroup | None = None) -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(group), dist.get_world_size(group)
     return 0, 1
+
+
+def launched_position() -> tuple[int, int]:
+    """The same, but by the launcher's word while there is no process group yet."""
+    launched = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    return max(position(), launched, key=lambda rank_and_count: rank_and_count[1])
 
 
 def is_about_to_communicate(wrapper: object) -> bool:
