@@ -9,7 +9,7 @@ use shardlock_check::report::RecordedRun;
 use shardlock_core::{Bytes, DecodeError};
 
 use crate::output::{Answer, BadInput, Outcome};
-use crate::report::{ReportArgs, html, text};
+use crate::report::{ReportArgs, html, measured, text};
 
 /// About forty million transitions.
 const JOURNAL_BYTES_MAX: Bytes = Bytes::gib(1);
@@ -42,9 +42,14 @@ pub(crate) fn run(args: &Args) -> Outcome {
     let view = checked.view();
     let verdict = view.report.verdict;
     let summary = &checked.summary;
-    let page = || Ok(html::page(&view, summary, &[], &checked.moments, "as the ledger has it"));
+    let measurements = checked.measured.as_ref();
+    let page = || {
+        let table = measurements.map_or(String::new(), measured::html);
+        Ok(html::page(&view, summary, &[], &checked.moments, "as the ledger has it", &table))
+    };
     args.report.write_page(page)?;
-    let text = text::details(&view) + &text::verdict_line(verdict, summary);
+    let table = measurements.map_or(String::new(), measured::text);
+    let text = text::details_with(&view, &table) + &text::verdict_line(verdict, summary);
     let report = checked.to_report();
     let answer = Answer::new(text, &report, args.report.is_failure(verdict))?;
     Ok(answer.with_verdict(verdict, report.job.findings))
@@ -57,6 +62,7 @@ fn read_run(paths: &[PathBuf]) -> Result<RecordedRun, BadInput> {
         let path = path.display().to_string();
         if let Some((first_path, first)) = journals.first()
             && !first.is_of_same_job(&recording)
+            && !(first.is_observed() && recording.is_observed())
         {
             let message = format!("{first_path} and {path} have different models or GPUs");
             return Err(BadInput::new(message).help("give the journals of one run"));

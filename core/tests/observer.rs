@@ -79,3 +79,24 @@ fn a_journal_replays_revisions_and_breaches() {
     assert_eq!(met, [None, Some(breach)]);
     assert_eq!((replay.machine(), replay.names()), (&machine, &names));
 }
+
+#[test]
+fn a_forgotten_actor_leaves_the_ledger_and_its_engine_is_stale() {
+    let mut spec = job(1, &[4]);
+    spec.supplied_batches = true;
+    let sizes = Sizes::engine(Size::split(Bytes::gib(1), 1), Bytes::gib(1));
+    let engine = spec.add(ModelSpec::engine(ACTOR, 1, sizes)).unwrap();
+    let mut machine = loaded(spec);
+    let start = [Transition::onload(ACTOR), Transition::BuildOptimizer(ACTOR)];
+    let training = [Transition::backward(ACTOR), Transition::Step(ACTOR)];
+    let serving = [Transition::start(engine), Transition::sync(ACTOR, engine)];
+    for transition in [start, training, serving].concat() {
+        machine.apply(transition).unwrap();
+    }
+    assert!(machine.check(Transition::Generate(engine)).is_ok());
+
+    machine.forget(ACTOR).unwrap();
+    assert_eq!(machine.gpu_bytes(CARD), Bytes::gib(2));
+    machine.apply(Transition::load(ACTOR)).unwrap();
+    assert_eq!(machine.check(Transition::Generate(engine)).unwrap_err().rule, Rule::StaleRollout);
+}

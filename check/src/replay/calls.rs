@@ -1,7 +1,7 @@
-//! What one rank asked of its machine, and the first place where ranks asked different things.
+//! What one rank asked of its machine, and what it saw meanwhile.
 
-use shardlock_core::journal::{Record, Replay, Replayed};
-use shardlock_core::{DecodeError, Machine, Names, Op, Phase, Transition, Violation};
+use shardlock_core::journal::{Note, Record, Replay, Replayed};
+use shardlock_core::{Bytes, DecodeError, Machine, Names, Op, Phase, Transition, Violation};
 use shardlock_job::{Schedule, Section};
 
 use crate::{Finding, Mark, Severity};
@@ -17,6 +17,44 @@ pub struct Recording {
     pub(crate) calls: Vec<Call>,
     /// Why it ends before its bytes do, and where.
     pub(crate) damage: Option<DecodeError>,
+    pub(crate) seen: Seen,
+}
+
+/// What a journal's notes say of the run as a whole.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Seen {
+    /// The collectives that the rank entered, if it only watched a trainer. The `at` of each is the
+    /// position of the latest call by then.
+    pub(crate) collectives: Option<Vec<Call>>,
+    pub(crate) gpu_size: Option<Bytes>,
+    /// The last failed allocation.
+    pub(crate) exhaustion: Option<Exhaustion>,
+}
+
+/// An allocation that failed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Exhaustion {
+    pub(crate) during: Option<Transition>,
+    pub(crate) step: u64,
+    pub(crate) calls_before: usize,
+}
+
+/// The measured peaks of a GPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Peaks {
+    pub(crate) allocated: Bytes,
+    pub(crate) reserved: Bytes,
+    pub(crate) used: Bytes,
+}
+
+impl Peaks {
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self {
+            allocated: self.allocated.max(other.allocated),
+            reserved: self.reserved.max(other.reserved),
+            used: self.used.max(other.used),
+        }
+    }
 }
 
 /// A transition that a rank asked for.
@@ -26,6 +64,19 @@ pub(crate) struct Call {
     pub(crate) ending: Ending,
     /// The rule that it breaks when it is checked again.
     pub(crate) violation: Option<Violation>,
+    /// How long it took, if it was timed.
+    pub(crate) microseconds: Option<u64>,
+    pub(crate) peaks: Option<Peaks>,
+}
+
+impl Call {
+    const fn new(mark: Mark, ending: Ending, violation: Option<Violation>) -> Self {
+        Self { mark, ending, violation, microseconds: None, peaks: None }
+    }
+
+    pub(crate) fn seconds(&self) -> Option<f64> {
+        Some(self.microseconds? as f64 / 1e6)
+    }
 }
 
 /// How a [`Call`] ended.
@@ -38,24 +89,6 @@ pub(crate) enum Ending {
     Failed,
     /// The journal ends with it under way.
     Open,
-}
-
-/// The first place where journals differ.
-#[derive(Clone, Debug)]
-pub(crate) struct Divergence {
-    /// The position among each rank's calls.
-    pub(crate) at: usize,
-    /// At least two.
-    pub(crate) sides: Vec<DivergentSide>,
-}
-
-/// Ranks that do the same thing at a [`Divergence`].
-#[derive(Clone, Debug)]
-pub(crate) struct DivergentSide {
-    /// `None` if their journals have ended.
-    pub(crate) call: Option<Call>,
-    /// The positions of their journals, of which there is at least one.
-    pub(crate) journals: Vec<usize>,
 }
 
 impl Recording {
@@ -74,7 +107,13 @@ impl Recording {
             }
         }
         let machine = Box::new(replay.machine().clone());
-        Ok(Self { machine, names: replay.names().clone(), calls: log.calls, damage })
+        Ok(Self {
+            machine,
+            names: replay.names().clone(),
+            calls: log.calls,
+            damage,
+            seen: log.seen,
+        })
     }
 
     /// Whether the two have the same models and number of ranks, as journals of one run do.
@@ -82,6 +121,25 @@ impl Recording {
         // A guard may add models as a run goes on, so a shorter journal may know fewer.
         let mut models = self.names.models().zip(other.names.models());
         models.all(|(ours, theirs)| ours == theirs) && self.ranks() == other.ranks()
+    }
+
+    /// Whether a guard wrote it. A guarded run may have processes of several kinds, each with models
+    /// of its own.
+    pub fn is_observed(&self) -> bool {
+        self.seen.collectives.is_some()
+    }
+
+    /// The failed allocation after which the rank got no more work done.
+    pub(crate) fn fatal_exhaustion(&self) -> Option<Exhaustion> {
+        let exhaustion = self.seen.exhaustion?;
+        let is_work = |call: &Call| call.mark.transition.phase(self.machine.spec()).is_some();
+        let mut later = self.calls.iter().skip(exhaustion.calls_before);
+        (!later.any(|call| is_work(call) && call.ending == Ending::Done)).then_some(exhaustion)
+    }
+
+    /// The most that its GPU was seen to hold.
+    pub(crate) fn gpu_used(&self) -> Option<Bytes> {
+        self.calls.iter().filter_map(|call| Some(call.peaks?.used)).max()
     }
 
     pub(crate) fn ranks(&self) -> u64 {
@@ -121,6 +179,7 @@ pub(super) struct CallLog {
     pub(super) calls: Vec<Call>,
     /// The calls that have been committed, in that order.
     pub(super) committed: Vec<Mark>,
+    seen: Seen,
     open: Vec<usize>,
     step: u64,
 }
@@ -146,6 +205,33 @@ impl CallLog {
                 }
             }
             (Record::Step(step), _) => self.step = step,
+            (Record::Note(note), _) => self.note(note),
+            _ => {}
+        }
+    }
+
+    fn note(&mut self, note: Note) {
+        let (step, calls_before) = (self.step, self.calls.len());
+        match (note, self.calls.last_mut()) {
+            (Note::Observer, _) => self.seen.collectives = Some(Vec::new()),
+            (Note::Collective(transition), _) => {
+                let mark = Mark { step, at: calls_before.saturating_sub(1), transition };
+                if let Some(collectives) = &mut self.seen.collectives {
+                    collectives.push(Call::new(mark, Ending::Done, None));
+                }
+            }
+            (Note::Took { microseconds }, Some(call)) => {
+                call.microseconds =
+                    Some(microseconds.saturating_add(call.microseconds.unwrap_or(0)));
+            }
+            (Note::Peaks { allocated, reserved, used }, Some(call)) => {
+                let peaks = Peaks { allocated, reserved, used };
+                call.peaks = Some(peaks.max(call.peaks.unwrap_or_default()));
+            }
+            (Note::GpuSize(bytes), _) => self.seen.gpu_size = Some(bytes),
+            (Note::OutOfMemory(during), _) => {
+                self.seen.exhaustion = Some(Exhaustion { during, step, calls_before });
+            }
             _ => {}
         }
     }
@@ -158,7 +244,7 @@ impl CallLog {
     fn begin(&mut self, transition: Transition, violation: Option<Violation>) {
         let mark = Mark { step: self.step, at: self.calls.len(), transition };
         self.open.push(mark.at);
-        self.calls.push(Call { mark, ending: Ending::Open, violation });
+        self.calls.push(Call::new(mark, Ending::Open, violation));
     }
 
     /// Two tickets for one transition can be open only if it touches nothing, so either will do.
@@ -173,27 +259,4 @@ impl CallLog {
             }
         }
     }
-}
-
-/// Where ranks first ask for different transitions, or one gets done what another does not.
-///
-/// A damaged journal is left out past its damage, since nobody knows what it held there.
-pub(crate) fn divergence(recordings: &[Recording]) -> Option<Divergence> {
-    let longest = recordings.iter().map(|recording| recording.calls.len()).max()?;
-    let compared =
-        |call: Option<Call>| call.map(|call| (call.mark.transition, call.ending == Ending::Done));
-    (0..longest).find_map(|at| {
-        let mut sides: Vec<DivergentSide> = Vec::new();
-        for (index, recording) in recordings.iter().enumerate() {
-            let call = recording.calls.get(at).copied();
-            if recording.damage.is_some() && call.is_none_or(|call| call.ending == Ending::Open) {
-                continue;
-            }
-            match sides.iter_mut().find(|side| compared(side.call) == compared(call)) {
-                Some(side) => side.journals.push(index),
-                None => sides.push(DivergentSide { call, journals: vec![index] }),
-            }
-        }
-        (sides.len() > 1).then_some(Divergence { at, sides })
-    })
 }

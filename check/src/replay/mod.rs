@@ -1,22 +1,32 @@
 //! Checks a recorded run again, and reports on it as on a schedule.
 
 mod calls;
+mod divergence;
+mod moves;
 
 pub use calls::Recording;
-pub(crate) use calls::{Call, Divergence, Ending, divergence};
+pub(crate) use calls::{Call, Ending, Exhaustion, Peaks};
+pub(crate) use divergence::{Divergence, divergence, groups};
+pub(crate) use moves::MoveCosts;
 use shardlock_core::journal::Replay;
-use shardlock_core::{DecodeError, Tick};
+use shardlock_core::{Bytes, DecodeError, Tick};
 
 use self::calls::CallLog;
 use crate::check::trace::{MOMENTS_MAX, StepTraffic, add_traffic, total_traffic};
 use crate::check::usage::Running;
 use crate::{Finding, Moment, Report, Usage, Verdict};
 
-/// The first breach of each rule in a journal, its memory, and the traffic of its heaviest step.
-///
-/// With that comes a timeline of up to a thousand transitions: the first ones, or else those that
-/// lead up to the call at position `focus`.
-pub(crate) fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>), DecodeError> {
+/// One journal, checked again.
+pub(crate) struct Rerun {
+    /// The first breach of each rule, its memory, and the traffic of its heaviest step.
+    pub(crate) report: Report,
+    /// Up to a thousand transitions: the first ones, or else those that lead up to the focus.
+    pub(crate) moments: Vec<Moment>,
+    pub(crate) moves: Option<MoveCosts>,
+}
+
+/// `focus` is the position of a call that the timeline has to show.
+pub(crate) fn replay(bytes: &[u8], focus: usize) -> Result<Rerun, DecodeError> {
     let recording = Recording::read(bytes)?;
     let phases = recording.phases();
     let timeline_end = MOMENTS_MAX.max(focus.saturating_add(1));
@@ -29,6 +39,7 @@ pub(crate) fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>)
     let mut findings: Vec<Finding> = Vec::new();
     let mut moments = Vec::new();
     let mut steps: Vec<(u64, StepTraffic)> = Vec::new();
+    let mut moved = vec![Bytes::ZERO; recording.calls.len()];
     loop {
         let before = replay.machine().unbounded();
         let calls_before = log.calls.len();
@@ -60,6 +71,9 @@ pub(crate) fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>)
         let Some(running) = running else { continue };
         usage.note(phase, &running);
         let traffic = running.effects.traffic();
+        if let Some(bytes) = moved.get_mut(mark.at) {
+            *bytes = traffic.total();
+        }
         match steps.last_mut() {
             Some((step, so_far)) if *step == mark.step => add_traffic(so_far, phase, traffic),
             _ => steps.push((mark.step, vec![(phase, traffic)])),
@@ -79,5 +93,5 @@ pub(crate) fn replay(bytes: &[u8], focus: usize) -> Result<(Report, Vec<Moment>)
         high: usage,
         traffic: heaviest.unwrap_or_default().1,
     };
-    Ok((report, moments))
+    Ok(Rerun { report, moments, moves: MoveCosts::of(&recording, &moved) })
 }

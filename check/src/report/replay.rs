@@ -1,10 +1,11 @@
 //! The report of `replay`, on the journals of one run's ranks.
 
 use serde::Serialize;
-use shardlock_core::{DecodeError, Violation};
+use shardlock_core::{Bytes, DecodeError, Violation};
 
-use super::{Diagnosis, JobReport, View, step_name};
-use crate::replay::{Call, Divergence, Ending, Recording, divergence, replay};
+use super::{Diagnosis, JobReport, MeasuredReport, View, step_name};
+use crate::replay::{Call, Divergence, Ending, Exhaustion, Recording, Rerun};
+use crate::replay::{divergence, groups, replay};
 use crate::{Finding, Moment, Report, Verdict};
 
 /// How many journals a sentence names before it counts the rest.
@@ -21,6 +22,8 @@ pub struct ReplayReport {
     pub journals: Vec<JournalReport>,
     /// The first place where they differ.
     pub divergence: Option<DivergenceReport>,
+    /// The times and peaks of the rank whose memory is reported, if it measured any.
+    pub measured: Option<MeasuredReport>,
 }
 
 /// One rank's journal.
@@ -74,6 +77,8 @@ pub struct SideReport {
 pub struct RecordedRun {
     paths: Vec<String>,
     recordings: Vec<Recording>,
+    /// The positions of the journals of each kind of process.
+    groups: Vec<Vec<usize>>,
     divergence: Option<Divergence>,
 }
 
@@ -84,6 +89,8 @@ pub struct CheckedRun {
     pub summary: String,
     /// The timeline of the journal that is shown, up to where the run goes wrong.
     pub moments: Vec<Moment>,
+    /// What that journal measured.
+    pub measured: Option<MeasuredReport>,
     run: RecordedRun,
     report: Report,
     diagnoses: Vec<Diagnosis>,
@@ -94,24 +101,45 @@ impl RecordedRun {
     /// `None` if there is no journal.
     pub fn new(journals: Vec<(String, Recording)>) -> Option<Self> {
         let (paths, recordings): (Vec<_>, Vec<_>) = journals.into_iter().unzip();
-        let divergence = divergence(&recordings);
-        (!recordings.is_empty()).then_some(Self { paths, recordings, divergence })
+        let groups = groups(&recordings);
+        let divergence = groups.iter().find_map(|group| divergence(&recordings, group));
+        (!recordings.is_empty()).then_some(Self { paths, recordings, groups, divergence })
     }
 
-    /// The position of the journal whose memory is reported: that of the rank that goes wrong first.
+    /// The position of the journal whose memory is reported: that of the rank that goes wrong first,
+    /// or else the one that was measured to be fullest.
     pub fn shown(&self) -> usize {
-        self.first_breach().map_or(0, |(_, journal)| journal)
+        let breach = self.first_breach().map(|(_, journal)| journal);
+        let exhausted = || self.first_exhaustion().map(|(journal, _)| journal);
+        // A process that only starts others or serves requests has less to show than a trainer's.
+        let fullness = |&journal: &usize| {
+            let recording = &self.recordings[journal];
+            let held = recording.machine.spec().models.iter().map(|it| it.sizes.weights.shard);
+            (recording.gpu_used(), recording.is_observed().then(|| held.sum::<Bytes>()))
+        };
+        let fullest = || (0..self.recordings.len()).rev().max_by_key(fullness);
+        breach.or_else(exhausted).or_else(fullest).unwrap_or(0)
     }
 
     /// Checks the run. `bytes` are those of the journal that is [`shown`](Self::shown).
     pub fn check(self, bytes: &[u8]) -> Result<CheckedRun, DecodeError> {
         let diverges_at = self.divergence.as_ref().map(|divergence| divergence.at);
-        let focus = self.first_breach().map(|(call, _)| call).or(diverges_at).unwrap_or(0);
-        let (mut report, moments) = replay(bytes, focus)?;
+        let exhausted_at = self.first_exhaustion().map(|(_, it)| it.calls_before.saturating_sub(1));
+        let breach_at = self.first_breach().map(|(call, _)| call);
+        let focus = breach_at.or(exhausted_at).or(diverges_at).unwrap_or(0);
+        let Rerun { mut report, moments, moves } = replay(bytes, focus)?;
+        let measured = MeasuredReport::of(&self.recordings[self.shown()], &report.low, moves);
         let diagnoses = self.diagnoses(&report.findings);
         let (verdict, summary) = self.verdict(&diagnoses);
         report.verdict = verdict;
-        Ok(CheckedRun { summary, moments, report, diagnoses, notes: self.notes(), run: self })
+        let notes = self.notes();
+        Ok(CheckedRun { summary, moments, measured, report, diagnoses, notes, run: self })
+    }
+
+    /// The first journal that ends because memory ran out.
+    fn first_exhaustion(&self) -> Option<(usize, Exhaustion)> {
+        let mut recordings = self.recordings.iter().enumerate();
+        recordings.find_map(|(journal, recording)| Some((journal, recording.fatal_exhaustion()?)))
     }
 
     /// The position of the earliest call that breaks a rule, and that of its journal.
@@ -174,6 +202,11 @@ impl RecordedRun {
     }
 
     fn verdict(&self, diagnoses: &[Diagnosis]) -> (Verdict, String) {
+        // The other ranks go on without one that has run out of memory, which is then the cause.
+        if let (None, Some((journal, exhaustion))) = (self.first_breach(), self.first_exhaustion())
+        {
+            return (Verdict::Fails, describe(exhaustion, &self.recordings[journal]));
+        }
         if let Some(Diagnosis { finding, .. }) = diagnoses.first() {
             let step = step_name(finding.mark.step);
             return (Verdict::Fails, format!("{} in {step}", finding.violation.rule));
@@ -187,10 +220,15 @@ impl RecordedRun {
             let reason = "no rule is broken, as far as the journals can be read";
             return (Verdict::AtRisk, reason.to_owned());
         }
-        let calls = self.recordings[0].calls.len();
-        let agreement = match self.recordings.len() {
-            1 => String::new(),
-            ranks => format!(", on which {ranks} ranks agree"),
+        let shown = &self.recordings[self.shown()];
+        let calls = shown.calls.len();
+        let agreement = match (self.recordings.len(), self.groups.len()) {
+            (1, _) => String::new(),
+            (ranks, 1) if shown.is_observed() => {
+                format!(", and {ranks} ranks agree on their collectives")
+            }
+            (ranks, 1) => format!(", on which {ranks} ranks agree"),
+            (journals, _) => format!(", nor in the {} other journals", journals - 1),
         };
         (Verdict::Ok, format!("no rule is broken in {calls} transitions{agreement}"))
     }
@@ -211,19 +249,27 @@ impl RecordedRun {
             notes.push(format!("{}: {note}", self.listed(&journals)));
         }
         let shown = self.shown();
-        let given = self.paths.len() as u64;
-        let ranks = self.recordings[shown].ranks();
-        if given != ranks {
-            notes.push(format!("the job has {ranks} ranks, and the journals given are {given}"));
+        for group in &self.groups {
+            let (given, ranks) = (group.len() as u64, self.recordings[group[0]].ranks());
+            if self.groups.len() > 1 {
+                let names = group.iter().map(|&journal| &self.recordings[journal].names);
+                let fullest = names.max_by_key(|names| names.models().count());
+                let models: Vec<_> = fullest.iter().flat_map(|names| names.models()).collect();
+                notes.push(format!("{} watched {}", self.listed(group), models.join(", ")));
+            }
+            if given < ranks || (given > ranks && self.groups.len() == 1) {
+                notes
+                    .push(format!("the job has {ranks} ranks, and the journals given are {given}"));
+            }
         }
-        if given > 1 {
+        if self.paths.len() > 1 {
             notes.push(format!("the memory is that of {}", self.paths[shown]));
         }
         notes
     }
 
     fn what_it_did(&self, journal: usize, call: Option<Call>) -> String {
-        let Some(Call { mark, ending, violation }) = call else {
+        let Some(Call { mark, ending, violation, .. }) = call else {
             return "had stopped".to_owned();
         };
         let verb = match ending {
@@ -247,7 +293,8 @@ impl RecordedRun {
 }
 
 /// What went wrong in one journal without breaking a rule.
-fn notes_on(Recording { calls, damage, names, .. }: &Recording) -> Vec<String> {
+fn notes_on(recording: &Recording) -> Vec<String> {
+    let Recording { calls, damage, names, seen, .. } = recording;
     let place = |call: &Call| {
         format!("`{}` in {}", names.show(&call.mark.transition), step_name(call.mark.step))
     };
@@ -260,6 +307,7 @@ fn notes_on(Recording { calls, damage, names, .. }: &Recording) -> Vec<String> {
     for call in ended(Ending::Open) {
         notes.push(format!("the journal ends during {}", place(call)));
     }
+    notes.extend(seen.exhaustion.map(|exhaustion| describe(exhaustion, recording)));
     if let Some(damage) = damage {
         let last = calls.last().map_or("its opening".to_owned(), place);
         notes.push(format!("{damage}, so it is read as far as {last}"));
@@ -267,10 +315,18 @@ fn notes_on(Recording { calls, damage, names, .. }: &Recording) -> Vec<String> {
     notes
 }
 
+fn describe(exhaustion: Exhaustion, recording: &Recording) -> String {
+    let step = step_name(exhaustion.step);
+    match exhaustion.during {
+        Some(during) => format!("memory ran out in `{}` in {step}", recording.names.show(&during)),
+        None => format!("memory ran out in {step}"),
+    }
+}
+
 impl CheckedRun {
     /// The report, as data.
     pub fn to_report(&self) -> ReplayReport {
-        let RecordedRun { paths, recordings, divergence } = &self.run;
+        let RecordedRun { paths, recordings, divergence, .. } = &self.run;
         let journals = paths.iter().zip(recordings).map(|(path, recording)| JournalReport {
             path: path.clone(),
             transitions: recording.calls.len(),
@@ -288,7 +344,12 @@ impl CheckedRun {
             });
             DivergenceReport { call: at + 1, sides: sides.collect() }
         });
-        ReplayReport { job: self.view().to_report(), journals: journals.collect(), divergence }
+        ReplayReport {
+            job: self.view().to_report(),
+            journals: journals.collect(),
+            divergence,
+            measured: self.measured.clone(),
+        }
     }
 
     /// What the command's text and page are drawn from.

@@ -44,16 +44,17 @@ pub(crate) fn job_page(
         End::Low => "with the fewest tokens and smallest floors, and skips `maybe` blocks",
         End::High => "with the most tokens and largest floors, and skips `maybe` blocks",
     };
-    Ok(page(&checked.view(), summary, faults, &moments, which))
+    Ok(page(&checked.view(), summary, faults, &moments, which, ""))
 }
 
-/// `which` ends the sentence that says what the timeline shows.
+/// `which` ends the sentence that says what the timeline shows. `more` is HTML to go below the charts.
 pub(crate) fn page(
     view: &View<'_>,
     summary: &str,
     faults: &[Entry<'_>],
     moments: &[Moment],
     which: &str,
+    more: &str,
 ) -> String {
     let mut findings: String = faults.iter().map(Entry::render).collect();
     for diagnosis in view.diagnoses {
@@ -82,7 +83,7 @@ pub(crate) fn page(
 <h1><span class="verdict {verdict}">{verdict}</span> {summary}</h1>
 {figures}
 {findings}
-{charts}
+{charts}{more}
 {transitions}
 <ul class="notes">{notes}</ul>
 </main>

@@ -4,6 +4,7 @@ mod bars;
 mod chart;
 mod destination;
 pub(crate) mod html;
+pub(crate) mod measured;
 pub(crate) mod text;
 
 use anstyle::Style;

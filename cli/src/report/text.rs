@@ -10,7 +10,12 @@ use crate::output::{inert, render, snippet};
 
 /// All but the verdict.
 pub(crate) fn details(view: &View<'_>) -> String {
-    [findings(view), bars::render(view), notes(view)].concat()
+    details_with(view, "")
+}
+
+/// The same, with `more` after the peaks.
+pub(crate) fn details_with(view: &View<'_>, more: &str) -> String {
+    [&findings(view), &bars::render(view), more, &notes(view)].concat()
 }
 
 pub(crate) fn findings(view: &View<'_>) -> String {

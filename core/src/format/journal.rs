@@ -15,14 +15,14 @@ use crate::format::tail::{self, Tail};
 use crate::format::wire::{self, Frames, Magic};
 use crate::limits::TICKETS_MAX;
 use crate::{BufferFull, DecodeError, Machine, Names, Observed, Ticket, Transition};
-use crate::{State, Violation};
+use crate::{Bytes, ModelId, State, Violation};
 
 const MAGIC: Magic = *b"SLKJ";
 
 /// A buffer of this size holds any record.
 pub const RECORD_BYTES_MAX: usize = 48;
 
-/// One call on a machine. `ticket` is a [`Ticket::serial`].
+/// One call on a machine, or a note between two. `ticket` is a [`Ticket::serial`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs)] // Fields are described with their variant.
@@ -46,6 +46,31 @@ pub enum Record {
     /// [`Machine::revise`]. The new job is stored with it, so only [`revision`] writes one.
     #[non_exhaustive]
     Revise,
+    /// Something that the host saw of the run. No machine acts on it.
+    Note(Note),
+    /// [`Machine::forget`].
+    Forget(ModelId),
+}
+
+/// What a host saw of a run, for whoever reads its journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs)] // Fields are described with their variant.
+pub enum Note {
+    /// The host only watches a trainer, whose ranks may each move things in an order of their own.
+    /// They have to agree on nothing but their [`Collective`](Self::Collective)s.
+    Observer,
+    /// The rank is about to enter the collectives of this transition.
+    Collective(Transition),
+    /// The latest call took this long.
+    Took { microseconds: u64 },
+    /// The peaks of the latest call: of live tensors, of what their allocator had reserved, and of
+    /// the whole GPU.
+    Peaks { allocated: Bytes, reserved: Bytes, used: Bytes },
+    /// How much memory the GPU has.
+    GpuSize(Bytes),
+    /// An allocation failed, in this transition if the host knows which.
+    OutOfMemory(Option<Transition>),
 }
 
 /// Writes the opening of a journal into `buffer`, and returns the part that it used.
@@ -162,7 +187,11 @@ impl<'a> Replay<'a> {
                 self.machine.abandon();
                 (None, Ok(()))
             }
-            Record::Step(_) | Record::Revise => (None, Ok(())),
+            Record::Forget(model) => {
+                self.machine.forget(model).map_err(|_| "a ticket is open")?;
+                (None, Ok(()))
+            }
+            Record::Step(_) | Record::Revise | Record::Note(_) => (None, Ok(())),
             Record::Witness(transition) => (Some(transition), self.machine.witness(transition)),
         };
         Ok(Replayed { record, transition, violation: outcome.err() })

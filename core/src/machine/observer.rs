@@ -1,7 +1,7 @@
 //! For a machine inside a trainer that it does not own. There the job becomes known piece by
 //! piece, and a refused transition may happen all the same.
 
-use crate::{Machine, Observed, Spec, SpecError, Transition, Violation};
+use crate::{Machine, ModelId, Observed, Spec, SpecError, Transition, Violation};
 
 /// Why a machine kept the job that it had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -36,6 +36,27 @@ impl Machine {
             return Err(ReviseError::State(fault));
         }
         *self = Self::from_parts(fresh.spec, state, self.history.clone());
+        Ok(())
+    }
+
+    /// Puts a model or an engine back as it was before its first transition, for a trainer that has
+    /// thrown it away. Engines that were given its training are stale afterwards.
+    ///
+    /// # Errors
+    /// While a ticket is open.
+    pub fn forget(&mut self, model: ModelId) -> Result<(), ReviseError> {
+        if !self.is_at_rest() {
+            return Err(ReviseError::TicketOpen);
+        }
+        let mut state = self.state.clone();
+        let was_trained = state.model_mut(model).map(core::mem::take).is_some_and(|it| it.trained);
+        for (spec, engine) in self.spec.models.iter().zip(&mut state.models) {
+            if spec.serves == Some(model) && was_trained {
+                engine.lag.batches =
+                    if engine.started { spec.max_lag.saturating_add(1) } else { 0 };
+            }
+        }
+        *self = Self::from_parts(self.spec.clone(), state, self.history.clone());
         Ok(())
     }
 

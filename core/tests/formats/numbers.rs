@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 
 use serde::de::DeserializeOwned;
-use shardlock_core::journal::Record;
+use shardlock_core::journal::{Note, Record};
 use shardlock_core::*;
 
 /// The names of an enum's variants, by their stored number.
@@ -17,7 +17,11 @@ fn variants<T: DeserializeOwned + Debug>() -> String {
 #[test]
 fn variants_keep_their_numbers() {
     for (found, expected) in [
-        (variants::<Record>(), "Begin Refused Commit Cancel Fail Abandon Step Witness Revise"),
+        (
+            variants::<Record>(),
+            "Begin Refused Commit Cancel Fail Abandon Step Witness Revise Note Forget",
+        ),
+        (variants::<Note>(), "Observer Collective Took Peaks GpuSize OutOfMemory"),
         (
             variants::<Transition>(),
             "Load Shard Fill Tie Onload Offload Gather Reshard Discard BuildOptimizer \

@@ -1,5 +1,7 @@
-//! The run that `v2.journal` and `v2.snapshot` were made from. It uses every entry of a frame's tail.
+//! The run that `v2.journal` and `v2.snapshot` were made from. It uses every entry of a frame's tail,
+//! and every record that version 1 lacks.
 
+use shardlock_core::journal::{Note, Record};
 use shardlock_core::*;
 
 use crate::recorder::Recorder;
@@ -51,5 +53,21 @@ pub(crate) fn run() -> Recorder {
     run.refused("step actor", Rule::StepOrder);
     run.all("load forgetful; shard forgetful; build-optimizer forgetful; resume forgetful");
     run.all("discard forgetful.optimizer; save forgetful");
+    run.machine.forget(ModelId(3)).unwrap();
+    run.note(Record::Forget(ModelId(3)));
+    run.all("load early by=shard; resume early");
+
+    let step = Transition::Step(ModelId(0));
+    for note in [
+        Note::Observer,
+        Note::Collective(step),
+        Note::Took { microseconds: 1_500_000 },
+        Note::Peaks { allocated: Bytes::gib(40), reserved: Bytes::gib(50), used: Bytes::MAX },
+        Note::GpuSize(Bytes::gib(80)),
+        Note::OutOfMemory(Some(step)),
+        Note::OutOfMemory(None),
+    ] {
+        run.note(Record::Note(note));
+    }
     run
 }

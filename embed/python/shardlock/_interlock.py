@@ -86,11 +86,6 @@ class Interlock:
             self.begin(transition)
             self.end("commit")
 
-    def witness(self, transition: str) -> None:
-        self.machine.witness(transition)
-        self.recent.append(transition)
-        self.flush()
-
     def holders(self) -> str:
         lines = []
         card, host = self.machine.holdings()
@@ -111,11 +106,18 @@ class Interlock:
         notes = getattr(error, "__notes__", [])
         if not is_out_of_memory(error) or any(note.startswith(heading) for note in notes):
             return
-        last = self._begun or (self.recent[-1] if self.recent else "none")
-        note = f"{heading}, the last transition was `{last}`\n{self.holders()}"
+        during, account = self._account()
+        self.machine.note_out_of_memory(during)
+        self.flush()
+        last = during or (self.recent[-1] if self.recent else "none")
+        note = f"{heading}, the last transition was `{last}`\n{account}"
         error.__dict__["__notes__"] = [*notes, note]
         if not hasattr(error, "add_note"):  # Python 3.10 prints no notes.
             error.args = (f"{error}\n{note}",)
+
+    @property
+    def has_journal(self) -> bool:
+        return self._journal is not None
 
     def open_journal(self, path: StrPath, rank: int, ranks: int) -> None:
         path = Path(path).absolute()
@@ -140,10 +142,17 @@ class Interlock:
                 self._journal = None
                 warnings.warn(f"shardlock's journal ends here: {error}", stacklevel=2)
 
+    def _account(self) -> tuple[str | None, str]:
+        """What was running when memory ran out, and who held the memory."""
+        return self._begun, self.holders()
+
+    def _budget_details(self, transition: str) -> str:
+        return self.holders()
+
     def _violation(self, transition: str, refusal: Refusal | None) -> Violation | None:
         if refusal is None:
             return None
-        holders = self.holders() if refusal[0].endswith("over-budget") else ""
+        holders = self._budget_details(transition) if refusal[0].endswith("over-budget") else ""
         return as_violation(transition, refusal, holders)
 
 

@@ -22,6 +22,7 @@ class Model:
     tied: bool = False
     streamed: bool = False
     refreshed: bool = False
+    server: bool = False  # A reward model or a teacher that an engine runs.
     serves: str | None = None
     max_lag: int = 0
     floor: int = 0

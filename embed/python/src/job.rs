@@ -34,6 +34,7 @@ struct ModelArgument {
     tied: bool,
     streamed: bool,
     refreshed: bool,
+    server: bool,
     serves: Option<String>,
     max_lag: u8,
     floor: u64,
@@ -51,25 +52,31 @@ impl JobArgument {
         spec.host_capacity = self.host_memory.map(Bytes);
         spec.supplied_batches = self.supplied_batches;
         for model in &self.models {
-            let place = |reason| bad_input(format_args!("`{}`: {reason}", model.name));
-            let resolved = model.resolve(&mut names).map_err(place)?;
+            let resolved = model.resolve(&mut names).map_err(|reason| model.error(&reason))?;
             spec.add(resolved).map_err(bad_input)?;
+        }
+        // An engine may come before its actor.
+        for (model, resolved) in self.models.iter().zip(&mut spec.models) {
+            let Some(served) = &model.serves else { continue };
+            let known = || suggest(served, names.models());
+            let unknown = |_| model.error(&format!("it serves `{served}`; {}", known()));
+            resolved.serves = Some(names.parse_target(served).map_err(unknown)?.model);
         }
         Ok((spec, names))
     }
 }
 
 impl ModelArgument {
+    fn error(&self, reason: &str) -> PyErr {
+        bad_input(format_args!("`{}`: {reason}", self.name))
+    }
+
     fn resolve(&self, names: &mut Names) -> Result<ModelSpec, String> {
         let size = |(whole, shard)| Size { whole: Bytes(whole), shard: Bytes(shard) };
         let mut sizes =
             Sizes::trained(size(self.weights), Bytes(self.grads), Bytes(self.optimizer));
         sizes.kv = Bytes(self.kv);
         let mut spec = ModelSpec::new(role(&self.role)?, self.shards, sizes);
-        if let Some(served) = &self.serves {
-            let unknown = |_| format!("it serves `{served}`; {}", suggest(served, names.models()));
-            spec.serves = Some(names.parse_target(served).map_err(unknown)?.model);
-        }
         let id = names.add_model(&self.name).map_err(|error| error.to_string())?;
         for (name, purpose, bytes) in &self.adapters {
             names.add_adapter(id, name).map_err(|error| format!("adapter `{name}`: {error}"))?;
@@ -86,6 +93,7 @@ impl ModelArgument {
         spec.costs.sync = cost("sync");
         spec.costs.generate = cost("generate");
         spec.streaming = if self.streamed { Streaming::All } else { Streaming::Off };
+        spec.server = self.server;
         spec.tied = self.tied;
         spec.refreshed = self.refreshed;
         spec.max_lag = self.max_lag;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use pyo3::prelude::*;
-use shardlock_core::journal::{self, Record};
+use shardlock_core::journal::{self, Note, Record};
 use shardlock_core::limits::TICKETS_MAX;
 use shardlock_core::{Bytes, Holder, Holding, HostCopy, Names, NoPlan, Observed, Part, PartId};
 use shardlock_core::{Costs, CustomPhase, PhaseId, Point, PoolId, Spec};
@@ -66,6 +66,12 @@ impl Machine {
             records.extend(revision.map_err(bad_input)?);
         }
         Ok(())
+    }
+
+    fn forget(&mut self, name: &str) -> PyResult<()> {
+        let model = self.part(name)?.model;
+        self.machine.forget(model).map_err(bad_input)?;
+        self.record(Record::Forget(model))
     }
 
     fn check(&self, text: &str) -> PyResult<Option<Refusal>> {
@@ -144,6 +150,11 @@ impl Machine {
     /// What a node's host holds.
     fn host_bytes(&self) -> u64 {
         self.machine.host_bytes(POOL).0
+    }
+
+    /// What the GPU holds.
+    fn gpu_bytes(&self) -> u64 {
+        self.machine.gpu_bytes(POOL).0
     }
 
     fn placement(&self, part: &str) -> PyResult<&'static str> {
@@ -235,6 +246,32 @@ impl Machine {
     fn next_step(&mut self) -> PyResult<()> {
         self.step = self.step.saturating_add(1);
         self.record(Record::Step(self.step))
+    }
+
+    fn note_observer(&mut self) -> PyResult<()> {
+        self.record(Record::Note(Note::Observer))
+    }
+
+    fn note_collective(&mut self, text: &str) -> PyResult<()> {
+        self.record(Record::Note(Note::Collective(parse(&self.names, text)?)))
+    }
+
+    fn note_time(&mut self, microseconds: u64) -> PyResult<()> {
+        self.record(Record::Note(Note::Took { microseconds }))
+    }
+
+    fn note_peaks(&mut self, allocated: u64, reserved: u64, used: u64) -> PyResult<()> {
+        let [allocated, reserved, used] = [allocated, reserved, used].map(Bytes);
+        self.record(Record::Note(Note::Peaks { allocated, reserved, used }))
+    }
+
+    fn note_gpu_size(&mut self, bytes: u64) -> PyResult<()> {
+        self.record(Record::Note(Note::GpuSize(Bytes(bytes))))
+    }
+
+    fn note_out_of_memory(&mut self, during: Option<&str>) -> PyResult<()> {
+        let during = during.map(|text| parse(&self.names, text)).transpose()?;
+        self.record(Record::Note(Note::OutOfMemory(during)))
     }
 
     /// A vote for doing `label` next, which with `history` also stands for all that came before.

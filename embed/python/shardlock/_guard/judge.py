@@ -3,10 +3,12 @@
 import warnings
 from collections.abc import Callable, Collection
 
-from .._interlock import BY_RULE, Interlock
+from .._interlock import BY_RULE, Interlock, StrPath
 from .._job import Job
 from .._torch.ranks import Ranks
 from ..errors import InputError, RanksDiverge, Violation, ViolationWarning
+from . import exhaustion
+from .evidence import Evidence
 
 
 class Judge(Interlock):
@@ -23,9 +25,16 @@ class Judge(Interlock):
         self._tolerated = _rules(warn)
         self._ranks: Ranks | None = None
         self._has_diverged = False
+        self._evidence = Evidence(self)
+
+    def open_journal(self, path: StrPath, rank: int, ranks: int) -> None:
+        super().open_journal(path, rank, ranks)
+        self.machine.note_observer()
+        self.flush()
 
     def permit(self, transition: str) -> None:
         """For something that is about to happen, and is recorded once it has."""
+        self._evidence.announce(transition)
         if violation := self._judge(transition):
             if violation.rule not in self._tolerated:
                 self.machine.begin(transition)  # Refused, which the journal notes.
@@ -39,11 +48,14 @@ class Judge(Interlock):
 
     def observe(self, transition: str) -> None:
         """For something that has happened."""
-        if violation := self._judge(transition):
-            self.witness(transition)
+        violation = self._judge(transition)
+        seconds = self._evidence.before_record(transition)
+        self.machine.witness(transition)
+        self.recent.append(transition)
+        self._evidence.after_record(transition, seconds)
+        self.flush()
+        if violation:
             self._report(violation)
-        else:
-            self.apply(transition)
 
     def begin_batch(self, generate: str) -> None:
         self.permit(generate)
@@ -55,6 +67,8 @@ class Judge(Interlock):
         """For the start of collectives among all ranks."""
         if self._has_diverged and RanksDiverge.rule in self._tolerated:
             return
+        self.machine.note_collective(label)
+        self.flush()
         self._ranks = self._ranks or Ranks(self, None, self._timeout_seconds)
         try:
             # Histories may differ for good reason, as when only one rank reads the weights.
@@ -64,13 +78,27 @@ class Judge(Interlock):
             self._report(divergence)
 
     def close(self) -> None:
+        self._evidence.finish()
         if self._ranks:
             self._ranks.close()
 
     def _judge(self, transition: str) -> Violation | None:
-        if self.broken_rule(transition) == "gpu-over-budget":
+        rule = self.broken_rule(transition)
+        if rule == "gpu-over-budget":
             self._notice_departures()  # Other tensors may have been moved off by hand.
-        return self.check(transition)
+        return self.check(transition) if rule else None
+
+    def _account(self) -> tuple[str | None, str]:
+        during = self._evidence.running()
+        self._notice_departures()
+        self._evidence.finish()
+        measured = exhaustion.measured(self._evidence.memory(), self._evidence.parts_bytes())
+        sections = (self.holders(), measured, exhaustion.remedies(self, during))
+        return during, "\n".join(filter(None, sections))
+
+    def _budget_details(self, transition: str) -> str:
+        sections = (self.holders(), exhaustion.remedies(self, transition))
+        return "\n".join(filter(None, sections))
 
     def _report(self, violation: Violation) -> None:
         key = (violation.rule, violation.transition)
