@@ -140,6 +140,9 @@ class Evidence:
         verb, name = work.split()[:2]
         # A part that was moved by hand is noticed late, and is no working memory.
         beyond = needed - max(parts_before, self.parts_bytes())
+        if verb == "backward" and self._machine.placement(f"{name}.grads") == "meta":
+            # The machine charges the whole update for gradients, which its pass did without.
+            beyond -= sum(it.grads for it in self._interlock.job.models if it.name == name)
         if verb in _MEASURED and beyond > self._beyond.get((name, verb), 0):
             self._beyond[name, verb] = beyond
             self._revise()

@@ -1,6 +1,7 @@
 """What a user is told when memory runs out, or is about to."""
 
 from .._interlock import Interlock
+from .._job import Job
 from .._native import show_size
 from .gauge import Reading
 
@@ -18,6 +19,13 @@ def measured(reading: Reading | None, parts_bytes: int) -> str:
     lines = [f"  {show_size(size):>10}  {holder}" for size, holder in shares if size > 0]
     heading = f"the GPU had {show_size(used)} of {show_size(reading.total)} in use, which includes:"
     return "\n".join([heading, *lines]) if lines else ""
+
+
+def working(job: Job, transition: str) -> str:
+    """The working memory that earlier runs of `transition` took."""
+    verb, name, *_ = [*transition.split(), ""]
+    size = sum(model.working.get(verb, 0) for model in job.models if model.name == name)
+    return f"`{verb} {name}` has been measured to take {show_size(size)} more" if size else ""
 
 
 def remedies(interlock: Interlock, during: str | None) -> str:

@@ -97,7 +97,8 @@ class Judge(Interlock):
         return during, "\n".join(filter(None, sections))
 
     def _budget_details(self, transition: str) -> str:
-        sections = (self.holders(), exhaustion.remedies(self, transition))
+        working = exhaustion.working(self.job, transition)
+        sections = (self.holders(), working, exhaustion.remedies(self, transition))
         return "\n".join(filter(None, sections))
 
     def _report(self, violation: Violation) -> None:
