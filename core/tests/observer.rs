@@ -89,7 +89,7 @@ fn a_forgotten_actor_leaves_the_ledger_and_its_engine_is_stale() {
     let mut machine = loaded(spec);
     let start = [Transition::onload(ACTOR), Transition::BuildOptimizer(ACTOR)];
     let training = [Transition::backward(ACTOR), Transition::Step(ACTOR)];
-    let serving = [Transition::start(engine), Transition::sync(ACTOR, engine)];
+    let serving = [Transition::Start { engine, dummy: false }, Transition::sync(ACTOR, engine)];
     for transition in [start, training, serving].concat() {
         machine.apply(transition).unwrap();
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::{Command, Output};
 
 use serde_json::{Value, json};
-use shardlock_core::journal::{RECORD_BYTES_MAX, Record};
+use shardlock_core::journal::{self, Note, RECORD_BYTES_MAX, Record};
 use shardlock_core::{Transition as T, *};
 use shardlock_simulator::{Fault, Simulator};
 
@@ -178,4 +178,58 @@ fn what_is_no_journal_is_bad_input() {
         assert_eq!(output.status.code(), Some(2), "{arguments}");
         assert_says(&text(output), &[words]);
     }
+}
+
+/// A guard's journal of one of two ranks, which starts with `start` and then enters `collective`.
+fn watched(model: &str, start: &str, collective: &str) -> Vec<u8> {
+    let mut spec = Spec::colocated(Pool::new(2, Bytes(100)));
+    let sizes = Sizes::trained(Size::split(Bytes(30), 2), Bytes(15), Bytes(20));
+    spec.add(ModelSpec::new(Role::Actor, 2, sizes)).unwrap();
+    spec.supplied_batches = true;
+    let mut names = Names::default();
+    names.add_model(model).unwrap();
+    let parse = |verb: &str| names.parse(&format!("{verb} {model}")).unwrap();
+
+    let mut records = vec![Record::Note(Note::Observer)];
+    records.extend(start.split(' ').chain(["forward"]).map(|verb| Record::Witness(parse(verb))));
+    let [allocated, reserved, used] = [20, 30, 40].map(Bytes);
+    let notes = [
+        Note::Collective(parse(collective)),
+        Note::Took { microseconds: 2_500_000 },
+        Note::Peaks { allocated, reserved, used },
+    ];
+    records.extend(notes.map(Record::Note));
+
+    let mut buffer = vec![0; SNAPSHOT_BYTES_MAX];
+    let machine = Machine::new(spec).unwrap();
+    let mut bytes = journal::open(&machine, &names, &mut buffer).unwrap().to_vec();
+    for record in records {
+        bytes.extend(record.encode(&mut buffer).unwrap());
+    }
+    bytes
+}
+
+#[test]
+fn a_guards_ranks_are_held_only_to_the_collectives_of_their_own_kind() {
+    let journals = Journals(Job::new(""));
+    let write = |name: &str, bytes| fs::write(journals.0.path(name), bytes).unwrap();
+    write("0.journal", watched("actor", "load shard", "forward"));
+    write("1.journal", watched("actor", "shard fill", "forward"));
+    write("2.journal", watched("other", "load shard", "step"));
+    let report = journals.json();
+    assert_eq!(report["verdict"], "ok");
+    let measured = json!([{
+        "phase": "old log-probs",
+        "seconds": 2.5,
+        "predicted_bytes": 15,
+        "allocated_bytes": 20,
+        "reserved_bytes": 30,
+        "gpu_used_bytes": 40,
+    }]);
+    assert_eq!(report["measured"]["phases"], measured);
+    assert_says(&text(journals.run(". --html page.html")), &["2.50 s", "2.journal watched other"]);
+    assert_says(&fs::read_to_string(journals.0.path("page.html")).unwrap(), &["<td>2.50 s"]);
+
+    write("1.journal", watched("actor", "shard fill", "step"));
+    assert_says(&text(journals.run(".")), &["error[ranks-diverge]", "1.journal ran `step actor`"]);
 }

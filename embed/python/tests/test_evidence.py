@@ -186,6 +186,7 @@ def test_replay_says_what_needless_moves_cost(tmp_path, clock, monkeypatch, budg
             actor.cpu()
     _, report = measured(tmp_path)
     moves = report.data["measured"]["moves"]
+    assert report.data["moved_bytes_per_step"] == 64 * MIB
     assert (moves["moved_bytes"], moves["seconds"]) == (64 * MIB, 8)
     assert moves["planned_bytes"] <= planned and bool(moves["planned_bytes"]) == bool(planned)
     assert moves["saved_seconds"] == 8 * (1 - moves["planned_bytes"] / (64 * MIB))

@@ -53,6 +53,8 @@ class Judge(Interlock):
         self.machine.witness(transition)
         self.recent.append(transition)
         self._evidence.after_record(transition, seconds)
+        if self.job.supplied_batches and self._is_actors_step(transition):
+            self.machine.next_step()  # Where nothing generates, as in DPO, nothing else marks one.
         self.flush()
         if violation:
             self._report(violation)
@@ -87,6 +89,9 @@ class Judge(Interlock):
         if rule == "gpu-over-budget":
             self._notice_departures()  # Other tensors may have been moved off by hand.
         return self.check(transition) if rule else None
+
+    def _is_actors_step(self, transition: str) -> bool:
+        return any(it.role == "actor" and transition == f"step {it.name}" for it in self.job.models)
 
     def _account(self) -> tuple[str | None, str]:
         during = self._evidence.running()
