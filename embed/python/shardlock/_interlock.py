@@ -9,6 +9,7 @@ from typing import Literal
 
 from . import _native
 from ._job import Job, Model
+from ._wording import in_python
 from .errors import InputError, Violation
 
 StrPath = str | os.PathLike[str]
@@ -22,6 +23,8 @@ _UNRETURNED = "memory that `trim` could not return"
 
 class Interlock:
     """Its job is learnt as it runs: change `job`, and then `revise`."""
+
+    _is_guard = False  # Its advice is otherwise for the user of a `Placement`.
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -153,7 +156,7 @@ class Interlock:
         if refusal is None:
             return None
         holders = self._budget_details(transition) if refusal[0].endswith("over-budget") else ""
-        return as_violation(transition, refusal, holders)
+        return as_violation(transition, in_python(refusal, self.job, self._is_guard), holders)
 
 
 def as_violation(transition: str, refusal: Refusal, holders: str = "") -> Violation:

@@ -1,11 +1,15 @@
 """A job as the native machine is told of it. Sizes are bytes on one rank."""
 
+import sys
+import warnings
 from dataclasses import dataclass, field
 
 from . import _native
 from .errors import InputError
 
 Size = tuple[int, int]  # Whole, and one rank's shard.
+# Less than a page of memory is no size for anything here, and was meant in some other unit.
+_PLAUSIBLE_BYTES_MIN = 4096
 
 
 @dataclass
@@ -50,8 +54,22 @@ def count(what: str, value: int, least: int = 0, most: int = 2**62) -> int:
 def size(what: str, value: str | int) -> int:
     """Bytes, from a count or from text such as "80GiB"."""
     if not isinstance(value, str):
-        return count(f'{what}, unless it is text such as "80GiB",', value)
+        if 0 < count(f'{what}, unless it is text such as "80GiB",', value) < _PLAUSIBLE_BYTES_MIN:
+            warnings.warn(
+                f"{what}={value} has no unit, so it is taken as {value} bytes; write "
+                f'"{value}GiB" or "{value}MiB", or "{value}B" if bytes are meant',
+                stacklevel=_level_of_caller(),
+            )
+        return value
     try:
         return _native.parse_size(value)
     except InputError as error:
         raise InputError(f"{what}: {error}") from None
+
+
+def _level_of_caller() -> int:
+    """The `stacklevel` of the nearest code that is not shardlock's."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("shardlock."):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -12,6 +12,8 @@ from .evidence import Evidence
 
 
 class Judge(Interlock):
+    _is_guard = True
+
     def __init__(
         self,
         job: Job,
