@@ -7,12 +7,19 @@ Run it as `python benches/bench.py guard` or `python benches/bench.py drive`. On
 import argparse
 import ctypes
 import functools
+import io
 import json
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+)
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +29,7 @@ from torch import Tensor, nn
 import shardlock
 
 MIB = 2**20
+GUARD_SECONDS_MAX = 0.003
 Blocks = Callable[[str, str], AbstractContextManager[None]]
 
 
@@ -75,11 +83,10 @@ def guard_cost(layers: int, tokens: int) -> bool:
             engine.load_weights([pair])
         engine.wake_up(tags=["kv_cache"])
 
-    def cpu_seconds(steps: int, guarded: bool) -> float:
+    def cpu_seconds(steps: int, guarded: bool, **options: Any) -> float:
         with ExitStack() as stack:
             if guarded:
-                journal = Path(stack.enter_context(tempfile.TemporaryDirectory()), "journal")
-                guard = stack.enter_context(shardlock.Guard("1TiB", device="cpu", journal=journal))
+                guard = stack.enter_context(shardlock.Guard("1TiB", device="cpu", **options))
                 guard.watch("actor", actor)
                 guard.watch("ref", ref)
                 guard.watch_engine("rollout", engine, serves="actor")
@@ -90,7 +97,9 @@ def guard_cost(layers: int, tokens: int) -> bool:
                 times.append(time.process_time() - start)
         return statistics.median(times[1:])
 
-    plain, guarded = cpu_seconds(2, False), cpu_seconds(2, True)
+    folder = tempfile.TemporaryDirectory()
+    journal = Path(folder.name, "journal")
+    plain, guarded = cpu_seconds(2, False), cpu_seconds(2, True, journal=journal)
 
     # The difference is far below the noise of a step. So take the arithmetic out, and leave every
     # module, gradient and piece of state in place for the guard to read.
@@ -99,11 +108,19 @@ def guard_cost(layers: int, tokens: int) -> bool:
     actor.forward = ref.forward = lambda *_, **__: type(output)(loss=scalar * 2)
     state, optimizer = optimizer.state, HollowAdamW(actor.parameters())
     optimizer.state = state
-    cost = cpu_seconds(50, True) - cpu_seconds(50, False)
+    bare = cpu_seconds(200, False)
+    with folder, redirect_stderr(io.StringIO()):
+        costs = {
+            "with no journal": cpu_seconds(200, True) - bare,
+            "with a journal": cpu_seconds(200, True, journal=journal) - bare,
+            "as the switch sets it": cpu_seconds(200, True, journal=journal, announce=True) - bare,
+        }
 
     print(f"a step of {tokens} tokens: {plain:.2f} s of CPU, and {guarded:.2f} s under the guard")
-    print(f"the guard's own time: {cost * 1e3:.1f} ms a step, or {cost / plain:.2%} (target: 1%)")
-    return cost < plain / 100
+    print(f"the guard's own time (target: {GUARD_SECONDS_MAX * 1e3:.0f} ms a step):")
+    for setting, cost in costs.items():
+        print(f"  {cost * 1e3:.2f} ms a step, or {cost / plain:.2%}, {setting}")
+    return max(costs.values()) < GUARD_SECONDS_MAX
 
 
 class Ppo:

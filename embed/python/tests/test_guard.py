@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import sys
 
 import pytest
 import torch
@@ -391,3 +392,20 @@ def test_a_critic_may_run_after_its_step(guard):
     with torch.no_grad():
         critic(IDS)
     assert guard.transitions[-1] == "validate critic"
+
+
+def test_a_guard_that_is_never_removed_explains_an_uncaught_error(guard, capsys):
+    guard.watch("actor", model := Toy())
+    sys.excepthook(MemoryError, MemoryError("in the loss"), None)
+    assert "actor.weights" in capsys.readouterr().err and model is not None
+
+
+def test_a_step_that_runs_out_of_memory_is_explained():
+    class Greedy(torch.optim.SGD):
+        def step(self):
+            raise MemoryError
+
+    with shardlock.Guard(device="cpu", announce=True) as guard:
+        guard.watch("actor", model := Toy())
+        with pytest.raises(MemoryError, match=r"(?s)`step actor`.*actor\.weights"):
+            train(model, Greedy(model.parameters()))

@@ -135,6 +135,43 @@ def test_an_engine_that_nobody_watches_is_reported(finder, monkeypatch, home, na
     assert watched.calls == []
 
 
+def test_a_name_may_be_watched_again_without_end(guard, tmp_path, cpu_mesh):
+    kept = []
+    for _ in range(30):
+        guard.watch("actor", model := Toy(), shards=2)
+        guard.watch_engine("rollout", engine := Engine(Toy()), serves="actor")
+        engine.generate(IDS)
+        engine.sleep()
+        train(shard(model, mesh=cpu_mesh), torch.optim.AdamW(model.parameters()))
+        kept += [model, engine]
+    assert guard.transitions.count("step actor") == 30
+    before = guard.transitions
+    kept[0](IDS), kept[1].sleep()
+    assert guard.transitions == before and "sleep" not in vars(kept[1])
+    assert guard.holders().count("actor.weights") == 1
+    assert shardlock.replay(tmp_path / "job.journal").verdict == "ok"
+
+
+@pytest.mark.parametrize("is_collected", [False, True])
+def test_an_engine_is_stale_when_its_trained_actor_is_replaced(guard, is_collected):
+    guard.watch("actor", Toy())
+    guard.watch_engine("rollout", engine := Engine(Toy()), serves="actor")
+    guard.watch("actor", old := Toy())
+    engine.generate(IDS)
+    engine.load_weights(trained(guard, model=old).named_parameters())
+    engine.reset_prefix_cache()
+    if is_collected:
+        del old
+        assert "actor" not in guard.holders()
+    engine.generate(IDS)
+    guard.watch("actor", new := Toy())
+    with pytest.raises(errors.StaleRollout):
+        engine.generate(IDS)
+    engine.load_weights(trained(guard, model=new).named_parameters())
+    engine.reset_prefix_cache()
+    engine.generate(IDS)
+
+
 def test_the_same_model_or_engine_keeps_its_history(guard):
     guard.watch("actor", model := Toy())
     guard.watch_engine("rollout", engine := Engine(Toy()), serves="actor")

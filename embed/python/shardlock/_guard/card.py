@@ -23,13 +23,13 @@ class Card:
             self.kind = kind
 
     def kinds(self, tensors: Sequence[Tensor]) -> set[str]:
-        kinds = _kinds(tensors)
+        kinds = kinds_of(tensors)
         for kind in kinds:
             self.notice(kind)
         return kinds
 
 
-def _kinds(tensors: Sequence[Tensor]) -> set[str]:
+def kinds_of(tensors: Sequence[Tensor]) -> set[str]:
     for kind, is_there in _QUICK_TESTS.items():
         if tensors and all(map(is_there, tensors)):
             return {kind}

@@ -1,6 +1,8 @@
 """Intercepts PyTorch's own calls, and asks the machine before each."""
 
+import atexit
 import gc
+import sys
 import warnings
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -92,6 +94,10 @@ class Guard:
         patches.wrap(nn.parallel.DistributedDataParallel, "forward", self._replicated_pass)
         patches.wrap(Optimizer, "__init__", self._build_optimizer)
         patches.wrap(torch.autograd, "backward", self._explained)
+        # A guard that is never removed has no `__exit__` in which to do these.
+        patches.wrap(sys, "excepthook", self._explain_uncaught)
+        atexit.register(self._at_exit)
+        patches.on_removal(lambda: atexit.unregister(self._at_exit))
         patches.on_removal(register_optimizer_step_pre_hook(self._before_step).remove)
         # PyTorch keeps no list of the optimizers that were built before now.
         objects = gc.get_objects()
@@ -161,7 +167,7 @@ class Guard:
         job = self._judge.job
         job.ranks = max(job.ranks, position()[1], shards)
         model = WatchedModel(self._judge, parts, spec, self._card, self._intercept)
-        model.outdates_engines = self._roster.add_model(model)
+        self._roster.add_model(model)
         model.survey()
         parameters = model.follow()
         self._say(announcements.of_model(model))
@@ -306,12 +312,23 @@ class Guard:
         for model in self._models:
             model.notice_departures()
 
-    def _explained(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _explained(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         except Exception as error:
             self._judge.explain(error)
             raise
+
+    def _explain_uncaught(self, original: Any, kind: object, error: Any, traceback: object) -> None:
+        try:
+            self._judge.explain(error)
+        finally:
+            original(kind, error, traceback)
+
+    def _at_exit(self) -> None:
+        if self._unwatched:
+            self._unwatched.notice_engines()
+        self._judge.close()
 
     def _mover(self, method: str) -> Around:
         def move(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -347,6 +364,9 @@ class Guard:
     def _build_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kw: Any) -> None:
         original(optimizer, *args, **kw)
         self._optimizers.add(optimizer)
+        # Where the guard found its own way in, no `with` sees the error, and Ray may catch it.
+        if self._unwatched:
+            self._patches.wrap(type(optimizer), "step", self._explained)
         for model in self._models:
             if model.claim(optimizer, model.follow()):
                 model.bind()

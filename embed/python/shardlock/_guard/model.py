@@ -12,7 +12,7 @@ from .._job import Model
 from .._torch import optimizers
 from .._torch.module_parts import TRAINED_ROLES, ModuleParts
 from .._torch.ranks import position
-from .card import Card
+from .card import Card, kinds_of
 from .judge import Judge
 from .weak_parts import WeakParts
 
@@ -32,12 +32,10 @@ class WatchedModel:
         self._optimizers: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
         self._state_entries = 0
         self._backward_id: int | None = None  # Autograd's number for the last backward pass.
-        self._is_bound = self._is_untied = self._was_deferred = False
+        self._is_bound = self._is_trained = self._is_untied = self._was_deferred = False
         self.is_watched = True
-        self.is_trained = self.has_run = False
+        self.has_run = False
         self.is_changing = False  # Its structure has to be read again.
-        # It took the name of a trained model, whose weights an engine still has.
-        self.outdates_engines = False
         # Over all ranks, by FSDP or by DDP, so that they have to agree on its work.
         self.is_sharded = self.is_replicated = False
 
@@ -136,8 +134,6 @@ class WatchedModel:
         if not self._is_bound:
             self._judge.propose(f"build-optimizer {self.name}")
             self._is_bound = True
-            if self.outdates_engines:  # Its `resume` stood for other weights, and no checkpoint.
-                self._judge.apply(f"reset-optimizer {self.name}")
 
     def before_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
         """Call it after `claim`."""
@@ -164,7 +160,7 @@ class WatchedModel:
             judge.permit(step)
         else:
             judge.propose(step)
-            self.is_trained = True
+            self._is_trained = True
 
     def survey(
         self, module: nn.Module | None = None, roles: Mapping[str, str] | None = None
@@ -223,7 +219,7 @@ class WatchedModel:
                 self._judge.observe(f"fill {name}")
             else:
                 self._judge.observe(f"load {name} by=shard")
-        if self.is_trained or self.outdates_engines:
+        if self._is_trained:
             # The old parameters took their gradients with them.
             if self._placement(f"{name}.grads") != "meta":
                 self._judge.observe(f"discard {name}.grads")
@@ -232,7 +228,7 @@ class WatchedModel:
     def _replace_parameters(self) -> None:
         """They are other tensors now, with the values that they had."""
         if self._placement(self.name) != "meta":
-            if self.is_trained:
+            if self._is_trained:
                 self._judge.observe(f"save {self.name}")
             self._judge.observe(f"discard {self.name}")
         self.spec.tied = False
@@ -282,14 +278,15 @@ def _grads(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _state(stepping: Iterable[Optimizer]) -> list[Tensor]:
-    """What `optimizers.state` gives, which is slow because it looks inside every value."""
+    """Tensors of their state, at least one for each kind of device that it lies on."""
     keepers = [keeper for optimizer in stepping for keeper in optimizers.keepers(optimizer)]
     entries = [entry for keeper in keepers for entry in keeper.state.values() if entry]
-    values = [value for entry in entries for value in entry.values()]
+    values = [value for entry in entries for key, value in entry.items() if key != "step"]
     kinds = set(map(type, values))
     if DTensor in kinds:
         values = [value._local_tensor if type(value) is DTensor else value for value in values]
         kinds = set(map(type, values))
-    if kinds == {Tensor}:
-        return [value for value in values if value.ndim]
+    # Scalars do not count, but they do no harm where they lie with the rest.
+    if kinds == {Tensor} and values[0].ndim and len(kinds_of(values)) == 1:
+        return values[:1]
     return optimizers.state(stepping)

@@ -37,7 +37,6 @@ class Roster:
         self._engines: dict[str, _Engine] = {}
         # By the id of each module that runs a model. The reference takes its entry with it.
         self._entries: dict[int, tuple[WatchedModel, weakref.ref[nn.Module]]] = {}
-        self._trained: set[str] = set()  # Names whose last model was trained before it left.
 
     @property
     def models(self) -> list[WatchedModel]:
@@ -61,13 +60,9 @@ class Roster:
             if model in inside or not theirs.isdisjoint(map(id, model.parts.parameters()))
         ]
 
-    def add_model(self, model: WatchedModel) -> bool:
-        """Returns whether an engine is left with the weights of a trained model of this name."""
+    def add_model(self, model: WatchedModel) -> None:
         self._admit(model.spec)
         self._models[model.name] = model
-        was_trained = model.name in self._trained
-        self._trained.discard(model.name)
-        return was_trained and any(engine.serves == model.name for engine in self.engines)
 
     def add_entry(self, module: nn.Module, model: WatchedModel) -> None:
         key, entries = id(module), self._entries
@@ -100,8 +95,6 @@ class Roster:
     def drop(self, name: str) -> None:
         if model := self._models.pop(name, None):
             model.is_watched = False
-            if model.is_trained:
-                self._trained.add(name)
         elif name in self._engines:
             self._engines.pop(name).patches.remove()
         else:
@@ -139,8 +132,8 @@ class Roster:
         if old is None:
             judge.add(spec)
             return
-        if (old.serves is None) != (spec.serves is None):
-            kind = "a model" if old.serves is None else "an engine"
+        if _is_engine(old) != _is_engine(spec):
+            kind = "an engine" if _is_engine(old) else "a model"
             raise InputError(f"`{spec.name}` is the name of {kind}; choose another")
         specs = [spec if other is old else other for other in job.models]
         _native.Machine(replace(job, models=specs))  # What is refused must replace nothing.
@@ -148,3 +141,7 @@ class Roster:
         judge.machine.forget(spec.name)
         job.models[:] = specs
         judge.revise()
+
+
+def _is_engine(spec: Model) -> bool:
+    return spec.server or spec.serves is not None
