@@ -10,6 +10,7 @@ tensor. After the onload, the handle gets the original back, with whatever has c
 """
 
 import gc
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import InputError
+from ..errors import InputError, NotResident
 
 # The handle keeps these, but the first hook of each kind is also installed in the C++ tensor.
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -27,10 +28,12 @@ class _Parked(NamedTuple):
     handle: Tensor
     original: Tensor
     absent_tables: list[str]
+    refusal: ExitStack  # Holds a hook that stops a backward from reaching the original.
 
 
 class Parking:
-    def __init__(self) -> None:
+    def __init__(self, name: str = "the model") -> None:
+        self._name = name
         self._parked: list[_Parked] = []
 
     def park(self, tensors: list[Tensor]) -> None:
@@ -41,23 +44,34 @@ class Parking:
                 other.grad_dtype = handle.grad_dtype
             _swap(handle, other)
             absent = [table for table in _HOOK_TABLES if getattr(handle, table) is None]
-            self._parked.append(_Parked(handle, other, absent))
+            self._parked.append(_Parked(handle, other, absent, refusal := ExitStack()))
             _hand_over_grad(other, handle)
+            if other.requires_grad:
+                accumulator = get_gradient_edge(other).node
+                refusal.enter_context(accumulator.register_prehook(self._refuse_backward))
+            # A graph may have saved it. With no elements, it gives an error there and not a crash.
+            other.data = other.new_empty(0)
 
     def restore(self, card: torch.device) -> None:
         """Call it once they are on the GPU again. If it fails, it can be called again."""
         while self._parked:
-            handle, other, absent_tables = self._parked[-1]
+            handle, other, absent_tables, refusal = self._parked[-1]
+            refusal.close()
             # One that is still on the host has been replaced in its module.
             if handle.device == card:
                 other.data = handle.data
                 other.requires_grad_(handle.requires_grad)
                 _swap(handle, other)
                 _hand_over_grad(other, handle)
+                other.data = other.new_empty(0)
                 for table in absent_tables:
                     if (hooks := getattr(handle, table)) is not None:
                         setattr(handle, table, hooks)
             self._parked.pop()
+
+    def _refuse_backward(self, _grads: object) -> None:
+        advice = f"run it in a block that names `{self._name}`"
+        raise NotResident(f"backward {self._name}", f"`{self._name}` is on the host", advice)
 
 
 def refuse_hooks_on_host(name: str, tensors: list[Tensor]) -> None:
@@ -71,6 +85,18 @@ def refuse_hooks_on_host(name: str, tensors: list[Tensor]) -> None:
             "they would not run on the GPU; register them while it is on the GPU, or use "
             "`register_post_accumulate_grad_hook`"
         )
+
+
+def cut_graphs_on_host(name: str, tensors: list[Tensor]) -> None:
+    """The gradient of a graph that was made on the host would not reach them on the GPU."""
+
+    def refuse(_grads: object) -> None:
+        message = f"this graph was made while `{name}` was on the host"
+        raise NotResident(f"backward {name}", message, f"make it in a block that names `{name}`")
+
+    for tensor in filter(_may_have_accumulator, tensors):
+        if tensor.requires_grad:
+            get_gradient_edge(tensor).node.register_prehook(refuse)
 
 
 def wrapped_on_host(name: str) -> InputError:

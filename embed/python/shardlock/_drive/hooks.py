@@ -21,6 +21,7 @@ class Hooks:
     def __init__(self, model: Resident, blocks: Blocks, interlock: Interlock, ranks: Ranks) -> None:
         self._model, self._name = model, model.name
         self._blocks, self._machine, self._ranks = blocks, interlock.machine, ranks
+        self._job = interlock.job
 
     def install(self) -> None:
         for entry in self._model.parts.entries:
@@ -66,13 +67,19 @@ class Hooks:
 
         def begin_step() -> None:
             self._ranks.agree(f"step {name}")
-            self._model.count_rewrites()
+            self._model.rewrites.before_step(self._may_lag())
             update.before_step(optimizer)
 
         return optimizers.before_update(begin_step, call)
 
     def _after_step(self, *_: object) -> None:
         self._blocks.note_step()
+        if self._blocks.open_update:
+            self._model.rewrites.after_step(self._may_lag())
+
+    def _may_lag(self) -> bool:
+        """Whether an engine may go on with its weights after this model's step."""
+        return any(spec.serves == self._name and spec.max_lag for spec in self._job.models)
 
     def _require_resident(self, verb: str, adapter: str | None) -> None:
         name, parts = self._name, filter(None, ["weights", adapter])

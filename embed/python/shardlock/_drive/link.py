@@ -6,6 +6,8 @@ from contextlib import suppress
 import torch
 from torch import UntypedStorage
 
+from .._torch.digest import can_compute
+
 # The target and the source of each copy.
 Copies = list[tuple[UntypedStorage, UntypedStorage]]
 # Blocks until some copies have finished.
@@ -20,6 +22,9 @@ class Link:
         self.is_asynchronous = card.type == "cuda"
         self._up = torch.cuda.Stream(card) if self.is_asynchronous else None
         self._down = torch.cuda.Stream(card) if self.is_asynchronous else None
+        if self.is_asynchronous:
+            can_compute(card)  # It is tried once, and now the GPU has room for that.
+            torch.cuda.empty_cache()
 
     def wait_for_gpu(self) -> None:
         """Call it before offloads, since nothing says which streams still use a tensor."""

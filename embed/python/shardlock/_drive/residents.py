@@ -1,5 +1,7 @@
 """A model that a `Placement` has been given."""
 
+from collections.abc import Iterable
+from itertools import combinations, takewhile
 from weakref import WeakSet
 
 import torch
@@ -7,16 +9,18 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._job import Model
 from .._torch import fsdp, optimizers
+from .._torch.digest import digests
 from .._torch.module_parts import ModuleParts
-from .._torch.tensors import by_storage, checksum, is_dense, local
+from .._torch.subclasses import refuse_unmovable
+from .._torch.tensors import by_storage, is_dense, pieces, storage_id
 from ..errors import InputError
 from .accumulators import wrapped_on_host
-from .host_buffer import ALIGNMENT_BYTES, HostBuffer, buffer_bytes, versions
+from .host_buffer import ALIGNMENT_BYTES, HostBuffer, buffer_bytes
 from .link import Link
+from .rewrites import Rewrites
 
 
 class Resident:
@@ -25,29 +29,40 @@ class Resident:
         self.spec = Model(self.name, parts.role, parts.shards(), streamed=parts.is_streamed())
         names = ("weights", *parts.adapters, "grads", "optimizer")
         self.host_buffers = {part: HostBuffer(self.name, link) for part in names}
-        self._card = link.card
+        self._link, self._card = link, link.card
+        self.refuse_unmovable()
         self.is_on_card = self._locate(link.card)
         modules = parts.module.modules()
         self._ddps = WeakSet(it for it in modules if isinstance(it, DistributedDataParallel))
         self.charged_bucket_bytes = 0
         parts.measure(self.spec)
         self.spec.optimizer = self.optimizer_bytes()
-        self._rewrites = 0
-        self.note_step()
+        self.rewrites = Rewrites(parts, link)
+
+    def survey(self) -> None:
+        """Call it when the module has gained or lost parameters, or they have changed their size."""
+        self.parts.survey(keeps_parts=True)
+        self.refuse_unmovable()
+        self.parts.measure(self.spec)
+        self.spec.optimizer = self.optimizer_bytes()
 
     def note_step(self) -> None:
-        self._marks = self._read_marks()
+        """`Hooks` tells `rewrites` of steps."""
 
     def count_rewrites(self) -> int:
-        """How often its parameters were found changed by anything but its optimizers."""
-        before, self._marks = self._marks, self._read_marks()
-        self._rewrites += before != self._marks
-        return self._rewrites
+        """How often it was found changed by anything but its optimizers. It reads every byte."""
+        return self.rewrites.count()
 
-    def checksums(self) -> list[int]:
-        """Unlike versions, these notice a write through `.data`."""
+    def checksums(self) -> list[bytes]:
+        """Unlike versions, these notice any write."""
+        self._link.wait_for_gpu()
         parts = (part for part in self.host_buffers if part != "grads")
-        return [checksum(tensor) for part in parts for tensor in self.tensors(part)]
+        groups = by_storage(tensor for part in parts for tensor in self.tensors(part))
+        return digests([views[0].untyped_storage() for views in groups.values()])
+
+    def refuse_unmovable(self) -> None:
+        for part in self.host_buffers.keys() - {"grads"}:
+            refuse_unmovable(self.name, self.tensors(part))
 
     def tensors(self, part: str) -> list[Tensor]:
         if part == "optimizer":
@@ -59,20 +74,32 @@ class Resident:
         if part == "grads":
             # One that is a view belongs to a buffer that outlives it, such as DDP's bucket.
             dense = filter(is_dense, tensors)
-            return [grad for grad in dense if isinstance(grad, DTensor) or not grad._is_view()]
-        # FSDP gathers from a view of its own, which must not be left behind.
-        managed = (slot.fsdp for slot in self.parts.slots_of(part) if slot.fsdp)
-        return [*tensors, *(parameter._sharded_param_data for parameter in managed)]
+            tensors = [grad for grad in dense if isinstance(grad, DTensor) or not grad._is_view()]
+        # A storage that two parts share moves with the first, and the other's tensors are aliases.
+        earlier = takewhile(lambda other: other != part, self.host_buffers)
+        taken = _storage_ids(tensor for other in earlier for tensor in self.tensors(other))
+        tensors = [*tensors, *self.gathered_from(part)]
+        return [
+            tensor for tensor in tensors if not taken or taken.isdisjoint(_storage_ids([tensor]))
+        ]
+
+    def gathered_from(self, part: str) -> list[Tensor]:
+        """FSDP gathers from a view of its own, and checks that the view's class is `Tensor`."""
+        return [slot.fsdp._sharded_param_data for slot in self.parts.slots_of(part) if slot.fsdp]
 
     def refuse_shared_storage(self, other: "Resident") -> None:
-        """An offload empties a storage on the GPU, and overwrites the part's host buffer."""
-        at_risk = other._storages(on=self._card)
-        at_risk |= {it._cdata for buffer in other.host_buffers.values() for it in buffer.slices}
-        if other.name != self.name and not at_risk.isdisjoint(self._storages()):
-            raise InputError(
-                f"`{self.name}` shares memory with `{other.name}`, so they cannot be placed "
-                "apart; give it a clone of each parameter and buffer"
-            )
+        refuse_shared_storage([other, self] if other.name != self.name else [])
+
+    def storages(self) -> tuple[set[int], set[int]]:
+        """Those of its parameters and buffers, and those of them that its moves would change."""
+        with torch._C.DisableTorchFunctionSubclass():
+            groups = by_storage([*self.parts.parameters(), *self.parts.module.buffers()])
+            devices = {key: views[0].device for key, views in groups.items() if views[0].numel()}
+        offloaded = {it._cdata for buffer in self.host_buffers.values() for it in buffer.slices}
+        moving = {
+            key for key, device in devices.items() if device == self._card or key in offloaded
+        }
+        return set(devices), moving
 
     def buffer_sizes(self) -> dict[str, int]:
         """Enough for each part's host buffer. Gradients seldom leave the GPU, and have none."""
@@ -139,20 +166,8 @@ class Resident:
             if hasattr(wrapper, "reducer"):  # It has none if all its reductions are delayed.
                 wrapper.reducer._reset_state()
 
-    def _storages(self, on: torch.device | None = None) -> set[int]:
-        """Those of its parameters and buffers that are not empty."""
-        tensors = map(local, [*self.parts.parameters(), *self.parts.module.buffers()])
-        return set(by_storage(it for it in tensors if it.numel() and on in (None, it.device)))
-
-    def _read_marks(self) -> object:
-        parameters = self.parts.parameters()
-        return list(map(id, parameters)), versions(parameters)
-
     def _locate(self, card: torch.device) -> bool:
-        parameters = self.parts.parameters()
-        if any(is_traceable_wrapper_subclass(local(parameter)) for parameter in parameters):
-            raise InputError(f"`{self.name}` has tensor subclasses, whose storage cannot be moved")
-        devices = {local(parameter).device for parameter in parameters}
+        devices = {piece.device for one in self.parts.parameters() for piece in pieces(one)}
         # FSDP has to put a shard on the GPU itself.
         may_be_on_host = self.spec.streamed or not self.parts.units
         if devices != {card} and not (may_be_on_host and devices == {torch.device("cpu")}):
@@ -160,3 +175,18 @@ class Resident:
             wanted = f"{card} or the host" if may_be_on_host else card
             raise InputError(f"`{self.name}` is on {places}; put all of it on {wanted} first")
         return devices == {card} and not self.spec.streamed
+
+
+def refuse_shared_storage(models: Iterable[Resident]) -> None:
+    """One model's move would take the other's tensors along. Both may wait on the host, though."""
+    surveyed = [(model.name, *model.storages()) for model in models]
+    for (first, held, moving), (second, also_held, also_moving) in combinations(surveyed, 2):
+        if not (moving.isdisjoint(also_held) and also_moving.isdisjoint(held)):
+            raise InputError(
+                f"`{second}` shares memory with `{first}`, so they cannot be placed apart; give "
+                "it a clone of each parameter and buffer, and load it without `assign=True`"
+            )
+
+
+def _storage_ids(tensors: Iterable[Tensor]) -> set[int | None]:
+    return {storage_id(piece) for tensor in tensors for piece in pieces(tensor)} - {None}

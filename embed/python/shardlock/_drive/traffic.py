@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 import torch
 
 from .._interlock import Interlock
+from .._torch.ranks import Ranks
 from .host_buffer import HostBuffer, Transfer
 from .link import Link
-from .residents import Resident
+from .residents import Resident, refuse_shared_storage
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Traffic:
 
     def run(self, transitions: list[str]) -> None:
         """Returns or raises with no move under way."""
+        refuse_shared_storage(self._models.values())
         if any(transition.startswith("offload ") for transition in transitions):
             self._link.wait_for_gpu()
         try:
@@ -83,16 +85,11 @@ class Traffic:
     def _queue(self, model: Resident, part: str, on_card: bool, on_host: bool) -> Transfer:
         model.reshard()
         buffer, tensors = model.host_buffers[part], model.movable(part)
-        # PEFT merges and unmerges through `.data`, so no version says that the weights changed.
-        is_merged = part == "weights" and model.parts.has_merged_adapter()
-        keep_host = on_host and not is_merged
         if not on_card:
-            if is_merged:
-                buffer.forget()
             self.trim_host(keeping=buffer)
-            return buffer.offload(tensors)
+            return buffer.offload(tensors, model.gathered_from(part))
         try:
-            return buffer.onload(tensors, keep_host)
+            return buffer.onload(tensors, on_host)
         except torch.OutOfMemoryError:
             if not self._under_way:
                 raise
@@ -101,7 +98,7 @@ class Traffic:
         # Their tickets stay open, because the other ranks end them later.
         for move in self._under_way:
             self._finish(move)
-        return buffer.onload(tensors, keep_host)
+        return buffer.onload(tensors, on_host)
 
     def _finish(self, move: _Move) -> None:
         while move.transfers:
@@ -134,3 +131,25 @@ class Traffic:
                 model.host_buffers[part].abandon()
         finally:
             self._interlock.end("fail")
+
+
+class StrandedCharge:
+    """Keeps the GPU memory that offloads could not free in the floor, alike on all ranks."""
+
+    def __init__(self, interlock: Interlock, ranks: Ranks, models: dict[str, Resident]) -> None:
+        self._interlock, self._ranks, self._models = interlock, ranks, models
+        self._charged = 0
+
+    def revise(self, may_have_grown: bool) -> None:
+        if not (may_have_grown or self._charged):
+            return
+        parts = [
+            it.stranded for model in self._models.values() for it in model.host_buffers.values()
+        ]
+        [size] = self._ranks.agree("stranded memory", [sum(part.size for part in parts)])
+        growth, self._charged = size - self._charged, size
+        if growth:
+            self._interlock.job.floor += growth
+            self._interlock.revise()
+        for part in parts if growth > 0 else ():
+            part.warn()

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from .._interlock import Interlock
 from .._torch import optimizers
+from .._torch.subclasses import refuse_unmovable
 from .._torch.tensors import local
 from .host_buffer import versions
 from .meter import Meter
@@ -57,6 +58,8 @@ class Update:
         self._interlock.end("commit")
         optimizer, _ = self._stepping
         self._stepping = None
+        if optimizer in self._waiting:
+            refuse_unmovable(f"{self._name}.optimizer", optimizers.state([optimizer]))
         self.has_stepped = True
         self._read_meter("step")
         self._waiting = [other for other in self._waiting if other is not optimizer]

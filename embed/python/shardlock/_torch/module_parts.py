@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 from .._job import Model
 from ..errors import InputError
-from .tensors import held_bytes, whole_bytes
+from .tensors import dense_bytes, held_bytes, is_wrapper, whole_bytes
 
 TRAINED_ROLES = ("actor", "critic")
 _FROZEN_ROLES = ("ref", "reward", "teacher")
@@ -38,6 +39,7 @@ class ModuleParts:
             raise InputError(f"`{name}` must be a torch.nn.Module, not {type(module).__name__}")
         self.name, self.module, self.role, self._roles = name, module, role, dict(roles)
         self.adapters: dict[str, str] = {}
+        self._parts: dict[str, list[Slot]] = {}
         self.survey()
         if unknown := self._roles.keys() - self.adapters.keys():
             known = ", ".join(self.adapters) or "none"
@@ -45,8 +47,11 @@ class ModuleParts:
         if not self.slots:
             raise InputError(f"`{name}` has no parameters")
 
-    def survey(self) -> None:
-        """Reads the structure again."""
+    def survey(self, keeps_parts: bool = False) -> None:
+        """Reads the structure again.
+
+        With `keeps_parts`, the parts stay as they are, so a new adapter counts among the weights.
+        """
         modules = list(self.module.modules())
         self.core = _unwrap(self.module)
         # A trainer may call a wrapper, the model, or only a backbone inside it.
@@ -63,8 +68,13 @@ class ModuleParts:
                 "use `fully_shard`"
             )
         self._adapter_names = self.adapter_names()
-        self.adapters = self._assign_roles()
-        self._parts = self._split()
+        self.adapters = self.adapters if keeps_parts else self._assign_roles()
+        self._parts = self._split(self._parts if keeps_parts else {})
+        self._shape = self._read_shape()
+
+    def is_reshaped(self) -> bool:
+        """Whether parameters have come, gone or changed their size since the last survey."""
+        return self._read_shape() != self._shape
 
     def adapter_names(self) -> list[str]:
         configs = (getattr(entry, "peft_config", ()) for entry in self.entries)
@@ -81,14 +91,19 @@ class ModuleParts:
         """The adapter that a pass would run under now, or "off". `None` if there are none."""
         if not self.adapters:
             return None
+        if not self._tuned:  # They have been unloaded.
+            return "off"
         layer: Any = self._tuned[0]
         active = [name for name in layer.active_adapters if name in self.adapters]
         if layer.disable_adapters or not active:
             return "off"
         return self.own_adapter if self.own_adapter in active else str(active[0])
 
-    def has_merged_adapter(self) -> bool:
-        return any(layer.merged_adapters for layer in self._tuned)
+    def ledger_adapter(self, adapter: str | None) -> str | None:
+        """What the ledger calls a pass under `adapter`, which may count among the weights."""
+        if adapter in self.adapters or adapter not in self._adapter_names:
+            return adapter
+        return "off" if self.adapters else None
 
     def parameters(self) -> list[Tensor]:
         return _unique(slot.get() for slot in self.slots)
@@ -100,6 +115,15 @@ class ModuleParts:
         """The weights with their buffers, or one adapter."""
         buffers = self.module.buffers() if part == "weights" else ()
         return _unique([*(slot.get() for slot in self._parts[part]), *buffers])
+
+    def saved_buffers(self) -> list[Tensor]:
+        """Those that a checkpoint has."""
+        return [
+            buffer
+            for module in self.module.modules()
+            for key, buffer in module._buffers.items()
+            if buffer is not None and key not in module._non_persistent_buffers_set
+        ]
 
     def slots_of(self, part: str) -> list[Slot]:
         """Gradients and optimizer state have none."""
@@ -133,7 +157,7 @@ class ModuleParts:
             trained = (
                 self.tensors(own) if own else [p for p in self.parameters() if p.requires_grad]
             )
-            model.grads = size(trained)[1]
+            model.grads = -(-dense_bytes(trained) // split)
 
     def refuse_overlap(self, others: Iterable["ModuleParts"]) -> None:
         ours = set(map(id, self.parameters()))
@@ -156,7 +180,17 @@ class ModuleParts:
             roles |= {name: self.role for name in [n for n in unnamed if n in names][:1]}
         return {name: roles.get(name, "reward") for name in names}
 
-    def _split(self) -> dict[str, list[Slot]]:
+    def _read_shape(self) -> object:
+        with torch._C.DisableTorchFunctionSubclass():
+            return [
+                (id(module), key, parameter.shape, parameter.dtype, is_wrapper(parameter))
+                for module in self.module.modules()
+                for key, parameter in module._parameters.items()
+                if parameter is not None
+            ]
+
+    def _split(self, before: dict[str, list[Slot]]) -> dict[str, list[Slot]]:
+        known = {(slot.module, slot.key): part for part, slots in before.items() for slot in slots}
         parts: dict[str, list[Slot]] = {part: [] for part in ("weights", *self.adapters)}
         # What is trained beside an adapter, such as a value head, goes where the adapter does.
         beside = self.own_adapter if self.role in TRAINED_ROLES else None
@@ -164,8 +198,8 @@ class ModuleParts:
             # PEFT keys containers such as `lora_A` and `modules_to_save` by the adapter's name.
             pairs = pairwise(slot.name.split("."))
             keyed = (key for holder, key in pairs if "_" in holder and key in self.adapters)
-            rest = beside if beside and slot.get().requires_grad else "weights"
-            parts[next(keyed, rest)].append(slot)
+            rest = beside if beside and slot.get().requires_grad and not before else "weights"
+            parts[known.get((slot.module, slot.key)) or next(keyed, rest)].append(slot)
         return parts
 
 

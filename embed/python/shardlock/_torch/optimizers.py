@@ -1,14 +1,14 @@
 """An optimizer's parameters, its state, and the moment before it updates."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .tensors import held_bytes, is_dense, local, tensors_in
+from .tensors import dense_bytes, held_bytes, is_dense, local, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -29,7 +29,9 @@ def state(optimizers: Iterable[Optimizer]) -> list[Tensor]:
     states = (keeper.state for optimizer in optimizers for keeper in keepers(optimizer))
     entries = (entry for one in states for entry in one.values() if entry)
     values = (value for entry in entries for value in entry.values())
-    tensors = (tensor for value in values for tensor in _plain_tensors(value))
+    # Most values are tensors, and asking whether one is a mapping is slow.
+    nests = ([value] if type(value) is Tensor else tensors_in(value) for value in values)
+    tensors = (tensor for nest in nests for tensor in nest)
     return [tensor for tensor in tensors if tensor.ndim and is_dense(tensor)]
 
 
@@ -63,8 +65,20 @@ def state_bytes(optimizer: Optimizer) -> int:
             moments = int(bool(group["momentum"]))
         else:
             moments = 3 if group.get("amsgrad") else 2
-        total += moments * held_bytes(p for p in group["params"] if p.requires_grad)
+        total += moments * _moment_bytes(optimizer, [p for p in group["params"] if p.requires_grad])
     return total
+
+
+def _moment_bytes(optimizer: Optimizer, trained: list[Tensor]) -> int:
+    """torchao's low-bit optimizers can make a moment on the meta device, where it takes no memory."""
+    make = getattr(optimizer, "_new_buffer", None)
+    if make is None or not type(optimizer).__module__.startswith("torchao."):
+        return dense_bytes(trained)
+    kinds = Counter((local(parameter).shape, parameter.dtype) for parameter in trained)
+    return sum(
+        count * held_bytes([make(torch.empty(shape, dtype=dtype, device="meta"), True)])
+        for (shape, dtype), count in kinds.items()
+    )
 
 
 def before_update(action: Callable[[], None], call: Arguments) -> Arguments | None:
@@ -85,16 +99,3 @@ def before_update(action: Callable[[], None], call: Arguments) -> Arguments | No
     if positional:
         return (optimizer, closure_then_action, *positional[1:]), keywords
     return (optimizer,), {**keywords, "closure": closure_then_action}
-
-
-def _plain_tensors(value: Any) -> list[Tensor]:
-    """Those in a nest of containers and of subclasses that wrap tensors, as 8-bit state does."""
-    if type(value) is Tensor:
-        return [value]
-    if not isinstance(value, Tensor):
-        return [plain for tensor in tensors_in(value) for plain in _plain_tensors(tensor)]
-    wrapper = local(value)
-    if not is_traceable_wrapper_subclass(wrapper):
-        return [value]
-    names, _ = wrapper.__tensor_flatten__()
-    return _plain_tensors([getattr(wrapper, name) for name in names])

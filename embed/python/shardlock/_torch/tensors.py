@@ -1,6 +1,7 @@
 """Where tensors are, and how many bytes they hold."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,18 +42,34 @@ def tensors_in(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
-def checksum(tensor: Tensor) -> int:
-    """A wrapping sum of the bits on this rank, which takes no working memory."""
-    kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-    kind = kinds.get(tensor.element_size(), torch.int64)
-    return int(local(tensor).detach().view(kind).sum(dtype=kind))
+def storage_id(tensor: Tensor) -> int | None:
+    """The `_cdata` of its storage, if it has one."""
+    try:
+        return torch._C._storage_address(tensor)  # type: ignore[attr-defined,no-any-return]
+    except RuntimeError:
+        return None
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its memory is in other tensors, as a shard's is, and a quantised weight's."""
+    return hasattr(type(tensor), "__tensor_flatten__")
+
+
+def pieces(tensor: Tensor) -> list[Tensor]:
+    """The tensors that have its memory on this rank."""
+    wrapper: Any = local(tensor)
+    if not is_wrapper(wrapper):
+        return [wrapper]
+    inner = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
+    return [piece for one in inner if isinstance(one, Tensor) for piece in pieces(one)]
 
 
 def by_storage(tensors: Iterable[Tensor]) -> dict[int, list[Tensor]]:
-    """Local tensors, grouped by the storage that they view."""
+    """Their pieces, grouped by the storage that they view."""
     groups: dict[int, list[Tensor]] = {}
-    for tensor in map(local, tensors):
-        groups.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
+    for tensor in tensors:
+        for piece in pieces(tensor):
+            groups.setdefault(piece.untyped_storage()._cdata, []).append(piece)
     return groups
 
 
@@ -61,5 +78,20 @@ def held_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(views[0].untyped_storage().nbytes() for views in by_storage(tensors).values())
 
 
+def dense_bytes(tensors: Iterable[Tensor]) -> int:
+    """As `held_bytes`, but with each quantised tensor at the size of its gradient."""
+    shards = [local(tensor) for tensor in tensors]
+    unpacked = sum(it.numel() * it.element_size() for it in shards if is_wrapper(it))
+    return unpacked + held_bytes(it for it in shards if not is_wrapper(it))
+
+
 def whole_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    """What they hold over all ranks. A quantised tensor is packed as its shard here is."""
+    total = 0
+    for tensor in tensors:
+        shard = local(tensor)
+        if is_wrapper(shard) and shard.numel():
+            total += held_bytes([shard]) * tensor.numel() // shard.numel()
+        else:
+            total += tensor.numel() * tensor.element_size()
+    return total
