@@ -63,6 +63,8 @@ pub(crate) fn run() -> Recorder {
         Note::Collective(step),
         Note::Took { microseconds: 1_500_000 },
         Note::Peaks { allocated: Bytes::gib(40), reserved: Bytes::gib(50), used: Bytes::MAX },
+        Note::Took { microseconds: 0 },
+        Note::Peaks { allocated: Bytes(1), reserved: Bytes(2), used: Bytes(3) },
         Note::GpuSize(Bytes::gib(80)),
         Note::OutOfMemory(Some(step)),
         Note::OutOfMemory(None),

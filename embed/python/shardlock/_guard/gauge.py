@@ -36,7 +36,8 @@ def read() -> Reading | None:
         return None
     device = torch.cuda.current_device()
     # To ask a GPU that this process does not use would put a context on it.
-    if not torch._C._cuda_hasPrimaryContext(device) or torch.cuda.is_current_stream_capturing():
+    has_context = torch._C._cuda_hasPrimaryContext(device)  # type: ignore[attr-defined]
+    if not has_context or torch.cuda.is_current_stream_capturing():
         return None
     return _shared_peaks().read(device)
 
