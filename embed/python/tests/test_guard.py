@@ -1,6 +1,7 @@
 """Each trainer here is ordinary PyTorch, with one flag that puts its bug in."""
 
 import copy
+import dataclasses
 import inspect
 import pickle
 import sys
@@ -9,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from toys import WEIGHTS, Engine, Toy, llama, same, shard, train, with_lora
+from toys import WEIGHTS, Engine, Toy, llama, same, shard, size_of, train, with_lora
 
 import shardlock
 from shardlock import InputError, errors
@@ -409,3 +410,62 @@ def test_a_step_that_runs_out_of_memory_is_explained():
         guard.watch("actor", model := Toy())
         with pytest.raises(MemoryError, match=r"(?s)`step actor`.*actor\.weights"):
             train(model, Greedy(model.parameters()))
+
+
+def test_a_layer_that_is_replaced_leaves_the_optimizer_stale(guard):
+    guard.watch("actor", model := Toy())
+    optimizer = torch.optim.AdamW(model.parameters())
+    old, model.layers[0] = model.layers[0], copy.deepcopy(model.layers[0])
+    with pytest.raises(errors.StaleOptimizer):
+        train(model, optimizer)
+    assert old.weight.grad is None
+
+
+def test_sizes_follow_casts_new_layers_and_unfreezing(guard):
+    def held(part):
+        guard.holders()
+        return {who: size for who, size, _ in guard._judge.machine.holdings()[0]}[f"actor.{part}"]
+
+    model = Toy()
+    model.layers.requires_grad_(False)
+    guard.watch("actor", model)
+    model.double()
+    assert held("weights") == 2 * WEIGHTS
+    model.layers.append(nn.Linear(65, 65).double())
+    assert held("weights") == size_of(model) > 2 * WEIGHTS
+    train(model, optimizer := torch.optim.AdamW(model.parameters()))
+    train(model.requires_grad_(), optimizer)
+    model(IDS).sum().backward()
+    assert held("grads") == sum(parameter.nbytes for parameter in model.parameters())
+
+
+def test_a_model_that_is_compiled_later_is_still_watched(guard):
+    guard.watch("ref", model := Toy())
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with pytest.raises(errors.WrongRole):
+        compiled(IDS).sum().backward()
+
+
+def test_a_backward_pass_is_seen_through_a_dataclass(guard):
+    output = dataclasses.make_dataclass("Output", ["logits"])
+    guard.watch("ref", model := Toy())
+    model.head.register_forward_hook(lambda _, __, logits: output(logits))
+    with pytest.raises(errors.WrongRole):
+        model(IDS).logits.sum().backward()
+
+
+def test_a_model_that_accelerate_offloads_may_run(guard):
+    accelerate = pytest.importorskip("accelerate")
+    guard.watch("ref", early := llama())
+    accelerate.cpu_offload(early, "cpu")
+    guard.watch("reward", late := accelerate.cpu_offload(llama(), "cpu"))
+    with torch.no_grad():
+        early(IDS), late(IDS)
+    assert guard.transitions[-2:] == ["forward ref", "forward reward"]
+
+
+def test_what_cannot_be_read_is_refused(guard):
+    with pytest.raises(InputError, match="lazy parameters"):
+        guard.watch("ref", nn.LazyLinear(1))
+    with pytest.raises(InputError, match="TorchScript"):
+        guard.watch("ref", torch.jit.trace(Toy(), IDS))

@@ -117,6 +117,18 @@ def test_a_breach(two_ranks):
     assert str(breach.value).startswith(BREACH)
 
 
+ANNOUNCEMENT = """\
+shardlock: the guard is on, with 80.0 GiB for each GPU and no journal
+shardlock: watching `actor` (Toy): role actor, 15,275 parameters, 59.9 KiB, not sharded
+"""
+
+
+def test_an_announcement(capsys):
+    with shardlock.Guard("80GiB", announce=True) as guard:
+        guard.watch("actor", Toy())
+    assert capsys.readouterr().err == ANNOUNCEMENT
+
+
 def test_trl(tmp_path):
     from test_trl import grpo, save_model  # It skips this test if TRL is missing.
 

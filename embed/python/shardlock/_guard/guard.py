@@ -5,12 +5,15 @@ import gc
 import sys
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -34,6 +37,8 @@ from .weak_parts import WeakParts
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+_CASTS = ("bfloat16", "half", "float", "double")
 
 
 class Guard:
@@ -89,10 +94,11 @@ class Guard:
         patches = self._patches
         if not patches.wrap_inside(fully_shard, self._shard):
             raise InputError(f"`fully_shard` cannot be watched in torch {torch.__version__}")
-        for method in ("to", "cuda", "cpu", "to_empty"):
+        for method in ("to", "cuda", "cpu", "to_empty", *_CASTS):
             patches.wrap(nn.Module, method, self._mover(method))
-        patches.wrap(nn.parallel.DistributedDataParallel, "forward", self._replicated_pass)
+        patches.wrap(DistributedDataParallel, "forward", self._replicated_pass)
         patches.wrap(Optimizer, "__init__", self._build_optimizer)
+        patches.on_removal(register_module_module_registration_hook(self._nest).remove)
         patches.wrap(torch.autograd, "backward", self._explained)
         # A guard that is never removed has no `__exit__` in which to do these.
         patches.wrap(sys, "excepthook", self._explain_uncaught)
@@ -302,6 +308,19 @@ class Guard:
             for method in ("generate", "generate_batch"):
                 self._patches.wrap(type(entry), method, self._generate)
 
+    def _nest(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        """PyTorch calls this whenever a module is put inside another."""
+        if torch.compiler.is_compiling() or type(parent).__hash__ is None:
+            return
+        for model in self._models:
+            model.parts.notice_new_child(parent)
+        # Passes cannot be seen inside what `torch.compile` traces, so its wrapper stands for them.
+        if name == "_orig_mod" and child is not None:
+            inner = child.module if isinstance(child, DistributedDataParallel) else child
+            if compiled := self._roster.run_by(inner):
+                self._roster.add_entry(parent, compiled)
+                self._patches.wrap(type(parent), "__call__", self._pass)
+
     def _follow_all(self) -> None:
         self._roster.drop_collected()
         for model in self._models:
@@ -449,12 +468,16 @@ class Guard:
             if pending and model.is_watched:
                 model.before_backward(pending.pop())
 
-        for tensor in tensors_in(output):
+        is_record = is_dataclass(output) and not isinstance(output, Mapping)
+        values = [getattr(output, it.name) for it in fields(output)] if is_record else output
+        for tensor in tensors_in(values):
             if tensor.grad_fn is not None:
                 tensor.register_hook(before_backward)
 
 
 def _destination(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    if method in _CASTS:
+        return None
     if method in ("cuda", "cpu"):
         return method
     if method == "to_empty":

@@ -188,6 +188,8 @@ class WatchedModel:
             return
         name, judge = self.name, self._judge
         kinds = self._card.kinds(parameters)
+        if "meta" in kinds and self.parts.is_offloaded_by_accelerate():
+            kinds = {self._card.kind}
         if "meta" in kinds:
             if self._placement(name) != "meta":
                 judge.observe(f"discard {name}")
@@ -269,6 +271,7 @@ class WatchedModel:
         entries = sum(len(optimizer.state) + 1 for optimizer in self._optimizers)
         if entries != self._state_entries:
             self._state_entries = entries
+            self.parts.measure(self.spec, self.spec.shards)  # More of it may be trained now.
             self.spec.optimizer = sum(map(optimizers.state_bytes, self._optimizers))
             self._judge.revise()
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
-from weakref import ref
+from weakref import WeakSet, ref
 
+import torch
 from torch import Tensor, nn
 
 from .._job import Model
 from .._torch.module_parts import ModuleParts
+from ..errors import InputError
 
 # A module, and the name of one of its parameters.
 _Place: TypeAlias = "tuple[ref[nn.Module], str]"
@@ -22,6 +24,7 @@ class WeakParts:
 
     def __init__(self, name: str, module: nn.Module, role: str, roles: Mapping[str, str]) -> None:
         self.name, self.role, self._roles = name, role, dict(roles)
+        _refuse_unreadable(name, module)
         parts = ModuleParts(name, module, role, roles)
         self._entries: list[ref[nn.Module]] = []
         self._ties = [[(ref(slot.module), slot.key) for slot in tie] for tie in parts.ties()]
@@ -71,9 +74,18 @@ class WeakParts:
         holders += [shard._module_info.module for shard in _living(self._shards)]
         return not modules.isdisjoint(holders)
 
+    def notice_new_child(self, parent: nn.Module) -> None:
+        self._is_outdated |= parent in self._modules
+
+    def is_offloaded_by_accelerate(self) -> bool:
+        """Its hooks leave parameters on the meta device, and bring them in for each call."""
+        hooks = [vars(module).get("_hf_hook") for module in self._modules]
+        hooks += [inner for hook in hooks for inner in getattr(hook, "hooks", ())]
+        return any(getattr(hook, "offload", False) is True for hook in hooks)
+
     def has_changed(self) -> bool:
-        """Whether it has lost a module or a parameter, or its adapters are others."""
-        return self._has_lost_a_piece or self._adapter_names() != self._known_adapter_names
+        """Whether it has gained or lost a module, lost a parameter, or has other adapters."""
+        return self._is_outdated or self._adapter_names() != self._known_adapter_names
 
     def has_ties(self) -> bool:
         return bool(self._ties)
@@ -96,7 +108,7 @@ class WeakParts:
         found = _parameters_at(self._places)
         found += [shard.sharded_param for weak in self._shards if (shard := weak()) is not None]
         if len(found) < len(self._places) + len(self._shards):
-            self._has_lost_a_piece = True
+            self._is_outdated = True
         return found
 
     def is_deferring_reduction(self) -> bool:
@@ -120,8 +132,8 @@ class WeakParts:
         root = parts.module
         children = root.children() if isinstance(root, nn.ModuleList | nn.ModuleDict) else ()
         # What was watched before it was wrapped may still be called by itself.
-        inside = set(root.modules())
-        earlier = [entry for entry in self.entries if entry in inside]
+        self._modules = WeakSet(root.modules())
+        earlier = [entry for entry in self.entries if entry in self._modules]
         self._entries = [ref(entry) for entry in dict.fromkeys([*parts.entries, *earlier])]
         self._roots = [*self._entries, *map(ref, children)]
         self._places = [(ref(slot.module), slot.key) for slot in parts.slots if not slot.fsdp]
@@ -132,10 +144,18 @@ class WeakParts:
         self._roles |= parts.adapters
         self._tuned_layer = ref(parts._tuned[0]) if parts.adapters else None
         self._known_adapter_names = self._adapter_names()
-        self._has_lost_a_piece = False
+        self._is_outdated = False
 
     def _adapter_names(self) -> list[str]:
         return [name for entry in self.entries for name in getattr(entry, "peft_config", ())]
+
+
+def _refuse_unreadable(name: str, module: object) -> None:
+    inside = list(module.modules()) if isinstance(module, nn.Module) else []
+    if any(isinstance(child, torch.jit.ScriptModule) for child in inside):
+        raise InputError(f"`{name}` is TorchScript, which cannot be watched; watch the original")
+    if any(nn.parameter.is_lazy(p) for child in inside for p in child.parameters(recurse=False)):
+        raise InputError(f"`{name}` has lazy parameters; run it once before it is watched")
 
 
 def _living(references: "list[ref[Any]]") -> list[Any]:
