@@ -60,9 +60,12 @@ class Users:
         return self.are_all_found and len(self.aliases) == len(self._aliases)
 
     @property
-    def may_have_array(self) -> bool:
-        """`numpy()` fixes a storage's size, and keeps an alias that looks like any other."""
-        return not self.storage.resizable() and not self._held_by_torch >= self._aliases.keys()
+    def may_be_lent(self) -> bool:
+        """Whether NumPy or another process may use this memory of the CPU's."""
+        if self.storage.resizable():
+            return self.storage.is_shared()  # After `share_memory_`, a resize would crash.
+        # `numpy()` fixes a storage's size, and keeps an alias that looks like any other.
+        return not self._held_by_torch >= self._aliases.keys()
 
     def add(self, tensor: Tensor, is_saved: bool = False) -> None:
         if id(tensor) not in self._own:

@@ -12,6 +12,7 @@ from .._torch.module_parts import TRAINED_ROLES
 from .._torch.ranks import Ranks
 from ..errors import InputError
 from . import setup
+from .changes import notice_changes
 from .meter import metering
 from .mover import Mover
 from .residents import Resident
@@ -45,7 +46,7 @@ class Blocks:
         try:
             [agreed] = self._ranks.agree(label, [0 if tokens is None else count("tokens", tokens)])
             self._mover.forget_trim()
-            self._notice_changes()
+            notice_changes(self._interlock, self._ranks, self._mover)
             yield agreed
         except BaseException as error:
             self._interlock.explain(error)
@@ -80,9 +81,9 @@ class Blocks:
 
     @contextmanager
     def forward(self, name: str, adapter: str | None, tokens: int | None) -> Iterator[None]:
-        work = f"forward {name}" + (f" adapter={adapter}" if adapter else "")
-        with self.enter(work, tokens) as agreed:
+        with self.enter(_forward(name, adapter), tokens) as agreed:
             model = self._mover.model(name)
+            work = _forward(name, model.parts.ledger_adapter(adapter))
             self._interlock.machine.check(work)  # A misspelt adapter must not join the cycle.
             self._join_cycle(work)
             self._mover.follow_plan(work)
@@ -168,7 +169,6 @@ class Blocks:
         if self.open_update:
             self.open_update.after_step()
             self._mover.cycle.note_step()
-            self.open_update.model.note_step()
 
     @contextmanager
     def _run(
@@ -226,14 +226,6 @@ class Blocks:
         if has_changed:
             self._mover.replan()
 
-    def _notice_changes(self) -> None:
-        """Between blocks, a trainer may have cleared gradients or loaded an optimizer's state."""
-        placement = self._interlock.machine.placement
-        for name, model in self._mover.models.items():
-            if placement(f"{name}.grads") != "meta" and not model.tensors("grads"):
-                model.drop_grads()
-                self._interlock.apply(f"discard {name}.grads")
-            if placement(f"{name}.optimizer") == "meta" and model.tensors("optimizer"):
-                if placement(f"{name}.{model.parts.own_adapter or 'weights'}") == "card":
-                    self._mover.hold(model, model.spec.optimizer)
-                self._interlock.apply(f"resume {name}")
+
+def _forward(name: str, adapter: str | None) -> str:
+    return f"forward {name}" + (f" adapter={adapter}" if adapter else "")

@@ -13,6 +13,7 @@ from .._torch.module_parts import TRAINED_ROLES
 from .._torch.ranks import Ranks, is_about_to_communicate
 from .._torch.tensors import tensors_in
 from ..errors import InputError, NotResident, WrongRole
+from . import offloaded
 from .blocks import Blocks
 from .residents import Resident
 
@@ -30,6 +31,7 @@ class Hooks:
         for optimizer in self._model.optimizers:
             optimizer.register_step_pre_hook(self._before_step)
             optimizer.register_step_post_hook(self._after_step)
+            optimizer.register_load_state_dict_post_hook(self._after_load)
 
     def _before_pass(self, module: nn.Module, _args: object) -> None:
         model, block = self._model, self._blocks.label
@@ -76,6 +78,16 @@ class Hooks:
         self._blocks.note_step()
         if self._blocks.open_update:
             self._model.rewrites.after_step(self._may_lag())
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        """State that is loaded for parameters on a GPU is a copy, so it must be for offloaded ones."""
+        if not self._model.has_gpu:
+            return
+        for parameter, entry in optimizer.state.items():
+            for key, value in entry.items() if offloaded.is_marked(parameter) else ():
+                if type(value) is torch.Tensor and value.ndim and value.is_cpu:
+                    entry[key] = value.clone()
+                    offloaded.mark([entry[key]])
 
     def _may_lag(self) -> bool:
         """Whether an engine may go on with its weights after this model's step."""

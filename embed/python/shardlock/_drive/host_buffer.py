@@ -110,7 +110,7 @@ class HostBuffer:
         self._is_leaving = True
         on_card = (own for own in by_storage(tensors).values() if own[0].device == self._card)
         groups = self._aliases.find(on_card)
-        leaving = [it for it in groups if not self._stays(it, it.may_have_array)]
+        leaving = [it for it in groups if not self._stays(it, it.may_be_lent)]
         routes, copies = self._lay_out(leaving), []
         if not self._is_unchanged(tensors, routes):
             self._copy_of = None
@@ -150,12 +150,14 @@ class HostBuffer:
             if not self._stays(group)
         ]
         is_intact = len(routes) == len(self._emptied) and self._has_slices_in_place()
-        # These were made on the host: a model that has yet to be used, or a loaded state.
-        # As after `.cuda()`, their aliases stay there.
+        # These were made on the host: a model that has yet to be used, or a loaded state. As after
+        # `.cuda()`, what they were made from stays there. Only marked aliases are known to be newer.
         for own in current.values():
             if own[0].device != self._card:
+                found = self._aliases.find([own]) if offloaded.is_marked(own[0]) else []
+                newer = [it for one in found for it in one.aliases if offloaded.is_marked(it)]
                 empty = UntypedStorage(0, device=self._card)
-                routes.append(_Route(empty, own[0].untyped_storage(), own, []))
+                routes.append(_Route(empty, own[0].untyped_storage(), own, newer))
                 is_intact = False
         if self._card.type != "cpu":
             refuse_hooks_on_host(self._name, [tensor for route in routes for tensor in route.own])
@@ -175,6 +177,7 @@ class HostBuffer:
                 cut_graphs_on_host(self._name, [tensor for it in routes for tensor in it.own])
             _point(moved)
             offloaded.unmark(view for it in groups for view in [*it.own, *it.aliases])
+            offloaded.unmark(alias for route in routes for alias in route.aliases)
             offloaded.unmark(tensor for own in current.values() for tensor in own)
             follow_pieces(tensors)
             is_in_use = any(map(users, self.slices))
@@ -196,9 +199,9 @@ class HostBuffer:
             self._is_leaving = False
             self._parking.restore(self._card)
 
-    def _stays(self, group: Users, may_have_array: bool = False) -> bool:
+    def _stays(self, group: Users, may_be_lent: bool = False) -> bool:
         """Where the CPU stands in for the GPU, memory whose address is in use need not move."""
-        return self._card.type == "cpu" and (may_have_array or not group.can_all_move)
+        return self._card.type == "cpu" and (may_be_lent or not group.can_all_move)
 
     def _lay_out(self, groups: list[Users]) -> list[_Route]:
         """Gives each storage its place in the buffer."""

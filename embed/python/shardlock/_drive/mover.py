@@ -16,7 +16,7 @@ from .gpu_memory import GpuMemory
 from .link import Link
 from .residents import Resident
 from .rollout import Rollout
-from .traffic import Traffic
+from .traffic import StrandedCharge, Traffic
 
 _COPIES = ("onload ", "offload ")
 # The scheduler would also fill weights that a failure has spoilt, which only the trainer can do.
@@ -35,6 +35,7 @@ class Mover:
         self.link = Link(card)
         self.planned_bytes: int | None = None
         self._traffic = Traffic(interlock, self.link, self.models)
+        self.stranded = StrandedCharge(interlock, ranks, self.models)
         self._engine_bytes = 0
         # Where the CPU stands in for the GPU, there is nothing to measure.
         self._memory = GpuMemory(interlock, card) if card.type == "cuda" else None
@@ -141,6 +142,7 @@ class Mover:
             is_unmeasured = self._memory is not None and not self._is_trimmed
             if move.startswith(_COPIES):
                 self._traffic.run(self._copies_from(move, next_move))
+                self.stranded.revise(may_have_grown=self._memory is not None)
             elif move == "trim" or (move.startswith("wake ") and is_unmeasured):
                 self._trim()
             else:

@@ -44,6 +44,10 @@ def unmark(tensors: Iterable[Tensor]) -> None:
             tensor.__class__ = plain
 
 
+def is_marked(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN
+
+
 def is_under_array(tensor: Tensor) -> bool:
     return _UNDER_ARRAYS.get(id(tensor)) is tensor
 

@@ -30,6 +30,7 @@ class Resident:
         names = ("weights", *parts.adapters, "grads", "optimizer")
         self.host_buffers = {part: HostBuffer(self.name, link) for part in names}
         self._link, self._card = link, link.card
+        self.has_gpu = link.card.type != "cpu"
         self.refuse_unmovable()
         self.is_on_card = self._locate(link.card)
         modules = parts.module.modules()
@@ -45,9 +46,6 @@ class Resident:
         self.refuse_unmovable()
         self.parts.measure(self.spec)
         self.spec.optimizer = self.optimizer_bytes()
-
-    def note_step(self) -> None:
-        """`Hooks` tells `rewrites` of steps."""
 
     def count_rewrites(self) -> int:
         """How often it was found changed by anything but its optimizers. It reads every byte."""
