@@ -74,6 +74,8 @@ class Blocks:
             kind = "forward" if verb == "validate" and spec.role == "critic" else "generate"
             self._mover.follow_plan(f"{kind} {name}")
             with self._run(f"{verb} {name}", spec, kind, agreed):
+                if rollout:
+                    rollout.verify(f"{verb} {name}")
                 yield
             if verb == "generate":
                 self._interlock.note_generation()
@@ -197,15 +199,16 @@ class Blocks:
 
     def _sync_if_behind(self, rollout: Rollout) -> None:
         actor = self._mover.model(str(rollout.spec.serves))
-        sync, rewrites = f"sync {actor.name} {rollout.spec.name}", actor.count_rewrites()
-        [is_rewritten] = self._ranks.agree(sync, [rewrites != rollout.rewrites])
-        if is_rewritten or not self._interlock.machine.is_current(rollout.spec.name):
-            # Until it is measured: the gathered tensor, its adapter's product, and their sum.
-            spare = 0 if "sync" in actor.spec.working else 3 * rollout.export.largest_bytes()
-            self._mover.follow_plan(sync)
-            with self._run(sync, actor.spec, "sync", 0, spare):
-                rollout.sync(self._card)
-            rollout.rewrites = rewrites
+        sync = f"sync {actor.name} {rollout.spec.name}"
+        if self._interlock.machine.is_current(rollout.spec.name):
+            [is_rewritten] = self._ranks.agree(sync, [actor.count_rewrites() != rollout.rewrites])
+            if not is_rewritten:
+                return
+        spare = 0 if "sync" in actor.spec.working else rollout.export.working_bytes()
+        self._mover.follow_plan(sync)
+        with self._run(sync, actor.spec, "sync", 0, spare):
+            rollout.sync(self._card)
+        rollout.rewrites = actor.count_rewrites()
 
     @contextmanager
     def _rewriting(self, model: Resident) -> Iterator[None]:

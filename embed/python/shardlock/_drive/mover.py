@@ -197,6 +197,10 @@ class Mover:
 
     def _move_engine(self, transition: str) -> None:
         rollout = self.engines[transition.split()[1].partition(".")[0]]
+        if transition.startswith("sleep "):
+            wanted = 2 if transition.endswith("level=2") else 1
+            if (level := rollout.engine.sleep_level(wanted)) != wanted:
+                transition = f"sleep {rollout.spec.name} level={level}"
         before = self._memory.outside_allocator() if self._memory else 0
         with self._ticket(transition):
             moves = self._machine.moves()
@@ -206,11 +210,11 @@ class Mover:
             if transition.startswith("wake "):
                 was_on_host = self._machine.placement(f"{rollout.spec.name}.weights") == "host"
                 is_copied = "weights" in on_host and was_on_host
-                rollout.engine.wake(list(on_host))
+                rollout.wake(list(on_host))
             else:
                 is_copied = on_host.get("weights", False)
                 self._traffic.trim_host()
-                rollout.engine.sleep(1 if is_copied else 2)
+                rollout.sleep(1 if is_copied else 2)
             self._engine_bytes += rollout.spec.weights[1] if is_copied else 0
         if self._memory and self._sizes:
             change = self._memory.outside_allocator() - before

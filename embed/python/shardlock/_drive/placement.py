@@ -1,24 +1,24 @@
 """`Placement`, as a trainer sees it."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from .._engines import adapt
 from .._interlock import Interlock, StrPath
 from .._job import Job
 from .._torch import optimizers
-from .._torch.engine import Engine
 from .._torch.module_parts import ModuleParts, default_role
 from .._torch.ranks import Ranks
 from .._torch.tensors import Device, budget
 from ..errors import InputError
 from . import setup
+from .block import Block
 from .blocks import Blocks
-from .export import Export
 from .hooks import Hooks
 from .mover import Mover
 from .residents import Resident
@@ -29,6 +29,7 @@ class Placement:
     """Keeps a trainer's models within a GPU's memory, by moving only what must move.
 
     Under torch.distributed, every rank of `group` makes one and runs the same blocks.
+    In a coroutine, a block may be entered with `async with`.
 
     Args:
         gpu_memory: What one GPU may hold, as "80GiB" or in bytes. The default is all of it.
@@ -51,7 +52,7 @@ class Placement:
         group: dist.ProcessGroup | None = None,
         timeout: float = 600,
     ) -> None:
-        self._card = setup.find_card(device)
+        self._card, self._timeout = setup.find_card(device), timeout
         capacity, host = budget("gpu_memory", gpu_memory), budget("host_memory", host_memory)
         floor_bytes = budget("floor", floor)
         self._interlock = Interlock(job := Job(caching=True))
@@ -107,33 +108,33 @@ class Placement:
         kv: str | int | None = None,
         max_lag: int = 0,
         load_weights: Loader | None = None,
+        verify: bool = False,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        """Takes charge of an engine that has vLLM's `sleep(level=)` and `wake_up(tags=)`.
+        """Takes charge of an engine with vLLM's or SGLang's calls, or of a Ray actor that has them.
 
         Args:
             serves: The actor whose weights it generates with.
-            weights, kv: What they hold on one GPU, if they cannot be read from a vLLM worker in
-                this process. `weights` is otherwise taken to be the size of the whole actor.
+            weights, kv: What they hold on one GPU, if the engine does not tell. `weights` is
+                otherwise taken to be the size of the whole actor.
             max_lag: How many trained batches its weights may be behind.
-            load_weights: Takes (name, tensor) pairs, if the engine's own loader is out of reach.
+            load_weights: Takes (name, tensor) pairs, in place of the engine's own loader.
+            verify: Compare its weights with what the actor sent, each time before it generates.
+            loop: The event loop for its coroutines, if it has no task in one yet.
         """
         with self._blocks.enter(f"add {name}"):
-            actor, wrapped = self._mover.model(serves), Engine(name, engine)
+            actor, wrapped = self._mover.model(serves), adapt(name, engine, loop, self._timeout)
+            wrapped.take_charge(load_weights is None, needs_sizes=None in (weights, kv))
             spec = wrapped.describe(serves, weights, kv, max_lag)
             if kv is None and not spec.kv:
                 raise InputError(f"the KV pool of `{name}` cannot be read from it; pass `kv=`")
             if weights is None and not spec.weights[0]:
                 spec.weights = (actor.spec.weights[0],) * 2
-            load_weights = load_weights or getattr(wrapped.loader, "load_weights", None)
-            if load_weights is None:
-                raise InputError(
-                    f"`{name}` has no `load_weights` in this process; pass `load_weights=`, or "
-                    'start vLLM with distributed_executor_backend="external_launcher"'
-                )
-            rollout = Rollout(spec, wrapped, Export(actor.parts), load_weights)
+            rollout = Rollout(spec, wrapped, actor.parts, load_weights, verify)
             asleep = wrapped.asleep()
+            rollout.elect_leader(self._ranks)
             if asleep:
-                wrapped.sleep(2)
+                rollout.sleep(2)
             spec.floor = self._mover.engine_floor(spec, [] if asleep else ["weights", "kv"])
             setup.agree_on_sizes(self._ranks, f"sizes of {name}", spec)
             # Nothing says that what it loaded is the actor, so it is synced before it is used.
@@ -145,39 +146,37 @@ class Placement:
             self._mover.prepare_allocator()
             self._mover.replan()
 
-    def generate(self, name: str, *, tokens: int | None = None) -> AbstractContextManager[None]:
+    def generate(self, name: str, *, tokens: int | None = None) -> Block:
         """Makes a training batch, with an engine that is awake and current or with the actor."""
-        return self._blocks.generation("generate", name, tokens)
+        return Block(self._blocks.generation("generate", name, tokens), self._card)
 
-    def validate(self, name: str, *, tokens: int | None = None) -> AbstractContextManager[None]:
+    def validate(self, name: str, *, tokens: int | None = None) -> Block:
         """As `generate`, but it makes no batch and is no part of the cycle."""
-        return self._blocks.generation("validate", name, tokens)
+        return Block(self._blocks.generation("validate", name, tokens), self._card)
 
-    def forward(
-        self, name: str, *, adapter: str | None = None, tokens: int | None = None
-    ) -> AbstractContextManager[None]:
+    def forward(self, name: str, *, adapter: str | None = None, tokens: int | None = None) -> Block:
         """Passes with no update. `adapter` says which one you switch to inside, or "off"."""
-        return self._blocks.forward(name, adapter, tokens)
+        return Block(self._blocks.forward(name, adapter, tokens), self._card)
 
-    def update(self, name: str, *, tokens: int | None = None) -> AbstractContextManager[None]:
+    def update(self, name: str, *, tokens: int | None = None) -> Block:
         """Any number of backward passes and optimizer steps.
 
         Gradients that a step has used are freed at the end, and others are kept for the next
         block. An exception frees them all.
         """
-        return self._blocks.update(name, tokens)
+        return Block(self._blocks.update(name, tokens), self._card)
 
-    def save(self, name: str) -> AbstractContextManager[None]:
+    def save(self, name: str) -> Block:
         """The model and its optimizer are on the GPU until the end, so finish writing by then."""
-        return self._blocks.checkpoint("save", name)
+        return Block(self._blocks.checkpoint("save", name), self._card)
 
-    def resume(self, name: str) -> AbstractContextManager[None]:
+    def resume(self, name: str) -> Block:
         """Load a checkpoint in here, and engines are synced before they next generate."""
-        return self._blocks.checkpoint("resume", name)
+        return Block(self._blocks.checkpoint("resume", name), self._card)
 
-    def refresh(self, name: str, *, source: str) -> AbstractContextManager[None]:
+    def refresh(self, name: str, *, source: str) -> Block:
         """Copy or blend the trained model `source` into the frozen model `name` in here."""
-        return self._blocks.refresh(name, source)
+        return Block(self._blocks.refresh(name, source), self._card)
 
     def vacate(self) -> None:
         """Empties the GPU, as before building another model or starting an engine."""

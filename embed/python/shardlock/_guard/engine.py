@@ -1,140 +1,135 @@
 """Turns the calls that a trainer makes on its engine into transitions."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from .._torch.engine import TAGS, Engine
+from .._engines.engine import Engine
+from .._engines.names import list_names
+from .._engines.sglang import failure_in
+from .._torch.module_parts import ModuleParts
+from ..errors import StaleRollout, UndefinedWeights
+from .engine_calls import FAILED, After, Call, Interceptor
+from .engine_loads import Load, Loads, outcome
 from .judge import Judge
-from .patches import Around, Patches
-
-_SYNCING_METHODS = ("reload_weights", "update_weights")
+from .patches import Patches
 
 
-class WatchedEngine:
+class WatchedEngine(ABC):
+    """What every kind of engine does. A subclass says which of its calls does what."""
+
     def __init__(
-        self, judge: Judge, engine: Engine, serves: str, follow_all: Callable[[], None]
+        self,
+        judge: Judge,
+        engine: Engine,
+        serves: str,
+        follow_all: Callable[[], None],
+        actor: Callable[[], ModuleParts | None],
     ) -> None:
         self._judge, self._engine, self._follow_all = judge, engine, follow_all
         self.name, self.serves = engine.name, serves
-        self._is_in_call = False
+        self._interceptor = Interceptor(judge.explain)
         # A sync is many calls of the loader and then perhaps a reset, so it is recorded later.
-        self._loading: str | None = None
+        self._loads = Loads(engine.contents, actor)
+        self._caches_prefixes = engine.has_prefix_cache()
         self._has_cache = False
+        self._resets: list[Any] = []  # The results of those since the cache was last filled.
 
-    def install(self, patches: Patches) -> None:
-        calls: dict[str, Around] = {
-            "sleep": self._sleep,
-            "wake_up": self._wake,
-            "release_kv_cache_memory": self._release_cache,
-            "generate": self._generate,
-            "chat": self._generate,
-            "add_request": self._generate,
-            "reset_prefix_cache": self._reset_cache,
-            "add_lora": self._load_adapter,
-            "collective_rpc": self._call_workers,
-        }
-        for name, around in calls.items():
-            patches.wrap(self._engine.outer, name, self._outermost(around))
-            patches.wrap(self._engine.core, name, self._outermost(around))
-        patches.wrap(self._engine.loader, "load_weights", self._outermost(self._load))
+    @abstractmethod
+    def install(self, patches: Patches) -> None: ...
+
+    def start(self, is_dummy: bool) -> None:
+        is_dummy = is_dummy or self._engine.has_dummy_weights()
+        self._judge.observe(f"start {self.name}{' weights=dummy' * is_dummy}")
+        if is_dummy:
+            self._loads.drop_weights()
 
     def finish_sync(self) -> None:
-        option, self._loading = self._loading, None
-        if option is not None:
+        """Before a step. A sync cannot be completed after it with newer weights."""
+        self._settle(waits=False)
+        self._loads.restart()
+        if self._judge.machine.is_current(self.name):  # Perhaps by a sync that was declared.
+            self._loads.fill_weights()
+
+    def _settle(self, waits: bool) -> None:
+        while self._resets:
+            result = outcome(self._resets.pop(), waits)
+            # An engine refuses while requests still hold blocks.
+            self._has_cache &= result is FAILED or failure_in(result) is not None
+        if self._loads and (option := self._loads.settle(waits)) is not None:
             self._judge.observe(self._sync(option))
 
-    def _outermost(self, around: Around) -> Around:
-        """vLLM's calls make each other, and only the first is the trainer's."""
+    def _sleep_to(self, level: int, awake: list[str]) -> After:
+        """The machine's engines only sleep whole, so the parts that stay `awake` wake again."""
+        self._settle(waits=False)
+        record = self._move(f"sleep {self.name} level={level}")
 
-        def once(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._is_in_call:
-                return original(*args, **kwargs)
-            self._is_in_call = True
-            try:
-                return around(lambda: original(*args, **kwargs), args, kwargs)
-            except Exception as error:
-                self._judge.explain(error)
-                raise
-            finally:
-                self._is_in_call = False
+        def after(result: Any) -> None:
+            if result is FAILED:
+                return
+            record(result)
+            for part in awake:
+                self._judge.observe(f"wake {self.name}.{part} host=drop")
+            self._has_cache &= "kv" in awake
+            if level == 2:
+                self._loads.drop_weights()
 
-        return once
+        return after
 
-    def _sleep(self, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        level = args[0] if args else kwargs.get("level", 1)
-        if not level:  # Level 0 only pauses the scheduler.
-            return call()
-        result = self._move(call, f"sleep {self.name} level={min(level, 2)}")
-        self._has_cache = False
-        return result
-
-    def _release_cache(self, call: Callable[[], Any], *_: Any) -> Any:
-        # The machine's engines lose their cache only in a sleep.
-        result = self._move(call, f"sleep {self.name} level=1")
-        self._judge.observe(f"wake {self.name}.weights host=drop")
-        self._has_cache = False
-        return result
-
-    def _wake(self, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        tags = (args[0] if args else kwargs.get("tags")) or TAGS.values()
-        parts = [part for part, tag in TAGS.items() if tag in tags]
+    def _wake_parts(self, parts: list[str]) -> After | None:
         if not parts:
-            return call()
-        target = self.name if len(parts) > 1 else f"{self.name}.{parts[0]}"
-        return self._move(call, f"wake {target} host=drop")
+            return None
+        self._follow_all()
+        return self._move(
+            f"wake {self.name if len(parts) > 1 else f'{self.name}.{parts[0]}'} host=drop"
+        )
 
-    def _move(self, call: Callable[[], Any], transition: str) -> Any:
-        if transition.startswith("wake "):
-            self._follow_all()
-        else:
-            self.finish_sync()
+    def _reload_source(self) -> After:
+        self._settle(waits=False)
+        record = self._move(f"reload {self.name} from=source")
+
+        def after(result: Any) -> None:
+            if result is not FAILED and failure_in(result) is None:
+                self._loads.fill_weights()
+                record(result)
+
+        return after
+
+    def _move(self, transition: str) -> After:
         self._judge.permit(transition)
-        result = call()
-        self._judge.observe(transition)
-        return result
+        return lambda result: None if result is FAILED else self._judge.observe(transition)
 
-    def _load(self, call: Callable[[], Any], *_: Any, option: str = "") -> Any:
-        if self._loading is None:
+    def _load(self, _: Call, is_adapter: bool = False, sent: frozenset[str] = frozenset()) -> After:
+        if not self._loads:
             self._follow_all()
-            self._judge.permit(self._sync(option))
-        # What was loaded before a call that fails is no whole sync.
-        so_far, self._loading = self._loading, None
-        result = call()
-        self._loading = option if so_far != "" else ""
-        return result
+            self._judge.permit(self._sync(" only=adapter" * is_adapter))
+        return lambda result: self._loads.add(Load(result, is_adapter, sent))
 
-    def _load_adapter(self, call: Callable[[], Any], *_: Any) -> Any:
-        has_adapter = self._judge.broken_rule(self._sync(" only=adapter")) != "mode-conflict"
-        return self._load(call, option=" only=adapter") if has_adapter else call()
+    def _load_adapter(self, call: Call) -> After | None:
+        if self._judge.broken_rule(self._sync(" only=adapter")) == "mode-conflict":
+            return None  # The actor trains none.
+        record = self._load(call, is_adapter=True)
+        # vLLM returns `False` for an adapter that it has already, which is no failure.
+        return lambda result: record(None if result is False else result)
 
-    def _call_workers(self, call: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        given = dict(zip(("method", "timeout", "args", "kwargs"), args, strict=False)) | kwargs
-        if given.get("method") == "reload_weights" and not (
-            given.get("args") or given.get("kwargs")
-        ):
-            return self._move(call, f"reload {self.name} from=source")
-        if given.get("method") in _SYNCING_METHODS:
-            return self._load(call)
-        # `apply_model` and worker extensions run the trainer's own code, which may call the loader.
-        self._is_in_call = False
-        return call()
+    def _reset_cache(self, _: Call) -> After:
+        return self._resets.append
 
-    def _reset_cache(self, call: Callable[[], Any], *_: Any) -> Any:
-        result = call()
-        self._has_cache &= result is False  # vLLM says so when requests still hold blocks.
-        return result
-
-    def _generate(self, call: Callable[[], Any], _: Any, kwargs: Any) -> Any:
+    def _generate(self, call: Call) -> None:
         generate, judge = f"generate {self.name}", self._judge
-        if kwargs.get("lora_request"):
-            self._load_adapter(lambda: None)
-        self.finish_sync()
+        if call.kwargs.get("lora_request") and (record := self._load_adapter(call)):
+            record(None)
+        self._settle(waits=True)
         if not self._has_cache and judge.broken_rule(generate) == "stale-kv":
             judge.observe(self._sync(""))  # To the machine, a reset is part of a sync.
         if not judge.recent or judge.recent[-1] != generate or judge.check(generate):
-            judge.begin_batch(generate)
-        self._has_cache = self._engine.has_prefix_cache()
-        return call()
+            try:
+                judge.begin_batch(generate)
+            except (StaleRollout, UndefinedWeights) as violation:
+                if missing := self._loads.missing:
+                    violation.message += f"; the last sync left out {list_names(missing)}"
+                raise
+        self._has_cache = self._caches_prefixes
 
     def _sync(self, option: str) -> str:
         # A trainer may export its weights and offload them before it loads the engine.

@@ -17,22 +17,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from .._engines import Sglang, adapt
 from .._interlock import StrPath
 from .._job import Job, Model, count
 from .._torch import optimizers
-from .._torch.engine import Engine
-from .._torch.module_parts import default_role
+from .._torch.module_parts import ModuleParts, default_role
 from .._torch.ranks import is_about_to_communicate, launched_position, position
 from .._torch.tensors import Device, budget, tensors_in
 from ..errors import InputError, UnwatchedWarning, Violation
 from . import announcements
 from .card import Card
-from .engine import WatchedEngine
 from .judge import Judge
 from .model import WatchedModel
 from .patches import Around, Patches
 from .roster import EngineWatcher, Roster
+from .sglang import WatchedSglang
 from .unwatched import Unwatched
+from .vllm import WatchedVllm
 from .weak_parts import WeakParts
 
 if TYPE_CHECKING:
@@ -194,7 +195,9 @@ class Guard:
         max_lag: int = 0,
         dummy: bool = False,
     ) -> None:
-        """Watches an engine with vLLM's calls. It takes the place of any other of that name.
+        """Watches an engine with vLLM's or SGLang's calls, or the handle of a Ray actor that has them.
+
+        It takes the place of any other of that name.
 
         Args:
             serves: The actor whose weights it generates with.
@@ -204,21 +207,20 @@ class Guard:
             dummy: It does not hold the actor's first weights, as after a sleep at level 2.
         """
         self._require_installed()
-        wrapped = Engine(name, engine)
+        wrapped = adapt(name, engine)
         spec = wrapped.describe(serves, weights, kv, max_lag)
         if self._roster.keeps_engine(spec, engine):
             return
-        watched, patches = WatchedEngine(self._judge, wrapped, serves, self._follow_all), Patches()
+
+        def actor() -> ModuleParts | None:
+            return next((it.parts.survey() for it in self._models if it.name == serves), None)
+
+        kind = WatchedSglang if isinstance(wrapped, Sglang) else WatchedVllm
+        watched, patches = kind(self._judge, wrapped, serves, self._follow_all, actor), Patches()
         watched.install(patches)
         self._add_engine(spec, watched, patches, engine)
-        self._ignore(wrapped.loader)
         self._follow_all()
-        is_dummy = dummy or wrapped.has_dummy_weights()
-        self._judge.observe(f"start {name}{' weights=dummy' * is_dummy}")
-        if asleep := wrapped.asleep():
-            self._judge.observe(f"sleep {name}")
-            if "weights" not in asleep:
-                self._judge.observe(f"wake {name}.weights host=drop")
+        watched.start(dummy)
 
     def declare(self, transition: str) -> None:
         """Tells of something that the guard cannot see, such as "sync actor rollout" over NCCL."""

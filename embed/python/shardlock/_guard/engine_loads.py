@@ -1,0 +1,135 @@
+"""Decides whether a trainer's calls of an engine's loader add up to a sync."""
+
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from .._engines.access import is_ray_reference
+from .._engines.insides import Contents, plain
+from .._engines.sglang import failure_in
+from .._torch.module_parts import ModuleParts, backbone
+from .engine_calls import FAILED
+
+
+class Load(NamedTuple):
+    result: Any
+    is_adapter: bool
+    sent: frozenset[str]  # The tensors' names, where they could be read.
+
+
+class Loads:
+    """A loader that returns the names of the parameters it wrote, as vLLM's does, is held to them.
+
+    Any call of another loader counts for every parameter.
+    """
+
+    def __init__(self, held: Contents | None, actor: Callable[[], ModuleParts | None]) -> None:
+        # A quantised layer also has parameters that are computed, and that no loader reports.
+        self._held = None if held is None or held.is_quantised else held
+        self._actor = actor
+        self._calls: list[Load] = []
+        self._dropped: set[str] = set()  # Parameters that hold nothing until they are loaded.
+        self.missing: set[str] = set()  # What kept the last calls from being a sync.
+        self.restart()
+
+    def __bool__(self) -> bool:
+        return bool(self._calls)
+
+    def add(self, load: Load) -> None:
+        self._calls.append(load)
+
+    def restart(self) -> None:
+        """What has been loaded so far is no part of the next sync."""
+        self._loaded: set[str] | None = set()  # `None` for all.
+        self._refused: set[str] = set()
+
+    def drop_weights(self) -> None:
+        self._dropped = self._parameters()
+        self.restart()
+
+    def fill_weights(self) -> None:
+        """The engine has been filled in some other way."""
+        self._dropped, self.missing = set(), set()
+
+    def settle(self, waits: bool) -> str | None:
+        """The option of the sync that the calls make, or `None` if they make none."""
+        calls, self._calls = self._calls, []
+        has_weights = has_adapter = False
+        for load in calls:
+            result = outcome(load.result, waits)
+            if result is FAILED or failure_in(result) is not None:
+                # A trainer may overlook a failure that is only returned, and send the rest.
+                refused = self._refused | load.sent
+                self.restart()
+                self._refused, has_weights, has_adapter = refused, False, False
+            elif load.is_adapter:
+                has_adapter = True
+            else:
+                has_weights = True
+                self._refused -= load.sent
+                self._note(result)
+        if has_weights:
+            self.missing = self._refused | self._unloaded()
+            if not self.missing:
+                self.restart()
+                return ""
+        return " only=adapter" if has_adapter else None
+
+    def _parameters(self) -> set[str]:
+        held = self._held
+        return set() if held is None else held.parameters.keys() - held.optional
+
+    def _note(self, result: Any) -> None:
+        names = self._reported(result)
+        if names is None or self._loaded is None:
+            self._loaded, self._dropped = None, set()
+        else:
+            self._loaded |= names
+            self._dropped -= names
+
+    def _reported(self, result: Any) -> set[str] | None:
+        """A report that names anything else than the engine's tensors is not relied on."""
+        held = self._held
+        if held is None or not isinstance(result, set | frozenset):
+            return None
+        firsts = held.first_names()
+        names = {firsts.get(name, name) for name in map(plain, map(str, result))}
+        return names if all(it in held.parameters or it in held.buffers for it in names) else None
+
+    def _unloaded(self) -> set[str]:
+        """A parameter may be left out if it still has its values, and the actor's is frozen."""
+        skipped = set() if self._loaded is None else self._parameters() - self._loaded
+        actor = self._actor() if skipped else None
+        return self._dropped | (_trained_among(skipped, actor) if actor else set())
+
+
+def outcome(result: Any, waits: bool) -> Any:
+    """What a call has returned. One on a Ray actor that is not waited for is taken to succeed."""
+    if not is_ray_reference(result):
+        return result
+    ray = sys.modules["ray"]
+    try:
+        return ray.get(result, timeout=None if waits else 0)
+    except ray.exceptions.GetTimeoutError:
+        return None
+    except ray.exceptions.RayError:
+        return FAILED
+
+
+def _trained_among(names: Collection[str], actor: ModuleParts) -> set[str]:
+    """The engine joins and renames tensors, so each goes by the nearest module that the actor has."""
+    model = backbone(actor.core)
+    is_trained: dict[str, bool] = {}
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    for name, tensor in tensors:
+        for path in _paths(plain(name)):
+            is_trained[path] = is_trained.get(path, True) and tensor.requires_grad
+    return {
+        name for name in names if next(is_trained[it] for it in _paths(name) if it in is_trained)
+    }
+
+
+def _paths(name: str) -> list[str]:
+    """From the name itself up to the root, which is empty."""
+    words = name.split(".")
+    return [".".join(words[:count]) for count in range(len(words), -1, -1)]

@@ -1,0 +1,90 @@
+"""vLLM's calls, as the guard reads them."""
+
+import inspect
+from typing import Any
+
+from .._engines import insides
+from .._engines.engine import TAGS
+from .engine import WatchedEngine
+from .engine_calls import After, Before, Call
+from .patches import Patches
+
+
+class WatchedVllm(WatchedEngine):
+    def install(self, patches: Patches) -> None:
+        calls: dict[str, Before] = {
+            "sleep": self._sleep,
+            "wake_up": self._wake,
+            "release_kv_cache_memory": lambda _: self._sleep_to(1, awake=["weights"]),
+            "generate": self._generate,
+            "chat": self._generate,
+            "enqueue": self._generate,
+            "enqueue_chat": self._generate,
+            "add_request": self._generate,
+            "reset_prefix_cache": self._reset_cache,
+            "add_lora": self._load_adapter,
+            "update_weights": self._load,
+            "collective_rpc": self._call_workers,
+        }
+        engine, install = self._engine.access.engine, self._interceptor.install
+        is_here = not self._engine.access.is_remote
+        install(patches, engine, calls | {"load_weights": self._load})
+        worker = insides.worker_in(engine) if is_here else None
+        if is_here and (core := insides.core_of(engine)) is not engine:
+            install(patches, core, calls)
+        model = None if worker is None else insides.model_in(worker) or worker.model_runner.model
+        self._sees_loader = hasattr(model, "load_weights")
+        install(patches, model, {"load_weights": self._load})
+        for owner in (worker, insides.reach(worker, "model_runner")):
+            install(patches, owner, {"reload_weights": self._reload})
+
+    def start(self, is_dummy: bool) -> None:
+        super().start(is_dummy)
+        is_sleeping: Any = getattr(self._engine.access.engine, "is_sleeping", None)
+        if not inspect.iscoroutinefunction(is_sleeping):
+            self._find_asleep(self._engine.asleep())
+            return
+
+        async def ask() -> None:
+            has_slept = await is_sleeping()
+            if self._interceptor.prelude is ask:  # Or another task has had its answer first.
+                self._find_asleep(list(TAGS) if has_slept else [])
+
+        # Only the trainer knows in which event loop its engine is to live.
+        self._interceptor.prelude = ask
+
+    def _find_asleep(self, parts: list[str]) -> None:
+        if parts:
+            self._judge.observe(f"sleep {self.name}")
+            if "weights" not in parts:
+                self._judge.observe(f"wake {self.name}.weights host=drop")
+
+    def _sleep(self, call: Call) -> After | None:
+        level = call.get(0, "level", 1)
+        return self._sleep_to(min(level, 2), awake=[]) if level else None  # 0 only pauses it.
+
+    def _wake(self, call: Call) -> After | None:
+        tags = call.get(0, "tags") or TAGS.values()
+        return self._wake_parts([part for part, tag in TAGS.items() if tag in tags])
+
+    def _call_workers(self, call: Call) -> After | None:
+        method = call.get(0, "method")
+        if method == "update_weights":
+            return self._load(call)
+        if method == "reload_weights":
+            inner = Call(tuple(call.get(2, "args") or ()), call.get(3, "kwargs") or {})
+            after = self._reload(inner)
+            call.hides_others = inner.hides_others
+            return after
+        # `apply_model` and worker extensions run the trainer's own code, which may call the loader.
+        call.hides_others = False
+        return None
+
+    def _reload(self, call: Call) -> After | None:
+        has_tensors = call.get(0, "weights_iterator") is not None
+        if not has_tensors and call.get(1, "weights_path") is None:
+            return self._reload_source()
+        if has_tensors and self._sees_loader and call.get(2, "is_checkpoint_format", True):
+            call.hides_others = False  # It calls the loader, which says what it has loaded.
+            return None
+        return self._load(call)

@@ -1,0 +1,156 @@
+"""A sync is complete, or it raises. tests/real_engines has the same with vLLM itself."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from toys import Engine, Toy, llama, same
+
+import shardlock
+from shardlock import InputError, errors
+
+
+def served(model, engine, **options):
+    lock = shardlock.Placement(device="cpu")
+    lock.add("actor", model)
+    lock.add_engine("rollout", engine, serves="actor", kv=0, **options)
+    return lock
+
+
+def sync(lock):
+    with lock.validate("rollout"):
+        pass
+
+
+class Opaque:
+    """An engine whose model cannot be seen."""
+
+    def sleep(self, level):
+        pass
+
+    def wake_up(self, tags):
+        pass
+
+    def load_weights(self, weights):
+        self.received = dict(weights)
+
+
+class Policy(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.trunk, self.head = model.model, model.lm_head
+        self.value = nn.Linear(model.config.hidden_size, 1)
+
+
+def untied(seed=0):
+    model = llama(seed)
+    model.lm_head.weight = nn.Parameter(torch.randn_like(model.lm_head.weight))
+    return model
+
+
+@pytest.mark.parametrize("is_users", [False, True])
+def test_a_parameter_that_a_loader_skips_is_named_and_keeps_its_value(is_users):
+    engine = Engine(Toy(1))
+    load = engine.load_weights
+
+    def skipping(weights):
+        load(pair for pair in weights if pair[0] != "layers.2.bias")
+
+    if not is_users:
+        engine.load_weights = skipping
+    lock = served(Toy(), engine, load_weights=skipping if is_users else None)
+    with pytest.raises(errors.UndefinedWeights, match="nothing has filled `layers.2.bias`\n"):
+        sync(lock)
+    assert torch.equal(engine.model.layers[2].bias, Toy(1).layers[2].bias)
+
+
+def test_a_loader_that_stops_early_raises_where_the_model_cannot_be_seen():
+    lock = served(Toy(), Opaque(), load_weights=lambda weights: list(itertools.islice(weights, 6)))
+    with pytest.raises(errors.UndefinedWeights, match="before reading `layers.2.bias`\n"):
+        sync(lock)
+
+
+def test_an_actor_that_has_diverged_to_nan_is_not_taken_for_a_missed_parameter():
+    model, engine = Toy(), Engine(Toy(1))
+    model.embed.weight.data.fill_(torch.nan)
+    sync(served(model, engine))
+    assert engine.model.embed.weight.isnan().all()
+
+
+def test_a_head_beside_the_trunk_is_sent_and_a_value_head_is_not():
+    model, engine = untied(), Opaque()
+    sync(served(Policy(model), engine))
+    torch.testing.assert_close(engine.received, dict(model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shape", [lambda it: it, Policy, lambda it: it.model])
+def test_an_engine_that_holds_a_module_gets_that_modules_names(shape):
+    model, engine = untied(), Engine(shape(untied(1)))
+    sync(served(policy := Policy(model), engine, verify=True))
+    assert same(engine.model, policy if shape is Policy else shape(model))
+
+
+def mixtral(seed=0):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_local_experts": 3, "vocab_size": 9}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(num_hidden_layers=2, **sizes, **heads)
+    return transformers.MixtralForCausalLM(config)
+
+
+@pytest.mark.parametrize("wrap", [lambda it: it, Policy])
+def test_a_loader_gets_what_save_pretrained_writes(tmp_path, wrap):
+    model, engine = mixtral(), Opaque()
+    model.save_pretrained(tmp_path)
+    saved = pytest.importorskip("safetensors.torch").load_file(tmp_path / "model.safetensors")
+    assert saved.keys() != model.state_dict().keys()
+    sync(served(wrap(model), engine))
+    torch.testing.assert_close(engine.received, saved, rtol=0, atol=0)
+
+
+def test_an_engine_that_holds_the_actors_class_gets_its_names_in_memory():
+    sync(served(model := mixtral(), engine := Engine(mixtral(1))))
+    assert same(engine.model, model)
+
+
+@pytest.mark.parametrize("spoil", [lambda it: it + 1e-3, lambda it: it.T, lambda it: it.flip(0)])
+def test_verify_notices_a_loader_that_changes_values_or_their_order(spoil):
+    engine = Engine(Toy(1))
+
+    def load(weights):
+        engine.load_weights((n, spoil(it) if n == "layers.1.weight" else it) for n, it in weights)
+
+    with pytest.raises(errors.StaleRollout, match="look at `layers.1.weight`\n"):
+        sync(served(Toy(), engine, load_weights=load, verify=True))
+
+
+def lazy_loader(weights):
+    yield from weights
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"sleep": lambda: None}, {}, r"`sleep` of `rollout` cannot be called with \(level=\)"),
+        ({"wake_up": lambda: None}, {}, r"cannot be called with \(tags=\)"),
+        ({"load_weights": None}, {}, "pass `load_weights=`"),
+        ({"load_weights": lazy_loader}, {}, "is a generator"),
+        ({}, {"load_weights": lazy_loader}, "is a generator"),
+        ({}, {"load_weights": "load_weights"}, "is not callable"),
+        ({}, {"verify": True}, "its model is out of reach"),
+        ({}, {"loop": "main"}, "must be an asyncio event loop"),
+    ],
+)
+def test_what_cannot_be_called_is_refused_when_it_is_added(changes, options, message):
+    vars(engine := Opaque()).update(changes)
+    with pytest.raises(InputError, match=message):
+        served(Toy(), engine, **options)
+
+
+def test_a_block_still_decorates_a_function():
+    lock = served(Toy(), Engine(Toy(1)))
+    nothing = lock.validate("rollout")(lambda: None)
+    nothing(), nothing()
+    assert lock.transitions.count("validate rollout") == 2
