@@ -91,6 +91,27 @@ def test_an_engine_that_holds_a_module_gets_that_modules_names(shape):
     assert same(engine.model, policy if shape is Policy else shape(model))
 
 
+def test_an_adapter_that_comes_or_goes_after_the_engine_is_followed():
+    peft = pytest.importorskip("peft")
+    lock = served(model := llama(), engine := Engine(llama(1)))
+    ids = torch.tensor([[1, 2, 3]])
+    tuned = peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False))
+    for change in (lambda: None, tuned.merge_and_unload):
+        change()
+        with lock.validate("rollout"):
+            served_logits = engine.model(ids).logits
+        with lock.forward("actor"):
+            torch.testing.assert_close(served_logits, model(ids).logits)
+    assert not same(engine.model, llama())
+
+
+def test_virtual_tokens_are_refused():
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(InputError, match="virtual tokens"):
+        served(peft.get_peft_model(llama(), config), Engine(llama(1)))
+
+
 def mixtral(seed=0):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(seed)

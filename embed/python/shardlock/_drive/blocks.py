@@ -90,7 +90,7 @@ class Blocks:
             self._join_cycle(work)
             self._mover.follow_plan(work)
             if self._takes_values_late(work, model):
-                warnings.warn(_LATE_VALUES.format(name=name), RuntimeWarning, stacklevel=3)
+                warnings.warn(_LATE_VALUES.format(name=name), RuntimeWarning, stacklevel=4)
                 work = f"validate {name}"
             with self._run(work, model.spec, "forward", agreed):
                 yield

@@ -30,7 +30,7 @@ class _Buffer(NamedTuple):
 
 class Export:
     def __init__(self, parts: ModuleParts, held: Contents | None, has_own_loader: bool) -> None:
-        self._adapter = parts.own_adapter
+        self._adapter = _served_adapter(parts)
         self._sources: dict[str, Slot | _Buffer] = {}
         self._lora: dict[str, Any] = {}
         self._model = backbone(parts.core)
@@ -151,7 +151,7 @@ class Export:
             at = words.index("modules_to_save")
             if words[at + 1] == self._adapter:
                 self._sources[_plain(words[:at] + words[at + 2 :])] = slot
-        elif not (parts.adapters and any(word.startswith("lora_") for word in words)):
+        elif not (parts.adapter_names() and any(word.startswith("lora_") for word in words)):
             self._sources.setdefault(_plain(words), slot)
 
     def _ingredients(self, name: str) -> frozenset[int]:
@@ -165,6 +165,21 @@ class Export:
         is_plain = self._adapter not in layer.lora_variant and not layer.lora_bias[self._adapter]
         packages = {kind.__module__.split(".")[0] for kind in type(slot and slot.get()).__mro__}
         return is_plain and slot is not None and packages <= {"torch", "shardlock", "builtins"}
+
+
+def _served_adapter(parts: ModuleParts) -> str | None:
+    """Adapters may have been added to the model, or merged and unloaded, since it was added."""
+    configs = (it for entry in parts.entries for it in getattr(entry, "peft_config", {}).values())
+    if any(config.is_prompt_learning for config in configs):
+        raise InputError(
+            f"`{parts.name}` learns virtual tokens, which cannot be merged for an engine; guard a "
+            "loop with its own sync"
+        )
+    layers = (it for it in parts.core.modules() if hasattr(type(it), "adapter_layer_names"))
+    layer: Any = next(layers, None)
+    if layer is None:
+        return None
+    return parts.own_adapter if parts.adapters else next(iter(layer.active_adapters), None)
 
 
 def _has_all(paths: dict[nn.Module, str], names: set[str]) -> bool:

@@ -30,6 +30,7 @@ def reload(host: Any, weights: Weights) -> list[str]:
     if reloader is None:
         load(weights)
         return []
+    _name_loaders(model)
     unfinished: list[str] = []
     errors: list[BaseException] = []
 
@@ -51,6 +52,14 @@ def reload(host: Any, weights: Weights) -> list[str]:
         if errors:
             raise errors.pop()
     return unfinished
+
+
+def _name_loaders(model: nn.Module) -> None:
+    """A reload reads the name of each parameter's loader, and some of MiniMax-M2's have none."""
+    for parameter in model.parameters():
+        loader = getattr(parameter, "weight_loader", None)
+        if isinstance(loader, functools.partial):
+            vars(loader).setdefault("__name__", "weight_loader")
 
 
 @contextlib.contextmanager
