@@ -12,7 +12,9 @@ from ._switch.imports import when_imported
 __all__: list[str] = []
 
 # A trainer's module, and the module of ours whose `switch_on(settings)` prepares for it.
-_TRAINERS: dict[str, str] = {}
+_TRAINERS: dict[str, str] = {
+    "transformers.trainer": "shardlock._trainers.switch",
+}
 
 
 def _wait_for(trainer: str, ours: str) -> None:

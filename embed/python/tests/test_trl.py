@@ -78,7 +78,8 @@ def test_a_run_with_a_reference_and_a_reward_model_is_watched_and_unchanged(fold
         transformers.set_seed(0)
         assert losses(grpo(folder, **options)) == expected
         seen = guard.transitions
-        grpo(folder, **options)  # A second trainer is left alone.
+        with pytest.warns(errors.UnwatchedWarning, match="one trainer at a time"):
+            grpo(folder, **options)
         assert guard.transitions == seen
     assert seen.count("step actor") == len(expected) == 4
     assert {"generate actor", "forward actor", "forward ref", "forward reward1"} <= set(seen)

@@ -38,7 +38,13 @@ class Settings:
         """
         if journal is None and self.journal_folder is not None:
             journal = journals.claim(self.journal_folder)
-        guard = kind(self.gpu_memory, warn=self.warn, journal=journal, timeout=self.timeout_seconds)
+        guard = kind(
+            self.gpu_memory,
+            warn=self.warn,
+            journal=journal,
+            timeout=self.timeout_seconds,
+            announce=True,
+        )
         guard.install()
         attendance.attend()
         return guard

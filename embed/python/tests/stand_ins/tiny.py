@@ -23,7 +23,8 @@ CHAT_TEMPLATE = (
 def save_model(folder, *, tied=True, labels=None):
     """Writes a random two-layer Qwen2 with one token for each byte, and returns its path as text.
 
-    With `labels=1` it has the head of a reward model or a critic.
+    With `labels=1` it has the head of a reward model or a critic. Call it before `join`, after
+    which transformers writes only on rank 0.
     """
     import tokenizers
     import torch

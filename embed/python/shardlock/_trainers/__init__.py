@@ -1,0 +1,1 @@
+"""TRL, ms-swift and whatever else is built on `transformers.Trainer`."""
