@@ -30,7 +30,6 @@ _PHRASES = {
     "runs `forward`": "runs forward passes",
 }
 
-_REBUILD = "build the optimizer after `fully_shard`, and after anything that replaces parameters"
 _SYNC = (
     "load the weights of `{actor}` into the engine {when}; if they get there by a way that the "
     'guard cannot see, call `guard.declare("sync {actor} {name}")` once they have'
@@ -155,7 +154,12 @@ ADVICE = [
         "call the engine's `reset_prefix_cache()` after loading its weights, or raise `max_lag=`",
         "let every request finish before the block ends, or raise `max_lag=`",
     ),
-    Advice("stale-optimizer", "", _REBUILD),
+    Advice(
+        "stale-optimizer",
+        "",
+        "build the optimizer after `fully_shard` and anything else that replaces parameters; if a "
+        "sharded model has run by then, call `model.reshard()` first",
+    ),
     Advice(
         "stale-rollout",
         "",

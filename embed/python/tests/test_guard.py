@@ -104,6 +104,18 @@ def test_an_optimizer_built_before_sharding(cpu_mesh, guard, shards):
     assert guard.transitions[-2:] == ["build-optimizer critic", "step critic"]
 
 
+def test_an_optimizer_built_while_the_root_is_gathered(cpu_mesh, guard):
+    guard.watch("actor", model := Toy(), shards=2)
+    with torch.no_grad():
+        shard(model, mesh=cpu_mesh)(IDS)
+    with pytest.raises(errors.StaleOptimizer, match="reshard"):
+        train(model, torch.optim.AdamW(model.parameters()))
+    with torch.no_grad():
+        model(IDS)
+    model.reshard()
+    train(model, torch.optim.AdamW(model.parameters()))
+
+
 def test_an_optimizer_from_before_the_guard_may_be_pointed_at_new_parameters():
     model = Toy()
     optimizer = torch.optim.AdamW(model.parameters())

@@ -184,6 +184,13 @@ def test_the_same_model_or_engine_keeps_its_history(guard):
     engine.generate(IDS)
 
 
+def test_the_same_model_may_be_given_other_shards(guard, two_ranks):
+    guard.watch("actor", model := Toy())
+    guard.watch("actor", model, shards=2)
+    with pytest.raises(errors.UnshardedReload):
+        guard.declare("onload actor")
+
+
 def test_a_replacement_that_is_refused_replaces_nothing(guard):
     guard.watch("actor", model := Toy())
     guard.watch_engine("rollout", engine := Engine(Toy()), serves="actor")

@@ -165,7 +165,12 @@ class Guard:
                     f"`{name}` shares parameters with `{other.name}`, so they cannot be "
                     "placed apart; make them one model, with adapters for its roles"
                 )
-            if other.parts.role == parts.role and other.parts.is_within(module):
+            is_laid_out_alike = parts.has_units or other.spec.shards == shards
+            if (
+                other.parts.role == parts.role
+                and is_laid_out_alike
+                and other.parts.is_within(module)
+            ):
                 # The same model, perhaps newly wrapped, so what it has been through still counts.
                 other.survey(module, adapters)
                 other.follow()

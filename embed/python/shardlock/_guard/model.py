@@ -124,6 +124,10 @@ class WatchedModel:
         """Whether `optimizer` steps this model, or was built to."""
         held = optimizers.parameters(optimizer)
         ours = set(map(id, parameters)).intersection(map(id, held))
+        if 0 < len(ours) < len(held) and optimizer not in self._optimizers:
+            # It is stale from the start if it has these, since they never get a gradient to step by.
+            copies = {id(copy) for copy in self.parts.gathered_copies() if copy.requires_grad}
+            ours |= copies.intersection(map(id, held))
         if len(ours) == len(held) > 0 or (
             ours and any(p.requires_grad for p in held if id(p) in ours)
         ):

@@ -111,6 +111,11 @@ class WeakParts:
             self._is_outdated = True
         return found
 
+    def gathered_copies(self) -> list[Tensor]:
+        """What FSDP puts in the parameters' places for a pass. The root's stay there after it."""
+        copies = (getattr(shard, "_unsharded_param", None) for shard in _living(self._shards))
+        return [copy for copy in copies if copy is not None]
+
     def is_deferring_reduction(self) -> bool:
         """Whether FSDP has been told not to reduce the gradients of the next backward pass."""
         groups = _living(self._groups)
@@ -120,13 +125,9 @@ class WeakParts:
         """FSDP keeps these to itself, so they are in no parameter's `grad`."""
         if any(group._partial_reduce_output is not None for group in _living(self._groups)):
             return True
-        for shard in _living(self._shards):
-            whole = getattr(shard, "_unsharded_param", None)
-            if shard.unsharded_accumulated_grad is not None:
-                return True
-            if whole is not None and whole.grad is not None:
-                return True
-        return False
+        if any(shard.unsharded_accumulated_grad is not None for shard in _living(self._shards)):
+            return True
+        return any(copy.grad is not None for copy in self.gathered_copies())
 
     def _note(self, parts: ModuleParts) -> None:
         root = parts.module
