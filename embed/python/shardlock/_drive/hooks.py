@@ -11,7 +11,8 @@ from .._interlock import Interlock
 from .._torch import optimizers
 from .._torch.module_parts import TRAINED_ROLES
 from .._torch.ranks import Ranks, is_about_to_communicate
-from .._torch.tensors import tensors_in
+from .._torch.subclasses import cloned
+from .._torch.tensors import is_dense, pieces, tensors_in
 from ..errors import InputError, NotResident, WrongRole
 from . import offloaded
 from .blocks import Blocks
@@ -85,9 +86,14 @@ class Hooks:
             return
         for parameter, entry in optimizer.state.items():
             for key, value in entry.items() if offloaded.is_marked(parameter) else ():
-                if type(value) is torch.Tensor and value.ndim and value.is_cpu:
-                    entry[key] = value.clone()
-                    offloaded.mark([entry[key]])
+                if (
+                    isinstance(value, torch.Tensor)
+                    and value.ndim
+                    and value.is_cpu
+                    and is_dense(value)
+                ):
+                    entry[key] = cloned(value)
+                    offloaded.mark(pieces(entry[key]))
 
     def _may_lag(self) -> bool:
         """Whether an engine may go on with its weights after this model's step."""

@@ -36,12 +36,12 @@ def mark(tensors: Iterable[Tensor]) -> None:
 
 def unmark(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
-        plain = _PLAIN.get(type(tensor))
-        # `nn.Parameter(tensor)` only sets this flag, if `tensor` is of a subclass.
-        if plain is Tensor and vars(tensor).pop("_is_param", False):
-            plain = nn.Parameter
-        if plain is not None:
+        if plain := _PLAIN.get(type(tensor)):
             tensor.__class__ = plain
+            # `nn.Parameter(tensor)` only sets this flag, if `tensor` is of a subclass.
+            if plain is Tensor and "_is_param" in vars(tensor) and not tensor._is_view():
+                del vars(tensor)["_is_param"]
+                tensor.__class__ = nn.Parameter
 
 
 def is_marked(tensor: Tensor) -> bool:
@@ -54,16 +54,11 @@ def is_under_array(tensor: Tensor) -> bool:
 
 @functools.cache
 def _marked_class(plain: type[Tensor]) -> type[Tensor]:
-    def torch_function(
-        _cls: type, func: Any, _types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        return _call(func, args, kwargs or {})
-
     def method(name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: _call(getattr(plain, name), args, kwargs)
 
     members: dict[str, Any] = {name: method(name) for name in _COPYING_METHODS}
-    members |= {"__torch_function__": classmethod(torch_function), "cpu": _cpu, "to": _to}
+    members |= {"__torch_function__": classmethod(_torch_function)}
     members |= {"__slots__": (), "__module__": plain.__module__}
     # `torch.testing.assert_close` wants each tensor to be an instance of the other's class.
     checks = {"__instancecheck__": lambda _, instance: isinstance(instance, plain)}
@@ -71,6 +66,17 @@ def _marked_class(plain: type[Tensor]) -> type[Tensor]:
     marked: type[Tensor] = metaclass(plain.__name__, (plain,), members)
     _PLAIN[marked] = plain
     return marked
+
+
+def _torch_function(_: type, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    result = _call(func, args, kwargs or {})
+    if func is Tensor.numpy and kwargs and kwargs.get("force"):
+        return result.copy()
+    is_to_host = func is Tensor.cpu or (func is Tensor.to and _names_device(args, kwargs or {}))
+    # `module.cpu()` takes no snapshot: it puts the result in the tensor's place.
+    if is_to_host and storage_id(result) == storage_id(args[0]) and not _is_in_module_apply():
+        return result.clone()
+    return result
 
 
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -89,22 +95,9 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     return result
 
 
-def _cpu(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _apart(_call(_PLAIN[type(tensor)].cpu, (tensor, *args), kwargs), tensor)
-
-
-def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    result = _call(_PLAIN[type(tensor)].to, (tensor, *args), kwargs)
-    places = (*args[:1], kwargs.get("device"), kwargs.get("tensor"))
-    names_device = any(isinstance(it, str | torch.device | Tensor) for it in places)
-    return _apart(result, tensor) if names_device else result
-
-
-def _apart(result: Tensor, tensor: Tensor) -> Tensor:
-    """`module.cpu()` is no snapshot: it puts the result in the tensor's place."""
-    if storage_id(result) != storage_id(tensor) or _is_in_module_apply():
-        return result
-    return result.clone()
+def _names_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    places = (*args[1:2], kwargs.get("device"), kwargs.get("tensor"))
+    return any(isinstance(place, str | torch.device | Tensor) for place in places)
 
 
 def _is_in_module_apply() -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..errors import InputError
-from .tensors import is_wrapper, local, pieces
+from .tensors import contents, is_wrapper, local, pieces
 
 
 def refuse_unmovable(name: str, tensors: Iterable[Tensor]) -> None:
@@ -17,15 +17,31 @@ def refuse_unmovable(name: str, tensors: Iterable[Tensor]) -> None:
 
 def follow_pieces(tensors: Iterable[Tensor]) -> None:
     """A wrapper that was made on the host still says so, after its pieces have gone to the GPU."""
-    for tensor in filter(is_wrapper, map(local, tensors)):
-        wrapper: Any = tensor
-        names, context = wrapper.__tensor_flatten__()
-        inner = {name: getattr(wrapper, name) for name in names}
-        follow_pieces(it for it in inner.values() if isinstance(it, Tensor))
-        devices = {piece.device for piece in pieces(wrapper)}
+    for wrapper in filter(is_wrapper, map(local, tensors)):
+        follow_pieces(contents(wrapper).values())
+        devices = [piece.device for piece in pieces(wrapper)]
         if devices and wrapper.device not in devices:
-            rebuild = type(wrapper).__tensor_unflatten__
-            wrapper.data = rebuild(inner, context, wrapper.shape, wrapper.stride())
+            # This takes only the new wrapper's description, and keeps what the old one holds.
+            wrapper.data = Tensor._make_wrapper_subclass(
+                type(wrapper),
+                wrapper.shape,
+                wrapper.stride(),
+                wrapper.storage_offset(),
+                dtype=wrapper.dtype,
+                device=devices[0],
+            )
+
+
+def cloned(tensor: Tensor) -> Tensor:
+    """Not every subclass has a `clone` of its own."""
+    if not is_wrapper(tensor):
+        return tensor.clone()
+    wrapper: Any = tensor
+    names, context = wrapper.__tensor_flatten__()
+    inner = {name: getattr(wrapper, name) for name in names}
+    inner |= {name: cloned(one) for name, one in contents(wrapper).items()}
+    twin: Tensor = wrapper.__tensor_unflatten__(inner, context, wrapper.shape, wrapper.stride())
+    return twin
 
 
 def _why_unmovable(piece: Tensor) -> str | None:

@@ -55,13 +55,18 @@ def is_wrapper(tensor: Tensor) -> bool:
     return hasattr(type(tensor), "__tensor_flatten__")
 
 
+def contents(wrapper: Any) -> dict[str, Tensor]:
+    """The tensors that are directly inside a wrapper, by their attributes' names."""
+    inner = {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
+    return {name: one for name, one in inner.items() if isinstance(one, Tensor)}
+
+
 def pieces(tensor: Tensor) -> list[Tensor]:
     """The tensors that have its memory on this rank."""
-    wrapper: Any = local(tensor)
-    if not is_wrapper(wrapper):
-        return [wrapper]
-    inner = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
-    return [piece for one in inner if isinstance(one, Tensor) for piece in pieces(one)]
+    tensor = local(tensor)
+    if not is_wrapper(tensor):
+        return [tensor]
+    return [piece for inner in contents(tensor).values() for piece in pieces(inner)]
 
 
 def by_storage(tensors: Iterable[Tensor]) -> dict[int, list[Tensor]]:

@@ -1,0 +1,50 @@
+"""Two real ranks, of which only one finds a write."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from toys import WEIGHTS, Engine, Toy, same
+
+import shardlock
+
+sys.path.insert(0, str(Path(__file__).with_name("stand_ins")))
+import tiny
+
+
+def test_ranks_stay_in_step_when_only_one_finds_a_write():
+    tiny.run_ranks(2, __file__)
+
+
+def main():
+    tiny.join()
+    rank, lock = dist.get_rank(), shardlock.Placement(device="cpu", timeout=120)
+    actor, ref, engine = Toy(), Toy(), Engine(Toy(1))
+    lock.add("actor", actor)
+    lock.add("ref", ref)
+    lock.add_engine("rollout", engine, serves="actor", kv=0)
+    with lock.generate("rollout"):
+        kept = ref.state_dict() if rank else None
+    lock.vacate()
+
+    with lock.forward("ref"):
+        if rank:
+            kept["embed.weight"].data.fill_(3)
+    before = lock.moved_bytes
+    lock.vacate()
+    assert lock.moved_bytes - before == rank * WEIGHTS
+    assert torch.equal(ref.embed.weight, Toy().embed.weight) != bool(rank)
+
+    if rank:
+        actor.embed.weight.data.fill_(3)
+    with lock.generate("rollout"):
+        assert same(engine.model, actor) and engine.calls.count("load") == 2
+    everyone = [None, None]
+    dist.all_gather_object(everyone, lock.transitions)
+    assert everyone[0] == everyone[1]
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
