@@ -10,6 +10,7 @@ import contextlib
 import copy
 import ctypes
 import faulthandler
+import gc
 import io
 import random
 import sys
@@ -478,6 +479,7 @@ def outcome(seed, device):
 
 if __name__ == "__main__":
     faulthandler.enable()
+    gc.freeze()  # Searches for aliases then skip what has been imported, which is most of their time.
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     device, first, count = sys.argv[1], *map(int, sys.argv[2:])

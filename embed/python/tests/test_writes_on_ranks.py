@@ -1,20 +1,16 @@
 """Two real ranks, of which only one finds a write."""
 
-import sys
-from pathlib import Path
-
 import torch
 import torch.distributed as dist
+from stand_ins import tiny
 from toys import WEIGHTS, Engine, Toy, same
 
 import shardlock
 
-sys.path.insert(0, str(Path(__file__).with_name("stand_ins")))
-import tiny
-
 
 def test_ranks_stay_in_step_when_only_one_finds_a_write():
-    tiny.run_ranks(2, __file__)
+    for run in tiny.run_ranks(2, __file__):
+        assert run.returncode == 0, run.stdout
 
 
 def main():
