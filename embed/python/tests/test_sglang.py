@@ -210,6 +210,13 @@ def test_the_guard_stops_generation_without_cuda_graphs(guard):
         engine.generate(IDS)
 
 
+def test_the_guard_stops_generation_in_an_update_that_was_not_ended(guard):
+    _, _, engine = watched(guard)
+    engine.begin_weight_update()
+    with pytest.raises(errors.UndefinedWeights, match="end_weight_update"):
+        engine.generate(IDS)
+
+
 def test_the_guard_reads_the_results_that_the_trainer_overlooks(guard):
     model, optimizer, engine = watched(guard)
     manager = engine.tokenizer_manager

@@ -1,5 +1,6 @@
 """An engine that a `Placement` has been given."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 
 import torch
@@ -68,8 +69,12 @@ class Rollout:
         if self._verifies and self._is_leader and self.engine.contents:
             self._sent = {}
             weights = fingerprints.recording(weights, self.engine.contents, self._sent)
-        unfilled = self._load(weights) if self._is_leader else []
-        # Also for a loader that stops early, which would leave the other ranks in a gather.
+        # A loader that fails or stops early would leave the other ranks in a gather.
+        try:
+            unfilled = self._load(weights) if self._is_leader else []
+        except Exception:
+            deque(weights, maxlen=0)
+            raise
         unread = [name for name, _ in weights]
         if not self._is_leader:
             return
@@ -89,8 +94,7 @@ class Rollout:
         if not (self._verifies and self._is_leader and self.engine.contents):
             return
         [held] = self.engine.on_models(fingerprints.of_engine, set(self._sent))
-        keeps_order = not self.engine.contents.is_worker
-        if wrong := fingerprints.differences(self._sent, held, keeps_order):
+        if wrong := fingerprints.differences(self._sent, held):
             self.rewrites = None
             raise StaleRollout(
                 work,

@@ -2,13 +2,15 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from torch import Tensor
 
 from ..errors import InputError
+from .insides import reach
 from .loops import Loop, Waiter
 
 Result = TypeVar("Result")
@@ -76,7 +78,7 @@ class RayAccess(Access):
         return hash(int(self.engine._actor_id.hex(), 16)) or 1
 
     def inside(self, function: Callable[..., Result], *args: Any) -> Result:
-        result: Result = self.call("__ray_call__", function, *args)
+        result: Result = self.call("__ray_call__", _in_actor, function, *args)
         return result
 
     def portable(self, weights: Weights) -> Weights:
@@ -84,9 +86,9 @@ class RayAccess(Access):
 
 
 def access_to(name: str, engine: Any, loop: Loop | None, timeout: float) -> Access:
-    if isinstance(engine, type) or _is_ray_type(engine, "ActorClass"):
+    if isinstance(engine, type) or _is_ray_type(engine, "actor.ActorClass"):
         raise InputError(f"`{name}` is a class; pass the engine, or the handle of its Ray actor")
-    kind = RayAccess if _is_ray_type(engine, "ActorHandle") else Access
+    kind = RayAccess if _is_ray_type(engine, "actor.ActorHandle") else Access
     return kind(name, engine, Waiter(name, engine, loop, timeout))
 
 
@@ -110,8 +112,17 @@ def is_ray_reference(result: Any) -> bool:
 
 
 def _is_ray_type(thing: Any, name: str) -> bool:
-    kinds = type(thing).__mro__
-    return any(kind.__name__ == name and kind.__module__.startswith("ray.") for kind in kinds)
+    """Whoever has made one has imported Ray."""
+    kind = reach(sys.modules.get("ray"), name)
+    return isinstance(kind, type) and isinstance(thing, kind)
+
+
+def _in_actor(engine: Any, function: Callable[..., Result], *args: Any) -> Result:
+    if threading.current_thread() is threading.main_thread():
+        return function(engine, *args)
+    # An actor with coroutines runs this on a stack of 256 KiB, which PyTorch could overflow.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, engine, *args).result()
 
 
 def _answer(_engine: Any) -> None:

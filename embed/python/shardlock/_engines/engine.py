@@ -29,7 +29,7 @@ class Engine(ABC):
     def __init__(self, access: Access) -> None:
         self.name, self.access = access.name, access
         # `None` while its model is out of reach.
-        self.contents: Contents | None = None
+        self.contents: Contents | None = access.inside(insides.survey)
 
     def describe(
         self, serves: str, weights: str | int | None, kv: str | int | None, max_lag: int

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .access import Weights
-from .insides import Contents, model_in, parameters_of, plain
+from .insides import Contents, model_in, parameters_of, plain, worker_in
 
 _CHUNK_ELEMENTS = 2**22
 _ODD_MULTIPLIER = 0x45D9F3B
@@ -21,7 +21,7 @@ _ODD_MULTIPLIER = 0x45D9F3B
 class Fingerprint(NamedTuple):
     shape: tuple[int, ...]
     values: int
-    order: int  # This one also depends on where each value is.
+    order: int  # This also depends on where each value is. It is zero for vLLM, which moves them.
 
 
 Fingerprints = dict[str, Fingerprint]
@@ -34,7 +34,7 @@ def recording(weights: Weights, held: Contents, into: Fingerprints) -> Iterator[
     firsts = held.first_names()
     for name, tensor in weights:
         own = firsts.get(name, name)
-        into[own] = _fingerprint(tensor, dtypes.get(own, usual))
+        into[own] = _fingerprint(tensor, dtypes.get(own, usual), not held.is_worker)
         yield name, tensor
 
 
@@ -43,16 +43,16 @@ def of_engine(host: Any, sent: Collection[str]) -> Fingerprints:
     assert model is not None
     buffers = {plain(name): it for name, it in model.named_buffers() if plain(name) in sent}
     tensors = parameters_of(model) | buffers
-    return {name: _fingerprint(tensor.data, tensor.dtype) for name, tensor in tensors.items()}
+    is_ordered = worker_in(host) is None
+    return {name: _fingerprint(it.data, it.dtype, is_ordered) for name, it in tensors.items()}
 
 
-def differences(sent: Fingerprints, held: Fingerprints, keeps_order: bool) -> list[str]:
+def differences(sent: Fingerprints, held: Fingerprints) -> list[str]:
     """The engine's tensors that differ, or for those that it joins, the ones that may."""
     shared = [name for name in held if name in sent]
     wrong = [name for name in shared if sent[name].values != held[name].values]
-    if keeps_order:
-        alike = (name for name in shared if sent[name].shape == held[name].shape)
-        wrong += [name for name in alike if name not in wrong and sent[name] != held[name]]
+    alike = (name for name in shared if sent[name].shape == held[name].shape)
+    wrong += [name for name in alike if name not in wrong and sent[name] != held[name]]
     joined = [name for name in held if name not in sent]
     if wrong or not joined:
         return wrong
@@ -70,12 +70,13 @@ def _layer(name: str) -> str:
     return next((word for word in name.split(".") if word.isdigit()), "")
 
 
-def _fingerprint(tensor: Tensor, dtype: torch.dtype) -> Fingerprint:
+def _fingerprint(tensor: Tensor, dtype: torch.dtype, is_ordered: bool) -> Fingerprint:
     sums = torch.zeros(2, dtype=torch.int64, device=tensor.device)
     for index, chunk in enumerate(tensor.reshape(-1).split(_CHUNK_ELEMENTS)):
         hashes = chunk.to(dtype).float().contiguous().view(torch.int32) * _ODD_MULTIPLIER
         hashes ^= hashes >> 15
         sums[0] += hashes.sum()
-        first = index * _CHUNK_ELEMENTS + 1
-        sums[1] += (hashes * torch.arange(first, first + len(chunk), device=chunk.device)).sum()
+        if is_ordered:
+            first = index * _CHUNK_ELEMENTS + 1
+            sums[1] += (hashes * torch.arange(first, first + len(chunk), device=chunk.device)).sum()
     return Fingerprint(tuple(tensor.shape), *sums.tolist())

@@ -16,7 +16,6 @@ class Vllm(Engine):
         super().__init__(access)
         for method in ("sleep", "wake_up"):
             self.require_present(method)
-        self.contents = access.inside(insides.survey)
         self._has_distant_workers = False
 
     def take_charge(self, needs_loader: bool, needs_sizes: bool) -> None:

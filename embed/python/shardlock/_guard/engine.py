@@ -10,7 +10,7 @@ from .._engines.sglang import failure_in
 from .._torch.module_parts import ModuleParts
 from ..errors import StaleRollout, UndefinedWeights
 from .engine_calls import FAILED, After, Call, Interceptor
-from .engine_loads import Load, Loads, outcome
+from .engine_loads import Loads, outcome
 from .judge import Judge
 from .patches import Patches
 
@@ -99,18 +99,18 @@ class WatchedEngine(ABC):
         self._judge.permit(transition)
         return lambda result: None if result is FAILED else self._judge.observe(transition)
 
-    def _load(self, _: Call, is_adapter: bool = False, sent: frozenset[str] = frozenset()) -> After:
+    def _load(self, _: Call, option: str = "") -> Callable[..., None]:
         if not self._loads:
             self._follow_all()
-            self._judge.permit(self._sync(" only=adapter" * is_adapter))
-        return lambda result: self._loads.add(Load(result, is_adapter, sent))
+            self._judge.permit(self._sync(option))
+        return self._loads.add
 
     def _load_adapter(self, call: Call) -> After | None:
         if self._judge.broken_rule(self._sync(" only=adapter")) == "mode-conflict":
             return None  # The actor trains none.
-        record = self._load(call, is_adapter=True)
+        record = self._load(call, " only=adapter")
         # vLLM returns `False` for an adapter that it has already, which is no failure.
-        return lambda result: record(None if result is False else result)
+        return lambda result: record(None if result is False else result, is_adapter=True)
 
     def _reset_cache(self, _: Call) -> After:
         return self._resets.append

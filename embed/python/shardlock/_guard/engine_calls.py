@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import CoroutineType, SimpleNamespace
 from typing import Any
 
 from .._engines.access import is_ray_method
@@ -15,7 +15,7 @@ from .patches import Patches
 FAILED = object()  # The result of a call that has raised.
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -76,13 +76,21 @@ class Interceptor:
         wrapper.options, wrapper.bind = options, method.bind
 
     def _plain(self, before: Before, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A trainer may call the loader for every tensor, so this is kept lean."""
         if self._is_hidden():
             return original(*args, **kwargs)
         call = Call(args, kwargs)
         after = before(call)
-        with self._running(call, after):
+        token = self._open.set(call)
+        try:
             result = original(*args, **kwargs)
-        if inspect.iscoroutine(result):  # As from a coroutine function under a plain decorator.
+        except BaseException as error:
+            self._fail(error, after)
+            raise
+        finally:
+            call.hides_others = False  # A task that it has started inherits it, and outlives it.
+            self._open.reset(token)
+        if type(result) is CoroutineType:  # As from a coroutine function under a plain decorator.
             return self._finish(Call(args, kwargs), after, result)
         if after:
             after(result)
@@ -112,8 +120,16 @@ class Interceptor:
             self.prelude = None
 
     async def _finish(self, call: Call, after: After | None, coroutine: Awaitable[Any]) -> Any:
-        with self._running(call, after):
+        token = self._open.set(call)
+        try:
             result = await coroutine
+        except BaseException as error:
+            self._fail(error, after)
+            raise
+        finally:
+            call.hides_others = False
+            with contextlib.suppress(ValueError):  # A coroutine that is collected has no context.
+                self._open.reset(token)
         if after:
             after(result)
         return result
@@ -122,18 +138,7 @@ class Interceptor:
         call = self._open.get()
         return call is not None and call.hides_others
 
-    @contextlib.contextmanager
-    def _running(self, call: Call, after: After | None) -> Iterator[None]:
-        token = self._open.set(call)
-        try:
-            yield
-        except BaseException as error:
-            self._explain(error)
-            if after:
-                after(FAILED)
-            raise
-        finally:
-            # A task that was started during the call has inherited it, and may outlive it.
-            call.hides_others = False
-            with contextlib.suppress(ValueError):  # A coroutine that is collected has no context.
-                self._open.reset(token)
+    def _fail(self, error: BaseException, after: After | None) -> None:
+        self._explain(error)
+        if after:
+            after(FAILED)

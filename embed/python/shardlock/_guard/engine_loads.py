@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._engines.access import is_ray_reference
 from .._engines.insides import Contents, plain
@@ -10,11 +10,8 @@ from .._engines.sglang import failure_in
 from .._torch.module_parts import ModuleParts, backbone
 from .engine_calls import FAILED
 
-
-class Load(NamedTuple):
-    result: Any
-    is_adapter: bool
-    sent: frozenset[str]  # The tensors' names, where they could be read.
+# A call's result, whether it loads an adapter, and its tensors' names if they could be read.
+_Load = tuple[Any, bool, frozenset[str]]
 
 
 class Loads:
@@ -26,8 +23,9 @@ class Loads:
     def __init__(self, held: Contents | None, actor: Callable[[], ModuleParts | None]) -> None:
         # A quantised layer also has parameters that are computed, and that no loader reports.
         self._held = None if held is None or held.is_quantised else held
+        self._firsts = held.first_names() if held else {}
         self._actor = actor
-        self._calls: list[Load] = []
+        self._calls: list[_Load] = []
         self._dropped: set[str] = set()  # Parameters that hold nothing until they are loaded.
         self.missing: set[str] = set()  # What kept the last calls from being a sync.
         self.restart()
@@ -35,8 +33,14 @@ class Loads:
     def __bool__(self) -> bool:
         return bool(self._calls)
 
-    def add(self, load: Load) -> None:
-        self._calls.append(load)
+    def add(
+        self, result: Any, is_adapter: bool = False, sent: frozenset[str] = frozenset()
+    ) -> None:
+        load = result, is_adapter, sent
+        last = self._calls[-1] if self._calls else None
+        is_repeat = last is not None and result is None and last[0] is None and last == load
+        if not is_repeat:
+            self._calls.append(load)
 
     def restart(self) -> None:
         """What has been loaded so far is no part of the next sync."""
@@ -55,18 +59,18 @@ class Loads:
         """The option of the sync that the calls make, or `None` if they make none."""
         calls, self._calls = self._calls, []
         has_weights = has_adapter = False
-        for load in calls:
-            result = outcome(load.result, waits)
+        for returned, is_adapter, sent in calls:
+            result = outcome(returned, waits)
             if result is FAILED or failure_in(result) is not None:
                 # A trainer may overlook a failure that is only returned, and send the rest.
-                refused = self._refused | load.sent
+                refused = self._refused | sent
                 self.restart()
                 self._refused, has_weights, has_adapter = refused, False, False
-            elif load.is_adapter:
+            elif is_adapter:
                 has_adapter = True
             else:
                 has_weights = True
-                self._refused -= load.sent
+                self._refused -= sent
                 self._note(result)
         if has_weights:
             self.missing = self._refused | self._unloaded()
@@ -92,8 +96,7 @@ class Loads:
         held = self._held
         if held is None or not isinstance(result, set | frozenset):
             return None
-        firsts = held.first_names()
-        names = {firsts.get(name, name) for name in map(plain, map(str, result))}
+        names = {self._firsts.get(name, name) for name in map(plain, map(str, result))}
         return names if all(it in held.parameters or it in held.buffers for it in names) else None
 
     def _unloaded(self) -> set[str]:

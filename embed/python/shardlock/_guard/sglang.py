@@ -5,7 +5,7 @@ from typing import Any
 from .._engines import insides
 from .._engines.engine import TAGS
 from .._engines.sglang import failure_in
-from ..errors import DoubleSleep, NotResident
+from ..errors import DoubleSleep, NotResident, UndefinedWeights
 from .engine import WatchedEngine
 from .engine_calls import FAILED, After, Before, Call
 from .patches import Patches
@@ -17,6 +17,7 @@ class WatchedSglang(WatchedEngine):
     def install(self, patches: Patches) -> None:
         # These change as a call begins, so that a second one is stopped while the first is awaited.
         self._released: set[str] = set()
+        self._is_updating = False
         self._level = self._engine.sleep_level(2)
         self._source = self._engine.access.inside(insides.reach, "server_args.model_path")
         calls: dict[str, Before] = {
@@ -26,6 +27,8 @@ class WatchedSglang(WatchedEngine):
             "async_generate": self._generate,
             "generate_request": self._generate,
             "flush_cache": self._reset_cache,
+            "begin_weight_update": lambda _: self._note_update(is_open=True),
+            "end_weight_update": lambda _: self._note_update(is_open=False),
             "update_weights_from_tensor": lambda call: self._update(call, flush_position=2),
             "update_weights_from_distributed": lambda call: self._update(call, flush_position=4),
             "update_weights_from_ipc": lambda call: self._update(call, flush_position=1),
@@ -75,16 +78,22 @@ class WatchedSglang(WatchedEngine):
             message = f"`{self.name}` has released its CUDA graphs"
             advice = f"resume the tag `{_GRAPHS}` too"
             self._judge._report(NotResident(f"generate {self.name}", message, advice))
+        if self._is_updating:
+            message = f"`{self.name}` has begun a weight update, and its weights are not yet packed"
+            advice = "call `end_weight_update` first"
+            self._judge._report(UndefinedWeights(f"generate {self.name}", message, advice))
         super()._generate(call)
 
+    def _note_update(self, is_open: bool) -> None:
+        self._is_updating = is_open
+
     def _update(self, call: Call, flush_position: int) -> After:
-        record = self._load(
-            call, sent=_names_in(call.get(0, "named_tensors", call.get(0, "names")))
-        )
+        record = self._load(call)
+        sent = _names_in(call.get(0, "named_tensors", call.get(0, "names")))
         flushes = call.get(flush_position, "flush_cache", True)
 
         def after(result: Any) -> None:
-            record(result)
+            record(result, sent=sent)
             if flushes:
                 self._resets.append(result)
 

@@ -10,6 +10,7 @@ TESTS = Path(__file__).parent.parent
 if all(map(importlib.util.find_spec, ("vllm", "ray"))):
     folders = [str(TESTS), str(TESTS / "stand_ins"), str(TESTS / "real_engines")]
     sys.path += folders
+    importlib.import_module("ray_cpu")  # Before vLLM imports Ray.
     # For the processes that Ray and vLLM start.
     inherited = filter(None, [os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join([*inherited, *folders])
