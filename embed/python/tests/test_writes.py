@@ -9,7 +9,7 @@ import torch
 from toys import WEIGHTS, Engine, Toy, llama, same, train, with_lora
 
 import shardlock
-from shardlock._torch.digest import digests
+from shardlock._torch.digest import _keys, digests
 
 
 def digest(tensor):
@@ -121,9 +121,31 @@ def test_a_merge_and_its_unmerge_in_a_later_block_leave_the_base_as_with_no_trip
 
 
 @pytest.mark.gpu
+def test_a_digest_of_an_onload_waits_for_each_copy(double, monkeypatch):
+    """The double's own digests are read back by copies, so one that is too early shows as a race."""
+    monkeypatch.setattr("shardlock._drive.host_buffer.can_compute", lambda _: True)
+    lock, ref = shardlock.Placement(), Toy().cuda()
+    lock.add("ref", ref)
+    lock.vacate()
+    waits = double.calls("cuStreamWaitEvent")
+    with lock.forward("ref"):
+        assert double.calls("cuStreamWaitEvent") - waits > len(list(ref.parameters()))
+    before = lock.moved_bytes
+    lock.vacate()
+    assert lock.moved_bytes == before and same(ref, Toy())
+
+
+def test_the_keys_are_splitmix64s():
+    assert [key % 2**64 for key in _keys(2, torch.device("cpu")).tolist()] == [
+        0xE220A8397B1DCDAF,
+        0x6E789E6AA1B965F4,
+    ]
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("when", ["onload", "offload"])
 def test_a_gpu_with_no_room_for_a_digest_copies_instead(monkeypatch, when):
-    def run_out(_):
+    def run_out(*_):
         raise torch.OutOfMemoryError
 
     lock, ref = shardlock.Placement(), Toy().cuda()

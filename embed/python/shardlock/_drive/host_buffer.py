@@ -22,7 +22,7 @@ from . import offloaded
 from .accumulators import Parking, cut_graphs_on_host, refuse_hooks_on_host
 from .aliases import Aliases, Users, users
 from .host_memory import allocate
-from .link import Link
+from .link import Events, Link
 from .stranded import Stranded
 
 ALIGNMENT_BYTES = 256
@@ -165,13 +165,15 @@ class HostBuffer:
             if route.card.nbytes() != route.host.nbytes():
                 self._allocated.append(route.card)
                 route.card.resize_(route.host.nbytes())
-        wait = self._link.upload([(route.card, route.host) for route in routes])
+        keeps_copy = keep_host and is_intact
+        arrivals: Events | None = {} if keeps_copy and can_compute(self._card) else None
+        wait = self._link.upload([(route.card, route.host) for route in routes], arrivals)
         moved = [pair for it in routes for pair in _twins([*it.own, *it.aliases], it.card)]
 
         @_plainly()
         def finish() -> None:
+            arrived = _digests_on_arrival(routes, arrivals) if keeps_copy else None
             wait()
-            arrived = self._digests(routes) if keep_host and is_intact else None
             self._allocated = []
             if self._card.type != "cpu":
                 cut_graphs_on_host(self._name, [tensor for it in routes for tensor in it.own])
@@ -231,12 +233,13 @@ class HostBuffer:
         except torch.OutOfMemoryError:
             return False
 
-    def _digests(self, arrived: list[_Route]) -> list[bytes] | None:
-        """Both ends have the same bytes. A GPU that is too full to read them costs a copy later."""
-        try:
-            return digests([it.card if can_compute(self._card) else it.host for it in arrived])
-        except torch.OutOfMemoryError:
-            return None
+
+def _digests_on_arrival(routes: list[_Route], arrivals: Events | None) -> list[bytes] | None:
+    """Both ends have the same bytes. A GPU that is too full to read them costs a copy later."""
+    try:
+        return digests([it.host if arrivals is None else it.card for it in routes], arrivals)
+    except torch.OutOfMemoryError:
+        return None
 
 
 def buffer_bytes(tensors: list[Tensor]) -> int:

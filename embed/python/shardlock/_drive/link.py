@@ -12,6 +12,7 @@ from .._torch.digest import can_compute
 Copies = list[tuple[UntypedStorage, UntypedStorage]]
 # Blocks until some copies have finished.
 Wait = Callable[[], None]
+Events = dict[int, torch.cuda.Event]
 
 
 class Link:
@@ -31,11 +32,12 @@ class Link:
         if self.is_asynchronous:
             torch.cuda.synchronize(self.card)
 
-    def upload(self, copies: Copies) -> Wait:
+    def upload(self, copies: Copies, arrivals: Events | None = None) -> Wait:
+        """`arrivals` gets an event for each target, which marks the end of its copy."""
         if self._up is not None:
             # The allocator hands out memory that earlier work on the trainer's stream still uses.
             self._up.wait_stream(torch.cuda.current_stream(self.card))
-        return _queue(self._up, copies)
+        return _queue(self._up, copies, arrivals)
 
     def download(self, copies: Copies) -> Wait:
         return _queue(self._down, copies)
@@ -47,7 +49,9 @@ class Link:
             self.wait_for_gpu()
 
 
-def _queue(stream: torch.cuda.Stream | None, copies: Copies) -> Wait:
+def _queue(
+    stream: torch.cuda.Stream | None, copies: Copies, arrivals: Events | None = None
+) -> Wait:
     if stream is None:
         for target, source in copies:
             target.copy_(source)
@@ -55,5 +59,7 @@ def _queue(stream: torch.cuda.Stream | None, copies: Copies) -> Wait:
     with torch.cuda.stream(stream):
         for target, source in copies:
             target.copy_(source, non_blocking=True)
+            if arrivals is not None:
+                arrivals[target._cdata] = stream.record_event()
     wait: Wait = stream.record_event().synchronize
     return wait

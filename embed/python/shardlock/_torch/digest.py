@@ -3,7 +3,7 @@
 Version counters miss a write through `.data`, a functional `batch_norm` and a custom kernel. A plain
 sum of the bytes misses two values that trade places, and changes that cancel.
 
-So a storage is cut into rows of 32-bit words. Each word is multiplied by a random 64-bit key for its
+So a storage is cut into rows of 32-bit words. Each word is multiplied by a pseudo-random 64-bit key for its
 position, and each row is summed modulo 2**64. Two different words differ by less than 2**32, so for
 any given change to a row, at most one key in 2**33 leaves its sum as it was. The host then hashes the
 sums in their order. It is all integer arithmetic, so a GPU and the host get the same digest.
@@ -11,7 +11,7 @@ sums in their order. It is all integer arithmetic, so a GPU and the host get the
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -24,16 +24,22 @@ _GPU_ROWS = 64
 _HOST_ROWS_PER_THREAD = 2
 _HOST = torch.device("cpu")
 
+# By a storage's `_cdata`, the event after the copy that fills it.
+Arrivals = Mapping[int, torch.cuda.Event] | None
 
-def digests(storages: Sequence[UntypedStorage]) -> list[bytes]:
-    """One for each storage. On a GPU it reads on the current stream, and waits for that."""
+
+def digests(storages: Sequence[UntypedStorage], arrivals: Arrivals = None) -> list[bytes]:
+    """One for each storage. On a GPU it reads on the current stream, and waits for that.
+
+    With `arrivals`, it reads each storage as soon as that is there, while later ones are on their way.
+    """
     found: dict[int, bytes] = {}
     # The trainer's modes have no business with this, and neither has a block's meter on the CPU.
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode():
         for device in {storage.device for storage in storages}:
             here = {id(it): it for it in storages if it.device == device}
-            summed = _digests_on(device if can_compute(device) else _HOST, list(here.values()))
-            found.update(zip(here, summed, strict=True))
+            worker = device if can_compute(device) else _HOST
+            found.update(zip(here, _digests_on(worker, [*here.values()], arrivals), strict=True))
     return [found[id(storage)] for storage in storages]
 
 
@@ -42,18 +48,27 @@ def can_compute(device: torch.device) -> bool:
     """Whether its kernels get a known digest right. A stand-in for CUDA may only copy."""
     if device == _HOST:
         return True
-    sample = _keys()[:64].view(torch.uint8)[:-1].clone()
+    sample = _keys(64, _HOST).view(torch.uint8)[:-1].clone()
     there = _digests_on(device, [sample.to(device).untyped_storage()])
     return there == _digests_on(_HOST, [sample.untyped_storage()])
 
 
-@functools.cache
-def _keys() -> Tensor:
-    random_bytes = bytearray(hashlib.shake_128(b"shardlock").digest(8 * _ROW_WORDS))
-    return torch.frombuffer(random_bytes, dtype=torch.int64)
+def _keys(count: int, device: torch.device) -> Tensor:
+    """SplitMix64's numbers. They are made on `device`, since a copy would queue behind an onload."""
+    keys = torch.arange(1, count + 1, device=device).mul_(0x9E3779B97F4A7C15 - 2**64)
+    for shift, factor in (
+        (30, 0xBF58476D1CE4E5B9 - 2**64),
+        (27, 0x94D049BB133111EB - 2**64),
+        (31, 1),
+    ):
+        # The mask makes it a shift of unsigned numbers.
+        keys.bitwise_xor_((keys >> shift) & (2 ** (64 - shift) - 1)).mul_(factor)
+    return keys
 
 
-def _digests_on(device: torch.device, storages: list[UntypedStorage]) -> list[bytes]:
+def _digests_on(
+    device: torch.device, storages: list[UntypedStorage], arrivals: Arrivals = None
+) -> list[bytes]:
     """Does the arithmetic on `device`, to which it copies one block at a time if it must."""
     rows = _HOST_ROWS_PER_THREAD * torch.get_num_threads() if device == _HOST else _GPU_ROWS
     blocks = [list(_blocks(storage, rows)) for storage in storages]
@@ -61,19 +76,16 @@ def _digests_on(device: torch.device, storages: list[UntypedStorage]) -> list[by
     if not any(heights):
         return [_hash(storage, b"") for storage in storages]
     largest = max(block.numel() for some in blocks for block in some)
-    keys = _keys()[:largest].to(device)
+    keys = _keys(min(largest, _ROW_WORDS), device)
     scratch = torch.empty(largest, dtype=torch.int64, device=device)
     sums = torch.empty(sum(heights), dtype=torch.int64, device=device)
     row = 0
-    for block in (block for some in blocks for block in some):
-        height, width = block.shape
-        products = scratch[: height * width].view(height, width)
-        if device == _HOST:  # Its kernels would allocate a copy to widen the words.
-            products.copy_(block.to(device)).mul_(keys[:width])
-        else:
-            torch.mul(block, keys[:width], out=products)
-        torch.sum(products, dim=1, out=sums[row : row + height])
-        row += height
+    for storage, some in zip(storages, blocks, strict=True):
+        if arrivals:
+            torch.cuda.current_stream(storage.device).wait_event(arrivals[storage._cdata])
+        for block in some:
+            _sum_rows(block.to(device), keys, scratch, sums[row : row + len(block)])
+            row += len(block)
     fetched = bytearray(sums.nbytes)
     torch.frombuffer(fetched, dtype=torch.int64).copy_(sums)
     results, start = [], 0
@@ -81,6 +93,15 @@ def _digests_on(device: torch.device, storages: list[UntypedStorage]) -> list[by
         results.append(_hash(storage, bytes(fetched[start : start + 8 * height])))
         start += 8 * height
     return results
+
+
+def _sum_rows(block: Tensor, keys: Tensor, scratch: Tensor, sums: Tensor) -> None:
+    products, keys = scratch[: block.numel()].view(block.shape), keys[: block.shape[1]]
+    if block.is_cpu:  # Its kernel would allocate a copy to widen the words.
+        products.copy_(block).mul_(keys)
+    else:
+        torch.mul(block, keys, out=products)
+    torch.sum(products, dim=1, out=sums)
 
 
 def _blocks(storage: UntypedStorage, rows: int) -> Iterator[Tensor]:
