@@ -4,11 +4,13 @@ import contextlib
 import copy
 import gc
 import io
+import threading
 import warnings
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from cuda_tools import MIB, Slab, held
 from torch import nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
@@ -90,6 +92,40 @@ def test_a_snapshot_of_an_offloaded_model_stays_as_it_was(lock, model, snapshot)
     rewrite(lock, model, 2)
     lock.vacate()
     assert equal(best, 0) and same(model, Toy(2))
+
+
+def test_an_offload_waits_for_a_save_that_another_thread_has_begun(lock, model):
+    has_begun, has_moved = threading.Event(), threading.Event()
+
+    class SlowFile(io.BytesIO):
+        def write(self, data):
+            if not has_begun.is_set():
+                has_begun.set()
+                has_moved.wait(timeout=1)  # It times out, since the offload waits for this.
+            return super().write(data)
+
+    with lock.save("actor"):
+        saver = threading.Thread(target=torch.save, args=(model.state_dict(), file := SlowFile()))
+        saver.start()
+        has_begun.wait()
+    lock.vacate()
+    has_moved.set()
+    saver.join()
+    assert equal(torch.load(io.BytesIO(file.getvalue())), 0)
+
+
+def test_a_pretrained_model_is_saved_while_offloaded(lock, card, tmp_path):
+    lock.add("actor", model := llama().to(card))
+    lock.vacate()
+    model.save_pretrained(tmp_path / "hub")
+    assert same(type(model).from_pretrained(tmp_path / "hub"), llama())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # That there is no process group.
+        dcp.save(model.state_dict(), checkpoint_id=tmp_path / "dcp")
+        model.load_state_dict(llama(1).state_dict())
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path / "dcp")
+    with lock.validate("actor"):
+        assert same(model, llama())
 
 
 def test_cpu_of_an_offloaded_module_leaves_it_in_its_buffer(lock, model):

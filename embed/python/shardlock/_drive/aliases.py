@@ -10,8 +10,12 @@ youngest first, and then through autograd's graphs. What it finds is remembered 
 
 import functools
 import gc
+import sys
+import time
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from threading import get_ident
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -23,6 +27,7 @@ from .offloaded import is_under_array
 
 # Python freezes a few hundred objects by itself. More than this means that `gc.freeze` was called.
 _FROZEN_BY_PYTHON_MAX = 10_000
+_SAVERS = ("torch.serialization", "safetensors.torch")
 
 
 def users(storage: UntypedStorage) -> int:
@@ -60,12 +65,17 @@ class Users:
         return self.are_all_found and len(self.aliases) == len(self._aliases)
 
     @property
+    def is_kept(self) -> bool:
+        """Whether the trainer has an alias of its own."""
+        return not self._held_by_torch >= self._aliases.keys()
+
+    @property
     def may_be_lent(self) -> bool:
         """Whether NumPy or another process may use this memory of the CPU's."""
         if self.storage.resizable():
             return self.storage.is_shared()  # After `share_memory_`, a resize would crash.
         # `numpy()` fixes a storage's size, and keeps an alias that looks like any other.
-        return not self._held_by_torch >= self._aliases.keys()
+        return self.is_kept
 
     def add(self, tensor: Tensor, is_saved: bool = False) -> None:
         if id(tensor) not in self._own:
@@ -117,6 +127,19 @@ class Aliases:
             sort(_saved_in_graphs(everything), is_saved=True)
         self._known.update({id(it): it for group in found.values() for it in group.aliases})
         return list(found.values())
+
+
+def wait_for_saves(groups: Iterable[Users]) -> None:
+    """A save in another thread has the addresses of what it writes, which may be these aliases."""
+    if any(group.is_kept for group in groups):
+        while _is_another_thread_saving():
+            time.sleep(0.01)
+
+
+def _is_another_thread_saving() -> bool:
+    tops = (top for thread, top in sys._current_frames().items() if thread != get_ident())
+    frames = (frame for top in tops for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_globals.get("__name__") in _SAVERS for frame in frames)
 
 
 def _tensors_in(objects: list[Any]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from .._torch.subclasses import follow_pieces, refuse_unmovable
 from .._torch.tensors import by_storage
 from . import offloaded
 from .accumulators import Parking, cut_graphs_on_host, refuse_hooks_on_host
-from .aliases import Aliases, Users, users
+from .aliases import Aliases, Users, users, wait_for_saves
 from .host_memory import allocate
 from .link import Events, Link
 from .stranded import Stranded
@@ -123,6 +123,7 @@ class HostBuffer:
             if self._card.type != "cpu":
                 self._parking.park([tensor for route in routes for tensor in route.own])
             wait()
+            wait_for_saves(groups)
             _point(moved)
             offloaded.mark(view for it in groups for view in [*it.own, *it.aliases])
             offloaded.unmark(unmarked)

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from .._torch.tensors import storage_id
 
@@ -87,7 +86,7 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
         result = func(*args, **kwargs)
     finally:
         mark(marked)
-    for leaf in tree_leaves(result):
+    for leaf in result if isinstance(result, list | tuple) else [result]:
         if issubclass(type(leaf), Tensor) and storage_id(leaf) in storages:
             mark([leaf])
         elif type(leaf).__name__ == "ndarray" and isinstance(leaf.base, Tensor):

@@ -41,4 +41,8 @@ class Rewrites:
             tensors = [*parameters, *self._parts.saved_buffers()]
             plain = [piece for tensor in tensors for piece in pieces(tensor)]
             layouts = [(it.dtype, it.shape, it.stride(), it.storage_offset()) for it in plain]
-            return versions(parameters), layouts, digests([it.untyped_storage() for it in plain])
+            storages = [piece.untyped_storage() for piece in plain]
+        try:
+            return versions(parameters), layouts, digests(storages, gpu=self._link.card)
+        except torch.OutOfMemoryError:  # An engine has filled it, so the host does its own.
+            return versions(parameters), layouts, digests(storages)

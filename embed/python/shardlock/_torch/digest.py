@@ -28,17 +28,21 @@ _HOST = torch.device("cpu")
 Arrivals = Mapping[int, torch.cuda.Event] | None
 
 
-def digests(storages: Sequence[UntypedStorage], arrivals: Arrivals = None) -> list[bytes]:
+def digests(
+    storages: Sequence[UntypedStorage], arrivals: Arrivals = None, gpu: torch.device | None = None
+) -> list[bytes]:
     """One for each storage. On a GPU it reads on the current stream, and waits for that.
 
     With `arrivals`, it reads each storage as soon as that is there, while later ones are on their way.
+    With `gpu`, it sends those of the host there a block at a time, which is quicker than a CPU.
     """
     found: dict[int, bytes] = {}
     # The trainer's modes have no business with this, and neither has a block's meter on the CPU.
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode():
         for device in {storage.device for storage in storages}:
             here = {id(it): it for it in storages if it.device == device}
-            worker = device if can_compute(device) else _HOST
+            worker = gpu if gpu and device == _HOST else device
+            worker = worker if can_compute(worker) else _HOST
             found.update(zip(here, _digests_on(worker, [*here.values()], arrivals), strict=True))
     return [found[id(storage)] for storage in storages]
 
