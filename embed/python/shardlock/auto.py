@@ -14,6 +14,12 @@ __all__: list[str] = []
 # A trainer's module, and the module of ours whose `switch_on(settings)` prepares for it.
 _TRAINERS: dict[str, str] = {
     "transformers.trainer": "shardlock._trainers.switch",
+    "trinity": "shardlock._verl",
+    # verl imports the last of these before its plug-ins, whose exceptions it swallows. The first
+    # two come later, and raise them again.
+    "verl.single_controller.base.worker": "shardlock._verl",
+    "verl.workers.engine.base": "shardlock._verl",
+    "verl.protocol": "shardlock._verl",
 }
 
 
