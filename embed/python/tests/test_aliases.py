@@ -128,6 +128,14 @@ def test_a_pretrained_model_is_saved_while_offloaded(lock, card, tmp_path):
         assert same(model, llama())
 
 
+@pytest.mark.parametrize("source", [lambda it: it, lambda it: it.data])
+def test_a_parameter_can_be_made_of_an_offloaded_one(lock, model, source):
+    lock.vacate()
+    model.layers[0].weight = made = nn.Parameter(source(model.layers[0].weight))
+    rewrite(lock, model, 1)
+    assert type(made) is nn.Parameter and not vars(made) and same(model, Toy(1))
+
+
 def test_cpu_of_an_offloaded_module_leaves_it_in_its_buffer(lock, model):
     lock.vacate()
     address = model.embed.weight.data_ptr()

@@ -38,7 +38,11 @@ def unmark(tensors: Iterable[Tensor]) -> None:
         if plain := _PLAIN.get(type(tensor)):
             tensor.__class__ = plain
             # `nn.Parameter(tensor)` only sets this flag, if `tensor` is of a subclass.
-            if plain is Tensor and "_is_param" in vars(tensor) and not tensor._is_view():
+            if (
+                plain in (Tensor, nn.Parameter)
+                and "_is_param" in vars(tensor)
+                and not tensor._is_view()
+            ):
                 del vars(tensor)["_is_param"]
                 tensor.__class__ = nn.Parameter
 
@@ -69,6 +73,11 @@ def _marked_class(plain: type[Tensor]) -> type[Tensor]:
 
 def _torch_function(_: type, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
     result = _call(func, args, kwargs or {})
+    if func is Tensor.detach and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+        # It takes a marked parameter for a subclass, which must give its own class back.
+        result.__class__ = (
+            type(args[0]) if _PLAIN.get(type(args[0])) is nn.Parameter else type(result)
+        )
     if func is Tensor.numpy and kwargs and kwargs.get("force"):
         return result.copy()
     is_to_host = func is Tensor.cpu or (func is Tensor.to and _names_device(args, kwargs or {}))
