@@ -132,8 +132,9 @@ def test_the_users_allocator_settings_are_kept():
 
 
 def test_splitting_is_not_limited_while_a_large_segment_is_in_pieces():
+    lock = shardlock.Placement()
     temporary(GIB)
-    lock, piece = shardlock.Placement(), temporary(SIZE)
+    piece = temporary(SIZE)
     trainee(lock)
     add_engine(lock, SIZE, SIZE)
     assert settings()["max_split_size"] < 0

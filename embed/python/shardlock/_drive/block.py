@@ -10,7 +10,7 @@ from torch.utils import _python_dispatch as dispatch
 from .._engines.loops import caller_loop
 
 
-class Block(ContextDecorator):
+class Block(AbstractContextManager[None], ContextDecorator):
     """For `async with`, the moves are made in a thread, so that the loop can serve the engine."""
 
     def __init__(self, steps: AbstractContextManager[None], gpu: torch.device) -> None:

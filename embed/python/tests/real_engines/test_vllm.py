@@ -9,7 +9,9 @@ import pytest
 import torch
 import transformers
 from on_vllm import Policy, build, generate, learn, model_of, optimizer_of, save, start, weights_of
+from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as experts
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
@@ -147,6 +149,26 @@ def test_a_mixture_of_experts_is_as_if_freshly_loaded(family):
         assert all(it.isnan().all() for it in model_of(engine).parameters())
         sync(lock)
         torch.testing.assert_close(weights_of(engine), fresh, rtol=0, atol=0)
+    with shardlock.Guard() as guard:  # It takes what this family's loader reports for a whole sync.
+        guard.watch("actor", actor := mixture(family))
+        guard.watch_engine("rollout", engine, serves="actor", dummy=True)
+        model_of(engine).load_weights(load_file(f"{path}/model.safetensors").items())
+        engine.generate([])
+
+
+def test_a_sharded_mixture_with_an_adapter_is_as_its_merged_checkpoint():
+    def tuned():
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(mixture("mixtral"), config)
+
+    engine = start(save(tuned().merge_and_unload()))
+    fresh, model = weights_of(engine), tuned()
+    for layer in model.get_base_model().model.layers:
+        fully_shard(layer)
+    lock = placed(fully_shard(model), engine, budget=None, verify=True)
+    lock.vacate()
+    sync(lock)
+    torch.testing.assert_close(weights_of(engine), fresh, rtol=0, atol=0)
 
 
 def test_the_experts_are_indeed_repacked(first_engine):
