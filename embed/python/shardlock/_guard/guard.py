@@ -1,45 +1,36 @@
-"""Intercepts PyTorch's own calls, and asks the machine before each."""
+"""`Guard`, as a trainer and a subclass see it."""
 
 import atexit
 import gc
 import sys
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
-from weakref import WeakSet
 
-import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import nn
 
 from .._engines import Sglang, adapt
 from .._interlock import StrPath
 from .._job import Job, Model, count
 from .._torch import optimizers
 from .._torch.module_parts import ModuleParts, default_role
-from .._torch.ranks import is_about_to_communicate, launched_position, position
-from .._torch.tensors import Device, budget, tensors_in
+from .._torch.ranks import launched_position, position
+from .._torch.tensors import Device, budget
 from ..errors import InputError, UnwatchedWarning, Violation
 from . import announcements
 from .card import Card
 from .judge import Judge
 from .model import WatchedModel
-from .patches import Around, Patches
+from .patches import Patches
 from .roster import EngineWatcher, Roster
 from .sglang import WatchedSglang
+from .torch_calls import TorchCalls
 from .unwatched import Unwatched
 from .vllm import WatchedVllm
 from .weak_parts import WeakParts
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-_CASTS = ("bfloat16", "half", "float", "double")
 
 
 class Guard:
@@ -75,14 +66,12 @@ class Guard:
     ) -> None:
         job = Job(gpu_memory=budget("gpu_memory", gpu_memory))
         self._judge = Judge(job, warn, timeout, self._notice_departures)
-        self._card, self._journal = Card(device), journal
-        self._patches = Patches()
-        self._roster, self._announces = Roster(self._judge), announce
-        self._unwatched: Unwatched | None = None
+        self._card, self._roster, self._patches = Card(device), Roster(self._judge), Patches()
+        self._calls = calls = TorchCalls(self._judge, self._card, self._roster, self._patches)
+        self._optimizers = calls.optimizers
+        self._explained, self._follow_all = calls.explained, calls.follow_all
+        self._journal, self._announces = journal, announce
         self._warnings: set[str] = set()
-        self._optimizers: WeakSet[Optimizer] = WeakSet()
-        # Models that are inside a call of ours, so that what it calls in turn is not counted.
-        self._busy: set[WatchedModel] = set()
 
     def install(self) -> "Self":
         """Does nothing if it is installed already."""
@@ -92,33 +81,22 @@ class Guard:
             raise InputError("a process has one guard at a time, and a guard is installed once")
         if self._journal is not None:
             self._judge.open_journal(self._journal, *launched_position())
-        patches = self._patches
-        if not patches.wrap_inside(fully_shard, self._shard):
-            raise InputError(f"`fully_shard` cannot be watched in torch {torch.__version__}")
-        for method in ("to", "cuda", "cpu", "to_empty", *_CASTS):
-            patches.wrap(nn.Module, method, self._mover(method))
-        patches.wrap(DistributedDataParallel, "forward", self._replicated_pass)
-        patches.wrap(Optimizer, "__init__", self._build_optimizer)
-        patches.on_removal(register_module_module_registration_hook(self._nest).remove)
-        patches.wrap(torch.autograd, "backward", self._explained)
+        patches, objects = self._patches, gc.get_objects()
+        self._calls.install(objects)
         # A guard that is never removed has no `__exit__` in which to do these.
         patches.wrap(sys, "excepthook", self._explain_uncaught)
         atexit.register(self._at_exit)
         patches.on_removal(lambda: atexit.unregister(self._at_exit))
-        patches.on_removal(register_optimizer_step_pre_hook(self._before_step).remove)
-        # PyTorch keeps no list of the optimizers that were built before now.
-        objects = gc.get_objects()
-        self._optimizers.update(o for o in objects if issubclass(type(o), Optimizer))
         if self._announces or self._finds_everything:
-            self._unwatched = Unwatched(self._roster, patches, self._cannot_watch)
-            self._unwatched.install(objects)
+            self._calls.unwatched = Unwatched(self._roster, patches, self._cannot_watch)
+            self._calls.unwatched.install(objects)
         Guard.installed = self
         self._say(announcements.of_guard(self._judge.job, self._judge._journal))
         return self
 
     def remove(self) -> None:
         """Puts back everything that was wrapped, and lets go of the models."""
-        unwatched, self._unwatched = self._unwatched, None
+        unwatched, self._calls.unwatched = self._calls.unwatched, None
         try:
             if unwatched:
                 unwatched.notice_engines()
@@ -166,11 +144,8 @@ class Guard:
                     "placed apart; make them one model, with adapters for its roles"
                 )
             is_laid_out_alike = parts.has_units or other.spec.shards == shards
-            if (
-                other.parts.role == parts.role
-                and is_laid_out_alike
-                and other.parts.is_within(module)
-            ):
+            is_alike = is_laid_out_alike and other.parts.role == parts.role
+            if is_alike and other.parts.is_within(module):
                 # The same model, perhaps newly wrapped, so what it has been through still counts.
                 other.survey(module, adapters)
                 other.follow()
@@ -178,7 +153,7 @@ class Guard:
         parts.measure(spec, shards)
         job = self._judge.job
         job.ranks = max(job.ranks, position()[1], shards)
-        model = WatchedModel(self._judge, parts, spec, self._card, self._intercept)
+        model = WatchedModel(self._judge, parts, spec, self._card, self._calls.intercept)
         self._roster.add_model(model)
         model.survey()
         parameters = model.follow()
@@ -186,8 +161,8 @@ class Guard:
         for optimizer in map(optimizers.unwrap, list(self._optimizers)):
             if hasattr(optimizer, "param_groups") and model.claim(optimizer, parameters):
                 model.bind()
-        if self._unwatched:
-            self._unwatched.look(is_due=True)
+        if self._calls.unwatched:
+            self._calls.unwatched.look(is_due=True)
 
     def watch_engine(
         self,
@@ -304,46 +279,13 @@ class Guard:
             warnings.warn(message, UnwatchedWarning, stacklevel=2)
 
     def _ignore(self, thing: Any) -> None:
-        if self._unwatched and thing is not None:
-            self._unwatched.excuse(thing)
-
-    def _intercept(self, model: WatchedModel) -> None:
-        for entry in model.parts.entries:
-            self._roster.add_entry(entry, model)
-            # On the class, so that a copy or a pickle of the model carries nothing of ours.
-            self._patches.wrap(type(entry), "__call__", self._pass)
-            for method in ("generate", "generate_batch"):
-                self._patches.wrap(type(entry), method, self._generate)
-
-    def _nest(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        """PyTorch calls this whenever a module is put inside another."""
-        if torch.compiler.is_compiling() or type(parent).__hash__ is None:
-            return
-        for model in self._models:
-            model.parts.notice_new_child(parent)
-        # Passes cannot be seen inside what `torch.compile` traces, so its wrapper stands for them.
-        if name == "_orig_mod" and child is not None:
-            inner = child.module if isinstance(child, DistributedDataParallel) else child
-            if compiled := self._roster.run_by(inner):
-                self._roster.add_entry(parent, compiled)
-                self._patches.wrap(type(parent), "__call__", self._pass)
-
-    def _follow_all(self) -> None:
-        self._roster.drop_collected()
-        for model in self._models:
-            model.follow_training_state(model.follow())
+        if self._calls.unwatched and thing is not None:
+            self._calls.unwatched.excuse(thing)
 
     def _notice_departures(self) -> None:
         self._roster.drop_collected()
         for model in self._models:
             model.notice_departures()
-
-    def _explained(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        except Exception as error:
-            self._judge.explain(error)
-            raise
 
     def _explain_uncaught(self, original: Any, kind: object, error: Any, traceback: object) -> None:
         try:
@@ -352,143 +294,6 @@ class Guard:
             original(kind, error, traceback)
 
     def _at_exit(self) -> None:
-        if self._unwatched:
-            self._unwatched.notice_engines()
+        if self._calls.unwatched:
+            self._calls.unwatched.notice_engines()
         self._judge.close()
-
-    def _mover(self, method: str) -> Around:
-        def move(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            inside = map(self._roster.run_by, module.modules())
-            models = [model for model in dict.fromkeys(inside) if model]
-            if models and (destination := _destination(method, args, kwargs)):
-                self._card.notice(destination)
-                self._follow_all()
-                for model in models:
-                    model.before_move(destination)
-            result = self._explained(original, module, *args, **kwargs)
-            for model in models:
-                model.is_changing = True
-                model.follow_grads(model.follow())
-            return result
-
-        return move
-
-    def _shard(self, original: Any, unit: Any, *args: Any, **kwargs: Any) -> Any:
-        units = [unit] if isinstance(unit, nn.Module) else unit
-        inside = {module for root in units for module in root.modules()}
-        mesh = kwargs.get("mesh")
-        # With two dimensions, the first replicates.
-        shards = position()[1] if mesh is None else mesh.size(mesh.ndim - 1)
-        streamed = isinstance(kwargs.get("offload_policy"), CPUOffloadPolicy)
-        for model in self._models:
-            if model.parts.has_parameters_in(inside):
-                model.before_sharding(shards, streamed)
-        if self._unwatched:
-            self._unwatched.notice_sharding(units)
-        return self._explained(original, unit, *args, **kwargs)
-
-    def _build_optimizer(self, original: Any, optimizer: Optimizer, *args: Any, **kw: Any) -> None:
-        original(optimizer, *args, **kw)
-        self._optimizers.add(optimizer)
-        # Where the guard found its own way in, no `with` sees the error, and Ray may catch it.
-        if self._unwatched:
-            self._patches.wrap(type(optimizer), "step", self._explained)
-        for model in self._models:
-            if model.claim(optimizer, model.follow()):
-                model.bind()
-
-    def _before_step(self, optimizer: Optimizer, *call: Any) -> optimizers.Arguments | None:
-        def step() -> None:
-            for engine in self._engines:
-                engine.finish_sync()
-            for model in self._models:
-                if model.claim(optimizer, parameters := model.follow()):
-                    model.before_step(optimizer, parameters)
-                    if model.is_sharded or model.is_replicated:
-                        self._judge.agree(f"step {model.name}")
-            if self._unwatched:
-                self._unwatched.notice_step(optimizer)
-
-        return optimizers.before_update(step, call)
-
-    def _enter(self, module: nn.Module) -> WatchedModel | None:
-        model = None if torch.compiler.is_compiling() else self._roster.run_by(module)
-        if model is None or model in self._busy:
-            return None
-        model.follow()
-        model.has_run = True
-        if self._unwatched:
-            self._unwatched.look()
-        return model
-
-    def _run(self, model: WatchedModel, work: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if model.is_sharded:
-            self._judge.agree(work)
-        self._busy.add(model)
-        try:
-            return self._explained(original, *args, **kwargs)
-        finally:
-            self._busy.discard(model)
-
-    def _generate(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        model = self._enter(module)
-        if model is None:
-            return original(module, *args, **kwargs)
-        work = model.work("forward")
-        # A judge or a reference may generate too, and makes no batch by that.
-        if model.parts.role == "actor" and "adapter=" not in work:
-            self._judge.begin_batch(work := f"generate {model.name}")
-        else:
-            self._judge.propose(work)
-        return self._run(model, work, original, module, *args, **kwargs)
-
-    def _pass(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        model = self._enter(module)
-        if model is None:
-            return original(module, *args, **kwargs)
-        work = model.work("forward")
-        # What a pass after an update is for cannot be seen. It need not be the old log-probs.
-        if self._judge.broken_rule(work) == "phase-order":
-            work = f"validate {model.name}"
-        if torch.is_grad_enabled():
-            self._judge.permit(work)
-        else:
-            self._judge.propose(work)
-        backward = model.work("backward")
-        output = self._run(model, f"forward {model.name}", original, module, *args, **kwargs)
-        if torch.is_grad_enabled() and model.takes_gradients():
-            self._await_backward(model, backward, output)
-        return output
-
-    def _replicated_pass(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        model = None if torch.compiler.is_compiling() else self._roster.run_by(wrapper.module)
-        if model and is_about_to_communicate(wrapper):
-            model.is_replicated = wrapper.process_group.size() == position()[1]
-            if model.is_replicated:
-                self._judge.agree(f"forward {model.name}")
-        return original(wrapper, *args, **kwargs)
-
-    def _await_backward(self, model: WatchedModel, backward: str, output: Any) -> None:
-        pending = [backward]
-
-        def before_backward(_: Tensor) -> None:
-            if pending and model.is_watched:
-                model.before_backward(pending.pop())
-
-        is_record = is_dataclass(output) and not isinstance(output, Mapping)
-        values = [getattr(output, it.name) for it in fields(output)] if is_record else output
-        for tensor in tensors_in(values):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(before_backward)
-
-
-def _destination(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    if method in _CASTS:
-        return None
-    if method in ("cuda", "cpu"):
-        return method
-    if method == "to_empty":
-        device = kwargs.get("device")
-        return None if device is None else torch.device(device).type
-    device = torch._C._nn._parse_to(*args, **kwargs)[0]
-    return None if device is None else str(device.type)
