@@ -16,6 +16,7 @@ unset PYTHONDONTWRITEBYTECODE # Compiling PyTorch's Python in every process woul
 cargo build --quiet --locked --package shardlock-tests --bin over-double
 over_double=$CARGO_TARGET_DIR/debug/over-double
 "$PYTHON" -m pip install --quiet --root-user-action ignore --target "$PYTHONPATH" ./embed/python
+"$PYTHON" -m pip install --quiet --root-user-action ignore --target "$PYTHONPATH" --no-deps --no-compile torchao==0.18.0
 cp -r embed/python/{tests,benches,pyproject.toml} "$scratch"
 cd "$scratch"
 

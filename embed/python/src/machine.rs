@@ -61,7 +61,7 @@ impl Machine {
         })?;
         self.names = names;
         if let Some(records) = &mut self.records {
-            let mut buffer = [0; SNAPSHOT_BYTES_MAX];
+            let mut buffer = vec![0; SNAPSHOT_BYTES_MAX];
             let revision = journal::revision(&self.machine, &self.names, &mut buffer);
             records.extend(revision.map_err(bad_input)?);
         }
@@ -233,7 +233,7 @@ impl Machine {
     }
 
     fn open_journal(&mut self) -> PyResult<()> {
-        let mut buffer = [0; SNAPSHOT_BYTES_MAX];
+        let mut buffer = vec![0; SNAPSHOT_BYTES_MAX];
         let opening = journal::open(&self.machine, &self.names, &mut buffer).map_err(bad_input)?;
         self.records = Some(opening.to_vec());
         Ok(())
