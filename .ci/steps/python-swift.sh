@@ -21,6 +21,8 @@ trap 'rm -rf "$scratch"' EXIT
 cp -r embed/python/{tests,pyproject.toml} "$scratch"
 cd "$scratch"
 export HF_DATASETS_CACHE=$scratch/datasets MODELSCOPE_CACHE=$scratch/modelscope
+# The shared Python's huggingface_hub registers a plug-in that this environment's older one lacks.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 # If a package were missing, pytest would collect nothing, and fail.
 "$python" -m pytest --quiet -p no:cacheprovider tests/with_swift
 

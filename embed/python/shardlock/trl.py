@@ -56,30 +56,30 @@ class Guard(guard.Guard):
                 self._look(trainer, {name: value})
         elif name == "accelerator" and value is not None:
             self._meet(trainer)
-        elif name == "is_in_train" and value:
+        elif name == "is_in_train" and value and _is_modelled(trainer.accelerator):
             self._pass_over(trainer)
 
     def _is_ours(self, trainer: Any) -> bool:
         return self._trainer is not None and self._trainer() is trainer
 
     def _meet(self, trainer: Any) -> None:
-        if reason := _why_not(trainer.accelerator):
-            self._refuse(trainer, reason)
-        elif self._trainer is None:
+        if self._trainer is not None and not self._make_way(self._trainer()):
+            self._pass_over(trainer)
+        elif _is_modelled(trainer.accelerator):
             self._adopt(trainer)
         else:
-            self._meet_another(trainer, self._trainer())
+            self._refuse(trainer, "the guard does not model DeepSpeed or FSDP1; use FSDP2 or DDP")
+
+    def _make_way(self, last_trainer: Any) -> bool:
+        """Whether it has stopped watching the last trainer, so that a new one can be watched."""
+        return False
 
     def _refuse(self, trainer: Any, reason: str) -> None:
         raise InputError(reason)
 
-    def _meet_another(self, trainer: Any, last: Any) -> None:
-        self._pass_over(trainer)
-
     def _pass_over(self, trainer: Any) -> None:
-        if not _why_not(trainer.accelerator):
-            reason = "it watches one trainer at a time, from that trainer's construction"
-            self._cannot_watch(f"this {type(trainer).__name__}", reason)
+        reason = "it watches one trainer at a time, from that trainer's construction"
+        self._cannot_watch(f"this {type(trainer).__name__}", reason)
 
     def _adopt(self, trainer: Any) -> None:
         self._trainer, self._is_starting = weakly(trainer), True
@@ -187,12 +187,10 @@ class Guard(guard.Guard):
         self._judge.observe(f"start {_ENGINE}")
 
 
-def _why_not(accelerator: Any) -> str | None:
+def _is_modelled(accelerator: Any) -> bool:
     fsdp = getattr(accelerator.state, "fsdp_plugin", None)
     deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
-    if deepspeed is not None or (fsdp is not None and fsdp.fsdp_version != 2):
-        return "the guard does not model DeepSpeed or FSDP1; use FSDP2 or DDP"
-    return None
+    return deepspeed is None and (fsdp is None or fsdp.fsdp_version == 2)
 
 
 def _shards(accelerator: Any) -> int:
