@@ -13,7 +13,6 @@ import tempfile
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 import tiny
 
@@ -101,10 +100,11 @@ def _attempt(case):
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=True)
+    for name in [name for name in os.environ if "FSDP" in name]:  # The last case's choice.
+        del os.environ[name]
     transformers.set_seed(0)
     try:
-        with mock.patch.dict(os.environ):  # Trainers leave their choice of FSDP there.
-            log = case()
+        log = case()
     except Exception as error:  # noqa: BLE001
         return {"losses": [], "error": traceback.format_exc(), "rule": getattr(error, "rule", None)}
     # The loss of an on-policy step says little without the size of its gradient.
