@@ -35,7 +35,7 @@ def install() -> None:
 
 def tell(workers: list[Any], event: str, *facts: Any) -> None:
     """Waits for each worker's guard, whose `Violation` Ray raises here."""
-    if hooks.is_blind():
+    if hooks.is_blind() or not workers:
         return
     _informed.update(workers)
     _send(workers, event, *facts)

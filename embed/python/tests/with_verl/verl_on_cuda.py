@@ -1,0 +1,69 @@
+"""Checks the guard against verl's offloading under PyTorch's CUDA build, over the double.
+
+On a CPU, an offload moves nothing. Here it does, but kernels compute nothing, so the passes are
+cut down to a call of the model and a backward.
+"""
+
+import importlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+import tiny
+import torch
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # Registers the backend.
+from verl.workers import engine_workers
+from verl.workers.engine.fsdp import transformer_impl
+from verl_job import LORA, A, Job
+from verl_ranks import OFFLOADS
+
+import shardlock
+
+# verl's settings, and a transition that they must lead to.
+CASES = {
+    "resident": ([], "sync actor rollout"),
+    "offloaded": (OFFLOADS, "onload critic.optimizer host=drop"),
+    "offloaded-lora": ([*OFFLOADS, *LORA], "sync actor rollout only=adapter via=host"),
+    "streamed": ([f"{A}.actor.fsdp_config.offload_policy=True"], "sync actor rollout via=host"),
+}
+
+
+def run_model(engine, data, loss_function, forward_only=False):
+    logits = engine.module(input_ids=torch.zeros(1, 4, dtype=torch.long).cuda()).logits
+    if not forward_only:
+        logits.sum().backward()
+    return {"loss": [0.0], "metrics": {}, "model_output": {}}
+
+
+def main(out):
+    assert torch.cuda.is_available()
+    model = tiny.save_model(out / "model", tied=False)
+    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="29871")
+    os.environ["SHARDLOCK_JOURNAL"] = str(out / "journals")
+    dist.init_process_group("cpu:gloo,cuda:fake", f"file://{out}/store", rank=0, world_size=1)
+    warnings.simplefilter("error", shardlock.ViolationWarning)
+    transformer_impl.FSDPEngine.forward_backward_batch = run_model
+    transformer_impl.fsdp2_clip_grad_norm_ = lambda *_, **__: torch.ones(())
+    engine_workers.set_expandable_segments = lambda _: None  # The double has none.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    importlib.import_module("shardlock.verl")
+    for case, (settings, sign) in CASES.items():
+        with Job(model, *settings, critic=True) as job:
+            job.step()
+            job.worker.save_checkpoint(str(out / case))
+            job.step()
+            job.worker.load_checkpoint(str(out / case))
+            job.step()
+            seen, folder = job.guard.transitions, job.guard._judge._journal.parent
+        assert sign in seen, seen
+        assert ("offload actor" in seen) == case.startswith("offloaded"), seen
+        report = shardlock.replay(folder)
+        assert report.verdict == "ok", report
+    print(f"verl's offloading raised no alarm in {len(CASES)} cases")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
