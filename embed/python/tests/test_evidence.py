@@ -138,7 +138,9 @@ def test_the_budget_counts_working_memory_once_it_has_been_seen():
         for _ in range(2):
             update(actor, optimizer)
         ref.cuda()
-        with pytest.raises(errors.GpuOverBudget, match="(?s)236.0 MiB more.*take `ref` off the GPU"):
+        with pytest.raises(
+            errors.GpuOverBudget, match="(?s)236.0 MiB more.*take `ref` off the GPU"
+        ):
             update(actor, optimizer)
     del other_job
 
