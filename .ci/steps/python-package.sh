@@ -30,14 +30,15 @@ PYO3_PYTHON=$PYTHON cargo clippy --quiet --locked -- --deny warnings
 # Nothing below can find the checkout's copy of the package.
 cp -r tests benches pyproject.toml "$scratch"
 cd "$scratch"
-state='import sys; print(sorted(sys.modules), len(sys.meta_path))'
+# Python itself imports this codec to read any .pth file.
+state='import encodings.utf_8_sig, sys; print(sorted(sys.modules), len(sys.meta_path))'
 for source in wheels/*-abi3-*.whl "git+file://$root#subdirectory=embed/python"; do
   "$PYTHON" -m venv --clear --without-pip clean
   before=$(clean/bin/python -c "$state")
   "$PYTHON" -m pip --python clean/bin/python install --quiet "$source"
   # Installing it changes nothing in any Python process, until the switch is on.
-  [ "$(clean/bin/python -c "$state" 2>&1)" = "$before" ]
-  [ "$(SHARDLOCK_GUARD=0 clean/bin/python -c "$state" 2>&1)" = "$before" ]
+  clean/bin/python -c "$state" 2>&1 | diff - <(echo "$before")
+  SHARDLOCK_GUARD=0 clean/bin/python -c "$state" 2>&1 | diff - <(echo "$before")
   SHARDLOCK_GUARD=1 clean/bin/python -c 'import sys; assert "shardlock.auto" in sys.modules'
   clean/bin/shardlock check tests/jobs/grpo.toml >/dev/null
   clean/bin/python -c 'import shardlock; assert shardlock.plan("tests/jobs/grpo.toml").verdict == "ok"'
