@@ -87,7 +87,18 @@ class Guard(guard.Guard):
         self._names: dict[str, str] = {}  # By the path at which each model was found.
         for method in ("train", "evaluate"):
             self._patches.wrap(type(trainer), method, self._explained)
+        self._patches.wrap(type(trainer), "_load_best_model", self._load)
+        # A run that resumes loads the weights earlier, perhaps before it has an optimizer.
+        self._patches.wrap(type(trainer), "_load_optimizer_and_scheduler", self._load)
         self._look(trainer, vars(trainer))
+
+    def _load(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(trainer, *args, **kwargs)
+        has_checkpoint = None not in (*args[:1], *kwargs.values())
+        is_watched = any(model.name == "actor" for model in self._models)
+        if has_checkpoint and is_watched and self._is_ours(trainer):
+            self.declare("resume actor")
+        return result
 
     def _look(self, trainer: Any, attributes: Mapping[str, Any]) -> None:
         for found in find(attributes):

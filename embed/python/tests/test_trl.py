@@ -39,7 +39,7 @@ def count_b(completions, **_):
     return [float(completion.count("b")) for completion in completions]
 
 
-def grpo(folder, peft_config=None, rewards=(), **options):
+def grpo(folder, peft_config=None, rewards=(), eval_steps=3, **options):
     prompts = datasets.Dataset.from_dict({"prompt": ["a b", "c d e", "f", "g h"]})
     args = trl.GRPOConfig(
         folder / "out",
@@ -51,7 +51,7 @@ def grpo(folder, peft_config=None, rewards=(), **options):
         beta=0.1,
         learning_rate=1e-2,
         eval_strategy="steps",
-        eval_steps=3,
+        eval_steps=eval_steps,
         save_steps=2,
         logging_steps=1,
         report_to="none",
@@ -121,6 +121,14 @@ class Llm(Engine):
         return [answer(prompt["prompt_token_ids"]) for prompt in prompts]
 
 
+@pytest.fixture
+def colocated(monkeypatch):
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **version: not version)
+    monkeypatch.setattr(vllm_generation, "LLM", Llm, raising=False)
+    monkeypatch.setattr(vllm_generation, "SamplingParams", dict, raising=False)
+
+
 @pytest.mark.parametrize(
     ("sleeps", "bug", "outcome"),
     [
@@ -129,11 +137,7 @@ class Llm(Engine):
         (False, True, pytest.raises(errors.StaleRollout)),
     ],
 )
-def test_its_colocated_engine_is_watched(folder, monkeypatch, sleeps, bug, outcome):
-    monkeypatch.setattr("os.environ", dict(os.environ))
-    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda **version: not version)
-    monkeypatch.setattr(vllm_generation, "LLM", Llm, raising=False)
-    monkeypatch.setattr(vllm_generation, "SamplingParams", dict, raising=False)
+def test_its_colocated_engine_is_watched(folder, colocated, monkeypatch, sleeps, bug, outcome):
     if bug:
         monkeypatch.setattr(vllm_generation.VLLMGeneration, "sync_weights", lambda _: None)
     with shardlock.trl.Guard(device="cpu") as guard, outcome:
@@ -142,3 +146,16 @@ def test_its_colocated_engine_is_watched(folder, monkeypatch, sleeps, bug, outco
     assert ("sync actor rollout" in guard.transitions) != bug
     assert ("sleep rollout level=2" in guard.transitions) == sleeps
     assert "rollout.weights" in guard.holders() or sleeps
+
+
+@pytest.mark.parametrize("lora", [None, peft.LoraConfig(r=2)])
+def test_a_checkpoint_that_it_loads_outdates_the_engine(folder, colocated, lora):
+    options = {"use_vllm": True, "load_best_model_at_end": True, "eval_steps": 2}
+    grpo(folder, lora, **options).train()
+    with shardlock.trl.Guard(device="cpu") as guard:
+        trainer = grpo(folder, lora, **options)
+        trainer.train(resume_from_checkpoint=str(folder / "out/checkpoint-2"))
+        assert guard.transitions.count("resume actor") == 2
+        # TRL syncs only when the number of the step has changed.
+        with pytest.raises(errors.StaleRollout):
+            trainer.evaluate()
