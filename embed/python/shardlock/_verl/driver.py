@@ -129,6 +129,8 @@ def _after_pairing(manager: Any, *_: Any, **__: Any) -> None:
     workers = (getattr(manager, "trainer", None) or manager.actor_wg).workers  # As in 0.8, or 0.9.
     tell(workers, "declare_asynchronous")
     if not manager.replicas:
+        reason = "this asynchronous run has no standalone servers, and its requests are not seen"
+        hooks.warn("how far the colocated servers lag", reason)
         return
     updates = _updates_between_syncs()
     if updates is None:

@@ -24,6 +24,7 @@ class Rollouts:
         self._colocated: Server | None = None
         self._apart: Server | None = None
         self._is_asynchronous = False
+        self._is_lent = True  # The colocated servers have the GPUs, even if they never sleep.
         self._hears_of_sleeps = self._hears_of_requests = False
         self._is_batch_spent = True
         self._has_stopped = hooks.is_blind()
@@ -47,12 +48,13 @@ class Rollouts:
         self._is_asynchronous = True
 
     def sleep(self) -> None:
-        server = self._colocated
+        server, self._is_lent = self._colocated, False
         # Asynchronous verl lends and takes back the GPUs from several places, with no common state.
         if server and (server.is_awake(["weights"]) or not self._is_asynchronous):
             server.sleep()
 
     def wake(self) -> None:
+        self._is_lent = True
         if server := self._colocated:
             server.before_wake()
             server.after_wake()
@@ -60,8 +62,8 @@ class Rollouts:
     def before_requests(self) -> None:
         self._hears_of_requests = True
         server = self._colocated
-        # With servers apart, the colocated ones get requests only while they are awake.
-        if server and (server.is_awake() or not self._is_asynchronous):
+        # With servers apart, the colocated ones get requests only while they have the GPUs.
+        if server and ((self._is_lent and server.is_awake()) or not self._is_asynchronous):
             server.before_requests()
 
     def stop(self) -> None:
@@ -97,16 +99,17 @@ class Rollouts:
             server.before_sync(option)
 
     def after_sync(self, adapter: Any, option: str) -> None:
+        self._is_lent = True
         if server := self._server_of(adapter):
             server.after_sync(option)
 
-    def before_sending(self) -> None:
+    def before_sending(self, option: str = "") -> None:
         if self._apart:
-            self._apart.before_sync()
+            self._apart.before_sync(option)
 
-    def after_sending(self) -> None:
+    def after_sending(self, option: str = "") -> None:
         if self._apart:
-            self._apart.after_sync()
+            self._apart.after_sync(option)
 
     # What the actor does.
 

@@ -14,11 +14,19 @@ _TRAINER = "trinity.trainer.verl.trainer:VERLTrainer"
 def install() -> None:
     syncs = ("sync_weight_nccl", "save_state_dict", "upload_state_dict")
     hooks.install(
-        *(Hook(f"{_WORKER}.{sync}", worker.before_send, worker.after_send) for sync in syncs),
+        *(Hook(f"{_WORKER}.{sync}", _before_send, _after_send) for sync in syncs),
         Hook(f"{_TRAINER}.prepare", _before_preparation),
         Hook(f"{_TRAINER}.save_checkpoint", after=_after_checkpoint),
         Hook("trinity.trainer.trainer:Trainer.sync_weight", after=_after_sync),
     )
+
+
+def _before_send(*_: Any, **__: Any) -> None:
+    worker.hear("before_sending")
+
+
+def _after_send(*_: Any, **__: Any) -> None:
+    worker.hear("after_sending")
 
 
 def _before_preparation(trainer: Any) -> None:

@@ -16,6 +16,10 @@ _ENGINE = "verl.workers.engine.base:BaseEngine"
 _MODE = "verl.workers.engine.base:BaseEngineCtx"
 _ADAPTER = "verl.workers.rollout.base:BaseRollout"
 _PARTS_BY_TAG = {"weights": "weights", "kv_cache": "kv"}
+_ADAPTER_IS_LEFT_OUT = (
+    "verl sends no LoRA adapter to standalone servers, so they generate with the base model; "
+    "set `actor_rollout_ref.model.lora.merge=True`"
+)
 
 _workers: WeakSet[Any] = WeakSet()  # All are constructed before any builds its model.
 _open_modes: Counter[int] = Counter()  # By engine. They nest, one for each mini-batch.
@@ -36,7 +40,9 @@ def install() -> None:
         Hook(f"{_ADAPTER}.resume", _before_wake, _after_wake),
         Hook(f"{_ADAPTER}.release", _before_sleep),
         Hook(f"{_ADAPTER}.update_weights", _before_sync, _after_sync),
-        Hook("verl.checkpoint_engine.base:CheckpointEngine.send_weights", before_send, after_send),
+        Hook(
+            "verl.checkpoint_engine.base:CheckpointEngine.send_weights", _before_send, _after_send
+        ),
     )
 
 
@@ -47,14 +53,6 @@ def hear(event: str, *facts: Any) -> None:
             getattr(rollouts, event)(*facts)
     elif event.startswith("start"):
         hooks.warn("the inference servers", "this worker's actor was built with no guard")
-
-
-def before_send(*_: Any, **__: Any) -> None:
-    hear("before_sending")
-
-
-def after_send(*_: Any, **__: Any) -> None:
-    hear("after_sending")
 
 
 def _guard() -> "VerlGuard | None":
@@ -172,3 +170,21 @@ def _before_sync(adapter: Any, *_: Any, **options: Any) -> None:
 
 def _after_sync(adapter: Any, *_: Any, **options: Any) -> None:
     hear("after_sync", adapter, _sync_option(options))
+
+
+def _send_option() -> str:
+    """To servers on other GPUs, verl sends the base of an unmerged LoRA and never its adapter."""
+    guard = _guard()
+    return " only=weights" if guard and guard.sends_adapter_alone() else ""
+
+
+def _before_send(*_: Any, **__: Any) -> None:
+    if option := _send_option():
+        from .._guard import announcements
+
+        announcements.say(_ADAPTER_IS_LEFT_OUT)
+    hear("before_sending", option)
+
+
+def _after_send(*_: Any, **__: Any) -> None:
+    hear("after_sending", _send_option())

@@ -178,8 +178,32 @@ def test_standalone_servers_may_lag_as_far_as_the_config_says(settings, updates)
             run.train()
 
 
-def test_colocated_servers_may_sleep_through_steps_beside_standalone_ones():
-    settings = ["trainer.v1.trainer_mode=separate_async"]
+def test_standalone_servers_get_no_adapter_unless_it_is_merged(capsys):
+    def two_steps(*settings):
+        with job(ELSEWHERE, *LORA, *settings, colocated=False) as run:
+            run.generate()
+            for _ in range(2):
+                run.sync()
+                run.train()
+
+    two_steps(f"{A}.model.lora.merge=True")
+    assert "lora.merge" not in capsys.readouterr().err
+    with pytest.raises((errors.StaleRollout, errors.UndefinedWeights), match="standalone"):
+        two_steps()
+    assert "lora.merge=True" in capsys.readouterr().err
+
+
+def test_an_asynchronous_run_with_no_standalone_servers_gets_a_warning():
+    with job() as run:
+        transfer = omega_conf_to_dataclass(run.config[A].rollout.checkpoint_engine)
+        transfer.backend = "elsewhere"
+        with pytest.warns(errors.UnwatchedWarning, match="how far the colocated servers lag"):
+            type(run.manager)(transfer, run.manager.actor_wg, [])
+
+
+@pytest.mark.parametrize("sleeping", [[], [ALWAYS_AWAKE]])
+def test_colocated_servers_may_sit_out_steps_beside_standalone_ones(sleeping):
+    settings = ["trainer.v1.trainer_mode=separate_async", *sleeping]
     with job(*settings, "trainer.v1.separate_async.parameter_sync_step=2") as run:
         run.add_standalone_servers()
         for is_lent in (True, False, True):
