@@ -41,7 +41,7 @@ class Judge(Interlock):
             if violation.rule not in self._tolerated:
                 self.machine.begin(transition)  # Refused, which the journal notes.
                 self.flush()
-            self._report(violation)
+            self.report(violation)
 
     def propose(self, transition: str) -> None:
         """For something that is about to happen."""
@@ -59,7 +59,7 @@ class Judge(Interlock):
             self.machine.next_step()  # Where nothing generates, as in DPO, nothing else marks one.
         self.flush()
         if violation:
-            self._report(violation)
+            self.report(violation)
 
     def begin_batch(self, generate: str) -> None:
         self.permit(generate)
@@ -79,7 +79,19 @@ class Judge(Interlock):
             self._ranks.agree(label, history=False)
         except RanksDiverge as divergence:
             self._has_diverged = True
-            self._report(divergence)
+            self.report(divergence)
+
+    def report(self, violation: Violation) -> None:
+        """Raises or warns. It writes nothing to the journal."""
+        key = (violation.rule, violation.transition)
+        is_new = key not in self.violations
+        self.violations.setdefault(key, violation)
+        if violation.rule not in self._tolerated:
+            if self._ranks:
+                self._ranks.announce(violation)
+            raise violation
+        if is_new:
+            warnings.warn(ViolationWarning(violation), stacklevel=2)
 
     def close(self) -> None:
         self._evidence.finish()
@@ -107,17 +119,6 @@ class Judge(Interlock):
         working = exhaustion.working(self.job, transition)
         sections = (self.holders(), working, exhaustion.remedies(self, transition))
         return "\n".join(filter(None, sections))
-
-    def _report(self, violation: Violation) -> None:
-        key = (violation.rule, violation.transition)
-        is_new = key not in self.violations
-        self.violations.setdefault(key, violation)
-        if violation.rule not in self._tolerated:
-            if self._ranks:
-                self._ranks.announce(violation)
-            raise violation
-        if is_new:
-            warnings.warn(ViolationWarning(violation), stacklevel=2)
 
 
 def _rules(warn: bool | Collection[str]) -> set[str]:

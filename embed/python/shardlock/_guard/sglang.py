@@ -71,17 +71,17 @@ class WatchedSglang(WatchedEngine):
     def _refuse(self, transition: str, fault: str) -> None:
         message = f"`{self.name}` {fault}, and a redundant release or resume can end SGLang"
         advice = "pass only the `tags` that are to change"
-        self._judge._report(DoubleSleep(transition, message, advice))
+        self._judge.report(DoubleSleep(transition, message, advice))
 
     def _generate(self, call: Call) -> None:
         if self._released == {_GRAPHS}:
             message = f"`{self.name}` has released its CUDA graphs"
             advice = f"resume the tag `{_GRAPHS}` too"
-            self._judge._report(NotResident(f"generate {self.name}", message, advice))
+            self._judge.report(NotResident(f"generate {self.name}", message, advice))
         if self._is_updating:
             message = f"`{self.name}` has begun a weight update, and its weights are not yet packed"
             advice = "call `end_weight_update` first"
-            self._judge._report(UndefinedWeights(f"generate {self.name}", message, advice))
+            self._judge.report(UndefinedWeights(f"generate {self.name}", message, advice))
         super()._generate(call)
 
     def _note_update(self, is_open: bool) -> None:
