@@ -234,3 +234,11 @@ def test_the_guard_reads_the_results_that_the_trainer_overlooks(guard):
     manager.is_busy = False
     engine.flush_cache()
     assert torch.equal(engine.generate(IDS), model(IDS))
+
+
+def test_the_guard_takes_a_failed_update_from_disk_for_no_sync(guard):
+    model, optimizer, engine = watched(guard)
+    train(model, optimizer)
+    engine.update_weights_from_disk("missing")
+    with pytest.raises(errors.StaleRollout):
+        engine.generate(IDS)

@@ -111,9 +111,9 @@ class Sglang(Engine):
 
 
 def failure_in(result: Any) -> str | None:
-    """SGLang reports a failure in its result: as a pair, or in a record with `success`."""
-    if isinstance(result, tuple | list) and len(result) == 2:
-        success, message = result
+    """SGLang reports a failure in its result: first in a tuple, or in a record with `success`."""
+    if isinstance(result, tuple | list) and len(result) >= 2:
+        success, message = result[:2]
     elif isinstance(result, dict):
         success, message = result.get("success"), result.get("message")
     else:

@@ -72,6 +72,11 @@ class TokenizerManager:
             return False, "the cache was not flushed"
         return True, "Success"
 
+    async def update_weights_from_disk(self, obj, request=None):
+        """No folder has a checkpoint. The third value counts the requests that were paused."""
+        await self._arrive("update from disk")
+        return False, f"{obj.model_path} has no weights", 0
+
     async def flush_cache(self):
         await self._arrive("flush")
         if not self.is_busy:
@@ -132,6 +137,9 @@ class Engine:
             raise TypeError("the tensors are pickled, so they must be a list")
         request = {"named_tensors": named_tensors, "flush_cache": flush_cache}
         return self._run("update_weights_from_tensor", **request)
+
+    def update_weights_from_disk(self, model_path, load_format=None):
+        return self._run("update_weights_from_disk", model_path=model_path)
 
     def flush_cache(self):
         return self.loop.run_until_complete(self.tokenizer_manager.flush_cache())
