@@ -5,14 +5,30 @@ from typing import Any
 
 from .._engines import insides
 from .._engines.engine import TAGS
+from ..errors import UndefinedWeights
 from .engine import WatchedEngine
-from .engine_calls import After, Before, Call
+from .engine_calls import FAILED, After, Before, Call
+from .engine_loads import outcome
 from .patches import Patches
 
 
 class WatchedVllm(WatchedEngine):
     def install(self, patches: Patches) -> None:
+        # Whose weights `update_weights` writes, and how the last update of each has finished.
+        self._target = "model"
+        self._finishes: dict[str, Any] = {}
+        shared: dict[str, Before] = {
+            "start_weight_update": lambda _: self._start_update("model"),
+            "start_draft_weight_update": lambda _: self._start_update("draft model"),
+            "update_weights": lambda call: self._load(call) if self._target == "model" else None,
+            "finish_weight_update": self._finish_update,
+        }
+        self._worker_calls: dict[str, Before] = {
+            **shared,
+            "reload_weights": self._reload,
+        }
         calls: dict[str, Before] = {
+            **shared,
             "sleep": self._sleep,
             "wake_up": self._wake,
             "release_kv_cache_memory": lambda _: self._sleep_to(1, awake=["weights"]),
@@ -23,7 +39,6 @@ class WatchedVllm(WatchedEngine):
             "add_request": self._generate,
             "reset_prefix_cache": self._reset_cache,
             "add_lora": self._load_adapter,
-            "update_weights": self._load,
             "collective_rpc": self._call_workers,
         }
         engine, install = self._engine.access.engine, self._interceptor.install
@@ -67,13 +82,37 @@ class WatchedVllm(WatchedEngine):
         tags = call.get(0, "tags") or TAGS.values()
         return self._wake_parts([part for part, tag in TAGS.items() if tag in tags])
 
+    def _generate(self, call: Call) -> None:
+        for target, result in list(self._finishes.items()):
+            if outcome(result, waits=True) is FAILED:
+                message = f"`{self.name}` has not finished a weight update of its {target}"
+                advice = "call `finish_weight_update` first; if the update has failed, repeat it"
+                self._judge.report(UndefinedWeights(f"generate {self.name}", message, advice))
+            else:
+                self._finishes.pop(target, None)
+        super()._generate(call)
+
+    def _start_update(self, target: str) -> After:
+        def after(result: Any) -> None:
+            if result is not FAILED:
+                self._target = target
+                self._finishes[target] = FAILED  # Until `finish_weight_update` has succeeded.
+
+        return after
+
+    def _finish_update(self, _: Call) -> After:
+        def after(result: Any) -> None:
+            if result is not FAILED:
+                self._finishes[self._target] = result
+            self._target = "model"
+
+        return after
+
     def _call_workers(self, call: Call) -> After | None:
         method = call.get(0, "method")
-        if method == "update_weights":
-            return self._load(call)
-        if method == "reload_weights":
+        if isinstance(method, str) and method in self._worker_calls:
             inner = Call(tuple(call.get(2, "args") or ()), call.get(3, "kwargs") or {})
-            after = self._reload(inner)
+            after = self._worker_calls[method](inner)
             call.hides_others = inner.hides_others
             return after
         # `apply_model` and worker extensions run the trainer's own code, which may call the loader.

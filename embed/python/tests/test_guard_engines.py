@@ -1,0 +1,107 @@
+"""What the guard makes of vLLM's calls, with a stand-in that only takes them."""
+
+import pytest
+import torch
+from toys import llama
+
+import shardlock
+from shardlock import errors
+
+IDS = torch.tensor([[1, 2, 3]])
+
+
+class Vllm:
+    """As in vLLM, its methods call its workers through `collective_rpc`."""
+
+    def __init__(self, model=None):
+        self.model, self.failing = model, None
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        if method == self.failing:
+            raise RuntimeError(method)
+
+    def sleep(self, level=1):
+        self.collective_rpc("sleep", kwargs={"level": level})
+
+    def wake_up(self, tags=None):
+        self.collective_rpc("wake_up", kwargs={"tags": tags})
+
+    def start_weight_update(self):
+        self.collective_rpc("start_weight_update")
+
+    def start_draft_weight_update(self):
+        self.collective_rpc("start_draft_weight_update")
+
+    def update_weights(self, request=None):
+        self.collective_rpc("update_weights")
+
+    def finish_weight_update(self):
+        self.collective_rpc("finish_weight_update")
+
+    def load_weights(self, names):
+        return set(names)
+
+    def reset_prefix_cache(self):
+        return True
+
+    def generate(self, lora_request=None):
+        pass
+
+
+@pytest.fixture
+def guard():
+    with shardlock.Guard(device="cpu") as guard:
+        yield guard
+
+
+def watch(guard, actor, engine):
+    """Returns a function that trains the actor for one step."""
+    guard.watch("actor", actor)
+    guard.watch_engine("rollout", engine, serves="actor")
+    optimizer = torch.optim.SGD([it for it in actor.parameters() if it.requires_grad], lr=0.1)
+
+    def step():
+        actor(input_ids=IDS, labels=IDS).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize(
+    ("calls", "error"),
+    [
+        (["start_weight_update", "update_weights"], errors.UndefinedWeights),
+        (["start_weight_update", "finish_weight_update"], errors.StaleRollout),
+        (
+            ["start_draft_weight_update", "update_weights", "finish_weight_update"],
+            errors.StaleRollout,
+        ),
+    ],
+)
+def test_only_a_finished_update_of_the_model_is_a_sync(guard, by_name, calls, error):
+    def make(methods):
+        for method in methods:
+            if by_name:
+                engine.collective_rpc(method)
+            else:
+                getattr(engine, method)()
+
+    watch(guard, llama(), engine := Vllm())()
+    make(calls)
+    with pytest.raises(error):
+        engine.generate()
+    make(["start_weight_update", "update_weights", "finish_weight_update"])
+    engine.generate()
+
+
+def test_an_update_that_fails_to_finish_stops_generation(guard):
+    watch(guard, llama(), engine := Vllm())()
+    engine.failing = "finish_weight_update"
+    engine.start_weight_update()
+    engine.update_weights()
+    with pytest.raises(RuntimeError):
+        engine.finish_weight_update()
+    with pytest.raises(errors.UndefinedWeights, match="not finished a weight update"):
+        engine.generate()
