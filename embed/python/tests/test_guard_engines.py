@@ -105,3 +105,44 @@ def test_an_update_that_fails_to_finish_stops_generation(guard):
         engine.finish_weight_update()
     with pytest.raises(errors.UndefinedWeights, match="not finished a weight update"):
         engine.generate()
+
+
+def test_a_sleep_of_the_workers_drops_the_weights(guard):
+    watch(guard, llama(), engine := Vllm())
+    engine.collective_rpc("sleep", kwargs={"level": 2})
+    with pytest.raises(errors.DoubleSleep, match="put to sleep by `collective_rpc`"):
+        engine.wake_up()
+    engine.collective_rpc("wake_up")
+    with pytest.raises(errors.UndefinedWeights):
+        engine.generate()
+    engine.load_weights([])
+    engine.generate()
+    engine.sleep(level=2)
+    engine.wake_up()
+    assert guard.transitions.count("sleep rollout level=2") == 2
+
+
+def test_a_sleep_of_the_workers_does_not_reset_the_prefix_cache(guard):
+    watch(guard, llama(), engine := Vllm())
+    engine.generate()
+    engine.collective_rpc("sleep")
+    engine.collective_rpc("wake_up")
+    with pytest.raises(errors.StaleKv):
+        engine.generate()
+    engine.reset_prefix_cache()
+    engine.generate()
+
+
+@pytest.mark.parametrize("rest", [None, ["kv_cache"], ["kv_cache", "scheduling"]])
+def test_a_wake_that_names_an_awake_part_wakes_nothing(rest):
+    with shardlock.Guard(device="cpu", warn=["double-sleep"]) as guard:
+        watch(guard, llama(), engine := Vllm())
+        engine.sleep()
+        engine.wake_up(["weights"])
+        with pytest.warns(shardlock.ViolationWarning, match="`weights` awake already"):
+            engine.wake_up(["weights", "kv_cache"])
+        engine.wake_up([])
+        with pytest.raises(errors.NotResident):
+            engine.generate()
+        engine.wake_up(rest)
+        engine.generate()

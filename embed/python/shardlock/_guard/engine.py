@@ -52,12 +52,15 @@ class WatchedEngine(ABC):
             self._loads.fill_weights()
 
     def _settle(self, waits: bool) -> None:
+        self._settle_resets(waits)
+        if self._loads and (option := self._loads.settle(waits)) is not None:
+            self._judge.observe(self._sync(option))
+
+    def _settle_resets(self, waits: bool) -> None:
         while self._resets:
             result = outcome(self._resets.pop(), waits)
             # An engine refuses while requests still hold blocks.
             self._has_cache &= result is FAILED or failure_in(result) is not None
-        if self._loads and (option := self._loads.settle(waits)) is not None:
-            self._judge.observe(self._sync(option))
 
     def _sleep_to(self, level: int, awake: list[str]) -> After:
         """The machine's engines only sleep whole, so the parts that stay `awake` wake again."""

@@ -1,11 +1,12 @@
 """vLLM's calls, as the guard reads them."""
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 from .._engines import insides
 from .._engines.engine import TAGS
-from ..errors import UndefinedWeights
+from ..errors import DoubleSleep, StaleKv, UndefinedWeights
 from .engine import WatchedEngine
 from .engine_calls import FAILED, After, Before, Call
 from .engine_loads import outcome
@@ -17,6 +18,9 @@ class WatchedVllm(WatchedEngine):
         # Whose weights `update_weights` writes, and how the last update of each has finished.
         self._target = "model"
         self._finishes: dict[str, Any] = {}
+        # The engine does not learn of a sleep that is sent straight to its workers.
+        self._asleep_in_workers: set[str] = set()
+        self._has_lost_cache = False
         shared: dict[str, Before] = {
             "start_weight_update": lambda _: self._start_update("model"),
             "start_draft_weight_update": lambda _: self._start_update("draft model"),
@@ -25,6 +29,8 @@ class WatchedVllm(WatchedEngine):
         }
         self._worker_calls: dict[str, Before] = {
             **shared,
+            "sleep": self._sleep_workers,
+            "wake_up": self._wake_workers,
             "reload_weights": self._reload,
         }
         calls: dict[str, Before] = {
@@ -79,10 +85,64 @@ class WatchedVllm(WatchedEngine):
         return self._sleep_to(min(level, 2), awake=[]) if level else None  # 0 only pauses it.
 
     def _wake(self, call: Call) -> After | None:
-        tags = call.get(0, "tags") or TAGS.values()
-        return self._wake_parts([part for part, tag in TAGS.items() if tag in tags])
+        """`Executor.wake_up` does nothing unless it has put to sleep every tag that is named."""
+        tags = call.get(0, "tags")
+        parts = _parts_in(tags)
+        awake = [part for part in parts if self._is_awake(part)]
+        if self._asleep_in_workers.intersection(parts):
+            fault = "was put to sleep by `collective_rpc`"
+            advice = 'wake it with `collective_rpc("wake_up")`'
+        elif tags and awake and awake != parts:
+            fault = f"has `{TAGS[awake[0]]}` awake already"
+            advice = "pass only the `tags` that are asleep"
+        else:
+            return self._wake_parts(parts)
+        message = f"`{self.name}` {fault}, so vLLM would ignore the whole call"
+        self._judge.report(DoubleSleep(f"wake {self.name}", message, advice))
+        return None
+
+    def _is_awake(self, part: str) -> bool:
+        return self._judge.broken_rule(f"wake {self.name}.{part} host=drop") == DoubleSleep.rule
+
+    def _sleep_workers(self, call: Call) -> After:
+        """The KV pool loses its values, and the scheduler keeps the prefixes that point into it."""
+        record = self._sleep_to(2 if call.get(0, "level") == 2 else 1, awake=[])
+        has_cache = self._has_cache
+
+        def after(result: Any) -> None:
+            record(result)
+            if result is not FAILED:
+                self._asleep_in_workers = set(TAGS)
+                self._has_cache = self._has_lost_cache = has_cache
+
+        return after
+
+    def _wake_workers(self, call: Call) -> After:
+        parts = _parts_in(call.get(0, "tags"))
+        record = self._wake_parts(parts)
+
+        def after(result: Any) -> None:
+            if record and result is not FAILED:
+                self._asleep_in_workers.difference_update(parts)
+                record(result)
+
+        return after
 
     def _generate(self, call: Call) -> None:
+        self._require_finished_updates()
+        if self._has_lost_cache:
+            self._require_reset()
+        super()._generate(call)
+
+    def _require_reset(self) -> None:
+        self._settle_resets(waits=True)
+        if self._has_cache:
+            message = f"`{self.name}` has kept its prefix cache over a sleep by `collective_rpc`"
+            advice = "call `reset_prefix_cache`, or use the engine's own `sleep`"
+            self._judge.report(StaleKv(f"generate {self.name}", message, advice))
+        self._has_lost_cache = False
+
+    def _require_finished_updates(self) -> None:
         for target, result in list(self._finishes.items()):
             if outcome(result, waits=True) is FAILED:
                 message = f"`{self.name}` has not finished a weight update of its {target}"
@@ -90,7 +150,6 @@ class WatchedVllm(WatchedEngine):
                 self._judge.report(UndefinedWeights(f"generate {self.name}", message, advice))
             else:
                 self._finishes.pop(target, None)
-        super()._generate(call)
 
     def _start_update(self, target: str) -> After:
         def after(result: Any) -> None:
@@ -127,3 +186,7 @@ class WatchedVllm(WatchedEngine):
             call.hides_others = False  # It calls the loader, which says what it has loaded.
             return None
         return self._load(call)
+
+
+def _parts_in(tags: Collection[str] | None) -> list[str]:
+    return [part for part, tag in TAGS.items() if tags is None or tag in tags]

@@ -299,3 +299,22 @@ def test_frozen_weights_need_loading_only_after_they_were_dropped(llm, loader):
 def test_the_guard_knows_that_a_reload_from_disk_is_no_sync(llm):
     with pytest.raises(errors.StaleRollout):
         guarded_step(build("qwen2"), llm, 2, lambda _: llm.collective_rpc("reload_weights"))
+
+
+def test_the_guard_knows_which_wakes_are_ignored(llm):
+    with shardlock.Guard(warn=["double-sleep"]) as guard:
+        guard.watch("actor", build("qwen2"))
+        guard.watch_engine("rollout", llm, serves="actor")
+        llm.sleep(level=1)
+        llm.wake_up(tags=["weights"])
+        with pytest.warns(shardlock.ViolationWarning, match="ignore the whole call"):
+            llm.wake_up(tags=["weights", "kv_cache"])
+        llm.wake_up(tags=[])
+        assert llm.llm_engine.model_executor.sleeping_tags == {"kv_cache"}
+        with pytest.raises(errors.NotResident):
+            generate(llm)
+        llm.wake_up()
+        llm.collective_rpc("sleep", kwargs={"level": 2})
+        llm.collective_rpc("wake_up")
+        with pytest.raises(errors.UndefinedWeights):
+            generate(llm)
