@@ -1,8 +1,10 @@
 """What the guard makes of vLLM's calls, with a stand-in that only takes them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from toys import llama
+from toys import llama, with_lora
 
 import shardlock
 from shardlock import errors
@@ -37,6 +39,14 @@ class Vllm:
 
     def finish_weight_update(self):
         self.collective_rpc("finish_weight_update")
+
+    def add_lora(self, lora_request):
+        self.collective_rpc("add_lora", args=(lora_request,))
+        return True
+
+    def remove_lora(self, lora_id):
+        self.collective_rpc("remove_lora", args=(lora_id,))
+        return True
 
     def load_weights(self, names):
         return set(names)
@@ -146,3 +156,52 @@ def test_a_wake_that_names_an_awake_part_wakes_nothing(rest):
             engine.generate()
         engine.wake_up(rest)
         engine.generate()
+
+
+def adapter(number, load_inplace=False):
+    return SimpleNamespace(lora_int_id=number, load_inplace=load_inplace)
+
+
+def generate(engine, request=None):
+    engine.reset_prefix_cache()
+    engine.generate(lora_request=request)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda engine: None,
+        lambda engine: engine.add_lora(adapter(1)),
+        lambda engine: engine.load_weights([]),
+    ],
+    ids=["no call", "an id that is held", "only the base"],
+)
+def test_an_adapter_that_the_engine_holds_is_not_loaded_again(guard, fault):
+    step = watch(guard, with_lora(llama()), engine := Vllm())
+    generate(engine, adapter(1))
+    step()
+    fault(engine)
+    for request in (adapter(1), [None, adapter(1)]):
+        with pytest.raises(errors.StaleRollout):
+            generate(engine, request)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+@pytest.mark.parametrize("way", ["in place", "removed first", "new id", "evicted"])
+def test_each_way_of_loading_an_adapter_is_a_sync(guard, way, level):
+    engine = Vllm()
+    engine.vllm_config = SimpleNamespace(lora_config=SimpleNamespace(max_cpu_loras=1))
+    step = watch(guard, with_lora(llama()), engine)
+    for count in range(4):
+        number = {"new id": 1 + count, "evicted": 1 + count % 2}.get(way, 1)
+        if way == "in place":  # As ms-swift does.
+            engine.add_lora(adapter(1, load_inplace=True))
+        elif way == "removed first":  # As verl does.
+            engine.remove_lora(1)
+            engine.add_lora(adapter(1))
+        generate(engine, adapter(number))
+        engine.sleep(level)
+        step()
+        engine.wake_up()
+        if level == 2:
+            engine.load_weights([])

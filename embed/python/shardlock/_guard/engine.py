@@ -48,6 +48,7 @@ class WatchedEngine(ABC):
         """Before a step. A sync cannot be completed after it with newer weights."""
         self._settle(waits=False)
         self._loads.restart()
+        self._loads.has_adapter = False
         if self._judge.machine.is_current(self.name):  # Perhaps by a sync that was declared.
             self._loads.fill_weights()
 
@@ -112,16 +113,13 @@ class WatchedEngine(ABC):
         if self._judge.broken_rule(self._sync(" only=adapter")) == "mode-conflict":
             return None  # The actor trains none.
         record = self._load(call, " only=adapter")
-        # vLLM returns `False` for an adapter that it has already, which is no failure.
-        return lambda result: record(None if result is False else result, is_adapter=True)
+        return lambda result: record(result, is_adapter=True)
 
     def _reset_cache(self, _: Call) -> After:
         return self._resets.append
 
     def _generate(self, call: Call) -> None:
         generate, judge = f"generate {self.name}", self._judge
-        if call.kwargs.get("lora_request") and (record := self._load_adapter(call)):
-            record(None)
         self._settle(waits=True)
         if not self._has_cache and judge.broken_rule(generate) == "stale-kv":
             judge.observe(self._sync(""))  # To the machine, a reset is part of a sync.

@@ -28,6 +28,8 @@ class Loads:
         self._calls: list[_Load] = []
         self._dropped: set[str] = set()  # Parameters that hold nothing until they are loaded.
         self.missing: set[str] = set()  # What kept the last calls from being a sync.
+        self.has_adapter = False  # One has been loaded since the actor's last step.
+        self.serves_adapter = False  # The last request has named one.
         self.restart()
 
     def __bool__(self) -> bool:
@@ -72,12 +74,18 @@ class Loads:
                 has_weights = True
                 self._refused -= sent
                 self._note(result)
+        self.has_adapter |= has_adapter
         if has_weights:
             self.missing = self._refused | self._unloaded()
             if not self.missing:
                 self.restart()
-                return ""
+                return " only=weights" if self._lacks_adapter() else ""
         return " only=adapter" if has_adapter else None
+
+    def _lacks_adapter(self) -> bool:
+        """If requests name an adapter, the weights under it are not all of the policy."""
+        actor = self._actor() if self.serves_adapter and not self.has_adapter else None
+        return actor is not None and actor.own_adapter is not None
 
     def _parameters(self) -> set[str]:
         held = self._held

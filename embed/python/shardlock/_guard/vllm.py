@@ -1,7 +1,7 @@
 """vLLM's calls, as the guard reads them."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from .._engines import insides
@@ -11,6 +11,7 @@ from .engine import WatchedEngine
 from .engine_calls import FAILED, After, Before, Call
 from .engine_loads import outcome
 from .patches import Patches
+from .vllm_adapters import Adapters, is_request
 
 
 class WatchedVllm(WatchedEngine):
@@ -21,7 +22,12 @@ class WatchedVllm(WatchedEngine):
         # The engine does not learn of a sleep that is sent straight to its workers.
         self._asleep_in_workers: set[str] = set()
         self._has_lost_cache = False
+        adapter_calls: dict[str, Before] = {
+            "add_lora": self._add_adapter,
+            "remove_lora": self._remove_adapter,
+        }
         shared: dict[str, Before] = {
+            **adapter_calls,
             "start_weight_update": lambda _: self._start_update("model"),
             "start_draft_weight_update": lambda _: self._start_update("draft model"),
             "update_weights": lambda call: self._load(call) if self._target == "model" else None,
@@ -44,7 +50,6 @@ class WatchedVllm(WatchedEngine):
             "enqueue_chat": self._generate,
             "add_request": self._generate,
             "reset_prefix_cache": self._reset_cache,
-            "add_lora": self._load_adapter,
             "collective_rpc": self._call_workers,
         }
         engine, install = self._engine.access.engine, self._interceptor.install
@@ -58,6 +63,10 @@ class WatchedVllm(WatchedEngine):
         install(patches, model, {"load_weights": self._load})
         for owner in (worker, insides.reach(worker, "model_runner")):
             install(patches, owner, {"reload_weights": self._reload})
+        install(patches, worker, adapter_calls)
+        manager = insides.reach(worker, "model_runner.lora_manager")
+        capacity = self._engine.access.inside(insides.read, "vllm_config.lora_config.max_cpu_loras")
+        self._adapters = Adapters(() if manager is None else manager.list_adapters(), capacity)
 
     def start(self, is_dummy: bool) -> None:
         super().start(is_dummy)
@@ -132,7 +141,30 @@ class WatchedVllm(WatchedEngine):
         self._require_finished_updates()
         if self._has_lost_cache:
             self._require_reset()
+        named = call.kwargs.get("lora_request")
+        requests = list(filter(is_request, named if isinstance(named, Sequence) else [named]))
+        self._loads.serves_adapter = bool(requests)
+        for request in requests:
+            self._add_adapter(Call((request,), {}))(None)
         super()._generate(call)
+
+    def _add_adapter(self, call: Call) -> After:
+        request = call.get(0, "lora_request")
+        has_id = is_request(request)  # The user's own engine may take anything.
+        loads = not has_id or self._adapters.would_load(request)
+        record = self._load_adapter(call) if loads else None
+
+        def after(result: Any) -> None:
+            if has_id and result is not FAILED:
+                self._adapters.use(request)
+            if record and result is not False:  # `False` says that it has kept the one it had.
+                record(result)
+
+        return after
+
+    def _remove_adapter(self, call: Call) -> After:
+        adapter_id = call.get(0, "lora_id")
+        return lambda result: None if result is FAILED else self._adapters.remove(adapter_id)
 
     def _require_reset(self) -> None:
         self._settle_resets(waits=True)
