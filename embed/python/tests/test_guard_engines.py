@@ -1,9 +1,11 @@
 """What the guard makes of vLLM's calls, with a stand-in that only takes them."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 from toys import llama, with_lora
 
 import shardlock
@@ -205,3 +207,88 @@ def test_each_way_of_loading_an_adapter_is_a_sync(guard, way, level):
         engine.wake_up()
         if level == 2:
             engine.load_weights([])
+
+
+def holding(names):
+    """An engine whose model has parameters of these names."""
+    root = nn.Module()
+    for name in names:
+        *words, last = name.split(".")
+        module = root
+        for word in words:
+            if not hasattr(module, word):
+                module.add_module(word, nn.Module())
+            module = getattr(module, word)
+        module.register_parameter(last, nn.Parameter(torch.zeros(1)))
+    return Vllm(root)
+
+
+def joined(model, prefix=""):
+    """The names that vLLM gives a language model's parameters."""
+    names = (prefix + name for name, _ in model.named_parameters())
+    return {
+        re.sub("(gate|up)_proj", "gate_up_proj", re.sub("[qkv]_proj", "qkv_proj", it))
+        for it in names
+    }
+
+
+def assert_sync_needs(guard, actor, names, needed):
+    step = watch(guard, actor, engine := holding(names))
+    assert needed
+    for name in sorted(needed):
+        step()
+        engine.load_weights(names - {name})
+        with pytest.raises(errors.StaleRollout, match=f"left out `{name}`\n"):
+            generate(engine)
+        engine.load_weights(needed)
+        generate(engine)
+    step()
+    engine.load_weights(needed)
+    generate(engine)
+
+
+@pytest.mark.parametrize(
+    ("options", "changed"),
+    [
+        ({"target_modules": ["q_proj"]}, "qkv_proj.weight"),
+        ({"target_modules": ["o_proj"]}, "o_proj.weight"),
+        ({"modules_to_save": ["input_layernorm"]}, ("qkv_proj.weight", "input_layernorm.weight")),
+    ],
+)
+def test_a_merged_sync_needs_the_weights_under_the_adapter(guard, options, changed):
+    names = joined(model := llama(attention_bias=True))
+    needed = {name for name in names if name.endswith(changed)}
+    assert_sync_needs(guard, with_lora(model, **options), names, needed)
+
+
+def test_a_sync_with_the_adapter_needs_no_weights_under_it(guard):
+    engine = holding(joined(llama()))
+    watch(guard, with_lora(llama()), engine)()
+    engine.load_weights(["model.norm.weight"])
+    engine.add_lora(adapter(1))
+    generate(engine, adapter(1))
+    assert "sync actor rollout" in guard.transitions
+
+
+def test_a_sync_of_a_vision_language_model_needs_what_is_trained(guard):
+    transformers = pytest.importorskip("transformers")
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        image_size=32,
+    )
+    config = transformers.LlavaConfig(vision_config=vision, text_config=llama().config)
+    actor = transformers.LlavaForConditionalGeneration(config)
+    actor.model.vision_tower.requires_grad_(False)
+    needed = joined(llama(), "language_model.") | {"multi_modal_projector.linear_1.weight"}
+    frozen = {"vision_tower.vision_model.encoder.layers.0.self_attn.qkv_proj.weight"}
+    assert_sync_needs(guard, actor, needed | frozen, needed)
+
+
+def test_a_sync_needs_no_buffer_and_no_tower_that_the_actor_lacks(guard):
+    needed = joined(actor := llama(), "language_model.")
+    actor.model.layers[0].mlp.register_buffer("correction", torch.zeros(1))
+    others = {"visual.proj.weight", "language_model.model.layers.0.mlp.router.correction"}
+    assert_sync_needs(guard, actor, needed | others, needed)

@@ -1,7 +1,7 @@
 """Decides whether a trainer's calls of an engine's loader add up to a sync."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from .._engines.access import is_ray_reference
@@ -9,6 +9,7 @@ from .._engines.insides import Contents, plain
 from .._engines.sglang import failure_in
 from .._torch.module_parts import ModuleParts, backbone
 from .engine_calls import FAILED
+from .engine_names import trained_among
 
 # A call's result, whether it loads an adapter, and its tensors' names if they could be read.
 _Load = tuple[Any, bool, frozenset[str]]
@@ -108,10 +109,14 @@ class Loads:
         return names if all(it in held.parameters or it in held.buffers for it in names) else None
 
     def _unloaded(self) -> set[str]:
-        """A parameter may be left out if it still has its values, and the actor's is frozen."""
+        """A parameter may be left out if it still has its values, and training leaves it alone."""
         skipped = set() if self._loaded is None else self._parameters() - self._loaded
         actor = self._actor() if skipped else None
-        return self._dropped | (_trained_among(skipped, actor) if actor else set())
+        if actor is None:
+            return set(self._dropped)
+        merges = not (self.has_adapter or self.serves_adapter)
+        trained = trained_among(self._parameters(), backbone(actor.core), merges)
+        return self._dropped | (skipped & trained)
 
 
 def outcome(result: Any, waits: bool) -> Any:
@@ -125,22 +130,3 @@ def outcome(result: Any, waits: bool) -> Any:
         return None
     except ray.exceptions.RayError:
         return FAILED
-
-
-def _trained_among(names: Collection[str], actor: ModuleParts) -> set[str]:
-    """The engine joins and renames tensors, so each goes by the nearest module that the actor has."""
-    model = backbone(actor.core)
-    is_trained: dict[str, bool] = {}
-    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
-    for name, tensor in tensors:
-        for path in _paths(plain(name)):
-            is_trained[path] = is_trained.get(path, True) and tensor.requires_grad
-    return {
-        name for name in names if next(is_trained[it] for it in _paths(name) if it in is_trained)
-    }
-
-
-def _paths(name: str) -> list[str]:
-    """From the name itself up to the root, which is empty."""
-    words = name.split(".")
-    return [".".join(words[:count]) for count in range(len(words), -1, -1)]

@@ -17,6 +17,7 @@ from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedM
 
 import shardlock
 from shardlock import InputError, errors
+from shardlock._guard.engine_names import trained_among
 
 # Room for the engine, or for the actor's training, but not for both.
 TIGHT = "5MiB"
@@ -154,6 +155,9 @@ def test_a_mixture_of_experts_is_as_if_freshly_loaded(family):
         guard.watch_engine("rollout", engine, serves="actor", dummy=True)
         model_of(engine).load_weights(load_file(f"{path}/model.safetensors").items())
         engine.generate([])
+    names = dict(model_of(engine).named_parameters())
+    frozen = names.keys() - trained_among(names, actor, merges=True)
+    assert all(name.endswith(("e_score_correction_bias", "_scale")) for name in frozen)
 
 
 def test_a_sharded_mixture_with_an_adapter_is_as_its_merged_checkpoint():
