@@ -65,6 +65,23 @@ def without_sync(case):
     return run
 
 
+def with_adapter(sleep_level):
+    options = f"--tuner_type lora --vllm_enable_lora true --sleep_level {sleep_level}"
+    return run("grpo", COLOCATED, options)
+
+
+def with_first_adapter_only():
+    """Every request names the adapter, and vLLM keeps the one that it has under that number."""
+    sends = [RolloutTrainerMixin._move_adapter_to_vllm]
+
+    def send_once(trainer):
+        if sends:
+            sends.pop()(trainer)
+
+    with mock.patch.object(RolloutTrainerMixin, "_move_adapter_to_vllm", send_once):
+        return with_adapter(1)
+
+
 def allow_cpu():
     for call in ("memory_reserved", "memory_allocated", "empty_cache", "ipc_collect"):
         setattr(torch.cpu, call, lambda *_: 0)
@@ -85,12 +102,14 @@ def allow_cpu():
 CASES = {
     "grpo": lambda: run("grpo", COLOCATED, COMMANDS["reward"], OFFLOAD, "--sleep_level 1"),
     "grpo-lora": lambda: run("grpo", COLOCATED, "--tuner_type lora --sleep_level 2"),
+    "grpo-adapter": lambda: with_adapter(2),
     "grpo-fsdp2": lambda: run("grpo", COLOCATED, FSDP2, OFFLOAD, "--sleep_level 1"),
     "gkd": lambda: run("gkd", COLOCATED, "--offload_teacher_model true"),
     "gkd-fsdp2": lambda: run("gkd", COLOCATED, FSDP2),
     "ppo": lambda: run("ppo"),
     "server": with_server,
     "skipped-sync": without_sync(lambda: run("grpo", COLOCATED)),
+    "skipped-adapter": with_first_adapter_only,
     "server-skipped-sync": without_sync(with_server),
 }
 

@@ -20,6 +20,7 @@ USUAL = {"actor", "ref", "rollout"}
 WATCHED = {
     "grpo": USUAL | {"reward1"},
     "grpo-lora": {"actor", "rollout"},
+    "grpo-adapter": {"actor", "rollout"},
     "grpo-fsdp2": USUAL,
     "gkd": {"actor", "teacher", "rollout"},
     "gkd-fsdp2": {"actor", "teacher", "rollout"},
@@ -27,10 +28,10 @@ WATCHED = {
     "server": USUAL,
 }
 SOUND = {
-    1: ["grpo", "grpo-lora", "gkd", "ppo", "server"],
+    1: ["grpo", "grpo-lora", "grpo-adapter", "gkd", "ppo", "server"],
     2: ["grpo", "grpo-fsdp2", "gkd-fsdp2", "ppo"],
 }
-FAULTY = {1: ["skipped-sync", "server-skipped-sync"], 2: ["skipped-sync"]}
+FAULTY = {1: ["skipped-sync", "skipped-adapter", "server-skipped-sync"], 2: ["skipped-sync"]}
 
 
 @functools.cache
