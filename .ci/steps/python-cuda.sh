@@ -18,6 +18,7 @@ over_double=$CARGO_TARGET_DIR/debug/over-double
 "$PYTHON" -m pip install --quiet --root-user-action ignore --target "$PYTHONPATH" ./embed/python
 "$PYTHON" -m pip install --quiet --root-user-action ignore --target "$PYTHONPATH" --no-deps --no-compile torchao==0.18.0
 cp -r embed/python/{tests,benches,pyproject.toml} "$scratch"
+export SHARDLOCK_CHECKOUT=$PWD
 cd "$scratch"
 
 # run_tests PYTHON GPUS [ARGUMENT...]

@@ -45,7 +45,7 @@ for source in wheels/*-abi3-*.whl "git+file://$root#subdirectory=embed/python"; 
 done
 
 "$tools/bin/pip" install --quiet --target installed wheels/*.whl
-export PYTHONPATH=$scratch/installed
+export PYTHONPATH=$scratch/installed SHARDLOCK_CHECKOUT=$root
 # Tests that need these would only be skipped.
 "$tools/bin/python" -c 'import datasets, peft, shardlock.trl, torchao, trl.generation.vllm_generation'
 "$tools/bin/python" -m pytest --quiet -p no:cacheprovider

@@ -1,6 +1,7 @@
 """What a Python user is told can be acted on in Python."""
 
 import inspect
+import os
 import re
 import warnings
 from pathlib import Path
@@ -14,7 +15,8 @@ from shardlock import InputError, errors
 from shardlock._job import Job, Model
 from shardlock._wording import ADVICE, in_python
 
-SOURCE = Path(__file__).parents[3] / "core/src"
+# CI runs a copy of these tests outside the checkout.
+SOURCE = Path(os.environ.get("SHARDLOCK_CHECKOUT", Path(__file__).parent / "../../.."), "core/src")
 RULES = sorted(kind.rule for kind in shardlock.Violation.__subclasses__())
 JOB = Job(models=[Model("it", "rollout", serves="policy")])
 # Arguments of other people's functions.
