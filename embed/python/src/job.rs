@@ -58,7 +58,8 @@ impl JobArgument {
         // An engine may come before its actor.
         for (model, resolved) in self.models.iter().zip(&mut spec.models) {
             let Some(served) = &model.serves else { continue };
-            let known = || suggest(served, names.models());
+            let actors = self.models.iter().filter(|model| model.role == Role::Actor.name());
+            let known = || suggest(served, actors.map(|actor| actor.name.as_str()));
             let unknown = |_| model.error(&format!("it serves `{served}`; {}", known()));
             resolved.serves = Some(names.parse_target(served).map_err(unknown)?.model);
         }
@@ -103,7 +104,9 @@ impl ModelArgument {
 }
 
 fn role(name: &str) -> Result<Role, String> {
-    let known = || suggest(name, Role::ALL.iter().map(|role| role.name()));
+    // An engine is given its role by the package.
+    let of_models = Role::ALL.iter().filter(|role| **role != Role::Rollout);
+    let known = || suggest(name, of_models.map(|role| role.name()));
     Role::from_name(name).ok_or_else(|| format!("`{name}` is not a role; {}", known()))
 }
 
