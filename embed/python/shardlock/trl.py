@@ -32,6 +32,7 @@ class Guard(guard.Guard):
     _finds_everything = True
     _trainer: Callable[[], Any] | None = None
     _is_starting = True  # Until one of its models has run.
+    _is_training = False  # The trainer's own `is_in_train` stays set after an exception.
 
     def install(self) -> "Self":
         super().install()
@@ -63,14 +64,14 @@ class Guard(guard.Guard):
         return self._trainer is not None and self._trainer() is trainer
 
     def _meet(self, trainer: Any) -> None:
-        if self._trainer is not None and not self._make_way(self._trainer()):
+        if self._trainer is not None and not self._make_way():
             self._pass_over(trainer)
         elif _is_modelled(trainer.accelerator):
             self._adopt(trainer)
         else:
             self._refuse(trainer, "the guard does not model DeepSpeed or FSDP1; use FSDP2 or DDP")
 
-    def _make_way(self, last_trainer: Any) -> bool:
+    def _make_way(self) -> bool:
         """Whether it has stopped watching the last trainer, so that a new one can be watched."""
         return False
 
@@ -85,12 +86,20 @@ class Guard(guard.Guard):
         self._trainer, self._is_starting = weakly(trainer), True
         self._seen: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._names: dict[str, str] = {}  # By the path at which each model was found.
-        for method in ("train", "evaluate"):
-            self._patches.wrap(type(trainer), method, self._explained)
+        self._patches.wrap(type(trainer), "train", self._train)
+        self._patches.wrap(type(trainer), "evaluate", self._explained)
         self._patches.wrap(type(trainer), "_load_best_model", self._load)
         # A run that resumes loads the weights earlier, perhaps before it has an optimizer.
         self._patches.wrap(type(trainer), "_load_optimizer_and_scheduler", self._load)
         self._look(trainer, vars(trainer))
+
+    def _train(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        was_training = self._is_training
+        self._is_training |= self._is_ours(trainer)
+        try:
+            return self._explained(original, trainer, *args, **kwargs)
+        finally:
+            self._is_training = was_training
 
     def _load(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(trainer, *args, **kwargs)

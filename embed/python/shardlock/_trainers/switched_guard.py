@@ -10,9 +10,9 @@ class SwitchedGuard(trl.Guard):
         """For the trainer whose construction was under way when the guard was installed."""
         self._meet(trainer)
 
-    def _make_way(self, last_trainer: Any) -> bool:
+    def _make_way(self) -> bool:
         """A script may train in stages, so the newest trainer is the one to watch."""
-        if getattr(last_trainer, "is_in_train", False):
+        if self._is_training:
             return False
         self._say("there is a new trainer, so the last one is watched no longer")
         self._unwatch_all()
