@@ -30,6 +30,12 @@ _PHRASES = {
     "runs `forward`": "runs forward passes",
 }
 
+_UNDER_SWITCH = {
+    ", or raise `max_lag=`": "",
+    "`gpu_memory=`": "`SHARDLOCK_GPU_MEMORY`",
+    "`guard.": "`shardlock.Guard.installed.",
+}
+
 _SYNC = (
     "load the weights of `{actor}` into the engine {when}; if they get there by a way that the "
     'guard cannot see, call `guard.declare("sync {actor} {name}")` once they have'
@@ -248,3 +254,10 @@ def in_python(refusal: tuple[str, str, str], job: Job, is_guard: bool) -> tuple[
     name = named[1] if named else "NAME"
     actor = next((model.serves for model in job.models if model.name == name), None)
     return rule, message, text.format(name=name, actor=actor)
+
+
+def under_switch(advice: str, rule: str) -> str:
+    """For a user who has set `SHARDLOCK_GUARD`, and so has no `guard` and passes no arguments."""
+    for phrase, plain in _UNDER_SWITCH.items():
+        advice = advice.replace(phrase, plain)
+    return f"{advice}; `SHARDLOCK_WARN={rule}` makes this a warning"

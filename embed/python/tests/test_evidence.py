@@ -1,5 +1,7 @@
 """The times and peaks that a guarded run records, and what the guard and `replay` make of them."""
 
+import gc
+
 import pytest
 import torch
 from cuda_tools import GIB, MIB, Allocation, Slab, free_bytes
@@ -130,7 +132,9 @@ def test_the_trainers_own_peaks_are_as_they_would_be_with_no_guard(tmp_path):
 def test_the_budget_counts_working_memory_once_it_has_been_seen():
     torch.zeros(1, device="cuda")
     total = torch.cuda.mem_get_info()[1]
-    with shardlock.Guard(gpu_memory=torch.cuda.memory_allocated() + 400 * MIB) as guard:
+    gc.collect()
+    unwatched = torch.cuda.memory_allocated()  # Such as cuBLAS's workspace, from an earlier test.
+    with shardlock.Guard(gpu_memory=unwatched + 400 * MIB) as guard:
         actor, ref, optimizer = models(guard, 64 * MIB)
         actor.working = 300 * MIB
         actor.cuda()
@@ -138,9 +142,8 @@ def test_the_budget_counts_working_memory_once_it_has_been_seen():
         for _ in range(2):
             update(actor, optimizer)
         ref.cuda()
-        with pytest.raises(
-            errors.GpuOverBudget, match="(?s)236.0 MiB more.*take `ref` off the GPU"
-        ):
+        more = f"{236 + unwatched / MIB:.1f} MiB more"
+        with pytest.raises(errors.GpuOverBudget, match=f"(?s){more}.*take `ref` off the GPU"):
             update(actor, optimizer)
     del other_job
 

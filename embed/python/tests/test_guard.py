@@ -481,3 +481,34 @@ def test_what_cannot_be_read_is_refused(guard):
         guard.watch("ref", nn.LazyLinear(1))
     with pytest.raises(InputError, match="TorchScript"):
         guard.watch("ref", torch.jit.trace(Toy(), IDS))
+
+
+def test_emptying_a_trained_model_loses_its_updates(guard):
+    model = Toy()
+    guard.watch("actor", model)
+    model.to_empty(device="cpu")
+    train(model, torch.optim.SGD(model.parameters()))
+    with pytest.raises(errors.LostUpdate):
+        model.to_empty(device="cpu")
+
+
+def test_a_copy_of_a_watched_engine_acts_on_itself_and_is_not_watched(guard):
+    actor, engine = Toy(), Engine(Toy())
+    guard.watch("actor", actor)
+    guard.watch_engine("rollout", engine, serves="actor")
+    twin = copy.deepcopy(engine)
+    twin.sleep()
+    assert twin.is_sleeping() and not engine.is_sleeping()
+    assert guard.transitions[-1] == "start rollout"
+
+
+def test_an_engine_whose_requests_cannot_be_seen_gets_a_warning(guard):
+    actor, engine = Toy(), Engine(Toy())
+    engine.generate = None
+    guard.watch("actor", actor)
+    with pytest.warns(errors.UnwatchedWarning, match="generate rollout"):
+        guard.watch_engine("rollout", engine, serves="actor")
+    guard.declare("generate rollout")
+    train(actor, torch.optim.SGD(actor.parameters()))
+    with pytest.raises(errors.StaleRollout):
+        guard.declare("generate rollout")

@@ -133,6 +133,31 @@ def test_each_stage_of_a_script_is_watched(guard, make, tmp_path, recwarn):
     assert "one trainer at a time" in unwatched(recwarn)[0]
 
 
+def test_a_trainer_is_watched_after_the_last_one_has_raised(guard, make, recwarn):
+    class Interrupt(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    first = make(callbacks=[Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        first.train()
+    make().train()
+    assert guard.transitions.count("step actor") == 1 + 2 and not unwatched(recwarn)
+
+
+def test_advice_names_what_the_user_of_the_switch_can_reach(guard, make):
+    trainer = make()
+    engine = Engine(llama())
+    guard.watch_engine("rollout", engine, serves="actor")
+    engine.generate(torch.tensor([[1]]))
+    trainer.train()
+    with pytest.raises(errors.StaleRollout) as caught:
+        engine.generate(torch.tensor([[1]]))
+    text = str(caught.value)
+    assert "`SHARDLOCK_WARN=stale-rollout`" in text and "`shardlock.Guard.installed." in text
+    assert "max_lag=" not in text
+
+
 def test_a_trainer_made_in_the_middle_of_a_run_does_not_take_over(guard, make, recwarn):
     class Inner(transformers.TrainerCallback):
         def on_step_begin(self, *_, **__):

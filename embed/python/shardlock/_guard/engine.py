@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from .._engines.engine import Engine
 from .._engines.names import list_names
@@ -17,6 +17,8 @@ from .patches import Patches
 
 class WatchedEngine(ABC):
     """What every kind of engine does. A subclass says which of its calls does what."""
+
+    generating_calls: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,

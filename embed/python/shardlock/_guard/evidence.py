@@ -7,6 +7,7 @@ only once its backward begins, and both count as `backward`.
 """
 
 import warnings
+from collections.abc import Callable
 from time import perf_counter
 
 from .._interlock import Interlock
@@ -18,7 +19,8 @@ _WORK = (*_MEASURED, "validate", "save", "resume", "reload")
 
 
 class Evidence:
-    def __init__(self, interlock: Interlock) -> None:
+    def __init__(self, interlock: Interlock, is_on_cuda: Callable[[], bool]) -> None:
+        self._is_on_cuda = is_on_cuda
         self._interlock, self._machine = interlock, interlock.machine
         # The work that is running, as far as can be told.
         self._work: str | None = None
@@ -100,7 +102,7 @@ class Evidence:
     def _read(self) -> gauge.Reading | None:
         is_wanted = self._interlock.has_journal or self._interlock.job.gpu_memory is not None
         try:
-            return gauge.read() if is_wanted and self._can_read else None
+            return gauge.read() if is_wanted and self._can_read and self._is_on_cuda() else None
         except RuntimeError as error:  # A pluggable allocator has no statistics, for one.
             self._can_read = False
             warnings.warn(f"shardlock measures no more GPU memory: {error}", stacklevel=2)

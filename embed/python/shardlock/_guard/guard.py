@@ -65,8 +65,11 @@ class Guard:
         announce: bool = False,
     ) -> None:
         job = Job(gpu_memory=budget("gpu_memory", gpu_memory))
-        self._judge = Judge(job, warn, timeout, self._notice_departures)
-        self._card, self._roster, self._patches = Card(device), Roster(self._judge), Patches()
+        self._card = card = Card(device)
+        self._judge = Judge(
+            job, warn, timeout, self._notice_departures, lambda: card.kind == "cuda"
+        )
+        self._roster, self._patches = Roster(self._judge), Patches()
         self._calls = calls = TorchCalls(self._judge, self._card, self._roster, self._patches)
         self._optimizers = calls.optimizers
         self._explained, self._follow_all = calls.explained, calls.follow_all
@@ -201,6 +204,9 @@ class Guard:
         self._add_engine(spec, watched, patches, engine)
         self._follow_all()
         watched.start(dummy)
+        if not any(getattr(engine, call, None) for call in watched.generating_calls):
+            reason = f'it has no `generate`, so call `guard.declare("generate {name}")` before each'
+            self._cannot_watch(f"the requests to `{name}`", reason)
 
     def declare(self, transition: str) -> None:
         """Tells of something that the guard cannot see, such as "sync actor rollout" over NCCL."""

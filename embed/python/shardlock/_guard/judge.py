@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from .._interlock import BY_RULE, Interlock, StrPath
 from .._job import Job
 from .._torch.ranks import Ranks
+from .._wording import under_switch
 from ..errors import InputError, RanksDiverge, Violation, ViolationWarning
 from . import exhaustion
 from .evidence import Evidence
@@ -20,6 +21,7 @@ class Judge(Interlock):
         warn: bool | Collection[str],
         timeout_seconds: float,
         notice_departures: Callable[[], None],
+        is_on_cuda: Callable[[], bool] = lambda: False,
     ) -> None:
         super().__init__(job)
         self.violations: dict[tuple[str, str], Violation] = {}
@@ -27,7 +29,8 @@ class Judge(Interlock):
         self._tolerated = _rules(warn)
         self._ranks: Ranks | None = None
         self._has_diverged = False
-        self._evidence = Evidence(self)
+        self._evidence = Evidence(self, is_on_cuda)
+        self.is_switched = False  # `SHARDLOCK_GUARD` has made it, so its user passed no arguments.
 
     def open_journal(self, path: StrPath, rank: int, ranks: int) -> None:
         super().open_journal(path, rank, ranks)
@@ -83,6 +86,8 @@ class Judge(Interlock):
 
     def report(self, violation: Violation) -> None:
         """Raises or warns. It writes nothing to the journal."""
+        if self.is_switched:
+            violation.advice = under_switch(violation.advice, violation.rule)
         key = (violation.rule, violation.transition)
         is_new = key not in self.violations
         self.violations.setdefault(key, violation)

@@ -87,6 +87,11 @@ class WatchedModel:
         elif self._card.kind != "cpu":
             self._judge.permit(self._move(self.name, destination == self._card.kind))
 
+    def before_emptying(self) -> None:
+        """Loaders also empty a model that has storage, but only before it is trained."""
+        if self._is_trained:
+            self.before_move("meta")
+
     def before_sharding(self, shards: int, streamed: bool) -> None:
         """`fully_shard` takes a unit at a time, and the first stands for them all."""
         if not self.is_changing:

@@ -1,6 +1,8 @@
 """Wraps other people's functions, and puts them back."""
 
+import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +25,10 @@ class Patches:
         key = id(owner), name, purpose
         if not hasattr(owner, name) or (key in self._wrapped and self._wrapped[key]() is owner):
             return
-        wrapper: Any = self._wrapper(getattr(owner, name), around)
+        original = getattr(owner, name)
+        wrapper: Any = self._wrapper(original, around)
+        if inspect.ismethod(original) and not isinstance(owner, type):
+            wrapper = _WrappedMethod(wrapper, original)
         wrapper._replaced = vars(owner).get(name, _ABSENT)
         setattr(owner, name, wrapper)
         self._wrapped[key] = weakly(owner)
@@ -58,6 +63,20 @@ class Patches:
             return original(*args, **kwargs)
 
         return wrapper
+
+
+class _WrappedMethod:
+    """A deep copy of its object gets the plain method. A function would still act on the original."""
+
+    def __init__(self, wrapper: Callable[..., Any], original: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original)
+        self._wrapper, self._original = wrapper, original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
+        return copy.deepcopy(self._original, memo)
 
 
 def _unwrap(find_owner: Callable[[], Any], name: str, find_wrapper: Callable[[], Any]) -> None:

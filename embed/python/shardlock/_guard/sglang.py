@@ -14,6 +14,8 @@ _GRAPHS = "cuda_graph"
 
 
 class WatchedSglang(WatchedEngine):
+    generating_calls = ("generate", "async_generate", "generate_request")
+
     def install(self, patches: Patches) -> None:
         # These change as a call begins, so that a second one is stopped while the first is awaited.
         self._released: set[str] = set()
@@ -23,9 +25,7 @@ class WatchedSglang(WatchedEngine):
         calls: dict[str, Before] = {
             "release_memory_occupation": self._release,
             "resume_memory_occupation": self._resume,
-            "generate": self._generate,
-            "async_generate": self._generate,
-            "generate_request": self._generate,
+            **dict.fromkeys(self.generating_calls, self._generate),
             "flush_cache": self._reset_cache,
             "begin_weight_update": lambda _: self._note_update(is_open=True),
             "end_weight_update": lambda _: self._note_update(is_open=False),

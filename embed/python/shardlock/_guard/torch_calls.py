@@ -91,6 +91,8 @@ class TorchCalls:
                 self._card.notice(destination)
                 self.follow_all()
                 for model in models:
+                    if method == "to_empty":
+                        model.before_emptying()
                     model.before_move(destination)
             result = self.explained(original, module, *args, **kwargs)
             for model in models:

@@ -15,6 +15,8 @@ from .vllm_adapters import Adapters, is_request
 
 
 class WatchedVllm(WatchedEngine):
+    generating_calls = ("generate", "chat", "enqueue", "enqueue_chat", "add_request")
+
     def install(self, patches: Patches) -> None:
         # Whose weights `update_weights` writes, and how the last update of each has finished.
         self._target = "model"
@@ -44,11 +46,7 @@ class WatchedVllm(WatchedEngine):
             "sleep": self._sleep,
             "wake_up": self._wake,
             "release_kv_cache_memory": lambda _: self._sleep_to(1, awake=["weights"]),
-            "generate": self._generate,
-            "chat": self._generate,
-            "enqueue": self._generate,
-            "enqueue_chat": self._generate,
-            "add_request": self._generate,
+            **dict.fromkeys(self.generating_calls, self._generate),
             "reset_prefix_cache": self._reset_cache,
             "collective_rpc": self._call_workers,
         }

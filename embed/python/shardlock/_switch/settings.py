@@ -45,6 +45,7 @@ class Settings:
             timeout=self.timeout_seconds,
             announce=True,
         )
+        guard._judge.is_switched = True
         guard.install()
         attendance.attend()
         return guard
