@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
-from toys import Engine, Toy, llama, same
+from toys import Engine, Toy, llama, same, with_lora
 
 import shardlock
 from shardlock import InputError, errors
@@ -103,6 +103,67 @@ def test_an_adapter_that_comes_or_goes_after_the_engine_is_followed():
         with lock.forward("actor"):
             torch.testing.assert_close(served_logits, model(ids).logits)
     assert not same(engine.model, llama())
+
+
+def scale_down(model):
+    for layer in model.modules():
+        if hasattr(type(layer), "scale_layer"):
+            layer.scale_layer(0.5)
+
+
+def assert_serves(lock, engine, model):
+    ids = torch.tensor([[1, 2, 3]])
+    with lock.validate("rollout"):
+        served_logits = engine.model(ids).logits
+    with lock.save("actor"):
+        torch.testing.assert_close(served_logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.parametrize(
+    ("change", "options"),
+    [
+        (lambda it: it.base_model.set_adapter(["default", "sft"]), {}),
+        (lambda it: it.set_adapter("sft"), {"modules_to_save": ["norm"]}),
+        (lambda it: it.base_model.disable_adapter_layers(), {"modules_to_save": ["norm"]}),
+        (scale_down, {}),
+    ],
+)
+def test_an_engine_gets_the_adapters_that_the_actor_computes_with(change, options, is_merged):
+    model = with_lora(llama(), "sft", target_modules=["v_proj"], **options)
+    for name, parameter in model.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data.normal_()
+    lock = served(model, engine := Engine(llama(1)))
+    if is_merged:
+        model.merge_adapter()
+    assert_serves(lock, engine, model)
+    change(model)
+    assert_serves(lock, engine, model)
+
+
+def test_a_second_active_adapter_that_cannot_be_merged_is_refused():
+    peft = pytest.importorskip("peft")
+    model = with_lora(llama())
+    model.add_adapter("dora", peft.LoraConfig(r=2, target_modules=["v_proj"], use_dora=True))
+    sync(lock := served(model, Engine(llama(1))))
+    model.base_model.set_adapter(["default", "dora"])
+    with pytest.raises(InputError, match="only plain LoRA"):
+        sync(lock)
+
+
+def test_an_adapter_that_a_forward_block_left_active_is_not_served():
+    model = with_lora(llama(), "ref", target_modules=["v_proj"])
+    lock = served(model, engine := Engine(llama(1)))
+    with lock.forward("actor", adapter="ref"):
+        model.set_adapter("ref")
+    with pytest.warns(RuntimeWarning, match="gets the adapter `default`"):
+        sync(lock)
+    model.set_adapter("default")
+    assert_serves(lock, engine, model)
+    assert engine.calls.count("load") == 1
+    model.set_adapter("ref")
+    assert_serves(lock, engine, model)
 
 
 def test_virtual_tokens_are_refused():

@@ -24,6 +24,10 @@ _LATE_VALUES = (
     "`{name}` has been updated on this batch, so these values must not go into the advantages. "
     'If the pass only reports on it, use `validate("{name}")`.'
 )
+_LEFTOVER_ADAPTER = (
+    "`{name}` has not been switched back since a `forward(adapter=)` block, so its engine gets "
+    "the adapter `{own}`, which is not what `{name}` computes with now. Switch back in that block."
+)
 
 
 class Blocks:
@@ -94,6 +98,8 @@ class Blocks:
                 work = f"validate {name}"
             with self._run(work, model.spec, "forward", agreed):
                 yield
+            if adapter:
+                model.parts.note_leftover_adapter()
 
     def _takes_values_late(self, work: str, model: Resident) -> bool:
         """This only warns, because trainers written for release 0.1 have such passes in `forward`."""
@@ -200,6 +206,9 @@ class Blocks:
     def _sync_if_behind(self, rollout: Rollout) -> None:
         actor = self._mover.model(str(rollout.spec.serves))
         sync = f"sync {actor.name} {rollout.spec.name}"
+        if actor.parts.leftover_adapter:
+            message = _LEFTOVER_ADAPTER.format(name=actor.name, own=actor.parts.own_adapter)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
         if self._interlock.machine.is_current(rollout.spec.name):
             [is_rewritten] = self._ranks.agree(sync, [actor.count_rewrites() != rollout.rewrites])
             if not is_rewritten:

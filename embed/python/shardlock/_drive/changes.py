@@ -14,6 +14,9 @@ def notice_changes(interlock: Interlock, ranks: Ranks, mover: Mover) -> None:
             model.survey()
             setup.agree_on_sizes(ranks, f"sizes of {model.name}", model.spec)
         mover.replan()
+    for parts in (model.parts for model in models):
+        if parts.leftover_adapter and parts.leftover_adapter != parts.active_adapter():
+            parts.leftover_adapter = None
     for buffer in (buffer for model in models for buffer in model.host_buffers.values()):
         buffer.stranded.reconcile()
     mover.stranded.revise(may_have_grown=False)

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._engines.insides import Contents
 from .._engines.names import family
-from .._torch.module_parts import ModuleParts, Slot, backbone
+from .._torch.module_parts import ModuleParts, Slot, backbone, merged_adapters
 from .._torch.tensors import by_storage, whole_bytes
 from ..errors import InputError
 from .checkpoint_names import as_saved, served_modules
@@ -30,7 +30,11 @@ class _Buffer(NamedTuple):
 
 class Export:
     def __init__(self, parts: ModuleParts, held: Contents | None, has_own_loader: bool) -> None:
-        self._adapter = _served_adapter(parts)
+        _refuse_virtual_tokens(parts)
+        self._served = {layer: parts.served_adapters(layer) for layer in parts.adapter_layers}
+        adapters = {name for it in self._served for name in self._involved(it)}
+        if self._served and parts.own_adapter:
+            adapters.add(parts.own_adapter)
         self._sources: dict[str, Slot | _Buffer] = {}
         self._lora: dict[str, Any] = {}
         self._model = backbone(parts.core)
@@ -48,21 +52,22 @@ class Export:
             if buffer is not None and key not in module._non_persistent_buffers_set
         ]
         sources: list[Slot | _Buffer] = [*parts.slots, *buffers]
+        self._served_at = {paths[it]: names for it, names in self._served.items() if it in paths}
         for slot in sources:
             if slot.module in paths:
                 self._add(f"{paths[slot.module]}.{slot.key}".lstrip(".").split("."), slot, parts)
         for module, path in paths.items():
-            if self._adapter in vars(module).get("r", ()):
+            if module in self._served and not adapters.isdisjoint(vars(module).get("r", ())):
                 self._lora[_plain([*path.split("."), "weight"])] = module
         # PEFT keys whatever else it trains, such as single tokens, by the adapter's name too.
-        has_more = any(f".{self._adapter}." in f"{name}." for name in self._sources)
+        has_more = any(f".{it}." in f"{name}." for name in self._sources for it in adapters)
         is_lora = self._lora and not has_more and all(map(self._can_merge, self._lora))
-        if self._adapter and not is_lora:
+        if adapters and not is_lora:
             raise InputError(
                 f"only plain LoRA on unquantised layers can be merged for an engine, and the "
                 f"adapter of `{parts.name}` is something else; guard a loop with its own sync"
             )
-        for tie in parts.ties() if self._adapter else ():
+        for tie in parts.ties() if adapters else ():
             names = [_plain([*paths[s.module].split("."), s.key]) for s in tie if s.module in paths]
             names = [name for name in names if name in self._sources]
             if len(set(map(self._ingredients, names))) > 1:
@@ -116,9 +121,19 @@ class Export:
     def _merged(self, name: str, card: torch.device) -> Tensor:
         tensor = _dequantised(name, _whole(self._sources[name].get().detach(), card))
         layer = self._lora.get(name)
-        if layer is None or self._adapter in layer.merged_adapters:
+        if layer is None:
             return tensor
-        return tensor + _whole(layer.get_delta_weight(self._adapter), card).to(tensor.dtype)
+        for adapter in self._involved(layer):
+            # PEFT takes a merged adapter out again in the first pass after it is disabled.
+            is_served = adapter in self._served[layer]
+            if adapter in layer.r and is_served != (adapter in layer.merged_adapters):
+                delta = _whole(layer.get_delta_weight(adapter), card).to(tensor.dtype)
+                tensor = tensor + delta if is_served else tensor - delta
+        return tensor
+
+    def _involved(self, layer: Any) -> list[str]:
+        """The adapters that are to be in a layer's weight, and those that are in it now."""
+        return list(dict.fromkeys([*self._served[layer], *merged_adapters(layer)]))
 
     def _plan_conversions(self) -> set[str]:
         """Finds the families of tensors that a checkpoint has in another form, by a dry run.
@@ -149,37 +164,33 @@ class Export:
         if "modules_to_save" in words:
             # The trained copy takes the place of the original.
             at = words.index("modules_to_save")
-            if words[at + 1] == self._adapter:
+            if self._served_at.get(".".join(words[:at])) == [words[at + 1]]:
                 self._sources[_plain(words[:at] + words[at + 2 :])] = slot
         elif not (parts.adapter_names() and any(word.startswith("lora_") for word in words)):
             self._sources.setdefault(_plain(words), slot)
 
     def _ingredients(self, name: str) -> frozenset[int]:
         """The storages from which the engine's tensor is made."""
-        named = self._lora[name].named_parameters() if name in self._lora else ()
-        factors = [factor for path, factor in named if self._adapter in path.split(".")]
+        layer = self._lora.get(name)
+        named = () if layer is None else layer.named_parameters()
+        factors = [it for path, it in named if set(path.split(".")) & set(self._served[layer])]
         return frozenset(by_storage([self._sources[name].get(), *factors]))
 
     def _can_merge(self, name: str) -> bool:
         layer, slot = self._lora[name], self._sources.get(name)
-        is_plain = self._adapter not in layer.lora_variant and not layer.lora_bias[self._adapter]
+        involved = self._involved(layer)
+        is_plain = not any(it in layer.lora_variant or layer.lora_bias.get(it) for it in involved)
         packages = {kind.__module__.split(".")[0] for kind in type(slot and slot.get()).__mro__}
         return is_plain and slot is not None and packages <= {"torch", "shardlock", "builtins"}
 
 
-def _served_adapter(parts: ModuleParts) -> str | None:
-    """Adapters may have been added to the model, or merged and unloaded, since it was added."""
+def _refuse_virtual_tokens(parts: ModuleParts) -> None:
     configs = (it for entry in parts.entries for it in getattr(entry, "peft_config", {}).values())
     if any(config.is_prompt_learning for config in configs):
         raise InputError(
             f"`{parts.name}` learns virtual tokens, which cannot be merged for an engine; guard a "
             "loop with its own sync"
         )
-    layers = (it for it in parts.core.modules() if hasattr(type(it), "adapter_layer_names"))
-    layer: Any = next(layers, None)
-    if layer is None:
-        return None
-    return parts.own_adapter if parts.adapters else next(iter(layer.active_adapters), None)
 
 
 def _has_all(paths: dict[nn.Module, str], names: set[str]) -> bool:

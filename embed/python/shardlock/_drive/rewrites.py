@@ -43,6 +43,7 @@ class Rewrites:
             layouts = [(it.dtype, it.shape, it.stride(), it.storage_offset()) for it in plain]
             storages = [piece.untyped_storage() for piece in plain]
         try:
-            return versions(parameters), layouts, digests(storages, gpu=self._link.card)
+            contents = digests(storages, gpu=self._link.card)
         except torch.OutOfMemoryError:  # An engine has filled it, so the host does its own.
-            return versions(parameters), layouts, digests(storages)
+            contents = digests(storages)
+        return versions(parameters), layouts, contents, self._parts.adapter_settings()

@@ -31,7 +31,7 @@ class Rollout:
             _require_comparable(engine)
         self._verifies = verify
         self._sent: fingerprints.Fingerprints = {}
-        self._slots = actor.slots
+        self._slots, self._settings = actor.slots, actor.adapter_settings()
         self._export = Export(actor, engine.contents, has_own_loader=loader is None)
         if loader is None and (absent := self._export.absent(engine.checkpoint_names())):
             raise InputError(
@@ -44,10 +44,11 @@ class Rollout:
 
     @property
     def export(self) -> Export:
-        """It is made again when the actor's structure has changed, as by a new adapter."""
-        if self._slots is not self._actor.slots:
+        """It is made again when the actor's structure or its choice of adapters has changed."""
+        settings = self._actor.adapter_settings()
+        if self._slots is not self._actor.slots or settings != self._settings:
             self._export = Export(self._actor, self.engine.contents, self._loader is None)
-            self._slots = self._actor.slots
+            self._slots, self._settings = self._actor.slots, settings
         return self._export
 
     def elect_leader(self, ranks: Ranks) -> None:

@@ -40,6 +40,8 @@ class ModuleParts:
         self.name, self.module, self.role, self._roles = name, module, role, dict(roles)
         self.adapters: dict[str, str] = {}
         self._parts: dict[str, list[Slot]] = {}
+        # What a `forward(adapter=)` block switched to, for as long as nothing switches back.
+        self.leftover_adapter: str | None = None
         self.survey()
         if unknown := self._roles.keys() - self.adapters.keys():
             known = ", ".join(self.adapters) or "none"
@@ -60,6 +62,7 @@ class ModuleParts:
         )
         self.units = [module for module in modules if isinstance(module, FSDPModule)]
         self._tuned = [module for module in modules if _is_tuned(module)]
+        self.adapter_layers: list[Any] = list(filter(_has_adapters, modules))
         self.slots = list(_slots(self.module, self.units))
         has_zero = any(hasattr(slot.get(), "ds_id") for slot in self.slots)
         if has_zero or any(isinstance(module, FullyShardedDataParallel) for module in modules):
@@ -98,6 +101,26 @@ class ModuleParts:
         if layer.disable_adapters or not active:
             return "off"
         return self.own_adapter if self.own_adapter in active else str(active[0])
+
+    def note_leftover_adapter(self) -> None:
+        active = self.active_adapter()
+        self.leftover_adapter = active if self._tuned and active != self.own_adapter else None
+
+    def served_adapters(self, layer: Any) -> list[str]:
+        """Those that an engine gets in one of PEFT's layers: what its `forward` computes with."""
+        if self.leftover_adapter and self.own_adapter:
+            return [self.own_adapter]
+        if layer.disable_adapters:
+            return []
+        return list(merged_adapters(layer) or layer.active_adapters)
+
+    def adapter_settings(self) -> object:
+        """All that decides an engine's weights and is not in a tensor."""
+        settings = []
+        for layer in self.adapter_layers:
+            served, scaling = self.served_adapters(layer), vars(layer).get("scaling", {})
+            settings.append((served, merged_adapters(layer), [scaling.get(it) for it in served]))
+        return settings
 
     def ledger_adapter(self, adapter: str | None) -> str | None:
         """What the ledger calls a pass under `adapter`, which may count among the weights."""
@@ -219,6 +242,10 @@ def backbone(core: nn.Module) -> nn.Module:
     return unwrap() if unwrap else core
 
 
+def merged_adapters(layer: Any) -> list[str]:
+    return list(vars(layer).get("merged_adapters", ()))
+
+
 def _unwrap(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.parallel.DistributedDataParallel):
         return _unwrap(module.module)
@@ -231,8 +258,12 @@ def _is_transformer(module: nn.Module) -> bool:
     return hasattr(type(module), "base_model_prefix")
 
 
+def _has_adapters(module: nn.Module) -> bool:
+    return hasattr(type(module), "adapter_layer_names")
+
+
 def _is_tuned(module: nn.Module) -> bool:
-    return hasattr(type(module), "adapter_layer_names") and hasattr(type(module), "merge")
+    return _has_adapters(module) and hasattr(type(module), "merge")
 
 
 def _slots(root: nn.Module, units: Iterable[FSDPModule]) -> Iterator[Slot]:
