@@ -205,6 +205,9 @@ def alias(program):
         lambda it: it.data.unsqueeze(0)[0],
         lambda it: it.detach().chunk(2)[-1],
         lambda it: it.detach().to(torch.float32).float(),
+        lambda it: it.data.to(it.device),
+        lambda it: it.detach().to(device=it.device, dtype=it.dtype),
+        lambda it: it.data.to(it),
         lambda it: nn.Parameter(it.data, requires_grad=False),
         lambda it: it.new_empty(0).set_(it.detach()),
         lambda it: copy.copy(it.detach()),
@@ -316,6 +319,15 @@ def load_by_assignment(program):
 def write_through_data(program):
     tensor = program.target()
     tensor.data.copy_(program.random(*tensor.shape))
+
+
+@operation()
+def write_after_a_move_to_the_same_device(program):
+    tensor = program.target()
+    # On CUDA, a tensor of another part may be elsewhere, and then `to` has to copy.
+    other = program.own() if program.computes else tensor
+    place = program.dice.choice([tensor.device, other])
+    tensor.data.to(place).copy_(program.random(*tensor.shape))
 
 
 @operation()

@@ -136,6 +136,22 @@ def test_a_parameter_can_be_made_of_an_offloaded_one(lock, model, source):
     assert type(made) is nn.Parameter and not vars(made) and same(model, Toy(1))
 
 
+@pytest.mark.parametrize(
+    "stay",
+    [
+        lambda it, other: it.to(it.device),
+        lambda it, other: it.to(other.device, other.dtype),
+        lambda it, other: it.to(device=other.device, dtype=other.dtype),
+        lambda it, other: it.to(other),
+    ],
+)
+def test_a_move_of_an_offloaded_tensor_to_its_own_device_is_no_copy(lock, model, stay):
+    lock.vacate()
+    stay(model.embed.weight.data, model.layers[0].bias).fill_(1)
+    with lock.validate("actor"):
+        assert model.embed.weight.cpu().eq(1).all()
+
+
 def test_cpu_of_an_offloaded_module_leaves_it_in_its_buffer(lock, model):
     lock.vacate()
     address = model.embed.weight.data_ptr()

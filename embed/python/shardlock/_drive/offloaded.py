@@ -4,6 +4,9 @@
 and `model.state_dict()` is meant to follow the model. On the host, PyTorch gives the very same tensors
 for both. So while a tensor is offloaded, its class is a subclass of its own, which tells them apart.
 Its views get that mark too. Every call runs with the mark taken off, so no copy or pickle has it.
+
+`tensor.to(tensor.device)` would be no copy on the GPU, though it names the host here. So the `device`
+of a marked tensor is one particular object, which `to` knows by its identity.
 """
 
 import functools
@@ -25,6 +28,7 @@ _PLAIN: dict[type, type[Tensor]] = {}
 _UNDER_ARRAYS: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 # `nn.Parameter` has its own, which do not go through `__torch_function__`.
 _COPYING_METHODS = ("__deepcopy__", "__reduce_ex__", "__repr__")
+_OWN_DEVICE = torch.device("cpu")
 
 
 def mark(tensors: Iterable[Tensor]) -> None:
@@ -73,6 +77,8 @@ def _marked_class(plain: type[Tensor]) -> type[Tensor]:
 
 def _torch_function(_: type, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
     result = _call(func, args, kwargs or {})
+    if isinstance(result, torch.device) and result == _OWN_DEVICE:
+        return _OWN_DEVICE
     if func is Tensor.detach and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
         # It takes a marked parameter for a subclass, which must give its own class back.
         result.__class__ = (
@@ -80,7 +86,7 @@ def _torch_function(_: type, func: Any, _types: Any, args: Any = (), kwargs: Any
         )
     if func is Tensor.numpy and kwargs and kwargs.get("force"):
         return result.copy()
-    is_to_host = func is Tensor.cpu or (func is Tensor.to and _names_device(args, kwargs or {}))
+    is_to_host = func is Tensor.cpu or (func is Tensor.to and _changes_device(args, kwargs or {}))
     # `module.cpu()` takes no snapshot: it puts the result in the tensor's place.
     if is_to_host and storage_id(result) == storage_id(args[0]) and not _is_in_module_apply():
         return result.clone()
@@ -103,9 +109,13 @@ def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     return result
 
 
-def _names_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    places = (*args[1:2], kwargs.get("device"), kwargs.get("tensor"))
-    return any(isinstance(place, str | torch.device | Tensor) for place in places)
+def _changes_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call of `to` would, if the offloaded tensors in it were on the GPU."""
+    place = args[1] if len(args) > 1 else kwargs.get("device", kwargs.get("tensor"))
+    if isinstance(place, Tensor):
+        # Where the CPU stands in for the GPU, a tensor with no mark is on that GPU too.
+        return is_marked(place) != is_marked(args[0]) and torch.cuda.is_initialized()
+    return isinstance(place, str | torch.device) and place is not _OWN_DEVICE
 
 
 def _is_in_module_apply() -> bool:
