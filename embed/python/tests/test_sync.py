@@ -65,6 +65,54 @@ def test_a_parameter_that_a_loader_skips_is_named_and_keeps_its_value(is_users):
     assert torch.equal(engine.model.layers[2].bias, Toy(1).layers[2].bias)
 
 
+def with_buffer(value):
+    model = Toy()
+    model.register_buffer("table", value)
+    return model
+
+
+def load_parameters(engine):
+    own = dict(engine.model.named_parameters())
+    return lambda weights: [own[name].copy_(it) for name, it in weights if name in own]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_a_buffer_that_a_loader_skips_is_named_once_it_differs(dtype):
+    model, engine = (with_buffer(torch.ones(3, dtype=dtype)) for _ in range(2))
+    engine = Engine(engine)
+    sync(lock := served(model, engine, load_weights=load_parameters(engine)))
+    model.table[2] = 0
+    with pytest.raises(errors.UndefinedWeights, match="nothing has filled `table`\n"):
+        sync(lock)
+    assert engine.model.table.eq(1).all()
+
+
+def test_a_loader_may_skip_a_constant_that_is_only_rounded():
+    engine = Engine(with_buffer(third := torch.tensor(1 / 3)))
+    sync(served(with_buffer(third.bfloat16()), engine, load_weights=load_parameters(engine)))
+
+
+def test_a_loader_may_keep_a_buffer_in_a_form_of_its_own():
+    engine = Engine(with_buffer(torch.tensor(0.5)))
+
+    def load(weights):
+        load_parameters(engine)((sent := dict(weights)).items())
+        engine.model.table.copy_(1 / sent["table"])
+
+    sync(served(with_buffer(torch.tensor(2.0)), engine, load_weights=load))
+
+
+def test_a_loader_that_writes_nothing_to_the_engines_model_gives_a_warning():
+    engine = Engine(Toy(1))
+
+    def load(weights):
+        engine.model.load_state_dict({f"model.{name}": it for name, it in weights}, strict=False)
+
+    with pytest.warns(RuntimeWarning, match="has written none of the parameters") as caught:
+        sync(served(Toy(), engine, load_weights=load))
+    assert caught[0].filename == __file__
+
+
 def test_a_loader_that_stops_early_raises_where_the_model_cannot_be_seen():
     lock = served(Toy(), Opaque(), load_weights=lambda weights: list(itertools.islice(weights, 6)))
     with pytest.raises(errors.UndefinedWeights, match="before reading `layers.2.bias`\n"):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from .._engines.insides import Contents
 from .._engines.names import family
 from .._torch.module_parts import ModuleParts, Slot, backbone, merged_adapters
-from .._torch.tensors import by_storage, whole_bytes
+from .._torch.tensors import by_storage, is_dense, is_wrapper, whole_bytes
 from ..errors import InputError
 from .checkpoint_names import as_saved, served_modules
 
@@ -95,6 +95,12 @@ class Export:
         unsent = saved - self.names - self._sources.keys()  # A tie is sent under one name.
         weights = (name for name in unsent if name.endswith(".weight"))
         return {name for name in weights if not any(re.search(it, name) for it in ignored)}
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Those that are sent as they are in memory, and can be read with no gather."""
+        slots = {name: it for name, it in self._sources.items() if isinstance(it, _Buffer)}
+        sent = {name: slot.get() for name, slot in slots.items() if name in self.names}
+        return {name: it for name, it in sent.items() if is_dense(it) and not is_wrapper(it)}
 
     def working_bytes(self) -> int:
         """The most that is gathered at once, with its adapter's product and their sum."""

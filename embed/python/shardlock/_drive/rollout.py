@@ -1,13 +1,14 @@
 """An engine that a `Placement` has been given."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from .._engines import fingerprints, insides, marks
-from .._engines.access import Weights, is_ray_method, through_ray
+from .._engines import buffers, fingerprints, insides, marks
+from .._engines.access import Weights, is_ray_method, on_host, through_ray
 from .._engines.engine import Engine, LoadRefused
 from .._engines.names import list_names
 from .._job import Model
@@ -18,6 +19,12 @@ from ..errors import InputError, StaleKv, StaleRollout, UndefinedWeights
 from .export import Export
 
 Loader = Callable[[Iterable[tuple[str, Tensor]]], object]
+
+_NOTHING_WRITTEN = (
+    "the `load_weights=` of `{name}` has written none of the parameters of the engine's model. "
+    "Unless the engine generates with some other model, its weights are stale or undefined; "
+    "compare the names that the loader is given with the model's."
+)
 
 
 class Rollout:
@@ -119,22 +126,38 @@ class Rollout:
             self._ranks.agree(f"the end of {verb} {self.spec.name}")
 
     def _load(self, weights: Weights) -> list[str]:
-        """Returns the engine's parameters that are left without the actor's values."""
+        """Returns the engine's parameters and buffers that are left without the actor's values."""
         engine, held = self.engine, self.engine.contents
         if held is None:
             return self._call_loader(weights)
         is_apart = held.is_worker or engine.access.is_remote
         ours = [] if is_apart else [local(it).data_ptr() for it in self._actor.parameters()]
-        engine.on_models(marks.place, held.optional, set(ours))
+        due = self._differing_buffers(() if held.is_worker else held.buffers)
+        engine.on_models(marks.place, held.optional, set(ours), due)
         try:
             unfilled = self._call_loader(weights)
         finally:
             lifted = engine.on_models(marks.lift)
         for left, placed in lifted:
             # The user's loader need not be for the module that was found in the engine.
-            is_elsewhere = self._loader is not None and not held.is_worker and len(left) == placed
-            unfilled += [] if is_elsewhere else left
+            if self._loader is not None and not held.is_worker and len(left) == placed:
+                if left:
+                    message = _NOTHING_WRITTEN.format(name=self.spec.name)
+                    warnings.warn(message, RuntimeWarning, stacklevel=7)
+                return unfilled
+            unfilled += left
+        # Integers take no mark, so they are compared again.
+        unfilled += self._differing_buffers(
+            name for name in due if not held.buffers[name].is_floating_point
+        )
         return list(dict.fromkeys(unfilled))
+
+    def _differing_buffers(self, names: Iterable[str]) -> list[str]:
+        own = self.export.buffers()
+        # A batch norm's count of batches has no effect on its output.
+        wanted = (it for it in names if it in own and not it.endswith("num_batches_tracked"))
+        sent = {name: on_host(own[name].detach()) for name in wanted}
+        return self.engine.access.inside(buffers.differing, sent) if sent else []
 
     def _call_loader(self, weights: Weights) -> list[str]:
         if self._loader is None:

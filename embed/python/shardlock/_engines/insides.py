@@ -81,6 +81,10 @@ def parameters_of(model: nn.Module) -> dict[str, Tensor]:
     return {plain(name): parameter for name, parameter in model.named_parameters()}
 
 
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    return {plain(name): buffer for name, buffer in model.named_buffers()}
+
+
 def plain(name: str) -> str:
     """vLLM wraps layers for LoRA, and loads them under the names that they had."""
     return name.replace(".base_layer.", ".")
@@ -98,7 +102,7 @@ def survey(host: Any) -> Contents | None:
     patterns = (*_OPTIONAL, *kept)
     return Contents(
         parameters={name: parameter.dtype for name, parameter in parameters.items()},
-        buffers={plain(name): buffer.dtype for name, buffer in model.named_buffers()},
+        buffers={name: buffer.dtype for name, buffer in buffers_of(model).items()},
         ties=[tie for tie in names.values() if len(set(tie)) > 1],
         optional={name for name in parameters if any(fnmatchcase(name, it) for it in patterns)},
         is_worker=worker is not None,

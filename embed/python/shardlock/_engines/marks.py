@@ -13,19 +13,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .insides import model_in, parameters_of
+from .insides import buffers_of, model_in, parameters_of
 
 _MARK = 0xFF
 
 _replaced: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
 
 
-def place(host: Any, optional: Collection[str], spared: Collection[int]) -> None:
-    """`spared` are the addresses of tensors that are the actor's too."""
+def place(
+    host: Any, optional: Collection[str], spared: Collection[int], buffers: Collection[str]
+) -> None:
+    """`spared` are the addresses of tensors that are the actor's too. `buffers` are marked as well."""
     model = model_in(host)
     assert model is not None
     replaced, firsts = {}, []
-    for name, parameter in parameters_of(model).items():
+    chosen = {name: buffer for name, buffer in buffers_of(model).items() if name in buffers}
+    for name, parameter in (parameters_of(model) | chosen).items():
         first = _first_element(parameter)
         if first is not None and name not in optional and first.data_ptr() not in spared:
             replaced[name] = first.to("cpu", copy=True)
@@ -40,7 +43,7 @@ def lift(host: Any) -> tuple[list[str], int]:
     model = model_in(host)
     assert model is not None
     replaced, left = _replaced.pop(model, {}), {}
-    for name, parameter in parameters_of(model).items():
+    for name, parameter in (parameters_of(model) | buffers_of(model)).items():
         first = _first_element(parameter) if name in replaced else None
         if first is not None and set(first.tolist()) == {_MARK}:
             left[name] = first
