@@ -1,5 +1,6 @@
 """A sync is complete, or it raises. tests/real_engines has the same with vLLM itself."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -111,6 +112,34 @@ def test_a_loader_that_writes_nothing_to_the_engines_model_gives_a_warning():
     with pytest.warns(RuntimeWarning, match="has written none of the parameters") as caught:
         sync(served(Toy(), engine, load_weights=load))
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("by_assignment", [False, True])
+def test_a_loader_that_keeps_its_tensors_does_not_share_the_actors_memory(by_assignment, fails):
+    model, engine = nn.BatchNorm1d(3), Engine(nn.BatchNorm1d(3))
+
+    def load(weights):
+        if by_assignment:
+            engine.model.load_state_dict(dict(weights), assign=True)
+        for name, tensor in weights:
+            getattr(engine.model, name).data = tensor
+        if fails:
+            raise OSError
+
+    with pytest.raises(OSError) if fails else contextlib.nullcontext():
+        sync(served(model, engine, load_weights=load))
+    assert same(engine.model, model)
+    engine.sleep(level=2)
+    engine.model.running_mean.fill_(7)
+    assert same(model, nn.BatchNorm1d(3))
+
+
+def test_memory_that_an_engine_shares_on_purpose_stays_shared():
+    model, engine = Toy(), Engine(Toy(1))
+    engine.model.embed.weight.data = model.embed.weight.data
+    sync(served(model, engine))
+    assert engine.model.embed.weight.data_ptr() == model.embed.weight.data_ptr()
 
 
 def test_a_loader_that_stops_early_raises_where_the_model_cannot_be_seen():

@@ -11,6 +11,7 @@ from .._engines import buffers, fingerprints, insides, marks
 from .._engines.access import Weights, is_ray_method, on_host, through_ray
 from .._engines.engine import Engine, LoadRefused
 from .._engines.names import list_names
+from .._engines.sharing import kept_apart
 from .._job import Model
 from .._torch.module_parts import ModuleParts
 from .._torch.ranks import Ranks
@@ -135,7 +136,10 @@ class Rollout:
         due = self._differing_buffers(() if held.is_worker else held.buffers)
         engine.on_models(marks.place, held.optional, set(ours), due)
         try:
-            unfilled = self._call_loader(weights)
+            with kept_apart(
+                engine.access, [*self._actor.parameters(), *self._actor.saved_buffers()]
+            ):
+                unfilled = self._call_loader(weights)
         finally:
             lifted = engine.on_models(marks.lift)
         for left, placed in lifted:
