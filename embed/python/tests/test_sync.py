@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
-from toys import Engine, Toy, llama, same, with_lora
+from toys import Engine, Toy, llama, same, train, with_lora
 
 import shardlock
 from shardlock import InputError, errors
@@ -306,6 +306,42 @@ def test_what_cannot_be_called_is_refused_when_it_is_added(changes, options, mes
     vars(engine := Opaque()).update(changes)
     with pytest.raises(InputError, match=message):
         served(Toy(), engine, **options)
+
+
+@pytest.mark.parametrize("is_vacated", [False, True])
+def test_an_engine_that_the_trainer_put_to_sleep_is_woken_and_synced(is_vacated):
+    lock = served(Toy(), engine := Engine(Toy(1)), weights="1MiB")
+    for _ in range(2):
+        with lock.validate("rollout"):
+            assert not engine.is_sleeping() and same(engine.model, Toy())
+            engine.sleep(level=2)
+        if is_vacated:
+            lock.vacate()
+
+
+def test_verify_notices_a_sleep_that_the_engine_does_not_tell_of():
+    sync(lock := served(Toy(), engine := Engine(Toy(1)), verify=True))
+    engine.sleep(level=2)
+    engine.wake_up()
+    with pytest.raises(errors.StaleRollout):
+        sync(lock)
+
+
+def test_a_guard_beside_a_placement_stops_generation_outside_a_block():
+    model, engine, ids = Toy(), Engine(Toy(1)), torch.tensor([[1, 2]])
+    lock = shardlock.Placement(device="cpu")
+    lock.add("actor", model, optimizer := torch.optim.SGD(model.parameters()))
+    lock.add_engine("rollout", engine, serves="actor", kv=1)
+    with shardlock.Guard(device="cpu") as guard:
+        guard.watch("actor", model)
+        guard.watch_engine("rollout", engine, serves="actor", kv=1)
+        for _ in range(2):
+            with lock.generate("rollout"):
+                engine.generate(ids)
+            with lock.update("actor"):
+                train(model, optimizer)
+        with pytest.raises(errors.StaleRollout):
+            engine.generate(ids)
 
 
 def test_a_block_still_decorates_a_function():

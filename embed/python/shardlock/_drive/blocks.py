@@ -74,6 +74,7 @@ class Blocks:
             if verb == "generate":
                 self._join_cycle(f"generate {name}")
             if rollout:
+                rollout.undo_own_sleep()
                 self._sync_if_behind(rollout)
             kind = "forward" if verb == "validate" and spec.role == "critic" else "generate"
             self._mover.follow_plan(f"{kind} {name}")

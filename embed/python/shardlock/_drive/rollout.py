@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._engines import buffers, fingerprints, insides, marks
 from .._engines.access import Weights, is_ray_method, on_host, through_ray
-from .._engines.engine import Engine, LoadRefused
+from .._engines.engine import TAGS, Engine, LoadRefused
 from .._engines.names import list_names
 from .._engines.sharing import kept_apart
 from .._job import Model
@@ -49,6 +49,7 @@ class Rollout:
         self.rewrites: int | None = 0  # The actor's count at the last sync.
         self._ranks: Ranks | None = None  # Only if some ranks share an engine.
         self._is_leader = True
+        self._asleep: set[str] = set()  # The parts that the `Placement` has put to sleep.
 
     @property
     def export(self) -> Export:
@@ -68,10 +69,18 @@ class Rollout:
             self._is_leader = not own or ids.index(own) == ranks.rank
 
     def sleep(self, level: int) -> None:
+        self._notice_own_sleep()
+        self._asleep = set(TAGS)
         self._in_turn("sleep", lambda: self.engine.sleep(level))
 
     def wake(self, parts: list[str]) -> None:
         self._in_turn("wake", lambda: self.engine.wake(parts))
+        self._asleep.difference_update(parts)
+
+    def undo_own_sleep(self) -> None:
+        """The ledger still has the engine awake, so there is room for it."""
+        if parts := self._notice_own_sleep():
+            self.engine.wake(parts)
 
     def sync(self, card: torch.device) -> None:
         weights = self.export.tensors(card)
@@ -116,6 +125,13 @@ class Rollout:
     @property
     def _transition(self) -> str:
         return f"sync {self.spec.serves} {self.spec.name}"
+
+    def _notice_own_sleep(self) -> list[str]:
+        """The parts that the trainer has put to sleep. No engine tells the level, so a sync is due."""
+        parts = self.engine.asleep() if self._is_leader and not self._asleep else []
+        if parts:
+            self.rewrites = None
+        return parts
 
     def _in_turn(self, verb: str, call: Callable[[], None]) -> None:
         """Every rank has made room before the call, and none takes the engine's room until after."""

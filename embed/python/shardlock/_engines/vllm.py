@@ -77,7 +77,10 @@ class Vllm(Engine):
             self.access.call("sleep", level=level)
 
     def wake(self, parts: list[str]) -> None:
-        self.access.call("wake_up", tags=[TAGS[part] for part in parts])
+        # vLLM ignores the whole call if the trainer has already woken one of the tags.
+        asleep = self._read("model_executor.sleeping_tags") or TAGS.values()
+        if tags := [TAGS[part] for part in parts if TAGS[part] in asleep]:
+            self.access.call("wake_up", tags=tags)
 
     def load(self, weights: Weights) -> list[str]:
         if self.access.has("load_weights"):

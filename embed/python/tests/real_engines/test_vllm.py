@@ -322,3 +322,16 @@ def test_the_guard_knows_which_wakes_are_ignored(llm):
         llm.collective_rpc("wake_up")
         with pytest.raises(errors.UndefinedWeights):
             generate(llm)
+
+
+@pytest.mark.parametrize("woken", [None, ["weights"], ["kv_cache"], ["weights", "kv_cache"]])
+def test_a_sleep_and_a_wake_that_the_trainer_makes_itself_are_made_good(llm, woken):
+    sync(lock := placed(build("qwen2", seed=1), llm))
+    expected = weights_of(llm)
+    llm.sleep(level=2)
+    if woken:
+        lock.vacate()
+        llm.wake_up(tags=woken)
+    with lock.validate("rollout"):
+        assert not llm.llm_engine.is_sleeping()
+        torch.testing.assert_close(weights_of(llm), expected, rtol=0, atol=0)
