@@ -93,7 +93,7 @@ class Hooks:
                     and is_dense(value)
                 ):
                     entry[key] = cloned(value)
-                    offloaded.mark(pieces(entry[key]))
+                    offloaded.mark(pieces(entry[key]), is_from_gpu=True)
 
     def _may_lag(self) -> bool:
         """Whether an engine may go on with its weights after this model's step."""

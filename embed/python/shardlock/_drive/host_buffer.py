@@ -125,7 +125,8 @@ class HostBuffer:
             wait()
             wait_for_saves(groups)
             _point(moved)
-            offloaded.mark(view for it in groups for view in [*it.own, *it.aliases])
+            views = (view for it in groups for view in [*it.own, *it.aliases])
+            offloaded.mark(views, is_from_gpu=self._card.type != "cpu")
             offloaded.unmark(unmarked)
             held = [(it.card, it.host) for it in routes if users(it.card)]
             for card, host, *_ in routes:

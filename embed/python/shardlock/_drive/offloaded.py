@@ -24,6 +24,8 @@ from .._torch.tensors import storage_id
 
 # Each marked class, and the class that it stands for.
 _PLAIN: dict[type, type[Tensor]] = {}
+# Those for tensors that have left a real GPU. The CPU may stand in for one.
+_FROM_GPU: set[type] = set()
 # The tensors that NumPy's arrays of offloaded memory keep, by id.
 _UNDER_ARRAYS: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 # `nn.Parameter` has its own, which do not go through `__torch_function__`.
@@ -31,10 +33,10 @@ _COPYING_METHODS = ("__deepcopy__", "__reduce_ex__", "__repr__")
 _OWN_DEVICE = torch.device("cpu")
 
 
-def mark(tensors: Iterable[Tensor]) -> None:
+def mark(tensors: Iterable[Tensor], is_from_gpu: bool) -> None:
     for tensor in tensors:
         if type(tensor) not in _PLAIN:
-            tensor.__class__ = _marked_class(type(tensor))
+            tensor.__class__ = _marked_class(type(tensor), is_from_gpu)
 
 
 def unmark(tensors: Iterable[Tensor]) -> None:
@@ -60,7 +62,7 @@ def is_under_array(tensor: Tensor) -> bool:
 
 
 @functools.cache
-def _marked_class(plain: type[Tensor]) -> type[Tensor]:
+def _marked_class(plain: type[Tensor], is_from_gpu: bool) -> type[Tensor]:
     def method(name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: _call(getattr(plain, name), args, kwargs)
 
@@ -72,6 +74,8 @@ def _marked_class(plain: type[Tensor]) -> type[Tensor]:
     metaclass = type("Offloaded", (type(plain),), checks)
     marked: type[Tensor] = metaclass(plain.__name__, (plain,), members)
     _PLAIN[marked] = plain
+    if is_from_gpu:
+        _FROM_GPU.add(marked)
     return marked
 
 
@@ -96,14 +100,15 @@ def _torch_function(_: type, func: Any, _types: Any, args: Any = (), kwargs: Any
 def _call(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     marked = list(_marked_in((args, kwargs)))
     storages = set(map(storage_id, marked))
+    is_from_gpu = not _FROM_GPU.isdisjoint(map(type, marked))
     unmark(marked)
     try:
         result = func(*args, **kwargs)
     finally:
-        mark(marked)
+        mark(marked, is_from_gpu)
     for leaf in result if isinstance(result, list | tuple) else [result]:
         if issubclass(type(leaf), Tensor) and storage_id(leaf) in storages:
-            mark([leaf])
+            mark([leaf], is_from_gpu)
         elif type(leaf).__name__ == "ndarray" and isinstance(leaf.base, Tensor):
             _UNDER_ARRAYS[id(leaf.base)] = leaf.base
     return result
@@ -114,7 +119,7 @@ def _changes_device(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     place = args[1] if len(args) > 1 else kwargs.get("device", kwargs.get("tensor"))
     if isinstance(place, Tensor):
         # Where the CPU stands in for the GPU, a tensor with no mark is on that GPU too.
-        return is_marked(place) != is_marked(args[0]) and torch.cuda.is_initialized()
+        return (type(place) in _FROM_GPU) != (type(args[0]) in _FROM_GPU)
     return isinstance(place, str | torch.device) and place is not _OWN_DEVICE
 
 
