@@ -242,4 +242,5 @@ if __name__ == "__main__":
     for scenario in ALONE.get(FOLDER, SCENARIOS):
         scenario()
         print(f"rank {RANK} passed {scenario.__name__}\n", end="", flush=True)
+    time.sleep(0.5)  # PyTorch aborts at exit if gloo's threads still hold a collective's tensors.
     dist.destroy_process_group()

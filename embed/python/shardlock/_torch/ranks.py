@@ -3,6 +3,7 @@
 import os
 import struct
 import threading
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -50,6 +51,7 @@ class Ranks:
         self._interlock = interlock
         self.rank, self.count = position(group)
         self._group = None
+        self._last_work: deque[object] = deque(maxlen=4)
         self._notice: threading.Thread | None = None
         self._shared: BaseException | None = None
         if self.count > 1 and dist.get_backend(group) != "fake":
@@ -128,5 +130,9 @@ class Ranks:
         received = bytearray(len(message) * self.count)
         rows = torch.frombuffer(received, dtype=torch.uint8).chunk(self.count)
         sent = torch.frombuffer(bytearray(message), dtype=torch.uint8)
-        dist.all_gather(list(rows), sent, self._group)
+        # If gloo's thread were the last to hold the tensors, it would need the GIL to free them.
+        # That aborts a process which has begun to exit.
+        work: Any = dist.all_gather(list(rows), sent, self._group, async_op=True)
+        self._last_work.append(work)
+        work.wait()
         return list(_MESSAGE.iter_unpack(received))

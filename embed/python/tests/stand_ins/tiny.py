@@ -3,6 +3,7 @@
 Importing this imports neither PyTorch nor transformers.
 """
 
+import atexit
 import datetime
 import os
 import subprocess
@@ -104,6 +105,8 @@ def join():
             world_size=int(os.environ["WORLD_SIZE"]),
             timeout=datetime.timedelta(seconds=300),
         )
+        # PyTorch aborts at exit if gloo's threads still hold a collective's tensors.
+        atexit.register(time.sleep, 0.5)
     return dist.get_rank()
 
 
