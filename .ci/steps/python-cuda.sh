@@ -33,7 +33,7 @@ run_tests "$oldest" 1 >oldest.log 2>&1 &
 oldest_job=$!
 trap 'wait; cat "$scratch/oldest.log"; rm -rf "$scratch"' EXIT
 run_tests "$newest" 1 -m gpu
-run_tests "$oldest" 0 tests/test_{guard,placement,manual}.py
+run_tests "$oldest" 0 tests/test_{guard,placement,placement_engines,manual}.py
 # By the double's clock. It fails if it misses a target.
 "$over_double" 1 "$newest" benches/bench.py moves --bytes $((32 << 20))
 wait "$oldest_job"
