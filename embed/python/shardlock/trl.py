@@ -102,6 +102,7 @@ class Guard(guard.Guard):
             self._is_training = was_training
 
     def _load(self, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Records a loaded checkpoint. A run that does not resume passes `None` for its path."""
         result = original(trainer, *args, **kwargs)
         has_checkpoint = None not in (*args[:1], *kwargs.values())
         is_watched = any(model.name == "actor" for model in self._models)

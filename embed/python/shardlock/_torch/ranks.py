@@ -51,6 +51,7 @@ class Ranks:
         self._interlock = interlock
         self.rank, self.count = position(group)
         self._group = None
+        # Several, since a thread of gloo's may still hold one vote when the next has finished.
         self._last_work: deque[object] = deque(maxlen=4)
         self._notice: threading.Thread | None = None
         self._shared: BaseException | None = None
