@@ -74,8 +74,11 @@ impl Job {
         let mut specs = Range::try_from_fn(|end| {
             let mut spec = cluster.spec(end);
             for model in &models {
-                let added = spec.add(model.sized.get(end).spec.clone());
-                added.map_err(|error| spec_error(&file, error))?;
+                let sized = model.sized.get(end);
+                spec.add(sized.spec.clone()).map_err(|error| spec_error(&file, error))?;
+                if let Some(pool) = spec.pools.get_mut(sized.spec.pool.index()) {
+                    pool.floor += sized.lasting.iter().map(|&(_, bytes)| bytes).sum();
+                }
             }
             Ok(spec)
         })?;
@@ -149,6 +152,19 @@ impl Job {
         has_main.then_some(MAIN_POOL).into_iter().chain(named).collect()
     }
 
+    /// The part of the floor of `pool` that its models leave there, beyond the process's own.
+    pub fn lasting_terms(&self, end: End, pool: PoolId) -> Vec<(Term, Bytes)> {
+        let mut terms: Vec<(Term, Bytes)> = Vec::new();
+        let models = self.models.iter().map(|model| model.sized.get(end));
+        for &(term, bytes) in models.filter(|it| it.spec.pool == pool).flat_map(|it| &it.lasting) {
+            match terms.iter_mut().find(|(known, _)| *known == term) {
+                Some((_, sum)) => *sum += bytes,
+                None => terms.push((term, bytes)),
+            }
+        }
+        terms
+    }
+
     /// Splits the `buffers` that a machine charges `transition` on a GPU of `pool` into named terms
     /// with exactly that sum. Buffers that a [`RankClass`] has resized get one name.
     pub fn buffer_terms(
@@ -172,6 +188,9 @@ impl Job {
             (Some(model), Some(work)) => model.sized.get(end).buffer_terms(work),
             _ => Vec::new(),
         };
+        if let (Some(model), Transition::Gather(_)) = (model, transition) {
+            terms.extend(model.sized.get(end).buffer_terms(CostKind::Gather));
+        }
         let named: Bytes = terms.iter().map(|&(_, bytes)| bytes).sum();
         let granule = spec.pools.get(pool.index()).map_or(Bytes::ZERO, |pool| pool.granule);
         match terms.iter_mut().max_by_key(|(_, bytes)| *bytes) {

@@ -14,6 +14,7 @@
 
 mod backends;
 mod frameworks;
+mod gauges;
 mod options;
 pub mod read;
 mod recipe;
@@ -22,6 +23,7 @@ pub mod report;
 mod tune;
 
 pub use frameworks::tools;
+pub use gauges::Gauges;
 pub use options::{Options, Selection, SelectionError, Version};
 pub use recipe::keys::UsedSetting;
 pub use recipe::translation::Fault;

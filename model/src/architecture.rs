@@ -166,6 +166,19 @@ impl Architecture {
         adapter
     }
 
+    /// The same model, in which only the modules that end in one of `names` take an adapter, as
+    /// under PEFT's `target_modules`. Stacked experts take one if a projection of theirs is named.
+    #[must_use]
+    pub fn with_lora_targets(&self, names: &[String]) -> Self {
+        let mut model = self.clone();
+        for tensor in model.units.iter_mut().flat_map(|unit| &mut unit.tensors) {
+            if !names.iter().any(|name| tensor.is_lora_target(name)) {
+                tensor.lora = None;
+            }
+        }
+        model
+    }
+
     /// The critic or reward model on this backbone: `score.weight` and `score.bias` give one value
     /// per token, in place of the logits. A model that already gives values is returned as it is.
     #[must_use]

@@ -143,6 +143,15 @@ impl Tensor {
         })
     }
 
+    /// Whether it takes an adapter when `target_modules` has `name`.
+    pub fn is_lora_target(&self, name: &str) -> bool {
+        let module = self.name.strip_suffix(".weight").unwrap_or(&self.name);
+        let is_named =
+            module.strip_suffix(name).is_some_and(|it| it.is_empty() || it.ends_with('.'));
+        let is_joined = module.ends_with("experts.gate_up_proj");
+        self.lora.is_some() && (is_named || is_joined && ["gate_proj", "up_proj"].contains(&name))
+    }
+
     /// The shapes of the `A` and `B` matrices that an adapter of `rank` adds, if any.
     pub(crate) fn lora_shapes(&self, rank: u32) -> Option<[[u64; 2]; 2]> {
         let target = self.lora.filter(|_| rank > 0)?;

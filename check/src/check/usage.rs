@@ -183,6 +183,9 @@ impl Running<'_> {
         let holdings =
             |machine: &Machine| machine.gpu_holdings(pool).filter(|h| h.holder != cache).collect();
         let mut shares = self.lasting(holdings);
+        if let Some((job, end)) = self.sizing {
+            name_parts_of_floor(&mut shares, job.lasting_terms(end, pool));
+        }
         let cost = self.effects.cost(pool);
         let transition = self.mark.transition;
         let terms = match self.sizing {
@@ -227,6 +230,16 @@ impl Running<'_> {
             since: since.and_then(mark),
         };
         all.into_iter().map(share).collect()
+    }
+}
+
+/// Gives `terms` shares of their own, out of the floor's.
+fn name_parts_of_floor(shares: &mut Vec<Share>, terms: Vec<(Term, Bytes)>) {
+    for (term, bytes) in terms {
+        let is_floor = |share: &&mut Share| share.holder == PeakHolder::Lasting(Holder::Floor);
+        let Some(floor) = shares.iter_mut().find(is_floor) else { return };
+        floor.bytes -= bytes;
+        shares.push(Share { holder: PeakHolder::Buffers(term), bytes, since: None });
     }
 }
 

@@ -249,7 +249,12 @@ fn cost(model: &ModelSpec, effects: &Effects) -> Cost {
     let costs = &model.costs;
     match effects.transition {
         Transition::Gather(_) if effects.changes.iter().all(Change::is_idle) => Cost::default(),
-        Transition::Shard(_) | Transition::Fill(_) | Transition::Gather(_) => costs.reshape,
+        Transition::Gather(_) => Cost {
+            buffers: costs.reshape.buffers + costs.gather.buffers,
+            working: costs.reshape.working + costs.gather.working,
+        },
+        Transition::Shard(_) | Transition::Fill(_) => costs.reshape,
+        Transition::Start { .. } => costs.start,
         Transition::Merge(_) | Transition::Unmerge(_) => costs.reshape,
         Transition::Forward { .. } => costs.forward,
         Transition::Backward { .. } => costs.backward,

@@ -89,4 +89,10 @@ pub struct Costs {
     /// Host memory that each rank holds during `fill`, `start`, `reload`, `resume`, an unstaged
     /// `save` and `sync via=host`.
     pub host_staging: Bytes,
+    /// What a `gather` holds beyond `reshape`.
+    #[serde(skip)]
+    pub gather: Cost,
+    /// What an engine's `start` needs beyond its weights, its KV pool and its floor.
+    #[serde(skip)]
+    pub start: Cost,
 }

@@ -56,6 +56,7 @@ keywords! {
         Layered => Layered,
         Unit => Unit,
         Model => Model,
+        StateDict => StateDict,
     }
     /// The values of `engine`.
     EngineName => shardlock_model::memory::EngineKind {

@@ -118,6 +118,8 @@ pub struct ModelTable {
     pub strategy: Option<StrategyName>,
     /// The rank of the adapter, named `lora`, that is trained in place of the weights.
     pub lora_rank: Option<u32>,
+    /// The modules that take an adapter, by the ends of their names: all linear ones.
+    pub lora_targets: Option<Vec<String>>,
     /// The norm that gradients are clipped to.
     pub clip: Option<f64>,
     /// It stays on the host, and passes through the GPU a unit at a time.
@@ -152,6 +154,12 @@ pub struct ModelTable {
     pub compiled_entropy: Option<bool>,
     /// The logits are divided by the temperature into a copy, not in place.
     pub copies_logits: Option<bool>,
+    /// They may be, so the high end has the copy.
+    pub may_copy_logits: Option<bool>,
+    /// The logits are divided by a temperature: true.
+    pub scales_logits: Option<bool>,
+    /// Gradients are reduced only after the last micro-batch, and are held whole until then.
+    pub defers_reduce: Option<bool>,
     /// Gradients may be reduced only after the last micro-batch: the high end holds them whole.
     pub may_defer_reduce: Option<bool>,
     /// An untied head is gathered as a unit of its own, not with the embedding.
@@ -168,6 +176,12 @@ pub struct ModelTable {
     pub sync_groups: Option<u32>,
     /// At the high end a `sync` copies this rank's shard, as FSDP1's state dict does.
     pub sync_copies_shard: Option<bool>,
+    /// A `gather` holds a second whole copy.
+    pub gather_copies_model: Option<bool>,
+    /// Its shards stay where FSDP1 first put them, and pin the segments that they were cut from.
+    pub pins_segments: Option<bool>,
+    /// Its FSDP1 root stays gathered after a `forward`.
+    pub root_stays_gathered: Option<bool>,
     /// Its engine is outside the job, so its own `generate` holds what a sync gathers.
     pub external_engine: Option<bool>,
     /// The tokens in its KV cache, when it generates for itself.
@@ -189,6 +203,8 @@ pub struct ModelTable {
 
     /// The library that serves it. With the role `reward` or `teacher`, this makes it a server.
     pub engine: Option<EngineName>,
+    /// That library's version, as three numbers. It decides the graphs and the start-up check.
+    pub engine_version: Option<[u32; 3]>,
     /// The actor that an engine generates for.
     pub serves: Option<String>,
     /// Ranks that share one copy of an engine: 1.
@@ -210,6 +226,8 @@ pub struct ModelTable {
     pub own_process: Option<bool>,
     /// An engine captures CUDA graphs.
     pub cuda_graphs: Option<bool>,
+    /// An engine stays awake, so at the high end its process keeps its activations cached.
+    pub never_sleeps: Option<bool>,
     /// What else an engine holds outside its fraction, even asleep.
     pub floor: Option<Range<Memory>>,
 

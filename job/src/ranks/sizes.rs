@@ -26,6 +26,8 @@ fn sizes(model: &mut ModelSpec) -> Vec<&mut Bytes> {
         &mut costs.sync_adapter,
         &mut costs.generate,
         &mut costs.checkpoint,
+        &mut costs.gather,
+        &mut costs.start,
     ] {
         all.extend([&mut cost.buffers, &mut cost.working]);
     }

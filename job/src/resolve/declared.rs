@@ -20,6 +20,7 @@ const COMMON_KEYS: &[&str] =
 /// The keys that only an engine takes. All others are only for a model in the trainer.
 const ENGINE_KEYS: &[&str] = &[
     "engine",
+    "engine_version",
     "serves",
     "tensor_parallel",
     "memory_fraction",
@@ -31,6 +32,7 @@ const ENGINE_KEYS: &[&str] = &[
     "floor",
     "own_process",
     "cuda_graphs",
+    "never_sleeps",
 ];
 
 /// The keys that mean nothing to an engine that serves no actor.
@@ -111,11 +113,39 @@ impl<'a> Declared<'a> {
         })?;
         let (source, architecture) =
             library.find(name).map_err(|error| key.error(error.to_string()))?;
+        let adapted = if self.role == Role::Rollout { self.actor(all)? } else { Some(self) };
+        let architecture = match adapted.and_then(|it| Some((it, it.table.lora_targets.as_ref()?)))
+        {
+            Some((adapted, targets)) => {
+                adapted.refuse_unknown_targets(&architecture, targets)?;
+                library.with_lora_targets(name, &source, &architecture, targets)
+            }
+            None => architecture,
+        };
         // An engine serves a model as it was published, so a generative judge keeps its logits.
         if matches!(self.role, Role::Critic | Role::Reward) && !self.is_engine() {
             return Ok((source, Arc::new(architecture.with_value_head())));
         }
         Ok((source, architecture))
+    }
+
+    fn refuse_unknown_targets(
+        &self,
+        architecture: &Architecture,
+        targets: &[String],
+    ) -> Result<(), JobError> {
+        let key = self.key.name("lora_targets");
+        let help = "name linear modules, such as \"q_proj\", or leave the key out for all of them";
+        if targets.is_empty() {
+            return Err(key.error("`lora_targets` is empty").help(help));
+        }
+        for (index, name) in targets.iter().enumerate() {
+            if !architecture.tensors().any(|tensor| tensor.is_lora_target(name)) {
+                let message = format!("the model has no linear module called `{name}`");
+                return Err(key.index(index).error(message).help(help));
+            }
+        }
+        Ok(())
     }
 
     /// A key that would be ignored is a mistake that the user wants to hear of.

@@ -3,7 +3,7 @@
 use shardlock_core::limits::LAG_MAX;
 use shardlock_core::{Bytes, ModelSpec};
 use shardlock_model::Architecture;
-use shardlock_model::memory::EngineSettings;
+use shardlock_model::memory::{EngineSettings, Term};
 use shardlock_model::spec::{EnginePurpose, SizedModel, charged_bytes};
 
 use super::count::positive;
@@ -36,8 +36,16 @@ pub(super) fn resolve(
     let sized = Range::try_from_fn(|end| {
         let pool = declared.pool.at(end);
         let mut settings = settings;
+        let lasting = |wanted: Term| -> Bytes {
+            let neighbours = earlier.iter().map(|model| model.sized.get(end));
+            let neighbours = neighbours.filter(|model| model.spec.pool == declared.pool_id);
+            let terms = neighbours.flat_map(|model| &model.lasting);
+            terms.filter(|(term, _)| *term == wanted).map(|&(_, bytes)| bytes).sum()
+        };
+        settings.arrives_later = lasting(Term::GatheredRoot);
         if let Some(models) = &charged_for {
-            settings.charged = charged_bytes(pool.floor, models.iter().copied());
+            let floor = pool.floor + lasting(Term::PinnedSegments);
+            settings.charged = charged_bytes(floor, models.iter().copied());
         }
         let mut sized = SizedModel::engine(purpose, architecture, &settings, pool.allocator, end)
             .map_err(|error| declared.blame(error))?;
@@ -80,6 +88,8 @@ fn settings(
     settings.max_length = Some(table.max_length.unwrap_or(KV_BLOCK_TOKENS));
     settings.own_process = table.own_process == Some(true);
     settings.cuda_graphs = table.cuda_graphs == Some(true);
+    settings.version = table.engine_version;
+    settings.never_sleeps = table.never_sleeps == Some(true);
     Ok(settings)
 }
 

@@ -66,6 +66,21 @@ impl Library {
         Ok(found.entry(name.to_owned()).or_insert((source, architecture)).clone())
     }
 
+    /// The model called `name`, with an adapter only on `targets`.
+    pub(super) fn with_lora_targets(
+        &self,
+        name: &str,
+        source: &Source,
+        architecture: &Architecture,
+        targets: &[String],
+    ) -> Arc<Architecture> {
+        let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
+        // No path has a null byte, so no source has this name.
+        let entry = found.entry(format!("{name}\0{targets:?}"));
+        let make = || (source.clone(), Arc::new(architecture.with_lora_targets(targets)));
+        Arc::clone(&entry.or_insert_with(make).1)
+    }
+
     /// Sizes a trainer. That is most of the time that a job takes to resolve, and a variant of the
     /// job usually changes one model at most, so recent results are kept.
     pub(super) fn size_trainer(&self, sizing: Sizing) -> Result<SizedModel, SpecError> {

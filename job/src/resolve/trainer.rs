@@ -131,8 +131,10 @@ impl Trainer<'_> {
             settings.backward_entropy = table.backward_entropy.map(Into::into).unwrap_or_default();
         }
         settings.checkpointing = table.checkpointing.unwrap_or(settings.checkpointing);
-        settings.copies_logits = table.copies_logits == Some(true);
-        settings.deferred_reduce = end == End::High && table.may_defer_reduce == Some(true);
+        let may = |key: Option<bool>| end == End::High && key == Some(true);
+        settings.copies_logits = table.copies_logits == Some(true) || may(table.may_copy_logits);
+        settings.scales_logits = settings.copies_logits || table.scales_logits != Some(false);
+        settings.deferred_reduce = table.defers_reduce == Some(true) || may(table.may_defer_reduce);
         settings.fused_optimizer = table.fused_optimizer == Some(true);
         settings.separate_head = table.separate_head == Some(true);
         settings.reshard_after_forward = table.reshard_after_forward.unwrap_or(true);
@@ -172,6 +174,9 @@ impl Trainer<'_> {
         extras.generate_tokens = table.generate_tokens.unwrap_or_default().at(end);
         extras.generate_gathers_model = table.generate_gathers_model == Some(true);
         extras.single_unit = table.single_unit == Some(true);
+        extras.gather_copies_model = table.gather_copies_model == Some(true);
+        extras.pins_segments = table.pins_segments == Some(true);
+        extras.root_stays_gathered = table.root_stays_gathered == Some(true);
         Ok(extras)
     }
 

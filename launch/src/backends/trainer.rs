@@ -172,6 +172,11 @@ impl Actor {
         if defers && self.lora_rank.is_none() {
             job.assume_deferred_reduction();
         }
+        if self.lora_rank.is_some() {
+            for key in ["target_modules", "lora_target_modules"] {
+                job.set_lora_targets(self.id, &self.model, key)?;
+            }
+        }
         let table = job.table_mut(self.id);
         table.fused_optimizer = (keys.word("optim")? == "adamw_torch_fused").then_some(true);
         table.lora_rank = self.lora_rank;

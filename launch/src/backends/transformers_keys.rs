@@ -41,7 +41,8 @@ pub(crate) const KEYS: &[Row] = &[
     never("{*modules_to_save*,*target_parameters*,use_dora}", "training more than a plain adapter"),
     never("{device_map*,max_memory*,parallelism_config*}", "a model spread over GPUs by layer"),
     never("{use_galore,auto_find_batch_size,use_transformers_*}", "another way to train or generate"),
-    saves("{,lora_}target_{modules*,regex}", "all-linear", "an adapter on fewer modules"),
+    read("{,lora_}target_modules.*", ""),
+    saves("{,lora_}target_{modules,regex}", "all-linear", "an adapter on fewer modules"),
     saves("{activation_offloading,use_logits_to_keep}", "false", "offloaded or trimmed activations"),
 
     harmless("{lora_alpha,lora_dropout,lora_bias,lora_dtype,lora_task_type,lorap_*,use_rslora,bnb_*,use_bnb_*}"),

@@ -72,6 +72,9 @@ pub(crate) struct Worker {
     pub shards: u32,
     pub lora: bool,
     pub offloads_weights: bool,
+    /// Unsharded FSDP1 keeps views of its weights from start-up and from each state dict, so an
+    /// offload after those frees nothing.
+    pub has_stale_views: bool,
     /// Optimizer steps in one update.
     pub optimizer_steps: u32,
     pub keys: WorkerKeys,
@@ -103,6 +106,7 @@ impl Worker {
             shards: setup.shards,
             lora: false,
             offloads_weights: false,
+            has_stale_views: false,
             optimizer_steps: 1,
             keys: WorkerKeys::default(),
             trained: false,
@@ -137,7 +141,17 @@ impl Worker {
             job.offer_flag(&optimizer_key);
             job.offer_flag(&weights_key);
         }
+        worker.has_stale_views = worker.offloads_weights && !worker.fsdp2 && worker.shards == 1;
+        if worker.has_stale_views {
+            job.warn(format!(
+                "on one shard, FSDP1's {prefix}.param_offload leaves the weights on the GPU while \
+                 the engine runs; FSDP2 frees them"
+            ));
+        }
+        let pins = !worker.fsdp2 && worker.shards > 1 && !worker.offloads_weights;
+        let pins = pins && !job.has_expandable_segments();
         let table = job.table_mut(worker.id);
+        table.pins_segments = pins.then_some(true);
         table.streamed = worker.streamed.then_some(true);
         table.lora_rank = lora_rank;
         Ok(worker)
@@ -145,7 +159,7 @@ impl Worker {
 
     /// Whether its weights stay on the GPU between uses.
     pub(crate) fn is_resident(&self) -> bool {
-        !self.streamed && !self.offloads_weights
+        !self.streamed && (!self.offloads_weights || self.has_stale_views)
     }
 
     fn cite(&self, function: Function) -> Citation {
@@ -166,7 +180,9 @@ impl Worker {
         if self.trained {
             steps.add(self.cite(self.code.build_optimizer), Transition::BuildOptimizer(self.id));
         }
-        self.offload_weights(&mut steps, self.cite(self.code.first_offload));
+        if !self.has_stale_views {
+            self.offload_weights(&mut steps, self.cite(self.code.first_offload));
+        }
         steps
     }
 

@@ -63,7 +63,7 @@ pub(crate) struct Release {
 /// The named behaviours of one release, which know how to turn a launch into a job.
 ///
 /// Each framework has one struct of behaviours, and a constant for each release. A later release or
-/// a fork is written as its differences: `Verl { defers_reduction: true, ..VERL_0_6 }`.
+/// a fork is written as its differences: `Verl { sorts_by_length: false, ..VERL_0_6 }`.
 pub(crate) trait Recipe: Sync {
     /// Writes the models and the schedule of the launch whose settings are `job.keys`.
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal>;

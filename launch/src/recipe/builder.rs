@@ -116,6 +116,14 @@ impl<'a> JobBuilder<'a> {
         Ok(())
     }
 
+    /// Whether the launch turns PyTorch's expandable segments on from the start.
+    pub(crate) fn has_expandable_segments(&self) -> bool {
+        ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].into_iter().any(|name| {
+            let value = self.keys.environment.get(name).and_then(|it| it.value.written());
+            value.is_some_and(|value| value.replace(' ', "").contains("expandable_segments:True"))
+        })
+    }
+
     /// The GPUs of the whole cluster.
     pub(crate) fn gpus(&self) -> u32 {
         self.out.file.cluster.gpus

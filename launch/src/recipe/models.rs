@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use shardlock_core::ModelId;
 use shardlock_job::source::well_known;
 use shardlock_model::Architecture;
 
@@ -52,6 +53,33 @@ impl JobBuilder<'_> {
         let found = FoundModel { source, architecture };
         self.found.entry(written).or_insert(found.clone());
         Ok(found)
+    }
+
+    /// Limits the adapter of `model` to the modules that are listed at `key`, if any are.
+    pub(crate) fn set_lora_targets(
+        &mut self,
+        id: ModelId,
+        model: &FoundModel,
+        key: &str,
+    ) -> Result<(), Refusal> {
+        let keys = self.keys;
+        let mut targets = Vec::new();
+        let mut takes_all = false;
+        for (item, _) in keys.settings.under(key) {
+            let name = keys.optional(item)?.unwrap_or_default();
+            if name == "all-linear" {
+                takes_all = true;
+            } else if model.architecture.tensors().any(|tensor| tensor.is_lora_target(&name)) {
+                targets.push(name);
+            } else {
+                let setting = keys.setting(item);
+                self.warn(format!("{setting} is no linear layer of a block, so it is not counted"));
+            }
+        }
+        if !takes_all && !targets.is_empty() {
+            self.table_mut(id).lora_targets = Some(targets);
+        }
+        Ok(())
     }
 
     /// What `--model` gives for `role`, whose path in the launch is `written`.

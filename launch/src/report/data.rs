@@ -3,7 +3,7 @@
 use serde::Serialize;
 use shardlock_check::Verdict;
 use shardlock_check::report::{FindingReport, JobReport, LocationReport, ScheduleReport};
-use shardlock_core::Op;
+use shardlock_core::{Bytes, Op};
 
 use super::CheckedLaunch;
 use crate::read::Origin;
@@ -16,6 +16,12 @@ pub struct LaunchReport {
     /// The report on its job under the worst version, with the launch's own faults and warnings.
     #[serde(flatten)]
     pub job: JobReport<LaunchFindingReport>,
+    /// The best single estimate of the fullest GPU at its peak, as CUDA reports it, cache included.
+    pub gpu_used_bytes: Bytes,
+    /// The least that the trainer's process logs as its peak allocated memory.
+    pub torch_allocated_bytes: Bytes,
+    /// The most.
+    pub torch_allocated_high_bytes: Bytes,
     /// Each version that was tried, worst first.
     pub versions: Vec<VersionReport>,
     /// Changes that improve the verdict.
@@ -106,6 +112,9 @@ impl CheckedLaunch {
         let versions = assessment.versions.iter().cloned();
         LaunchReport {
             job,
+            gpu_used_bytes: assessment.gauges.gpu_used,
+            torch_allocated_bytes: assessment.gauges.torch_allocated.low,
+            torch_allocated_high_bytes: assessment.gauges.torch_allocated.high,
             versions: versions
                 .map(|(version, verdict)| VersionReport { version, verdict })
                 .collect(),

@@ -13,7 +13,7 @@ use crate::read::Launch;
 use crate::recipe::keys::{UnmodelledSaving, UsedSetting};
 use crate::recipe::translation::Fault;
 use crate::recipe::tunables::Override;
-use crate::{Options, Refusal};
+use crate::{Gauges, Options, Refusal};
 
 /// The verdict on a launch. Where versions differ, its details are those of the worst.
 #[derive(Clone, Debug)]
@@ -29,6 +29,8 @@ pub struct Assessment {
     pub job_file: String,
     /// What the check of that job found.
     pub report: Report,
+    /// What the run's own tools will report.
+    pub gauges: Gauges,
     /// The setting behind each of the report's findings.
     pub causes: Vec<Option<UsedSetting>>,
     /// Settings that the framework itself would stop at.
@@ -178,6 +180,7 @@ fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<As
             translation.cited_job_file()
         ),
         report: worst.report().clone(),
+        gauges: Gauges::of(worst.job())?,
         causes: findings.map(|finding| translation.cause(finding).cloned()).collect(),
         faults: translation.faults.clone(),
         fix: if verdict == Verdict::Ok { None } else { fix(matrix) },

@@ -20,12 +20,21 @@ impl Floor {
     /// 2051), lies between.
     const CONTEXT: Self = Self { low: Bytes(700_000_000), high: Bytes::mib(1219) };
 
-    /// NCCL's buffers in a process with peers. The low end of the context may include them.
-    ///
-    /// High: 958 MiB for an engine with tensor and expert parallelism (vLLM pull request 46234).
-    const COMMUNICATORS: Self = Self { low: Bytes::ZERO, high: Bytes::mib(958) };
+    /// The least that a context holds before it has run any kernel.
+    pub(crate) const FRESH_CONTEXT: Bytes = Bytes::mib(256);
 
-    /// The CUDA graphs of an engine that is not eager, which stay through sleep.
+    /// NCCL's buffers in a process with peers.
+    ///
+    /// Low: what RLVRAMBench's A100s hold beyond two contexts and the graphs, rounded down
+    /// (`docs/accuracy.md`). High: 958 MiB for an engine with tensor and expert parallelism (vLLM
+    /// pull request 46234).
+    pub(crate) const COMMUNICATORS: Self = Self { low: Bytes::mib(400), high: Bytes::mib(958) };
+
+    /// cuBLAS's workspaces, which PyTorch allocates for the forward's thread and for autograd's.
+    /// Each is 8 MiB before Hopper, and 32 MiB with 1 MiB for cuBLASLt from then on.
+    pub const WORKSPACES: Self = Self { low: Bytes::mib(16), high: Bytes::mib(66) };
+
+    /// The CUDA graphs of an engine of unknown version, which stay through sleep.
     ///
     /// Low: 0.45 GiB (NVIDIA-NeMo/RL pull request 3280). High: 1.4 GiB (vLLM issue 47654).
     pub const GRAPHS: Self = Self { low: Bytes::mib(461), high: Bytes(1_503_657_984) };

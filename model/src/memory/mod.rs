@@ -25,4 +25,5 @@ pub use parallel::ParallelDims;
 pub(crate) use peak::buffers;
 pub use peak::{Moment, Peak, Term};
 pub use settings::{Entropy, Logprob, Settings, Strategy};
+pub(crate) use trainer::pinned_bytes;
 pub use trainer::{Footprint, Working, footprint, whole_copies, working};

@@ -55,6 +55,16 @@ pub enum Term {
     Declared,
     /// Host memory through which files and synced weights pass.
     HostStaging,
+    /// The second whole model that a gather makes, to send the base under an adapter.
+    SecondBase,
+    /// What an engine wants to find free as it starts, beyond what it then takes.
+    StartUpCheck,
+    /// The free parts of segments that shards were cut from, which `trim` cannot return.
+    PinnedSegments,
+    /// An FSDP1 root that stays gathered after a forward.
+    GatheredRoot,
+    /// Free blocks that are too small for what a pass asks for.
+    Fragmentation,
 }
 
 /// When in a pass a peak comes.
@@ -120,10 +130,20 @@ impl Term {
         Self::Allowance,
         Self::Declared,
         Self::HostStaging,
+        Self::SecondBase,
+        Self::StartUpCheck,
+        Self::PinnedSegments,
+        Self::GatheredRoot,
+        Self::Fragmentation,
     ];
 
     /// The first of them, which are all that the peaks of a [`Footprint`](super::Footprint) have.
     pub const IN_FOOTPRINT: &[Self] = Self::ALL.split_at(Self::Logits as usize + 1).0;
+
+    /// Whether it is live tensors, which PyTorch counts as allocated.
+    pub fn is_allocated(self) -> bool {
+        !matches!(self, Self::StartUpCheck | Self::PinnedSegments | Self::Fragmentation)
+    }
 
     /// The terms that computing takes, as opposed to copies of state.
     pub(super) const WORKING: [Self; 3] =
@@ -144,6 +164,13 @@ impl Peak {
     /// The terms that are not zero.
     pub fn terms(&self) -> impl Iterator<Item = (Term, Bytes)> {
         Term::ALL.iter().copied().zip(self.terms).filter(|&(_, bytes)| bytes > Bytes::ZERO)
+    }
+
+    /// Raises each term to that of `other`.
+    pub(super) fn raise(&mut self, other: &Self) {
+        for (own, other) in self.terms.iter_mut().zip(other.terms).take(Term::IN_FOOTPRINT.len()) {
+            *own = other.max(*own);
+        }
     }
 
     /// These terms and `more`, at `moment`.
@@ -200,6 +227,11 @@ impl fmt::Display for Term {
             Self::Allowance => "allowance for estimates",
             Self::Declared => "declared extra memory",
             Self::HostStaging => "host staging",
+            Self::SecondBase => "second copy of the base",
+            Self::StartUpCheck => "engine's start-up check",
+            Self::PinnedSegments => "segments pinned by shards",
+            Self::GatheredRoot => "root left gathered",
+            Self::Fragmentation => "fragmentation",
         })
     }
 }

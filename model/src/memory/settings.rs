@@ -38,9 +38,11 @@ pub struct Settings {
     pub checkpointing: bool,
     /// How log-probs are taken from the head.
     pub logprob: Logprob,
-    /// Whether dividing by the temperature makes new logits, as on verl's main branch. Dividing in
+    /// Whether dividing by the temperature makes new logits, as in verl 0.9.0. Dividing in
     /// place, as verl 0.5 does, saves that copy in forward and costs two more in backward.
     pub copies_logits: bool,
+    /// Whether the logits are divided by the temperature at all.
+    pub scales_logits: bool,
     /// The entropy in a pass without gradients.
     pub forward_entropy: Entropy,
     /// The entropy in the loss.
@@ -132,6 +134,7 @@ impl Default for Settings {
             checkpointing: true,
             logprob: Logprob::Fused,
             copies_logits: false,
+            scales_logits: true,
             forward_entropy: Entropy::Off,
             backward_entropy: Entropy::Off,
             reshard_after_forward: true,

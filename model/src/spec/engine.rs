@@ -25,6 +25,9 @@ impl SizedModel {
         allocator: Allocator,
         end: End,
     ) -> Result<Self, SpecError> {
+        let graphs = end.of(settings.graphs(architecture));
+        let charged_graphs = if settings.charges_graphs() { graphs } else { Bytes::ZERO };
+        let settings = &settings.with(|it| it.charged += charged_graphs);
         let mut engine;
         if allocator == Allocator::Exact {
             engine = layout::engine(architecture, settings);
@@ -50,20 +53,40 @@ impl SizedModel {
             spec.sizes.kv = spec.sizes.kv.max(engine.kv_per_token * tokens);
             spec.share = Some(settings.share(engine.costs.generate.working));
         }
-        if settings.own_process {
-            spec.floor += end.of(Floor::process(ranks));
-        }
-        if settings.cuda_graphs {
-            spec.floor += end.of(Floor::GRAPHS);
+        let process = end.of(process_floor(settings));
+        spec.floor += process + graphs;
+        // An engine in the trainer's process shares its cache with the trainer.
+        if settings.never_sleeps && settings.own_process && allocator != Allocator::Exact {
+            spec.floor += std::mem::take(&mut spec.costs.generate.working);
+            spec.costs.forward.working = Bytes::ZERO;
         }
 
+        let taken = spec.sizes.weights.shard + spec.sizes.kv + spec.floor;
         let mut model = Self::new(spec);
+        if allocator != Allocator::Exact {
+            // It looks before it has loaded any kernels.
+            let process = if end == End::Low { process.min(Floor::FRESH_CONTEXT) } else { process };
+            let wanted = process + settings.needs_free_at_start();
+            model.add(CostKind::Start, Term::StartUpCheck, wanted - taken - settings.arrives_later);
+        }
         model.name(CostKind::Sync, [(Term::SyncBucket, Bytes::MAX)]);
         model.name(CostKind::SyncAdapter, [(Term::SyncBucket, Bytes::MAX)]);
         for division in architecture.head_divisions(settings.parallel_dims().head_ranks()) {
             model.require(division)?;
         }
         Ok(model)
+    }
+}
+
+/// What the engine adds to the trainer's context and communicators.
+fn process_floor(settings: &EngineSettings) -> Floor {
+    let ranks = settings.tensor_parallel;
+    if settings.own_process {
+        Floor::process(ranks)
+    } else if ranks > 1 && settings.version.is_some() {
+        Floor { low: Bytes::ZERO, ..Floor::COMMUNICATORS }
+    } else {
+        Floor::default()
     }
 }
 

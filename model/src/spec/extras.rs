@@ -3,8 +3,8 @@
 use shardlock_core::Bytes;
 
 use super::sized::{CostKind, End, SizedModel};
-use crate::memory::{EngineSettings, Settings, Term, kv_per_token};
-use crate::{Architecture, Dtype, UnitKind};
+use crate::memory::{EngineSettings, Settings, Term, kv_per_token, pinned_bytes};
+use crate::{Architecture, Dtype, Tensor, UnitKind};
 
 /// How a framework uses a model in the trainer, where that takes memory. The default takes none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,6 +24,12 @@ pub struct Extras<'a> {
     pub single_unit: bool,
     /// A teacher whose logits, in this dtype, may stay while this model's loss is taken.
     pub teacher: Option<(&'a Architecture, Dtype)>,
+    /// A gather makes a second whole copy, as verl does to send the base under an adapter.
+    pub gather_copies_model: bool,
+    /// Its shards stay where FSDP1 first put them, and pin the segments that they were cut from.
+    pub pins_segments: bool,
+    /// Its FSDP1 root stays gathered after a forward.
+    pub root_stays_gathered: bool,
 }
 
 /// What a sync gathers at once, beside the tensor that it is sending.
@@ -42,12 +48,15 @@ pub enum SyncGather {
     Groups(u32),
     /// The whole model.
     Model,
+    /// A unit at a time, from which FSDP1's state dict keeps a copy of this rank's shard.
+    StateDict,
 }
 
 /// The whole sizes of a model's weights.
 struct Wholes {
     model: Bytes,
     largest_layer: Bytes,
+    largest_tensor_of_layer: Bytes,
     outside_layers: Bytes,
 }
 
@@ -55,10 +64,13 @@ impl Wholes {
     fn new(architecture: &Architecture, dtype: Dtype) -> Self {
         let model = dtype.bytes(architecture.parameters());
         let layers = architecture.units.iter().filter(|unit| unit.kind == UnitKind::Layer);
+        let tensors = layers.clone().flat_map(|layer| &layer.tensors);
+        let largest_tensor = tensors.map(Tensor::elements).max().unwrap_or(0);
         let layers = layers.map(|layer| dtype.bytes(layer.parameters()));
         Self {
             model,
             largest_layer: layers.clone().max().unwrap_or_default(),
+            largest_tensor_of_layer: dtype.bytes(largest_tensor),
             outside_layers: model - layers.sum(),
         }
     }
@@ -74,7 +86,7 @@ impl SizedModel {
         extras: &Extras<'_>,
         end: End,
     ) {
-        if *extras == Extras::default() {
+        if *extras == Extras::default() && settings.sync_bucket == Bytes::ZERO {
             return;
         }
         let wholes = Wholes::new(architecture, settings.storage);
@@ -87,6 +99,15 @@ impl SizedModel {
         for &work in syncs {
             self.add(work, Term::SyncWeights, gathered);
         }
+        if extras.sync_gather == SyncGather::StateDict {
+            self.add_state_dict(&wholes, extras.sync_copies_shard, end);
+        }
+        if extras.gather_copies_model {
+            // The unit that `reshape` stands for is freed by then.
+            let unit = self.cost(CostKind::Reshape).buffers;
+            self.add(CostKind::Gather, Term::SecondBase, wholes.model - unit);
+        }
+        self.add_lasting(architecture, settings, extras, end);
         if extras.generate_tokens > 0 {
             let per_token = kv_per_token(architecture, &EngineSettings::default());
             self.add(CostKind::Generate, Term::KvCache, per_token * extras.generate_tokens);
@@ -101,7 +122,12 @@ impl SizedModel {
         }
 
         for &work in syncs {
-            if extras.sync_gather == SyncGather::Layered {
+            if extras.sync_gather == SyncGather::StateDict {
+                let bucket = [(Term::SyncBucket, settings.sync_bucket)];
+                self.raise(work, &bucket);
+                continue;
+            }
+            if extras.sync_gather == SyncGather::Layered || work == CostKind::SyncAdapter {
                 self.add(work, Term::SyncBucket, settings.sync_bucket);
             }
             if extras.sync_copies_shard {
@@ -116,6 +142,64 @@ impl SizedModel {
             let tokens = settings.parallel_dims().tokens_per_rank(settings.backward_tokens);
             let logits = dtype.bytes(teacher.dimensions.vocabulary) * tokens;
             self.add(CostKind::Backward, Term::TeacherLogits, logits);
+        }
+    }
+
+    /// Taking the state dict and sending it are two moments, and a sync is charged the higher.
+    /// If the shard is offloaded between them, the copy takes its place, and otherwise it `stays`.
+    fn add_state_dict(&mut self, wholes: &Wholes, stays: bool, end: End) {
+        let shards = u64::from(self.spec.shards.max(1));
+        let shard_of = |whole: Bytes| Bytes(whole.0 / shards);
+        // One rank has nothing to gather.
+        let gathered = |whole: Bytes| if shards > 1 { whole } else { Bytes::ZERO };
+        let layer = gathered(wholes.largest_layer);
+        let root = gathered(wholes.outside_layers);
+
+        // A tied head is copied under both of its names.
+        let tied = if self.spec.tied { wholes.outside_layers } else { Bytes::ZERO };
+        let copy = shard_of(wholes.model + tied);
+        if stays {
+            self.add(CostKind::Sync, Term::StateDictCopy, copy);
+        }
+        // Some frameworks take the state dict before they wake the engine.
+        if !stays || end == End::High {
+            let taking = [(Term::StateDictCopy, copy), (Term::SyncWeights, layer.max(root))];
+            self.raise(CostKind::Sync, &taking);
+        }
+
+        // PEFT takes the state dict from inside the root, so only the layers are copied.
+        let adapters: Bytes = self.spec.adapters.iter().map(|adapter| adapter.size.shard).sum();
+        let copy = shard_of(wholes.model - wholes.outside_layers) + adapters;
+        let beside = if end == End::High { layer * 2 } else { wholes.largest_tensor_of_layer };
+        let taking = [(Term::StateDictCopy, copy), (Term::SyncWeights, gathered(beside))];
+        self.raise(CostKind::SyncAdapter, &taking);
+        self.raise(CostKind::SyncAdapter, &[(Term::SyncWeights, root)]);
+    }
+
+    fn add_lasting(
+        &mut self,
+        architecture: &Architecture,
+        settings: &Settings,
+        extras: &Extras<'_>,
+        end: End,
+    ) {
+        if extras.pins_segments {
+            // Tied weights cannot be built on meta. What a rank that builds on the host pins
+            // depends on what it has cached before, so that counts only at the high end.
+            let on_meta = architecture.ties.is_empty();
+            let mut pinned = Bytes::ZERO;
+            if on_meta {
+                pinned = pinned_bytes(architecture, settings, true);
+            }
+            if end == End::High {
+                pinned = pinned.max(pinned_bytes(architecture, settings, false));
+            }
+            self.lasting.push((Term::PinnedSegments, pinned));
+        }
+        if extras.root_stays_gathered {
+            let root = Wholes::new(architecture, settings.compute).outside_layers;
+            self.lasting.push((Term::GatheredRoot, root));
+            self.remove(CostKind::Forward, Term::GatheredUnits, root);
         }
     }
 
@@ -136,7 +220,7 @@ fn sync_gathered(
     end: End,
 ) -> Bytes {
     match gather {
-        SyncGather::Tensor => Bytes::ZERO,
+        SyncGather::Tensor | SyncGather::StateDict => Bytes::ZERO,
         SyncGather::Layered if end == End::Low => wholes.largest_layer,
         SyncGather::Layered => wholes.largest_layer + wholes.outside_layers,
         SyncGather::Unit => wholes.largest_layer.max(wholes.outside_layers),

@@ -21,6 +21,9 @@ pub fn pool(ranks: u32, capacity: Bytes, allocator: Allocator, job_ranks: u32, e
     pool.allocator = allocator;
     if is_whole_gpu {
         pool.floor = end.of(Floor::process(job_ranks));
+        if allocator == Allocator::Caching {
+            pool.floor += end.of(Floor::WORKSPACES);
+        }
     }
     pool.granule = match allocator {
         Allocator::Caching => TORCH_BLOCK,

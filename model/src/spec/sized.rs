@@ -28,6 +28,8 @@ pub enum CostKind {
     Sync,
     SyncAdapter,
     Generate,
+    Gather,
+    Start,
 }
 
 /// A model or an engine whose sizes have been worked out.
@@ -36,6 +38,8 @@ pub enum CostKind {
 pub struct SizedModel {
     /// What the machine is told. It is in the first pool.
     pub spec: ModelSpec,
+    /// What it leaves on the GPU for good, wherever its parts are. The pool's floor must include it.
+    pub lasting: Vec<(Term, Bytes)>,
     terms: Vec<(CostKind, Term, Bytes)>,
 }
 
@@ -54,6 +58,7 @@ impl CostKind {
         use Transition as T;
         Some(match transition {
             T::Shard(_) | T::Fill(_) | T::Gather(_) | T::Merge(_) | T::Unmerge(_) => Self::Reshape,
+            T::Start { .. } => Self::Start,
             T::Forward { .. } => Self::Forward,
             T::Backward { .. } => Self::Backward,
             T::Clip(_) => Self::Clip,
@@ -69,6 +74,8 @@ impl CostKind {
     fn executor_term(self) -> Term {
         match self {
             Self::Reshape | Self::Forward | Self::Backward | Self::Generate => Term::Buckets,
+            Self::Gather => Term::Buckets,
+            Self::Start => Term::StartUpCheck,
             Self::Clip | Self::Step => Term::StreamingWindows,
             Self::Sync | Self::SyncAdapter => Term::SyncBucket,
         }
@@ -84,7 +91,7 @@ impl Term {
 
 impl SizedModel {
     pub(super) fn new(spec: ModelSpec) -> Self {
-        Self { spec, terms: Vec::new() }
+        Self { spec, lasting: Vec::new(), terms: Vec::new() }
     }
 
     /// The terms that the `buffers` of the cost of `work` are the sum of.
@@ -102,6 +109,29 @@ impl SizedModel {
     pub fn add(&mut self, work: CostKind, term: Term, bytes: Bytes) {
         self.cost_mut(work).buffers += bytes;
         self.record(work, term, bytes);
+    }
+
+    /// Makes `work` hold up to `bytes` less of `term`.
+    pub(super) fn remove(&mut self, work: CostKind, term: Term, bytes: Bytes) {
+        let mut terms = self.terms.iter_mut();
+        let Some((_, _, held)) = terms.find(|known| known.0 == work && known.1 == term) else {
+            return;
+        };
+        let removed = bytes.min(*held);
+        *held -= removed;
+        self.cost_mut(work).buffers -= removed;
+    }
+
+    /// Makes `work` hold `terms` in place of its buffers, if they are more.
+    pub(super) fn raise(&mut self, work: CostKind, terms: &[(Term, Bytes)]) {
+        if terms.iter().map(|&(_, bytes)| bytes).sum::<Bytes>() <= self.cost(work).buffers {
+            return;
+        }
+        self.cost_mut(work).buffers = Bytes::ZERO;
+        self.terms.retain(|(of, ..)| *of != work);
+        for &(term, bytes) in terms {
+            self.add(work, term, bytes);
+        }
     }
 
     /// Names the buffers that `work` already has. Where they are less than the `terms` together,
@@ -148,6 +178,8 @@ fn field(costs: &mut Costs, work: CostKind) -> &mut Cost {
         CostKind::Sync => &mut costs.sync,
         CostKind::SyncAdapter => &mut costs.sync_adapter,
         CostKind::Generate => &mut costs.generate,
+        CostKind::Gather => &mut costs.gather,
+        CostKind::Start => &mut costs.start,
     }
 }
 

@@ -54,6 +54,8 @@ pub(crate) struct EngineArguments {
     pub eager: bool,
     /// It runs outside the trainer's process, and so has a CUDA context of its own.
     pub own_process: bool,
+    /// It stays awake beside the trainer.
+    pub never_sleeps: bool,
     /// The tokens of the longest sequence.
     pub max_length: u64,
     /// The most tokens in one forward.
@@ -73,6 +75,7 @@ impl EngineArguments {
             dtype: None,
             eager: false,
             own_process: false,
+            never_sleeps: false,
             max_length,
             batched_tokens: None,
             batched_sequences: None,

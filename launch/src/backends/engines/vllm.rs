@@ -35,6 +35,7 @@ impl Engine for Vllm {
         let tokens = arguments.batched_tokens.unwrap_or(DEFAULT_BATCHED_TOKENS);
         let sequences = arguments.batched_sequences.unwrap_or(DEFAULT_BATCHED_SEQUENCES);
         table.engine = Some(EngineName::Vllm);
+        table.engine_version = Some(version.0);
         table.dtype = arguments.dtype;
         table.tensor_parallel = Some(arguments.tensor_parallel);
         table.memory_fraction = Some(arguments.memory_fraction);
@@ -43,6 +44,7 @@ impl Engine for Vllm {
         table.batched_sequences = Some(sequences.into());
         table.own_process = arguments.own_process.then_some(true);
         table.cuda_graphs = (!arguments.eager).then_some(true);
+        table.never_sleeps = arguments.never_sleeps.then_some(true);
         if version < COUNTS_ONLY_ITS_OWN_MEMORY {
             table.charged_for = Some(neighbours);
         }

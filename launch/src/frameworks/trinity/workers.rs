@@ -10,7 +10,7 @@ use crate::Refusal;
 use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerKeys, WorkerSetup};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
-use crate::recipe::lengths::{Lengths, Tokens, job_count};
+use crate::recipe::lengths::{Balancing, Lengths, Tokens, job_count};
 use crate::recipe::tunables::{ChangeKind, Override, token_budgets};
 
 const ULYSSES: &str = "trainer.ulysses_sequence_parallel_size";
@@ -45,7 +45,7 @@ impl Trainer {
         job.set_lengths(lengths);
         let (tokens, micro_batches) = if job.keys.flag("trainer.use_dynamic_bsz")? {
             let budget = check_budget(job, sequence_parallel.into(), longest, lengths)?;
-            (lengths.balanced(rows, budget), lengths.balanced_count(rows, budget))
+            (lengths.balanced(rows, budget, Balancing::Work), lengths.balanced_count(rows, budget))
         } else {
             (lengths.packed(1), rows)
         };

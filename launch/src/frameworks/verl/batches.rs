@@ -5,7 +5,7 @@ use shardlock_core::{ModelId, Rule};
 use super::releases::Verl;
 use crate::Refusal;
 use crate::recipe::builder::JobBuilder;
-use crate::recipe::lengths::{Lengths, Tokens, job_count};
+use crate::recipe::lengths::{Balancing, Lengths, Tokens, job_count};
 use crate::recipe::translation::Padding;
 use crate::recipe::tunables::{ChangeKind, Override, divisors, token_budgets};
 
@@ -23,6 +23,9 @@ pub(super) struct StepBatch {
     prompts: u64,
     samples_per_prompt: u64,
     lengths: Lengths,
+    /// Each rank's sequences are sorted by length.
+    sorted: bool,
+    balancing: Balancing,
     /// A pass without gradients needs micro-batches of equal size. The legacy workers split a batch
     /// unevenly, and later releases pad it.
     inference_must_divide: bool,
@@ -75,6 +78,8 @@ pub(super) struct MicroBatches {
     pub tokens: Tokens,
     /// How many there are at most.
     pub count: u32,
+    /// How many there are at least.
+    pub least_count: u32,
     /// The key that sized them.
     pub key: String,
 }
@@ -103,6 +108,9 @@ impl StepBatch {
         }
         let lengths = Lengths::new(width, job.options);
         job.set_lengths(lengths);
+        let sorted = release.sorts_by_length
+            && !release.uses_v1_driver(keys)?
+            && keys.flag("trainer.balance_batch")?;
         Ok(Self {
             gpus,
             width,
@@ -110,6 +118,8 @@ impl StepBatch {
             prompts,
             samples_per_prompt: samples,
             lengths,
+            sorted,
+            balancing: release.balancing,
             inference_must_divide: !legacy && !release.pads_inference_batches,
         })
     }
@@ -144,8 +154,13 @@ impl StepBatch {
             let message = "sequence parallelism needs the padding removed";
             job.add_conflict(message.into(), Override::new(&packing_key, true));
         }
-        let data_parallel = (self.gpus / sequence_parallel).max(1).into();
-        Ok(ModelBatch { batch: *self, sequence_parallel, packed, data_parallel })
+        let data_parallel = u64::from((self.gpus / sequence_parallel).max(1));
+        let mut batch = *self;
+        if self.sorted {
+            let rows = self.prompts * self.samples_per_prompt / data_parallel;
+            batch.lengths = self.lengths.sorted_among(rows);
+        }
+        Ok(ModelBatch { batch, sequence_parallel, packed, data_parallel })
     }
 }
 
@@ -219,7 +234,7 @@ impl ModelBatch {
         rows: u64,
         key: &str,
     ) -> Result<MicroBatches, Refusal> {
-        let StepBatch { lengths, width, legacy, .. } = self.batch;
+        let StepBatch { lengths, width, legacy, balancing, .. } = self.batch;
         // The ranks of one Ulysses group pool their budgets.
         let ranks = u64::from(self.sequence_parallel);
         let budget = u64::from(job.keys.count(key)?) * ranks;
@@ -239,13 +254,14 @@ impl ModelBatch {
         let choices = token_budgets(least).into_iter().map(|tokens| vec![set(tokens)]);
         job.offer_together(ChangeKind::Batch, choices);
 
-        let mut tokens = lengths.balanced(rows, budget);
+        let mut tokens = lengths.balanced(rows, budget, balancing);
         if !self.packed {
             // The budget counts real tokens, so short sequences bring the most padding.
             tokens.high = lengths.padded_to(width, rows, budget);
         }
         let count = job_count(lengths.balanced_count(rows, budget));
-        Ok(MicroBatches { tokens, count, key: key.to_owned() })
+        let least_count = job_count(lengths.least_balanced_count(rows, budget));
+        Ok(MicroBatches { tokens, count, least_count, key: key.to_owned() })
     }
 
     /// Goes by `global_key`, or by its `_per_gpu` form.
@@ -292,7 +308,8 @@ impl ModelBatch {
         } else {
             self.batch.lengths.padded(sequences)
         };
-        Ok(MicroBatches { tokens, count: job_count(rows.div_ceil(sequences)), key: key.into() })
+        let count = job_count(rows.div_ceil(sequences));
+        Ok(MicroBatches { tokens, count, least_count: count, key: key.into() })
     }
 
     fn pad_to_full_width(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {

@@ -1,13 +1,13 @@
 //! verl's keys, from `verl/trainer/config/_generated_ppo_trainer.yaml` of each release.
 
-use super::releases::{V0_6, V0_7, V0_7_1, V0_8, V0_9};
+use super::releases::{V0_6, V0_7, V0_7_1, V0_8, V0_9, V0_9_1};
 use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
     read("trainer.nnodes", "1"),
     read("trainer.n_gpus_per_node", "8"),
-    read("trainer.{val_before_train,use_v1}", "true"),
+    read("trainer.{val_before_train,use_v1,balance_batch}", "true"),
     read("trainer.{test_freq,save_freq}", "-1"),
     read("trainer.val_only", "false"),
     read("trainer.resume_mode", "auto"),
@@ -27,6 +27,7 @@ pub(super) const KEYS: &[Row] = &[
     read("{actor_rollout_ref,critic}.model.use_fused_kernels", "false"),
     read("{actor_rollout_ref,critic}.model.{lora_rank,lora.rank}", "0"),
     read("{actor_rollout_ref,critic}.model.lora.merge", "false").since(V0_7_1),
+    read("{actor_rollout_ref,critic}.model.target_modules.*", ""),
     read("actor_rollout_ref.model.override_config.max_position_embeddings", ""),
     read("actor_rollout_ref.ref.model.path", "${actor_rollout_ref.model.path}"),
 
@@ -46,6 +47,7 @@ pub(super) const KEYS: &[Row] = &[
     read("critic.fsdp.{param_offload,optimizer_offload,offload_policy}", "false").since(V0_8),
     read("critic.fsdp.fsdp_size", "-1").since(V0_8),
     read("critic.fsdp.reshard_after_forward", "true").since(V0_8),
+    read("{actor_rollout_ref.actor.fsdp_config,actor_rollout_ref.ref.fsdp_config,critic.fsdp}.use_no_sync_for_gradient_accumulation", "false").since(V0_9_1),
     read("{actor_rollout_ref.actor,critic,reward_model}.ulysses_sequence_parallel_size", "1"),
     read("actor_rollout_ref.ref.ulysses_sequence_parallel_size", "${actor_rollout_ref.actor.ulysses_sequence_parallel_size}"),
     read("{actor_rollout_ref.actor.fsdp_config,actor_rollout_ref.ref.fsdp_config,critic.fsdp,critic.model.fsdp_config}.ulysses_sequence_parallel_size", "1"),
@@ -69,8 +71,10 @@ pub(super) const KEYS: &[Row] = &[
     // The loss.
     read("actor_rollout_ref.actor.{use_kl_loss,calculate_entropy,entropy_from_logits_with_chunking}", "false"),
     read("actor_rollout_ref.actor.fsdp_config.entropy_from_logits_with_chunking", "false"),
+    read("actor_rollout_ref.actor.{,fsdp_config.}entropy_checkpointing", "false"),
+    read("actor_rollout_ref.rollout.temperature", "1.0"),
     read("actor_rollout_ref.actor.entropy_coeff", "0"),
-    read("actor_rollout_ref.actor.use_torch_compile", "true"),
+    read("actor_rollout_ref.actor.{,fsdp_config.}use_torch_compile", "true"),
     read("critic.enable", ""),
 
     // The engine.
@@ -144,8 +148,8 @@ pub(super) const KEYS: &[Row] = &[
     never("*.model.hf_config_path", "a config apart from the model; give it with --model"),
     saves("*.enable_activation_offload", "false", "activation offload"),
     saves("*.{use_liger,tiled_mlp.enabled}", "false", "fused or tiled layers"),
-    saves("*.{entropy_checkpointing,use_prefix_grouper}", "false", "recomputed or shared activations"),
-    saves("*.{model.target_modules*,model.exclude_modules*,freeze_vision_tower}", "{all-linear,false}", "training fewer modules"),
+    saves("*.use_prefix_grouper", "false", "shared activations"),
+    saves("*.{model.target_modules,model.exclude_modules*,freeze_vision_tower}", "{all-linear,false}", "training fewer modules"),
 
     harmless("*.{profiler,optim,checkpoint,policy_loss,router_replay,qat,mtp,disaggregation,turbo_config}{,.*}"),
     harmless("*.{_target_,seed,data_loader_seed,shuffle,full_determinism,use_torch_compile,use_shm,trust_remote_code}"),
@@ -153,7 +157,7 @@ pub(super) const KEYS: &[Row] = &[
     harmless("*.{fused_kernel_options.*,tiled_mlp.num_shards,override_config,override_config.*dropout*,override_config.*_pdrop}"),
     harmless("*.override_config.{rope_*,*_token_id}"),
     harmless("*.{forward_prefetch,forward_only,use_orig_params,fsdp_config.strategy,fsdp.strategy,pad_to_length*}"),
-    harmless("*.{mixed_precision.*,wrap_policy.transformer_layer_cls_to_wrap*,entropy_from_logits_*}"),
+    harmless("*.{mixed_precision.*,wrap_policy.transformer_layer_cls_to_wrap*,entropy_from_logits_*,entropy_checkpointing}"),
     harmless("*.{grad_clip,clip_ratio*,cliprange_value,kl_loss_*,loss_*,tau_*,rollout_n,*sum_pi_squared*}"),
     harmless("actor_rollout_ref.{nccl_timeout,ref.model,actor.use_fused_kernels,actor.use_remove_padding,actor.use_rollout_log_probs}"),
     harmless("*.{rollout,inference}.{temperature,top_*,do_sample,ignore_eos,repetition_penalty,over_sample_rate,n}"),

@@ -6,6 +6,7 @@
 mod batches;
 mod code;
 mod keys;
+mod loss;
 mod releases;
 mod rollout;
 mod servers;
@@ -76,6 +77,10 @@ impl Verl {
             }
             Workers::Engine => false,
         })
+    }
+
+    fn uses_v1_driver(&self, keys: &Keys<'_>) -> Result<bool, Refusal> {
+        Ok(self.has_v1_driver && keys.flag("trainer.use_v1")?)
     }
 
     /// Whether a reward model would be a server, and not an FSDP worker.

@@ -4,6 +4,7 @@ use super::code::{self, RolloutCode};
 use crate::Version;
 use crate::backends::engines::vllm::vllm;
 use crate::frameworks::Release;
+use crate::recipe::lengths::Balancing;
 
 pub(super) const V0_5: Version = Version([0, 5, 0]);
 pub(super) const V0_6: Version = Version([0, 6, 0]);
@@ -11,6 +12,8 @@ pub(super) const V0_7: Version = Version([0, 7, 0]);
 pub(super) const V0_7_1: Version = Version([0, 7, 1]);
 pub(super) const V0_8: Version = Version([0, 8, 0]);
 pub(super) const V0_9: Version = Version([0, 9, 0]);
+pub(super) const V0_9_1: Version = Version([0, 9, 1]);
+const AFTER_0_9_1: Version = Version([0, 9, 2]);
 
 pub(super) const RELEASES: &[Release] = &[
     Release {
@@ -49,11 +52,25 @@ pub(super) const RELEASES: &[Release] = &[
         recipe: &VERL_0_8,
     },
     Release {
-        name: "main",
+        name: "0.9.0",
         since: V0_9,
         engines: &[vllm([0, 24, 0])],
         only_by_name: false,
-        recipe: &VERL_0_9,
+        recipe: &VERL_0_9_0,
+    },
+    Release {
+        name: "0.9",
+        since: V0_9_1,
+        engines: &[vllm([0, 24, 0])],
+        only_by_name: true,
+        recipe: &VERL_0_9_1,
+    },
+    Release {
+        name: "main",
+        since: AFTER_0_9_1,
+        engines: &[vllm([0, 24, 0])],
+        only_by_name: false,
+        recipe: &VERL_MAIN,
     },
 ];
 
@@ -69,18 +86,20 @@ pub(super) struct Verl {
     pub dynamic_batch_must_divide: bool,
     /// The engine workers pad a batch for a pass without gradients, so its size need not divide.
     pub pads_inference_batches: bool,
-    /// Gradients are reduced only after a mini-batch's last micro-batch.
-    pub defers_reduction: bool,
+    /// The driver of `ray_trainer.py` sorts each rank's sequences by length.
+    pub sorts_by_length: bool,
+    pub balancing: Balancing,
+    pub deferred_reduction: DeferredReduction,
     /// FSDP1 heeds `reshard_after_forward`, as FSDP2 always has.
     pub fsdp1_heeds_reshard_flag: bool,
     /// FSDP2 wraps an untied head apart from the embedding.
     pub wraps_head_alone: bool,
-    /// Logits are divided by the temperature into a copy.
-    pub copies_logits: bool,
+    pub temperature: Temperature,
     pub entropy_chunking_flag: EntropyChunkingFlag,
     pub critic_keys: CriticKeys,
-    /// The v1 driver trains the critic with the token budget that is meant for inference.
-    pub trains_critic_with_inference_budget: bool,
+    /// `trainer.use_v1` chooses the v1 driver. That sorts nothing, and trains the critic with the
+    /// token budget that is meant for inference.
+    pub has_v1_driver: bool,
     /// The legacy workers read `ref.model.path`.
     pub reads_reference_path: bool,
     /// The config lists the reference's `model_dtype`, as fp32.
@@ -110,6 +129,26 @@ pub(super) struct Verl {
     pub streams_fsdp2_export: bool,
     /// Tensors are packed into a bucket on the GPU.
     pub has_sync_bucket: bool,
+    /// Under FSDP1 `layered_summon` finds no adapter, and falls back to PEFT's state dict.
+    pub layered_summon_falls_back: bool,
+}
+
+/// When gradients are reduced only after a mini-batch's last micro-batch.
+pub(super) enum DeferredReduction {
+    Never,
+    Always,
+    /// With `use_no_sync_for_gradient_accumulation`.
+    ByFlag,
+}
+
+/// How logits are divided by the temperature.
+pub(super) enum Temperature {
+    InPlace,
+    IntoCopy,
+    /// Into a copy, unless it is 1.
+    UnlessOne,
+    /// As either of the last two. Builds of the main branch do both under one version number.
+    PerhapsUnlessOne,
 }
 
 /// Which workers hold the trained models.
@@ -161,17 +200,19 @@ const VERL_0_5: Verl = Verl {
     reward_model: RewardModel::FsdpWorker,
     dynamic_batch_must_divide: true,
     pads_inference_batches: false,
-    defers_reduction: false,
+    sorts_by_length: false,
+    balancing: Balancing::Tokens,
+    deferred_reduction: DeferredReduction::Never,
     fsdp1_heeds_reshard_flag: false,
     wraps_head_alone: false,
-    copies_logits: false,
+    temperature: Temperature::InPlace,
     entropy_chunking_flag: EntropyChunkingFlag::Outer,
     critic_keys: CriticKeys {
         fsdp_prefix: "critic.model.fsdp_config",
         forward_sequences: "critic.forward_micro_batch_size",
         forward_budget: "critic.forward_max_token_len_per_gpu",
     },
-    trains_critic_with_inference_budget: false,
+    has_v1_driver: false,
     reads_reference_path: false,
     lists_reference_dtype: false,
     rollout_is_always_server: false,
@@ -186,12 +227,15 @@ const VERL_0_5: Verl = Verl {
     wakes_before_export: false,
     streams_fsdp2_export: false,
     has_sync_bucket: false,
+    layered_summon_falls_back: false,
 };
 
 const VERL_0_6: Verl = Verl {
     read_in: "verl 0.6.1",
     rollout_code: code::ROLLOUT_0_6,
     dynamic_batch_must_divide: false,
+    sorts_by_length: true,
+    balancing: Balancing::Work,
     reads_reference_path: true,
     lists_reference_dtype: true,
     // `vllm_async_server.py`, line 155. In 0.7.0 it is line 198.
@@ -240,19 +284,30 @@ const VERL_0_8: Verl = Verl {
     ..VERL_0_7_1
 };
 
-const VERL_0_9: Verl = Verl {
+const VERL_0_9_0: Verl = Verl {
     read_in: "verl 0.9.0",
     rollout_code: code::ROLLOUT_0_9,
     pads_inference_batches: true,
-    defers_reduction: true,
+    deferred_reduction: DeferredReduction::Always,
     wraps_head_alone: true,
-    copies_logits: true,
+    temperature: Temperature::IntoCopy,
     entropy_chunking_flag: EntropyChunkingFlag::InnerIfSet,
-    trains_critic_with_inference_budget: true,
+    has_v1_driver: true,
     trims_before_hand_over: true,
     streams_fsdp2_export: true,
+    layered_summon_falls_back: true,
     ..VERL_0_8
 };
+
+const VERL_0_9_1: Verl = Verl {
+    read_in: "verl 0.9.1",
+    balancing: Balancing::Strict,
+    deferred_reduction: DeferredReduction::ByFlag,
+    temperature: Temperature::UnlessOne,
+    ..VERL_0_9_0
+};
+
+const VERL_MAIN: Verl = Verl { temperature: Temperature::PerhapsUnlessOne, ..VERL_0_9_1 };
 
 #[cfg(test)]
 mod tests {

@@ -80,14 +80,17 @@ impl<'a> Rollout<'a> {
         if sends_adapter {
             check_layered_summon(job, layered, gathers)?;
         }
-        if sends_adapter && !layered {
-            check_base_on_host(job, actor, resends_base)?;
-        }
+        let sends_base = sends_adapter && !layered && check_base_on_host(job, actor, resends_base)?;
+        // The base goes to the host and back while FSDP1 still holds the gathered copy. On one
+        // shard that is the shard itself, and the gather stands for the copy that comes back.
+        let copies_base = sends_base && !actor.fsdp2;
+        let doubles = actor.lora && actor.shards == 1 && (copies_base || actor.has_stale_views);
+        job.table_mut(actor.id).gather_copies_model = (copies_base && gathers).then_some(true);
         if merges && gathers {
             job.offer(ChangeKind::Layout, STRATEGY, ["fsdp2"]);
         }
         let gathers_by_layer = gathers && sends_adapter && layered;
-        describe_sync(job, release, actor, gathers_by_layer)?;
+        describe_sync(job, release, actor, batch.legacy, gathers_by_layer)?;
         let gather_key = if merges { STRATEGY } else { LAYERED };
         Ok(Self {
             id,
@@ -97,7 +100,7 @@ impl<'a> Rollout<'a> {
             sleeps,
             sleeps_at_level_2,
             syncs_only_adapter: sends_adapter && !resends_base,
-            whole_gather_key: (gathers && !gathers_by_layer).then_some(gather_key),
+            whole_gather_key: (gathers && !gathers_by_layer || doubles).then_some(gather_key),
             exports_to_host,
         })
     }
@@ -168,7 +171,8 @@ impl<'a> Rollout<'a> {
             code.engine_hand_over
         });
         let actor = self.actor;
-        let from_host = actor.offloads_weights && (self.streams_export() || self.exports_to_host);
+        let offloads = actor.offloads_weights && !actor.has_stale_views;
+        let from_host = offloads && (self.streams_export() || self.exports_to_host);
         let sync = sync_with(actor.id, self.id, |options| {
             options.only_adapter = self.syncs_only_adapter;
             options.via_host = from_host;
@@ -188,7 +192,7 @@ impl<'a> Rollout<'a> {
         steps.add_because(source, sync, TENSOR_PARALLEL);
         // Even where verl offloads before the sync, a state dict on the GPU keeps the shard there
         // until it has been sent.
-        if actor.offloads_weights && !from_host {
+        if offloads && !from_host {
             steps.add(source, Transition::offload(actor.id));
         }
         steps.add(source, Transition::Trim);
@@ -211,7 +215,7 @@ impl<'a> Rollout<'a> {
             steps.add(source, Transition::Reshard(self.actor.id));
             steps.add(source, Transition::Trim);
         }
-        if self.exports_to_host {
+        if self.exports_to_host && !self.actor.has_stale_views {
             self.actor.offload_weights(steps, source);
         }
     }
@@ -241,6 +245,7 @@ fn add_engine(
     let default_length = if release.max_length_follows_positions { positions } else { batch.width };
     let mut arguments = read_engine(keys, ROLLOUT, default_length)?;
     arguments.own_process = release.rollout_has_own_process;
+    arguments.never_sleeps = !keys.flag(SLEEPS)?;
     arguments.neighbours = models.resident();
     let id = job.add_model("rollout")?;
     job.offer_engine_sizes(id, TENSOR_PARALLEL, FRACTION);
@@ -318,18 +323,19 @@ fn check_layered_summon(
     Ok(())
 }
 
-/// To send the base under an adapter, every rank first copies all of it to the host.
+/// To send the base under an adapter, every rank first copies all of it to the host. Returns
+/// whether the base is ever sent.
 fn check_base_on_host(
     job: &mut JobBuilder<'_>,
     actor: &Worker,
     in_every_sync: bool,
-) -> Result<(), Refusal> {
+) -> Result<bool, Refusal> {
     let (when, cure) = if in_every_sync {
         ("each sync", Override::new(LAYERED, true))
     } else if job.keys.word(LOAD_FORMAT)?.contains("dummy") {
         ("the first sync", Override::new(LOAD_FORMAT, "safetensors"))
     } else {
-        return Ok(());
+        return Ok(false);
     };
     let dtype = job.table_mut(actor.id).dtype.unwrap_or(Dtype::F32);
     let copies = whole_copies(&actor.model.architecture, dtype, job.gpus_per_node());
@@ -341,7 +347,7 @@ fn check_base_on_host(
         let Override { key, value, .. } = cure;
         job.warn(format!("{message} beyond the host memory shown; {key}={value} avoids that"));
     }
-    Ok(())
+    Ok(true)
 }
 
 /// What the export holds beside the tensor that is being sent.
@@ -349,6 +355,7 @@ fn describe_sync(
     job: &mut JobBuilder<'_>,
     release: &Verl,
     actor: &Worker,
+    legacy: bool,
     gathers_by_layer: bool,
 ) -> Result<(), Refusal> {
     let keys = job.keys;
@@ -358,9 +365,16 @@ fn describe_sync(
         table.sync_bucket = Some(Memory(Bytes::mib(keys.count(key)?.into())));
     }
     // FSDP1's state dict is a copy of the shard. Offloading the original first makes room for it.
-    let is_offloaded_first = release.offloads_before_sync && actor.offloads_weights;
-    let copies_shard = !actor.fsdp2 && !actor.lora && !is_offloaded_first;
-    table.sync_copies_shard = copies_shard.then_some(true);
-    table.sync_gathers = gathers_by_layer.then_some(GatherName::Layered);
+    let is_offloaded_first =
+        release.offloads_before_sync && actor.offloads_weights && !actor.has_stale_views;
+    if !actor.fsdp2 && !actor.lora {
+        // The legacy workers have offloaded the original before the engine wakes.
+        table.sync_gathers = (!(legacy && is_offloaded_first)).then_some(GatherName::StateDict);
+        table.sync_copies_shard = (!is_offloaded_first).then_some(true);
+    } else if gathers_by_layer && release.layered_summon_falls_back {
+        table.sync_gathers = Some(GatherName::StateDict);
+    } else if gathers_by_layer {
+        table.sync_gathers = Some(GatherName::Layered);
+    }
     Ok(())
 }

@@ -42,6 +42,7 @@ pub(super) fn read_engine(
         dtype: keys.dtype(&key("dtype"))?,
         eager: keys.flag(&key("enforce_eager"))?,
         own_process: true,
+        never_sleeps: false,
         max_length: keys.positive(&key("max_model_len"))?.map_or(default_length, u64::from),
         batched_tokens: Some(keys.count(&key("max_num_batched_tokens"))?),
         batched_sequences: Some(keys.count(&key("max_num_seqs"))?),

@@ -1,12 +1,11 @@
 //! verl's FSDP models: the actor, the critic, the reference and the older reward model.
 
 use shardlock_core::ModelId;
-use shardlock_job::file::{EntropyName, LogprobName};
 use shardlock_model::Dtype;
 
 use super::batches::{MicroBatches, ModelBatch, Prefixes, SizeKeys, StepBatch};
-use super::code;
-use super::releases::{EntropyChunkingFlag, Verl};
+use super::releases::{DeferredReduction, Verl};
+use super::{code, loss};
 use crate::Refusal;
 use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerCode, WorkerSetup};
 use crate::recipe::builder::JobBuilder;
@@ -120,7 +119,6 @@ struct ModelWriter<'w, 'a> {
 
 impl ModelWriter<'_, '_> {
     fn add_actor(&mut self) -> Result<Worker, Refusal> {
-        let keys = self.job.keys;
         let budget_key = "actor_rollout_ref.actor.ppo_max_token_len_per_gpu";
         let (mut worker, batch) =
             self.add_trained("actor", ACTOR, budget_key, &code::LEGACY_ACTOR)?;
@@ -128,47 +126,14 @@ impl ModelWriter<'_, '_> {
         let forward = batch.cut_forward(self.job, &size_keys)?;
         self.set_trained_forward(&mut worker, forward);
 
-        // A fused kernel takes the entropy from its own chunks.
-        let is_fused = fused_logprob(keys)?.is_some();
-        let mut entropy = if is_fused { EntropyName::Chunked } else { EntropyName::Whole };
-        let mut is_compiled = false;
-        if batch.packed {
-            let chunking_key = self.entropy_chunking_key();
-            self.job.offer_flag(chunking_key);
-            if keys.flag(chunking_key)? {
-                entropy = EntropyName::Chunked;
-            }
-            is_compiled = keys.flag("actor_rollout_ref.actor.use_torch_compile")?;
-        }
-        let has_entropy_loss = keys.number("actor_rollout_ref.actor.entropy_coeff")? != 0.0
-            || keys.flag("actor_rollout_ref.actor.calculate_entropy")?;
-        let distils_top_k = keys.flag("distillation.enabled")?
-            && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk");
-        let table = self.job.table_mut(worker.id);
-        table.logprob = fused_logprob(keys)?.or(distils_top_k.then_some(LogprobName::LogSoftmax));
-        table.copies_logits = self.release.copies_logits.then_some(true);
-        table.compiled_entropy = is_compiled.then_some(true);
-        table.forward_entropy = Some(entropy);
-        table.backward_entropy = has_entropy_loss.then_some(entropy);
+        loss::describe_actor(self.job, self.release, worker.id, &batch, self.batch.legacy)?;
         Ok(worker)
-    }
-
-    fn entropy_chunking_key(&self) -> &'static str {
-        let outer = "actor_rollout_ref.actor.entropy_from_logits_with_chunking";
-        let inner = "actor_rollout_ref.actor.fsdp_config.entropy_from_logits_with_chunking";
-        match self.release.entropy_chunking_flag {
-            EntropyChunkingFlag::Inner => inner,
-            EntropyChunkingFlag::InnerIfSet if self.job.keys.is_set(inner) => inner,
-            EntropyChunkingFlag::InnerIfSet | EntropyChunkingFlag::Outer => outer,
-        }
     }
 
     fn add_critic(&mut self) -> Result<Worker, Refusal> {
         let names = &self.release.critic_keys;
         let prefixes = Prefixes { own: "critic", model: "critic.model", fsdp: names.fsdp_prefix };
-        let uses_inference_budget = self.release.trains_critic_with_inference_budget
-            && self.job.keys.flag("trainer.use_v1")?;
-        let budget_key = if uses_inference_budget {
+        let budget_key = if self.release.uses_v1_driver(self.job.keys)? {
             names.forward_budget
         } else {
             "critic.ppo_max_token_len_per_gpu"
@@ -199,6 +164,10 @@ impl ModelWriter<'_, '_> {
         let setup = self.set_up(name, &path_key, &strategy_key, prefixes.fsdp, code)?;
         let lora_rank = self.check_lora_rank(prefixes.model)?;
         let mut worker = Worker::add_trained(self.job, setup, prefixes.fsdp, lora_rank)?;
+        if worker.lora {
+            let key = format!("{}.target_modules", prefixes.model);
+            self.job.set_lora_targets(worker.id, &worker.model, &key)?;
+        }
         let batch = self.batch.divide_for(self.job, worker.id, prefixes)?;
         let (update, optimizer_steps) = batch.cut_update(self.job, prefixes.own, budget_key)?;
         self.describe_training(&worker, prefixes, &update)?;
@@ -224,10 +193,7 @@ impl ModelWriter<'_, '_> {
         self.job.offer_together(ChangeKind::Precision, [vec![halved]]);
         self.job.offer(ChangeKind::Layout, &checkpointing_key, [true]);
 
-        let defers = self.release.defers_reduction && update.count > 1 && worker.shards > 1;
-        if defers && !worker.lora {
-            self.job.assume_deferred_reduction();
-        }
+        let defers = update.count > 1 && worker.shards > 1 && self.defers_reduction(prefixes)?;
         let tokens = self.job.token_range(update.tokens);
         let table = self.job.table_mut(worker.id);
         table.dtype = keys.dtype(&dtype_key)?.or(Some(Dtype::F32));
@@ -238,9 +204,26 @@ impl ModelWriter<'_, '_> {
             let key = format!("{}.reshard_after_forward", prefixes.fsdp);
             table.reshard_after_forward = Some(keys.flag(&key)?);
         }
-        table.may_defer_reduce = defers.then_some(true);
+        // One micro-batch has nothing to wait for.
+        table.defers_reduce = (defers && update.least_count > 1).then_some(true);
+        table.may_defer_reduce = (defers && update.least_count == 1).then_some(true);
         table.separate_head = (worker.fsdp2 && self.release.wraps_head_alone).then_some(true);
         Ok(())
+    }
+
+    fn defers_reduction(&mut self, prefixes: Prefixes<'_>) -> Result<bool, Refusal> {
+        match self.release.deferred_reduction {
+            DeferredReduction::Never => Ok(false),
+            DeferredReduction::Always => Ok(true),
+            DeferredReduction::ByFlag => {
+                let key = format!("{}.use_no_sync_for_gradient_accumulation", prefixes.fsdp);
+                let defers = self.job.keys.flag(&key)?;
+                if defers {
+                    self.job.offer(ChangeKind::Layout, &key, [false]);
+                }
+                Ok(defers)
+            }
+        }
     }
 
     fn add_reference(&mut self) -> Result<Worker, Refusal> {
@@ -262,10 +245,13 @@ impl ModelWriter<'_, '_> {
         if self.release.lists_reference_dtype {
             self.job.offer(ChangeKind::Precision, dtype_key, ["bf16"]);
         }
+        // The engine workers reshard the root after a forward only if `fsdp_size` is above 1.
+        let size = keys.positive(&format!("{}.fsdp_size", sharded_as.fsdp))?;
+        let keeps_root = !self.batch.legacy && !worker.fsdp2 && size.is_none() && worker.shards > 1;
         let table = self.job.table_mut(worker.id);
         table.dtype = keys.dtype(dtype_key)?;
-        table.logprob = fused_logprob(keys)?;
-        table.copies_logits = self.release.copies_logits.then_some(true);
+        table.root_stays_gathered = keeps_root.then_some(true);
+        loss::describe_logits(self.job, self.release, worker.id)?;
         let forward = batch.cut_forward(self.job, &SizeKeys::log_prob(REFERENCE.own))?;
         self.set_frozen_forward(&mut worker, forward);
         worker.keys.load = Some(dtype_key.into());
@@ -348,8 +334,4 @@ impl ModelWriter<'_, '_> {
         }
         Ok(rank.or(megatron_rank))
     }
-}
-
-fn fused_logprob(keys: &Keys<'_>) -> Result<Option<LogprobName>, Refusal> {
-    Ok(keys.flag("actor_rollout_ref.model.use_fused_kernels")?.then_some(LogprobName::Chunked))
 }

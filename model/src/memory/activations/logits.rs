@@ -71,7 +71,11 @@ impl Logits {
         // Dividing in place by the temperature acts on a view, whose backward copies the incoming
         // gradient twice before it divides.
         let original = if settings.copies_logits { logits } else { Bytes::ZERO };
-        let temperature = logits * if settings.copies_logits { 2 } else { 4 };
+        let temperature = match (settings.copies_logits, settings.scales_logits) {
+            (true, _) => logits * 2,
+            (false, true) => logits * 4,
+            (false, false) => logits,
+        };
         // Soft-capping divides, takes the tanh and multiplies, and backward needs the tanh.
         let capping = if architecture.soft_capped { logits } else { Bytes::ZERO };
         let tanh = if training { capping } else { Bytes::ZERO };

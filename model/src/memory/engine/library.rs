@@ -4,6 +4,7 @@ use shardlock_core::Bytes;
 
 use super::settings::EngineSettings;
 use crate::Architecture;
+use crate::memory::Floor;
 
 /// One engine's way to divide a GPU.
 pub(super) trait EngineLibrary {
@@ -12,6 +13,15 @@ pub(super) trait EngineLibrary {
 
     /// The most that one forward holds beside the weights and the KV pool.
     fn activations(&self, architecture: &Architecture, settings: &EngineSettings) -> Bytes;
+
+    /// What its CUDA graphs take, if it captures any.
+    fn graphs(&self, architecture: &Architecture, settings: &EngineSettings) -> Floor;
+
+    /// Whether those come out of its budget.
+    fn charges_graphs(&self, settings: &EngineSettings) -> bool;
+
+    /// The free memory without which it refuses to start.
+    fn needs_free_at_start(&self, settings: &EngineSettings) -> Bytes;
 
     /// The part of the budget that the weights and the KV pool may fill, given the `activations`.
     fn share(&self, settings: &EngineSettings, activations: Bytes) -> Bytes;

@@ -11,6 +11,7 @@ use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
 
 use self::library::EngineLibrary;
 pub use self::settings::{EngineKind, EngineSettings};
+use super::Floor;
 use super::peak::buffers;
 use crate::Architecture;
 use crate::architecture::Stage;
@@ -43,6 +44,22 @@ impl EngineSettings {
     /// What the weights and the KV pool may take, if one forward holds `activations`.
     pub(crate) fn share(&self, activations: Bytes) -> Bytes {
         self.kind.library().share(self, activations)
+    }
+
+    /// What its CUDA graphs take.
+    pub(crate) fn graphs(&self, architecture: &Architecture) -> Floor {
+        let library = self.kind.library();
+        if self.cuda_graphs { library.graphs(architecture, self) } else { Floor::default() }
+    }
+
+    /// Whether those come out of its fraction.
+    pub(crate) fn charges_graphs(&self) -> bool {
+        self.kind.library().charges_graphs(self)
+    }
+
+    /// The free memory without which it refuses to start.
+    pub(crate) fn needs_free_at_start(&self) -> Bytes {
+        self.kind.library().needs_free_at_start(self)
     }
 }
 

@@ -22,6 +22,8 @@ pub struct EngineSettings {
     /// What else is charged to that fraction. Before 0.9.1, vLLM charges all that the GPU holds
     /// when it starts; since then, only what its own libraries take while it profiles.
     pub charged: Bytes,
+    /// What the GPU's floor includes that is not there yet when the engine starts.
+    pub arrives_later: Bytes,
     /// The most tokens in one forward (`max_num_batched_tokens`). With none, the fraction goes to
     /// weights and the pool alone.
     pub batched_tokens: u64,
@@ -38,6 +40,11 @@ pub struct EngineSettings {
     pub own_process: bool,
     /// Whether it captures CUDA graphs, which stay through sleep.
     pub cuda_graphs: bool,
+    /// The library's major, minor and patch version. With none, it makes no start-up check, and its
+    /// graphs take the range of public reports.
+    pub version: Option<[u32; 3]>,
+    /// Whether it stays awake, and so keeps the blocks of its activations cached.
+    pub never_sleeps: bool,
 }
 
 /// The library that serves a model.
@@ -58,6 +65,7 @@ impl Default for EngineSettings {
             card: Bytes::ZERO,
             memory_fraction: 0.5,
             charged: Bytes::ZERO,
+            arrives_later: Bytes::ZERO,
             batched_tokens: 8192,
             sequences: 1024,
             lora_rank: 0,
@@ -65,6 +73,8 @@ impl Default for EngineSettings {
             max_length: None,
             own_process: false,
             cuda_graphs: false,
+            version: None,
+            never_sleeps: false,
         }
     }
 }
@@ -75,6 +85,11 @@ impl EngineSettings {
     pub fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
         change(&mut self);
         self
+    }
+
+    /// Whether its version is known, and is `version` or later.
+    pub(super) fn is_since(&self, version: [u32; 3]) -> bool {
+        self.version >= Some(version)
     }
 
     /// How ranks divide one copy of the model.

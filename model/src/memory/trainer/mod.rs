@@ -6,6 +6,7 @@
 mod ddp;
 mod fsdp;
 mod pass;
+mod pinned;
 mod strategy;
 mod tracker;
 mod units;
@@ -16,6 +17,7 @@ use std::cmp::max_by_key;
 use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
 
 use self::pass::simulate_pass;
+pub(crate) use self::pinned::pinned_bytes;
 use self::strategy::{Pass, TrainerStrategy, TrainingState};
 use self::units::{Elements, UnitGroup, WrappedModel};
 use super::peak::buffers;
@@ -42,6 +44,11 @@ pub struct Footprint {
     pub step: Peak,
     /// Whether the architecture, the strategy or the kind of log-prob is only estimated.
     pub approximate: bool,
+    /// What PyTorch's allocator is likely to cache above the `forward` peak, while the GPU has room.
+    /// Streams and sizes keep blocks apart, so each term is taken to keep the most that it ever had.
+    pub forward_cache: Bytes,
+    /// The same above the `backward` peak.
+    pub backward_cache: Bytes,
 }
 
 /// The most that activations and logits take, without any copy of weights or of their gradients.
@@ -112,7 +119,8 @@ pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint 
     let adapter = stored(model.sum(|group| group.adapter), settings);
     let resident = if settings.streamed { Bytes::ZERO } else { weights.shard + adapter.shard };
     let resting = Peak::default().with(Moment::Rest, &[(Term::Weights, resident)]);
-    let forward = simulate_pass(&model, strategy, Pass::Inference, resting).peak;
+    let heights = simulate_pass(&model, strategy, Pass::Inference, resting);
+    let forward = heights.peak;
     let mut footprint = Footprint {
         sizes: Sizes::frozen(weights),
         adapter,
@@ -122,6 +130,8 @@ pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint 
         backward: Peak::default(),
         step: Peak::default(),
         approximate: architecture.approximate || settings.is_approximate(),
+        forward_cache: heights.each_term.total() - forward.total(),
+        backward_cache: Bytes::ZERO,
     };
     footprint.costs.forward = above(&forward, resident);
     if settings.trained {
@@ -163,9 +173,13 @@ fn add_training(
     }
 
     let grads = on_gpu(grads);
-    let passes = strategy.training_passes(model, resting, grads).into_iter();
-    let peaks = passes.map(|(pass, held)| simulate_pass(model, strategy, pass, held).peak);
-    footprint.backward = peaks.max_by_key(Peak::total).unwrap_or_default();
+    let mut each_term = Peak::default();
+    for (pass, held) in strategy.training_passes(model, resting, grads) {
+        let heights = simulate_pass(model, strategy, pass, held);
+        footprint.backward = max_by_key(footprint.backward, heights.peak, Peak::total);
+        each_term.raise(&heights.each_term);
+    }
+    footprint.backward_cache = each_term.total() - footprint.backward.total();
     footprint.costs.backward = above(&footprint.backward, resting.total() + grads);
 
     let scratch = on_gpu(strategy.update_scratch(model));

@@ -10,6 +10,8 @@ pub(super) struct Heights {
     pub(super) peak: Peak,
     /// The most that activations and logits take, whenever that is.
     pub(super) working: Bytes,
+    /// The most that each term takes, whenever that is.
+    pub(super) each_term: Peak,
 }
 
 pub(super) struct Tracker {
@@ -57,9 +59,11 @@ impl Tracker {
             }
         }
         self.heights.working = self.heights.working.max(working);
+        let now = self.live.with(moment, passing);
+        self.heights.each_term.raise(&now);
         if total > self.peak_total {
             self.peak_total = total;
-            self.heights.peak = self.live.with(moment, passing);
+            self.heights.peak = now;
         }
     }
 }

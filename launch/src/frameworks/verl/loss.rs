@@ -1,0 +1,92 @@
+//! How verl takes log-probs and the entropy from a model's logits.
+
+use shardlock_core::ModelId;
+use shardlock_job::file::{EntropyName, LogprobName};
+
+use super::batches::ModelBatch;
+use super::releases::{EntropyChunkingFlag, Temperature, Verl};
+use crate::Refusal;
+use crate::recipe::builder::JobBuilder;
+use crate::recipe::keys::Keys;
+
+const FUSED: &str = "actor_rollout_ref.model.use_fused_kernels";
+const TEMPERATURE: &str = "actor_rollout_ref.rollout.temperature";
+
+/// Says how the actor or the reference scales its logits and takes log-probs.
+pub(super) fn describe_logits(
+    job: &mut JobBuilder<'_>,
+    release: &Verl,
+    model: ModelId,
+) -> Result<(), Refusal> {
+    let keys = job.keys;
+    // A temperature that only a run could tell is taken not to be 1.
+    let is_one = || keys.number(TEMPERATURE).is_ok_and(|temperature| temperature == 1.0);
+    let table = job.table_mut(model);
+    table.logprob = keys.flag(FUSED)?.then_some(LogprobName::Chunked);
+    match release.temperature {
+        Temperature::InPlace => {}
+        Temperature::UnlessOne if is_one() => table.scales_logits = Some(false),
+        Temperature::PerhapsUnlessOne if is_one() => {
+            table.scales_logits = Some(false);
+            table.may_copy_logits = Some(true);
+        }
+        _ => table.copies_logits = Some(true),
+    }
+    Ok(())
+}
+
+/// Says that of the actor, and how it takes the entropy.
+pub(super) fn describe_actor(
+    job: &mut JobBuilder<'_>,
+    release: &Verl,
+    actor: ModelId,
+    batch: &ModelBatch,
+    legacy: bool,
+) -> Result<(), Refusal> {
+    let keys = job.keys;
+    describe_logits(job, release, actor)?;
+    // A fused kernel takes the entropy from its own chunks.
+    let is_fused = keys.flag(FUSED)?;
+    let mut entropy = if is_fused { EntropyName::Chunked } else { EntropyName::Whole };
+    let mut is_compiled = false;
+    if batch.packed {
+        let chunking_key = entropy_chunking_key(keys, release);
+        job.offer_flag(chunking_key);
+        if keys.flag(chunking_key)? {
+            entropy = EntropyName::Chunked;
+        }
+        let owner = if legacy { "actor" } else { "actor.fsdp_config" };
+        is_compiled = keys.flag(&format!("actor_rollout_ref.{owner}.use_torch_compile"))?;
+    }
+    let has_entropy_loss = keys.number("actor_rollout_ref.actor.entropy_coeff")? != 0.0
+        || keys.flag("actor_rollout_ref.actor.calculate_entropy")?;
+    let is_recomputed = has_entropy_loss
+        && keys.any_flag(&[
+            "actor_rollout_ref.actor.entropy_checkpointing",
+            "actor_rollout_ref.actor.fsdp_config.entropy_checkpointing",
+        ])?;
+    let distils_top_k = keys.flag("distillation.enabled")?
+        && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk");
+
+    let table = job.table_mut(actor);
+    if distils_top_k && !is_fused {
+        table.logprob = Some(LogprobName::LogSoftmax);
+    }
+    table.compiled_entropy = (is_compiled || is_recomputed).then_some(true);
+    // Compiled, it is reductions over the logits and nothing else. The loop over chunks is compiled
+    // again for each number of them, until PyTorch gives up and runs it eagerly.
+    let leaves_nothing = is_compiled && entropy == EntropyName::Whole;
+    table.forward_entropy = (!leaves_nothing).then_some(entropy);
+    table.backward_entropy = has_entropy_loss.then_some(entropy);
+    Ok(())
+}
+
+fn entropy_chunking_key(keys: &Keys<'_>, release: &Verl) -> &'static str {
+    let outer = "actor_rollout_ref.actor.entropy_from_logits_with_chunking";
+    let inner = "actor_rollout_ref.actor.fsdp_config.entropy_from_logits_with_chunking";
+    match release.entropy_chunking_flag {
+        EntropyChunkingFlag::Inner => inner,
+        EntropyChunkingFlag::InnerIfSet if keys.is_set(inner) => inner,
+        EntropyChunkingFlag::InnerIfSet | EntropyChunkingFlag::Outer => outer,
+    }
+}
