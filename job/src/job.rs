@@ -189,7 +189,7 @@ impl Job {
             _ => Vec::new(),
         };
         if let (Some(model), Transition::Gather(_)) = (model, transition) {
-            terms.extend(model.sized.get(end).buffer_terms(CostKind::Gather));
+            terms.extend(model.sized.get(end).buffer_terms(CostKind::GatherOrStart));
         }
         let named: Bytes = terms.iter().map(|&(_, bytes)| bytes).sum();
         let granule = spec.pools.get(pool.index()).map_or(Bytes::ZERO, |pool| pool.granule);

@@ -8,12 +8,15 @@ use shardlock_check::{CheckError, Moment, PeakHolder, Share, timeline};
 use shardlock_core::{Bytes, Holder, ModelId, Transition};
 use shardlock_job::file::{JobFile, Range};
 use shardlock_job::{End, Job, ModelKind, Term};
-use shardlock_model::memory::{Floor, footprint};
+use shardlock_model::memory::{Floor, engine, footprint};
+use shardlock_model::spec::charged_bytes;
 
 use crate::Refusal;
 
 /// Optimizer state appears in step 1, so step 2 is like all that follow.
 const STEPS: u64 = 2;
+/// Peaks are within a two-hundredth of those that PyTorch's tracker gives.
+const MODEL_ERROR_DIVISOR: u64 = 200;
 
 /// The figures that a run's own tools will report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +36,17 @@ impl Gauges {
         let low = Run::new(job, End::Low)?;
         let high = Run::new(job, End::High)?;
         // An engine that is charged the process's floor has the larger pool at the low end.
-        let pools = [low.engine_pools(), high.engine_pools()];
-        let torch_allocated = Range {
-            low: low.allocated(1) + pools[0].min(pools[1]) + Floor::WORKSPACES.low,
-            high: high.allocated(STEPS) + pools[0].max(pools[1]) + Floor::WORKSPACES.high,
-        };
+        let pools = Bytes(low.engine_pools().0.midpoint(high.engine_pools().0));
+        // Tensors that fill pinned segments take no more of the GPU, but are allocated all the same.
+        let unpinned = job.with(|file| {
+            for table in file.models.values_mut() {
+                table.pins_segments = None;
+            }
+        })?;
+        let least = Run::new(&unpinned, End::Low)?.allocated(1) + pools;
+        let most = high.allocated(STEPS) + high.largest_engine_pools() + Floor::WORKSPACES.high;
+        let error = |bytes: Bytes| Bytes(bytes.0 / MODEL_ERROR_DIVISOR);
+        let torch_allocated = Range { low: least - error(least), high: most + error(most) };
 
         let likely = job.with(take_likely_tokens)?;
         let run = Run::new(&likely, End::Low)?;
@@ -49,7 +58,7 @@ impl Gauges {
             gpu_used = gpu_used.max(run.used(moment, cache));
             reserved = reserved.max(run.reserved(moment, cache));
         }
-        let torch_reserved = (reserved + pools[0]).max(torch_allocated.low);
+        let torch_reserved = (reserved + pools).max(torch_allocated.low);
         Ok(Self { gpu_used, torch_allocated, torch_reserved })
     }
 }
@@ -84,8 +93,7 @@ impl Caches {
                 WorkCaches { forward, backward, generate: Bytes::ZERO }
             }
             ModelKind::Engine(settings) => {
-                let engine = shardlock_model::memory::engine(&model.architecture, settings);
-                let activations = engine.costs.generate.working;
+                let activations = engine(&model.architecture, settings).costs.generate.working;
                 WorkCaches { forward: activations, backward: Bytes::ZERO, generate: activations }
             }
         };
@@ -138,6 +146,27 @@ impl<'a> Run<'a> {
         let models = self.job.spec(self.end).each_model();
         let engines = models.filter(|(id, model)| model.is_engine() && self.is_in_trainer(*id));
         engines.map(|(_, engine)| engine.sizes.weights.shard + engine.sizes.kv).sum()
+    }
+
+    /// The same on the rank, the GPU and the kernels that leave the engines the most room.
+    fn largest_engine_pools(&self) -> Bytes {
+        let spec = self.job.spec(self.end);
+        let tables = &self.job.file.models;
+        let mut pools = Bytes::ZERO;
+        for (((id, own), model), table) in
+            spec.each_model().zip(&self.job.models).zip(tables.values())
+        {
+            let ModelKind::Engine(settings) = &model.kind else { continue };
+            if !self.is_in_trainer(id) {
+                continue;
+            }
+            let names = table.charged_for.iter().flatten();
+            let neighbours = names.filter_map(|name| spec.models.get(tables.get_index_of(name)?));
+            let settings = settings.with(|it| it.charged = charged_bytes(Bytes::ZERO, neighbours));
+            let largest = engine(&model.architecture, &settings).largest_share;
+            pools += largest.max(own.sizes.weights.shard + own.sizes.kv);
+        }
+        pools
     }
 
     /// The peak of the trainer's live tensors up to `last_step`, without the engines' pools.

@@ -35,6 +35,8 @@ pub struct Architecture {
     pub value_head: bool,
     /// Whether logits pass through a `tanh`.
     pub(crate) soft_capped: bool,
+    /// The head's output is divided by a constant, into a copy.
+    pub(crate) divides_logits: bool,
     /// Whether norms apply their weight before they cast back from fp32, as Gemma's do.
     pub(crate) fp32_norms: bool,
 }

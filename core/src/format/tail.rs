@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::wire::Payload;
 use crate::machine::state::SavedOptimizer;
-use crate::{Bytes, Cost, ModelId, PartSet, PhaseId, Spec, State};
+use crate::{Bytes, ModelId, PartSet, PhaseId, Spec, State};
 
 /// One value of one field. A variant's position is its stored tag, so a new one goes last.
 #[derive(Serialize, Deserialize)]
@@ -25,8 +25,7 @@ enum Entry {
     StaleGrads(ModelId),
     UnreadOptimizer(ModelId),
     SavedOptimizer(ModelId, SavedOptimizer),
-    GatherCost(ModelId, Cost),
-    StartCost(ModelId, Cost),
+    GatherOrStart(ModelId, Bytes),
 }
 
 /// The entries of a job, and of its state if the frame has one.
@@ -50,10 +49,8 @@ impl Serialize for Tail<'_> {
             write_if(count != 1, Entry::ForwardMicroBatches(id, count))?;
             let bytes = model.sizes.adapter;
             write_if(bytes != Bytes::ZERO, Entry::EngineAdapter(id, bytes))?;
-            let cost = model.costs.gather;
-            write_if(cost != Cost::default(), Entry::GatherCost(id, cost))?;
-            let cost = model.costs.start;
-            write_if(cost != Cost::default(), Entry::StartCost(id, cost))?;
+            let bytes = model.costs.gather_or_start;
+            write_if(bytes != Bytes::ZERO, Entry::GatherOrStart(id, bytes))?;
         }
         for (id, phase) in self.spec.each_phase() {
             write_if(phase.host_reads != PartSet::EMPTY, Entry::HostReads(id, phase.host_reads))?;
@@ -89,8 +86,9 @@ pub(crate) fn read(payload: &mut Payload<'_>, spec: &mut Spec, state: &mut State
             Entry::StaleGrads(id) => state.model_mut(id)?.grads_stale = true,
             Entry::UnreadOptimizer(id) => state.model_mut(id)?.optimizer_unread = true,
             Entry::SavedOptimizer(id, saved) => state.model_mut(id)?.saved_optimizer = saved,
-            Entry::GatherCost(id, cost) => spec.models.get_mut(id.index())?.costs.gather = cost,
-            Entry::StartCost(id, cost) => spec.models.get_mut(id.index())?.costs.start = cost,
+            Entry::GatherOrStart(id, bytes) => {
+                spec.models.get_mut(id.index())?.costs.gather_or_start = bytes;
+            }
         }
     }
     Some(())

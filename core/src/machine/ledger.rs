@@ -20,9 +20,9 @@ impl Demand {
         if model.is_engine() { &mut self.engines } else { &mut self.trainer }
     }
 
-    /// Stands for `demands`, where there is no room to keep them.
-    pub(crate) fn fingerprint(demands: &[Self]) -> u64 {
-        let mut sum = 0_u64;
+    /// Stands for a ticket's `serial` and `demands`, where there is no room to keep them.
+    pub(crate) fn fingerprint(serial: u64, demands: &[Self]) -> u64 {
+        let mut sum = serial;
         for (pool, demand) in (0..).zip(demands).filter(|&(_, &it)| it != Self::default()) {
             for word in [pool, demand.trainer.0, demand.engines.0, demand.host.0] {
                 // Any large odd factor makes the sum depend on the order of its terms.
@@ -249,12 +249,11 @@ fn cost(model: &ModelSpec, effects: &Effects) -> Cost {
     let costs = &model.costs;
     match effects.transition {
         Transition::Gather(_) if effects.changes.iter().all(Change::is_idle) => Cost::default(),
-        Transition::Gather(_) => Cost {
-            buffers: costs.reshape.buffers + costs.gather.buffers,
-            working: costs.reshape.working + costs.gather.working,
-        },
+        Transition::Gather(_) => {
+            Cost { buffers: costs.reshape.buffers + costs.gather_or_start, ..costs.reshape }
+        }
         Transition::Shard(_) | Transition::Fill(_) => costs.reshape,
-        Transition::Start { .. } => costs.start,
+        Transition::Start { .. } => Cost { buffers: costs.gather_or_start, working: Bytes::ZERO },
         Transition::Merge(_) | Transition::Unmerge(_) => costs.reshape,
         Transition::Forward { .. } => costs.forward,
         Transition::Backward { .. } => costs.backward,

@@ -78,14 +78,13 @@ pub enum Observed {
 /// What the machine keeps of a ticket, which is enough to close it if the ticket is lost.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct OpenTicket {
-    serial: u64,
     pub(crate) transition: Transition,
     /// What it adds to the digest that ranks compare.
     term: u64,
     pub(crate) locked: PartSet,
     pub(crate) written: PartSet,
-    /// The fingerprint of what it was promised. The ticket has the figures.
-    demands: u64,
+    /// The fingerprint of its serial and of what it was promised. The ticket has the figures.
+    fingerprint: u64,
 }
 
 impl Machine {
@@ -229,12 +228,11 @@ impl Machine {
         let transition = effects.transition;
         let changes = effects.changes.iter();
         let open = OpenTicket {
-            serial,
             transition,
             term: self.term(transition),
             locked: changes.clone().map(|change| change.part).collect(),
             written: changes.filter(|change| change.writes()).map(|change| change.part).collect(),
-            demands: Demand::fingerprint(&effects.demands),
+            fingerprint: Demand::fingerprint(serial, &effects.demands),
         };
         self.open.push(open).map_err(|_| rules::illegal_transition::TOO_MANY_TICKETS)?;
         self.history.tickets = serial.wrapping_add(1);
@@ -323,8 +321,8 @@ impl Machine {
     fn close(&mut self, ticket: &Ticket) -> Result<OpenTicket, Violation> {
         // Serials alone would accept another machine's ticket.
         let is_ours = |open: &OpenTicket| {
-            (open.serial, open.transition) == (ticket.serial, ticket.effects.transition)
-                && open.demands == Demand::fingerprint(&ticket.effects.demands)
+            open.transition == ticket.effects.transition
+                && open.fingerprint == Demand::fingerprint(ticket.serial, &ticket.effects.demands)
                 && ticket.effects.changes.iter().all(|c| self.state.part(c.part) == c.from)
         };
         let index = self.open.iter().position(is_ours);

@@ -89,10 +89,8 @@ pub struct Costs {
     /// Host memory that each rank holds during `fill`, `start`, `reload`, `resume`, an unstaged
     /// `save` and `sync via=host`.
     pub host_staging: Bytes,
-    /// What a `gather` holds beyond `reshape`.
+    /// Further buffers: for a model in the trainer what `gather` holds beyond `reshape`, and for an
+    /// engine what `start` needs beyond its weights, its KV pool and its floor.
     #[serde(skip)]
-    pub gather: Cost,
-    /// What an engine's `start` needs beyond its weights, its KV pool and its floor.
-    #[serde(skip)]
-    pub start: Cost,
+    pub gather_or_start: Bytes,
 }

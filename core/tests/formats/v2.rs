@@ -20,15 +20,13 @@ fn job() -> (Spec, Names) {
     let mut actor = trained(Role::Actor);
     actor.micro_batches = 4;
     actor.forward_micro_batches = 300;
-    actor.costs.gather = Cost { buffers: Bytes(19), working: Bytes(23) };
+    actor.costs.gather_or_start = Bytes(19);
     actor.divisions.extend([Division { what: Divided::NonEmptyMicroBatches, count: 7, among: 4 }]);
     let actor = add("actor", actor);
     let mut sizes = Sizes::engine(weights, Bytes(5000));
     add("judge", ModelSpec::server(Role::Reward, 2, sizes));
     sizes.adapter = Bytes(17);
-    let mut rollout = ModelSpec::engine(actor, 2, sizes);
-    rollout.costs.start = Cost { buffers: Bytes(29), working: Bytes(31) };
-    add("rollout", rollout);
+    add("rollout", ModelSpec::engine(actor, 2, sizes));
     for name in ["early", "unbuilt", "forgetful"] {
         add(name, trained(Role::Critic));
     }

@@ -146,6 +146,10 @@ pub struct ModelTable {
     pub reshard_after_forward: Option<bool>,
     /// How log-probs are taken from the head.
     pub logprob: Option<LogprobName>,
+    /// The fused cross-entropy may be missing, so the high end takes `log_softmax` by rows.
+    pub may_lack_fused_loss: Option<bool>,
+    /// The fraction of the tokens that are left when prompts are sliced off the logits: 1.
+    pub scored_fraction: Option<f64>,
     /// The entropy in passes without gradients.
     pub forward_entropy: Option<EntropyName>,
     /// The entropy in the loss.

@@ -13,6 +13,7 @@ fn sizes(model: &mut ModelSpec) -> Vec<&mut Bytes> {
         &mut sizes.kv,
         &mut sizes.adapter,
         &mut costs.host_staging,
+        &mut costs.gather_or_start,
         unreduced_grads,
         floor,
     ];
@@ -26,8 +27,6 @@ fn sizes(model: &mut ModelSpec) -> Vec<&mut Bytes> {
         &mut costs.sync_adapter,
         &mut costs.generate,
         &mut costs.checkpoint,
-        &mut costs.gather,
-        &mut costs.start,
     ] {
         all.extend([&mut cost.buffers, &mut cost.working]);
     }

@@ -39,8 +39,7 @@ pub(super) fn resolve(
         let lasting = |wanted: Term| -> Bytes {
             let neighbours = earlier.iter().map(|model| model.sized.get(end));
             let neighbours = neighbours.filter(|model| model.spec.pool == declared.pool_id);
-            let terms = neighbours.flat_map(|model| &model.lasting);
-            terms.filter(|(term, _)| *term == wanted).map(|&(_, bytes)| bytes).sum()
+            neighbours.map(|model| model.lasting_bytes(wanted)).sum()
         };
         settings.arrives_later = lasting(Term::GatheredRoot);
         if let Some(models) = &charged_for {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use shardlock_core::{Allocator, Divided, Division, Names, Role};
-use shardlock_model::memory::Settings;
+use shardlock_model::memory::{Logprob, Settings};
 use shardlock_model::spec::{Extras, SizedModel, SyncGather};
 use shardlock_model::{Architecture, Dtype};
 
@@ -130,8 +130,20 @@ impl Trainer<'_> {
             settings.forward_entropy = table.forward_entropy.map(Into::into).unwrap_or_default();
             settings.backward_entropy = table.backward_entropy.map(Into::into).unwrap_or_default();
         }
+        settings.compiled_entropy = table.compiled_entropy == Some(true);
+        if let Some(fraction) = table.scored_fraction {
+            if !(fraction > 0.0 && fraction <= 1.0) {
+                let message = format!("{fraction} is not a fraction of the tokens");
+                let error = key.name("scored_fraction").error(message);
+                return Err(error.help("write a number above 0 and up to 1, such as 0.25"));
+            }
+            settings.scored_thousandths = (fraction * 1000.0).ceil() as u32;
+        }
         settings.checkpointing = table.checkpointing.unwrap_or(settings.checkpointing);
         let may = |key: Option<bool>| end == End::High && key == Some(true);
+        if settings.logprob == Logprob::Fused && may(table.may_lack_fused_loss) {
+            settings.logprob = Logprob::ByRows;
+        }
         settings.copies_logits = table.copies_logits == Some(true) || may(table.may_copy_logits);
         settings.scales_logits = settings.copies_logits || table.scales_logits != Some(false);
         settings.deferred_reduce = table.defers_reduce == Some(true) || may(table.may_defer_reduce);

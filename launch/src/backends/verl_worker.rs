@@ -141,7 +141,10 @@ impl Worker {
             job.offer_flag(&optimizer_key);
             job.offer_flag(&weights_key);
         }
-        worker.has_stale_views = worker.offloads_weights && !worker.fsdp2 && worker.shards == 1;
+        worker.has_stale_views = worker.offloads_weights
+            && !worker.fsdp2
+            && worker.shards == 1
+            && !job.keys.flag(&format!("{prefix}.use_orig_params"))?;
         if worker.has_stale_views {
             job.warn(format!(
                 "on one shard, FSDP1's {prefix}.param_offload leaves the weights on the GPU while \

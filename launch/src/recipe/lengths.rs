@@ -91,16 +91,17 @@ impl Lengths {
         Tokens { low, high: all.high.min(most).max(low) }
     }
 
-    /// How far one micro-batch can be over the budget. Karmarkar-Karp places the shortest sequences
-    /// last, so it errs by less than half a typical one. Evening out work adds to that: the average
-    /// token costs more than one of a short sequence, by its share of attention.
+    /// How far one micro-batch can be over the budget. Karmarkar-Karp errs by a part of a typical
+    /// sequence, and the part is smaller the more of them a micro-batch holds. Evening out work adds
+    /// to that: the average token costs more than one of a short sequence, by its share of attention.
     fn overshoot(self, budget: u64, balancing: Balancing) -> u64 {
         let typical = self.mean.unwrap_or(self.longest);
+        let for_tokens = (typical.saturating_mul(typical) / budget).min(typical / 2);
         let for_work =
             budget.saturating_mul(typical) / ATTENTION_BREAK_EVEN.saturating_add(typical);
         let overshoot = match balancing {
-            Balancing::Tokens => typical / 2,
-            Balancing::Work => typical.saturating_add(for_work) / 2,
+            Balancing::Tokens => for_tokens,
+            Balancing::Work => for_tokens.saturating_add(for_work / 2),
             Balancing::Strict => 0,
         };
         overshoot.min(self.longest)
@@ -152,7 +153,7 @@ mod tests {
     fn a_budget_is_overshot_by_less_than_a_sequence() {
         let high = |balancing| lengths(Some(200), None).balanced(100, 8000, balancing).high;
         let all = [Balancing::Strict, Balancing::Tokens, Balancing::Work];
-        assert_eq!(all.map(high), [8000, 8100, 8132]);
+        assert_eq!(all.map(high), [8000, 8005, 8037]);
     }
 
     #[test]

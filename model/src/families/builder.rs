@@ -203,6 +203,7 @@ impl Builder {
         for name in ["vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"] {
             self.model.defaulted.extend(self.scope.evaluate(name)?.absent_key());
         }
+        self.model.divides_logits = value("divides_logits")? != 0;
         self.model.soft_capped = value("final_logit_softcapping")? != 0;
         self.model.fp32_norms = value("fp32_norms")? != 0;
         place.path().clone_into(&mut self.model.backbone);

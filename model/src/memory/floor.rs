@@ -15,10 +15,9 @@ pub struct Floor {
 impl Floor {
     /// A process's CUDA context and loaded kernels.
     ///
-    /// Low: a sleeping vLLM engine at about 0.7 GB (NVIDIA-NeMo/RL issue 33). High: another at
-    /// 1.19 GiB (vLLM issue 28714). An offloaded FSDP trainer, at 796 MiB (SkyRL pull request
-    /// 2051), lies between.
-    const CONTEXT: Self = Self { low: Bytes(700_000_000), high: Bytes::mib(1219) };
+    /// Low: a sleeping vLLM engine at about 0.7 GB (NVIDIA-NeMo/RL issue 33). High: an
+    /// offloaded FSDP trainer at 796 MiB (SkyRL pull request 2051).
+    const CONTEXT: Self = Self { low: Bytes(700_000_000), high: Bytes::mib(796) };
 
     /// The least that a context holds before it has run any kernel.
     pub(crate) const FRESH_CONTEXT: Bytes = Bytes::mib(256);
@@ -41,7 +40,17 @@ impl Floor {
 
     /// A process in a group of `ranks`: its CUDA context, and with peers NCCL's buffers.
     pub fn process(ranks: u32) -> Self {
-        if ranks > 1 { Self::CONTEXT + Self::COMMUNICATORS } else { Self::CONTEXT }
+        match ranks {
+            0 | 1 => Self::CONTEXT,
+            2..=4 => Self::CONTEXT + Self::COMMUNICATORS,
+            // A whole node has more channels, and several nodes have network buffers as well.
+            _ => Self::CONTEXT + Self::COMMUNICATORS + Self::COMMUNICATORS.at_high_end(),
+        }
+    }
+
+    /// The same, for what may not be there at all.
+    pub(crate) const fn at_high_end(self) -> Self {
+        Self { low: Bytes::ZERO, ..self }
     }
 }
 

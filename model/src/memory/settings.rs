@@ -45,8 +45,13 @@ pub struct Settings {
     pub scales_logits: bool,
     /// The entropy in a pass without gradients.
     pub forward_entropy: Entropy,
+    /// Whether that is compiled. It then holds one buffer as large as the logits, at most.
+    pub compiled_entropy: bool,
     /// The entropy in the loss.
     pub backward_entropy: Entropy,
+    /// The thousandths of the tokens from whose logits the loss is taken, where padded prompts are
+    /// sliced off first.
+    pub scored_thousandths: u32,
     /// Whether a unit is freed after forward and gathered again for backward.
     pub reshard_after_forward: bool,
     /// Whether an untied head is a unit of its own, rather than part of the root.
@@ -100,6 +105,8 @@ pub enum Logprob {
     /// Liger. [`Entropy::Chunked`] is then taken from the same chunks, and [`Entropy::Whole`] needs all
     /// the logits after all. Approximate.
     Chunked,
+    /// `log_softmax` a row at a time, as in verl without flash-attn. Autocast keeps it in fp32.
+    ByRows,
 }
 
 /// Whether and how the entropy is taken from the logits.
@@ -110,7 +117,7 @@ pub enum Entropy {
     #[default]
     Off,
     /// `logsumexp(logits) - (softmax(logits) * logits).sum()`, all tokens at once.
-    /// Under `torch.compile` this is an upper bound, and `Off` the lower one.
+    /// In a compiled loss this is an upper bound, and `Off` the lower one.
     Whole,
     /// The same in fp32, 2,048 tokens at a time.
     Chunked,
@@ -136,7 +143,9 @@ impl Default for Settings {
             copies_logits: false,
             scales_logits: true,
             forward_entropy: Entropy::Off,
+            compiled_entropy: false,
             backward_entropy: Entropy::Off,
+            scored_thousandths: 1000,
             reshard_after_forward: true,
             separate_head: false,
             sequence_parallel: 1,

@@ -1,10 +1,10 @@
 //! What the high end adds where the sizes are only estimates.
 
-use shardlock_core::{Allocator, Bytes, Part};
+use shardlock_core::{Allocator, Bytes, Cost, Part};
 
 use super::sized::{CostKind, SizedModel};
 use crate::Architecture;
-use crate::memory::{Encoder, Settings, Term};
+use crate::memory::{Encoder, Settings, Strategy, Term};
 
 /// The most that a measured peak has been above ours, in thousandths. It is DeepSeek-V3's training
 /// step under PyTorch's tracker, where ours is 4.8% low. `docs/memory.md` has all the measurements.
@@ -12,6 +12,10 @@ const PEAK_EXCESS: u64 = 51;
 
 /// The same for activations alone: an engine's on a GPU (vLLM issue 13882), where ours are 8.7% low.
 const ACTIVATION_EXCESS: u64 = 95;
+
+/// What PyTorch's allocator needs beyond the live tensors, in thousandths of what a pass allocates
+/// and frees. It is the most by which a recorded update's least capacity was above its peak.
+const FRAGMENTATION: u64 = 40;
 
 /// Whether the working memory of a model in the trainer is only an estimate. The executor's own
 /// buffers are exact whatever the settings.
@@ -22,7 +26,7 @@ pub fn is_estimate(architecture: &Architecture, settings: &Settings, allocator: 
 impl SizedModel {
     /// Makes this [trainer](Self::trainer) the high end of its range. It then has room for what its
     /// vision or audio encoder can hold, and, if its architecture or its settings are approximate,
-    /// for the largest error that any estimate has shown.
+    /// for the largest error that any estimate has shown. Under PyTorch it has room for fragmentation.
     pub fn allow_for_estimates(
         &mut self,
         architecture: &Architecture,
@@ -37,16 +41,31 @@ impl SizedModel {
             self.add_encoder(CostKind::Backward, training);
         }
 
-        if !is_estimate(architecture, settings, allocator) {
-            return;
-        }
+        // No measured peak of FSDP1 has been above ours.
+        let measured = settings.with(|it| it.strategy = Strategy::Fsdp2);
+        let judged = if settings.strategy == Strategy::Fsdp1 { &measured } else { settings };
+        let is_estimate = is_estimate(architecture, judged, allocator);
         let parameters = self.resident(self.spec.parameters());
-        self.add_allowance(CostKind::Forward, parameters);
+        let state = parameters + self.resident([Part::Grads, Part::Optimizer]);
+        let mut passes = vec![(CostKind::Forward, parameters)];
         if is_trained {
-            let state = parameters + self.resident([Part::Grads, Part::Optimizer]);
-            self.add_allowance(CostKind::Backward, state);
+            passes.push((CostKind::Backward, state));
+        }
+        if is_trained && allocator != Allocator::Exact {
+            passes.push((CostKind::Step, state));
+        }
+        for (work, state) in passes {
+            let Cost { buffers, working } = self.cost(work);
+            if is_estimate {
+                let of_peak = thousandths(state + buffers + working, PEAK_EXCESS);
+                self.add(
+                    work,
+                    Term::Allowance,
+                    of_peak.max(thousandths(working, ACTIVATION_EXCESS)),
+                );
+            }
             if allocator != Allocator::Exact {
-                self.add_allowance(CostKind::Step, state);
+                self.add(work, Term::Fragmentation, thousandths(buffers + working, FRAGMENTATION));
             }
         }
     }
@@ -57,17 +76,13 @@ impl SizedModel {
         self.add(work, Term::EncoderActivations, encoder.kept + beyond);
     }
 
-    fn add_allowance(&mut self, work: CostKind, state: Bytes) {
-        let cost = self.cost(work);
-        let thousandths = |bytes: Bytes, count| Bytes(bytes.0.div_ceil(1000)) * count;
-        let of_peak = thousandths(state + cost.buffers + cost.working, PEAK_EXCESS);
-        let of_activations = thousandths(cost.working, ACTIVATION_EXCESS);
-        self.add(work, Term::Allowance, of_peak.max(of_activations));
-    }
-
     /// What those of `parts` take that are not streamed.
     fn resident(&self, parts: impl IntoIterator<Item = Part>) -> Bytes {
         let resident = parts.into_iter().filter(|&part| !self.spec.streams(part));
         resident.map(|part| self.spec.size(part).shard).sum()
     }
+}
+
+fn thousandths(bytes: Bytes, count: u64) -> Bytes {
+    Bytes(bytes.0.div_ceil(1000)) * count
 }

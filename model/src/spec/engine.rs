@@ -67,7 +67,11 @@ impl SizedModel {
             // It looks before it has loaded any kernels.
             let process = if end == End::Low { process.min(Floor::FRESH_CONTEXT) } else { process };
             let wanted = process + settings.needs_free_at_start();
-            model.add(CostKind::Start, Term::StartUpCheck, wanted - taken - settings.arrives_later);
+            model.add(
+                CostKind::GatherOrStart,
+                Term::StartUpCheck,
+                wanted - taken - settings.arrives_later,
+            );
         }
         model.name(CostKind::Sync, [(Term::SyncBucket, Bytes::MAX)]);
         model.name(CostKind::SyncAdapter, [(Term::SyncBucket, Bytes::MAX)]);
@@ -84,7 +88,7 @@ fn process_floor(settings: &EngineSettings) -> Floor {
     if settings.own_process {
         Floor::process(ranks)
     } else if ranks > 1 && settings.version.is_some() {
-        Floor { low: Bytes::ZERO, ..Floor::COMMUNICATORS }
+        Floor::COMMUNICATORS.at_high_end()
     } else {
         Floor::default()
     }

@@ -100,14 +100,18 @@ impl SizedModel {
             self.add(work, Term::SyncWeights, gathered);
         }
         if extras.sync_gather == SyncGather::StateDict {
-            self.add_state_dict(&wholes, extras.sync_copies_shard, end);
-        }
-        if extras.gather_copies_model {
-            // The unit that `reshape` stands for is freed by then.
-            let unit = self.cost(CostKind::Reshape).buffers;
-            self.add(CostKind::Gather, Term::SecondBase, wholes.model - unit);
+            self.add_state_dict(&wholes, extras, end);
         }
         self.add_lasting(architecture, settings, extras, end);
+        if extras.gather_copies_model {
+            // The unit that `reshape` stands for is freed by then.
+            let mut copy = wholes.model - self.cost(CostKind::Reshape).buffers;
+            if end == End::Low {
+                // It is made a tensor at a time, which may fill the pinned segments.
+                copy -= self.lasting_bytes(Term::PinnedSegments);
+            }
+            self.add(CostKind::GatherOrStart, Term::SecondBase, copy);
+        }
         if extras.generate_tokens > 0 {
             let per_token = kv_per_token(architecture, &EngineSettings::default());
             self.add(CostKind::Generate, Term::KvCache, per_token * extras.generate_tokens);
@@ -146,8 +150,9 @@ impl SizedModel {
     }
 
     /// Taking the state dict and sending it are two moments, and a sync is charged the higher.
-    /// If the shard is offloaded between them, the copy takes its place, and otherwise it `stays`.
-    fn add_state_dict(&mut self, wholes: &Wholes, stays: bool, end: End) {
+    /// If the shard is offloaded between them, the copy takes its place, and otherwise it stays.
+    fn add_state_dict(&mut self, wholes: &Wholes, extras: &Extras<'_>, end: End) {
+        let stays = extras.sync_copies_shard;
         let shards = u64::from(self.spec.shards.max(1));
         let shard_of = |whole: Bytes| Bytes(whole.0 / shards);
         // One rank has nothing to gather.
@@ -170,10 +175,18 @@ impl SizedModel {
         // PEFT takes the state dict from inside the root, so only the layers are copied.
         let adapters: Bytes = self.spec.adapters.iter().map(|adapter| adapter.size.shard).sum();
         let copy = shard_of(wholes.model - wholes.outside_layers) + adapters;
-        let beside = if end == End::High { layer * 2 } else { wholes.largest_tensor_of_layer };
-        let taking = [(Term::StateDictCopy, copy), (Term::SyncWeights, gathered(beside))];
+        let tensor = gathered(wholes.largest_tensor_of_layer);
+        let beside = if end == End::High { tensor + layer } else { tensor };
+        let taking = [(Term::StateDictCopy, copy), (Term::SyncWeights, beside)];
         self.raise(CostKind::SyncAdapter, &taking);
         self.raise(CostKind::SyncAdapter, &[(Term::SyncWeights, root)]);
+        if !extras.gather_copies_model {
+            self.add(
+                CostKind::GatherOrStart,
+                Term::StateDictCopy,
+                copy - self.cost(CostKind::Reshape).buffers,
+            );
+        }
     }
 
     fn add_lasting(

@@ -28,8 +28,7 @@ pub enum CostKind {
     Sync,
     SyncAdapter,
     Generate,
-    Gather,
-    Start,
+    GatherOrStart,
 }
 
 /// A model or an engine whose sizes have been worked out.
@@ -58,7 +57,7 @@ impl CostKind {
         use Transition as T;
         Some(match transition {
             T::Shard(_) | T::Fill(_) | T::Gather(_) | T::Merge(_) | T::Unmerge(_) => Self::Reshape,
-            T::Start { .. } => Self::Start,
+            T::Start { .. } => Self::GatherOrStart,
             T::Forward { .. } => Self::Forward,
             T::Backward { .. } => Self::Backward,
             T::Clip(_) => Self::Clip,
@@ -74,8 +73,7 @@ impl CostKind {
     fn executor_term(self) -> Term {
         match self {
             Self::Reshape | Self::Forward | Self::Backward | Self::Generate => Term::Buckets,
-            Self::Gather => Term::Buckets,
-            Self::Start => Term::StartUpCheck,
+            Self::GatherOrStart => Term::StartUpCheck,
             Self::Clip | Self::Step => Term::StreamingWindows,
             Self::Sync | Self::SyncAdapter => Term::SyncBucket,
         }
@@ -105,9 +103,14 @@ impl SizedModel {
         terms
     }
 
+    /// What it leaves on the GPU for good as `term`.
+    pub fn lasting_bytes(&self, term: Term) -> Bytes {
+        self.lasting.iter().filter(|(of, _)| *of == term).map(|&(_, bytes)| bytes).sum()
+    }
+
     /// Makes `work` hold `bytes` more, as `term`.
     pub fn add(&mut self, work: CostKind, term: Term, bytes: Bytes) {
-        self.cost_mut(work).buffers += bytes;
+        *self.buffers_mut(work) += bytes;
         self.record(work, term, bytes);
     }
 
@@ -119,7 +122,7 @@ impl SizedModel {
         };
         let removed = bytes.min(*held);
         *held -= removed;
-        self.cost_mut(work).buffers -= removed;
+        *self.buffers_mut(work) -= removed;
     }
 
     /// Makes `work` hold `terms` in place of its buffers, if they are more.
@@ -127,7 +130,7 @@ impl SizedModel {
         if terms.iter().map(|&(_, bytes)| bytes).sum::<Bytes>() <= self.cost(work).buffers {
             return;
         }
-        self.cost_mut(work).buffers = Bytes::ZERO;
+        *self.buffers_mut(work) = Bytes::ZERO;
         self.terms.retain(|(of, ..)| *of != work);
         for &(term, bytes) in terms {
             self.add(work, term, bytes);
@@ -154,11 +157,12 @@ impl SizedModel {
 
     pub(super) fn cost(&self, work: CostKind) -> Cost {
         let mut costs = self.spec.costs;
-        *field(&mut costs, work)
+        let (buffers, working) = field(&mut costs, work);
+        Cost { buffers: *buffers, working }
     }
 
-    fn cost_mut(&mut self, work: CostKind) -> &mut Cost {
-        field(&mut self.spec.costs, work)
+    fn buffers_mut(&mut self, work: CostKind) -> &mut Bytes {
+        field(&mut self.spec.costs, work).0
     }
 
     /// Adds a count that must divide for the model to run.
@@ -168,8 +172,9 @@ impl SizedModel {
     }
 }
 
-fn field(costs: &mut Costs, work: CostKind) -> &mut Cost {
-    match work {
+/// The buffers of `work`, and its working memory.
+fn field(costs: &mut Costs, work: CostKind) -> (&mut Bytes, Bytes) {
+    let cost = match work {
         CostKind::Reshape => &mut costs.reshape,
         CostKind::Forward => &mut costs.forward,
         CostKind::Backward => &mut costs.backward,
@@ -178,9 +183,9 @@ fn field(costs: &mut Costs, work: CostKind) -> &mut Cost {
         CostKind::Sync => &mut costs.sync,
         CostKind::SyncAdapter => &mut costs.sync_adapter,
         CostKind::Generate => &mut costs.generate,
-        CostKind::Gather => &mut costs.gather,
-        CostKind::Start => &mut costs.start,
-    }
+        CostKind::GatherOrStart => return (&mut costs.gather_or_start, Bytes::ZERO),
+    };
+    (&mut cost.buffers, cost.working)
 }
 
 impl Architecture {

@@ -1,6 +1,6 @@
 //! What each move does to the buffers.
 
-use shardlock_core::{Allocator, Divided, HostCopy, ModelId, ModelSpec, Part, PartId, Rule};
+use shardlock_core::{Allocator, Cost, Divided, HostCopy, ModelId, ModelSpec, Part, PartId, Rule};
 use shardlock_core::{Target, Transition};
 
 use super::attempt::{DryRun, Location, Meaningless, Tried};
@@ -112,7 +112,8 @@ impl<'a> DryRun<'a> {
         })?;
         let (spec, _) = self.model(model)?;
         if communicates {
-            self.spend(spec, spec.costs.reshape);
+            let unit = spec.costs.reshape;
+            self.spend(spec, Cost { buffers: unit.buffers + spec.costs.gather_or_start, ..unit });
         }
         Ok(())
     }
@@ -125,6 +126,7 @@ impl<'a> DryRun<'a> {
         let outgrows = spec.share.is_some_and(|share| needed > wide(share));
         self.harm_if(outgrows, Rule::GpuOverBudget, "overflows the engine's share");
         self.attempt.takes[spec.pool.index()].floors += wide(spec.floor);
+        self.spend(spec, Cost { buffers: spec.costs.gather_or_start, ..Cost::default() });
         if !dummy {
             self.stage(spec);
         }

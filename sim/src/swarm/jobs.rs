@@ -139,6 +139,7 @@ fn costs(choices: &mut ChoiceSource<'_>) -> Costs {
     for slot in [reshape, forward, backward, clip, step, sync, sync_adapter, generate, checkpoint] {
         *slot = cost(choices);
     }
+    costs.gather_or_start = cost(choices).buffers;
     costs
 }
 

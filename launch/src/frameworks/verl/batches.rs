@@ -20,6 +20,7 @@ pub(super) struct StepBatch {
     pub width: u64,
     /// The trained models are in the legacy workers.
     pub legacy: bool,
+    response_width: u64,
     prompts: u64,
     samples_per_prompt: u64,
     lengths: Lengths,
@@ -90,8 +91,8 @@ impl StepBatch {
         let keys = job.keys;
         let gpus = job.gpus();
         let count = |key| keys.count(key).map(u64::from);
-        let width = count("actor_rollout_ref.rollout.prompt_length")?
-            + count("actor_rollout_ref.rollout.response_length")?;
+        let response_width = count("actor_rollout_ref.rollout.response_length")?;
+        let width = count("actor_rollout_ref.rollout.prompt_length")? + response_width;
         let prompts = count(PROMPTS)?;
         let samples = count("actor_rollout_ref.rollout.n")?;
         let legacy = release.uses_legacy_workers(keys)?;
@@ -115,6 +116,7 @@ impl StepBatch {
             gpus,
             width,
             legacy,
+            response_width,
             prompts,
             samples_per_prompt: samples,
             lengths,
@@ -165,6 +167,12 @@ impl StepBatch {
 }
 
 impl ModelBatch {
+    /// The legacy workers take the loss of a padded batch from the responses' logits alone.
+    pub(super) fn scored_fraction(&self) -> Option<f64> {
+        let StepBatch { legacy, width, response_width, .. } = self.batch;
+        (legacy && !self.packed).then(|| (response_width * 1000).div_ceil(width) as f64 / 1000.0)
+    }
+
     /// Cuts up the update of the model whose settings are under `own`. Returns the micro-batches of
     /// one optimizer step, and the number of optimizer steps.
     pub(super) fn cut_update(

@@ -37,6 +37,7 @@ pub(super) const KEYS: &[Row] = &[
     read("actor_rollout_ref.ref.fsdp_config.model_dtype", "bf16").before(V0_6),
     read("actor_rollout_ref.{actor,ref}.fsdp_config.model_dtype", "fp32"),
     read("actor_rollout_ref.{actor,ref}.fsdp_config.{param_offload,optimizer_offload,offload_policy}", "false"),
+    read("{actor_rollout_ref.actor.fsdp_config,critic.fsdp,critic.model.fsdp_config}.use_orig_params", "false"),
     read("actor_rollout_ref.{actor,ref}.fsdp_config.fsdp_size", "-1"),
     read("actor_rollout_ref.{actor,ref}.fsdp_config.reshard_after_forward", "true"),
     read("critic.model.fsdp_config.model_dtype", "fp32").before(V0_8),
@@ -71,7 +72,6 @@ pub(super) const KEYS: &[Row] = &[
     // The loss.
     read("actor_rollout_ref.actor.{use_kl_loss,calculate_entropy,entropy_from_logits_with_chunking}", "false"),
     read("actor_rollout_ref.actor.fsdp_config.entropy_from_logits_with_chunking", "false"),
-    read("actor_rollout_ref.actor.{,fsdp_config.}entropy_checkpointing", "false"),
     read("actor_rollout_ref.rollout.temperature", "1.0"),
     read("actor_rollout_ref.actor.entropy_coeff", "0"),
     read("actor_rollout_ref.actor.{,fsdp_config.}use_torch_compile", "true"),

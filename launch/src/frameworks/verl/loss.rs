@@ -17,12 +17,18 @@ pub(super) fn describe_logits(
     job: &mut JobBuilder<'_>,
     release: &Verl,
     model: ModelId,
+    batch: &ModelBatch,
 ) -> Result<(), Refusal> {
     let keys = job.keys;
     // A temperature that only a run could tell is taken not to be 1.
     let is_one = || keys.number(TEMPERATURE).is_ok_and(|temperature| temperature == 1.0);
+    // People choose another attention when flash-attn, which has the cross-entropy too, is missing.
+    let attention = keys.word("actor_rollout_ref.model.override_config.attn_implementation")?;
+    let may_lack_flash = !attention.is_empty() && !attention.contains("flash");
     let table = job.table_mut(model);
+    table.may_lack_fused_loss = may_lack_flash.then_some(true);
     table.logprob = keys.flag(FUSED)?.then_some(LogprobName::Chunked);
+    table.scored_fraction = batch.scored_fraction();
     match release.temperature {
         Temperature::InPlace => {}
         Temperature::UnlessOne if is_one() => table.scales_logits = Some(false),
@@ -44,7 +50,7 @@ pub(super) fn describe_actor(
     legacy: bool,
 ) -> Result<(), Refusal> {
     let keys = job.keys;
-    describe_logits(job, release, actor)?;
+    describe_logits(job, release, actor, batch)?;
     // A fused kernel takes the entropy from its own chunks.
     let is_fused = keys.flag(FUSED)?;
     let mut entropy = if is_fused { EntropyName::Chunked } else { EntropyName::Whole };
@@ -60,11 +66,6 @@ pub(super) fn describe_actor(
     }
     let has_entropy_loss = keys.number("actor_rollout_ref.actor.entropy_coeff")? != 0.0
         || keys.flag("actor_rollout_ref.actor.calculate_entropy")?;
-    let is_recomputed = has_entropy_loss
-        && keys.any_flag(&[
-            "actor_rollout_ref.actor.entropy_checkpointing",
-            "actor_rollout_ref.actor.fsdp_config.entropy_checkpointing",
-        ])?;
     let distils_top_k = keys.flag("distillation.enabled")?
         && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk");
 
@@ -72,11 +73,8 @@ pub(super) fn describe_actor(
     if distils_top_k && !is_fused {
         table.logprob = Some(LogprobName::LogSoftmax);
     }
-    table.compiled_entropy = (is_compiled || is_recomputed).then_some(true);
-    // Compiled, it is reductions over the logits and nothing else. The loop over chunks is compiled
-    // again for each number of them, until PyTorch gives up and runs it eagerly.
-    let leaves_nothing = is_compiled && entropy == EntropyName::Whole;
-    table.forward_entropy = (!leaves_nothing).then_some(entropy);
+    table.compiled_entropy = is_compiled.then_some(true);
+    table.forward_entropy = Some(entropy);
     table.backward_entropy = has_entropy_loss.then_some(entropy);
     Ok(())
 }

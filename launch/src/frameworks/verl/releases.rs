@@ -307,7 +307,9 @@ const VERL_0_9_1: Verl = Verl {
     ..VERL_0_9_0
 };
 
-const VERL_MAIN: Verl = Verl { temperature: Temperature::PerhapsUnlessOne, ..VERL_0_9_1 };
+/// Every build since 0.9.0 calls itself 0.10.0.dev0, so the high end allows for the older ones.
+const VERL_MAIN: Verl =
+    Verl { balancing: Balancing::Work, temperature: Temperature::PerhapsUnlessOne, ..VERL_0_9_1 };
 
 #[cfg(test)]
 mod tests {

@@ -90,7 +90,13 @@ impl<'a> Rollout<'a> {
             job.offer(ChangeKind::Layout, STRATEGY, ["fsdp2"]);
         }
         let gathers_by_layer = gathers && sends_adapter && layered;
-        describe_sync(job, release, actor, batch.legacy, gathers_by_layer)?;
+        let falls_back = sends_adapter && layered && falls_back(job, release, actor)?;
+        let adapter_export = match (sends_adapter && gathers, layered && !falls_back) {
+            (false, _) => None,
+            (true, true) => Some(GatherName::Layered),
+            (true, false) => Some(GatherName::StateDict),
+        };
+        describe_sync(job, release, actor, batch.legacy, adapter_export)?;
         let gather_key = if merges { STRATEGY } else { LAYERED };
         Ok(Self {
             id,
@@ -323,6 +329,18 @@ fn check_layered_summon(
     Ok(())
 }
 
+/// Whether `layered_summon` finds no adapter, and summons the whole model to the host instead.
+fn falls_back(job: &mut JobBuilder<'_>, release: &Verl, actor: &Worker) -> Result<bool, Refusal> {
+    let falls_back = release.layered_summon_falls_back
+        && !actor.fsdp2
+        && !job.keys.flag("actor_rollout_ref.actor.fsdp_config.use_orig_params")?;
+    if falls_back && actor.shards == 1 {
+        let message = "`layered_summon` falls back to a summon that FSDP1 refuses on one shard";
+        job.add_conflict(message.into(), Override::new(LAYERED, false));
+    }
+    Ok(falls_back)
+}
+
 /// To send the base under an adapter, every rank first copies all of it to the host. Returns
 /// whether the base is ever sent.
 fn check_base_on_host(
@@ -356,7 +374,7 @@ fn describe_sync(
     release: &Verl,
     actor: &Worker,
     legacy: bool,
-    gathers_by_layer: bool,
+    adapter_export: Option<GatherName>,
 ) -> Result<(), Refusal> {
     let keys = job.keys;
     let table = job.table_mut(actor.id);
@@ -371,10 +389,8 @@ fn describe_sync(
         // The legacy workers have offloaded the original before the engine wakes.
         table.sync_gathers = (!(legacy && is_offloaded_first)).then_some(GatherName::StateDict);
         table.sync_copies_shard = (!is_offloaded_first).then_some(true);
-    } else if gathers_by_layer && release.layered_summon_falls_back {
-        table.sync_gathers = Some(GatherName::StateDict);
-    } else if gathers_by_layer {
-        table.sync_gathers = Some(GatherName::Layered);
+    } else {
+        table.sync_gathers = adapter_export;
     }
     Ok(())
 }

@@ -251,7 +251,7 @@ impl ModelWriter<'_, '_> {
         let table = self.job.table_mut(worker.id);
         table.dtype = keys.dtype(dtype_key)?;
         table.root_stays_gathered = keeps_root.then_some(true);
-        loss::describe_logits(self.job, self.release, worker.id)?;
+        loss::describe_logits(self.job, self.release, worker.id, &batch)?;
         let forward = batch.cut_forward(self.job, &SizeKeys::log_prob(REFERENCE.own))?;
         self.set_frozen_forward(&mut worker, forward);
         worker.keys.load = Some(dtype_key.into());

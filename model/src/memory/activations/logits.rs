@@ -45,9 +45,14 @@ impl Logits {
         }
         let vocabulary = architecture.dimensions.vocabulary;
         let logits = batch.of(vocabulary);
-        let sizes =
-            LogitSizes { logits, fp32_row: Dtype::F32.bytes(vocabulary), tokens: batch.tokens };
-        let wide = sizes.fp32(batch.tokens);
+        let is_sliced = settings.scored_thousandths < 1000;
+        let mut tokens = batch.tokens;
+        if is_sliced {
+            tokens = tokens.saturating_mul(settings.scored_thousandths.into()).div_ceil(1000);
+        }
+        let scored = settings.compute.bytes(vocabulary) * tokens;
+        let sizes = LogitSizes { logits: scored, fp32_row: Dtype::F32.bytes(vocabulary), tokens };
+        let wide = sizes.fp32(tokens);
         let entropy = if training { settings.backward_entropy } else { settings.forward_entropy };
         let mut chunk = Bytes::ZERO;
         if settings.logprob == Logprob::Chunked {
@@ -64,23 +69,35 @@ impl Logits {
             Logprob::Fused | Logprob::Chunked => (Bytes::ZERO, Bytes::ZERO, Bytes::ZERO),
             // Forward holds an fp32 copy and the log-softmax. Backward holds the log-softmax, the
             // gradient of it, and the gradient of its input.
-            Logprob::LogSoftmax => (wide * if wide == logits { 1 } else { 2 }, wide, wide * 3),
+            Logprob::LogSoftmax => (wide * if wide == scored { 1 } else { 2 }, wide, wide * 3),
+            // The rows' gradients are stacked, once their saved outputs are freed.
+            Logprob::ByRows => (Bytes::ZERO, wide, scored * 2),
         };
         let kept = if training { kept } else { Bytes::ZERO };
-        let (entropy, entropy_backward) = sizes.entropy(entropy, training);
+        let (entropy, entropy_backward) = if settings.compiled_entropy && !training {
+            (sizes.compiled_entropy(entropy), Bytes::ZERO)
+        } else {
+            sizes.entropy(entropy, training)
+        };
+        // The loss takes a contiguous copy of a slice.
+        let kept = if is_sliced { kept + scored } else { kept };
         // Dividing in place by the temperature acts on a view, whose backward copies the incoming
         // gradient twice before it divides.
         let original = if settings.copies_logits { logits } else { Bytes::ZERO };
         let temperature = match (settings.copies_logits, settings.scales_logits) {
             (true, _) => logits * 2,
+            // What is sliced was divided whole, and is no view.
+            (false, true) if is_sliced => logits * 2,
             (false, true) => logits * 4,
             (false, false) => logits,
         };
         // Soft-capping divides, takes the tanh and multiplies, and backward needs the tanh.
         let capping = if architecture.soft_capped { logits } else { Bytes::ZERO };
         let tanh = if training { capping } else { Bytes::ZERO };
+        let divided = if architecture.divides_logits { logits * 2 } else { Bytes::ZERO };
+        let temperature = temperature.max(divided);
         Self {
-            head: logits + capping + chunk,
+            head: divided.max(logits + capping) + chunk,
             loss: tanh + original + logits + taking.max(kept + entropy),
             loss_backward: tanh + temperature.max(backward).max(logits + kept + entropy_backward),
             waiting: tanh + logits,
@@ -93,6 +110,16 @@ impl LogitSizes {
     /// The fp32 logits of at most `tokens` tokens.
     fn fp32(&self, tokens: u64) -> Bytes {
         self.fp32_row * tokens.min(self.tokens)
+    }
+
+    /// Inductor fuses the reductions, but may store the softmax's numerator. A loop over chunks is
+    /// compiled again for each number of them, until PyTorch gives up and runs it eagerly.
+    fn compiled_entropy(&self, entropy: Entropy) -> Bytes {
+        match entropy {
+            Entropy::Off => Bytes::ZERO,
+            Entropy::Whole => self.logits,
+            Entropy::Chunked => self.logits.max(self.entropy(entropy, false).0),
+        }
     }
 
     /// What the entropy holds beside the logits, in forward and in backward.

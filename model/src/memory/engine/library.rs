@@ -14,6 +14,9 @@ pub(super) trait EngineLibrary {
     /// The most that one forward holds beside the weights and the KV pool.
     fn activations(&self, architecture: &Architecture, settings: &EngineSettings) -> Bytes;
 
+    /// The same with the leanest kernels that it may find installed.
+    fn least_activations(&self, architecture: &Architecture, settings: &EngineSettings) -> Bytes;
+
     /// What its CUDA graphs take, if it captures any.
     fn graphs(&self, architecture: &Architecture, settings: &EngineSettings) -> Floor;
 

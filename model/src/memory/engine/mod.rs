@@ -30,6 +30,8 @@ pub struct Engine {
     pub budget: Bytes,
     /// What one token takes in the pool.
     pub kv_per_token: Bytes,
+    /// The most that its weights and KV pool can take together, with the leanest kernels.
+    pub largest_share: Bytes,
 }
 
 impl EngineKind {
@@ -84,6 +86,7 @@ pub fn engine(architecture: &Architecture, settings: &EngineSettings) -> Engine 
         costs,
         budget: library.budget(settings),
         kv_per_token: kv_per_token(architecture, settings),
+        largest_share: library.share(settings, library.least_activations(architecture, settings)),
     }
 }
 

@@ -28,6 +28,9 @@ const SORTING_SAMPLER_BYTES: u64 = 35;
 /// Without the sort: the logits (2), their fp32 copy (4), the kernel's buffer (4), the log-probs (4),
 /// and the probabilities and noise (4 + 4).
 const SAMPLER_BYTES: u64 = 22;
+/// With FlashInfer, which some versions use if it is installed: the logits (2), their fp32 copy (4),
+/// and the probabilities before and after top-k (4 + 4).
+const FLASHINFER_SAMPLER_BYTES: u64 = 14;
 
 /// The largest batch that it captures.
 const GRAPH_BATCH_MAX: u64 = 512;
@@ -43,28 +46,13 @@ impl EngineLibrary for Vllm {
         Bytes((settings.card.0 as f64 * settings.memory_fraction) as u64)
     }
 
-    /// The higher of the widest layer and the sampler. vLLM measures this at start-up.
     fn activations(&self, architecture: &Architecture, settings: &EngineSettings) -> Bytes {
-        let dimensions = architecture.dimensions;
-        let ranks = u64::from(settings.parallel_dims().tp);
-        let activation = |width: u64| settings.dtype.bytes(width) * settings.batched_tokens;
-        let hidden = activation(dimensions.hidden);
-        // The joined gate and up projection, and their product.
-        let mlp = |width: u64| activation(width.div_ceil(ranks)) * 3;
-        let stages = architecture.layer_stages().map(|stage| match stage {
-            Stage::Mlp { width } => mlp(width),
-            Stage::Experts { width, active } => (mlp(width) + hidden) * active,
-            Stage::Attention { .. } | Stage::Norm => Bytes::ZERO,
-        });
-        // Beside it: the embeddings, the residual, and the stage's input and output.
-        let layer = stages.max().unwrap_or_default() + hidden * 4;
-        if architecture.value_head {
-            return layer;
-        }
         let sorts = !settings.is_since(SAMPLES_WITHOUT_SORTING);
-        let per_logit = Bytes(if sorts { SORTING_SAMPLER_BYTES } else { SAMPLER_BYTES });
-        let sampled = settings.sequences.min(settings.batched_tokens);
-        layer.max(hidden + per_logit * dimensions.vocabulary * sampled)
+        profiled(architecture, settings, if sorts { SORTING_SAMPLER_BYTES } else { SAMPLER_BYTES })
+    }
+
+    fn least_activations(&self, architecture: &Architecture, settings: &EngineSettings) -> Bytes {
+        profiled(architecture, settings, FLASHINFER_SAMPLER_BYTES)
     }
 
     fn graphs(&self, architecture: &Architecture, settings: &EngineSettings) -> Floor {
@@ -106,4 +94,26 @@ fn captured_sizes(settings: &EngineSettings, largest: u64) -> u64 {
     let is_sparse = settings.is_since(SPECIALISES_FOR_LORA);
     let skipped = if is_sparse { largest.saturating_sub(256) / 16 } else { 0 };
     smallest + largest / 8 - skipped
+}
+
+/// The higher of the widest layer and the sampler. vLLM measures this at start-up.
+fn profiled(architecture: &Architecture, settings: &EngineSettings, bytes_per_logit: u64) -> Bytes {
+    let dimensions = architecture.dimensions;
+    let ranks = u64::from(settings.parallel_dims().tp);
+    let activation = |width: u64| settings.dtype.bytes(width) * settings.batched_tokens;
+    let hidden = activation(dimensions.hidden);
+    // The joined gate and up projection, and their product.
+    let mlp = |width: u64| activation(width.div_ceil(ranks)) * 3;
+    let stages = architecture.layer_stages().map(|stage| match stage {
+        Stage::Mlp { width } => mlp(width),
+        Stage::Experts { width, active } => (mlp(width) + hidden) * active,
+        Stage::Attention { .. } | Stage::Norm => Bytes::ZERO,
+    });
+    // Beside it: the embeddings, the residual, and the stage's input and output.
+    let layer = stages.max().unwrap_or_default() + hidden * 4;
+    if architecture.value_head {
+        return layer;
+    }
+    let sampled = settings.sequences.min(settings.batched_tokens);
+    layer.max(hidden + Bytes(bytes_per_logit) * dimensions.vocabulary * sampled)
 }
