@@ -28,8 +28,19 @@ struct CompletionsReport {
 pub(crate) fn run(args: &Args, cli: clap::Command) -> Outcome {
     // `explain` itself takes any word, so that it can answer a slip with a suggestion.
     let rules = PossibleValuesParser::new(Rule::ALL.iter().map(|rule| rule.name()));
-    let mut cli =
+    let cli =
         cli.mut_subcommand("explain", |it| it.mut_args(|arg| arg.value_parser(rules.clone())));
+    // These flags take more spellings than a list can have.
+    let selections = shardlock_launch::selections().into_iter().map(|name| &*name.leak());
+    let lists = [
+        ("gpu", PossibleValuesParser::new(shardlock_launch::read::gpu_names())),
+        ("from", PossibleValuesParser::new(selections)),
+    ];
+    let with_values = |arg: clap::Arg| match lists.iter().find(|it| arg.get_long() == Some(it.0)) {
+        Some((_, values)) => arg.value_parser(values.clone()),
+        None => arg,
+    };
+    let mut cli = cli.mut_subcommands(|command| command.mut_args(with_values));
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut cli, "shardlock", &mut script);
     let script = String::from_utf8(script)?;

@@ -10,7 +10,7 @@ use shardlock_check::Verdict;
 use shardlock_check::report::FindingReport;
 
 use crate::launch::sorted_words;
-use crate::output::{Outcome, encode};
+use crate::output::{Outcome, encode, in_reading_order};
 
 /// A verdict, and the report on it.
 #[derive(Debug)]
@@ -71,7 +71,7 @@ fn reply(outcome: Outcome) -> Result<Reply, String> {
     Ok(Reply {
         verdict: answer.verdict.ok_or(no_verdict)?,
         findings: answer.findings,
-        text: plain(&answer.text),
+        text: plain(&in_reading_order(&answer.text)),
         json: encode(answer.json),
     })
 }

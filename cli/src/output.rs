@@ -111,7 +111,7 @@ impl<E: std::error::Error + 'static> From<E> for BadInput {
 pub(crate) fn finish(outcome: Outcome, json: bool) -> u8 {
     let (text, status) = match outcome {
         Ok(answer) if json => (encode(answer.json), u8::from(answer.failed)),
-        Ok(answer) => (answer.text, u8::from(answer.failed)),
+        Ok(answer) => (in_reading_order(&answer.text), u8::from(answer.failed)),
         Err(error) => {
             // There is nowhere left to report a failure to write this.
             let _ = writeln!(anstream::stderr(), "{}", error.render());
@@ -131,7 +131,7 @@ pub(crate) fn finish(outcome: Outcome, json: bool) -> u8 {
 pub(crate) fn encode(fields: Value) -> String {
     let mut object = Value::from_iter([("format", FORMAT)]);
     extend(&mut object, fields);
-    format!("{object:#}\n")
+    in_reading_order(&format!("{object:#}\n"))
 }
 
 fn extend(object: &mut Value, fields: Value) {
@@ -146,10 +146,30 @@ pub(crate) fn snippet<T: Clone>(location: &Location) -> Snippet<'_, T> {
 
 /// Lays out a diagnostic as rustc does.
 pub(crate) fn render(groups: &[Group<'_>]) -> String {
-    Renderer::styled().term_width(100).render(groups)
+    in_reading_order(&Renderer::styled().term_width(100).render(groups))
 }
 
 /// Users' text, with nothing in it that a terminal would obey.
 pub(crate) fn inert(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() && c != '\n' { '\u{fffd}' } else { c }).collect()
+    let is_obeyed = |c: char| c.is_control() && c != '\n' || reorders_text(c);
+    text.replace(is_obeyed, "\u{fffd}")
+}
+
+/// Unicode's bidirectional controls, with which a name could make the rest of its line read backwards,
+/// and its separators of lines.
+fn reorders_text(c: char) -> bool {
+    matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A whole answer, with any such character written as the escape that JSON and TOML read it from.
+pub(crate) fn in_reading_order(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if reorders_text(c) {
+            escaped += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
 }

@@ -2,6 +2,7 @@
 
 use shardlock_check::Verdict;
 use shardlock_check::report::{CheckedJob, PlanReport};
+use shardlock_core::Bytes;
 use shardlock_job::End;
 
 use crate::input::JobArgs;
@@ -61,10 +62,12 @@ fn comparison(planned: &CheckedJob, report: &PlanReport) -> String {
         ("offloading after every use", report.eager_traffic),
     ] {
         let Some(traffic) = traffic else { continue };
-        let up = traffic.up.to_string();
-        let down = traffic.down.to_string();
+        let up = report::traffic(traffic.up);
+        let down = report::traffic(traffic.down);
         let seconds = shardlock_check::seconds(&planned.job, traffic);
-        text += &format!("  {label:<28}{up:>12}{down:>12}{seconds:>10.2}\n");
+        let more = if traffic.total() == Bytes::MAX { "> " } else { "" };
+        let seconds = format!("{more}{seconds:.2}");
+        text += &format!("  {label:<28} {up:>11} {down:>11} {seconds:>9}\n");
     }
     text
 }

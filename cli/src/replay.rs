@@ -37,7 +37,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
     }
     let run = read_run(&paths)?;
     // One journal is read again, so that only one is in memory at a time.
-    let bytes = read(&paths[run.shown()])?;
+    let shown = &paths[run.shown()];
+    let bytes = read(shown)?;
     let checked = run.check(&bytes)?;
     let view = checked.view();
     let verdict = view.report.verdict;
@@ -45,11 +46,14 @@ pub(crate) fn run(args: &Args) -> Outcome {
     let measurements = checked.measured.as_ref();
     let page = || {
         let table = measurements.map_or(String::new(), measured::html);
-        Ok(html::page(&view, summary, &[], &checked.moments, "as the ledger has it", &table))
+        let about = vec![("Journal", shown.display().to_string())];
+        let extras = html::Extras { about, more: table, ..html::Extras::default() };
+        Ok(html::page(&view, &checked.moments, "as the ledger has it", &extras))
     };
     args.report.write_page(page)?;
     let table = measurements.map_or(String::new(), measured::text);
-    let text = text::details_with(&view, &table) + &text::verdict_line(verdict, summary);
+    let lead = if view.open_fact.is_some() { text::lead(&view) } else { String::new() };
+    let text = lead + &text::details_with(&view, &table) + &text::verdict_line(verdict, summary);
     let report = checked.to_report();
     let answer = Answer::new(text, &report, args.report.is_failure(verdict))?;
     Ok(answer.with_verdict(verdict, report.job.findings))

@@ -22,7 +22,7 @@ mod refusal;
 pub mod report;
 mod tune;
 
-pub use frameworks::tools;
+pub use frameworks::{selections, tools};
 pub use gauges::Gauges;
 pub use options::{Options, Selection, SelectionError, Version};
 pub use recipe::keys::UsedSetting;

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 use shardlock_check::Verdict;
+use shardlock_check::report::Fact;
 use shardlock_core::{Bytes, Rule};
 use shardlock_launch::read::Launch;
 use shardlock_launch::{Change, Options, check, plan};
@@ -179,4 +180,38 @@ fn try_case((from, arguments): Case, reached: &mut Reached) -> Result<(), TestCa
         prop_assert!(planned.assessment.report.traffic_per_step().total() <= planned.moved_before);
     }
     Ok(())
+}
+
+/// Each launch is given a GPU between its two ends, with and without its version and its lengths.
+#[test]
+fn every_risk_names_a_fact_that_is_still_open() {
+    let facts = RefCell::new(Vec::new());
+    let cases = (launches(), any::<bool>(), 0..3_usize, 1..8_u64);
+    let outcome = TestRunner::new(config()).run(&cases, |(case, has_version, lengths, eighths)| {
+        let (from, arguments) = case;
+        let name = from.split('@').next().unwrap_or_default();
+        let mut options = Options::new(Bytes::gib(80));
+        options.from = Some(if has_version { from } else { name }.parse()?);
+        options.models.push((None, "Qwen/Qwen2.5-7B".into()));
+        options.max_tokens = (lengths > 0).then_some(400);
+        options.mean_tokens = (lengths > 1).then_some(300);
+        let launch = Launch::from_arguments(&arguments, &Default::default(), &[]);
+        let Ok(roomy) = check(&launch, &options) else { return Ok(()) };
+        let [low, high] = [&roomy.report.low, &roomy.report.high].map(|usage| usage.gpu_peak());
+        options.gpu_memory = low + Bytes((high - low).0 / 8 * eighths);
+
+        for found in [roomy].into_iter().chain(check(&launch, &options)) {
+            prop_assert_eq!(found.open_fact.is_some(), found.verdict == Verdict::AtRisk);
+            let Some(open) = found.open_fact else { continue };
+            prop_assert_eq!(open.term.is_some(), open.fact == Fact::Term);
+            prop_assert!(open.fact != Fact::Version || found.versions.len() > 1);
+            prop_assert!(open.fact != Fact::Lengths || lengths < 2, "{open:?}");
+            facts.borrow_mut().push(open.fact);
+        }
+        Ok(())
+    });
+    assert_eq!(outcome, Ok(()), "default seed {SEED}");
+    let facts = facts.into_inner();
+    println!("{facts:?}");
+    assert!(facts.len() * 4 >= config().cases as usize, "{facts:?}");
 }

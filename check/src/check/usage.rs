@@ -40,6 +40,8 @@ pub struct Peak {
     pub shares: Vec<Share>,
     /// The name of the group of ranks that has this peak, where there are several.
     pub group: Option<String>,
+    /// The transition that it is reached in.
+    pub mark: Option<Mark>,
 }
 
 /// One holder's bytes.
@@ -90,6 +92,11 @@ impl Usage {
     /// The peak of the fullest GPU.
     pub fn gpu_peak(&self) -> Bytes {
         self.phases.iter().map(|phase| phase.peak.bytes).max().unwrap_or_default()
+    }
+
+    /// The peak of `phase` on a GPU of `pool`, if it uses that pool.
+    pub fn peak_of(&self, phase: Phase, pool: PoolId) -> Option<&Peak> {
+        self.phases.iter().find(|it| it.phase == phase && it.pool == pool).map(|it| &it.peak)
     }
 
     /// Keeps whichever peaks `running` raises.
@@ -197,7 +204,7 @@ impl Running<'_> {
         }
         shares.push(Share { holder: PeakHolder::Working, bytes: cost.working, since: None });
         // What the transition does not reuse of the cache is all that is left of the peak.
-        peak(self.effects.gpu_peak(pool), shares, PeakHolder::Lasting(cache))
+        peak(self.mark, self.effects.gpu_peak(pool), shares, PeakHolder::Lasting(cache))
     }
 
     fn on_host(&self) -> Peak {
@@ -205,7 +212,7 @@ impl Running<'_> {
         let nodes =
             pools.map(|(pool, _)| self.lasting(|machine| machine.host_holdings(pool).collect()));
         let fullest = nodes.max_by_key(|shares| total(shares)).unwrap_or_default();
-        peak(self.effects.host_peak(), fullest, PeakHolder::Buffers(Term::HostStaging))
+        peak(self.mark, self.effects.host_peak(), fullest, PeakHolder::Buffers(Term::HostStaging))
     }
 
     /// Whatever is held before or after the transition is held during it.
@@ -248,9 +255,9 @@ fn total(shares: &[Share]) -> Bytes {
 }
 
 /// Whatever `shares` leave of `bytes` goes to `rest`.
-fn peak(bytes: Bytes, mut shares: Vec<Share>, rest: PeakHolder) -> Peak {
+fn peak(mark: Mark, bytes: Bytes, mut shares: Vec<Share>, rest: PeakHolder) -> Peak {
     shares.push(Share { holder: rest, bytes: bytes - total(&shares), since: None });
     shares.retain(|share| share.bytes > Bytes::ZERO);
     shares.sort_by_key(|share| std::cmp::Reverse(share.bytes));
-    Peak { bytes, shares, group: None }
+    Peak { bytes, shares, group: None, mark: Some(mark) }
 }

@@ -4,8 +4,9 @@ use shardlock_job::file::Document;
 use shardlock_job::{End, Job, Schedule};
 
 use super::advice::Advice;
+use super::overflow::{self, Ranked};
 use super::{AdjustmentReport, Diagnosis, JobReport, ScheduleReport, ShortfallReport};
-use super::{View, diagnosis, step_name};
+use super::{Margin, OpenFact, View, diagnosis, doubts, step_name, widest};
 use crate::{Plan, PlanError, Report, Shortfall, Verdict, check, plan, seconds};
 
 /// A job that has been checked, with its findings in words.
@@ -19,6 +20,12 @@ pub struct CheckedJob {
     pub report: Report,
     /// One for each finding.
     pub diagnoses: Vec<Diagnosis>,
+    /// The same for people to read: the worst overflow stands in the place of the first.
+    pub worst_first: Vec<Diagnosis>,
+    /// When at risk, the one fact that would do most to settle the verdict.
+    pub open_fact: Option<OpenFact>,
+    /// The file that the job was read from.
+    pub file_name: Option<String>,
     /// If the scheduler wrote the schedule, whether its search was complete.
     pub is_exact: Option<bool>,
     shortfall: Option<Shortfall>,
@@ -59,7 +66,9 @@ impl CheckedJob {
             group: shortfall.group.clone(),
             bytes: shortfall.bytes(),
         });
-        JobReport { adjustments: adjustments.collect(), shortfall, ..self.view().to_report() }
+        let view = self.view();
+        let findings = self.diagnoses.iter().map(|diagnosis| view.finding(diagnosis)).collect();
+        JobReport { findings, adjustments: adjustments.collect(), shortfall, ..view.to_report() }
     }
 
     /// The schedule that was checked, as data.
@@ -86,24 +95,39 @@ impl CheckedJob {
                 let step = step_name(finding.mark.step);
                 format!("{} in {step}{}", finding.violation.rule, on(&finding.group))
             }
-            (Verdict::AtRisk, _) => {
-                "it fits with the fewest tokens and smallest floors, but not with the most".into()
-            }
+            (Verdict::AtRisk, _) => "the low end fits, and the high end does not".into(),
             _ => "no rule is broken, in any step".into(),
+        }
+    }
+
+    /// The worst overflow and its largest holder, or else the first broken rule, or the margin.
+    pub fn headline(&self) -> String {
+        let names = &self.job.names;
+        let first = self.worst_first.first().filter(|_| self.report.verdict != Verdict::Ok);
+        match first {
+            Some(first) => {
+                overflow::headline(&first.finding, names).unwrap_or_else(|| first.message.clone())
+            }
+            None => match Margin::of(self.job.spec(End::High), &self.report) {
+                Some(margin) if self.report.verdict == Verdict::Ok => margin.describe(names),
+                _ => self.summary(),
+            },
         }
     }
 
     /// What the command's text and page are drawn from.
     #[doc(hidden)]
     pub fn view(&self) -> View<'_> {
-        let Self { job, report, diagnoses, .. } = self;
+        let Self { job, report, .. } = self;
         View {
             spec: job.spec(End::Low),
             names: &job.names,
             pools: job.pool_names().into_iter().map(String::from).collect(),
             report,
             link_seconds: Some(seconds(job, report.traffic_per_step())),
-            diagnoses,
+            headline: self.headline(),
+            open_fact: self.open_fact.clone(),
+            diagnoses: &self.worst_first,
             notes: &job.notes,
         }
     }
@@ -114,6 +138,9 @@ impl CheckedJob {
             schedule,
             report,
             diagnoses: Vec::new(),
+            worst_first: Vec::new(),
+            open_fact: None,
+            file_name: None,
             is_exact: None,
             shortfall: None,
             advice: Advice::default(),
@@ -124,8 +151,21 @@ impl CheckedJob {
         if document.is_some() {
             self.advice = Advice::find(&self);
         }
+        self.file_name = document.map(|document| document.path().display().to_string());
+        if self.report.verdict == Verdict::AtRisk {
+            let judge = |job: &Job| match self.is_exact {
+                None => check(job, &self.schedule).ok(),
+                Some(_) => plan(job).ok().map(|plan| plan.report),
+            };
+            let doubt = widest(doubts(&self.job, &self.report, judge));
+            self.open_fact = doubt.map(|doubt| doubt.in_job_file(&self.job));
+        }
         // A schedule that the scheduler wrote has no lines in the document.
-        self.diagnoses = diagnosis::diagnose(&self, document.filter(|_| self.is_exact.is_none()));
+        let document = document.filter(|_| self.is_exact.is_none());
+        let in_order: Vec<_> = self.report.findings.iter().map(Ranked::alone).collect();
+        self.diagnoses = diagnosis::diagnose(&self, &in_order, document);
+        let ranked = overflow::worst_first(&self.job, &self.schedule, &self.report);
+        self.worst_first = diagnosis::diagnose(&self, &ranked, document);
         self
     }
 }

@@ -1,10 +1,11 @@
 //! A finding in words: the rule, the line, who holds the memory since when, and a fix.
 
-use shardlock_core::{Facts, Names, Op, Transition};
+use shardlock_core::{Facts, Names, Op, Rule, Transition, Violation};
 use shardlock_job::file::{Document, Location};
 use shardlock_job::{End, Schedule, Section};
 
 use super::advice::Advice;
+use super::overflow::{Ranked, short};
 use super::{CheckedJob, step_name};
 use crate::{Choice, Edit, Finding, Mark, Severity, Verdict};
 
@@ -29,13 +30,25 @@ pub struct Diagnosis {
     pub help: Vec<String>,
     /// The schedule with the edits of the first `help` made.
     pub fixed: Option<Schedule>,
+    /// A smaller overflow, at which the run would stop before it came to this one.
+    pub earlier: Option<Finding>,
 }
 
 /// `document` is the file in which the schedule is written, if there is one.
-pub(super) fn diagnose(checked: &CheckedJob, document: Option<&Document>) -> Vec<Diagnosis> {
+pub(super) fn diagnose(
+    checked: &CheckedJob,
+    findings: &[Ranked],
+    document: Option<&Document>,
+) -> Vec<Diagnosis> {
     let wording = Wording { names: &checked.job.names, schedule: &checked.schedule, document };
-    let findings = checked.report.findings.iter();
-    let mut diagnoses: Vec<_> = findings.map(|finding| wording.diagnosis(finding)).collect();
+    let mut diagnoses = Vec::new();
+    for Ranked { finding, earlier } in findings {
+        let mut diagnosis = wording.diagnosis(finding);
+        diagnosis.notes.extend(earlier.iter().map(|first| wording.earlier(first)));
+        diagnosis.notes.extend(wording.higher(finding, checked));
+        diagnosis.earlier.clone_from(earlier);
+        diagnoses.push(diagnosis);
+    }
     let help = wording.advice(&checked.advice);
     if let Some(first) = diagnoses.first_mut().filter(|_| !help.is_empty()) {
         first.help = help;
@@ -60,7 +73,7 @@ struct Wording<'a> {
 impl Wording<'_> {
     fn diagnosis(&self, finding: &Finding) -> Diagnosis {
         let Finding { mark, violation, .. } = *finding;
-        let mut message = self.names.show(&violation).to_string();
+        let mut message = self.breach(violation);
         if let Some(group) = &finding.group {
             message = format!("on {group}, {message}");
         }
@@ -86,7 +99,54 @@ impl Wording<'_> {
             notes: notes.into_iter().flatten().collect(),
             help: vec![help.to_owned()],
             fixed: None,
+            earlier: None,
         }
+    }
+
+    fn breach(&self, violation: Violation) -> String {
+        // The worst overflow of a whole GPU can be made from a breach of an engine's share, and then
+        // still has that one's words.
+        if violation.rule == Rule::GpuOverBudget && !violation.exceeds_engine_share() {
+            return format!("each GPU needs {}", violation.facts);
+        }
+        self.names.show(&violation).to_string()
+    }
+
+    fn earlier(&self, first: &Finding) -> String {
+        let would = if first.severity == Severity::Risk { "may" } else { "would" };
+        let short = short(first).unwrap_or_default();
+        let within = if first.violation.exceeds_engine_share() {
+            " in the engine's share of the GPU"
+        } else {
+            ""
+        };
+        format!(
+            "the run {would} stop earlier, at {}, which lacks {short}{within}",
+            self.when(first.mark)
+        )
+    }
+
+    /// What the high end needs, where another phase then needs more than the one that surely fails.
+    fn higher(&self, finding: &Finding, checked: &CheckedJob) -> Option<String> {
+        if finding.violation.rule != Rule::GpuOverBudget || finding.severity != Severity::Error {
+            return None;
+        }
+        let Facts::Budget { pool, .. } = finding.violation.facts else { return None };
+        let high = &checked.report.high;
+        let of_pool = high.phases.iter().filter(|it| it.pool == pool);
+        let fullest = of_pool.max_by_key(|it| it.peak.bytes)?;
+        let capacity = checked.job.spec(End::High).pools.get(pool.index())?.capacity?;
+        if fullest.peak.bytes <= high.peak_of(finding.phase, pool)?.bytes.max(capacity) {
+            return None;
+        }
+        let largest = fullest.peak.shares.first()?;
+        Some(format!(
+            "at the high end, {} needs {}, of which {} is {}",
+            self.names.show(&fullest.phase),
+            fullest.peak.bytes,
+            largest.bytes,
+            largest.holder.name(self.names),
+        ))
     }
 
     fn advice(&self, advice: &Advice) -> Vec<String> {

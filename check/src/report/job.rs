@@ -4,6 +4,7 @@ use serde::Serialize;
 use shardlock_core::{Bytes, Rule};
 use shardlock_job::file::{Entry, Location};
 
+use super::OpenFact;
 use crate::Verdict;
 
 /// A verdict, with its findings and figures. `F` lets a caller add fields to each finding.
@@ -12,18 +13,32 @@ use crate::Verdict;
 pub struct JobReport<F = FindingReport> {
     /// Whether the job will run.
     pub verdict: Verdict,
+    /// The answer and its cause, in a line.
+    pub headline: String,
+    /// When ok, what the fullest GPU has to spare at the high end.
+    pub margin_bytes: Option<Bytes>,
+    /// The same for the fullest node, if its memory is given.
+    pub host_margin_bytes: Option<Bytes>,
+    /// When at risk, the one fact that would do most to settle the verdict.
+    pub settled_by: Option<OpenFact>,
     /// Errors first.
     pub findings: Vec<F>,
+    /// The transition that is furthest from fitting, which need not be the first that does not.
+    pub worst_overflow: Option<FindingReport>,
     /// The peak of the fullest GPU, at the low end.
     pub gpu_peak_bytes: Bytes,
     /// The same at the high end.
     pub gpu_peak_high_bytes: Bytes,
     /// The peak of the fullest node, at the low end.
     pub host_peak_bytes: Bytes,
+    /// The same at the high end.
+    pub host_peak_high_bytes: Bytes,
     /// What the busiest rank's host link carries in an ordinary step.
     pub moved_bytes_per_step: Bytes,
     /// How long that takes, if the link's rate is known.
     pub moved_seconds_per_step: Option<f64>,
+    /// Whether more is moved than can be counted, so that those two figures are too low.
+    pub moved_is_lower_bound: bool,
     /// The peak of each phase, on each pool that it uses.
     pub phases: Vec<PhaseReport>,
     /// What was assumed, or is approximate.
@@ -60,10 +75,33 @@ pub struct FindingReport {
     pub location: Option<LocationReport>,
     /// For a budget, who holds the memory, largest first.
     pub holders: Vec<HolderReport>,
+    /// For a budget, who holds the memory at the high end: in this transition if only the high end
+    /// overflows, and otherwise at the peak of its phase, or of the host.
+    pub high_holders: Vec<HolderReport>,
+    /// For a budget, how much more memory the transition needs.
+    pub short_bytes: Option<Bytes>,
+    /// A smaller overflow, at which the run would stop before it came to this one.
+    pub earlier: Option<EarlierReport>,
     /// Ways to fix it.
     pub help: Vec<String>,
     /// The schedule with the edits of the first `help` made.
     pub fixed_schedule: Option<ScheduleReport>,
+}
+
+/// The first overflow of a run, where a later one is worse.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct EarlierReport {
+    /// What does not fit.
+    pub message: String,
+    /// The refused transition.
+    pub transition: String,
+    /// The step that it is refused in; 0 is init.
+    pub step: u64,
+    /// The phase that it counts towards.
+    pub phase: String,
+    /// How much more memory it needs.
+    pub short_bytes: Bytes,
 }
 
 /// The peak of one phase on a GPU of one pool.
@@ -84,6 +122,8 @@ pub struct PhaseReport {
     pub moved_bytes: Bytes,
     /// Who holds the memory at the low end, largest first.
     pub holders: Vec<HolderReport>,
+    /// The same at the high end.
+    pub high_holders: Vec<HolderReport>,
 }
 
 /// One holder's share of a peak.
@@ -161,12 +201,19 @@ impl<F> JobReport<F> {
     pub fn map_findings<G>(self, change: impl FnOnce(Vec<F>) -> Vec<G>) -> JobReport<G> {
         JobReport {
             verdict: self.verdict,
+            headline: self.headline,
+            margin_bytes: self.margin_bytes,
+            host_margin_bytes: self.host_margin_bytes,
+            settled_by: self.settled_by,
             findings: change(self.findings),
+            worst_overflow: self.worst_overflow,
             gpu_peak_bytes: self.gpu_peak_bytes,
             gpu_peak_high_bytes: self.gpu_peak_high_bytes,
             host_peak_bytes: self.host_peak_bytes,
+            host_peak_high_bytes: self.host_peak_high_bytes,
             moved_bytes_per_step: self.moved_bytes_per_step,
             moved_seconds_per_step: self.moved_seconds_per_step,
+            moved_is_lower_bound: self.moved_is_lower_bound,
             phases: self.phases,
             notes: self.notes,
             warnings: self.warnings,
@@ -190,6 +237,9 @@ impl FindingReport {
             group: None,
             location: None,
             holders: Vec::new(),
+            high_holders: Vec::new(),
+            short_bytes: None,
+            earlier: None,
             help: Vec::new(),
             fixed_schedule: None,
         }

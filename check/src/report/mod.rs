@@ -26,6 +26,8 @@ mod diagnosis;
 mod explore;
 mod job;
 mod measured;
+mod open_fact;
+mod overflow;
 mod plan;
 mod replay;
 mod view;
@@ -34,10 +36,15 @@ pub use checked_job::CheckedJob;
 pub use diagnosis::Diagnosis;
 pub use explore::{CheapestReport, CounterexampleReport, ExploreReport};
 pub use job::{AdjustmentReport, FindingReport, HolderReport, JobReport, LocationReport};
-pub use job::{MarkReport, PhaseReport, ScheduleReport, ShortfallReport};
+pub use job::{EarlierReport, MarkReport, PhaseReport, ScheduleReport, ShortfallReport};
 pub use measured::{MeasuredPhase, MeasuredReport, MovesReport};
+pub use open_fact::{Fact, OpenFact};
 pub use plan::PlanReport;
 pub use replay::{CheckedRun, DamageReport, DivergenceReport, JournalReport, RecordedRun};
 pub use replay::{ReplayReport, SideReport};
 #[doc(hidden)]
-pub use view::{View, step_name};
+pub use {
+    open_fact::{Doubt, Source, doubts, widest},
+    overflow::Margin,
+    view::{View, step_name},
+};

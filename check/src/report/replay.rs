@@ -3,7 +3,7 @@
 use serde::Serialize;
 use shardlock_core::{Bytes, DecodeError, Violation};
 
-use super::{Diagnosis, JobReport, MeasuredReport, View, step_name};
+use super::{Diagnosis, JobReport, MeasuredReport, OpenFact, View, step_name};
 use crate::replay::{Call, Divergence, Ending, Exhaustion, Recording, Rerun};
 use crate::replay::{divergence, groups, replay};
 use crate::{Finding, Moment, Report, Verdict};
@@ -362,6 +362,8 @@ impl CheckedRun {
             pools: machine.spec().each_pool().map(|(id, _)| id.0.to_string()).collect(),
             report: &self.report,
             link_seconds: None,
+            headline: self.summary.clone(),
+            open_fact: (self.report.verdict == Verdict::AtRisk).then(OpenFact::rest_of_journal),
             diagnoses: &self.diagnoses,
             notes: &self.notes,
         }

@@ -1,11 +1,12 @@
 //! What every form of a report draws on, whether it is of a checked job or of a recorded run.
 
-use shardlock_core::{Bytes, Names, Spec};
+use shardlock_core::{Bytes, Facts, Names, Rule, Spec};
 use shardlock_job::Schedule;
 
-use super::{Diagnosis, FindingReport, HolderReport, JobReport, LocationReport};
-use super::{MarkReport, PhaseReport, ScheduleReport};
-use crate::{PhasePeak, Report, Severity, Share};
+use super::overflow::short;
+use super::{Diagnosis, EarlierReport, FindingReport, HolderReport, JobReport, LocationReport};
+use super::{Margin, MarkReport, OpenFact, PhaseReport, ScheduleReport};
+use crate::{Finding, Peak, PhasePeak, Report, Severity, Share, Verdict};
 
 /// A [`Report`], with what it takes to put that into words.
 #[derive(Clone, Debug)]
@@ -21,6 +22,10 @@ pub struct View<'a> {
     pub report: &'a Report,
     /// How long a step's traffic takes, if the link's rate is known.
     pub link_seconds: Option<f64>,
+    /// The answer and its cause, in a line.
+    pub headline: String,
+    /// When at risk, what would settle the verdict.
+    pub open_fact: Option<OpenFact>,
     /// The findings, in words.
     pub diagnoses: &'a [Diagnosis],
     /// What was assumed, or is approximate.
@@ -34,9 +39,8 @@ impl View<'_> {
     }
 
     /// The same phase's peak at the high end.
-    pub fn high_peak(&self, low: &PhasePeak) -> Bytes {
-        let is_same = |high: &&PhasePeak| high.phase == low.phase && high.pool == low.pool;
-        self.report.high.phases.iter().find(is_same).unwrap_or(low).peak.bytes
+    pub fn high_peak<'b>(&'b self, low: &'b PhasePeak) -> &'b Peak {
+        self.report.high.peak_of(low.phase, low.pool).unwrap_or(&low.peak)
     }
 
     /// What a phase moves over the host link in an ordinary step.
@@ -47,14 +51,23 @@ impl View<'_> {
 
     pub(super) fn to_report(&self) -> JobReport {
         let report = self.report;
+        let margin = Margin::of(self.spec, report).filter(|_| report.verdict == Verdict::Ok);
+        let overflow = self.diagnoses.iter().find(|it| short(&it.finding).is_some());
         JobReport {
             verdict: report.verdict,
+            headline: self.headline.clone(),
+            margin_bytes: margin.map(|margin| margin.bytes()),
+            host_margin_bytes: margin.and_then(|margin| margin.host),
+            settled_by: self.open_fact.clone(),
+            worst_overflow: overflow.map(|diagnosis| self.finding(diagnosis)),
             findings: self.diagnoses.iter().map(|diagnosis| self.finding(diagnosis)).collect(),
             gpu_peak_bytes: report.low.gpu_peak(),
             gpu_peak_high_bytes: report.high.gpu_peak(),
             host_peak_bytes: report.low.host.bytes,
+            host_peak_high_bytes: report.high.host.bytes,
             moved_bytes_per_step: report.traffic_per_step().total(),
             moved_seconds_per_step: self.link_seconds,
+            moved_is_lower_bound: report.traffic_per_step().total() == Bytes::MAX,
             phases: report.low.phases.iter().map(|low| self.phase(low)).collect(),
             notes: self.notes.to_vec(),
             warnings: self.warnings(),
@@ -71,7 +84,7 @@ impl View<'_> {
         }
     }
 
-    fn finding(&self, diagnosis: &Diagnosis) -> FindingReport {
+    pub(super) fn finding(&self, diagnosis: &Diagnosis) -> FindingReport {
         let finding = &diagnosis.finding;
         let is_error = finding.severity == Severity::Error;
         let transition = self.names.show(&finding.mark.transition).to_string();
@@ -82,10 +95,32 @@ impl View<'_> {
             group: finding.group.clone(),
             location: diagnosis.location.as_ref().map(LocationReport::from),
             holders: self.holders(&finding.shares),
+            high_holders: self.holders(self.high_shares(finding)),
+            short_bytes: short(finding),
+            earlier: diagnosis.earlier.as_ref().map(|first| EarlierReport {
+                message: self.names.show(&first.violation).to_string(),
+                transition: self.names.show(&first.mark.transition).to_string(),
+                step: first.mark.step,
+                phase: self.names.show(&first.phase).to_string(),
+                short_bytes: short(first).unwrap_or_default(),
+            }),
             help: diagnosis.help.clone(),
             fixed_schedule: diagnosis.fixed.as_ref().map(|fixed| self.schedule(fixed)),
             ..FindingReport::new(finding.violation.rule, is_error, message, transition)
         }
+    }
+
+    fn high_shares<'b>(&'b self, finding: &'b Finding) -> &'b [Share] {
+        let high = &self.report.high;
+        let peak = match finding.violation.facts {
+            _ if finding.severity == Severity::Risk => None,
+            Facts::Budget { .. } if finding.violation.rule == Rule::HostOverBudget => {
+                Some(&high.host)
+            }
+            Facts::Budget { pool, .. } => high.peak_of(finding.phase, pool),
+            _ => None,
+        };
+        peak.map_or(&finding.shares, |peak| &peak.shares)
     }
 
     fn phase(&self, low: &PhasePeak) -> PhaseReport {
@@ -94,9 +129,10 @@ impl View<'_> {
             pool: self.pools.get(low.pool.index()).cloned().unwrap_or_default(),
             group: low.peak.group.clone(),
             gpu_peak_bytes: low.peak.bytes,
-            gpu_peak_high_bytes: self.high_peak(low),
+            gpu_peak_high_bytes: self.high_peak(low).bytes,
             moved_bytes: self.moved(low),
             holders: self.holders(&low.peak.shares),
+            high_holders: self.holders(&self.high_peak(low).shares),
         }
     }
 

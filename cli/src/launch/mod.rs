@@ -41,6 +41,9 @@ pub(crate) struct LaunchArgs {
     /// Print the launch as a job file instead of the report
     #[arg(long, conflicts_with_all = ["html", "strict"])]
     emit_job: bool,
+    /// Also list the defaults that were used, and each version that was tried
+    #[arg(long)]
+    verbose: bool,
 }
 
 fn variable(text: &str) -> Result<(String, String), String> {
@@ -91,6 +94,7 @@ pub(crate) struct Request {
     launch: Launch,
     options: Options,
     emit_job: bool,
+    verbose: bool,
 }
 
 impl LaunchArgs {
@@ -113,7 +117,12 @@ impl LaunchArgs {
         } else {
             Launch::read(&job.path, &job.overrides, &environment, &tools)?
         };
-        Ok(Some(Request { launch, options: self.options(job)?, emit_job: self.emit_job }))
+        Ok(Some(Request {
+            launch,
+            options: self.options(job)?,
+            emit_job: self.emit_job,
+            verbose: self.verbose,
+        }))
     }
 
     fn has_any_flag(&self) -> bool {
@@ -162,7 +171,10 @@ impl Request {
         let checked = self.checked(assessment, args)?;
         let failed = args.is_failure(checked.assessment.verdict);
         let report = checked.to_report();
-        Ok(with_verdict(Answer::new(text::report(&checked, None), &report, failed)?, report))
+        Ok(with_verdict(
+            Answer::new(text::report(&checked, None, self.verbose), &report, failed)?,
+            report,
+        ))
     }
 
     pub(crate) fn plan(&self, args: &ReportArgs, headroom: Headroom) -> Outcome {
@@ -179,7 +191,8 @@ impl Request {
         let checked = self.checked(plan.assessment.clone(), args)?;
         let failed = args.is_failure(checked.assessment.verdict);
         let report = checked.to_plan_report(&plan);
-        let answer = Answer::new(text::report(&checked, Some(&plan)), &report, failed)?;
+        let answer =
+            Answer::new(text::report(&checked, Some(&plan), self.verbose), &report, failed)?;
         Ok(with_verdict(answer, report.launch))
     }
 

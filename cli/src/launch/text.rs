@@ -4,42 +4,58 @@ use std::collections::BTreeMap;
 
 use annotate_snippets::{AnnotationKind, Group, Level};
 use shardlock_check::Verdict;
+use shardlock_launch::read::Origin;
 use shardlock_launch::report::{CheckedLaunch, instructions};
 use shardlock_launch::{Assessment, Fault, LaunchPlan, UsedSetting};
 
 use crate::output::{BadInput, inert, render, snippet};
-use crate::report::html::{self, Entry};
-use crate::report::{BOLD, text};
+use crate::report::html::{self, Entry, Extras};
+use crate::report::{BOLD, bars, text, traffic};
 
 /// The columns at which the list of defaults is wrapped.
 const WIDTH: usize = 100;
 
-pub(super) fn report(launch: &CheckedLaunch, plan: Option<&LaunchPlan>) -> String {
-    let Assessment { verdict, assumptions, warnings, settings, .. } = &launch.assessment;
+/// With `verbose`, every default and every version is listed.
+pub(super) fn report(launch: &CheckedLaunch, plan: Option<&LaunchPlan>, verbose: bool) -> String {
+    let Assessment { verdict, assumptions, left_out, warnings, settings, .. } = &launch.assessment;
+    let view = launch.view();
+    let faults = |faults: &[(&Fault, &[String])]| -> String {
+        faults.iter().map(|(fault, help)| render_fault(fault, help) + "\n\n").collect()
+    };
+    let [ahead, after] = launch.faults_around_findings();
+
     let mut out = String::new();
-    for (fault, help) in launch.faults() {
-        out += &render_fault(fault, help);
-        out += "\n\n";
+    if *verdict != Verdict::Fails || ahead.is_empty() {
+        out += &text::lead(&view);
     }
-    out += &text::details(&launch.job.view());
-    out += &labelled("defaults", &defaults(settings));
+    if let Some(plan) = plan {
+        out += &plan_text(launch, plan);
+    }
+    out += &[faults(&ahead), text::findings(&view), faults(&after), bars::render(&view)].concat();
+    out += &text::notes(&view);
     for assumption in assumptions {
         out += &labelled("assumed", assumption);
     }
     for warning in warnings {
         out += &labelled("warning", warning);
     }
-    out += &labelled("checked as", &versions(launch));
-    if let Some(plan) = plan {
-        out += &plan_text(launch, plan);
+    if verbose {
+        out += &labelled("defaults", &defaults(settings));
+        out.extend(left_out.iter().map(|why| labelled("assumed", why)));
+        out += &labelled("checked as", &versions(launch));
+    } else {
+        let count = settings.iter().filter(|setting| is_default(setting)).count();
+        let tried = version_and_others(launch);
+        out +=
+            &labelled("checked as", &format!("{tried}, on {count} defaults; --verbose lists all"));
     }
     out + &text::verdict_line(*verdict, &launch.summary())
 }
 
 pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
-    let mut entries = Vec::new();
-    for (fault, help) in launch.faults() {
-        entries.push(Entry {
+    let Assessment { origin, assumptions, left_out, warnings, settings, .. } = &launch.assessment;
+    let faults = launch.faults_around_findings().map(|faults| {
+        let entries = faults.into_iter().map(|(fault, help)| Entry {
             rule: fault.rule,
             is_error: fault.certain,
             message: &fault.message,
@@ -49,8 +65,43 @@ pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
             notes: &[],
             help,
         });
+        entries.collect()
+    });
+    let name = match origin {
+        Origin::File { path, .. } => path.to_string(),
+        Origin::CommandLine => "the command line".to_owned(),
+    };
+    let folded = |title: &str, text: String| {
+        let text = html::escape(text.trim_start_matches('\n'));
+        format!("<details><summary>{title}</summary><pre>{text}</pre></details>")
+    };
+    let mut extras = Extras {
+        about: vec![("Launch", name), ("Framework", version_and_others(launch))],
+        figures: Vec::new(),
+        faults,
+        warnings,
+        notes: assumptions.clone(),
+        more: folded("Versions tried", [&[versions(launch)], &left_out[..]].concat().join("\n"))
+            + &folded("Defaults", defaults(settings)),
+    };
+    if launch.assessment.verdict != Verdict::Ok {
+        extras.about.push(("Outcome", launch.summary()));
     }
-    html::job_page(&launch.job, &launch.summary(), &entries)
+    html::job_page(&launch.job, &launch.view(), extras)
+}
+
+/// The version that the report is of, and how many more were tried.
+fn version_and_others(launch: &CheckedLaunch) -> String {
+    match launch.assessment.versions.as_slice() {
+        [] => String::new(),
+        [(only, _)] => only.clone(),
+        [(first, _), _] => format!("{first} and 1 other version"),
+        [(first, _), others @ ..] => format!("{first} and {} other versions", others.len()),
+    }
+}
+
+fn is_default(setting: &UsedSetting) -> bool {
+    setting.origin.is_none() && !setting.value.is_empty()
 }
 
 /// `body` after its label, unless it begins on a line of its own.
@@ -74,19 +125,21 @@ fn versions(launch: &CheckedLaunch) -> String {
 }
 
 fn plan_text(launch: &CheckedLaunch, plan: &LaunchPlan) -> String {
-    let mut out = String::from("\n");
+    let mut out = String::new();
     if plan.changes.is_empty() {
         out += &labelled("plan", "no change of placement does better");
     } else {
         out +=
             &labelled("plan", &instructions(&plan.changes, launch.assessment.forwards_arguments));
-        let moved = launch.job.report.traffic_per_step().total();
+        let moved = traffic(launch.job.report.traffic_per_step().total());
         out += &format!(
             "Each rank then moves {moved} in a step, against {} now.\n",
-            plan.moved_before
+            traffic(plan.moved_before)
         );
     }
     if plan.drops_versions {
+        out.extend(launch.assessment.left_out.iter().map(|why| labelled("note", why)));
+        out += &labelled("checked as", &versions(launch));
         out += "This is only for the versions above. For another, name it with --from.\n";
     }
     if !plan.largest.is_empty() {
@@ -101,11 +154,9 @@ fn plan_text(launch: &CheckedLaunch, plan: &LaunchPlan) -> String {
 /// The settings that were left at their defaults, with each prefix said once.
 fn defaults(settings: &[UsedSetting]) -> String {
     let mut by_prefix: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-    for UsedSetting { key, value, origin } in settings {
-        if origin.is_none() && !value.is_empty() {
-            let (prefix, name) = key.rsplit_once('.').unwrap_or(("", key));
-            by_prefix.entry(prefix).or_default().push(format!("{name}={value}"));
-        }
+    for UsedSetting { key, value, .. } in settings.iter().filter(|setting| is_default(setting)) {
+        let (prefix, name) = key.rsplit_once('.').unwrap_or(("", key));
+        by_prefix.entry(prefix).or_default().push(format!("{name}={value}"));
     }
     let mut out = String::new();
     for (prefix, pairs) in by_prefix {
@@ -125,7 +176,7 @@ fn defaults(settings: &[UsedSetting]) -> String {
 fn render_fault(fault: &Fault, help: &[String]) -> String {
     let level = if fault.certain { Level::ERROR } else { Level::WARNING };
     let location = fault.setting.location();
-    let group = Group::with_title(level.primary_title(&fault.message).id(fault.rule.name()));
+    let group = Group::with_title(level.primary_title(inert(&fault.message)).id(fault.rule.name()));
     let group = match &location {
         Some(at) => {
             let label = format!("this is {}", inert(fault.setting.shown_value()));

@@ -105,7 +105,13 @@ pub(crate) fn run(args: &Args) -> Outcome {
         Ok(weights) => (text::verdict_line(checked.report.verdict, &checked.summary()), weights),
         Err(error @ Error::Mismatch(_)) => {
             checked.report.verdict = Verdict::Fails;
-            args.report.write_page(|| html::job_page(&checked, &error.to_string(), &[]))?;
+            let mut view = checked.view();
+            view.headline = error.to_string();
+            view.open_fact = None;
+            args.report.write_page(|| html::job_page(&checked, &view, html::Extras::default()))?;
+            json.job.headline = view.headline;
+            (json.job.margin_bytes, json.job.host_margin_bytes, json.job.settled_by) =
+                (None, None, None);
             answer.failed = true;
             json.job.verdict = Verdict::Fails;
             json.run.mismatch = Some(error.to_string());
@@ -117,8 +123,9 @@ pub(crate) fn run(args: &Args) -> Outcome {
     let verified = rehearsal.verified();
     let hashes: Vec<_> = weights.iter().map(|(name, hash)| format!("{name} {hash}")).collect();
     let text = format!(
-        "{}{BOLD}backend{BOLD:#} {selection}\n\n{}\n{BOLD}verified{BOLD:#}: {verified}\n\
+        "{}{}{BOLD}backend{BOLD:#} {selection}\n\n{}\n{BOLD}verified{BOLD:#}: {verified}\n\
          {BOLD}final weights{BOLD:#}: {}\n{}{verdict}",
+        if json.job.settled_by.is_some() { text::lead(&checked.view()) } else { String::new() },
         text::findings(&checked.view()),
         tally.table(),
         if hashes.is_empty() { "none".to_owned() } else { hashes.join(", ") },

@@ -8,7 +8,7 @@ use shardlock_check::report::View;
 use shardlock_check::{Peak, PeakHolder, Share};
 use shardlock_core::{Bytes, Holder, ModelId, Part, Pool, PoolId};
 
-use super::{BOLD, range, traffic_and_time};
+use super::{BOLD, range, traffic, traffic_and_time};
 use crate::output::inert;
 
 const WIDTH: usize = 40;
@@ -31,7 +31,7 @@ const KINDS: [(char, &str); 6] = [
     ('=', "floors, cache"),
 ];
 
-pub(super) fn render(view: &View<'_>) -> String {
+pub(crate) fn render(view: &View<'_>) -> String {
     let report = view.report;
     let mut text = String::new();
     for ((id, pool), name) in view.spec.each_pool().zip(&view.pools) {
@@ -63,7 +63,7 @@ fn table(view: &View<'_>, id: PoolId, pool: &Pool, name: &str) -> String {
     let mut text = format!("{BOLD}{title:<0$}{1:>12}{BOLD:#}\n", WIDTH + 46, "moved");
     let capacity = pool.capacity.unwrap_or(Bytes::MAX);
     for low in report.low.phases.iter().filter(|low| low.pool == id) {
-        let high = view.high_peak(low);
+        let high = view.high_peak(low).bytes;
         let style = if low.peak.bytes > capacity {
             BOLD.fg_color(Some(AnsiColor::Red.into()))
         } else if high > capacity {
@@ -71,15 +71,15 @@ fn table(view: &View<'_>, id: PoolId, pool: &Pool, name: &str) -> String {
         } else {
             Style::new()
         };
-        let phase = view.names.show(&low.phase).to_string();
+        let phase = inert(&view.names.show(&low.phase).to_string());
         let bar = scale.bar(&low.peak, high);
         let figure = range(low.peak.bytes, high);
         let moved = match view.moved(low) {
             Bytes::ZERO => String::new(),
-            bytes => bytes.to_string(),
+            bytes => traffic(bytes),
         };
         let row = format!(
-            "  {phase:<20}{bar} {style}{figure:>22}{style:#}{moved:>12}{}",
+            "  {phase:<20}{bar} {style}{figure:>22}{style:#} {moved:>11}{}",
             whose(&low.peak)
         );
         text += &format!("{}\n", row.trim_end());

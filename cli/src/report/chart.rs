@@ -2,9 +2,10 @@
 
 use shardlock_check::report::step_name;
 use shardlock_check::{Moment, Peak, PeakHolder};
-use shardlock_core::{Bytes, Holder, Names, Part, PartId};
+use shardlock_core::{Bytes, Holder, Names, PartId};
 
 use super::html::escape;
+use super::paint::Paint;
 
 const WIDTH: f64 = 1000.0;
 /// The margins, which hold the labels.
@@ -50,15 +51,22 @@ impl<'a> Chart<'a> {
         holders.sort_by_cached_key(|&holder| (stacking(holder), holder.name(self.names)));
         holders.dedup();
 
-        let mut svg = [self.grid(), self.columns(&holders), self.axis()].concat();
+        let paints = Paint::for_each(&holders);
+        let mut svg = [self.grid(), self.columns(&holders, &paints), self.axis()].concat();
         if let Some(capacity) = self.line {
             svg +=
                 &format!(r#"<path class="capacity" d="M{LEFT} {:.1}H{WIDTH}"/>"#, self.y(capacity));
         }
         let mut legend = String::new();
-        for holder in holders {
+        if self.line.is_some() {
+            legend += r#"<li><svg viewBox="0 0 14 14"><path class="capacity" d="M0 7H14"/></svg>capacity</li>"#;
+        }
+        for (holder, paint) in holders.iter().zip(&paints) {
             let name = escape(&holder.name(self.names));
-            legend += &format!(r#"<li><i class="{}"></i>{name}</li>"#, class(holder));
+            legend += &format!(
+                r#"<li><svg viewBox="0 0 14 14">{}</svg>{name}</li>"#,
+                paint.rect(r#"width="14" height="14""#, "")
+            );
         }
         let title = escape(title);
         let of = self
@@ -66,14 +74,16 @@ impl<'a> Chart<'a> {
             .map_or(String::new(), |capacity| format!(" <small>of {capacity}</small>"));
         let height = self.height;
         format!(
-            r#"<h2>{title}{of}</h2><svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{title}">{svg}</svg><ul class="legend">{legend}</ul>"#
+            r#"<h2>{title}{of}</h2><div class="wide"><svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{title}">{svg}</svg></div><ul class="legend">{legend}</ul>"#
         )
     }
 
     fn grid(&self) -> String {
         let mut svg = String::new();
+        // Quarters of a capacity far below the peak would crowd their labels together.
+        let whole = self.line.filter(|&line| self.top <= line * 2).unwrap_or(self.top);
         for quarters in 0..=4 {
-            let bytes = Bytes(self.line.unwrap_or(self.top).0 / 4 * quarters);
+            let bytes = Bytes(whole.0 / 4 * quarters);
             let y = self.y(bytes);
             svg += &format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{WIDTH}"/>"#);
             svg += &format!(
@@ -86,25 +96,27 @@ impl<'a> Chart<'a> {
     }
 
     /// `holders` are stacked from the bottom up.
-    fn columns(&self, holders: &[PeakHolder]) -> String {
+    fn columns(&self, holders: &[PeakHolder], paints: &[Paint]) -> String {
         let width = self.column_width() * 0.92;
         let mut svg = String::new();
         for (index, (moment, peak)) in self.moments.iter().zip(&self.peaks).enumerate() {
             let x = self.x(index);
             let transition = escape(&self.names.show(&moment.mark.transition).to_string());
-            let mut shares = peak.shares.clone();
-            shares.sort_by_key(|share| holders.iter().position(|&holder| holder == share.holder));
             let mut below = Bytes::ZERO;
-            for share in shares {
-                let class = class(share.holder);
-                let y = self.y(below + share.bytes);
+            for (holder, paint) in holders.iter().zip(paints) {
+                let bytes: Bytes =
+                    peak.shares.iter().filter(|it| it.holder == *holder).map(|it| it.bytes).sum();
+                if bytes == Bytes::ZERO {
+                    continue;
+                }
+                let y = self.y(below + bytes);
                 let height = self.y(below) - y;
-                let name = escape(&share.holder.name(self.names));
-                svg += &format!(
-                    r#"<rect class="{class}" x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}">"#
-                );
-                svg += &format!("<title>{transition}: {name}, {}</title></rect>", share.bytes);
-                below += share.bytes;
+                let name = escape(&holder.name(self.names));
+                let place =
+                    format!(r#"x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}""#);
+                svg +=
+                    &paint.rect(&place, &format!("<title>{transition}: {name}, {bytes}</title>"));
+                below += bytes;
             }
         }
         svg
@@ -176,23 +188,5 @@ fn stacking(holder: PeakHolder) -> (u8, Option<PartId>) {
         PeakHolder::Buffers(_) => (2, None),
         PeakHolder::Working => (3, None),
         _ => (4, None),
-    }
-}
-
-/// The hue says which model, and the shade which part.
-fn class(holder: PeakHolder) -> String {
-    match holder {
-        PeakHolder::Lasting(Holder::Part(id)) => {
-            let shade = match id.part {
-                Part::Weights => "weights",
-                Part::Optimizer | Part::Kv => "state",
-                Part::Grads => "grads",
-                _ => "adapter",
-            };
-            format!("m{} {shade}", id.model.index() % 6)
-        }
-        PeakHolder::Buffers(_) => "buffers".to_owned(),
-        PeakHolder::Working => "working".to_owned(),
-        _ => "other".to_owned(),
     }
 }

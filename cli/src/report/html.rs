@@ -1,13 +1,14 @@
 //! A checked job as one self-contained page. It has no script, and every name in it is escaped.
 
-use shardlock_check::report::{CheckedJob, Diagnosis, View, step_name};
-use shardlock_check::{Moment, Severity, Verdict};
-use shardlock_core::{Bytes, Rule};
-use shardlock_job::End;
+use shardlock_check::report::{CheckedJob, Diagnosis, View};
+use shardlock_check::{Moment, Severity};
+use shardlock_core::Rule;
 use shardlock_job::file::Location;
+use shardlock_job::{End, Job};
 
 use super::chart::Chart;
-use super::{range, traffic_and_time};
+use super::paint::TEXTURES;
+use super::{range, tables, text, traffic_and_time};
 use crate::output::{BadInput, inert};
 
 pub(super) const DOCTYPE: &str = "<!doctype html>";
@@ -29,46 +30,79 @@ pub(crate) struct Entry<'a> {
     pub(crate) help: &'a [String],
 }
 
-/// `faults` are shown ahead of the job's own findings.
-pub(crate) fn job_page(
-    checked: &CheckedJob,
-    summary: &str,
-    faults: &[Entry<'_>],
-) -> Result<String, BadInput> {
-    let CheckedJob { job, report, schedule, diagnoses, .. } = checked;
-    let last_step = diagnoses.first().map_or(0, |first| first.finding.mark.step);
-    let end = if report.verdict == Verdict::Fails { End::Low } else { End::High };
-    let steps = last_step.clamp(STEPS_SHOWN, STEPS_SHOWN_MAX);
-    let moments = shardlock_check::timeline(job, end, schedule, steps)?;
-    let which = match end {
-        End::Low => "with the fewest tokens and smallest floors, and skips `maybe` blocks",
-        End::High => "with the most tokens and largest floors, and skips `maybe` blocks",
-    };
-    Ok(page(&checked.view(), summary, faults, &moments, which, ""))
+/// What a launch or a recorded run adds to a page.
+#[derive(Default)]
+pub(crate) struct Extras<'a> {
+    /// What the page is of, each with its label. The first is also in the title.
+    pub(crate) about: Vec<(&'static str, String)>,
+    /// Figures that follow the peak of a GPU, each with its label.
+    pub(crate) figures: Vec<(&'static str, String)>,
+    /// Findings that go ahead of the job's own, and those that go after them.
+    pub(crate) faults: [Vec<Entry<'a>>; 2],
+    pub(crate) warnings: &'a [String],
+    pub(crate) notes: Vec<String>,
+    /// HTML to go below the charts.
+    pub(crate) more: String,
 }
 
-/// `which` ends the sentence that says what the timeline shows. `more` is HTML to go below the charts.
+/// `view` is that of `checked`, perhaps with another headline.
+pub(crate) fn job_page(
+    checked: &CheckedJob,
+    view: &View<'_>,
+    mut extras: Extras<'_>,
+) -> Result<String, BadInput> {
+    let CheckedJob { job, schedule, .. } = checked;
+    let first = view.diagnoses.first().map(|first| &first.finding);
+    // The timeline is of the end that the first finding is of, so that it shows that finding's figures.
+    let is_certain = first.is_some_and(|first| first.severity == Severity::Error);
+    let end = if is_certain { End::Low } else { End::High };
+    let steps = first.map_or(0, |first| first.mark.step).clamp(STEPS_SHOWN, STEPS_SHOWN_MAX);
+    let moments = shardlock_check::timeline(job, end, schedule, steps)?;
+    let which = match end {
+        End::Low => "at the low end, with the fewest tokens and smallest floors",
+        End::High => "at the high end, with the most tokens and largest floors",
+    };
+    if let Some(name) = &checked.file_name {
+        extras.about.insert(0, ("Job file", name.clone()));
+    }
+    let after_name = extras.about.len().min(1);
+    extras.about.splice(after_name..after_name, [("Model", models(job)), ("GPUs", gpus(view))]);
+    Ok(page(view, &moments, &format!("{which}, and with no `maybe` block"), &extras))
+}
+
+/// Each source, with the models that name it. The others have their actor's.
+fn models(job: &Job) -> String {
+    let mut sources: Vec<(&String, Vec<&str>)> = Vec::new();
+    for (name, table) in &job.file.models {
+        let Some(source) = &table.source else { continue };
+        match sources.iter_mut().find(|(known, _)| *known == source) {
+            Some((_, names)) => names.push(name),
+            None => sources.push((source, vec![name])),
+        }
+    }
+    let each = sources.iter().map(|(source, names)| format!("{source} ({})", names.join(", ")));
+    each.collect::<Vec<_>>().join("; ")
+}
+
+fn gpus(view: &View<'_>) -> String {
+    let each = view.spec.pools.iter().map(|pool| match pool.capacity {
+        Some(capacity) => format!("{} × {capacity}", pool.ranks),
+        None => pool.ranks.to_string(),
+    });
+    each.collect::<Vec<_>>().join(" and ")
+}
+
+/// `which` ends the sentence that says what the timeline shows.
 pub(crate) fn page(
     view: &View<'_>,
-    summary: &str,
-    faults: &[Entry<'_>],
     moments: &[Moment],
     which: &str,
-    more: &str,
+    extras: &Extras<'_>,
 ) -> String {
-    let mut findings: String = faults.iter().map(Entry::render).collect();
-    for diagnosis in view.diagnoses {
-        findings += &Entry::of(diagnosis).render();
-    }
-    for warning in view.warnings() {
-        let warning = prose(&warning);
-        findings += &format!(
-            r#"<section class="finding at-risk"><p><b>Warning:</b> {warning}.</p></section>"#
-        );
-    }
-    let about_timeline = format!("The timeline shows each transition's peak, {which}.");
+    let verdict = view.report.verdict;
+    let of = extras.about.first().map_or(String::new(), |(_, name)| format!(" · {}", escape(name)));
     let mut notes = String::new();
-    for note in [&about_timeline].into_iter().chain(view.notes) {
+    for note in view.notes.iter().chain(&extras.notes) {
         notes += &format!("<li>{}</li>", prose(note));
     }
     format!(
@@ -77,36 +111,67 @@ pub(crate) fn page(
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>shardlock: {verdict}</title>
+<title>shardlock: {verdict}{of}</title>
 <style>{STYLE}</style>
+{TEXTURES}
 <main>
-<h1><span class="verdict {verdict}">{verdict}</span> {summary}</h1>
-{figures}
+<h1><span class="verdict {verdict}">{verdict}</span> {headline}</h1>
+<dl class="about">{about}</dl>
 {findings}
-{charts}{more}
+<dl>{figures}</dl>
+{charts}
+<p class="notes">Each column is the peak of one transition, {which}.</p>{more}
+{phases}
 {transitions}
 <ul class="notes">{notes}</ul>
 </main>
 </html>
 "#,
-        verdict = view.report.verdict,
-        summary = prose(summary),
-        figures = figures(view),
+        headline = prose(&view.headline),
+        about = definitions(&extras.about),
+        findings = findings(view, extras),
+        figures = figures(view, &extras.figures),
         charts = charts(view, moments),
-        transitions = transitions(view, moments),
+        which = prose(which),
+        more = extras.more,
+        phases = tables::phases(view),
+        transitions = tables::transitions(view, moments),
     )
 }
 
-fn figures(view: &View<'_>) -> String {
+/// What would settle the verdict, the findings, and then the warnings.
+fn findings(view: &View<'_>, extras: &Extras<'_>) -> String {
+    let aside = |label: &str, text: &str| {
+        let text = prose(text);
+        format!(r#"<section class="finding at-risk"><p><b>{label}:</b> {text}.</p></section>"#)
+    };
+    let mut html = String::new();
+    if let Some(fact) = &view.open_fact {
+        let label = text::settles(fact).replacen('w', "W", 1);
+        html += &aside(&label, &format!("{}.\nTo supply it, {}", fact.message, fact.supply));
+    }
+    let [ahead, after] = &extras.faults;
+    html.extend(ahead.iter().map(Entry::render));
+    html.extend(view.diagnoses.iter().map(|diagnosis| Entry::of(diagnosis).render()));
+    html.extend(after.iter().map(Entry::render));
+    html.extend(view.warnings().iter().chain(extras.warnings).map(|it| aside("Warning", it)));
+    html
+}
+
+fn figures(view: &View<'_>, more: &[(&'static str, String)]) -> String {
     let report = view.report;
-    let figures = [
-        ("Peak per GPU", range(report.low.gpu_peak(), report.high.gpu_peak())),
-        ("Peak per node", range(report.low.host.bytes, report.high.host.bytes)),
-        ("Moved per step and rank", traffic_and_time(view, "")),
-    ];
-    let figures =
-        figures.map(|(name, value)| format!("<div><dt>{name}</dt><dd>{value}</dd></div>"));
-    format!("<dl>{}</dl>", figures.concat())
+    let mut figures = vec![("Peak per GPU", range(report.low.gpu_peak(), report.high.gpu_peak()))];
+    figures.extend_from_slice(more);
+    figures.push(("Peak per node", range(report.low.host.bytes, report.high.host.bytes)));
+    figures.push(("Moved per step and rank", traffic_and_time(view, "")));
+    definitions(&figures)
+}
+
+fn definitions(pairs: &[(&str, String)]) -> String {
+    let one = |(name, value): &(&str, String)| {
+        format!("<div><dt>{name}</dt><dd>{}</dd></div>", escape(value))
+    };
+    pairs.iter().map(one).collect()
 }
 
 /// One for each pool, and one for the host.
@@ -121,31 +186,6 @@ fn charts(view: &View<'_>, moments: &[Moment]) -> String {
     let peaks = moments.iter().map(|moment| &moment.host).collect();
     let chart = Chart::new(view.names, moments, peaks, view.spec.host_capacity, HOST_CHART_HEIGHT);
     html + &chart.render("Host memory of one node")
-}
-
-fn transitions(view: &View<'_>, moments: &[Moment]) -> String {
-    let mut rows =
-        "<tr><th>Step<th>Phase<th>Transition<th>GPU<th>Host<th>To GPU<th>To host\n".to_owned();
-    for moment in moments {
-        let is_refused = view.diagnoses.iter().any(|it| it.finding.mark == moment.mark);
-        let class = if is_refused { r#" class="refused""# } else { "" };
-        let step = step_name(moment.mark.step);
-        let phase = escape(&view.names.show(&moment.phase).to_string());
-        let transition = escape(&view.names.show(&moment.mark.transition).to_string());
-        rows += &format!("<tr{class}><td>{step}<td>{phase}<td><code>{transition}</code>");
-        if moment.times > 1 {
-            rows += &format!(" × {}", moment.times);
-        }
-        let gpu = moment.gpus.iter().map(|peak| peak.bytes).max().unwrap_or_default();
-        for bytes in [gpu, moment.host.bytes, moment.traffic.up, moment.traffic.down] {
-            rows += "<td>";
-            if bytes > Bytes::ZERO {
-                rows += &bytes.to_string();
-            }
-        }
-        rows += "\n";
-    }
-    format!(r#"<h2>Transitions</h2><div class="wide"><table>{rows}</table></div>"#)
 }
 
 impl<'a> Entry<'a> {
@@ -166,8 +206,12 @@ impl<'a> Entry<'a> {
         let place = self.location.as_ref().map_or(String::new(), |location| {
             format!(", at {}:{}", location.origin, location.line_and_column().0)
         });
-        let notes = self.notes.iter().map(|note| format!("<pre>{}</pre>", escape(note)));
-        let help = self.help.iter().map(|help| format!("<p><b>Fix:</b> {}</p>", prose(help)));
+        // A note of several lines is a table of holders.
+        let notes = self.notes.iter().map(|note| match note.contains('\n') {
+            true => format!("<pre>{}</pre>", escape(&note.replace('`', ""))),
+            false => format!("<p><b>Note:</b> {}</p>", prose(note)),
+        });
+        let help = self.help.iter().map(|help| format!("<p><b>Help:</b> {}</p>", prose(help)));
         format!(
             r#"<section class="finding {level}"><h2><code>{}</code> {}</h2><p>{}{}.</p>{}</section>"#,
             self.rule,
@@ -188,7 +232,7 @@ fn prose(text: &str) -> String {
 }
 
 /// Every name and path on the page comes through here, so none brings markup or a control character.
-pub(super) fn escape(text: &str) -> String {
+pub(crate) fn escape(text: &str) -> String {
     let entities = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("\"", "&quot;"), ("'", "&#39;")];
     entities.iter().fold(inert(text), |text, (character, entity)| text.replace(character, entity))
 }

@@ -2,13 +2,39 @@
 
 use annotate_snippets::{AnnotationKind, Group, Level};
 use anstyle::AnsiColor;
-use shardlock_check::report::{Diagnosis, View};
+use shardlock_check::report::{Diagnosis, OpenFact, View};
 use shardlock_check::{Severity, Verdict};
 
 use super::{BOLD, bars};
 use crate::output::{inert, render, snippet};
 
-/// All but the verdict.
+/// The answer with its cause, and what would settle it. A broken rule that is no overflow has none,
+/// since its finding opens with the same words.
+pub(crate) fn lead(view: &View<'_>) -> String {
+    let verdict = view.report.verdict;
+    if verdict == Verdict::Fails
+        && view.diagnoses.first().is_some_and(|it| it.message == view.headline)
+    {
+        return String::new();
+    }
+    let mut text = verdict_line(verdict, &view.headline);
+    if let Some(fact) = &view.open_fact {
+        text += &format!(
+            "{BOLD}{}{BOLD:#}: {}\n  {}\n",
+            settles(fact),
+            inert(&fact.message),
+            inert(&fact.supply)
+        );
+    }
+    text + "\n"
+}
+
+/// What introduces `fact`.
+pub(super) fn settles(fact: &OpenFact) -> &'static str {
+    if fact.suffices { "what would settle it" } else { "what would do most to settle it" }
+}
+
+/// All that is between the lead and the closing verdict.
 pub(crate) fn details(view: &View<'_>) -> String {
     details_with(view, "")
 }
@@ -49,7 +75,7 @@ fn finding(diagnosis: &Diagnosis) -> String {
     let rule = finding.violation.rule;
     let level = if finding.severity == Severity::Error { Level::ERROR } else { Level::WARNING };
     let label = inert(&diagnosis.label);
-    let group = Group::with_title(level.primary_title(message).id(rule.name()));
+    let group = Group::with_title(level.primary_title(inert(message)).id(rule.name()));
     let group = match location {
         Some(location) => {
             let mark = AnnotationKind::Primary.span(location.span.clone()).label(label);

@@ -67,7 +67,7 @@ fn the_job_in_the_manual_passes() {
 fn the_readme_shows_the_real_finding() {
     let text = Job::new(example("adam-state")).text("check");
     let finding =
-        text.split("\n\n").next().unwrap().replace("job.toml", "examples/adam-state.toml");
+        text.split("\n\npeak").next().unwrap().replace("job.toml", "examples/adam-state.toml");
     assert_says(include_str!("../../../README.md"), &[&finding]);
 }
 

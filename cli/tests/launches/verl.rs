@@ -472,7 +472,7 @@ fn a_plan_is_ok_where_only_a_layout_is_and_a_risk_gives_the_whole_peak() {
     let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@main");
     let placed = format!("{ADAM}=true");
     assert!(launch.outcome(&placed).starts_with("at-risk"));
-    assert_says(&launch.text("check", &placed), "the most that a GPU needs at any time is 110.");
+    assert_says(&launch.text("check", &placed), "short in actor update");
     assert_eq!(launch.outcome(&words(&launch.json("plan", "")["overrides"])), "ok");
 }
 

@@ -46,6 +46,11 @@ impl Document {
         self.overrides.push(assignment.into());
     }
 
+    /// The file, as it was named.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The folder that models' paths are relative to.
     pub fn folder(&self) -> &Path {
         self.path.parent().unwrap_or(Path::new(""))

@@ -25,6 +25,17 @@ pub fn tools() -> Vec<&'static str> {
     FRAMEWORKS.iter().flat_map(|framework| framework.tools).copied().collect()
 }
 
+/// Values of `--from`: each framework, alone and with each of its releases.
+pub fn selections() -> Vec<String> {
+    let mut all = Vec::new();
+    for framework in FRAMEWORKS {
+        let name = framework.name();
+        all.push(name.to_owned());
+        all.extend(framework.releases.iter().map(|release| format!("{name}@{}", release.name)));
+    }
+    all
+}
+
 pub(crate) struct Framework {
     /// What `--from` calls it. Reports use the first.
     pub names: &'static [&'static str],

@@ -31,11 +31,12 @@ const GPUS: &[(&str, u64)] = &[
 
 /// A GPU that is not in the table.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("unknown GPU `{0}`; give its size with --gpu-memory, or one of: {known}", known = names())]
+#[error("unknown GPU `{0}`; give its size with --gpu-memory, or one of: {known}", known = gpu_names().join(", "))]
 pub struct UnknownGpu(String);
 
-fn names() -> String {
-    GPUS.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
+/// The GPUs that are known by name.
+pub fn gpu_names() -> Vec<&'static str> {
+    GPUS.iter().map(|(name, _)| *name).collect()
 }
 
 /// The usable memory of a GPU named as `h100`, `NVIDIA A100-40GB` or `RTX 4090`.

@@ -20,7 +20,7 @@ use std::path::Path;
 
 pub use command::Invocation;
 pub use error::{LaunchError, Origin, Unknown};
-pub use gpus::{UnknownGpu, gpu_memory};
+pub use gpus::{UnknownGpu, gpu_memory, gpu_names};
 pub use hydra::Composed;
 pub use interpolate::Interpolation;
 pub use settings::{Setting, Settings, Value};

@@ -109,6 +109,11 @@ impl CheckedLaunch {
         let assessment = &self.assessment;
         let mut job = self.job.to_report().map_findings(|findings| self.findings(findings));
         job.warnings.extend(assessment.warnings.iter().cloned());
+        job.headline = self.headline();
+        if let Some((_, margin)) = &assessment.tightest {
+            job.margin_bytes = Some(margin.bytes());
+            job.host_margin_bytes = margin.host_bytes();
+        }
         let versions = assessment.versions.iter().cloned();
         LaunchReport {
             job,
@@ -126,7 +131,7 @@ impl CheckedLaunch {
             fits_up_to_tokens: assessment.break_even.as_ref().map(|length| length.tokens),
             forwards_arguments: assessment.forwards_arguments,
             settings: assessment.settings.iter().map(SettingReport::from).collect(),
-            assumptions: assessment.assumptions.clone(),
+            assumptions: [&assessment.assumptions[..], &assessment.left_out].concat(),
         }
     }
 
@@ -142,13 +147,12 @@ impl CheckedLaunch {
 
     /// The certain faults, the job's own findings, and then the other faults.
     fn findings(&self, of_job: Vec<FindingReport>) -> Vec<LaunchFindingReport> {
-        let faults = self.faults();
-        let (certain, possible) = faults.split_at(faults.partition_point(|(it, _)| it.certain));
+        let [ahead, after] = self.faults_around_findings();
         let of_fault = |&(fault, help): &(&Fault, &[String])| self.fault_finding(fault, help);
         let of_job = of_job.into_iter().zip(&self.causes).map(|(finding, cause)| {
             LaunchFindingReport { finding, setting: cause.as_ref().map(SettingReport::from) }
         });
-        certain.iter().map(of_fault).chain(of_job).chain(possible.iter().map(of_fault)).collect()
+        ahead.iter().map(of_fault).chain(of_job).chain(after.iter().map(of_fault)).collect()
     }
 
     /// A fault stops the launch before its first transition.

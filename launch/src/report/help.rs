@@ -1,6 +1,7 @@
 //! What to do about a launch that is not `ok`, in words.
 
 use shardlock_check::Verdict;
+use shardlock_check::report::Fact;
 
 use crate::read::Origin;
 use crate::{Assessment, BreakEven, Change, LaunchFix};
@@ -12,7 +13,9 @@ pub(super) fn for_assessment(assessment: &Assessment) -> Vec<String> {
     if let Some(break_even) = &assessment.break_even {
         help.push(for_length(break_even));
     } else if worst_verdict == Some(Verdict::AtRisk) {
-        help.push("shorter sequences would not remove this risk".into());
+        let is_lessened = assessment.open_fact.as_ref().is_some_and(|it| it.fact == Fact::Lengths);
+        let but = if is_lessened { ", only lessen it" } else { "" };
+        help.push(format!("shorter sequences would not remove this risk{but}"));
     }
     help.push(match (&assessment.fix, &assessment.break_even) {
         (Some(fix), _) => for_fix(fix, assessment.forwards_arguments),

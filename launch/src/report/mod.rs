@@ -3,15 +3,16 @@
 mod data;
 mod help;
 
-use shardlock_check::report::CheckedJob;
-use shardlock_check::{Finding, Report, Severity};
-use shardlock_core::{Facts, Rule};
-use shardlock_job::End;
+use shardlock_check::report::{CheckedJob, View};
+use shardlock_check::{Finding, PeakHolder, Warning};
+use shardlock_core::Holder;
+use shardlock_job::Term;
 
 pub use self::data::{
     FixReport, LaunchFindingReport, LaunchPlanReport, LaunchReport, SettingReport, VersionReport,
 };
 pub use self::help::instructions;
+use crate::recipe::translation::Translation;
 use crate::{Assessment, BreakEven, Fault, Refusal, UsedSetting};
 
 /// An [`Assessment`] whose findings point at the launch's own keys and lines.
@@ -20,7 +21,8 @@ use crate::{Assessment, BreakEven, Fault, Refusal, UsedSetting};
 pub struct CheckedLaunch {
     /// The verdict, and all that was found.
     pub assessment: Assessment,
-    /// The launch as a job, without the findings that a fault states better.
+    /// The launch as a job, with its worst overflow in the place of its first, and without the
+    /// findings that a fault states better.
     pub job: CheckedJob,
     /// The setting behind each of the job's diagnoses.
     causes: Vec<Option<UsedSetting>>,
@@ -33,23 +35,24 @@ impl CheckedLaunch {
     pub fn new(assessment: Assessment) -> Result<Self, Refusal> {
         let mut job = CheckedJob::new(assessment.job.clone(), None)?;
         job.report.verdict = assessment.verdict;
-        // These advise on how to write a schedule, which a launch's user does not do.
-        job.report.warnings.clear();
+        job.open_fact.clone_from(&assessment.open_fact);
+        // The others advise on how to write a schedule, which a launch's user does not do.
+        job.report.warnings.retain(|warning| matches!(warning, Warning::TrafficOverflows));
         let certain_faults = || assessment.faults.iter().filter(|fault| fault.certain);
 
         let mut causes = Vec::new();
-        for (mut diagnosis, cause) in
-            std::mem::take(&mut job.diagnoses).into_iter().zip(&assessment.causes)
-        {
+        job.diagnoses.clear();
+        for mut diagnosis in std::mem::take(&mut job.worst_first) {
             if certain_faults().any(|fault| fault.rule == diagnosis.finding.violation.rule) {
                 continue;
             }
+            let cause = cause(&diagnosis.finding, &assessment.translation);
             diagnosis.help.clear();
             diagnosis.location = cause.as_ref().and_then(UsedSetting::location);
-            diagnosis.notes.extend(higher_peak(&diagnosis.finding, &assessment.report));
+            diagnosis.notes.extend(unreduced_gradients(&diagnosis.finding));
             diagnosis.notes.extend(cause.iter().map(UsedSetting::as_cause));
             job.diagnoses.push(diagnosis);
-            causes.push(cause.clone());
+            causes.push(cause);
         }
         let help = help::for_assessment(&assessment);
         if certain_faults().next().is_none()
@@ -57,21 +60,22 @@ impl CheckedLaunch {
         {
             first.help.clone_from(&help);
         }
+        job.worst_first.clone_from(&job.diagnoses);
         Ok(Self { assessment, job, causes, help })
     }
 
-    /// Each fault with its help, certain ones first. Only the first of all findings has any help,
-    /// and the job's own findings come between the certain faults and the others.
-    pub fn faults(&self) -> Vec<(&Fault, &[String])> {
-        let mut faults: Vec<(&Fault, &[String])> =
-            self.assessment.faults.iter().map(|fault| (fault, &[][..])).collect();
-        faults.sort_by_key(|(fault, _)| !fault.certain);
-        if let Some((first, help)) = faults.first_mut()
-            && (first.certain || self.job.diagnoses.is_empty())
-        {
+    /// The faults that go ahead of the job's own findings, which are the certain ones, and those that
+    /// go after. Each has its help, of which only the first of all findings has any.
+    pub fn faults_around_findings(&self) -> [Vec<(&Fault, &[String])>; 2] {
+        let all = self.assessment.faults.iter().map(|fault| (fault, &[][..]));
+        let (mut ahead, mut after): (Vec<_>, Vec<_>) = all.partition(|(fault, _)| fault.certain);
+        if ahead.is_empty() && self.job.diagnoses.is_empty() {
+            ahead = std::mem::take(&mut after);
+        }
+        if let Some((_, help)) = ahead.first_mut() {
             *help = &self.help;
         }
-        faults
+        [ahead, after]
     }
 
     /// Whether the versions that were tried give different verdicts.
@@ -80,14 +84,36 @@ impl CheckedLaunch {
         versions.iter().zip(versions.iter().skip(1)).any(|(one, next)| one.1 != next.1)
     }
 
+    /// The first finding with its cause, or else the margin, in a line.
+    pub fn headline(&self) -> String {
+        let Assessment { versions, tightest, .. } = &self.assessment;
+        let reported = versions.first().map_or("", |(version, _)| version);
+        if let Some((version, margin)) = tightest {
+            let margin = margin.describe(&self.job.job.names);
+            return if version == reported { margin } else { format!("{margin}, under {version}") };
+        }
+        let [ahead, _] = self.faults_around_findings();
+        let first = match ahead.first() {
+            Some((fault, _)) => fault.message.clone(),
+            None => self.job.headline(),
+        };
+        if self.versions_disagree() { format!("under {reported}, {first}") } else { first }
+    }
+
+    /// What the command's text and page are drawn from.
+    pub fn view(&self) -> View<'_> {
+        let mut view = self.job.view();
+        view.headline = self.headline();
+        view
+    }
+
     /// The verdict's reason, in a line.
     pub fn summary(&self) -> String {
         let Assessment { versions, break_even, faults, .. } = &self.assessment;
         if let Some((worst, verdict)) = versions.first().filter(|_| self.versions_disagree()) {
             let count = versions.iter().filter(|(_, other)| other == verdict).count();
             return format!(
-                "versions disagree ({verdict}: {count} of {}); this report is of {worst}, so name \
-                 yours with --from and --vllm",
+                "versions disagree ({verdict}: {count} of {}); this report is of {worst}",
                 versions.len()
             );
         }
@@ -101,14 +127,25 @@ impl CheckedLaunch {
     }
 }
 
-/// A finding is about the first transition that does not fit, and a later one may need far more.
-fn higher_peak(finding: &Finding, report: &Report) -> Option<String> {
-    let violation = finding.violation;
-    let Facts::Budget { needed, .. } = violation.facts else { return None };
-    if violation.rule != Rule::GpuOverBudget || violation.exceeds_engine_share() {
-        return None;
-    }
-    let end = if finding.severity == Severity::Risk { End::High } else { End::Low };
-    let peak = report.gpu_peak(end);
-    (needed < peak).then(|| format!("the most that a GPU needs at any time is {peak}"))
+/// The setting behind the refused transition. Where it has none, as when an engine generates, it is
+/// the setting behind the move that brought the largest holder.
+fn cause(finding: &Finding, translation: &Translation) -> Option<UsedSetting> {
+    let of_holder = || {
+        let mut brought = finding.clone();
+        brought.mark = finding.shares.first()?.since?;
+        translation.cause(&brought)
+    };
+    translation.cause(finding).or_else(of_holder).cloned()
+}
+
+/// The transition's own setting is no lever on gradients that wait whole for their reduction.
+fn unreduced_gradients(finding: &Finding) -> Option<String> {
+    let is_largest = matches!(
+        finding.shares.first()?.holder,
+        PeakHolder::Buffers(Term::UnitGradients) | PeakHolder::Lasting(Holder::UnreducedGrads(_))
+    );
+    is_largest.then(|| {
+        "each GPU holds gradients whole until they are reduced, so more GPUs do not shrink them"
+            .to_owned()
+    })
 }

@@ -1,17 +1,18 @@
 //! The verdict on a launch and its plan, in the launch's own keys and lines.
 
+use shardlock_check::report::{Margin, OpenFact};
 use shardlock_check::tune::{ChangeKind, Search};
 use shardlock_check::{Report, Verdict};
 use shardlock_core::{Bytes, Rule};
-use shardlock_job::{Job, Library};
+use shardlock_job::{End, Job, Library};
 
 use super::matrix::VersionMatrix;
 use super::space::LaunchSpace;
-use super::{break_even, runs};
+use super::{break_even, open_fact, runs};
 use crate::frameworks::Style;
-use crate::read::Launch;
+use crate::read::{Launch, Origin};
 use crate::recipe::keys::{UnmodelledSaving, UsedSetting};
-use crate::recipe::translation::Fault;
+use crate::recipe::translation::{Fault, Translation};
 use crate::recipe::tunables::Override;
 use crate::{Gauges, Options, Refusal};
 
@@ -23,6 +24,14 @@ pub struct Assessment {
     pub verdict: Verdict,
     /// Each version that was tried, worst first.
     pub versions: Vec<(String, Verdict)>,
+    /// The releases that cannot run the launch, each in a sentence that says why.
+    pub left_out: Vec<String>,
+    /// When ok, the version that leaves a GPU least to spare, and how much that is.
+    pub tightest: Option<(String, Margin)>,
+    /// When at risk, the one fact that would do most to settle the verdict.
+    pub open_fact: Option<OpenFact>,
+    /// Where the launch starts the trainer.
+    pub origin: Origin,
     /// The launch as an ordinary job.
     pub job: Job,
     /// That job as a file, with comments that cite the upstream code behind its moves.
@@ -31,8 +40,6 @@ pub struct Assessment {
     pub report: Report,
     /// What the run's own tools will report.
     pub gauges: Gauges,
-    /// The setting behind each of the report's findings.
-    pub causes: Vec<Option<UsedSetting>>,
     /// Settings that the framework itself would stop at.
     pub faults: Vec<Fault>,
     /// Changes that improve the verdict, if any of the launch's settings can.
@@ -47,6 +54,8 @@ pub struct Assessment {
     pub assumptions: Vec<String>,
     /// What is not modelled, but cannot make a job that is ok fail.
     pub warnings: Vec<String>,
+    /// What ties the job's moves to the launch's keys.
+    pub(crate) translation: Translation,
 }
 
 /// Changes that have been checked.
@@ -157,9 +166,10 @@ fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<As
     let worst = matrix.worst()?;
     let translation = &worst.translation;
     assumptions.extend(translation.assumptions.iter().cloned());
-    for (release, why) in &matrix.left_out {
-        assumptions.push(format!("it is not for {} {release}: {why}", matrix.framework.name()));
-    }
+    let framework = matrix.framework.name();
+    let left_out = matrix.left_out.iter();
+    let left_out =
+        left_out.map(|(release, why)| format!("it is not for {framework} {release}: {why}"));
     let mut warnings = Vec::new();
     for UnmodelledSaving { setting, what } in &worst.versions.unmodelled_savings {
         warnings.push(format!(
@@ -169,19 +179,17 @@ fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<As
     }
     warnings.extend(translation.warnings.iter().cloned());
     let verdict = matrix.verdict();
-    let findings = worst.report().findings.iter();
     Ok(Assessment {
         verdict,
         versions: matrix.results.iter().map(|each| (matrix.label(each), each.verdict)).collect(),
+        left_out: left_out.collect(),
+        tightest: if verdict == Verdict::Ok { tightest(matrix) } else { None },
+        open_fact: open_fact::find(matrix),
+        origin: matrix.invocation.origin.clone(),
         job: worst.job().clone(),
-        job_file: format!(
-            "# The order of moves of {}.\n\n{}",
-            matrix.label(worst),
-            translation.cited_job_file()
-        ),
+        job_file: job_file(&matrix.label(worst), translation, &warnings),
         report: worst.report().clone(),
         gauges: Gauges::of(worst.job())?,
-        causes: findings.map(|finding| translation.cause(finding).cloned()).collect(),
         faults: translation.faults.clone(),
         fix: if verdict == Verdict::Ok { None } else { fix(matrix) },
         break_even: break_even::find(matrix),
@@ -190,7 +198,34 @@ fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<As
         settings: translation.used.clone(),
         assumptions,
         warnings,
+        translation: translation.clone(),
     })
+}
+
+fn tightest(matrix: &VersionMatrix<'_>) -> Option<(String, Margin)> {
+    let margins = matrix.results.iter().filter_map(|result| {
+        Some((matrix.label(result), Margin::of(result.job().spec(End::High), result.report())?))
+    });
+    margins.min_by_key(|(_, margin)| margin.bytes())
+}
+
+/// The job file, under comments on what the launch has and a job file cannot say.
+fn job_file(version: &str, translation: &Translation, warnings: &[String]) -> String {
+    let mut comments = vec![format!("The order of moves of {version}.")];
+    for Fault { message, setting, certain, .. } in &translation.faults {
+        let when = if *certain { "" } else { " if a sequence is long" };
+        comments.push(format!(
+            "The launch fails{when}, on a check of the framework's own that this job file leaves \
+             out:\n  {message}\n  {setting}"
+        ));
+    }
+    comments.extend(warnings.iter().map(|warning| format!("Warning: {warning}")));
+    let mut text = String::new();
+    // Settings are the user's text, and TOML allows no control character in a comment.
+    for line in comments.iter().flat_map(|comment| comment.lines()) {
+        text += &format!("# {}\n", line.replace(char::is_control, " "));
+    }
+    text + "\n" + &translation.cited_job_file()
 }
 
 /// A fix for every version, or else one for the worst alone.

@@ -3,5 +3,6 @@
 pub(crate) mod assessment;
 mod break_even;
 mod matrix;
+mod open_fact;
 mod runs;
 mod space;
