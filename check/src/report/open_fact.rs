@@ -127,7 +127,11 @@ fn of_engine_share(
     job: &Job,
     judge_with: impl Fn(&dyn Fn(&mut JobFile)) -> Option<Report>,
 ) -> Doubt {
-    let floor = |end| job.spec(end).pools.iter().map(|pool| pool.floor).max().unwrap_or_default();
+    // The pool's floor also has what its models leave there, which `cluster.floor` does not.
+    let floor = |end| {
+        let lasting = job.lasting_terms(end, PoolId(0)).into_iter().map(|(_, bytes)| bytes).sum();
+        job.spec(end).pools.first().map_or(Bytes::ZERO, |pool| pool.floor - lasting)
+    };
     let verdict_at = |end| {
         let held = judge_with(&|file| file.cluster.floor = Some(Memory(floor(end)).into()));
         held.map(|report| report.verdict)

@@ -6,14 +6,16 @@ use annotate_snippets::{AnnotationKind, Group, Level};
 use shardlock_check::Verdict;
 use shardlock_launch::read::Origin;
 use shardlock_launch::report::{CheckedLaunch, instructions};
-use shardlock_launch::{Assessment, Fault, LaunchPlan, UsedSetting};
+use shardlock_launch::{Assessment, Fault, Gauges, LaunchPlan, UsedSetting};
 
 use crate::output::{BadInput, inert, render, snippet};
 use crate::report::html::{self, Entry, Extras};
-use crate::report::{BOLD, bars, text, traffic};
+use crate::report::{BOLD, bars, range, text, traffic};
 
 /// The columns at which the list of defaults is wrapped.
 const WIDTH: usize = 100;
+const NEED_AND_USE: &str = "what the job needs decides the verdict; what the GPU will show includes \
+                            cache that PyTorch would give back";
 
 /// With `verbose`, every default and every version is listed.
 pub(super) fn report(launch: &CheckedLaunch, plan: Option<&LaunchPlan>, verbose: bool) -> String {
@@ -32,6 +34,12 @@ pub(super) fn report(launch: &CheckedLaunch, plan: Option<&LaunchPlan>, verbose:
         out += &plan_text(launch, plan);
     }
     out += &[faults(&ahead), text::findings(&view), faults(&after), bars::render(&view)].concat();
+    let [used, allocated] = gauges(launch);
+    out += &labelled(
+        "the GPU will show",
+        &format!("{used}, with cache that PyTorch would give back, which decides no verdict"),
+    );
+    out += &labelled("the trainer will log", &format!("{allocated} as its peak allocated memory"));
     out += &text::notes(&view);
     for assumption in assumptions {
         out += &labelled("assumed", assumption);
@@ -75,12 +83,16 @@ pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
         let text = html::escape(text.trim_start_matches('\n'));
         format!("<details><summary>{title}</summary><pre>{text}</pre></details>")
     };
+    let [used, allocated] = gauges(launch);
     let mut extras = Extras {
         about: vec![("Launch", name), ("Framework", version_and_others(launch))],
-        figures: Vec::new(),
+        figures: vec![
+            ("GPU will show, with cache", used),
+            ("Trainer will log as allocated", allocated),
+        ],
         faults,
         warnings,
-        notes: assumptions.clone(),
+        notes: [NEED_AND_USE.to_owned()].into_iter().chain(assumptions.iter().cloned()).collect(),
         more: folded("Versions tried", [&[versions(launch)], &left_out[..]].concat().join("\n"))
             + &folded("Defaults", defaults(settings)),
     };
@@ -88,6 +100,12 @@ pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
         extras.about.push(("Outcome", launch.summary()));
     }
     html::job_page(&launch.job, &launch.view(), extras)
+}
+
+/// What the fullest GPU will show as used, and what the trainer will log as allocated.
+fn gauges(launch: &CheckedLaunch) -> [String; 2] {
+    let Gauges { gpu_used, torch_allocated, .. } = launch.assessment.gauges;
+    [format!("about {gpu_used}"), range(torch_allocated.low, torch_allocated.high)]
 }
 
 /// The version that the report is of, and how many more were tried.

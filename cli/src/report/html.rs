@@ -160,9 +160,10 @@ fn findings(view: &View<'_>, extras: &Extras<'_>) -> String {
 
 fn figures(view: &View<'_>, more: &[(&'static str, String)]) -> String {
     let report = view.report;
-    let mut figures = vec![("Peak per GPU", range(report.low.gpu_peak(), report.high.gpu_peak()))];
+    let mut figures =
+        vec![("Needed per GPU", range(report.low.gpu_peak(), report.high.gpu_peak()))];
     figures.extend_from_slice(more);
-    figures.push(("Peak per node", range(report.low.host.bytes, report.high.host.bytes)));
+    figures.push(("Needed per node", range(report.low.host.bytes, report.high.host.bytes)));
     figures.push(("Moved per step and rank", traffic_and_time(view, "")));
     definitions(&figures)
 }

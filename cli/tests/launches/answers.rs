@@ -127,6 +127,19 @@ fn the_page_names_the_launch_its_model_and_its_version() {
 }
 
 #[test]
+fn what_the_gpu_will_show_stands_apart_from_what_the_job_needs() {
+    let launch = launch();
+    let more = format!("{KNOWN} {SHORT}");
+    let report = launch.json("check", &more);
+    for shown in [launch.text("check", &more), page(&launch, &more)] {
+        for field in ["gpu_used_bytes", "torch_allocated_bytes", "torch_allocated_high_bytes"] {
+            assert_says(&shown, &shardlock_core::Bytes(bytes(&report[field])).to_string());
+        }
+        assert_says(&shown, "cache that PyTorch would give back");
+    }
+}
+
+#[test]
 fn an_emitted_job_says_what_the_framework_itself_would_stop_at() {
     let launch = launch();
     let more = format!("{KNOWN} {SHORT} actor_rollout_ref.rollout.max_num_batched_tokens=4096");
