@@ -105,8 +105,17 @@ impl CheckedJob {
         let names = &self.job.names;
         let first = self.worst_first.first().filter(|_| self.report.verdict != Verdict::Ok);
         match first {
-            Some(first) => {
-                overflow::headline(&first.finding, names).unwrap_or_else(|| first.message.clone())
+            Some(Diagnosis { finding, message, .. }) => {
+                let headline =
+                    overflow::headline(finding, names).unwrap_or_else(|| message.clone());
+                // Curing the certain overflow is little use if another may be far larger.
+                let twice = overflow::short(finding).unwrap_or_default() * 2;
+                match overflow::higher(finding, &self.job, &self.report) {
+                    Some(higher) if higher.short > twice => {
+                        format!("{headline}; {}", higher.describe(names))
+                    }
+                    _ => headline,
+                }
             }
             None => match Margin::of(self.job.spec(End::High), &self.report) {
                 Some(margin) if self.report.verdict == Verdict::Ok => margin.describe(names),

@@ -5,7 +5,7 @@ use shardlock_job::file::{Document, Location};
 use shardlock_job::{End, Schedule, Section};
 
 use super::advice::Advice;
-use super::overflow::{Ranked, short};
+use super::overflow::{Ranked, higher, short};
 use super::{CheckedJob, step_name};
 use crate::{Choice, Edit, Finding, Mark, Severity, Verdict};
 
@@ -45,7 +45,8 @@ pub(super) fn diagnose(
     for Ranked { finding, earlier } in findings {
         let mut diagnosis = wording.diagnosis(finding);
         diagnosis.notes.extend(earlier.iter().map(|first| wording.earlier(first)));
-        diagnosis.notes.extend(wording.higher(finding, checked));
+        let higher = higher(finding, &checked.job, &checked.report);
+        diagnosis.notes.extend(higher.map(|higher| higher.describe(wording.names)));
         diagnosis.earlier.clone_from(earlier);
         diagnoses.push(diagnosis);
     }
@@ -124,29 +125,6 @@ impl Wording<'_> {
             "the run {would} stop earlier, at {}, which lacks {short}{within}",
             self.when(first.mark)
         )
-    }
-
-    /// What the high end needs, where another phase then needs more than the one that surely fails.
-    fn higher(&self, finding: &Finding, checked: &CheckedJob) -> Option<String> {
-        if finding.violation.rule != Rule::GpuOverBudget || finding.severity != Severity::Error {
-            return None;
-        }
-        let Facts::Budget { pool, .. } = finding.violation.facts else { return None };
-        let high = &checked.report.high;
-        let of_pool = high.phases.iter().filter(|it| it.pool == pool);
-        let fullest = of_pool.max_by_key(|it| it.peak.bytes)?;
-        let capacity = checked.job.spec(End::High).pools.get(pool.index())?.capacity?;
-        if fullest.peak.bytes <= high.peak_of(finding.phase, pool)?.bytes.max(capacity) {
-            return None;
-        }
-        let largest = fullest.peak.shares.first()?;
-        Some(format!(
-            "at the high end, {} needs {}, of which {} is {}",
-            self.names.show(&fullest.phase),
-            fullest.peak.bytes,
-            largest.bytes,
-            largest.holder.name(self.names),
-        ))
     }
 
     fn advice(&self, advice: &Advice) -> Vec<String> {

@@ -8,9 +8,8 @@ use std::cmp::Reverse;
 use shardlock_core::{Block, Bytes, Facts, Names, Op, Phase, PoolId, Rule, Spec};
 use shardlock_job::{End, Job, Schedule};
 
-use super::step_name;
 use crate::check::usage::Phases;
-use crate::{Finding, Mark, Peak, Report, Severity};
+use crate::{Finding, Mark, Peak, PhasePeak, Report, Severity};
 
 /// A finding in the order in which it is shown.
 pub(super) struct Ranked {
@@ -127,10 +126,7 @@ pub(super) fn capacity(spec: &Spec, pool: PoolId) -> Option<Bytes> {
 pub(super) fn headline(finding: &Finding, names: &Names) -> Option<String> {
     let short = short(finding)?;
     let is = if finding.severity == Severity::Risk { "may be up to" } else { "is" };
-    let when = match finding.mark.step {
-        0 => step_name(0),
-        _ => names.show(&finding.phase).to_string(),
-    };
+    let when = names.show(&finding.phase);
     if finding.violation.exceeds_engine_share() {
         let engine = names.show(&finding.violation.part?.model).to_string();
         return Some(format!(
@@ -145,6 +141,36 @@ pub(super) fn headline(finding: &Finding, names: &Names) -> Option<String> {
         largest.holder.name(names),
         largest.bytes,
     ))
+}
+
+/// Where `finding` is certain, another phase of the same GPU that is further over at the high end.
+pub(super) fn higher<'a>(finding: &Finding, job: &Job, report: &'a Report) -> Option<Higher<'a>> {
+    if finding.violation.rule != Rule::GpuOverBudget || finding.severity != Severity::Error {
+        return None;
+    }
+    let Facts::Budget { pool, .. } = finding.violation.facts else { return None };
+    let of_pool = report.high.phases.iter().filter(|it| it.pool == pool);
+    let fullest = of_pool.max_by_key(|it| it.peak.bytes)?;
+    let capacity = capacity(job.spec(End::High), pool)?;
+    let own = report.high.peak_of(finding.phase, pool)?.bytes;
+    (fullest.peak.bytes > own.max(capacity))
+        .then(|| Higher { fullest, short: fullest.peak.bytes - capacity })
+}
+
+/// The phase that needs most at the high end.
+pub(super) struct Higher<'a> {
+    fullest: &'a PhasePeak,
+    pub(super) short: Bytes,
+}
+
+impl Higher<'_> {
+    pub(super) fn describe(&self, names: &Names) -> String {
+        let PhasePeak { phase, peak, .. } = self.fullest;
+        let largest = peak.shares.first().map_or(String::new(), |largest| {
+            format!(", with {} of {}", largest.bytes, largest.holder.name(names))
+        });
+        format!("at the high end, {} is {} short{largest}", names.show(phase), self.short)
+    }
 }
 
 /// What a job leaves free at the high end.

@@ -14,7 +14,7 @@ use crate::report::{BOLD, bars, range, text, traffic};
 
 /// The columns at which the list of defaults is wrapped.
 const WIDTH: usize = 100;
-const NEED_AND_USE: &str = "what the job needs decides the verdict; what the GPU will show includes \
+const NEED_AND_USE: &str = "what the job needs decides the verdict; what the GPU would show includes \
                             cache that PyTorch would give back";
 
 /// With `verbose`, every default and every version is listed.
@@ -36,10 +36,10 @@ pub(super) fn report(launch: &CheckedLaunch, plan: Option<&LaunchPlan>, verbose:
     out += &[faults(&ahead), text::findings(&view), faults(&after), bars::render(&view)].concat();
     let [used, allocated] = gauges(launch);
     out += &labelled(
-        "the GPU will show",
+        "the GPU would show",
         &format!("{used}, with cache that PyTorch would give back, which decides no verdict"),
     );
-    out += &labelled("the trainer will log", &format!("{allocated} as its peak allocated memory"));
+    out += &labelled("the trainer would log", &format!("{allocated} as its peak allocated memory"));
     out += &text::notes(&view);
     for assumption in assumptions {
         out += &labelled("assumed", assumption);
@@ -87,8 +87,8 @@ pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
     let mut extras = Extras {
         about: vec![("Launch", name), ("Framework", version_and_others(launch))],
         figures: vec![
-            ("GPU will show, with cache", used),
-            ("Trainer will log as allocated", allocated),
+            ("GPU would show, with cache", used),
+            ("Trainer would log as allocated", allocated),
         ],
         faults,
         warnings,
@@ -102,7 +102,7 @@ pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
     html::job_page(&launch.job, &launch.view(), extras)
 }
 
-/// What the fullest GPU will show as used, and what the trainer will log as allocated.
+/// What the fullest GPU would show as used, and what the trainer would log as allocated.
 fn gauges(launch: &CheckedLaunch) -> [String; 2] {
     let Gauges { gpu_used, torch_allocated, .. } = launch.assessment.gauges;
     [format!("about {gpu_used}"), range(torch_allocated.low, torch_allocated.high)]

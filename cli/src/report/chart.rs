@@ -3,11 +3,13 @@
 use shardlock_check::report::step_name;
 use shardlock_check::{Moment, Peak, PeakHolder};
 use shardlock_core::{Bytes, Holder, Names, PartId};
+use shardlock_job::Term;
 
 use super::html::escape;
 use super::paint::Paint;
 
-const WIDTH: f64 = 1000.0;
+/// Each chart is drawn at both widths, and the style sheet shows the one that suits the screen.
+const WIDTHS: [(&str, f64); 2] = [("roomy", 1000.0), ("narrow", 380.0)];
 /// The margins, which hold the labels.
 const LEFT: f64 = 72.0;
 const TOP: f64 = 22.0;
@@ -17,6 +19,7 @@ const COLUMNS_MIN: usize = 12;
 /// About what one letter of a label takes.
 const LETTER_WIDTH: f64 = 5.6;
 
+#[derive(Clone)]
 pub(super) struct Chart<'a> {
     names: &'a Names,
     moments: &'a [Moment],
@@ -27,6 +30,7 @@ pub(super) struct Chart<'a> {
     line: Option<Bytes>,
     /// The bytes at the top of the chart.
     top: Bytes,
+    width: f64,
     height: f64,
 }
 
@@ -42,7 +46,7 @@ impl<'a> Chart<'a> {
         // A capacity far above the peak would flatten the chart.
         let line = capacity.filter(|&capacity| capacity <= highest * 4);
         let top = highest.max(line.unwrap_or_default()).max(Bytes(1));
-        Self { names, moments, peaks, capacity, line, top, height }
+        Self { names, moments, peaks, capacity, line, top, width: 0.0, height }
     }
 
     pub(super) fn render(&self, title: &str) -> String {
@@ -52,10 +56,14 @@ impl<'a> Chart<'a> {
         holders.dedup();
 
         let paints = Paint::for_each(&holders);
-        let mut svg = [self.grid(), self.columns(&holders, &paints), self.axis()].concat();
-        if let Some(capacity) = self.line {
-            svg +=
-                &format!(r#"<path class="capacity" d="M{LEFT} {:.1}H{WIDTH}"/>"#, self.y(capacity));
+        let title = escape(title);
+        let mut drawings = String::new();
+        for (class, width) in WIDTHS {
+            let svg = Self { width, ..self.clone() }.draw(&holders, &paints);
+            drawings += &format!(
+                r#"<svg class="chart {class}" viewBox="0 0 {width} {}" role="img" aria-label="{title}">{svg}</svg>"#,
+                self.height
+            );
         }
         let mut legend = String::new();
         if self.line.is_some() {
@@ -68,14 +76,19 @@ impl<'a> Chart<'a> {
                 paint.rect(r#"width="14" height="14""#, "")
             );
         }
-        let title = escape(title);
         let of = self
             .capacity
             .map_or(String::new(), |capacity| format!(" <small>of {capacity}</small>"));
-        let height = self.height;
-        format!(
-            r#"<h2>{title}{of}</h2><div class="wide"><svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{title}">{svg}</svg></div><ul class="legend">{legend}</ul>"#
-        )
+        format!(r#"<h2>{title}{of}</h2>{drawings}<ul class="legend">{legend}</ul>"#)
+    }
+
+    fn draw(&self, holders: &[PeakHolder], paints: &[Paint]) -> String {
+        let mut svg = [self.grid(), self.columns(holders, paints), self.axis()].concat();
+        if let Some(capacity) = self.line {
+            let y = self.y(capacity);
+            svg += &format!(r#"<path class="capacity" d="M{LEFT} {y:.1}H{}"/>"#, self.width);
+        }
+        svg
     }
 
     fn grid(&self) -> String {
@@ -85,7 +98,7 @@ impl<'a> Chart<'a> {
         for quarters in 0..=4 {
             let bytes = Bytes(whole.0 / 4 * quarters);
             let y = self.y(bytes);
-            svg += &format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{WIDTH}"/>"#);
+            svg += &format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{}"/>"#, self.width);
             svg += &format!(
                 r#"<text x="{}" y="{:.1}" text-anchor="end">{bytes}</text>"#,
                 LEFT - 8.0,
@@ -130,11 +143,10 @@ impl<'a> Chart<'a> {
             let x = self.x(column);
             svg +=
                 &format!(r#"<path class="step" d="M{:.1} 2V{}"/>"#, x - 0.5, self.height - BOTTOM);
-            svg += &format!(
-                r#"<text x="{:.1}" y="13">{}</text>"#,
-                x + 4.0,
-                step_name(step[0].mark.step)
-            );
+            let name = step_name(step[0].mark.step);
+            if name.len() as f64 * LETTER_WIDTH < self.column_width() * step.len() as f64 {
+                svg += &format!(r#"<text x="{:.1}" y="13">{name}</text>"#, x + 4.0);
+            }
             for phase in step.chunk_by(|a, b| a.phase == b.phase) {
                 let name = self.names.show(&phase[0].phase).to_string();
                 svg += &self.phase_label(&name, column, phase.len());
@@ -168,7 +180,7 @@ impl<'a> Chart<'a> {
     }
 
     fn column_width(&self) -> f64 {
-        (WIDTH - LEFT) / self.moments.len().max(COLUMNS_MIN) as f64
+        (self.width - LEFT) / self.moments.len().max(COLUMNS_MIN) as f64
     }
 
     fn x(&self, column: usize) -> f64 {
@@ -184,6 +196,7 @@ impl<'a> Chart<'a> {
 fn stacking(holder: PeakHolder) -> (u8, Option<PartId>) {
     match holder {
         PeakHolder::Lasting(Holder::Floor | Holder::EngineFloor(_)) => (0, None),
+        PeakHolder::Buffers(Term::PinnedSegments | Term::GatheredRoot) => (1, None),
         PeakHolder::Lasting(Holder::Part(id)) => (1, Some(id)),
         PeakHolder::Buffers(_) => (2, None),
         PeakHolder::Working => (3, None),

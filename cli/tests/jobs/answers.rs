@@ -54,6 +54,15 @@ fn the_worst_overflow_leads_and_the_earliest_keeps_its_place_in_the_json() {
 }
 
 #[test]
+fn a_far_larger_overflow_at_the_high_end_is_in_the_headline_too() {
+    let job = Job::new(example("adam-state"));
+    let headline =
+        |tokens| job.json(&format!("check batch.tokens={tokens}"))["headline"].to_string();
+    assert_says(&headline("[512,131072]"), &["short in rollout", "high end, actor update is"]);
+    assert!(!headline("[512,1024]").contains("high end"));
+}
+
+#[test]
 fn a_worst_overflow_in_a_rare_block_is_in_the_step_that_it_is_due() {
     let rare = TWO_PHASES.replace(r#""run large""#, r#"{ every = 500, do = ["run large"] }"#);
     let worst = &Job::new(rare).json("check")["worst_overflow"];
