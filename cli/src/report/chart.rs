@@ -17,7 +17,7 @@ const BOTTOM: f64 = 22.0;
 /// A short timeline leaves the right of the chart empty, so that its columns are not too wide.
 const COLUMNS_MIN: usize = 12;
 /// About what one letter of a label takes.
-const LETTER_WIDTH: f64 = 5.6;
+const LETTER_WIDTH: f64 = 6.4;
 
 #[derive(Clone)]
 pub(super) struct Chart<'a> {
