@@ -20,15 +20,21 @@ def metering(card: torch.device) -> Iterator[Meter]:
         with _Allocations() as allocations:
             yield allocations.take_peak
         return
-    base = torch.cuda.memory_allocated(card)
+    base = _allocated(card)["current"]
+    torch.cuda.reset_peak_memory_stats(card)
 
     def take_peak() -> int:
-        peak = torch.cuda.max_memory_allocated(card)
+        peak = _allocated(card)["peak"]
         torch.cuda.reset_peak_memory_stats(card)
         return peak - base
 
-    take_peak()
     yield take_peak
+
+
+def _allocated(card: torch.device) -> dict[str, int]:
+    """`memory_allocated` would first flatten and sort all the statistics, which takes far longer."""
+    figures: dict[str, int] = torch.cuda.memory_stats_as_nested_dict(card)["allocated_bytes"]["all"]
+    return figures
 
 
 class _Allocations(TorchDispatchMode):
