@@ -9,10 +9,11 @@ use shardlock_job::file::{ModelTable, PhaseTable, PoolTable, ScheduleTable};
 
 const MANUAL: &str = include_str!("../../docs/job-files.md");
 /// A new key or word gets a new file here, since those of earlier releases never change.
-const PINNED: [&str; 3] = [
+const PINNED: [&str; 4] = [
     include_str!("format-1/every-key.toml"),
     include_str!("format-1/defaults.toml"),
     include_str!("format-1/named-terms.toml"),
+    include_str!("format-1/process-terms.toml"),
 ];
 
 /// Serde lists a table's keys when it meets one that is unknown.

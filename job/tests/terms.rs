@@ -196,7 +196,8 @@ fn only_estimates_widen_the_high_end() {
     let torch = "allocator = 'torch'";
     assert_eq!(allowance(torch, ""), [0, 0]);
     assert_eq!(allowance("", "streamed = true"), [0, 0]);
-    for actor in ["strategy = 'fsdp1'", "strategy = 'zero3'", "sequence_parallel = 2"] {
+    assert_eq!(allowance(torch, "strategy = 'fsdp1'"), [0, 0]);
+    for actor in ["strategy = 'ddp'", "strategy = 'zero3'", "sequence_parallel = 2"] {
         let [low, high] = allowance(torch, actor);
         assert!(low == 0 && high > 500 << 20, "{actor}: {low} to {high}");
     }

@@ -4,6 +4,7 @@
 
 mod answers;
 mod others;
+mod process;
 mod verl;
 
 use std::process::{Command, Output};

@@ -244,7 +244,7 @@ fn the_emitted_job_cites_the_release_behind_each_move() {
         ("0.6", "verl 0.6.1, verl/workers/fsdp_workers.py: ActorRolloutRefWorker.rollout_mode"),
         (
             "main",
-            "verl 0.9.0, verl/workers/engine_workers.py: ActorRolloutRefWorker.update_weights",
+            "verl 0.9.1, verl/workers/engine_workers.py: ActorRolloutRefWorker.update_weights",
         ),
     ] {
         // The blocks of these settings come before the last wake, and must not shift its comment.
@@ -467,11 +467,11 @@ fn of_a_sweep_the_worst_run_is_reported() {
 }
 
 #[test]
-fn a_plan_is_ok_where_only_a_layout_is_and_a_risk_gives_the_whole_peak() {
+fn a_plan_changes_the_layout_where_no_placement_fits() {
     let script = include_str!("../../../examples/grpo-verl.sh");
-    let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@main");
+    let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@0.9.0");
     let placed = format!("{ADAM}=true");
-    assert!(launch.outcome(&placed).starts_with("at-risk"));
+    assert!(launch.outcome(&placed).starts_with("fails"));
     assert_says(&launch.text("check", &placed), "short in actor update");
     assert_eq!(launch.outcome(&words(&launch.json("plan", "")["overrides"])), "ok");
 }
@@ -483,7 +483,8 @@ fn a_plan_says_when_it_leaves_versions_behind() {
         actor_rollout_ref.actor.ppo_mini_batch_size=64 data.max_response_length=1024 \
         actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8 \
         actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=8 \
-        critic.model.path=Qwen/Qwen2.5-7B-Instruct critic.ppo_micro_batch_size_per_gpu=8";
+        critic.model.path=Qwen/Qwen2.5-7B-Instruct critic.ppo_micro_batch_size_per_gpu=8 \
+        actor_rollout_ref.actor.strategy=fsdp2 critic.strategy=fsdp2";
     let launch = Launch::new(&[("run.sh", script)], "--gpu a100 --gpus 8");
     let warning = "This is only for the versions above.";
     let plan = launch.text("plan", "");
