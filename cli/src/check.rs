@@ -13,7 +13,8 @@ Examples, from a checkout:
   shardlock check examples/adam-state.toml models.rollout.memory_fraction=0.6
   shardlock check examples/adam-state-fixed.toml --gpus 8 --html report.html
   shardlock check examples/grpo-verl.sh --gpu h100 --from verl@0.6    # fails
-  shardlock check examples/grpo-verl.sh --gpu h100 --env GPUS=8 --emit-job > job.toml";
+  shardlock check examples/grpo-verl.sh --gpu h100 --env GPUS=8 --emit-job > job.toml
+  shardlock check examples/out-of-memory.log    # fails, and says why the run died";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]

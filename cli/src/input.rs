@@ -11,7 +11,7 @@ use crate::output::BadInput;
 /// A job file and its overrides.
 #[derive(clap::Args)]
 pub(crate) struct JobArgs {
-    /// A job file, or a launch: a script, a YAML file, or with --from its arguments
+    /// A job file, a run's log, or a launch: a script, a YAML file, or with --from its arguments
     #[arg(value_name = "INPUT")]
     pub(crate) path: PathBuf,
     /// Keys to override, such as cluster.gpus=4

@@ -31,7 +31,9 @@ pub(crate) struct Answer {
 pub(crate) struct BadInput {
     pub(crate) message: String,
     pub(crate) help: Option<String>,
-    pub(crate) location: Option<Location>,
+    pub(crate) location: Option<Box<Location>>,
+    /// One more field of the JSON, for what is known in spite of the error.
+    pub(crate) beside: Option<Box<(&'static str, Value)>>,
 }
 
 pub(crate) type Outcome = Result<Answer, BadInput>;
@@ -62,7 +64,7 @@ impl Answer {
 
 impl BadInput {
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), help: None, location: None }
+        Self { message: message.into(), help: None, location: None, beside: None }
     }
 
     pub(crate) fn unwritable(path: &Path, error: &io::Error) -> Self {
@@ -77,10 +79,11 @@ impl BadInput {
         let report = ErrorReport {
             message: &self.message,
             help: self.help.as_slice(),
-            location: self.location.as_ref().map(LocationReport::from),
+            location: self.location.as_deref().map(LocationReport::from),
         };
         // Strings and numbers always convert.
-        Value::from_iter([("error", serde_json::to_value(report).unwrap_or_default())])
+        let error = ("error", serde_json::to_value(report).unwrap_or_default());
+        [error].into_iter().chain(self.beside.as_deref().cloned()).collect()
     }
 
     pub(crate) fn render(&self) -> String {
@@ -101,7 +104,8 @@ impl<E: std::error::Error + 'static> From<E> for BadInput {
             Some(error) => Self {
                 message: error.message().to_owned(),
                 help: error.advice().map(str::to_owned),
-                location: error.location().cloned(),
+                location: error.location().cloned().map(Box::new),
+                beside: None,
             },
             None => Self::new(error.to_string()),
         }
@@ -141,7 +145,9 @@ fn extend(object: &mut Value, fields: Value) {
 }
 
 pub(crate) fn snippet<T: Clone>(location: &Location) -> Snippet<'_, T> {
-    Snippet::source(&*location.text).path(inert(&location.origin))
+    Snippet::source(&*location.text)
+        .line_start(location.lines_before + 1)
+        .path(inert(&location.origin))
 }
 
 /// Lays out a diagnostic as rustc does.

@@ -8,6 +8,8 @@
 //!    changes by running the recipe again.
 //! 4. [`report`] puts what they find into words and typed data.
 //!
+//! [`logs`] reads a run's console log, and [`observed`] judges a launch by what that run showed.
+//!
 //! This crate serves shardlock's own command. Its API may change in any release.
 
 #![forbid(unsafe_code)]
@@ -15,12 +17,15 @@
 mod backends;
 mod frameworks;
 mod gauges;
+pub mod logs;
+pub mod observed;
 mod options;
 pub mod read;
 mod recipe;
 mod refusal;
 pub mod report;
 mod tune;
+mod versions;
 
 pub use frameworks::{selections, tools};
 pub use gauges::Gauges;

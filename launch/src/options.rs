@@ -7,6 +7,7 @@ use shardlock_core::Bytes;
 use shardlock_job::suggest;
 
 use crate::frameworks::{FRAMEWORKS, Framework, Release};
+use crate::versions::Clue;
 
 /// What a launch does not say.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +29,15 @@ pub struct Options {
     pub mean_tokens: Option<u64>,
     /// The most tokens in a sequence.
     pub max_tokens: Option<u64>,
+    /// What the processes on a trainer's GPU were measured to hold outside PyTorch's allocator,
+    /// an engine's process included.
+    pub floor: Option<Bytes>,
+    /// Where these facts came from, if not from flags. The report repeats them.
+    pub notes: Vec<String>,
+    /// What a log says of the versions, the most certain first.
+    pub(crate) clues: Vec<Clue>,
+    /// The releases that a log's run cannot have been of.
+    pub(crate) ruled_out: Vec<&'static str>,
 }
 
 impl Options {

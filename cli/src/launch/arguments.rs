@@ -3,8 +3,11 @@
 use std::ffi::OsString;
 use std::path::Path;
 
+use shardlock_launch::logs::is_log;
 use shardlock_launch::read;
 use shardlock_model::spelling::{Tolerance, nearest};
+
+use super::inputs::has_journals;
 
 /// Whether the word in the place of a file begins a command, or a program's arguments.
 pub(super) fn is_argument(word: &Path) -> bool {
@@ -18,7 +21,7 @@ pub(super) fn is_argument(word: &Path) -> bool {
 }
 
 pub(super) fn is_launch(input: &Path) -> bool {
-    is_argument(input) || read::is_launch(input)
+    is_argument(input) || read::is_launch(input) || is_log(input) || has_journals(input)
 }
 
 /// The command line, with the input and the launch's own arguments moved behind `--`, so that a
@@ -54,9 +57,18 @@ pub(crate) fn sorted_words(command: &clap::Command, all: Vec<OsString>) -> Vec<O
             theirs.push(word);
         }
     }
-    let names_framework = ours.iter().any(|word| word.to_string_lossy().starts_with("--from"));
+    // With `--log FILE` alone, that file is the input.
+    if theirs.is_empty() {
+        let after_flag = ours.iter().skip_while(|word| *word != "--log").nth(1).cloned();
+        let attached = ours.iter().find_map(|word| word.to_str()?.strip_prefix("--log="));
+        theirs.extend(after_flag.or(attached.map(OsString::from)));
+    }
+    let is_for_launches = |word: &OsString| {
+        ["--from", "--log"].iter().any(|it| word.to_string_lossy().starts_with(it))
+    };
+    let has_launch_flag = ours.iter().any(is_for_launches);
     let is_for_launch = theirs.first().is_some_and(|input| {
-        names_framework || !input.to_string_lossy().starts_with('-') && is_launch(input.as_ref())
+        has_launch_flag || !input.to_string_lossy().starts_with('-') && is_launch(input.as_ref())
     });
     if is_for_launch { [ours, vec!["--".into()], theirs].concat() } else { all }
 }

@@ -1,20 +1,28 @@
 //! `check` and `plan` for a launch: their flags, and what those ask for.
 
 mod arguments;
+mod inputs;
+mod observed;
 mod text;
 
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::Serialize;
 use shardlock_core::{Bytes, Role};
 use shardlock_job::file::Memory;
 use shardlock_job::suggest;
+use shardlock_launch::logs::{LoggedRun, is_log};
+use shardlock_launch::observed::{Measured, Observation, Observed, Question, Study};
 use shardlock_launch::read::{Environment, Launch};
 use shardlock_launch::report::{CheckedLaunch, LaunchReport};
 use shardlock_launch::{Assessment, Options, Selection, Version};
+use tempfile::NamedTempFile;
 
 use self::arguments::{is_argument, is_launch};
 pub(crate) use self::arguments::{sorted_arguments, sorted_words};
+use self::inputs::Inputs;
+use self::observed::WithObserved;
 use crate::input::{JobArgs, role_and_source};
 use crate::output::{Answer, BadInput, Outcome};
 use crate::report::ReportArgs;
@@ -38,6 +46,15 @@ pub(crate) struct LaunchArgs {
     /// The most tokens in a sequence
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     max_tokens: Option<u64>,
+    /// The console log of a run, for its settings, versions, GPU, lengths and any error
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// Which run of a log that holds several, from 1 [default: the last]
+    #[arg(long, value_name = "N")]
+    run: Option<usize>,
+    /// The journals of a guarded run, for its lengths and process floors
+    #[arg(long, value_name = "FOLDER")]
+    journals: Option<PathBuf>,
     /// Print the launch as a job file instead of the report
     #[arg(long, conflicts_with_all = ["html", "strict"])]
     emit_job: bool,
@@ -89,52 +106,113 @@ impl FromStr for Headroom {
     }
 }
 
-/// A launch that has been read, with what the flags add to it.
+/// A launch that has been read, with what the flags and a log add to it.
 pub(crate) struct Request {
-    launch: Launch,
-    options: Options,
+    subject: Subject,
+    gpu_memory: Bytes,
+    /// About the command line, for the report.
+    warnings: Vec<String>,
     emit_job: bool,
     verbose: bool,
+    /// The study names this file, so it has to last as long.
+    _printed_model: Option<NamedTempFile>,
+}
+
+enum Subject {
+    Launch(Box<(Launch, Options)>),
+    Logged(Box<Study>),
 }
 
 impl LaunchArgs {
     /// `None` if the input is a job file.
     pub(crate) fn request(&self, job: &JobArgs) -> Result<Option<Request>, BadInput> {
-        if self.from.is_none() && !is_launch(&job.path) {
-            if self.has_any_flag() {
-                let message = "--vllm, --env, --emit-job and the token flags are for a launch";
+        let mut inputs = Inputs::sort(job, self.log.as_deref(), self.journals.as_deref())?;
+        if self.from.is_none() && inputs.launch.as_deref().is_some_and(|it| !is_launch(it)) {
+            if self.has_any_flag() || inputs.log.is_some() || inputs.journals.is_some() {
+                let message = "--vllm, --env, --emit-job, the token flags, logs and journals are for a launch";
                 return Err(BadInput::new(message)
                     .help("set the job file's own keys, such as batch.tokens=4096"));
             }
             return Ok(None);
         }
-        let environment: Environment = self.environment.iter().cloned().collect();
-        let tools = shardlock_launch::tools();
-        let launch = if is_argument(&job.path) {
-            let mut words = vec![job.path.to_string_lossy().into_owned()];
-            words.extend_from_slice(&job.overrides);
-            Launch::from_arguments(&words, &environment, &tools)
-        } else {
-            Launch::read(&job.path, &job.overrides, &environment, &tools)?
+        let log = inputs.log.as_deref().map(|path| LoggedRun::read(path, self.run)).transpose()?;
+        if log.is_none() && self.run.is_some() {
+            return Err(BadInput::new("--run chooses a run in a log").help("give the log too"));
+        }
+        if log.as_ref().is_some_and(LoggedRun::has_settings) {
+            inputs.append_to_log();
+        }
+        // Without a prediction, the log still says how its run died.
+        let shown = log.as_ref().map(|log| (log.explanation(), Observed::of(log)));
+        let request = self.read(job, &inputs, log);
+        request.map(Some).map_err(|error| observed::beside_error(error, shown))
+    }
+
+    fn read(
+        &self,
+        job: &JobArgs,
+        inputs: &Inputs,
+        log: Option<LoggedRun>,
+    ) -> Result<Request, BadInput> {
+        let launch = inputs.launch.as_deref().map(|path| self.launch(path, &inputs.arguments));
+        let launch = launch.transpose()?;
+        let mut options = self.options(job, log.as_ref())?;
+        if let Some(journals) = &inputs.journals {
+            Measured::read(journals)?.supply(&mut options);
+        }
+        let gpu_memory = options.gpu_memory;
+        let warnings = warnings(launch.as_ref(), &inputs.arguments);
+        // A job file must not name a file that is gone once this command ends.
+        let printed_model = log.as_ref().filter(|_| !self.emit_job).and_then(inputs::printed_model);
+        let subject = match (launch, log) {
+            (launch, Some(log)) => {
+                let printed_model = printed_model.as_ref().map(NamedTempFile::path);
+                let question =
+                    Question { launch, arguments: &inputs.arguments, options, printed_model };
+                Subject::Logged(Box::new(Study::new(log, question)?))
+            }
+            (Some(launch), None) => Subject::Launch(Box::new((launch, options))),
+            (None, None) => {
+                return Err(BadInput::new("journals have no launch's settings").help(
+                    "give the launch with them, or check the run itself with `shardlock replay`",
+                ));
+            }
         };
-        Ok(Some(Request {
-            launch,
-            options: self.options(job)?,
+        Ok(Request {
+            subject,
+            gpu_memory,
+            warnings,
             emit_job: self.emit_job,
             verbose: self.verbose,
-        }))
+            _printed_model: printed_model,
+        })
+    }
+
+    fn launch(&self, path: &Path, arguments: &[String]) -> Result<Launch, BadInput> {
+        let environment: Environment = self.environment.iter().cloned().collect();
+        let tools = shardlock_launch::tools();
+        if is_argument(path) {
+            let words = [&[path.to_string_lossy().into_owned()], arguments].concat();
+            return Ok(Launch::from_arguments(&words, &environment, &tools));
+        }
+        Ok(Launch::read(path, arguments, &environment, &tools)?)
     }
 
     fn has_any_flag(&self) -> bool {
         let has_lengths = self.mean_tokens.is_some() || self.max_tokens.is_some();
-        self.vllm.is_some() || !self.environment.is_empty() || has_lengths || self.emit_job
+        let has_choices = self.vllm.is_some() || self.run.is_some();
+        has_choices || !self.environment.is_empty() || has_lengths || self.emit_job
     }
 
-    fn options(&self, job: &JobArgs) -> Result<Options, BadInput> {
+    fn options(&self, job: &JobArgs, log: Option<&LoggedRun>) -> Result<Options, BadInput> {
         let cluster = &job.cluster;
-        let gpu_memory = cluster.gpu_memory().ok_or_else(|| {
-            BadInput::new("a launch does not say what GPUs it runs on")
-                .help("add --gpu-memory 80GiB, or a GPU such as --gpu h100")
+        let given = cluster.gpu_memory().map(|size| size.0);
+        let gpu_memory = given.or(log.and_then(LoggedRun::gpu_memory)).ok_or_else(|| {
+            let message = match log {
+                Some(_) => "this log does not say what GPUs its run had",
+                None => "a launch does not say what GPUs it runs on",
+            };
+            BadInput::new(message).help("add --gpu-memory 80GiB, or a GPU such as --gpu h100")
         })?;
         if self.mean_tokens.zip(self.max_tokens).is_some_and(|(mean, most)| mean > most) {
             return Err(BadInput::new("--mean-tokens is above --max-tokens"));
@@ -142,7 +220,7 @@ impl LaunchArgs {
         if cluster.gpus == Some(0) {
             return Err(BadInput::new("--gpus must be at least 1"));
         }
-        let mut options = Options::new(gpu_memory.0);
+        let mut options = Options::new(gpu_memory);
         options.host_memory = cluster.host_memory.map(|size| size.0);
         options.gpus = cluster.gpus;
         options.from.clone_from(&self.from);
@@ -162,37 +240,65 @@ impl LaunchArgs {
     }
 }
 
+/// What the user may have meant to be used, and is not.
+fn warnings(launch: Option<&Launch>, arguments: &[String]) -> Vec<String> {
+    let unset = launch.iter().flat_map(|launch| &launch.unset);
+    let unused = unset.filter(|name| std::env::var_os(name).is_some()).map(|name| {
+        format!("{name} is set in this shell, but is not used; pass it with --env {name}")
+    });
+    let is_missing_log = |word: &&String| {
+        !word.contains('=') && is_log(Path::new(word)) && !Path::new(word).exists()
+    };
+    let missing = arguments
+        .iter()
+        .take_while(|word| !word.starts_with('-'))
+        .filter(is_missing_log)
+        .map(|word| {
+            format!("there is no log {word}, so that word is taken as an argument of the launch")
+        });
+    unused.chain(missing).collect()
+}
+
 impl Request {
     pub(crate) fn check(&self, args: &ReportArgs) -> Outcome {
-        let assessment = shardlock_launch::check(&self.launch, &self.options)?;
+        let (assessment, observation) = match &self.subject {
+            Subject::Launch(launch) => (shardlock_launch::check(&launch.0, &launch.1)?, None),
+            Subject::Logged(study) => study.check().map(|(it, seen)| (it, Some(seen)))?,
+        };
         if self.emit_job {
             return emit(&assessment);
         }
-        let checked = self.checked(assessment, args)?;
+        let observation = observation.as_ref();
+        let checked = self.checked(assessment, observation, args)?;
         let failed = args.is_failure(checked.assessment.verdict);
-        let report = checked.to_report();
-        Ok(with_verdict(
-            Answer::new(text::report(&checked, None, self.verbose), &report, failed)?,
-            report,
-        ))
+        let mut report = checked.to_report();
+        let observed = observation.map(|it| it.add_to(&mut report));
+        let text = text::report(&checked, None, observation, self.verbose);
+        let answer = Answer::new(text, &WithObserved { report: &report, observed }, failed)?;
+        Ok(with_verdict(answer, report))
     }
 
     pub(crate) fn plan(&self, args: &ReportArgs, headroom: Headroom) -> Outcome {
         let headroom = match headroom {
             Headroom::Size(size) => size,
-            Headroom::Fraction(fraction) => {
-                Bytes((self.options.gpu_memory.0 as f64 * fraction) as u64)
-            }
+            Headroom::Fraction(fraction) => Bytes((self.gpu_memory.0 as f64 * fraction) as u64),
         };
-        let plan = shardlock_launch::plan(&self.launch, &self.options, headroom)?;
+        let (plan, observation) = match &self.subject {
+            Subject::Launch(launch) => {
+                (shardlock_launch::plan(&launch.0, &launch.1, headroom)?, None)
+            }
+            Subject::Logged(study) => study.plan(headroom).map(|(it, seen)| (it, Some(seen)))?,
+        };
         if self.emit_job {
             return emit(&plan.assessment);
         }
-        let checked = self.checked(plan.assessment.clone(), args)?;
+        let observation = observation.as_ref();
+        let checked = self.checked(plan.assessment.clone(), observation, args)?;
         let failed = args.is_failure(checked.assessment.verdict);
-        let report = checked.to_plan_report(&plan);
-        let answer =
-            Answer::new(text::report(&checked, Some(&plan), self.verbose), &report, failed)?;
+        let mut report = checked.to_plan_report(&plan);
+        let observed = observation.map(|it| it.add_to(&mut report.launch));
+        let text = text::report(&checked, Some(&plan), observation, self.verbose);
+        let answer = Answer::new(text, &WithObserved { report: &report, observed }, failed)?;
         Ok(with_verdict(answer, report.launch))
     }
 
@@ -200,15 +306,15 @@ impl Request {
     fn checked(
         &self,
         mut assessment: Assessment,
+        observation: Option<&Observation>,
         args: &ReportArgs,
     ) -> Result<CheckedLaunch, BadInput> {
-        for name in self.launch.unset.iter().filter(|name| std::env::var_os(name).is_some()) {
-            assessment.warnings.push(format!(
-                "{name} is set in this shell, but is not used; pass it with --env {name}"
-            ));
+        assessment.warnings.extend(self.warnings.iter().cloned());
+        let mut checked = CheckedLaunch::new(assessment)?;
+        if let Some(observation) = observation {
+            observation.amend(&mut checked);
         }
-        let checked = CheckedLaunch::new(assessment)?;
-        args.write_page(|| text::page(&checked))?;
+        args.write_page(|| text::page(&checked, observation))?;
         Ok(checked)
     }
 }

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 
 use annotate_snippets::{AnnotationKind, Group, Level};
 use shardlock_check::Verdict;
+use shardlock_launch::observed::Observation;
 use shardlock_launch::read::Origin;
 use shardlock_launch::report::{CheckedLaunch, instructions};
 use shardlock_launch::{Assessment, Fault, Gauges, LaunchPlan, UsedSetting};
 
+use super::observed;
 use crate::output::{BadInput, inert, render, snippet};
 use crate::report::html::{self, Entry, Extras};
 use crate::report::{BOLD, bars, range, text, traffic};
@@ -18,7 +20,12 @@ const NEED_AND_USE: &str = "what the job needs decides the verdict; what the GPU
                             cache that PyTorch would give back";
 
 /// With `verbose`, every default and every version is listed.
-pub(super) fn report(launch: &CheckedLaunch, plan: Option<&LaunchPlan>, verbose: bool) -> String {
+pub(super) fn report(
+    launch: &CheckedLaunch,
+    plan: Option<&LaunchPlan>,
+    observation: Option<&Observation>,
+    verbose: bool,
+) -> String {
     let Assessment { verdict, assumptions, left_out, warnings, settings, .. } = &launch.assessment;
     let view = launch.view();
     let faults = |faults: &[(&Fault, &[String])]| -> String {
@@ -27,12 +34,15 @@ pub(super) fn report(launch: &CheckedLaunch, plan: Option<&LaunchPlan>, verbose:
     let [ahead, after] = launch.faults_around_findings();
 
     let mut out = String::new();
-    if *verdict != Verdict::Fails || ahead.is_empty() {
+    let death = observation.and_then(|it| it.death.as_ref());
+    let is_said_next = death.map_or(!ahead.is_empty(), |death| death.message == view.headline);
+    if *verdict != Verdict::Fails || !is_said_next {
         out += &text::lead(&view);
     }
     if let Some(plan) = plan {
         out += &plan_text(launch, plan);
     }
+    out.extend(observation.map(observed::text));
     out += &[faults(&ahead), text::findings(&view), faults(&after), bars::render(&view)].concat();
     let [used, allocated] = gauges(launch);
     out += &labelled(
@@ -60,7 +70,10 @@ pub(super) fn report(launch: &CheckedLaunch, plan: Option<&LaunchPlan>, verbose:
     out + &text::verdict_line(*verdict, &launch.summary())
 }
 
-pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
+pub(super) fn page(
+    launch: &CheckedLaunch,
+    observation: Option<&Observation>,
+) -> Result<String, BadInput> {
     let Assessment { origin, assumptions, left_out, warnings, settings, .. } = &launch.assessment;
     let faults = launch.faults_around_findings().map(|faults| {
         let entries = faults.into_iter().map(|(fault, help)| Entry {
@@ -76,7 +89,7 @@ pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
         entries.collect()
     });
     let name = match origin {
-        Origin::File { path, .. } => path.to_string(),
+        Origin::File { path, .. } | Origin::Log { path, .. } => path.to_string(),
         Origin::CommandLine => "the command line".to_owned(),
     };
     let folded = |title: &str, text: String| {
@@ -98,6 +111,9 @@ pub(super) fn page(launch: &CheckedLaunch) -> Result<String, BadInput> {
     };
     if launch.assessment.verdict != Verdict::Ok {
         extras.about.push(("Outcome", launch.summary()));
+    }
+    if let Some(observation) = observation {
+        observed::add_to_page(observation, &mut extras);
     }
     html::job_page(&launch.job, &launch.view(), extras)
 }

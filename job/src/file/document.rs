@@ -134,7 +134,7 @@ impl Document {
     }
 
     fn at(&self, span: Range<usize>) -> Location {
-        Location { origin: self.path.display().to_string(), text: self.text.clone(), span }
+        Location::new(self.path.display().to_string(), self.text.clone(), span)
     }
 
     fn syntax_error(&self, error: &toml::de::Error) -> JobError {
@@ -146,6 +146,7 @@ impl Document {
 
 fn argument(assignment: &str) -> Location {
     Location {
+        lines_before: 0,
         origin: "command line".to_owned(),
         text: assignment.into(),
         span: 0..assignment.len(),

@@ -14,6 +14,7 @@ use crate::backends::engines::EngineVersion;
 use crate::read::{Invocation, Settings};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::table::Table;
+use crate::versions::Traces;
 use crate::{Refusal, Version};
 
 /// In the order in which they are asked whether a launch is theirs.
@@ -47,6 +48,7 @@ pub(crate) struct Framework {
     /// The key that chooses among a release's engines, if the framework has one.
     pub engine_key: Option<&'static str>,
     pub style: Style,
+    pub traces: Traces,
     pub recognises: fn(&Invocation) -> bool,
     /// Gathers a launch's settings, from its arguments and the files that they name.
     pub settings: fn(&Invocation) -> Result<Settings, Refusal>,

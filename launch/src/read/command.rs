@@ -111,6 +111,10 @@ pub struct Invocation {
     pub forwards_arguments: bool,
     pub(super) launcher_words: Vec<Word>,
     pub(super) arguments: Vec<Word>,
+    /// How many of the last `arguments` were given after the launch's name.
+    pub(super) appended: usize,
+    /// The program's first word, which may be a tool's path in an environment.
+    pub(super) tool: Option<String>,
     pub(super) companions: Companions,
 }
 
@@ -174,6 +178,8 @@ impl Command {
             forwards_arguments: true,
             launcher_words,
             arguments: self.words.get(end..).unwrap_or_default().to_vec(),
+            appended: 0,
+            tool: self.words.get(start).filter(|_| end > start).map(|word| word.text.clone()),
             companions: self.companions.clone(),
         }
     }
@@ -198,6 +204,7 @@ impl Invocation {
     pub(super) fn appending(&self, arguments: &[String]) -> Self {
         let mut longer = self.clone();
         longer.arguments.extend(arguments.iter().map(|argument| Word::typed(argument)));
+        longer.appended += arguments.len();
         longer
     }
 

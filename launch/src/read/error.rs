@@ -20,6 +20,15 @@ pub enum Origin {
         /// The line.
         line: usize,
     },
+    /// In a log, which is too long to read again and may hold secrets.
+    Log {
+        /// The path as it was given.
+        path: Arc<str>,
+        /// The line, from 1.
+        line: usize,
+        /// The one setting of that line that may be shown.
+        excerpt: Arc<str>,
+    },
 }
 
 impl Origin {
@@ -29,6 +38,13 @@ impl Origin {
 
     /// Where `key` is on this line, or else the whole line, read again from the file.
     pub fn locate(&self, key: &str) -> Option<Location> {
+        if let Self::Log { path, line, excerpt } = self {
+            let text: String = excerpt.chars().filter(|c| !c.is_control()).collect();
+            let span = text.find(key).map_or(0..text.len(), |start| start..start + key.len());
+            let mut location = Location::new(path.to_string(), text.into(), span);
+            location.lines_before = line.saturating_sub(1);
+            return Some(location);
+        }
         let Self::File { path, line } = self else { return None };
         let text =
             Text::read(Some(Path::new(&**path)).filter(|path| path.is_file())?).ok()?.content;
@@ -49,7 +65,7 @@ impl fmt::Display for Origin {
         match self {
             Self::CommandLine => f.write_str("command line"),
             Self::File { path, line: 0 } => f.write_str(path),
-            Self::File { path, line } => write!(f, "{path}:{line}"),
+            Self::File { path, line } | Self::Log { path, line, .. } => write!(f, "{path}:{line}"),
         }
     }
 }

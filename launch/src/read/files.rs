@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::error::{LaunchError, Limit, Origin};
+use super::setup::Setup;
 use shardlock_job::text::{plain, read_text};
 
 /// The text of a file, with Unix line ends and no byte-order mark.
@@ -70,6 +71,8 @@ pub(super) struct Companions {
     pub(super) beside: PathBuf,
     /// What the script itself writes with here-documents. `None` if only a run could tell.
     pub(super) written: BTreeMap<String, Option<Arc<str>>>,
+    /// What the script has installed and activated so far.
+    pub setups: Vec<Arc<Setup>>,
 }
 
 impl Companions {

@@ -114,7 +114,7 @@ impl Composer<'_> {
     }
 }
 
-fn apply(word: &Word, settings: &mut Settings) -> Result<(), LaunchError> {
+pub(super) fn apply(word: &Word, settings: &mut Settings) -> Result<(), LaunchError> {
     if let Some(deleted) = word.known().strip_prefix('~').filter(|key| !key.starts_with('/')) {
         settings.set(deleted.split('=').next().unwrap_or(deleted), Value::Null, &word.origin);
         return Ok(());

@@ -11,7 +11,9 @@ mod flags;
 mod gpus;
 mod hydra;
 mod interpolate;
+mod logged;
 mod settings;
+mod setup;
 mod shell;
 mod yaml;
 
@@ -24,6 +26,7 @@ pub use gpus::{UnknownGpu, gpu_memory, gpu_names};
 pub use hydra::Composed;
 pub use interpolate::Interpolation;
 pub use settings::{Setting, Settings, Value};
+pub(crate) use setup::Setup;
 
 use command::{Command, Word};
 use error::Limit;
@@ -131,6 +134,11 @@ impl Launch {
             exit: trace.exit,
         })
     }
+}
+
+/// Reads a YAML or JSON file that is no launch.
+pub(crate) fn read_table(path: &Path) -> Result<Settings, LaunchError> {
+    yaml::parse(&Text::read(path)?)
 }
 
 /// Whether the file is a launch, and not a job file. It goes by the ending, and without a telling

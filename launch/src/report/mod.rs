@@ -24,10 +24,12 @@ pub struct CheckedLaunch {
     /// The launch as a job, with its worst overflow in the place of its first, and without the
     /// findings that a fault states better.
     pub job: CheckedJob,
+    /// The reason for the verdict, where a log has overruled the prediction's own.
+    pub(crate) reason: Option<String>,
     /// The setting behind each of the job's diagnoses.
     causes: Vec<Option<UsedSetting>>,
     /// The fix and the break-even length, which go with the first finding.
-    help: Vec<String>,
+    pub(crate) help: Vec<String>,
 }
 
 impl CheckedLaunch {
@@ -61,7 +63,7 @@ impl CheckedLaunch {
             first.help.clone_from(&help);
         }
         job.worst_first.clone_from(&job.diagnoses);
-        Ok(Self { assessment, job, causes, help })
+        Ok(Self { assessment, job, reason: None, causes, help })
     }
 
     /// The faults that go ahead of the job's own findings, which are the certain ones, and those that
@@ -87,6 +89,9 @@ impl CheckedLaunch {
     /// The first finding with its cause, or else the margin, in a line.
     pub fn headline(&self) -> String {
         let Assessment { versions, tightest, .. } = &self.assessment;
+        if let Some(reason) = self.reason.as_ref().filter(|_| tightest.is_none()) {
+            return reason.clone();
+        }
         let reported = versions.first().map_or("", |(version, _)| version);
         if let Some((version, margin)) = tightest {
             let margin = margin.describe(&self.job.job.names);
@@ -109,6 +114,9 @@ impl CheckedLaunch {
 
     /// The verdict's reason, in a line.
     pub fn summary(&self) -> String {
+        if let Some(reason) = &self.reason {
+            return reason.clone();
+        }
         let Assessment { versions, break_even, faults, .. } = &self.assessment;
         if let Some((worst, verdict)) = versions.first().filter(|_| self.versions_disagree()) {
             let count = versions.iter().filter(|(_, other)| other == verdict).count();

@@ -7,11 +7,14 @@ use std::rc::Rc;
 use shardlock_check::{Report, Verdict};
 use shardlock_core::Rule;
 use shardlock_job::file::JobFile;
-use shardlock_job::{Job, JobError, Library};
+use shardlock_job::{End, Job, JobError, Library};
 
 use super::assessment::Change;
+use super::candidates::Candidates;
 use crate::backends::engines::EngineVersion;
 use crate::frameworks::{Framework, Release, Style};
+use crate::logs::sift;
+use crate::observed::trainer_floor;
 use crate::read::{Invocation, Origin, Settings, Value};
 use crate::recipe::builder::{JobBuilder, RecipeInput};
 use crate::recipe::keys::{Keys, UnmodelledSaving, UsedSetting};
@@ -22,7 +25,7 @@ use crate::{Options, Refusal, Version};
 /// A release of the framework with a version of its engine.
 #[derive(Clone)]
 pub(super) struct VersionPair {
-    release: &'static Release,
+    pub release: &'static Release,
     engine: EngineVersion,
     /// The launch's settings that may shrink activations under this release.
     pub unmodelled_savings: Vec<UnmodelledSaving>,
@@ -45,6 +48,10 @@ impl VersionResult {
 
     pub(super) fn report(&self) -> &Report {
         &self.checked.1
+    }
+
+    fn has_engine(&self) -> bool {
+        self.job().spec(End::Low).models.iter().any(|model| model.is_engine())
     }
 
     /// The changes that the recipe knows for its faults, and for the rules that the job breaks.
@@ -71,6 +78,7 @@ pub(super) struct VersionMatrix<'a> {
     pub results: Vec<VersionResult>,
     /// The releases that cannot, and why.
     pub left_out: Vec<(&'static str, String)>,
+    candidates: Candidates,
     settings: Settings,
     library: &'a Library,
     /// Most changes leave most versions' jobs equal to one that has been checked.
@@ -91,11 +99,18 @@ impl<'a> VersionMatrix<'a> {
             options: options.clone(),
             results: Vec::new(),
             left_out: Vec::new(),
+            candidates: Candidates::find(framework, invocation, options),
             settings,
             library,
             cache: Rc::default(),
         };
-        empty.filled()
+        // A requirements file may be stale, and a fork may have the keys of a later release.
+        match (empty.clone().filled(), empty.candidates.widened(framework)) {
+            (Err(refusal @ Refusal::OtherRelease { .. }), Some(candidates)) => {
+                Self { candidates, ..empty }.filled().map_err(|_| refusal)
+            }
+            (filled, _) => filled,
+        }
     }
 
     /// The matrix of the launch with `overrides` made, under every version afresh.
@@ -106,7 +121,7 @@ impl<'a> VersionMatrix<'a> {
 
     fn filled(mut self) -> Result<Self, Refusal> {
         let mut refusals = Vec::new();
-        for release in self.releases() {
+        for release in self.candidates.releases.clone() {
             match self.try_release(release) {
                 Ok(results) => self.results.extend(results),
                 Err(refusal @ Refusal::Model { .. }) => return Err(refusal),
@@ -131,22 +146,36 @@ impl<'a> VersionMatrix<'a> {
         Ok(self)
     }
 
-    /// The releases to try, newest first.
-    fn releases(&self) -> Vec<&'static Release> {
-        if let Some(named) = self.options.from.as_ref().and_then(|from| from.release) {
-            return vec![named];
+    /// How the versions are known, where no flag gives them.
+    pub(super) fn version_notes(&self) -> Vec<String> {
+        let mut notes = self.candidates.notes.clone();
+        let with_engine = self.results.first().filter(|result| result.has_engine());
+        if let Some(engine) = with_engine.map(|result| result.versions.engine)
+            && self.given_version(engine).is_none()
+        {
+            notes.extend(self.candidates.known_of(engine).notes);
         }
-        self.framework.releases.iter().rev().filter(|release| !release.only_by_name).collect()
+        notes
+    }
+
+    fn given_version(&self, engine: EngineVersion) -> Option<Version> {
+        let mut given = self.options.engine_versions.iter();
+        given.rfind(|(name, _)| engine.engine.is_called(name)).map(|(_, version)| *version)
     }
 
     fn try_release(&self, release: &'static Release) -> Result<Vec<VersionResult>, Refusal> {
         let keys = self.keys(release.since, &self.settings);
-        let unmodelled_savings = keys.audit()?;
+        let (judged, passed_over) =
+            sift(self.framework, release.since, self.invocation, &self.settings);
+        let unmodelled_savings = self.keys(release.since, &judged).audit()?;
         let mut results = Vec::new();
         for engine in self.engines(release, &keys)? {
             let unmodelled_savings = unmodelled_savings.clone();
             let versions = VersionPair { release, engine, unmodelled_savings };
-            results.push(self.result(versions, &self.settings, &self.options)?);
+            let mut result = self.result(versions, &self.settings, &self.options)?;
+            let warnings = self.candidates.warning.iter().chain(&passed_over);
+            result.translation.warnings.extend(warnings.cloned());
+            results.push(result);
         }
         Ok(results)
     }
@@ -159,16 +188,17 @@ impl<'a> VersionMatrix<'a> {
             let named = release.engines.iter().find(|known| known.engine.is_called(&word));
             chosen = if word.is_empty() { chosen } else { named };
         }
-        let Some(&EngineVersion { engine, .. }) = chosen else {
+        let Some(&chosen @ EngineVersion { engine, .. }) = chosen else {
             let key = self.framework.engine_key.unwrap_or_default();
             return Err(keys.unmodelled(key, "this engine, in this release"));
         };
-        let mut given = self.options.engine_versions.iter();
-        if let Some(&(_, version)) = given.rfind(|(name, _)| engine.is_called(name)) {
+        if let Some(version) = self.given_version(chosen) {
             return Ok(vec![EngineVersion { engine, version }]);
         }
         let listed = release.engines.iter().rev().copied();
-        Ok(listed.filter(|known| known.engine.name() == engine.name()).collect())
+        Ok(self
+            .candidates
+            .engines(listed.filter(|known| known.engine.name() == engine.name()).collect()))
     }
 
     fn keys<'k>(&'k self, version: Version, settings: &'k Settings) -> Keys<'k> {
@@ -191,7 +221,11 @@ impl<'a> VersionMatrix<'a> {
             may_save_activations: !versions.unmodelled_savings.is_empty(),
         });
         versions.release.recipe.write(&mut job)?;
-        let translation = job.finish();
+        let mut translation = job.finish();
+        if let Some(measured) = options.floor {
+            let job = Job::resolve(translation.file.clone(), self.library)?;
+            translation.file.cluster.floor = Some(trainer_floor(measured, &job));
+        }
         let checked = self.check(&translation.file)?;
         let mut verdict = checked.1.verdict;
         for fault in &translation.faults {
@@ -276,8 +310,7 @@ impl<'a> VersionMatrix<'a> {
     /// `verl 0.5 with vLLM 0.8.5`, or `trl 1.14` for a job that has no engine.
     pub(super) fn label(&self, result: &VersionResult) -> String {
         let VersionPair { release, engine, .. } = &result.versions;
-        let models = &result.job().spec(shardlock_job::End::Low).models;
-        if models.iter().any(|model| model.is_engine()) {
+        if result.has_engine() {
             format!("{} {} with {engine}", self.framework.name(), release.name)
         } else {
             format!("{} {}", self.framework.name(), release.name)

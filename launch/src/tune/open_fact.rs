@@ -93,6 +93,9 @@ fn within_version(matrix: &VersionMatrix<'_>, open: &VersionResult) -> Option<Op
         (Source::Tokens, None, None) => {
             doubt.worded(Fact::Term, "tokens in the fullest micro-batch", measure)
         }
+        (Source::Floors, ..) if matrix.options.floor.is_some() => {
+            doubt.worded(Fact::Term, "workspaces and the engine's graphs", measure)
+        }
         (Source::Floors, ..) => {
             let supply = format!("{GUARDED_RUN}, and give --journals run");
             doubt.worded(Fact::Floors, "the process floors", supply)

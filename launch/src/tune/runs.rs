@@ -37,7 +37,8 @@ pub(super) fn worst<'a>(
     }
     let worst = worst.ok_or_else(|| Refusal::NoLaunch(why_no_run(launch)))?;
 
-    let mut assumptions = launch.assumptions.clone();
+    let mut assumptions =
+        [worst.version_notes(), options.notes.clone(), launch.assumptions.clone()].concat();
     if count > 1 {
         let origin = &worst.invocation.origin;
         assumptions.push(format!(

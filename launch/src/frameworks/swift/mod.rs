@@ -4,6 +4,7 @@ mod frozen;
 mod generation;
 mod keys;
 mod releases;
+mod traces;
 
 use std::sync::LazyLock;
 
@@ -36,6 +37,7 @@ pub(super) static SWIFT: Framework = Framework {
     table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS])),
     engine_key: None,
     style: Style::Flags,
+    traces: traces::TRACES,
     recognises: |run| {
         run.program.ends_with(" rlhf")
             || run.program.contains("swift") && run.program.contains("rlhf")

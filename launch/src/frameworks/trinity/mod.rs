@@ -20,6 +20,7 @@ use crate::recipe::citation::{Citation, Function};
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::{Steps, sync_with};
 use crate::recipe::table::Table;
+use crate::versions::Traces;
 use crate::{Refusal, Version};
 
 const ENGINES: &str = "explorer.rollout_model.engine_num";
@@ -43,6 +44,7 @@ pub(super) static TRINITY: Framework = Framework {
     table: LazyLock::new(|| Table::new(&[keys::KEYS])),
     engine_key: Some("explorer.rollout_model.engine_type"),
     style: Style::File,
+    traces: Traces::NONE,
     recognises: |run| {
         run.program == "trinity run"
             || ["explorer.", "buffer.", "synchronizer."].iter().any(|key| run.mentions(key))

@@ -25,6 +25,7 @@ use crate::recipe::models::FoundModel;
 use crate::recipe::steps::{Steps, forward_without_adapter, load_on_every_rank};
 use crate::recipe::table::Table;
 use crate::recipe::tunables::ChangeKind;
+use crate::versions::Traces;
 
 const MODEL: &str = "model_name_or_path";
 const REWARD_MODEL: &str = "reward_model_name_or_path";
@@ -36,6 +37,11 @@ pub(super) static TRL: Framework = Framework {
     table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS])),
     engine_key: None,
     style: Style::Flags,
+    traces: Traces {
+        checkout: Some(("trl/trainer", "VERSION")),
+        prompt_limit_key: "max_prompt_length",
+        ..Traces::NONE
+    },
     recognises,
     settings,
 };

@@ -10,6 +10,7 @@ mod loss;
 mod releases;
 mod rollout;
 mod servers;
+mod traces;
 mod workers;
 
 use std::sync::LazyLock;
@@ -34,6 +35,7 @@ pub(super) static VERL: Framework = Framework {
     table: LazyLock::new(|| Table::new(&[keys::KEYS])),
     engine_key: Some("actor_rollout_ref.rollout.name"),
     style: Style::Hydra,
+    traces: traces::TRACES,
     recognises: |run| run.program.contains("main_ppo") || run.mentions("actor_rollout_ref."),
     settings,
 };

@@ -9,6 +9,7 @@ use super::state::{Field, Mark, Truth};
 use super::{Result, Shell, filters, tools};
 use crate::read::command::{Command, is_launcher, program};
 use crate::read::error::{LaunchError, Origin};
+use crate::read::setup::{Setup, is_setup};
 
 impl Shell {
     pub(super) fn dispatch(&mut self, words: &[Field], streams: &Streams) -> Result<Flow> {
@@ -17,6 +18,7 @@ impl Shell {
             return Ok(flow);
         }
         let texts: Vec<&str> = arguments.iter().map(|field| field.text.as_str()).collect();
+        self.note_setup(&[&[name.text.as_str()], texts.as_slice()].concat())?;
         match (name.text.as_str(), texts.as_slice()) {
             ("shopt", ["-s", options @ ..])
                 if options.iter().any(|option| ["nocasematch", "lastpipe"].contains(option)) =>
@@ -75,6 +77,16 @@ impl Shell {
             _ => return self.external(words, streams),
         }
         self.finish(Truth::Yes)
+    }
+
+    /// Keeps a command that may decide which versions a later program runs with.
+    fn note_setup(&mut self, words: &[&str]) -> Result<()> {
+        if !matches!(words, ["echo" | "printf", ..]) && is_setup(words) {
+            self.spend(words.iter().map(|word| word.len()).sum())?;
+            let words = words.iter().map(|word| self.shown(word)).collect();
+            self.companions.add_setup(Setup { words, origin: self.at.clone() });
+        }
+        Ok(())
     }
 
     /// Removes a variable, or the one item that `name[index]` names.

@@ -5,6 +5,7 @@ use super::state::{Field, Mark, Truth};
 use super::{Result, Shell, unmarked, work};
 use crate::read::error::Origin;
 use crate::read::files::Text;
+use crate::read::setup::Setup;
 
 impl Shell {
     /// Takes the next option. Options that share one dash are not told apart.
@@ -84,6 +85,11 @@ impl Shell {
     pub(super) fn read_slurm_header(&mut self, script: &Text) {
         for (line, number) in script.content.lines().zip(1..) {
             let Some(directive) = line.strip_prefix("#SBATCH") else { continue };
+            if directive.contains("--container-image") {
+                let words = directive.split_whitespace().map(String::from).collect();
+                self.companions
+                    .add_setup(Setup { words, origin: Origin::at(&script.path, number) });
+            }
             let directive = directive.split('#').next().unwrap_or_default().replace(" -N", " -N ");
             let mut words = directive.split([' ', '\t', '=']).filter(|word| !word.is_empty());
             while let Some(option) = words.next() {

@@ -15,7 +15,7 @@ pub(super) fn program(
 ) -> Result<ast::Program, LaunchError> {
     let at = |line: usize| match start {
         Origin::File { path, line: first } => Origin::at(path, (first + line).saturating_sub(1)),
-        Origin::CommandLine => Origin::CommandLine,
+        other => other.clone(),
     };
     within_limits(text, &at)?;
     let options = ParserOptions::default();
