@@ -77,13 +77,13 @@ impl LoggedRun {
 
     /// The same for any stream, which reports call `name`.
     pub fn from_reader(
-        source: impl Read,
+        mut source: impl Read,
         name: &str,
         number: Option<usize>,
     ) -> Result<Self, LaunchError> {
         let failed = |error: io::Error| unreadable(name, format!("cannot be read: {error}"));
-        let mut source = BufReader::new(source);
-        let beginning = source.fill_buf().map_err(failed)?;
+        let mut beginning = Vec::new();
+        source.by_ref().take(64).read_to_end(&mut beginning).map_err(failed)?;
         if beginning.is_empty() {
             return Err(unreadable(name, "the file is empty".into()));
         }
@@ -91,8 +91,8 @@ impl LoggedRun {
             let reason = "is compressed; unpack it, or give it as --log <(zcat FILE)";
             return Err(unreadable(name, reason.into()));
         }
-        let is_wide = beginning.iter().take(64).filter(|byte| **byte == 0).count() > 16;
-        match scan(source, name.into(), number).map_err(failed)? {
+        let is_wide = beginning.iter().filter(|byte| **byte == 0).count() > 16;
+        match scan(beginning.as_slice().chain(source), name.into(), number).map_err(failed)? {
             (Some(run), _) if run.is_telling() || run.failure.is_some() => Ok(run),
             (Some(_), _) if is_wide => {
                 let reason =

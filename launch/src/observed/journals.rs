@@ -99,14 +99,22 @@ impl Measured {
 /// that with the engine, and so it is taken off here. The high end then has just what was measured,
 /// and the low end has less by the engine's own range. A floor also has cuBLAS's workspaces, which
 /// are inside the allocator.
-pub(crate) fn trainer_floor(measured: Bytes, job: &Job) -> Range<Memory> {
-    let has_own_process =
-        |kind: &ModelKind| matches!(kind, ModelKind::Engine(it) if it.own_process);
-    let models = job.spec(End::High).models.iter().zip(&job.models);
-    let beside =
-        models.filter(|(spec, model)| spec.pool.index() == 0 && has_own_process(&model.kind));
-    let own = measured - beside.map(|(spec, _)| spec.floor).sum();
-    Range { low: Memory(own + Floor::WORKSPACES.low), high: Memory(own + Floor::WORKSPACES.high) }
+///
+/// It is `None` if such an engine never sleeps, since its pools are then in the figure too.
+pub(crate) fn trainer_floor(measured: Bytes, job: &Job) -> Option<Range<Memory>> {
+    let mut own = measured;
+    for (spec, model) in job.spec(End::High).models.iter().zip(&job.models) {
+        let ModelKind::Engine(engine) = &model.kind else { continue };
+        if spec.pool.index() != 0 || !engine.own_process {
+            continue;
+        }
+        if engine.never_sleeps {
+            return None;
+        }
+        own -= spec.floor;
+    }
+    let Floor { low, high } = Floor::WORKSPACES;
+    Some(Range { low: Memory(own + low), high: Memory(own + high) })
 }
 
 fn files(path: &Path) -> std::io::Result<Vec<PathBuf>> {

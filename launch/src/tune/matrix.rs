@@ -224,7 +224,12 @@ impl<'a> VersionMatrix<'a> {
         let mut translation = job.finish();
         if let Some(measured) = options.floor {
             let job = Job::resolve(translation.file.clone(), self.library)?;
-            translation.file.cluster.floor = Some(trainer_floor(measured, &job));
+            match trainer_floor(measured, &job) {
+                Some(floor) => translation.file.cluster.floor = Some(floor),
+                None => translation.warnings.push(
+                    "the measured floor is not used: it includes an engine that never sleeps".into(),
+                ),
+            }
         }
         let checked = self.check(&translation.file)?;
         let mut verdict = checked.1.verdict;

@@ -12,6 +12,7 @@ from time import perf_counter
 
 from .._interlock import Interlock
 from . import gauge
+from .measurements import Measurements
 
 # The work whose memory the machine has a figure for.
 _MEASURED = ("forward", "backward", "step", "sync", "generate")
@@ -21,6 +22,7 @@ _WORK = (*_MEASURED, "validate", "save", "resume", "reload")
 class Evidence:
     def __init__(self, interlock: Interlock, is_on_cuda: Callable[[], bool]) -> None:
         self._is_on_cuda = is_on_cuda
+        self.measurements: Measurements | None = None
         self._interlock, self._machine = interlock, interlock.machine
         # The work that is running, as far as can be told.
         self._work: str | None = None
@@ -48,6 +50,8 @@ class Evidence:
             self._work = f"backward {target}" if verb == "forward" else transition
         if verb == "step":
             self._learn_floor()
+            if self.measurements:
+                self.measurements.end_step()
 
     def before_record(self, transition: str) -> float | None:
         """Returns how long `transition` took, if it is a move that was announced."""
@@ -112,6 +116,8 @@ class Evidence:
         previous, self._latest = self._latest or reading, reading
         if previous is reading:
             self._machine.note_gpu_size(reading.total)
+        if self.measurements:
+            self.measurements.note_outside(reading.outside)
         # What lies outside the allocator is known only at the two ends, and may have changed before
         # the peak or after it. The GPU surely held the smaller figure at the peak.
         outside = min(previous.outside, reading.outside)

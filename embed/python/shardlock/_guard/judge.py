@@ -1,7 +1,7 @@
 """What a guard does with a verdict: raise, or warn and go on."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from .._interlock import BY_RULE, Interlock, StrPath
 from .._job import Job
@@ -10,6 +10,7 @@ from .._wording import under_switch
 from ..errors import InputError, RanksDiverge, Violation, ViolationWarning
 from . import exhaustion
 from .evidence import Evidence
+from .measurements import Measurements
 
 
 class Judge(Interlock):
@@ -36,6 +37,12 @@ class Judge(Interlock):
         super().open_journal(path, rank, ranks)
         self.machine.note_observer()
         self.flush()
+        if self._journal:
+            self._evidence.measurements = Measurements(self._journal)
+
+    def note_training_pass(self, inputs: Mapping[str, object]) -> None:
+        if self._evidence.measurements:
+            self._evidence.measurements.note_pass(inputs)
 
     def permit(self, transition: str) -> None:
         """For something that is about to happen, and is recorded once it has."""

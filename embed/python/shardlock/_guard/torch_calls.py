@@ -187,6 +187,7 @@ class TorchCalls:
         output = self._run(model, f"forward {model.name}", original, module, *args, **kwargs)
         if torch.is_grad_enabled() and model.takes_gradients():
             self._await_backward(model, backward, output)
+            self._judge.note_training_pass(kwargs)
         return output
 
     def _replicated_pass(self, original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
