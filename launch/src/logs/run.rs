@@ -40,6 +40,8 @@ pub struct LoggedRun {
     pub(crate) survived_failure: Option<usize>,
     /// The line at which the run ended with an error of any kind.
     pub(crate) error_line: Option<usize>,
+    /// The line of the first traceback that no step follows.
+    pub(crate) last_traceback: Option<usize>,
 
     pub(super) stage: Stage,
     pub(super) last_step: Option<u64>,
@@ -120,6 +122,7 @@ impl LoggedRun {
         let is_progress = metrics.step.is_none() || metrics.step > self.last_step;
         // Ray may forward the last step's line after the error of the next.
         if is_progress && self.stage != Stage::Ended {
+            self.last_traceback = None;
             let survived = self.failure.take().filter(|it| it.kind != FailureKind::Killed);
             self.survived_failure = self.survived_failure.or(survived.map(|it| it.line));
         }

@@ -226,7 +226,10 @@ impl Scanner {
                 self.model_config = ModelConfig::begin(line);
             }
             Kind::ModelConfig => {}
-            Kind::Traceback => self.tracebacks.begin(line),
+            Kind::Traceback => {
+                self.run.last_traceback.get_or_insert(line.number);
+                self.tracebacks.begin(line);
+            }
             Kind::Frame => {
                 self.tracebacks.add(line);
                 let is_seen =

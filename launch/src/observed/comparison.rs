@@ -145,6 +145,11 @@ pub(super) fn disagreements(
     found
 }
 
+/// How far the logged peak is above the high end of its prediction.
+pub(super) fn excess(log: &LoggedRun, ran: &Assessment) -> Bytes {
+    log.extremes.allocated.unwrap_or_default() - ran.gauges.torch_allocated.high
+}
+
 fn missed_death(log: &LoggedRun, ran: &Assessment, shortage: &Shortage) -> Option<String> {
     let failure = log.failure.as_ref()?;
     let cluster = &ran.job.file.cluster;
@@ -200,6 +205,7 @@ pub(super) fn false_alarm(log: &LoggedRun, ran: &Assessment) -> Option<String> {
     };
     let doubt = if log.capacity().is_some() { "" } else { ", or the run had larger GPUs" };
     Some(format!(
-        "the prediction is {predicted}, but the run got past that and completed step {steps}; so the prediction is wrong{doubt}"
+        "the prediction is {predicted}, but the run got past that and completed step {steps}; \
+         so the prediction is wrong{doubt}"
     ))
 }

@@ -1,12 +1,12 @@
 //! How a run died, in words: where, who held the memory, and what to change.
 
 use shardlock_check::Verdict;
-use shardlock_check::report::{FindingReport, LocationReport, step_name};
+use shardlock_check::report::{Fact, FindingReport, LocationReport, OpenFact, step_name};
 use shardlock_core::{Bytes, Names, Rule};
 use shardlock_job::file::Location;
 
 use super::shortage::{Room, clamped};
-use super::{Held, Shortage, comparison};
+use super::{Held, Shortage, unmeasured};
 use crate::Assessment;
 use crate::logs::{Failure, FailureKind, LoggedRun};
 use crate::report::{LaunchFindingReport, LaunchReport, instructions};
@@ -140,21 +140,13 @@ impl Death {
     }
 }
 
-/// What the verdict's line has to say of a log whose run did not die, if anything.
-pub(super) fn reason_without_failure(
-    log: &LoggedRun,
-    asked: &Assessment,
-    ran: &Assessment,
-) -> Option<String> {
-    let memory_ran_out = log.other_death.or(log.survived_failure);
-    match asked.verdict {
-        Verdict::Ok => Some(format!(
-            "this run fits by the prediction, but memory ran out at {}",
-            log.place(memory_ran_out?)
-        )),
-        Verdict::Fails if asked.job.file == ran.job.file => comparison::false_alarm(log, ran),
-        _ => None,
+/// What is open about a launch that is at risk only because of `failure`.
+pub(super) fn open_fact(failure: &Failure) -> OpenFact {
+    if failure.kind != FailureKind::Killed {
+        return unmeasured("how much more the run would have asked for, had it gone on");
     }
+    let supply = "see whether `dmesg` on that node names the process".to_owned();
+    OpenFact::new(Fact::Term, "whether it was killed for memory".to_owned(), supply, true)
 }
 
 fn phase_name(failure: &Failure) -> Option<String> {

@@ -10,9 +10,11 @@ mod death;
 mod journals;
 mod shortage;
 mod sources;
+mod survival;
 
 use std::path::Path;
 
+use shardlock_check::report::{Fact, OpenFact};
 use shardlock_check::{Report, Verdict};
 use shardlock_core::{Bytes, ModelSpec, Role};
 use shardlock_job::{End, Job};
@@ -26,6 +28,7 @@ pub(crate) use self::shortage::Shortage;
 use crate::logs::LoggedRun;
 use crate::read::Launch;
 use crate::report::{CheckedLaunch, LaunchReport};
+use crate::tune::open_fact::measure_peaks;
 use crate::tune::relief;
 use crate::{Assessment, LaunchPlan, Options, Refusal, UsedSetting};
 
@@ -120,12 +123,13 @@ impl Study {
         Ok((assessment, observation))
     }
 
-    /// Plans the launch. What the prediction missed of a run that died is added to the `headroom`.
+    /// Plans the launch. What the prediction missed of the run is added to the `headroom`.
     pub fn plan(&self, headroom: Bytes) -> Result<(LaunchPlan, Observation), Refusal> {
-        let headroom = headroom + self.shortage.as_ref().map_or(Bytes::ZERO, Shortage::unexplained);
-        let mut plan = crate::plan(&self.asked.launch, &self.asked.options, headroom)?;
         let ran = self.ran.as_ref().unwrap_or(&self.asked);
         let ran = crate::check(&ran.launch, &ran.options)?;
+        let at_death = self.shortage.as_ref().map_or(Bytes::ZERO, Shortage::unexplained);
+        let headroom = headroom + at_death.max(comparison::excess(&self.log, &ran));
+        let mut plan = crate::plan(&self.asked.launch, &self.asked.options, headroom)?;
         let changes: Vec<String> = plan.changes.iter().map(|it| it.argument.clone()).collect();
         let planned = self.asked.launch.appending(&changes);
         let observation = self.judge(&planned, &mut plan.assessment, &ran)?;
@@ -149,7 +153,7 @@ impl Study {
         observed.disagreements = comparison::disagreements(&self.log, ran, self.shortage.as_ref());
         let rows = comparison::rows(&self.log, ran);
         let Some(failure) = &self.log.failure else {
-            let reason = death::reason_without_failure(&self.log, assessment, ran);
+            let reason = survival::amend(&self.log, assessment, ran);
             return Ok(Observation { observed, rows, death: None, reason });
         };
 
@@ -169,7 +173,7 @@ impl Study {
         if by_log > assessment.verdict {
             assessment.verdict = by_log;
             assessment.tightest = None;
-            assessment.open_fact = None;
+            assessment.open_fact = (by_log == Verdict::AtRisk).then(|| death::open_fact(failure));
         }
         let reason = death.conclude(failure, assessment, by_log, gain);
         if let Some(report) = &mut observed.failure {
@@ -177,6 +181,11 @@ impl Study {
         }
         Ok(Observation { observed, rows, death: Some(death), reason: Some(reason) })
     }
+}
+
+/// A doubt that the log raises, and that only a measured run can settle.
+fn unmeasured(what: &str) -> OpenFact {
+    OpenFact::new(Fact::Term, what.to_owned(), measure_peaks(), true)
 }
 
 fn rollout_engine(job: &Job, end: End) -> Option<&ModelSpec> {

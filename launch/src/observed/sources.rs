@@ -71,11 +71,12 @@ impl Reader<'_> {
         if let Some(line) = log.survived_failure {
             self.warnings.push(format!("{}: memory ran out, and the run went on", log.place(line)));
         }
-        if let Some(line) = log.error_line.filter(|_| log.failure.is_none()) {
-            let place = log.place(line);
-            self.warnings
-                .push(format!("{place}: the run ended with an error that is not about memory"));
-        }
+        let (line, what) = match (&log.failure, log.error_line, log.last_traceback) {
+            (None, Some(line), _) => (line, "the run ended with an error that"),
+            (None, None, Some(line)) => (line, "no step follows this traceback, which"),
+            _ => return,
+        };
+        self.warnings.push(format!("{}: {what} is not about memory", log.place(line)));
     }
 
     /// The flags, with the log's facts wherever there is no flag.

@@ -4,7 +4,7 @@ pub(crate) mod assessment;
 mod break_even;
 mod candidates;
 mod matrix;
-mod open_fact;
+pub(crate) mod open_fact;
 pub(crate) mod relief;
 mod runs;
 mod space;

@@ -14,6 +14,11 @@ use crate::recipe::lengths::SHORTEST;
 
 const GUARDED_RUN: &str = "run it once with SHARDLOCK_GUARD=1 SHARDLOCK_JOURNAL=run";
 
+/// How to settle what no flag can.
+pub(crate) fn measure_peaks() -> String {
+    format!("{GUARDED_RUN}, and see the real peaks with `shardlock replay run`")
+}
+
 /// `None` unless the launch is at risk.
 pub(super) fn find(matrix: &VersionMatrix<'_>) -> Option<OpenFact> {
     if matrix.verdict() != Verdict::AtRisk {
@@ -83,7 +88,7 @@ fn within_version(matrix: &VersionMatrix<'_>, open: &VersionResult) -> Option<Op
         all.push(doubt);
     }
     let doubt = widest(all)?;
-    let measure = format!("{GUARDED_RUN}, and see the real peaks with `shardlock replay run`");
+    let measure = measure_peaks();
     Some(match (doubt.source, lengths, open.versions.unmodelled_savings.first()) {
         (Source::Tokens, Some((_, flags)), _) => of_lengths(doubt, flags),
         (Source::Tokens, None, Some(saving)) => {
