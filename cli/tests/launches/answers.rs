@@ -43,18 +43,18 @@ fn text_json_and_page_lead_with_the_worst_overflow() {
          actor_rollout_ref.model.enable_gradient_checkpointing=false"
     );
     let report = launch.json("check", &more);
-    let first = &report["findings"][0];
+    let first = &report["worst_overflow"];
     assert_eq!(first["phase"], "actor update");
     assert_eq!(bytes(&first["short_bytes"]), bytes(&report["gpu_peak_bytes"]) - (80 << 30));
-    assert_eq!(first["setting"]["key"], "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu");
     assert_eq!(first["holders"][0]["holder"], "activations and logits");
-    assert_eq!(first["message"], report["worst_overflow"]["message"]);
+    assert_eq!(first["earlier"]["message"], report["findings"][0]["message"]);
     assert!(bytes(&first["earlier"]["short_bytes"]) < bytes(&first["short_bytes"]));
 
     let headline = report["headline"].as_str().unwrap();
     assert_says(headline, "in actor update; the largest holder is activations and logits");
     let text = launch.text("check", &more);
     assert_eq!(text.lines().next().unwrap(), format!("fails: {headline}"));
+    assert_says(&text, "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=");
     for shown in [text, page(&launch, &more)] {
         for part in [headline, first["message"].as_str().unwrap(), "would stop earlier"] {
             assert_says(&shown, part);

@@ -55,12 +55,11 @@ impl Launch {
         String::from_utf8(self.run(command, more).stdout).unwrap()
     }
 
-    /// The verdict with the first finding's rule and the step that the run stops in, or the message
-    /// of a refusal.
+    /// The verdict with the first finding's rule and step, or the message of a refusal.
     fn outcome(&self, more: &str) -> String {
         let report = self.json("check", more);
         let first = &report["findings"][0];
-        let step = first["earlier"].get("step").unwrap_or(&first["step"]);
+        let step = &first["step"];
         match (report["verdict"].as_str(), first["rule"].as_str()) {
             (None, _) => report["error"]["message"].as_str().unwrap().to_owned(),
             (Some(verdict), None) => verdict.to_owned(),

@@ -95,3 +95,25 @@ fn the_logged_peak_has_the_engine_only_while_it_shares_the_process() {
     };
     assert!(logged("0.6") > logged("0.8") + 10, "{} and {}", logged("0.6"), logged("0.8"));
 }
+
+#[test]
+fn only_the_v1_engine_of_an_old_vllm_is_charged_for_the_trainer() {
+    let is_charged = |more: &str| job(&format!("--from verl@0.5 {more}")).contains("charged_for");
+    assert!(is_charged("--vllm 0.8.5"));
+    assert!(is_charged("--vllm 0.7.3 --env VLLM_USE_V1=1"));
+    for variable in ["VLLM_USE_V1=0", "VLLM_ATTENTION_BACKEND=XFORMERS"] {
+        assert!(!is_charged(&format!("--vllm 0.8.5 --env {variable}")), "{variable}");
+    }
+}
+
+#[test]
+fn stale_views_that_would_stop_an_old_vllm_are_a_risk() {
+    let small = format!(
+        "--from verl@0.5 --vllm 0.8.3 trainer.n_gpus_per_node=1 {LORA} \
+         actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B actor_rollout_ref.rollout.layered_summon=true \
+         actor_rollout_ref.rollout.load_format=safetensors \
+         actor_rollout_ref.rollout.gpu_memory_utilization=0.2"
+    );
+    assert_eq!(launch().outcome(&small), "fails gpu-over-budget 0");
+    assert_eq!(launch().outcome(&format!("{small} {OFFLOAD}")), "at-risk gpu-over-budget 0");
+}

@@ -230,6 +230,8 @@ pub struct ModelTable {
     pub own_process: Option<bool>,
     /// An engine captures CUDA graphs.
     pub cuda_graphs: Option<bool>,
+    /// An engine may count only its own memory, so at the low end `charged_for` cannot stop it.
+    pub may_ignore_charge: Option<bool>,
     /// An engine stays awake, so at the high end its process keeps its activations cached.
     pub never_sleeps: Option<bool>,
     /// What else an engine holds outside its fraction, even asleep.

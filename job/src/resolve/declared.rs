@@ -33,6 +33,7 @@ const ENGINE_KEYS: &[&str] = &[
     "own_process",
     "cuda_graphs",
     "never_sleeps",
+    "may_ignore_charge",
 ];
 
 /// The keys that mean nothing to an engine that serves no actor.

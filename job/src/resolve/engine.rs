@@ -4,7 +4,7 @@ use shardlock_core::limits::LAG_MAX;
 use shardlock_core::{Bytes, ModelSpec};
 use shardlock_model::Architecture;
 use shardlock_model::memory::{EngineSettings, Term};
-use shardlock_model::spec::{EnginePurpose, SizedModel, charged_bytes};
+use shardlock_model::spec::{End, EnginePurpose, SizedModel, charged_bytes};
 
 use super::count::positive;
 use super::declared::Declared;
@@ -48,6 +48,11 @@ pub(super) fn resolve(
         }
         let mut sized = SizedModel::engine(purpose, architecture, &settings, pool.allocator, end)
             .map_err(|error| declared.blame(error))?;
+        if end == End::Low && table.may_ignore_charge == Some(true) {
+            let uncharged = settings.with(|it| it.charged = Bytes::ZERO);
+            let free = SizedModel::engine(purpose, architecture, &uncharged, pool.allocator, end);
+            sized.spec.share = free.map_err(|error| declared.blame(error))?.spec.share;
+        }
         sized.spec.max_lag = table.max_lag.unwrap_or(0);
         sized.spec.floor += table.floor.unwrap_or_default().at(end).0;
         if let Some(actor) = actor

@@ -119,7 +119,7 @@ impl<'a> JobBuilder<'a> {
     /// Whether the launch turns PyTorch's expandable segments on from the start.
     pub(crate) fn has_expandable_segments(&self) -> bool {
         ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].into_iter().any(|name| {
-            let value = self.keys.environment.get(name).and_then(|it| it.value.written());
+            let value = self.keys.variable(name);
             value.is_some_and(|value| value.replace(' ', "").contains("expandable_segments:True"))
         })
     }
@@ -182,7 +182,9 @@ impl<'a> JobBuilder<'a> {
     fn set_engine(&mut self, model: ModelId, arguments: &EngineArguments) {
         let EngineVersion { engine, version } = self.engine;
         let neighbours = arguments.neighbours.iter().map(|other| self.name(*other)).collect();
-        engine.describe(version, arguments, neighbours, self.table_mut(model));
+        let keys = self.keys;
+        let variable = |name: &str| keys.variable(name).map(str::to_owned);
+        engine.describe(version, arguments, neighbours, &variable, self.table_mut(model));
     }
 
     /// Records what is known of the sequences, and says so in the report.

@@ -119,6 +119,11 @@ impl<'a> Keys<'a> {
         UsedSetting { key: key.into(), value, origin: self.origin(key).cloned() }
     }
 
+    /// A variable that the launch gives the trainer, if its value is known.
+    pub(crate) fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.get(name)?.value.written()
+    }
+
     /// The value of `key` with its references followed, which may be unknown.
     pub(crate) fn value(&self, key: &str) -> Result<Value, Refusal> {
         let value = self.resolve(key)?;

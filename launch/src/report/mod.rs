@@ -21,8 +21,7 @@ use crate::{Assessment, BreakEven, Fault, Refusal, UsedSetting};
 pub struct CheckedLaunch {
     /// The verdict, and all that was found.
     pub assessment: Assessment,
-    /// The launch as a job, with its worst overflow in the place of its first, and without the
-    /// findings that a fault states better.
+    /// The launch as a job, without the findings that a fault states better.
     pub job: CheckedJob,
     /// The reason for the verdict, where a log has overruled the prediction's own.
     pub(crate) reason: Option<String>,
@@ -42,27 +41,25 @@ impl CheckedLaunch {
         job.report.warnings.retain(|warning| matches!(warning, Warning::TrafficOverflows));
         let certain_faults = || assessment.faults.iter().filter(|fault| fault.certain);
 
-        let mut causes = Vec::new();
-        job.diagnoses.clear();
-        for mut diagnosis in std::mem::take(&mut job.worst_first) {
-            if certain_faults().any(|fault| fault.rule == diagnosis.finding.violation.rule) {
-                continue;
-            }
-            let cause = cause(&diagnosis.finding, &assessment.translation);
-            diagnosis.help.clear();
-            diagnosis.location = cause.as_ref().and_then(UsedSetting::location);
-            diagnosis.notes.extend(unreduced_gradients(&diagnosis.finding));
-            diagnosis.notes.extend(cause.iter().map(UsedSetting::as_cause));
-            job.diagnoses.push(diagnosis);
-            causes.push(cause);
-        }
         let help = help::for_assessment(&assessment);
-        if certain_faults().next().is_none()
-            && let Some(first) = job.diagnoses.first_mut()
-        {
-            first.help.clone_from(&help);
+        for diagnoses in [&mut job.diagnoses, &mut job.worst_first] {
+            diagnoses
+                .retain(|it| certain_faults().all(|fault| fault.rule != it.finding.violation.rule));
+            for diagnosis in diagnoses.iter_mut() {
+                let cause = cause(&diagnosis.finding, &assessment.translation);
+                diagnosis.help.clear();
+                diagnosis.location = cause.as_ref().and_then(UsedSetting::location);
+                diagnosis.notes.extend(unreduced_gradients(&diagnosis.finding));
+                diagnosis.notes.extend(cause.iter().map(UsedSetting::as_cause));
+            }
+            if certain_faults().next().is_none()
+                && let Some(first) = diagnoses.first_mut()
+            {
+                first.help.clone_from(&help);
+            }
         }
-        job.worst_first.clone_from(&job.diagnoses);
+        let findings = job.diagnoses.iter().map(|diagnosis| &diagnosis.finding);
+        let causes = findings.map(|finding| cause(finding, &assessment.translation)).collect();
         Ok(Self { assessment, job, reason: None, causes, help })
     }
 

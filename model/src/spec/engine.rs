@@ -86,7 +86,8 @@ impl SizedModel {
 fn process_floor(settings: &EngineSettings) -> Floor {
     let ranks = settings.tensor_parallel;
     if settings.own_process {
-        Floor::process(ranks)
+        // The high end of one set of communicators was measured in an engine that filled a node.
+        Floor::process(ranks.min(2))
     } else if ranks > 1 && settings.version.is_some() {
         Floor::COMMUNICATORS.at_high_end()
     } else {

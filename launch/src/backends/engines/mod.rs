@@ -22,12 +22,13 @@ pub(crate) trait Engine: Sync {
     fn is_called(&self, word: &str) -> bool;
 
     /// Writes the table of an engine that is started with `arguments`. `neighbours` are the names
-    /// of [`EngineArguments::neighbours`].
+    /// of [`EngineArguments::neighbours`], and `variable` reads the launch's environment.
     fn describe(
         &self,
         version: Version,
         arguments: &EngineArguments,
         neighbours: Vec<String>,
+        variable: &dyn Fn(&str) -> Option<String>,
         table: &mut ModelTable,
     );
 }

@@ -7,6 +7,7 @@ use crate::Version;
 
 /// From this version on, what other users of the GPU hold no longer comes out of vLLM's fraction.
 const COUNTS_ONLY_ITS_OWN_MEMORY: Version = Version([0, 9, 1]);
+const DEFAULTS_TO_V1: Version = Version([0, 8, 0]);
 const DEFAULT_BATCHED_TOKENS: u32 = 8192;
 const DEFAULT_BATCHED_SEQUENCES: u32 = 256;
 
@@ -30,6 +31,7 @@ impl Engine for Vllm {
         version: Version,
         arguments: &EngineArguments,
         neighbours: Vec<String>,
+        variable: &dyn Fn(&str) -> Option<String>,
         table: &mut ModelTable,
     ) {
         let tokens = arguments.batched_tokens.unwrap_or(DEFAULT_BATCHED_TOKENS);
@@ -45,8 +47,20 @@ impl Engine for Vllm {
         table.own_process = arguments.own_process.then_some(true);
         table.cuda_graphs = (!arguments.eager).then_some(true);
         table.never_sleeps = arguments.never_sleeps.then_some(true);
-        if version < COUNTS_ONLY_ITS_OWN_MEMORY {
+        if version < COUNTS_ONLY_ITS_OWN_MEMORY && !runs_v0(version, variable) {
             table.charged_for = Some(neighbours);
+        }
+    }
+}
+
+/// Whether it runs its older engine, which has always counted only its own memory.
+fn runs_v0(version: Version, variable: &dyn Fn(&str) -> Option<String>) -> bool {
+    match variable("VLLM_USE_V1") {
+        Some(choice) => choice == "0",
+        // V1 has no such back end, and falls back.
+        None => {
+            version < DEFAULTS_TO_V1
+                || variable("VLLM_ATTENTION_BACKEND").is_some_and(|name| name == "XFORMERS")
         }
     }
 }

@@ -272,6 +272,11 @@ fn add_engine(
     }
     check_data_parallel(job, &arguments, batch.gpus)?;
     job.set_rollout_engine(id, &arguments);
+    // verl's tuning table starts vLLM 0.8 beside such views, with fractions that only the V0 engine
+    // allows. A variable outside the launch can choose that engine.
+    let table = job.table_mut(id);
+    let is_in_doubt = models.actor.has_stale_views && table.charged_for.is_some();
+    table.may_ignore_charge = is_in_doubt.then_some(true);
     Ok(id)
 }
 
