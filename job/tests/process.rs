@@ -136,3 +136,15 @@ fn an_engine_that_never_sleeps_keeps_its_activations() {
     assert!(sleeping.costs.generate.working > Bytes::ZERO);
     assert_eq!(awake.floor, sleeping.floor + sleeping.costs.generate.working);
 }
+
+#[test]
+fn expandable_segments_fragment_less() {
+    let buffers = |assignments| model(CRITIC, End::High, assignments).costs.backward.buffers;
+    assert!(buffers(&["critic.expandable_segments=false"]) > buffers(&[]) + Bytes::gib(1));
+}
+
+#[test]
+fn the_optimizer_may_pin_the_segment_of_the_logits() {
+    let buffers = |end| model(ROLLOUT, end, &[]).costs.generate.buffers.0;
+    assert_eq!([buffers(End::Low), buffers(End::High)], [0, LOGITS]);
+}

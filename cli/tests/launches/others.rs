@@ -195,7 +195,8 @@ fn trinity_stops_where_its_workers_assert() {
 
 #[test]
 fn a_plan_adds_no_offload_that_only_empties_the_cache_after_the_peak() {
-    let launch = Launch::new(&[("rl.yaml", TRINITY)], "--gpu h100 --env ENGINES=6");
+    let flags = "--gpu h100 --env ENGINES=6 --env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
+    let launch = Launch::new(&[("rl.yaml", TRINITY)], flags);
     // Another layout cures the first length, and nothing the second.
     for (length, verdict, overrides) in
         [(8192, "ok", r#"["explorer.rollout_model.engine_num=2"]"#), (16384, "at-risk", "[]")]

@@ -38,6 +38,20 @@ fn the_version_and_its_flag_decide_deferred_reduction() {
 }
 
 #[test]
+fn the_main_branch_leaves_deferred_reduction_open_until_its_flag_is_set() {
+    let script = include_str!("../../../examples/grpo-verl.sh");
+    let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@main");
+    let placed = "actor_rollout_ref.actor.fsdp_config.optimizer_offload=true";
+    let flag = "actor_rollout_ref.actor.fsdp_config.use_no_sync_for_gradient_accumulation";
+    let open = &launch.json("check", placed)["settled_by"];
+    assert_eq!(open["fact"], "version");
+    assert_says(&open.to_string(), flag);
+    for (value, verdict) in [(false, "ok"), (true, "fails")] {
+        assert_eq!(launch.json("check", &format!("{placed} {flag}={value}"))["verdict"], verdict);
+    }
+}
+
+#[test]
 fn pinned_segments_keep_an_engine_from_starting_until_they_are_cleared() {
     let crowded = format!(
         "--from verl@0.8 {LORA} actor_rollout_ref.rollout.gpu_memory_utilization=0.7 \
@@ -116,4 +130,13 @@ fn stale_views_that_would_stop_an_old_vllm_are_a_risk() {
     );
     assert_eq!(launch().outcome(&small), "fails gpu-over-budget 0");
     assert_eq!(launch().outcome(&format!("{small} {OFFLOAD}")), "at-risk gpu-over-budget 0");
+}
+
+#[test]
+fn an_optimizer_pins_a_fixed_segment_until_it_is_offloaded() {
+    let pins = |more: &str| job(more).contains("optimizer_pins_segment");
+    assert!(pins("--from verl@0.5"));
+    assert!(!pins("--from verl@0.5 actor_rollout_ref.actor.fsdp_config.optimizer_offload=true"));
+    assert!(!pins("--from verl@0.6"));
+    assert_says(&job("--from verl@0.6"), "expandable_segments");
 }

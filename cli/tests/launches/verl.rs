@@ -223,7 +223,7 @@ fn the_emitted_job_checks_as_the_launch_does() {
                trainer.test_freq=5 trainer.save_freq=20 trainer.resume_mode=resume_path";
     for (more, verdict) in [
         (format!("--from verl@0.5 --vllm 0.8.5 {ppo}"), "ok"),
-        (format!("--from verl@main {ppo} critic.fsdp.param_offload=true"), "ok"),
+        (format!("--from verl@main {ppo} critic.fsdp.param_offload=true"), "at-risk"),
         (format!("{OLD} --env SHARE=0.7"), "fails"),
     ] {
         let launch = launch();
@@ -467,11 +467,11 @@ fn of_a_sweep_the_worst_run_is_reported() {
 }
 
 #[test]
-fn a_plan_changes_the_layout_where_no_placement_fits() {
+fn a_plan_is_ok_where_only_a_layout_is_and_a_risk_gives_the_whole_peak() {
     let script = include_str!("../../../examples/grpo-verl.sh");
-    let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@0.9.0");
+    let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@main");
     let placed = format!("{ADAM}=true");
-    assert!(launch.outcome(&placed).starts_with("fails"));
+    assert!(launch.outcome(&placed).starts_with("at-risk"));
     assert_says(&launch.text("check", &placed), "short in actor update");
     assert_eq!(launch.outcome(&words(&launch.json("plan", "")["overrides"])), "ok");
 }

@@ -184,6 +184,8 @@ pub struct ModelTable {
     pub gather_copies_model: Option<bool>,
     /// Its shards stay where FSDP1 first put them, and pin the segments that they were cut from.
     pub pins_segments: Option<bool>,
+    /// PyTorch's allocator has expandable segments while it works.
+    pub expandable_segments: Option<bool>,
     /// Its FSDP1 root stays gathered after a `forward`.
     pub root_stays_gathered: Option<bool>,
     /// Its engine is outside the job, so its own `generate` holds what a sync gathers.
@@ -232,6 +234,8 @@ pub struct ModelTable {
     pub cuda_graphs: Option<bool>,
     /// An engine may count only its own memory, so at the low end `charged_for` cannot stop it.
     pub may_ignore_charge: Option<bool>,
+    /// At the high end, an engine generates beside a segment that its actor's optimizer pins.
+    pub optimizer_pins_segment: Option<bool>,
     /// An engine stays awake, so at the high end its process keeps its activations cached.
     pub never_sleeps: Option<bool>,
     /// What else an engine holds outside its fraction, even asleep.

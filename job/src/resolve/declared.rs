@@ -33,6 +33,7 @@ const ENGINE_KEYS: &[&str] = &[
     "own_process",
     "cuda_graphs",
     "never_sleeps",
+    "optimizer_pins_segment",
     "may_ignore_charge",
 ];
 

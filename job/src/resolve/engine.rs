@@ -3,7 +3,7 @@
 use shardlock_core::limits::LAG_MAX;
 use shardlock_core::{Bytes, ModelSpec};
 use shardlock_model::Architecture;
-use shardlock_model::memory::{EngineSettings, Term};
+use shardlock_model::memory::{EngineSettings, Settings, Term};
 use shardlock_model::spec::{End, EnginePurpose, SizedModel, charged_bytes};
 
 use super::count::positive;
@@ -29,6 +29,7 @@ pub(super) fn resolve(
     }
     let settings = settings(declared, actor)?;
     let charged_for = charged_for(declared, earlier)?;
+    let pinning = pinning_actor(declared, actor, earlier)?;
     let purpose = match actor {
         Some(actor) => EnginePurpose::Rollout(actor.id),
         None => EnginePurpose::Server(declared.role),
@@ -52,6 +53,9 @@ pub(super) fn resolve(
             let uncharged = settings.with(|it| it.charged = Bytes::ZERO);
             let free = SizedModel::engine(purpose, architecture, &uncharged, pool.allocator, end);
             sized.spec.share = free.map_err(|error| declared.blame(error))?.spec.share;
+        }
+        if let (End::High, Some((architecture, settings))) = (end, pinning) {
+            sized.add_optimizer_segment(architecture, settings);
         }
         sized.spec.max_lag = table.max_lag.unwrap_or(0);
         sized.spec.floor += table.floor.unwrap_or_default().at(end).0;
@@ -111,4 +115,26 @@ fn charged_for<'m>(
         Ok(&model.sized.low.spec)
     };
     declared.table.charged_for.as_ref().map(|names| names.iter().map(find).collect()).transpose()
+}
+
+/// The actor whose optimizer pins a segment beside the engine, with its settings at the high end.
+fn pinning_actor<'a>(
+    declared: &Declared<'_>,
+    actor: Option<&Declared<'_>>,
+    earlier: &'a [Model],
+) -> Result<Option<(&'a Architecture, &'a Settings)>, JobError> {
+    if declared.table.optimizer_pins_segment != Some(true) {
+        return Ok(None);
+    }
+    let actor = actor.filter(|actor| actor.pool_id == declared.pool_id);
+    match actor.and_then(|actor| earlier.get(actor.id.index())) {
+        Some(Model { architecture, kind: ModelKind::Trainer { settings, .. }, .. }) => {
+            Ok(Some((architecture, &settings.high)))
+        }
+        _ => {
+            let key = declared.key.name("optimizer_pins_segment");
+            let error = key.error("no earlier model on this engine's GPUs is its actor");
+            Err(error.help("put the actor's table above the engine's, or leave the key out"))
+        }
+    }
 }

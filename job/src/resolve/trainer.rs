@@ -147,6 +147,7 @@ impl Trainer<'_> {
         settings.copies_logits = table.copies_logits == Some(true) || may(table.may_copy_logits);
         settings.scales_logits = settings.copies_logits || table.scales_logits != Some(false);
         settings.deferred_reduce = table.defers_reduce == Some(true) || may(table.may_defer_reduce);
+        settings.expandable_segments = table.expandable_segments == Some(true);
         settings.fused_optimizer = table.fused_optimizer == Some(true);
         settings.separate_head = table.separate_head == Some(true);
         settings.reshard_after_forward = table.reshard_after_forward.unwrap_or(true);

@@ -47,6 +47,8 @@ pub(crate) struct JobBuilder<'a> {
     may_save_activations: bool,
     /// Models by the path that the launch gives for them.
     pub(super) found: HashMap<String, FoundModel>,
+    /// The framework turns PyTorch's expandable segments on for its passes.
+    pub expands_segments: bool,
     names: Names,
     pub out: Translation,
 }
@@ -61,6 +63,7 @@ impl<'a> JobBuilder<'a> {
             engine: input.engine,
             may_save_activations: input.may_save_activations,
             found: HashMap::new(),
+            expands_segments: false,
             names: Names::default(),
             out: Translation::default(),
         }
@@ -71,6 +74,7 @@ impl<'a> JobBuilder<'a> {
         for key in self.out.steps().filter_map(|step| step.key.as_ref()).chain(parallel_keys) {
             self.keys.mark_used(key);
         }
+        self.describe_segments();
         self.out.used = self.keys.used();
         self.out
     }
@@ -84,7 +88,7 @@ impl<'a> JobBuilder<'a> {
 
     pub(crate) fn assume_deferred_reduction(&mut self) {
         self.assume(
-            "gradients are reduced only after a step's last micro-batch, so at the high end every \
+            "gradients may be reduced only after a step's last micro-batch, so at the high end every \
              rank holds all of them",
         );
     }
@@ -114,14 +118,6 @@ impl<'a> JobBuilder<'a> {
         cluster.host_memory = self.options.host_memory.map(Memory);
         cluster.allocator = Some(AllocatorName::Torch);
         Ok(())
-    }
-
-    /// Whether the launch turns PyTorch's expandable segments on from the start.
-    pub(crate) fn has_expandable_segments(&self) -> bool {
-        ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].into_iter().any(|name| {
-            let value = self.keys.variable(name);
-            value.is_some_and(|value| value.replace(' ', "").contains("expandable_segments:True"))
-        })
     }
 
     /// The GPUs of the whole cluster.

@@ -5,6 +5,7 @@ pub(crate) mod citation;
 pub(crate) mod keys;
 pub(crate) mod lengths;
 pub(crate) mod models;
+mod segments;
 pub(crate) mod steps;
 pub(crate) mod table;
 pub(crate) mod translation;

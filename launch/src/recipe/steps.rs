@@ -8,7 +8,7 @@ use super::citation::Citation;
 /// One transition of a recipe.
 #[derive(Clone, Debug)]
 pub(crate) struct Step {
-    transition: Transition,
+    pub transition: Transition,
     /// The upstream code that makes it.
     pub source: Citation,
     /// The launch's key that a report points at when the transition is refused.

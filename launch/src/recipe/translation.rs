@@ -32,6 +32,8 @@ pub(crate) struct Translation {
     pub padding: Option<Padding>,
     /// The launch lacks a key that this release demands, so it is probably for another.
     pub is_for_another_release: bool,
+    /// What would tell whether gradients are reduced late, where the release leaves that open.
+    pub settles_deferral: Option<String>,
 }
 
 /// Every sequence is padded to the longest prompt and the longest response together.

@@ -4,9 +4,9 @@
 //! and its tokens follow from the lengths of its sequences, which are tried by running the recipe again.
 
 use shardlock_check::report::{Doubt, Fact, OpenFact, Source, doubts, widest};
-use shardlock_check::{Verdict, check};
+use shardlock_check::{PeakHolder, Verdict, check};
 use shardlock_core::Bytes;
-use shardlock_job::Job;
+use shardlock_job::{Job, Term};
 
 use super::matrix::{VersionMatrix, VersionResult};
 use crate::Options;
@@ -88,6 +88,11 @@ fn within_version(matrix: &VersionMatrix<'_>, open: &VersionResult) -> Option<Op
         all.push(doubt);
     }
     let doubt = widest(all)?;
+    if doubt.source == Source::Holder(PeakHolder::Buffers(Term::UnitGradients))
+        && let Some(supply) = &open.translation.settles_deferral
+    {
+        return Some(doubt.worded(Fact::Version, "the version's way to reduce", supply.clone()));
+    }
     let measure = measure_peaks();
     Some(match (doubt.source, lengths, open.versions.unmodelled_savings.first()) {
         (Source::Tokens, Some((_, flags)), _) => of_lengths(doubt, flags),

@@ -65,6 +65,8 @@ pub enum Term {
     GatheredRoot,
     /// Free blocks that are too small for what a pass asks for.
     Fragmentation,
+    /// The free part of a segment that the optimizer's state was cut from.
+    OptimizerSegment,
 }
 
 /// When in a pass a peak comes.
@@ -135,6 +137,7 @@ impl Term {
         Self::PinnedSegments,
         Self::GatheredRoot,
         Self::Fragmentation,
+        Self::OptimizerSegment,
     ];
 
     /// The first of them, which are all that the peaks of a [`Footprint`](super::Footprint) have.
@@ -142,7 +145,13 @@ impl Term {
 
     /// Whether it is live tensors, which PyTorch counts as allocated.
     pub fn is_allocated(self) -> bool {
-        !matches!(self, Self::StartUpCheck | Self::PinnedSegments | Self::Fragmentation)
+        !matches!(
+            self,
+            Self::StartUpCheck
+                | Self::PinnedSegments
+                | Self::Fragmentation
+                | Self::OptimizerSegment
+        )
     }
 
     /// The terms that computing takes, as opposed to copies of state.
@@ -232,6 +241,7 @@ impl fmt::Display for Term {
             Self::PinnedSegments => "segments pinned by shards",
             Self::GatheredRoot => "root left gathered",
             Self::Fragmentation => "fragmentation",
+            Self::OptimizerSegment => "segment pinned by the optimizer",
         })
     }
 }

@@ -52,6 +52,8 @@ pub struct Settings {
     /// The thousandths of the tokens from whose logits the loss is taken, where padded prompts are
     /// sliced off first.
     pub scored_thousandths: u32,
+    /// Whether PyTorch's allocator grows its segments, rather than adding more of them.
+    pub expandable_segments: bool,
     /// Whether a unit is freed after forward and gathered again for backward.
     pub reshard_after_forward: bool,
     /// Whether an untied head is a unit of its own, rather than part of the root.
@@ -146,6 +148,7 @@ impl Default for Settings {
             compiled_entropy: false,
             backward_entropy: Entropy::Off,
             scored_thousandths: 1000,
+            expandable_segments: false,
             reshard_after_forward: true,
             separate_head: false,
             sequence_parallel: 1,

@@ -14,8 +14,12 @@ const PEAK_EXCESS: u64 = 51;
 const ACTIVATION_EXCESS: u64 = 95;
 
 /// What PyTorch's allocator needs beyond the live tensors, in thousandths of what a pass allocates
-/// and frees. It is the most by which a recorded update's least capacity was above its peak.
-const FRAGMENTATION: u64 = 40;
+/// and frees. It is the most by which a recorded update's least capacity was above its peak
+/// (`docs/recorder.md`).
+const FRAGMENTATION: u64 = 270;
+
+/// The same with expandable segments, which waste only parts of pages, whatever the size of the pass.
+const EXPANDABLE_FRAGMENTATION: Bytes = Bytes::mib(150);
 
 /// Whether the working memory of a model in the trainer is only an estimate. The executor's own
 /// buffers are exact whatever the settings.
@@ -65,7 +69,11 @@ impl SizedModel {
                 );
             }
             if allocator != Allocator::Exact {
-                self.add(work, Term::Fragmentation, thousandths(buffers + working, FRAGMENTATION));
+                let mut wasted = thousandths(buffers + working, FRAGMENTATION);
+                if settings.expandable_segments {
+                    wasted = wasted.min(EXPANDABLE_FRAGMENTATION);
+                }
+                self.add(work, Term::Fragmentation, wasted);
             }
         }
     }

@@ -3,7 +3,7 @@
 use shardlock_core::Bytes;
 
 use super::sized::{CostKind, End, SizedModel};
-use crate::memory::{EngineSettings, Settings, Term, kv_per_token, pinned_bytes};
+use crate::memory::{EngineSettings, Logprob, Settings, Term, kv_per_token, pinned_bytes};
 use crate::{Architecture, Dtype, Tensor, UnitKind};
 
 /// How a framework uses a model in the trainer, where that takes memory. The default takes none.
@@ -214,6 +214,19 @@ impl SizedModel {
             self.lasting.push((Term::GatheredRoot, root));
             self.remove(CostKind::Forward, Term::GatheredUnits, root);
         }
+    }
+
+    /// Makes this [engine](Self::engine) generate beside a segment that its actor's optimizer pins.
+    /// The state is first allocated among the blocks that a backward has freed, smallest first. So
+    /// one segment may be left mostly empty, and the largest are those of the logits.
+    pub fn add_optimizer_segment(&mut self, architecture: &Architecture, actor: &Settings) {
+        let tokens = actor.backward_tokens.div_ceil(actor.sequence_parallel.max(1).into());
+        let (width, dtype) = match actor.logprob {
+            Logprob::Chunked => (architecture.dimensions.hidden, Dtype::F32),
+            Logprob::LogSoftmax => (architecture.dimensions.vocabulary, Dtype::F32),
+            Logprob::Fused | Logprob::ByRows => (architecture.dimensions.vocabulary, actor.compute),
+        };
+        self.add(CostKind::Generate, Term::OptimizerSegment, dtype.bytes(width) * tokens);
     }
 
     /// Makes this [engine](Self::engine) generate beside the fp32 master weights of its actor, which

@@ -48,6 +48,7 @@ impl Recipe for Verl {
         }
         job.set_cluster(nodes(job.keys))?;
         warn_of_too_few_visible_gpus(job);
+        job.expands_segments = self.expands_segments;
         let batch = StepBatch::add(job, self)?;
         let models = Models::add(job, self, &batch)?;
         let rollout = Rollout::add(job, self, &models, &batch)?;

@@ -89,6 +89,8 @@ pub(super) struct Verl {
     /// The driver of `ray_trainer.py` sorts each rank's sequences by length.
     pub sorts_by_length: bool,
     pub balancing: Balancing,
+    /// It turns PyTorch's expandable segments on after each sync, and off before the next.
+    pub expands_segments: bool,
     pub deferred_reduction: DeferredReduction,
     /// FSDP1 heeds `reshard_after_forward`, as FSDP2 always has.
     pub fsdp1_heeds_reshard_flag: bool,
@@ -139,6 +141,8 @@ pub(super) enum DeferredReduction {
     Always,
     /// With `use_no_sync_for_gradient_accumulation`.
     ByFlag,
+    /// As either of the last two, unless the launch sets that flag, which older builds refuse.
+    AlwaysOrByFlag,
 }
 
 /// How logits are divided by the temperature.
@@ -202,6 +206,7 @@ const VERL_0_5: Verl = Verl {
     pads_inference_batches: false,
     sorts_by_length: false,
     balancing: Balancing::Tokens,
+    expands_segments: false,
     deferred_reduction: DeferredReduction::Never,
     fsdp1_heeds_reshard_flag: false,
     wraps_head_alone: false,
@@ -235,6 +240,7 @@ const VERL_0_6: Verl = Verl {
     rollout_code: code::ROLLOUT_0_6,
     dynamic_batch_must_divide: false,
     sorts_by_length: true,
+    expands_segments: true,
     balancing: Balancing::Work,
     reads_reference_path: true,
     lists_reference_dtype: true,
@@ -308,8 +314,12 @@ const VERL_0_9_1: Verl = Verl {
 };
 
 /// Every build since 0.9.0 calls itself 0.10.0.dev0, so the high end allows for the older ones.
-const VERL_MAIN: Verl =
-    Verl { balancing: Balancing::Work, temperature: Temperature::PerhapsUnlessOne, ..VERL_0_9_1 };
+const VERL_MAIN: Verl = Verl {
+    balancing: Balancing::Work,
+    deferred_reduction: DeferredReduction::AlwaysOrByFlag,
+    temperature: Temperature::PerhapsUnlessOne,
+    ..VERL_0_9_1
+};
 
 #[cfg(test)]
 mod tests {

@@ -1,6 +1,7 @@
 //! verl's FSDP models: the actor, the critic, the reference and the older reward model.
 
 use shardlock_core::ModelId;
+use shardlock_job::file::Range;
 use shardlock_model::Dtype;
 
 use super::batches::{MicroBatches, ModelBatch, Prefixes, SizeKeys, StepBatch};
@@ -193,7 +194,15 @@ impl ModelWriter<'_, '_> {
         self.job.offer_together(ChangeKind::Precision, [vec![halved]]);
         self.job.offer(ChangeKind::Layout, &checkpointing_key, [true]);
 
-        let defers = update.count > 1 && worker.shards > 1 && self.defers_reduction(prefixes)?;
+        let mut defers = Range::from(false);
+        if update.count > 1 && worker.shards > 1 {
+            defers = self.defers_reduction(prefixes)?;
+        }
+        // One micro-batch has nothing to wait for.
+        defers.low &= update.least_count > 1;
+        if defers.high && !defers.low && !worker.lora {
+            self.job.assume_deferred_reduction();
+        }
         let tokens = self.job.token_range(update.tokens);
         let table = self.job.table_mut(worker.id);
         table.dtype = keys.dtype(&dtype_key)?.or(Some(Dtype::F32));
@@ -204,26 +213,30 @@ impl ModelWriter<'_, '_> {
             let key = format!("{}.reshard_after_forward", prefixes.fsdp);
             table.reshard_after_forward = Some(keys.flag(&key)?);
         }
-        // One micro-batch has nothing to wait for.
-        table.defers_reduce = (defers && update.least_count > 1).then_some(true);
-        table.may_defer_reduce = (defers && update.least_count == 1).then_some(true);
+        table.defers_reduce = defers.low.then_some(true);
+        table.may_defer_reduce = (defers.high && !defers.low).then_some(true);
         table.separate_head = (worker.fsdp2 && self.release.wraps_head_alone).then_some(true);
         Ok(())
     }
 
-    fn defers_reduction(&mut self, prefixes: Prefixes<'_>) -> Result<bool, Refusal> {
-        match self.release.deferred_reduction {
-            DeferredReduction::Never => Ok(false),
-            DeferredReduction::Always => Ok(true),
-            DeferredReduction::ByFlag => {
-                let key = format!("{}.use_no_sync_for_gradient_accumulation", prefixes.fsdp);
-                let defers = self.job.keys.flag(&key)?;
-                if defers {
-                    self.job.offer(ChangeKind::Layout, &key, [false]);
-                }
-                Ok(defers)
+    fn defers_reduction(&mut self, prefixes: Prefixes<'_>) -> Result<Range<bool>, Refusal> {
+        let key = format!("{}.use_no_sync_for_gradient_accumulation", prefixes.fsdp);
+        let defers = match self.release.deferred_reduction {
+            DeferredReduction::Never => return Ok(false.into()),
+            DeferredReduction::Always => return Ok(true.into()),
+            DeferredReduction::AlwaysOrByFlag if !self.job.keys.is_set(&key) => {
+                let supply = format!("give --from verl@0.9.0 or verl@0.9.1, or set {key}");
+                self.job.out.settles_deferral.get_or_insert(supply);
+                Range { low: false, high: true }
             }
+            DeferredReduction::AlwaysOrByFlag | DeferredReduction::ByFlag => {
+                self.job.keys.flag(&key)?.into()
+            }
+        };
+        if defers.high {
+            self.job.offer(ChangeKind::Layout, &key, [false]);
         }
+        Ok(defers)
     }
 
     fn add_reference(&mut self) -> Result<Worker, Refusal> {
