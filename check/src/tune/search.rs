@@ -113,9 +113,9 @@ impl<'a> Search<'a> {
             return Some(on_top);
         }
         let mut candidates = vec![self.with_least_memory(in_force, kind)];
-        if kind == ChangeKind::Batch {
+        if kind == ChangeKind::Batch && goal == Verdict::Ok {
             // An update in one micro-batch has no reduction to defer, so it can fit where smaller
-            // ones do not.
+            // ones do not. If it fits only with the shortest sequences, it is no advice.
             let whole = |tunable| self.with(in_force, Pick { tunable, choice: 0 });
             candidates.extend(self.of_kind(kind).map(whole));
         }
