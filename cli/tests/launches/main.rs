@@ -3,8 +3,10 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
 
 mod answers;
+mod logs;
 mod others;
 mod verl;
+mod versions;
 
 use std::process::{Command, Output};
 

@@ -227,7 +227,8 @@ impl<'a> VersionMatrix<'a> {
             match trainer_floor(measured, &job) {
                 Some(floor) => translation.file.cluster.floor = Some(floor),
                 None => translation.warnings.push(
-                    "the measured floor is not used: it includes an engine that never sleeps".into(),
+                    "the measured floor is not used: it includes an engine that never sleeps"
+                        .into(),
                 ),
             }
         }
