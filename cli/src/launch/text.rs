@@ -63,9 +63,12 @@ pub(super) fn report(
         out += &labelled("checked as", &versions(launch));
     } else {
         let count = settings.iter().filter(|setting| is_default(setting)).count();
+        let plural = if count == 1 { "" } else { "s" };
         let tried = version_and_others(launch);
-        out +=
-            &labelled("checked as", &format!("{tried}, on {count} defaults; --verbose lists all"));
+        out += &labelled(
+            "checked as",
+            &format!("{tried}, on {count} default{plural}; --verbose lists all"),
+        );
     }
     out + &text::verdict_line(*verdict, &launch.summary())
 }

@@ -172,7 +172,9 @@ fn a_printed_configuration_is_read_between_other_lines() {
 
 #[test]
 fn what_a_log_lacks_is_asked_for_by_its_flag() {
-    assert_says(&log(&lived()).json("check", "")["error"].to_string(), "--gpu-memory");
+    let no_gpu = log(&lived()).json("check", "")["error"].to_string();
+    assert_says(&no_gpu, "--gpu-memory");
+    assert_says(&no_gpu, "step 2 completed, a mean length of 1001");
     let no_steps = log(&format!("+ {COMMAND}\n")).json("check", "--gpu h100");
     assert_says(&words(&no_steps["assumptions"]), "--mean-tokens and --max-tokens supply");
 
@@ -224,6 +226,7 @@ fn decorations_and_stray_bytes_change_nothing() {
     for (name, text) in [
         ("CRLF", plain.replace('\n', "\r\n")),
         ("CR", plain.replace('\n', "\r")),
+        ("pasted", plain.replace(' ', "\u{a0}")),
         ("mark", format!("\u{feff}{plain}")),
         ("colour", plain.replace(prefix, "\x1b[36m(Fork pid=11, ip=10.0.0.1)\x1b[0m")),
         ("repeats", plain.replace(".0\n", ".0\x1b[32m [repeated 7x across cluster]\x1b[0m\n")),
@@ -255,12 +258,26 @@ fn the_last_run_counts_unless_another_is_chosen() {
 #[test]
 fn an_error_that_did_not_kill_the_run_for_memory_is_a_warning() {
     for (text, warning) in [
-        (died() + &step(3, 700.0, 33.0), "memory ran out, and the run went on"),
-        (lived() + &traceback("fit") + "KeyError: 'x'\n", "is not about memory"),
+        (
+            died() + &step(3, 700.0, 33.0) + &step(4, 700.0, 33.0),
+            "memory ran out, and the run went on",
+        ),
+        (lived() + &traceback("fit") + "KeyError: 'x'\n", "is no known memory error"),
     ] {
         let report = log(&text).json("check", "--gpu h100");
         assert!(report["observed"]["failure"].is_null());
         assert_says(&words(&report["warnings"]), warning);
+    }
+}
+
+#[test]
+fn steps_that_are_written_after_the_error_do_not_hide_it() {
+    let bar = "Training Progress:  8%|█   | 4/50 [00:40<07:40, 10.0s/it]\n";
+    let late = |last| (3..=last).map(|number| step(number, 700.0, 33.0)).collect::<String>();
+    for (text, dying_step) in
+        [(died() + &late(3), 4), (lived() + bar + OUT_OF_MEMORY + &late(4), 5)]
+    {
+        assert_eq!(log(&text).json("check", "")["observed"]["failure"]["step"], dying_step);
     }
 }
 
@@ -318,6 +335,9 @@ fn trl_logs_no_settings_so_its_launch_supplies_them() {
     assert_eq!([&observed["max_tokens"], &observed["failure"]["step"]], [1024, 11]);
     assert_eq!(observed["failure"]["phase"], "rollout");
     assert_eq!(observed["includes_prompts"], false);
+    let restarted = text + "  0%|   | 0/50 [00:00<?]\n{'completions/mean_length': '9'}\n";
+    let observed = &log(&restarted).json("check", "")["observed"];
+    assert_eq!([&observed["runs"], &observed["mean_tokens"]], [2, 9]);
 }
 
 #[test]

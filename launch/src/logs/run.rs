@@ -45,6 +45,7 @@ pub struct LoggedRun {
 
     pub(super) stage: Stage,
     pub(super) last_step: Option<u64>,
+    pub(super) steps_at_failure: u64,
     pub(super) has_metrics: bool,
     /// How far the trainer's progress bar has come.
     pub(super) bar: Option<u64>,
@@ -119,18 +120,27 @@ impl LoggedRun {
     }
 
     pub(super) fn add_step(&mut self, metrics: &Metrics, line: usize) {
-        let is_progress = metrics.step.is_none() || metrics.step > self.last_step;
-        // Ray may forward the last step's line after the error of the next.
-        if is_progress && self.stage != Stage::Ended {
+        if metrics.step.is_none() || metrics.step > self.last_step {
             self.last_traceback = None;
-            let survived = self.failure.take().filter(|it| it.kind != FailureKind::Killed);
-            self.survived_failure = self.survived_failure.or(survived.map(|it| it.line));
         }
         self.stage = self.stage.max(Stage::Training);
         if let Some(dump) = &mut self.dump {
             dump.stop();
         }
         self.add_metrics(metrics, line);
+        self.notice_survival();
+    }
+
+    /// Forgets a failure once the run is two steps further.
+    ///
+    /// One is not enough. Steps go to standard output and errors do not, so the line of the last
+    /// step often comes after the error. A buffer may hold many, but no more than the bar has shown.
+    fn notice_survival(&mut self) {
+        let gone_on = self.steps_done().unwrap_or(0).saturating_sub(self.steps_at_failure);
+        if gone_on >= 2 && self.stage != Stage::Ended {
+            let survived = self.failure.take().filter(|it| it.kind != FailureKind::Killed);
+            self.survived_failure = self.survived_failure.or(survived.map(|it| it.line));
+        }
     }
 
     pub(super) fn add_metrics(&mut self, metrics: &Metrics, line: usize) {
@@ -163,10 +173,13 @@ impl LoggedRun {
         match bar.title {
             "Training Progress" | "Train" => self.bar = Some(bar.done),
             "" if self.plain_bar.is_none_or(|(_, total)| total == bar.total) => {
-                self.plain_bar = Some((bar.done, bar.total));
+                // A bar that ends before any step is logged was for something else, such as data.
+                let is_trainers = bar.done < bar.total || self.has_metrics;
+                self.plain_bar = is_trainers.then_some((bar.done, bar.total));
             }
             _ => {}
         }
+        self.notice_survival();
     }
 
     pub(super) fn add_failure(&mut self, failure: Failure) {
@@ -175,7 +188,10 @@ impl LoggedRun {
         }
         match &mut self.failure {
             Some(first) => first.add_later(failure),
-            None => self.failure = Some(failure),
+            None => {
+                self.failure = Some(failure);
+                self.steps_at_failure = self.steps_done().unwrap_or(0);
+            }
         }
     }
 

@@ -215,11 +215,7 @@ impl Scanner {
             Kind::Step => self.read_step(Metrics::of_step_line(&line.text), line),
             Kind::Dictionary => self.read_step(Metrics::of_dictionary(&line.text), line),
             Kind::Summary => self.run.summary.add_summary_line(line.after("wandb: ").unwrap_or("")),
-            Kind::Bar => {
-                if let Some(bar) = Bar::read(line.body()) {
-                    self.run.add_bar(&bar);
-                }
-            }
+            Kind::Bar => self.read_bar(line),
             Kind::Command => self.read_command(line),
             Kind::Dump => self.read_dump(line),
             Kind::ModelConfig if self.run.model_config.is_none() && self.model_config.is_none() => {
@@ -260,15 +256,32 @@ impl Scanner {
         self.run.error_line.get_or_insert(line.number);
     }
 
+    /// The run has started again without a word, so with the settings that it had.
+    fn restart(&mut self, line: &Line<'_>) {
+        let commands = self.run.commands.clone();
+        let dump = self.run.dump.clone();
+        self.next_run(line.number);
+        self.run.commands = commands;
+        self.run.dump = dump;
+    }
+
+    fn read_bar(&mut self, line: &Line<'_>) {
+        let Some(bar) = Bar::read(line.body()) else { return };
+        // TRL numbers no steps, so only its bar shows that it has begun again.
+        let goes_back = |(done, total)| total == bar.total && bar.done < done;
+        if self.run.failure.is_some()
+            && bar.title.is_empty()
+            && self.run.plain_bar.is_some_and(goes_back)
+        {
+            self.restart(line);
+        }
+        self.run.add_bar(&bar);
+    }
+
     fn read_step(&mut self, metrics: Option<Metrics>, line: &Line<'_>) {
         let Some(metrics) = metrics else { return };
         if metrics.step.is_some() && metrics.step < self.run.last_step {
-            // It has started again without a word, so with the settings that it had.
-            let commands = self.run.commands.clone();
-            let dump = self.run.dump.clone();
-            self.next_run(line.number);
-            self.run.commands = commands;
-            self.run.dump = dump;
+            self.restart(line);
         }
         self.run.add_step(&metrics, line.number);
         if self.run.stage != Stage::Ended {

@@ -1,15 +1,18 @@
 //! Finds the few lines of a log that matter, in constant memory.
 
+use std::borrow::Cow;
 use std::io::{self, Read};
 
 use aho_corasick::AhoCorasick;
-use memchr::{memchr, memchr_iter, memchr2, memrchr2};
+use memchr::{memchr, memchr_iter, memchr2, memmem, memrchr2};
 
 /// A longer line is taken in pieces of this size.
 const PIECE_BYTES: usize = 1 << 20;
 
 /// The pieces of a line overlap by this much, so that a message which one cuts is whole in the next.
 const OVERLAP_BYTES: usize = 64 << 10;
+
+const NO_BREAK_SPACE: &str = "\u{a0}";
 
 /// What takes a log's lines.
 pub(super) trait Sink {
@@ -37,12 +40,28 @@ pub(super) fn scan(
             Some(last_break) => (last_break + 1, last_break + 1),
             None => (PIECE_BYTES, PIECE_BYTES - OVERLAP_BYTES),
         };
-        scan_lines(&buffer[..end], phrases, counter, sink);
+        scan_lines(&with_plain_spaces(&buffer[..end]), phrases, counter, sink);
         if is_last {
             return Ok(());
         }
         buffer.drain(..used);
     }
+}
+
+/// A log that was copied from a web page has spaces that do not break.
+fn with_plain_spaces(text: &[u8]) -> Cow<'_, [u8]> {
+    let mut plain = Vec::new();
+    let mut copied = 0;
+    for at in memmem::find_iter(text, NO_BREAK_SPACE) {
+        plain.extend_from_slice(&text[copied..at]);
+        plain.push(b' ');
+        copied = at + NO_BREAK_SPACE.len();
+    }
+    if copied == 0 {
+        return text.into();
+    }
+    plain.extend_from_slice(&text[copied..]);
+    plain.into()
 }
 
 fn scan_lines(

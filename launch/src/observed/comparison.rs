@@ -121,6 +121,20 @@ pub(super) fn rows(log: &LoggedRun, ran: &Assessment) -> Vec<Row> {
     rows
 }
 
+/// The main figures of a run that has taken a step, in a line.
+pub(super) fn observed_alone(log: &LoggedRun) -> Option<String> {
+    let extremes = &log.extremes;
+    let figures = [
+        log.steps_done().filter(|steps| *steps > 0).map(|step| format!("step {step} completed")),
+        extremes.mean_tokens().map(|tokens| format!("a mean length of {tokens}")),
+        extremes.max_tokens().map(|tokens| format!("a longest of {tokens}")),
+        extremes.allocated.map(|peak| format!("{peak} allocated")),
+        extremes.reserved.map(|peak| format!("{peak} reserved")),
+    ];
+    let figures: Vec<String> = figures.into_iter().flatten().collect();
+    (!figures.is_empty()).then(|| format!("{} shows {}", log.path, figures.join(", ")))
+}
+
 /// Each way in which the prediction for the run as it was is at odds with the log.
 pub(super) fn disagreements(
     log: &LoggedRun,

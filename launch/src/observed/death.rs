@@ -6,7 +6,7 @@ use shardlock_core::{Bytes, Names, Rule};
 use shardlock_job::file::Location;
 
 use super::shortage::{Room, clamped};
-use super::{Held, Shortage, unmeasured};
+use super::{Held, Shortage, comparison, unmeasured};
 use crate::Assessment;
 use crate::logs::{Failure, FailureKind, LoggedRun};
 use crate::report::{LaunchFindingReport, LaunchReport, instructions};
@@ -36,9 +36,9 @@ pub struct Death {
 }
 
 impl LoggedRun {
-    /// How the run died, by the log alone, for where no prediction can be made.
+    /// How the run died, or else its figures, for where no prediction can be made.
     pub fn explanation(&self) -> Option<String> {
-        let failure = self.failure.as_ref()?;
+        let Some(failure) = &self.failure else { return comparison::observed_alone(self) };
         let mut text = format!("{}: {}", self.place(failure.line), message(failure));
         let label = label(failure);
         if !label.is_empty() {
@@ -202,7 +202,8 @@ fn circumstances(failure: &Failure, ran: &Assessment) -> Vec<String> {
         let whose = if has_engine_process {
             "one of them is the job's own engine or trainer"
         } else {
-            "this job has one process on each GPU, so they are another job's or are left from an earlier run"
+            "the prediction has one process on each GPU, so they may be another job's, or left \
+             from an earlier run"
         };
         notes.push(format!("other processes held {}; {whose}", failure.in_other_processes));
     }
@@ -211,6 +212,18 @@ fn circumstances(failure: &Failure, ran: &Assessment) -> Vec<String> {
             "PyTorch's cached blocks ({}) would have covered the request if they had been in one piece",
             failure.cached
         ));
+    }
+    if failure.kind == FailureKind::HostMemory
+        && let Some((capacity, free)) = failure.capacity.zip(failure.free)
+    {
+        let listed: Bytes = failure.holders.iter().map(|(_, held)| *held).sum();
+        let rest = capacity - free - listed;
+        if listed > Bytes::ZERO && rest > listed {
+            notes.push(format!(
+                "Ray lists only its ten largest processes; another {rest} was held by smaller ones, \
+                 by shared memory or by other jobs"
+            ));
+        }
     }
     if failure.kind == FailureKind::EngineStart {
         notes.push("vLLM wants its whole fraction free; `nvidia-smi` shows whether another job is on the GPU".into());
@@ -221,11 +234,9 @@ fn circumstances(failure: &Failure, ran: &Assessment) -> Vec<String> {
 fn help(failure: &Failure, assessment: &Assessment) -> Vec<String> {
     let otherwise = match failure.kind {
         FailureKind::Killed => {
-            return vec![
-                "`dmesg` on that node says whether the kernel killed it for memory; if so, \
-                         --host-memory SIZE has the launch's offloads judged"
-                    .into(),
-            ];
+            let help = "`dmesg` on that node says whether the kernel killed it for memory; if so, \
+                        --host-memory SIZE has the launch's offloads judged";
+            return vec![help.to_owned()];
         }
         FailureKind::HostMemory => {
             "no change to the launch's offloads frees enough of a node; use more nodes or fewer \

@@ -76,7 +76,7 @@ impl Reader<'_> {
             (None, None, Some(line)) => (line, "no step follows this traceback, which"),
             _ => return,
         };
-        self.warnings.push(format!("{}: {what} is not about memory", log.place(line)));
+        self.warnings.push(format!("{}: {what} is no known memory error", log.place(line)));
     }
 
     /// The flags, with the log's facts wherever there is no flag.
