@@ -253,6 +253,11 @@ fn the_last_run_counts_unless_another_is_chosen() {
     assert_says(&words(&last["warnings"]), "train.log:11: another run in this log died of memory");
     assert_eq!(launch.json("check", "--run 1")["observed"]["failure"]["step"], 3);
     assert_says(&launch.outcome("--run 3"), "--run must be from 1 to 2");
+
+    // A run that only counts from 1 again has the settings and the GPUs of the one before.
+    let again = log(&(died() + &step(1, 50.0, 20.0))).json("check", "");
+    assert!(again["verdict"].is_string());
+    assert_eq!([&again["observed"]["run"], &again["observed"]["mean_tokens"]], [2, 150]);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! The model's `config.json`, which verl and ms-swift print once they have read it.
 
+use std::sync::Arc;
+
 use super::line::Line;
 
 /// Counted with other processes' lines.
@@ -45,7 +47,7 @@ impl ModelConfig {
     }
 
     /// The text and its first line, if it is whole.
-    pub(super) fn into_text(self) -> Option<(String, usize)> {
-        self.is_closed.then_some((self.text, self.line))
+    pub(super) fn into_text(self) -> Option<(Arc<str>, usize)> {
+        self.is_closed.then(|| (self.text.into(), self.line))
     }
 }

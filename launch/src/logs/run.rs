@@ -26,10 +26,10 @@ pub struct LoggedRun {
     pub(crate) other_death: Option<usize>,
 
     /// The command that started it, in each form that the log has, the most exact first.
-    pub(super) commands: Vec<LoggedCommand>,
-    pub(super) dump: Option<Dump>,
+    pub(super) commands: Vec<Arc<LoggedCommand>>,
+    pub(super) dump: Option<Arc<Dump>>,
     /// The text of the first `config.json` that it printed, with its line.
-    pub(crate) model_config: Option<(String, usize)>,
+    pub(crate) model_config: Option<(Arc<str>, usize)>,
     /// The most certain first.
     pub(crate) clues: Vec<Clue>,
 
@@ -69,7 +69,6 @@ pub(super) enum Stage {
 }
 
 /// A command without its secrets.
-#[derive(Clone)]
 pub(super) struct LoggedCommand {
     pub words: Vec<String>,
     pub line: usize,
@@ -90,7 +89,7 @@ impl LoggedRun {
 
     /// The model's `config.json`, if the run printed it.
     pub fn model_config(&self) -> Option<&str> {
-        self.model_config.as_ref().map(|(text, _)| text.as_str())
+        self.model_config.as_ref().map(|(text, _)| &**text)
     }
 
     /// Whether the log has the run's command or its configuration.
@@ -116,7 +115,24 @@ impl LoggedRun {
     }
 
     pub(crate) fn origin(&self, line: usize, excerpt: &str) -> Origin {
-        Origin::Log { path: Arc::clone(&self.path), line, excerpt: excerpt.into() }
+        Origin::Log { path: Arc::clone(&self.path), line, excerpt: Arc::new(excerpt.into()) }
+    }
+
+    /// The configuration, if more of it may follow.
+    pub(super) fn open_dump(&mut self) -> Option<&mut Dump> {
+        self.dump.as_mut().filter(|dump| dump.is_being_read()).map(Arc::make_mut)
+    }
+
+    /// What a run that starts again, and prints none of it, has in common with this one.
+    pub(super) fn start_up(&self) -> Self {
+        Self {
+            commands: self.commands.clone(),
+            dump: self.dump.clone(),
+            model_config: self.model_config.clone(),
+            clues: self.clues.clone(),
+            readings: self.readings,
+            ..Self::default()
+        }
     }
 
     pub(super) fn add_step(&mut self, metrics: &Metrics, line: usize) {
@@ -124,7 +140,7 @@ impl LoggedRun {
             self.last_traceback = None;
         }
         self.stage = self.stage.max(Stage::Training);
-        if let Some(dump) = &mut self.dump {
+        if let Some(dump) = self.open_dump() {
             dump.stop();
         }
         self.add_metrics(metrics, line);

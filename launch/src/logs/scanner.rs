@@ -105,7 +105,7 @@ pub(super) struct Scanner {
 
 impl Sink for Scanner {
     fn wants_every_line(&self) -> bool {
-        let is_in_dump = self.run.dump.as_ref().is_some_and(Dump::is_being_read);
+        let is_in_dump = self.run.dump.as_deref().is_some_and(Dump::is_being_read);
         is_in_dump || self.model_config.is_some() || self.process_rows_left > 0
     }
 
@@ -156,17 +156,17 @@ impl Scanner {
     /// The wanted run, if the log has it, and how many runs it has.
     pub(super) fn finish(mut self) -> (Option<LoggedRun>, usize) {
         let runs = self.run.number;
-        self.next_run(0);
+        self.next_run(0, LoggedRun::default());
         let other_death = self.latest_death;
         (self.kept.map(|run| LoggedRun { runs, other_death, ..run }), runs)
     }
 
-    fn next_run(&mut self, first_line: usize) {
+    fn next_run(&mut self, first_line: usize, known: LoggedRun) {
         let next = LoggedRun {
             path: Arc::clone(&self.path),
             number: self.run.number.saturating_add(1),
             first_line,
-            ..LoggedRun::default()
+            ..known
         };
         let mut ended = std::mem::replace(&mut self.run, next);
         ended.finish(self.last_line);
@@ -187,7 +187,7 @@ impl Scanner {
         let has_died = self.run.failure.is_some() && self.run.stage != Stage::Empty;
         // Each node repeats the command and the configuration of one run.
         if stage < self.run.stage || has_died {
-            self.next_run(line);
+            self.next_run(line, LoggedRun::default());
         }
         self.run.stage = stage;
     }
@@ -206,8 +206,7 @@ impl Scanner {
                 failure.add_process(line.body());
             }
         }
-        let dump = self.run.dump.as_mut().filter(|dump| dump.is_being_read());
-        dump.is_some_and(|dump| dump.take(line))
+        self.run.open_dump().is_some_and(|dump| dump.take(line))
     }
 
     fn read(&mut self, kind: Kind, line: &Line<'_>) {
@@ -256,15 +255,6 @@ impl Scanner {
         self.run.error_line.get_or_insert(line.number);
     }
 
-    /// The run has started again without a word, so with the settings that it had.
-    fn restart(&mut self, line: &Line<'_>) {
-        let commands = self.run.commands.clone();
-        let dump = self.run.dump.clone();
-        self.next_run(line.number);
-        self.run.commands = commands;
-        self.run.dump = dump;
-    }
-
     fn read_bar(&mut self, line: &Line<'_>) {
         let Some(bar) = Bar::read(line.body()) else { return };
         // TRL numbers no steps, so only its bar shows that it has begun again.
@@ -273,7 +263,7 @@ impl Scanner {
             && bar.title.is_empty()
             && self.run.plain_bar.is_some_and(goes_back)
         {
-            self.restart(line);
+            self.next_run(line.number, self.run.start_up());
         }
         self.run.add_bar(&bar);
     }
@@ -281,7 +271,7 @@ impl Scanner {
     fn read_step(&mut self, metrics: Option<Metrics>, line: &Line<'_>) {
         let Some(metrics) = metrics else { return };
         if metrics.step.is_some() && metrics.step < self.run.last_step {
-            self.restart(line);
+            self.next_run(line.number, self.run.start_up());
         }
         self.run.add_step(&metrics, line.number);
         if self.run.stage != Stage::Ended {
@@ -314,13 +304,13 @@ impl Scanner {
         }
         if stage == Stage::Ended {
             if self.run.commands.len() < 3 {
-                self.run.commands.push(command);
+                self.run.commands.push(command.into());
             }
             return;
         }
         self.enter(stage, line.number);
         // A launcher's form has what the script left to it, such as the number of processes.
-        self.run.commands.insert(0, command);
+        self.run.commands.insert(0, command.into());
         self.run.commands.truncate(2);
     }
 
@@ -331,7 +321,7 @@ impl Scanner {
             (None, None) => return,
         };
         self.enter(Stage::Configured, line.number);
-        self.run.dump = Some(dump);
+        self.run.dump = Some(dump.into());
     }
 
     fn read_version(&mut self, line: &Line<'_>) {

@@ -26,8 +26,8 @@ pub enum Origin {
         path: Arc<str>,
         /// The line, from 1.
         line: usize,
-        /// The one setting of that line that may be shown.
-        excerpt: Arc<str>,
+        /// The one setting of that line that may be shown. A thin pointer keeps every error small.
+        excerpt: Arc<String>,
     },
 }
 
