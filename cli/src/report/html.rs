@@ -208,9 +208,12 @@ impl<'a> Entry<'a> {
             format!(", at {}:{}", location.origin, location.line_and_column().0)
         });
         // A note of several lines is a table of holders.
-        let notes = self.notes.iter().map(|note| match note.contains('\n') {
-            true => format!("<pre>{}</pre>", escape(&note.replace('`', ""))),
-            false => format!("<p><b>Note:</b> {}</p>", prose(note)),
+        let notes = self.notes.iter().map(|note| {
+            if note.contains('\n') {
+                format!("<pre>{}</pre>", escape(&note.replace('`', "")))
+            } else {
+                format!("<p><b>Note:</b> {}</p>", prose(note))
+            }
         });
         let help = self.help.iter().map(|help| format!("<p><b>Help:</b> {}</p>", prose(help)));
         format!(
