@@ -26,10 +26,10 @@ pub struct LoggedRun {
     pub(crate) other_death: Option<usize>,
 
     /// The command that started it, in each form that the log has, the most exact first.
-    pub(super) commands: Vec<LoggedCommand>,
-    pub(super) dump: Option<Dump>,
+    pub(super) commands: Vec<Arc<LoggedCommand>>,
+    pub(super) dump: Option<Arc<Dump>>,
     /// The text of the first `config.json` that it printed, with its line.
-    pub(crate) model_config: Option<(String, usize)>,
+    pub(crate) model_config: Option<(Arc<str>, usize)>,
     /// The most certain first.
     pub(crate) clues: Vec<Clue>,
 
@@ -45,6 +45,7 @@ pub struct LoggedRun {
 
     pub(super) stage: Stage,
     pub(super) last_step: Option<u64>,
+    pub(super) steps_at_failure: u64,
     pub(super) has_metrics: bool,
     /// How far the trainer's progress bar has come.
     pub(super) bar: Option<u64>,
@@ -68,7 +69,6 @@ pub(super) enum Stage {
 }
 
 /// A command without its secrets.
-#[derive(Clone)]
 pub(super) struct LoggedCommand {
     pub words: Vec<String>,
     pub line: usize,
@@ -89,7 +89,7 @@ impl LoggedRun {
 
     /// The model's `config.json`, if the run printed it.
     pub fn model_config(&self) -> Option<&str> {
-        self.model_config.as_ref().map(|(text, _)| text.as_str())
+        self.model_config.as_ref().map(|(text, _)| &**text)
     }
 
     /// Whether the log has the run's command or its configuration.
@@ -115,22 +115,48 @@ impl LoggedRun {
     }
 
     pub(crate) fn origin(&self, line: usize, excerpt: &str) -> Origin {
-        Origin::Log { path: Arc::clone(&self.path), line, excerpt: excerpt.into() }
+        Origin::Log { path: Arc::clone(&self.path), line, excerpt: Arc::new(excerpt.into()) }
+    }
+
+    /// The configuration, if more of it may follow.
+    pub(super) fn open_dump(&mut self) -> Option<&mut Dump> {
+        self.dump.as_mut().filter(|dump| dump.is_being_read()).map(Arc::make_mut)
+    }
+
+    /// What a run that starts again, and prints none of it, has in common with this one.
+    pub(super) fn start_up(&self) -> Self {
+        Self {
+            commands: self.commands.clone(),
+            dump: self.dump.clone(),
+            model_config: self.model_config.clone(),
+            clues: self.clues.clone(),
+            readings: self.readings,
+            ..Self::default()
+        }
     }
 
     pub(super) fn add_step(&mut self, metrics: &Metrics, line: usize) {
-        let is_progress = metrics.step.is_none() || metrics.step > self.last_step;
-        // Ray may forward the last step's line after the error of the next.
-        if is_progress && self.stage != Stage::Ended {
+        if metrics.step.is_none() || metrics.step > self.last_step {
             self.last_traceback = None;
-            let survived = self.failure.take().filter(|it| it.kind != FailureKind::Killed);
-            self.survived_failure = self.survived_failure.or(survived.map(|it| it.line));
         }
         self.stage = self.stage.max(Stage::Training);
-        if let Some(dump) = &mut self.dump {
+        if let Some(dump) = self.open_dump() {
             dump.stop();
         }
         self.add_metrics(metrics, line);
+        self.notice_survival();
+    }
+
+    /// Forgets a failure once the run is two steps further.
+    ///
+    /// One is not enough. Steps go to standard output and errors do not, so the line of the last
+    /// step often comes after the error. A buffer may hold many, but no more than the bar has shown.
+    fn notice_survival(&mut self) {
+        let gone_on = self.steps_done().unwrap_or(0).saturating_sub(self.steps_at_failure);
+        if gone_on >= 2 && self.stage != Stage::Ended {
+            let survived = self.failure.take().filter(|it| it.kind != FailureKind::Killed);
+            self.survived_failure = self.survived_failure.or(survived.map(|it| it.line));
+        }
     }
 
     pub(super) fn add_metrics(&mut self, metrics: &Metrics, line: usize) {
@@ -163,10 +189,13 @@ impl LoggedRun {
         match bar.title {
             "Training Progress" | "Train" => self.bar = Some(bar.done),
             "" if self.plain_bar.is_none_or(|(_, total)| total == bar.total) => {
-                self.plain_bar = Some((bar.done, bar.total));
+                // A bar that ends before any step is logged was for something else, such as data.
+                let is_trainers = bar.done < bar.total || self.has_metrics;
+                self.plain_bar = is_trainers.then_some((bar.done, bar.total));
             }
             _ => {}
         }
+        self.notice_survival();
     }
 
     pub(super) fn add_failure(&mut self, failure: Failure) {
@@ -175,7 +204,10 @@ impl LoggedRun {
         }
         match &mut self.failure {
             Some(first) => first.add_later(failure),
-            None => self.failure = Some(failure),
+            None => {
+                self.failure = Some(failure);
+                self.steps_at_failure = self.steps_done().unwrap_or(0);
+            }
         }
     }
 
