@@ -33,6 +33,8 @@ pub struct Architecture {
     pub head: String,
     /// Whether the head gives values rather than logits.
     pub value_head: bool,
+    /// Whether its config stretches its rotary positions by a factor, as YaRN does.
+    pub stretches_positions: bool,
     /// Whether logits pass through a `tanh`.
     pub(crate) soft_capped: bool,
     /// The head's output is divided by a constant, into a copy.

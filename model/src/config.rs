@@ -96,6 +96,15 @@ impl Config {
         names.filter_map(|name| name.parse().ok()).next()
     }
 
+    pub(crate) fn stretches_positions(&self) -> bool {
+        let sections = [Some(&self.keys), self.keys.get("text_config").and_then(Value::as_object)];
+        let mut factors = sections.into_iter().flatten().flat_map(|keys| {
+            let rotary = ["rope_scaling", "rope_parameters"].into_iter();
+            rotary.filter_map(|key| keys.get(key)?.get("factor")?.as_f64())
+        });
+        factors.any(|factor| factor > 1.0)
+    }
+
     pub(crate) fn quantization(&self) -> Option<String> {
         let settings = self.keys.get("quantization_config")?.as_object()?;
         Some(settings.get("quant_method").and_then(Value::as_str).unwrap_or("unknown").to_owned())

@@ -78,7 +78,9 @@ fn own_argument<'a>(command: &'a clap::Command, word: &str) -> Option<&'a clap::
     let flag = word.strip_prefix("--")?.split('=').next()?;
     // Our flags of one word are too short to tell a slip from a framework's own flag.
     let is_like = |long: &str| {
-        flag == long || long.contains('-') && nearest(flag, [long], Tolerance::Hint).is_some()
+        let is_cut_short = flag.contains('-') && long.starts_with(flag);
+        let is_slip = long.contains('-') && nearest(flag, [long], Tolerance::Hint).is_some();
+        flag == long || is_cut_short || is_slip
     };
     command.get_arguments().find(|argument| argument.get_long().is_some_and(is_like))
 }

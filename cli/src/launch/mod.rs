@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::Serialize;
+use shardlock_check::Verdict;
 use shardlock_core::{Bytes, Role};
 use shardlock_job::file::Memory;
 use shardlock_job::suggest;
@@ -270,7 +271,7 @@ impl Request {
         }
         let observation = observation.as_ref();
         let checked = self.checked(assessment, observation, args)?;
-        let failed = args.is_failure(checked.assessment.verdict);
+        let failed = is_failure(args, &checked.assessment);
         let mut report = checked.to_report();
         let observed = observation.map(|it| it.add_to(&mut report));
         let text = text::report(&checked, None, observation, self.verbose);
@@ -294,7 +295,7 @@ impl Request {
         }
         let observation = observation.as_ref();
         let checked = self.checked(plan.assessment.clone(), observation, args)?;
-        let failed = args.is_failure(checked.assessment.verdict);
+        let failed = is_failure(args, &checked.assessment);
         let mut report = checked.to_plan_report(&plan);
         let observed = observation.map(|it| it.add_to(&mut report.launch));
         let text = text::report(&checked, Some(&plan), observation, self.verbose);
@@ -317,6 +318,12 @@ impl Request {
         args.write_page(|| text::page(&checked, observation))?;
         Ok(checked)
     }
+}
+
+/// Unknown keys leave as much open as a verdict of `at-risk` does.
+fn is_failure(args: &ReportArgs, assessment: &Assessment) -> bool {
+    let least = if assessment.unknown_keys.is_empty() { Verdict::Ok } else { Verdict::AtRisk };
+    args.is_failure(assessment.verdict.max(least))
 }
 
 /// What `--emit-job` prints with `--json`.

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
 
 mod answers;
+mod as_written;
 mod logs;
 mod others;
 mod process;

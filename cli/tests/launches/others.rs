@@ -143,7 +143,7 @@ fn trl_is_sharded_by_whichever_file_says_so() {
     ] {
         assert_eq!(trl(cluster).outcome(more), "ok", "{cluster}");
     }
-    let preset = "--gpu h100 trl grpo --accelerate_config zero3 --model_name_or_path Qwen/Qwen2.5-7B --max_prompt_length 64";
+    let preset = "--gpu h100 trl grpo --accelerate_config zero3 --model_name_or_path Qwen/Qwen2.5-7B --max-tokens 576";
     assert_eq!(Launch::new(&[], preset).outcome(""), "ok");
 }
 
@@ -230,7 +230,6 @@ fn what_is_not_modelled_is_named() {
         ("--quant_bits 4", "quantised weights"),
         ("--env CUDA_VISIBLE_DEVICES=0,1", "4 processes need a GPU each"),
         ("--optim adafactor", "an optimizer other than AdamW"),
-        ("--vllm_kv_cache_dtype fp8", "an unknown key that may bear on memory"),
         ("--offload_modle true", "did you mean `offload_model`?"),
         ("--deepspeed gone.json", "`gone.json` is in neither"),
     ] {

@@ -421,7 +421,6 @@ fn what_is_not_modelled_or_not_known_is_named() {
         ("--config-name=ppo_megatron_trainer", "Megatron"),
         ("actor_rollout_ref.rollout.name=sglang", "SGLang"),
         ("+actor_rollout_ref.rollout.quantization=fp8", "quantised weights"),
-        ("+actor_rollout_ref.actor.fsdp_config.spill=1", "fsdp_config.spill=1"),
         ("+actor_rollout_ref.model.override_config.attn_implementation=eager", "score matrix"),
         ("trainer.n_gpu_per_node=2", "did you mean `trainer.n_gpus_per_node`?"),
         (

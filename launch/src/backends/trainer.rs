@@ -16,6 +16,7 @@ use crate::recipe::tunables::{ChangeKind, Override, divisors};
 pub(crate) const MICRO_BATCH: &str = "per_device_train_batch_size";
 pub(crate) const ENGINE_FRACTION: &str = "vllm_gpu_memory_utilization";
 const ENGINE_TENSOR_PARALLEL: &str = "vllm_tensor_parallel_size";
+const GROUP: &str = "num_generations";
 const ACCUMULATION: &str = "gradient_accumulation_steps";
 const STEPS_PER_GENERATION: &str = "steps_per_generation";
 /// The sequences that ms-swift's GKD accumulates for a step, unless it is told how many.
@@ -63,7 +64,7 @@ impl Batches {
         } else {
             GKD_BATCH.div_ceil(global.max(1))
         };
-        let group = if is_grpo { keys.count("num_generations")?.into() } else { 1 };
+        let group = if is_grpo { keys.count(GROUP)?.into() } else { 1 };
         let uneven =
             |all| format!("a generation of {all} sequences does not divide into groups of {group}");
         let generated = if let Some(all) = keys.positive("generation_batch_size")? {
@@ -270,4 +271,22 @@ pub(crate) fn add_colocated_engine(
     let sequences = batches.generated_sequences().saturating_mul(size.into());
     arguments.batched_sequences = Some(sequences.min(ENGINE_SEQUENCES_MAX) as u32);
     Ok((id, arguments))
+}
+
+/// GRPO compares each completion with others of its prompt, so it needs two.
+pub(crate) fn require_a_group(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    if job.keys.count(GROUP)? < 2 {
+        let message = "GRPO needs at least two generations of each prompt".to_owned();
+        job.add_fault(Rule::ModeConflict, message, Override::new(GROUP, 2));
+    }
+    Ok(())
+}
+
+/// One step of an evaluation must hold whole groups.
+pub(crate) fn require_whole_groups_to_evaluate(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    let own = job.keys.positive("num_generations_eval")?;
+    let group = own.map_or_else(|| job.keys.count(GROUP), Ok)?;
+    job.require_multiple("per_device_eval_batch_size", job.gpus().into(), group.into(), |all| {
+        format!("an evaluation batch of {all} sequences does not divide into groups of {group}")
+    })
 }

@@ -11,6 +11,7 @@ pub(crate) const KEYS: &[Row] = &[
     read("{use_vllm,use_liger_kernel,use_liger_loss,vllm_enforce_eager}", "false"),
     read("optim", "adamw_torch_fused"),
     read("num_generations", "8"),
+    read("{num_generations_eval,eval_strategy}", ""),
     read("max_completion_length", "512"),
     read("deepspeed:zero_optimization.stage", "0"),
     read("deepspeed:zero_optimization.offload_{optimizer,param}.device", "none"),
@@ -31,6 +32,7 @@ pub(crate) const KEYS: &[Row] = &[
     harmless("accelerate:{deepspeed_config,fsdp_config}.*"),
 
     only("optim", "adamw_{torch,torch_fused,hf}", "an optimizer other than AdamW"),
+    only("deepspeed:zero_optimization.offload_optimizer.ratio", "1", "an offload of part of the optimizer"),
     only("deepspeed:optimizer.type", "adam{,w}", "an optimizer other than AdamW"),
     only("attn_impl{,ementation}", "{*flash*,sdpa,flex*}", "attention that keeps its whole score matrix"),
     only("*{hpz_partition_size,autotp_size,mics_shard_size}", "{0,1,-1}", "ZeRO over part of the ranks"),
@@ -47,7 +49,7 @@ pub(crate) const KEYS: &[Row] = &[
 
     harmless("{lora_alpha,lora_dropout,lora_bias,lora_dtype,lora_task_type,lorap_*,use_rslora,bnb_*,use_bnb_*}"),
     harmless("vllm_{server_*,group_port,importance_*,structured_*,guided_*,model_impl,enable_prefix_caching}"),
-    harmless("{dataloader_*,skip_memory_metrics,per_device_eval_batch_size,optim_args}"),
+    harmless("{dataloader_*,skip_memory_metrics,optim_args}"),
     harmless("deepspeed:zero_optimization.{offload_*,stage3_*,*bucket_size,sub_group_size,overlap_comm,contiguous_gradients}"),
     harmless("deepspeed:zero_optimization.{allgather_partitions,reduce_scatter,round_robin_gradients,ignore_unused_parameters}"),
     harmless("deepspeed:zero_optimization.{memory_efficient_linear,gather_16bit_*,reduce_bucket_*,*_threshold}"),

@@ -1,7 +1,7 @@
 //! The commands that a log repeats: by `set -x`, by a launcher, or in Hydra's error.
 
 use super::literal::{Token, clipped, tokens};
-use super::secrets::without_secrets;
+use crate::read::secrets::without_secrets;
 
 const WORDS_MAX: usize = 4_096;
 

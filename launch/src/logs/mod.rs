@@ -14,7 +14,6 @@ mod metrics;
 mod model_config;
 mod run;
 mod scanner;
-mod secrets;
 mod settings;
 mod stream;
 mod tracebacks;

@@ -4,8 +4,8 @@ use shardlock_job::spellings;
 
 use super::dump::Dump;
 use super::run::{LoggedCommand, LoggedRun};
-use super::secrets::{is_secret_key, redacted};
 use crate::frameworks::{FRAMEWORKS, Framework, Style};
+use crate::read::secrets::{is_secret_key, redacted};
 use crate::read::{Invocation, Origin, Settings, Value};
 use crate::recipe::table::{Table, Treatment, matches};
 use crate::versions::{self, Clue};

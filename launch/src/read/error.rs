@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::files::Text;
+use super::secrets::starred;
 use shardlock_job::file::Location;
 use shardlock_job::shortened;
 
@@ -56,6 +57,7 @@ impl Origin {
             None => written.len() - written.trim_start().len()..written.len(),
         };
         let span = start + span.start..start + span.end;
+        let text = starred(&text);
         Some(Location::new(path.to_string(), text.into(), span))
     }
 }

@@ -5,6 +5,15 @@ use super::error::LaunchError;
 use super::settings::{Settings, Value};
 use super::yaml;
 
+/// The key that a flag stands for.
+pub(crate) enum Spelling {
+    AsWritten,
+    /// It is short for this one.
+    Of(String),
+    /// It turns this one off.
+    Negating(String),
+}
+
 /// The key of a flag, and the text after its `=`.
 fn flag(word: &Word) -> Option<(String, Option<&str>)> {
     let name =
@@ -39,6 +48,14 @@ impl Invocation {
     ///
     /// A flag with no value is `true`. `key=value` on shardlock's own command line is a flag too.
     pub fn flags(&self) -> Result<Settings, LaunchError> {
+        self.flags_spelled(&|_| Spelling::AsWritten)
+    }
+
+    /// The same, where the parser takes some flags for others.
+    pub(crate) fn flags_spelled(
+        &self,
+        spelling: &dyn Fn(&str) -> Spelling,
+    ) -> Result<Settings, LaunchError> {
         let mut settings = self.config.clone().unwrap_or_default();
         let mut given = Settings::default();
         let mut words: Vec<Word> = self.arguments.iter().map(as_flag).collect();
@@ -48,7 +65,7 @@ impl Invocation {
             settings = self.companion(&first.text, &first.origin)?;
         }
         for group in words.chunk_by(|_, next| !next.text.starts_with("--")) {
-            add_flag(&mut given, group)?;
+            add_flag(&mut given, group, spelling)?;
         }
         if let Some(file) = given.get("config")
             && let Some(name) = file.value.written()
@@ -61,7 +78,11 @@ impl Invocation {
 }
 
 /// Adds one flag, which is the first word of `group`, with the rest as its values.
-fn add_flag(settings: &mut Settings, group: &[Word]) -> Result<(), LaunchError> {
+fn add_flag(
+    settings: &mut Settings,
+    group: &[Word],
+    spelling: &dyn Fn(&str) -> Spelling,
+) -> Result<(), LaunchError> {
     let Some((first, rest)) = group.split_first() else { return Ok(()) };
     if let Some(blank) = group.iter().find(|word| word.text == " ") {
         return Err(blank.stray(""));
@@ -71,6 +92,23 @@ fn add_flag(settings: &mut Settings, group: &[Word]) -> Result<(), LaunchError> 
             Some(stray) => Err(stray.stray("a `--key value` argument")),
             None => Ok(()),
         };
+    };
+    if let Some(one_dash) = rest.iter().find(|word| is_flag_with_one_dash(&word.text)) {
+        let reason = format!("`{0}` has one dash; write `-{0}`", one_dash.text);
+        return Err(LaunchError::malformed(&one_dash.origin, &reason));
+    }
+    let key = match spelling(&key) {
+        Spelling::AsWritten => key,
+        Spelling::Of(whole) => whole,
+        Spelling::Negating(flag) => {
+            let attached = attached.map(|_| first);
+            if let Some(value) = attached.or(rest.iter().find(|word| !word.vanishes())) {
+                let reason = format!("`--{key}` takes no value; write `--{flag} false`");
+                return Err(LaunchError::malformed(&value.origin, &reason));
+            }
+            settings.set(&flag, Value::Text("false".into()), &first.origin);
+            return Ok(());
+        }
     };
     let mut rest = rest.iter();
     let mut values: Vec<(&Word, &str)> = Vec::new();
@@ -96,6 +134,12 @@ fn add_flag(settings: &mut Settings, group: &[Word]) -> Result<(), LaunchError> 
         }
     }
     Ok(())
+}
+
+/// `argparse` takes no such word for a value. A negative number and a sentence are values.
+fn is_flag_with_one_dash(word: &str) -> bool {
+    let name = word.strip_prefix('-').and_then(|rest| rest.split('=').next()).unwrap_or_default();
+    name.starts_with(char::is_alphabetic) && name.contains('_') && !word.contains(' ')
 }
 
 fn as_flag(word: &Word) -> Word {

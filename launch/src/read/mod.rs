@@ -12,6 +12,7 @@ mod gpus;
 mod hydra;
 mod interpolate;
 mod logged;
+pub(crate) mod secrets;
 mod settings;
 mod setup;
 mod shell;
@@ -22,6 +23,7 @@ use std::path::Path;
 
 pub use command::Invocation;
 pub use error::{LaunchError, Origin, Unknown};
+pub(crate) use flags::Spelling;
 pub use gpus::{UnknownGpu, gpu_memory, gpu_names};
 pub use hydra::Composed;
 pub use interpolate::Interpolation;

@@ -60,6 +60,14 @@ pub(crate) struct UnmodelledSaving {
     pub what: &'static str,
 }
 
+/// The settings that a verdict is given in spite of.
+#[derive(Clone)]
+pub(crate) struct Audit {
+    pub savings: Vec<UnmodelledSaving>,
+    /// Keys that no release has, such as a fork's own, under a prefix that bears on memory.
+    pub unknown: Vec<UsedSetting>,
+}
+
 /// Typed access to settings, with their defaults. It logs each key that is read, for the report.
 pub(crate) struct Keys<'a> {
     pub settings: &'a Settings,
@@ -237,10 +245,10 @@ impl<'a> Keys<'a> {
         Refusal::NotModelled { what: what.into(), setting: self.setting(key).to_string() }
     }
 
-    /// Refuses what the table does not model, and returns the settings that may save memory.
+    /// Refuses what the table does not model.
     ///
     /// The table's order decides which refusal is given, so that a back end is named ahead of its keys.
-    pub(crate) fn audit(&self) -> Result<Vec<UnmodelledSaving>, Refusal> {
+    pub(crate) fn audit(&self) -> Result<Audit, Refusal> {
         let given: Vec<&str> =
             self.settings.iter().map(|(key, _)| key).filter(|key| self.is_set(key)).collect();
         let mut limited: Vec<_> = given
@@ -265,17 +273,18 @@ impl<'a> Keys<'a> {
             }
         }
         savings.dedup_by_key(|saving| saving.what);
+        let mut unknown = Vec::new();
         for key in given {
             match self.treatment(key) {
                 None => self.check_unlisted(key)?,
                 Some(Treatment::Watched) => {
                     self.check_unlisted(key)?;
-                    return Err(self.unmodelled(key, "an unknown key that may bear on memory"));
+                    unknown.push(self.setting(key));
                 }
                 Some(_) => {}
             }
         }
-        Ok(savings)
+        Ok(Audit { savings, unknown })
     }
 
     /// Whether `key` has no value, or one that matches `usual`.

@@ -7,6 +7,7 @@ use shardlock_job::spellings;
 use shardlock_model::spelling::{Tolerance, nearest};
 
 use crate::Version;
+use crate::read::Spelling;
 
 /// What is done with the keys that a pattern matches. A row that names a key exactly comes before
 /// one with a star, and otherwise the first decides.
@@ -30,7 +31,7 @@ pub(crate) enum Treatment {
     Only { usual: &'static str, what: &'static str },
     /// Likewise, but another value can only shrink activations, so the high end still holds.
     Saves { usual: &'static str, what: &'static str },
-    /// It may bear on memory in a way that is not known, so it is refused.
+    /// It may bear on memory in a way that is not known, so the report names it.
     Watched,
 }
 
@@ -141,8 +142,38 @@ impl Table {
         )
     }
 
-    /// The key that is read and that `key` is most likely a slip for.
+    /// The key that is read and that `key` is most likely a slip for, or the end of.
     pub(crate) fn meant(&self, key: &str) -> Option<&str> {
-        nearest(key, &self.read, Tolerance::Refusal).map(String::as_str)
+        let lacks_prefix = |read: &&String| {
+            let prefix = read.strip_suffix(key).and_then(|rest| rest.strip_suffix('.'));
+            key.contains('.') && prefix.is_some_and(|prefix| !prefix.contains(['.', ':']))
+        };
+        let slip = nearest(key, &self.read, Tolerance::Refusal);
+        slip.or_else(|| self.read.iter().find(lacks_prefix)).map(String::as_str)
+    }
+
+    /// What Transformers' `HfArgumentParser` takes the flag `--name` for. A flag that is on by
+    /// default has a `--no_` form, and any flag may be cut short where that leaves only one.
+    pub(crate) fn spelled_out(&self, name: &str) -> Spelling {
+        let mut fitting = Vec::new();
+        for key in self.exact.keys().filter(|key| !key.contains(['.', ':'])) {
+            if key == name {
+                return Spelling::AsWritten;
+            }
+            if key.starts_with(name) {
+                fitting.push(Spelling::Of(key.clone()));
+            }
+            let is_on = |row: &Row| row.treatment == Treatment::Read { default: "true" };
+            let negated = name.strip_prefix("no_").filter(|rest| key.starts_with(rest));
+            if negated.is_some() && self.rows(key).any(is_on) {
+                fitting.push(Spelling::Negating(key.clone()));
+            }
+        }
+        // A starred row may stand for a flag of that very name.
+        let is_listed = self.rows(name).any(|row| row.treatment != Treatment::Watched);
+        match fitting.pop() {
+            Some(only) if fitting.is_empty() && !is_listed => only,
+            _ => Spelling::AsWritten,
+        }
     }
 }

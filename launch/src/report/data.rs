@@ -30,6 +30,8 @@ pub struct LaunchReport {
     pub fits_up_to_tokens: Option<u64>,
     /// Whether changes can be appended to the launch, or must be written into it.
     pub forwards_arguments: bool,
+    /// Keys that no release has, which the verdict takes to use no memory.
+    pub unknown_keys: Vec<String>,
     /// Every setting that was read, with those left at their defaults.
     pub settings: Vec<SettingReport>,
     /// What was taken for granted.
@@ -130,6 +132,7 @@ impl CheckedLaunch {
             }),
             fits_up_to_tokens: assessment.break_even.as_ref().map(|length| length.tokens),
             forwards_arguments: assessment.forwards_arguments,
+            unknown_keys: assessment.unknown_keys.clone(),
             settings: assessment.settings.iter().map(SettingReport::from).collect(),
             assumptions: [&assessment.assumptions[..], &assessment.left_out].concat(),
         }

@@ -85,6 +85,15 @@ impl CheckedLaunch {
 
     /// The first finding with its cause, or else the margin, in a line.
     pub fn headline(&self) -> String {
+        let answer = self.answer();
+        match self.assessment.unknown_keys.len() {
+            0 => answer,
+            1 => format!("{answer}; one unknown key is taken to use no memory"),
+            count => format!("{answer}; {count} unknown keys are taken to use no memory"),
+        }
+    }
+
+    fn answer(&self) -> String {
         let Assessment { versions, tightest, .. } = &self.assessment;
         if let Some(reason) = self.reason.as_ref().filter(|_| tightest.is_none()) {
             return reason.clone();

@@ -50,6 +50,8 @@ pub struct Assessment {
     pub forwards_arguments: bool,
     /// Every setting that was read, with those left at their defaults.
     pub settings: Vec<UsedSetting>,
+    /// Keys that no release has, such as a fork's own. The verdict takes them to use no memory.
+    pub unknown_keys: Vec<String>,
     /// What was taken for granted.
     pub assumptions: Vec<String>,
     /// What is not modelled, but cannot make a job that is ok fail.
@@ -171,11 +173,17 @@ fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<As
     let left_out =
         left_out.map(|(release, why)| format!("it is not for {framework} {release}: {why}"));
     let mut warnings = Vec::new();
-    for UnmodelledSaving { setting, what } in &worst.versions.unmodelled_savings {
+    for UnmodelledSaving { setting, what } in &worst.versions.audit.savings {
         warnings.push(format!(
             "not modelled: {what} ({setting}); the high end takes it to save nothing, and the low \
              end to save all activations"
         ));
+    }
+    let unknown_keys: Vec<_> =
+        worst.versions.audit.unknown.iter().map(|setting| setting.key.clone()).collect();
+    if !unknown_keys.is_empty() {
+        let listed = unknown_keys.join(", ");
+        warnings.push(format!("no release that is modelled has these keys: {listed}"));
     }
     warnings.extend(translation.warnings.iter().cloned());
     let verdict = matrix.verdict();
@@ -196,6 +204,7 @@ fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<As
         forwards_arguments: matrix.invocation.forwards_arguments
             && matrix.framework.style != Style::File,
         settings: translation.used.clone(),
+        unknown_keys,
         assumptions,
         warnings,
         translation: translation.clone(),

@@ -17,7 +17,7 @@ use crate::logs::sift;
 use crate::observed::trainer_floor;
 use crate::read::{Invocation, Origin, Settings, Value};
 use crate::recipe::builder::{JobBuilder, RecipeInput};
-use crate::recipe::keys::{Keys, UnmodelledSaving, UsedSetting};
+use crate::recipe::keys::{Audit, Keys, UsedSetting};
 use crate::recipe::translation::Translation;
 use crate::recipe::tunables::Override;
 use crate::{Options, Refusal, Version};
@@ -27,8 +27,8 @@ use crate::{Options, Refusal, Version};
 pub(super) struct VersionPair {
     pub release: &'static Release,
     engine: EngineVersion,
-    /// The launch's settings that may shrink activations under this release.
-    pub unmodelled_savings: Vec<UnmodelledSaving>,
+    /// The launch's settings that are not modelled under this release.
+    pub audit: Audit,
 }
 
 /// What a launch comes to under one pair of versions.
@@ -167,11 +167,10 @@ impl<'a> VersionMatrix<'a> {
         let keys = self.keys(release.since, &self.settings);
         let (judged, passed_over) =
             sift(self.framework, release.since, self.invocation, &self.settings);
-        let unmodelled_savings = self.keys(release.since, &judged).audit()?;
+        let audit = self.keys(release.since, &judged).audit()?;
         let mut results = Vec::new();
         for engine in self.engines(release, &keys)? {
-            let unmodelled_savings = unmodelled_savings.clone();
-            let versions = VersionPair { release, engine, unmodelled_savings };
+            let versions = VersionPair { release, engine, audit: audit.clone() };
             let mut result = self.result(versions, &self.settings, &self.options)?;
             let warnings = self.candidates.warning.iter().chain(&passed_over);
             result.translation.warnings.extend(warnings.cloned());
@@ -218,7 +217,7 @@ impl<'a> VersionMatrix<'a> {
             invocation: self.invocation,
             library: self.library,
             engine: versions.engine,
-            may_save_activations: !versions.unmodelled_savings.is_empty(),
+            may_save_activations: !versions.audit.savings.is_empty(),
         });
         versions.release.recipe.write(&mut job)?;
         let mut translation = job.finish();

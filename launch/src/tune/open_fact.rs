@@ -94,7 +94,7 @@ fn within_version(matrix: &VersionMatrix<'_>, open: &VersionResult) -> Option<Op
         return Some(doubt.worded(Fact::Version, "the version's way to reduce", supply.clone()));
     }
     let measure = measure_peaks();
-    Some(match (doubt.source, lengths, open.versions.unmodelled_savings.first()) {
+    Some(match (doubt.source, lengths, open.versions.audit.savings.first()) {
         (Source::Tokens, Some((_, flags)), _) => of_lengths(doubt, flags),
         (Source::Tokens, None, Some(saving)) => {
             doubt.worded(Fact::Term, &format!("saving of {}", saving.what), measure)

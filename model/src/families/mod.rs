@@ -26,6 +26,7 @@ fn build(config: &Config) -> Result<Architecture, ConfigError> {
     let mut architecture = builder::run(family, config)?;
     model_type.clone_into(&mut architecture.model_type);
     architecture.dtype = config.dtype();
+    architecture.stretches_positions = config.stretches_positions();
     architecture.quantization = config.quantization();
     if let Some((labels, bias)) = config.classifier() {
         architecture.replace_head(labels, bias);

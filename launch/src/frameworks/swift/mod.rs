@@ -17,6 +17,7 @@ use super::{Framework, Recipe, Style};
 use crate::Refusal;
 use crate::backends::sharding::{DEEPSPEED_FILE_KEYS, Sharding, add_deepspeed_file, load_in_place};
 use crate::backends::trainer::{Actor, Algorithm, Batches, MICRO_BATCH, PREPARE};
+use crate::backends::trainer::{require_a_group, require_whole_groups_to_evaluate};
 use crate::backends::{accelerate, processes, transformers_keys};
 use crate::read::{Invocation, Settings};
 use crate::recipe::builder::{JobBuilder, Nodes};
@@ -103,6 +104,9 @@ impl<'a> Run<'a> {
         let model = job.find_model("actor", "model")?;
         let dtype = keys.dtype("torch_dtype")?.or(model.architecture.dtype).unwrap_or(Dtype::Bf16);
         let batches = Batches::add(job, algorithm)?;
+        if algorithm == Algorithm::Grpo {
+            check_groups(job)?;
+        }
         let lengths = Lengths::new(longest(keys, &model, generates)?, job.options);
         job.set_lengths(lengths);
         let tokens = tokens(keys, algorithm, &batches, lengths)?;
@@ -152,6 +156,26 @@ fn algorithm(keys: &Keys<'_>) -> Result<Algorithm, Refusal> {
         "gkd" => Ok(Algorithm::Gkd),
         _ => Err(keys.unmodelled("rlhf_type", "an algorithm other than GRPO and GKD")),
     }
+}
+
+fn check_groups(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    let keys = job.keys;
+    // A teacher gives an advantage without a group.
+    if !keys.is_set("teacher_model") && !keys.is_set("teacher_model_server") {
+        require_a_group(job)?;
+    }
+    let is_given = |key| keys.is_set(key) || keys.settings.under(key).next().is_some();
+    let has_data = is_given("val_dataset")
+        || is_given("cached_val_dataset")
+        || keys.number("split_dataset_ratio").is_ok_and(|ratio| ratio > 0.0);
+    if !has_data || keys.count("num_generations")? < 2 {
+        return Ok(());
+    }
+    let strategy = if keys.is_set("eval_strategy") { "eval_strategy" } else { "save_strategy" };
+    if keys.word(strategy)? != "no" {
+        require_whole_groups_to_evaluate(job)?;
+    }
+    Ok(())
 }
 
 fn nodes(keys: &Keys<'_>, run: &Invocation) -> Result<Nodes, Refusal> {
@@ -276,7 +300,7 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
         let setting = format!("{}: {}", run.origin, run.program);
         return Err(Refusal::NotModelled { what: "Megatron".into(), setting });
     }
-    let mut settings = run.flags()?;
+    let mut settings = run.flags_spelled(&|name| SWIFT.table.spelled_out(name))?;
     // A configuration file may set variables, which the real environment overrides.
     for (key, setting) in settings.clone().under("ENV") {
         settings.set(key.trim_start_matches("ENV."), setting.value.clone(), &setting.origin);

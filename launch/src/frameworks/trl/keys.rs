@@ -10,7 +10,7 @@ pub(super) const KEYS: &[Row] = &[
     read("{use_peft,vllm_enable_sleep_mode}", "false"),
     read("lora_r", "16"),
     read("beta", "0"),
-    read("per_device_train_batch_size", "8"),
+    read("per_device_{train,eval}_batch_size", "8"),
     read("vllm_mode", "colocate"),
     read("vllm_gpu_memory_utilization", "0.3"),
 

@@ -15,6 +15,7 @@ use super::{Framework, Recipe, Style};
 use crate::Refusal;
 use crate::backends::sharding::{Sharding, add_deepspeed_file, load_in_place};
 use crate::backends::trainer::{Actor, Algorithm, Batches, FrozenModels, MICRO_BATCH, PREPARE};
+use crate::backends::trainer::{require_a_group, require_whole_groups_to_evaluate};
 use crate::backends::{accelerate, transformers_keys};
 use crate::read::{Invocation, Settings};
 use crate::recipe::builder::JobBuilder;
@@ -28,6 +29,7 @@ use crate::recipe::tunables::ChangeKind;
 use crate::versions::Traces;
 
 const MODEL: &str = "model_name_or_path";
+const PROMPT_LIMIT: &str = "max_prompt_length";
 const REWARD_MODEL: &str = "reward_model_name_or_path";
 
 pub(super) static TRL: Framework = Framework {
@@ -39,7 +41,7 @@ pub(super) static TRL: Framework = Framework {
     style: Style::Flags,
     traces: Traces {
         checkout: Some(("trl/trainer", "VERSION")),
-        prompt_limit_key: "max_prompt_length",
+        prompt_limit_key: PROMPT_LIMIT,
         ..Traces::NONE
     },
     recognises,
@@ -68,6 +70,16 @@ impl Recipe for Trl {
         let sharding = accelerate::find_sharding(job)?;
         let model = job.find_model("actor", MODEL)?;
         let batches = Batches::add(job, Algorithm::Grpo)?;
+        require_a_group(job)?;
+        if !["", "no"].contains(&job.keys.word("eval_strategy")?.as_str()) {
+            require_whole_groups_to_evaluate(job)?;
+        }
+        if job.keys.is_set(PROMPT_LIMIT) {
+            job.warn(format!(
+                "TRL 1.x has no `{PROMPT_LIMIT}`, so it bounds nothing; --max-tokens gives the \
+                 longest sequence"
+            ));
+        }
         let workload = self.read_workload(job, &model, sharding, &batches)?;
         job.set_lengths(workload.lengths);
         let actor = add_actor(job, model, sharding, &batches, &workload)?;
@@ -112,9 +124,8 @@ impl Trl {
         let loaded = keys.dtype("dtype")?.or(model.architecture.dtype).unwrap_or(Dtype::F32);
         // DeepSpeed casts the weights to bf16.
         let dtype = if sharding.is_zero() { Dtype::Bf16 } else { loaded };
-        let prompt = keys.positive("max_prompt_length")?.map_or(model.positions(), u64::from);
         let completion = u64::from(keys.count("max_completion_length")?);
-        let lengths = Lengths::new(max_length(keys, model)?.min(prompt + completion), job.options);
+        let lengths = Lengths::new(max_length(keys, model)?, job.options);
         let mut tokens = lengths.padded(batches.micro_batch_sequences);
         if !self.chunks_logits {
             tokens = batches.with_completion_logits(tokens, completion);
@@ -224,7 +235,7 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
         let setting = format!("{}: {}", run.origin, run.program);
         return Err(Refusal::NotModelled { what: "an algorithm other than GRPO".into(), setting });
     }
-    let mut settings = run.flags()?;
+    let mut settings = run.flags_spelled(&|name| TRL.table.spelled_out(name))?;
     // `trl grpo` takes the launcher's options among its own.
     let is_launcher = run.program == "trl grpo" || run.program.is_empty();
     let mut options = if is_launcher { settings.clone() } else { Settings::default() };

@@ -265,6 +265,9 @@ fn add_engine(
     }
     if !is_server {
         check_chunked_prefill(job, &arguments)?;
+        if !models.actor.model.architecture.stretches_positions {
+            check_positions(job, positions, batch.width)?;
+        }
     }
     if release.max_length_follows_positions && arguments.max_length > positions && positions > 0 {
         let message = format!("the model has only {positions} positions");
@@ -330,6 +333,20 @@ fn check_layered_summon(
             overrides.push(real_base);
         }
         job.offer_together(ChangeKind::Placement, [overrides]);
+    }
+    Ok(())
+}
+
+/// The engine in the trainer's process asserts that the model has positions for the longest sequence.
+fn check_positions(job: &mut JobBuilder<'_>, positions: u64, width: u64) -> Result<(), Refusal> {
+    let keys = job.keys;
+    let key = "actor_rollout_ref.model.override_config.rope_scaling";
+    let is_scaled = keys.settings.under(key).next().is_some();
+    let prompt = u64::from(keys.count("actor_rollout_ref.rollout.prompt_length")?);
+    if width > positions && positions > prompt && !is_scaled {
+        let message =
+            format!("sequences of {width} tokens exceed the model's {positions} positions");
+        job.add_conflict(message, Override::new("data.max_response_length", positions - prompt));
     }
     Ok(())
 }

@@ -59,6 +59,7 @@ impl Shell {
                     let _ = self.calculate(formula)?;
                 }
             }
+            ("eval", _) if self.import_variables(&texts.join(" "), false)? => {}
             ("eval", _) => return self.run_inline(&texts.join(" ")),
             ("source" | ".", [file, ..]) => return self.source_file(file),
             ("read" | "mapfile" | "readarray", _) => {

@@ -8,6 +8,7 @@ mod backtracking;
 mod builtins;
 mod condition;
 mod control;
+mod dotenv;
 mod expand;
 mod filters;
 mod input;

@@ -256,6 +256,9 @@ impl Shell {
                         options += &text;
                         continue;
                     }
+                    if self.import_variables(&text, builtin == "export")? {
+                        continue;
+                    }
                     match text.split_once('=') {
                         Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
                         None => (text, None),

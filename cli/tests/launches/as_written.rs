@@ -1,0 +1,126 @@
+//! Launches as people write them: nothing in one is dropped in silence.
+
+use crate::{Launch, assert_says, words};
+
+const TRL: &str = "trl grpo --accelerate_config zero3 --num_processes 8 --dtype bfloat16 \
+    --model_name_or_path Qwen/Qwen2.5-7B --use_vllm --vllm_max_model_length 2048 \
+    --max_completion_length 1024 --per_device_train_batch_size 4 \"$@\"";
+const SWIFT: &str = "NPROC_PER_NODE=2 swift rlhf --rlhf_type grpo --model Qwen/Qwen2.5-3B \
+    --max_length 512 --per_device_train_batch_size 4 --use_vllm true --vllm_mode colocate \
+    --vllm_max_model_len 1024 --vllm_gpu_memory_utilization ${SHARE:-0.4} \"$@\"";
+const VERL: &str = "python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \
+    actor_rollout_ref.model.path=Qwen/Qwen2.5-Math-7B actor_rollout_ref.rollout.name=vllm \
+    actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=1 \
+    actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=1 \"$@\"";
+
+fn launch(script: &str) -> Launch {
+    Launch::new(&[("run.sh", script)], "--gpu h100")
+}
+
+#[test]
+fn a_negated_or_shortened_flag_is_read_as_its_whole_spelling() {
+    let launch = launch(TRL);
+    let job = |more: &str| launch.text("check", &format!("--emit-job {more}"));
+    for (written, whole) in [
+        ("--no_gradient_checkpointing", "--gradient_checkpointing false"),
+        ("--no-gradient-checkpointing", "--gradient_checkpointing false"),
+        ("--no_gradient_check", "--gradient_checkpointing false"),
+        ("--per_device_train_batch 32", "--per_device_train_batch_size 32"),
+    ] {
+        assert_eq!(job(written), job(whole), "{written}");
+        assert_ne!(job(written), job(""), "{written}");
+    }
+    assert_eq!(job("--no_gradient_checkpointing --gradient_checkpointing"), job(""));
+    assert_says(&launch.outcome("--no_gradient_checkpointing true"), "takes no value");
+}
+
+#[test]
+fn a_word_that_would_vanish_is_named() {
+    let one_dash = TRL.replace("--per_device", "-per_device");
+    assert_says(&launch(&one_dash).outcome(""), "`-per_device_train_batch_size` has one dash");
+    let no_prefix = launch(VERL).outcome("rollout.gpu_memory_utilization=0.99");
+    assert_says(&no_prefix, "did you mean `actor_rollout_ref.rollout.gpu_memory_utilization`?");
+    let cut_short = launch(TRL).run("check", "--host-mem 1GiB");
+    assert_says(&String::from_utf8_lossy(&cut_short.stderr), "--host-memory");
+    assert_eq!(cut_short.status.code(), Some(2));
+}
+
+#[test]
+fn a_forks_keys_are_listed_beside_the_verdict() {
+    let launch = launch(VERL);
+    let keys = ["actor_rollout_ref.actor.my_loss_weight", "actor_rollout_ref.agent.stop_words"];
+    let fork = format!("--from verl@0.8 +{}=0.1 {}=done", keys[0], keys[1]);
+    let report = launch.json("check", &fork);
+    assert_eq!(report["verdict"], "ok");
+    assert_eq!(words(&report["unknown_keys"]), keys.join(" "));
+    let text = launch.text("check", &fork);
+    assert_says(text.lines().next().unwrap(), "2 unknown keys are taken to use no memory");
+    assert_says(&text, &keys.join(", "));
+
+    let strictly = |more: &str| launch.run("check", &format!("{more} --strict")).status.code();
+    assert_eq!([strictly(&fork), strictly("--from verl@0.8")], [Some(1), Some(0)]);
+    assert_says(&launch.outcome("actor_rollout_ref.actor.use_kl_los=true"), "did you mean");
+}
+
+#[test]
+fn grpo_needs_whole_groups_of_at_least_two() {
+    for (script, evaluates) in [(TRL, "--eval_strategy steps"), (SWIFT, "--val_dataset v.jsonl")] {
+        let launch = launch(script);
+        assert_eq!(launch.outcome("--num_generations 1"), "fails mode-conflict 0");
+        let uneven = "--num_generations 16 --gradient_accumulation_steps 2 \
+                      --per_device_eval_batch_size 1";
+        assert_eq!(launch.outcome(uneven), "ok");
+        assert_eq!(launch.outcome(&format!("{uneven} {evaluates}")), "fails indivisible 0");
+        assert_says(&launch.fix(&format!("{uneven} {evaluates}")), "per_device_eval_batch_size");
+        assert_eq!(launch.outcome(&format!("{uneven} {evaluates} --num_generations_eval 2")), "ok");
+    }
+}
+
+#[test]
+fn verls_sequences_must_fit_the_models_positions_unless_those_are_stretched() {
+    let long = "--from verl@0.5 --vllm 0.10 data.max_response_length=4096";
+    assert_eq!(launch(VERL).outcome(long), "fails mode-conflict 0");
+    assert_eq!(launch(VERL).fix(long), "data.max_response_length=3584");
+    let config = r#"{ "model_type": "qwen2", "num_hidden_layers": 2, "max_position_embeddings": 4096,
+                      "rope_scaling": { "type": "yarn", "factor": 4.0 } }"#;
+    let stretched = Launch::new(&[("run.sh", VERL), ("config.json", config)], "--gpu h100");
+    assert_eq!(stretched.outcome(&format!("{long} --model config.json")), "ok");
+}
+
+#[test]
+fn a_prompt_limit_that_trl_ignores_bounds_nothing() {
+    let [plain, limited] = ["", "--max_prompt_length 64"].map(|it| launch(TRL).json("check", it));
+    assert_eq!(plain["gpu_peak_high_bytes"], limited["gpu_peak_high_bytes"]);
+    assert_says(&limited["warnings"].to_string(), "bounds nothing");
+}
+
+#[test]
+fn a_file_of_variables_is_read_or_leaves_them_unknown() {
+    let outcome = |import: &str| {
+        let script = format!("SHARE=0.4\n{import}\n{SWIFT}");
+        let files = [("run.sh", script.as_str()), ("my.env", "# The engine\nSHARE=0.99\n")];
+        Launch::new(&files, "--gpu h100").outcome("")
+    };
+    let sourced = outcome("source my.env");
+    assert!(sourced.starts_with("fails") && outcome("") == "ok");
+    for usual in [
+        "export $(grep -v '^#' my.env | xargs)",
+        "export $(xargs < my.env)",
+        "eval \"$(cat my.env)\"",
+    ] {
+        assert_eq!(outcome(usual), sourced, "{usual}");
+    }
+    assert_says(&outcome("export $(sed s/99/5/ my.env)"), "--env SHARE");
+}
+
+#[test]
+fn no_output_shows_a_secret() {
+    let script = format!("SHARE=0.99; HF_TOKEN=first_secret {SWIFT} --hub_token second_secret");
+    let launch = launch(&script);
+    let shown = [launch.text("check", "--html page.html"), launch.text("check", "--json")];
+    let page = std::fs::read_to_string(launch.folder.path().join("page.html")).unwrap();
+    assert_says(&shown[0], "--hub_token *");
+    for output in shown.iter().chain([&page]) {
+        assert!(!output.contains("_secret"), "{output}");
+    }
+}

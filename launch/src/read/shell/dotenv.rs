@@ -1,0 +1,54 @@
+//! `export $(cat FILE | xargs)` and `eval "$(cat FILE)"`, which people write in place of `source`.
+
+use super::state::Mark;
+use super::{Flow, Result, Shell};
+
+/// The commands that turn a file into text.
+const READERS: [&str; 6] = ["cat", "grep", "egrep", "xargs", "sed", "awk"];
+/// The words of the usual forms, which keep every assignment of the file.
+const PLAIN_WORDS: [&str; 9] = ["cat", "grep", "egrep", "xargs", "-v", "-E", "^#", r"^\s*#", "-L1"];
+
+impl Shell {
+    /// Sets the variables that `text` would, if it is the unknown output of a command that reads files.
+    /// Returns whether it was.
+    pub(super) fn import_variables(&mut self, text: &str, exports: bool) -> Result<bool> {
+        let mark = Mark::first_in(text).filter(|mark| mark.text() == text.trim());
+        let Some((mark, cause)) = mark.and_then(|mark| Some((mark, self.cause(mark)?))) else {
+            return Ok(false);
+        };
+        let source = cause.source.clone();
+        let is_separator = |c: char| c.is_whitespace() || "$()|<'\"".contains(c);
+        let words: Vec<&str> = source.split(is_separator).filter(|it| !it.is_empty()).collect();
+        if !words.iter().any(|word| READERS.contains(word)) {
+            return Ok(false);
+        }
+        let (files, others): (Vec<&str>, Vec<&str>) =
+            words.into_iter().partition(|word| self.companions.has(word));
+        if files.is_empty() {
+            let note = format!(
+                "{}: the file of `{source}` is not here, and is taken to set nothing",
+                self.at
+            );
+            self.trace.assumptions.insert(note);
+        }
+        let is_plain = others.iter().all(|word| PLAIN_WORDS.contains(word))
+            && others.contains(&"-v") == others.iter().any(|word| word.ends_with("grep"));
+        for name in files {
+            let file = self.companions.read(name, &self.at)?;
+            if is_plain {
+                let outer = self.exports_all;
+                self.exports_all |= exports;
+                let _: Flow = self.run_file(&file)?;
+                self.exports_all = outer;
+                continue;
+            }
+            self.spend(file.content.len())?;
+            for (assigned, _) in file.content.lines().filter_map(|line| line.split_once('=')) {
+                let name = assigned.trim().trim_start_matches("export ");
+                self.set(name, mark.text());
+                self.state.variable(name).exported |= exports;
+            }
+        }
+        Ok(true)
+    }
+}
