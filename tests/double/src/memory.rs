@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use libc::{
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE,
@@ -103,6 +103,20 @@ pub(crate) enum Place {
 static REGIONS: Mutex<BTreeMap<usize, (usize, Region)>> = Mutex::new(BTreeMap::new());
 static PHYSICAL: Handles<Arc<Physical>> = Handles::new();
 
+/// Whether memory is only counted, so that a job of any size fits in RAM. Fresh memory is then no
+/// garbage, and the runtime leaves out large copies and fills.
+pub(crate) fn is_hollow() -> bool {
+    static HOLLOW: LazyLock<bool> = LazyLock::new(|| setting("SHARDLOCK_DOUBLE_HOLLOW", 0) != 0);
+    *HOLLOW
+}
+
+/// A range that `card` can use all of, and that counts nothing against its memory.
+pub(crate) unsafe fn create_uncounted(card: &'static Card, len: usize) -> Status<usize> {
+    let memory = Arc::new(Physical::take(card, 0)?);
+    let at = create(len, Region::Mapped { memory, accessible: true, used: true })?;
+    open(at, len).map(|()| at)
+}
+
 /// The region that holds `at`, after its start and its length.
 fn containing(
     regions: &mut BTreeMap<usize, (usize, Region)>,
@@ -129,7 +143,7 @@ pub(crate) unsafe fn touch(card: &Card, at: usize, len: usize) -> Status<Place> 
     ensure(len <= start + size - at, ILLEGAL_ADDRESS)?;
     match region {
         Region::Mapped { memory, accessible: true, used } if ptr::eq(memory.card, card) => {
-            if !std::mem::replace(used, true) {
+            if !std::mem::replace(used, true) && !is_hollow() {
                 (start as *mut u8).write_bytes(0xff, GARBAGE_MAX.min(size));
             }
             Ok(Place::Gpu)
@@ -151,7 +165,9 @@ unsafe fn create(len: usize, region: Region) -> Status<usize> {
     let start = libc::mmap(ptr::null_mut(), padded, PROT_NONE, flags, -1, 0);
     ensure(start != MAP_FAILED, OUT_OF_MEMORY)?;
     #[cfg(target_os = "linux")]
-    libc::madvise(start, padded, libc::MADV_HUGEPAGE);
+    if !is_hollow() {
+        libc::madvise(start, padded, libc::MADV_HUGEPAGE);
+    }
     let start = (start as usize).next_multiple_of(GRANULE);
     lock(&REGIONS).insert(start, (len, region));
     control::adjust("handles", 1);
@@ -287,7 +303,9 @@ exports! {
         pin(len)?;
         let at = create(len, Region::Pinned)?;
         open(at, len)?;
-        (at as *mut u8).write_bytes(0xff, GARBAGE_MAX.min(len));
+        if !is_hollow() {
+            (at as *mut u8).write_bytes(0xff, GARBAGE_MAX.min(len));
+        }
         control::adjust("pinned", len as i64);
         put(out, at)
     }

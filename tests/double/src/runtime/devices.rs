@@ -6,7 +6,7 @@ use std::collections::btree_map::Entry;
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::sync::Mutex;
 
-use super::driver;
+use super::{driver, expandable};
 use crate::cards::{
     cuCtxGetCurrent, cuCtxPopCurrent_v2, cuCtxPushCurrent_v2, cuCtxSetCurrent, cuDeviceGet,
     cuDeviceGetAttribute, cuDeviceGetCount, cuDeviceGetName, cuDeviceGetPCIBusId,
@@ -126,7 +126,8 @@ runtime_exports! {
         _flags: u64,
         outcome: *mut c_int,
     ) {
-        let found = driver_function(&CStr::from_ptr(name).to_string_lossy());
+        let name = CStr::from_ptr(name).to_string_lossy();
+        let found = expandable::function(&name).or_else(|| driver_function(&name));
         put(function, found.unwrap_or(unsupported as *mut c_void))?;
         if outcome.is_null() { Ok(()) } else { put(outcome, 0) }
     }

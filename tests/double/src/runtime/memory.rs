@@ -7,12 +7,14 @@ use super::driver;
 use crate::copies::{cuMemcpyAsync, cuMemsetD8Async};
 use crate::memory::{
     cuMemAlloc_v2, cuMemFree_v2, cuMemFreeHost, cuMemGetInfo_v2, cuMemHostAlloc,
-    cuMemHostRegister_v2, cuMemHostUnregister, cuPointerGetAttribute,
+    cuMemHostRegister_v2, cuMemHostUnregister, cuPointerGetAttribute, is_hollow,
 };
 use crate::streams::cuStreamSynchronize;
 use crate::{Status, put};
 
 const DEFAULT_STREAM: usize = 0;
+/// The largest copy or fill that hollow memory takes: enough for token ids, too little for weights.
+const HOLLOW_BYTES_MAX: usize = 512 << 10;
 
 /// The start of `cudaPointerAttributes`.
 #[repr(C)]
@@ -25,15 +27,19 @@ struct PointerAttributes {
     host_pointer: usize,
 }
 
+fn is_left_out(len: usize) -> bool {
+    len == 0 || (is_hollow() && len > HOLLOW_BYTES_MAX)
+}
+
 /// Addresses are unified, so the direction that the caller names is not needed.
 unsafe fn copy(to: usize, from: usize, len: usize, stream: usize) -> Status {
     bind()?;
-    if len == 0 { Ok(()) } else { driver(cuMemcpyAsync(to, from, len, stream)) }
+    if is_left_out(len) { Ok(()) } else { driver(cuMemcpyAsync(to, from, len, stream)) }
 }
 
 unsafe fn fill(at: usize, byte: c_int, len: usize, stream: usize) -> Status {
     bind()?;
-    if len == 0 { Ok(()) } else { driver(cuMemsetD8Async(at, byte as u8, len, stream)) }
+    if is_left_out(len) { Ok(()) } else { driver(cuMemsetD8Async(at, byte as u8, len, stream)) }
 }
 
 runtime_exports! {

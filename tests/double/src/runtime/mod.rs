@@ -19,6 +19,7 @@ macro_rules! runtime_exports {
 
 mod devices;
 mod errors;
+mod expandable;
 mod kernels;
 mod memory;
 mod streams;

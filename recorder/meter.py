@@ -1,0 +1,134 @@
+"""Reads PyTorch's allocator around each phase, and names the tensors behind a figure."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+MIB = 2**20
+# Frames that say how a tensor was made, and not what it is for.
+PLUMBING = re.compile(r"torch/(nn/|_ops|_tensor|utils/_|_dynamo|_compile|autograd/)|arithmetic")
+
+
+@dataclasses.dataclass
+class Phase:
+    """In MiB. `kept` is what would stay reserved if the cache were emptied at the phase's end."""
+
+    name: str
+    allocated: int
+    peak_allocated: int
+    reserved: int
+    peak_reserved: int
+    kept: int
+    outside: int  # What the GPU holds beyond this allocator, other processes included.
+    retries: int  # How often the allocator had to give its cache back to go on.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rank", type=int, default=0, help="the rank to play")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--capacity", type=int, metavar="MIB", help="the allocator's limit")
+    parser.add_argument("--holders", action="store_true", help="name what each peak is made of")
+    parser.add_argument("--snapshot", metavar="FILE", help="write PyTorch's memory snapshot there")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the phases there too")
+
+
+class Meter:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self.phases: list[Phase] = []
+        if options.capacity:
+            self.limit(options.capacity)
+        if options.holders or options.snapshot:
+            torch.cuda.memory._record_memory_history(context="alloc", stacks="python")
+        print(f"{'MiB':<18}", *(f"{field.name:>14}" for field in dataclasses.fields(Phase)[1:]))
+
+    def limit(self, capacity_mib: int) -> None:
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, capacity_mib * MIB / total))
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_accumulated_memory_stats()
+        before = _snapshot() if self._options.holders else None
+        yield
+        torch.cuda.synchronize()
+        stats = torch.cuda.memory_stats()
+        free, total = torch.cuda.mem_get_info()
+        reserved = stats["reserved_bytes.all.current"]
+        sizes = {
+            "allocated": stats["allocated_bytes.all.current"],
+            "peak_allocated": stats["allocated_bytes.all.peak"],
+            "reserved": reserved,
+            "peak_reserved": stats["reserved_bytes.all.peak"],
+            "kept": sum(map(_kept_bytes, torch.cuda.memory_snapshot())),
+            "outside": total - free - reserved,
+        }
+        mib = {key: round(size / MIB) for key, size in sizes.items()}
+        phase = Phase(name, **mib, retries=stats["num_alloc_retries"])
+        self.phases.append(phase)
+        print(f"{name:<18}", *(f"{n:>14}" for n in dataclasses.astuple(phase)[1:]), flush=True)
+        if before:
+            _print_holders(before, _snapshot())
+        if self._options.snapshot:
+            torch.cuda.memory._dump_snapshot(self._options.snapshot)
+        if self._options.json:
+            self._options.json.write_text(json.dumps([vars(it) for it in self.phases]))
+
+
+def _kept_bytes(segment: dict[str, Any]) -> int:
+    """What `empty_cache` would leave of a segment. Calling it would change the later phases."""
+    live = [block for block in segment["blocks"] if block["state"] == "active_allocated"]
+    if not segment["is_expandable"]:
+        return int(segment["total_size"]) if live else 0
+    page = (2 if segment["segment_type"] == "small" else 20) * MIB
+    pages: set[int] = set()
+    for block in live:
+        start = block["address"] - segment["address"]
+        pages.update(range(start // page, (start + block["size"] - 1) // page + 1))
+    return len(pages) * page
+
+
+def _snapshot() -> dict[str, Any]:
+    return dict(torch.cuda.memory._snapshot())
+
+
+def _print_holders(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Replays the allocator's trace from the phase's start to its peak, and then to its end."""
+    live = {
+        block["address"]: (block["requested_size"], block["frames"])
+        for segment in before["segments"]
+        for block in segment["blocks"]
+        if block["state"] == "active_allocated"
+    }
+    total = peak = sum(size for size, _ in live.values())
+    at_peak = dict(live)
+    for event in after["device_traces"][0][len(before["device_traces"][0]) :]:
+        if event["action"] == "alloc":
+            live[event["addr"]] = (event["size"], event["frames"])
+            total += event["size"]
+            if total > peak:
+                peak, at_peak = total, dict(live)
+        elif event["action"] == "free_requested":
+            total -= live.pop(event["addr"])[0]
+    for title, tensors in (("at the peak", at_peak), ("at the end", live)):
+        sizes = collections.defaultdict(list)
+        for size, frames in tensors.values():
+            sizes[_origin(frames)].append(size)
+        for origin, group in sorted(sizes.items(), key=lambda item: -sum(item[1])):
+            if sum(group) >= 30 * MIB:
+                print(f"    {title}: {sum(group) // MIB:>6} MiB in {len(group):>4}  {origin}")
+
+
+def _origin(frames: list[dict[str, Any]]) -> str:
+    telling = [frame for frame in frames if not PLUMBING.search(frame["filename"])]
+    places = [f"{it['name']} ({Path(it['filename']).name}:{it['line']})" for it in telling[:3]]
+    return " < ".join(places) or "autograd's thread"
