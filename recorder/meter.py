@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,8 @@ class Phase:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rank", type=int, default=0, help="the rank to play")
+    parser.add_argument("--mean-tokens", type=int, required=True, help="of prompt and response")
     parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--capacity", type=int, metavar="MIB", help="the allocator's limit")
     parser.add_argument("--holders", action="store_true", help="name what each peak is made of")
     parser.add_argument("--snapshot", metavar="FILE", help="write PyTorch's memory snapshot there")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the phases there too")
@@ -44,22 +43,46 @@ class Meter:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self.phases: list[Phase] = []
-        if options.capacity:
-            self.limit(options.capacity)
+        self._in_progress: tuple[str, dict[str, Any] | None] | None = None
         if options.holders or options.snapshot:
             torch.cuda.memory._record_memory_history(context="alloc", stacks="python")
         print(f"{'MiB':<18}", *(f"{field.name:>14}" for field in dataclasses.fields(Phase)[1:]))
 
-    def limit(self, capacity_mib: int) -> None:
+    def squeeze(self, prepare: Callable[[], None], update: Callable[[], None]) -> None:
+        """Repeats an update with ever less room above its peak allocated, until it fails."""
+        last = [phase for phase in self.phases if phase.name.startswith("update")][-1]
         total = torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction(min(1.0, capacity_mib * MIB / total))
+        room = last.peak_reserved - last.peak_allocated
+        while room > last.peak_allocated // 100:
+            room = room * 2 // 3
+            capacity = last.peak_allocated + room
+            prepare()
+            torch.cuda.set_per_process_memory_fraction(capacity * MIB / total)
+            try:
+                with self.phase(f"update in {capacity}"):
+                    update()
+            except torch.OutOfMemoryError:
+                print(f"update in {capacity} is out of memory")
+                return
+            torch.cuda.set_per_process_memory_fraction(1.0)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        self.begin(name)
+        yield
+        self.end()
+
+    def begin(self, name: str) -> None:
+        """Ends the phase in progress, if there is one, and begins the next."""
+        self.end()
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.reset_accumulated_memory_stats()
-        before = _snapshot() if self._options.holders else None
-        yield
+        self._in_progress = name, _snapshot() if self._options.holders else None
+
+    def end(self) -> None:
+        if self._in_progress is None:
+            return
+        (name, before), self._in_progress = self._in_progress, None
         torch.cuda.synchronize()
         stats = torch.cuda.memory_stats()
         free, total = torch.cuda.mem_get_info()

@@ -4,6 +4,8 @@ import argparse
 import asyncio
 import runpy
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -123,27 +125,42 @@ def record(options: argparse.Namespace, scratch: Path) -> None:
     with gauge.phase("start-up"):
         worker = engine_workers.ActorRolloutRefWorker(roles, role)
         worker.init_model()
-    with gauge.phase("sync 0"):
+
+    def sync() -> None:
         asyncio.run(worker.update_weights())
+
+    def compute(method: Callable[[Any], Any], **settings: Any) -> None:
+        with small_arithmetic():
+            method(batch(lengths, **settings))
+
+    old = partial(compute, worker.compute_log_prob, **infer | {"calculate_entropy": True})
+    passes = {"old log-probs": old}
+    if has_reference and has_lora:
+        passes["reference"] = partial(compute, worker.compute_log_prob, **infer, no_lora_adapter=True)
+    elif has_reference:
+        passes["reference"] = partial(compute, worker.compute_ref_log_prob, **infer)
+    train = partial(compute, worker.update_actor, **update)
+
+    with gauge.phase("sync 0"):
+        sync()
     for step in range(1, options.steps + 1):
-        with gauge.phase(f"old log-probs {step}"), small_arithmetic():
-            worker.compute_log_prob(batch(lengths, **infer | {"calculate_entropy": True}))
-        if has_reference:
-            with gauge.phase(f"reference {step}"), small_arithmetic():
-                if has_lora:
-                    worker.compute_log_prob(batch(lengths, **infer, no_lora_adapter=True))
-                else:
-                    worker.compute_ref_log_prob(batch(lengths, **infer))
-        with gauge.phase(f"update {step}"), small_arithmetic():
-            worker.update_actor(batch(lengths, **update))
-        with gauge.phase(f"sync {step}"):
-            asyncio.run(worker.update_weights())
+        for name, work in {**passes, "update": train, "sync": sync}.items():
+            with gauge.phase(f"{name} {step}"):
+                work()
+
+    def up_to_the_update() -> None:
+        for work in (sync, *passes.values()):
+            work()
+
+    if options.squeeze:
+        gauge.squeeze(up_to_the_update, train)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     meter.add_arguments(parser)
-    parser.add_argument("--mean-tokens", type=int, required=True, help="of prompt and response")
+    parser.add_argument("--rank", type=int, default=0, help="the rank to play")
+    parser.add_argument("--squeeze", action="store_true", help="find the update's least capacity")
     parser.add_argument("--max-tokens", type=int, default=0, help="by default, all are the mean")
     parser.add_argument(
         "--fixed-segments", action="store_true", help="never let verl turn on expandable_segments"

@@ -26,8 +26,14 @@ def join_as(rank: int, ranks: int) -> None:
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29871")
     dist.init_process_group("cpu:fake,cuda:fake", store=FakeStore(), rank=rank, world_size=ranks)
-    # The fake one copies its input into its output, which autograd must not see.
-    dist.all_gather_into_tensor = torch.no_grad()(dist.all_gather_into_tensor)
+    gather = dist.all_gather_into_tensor
+
+    def gather_flat(output: torch.Tensor, part: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The fake group copies `part` into each rank's place, which autograd must not see."""
+        with torch.no_grad():
+            return gather(output.view(-1), part.view(-1), *args, **kwargs)
+
+    dist.all_gather_into_tensor = gather_flat
 
 
 def model_folder(config_folder: str, scratch: Path) -> str:
@@ -61,7 +67,9 @@ def _load_nothing(kind: Any, path: str, *_: Any, config: Any = None, **options: 
         for name, weight in module.named_parameters(recurse=False):
             setattr(module, name, torch.nn.Parameter(torch.empty_like(weight, device="cpu")))
     model.tie_weights()
-    return model.eval()
+    model.name_or_path = config.name_or_path = path
+    device = options.get("device_map") or "cpu"
+    return model.to("cuda" if device == "auto" else device).eval()
 
 
 def _flash_attention(
@@ -73,6 +81,32 @@ def _flash_attention(
             query, key, value, is_causal=True, enable_gqa=True
         )
     return output.transpose(1, 2), None
+
+
+class Engine:
+    """A colocated vLLM that holds nothing, and completes every prompt with `completion_tokens`."""
+
+    def __init__(self, completion_tokens: int) -> None:
+        self.completion_tokens = completion_tokens
+        self._asleep: set[str] = set()
+
+    def sleep(self, level: int = 1) -> None:
+        self._asleep = {"weights", "kv_cache"}
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        self._asleep = self._asleep - set(tags) if tags else set()
+
+    def is_sleeping(self) -> bool:
+        return bool(self._asleep)
+
+    def load_weights(self, weights: Any) -> None:
+        for _ in weights:
+            pass
+
+    def reset_prefix_cache(self) -> None:
+        pass
+
+    reset_mm_cache = reset_encoder_cache = reset_prefix_cache
 
 
 def _pin_without_copying(tensor: torch.Tensor) -> torch.Tensor:
