@@ -14,6 +14,7 @@
 
 mod backends;
 mod frameworks;
+mod gauges;
 mod options;
 pub mod read;
 mod recipe;
@@ -21,7 +22,8 @@ mod refusal;
 pub mod report;
 mod tune;
 
-pub use frameworks::tools;
+pub use frameworks::{selections, tools};
+pub use gauges::Gauges;
 pub use options::{Options, Selection, SelectionError, Version};
 pub use recipe::keys::UsedSetting;
 pub use recipe::translation::Fault;

@@ -35,6 +35,8 @@ pub struct Architecture {
     pub value_head: bool,
     /// Whether logits pass through a `tanh`.
     pub(crate) soft_capped: bool,
+    /// The head's output is divided by a constant, into a copy.
+    pub(crate) divides_logits: bool,
     /// Whether norms apply their weight before they cast back from fp32, as Gemma's do.
     pub(crate) fp32_norms: bool,
 }
@@ -164,6 +166,19 @@ impl Architecture {
             unit.tensors = pairs.flatten().collect();
         }
         adapter
+    }
+
+    /// The same model, in which only the modules that end in one of `names` take an adapter, as
+    /// under PEFT's `target_modules`. Stacked experts take one if a projection of theirs is named.
+    #[must_use]
+    pub fn with_lora_targets(&self, names: &[String]) -> Self {
+        let mut model = self.clone();
+        for tensor in model.units.iter_mut().flat_map(|unit| &mut unit.tensors) {
+            if !names.iter().any(|name| tensor.is_lora_target(name)) {
+                tensor.lora = None;
+            }
+        }
+        model
     }
 
     /// The critic or reward model on this backbone: `score.weight` and `score.bias` give one value

@@ -2,11 +2,14 @@
 
 use shardlock_check::report::step_name;
 use shardlock_check::{Moment, Peak, PeakHolder};
-use shardlock_core::{Bytes, Holder, Names, Part, PartId};
+use shardlock_core::{Bytes, Holder, Names, PartId};
+use shardlock_job::Term;
 
 use super::html::escape;
+use super::paint::Paint;
 
-const WIDTH: f64 = 1000.0;
+/// Each chart is drawn at both widths, and the style sheet shows the one that suits the screen.
+const WIDTHS: [(&str, f64); 2] = [("roomy", 1000.0), ("narrow", 380.0)];
 /// The margins, which hold the labels.
 const LEFT: f64 = 72.0;
 const TOP: f64 = 22.0;
@@ -14,8 +17,9 @@ const BOTTOM: f64 = 22.0;
 /// A short timeline leaves the right of the chart empty, so that its columns are not too wide.
 const COLUMNS_MIN: usize = 12;
 /// About what one letter of a label takes.
-const LETTER_WIDTH: f64 = 5.6;
+const LETTER_WIDTH: f64 = 6.4;
 
+#[derive(Clone)]
 pub(super) struct Chart<'a> {
     names: &'a Names,
     moments: &'a [Moment],
@@ -26,6 +30,7 @@ pub(super) struct Chart<'a> {
     line: Option<Bytes>,
     /// The bytes at the top of the chart.
     top: Bytes,
+    width: f64,
     height: f64,
 }
 
@@ -41,7 +46,7 @@ impl<'a> Chart<'a> {
         // A capacity far above the peak would flatten the chart.
         let line = capacity.filter(|&capacity| capacity <= highest * 4);
         let top = highest.max(line.unwrap_or_default()).max(Bytes(1));
-        Self { names, moments, peaks, capacity, line, top, height }
+        Self { names, moments, peaks, capacity, line, top, width: 0.0, height }
     }
 
     pub(super) fn render(&self, title: &str) -> String {
@@ -50,32 +55,50 @@ impl<'a> Chart<'a> {
         holders.sort_by_cached_key(|&holder| (stacking(holder), holder.name(self.names)));
         holders.dedup();
 
-        let mut svg = [self.grid(), self.columns(&holders), self.axis()].concat();
-        if let Some(capacity) = self.line {
-            svg +=
-                &format!(r#"<path class="capacity" d="M{LEFT} {:.1}H{WIDTH}"/>"#, self.y(capacity));
+        let paints = Paint::for_each(&holders);
+        let title = escape(title);
+        let mut drawings = String::new();
+        for (class, width) in WIDTHS {
+            let svg = Self { width, ..self.clone() }.draw(&holders, &paints);
+            drawings += &format!(
+                r#"<svg class="chart {class}" viewBox="0 0 {width} {}" role="img" aria-label="{title}">{svg}</svg>"#,
+                self.height
+            );
         }
         let mut legend = String::new();
-        for holder in holders {
-            let name = escape(&holder.name(self.names));
-            legend += &format!(r#"<li><i class="{}"></i>{name}</li>"#, class(holder));
+        if self.line.is_some() {
+            legend += r#"<li><svg viewBox="0 0 14 14"><path class="capacity" d="M0 7H14"/></svg>capacity</li>"#;
         }
-        let title = escape(title);
+        for (holder, paint) in holders.iter().zip(&paints) {
+            let name = escape(&holder.name(self.names));
+            legend += &format!(
+                r#"<li><svg viewBox="0 0 14 14">{}</svg>{name}</li>"#,
+                paint.rect(r#"width="14" height="14""#, "")
+            );
+        }
         let of = self
             .capacity
             .map_or(String::new(), |capacity| format!(" <small>of {capacity}</small>"));
-        let height = self.height;
-        format!(
-            r#"<h2>{title}{of}</h2><svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{title}">{svg}</svg><ul class="legend">{legend}</ul>"#
-        )
+        format!(r#"<h2>{title}{of}</h2>{drawings}<ul class="legend">{legend}</ul>"#)
+    }
+
+    fn draw(&self, holders: &[PeakHolder], paints: &[Paint]) -> String {
+        let mut svg = [self.grid(), self.columns(holders, paints), self.axis()].concat();
+        if let Some(capacity) = self.line {
+            let y = self.y(capacity);
+            svg += &format!(r#"<path class="capacity" d="M{LEFT} {y:.1}H{}"/>"#, self.width);
+        }
+        svg
     }
 
     fn grid(&self) -> String {
         let mut svg = String::new();
+        // Quarters of a capacity far below the peak would crowd their labels together.
+        let whole = self.line.filter(|&line| self.top <= line * 2).unwrap_or(self.top);
         for quarters in 0..=4 {
-            let bytes = Bytes(self.line.unwrap_or(self.top).0 / 4 * quarters);
+            let bytes = Bytes(whole.0 / 4 * quarters);
             let y = self.y(bytes);
-            svg += &format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{WIDTH}"/>"#);
+            svg += &format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{}"/>"#, self.width);
             svg += &format!(
                 r#"<text x="{}" y="{:.1}" text-anchor="end">{bytes}</text>"#,
                 LEFT - 8.0,
@@ -86,25 +109,27 @@ impl<'a> Chart<'a> {
     }
 
     /// `holders` are stacked from the bottom up.
-    fn columns(&self, holders: &[PeakHolder]) -> String {
+    fn columns(&self, holders: &[PeakHolder], paints: &[Paint]) -> String {
         let width = self.column_width() * 0.92;
         let mut svg = String::new();
         for (index, (moment, peak)) in self.moments.iter().zip(&self.peaks).enumerate() {
             let x = self.x(index);
             let transition = escape(&self.names.show(&moment.mark.transition).to_string());
-            let mut shares = peak.shares.clone();
-            shares.sort_by_key(|share| holders.iter().position(|&holder| holder == share.holder));
             let mut below = Bytes::ZERO;
-            for share in shares {
-                let class = class(share.holder);
-                let y = self.y(below + share.bytes);
+            for (holder, paint) in holders.iter().zip(paints) {
+                let bytes: Bytes =
+                    peak.shares.iter().filter(|it| it.holder == *holder).map(|it| it.bytes).sum();
+                if bytes == Bytes::ZERO {
+                    continue;
+                }
+                let y = self.y(below + bytes);
                 let height = self.y(below) - y;
-                let name = escape(&share.holder.name(self.names));
-                svg += &format!(
-                    r#"<rect class="{class}" x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}">"#
-                );
-                svg += &format!("<title>{transition}: {name}, {}</title></rect>", share.bytes);
-                below += share.bytes;
+                let name = escape(&holder.name(self.names));
+                let place =
+                    format!(r#"x="{x:.1}" y="{y:.1}" width="{width:.1}" height="{height:.1}""#);
+                svg +=
+                    &paint.rect(&place, &format!("<title>{transition}: {name}, {bytes}</title>"));
+                below += bytes;
             }
         }
         svg
@@ -118,11 +143,10 @@ impl<'a> Chart<'a> {
             let x = self.x(column);
             svg +=
                 &format!(r#"<path class="step" d="M{:.1} 2V{}"/>"#, x - 0.5, self.height - BOTTOM);
-            svg += &format!(
-                r#"<text x="{:.1}" y="13">{}</text>"#,
-                x + 4.0,
-                step_name(step[0].mark.step)
-            );
+            let name = step_name(step[0].mark.step);
+            if name.len() as f64 * LETTER_WIDTH < self.column_width() * step.len() as f64 {
+                svg += &format!(r#"<text x="{:.1}" y="13">{name}</text>"#, x + 4.0);
+            }
             for phase in step.chunk_by(|a, b| a.phase == b.phase) {
                 let name = self.names.show(&phase[0].phase).to_string();
                 svg += &self.phase_label(&name, column, phase.len());
@@ -156,7 +180,7 @@ impl<'a> Chart<'a> {
     }
 
     fn column_width(&self) -> f64 {
-        (WIDTH - LEFT) / self.moments.len().max(COLUMNS_MIN) as f64
+        (self.width - LEFT) / self.moments.len().max(COLUMNS_MIN) as f64
     }
 
     fn x(&self, column: usize) -> f64 {
@@ -172,27 +196,10 @@ impl<'a> Chart<'a> {
 fn stacking(holder: PeakHolder) -> (u8, Option<PartId>) {
     match holder {
         PeakHolder::Lasting(Holder::Floor | Holder::EngineFloor(_)) => (0, None),
+        PeakHolder::Buffers(Term::PinnedSegments | Term::GatheredRoot) => (1, None),
         PeakHolder::Lasting(Holder::Part(id)) => (1, Some(id)),
         PeakHolder::Buffers(_) => (2, None),
         PeakHolder::Working => (3, None),
         _ => (4, None),
-    }
-}
-
-/// The hue says which model, and the shade which part.
-fn class(holder: PeakHolder) -> String {
-    match holder {
-        PeakHolder::Lasting(Holder::Part(id)) => {
-            let shade = match id.part {
-                Part::Weights => "weights",
-                Part::Optimizer | Part::Kv => "state",
-                Part::Grads => "grads",
-                _ => "adapter",
-            };
-            format!("m{} {shade}", id.model.index() % 6)
-        }
-        PeakHolder::Buffers(_) => "buffers".to_owned(),
-        PeakHolder::Working => "working".to_owned(),
-        _ => "other".to_owned(),
     }
 }

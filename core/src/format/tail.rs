@@ -25,6 +25,7 @@ enum Entry {
     StaleGrads(ModelId),
     UnreadOptimizer(ModelId),
     SavedOptimizer(ModelId, SavedOptimizer),
+    GatherOrStart(ModelId, Bytes),
 }
 
 /// The entries of a job, and of its state if the frame has one.
@@ -48,6 +49,8 @@ impl Serialize for Tail<'_> {
             write_if(count != 1, Entry::ForwardMicroBatches(id, count))?;
             let bytes = model.sizes.adapter;
             write_if(bytes != Bytes::ZERO, Entry::EngineAdapter(id, bytes))?;
+            let bytes = model.costs.gather_or_start;
+            write_if(bytes != Bytes::ZERO, Entry::GatherOrStart(id, bytes))?;
         }
         for (id, phase) in self.spec.each_phase() {
             write_if(phase.host_reads != PartSet::EMPTY, Entry::HostReads(id, phase.host_reads))?;
@@ -83,6 +86,9 @@ pub(crate) fn read(payload: &mut Payload<'_>, spec: &mut Spec, state: &mut State
             Entry::StaleGrads(id) => state.model_mut(id)?.grads_stale = true,
             Entry::UnreadOptimizer(id) => state.model_mut(id)?.optimizer_unread = true,
             Entry::SavedOptimizer(id, saved) => state.model_mut(id)?.saved_optimizer = saved,
+            Entry::GatherOrStart(id, bytes) => {
+                spec.models.get_mut(id.index())?.costs.gather_or_start = bytes;
+            }
         }
     }
     Some(())

@@ -20,6 +20,7 @@ fn job() -> (Spec, Names) {
     let mut actor = trained(Role::Actor);
     actor.micro_batches = 4;
     actor.forward_micro_batches = 300;
+    actor.costs.gather_or_start = Bytes(19);
     actor.divisions.extend([Division { what: Divided::NonEmptyMicroBatches, count: 7, among: 4 }]);
     let actor = add("actor", actor);
     let mut sizes = Sizes::engine(weights, Bytes(5000));

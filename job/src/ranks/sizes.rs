@@ -13,6 +13,7 @@ fn sizes(model: &mut ModelSpec) -> Vec<&mut Bytes> {
         &mut sizes.kv,
         &mut sizes.adapter,
         &mut costs.host_staging,
+        &mut costs.gather_or_start,
         unreduced_grads,
         floor,
     ];

@@ -25,6 +25,17 @@ pub fn tools() -> Vec<&'static str> {
     FRAMEWORKS.iter().flat_map(|framework| framework.tools).copied().collect()
 }
 
+/// Values of `--from`: each framework, alone and with each of its releases.
+pub fn selections() -> Vec<String> {
+    let mut all = Vec::new();
+    for framework in FRAMEWORKS {
+        let name = framework.name();
+        all.push(name.to_owned());
+        all.extend(framework.releases.iter().map(|release| format!("{name}@{}", release.name)));
+    }
+    all
+}
+
 pub(crate) struct Framework {
     /// What `--from` calls it. Reports use the first.
     pub names: &'static [&'static str],
@@ -63,7 +74,7 @@ pub(crate) struct Release {
 /// The named behaviours of one release, which know how to turn a launch into a job.
 ///
 /// Each framework has one struct of behaviours, and a constant for each release. A later release or
-/// a fork is written as its differences: `Verl { defers_reduction: true, ..VERL_0_6 }`.
+/// a fork is written as its differences: `Verl { sorts_by_length: false, ..VERL_0_6 }`.
 pub(crate) trait Recipe: Sync {
     /// Writes the models and the schedule of the launch whose settings are `job.keys`.
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal>;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use shardlock_check::Verdict;
 use shardlock_check::report::{FindingReport, JobReport, LocationReport, ScheduleReport};
-use shardlock_core::Op;
+use shardlock_core::{Bytes, Op};
 
 use super::CheckedLaunch;
 use crate::read::Origin;
@@ -16,6 +16,12 @@ pub struct LaunchReport {
     /// The report on its job under the worst version, with the launch's own faults and warnings.
     #[serde(flatten)]
     pub job: JobReport<LaunchFindingReport>,
+    /// The best single estimate of the fullest GPU at its peak, as CUDA reports it, cache included.
+    pub gpu_used_bytes: Bytes,
+    /// The least that the trainer's process logs as its peak allocated memory.
+    pub torch_allocated_bytes: Bytes,
+    /// The most.
+    pub torch_allocated_high_bytes: Bytes,
     /// Each version that was tried, worst first.
     pub versions: Vec<VersionReport>,
     /// Changes that improve the verdict.
@@ -103,9 +109,17 @@ impl CheckedLaunch {
         let assessment = &self.assessment;
         let mut job = self.job.to_report().map_findings(|findings| self.findings(findings));
         job.warnings.extend(assessment.warnings.iter().cloned());
+        job.headline = self.headline();
+        if let Some((_, margin)) = &assessment.tightest {
+            job.margin_bytes = Some(margin.bytes());
+            job.host_margin_bytes = margin.host_bytes();
+        }
         let versions = assessment.versions.iter().cloned();
         LaunchReport {
             job,
+            gpu_used_bytes: assessment.gauges.gpu_used,
+            torch_allocated_bytes: assessment.gauges.torch_allocated.low,
+            torch_allocated_high_bytes: assessment.gauges.torch_allocated.high,
             versions: versions
                 .map(|(version, verdict)| VersionReport { version, verdict })
                 .collect(),
@@ -117,7 +131,7 @@ impl CheckedLaunch {
             fits_up_to_tokens: assessment.break_even.as_ref().map(|length| length.tokens),
             forwards_arguments: assessment.forwards_arguments,
             settings: assessment.settings.iter().map(SettingReport::from).collect(),
-            assumptions: assessment.assumptions.clone(),
+            assumptions: [&assessment.assumptions[..], &assessment.left_out].concat(),
         }
     }
 
@@ -133,13 +147,12 @@ impl CheckedLaunch {
 
     /// The certain faults, the job's own findings, and then the other faults.
     fn findings(&self, of_job: Vec<FindingReport>) -> Vec<LaunchFindingReport> {
-        let faults = self.faults();
-        let (certain, possible) = faults.split_at(faults.partition_point(|(it, _)| it.certain));
+        let [ahead, after] = self.faults_around_findings();
         let of_fault = |&(fault, help): &(&Fault, &[String])| self.fault_finding(fault, help);
         let of_job = of_job.into_iter().zip(&self.causes).map(|(finding, cause)| {
             LaunchFindingReport { finding, setting: cause.as_ref().map(SettingReport::from) }
         });
-        certain.iter().map(of_fault).chain(of_job).chain(possible.iter().map(of_fault)).collect()
+        ahead.iter().map(of_fault).chain(of_job).chain(after.iter().map(of_fault)).collect()
     }
 
     /// A fault stops the launch before its first transition.

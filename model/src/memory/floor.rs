@@ -15,24 +15,42 @@ pub struct Floor {
 impl Floor {
     /// A process's CUDA context and loaded kernels.
     ///
-    /// Low: a sleeping vLLM engine at about 0.7 GB (NVIDIA-NeMo/RL issue 33). High: another at
-    /// 1.19 GiB (vLLM issue 28714). An offloaded FSDP trainer, at 796 MiB (SkyRL pull request
-    /// 2051), lies between.
-    const CONTEXT: Self = Self { low: Bytes(700_000_000), high: Bytes::mib(1219) };
+    /// Low: a sleeping vLLM engine at about 0.7 GB (NVIDIA-NeMo/RL issue 33). High: an
+    /// offloaded FSDP trainer at 796 MiB (SkyRL pull request 2051).
+    const CONTEXT: Self = Self { low: Bytes(700_000_000), high: Bytes::mib(796) };
 
-    /// NCCL's buffers in a process with peers. The low end of the context may include them.
+    /// The least that a context holds before it has run any kernel.
+    pub(crate) const FRESH_CONTEXT: Bytes = Bytes::mib(256);
+
+    /// NCCL's buffers in a process with peers.
     ///
-    /// High: 958 MiB for an engine with tensor and expert parallelism (vLLM pull request 46234).
-    const COMMUNICATORS: Self = Self { low: Bytes::ZERO, high: Bytes::mib(958) };
+    /// Low: what RLVRAMBench's A100s hold beyond two contexts and the graphs, rounded down
+    /// (`docs/accuracy.md`). High: 958 MiB for an engine with tensor and expert parallelism (vLLM
+    /// pull request 46234).
+    pub(crate) const COMMUNICATORS: Self = Self { low: Bytes::mib(400), high: Bytes::mib(958) };
 
-    /// The CUDA graphs of an engine that is not eager, which stay through sleep.
+    /// cuBLAS's workspaces, which PyTorch allocates for the forward's thread and for autograd's.
+    /// Each is 8 MiB before Hopper, and 32 MiB with 1 MiB for cuBLASLt from then on.
+    pub const WORKSPACES: Self = Self { low: Bytes::mib(16), high: Bytes::mib(66) };
+
+    /// The CUDA graphs of an engine of unknown version, which stay through sleep.
     ///
     /// Low: 0.45 GiB (NVIDIA-NeMo/RL pull request 3280). High: 1.4 GiB (vLLM issue 47654).
     pub const GRAPHS: Self = Self { low: Bytes::mib(461), high: Bytes(1_503_657_984) };
 
     /// A process in a group of `ranks`: its CUDA context, and with peers NCCL's buffers.
     pub fn process(ranks: u32) -> Self {
-        if ranks > 1 { Self::CONTEXT + Self::COMMUNICATORS } else { Self::CONTEXT }
+        match ranks {
+            0 | 1 => Self::CONTEXT,
+            2..=4 => Self::CONTEXT + Self::COMMUNICATORS,
+            // A whole node has more channels, and several nodes have network buffers as well.
+            _ => Self::CONTEXT + Self::COMMUNICATORS + Self::COMMUNICATORS.at_high_end(),
+        }
+    }
+
+    /// The same, for what may not be there at all.
+    pub(crate) const fn at_high_end(self) -> Self {
+        Self { low: Bytes::ZERO, ..self }
     }
 }
 

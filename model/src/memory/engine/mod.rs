@@ -11,6 +11,7 @@ use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
 
 use self::library::EngineLibrary;
 pub use self::settings::{EngineKind, EngineSettings};
+use super::Floor;
 use super::peak::buffers;
 use crate::Architecture;
 use crate::architecture::Stage;
@@ -29,6 +30,8 @@ pub struct Engine {
     pub budget: Bytes,
     /// What one token takes in the pool.
     pub kv_per_token: Bytes,
+    /// The most that its weights and KV pool can take together, with the leanest kernels.
+    pub largest_share: Bytes,
 }
 
 impl EngineKind {
@@ -43,6 +46,22 @@ impl EngineSettings {
     /// What the weights and the KV pool may take, if one forward holds `activations`.
     pub(crate) fn share(&self, activations: Bytes) -> Bytes {
         self.kind.library().share(self, activations)
+    }
+
+    /// What its CUDA graphs take.
+    pub(crate) fn graphs(&self, architecture: &Architecture) -> Floor {
+        let library = self.kind.library();
+        if self.cuda_graphs { library.graphs(architecture, self) } else { Floor::default() }
+    }
+
+    /// Whether those come out of its fraction.
+    pub(crate) fn charges_graphs(&self) -> bool {
+        self.kind.library().charges_graphs(self)
+    }
+
+    /// The free memory without which it refuses to start.
+    pub(crate) fn needs_free_at_start(&self) -> Bytes {
+        self.kind.library().needs_free_at_start(self)
     }
 }
 
@@ -67,6 +86,7 @@ pub fn engine(architecture: &Architecture, settings: &EngineSettings) -> Engine 
         costs,
         budget: library.budget(settings),
         kv_per_token: kv_per_token(architecture, settings),
+        largest_share: library.share(settings, library.least_activations(architecture, settings)),
     }
 }
 
