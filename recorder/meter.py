@@ -22,12 +22,12 @@ class Phase:
     """In MiB. `kept` is what would stay reserved if the cache were emptied at the phase's end."""
 
     name: str
+    before: int  # Allocated as it began.
     allocated: int
     peak_allocated: int
     reserved: int
     peak_reserved: int
     kept: int
-    outside: int  # What the GPU holds beyond this allocator, other processes included.
     retries: int  # How often the allocator had to give its cache back to go on.
 
 
@@ -43,28 +43,37 @@ class Meter:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self.phases: list[Phase] = []
-        self._in_progress: tuple[str, dict[str, Any] | None] | None = None
+        self._name: str | None = None  # Of the phase in progress.
+        self._allocated_before = 0
+        self._snapshot_before: dict[str, Any] | None = None
         if options.holders or options.snapshot:
             torch.cuda.memory._record_memory_history(context="alloc", stacks="python")
         print(f"{'MiB':<18}", *(f"{field.name:>14}" for field in dataclasses.fields(Phase)[1:]))
 
     def squeeze(self, prepare: Callable[[], None], update: Callable[[], None]) -> None:
-        """Repeats an update with ever less room above its peak allocated, until it fails."""
+        """Repeats an update with ever less room above its peak allocated, until it fails.
+
+        It cannot bisect, because FSDP does not recover from a failed pass.
+        """
         last = [phase for phase in self.phases if phase.name.startswith("update")][-1]
         total = torch.cuda.mem_get_info()[1]
+        transient = last.peak_allocated - last.before
         room = last.peak_reserved - last.peak_allocated
-        while room > last.peak_allocated // 100:
+        while room > transient // 50:
             room = room * 2 // 3
             capacity = last.peak_allocated + room
             prepare()
+            torch.cuda.empty_cache()  # The cap would not apply to what is reserved already.
             torch.cuda.set_per_process_memory_fraction(capacity * MIB / total)
             try:
-                with self.phase(f"update in {capacity}"):
+                with self.phase(f"capped at {capacity}"):
                     update()
             except torch.OutOfMemoryError:
-                print(f"update in {capacity} is out of memory")
+                self._name = f"failed at {capacity}"
+                self.end()
                 return
             torch.cuda.set_per_process_memory_fraction(1.0)
+            room = min(room, self.phases[-1].peak_reserved - last.peak_allocated)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -77,30 +86,29 @@ class Meter:
         self.end()
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.reset_accumulated_memory_stats()
-        self._in_progress = name, _snapshot() if self._options.holders else None
+        self._name, self._allocated_before = name, torch.cuda.memory_allocated()
+        self._snapshot_before = _snapshot() if self._options.holders else None
 
     def end(self) -> None:
-        if self._in_progress is None:
+        if self._name is None:
             return
-        (name, before), self._in_progress = self._in_progress, None
+        name, self._name = self._name, None
         torch.cuda.synchronize()
         stats = torch.cuda.memory_stats()
-        free, total = torch.cuda.mem_get_info()
-        reserved = stats["reserved_bytes.all.current"]
         sizes = {
+            "before": self._allocated_before,
             "allocated": stats["allocated_bytes.all.current"],
             "peak_allocated": stats["allocated_bytes.all.peak"],
-            "reserved": reserved,
+            "reserved": stats["reserved_bytes.all.current"],
             "peak_reserved": stats["reserved_bytes.all.peak"],
             "kept": sum(map(_kept_bytes, torch.cuda.memory_snapshot())),
-            "outside": total - free - reserved,
         }
         mib = {key: round(size / MIB) for key, size in sizes.items()}
         phase = Phase(name, **mib, retries=stats["num_alloc_retries"])
         self.phases.append(phase)
         print(f"{name:<18}", *(f"{n:>14}" for n in dataclasses.astuple(phase)[1:]), flush=True)
-        if before:
-            _print_holders(before, _snapshot())
+        if self._snapshot_before:
+            _print_holders(self._snapshot_before, _snapshot())
         if self._options.snapshot:
             torch.cuda.memory._dump_snapshot(self._options.snapshot)
         if self._options.json:

@@ -11,7 +11,6 @@ from typing import Any
 import meter
 import stand_ins
 import trainers
-from arithmetic import small_arithmetic
 from swift.infer_engine import protocol
 from swift.pipelines import rlhf_main
 from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
@@ -69,10 +68,11 @@ def main(scratch: Path) -> None:
         "sync": (mixin, "_fast_infer"),
         "rollout": (mixin, "_infer_single_or_multi_turn"),
         "log-probs": (GRPOTrainer, "_score_completions"),
+        "update": (GRPOTrainer, "compute_loss"),
     }
-    trainers.mark_phases(meter.Meter(options), options.steps, GRPOTrainer, starts)
-    with small_arithmetic():
-        rlhf_main(flags)
+    trainers.mark_phases(meter.Meter(options), options.steps, starts)
+    with trainers.under_guard(options, "ms-swift", flags, (mixin, "_move_model_to_vllm")):
+        trainers.train(lambda: rlhf_main(flags))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import datasets
 import meter
 import stand_ins
 import trainers
-from arithmetic import is_over_double, small_arithmetic
+from arithmetic import is_over_double
 from trl import GRPOTrainer
 from trl.generation import vllm_generation
 from trl.kernels import chunked_logprob
@@ -65,10 +65,14 @@ def main(scratch: Path) -> None:
         chunked_logprob.triton = SimpleNamespace(cdiv=lambda *_: 1)
 
     engine = vllm_generation.VLLMGeneration
-    starts = {"sync": (engine, "sync_weights"), "log-probs": (engine, "generate")}
-    trainers.mark_phases(meter.Meter(options), options.steps, GRPOTrainer, starts)
-    with small_arithmetic():
-        grpo.main(*arguments)
+    starts = {
+        "sync": (engine, "sync_weights"),
+        "log-probs": (engine, "generate"),
+        "update": (GRPOTrainer, "compute_loss"),
+    }
+    trainers.mark_phases(meter.Meter(options), options.steps, starts)
+    with trainers.under_guard(options, "trl", flags, starts["sync"]):
+        trainers.train(lambda: grpo.main(*arguments))
 
 
 if __name__ == "__main__":

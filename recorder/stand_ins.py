@@ -68,8 +68,9 @@ def _load_nothing(kind: Any, path: str, *_: Any, config: Any = None, **options: 
             setattr(module, name, torch.nn.Parameter(torch.empty_like(weight, device="cpu")))
     model.tie_weights()
     model.name_or_path = config.name_or_path = path
-    device = options.get("device_map") or "cpu"
-    return model.to("cuda" if device == "auto" else device).eval()
+    if device := options.get("device_map"):
+        model.to("cuda" if device == "auto" else device)
+    return model.eval()
 
 
 def _flash_attention(

@@ -36,6 +36,7 @@ mod _native {
 
     use pyo3::prelude::*;
     use shardlock_core::Bytes;
+    use shardlock_core::journal::{Record, Replay};
     use shardlock_job::file::Memory;
     use shardlock_model::memory::Floor;
 
@@ -53,6 +54,19 @@ mod _native {
     #[pyfunction]
     fn run(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| shardlock::run(arguments))
+    }
+
+    /// The transitions that a guard has witnessed, from the bytes of its journal.
+    #[pyfunction]
+    fn witnessed(journal: &[u8]) -> PyResult<Vec<String>> {
+        let mut replay = Replay::new(journal).map_err(bad_input)?;
+        let mut transitions = Vec::new();
+        while let Some(replayed) = replay.next() {
+            if let Record::Witness(transition) = replayed.map_err(bad_input)?.record {
+                transitions.push(replay.names().show(&transition).to_string());
+            }
+        }
+        Ok(transitions)
     }
 
     #[pyfunction]

@@ -3,36 +3,44 @@
 `compare` is for the test, and `run_cases` for the script that it starts on each rank.
 """
 
+import atexit
 import contextlib
 import importlib
 import io
 import json
 import os
 import re
+import shutil
 import tempfile
 import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
+import order
 import tiny
 
 import shardlock
 
+# A case puts its trainer's command line here, for `shardlock check`.
+launch = []
+
 
 def compare(script, ranks, *arguments):
     """Returns, for each case, what each rank recorded of it."""
-    with tempfile.TemporaryDirectory() as folder:
-        processes = tiny.run_ranks(ranks, script, folder, *arguments, env=environment())
-        logs = "\n".join(f"{it.stdout}\nexit status {it.returncode}" for it in processes)
-        assert not any(process.returncode for process in processes), logs
-        files = (Path(folder, f"rank{rank}.json") for rank in range(ranks))
-        by_rank = [json.loads(file.read_text()) for file in files]
-        outcomes = {
-            case: [SimpleNamespace(**cases[case]) for cases in by_rank] for case in by_rank[0]
-        }
-        for first, *_ in outcomes.values():
-            first.replay = shardlock.replay(first.journals)
-        return outcomes
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)  # The launches name the models in it.
+    processes = tiny.run_ranks(ranks, script, folder, *arguments, env=environment())
+    logs = "\n".join(f"{it.stdout}\nexit status {it.returncode}" for it in processes)
+    assert not any(process.returncode for process in processes), logs
+    files = (Path(folder, f"rank{rank}.json") for rank in range(ranks))
+    by_rank = [json.loads(file.read_text()) for file in files]
+    outcomes = {
+        case: [SimpleNamespace(**cases[case]) for cases in by_rank] for case in by_rank[0]
+    }
+    for first, *_ in outcomes.values():
+        first.replay = shardlock.replay(first.journals)
+        first.journal = order.read_journal(first.journals)
+    return outcomes
 
 
 def pairs(cases_by_ranks):
@@ -81,6 +89,7 @@ def run_cases(folder, cases):
 def _guarded(case):
     import torch.distributed as dist
 
+    launch.clear()
     with contextlib.redirect_stderr(io.StringIO()) as messages:
         outcome = _attempt(case)
         guard = shardlock.Guard.installed
@@ -88,6 +97,7 @@ def _guarded(case):
         dist.barrier()
         guard.remove()
     return outcome | {
+        "launch": list(launch),
         "transitions": guard.transitions,
         "messages": messages.getvalue(),
         "journals": str(guard._journal.parent),

@@ -26,6 +26,7 @@ OFFLOAD = "--offload_model true --offload_optimizer true"
 def run(kind, *options):
     backend = "--ddp_backend gloo" if torch.distributed.get_world_size() > 1 else ""
     command = " ".join([COMMANDS[kind], "--use_cpu true", backend, *options])
+    comparison.launch[:] = command.split()
     return rlhf_main(command.split())["log_history"]
 
 
@@ -86,8 +87,8 @@ def allow_cpu():
     for call in ("memory_reserved", "memory_allocated", "empty_cache", "ipc_collect"):
         setattr(torch.cpu, call, lambda *_: 0)
     # gloo cannot gather into a tensor that was made in inference mode.
-    torch.inference_mode.__enter__ = lambda _: None
-    torch.inference_mode.__exit__ = lambda *_: None
+    torch.inference_mode.__enter__ = torch.no_grad.__enter__
+    torch.inference_mode.__exit__ = torch.no_grad.__exit__
     tiny.allow_accelerate_fsdp()
     # An engine that is collected destroys the process groups of the next.
     engines, prepare = [], RolloutTrainerMixin._prepare_vllm_engine
@@ -104,7 +105,7 @@ CASES = {
     "grpo-lora": lambda: run("grpo", COLOCATED, "--tuner_type lora --sleep_level 2"),
     "grpo-adapter": lambda: with_adapter(2),
     "grpo-fsdp2": lambda: run("grpo", COLOCATED, FSDP2, OFFLOAD, "--sleep_level 1"),
-    "gkd": lambda: run("gkd", COLOCATED, "--offload_teacher_model true"),
+    "gkd": lambda: run("gkd", COLOCATED, "--offload_teacher_model true --lmbda 1"),
     "gkd-fsdp2": lambda: run("gkd", COLOCATED, FSDP2),
     "ppo": lambda: run("ppo"),
     "server": with_server,

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import comparison
+import order
 import pytest
 import swift_commands
 
@@ -32,6 +33,8 @@ SOUND = {
     2: ["grpo", "grpo-fsdp2", "gkd-fsdp2", "ppo"],
 }
 FAULTY = {1: ["skipped-sync", "skipped-adapter", "server-skipped-sync"], 2: ["skipped-sync"]}
+# No recipe has PPO or a server's moves, and GKD's generates in every step.
+WITH_RECIPE = {1: ["grpo", "grpo-lora", "grpo-adapter", "gkd"], 2: ["grpo", "grpo-fsdp2"]}
 
 
 @functools.cache
@@ -42,6 +45,12 @@ def outcomes(ranks):
 @pytest.mark.parametrize(("ranks", "case"), comparison.pairs(SOUND))
 def test_a_run_is_watched_and_unchanged(ranks, case):
     comparison.assert_unchanged(outcomes(ranks)[case], WATCHED[case])
+
+
+@pytest.mark.parametrize(("ranks", "case"), comparison.pairs(WITH_RECIPE))
+def test_the_recipe_has_the_order_of_the_run(ranks, case):
+    run = outcomes(ranks)[case][0]
+    order.assert_follows(run.journal, "ms-swift", ranks, run.launch, is_on_gpu=False)
 
 
 @pytest.mark.parametrize(("ranks", "case"), comparison.pairs(FAULTY))

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import comparison
+import order
 import pytest
 
 import shardlock
@@ -17,6 +18,7 @@ USUAL = {"actor", "ref", "rollout"}
 WATCHED = {
     "grpo": USUAL | {"reward1"},
     "grpo-lora": {"actor", "rollout"},
+    "grpo-reused": USUAL,
     "grpo-fsdp2": USUAL,
     "rloo": USUAL,
     "rloo-fsdp2": USUAL,
@@ -24,10 +26,12 @@ WATCHED = {
     "server": USUAL,
 }
 SOUND = {
-    1: ["grpo", "grpo-lora", "rloo", "online-dpo", "server"],
+    1: ["grpo", "grpo-lora", "grpo-reused", "rloo", "online-dpo", "server"],
     2: ["grpo", "grpo-fsdp2", "rloo", "rloo-fsdp2", "server"],
 }
 FAULTY = {1: ["skipped-sync", "server-skipped-sync"], 2: ["skipped-sync"]}
+# No recipe has another algorithm than GRPO, or a server's moves.
+WITH_RECIPE = {1: ["grpo", "grpo-lora", "grpo-reused"], 2: ["grpo", "grpo-fsdp2"]}
 
 
 @functools.cache
@@ -38,6 +42,12 @@ def outcomes(ranks):
 @pytest.mark.parametrize(("ranks", "case"), comparison.pairs(SOUND))
 def test_a_run_is_watched_and_unchanged(ranks, case):
     comparison.assert_unchanged(outcomes(ranks)[case], WATCHED[case])
+
+
+@pytest.mark.parametrize(("ranks", "case"), comparison.pairs(WITH_RECIPE))
+def test_the_recipe_has_the_order_of_the_run(ranks, case):
+    run = outcomes(ranks)[case][0]
+    order.assert_follows(run.journal, "trl", ranks, run.launch, is_on_gpu=False)
 
 
 @pytest.mark.parametrize(("ranks", "case"), comparison.pairs(FAULTY))

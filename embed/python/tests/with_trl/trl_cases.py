@@ -52,10 +52,22 @@ def train(trainer):
     return trainer.state.log_history
 
 
+def as_flags(settings, lora, rewards):
+    """The same run, as `trl grpo` would be given it."""
+    flags = {"model_name_or_path": MODEL, "use_peft": bool(lora), **settings}
+    if rewards:
+        (flags["reward_model_name_or_path"],) = rewards
+    if flags.pop("fsdp", False):
+        flags["accelerate_config"] = f"fsdp{flags.pop('fsdp_config')['version']}"
+    return [f"--{key}={value}" for key, value in flags.items()]
+
+
 def online(kind, lora=None, rewards=(), **options):
     own = {"num_generations": 2, "max_completion_length": 3, "beta": 0.1}
     engine = COLOCATED | {"vllm_max_model_length": 64}
-    args = getattr(trl, f"{kind}Config")(**COMMON | own | engine | options)
+    settings = COMMON | own | engine | options
+    comparison.launch[:] = as_flags(settings, lora, rewards)
+    args = getattr(trl, f"{kind}Config")(**settings)
     trainer = getattr(trl, f"{kind}Trainer")
     return train(trainer(MODEL, [reward, *rewards], args, PROMPTS, peft_config=lora))
 
@@ -107,6 +119,7 @@ def lora():
 CASES = {
     "grpo": lambda: online("GRPO", rewards=[REWARD_MODEL]),
     "grpo-lora": lambda: online("GRPO", lora(), gradient_accumulation_steps=2, **SLEEPS),
+    "grpo-reused": lambda: online("GRPO", num_iterations=2, max_steps=4),
     "rloo": lambda: online("RLOO", **SLEEPS),
     "grpo-fsdp2": lambda: online("GRPO", gradient_accumulation_steps=2, **FSDP2, **SLEEPS),
     "rloo-fsdp2": lambda: online("RLOO", **FSDP2),

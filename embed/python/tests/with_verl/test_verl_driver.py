@@ -4,6 +4,7 @@ from verl_setup import models  # isort: skip
 
 import json
 
+import order
 from verl_commands import assert_stopped_once, run_under_ray, watched
 from verl_job import A, settings_for
 
@@ -42,3 +43,5 @@ def test_verls_driver_trains_with_a_real_vllm_until_a_sync_is_skipped(tmp_path):
     assert "undefined-weights: `generate rollout`" in run.stdout, run.stdout
     assert watched(run) == {"actor", "ref", "critic", "rollout"}
     assert_stopped_once(tmp_path / "journals", "undefined-weights", step=2)
+    journal = order.read_journal(tmp_path / "journals")
+    order.assert_follows(journal, "verl", 1, settings, is_on_gpu=False)

@@ -10,13 +10,14 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import order
 import tiny
 import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # Registers the backend.
 from verl.workers import engine_workers
 from verl.workers.engine.fsdp import transformer_impl
-from verl_job import LORA, A, Job
+from verl_job import LORA, A, Job, settings_for
 from verl_ranks import OFFLOADS
 
 import shardlock
@@ -26,8 +27,17 @@ CASES = {
     "resident": ([], "sync actor rollout"),
     "offloaded": (OFFLOADS, "onload critic.optimizer host=drop"),
     "offloaded-lora": ([*OFFLOADS, *LORA], "sync actor rollout only=adapter via=host"),
+    "loaded-lora": ([*OFFLOADS, *LORA, f"{A}.rollout.load_format=safetensors"], "start rollout"),
     "streamed": ([f"{A}.actor.fsdp_config.offload_policy=True"], "sync actor rollout via=host"),
 }
+# The recipe counts a dummy base under an adapter as loaded, and has no first sync that sends it.
+WITHOUT_RECIPE = {"offloaded-lora"}
+# What `Job` does without reading a setting.
+LAUNCH = f"""
+    trainer.n_gpus_per_node=1 trainer.val_before_train=False algorithm.adv_estimator=gae
+    data.train_batch_size=4 {A}.actor.ppo_mini_batch_size=2 critic.ppo_mini_batch_size=2
+    {A}.actor.use_kl_loss=True
+""".split()
 
 
 def run_model(engine, data, loss_function, forward_only=False):
@@ -52,11 +62,16 @@ def main(out):
     for case, (settings, sign) in CASES.items():
         with Job(model, *settings, critic=True) as job:
             job.step()
+            job.step()
+            folder = job.guard._judge._journal.parent
+            if case not in WITHOUT_RECIPE:
+                launch = [*settings_for(model), *LAUNCH, *settings]
+                order.assert_follows(order.read_journal(folder), "verl", 1, launch, is_on_gpu=True)
             job.worker.save_checkpoint(str(out / case))
             job.step()
             job.worker.load_checkpoint(str(out / case))
             job.step()
-            seen, folder = job.guard.transitions, job.guard._judge._journal.parent
+            seen = job.guard.transitions
         assert sign in seen, seen
         assert ("offload actor" in seen) == case.startswith("offloaded"), seen
         report = shardlock.replay(folder)

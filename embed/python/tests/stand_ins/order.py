@@ -1,0 +1,97 @@
+"""Compares a recipe's order of moves with the journal of the real trainer under the guard."""
+
+import difflib
+import json
+import re
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import tomllib
+
+from shardlock import _native
+
+COMMANDS = {
+    "verl": "python -m verl.trainer.main_ppo",
+    "trl": "trl grpo",
+    "ms-swift": "swift rlhf",
+    "trinity-rft": "trinity run",
+}
+# The recipes' names for what the guard calls otherwise.
+NAMES = {"reward1": "reward", "explorer": "rollout"}
+NEVER_SEEN = {"trim", "gather", "reshard", "fill", "tie", "save"}
+# Where the CPU stands in for the GPU, these move nothing.
+PLACEMENTS = {"load", "shard", "onload", "offload"}
+PASSES = {"forward", "backward"}
+# Options that say how a move is made, which the guard and a recipe each have to guess.
+GUESSED = re.compile(r" (host=\w+|by=\w+|weights=dummy|level=1|defer)")
+
+
+def read_journal(folder):
+    """The transitions of the first rank."""
+    return _native.witnessed(min(Path(folder).glob("**/*.journal")).read_bytes())
+
+
+def assert_follows(journal, package, gpus, launch, *, is_on_gpu):
+    """The `journal` of the installed `package` has the order of the recipe for that `launch`."""
+    steps = sum(move.startswith("generate") for move in journal)
+    assert steps >= 2, "optimizer state appears in the first step, so the second differs"
+    schedule = _recipe(package, gpus, launch)
+    planned = _expand(schedule["init"], 0)
+    for step in range(1, steps + 1):
+        planned += _expand(schedule["step"], step)
+    seen, planned = (_comparable(moves, is_on_gpu) for moves in (journal, planned))
+    difference = difflib.unified_diff(planned, seen, "the recipe", package, lineterm="")
+    assert planned == seen, "\n".join(difference)
+
+
+def _recipe(package, gpus, launch):
+    command = [sys.executable, "-m", "shardlock", "check", "--emit-job", "--json"]
+    command += [f"--from={package}@{version(package)}", f"--gpus={gpus}", "--gpu=h100"]
+    command += [*COMMANDS[package].split(), *map(str, launch)]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return tomllib.loads(json.loads(run.stdout)["job"])["schedule"]
+
+
+def _expand(items, step):
+    moves = []
+    for item in items:
+        if isinstance(item, str):
+            moves.append(item)
+        elif step % item.get("every", 1) == 0:
+            moves += _expand(item["do"], step) * item.get("repeat", 1)
+    return moves
+
+
+def _comparable(moves, is_on_gpu):
+    """What a guard can see of `moves`, up to the actor's last step."""
+    kept = []
+    for move in moves[: len(moves) - moves[::-1].index("step actor")]:
+        move = re.sub(r"\w+", lambda word: NAMES.get(word[0], word[0]), GUESSED.sub("", move))
+        verb, target, *_ = [*move.split(), ""]
+        model, _, part = target.partition(".")
+        if verb in NEVER_SEEN or (verb in PLACEMENTS and not is_on_gpu):
+            continue
+        if part == "optimizer" and f"step {model}" not in kept:
+            continue  # It has no state yet.
+        if verb in PASSES and move in _latest_passes(kept):
+            continue  # It is one more micro-batch.
+        if verb == "sleep" and kept[-1].startswith("start"):
+            move = f"sleep {target}"  # The guard may meet the engine when it is asleep already.
+        if not is_on_gpu:
+            move = move.removesuffix(" via=host")
+            # The guard may learn that a sync has ended only when the engine generates.
+            if verb == "wake" and part == "kv" and kept[-1].startswith("sync"):
+                kept.insert(-1, move)
+                continue
+        kept.append(move)
+    return kept
+
+
+def _latest_passes(moves):
+    for move in reversed(moves):
+        if move.split()[0] not in PASSES:
+            return
+        yield move
