@@ -20,7 +20,7 @@ def compared(package: str, gpus: int, launch: list[str], sync: tuple[type, str])
     def send_and_record(*args: Any, **kwargs: Any) -> None:
         """Left to itself, the guard would record the sync after the moves that follow it."""
         send(*args, **kwargs)
-        for engine in shardlock.Guard.installed._engines.values():
+        for engine in shardlock.Guard.installed._engines:
             engine._settle(waits=True)
 
     setattr(*sync, send_and_record)
