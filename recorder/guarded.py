@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import order
@@ -13,20 +13,29 @@ import shardlock
 
 
 @contextlib.contextmanager
-def compared(package: str, gpus: int, launch: list[str], sync: tuple[type, str]) -> Iterator[None]:
-    """`sync` is the trainer's method that sends its weights to the engine."""
-    send = getattr(*sync)
-
-    def send_and_record(*args: Any, **kwargs: Any) -> None:
-        """Left to itself, the guard would record the sync after the moves that follow it."""
-        send(*args, **kwargs)
-        for engine in shardlock.Guard.installed._engines:
-            engine._settle(waits=True)
-
-    setattr(*sync, send_and_record)
+def compared(
+    package: str, gpus: int, launch: list[str], moves: list[tuple[type, str]]
+) -> Iterator[None]:
+    """`moves` are the trainer's methods that sync its engine, or move tensors by hand."""
+    for owner, name in moves:
+        setattr(owner, name, _recorded_at_once(getattr(owner, name)))
     with tempfile.TemporaryDirectory() as journals:
         os.environ.update(SHARDLOCK_GUARD="1", SHARDLOCK_JOURNAL=journals)
         importlib.import_module("shardlock.auto")
         yield
         order.assert_follows(order.read_journal(journals), package, gpus, launch, is_on_gpu=True)
     print(f"{package} moved in the order of its recipe")
+
+
+def _recorded_at_once(move: Callable[..., Any]) -> Callable[..., Any]:
+    """Left to itself, the guard would record the move only when something depends on it."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = move(*args, **kwargs)
+        guard = shardlock.Guard.installed
+        for engine in guard._engines:
+            engine._settle(waits=True)
+        guard._follow_all()
+        return result
+
+    return call

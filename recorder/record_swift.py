@@ -15,6 +15,7 @@ from swift.infer_engine import protocol
 from swift.pipelines import rlhf_main
 from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
 
+MOVES = ["_move_model_to_vllm", "offload_model", "load_model", "offload_optimizer", "load_optimizer"]
 TOKEN = 65
 TEMPLATE_TOKENS = 30  # What the chat template adds to a prompt, at one token for each byte.
 
@@ -71,7 +72,7 @@ def main(scratch: Path) -> None:
         "update": (GRPOTrainer, "compute_loss"),
     }
     trainers.mark_phases(meter.Meter(options), options.steps, starts)
-    with trainers.under_guard(options, "ms-swift", flags, (mixin, "_move_model_to_vllm")):
+    with trainers.under_guard(options, "ms-swift", flags, [(mixin, name) for name in MOVES]):
         trainers.train(lambda: rlhf_main(flags))
 
 

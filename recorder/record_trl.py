@@ -71,7 +71,7 @@ def main(scratch: Path) -> None:
         "update": (GRPOTrainer, "compute_loss"),
     }
     trainers.mark_phases(meter.Meter(options), options.steps, starts)
-    with trainers.under_guard(options, "trl", flags, starts["sync"]):
+    with trainers.under_guard(options, "trl", flags, [starts["sync"]]):
         trainers.train(lambda: grpo.main(*arguments))
 
 

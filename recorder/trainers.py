@@ -63,13 +63,13 @@ def mark_phases(gauge: meter.Meter, steps: int, starts: dict[str, Method]) -> No
 
 
 def under_guard(
-    options: argparse.Namespace, package: str, flags: list[str], sync: Method
+    options: argparse.Namespace, package: str, flags: list[str], moves: list[Method]
 ) -> contextlib.AbstractContextManager[None]:
     if not options.order:
         return contextlib.nullcontext()
     import guarded  # It needs the package shardlock, which a plain recording does not.
 
-    return guarded.compared(package, options.gpus, flags, sync)
+    return guarded.compared(package, options.gpus, flags, moves)
 
 
 def train(main: Callable[[], object]) -> None:

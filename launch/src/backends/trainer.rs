@@ -137,6 +137,11 @@ impl Batches {
         steps
     }
 
+    /// Whether every sequence is trained on by the weights that generated it.
+    pub(crate) fn is_on_policy(&self) -> bool {
+        self.accumulated.is_multiple_of(self.trained)
+    }
+
     /// The micro-batches of one `backward`. Where a generation feeds only part of an optimizer step,
     /// that is this part, but at least two, since gradients are then held from one to the next.
     fn backward_count(&self) -> u32 {
@@ -245,8 +250,10 @@ pub(crate) struct Generation {
 pub(crate) struct FrozenModels {
     pub reference: Option<ModelId>,
     pub load: Steps,
-    /// Their passes over one batch.
+    /// The passes of the reference and the teacher over one batch.
     pub passes: Steps,
+    /// That of the reward model.
+    pub rewards: Steps,
 }
 
 /// Adds an engine that shares the trainer's GPUs. Returns it with the arguments that both

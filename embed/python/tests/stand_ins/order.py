@@ -20,9 +20,10 @@ COMMANDS = {
 }
 # The recipes' names for what the guard calls otherwise.
 NAMES = {"reward1": "reward", "explorer": "rollout"}
-NEVER_SEEN = {"trim", "gather", "reshard", "fill", "tie", "save"}
+# The guard does not see these, or sees them only when it first meets the model.
+NEVER_SEEN = {"load", "trim", "gather", "reshard", "fill", "tie", "save"}
 # Where the CPU stands in for the GPU, these move nothing.
-PLACEMENTS = {"load", "shard", "onload", "offload"}
+PLACEMENTS = {"shard", "onload", "offload"}
 PASSES = {"forward", "backward"}
 # Options that say how a move is made, which the guard and a recipe each have to guess.
 GUESSED = re.compile(r" (host=\w+|by=\w+|weights=dummy|level=1|defer)")
@@ -76,6 +77,8 @@ def _comparable(moves, is_on_gpu):
             continue
         if part == "optimizer" and f"step {model}" not in kept:
             continue  # It has no state yet.
+        if verb == "onload" and not part and f"shard {model}" not in kept:
+            move = f"shard {model}"  # A recipe's word for the first placement, even of one shard.
         if verb in PASSES and move in _latest_passes(kept):
             continue  # It is one more micro-batch.
         if verb == "sleep" and kept[-1].startswith("start"):

@@ -44,17 +44,16 @@ impl Run<'_> {
             let id = self.add_frozen(job, &REFERENCE, sharding, &mut frozen.load)?;
             frozen.passes.add_because(self.cite(LOG_PROBS), Transition::forward(id), MICRO_BATCH);
             frozen.reference = Some(id);
+        } else if has_kl {
+            let forward = forward_without_adapter(self.actor.id);
+            frozen.passes.add_because(self.cite(LOG_PROBS), forward, MICRO_BATCH);
         }
         if keys.is_set(REWARD.path_key) {
             let id = self.add_frozen(job, &REWARD, sharding, &mut frozen.load)?;
-            frozen.passes.add_because(self.cite(REWARDS), Transition::forward(id), MICRO_BATCH);
+            frozen.rewards.add_because(self.cite(REWARDS), Transition::forward(id), MICRO_BATCH);
         }
         if keys.is_set(TEACHER.path_key) {
             self.add_teacher(job, &mut frozen)?;
-        }
-        if has_kl && has_adapter {
-            let forward = forward_without_adapter(self.actor.id);
-            frozen.passes.add_because(self.cite(LOG_PROBS), forward, MICRO_BATCH);
         }
         Ok(frozen)
     }

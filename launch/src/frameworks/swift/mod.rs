@@ -61,6 +61,7 @@ impl Recipe for Swift {
         init.add(PREPARE, Transition::BuildOptimizer(actor));
 
         let mut step = generation.generate;
+        step.append(frozen.rewards);
         if run.algorithm == Algorithm::Grpo {
             step.add_because(run.cite(LOG_PROBS), Transition::forward(actor), MICRO_BATCH);
         }

@@ -82,8 +82,12 @@ impl Recipe for Trl {
         init.add(PREPARE, Transition::BuildOptimizer(actor.id));
 
         let mut step = generation.generate;
-        step.add_because(self.cite(LOG_PROBS), Transition::forward(actor.id), MICRO_BATCH);
+        let has_engine = job.keys.flag("use_vllm")?;
+        if !batches.is_on_policy() || has_engine && self.scores_engine_batches {
+            step.add_because(self.cite(LOG_PROBS), Transition::forward(actor.id), MICRO_BATCH);
+        }
         step.append(frozen.passes);
+        step.append(frozen.rewards);
         step.append(batches.update(actor.id, MODEL));
         job.set_schedule(init, step);
         Ok(())
@@ -169,7 +173,7 @@ impl Trl {
             let id = sharding.add_model(job, "reward", &model, dtype, tokens)?;
             frozen.load.add_because(self.cite(INIT), Transition::Shard(id), REWARD_MODEL);
             frozen.load.add_because(self.cite(INIT), Transition::Fill(id), REWARD_MODEL);
-            frozen.passes.add_because(self.cite(REWARDS), Transition::forward(id), MICRO_BATCH);
+            frozen.rewards.add_because(self.cite(REWARDS), Transition::forward(id), MICRO_BATCH);
         }
         Ok(frozen)
     }

@@ -21,8 +21,15 @@ pub(super) const RELEASES: &[Release] = &[
         recipe: &TRL_1_14,
     },
     Release {
-        name: "1.20",
+        name: "1.15",
         since: Version([1, 15, 0]),
+        engines: &[vllm([0, 11, 0])],
+        only_by_name: true,
+        recipe: &TRL_1_15,
+    },
+    Release {
+        name: "1.20",
+        since: Version([1, 20, 0]),
         engines: &[vllm([0, 11, 0])],
         only_by_name: false,
         recipe: &TRL_1_20,
@@ -37,13 +44,20 @@ pub(super) struct Trl {
     pub reloads_checkpoint_after_sync: bool,
     /// Log-probs are taken in chunks, without whole logits.
     pub chunks_logits: bool,
+    /// The actor takes old log-probs of every batch from an engine, to correct the engine's own.
+    pub scores_engine_batches: bool,
 }
 
-const TRL_1_9: Trl =
-    Trl { read_in: "trl 1.9.0", reloads_checkpoint_after_sync: true, chunks_logits: false };
+const TRL_1_9: Trl = Trl {
+    read_in: "trl 1.9.0",
+    reloads_checkpoint_after_sync: true,
+    chunks_logits: false,
+    scores_engine_batches: true,
+};
 const TRL_1_14: Trl =
     Trl { read_in: "trl 1.14.0", reloads_checkpoint_after_sync: false, ..TRL_1_9 };
-const TRL_1_20: Trl = Trl { read_in: "trl 1.20.0", chunks_logits: true, ..TRL_1_14 };
+const TRL_1_15: Trl = Trl { read_in: "trl 1.15.0", chunks_logits: true, ..TRL_1_14 };
+const TRL_1_20: Trl = Trl { read_in: "trl 1.20.0", scores_engine_batches: false, ..TRL_1_15 };
 
 const TRAINER: &str = "trl/trainer/grpo_trainer.py";
 const VLLM: &str = "trl/generation/vllm_generation.py";

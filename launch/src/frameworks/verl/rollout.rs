@@ -39,7 +39,7 @@ pub(super) struct Rollout<'a> {
     syncs_only_adapter: bool,
     /// If FSDP1 gathers the whole model to read or merge an adapter, the key that can stop that.
     whole_gather_key: Option<&'static str>,
-    /// The export is a copy on the host, so an offloaded actor is gone before the engine wakes.
+    /// The export is a copy on the host, so an offloaded actor is gone before the sync.
     exports_to_host: bool,
 }
 
@@ -107,7 +107,7 @@ impl<'a> Rollout<'a> {
             sleeps_at_level_2,
             syncs_only_adapter: sends_adapter && !resends_base,
             whole_gather_key: (gathers && !gathers_by_layer || doubles).then_some(gather_key),
-            exports_to_host,
+            exports_to_host: exports_to_host || !batch.legacy && actor.fsdp2 && sends_adapter,
         })
     }
 
