@@ -15,12 +15,18 @@ from swift.infer_engine import protocol
 from swift.pipelines import rlhf_main
 from swift.rlhf_trainers import GRPOTrainer, rollout_mixin
 
-MOVES = ["_move_model_to_vllm", "offload_model", "load_model", "offload_optimizer", "load_optimizer"]
+MOVES = [
+    "_move_model_to_vllm",
+    "offload_model",
+    "load_model",
+    "offload_optimizer",
+    "load_optimizer",
+]
 TOKEN = 65
 TEMPLATE_TOKENS = 30  # What the chat template adds to a prompt, at one token for each byte.
 
 
-class Core(stand_ins.Engine):
+class Core(stand_ins.Engine):  # type: ignore[misc]
     model_config = None
 
     def generate(self) -> Any:

@@ -18,7 +18,7 @@ from trl.scripts import grpo
 TOKEN = 65
 
 
-class Llm(stand_ins.Engine):
+class Llm(stand_ins.Engine):  # type: ignore[misc]
     def __init__(self, completion_tokens: int, max_model_len: int | None) -> None:
         super().__init__(completion_tokens)
         worker = SimpleNamespace(model_runner=SimpleNamespace(model=self))
@@ -51,7 +51,9 @@ def main(scratch: Path) -> None:
     flags[path] = stand_ins.model_folder(flags[path], scratch)
     stand_ins.join_as(0, options.gpus)
     flags += ["--output_dir", str(scratch), "--dataset_name", "made up"]
-    arguments = grpo.make_parser().parse_args_and_config([*flags, "--reward_funcs", "__main__.reward"])
+    arguments = grpo.make_parser().parse_args_and_config(
+        [*flags, "--reward_funcs", "__main__.reward"]
+    )
     stand_ins.install()
 
     prompt_tokens = options.mean_tokens // 4

@@ -26,7 +26,7 @@ VERL = Path(verl.__file__).parent
 SENDER = VERL / "workers/rollout/vllm_rollout/bucketed_weight_transfer.py"
 
 
-class Rollout(base.BaseRollout):
+class Rollout(base.BaseRollout):  # type: ignore[misc]
     """Runs verl's bucketed sender, to a receiver that takes nothing."""
 
     async def resume(self, tags: list[str]) -> None:
@@ -60,7 +60,8 @@ def adapt_verl(options: argparse.Namespace) -> None:
     torch_functional.FLAH_ATTN_CROSS_ENTROPY_LOSS_AVAILABLE = True
     torch_functional.cross_entropy_loss = cross_entropy
     if is_over_double():  # It cannot run Triton. The only thing that verl compiles is the entropy.
-        torch.compile = lambda *_, **__: lambda logits: stand_ins.RowKernel.apply(logits, False)
+        entropy = mock.Mock(return_value=lambda logits: stand_ins.RowKernel.apply(logits, False))
+        mock.patch("torch.compile", entropy).start()
 
     # Gradients are garbage, and verl would skip a step whose norm is not finite.
     engine = transformer_impl.FSDPEngine
@@ -134,9 +135,11 @@ def record(options: argparse.Namespace, scratch: Path) -> None:
             method(batch(lengths, **settings))
 
     old = partial(compute, worker.compute_log_prob, **infer | {"calculate_entropy": True})
-    passes = {"old log-probs": old}
+    passes: dict[str, Callable[[], None]] = {"old log-probs": old}
     if has_reference and has_lora:
-        passes["reference"] = partial(compute, worker.compute_log_prob, **infer, no_lora_adapter=True)
+        passes["reference"] = partial(
+            compute, worker.compute_log_prob, **infer, no_lora_adapter=True
+        )
     elif has_reference:
         passes["reference"] = partial(compute, worker.compute_ref_log_prob, **infer)
     train = partial(compute, worker.update_actor, **update)

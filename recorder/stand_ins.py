@@ -7,25 +7,26 @@ import os
 import shutil
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import tiny
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # Registers the backend.
 import transformers
 from arithmetic import BYTES_MAX, unobserved
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 ATTENTION = "pytorch_fa2"
 
 
 def join_as(rank: int, ranks: int) -> None:
-    """Joins a process group in which collectives send nothing."""
-    variables = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": ranks}
+    """Joins a process group in which collectives send nothing, as the only rank of its node."""
+    variables = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     # Trainers want an address. Nothing listens there.
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29871")
-    dist.init_process_group("cpu:fake,cuda:fake", store=FakeStore(), rank=rank, world_size=ranks)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
     gather = dist.all_gather_into_tensor
 
     def gather_flat(output: torch.Tensor, part: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +34,7 @@ def join_as(rank: int, ranks: int) -> None:
         with torch.no_grad():
             return gather(output.view(-1), part.view(-1), *args, **kwargs)
 
-    dist.all_gather_into_tensor = gather_flat
+    _replace(dist, "all_gather_into_tensor", gather_flat)
 
 
 def model_folder(config_folder: str, scratch: Path) -> str:
@@ -46,14 +47,18 @@ def model_folder(config_folder: str, scratch: Path) -> str:
 
 
 def install() -> None:
-    transformers.PreTrainedModel.from_pretrained = classmethod(_load_nothing)
+    _replace(transformers.PreTrainedModel, "from_pretrained", classmethod(_load_nothing))
     transformers.AttentionInterface.register(ATTENTION, _flash_attention)
-    torch.Tensor.pin_memory = _pin_without_copying
+    _replace(torch.Tensor, "pin_memory", _pin_without_copying)
     torch.autograd.backward = unobserved(torch.autograd.backward)
-    torch.nn.Module.__call__ = unobserved(torch.nn.Module.__call__)
+    _replace(torch.nn.Module, "__call__", unobserved(torch.nn.Module.__call__))
 
 
-def _load_nothing(kind: Any, path: str, *_: Any, config: Any = None, **options: Any) -> Any:
+def _replace(owner: object, name: str, value: object) -> None:
+    mock.patch.object(owner, name, value).start()
+
+
+def _load_nothing(kind: Any, /, path: str, *_: Any, config: Any = None, **options: Any) -> Any:
     """The model with weights that are never written, and so cost no RAM."""
     config = config or transformers.AutoConfig.from_pretrained(path)
     dtype = options.get("dtype") or options.get("torch_dtype") or "auto"

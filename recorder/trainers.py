@@ -4,6 +4,7 @@ import argparse
 import contextlib
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import accelerate
 import meter
@@ -58,13 +59,14 @@ def mark_phases(gauge: meter.Meter, steps: int, starts: dict[str, Method]) -> No
     for phase, (owner, name) in starts.items():
         setattr(owner, name, marked(phase, getattr(owner, name)))
     handler = transformers.trainer_callback.CallbackHandler
-    on_step_end, handler.on_step_end = handler.on_step_end, end_step
+    on_step_end = handler.on_step_end
+    mock.patch.object(handler, "on_step_end", end_step).start()
     gauge.begin("start-up")
 
 
 def under_guard(
     options: argparse.Namespace, package: str, flags: list[str], moves: list[Method]
-) -> contextlib.AbstractContextManager[None]:
+) -> Any:
     if not options.order:
         return contextlib.nullcontext()
     import guarded  # It needs the package shardlock, which a plain recording does not.

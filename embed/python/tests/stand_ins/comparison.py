@@ -34,9 +34,7 @@ def compare(script, ranks, *arguments):
     assert not any(process.returncode for process in processes), logs
     files = (Path(folder, f"rank{rank}.json") for rank in range(ranks))
     by_rank = [json.loads(file.read_text()) for file in files]
-    outcomes = {
-        case: [SimpleNamespace(**cases[case]) for cases in by_rank] for case in by_rank[0]
-    }
+    outcomes = {case: [SimpleNamespace(**cases[case]) for cases in by_rank] for case in by_rank[0]}
     for first, *_ in outcomes.values():
         first.replay = shardlock.replay(first.journals)
         first.journal = order.read_journal(first.journals)

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from importlib.metadata import version
+from itertools import chain, pairwise
 from pathlib import Path
 
 import tomllib
@@ -35,16 +36,30 @@ def read_journal(folder):
 
 
 def assert_follows(journal, package, gpus, launch, *, is_on_gpu):
-    """The `journal` of the installed `package` has the order of the recipe for that `launch`."""
+    """The `journal` of the installed `package` has the order of the recipe for that `launch`.
+
+    And it would not, if the recipe's step lost a move that is compared, or had two swapped.
+    """
     steps = sum(move.startswith("generate") for move in journal)
     assert steps >= 2, "optimizer state appears in the first step, so the second differs"
     schedule = _recipe(package, gpus, launch)
-    planned = _expand(schedule["init"], 0)
-    for step in range(1, steps + 1):
-        planned += _expand(schedule["step"], step)
-    seen, planned = (_comparable(moves, is_on_gpu) for moves in (journal, planned))
+    init = _expand(schedule["init"], 0)
+    bodies = [_expand(schedule["step"], step + 1) for step in range(steps)]
+    seen = _comparable(journal, is_on_gpu)
+    planned = _comparable(list(chain(init, *bodies)), is_on_gpu)
     difference = difflib.unified_diff(planned, seen, "the recipe", package, lineterm="")
     assert planned == seen, "\n".join(difference)
+
+    for edit, body in _edits([move for move in bodies[0] if _is_seen(move, is_on_gpu)], is_on_gpu):
+        assert _comparable(init + body * steps, is_on_gpu) != seen, f"not noticed: {edit}"
+
+
+def _edits(body, is_on_gpu):
+    for index, move in enumerate(body):
+        yield f"no `{move}`", body[:index] + body[index + 1 :]
+    for index, (first, second) in enumerate(pairwise(body)):
+        if is_on_gpu or not _may_be_seen_swapped(first, second):
+            yield f"`{first}` after `{second}`", [*body[:index], second, first, *body[index + 2 :]]
 
 
 def _recipe(package, gpus, launch):
@@ -69,28 +84,36 @@ def _expand(items, step):
 def _comparable(moves, is_on_gpu):
     """What a guard can see of `moves`, up to the actor's last step."""
     kept = []
-    for move in moves[: len(moves) - moves[::-1].index("step actor")]:
+    for move in moves:
         move = re.sub(r"\w+", lambda word: NAMES.get(word[0], word[0]), GUESSED.sub("", move))
-        verb, target, *_ = [*move.split(), ""]
-        model, _, part = target.partition(".")
-        if verb in NEVER_SEEN or (verb in PLACEMENTS and not is_on_gpu):
+        if not _is_seen(move, is_on_gpu):
             continue
+        verb, target, *_ = move.split()
+        model, _, part = target.partition(".")
         if part == "optimizer" and f"step {model}" not in kept:
             continue  # It has no state yet.
-        if verb == "onload" and not part and f"shard {model}" not in kept:
-            move = f"shard {model}"  # A recipe's word for the first placement, even of one shard.
         if verb in PASSES and move in _latest_passes(kept):
             continue  # It is one more micro-batch.
+        if verb == "onload" and not part and f"shard {model}" not in kept:
+            move = f"shard {model}"  # A recipe's word for the first placement, even of one shard.
         if verb == "sleep" and kept[-1].startswith("start"):
             move = f"sleep {target}"  # The guard may meet the engine when it is asleep already.
-        if not is_on_gpu:
-            move = move.removesuffix(" via=host")
-            # The guard may learn that a sync has ended only when the engine generates.
-            if verb == "wake" and part == "kv" and kept[-1].startswith("sync"):
-                kept.insert(-1, move)
-                continue
-        kept.append(move)
+        kept.append(move if is_on_gpu else move.removesuffix(" via=host"))
+        if not is_on_gpu and len(kept) > 1 and _may_be_seen_swapped(*kept[-2:]):
+            kept[-2:] = kept[-1], kept[-2]
+    while kept and kept[-1] != "step actor":
+        kept.pop()
     return kept
+
+
+def _is_seen(move, is_on_gpu):
+    verb = move.split()[0]
+    return verb not in NEVER_SEEN and (is_on_gpu or verb not in PLACEMENTS)
+
+
+def _may_be_seen_swapped(first, second):
+    """Unless a run tells it, the guard learns that a sync has ended when the engine generates."""
+    return first.startswith("sync") and second == "wake rollout.kv"
 
 
 def _latest_passes(moves):

@@ -44,4 +44,4 @@ def test_verls_driver_trains_with_a_real_vllm_until_a_sync_is_skipped(tmp_path):
     assert watched(run) == {"actor", "ref", "critic", "rollout"}
     assert_stopped_once(tmp_path / "journals", "undefined-weights", step=2)
     journal = order.read_journal(tmp_path / "journals")
-    order.assert_follows(journal, "verl", 1, settings, is_on_gpu=False)
+    order.assert_follows(journal, "verl", 1, [*settings, "trainer.device=cuda"], is_on_gpu=False)
