@@ -21,8 +21,10 @@ COMMANDS = {
 }
 # The recipes' names for what the guard calls otherwise.
 NAMES = {"reward1": "reward", "explorer": "rollout"}
-# The guard does not see these, or sees them only when it first meets the model.
-NEVER_SEEN = {"load", "trim", "gather", "reshard", "fill", "tie", "save"}
+NEVER_SEEN = {"trim", "gather", "reshard", "fill", "tie", "save"}
+# A recipe has only the outcome of these. Accelerate, for one, builds the optimizer before it takes
+# the model through meta, and then points it at the new parameters.
+LOADING = {"load", "discard", "build-optimizer"}
 # Where the CPU stands in for the GPU, these move nothing.
 PLACEMENTS = {"shard", "onload", "offload"}
 PASSES = {"forward", "backward"}
@@ -108,7 +110,7 @@ def _comparable(moves, is_on_gpu):
 
 def _is_seen(move, is_on_gpu):
     verb = move.split()[0]
-    return verb not in NEVER_SEEN and (is_on_gpu or verb not in PLACEMENTS)
+    return verb not in NEVER_SEEN | LOADING and (is_on_gpu or verb not in PLACEMENTS)
 
 
 def _may_be_seen_swapped(first, second):
