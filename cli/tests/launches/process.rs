@@ -38,6 +38,20 @@ fn the_version_and_its_flag_decide_deferred_reduction() {
 }
 
 #[test]
+fn the_main_branch_leaves_deferred_reduction_open_until_its_flag_is_set() {
+    let script = include_str!("../../../examples/grpo-verl.sh");
+    let launch = Launch::new(&[("run.sh", script)], "--gpu h100 --from verl@main");
+    let placed = "actor_rollout_ref.actor.fsdp_config.optimizer_offload=true";
+    let flag = "actor_rollout_ref.actor.fsdp_config.use_no_sync_for_gradient_accumulation";
+    let open = &launch.json("check", placed)["settled_by"];
+    assert_eq!(open["fact"], "version");
+    assert_says(&open.to_string(), flag);
+    for (value, verdict) in [(false, "ok"), (true, "fails")] {
+        assert_eq!(launch.json("check", &format!("{placed} {flag}={value}"))["verdict"], verdict);
+    }
+}
+
+#[test]
 fn pinned_segments_keep_an_engine_from_starting_until_they_are_cleared() {
     let crowded = format!(
         "--from verl@0.8 {LORA} actor_rollout_ref.rollout.gpu_memory_utilization=0.7 \
@@ -94,4 +108,35 @@ fn the_logged_peak_has_the_engine_only_while_it_shares_the_process() {
         report["torch_allocated_bytes"].as_u64().unwrap() >> 30
     };
     assert!(logged("0.6") > logged("0.8") + 10, "{} and {}", logged("0.6"), logged("0.8"));
+}
+
+#[test]
+fn only_the_v1_engine_of_an_old_vllm_is_charged_for_the_trainer() {
+    let is_charged = |more: &str| job(&format!("--from verl@0.5 {more}")).contains("charged_for");
+    assert!(is_charged("--vllm 0.8.5"));
+    assert!(is_charged("--vllm 0.7.3 --env VLLM_USE_V1=1"));
+    for variable in ["VLLM_USE_V1=0", "VLLM_ATTENTION_BACKEND=XFORMERS"] {
+        assert!(!is_charged(&format!("--vllm 0.8.5 --env {variable}")), "{variable}");
+    }
+}
+
+#[test]
+fn stale_views_that_would_stop_an_old_vllm_are_a_risk() {
+    let small = format!(
+        "--from verl@0.5 --vllm 0.8.3 trainer.n_gpus_per_node=1 {LORA} \
+         actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B actor_rollout_ref.rollout.layered_summon=true \
+         actor_rollout_ref.rollout.load_format=safetensors \
+         actor_rollout_ref.rollout.gpu_memory_utilization=0.2"
+    );
+    assert_eq!(launch().outcome(&small), "fails gpu-over-budget 0");
+    assert_eq!(launch().outcome(&format!("{small} {OFFLOAD}")), "at-risk gpu-over-budget 0");
+}
+
+#[test]
+fn an_optimizer_pins_a_fixed_segment_until_it_is_offloaded() {
+    let pins = |more: &str| job(more).contains("optimizer_pins_segment");
+    assert!(pins("--from verl@0.5"));
+    assert!(!pins("--from verl@0.5 actor_rollout_ref.actor.fsdp_config.optimizer_offload=true"));
+    assert!(!pins("--from verl@0.6"));
+    assert_says(&job("--from verl@0.6"), "expandable_segments");
 }

@@ -21,13 +21,14 @@ use crate::{Assessment, BreakEven, Fault, Refusal, UsedSetting};
 pub struct CheckedLaunch {
     /// The verdict, and all that was found.
     pub assessment: Assessment,
-    /// The launch as a job, with its worst overflow in the place of its first, and without the
-    /// findings that a fault states better.
+    /// The launch as a job, without the findings that a fault states better.
     pub job: CheckedJob,
+    /// The reason for the verdict, where a log has overruled the prediction's own.
+    pub(crate) reason: Option<String>,
     /// The setting behind each of the job's diagnoses.
     causes: Vec<Option<UsedSetting>>,
     /// The fix and the break-even length, which go with the first finding.
-    help: Vec<String>,
+    pub(crate) help: Vec<String>,
 }
 
 impl CheckedLaunch {
@@ -40,28 +41,26 @@ impl CheckedLaunch {
         job.report.warnings.retain(|warning| matches!(warning, Warning::TrafficOverflows));
         let certain_faults = || assessment.faults.iter().filter(|fault| fault.certain);
 
-        let mut causes = Vec::new();
-        job.diagnoses.clear();
-        for mut diagnosis in std::mem::take(&mut job.worst_first) {
-            if certain_faults().any(|fault| fault.rule == diagnosis.finding.violation.rule) {
-                continue;
-            }
-            let cause = cause(&diagnosis.finding, &assessment.translation);
-            diagnosis.help.clear();
-            diagnosis.location = cause.as_ref().and_then(UsedSetting::location);
-            diagnosis.notes.extend(unreduced_gradients(&diagnosis.finding));
-            diagnosis.notes.extend(cause.iter().map(UsedSetting::as_cause));
-            job.diagnoses.push(diagnosis);
-            causes.push(cause);
-        }
         let help = help::for_assessment(&assessment);
-        if certain_faults().next().is_none()
-            && let Some(first) = job.diagnoses.first_mut()
-        {
-            first.help.clone_from(&help);
+        for diagnoses in [&mut job.diagnoses, &mut job.worst_first] {
+            diagnoses
+                .retain(|it| certain_faults().all(|fault| fault.rule != it.finding.violation.rule));
+            for diagnosis in diagnoses.iter_mut() {
+                let cause = cause(&diagnosis.finding, &assessment.translation);
+                diagnosis.help.clear();
+                diagnosis.location = cause.as_ref().and_then(UsedSetting::location);
+                diagnosis.notes.extend(unreduced_gradients(&diagnosis.finding));
+                diagnosis.notes.extend(cause.iter().map(UsedSetting::as_cause));
+            }
+            if certain_faults().next().is_none()
+                && let Some(first) = diagnoses.first_mut()
+            {
+                first.help.clone_from(&help);
+            }
         }
-        job.worst_first.clone_from(&job.diagnoses);
-        Ok(Self { assessment, job, causes, help })
+        let findings = job.diagnoses.iter().map(|diagnosis| &diagnosis.finding);
+        let causes = findings.map(|finding| cause(finding, &assessment.translation)).collect();
+        Ok(Self { assessment, job, reason: None, causes, help })
     }
 
     /// The faults that go ahead of the job's own findings, which are the certain ones, and those that
@@ -87,6 +86,9 @@ impl CheckedLaunch {
     /// The first finding with its cause, or else the margin, in a line.
     pub fn headline(&self) -> String {
         let Assessment { versions, tightest, .. } = &self.assessment;
+        if let Some(reason) = self.reason.as_ref().filter(|_| tightest.is_none()) {
+            return reason.clone();
+        }
         let reported = versions.first().map_or("", |(version, _)| version);
         if let Some((version, margin)) = tightest {
             let margin = margin.describe(&self.job.job.names);
@@ -109,6 +111,9 @@ impl CheckedLaunch {
 
     /// The verdict's reason, in a line.
     pub fn summary(&self) -> String {
+        if let Some(reason) = &self.reason {
+            return reason.clone();
+        }
         let Assessment { versions, break_even, faults, .. } = &self.assessment;
         if let Some((worst, verdict)) = versions.first().filter(|_| self.versions_disagree()) {
             let count = versions.iter().filter(|(_, other)| other == verdict).count();

@@ -4,15 +4,20 @@
 //! and its tokens follow from the lengths of its sequences, which are tried by running the recipe again.
 
 use shardlock_check::report::{Doubt, Fact, OpenFact, Source, doubts, widest};
-use shardlock_check::{Verdict, check};
+use shardlock_check::{PeakHolder, Verdict, check};
 use shardlock_core::Bytes;
-use shardlock_job::Job;
+use shardlock_job::{Job, Term};
 
 use super::matrix::{VersionMatrix, VersionResult};
 use crate::Options;
 use crate::recipe::lengths::SHORTEST;
 
 const GUARDED_RUN: &str = "run it once with SHARDLOCK_GUARD=1 SHARDLOCK_JOURNAL=run";
+
+/// How to settle what no flag can.
+pub(crate) fn measure_peaks() -> String {
+    format!("{GUARDED_RUN}, and see the real peaks with `shardlock replay run`")
+}
 
 /// `None` unless the launch is at risk.
 pub(super) fn find(matrix: &VersionMatrix<'_>) -> Option<OpenFact> {
@@ -83,7 +88,12 @@ fn within_version(matrix: &VersionMatrix<'_>, open: &VersionResult) -> Option<Op
         all.push(doubt);
     }
     let doubt = widest(all)?;
-    let measure = format!("{GUARDED_RUN}, and see the real peaks with `shardlock replay run`");
+    if doubt.source == Source::Holder(PeakHolder::Buffers(Term::UnitGradients))
+        && let Some(supply) = &open.translation.settles_deferral
+    {
+        return Some(doubt.worded(Fact::Version, "the version's way to reduce", supply.clone()));
+    }
+    let measure = measure_peaks();
     Some(match (doubt.source, lengths, open.versions.unmodelled_savings.first()) {
         (Source::Tokens, Some((_, flags)), _) => of_lengths(doubt, flags),
         (Source::Tokens, None, Some(saving)) => {
@@ -92,6 +102,9 @@ fn within_version(matrix: &VersionMatrix<'_>, open: &VersionResult) -> Option<Op
         // The lengths are known, and not how they fall into micro-batches.
         (Source::Tokens, None, None) => {
             doubt.worded(Fact::Term, "tokens in the fullest micro-batch", measure)
+        }
+        (Source::Floors, ..) if matrix.options.floor.is_some() => {
+            doubt.worded(Fact::Term, "workspaces and the engine's graphs", measure)
         }
         (Source::Floors, ..) => {
             let supply = format!("{GUARDED_RUN}, and give --journals run");

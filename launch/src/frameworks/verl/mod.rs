@@ -10,6 +10,7 @@ mod loss;
 mod releases;
 mod rollout;
 mod servers;
+mod traces;
 mod workers;
 
 use std::sync::LazyLock;
@@ -34,6 +35,7 @@ pub(super) static VERL: Framework = Framework {
     table: LazyLock::new(|| Table::new(&[keys::KEYS])),
     engine_key: Some("actor_rollout_ref.rollout.name"),
     style: Style::Hydra,
+    traces: traces::TRACES,
     recognises: |run| run.program.contains("main_ppo") || run.mentions("actor_rollout_ref."),
     settings,
 };
@@ -46,6 +48,7 @@ impl Recipe for Verl {
         }
         job.set_cluster(nodes(job.keys))?;
         warn_of_too_few_visible_gpus(job);
+        job.expands_segments = self.expands_segments;
         let batch = StepBatch::add(job, self)?;
         let models = Models::add(job, self, &batch)?;
         let rollout = Rollout::add(job, self, &models, &batch)?;
