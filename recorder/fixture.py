@@ -36,8 +36,8 @@ def store(recording: Recording) -> None:
 
 
 def print_fragmentation() -> None:
-    print("| Case | Peak | Transient | Fails with | Runs with | Of the transient |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Case | Peak | Transient | Fails with | Runs with | Of the transient | Pinned |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name, recording in stored().items():
         if "--squeeze" not in recording["options"]:
             continue
@@ -50,7 +50,7 @@ def print_fragmentation() -> None:
         outcome, *_, cap = phases[-1]["name"].split()
         fails = f"{int(cap) - peak:,}" if outcome == "failed" else ""
         figures = f"{peak:,} | {transient:,} | {fails} | {runs:,} | {runs / transient:.1%}"
-        print(f"| `{name}` | {figures} |")
+        print(f"| `{name}` | {figures} | {update['kept'] - update['allocated']:,} |")
 
 
 def main() -> None:

@@ -17,10 +17,8 @@ COMMANDS = {
     "verl": "python -m verl.trainer.main_ppo",
     "trl": "trl grpo",
     "ms-swift": "swift rlhf",
-    "trinity-rft": "trinity run",
 }
-# The recipes' names for what the guard calls otherwise.
-NAMES = {"reward1": "reward", "explorer": "rollout"}
+# A guard does not see these.
 NEVER_SEEN = {"trim", "gather", "reshard", "fill", "tie", "save"}
 # A recipe has only the outcome of these. Accelerate, for one, builds the optimizer before it takes
 # the model through meta, and then points it at the new parameters.
@@ -87,7 +85,7 @@ def _comparable(moves, is_on_gpu):
     """What a guard can see of `moves`, up to the actor's last step."""
     kept = []
     for move in moves:
-        move = re.sub(r"\w+", lambda word: NAMES.get(word[0], word[0]), GUESSED.sub("", move))
+        move = GUESSED.sub("", move).replace("reward1", "reward")  # The guard numbers them.
         if not _is_seen(move, is_on_gpu):
             continue
         verb, target, *_ = move.split()
