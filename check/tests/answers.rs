@@ -32,7 +32,7 @@ fn keys() -> impl Strategy<Value = String> {
         &["", "models.rollout.own_process = true", "models.rollout.max_length = 32768"],
         &["", SCHEDULE, SCHEDULE, SCHEDULE],
     ];
-    lines.map(|choices| prop::sample::select(choices)).prop_map(|lines| lines.join("\n"))
+    lines.map(prop::sample::select).prop_map(|lines| lines.join("\n"))
 }
 
 fn report(keys: &str, gpu: Bytes) -> JobReport {

@@ -1,6 +1,8 @@
 //! Our verdicts against other people's runs on real GPUs. `docs/accuracy.md` describes the files
 //! beside this one, and its table is what these tests print.
 
+#![allow(clippy::unwrap_used, reason = "helpers of tests")]
+
 mod recordings;
 
 use std::collections::HashMap;
