@@ -171,7 +171,7 @@ fn each_setting_keeps_its_line_however_the_file_was_saved() {
         let settings = read_files(&[("run.sh", saved)], &[], hydra).unwrap();
         let line = |key| match settings.get(key).unwrap().origin {
             Origin::File { line, .. } => line,
-            Origin::CommandLine => 0,
+            Origin::CommandLine | Origin::Log { .. } => 0,
         };
         assert_eq!([line("a.n"), line("a.b"), line("c")], [2, 4, 7]);
     }
