@@ -81,6 +81,16 @@ fn verls_sequences_must_fit_the_models_positions_unless_those_are_stretched() {
     let long = "--from verl@0.5 --vllm 0.10 data.max_response_length=4096";
     assert_eq!(launch(VERL).outcome(long), "fails mode-conflict 0");
     assert_eq!(launch(VERL).fix(long), "data.max_response_length=3584");
+    let rollout = "actor_rollout_ref.rollout";
+    let scaled = format!("{long} +actor_rollout_ref.model.override_config.rope_scaling.factor=2.0");
+    assert_eq!(launch(VERL).outcome(&scaled), "ok");
+    for too_long in [
+        format!("--from verl@0.5 {rollout}.max_model_len=5000"),
+        format!("--from verl@0.6 {rollout}.mode=async data.max_response_length=4096"),
+        format!("{scaled} data.max_response_length=8000 {rollout}.max_num_batched_tokens=9000"),
+    ] {
+        assert_eq!(launch(VERL).outcome(&too_long), "fails mode-conflict 0", "{too_long}");
+    }
     let config = r#"{ "model_type": "qwen2", "num_hidden_layers": 2, "max_position_embeddings": 4096,
                       "rope_scaling": { "type": "yarn", "factor": 4.0 } }"#;
     let stretched = Launch::new(&[("run.sh", VERL), ("config.json", config)], "--gpu h100");
@@ -107,10 +117,14 @@ fn a_file_of_variables_is_read_or_leaves_them_unknown() {
         "export $(grep -v '^#' my.env | xargs)",
         "export $(xargs < my.env)",
         "eval \"$(cat my.env)\"",
+        "export $(<my.env)",
+        ". <(cat my.env)",
     ] {
         assert_eq!(outcome(usual), sourced, "{usual}");
     }
-    assert_says(&outcome("export $(sed s/99/5/ my.env)"), "--env SHARE");
+    for other in ["export $(sed s/99/5/ my.env)", "while read l; do export $l; done < my.env"] {
+        assert_says(&outcome(other), "--env SHARE");
+    }
 }
 
 #[test]

@@ -140,3 +140,23 @@ fn an_optimizer_pins_a_fixed_segment_until_it_is_offloaded() {
     assert!(!pins("--from verl@0.6"));
     assert_says(&job("--from verl@0.6"), "expandable_segments");
 }
+
+#[test]
+fn an_older_vllm_cannot_sleep_where_a_variable_asks_for_expandable_segments() {
+    let outcome = |more: &str| {
+        let variable = "--env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
+        launch().outcome(&format!("--from verl@0.8 {variable} {more}"))
+    };
+    let refused = "fails mode-conflict 0";
+    assert_eq!(outcome("--vllm 0.20.0"), refused);
+    assert_ne!(outcome("--vllm 0.20.1"), refused);
+    assert_ne!(outcome("--vllm 0.20.0 actor_rollout_ref.rollout.free_cache_engine=false"), refused);
+}
+
+#[test]
+fn verl_0_5_never_tells_the_engine_its_most_sequences() {
+    for (from, sequences) in [("0.5", 256), ("0.6", 16)] {
+        let job = job(&format!("--from verl@{from} actor_rollout_ref.rollout.max_num_seqs=16"));
+        assert_says(&job, &format!("batched_sequences = {sequences}\n"));
+    }
+}

@@ -43,12 +43,14 @@ pub(crate) struct JobBuilder<'a> {
     pub options: &'a Options,
     pub invocation: &'a Invocation,
     pub(super) library: &'a Library,
-    engine: EngineVersion,
+    pub engine: EngineVersion,
     may_save_activations: bool,
     /// Models by the path that the launch gives for them.
     pub(super) found: HashMap<String, FoundModel>,
     /// The framework turns PyTorch's expandable segments on for its passes.
     pub expands_segments: bool,
+    /// The framework changes the variable that asks for them before it starts an engine.
+    pub hides_segments_from_engine: bool,
     names: Names,
     pub out: Translation,
 }
@@ -64,6 +66,7 @@ impl<'a> JobBuilder<'a> {
             may_save_activations: input.may_save_activations,
             found: HashMap::new(),
             expands_segments: false,
+            hides_segments_from_engine: false,
             names: Names::default(),
             out: Translation::default(),
         }
@@ -232,7 +235,7 @@ impl<'a> JobBuilder<'a> {
     fn push_fault(&mut self, rule: Rule, certain: bool, message: String, fix: Override) {
         self.keys.mark_used(&fix.key);
         let setting = self.keys.setting(&fix.key);
-        self.out.faults.push(Fault { rule, message, setting, certain, fix });
+        self.out.faults.push(Fault { rule, message, setting, certain, fix: Some(fix) });
     }
 
     /// Records a fault unless the count at `key`, times `factor`, is a multiple of `divisor`.

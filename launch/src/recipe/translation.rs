@@ -55,7 +55,8 @@ pub struct Fault {
     pub setting: UsedSetting,
     /// False if only long sequences bring the fault about.
     pub certain: bool,
-    pub(crate) fix: Override,
+    /// `None` if the setting is a variable.
+    pub(crate) fix: Option<Override>,
 }
 
 impl Translation {

@@ -60,7 +60,7 @@ impl VersionResult {
         let findings = &self.report().findings;
         let is_broken = |rule| findings.iter().any(|finding| finding.violation.rule == rule);
         let needed = cures.iter().filter(move |(rule, _)| is_broken(*rule));
-        let fixes = faults.iter().map(|fault| (fault.rule, &fault.fix));
+        let fixes = faults.iter().filter_map(|fault| Some((fault.rule, fault.fix.as_ref()?)));
         fixes.chain(needed.map(|(rule, cure)| (*rule, cure)))
     }
 }

@@ -21,6 +21,12 @@ pub(crate) trait Engine: Sync {
     /// Whether a launch's setting, or a flag of ours, means this engine by `word`.
     fn is_called(&self, word: &str) -> bool;
 
+    /// Whether frameworks let it drop its weights when it sleeps.
+    fn sleeps_deeply(&self, version: Version) -> bool;
+
+    /// Whether it cannot start with a sleep mode where a variable asks for expandable segments.
+    fn sleep_refuses_expandable_segments(&self, version: Version) -> bool;
+
     /// Writes the table of an engine that is started with `arguments`. `neighbours` are the names
     /// of [`EngineArguments::neighbours`], and `variable` reads the launch's environment.
     fn describe(
@@ -38,6 +44,12 @@ pub(crate) trait Engine: Sync {
 pub(crate) struct EngineVersion {
     pub engine: &'static dyn Engine,
     pub version: Version,
+}
+
+impl EngineVersion {
+    pub(crate) fn sleeps_deeply(self) -> bool {
+        self.engine.sleeps_deeply(self.version)
+    }
 }
 
 impl fmt::Display for EngineVersion {

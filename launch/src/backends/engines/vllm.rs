@@ -1,5 +1,8 @@
 //! vLLM.
 
+use std::ops::Range;
+
+use shardlock_core::Bytes;
 use shardlock_job::file::{EngineName, ModelTable};
 
 use super::{Engine, EngineArguments, EngineVersion};
@@ -11,7 +14,17 @@ const DEFAULTS_TO_V1: Version = Version([0, 8, 0]);
 const DEFAULT_BATCHED_TOKENS: u32 = 8192;
 const DEFAULT_BATCHED_SEQUENCES: u32 = 256;
 
+/// Level 2 lost the model's buffers before this version.
+const SLEEPS_DEEPLY: Version = Version([0, 8, 5]);
+/// The versions whose sleep mode asserts that the environment asks for no expandable segments.
+const REFUSES_EXPANDABLE_SEGMENTS: Range<Version> = Version([0, 8, 0])..Version([0, 20, 1]);
+
 struct Vllm;
+
+/// Its `max_num_seqs` on a GPU of this size, when it is told none.
+pub(crate) fn default_sequences(gpu_memory: Bytes) -> u32 {
+    if gpu_memory >= Bytes::gib(70) { 1024 } else { DEFAULT_BATCHED_SEQUENCES }
+}
 
 pub(crate) const fn vllm(version: [u32; 3]) -> EngineVersion {
     EngineVersion { engine: &Vllm, version: Version(version) }
@@ -24,6 +37,14 @@ impl Engine for Vllm {
 
     fn is_called(&self, word: &str) -> bool {
         matches!(word, "vllm" | "vllm_async")
+    }
+
+    fn sleeps_deeply(&self, version: Version) -> bool {
+        version >= SLEEPS_DEEPLY
+    }
+
+    fn sleep_refuses_expandable_segments(&self, version: Version) -> bool {
+        REFUSES_EXPANDABLE_SEGMENTS.contains(&version)
     }
 
     fn describe(

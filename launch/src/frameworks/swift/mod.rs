@@ -49,6 +49,7 @@ pub(super) static SWIFT: Framework = Framework {
 
 impl Recipe for Swift {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+        job.hides_segments_from_engine = true;
         let run = Run::add(job, self)?;
         let frozen = run.add_frozen_models(job)?;
         offer_deepspeed_presets(job, run.actor.sharding);

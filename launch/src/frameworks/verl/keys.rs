@@ -29,6 +29,7 @@ pub(super) const KEYS: &[Row] = &[
     read("{actor_rollout_ref,critic}.model.lora.merge", "false").since(V0_7_1),
     read("{actor_rollout_ref,critic}.model.target_modules.*", ""),
     read("actor_rollout_ref.model.override_config.max_position_embeddings", ""),
+    read("actor_rollout_ref.model.override_config.rope_scaling.factor", ""),
     read("actor_rollout_ref.ref.model.path", "${actor_rollout_ref.model.path}"),
 
     // Sharding and offload.
@@ -164,11 +165,12 @@ pub(super) const KEYS: &[Row] = &[
     harmless("*.{rollout,inference}.{val_kwargs,multi_turn,agent,trace,prometheus,skip,server,custom,checkpoint_engine}{,.*}"),
     harmless("*.{rollout,inference}.{calculate_log_probs,logprobs_mode,disable_log_stats,scheduling_policy,skip_*,moe_load_*}"),
     harmless("*.{rollout,inference}.{enable_prefix_caching,enable_chunked_prefill,enable_rollout_routing_replay,limit_images}"),
-    harmless("*.{rollout,inference}.{cudagraph_capture_sizes*,multi_stage_wake_up,update_weights_bucket_megabytes,n_gpus_per_node}"),
+    harmless("*.{rollout,inference}.{multi_stage_wake_up,update_weights_bucket_megabytes,n_gpus_per_node}"),
+    harmless("*.{rollout,inference}.{cudagraph_capture_sizes*,engine_kwargs.vllm.compilation_config*}"),
     harmless("*.{rollout,inference}.{mode,load_format,layered_summon,prompt_length,response_length,data_parallel_size}"),
     only("*.free_cache_engine", "true", "a server that never sleeps"),
     harmless("*.engine_kwargs{,.sglang*,.trtllm*,.vllm}"),
-    harmless("*.engine_kwargs.vllm.{compilation_config*,*mm_*processor_cache*,swap_space,*_parser,enable_auto_tool_choice,disable_cascade_attn}"),
+    harmless("*.engine_kwargs.vllm.{*mm_*processor_cache*,swap_space,*_parser,enable_auto_tool_choice,disable_cascade_attn}"),
     harmless("{reward_model,reward.reward_model}.{reward_*,sandbox_fusion*,overlong_buffer*,launch_reward_fn_async,max_length}"),
     harmless("{reward_model,reward.reward_model}.{strategy,num_workers,nnodes,n_gpus_per_node,use_reward_loop}"),
     harmless("reward_model.model.{use_fused_kernels,fsdp_config.param_offload,fsdp_config.reshard_after_forward}"),

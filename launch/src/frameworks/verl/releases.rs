@@ -116,6 +116,8 @@ pub(super) struct Verl {
     /// A rollout server puts the default in place of the user's `max_model_len`.
     pub server_overwrites_max_length: bool,
     pub sleep_level: SleepLevel,
+    /// The engine is told `max_num_seqs`, where it kept its own default.
+    pub passes_max_sequences: bool,
 
     /// The weights are synced at the end of a step, and not before each generation.
     pub syncs_at_end_of_step: bool,
@@ -225,6 +227,7 @@ const VERL_0_5: Verl = Verl {
     max_length_follows_positions: false,
     server_overwrites_max_length: false,
     sleep_level: SleepLevel::One,
+    passes_max_sequences: false,
     syncs_at_end_of_step: false,
     offloads_before_sync: false,
     exports_lora_to_host: false,
@@ -247,6 +250,7 @@ const VERL_0_6: Verl = Verl {
     // `vllm_async_server.py`, line 155. In 0.7.0 it is line 198.
     server_overwrites_max_length: true,
     sleep_level: SleepLevel::TwoUnlessLayeredSummon,
+    passes_max_sequences: true,
     offloads_before_sync: true,
     exports_lora_to_host: true,
     ..VERL_0_5

@@ -12,6 +12,7 @@ use super::servers::read_engine;
 use super::workers::Models;
 use crate::Refusal;
 use crate::backends::engines::EngineArguments;
+use crate::backends::engines::vllm;
 use crate::backends::verl_worker::{ENGINE_WORKER_INIT, Worker};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::{Citation, Function};
@@ -66,7 +67,7 @@ impl<'a> Rollout<'a> {
             );
         }
         let sleeps_at_level_2 = match release.sleep_level {
-            _ if is_npu => false,
+            _ if is_npu || !job.engine.sleeps_deeply() => false,
             SleepLevel::One => false,
             SleepLevel::TwoUnlessLayeredSummon => !layered,
             SleepLevel::TwoUnlessAdapter => !sends_adapter,
@@ -253,6 +254,17 @@ fn add_engine(
     arguments.own_process = release.rollout_has_own_process;
     arguments.never_sleeps = !keys.flag(SLEEPS)?;
     arguments.neighbours = models.resident();
+    if !release.passes_max_sequences {
+        arguments.batched_sequences = Some(vllm::default_sequences(job.options.gpu_memory));
+    }
+    let graph_keys = ["cudagraph_capture_sizes", "engine_kwargs.vllm.compilation_config"];
+    for key in graph_keys.map(|key| format!("{ROLLOUT}.{key}")) {
+        if !arguments.eager && (keys.is_set(&key) || keys.settings.under(&key).next().is_some()) {
+            job.warn(format!(
+                "not modelled: `{key}`; the engine is taken to capture its usual graphs"
+            ));
+        }
+    }
     let id = job.add_model("rollout")?;
     job.offer_engine_sizes(id, TENSOR_PARALLEL, FRACTION);
 
@@ -265,13 +277,9 @@ fn add_engine(
     }
     if !is_server {
         check_chunked_prefill(job, &arguments)?;
-        if !models.actor.model.architecture.stretches_positions {
-            check_positions(job, positions, batch.width)?;
-        }
     }
-    if release.max_length_follows_positions && arguments.max_length > positions && positions > 0 {
-        let message = format!("the model has only {positions} positions");
-        job.add_conflict(message, Override::new(MAX_LENGTH, positions));
+    if !models.actor.model.architecture.stretches_positions && positions > 0 {
+        check_positions(job, positions, batch.width, &arguments, is_server)?;
     }
     check_data_parallel(job, &arguments, batch.gpus)?;
     job.set_rollout_engine(id, &arguments);
@@ -337,16 +345,35 @@ fn check_layered_summon(
     Ok(())
 }
 
-/// The engine in the trainer's process asserts that the model has positions for the longest sequence.
-fn check_positions(job: &mut JobBuilder<'_>, positions: u64, width: u64) -> Result<(), Refusal> {
+/// vLLM refuses a length above the model's `positions`. Where it runs in the trainer's process, verl
+/// asserts the same of the `width` of a sequence.
+fn check_positions(
+    job: &mut JobBuilder<'_>,
+    positions: u64,
+    width: u64,
+    engine: &EngineArguments,
+    is_server: bool,
+) -> Result<(), Refusal> {
     let keys = job.keys;
-    let key = "actor_rollout_ref.model.override_config.rope_scaling";
-    let is_scaled = keys.settings.under(key).next().is_some();
+    let factor_key = "actor_rollout_ref.model.override_config.rope_scaling.factor";
+    let factor = if keys.is_set(factor_key) { keys.number(factor_key)?.max(1.0) } else { 1.0 };
+    let positions = (positions as f64 * factor) as u64;
+    let allows_long = keys.variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN").is_some_and(|it| it == "1");
+    let is_refused =
+        engine.max_length > positions && (!allows_long || is_server && keys.is_set(MAX_LENGTH));
     let prompt = u64::from(keys.count("actor_rollout_ref.rollout.prompt_length")?);
-    if width > positions && positions > prompt && !is_scaled {
+    let follows_width = engine.max_length == width && !keys.is_set(MAX_LENGTH);
+    if width > positions && (!is_server || is_refused && follows_width) {
         let message =
             format!("sequences of {width} tokens exceed the model's {positions} positions");
-        job.add_conflict(message, Override::new("data.max_response_length", positions - prompt));
+        let fix = match positions.checked_sub(prompt).filter(|rest| *rest > 0) {
+            Some(rest) => Override::new("data.max_response_length", rest),
+            None => Override::new("data.max_prompt_length", positions / 2),
+        };
+        job.add_conflict(message, fix);
+    } else if is_refused {
+        let message = format!("the model has only {positions} positions");
+        job.add_conflict(message, Override::new(MAX_LENGTH, positions));
     }
     Ok(())
 }

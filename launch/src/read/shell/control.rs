@@ -145,7 +145,10 @@ impl Shell {
     fn command(&mut self, command: &ast::Command) -> Result<Flow> {
         match command {
             ast::Command::Simple(simple) => self.simple(simple),
-            ast::Command::Compound(compound, _) => self.nested(|shell| shell.compound(compound)),
+            ast::Command::Compound(compound, redirects) => self
+                .with_input_file(redirects.as_ref(), |shell| {
+                    shell.nested(|shell| shell.compound(compound))
+                }),
             ast::Command::Function(function) => {
                 let body = (function.body.0.clone(), self.source.clone());
                 self.spend(0)?;

@@ -109,6 +109,8 @@ struct Shell {
     causes: Vec<Unknown>,
     /// What the last stage of a pipeline printed, until the next takes it.
     piped: Option<String>,
+    /// The file from which the running loop reads.
+    input_file: Option<String>,
     /// `set -a`
     exports_all: bool,
     sleeps: usize,
@@ -154,6 +156,7 @@ impl Shell {
             leavers: Vec::new(),
             causes: Vec::new(),
             piped: None,
+            input_file: None,
             exports_all: false,
             sleeps: 0,
             substitutions: 0,

@@ -57,6 +57,12 @@ impl Shell {
         if ["export", "local", "declare", "typeset", "readonly"].contains(&name.value.as_str()) {
             return self.declare(&name.value, suffix);
         }
+        if let ("source" | ".", [Item::ProcessSubstitution(_, command)]) = (&*name.value, suffix) {
+            let output = self.doubt(&format!("<{command}")).text();
+            if self.import_variables(&output, false)? {
+                return self.finish(Truth::Yes);
+            }
+        }
         let mut words = self.fields(&name.value)?;
         for item in suffix {
             if let Item::Word(word) | Item::AssignmentWord(_, word) = item {

@@ -11,7 +11,7 @@ use crate::memory::Floor;
 /// From here on it refuses to start unless its whole fraction is free (`Worker.init_device`).
 const CHECKS_FREE_MEMORY: [u32; 3] = [0, 9, 1];
 /// It captures batches of up to twice `max_num_seqs`, where it always went up to 512.
-const GRAPHS_FOLLOW_SEQUENCES: [u32; 3] = [0, 9, 2];
+const GRAPHS_FOLLOW_SEQUENCES: [u32; 3] = [0, 10, 0];
 /// It also captures whole decoding steps (`FULL_AND_PIECEWISE`).
 const CAPTURES_WHOLE_STEPS: [u32; 3] = [0, 11, 0];
 /// It captures each graph with an adapter and without (`cudagraph_specialize_lora`).
