@@ -64,7 +64,10 @@ def main() -> None:
             store(recording)
         elif recording != stored().get(name):
             sys.exit(f"{name} differs from its line of {FIXTURE}; without --check it is stored")
-    print_fragmentation()
+    if options.check:
+        print("the recordings are those of the fixture")
+    else:
+        print_fragmentation()
 
 
 if __name__ == "__main__":

@@ -27,7 +27,10 @@ CASES = {
     "resident": ([], "sync actor rollout"),
     "offloaded": (OFFLOADS, "onload critic.optimizer host=drop"),
     "offloaded-lora": ([*OFFLOADS, *LORA], "sync actor rollout only=adapter via=host"),
-    "loaded-lora": ([*OFFLOADS, *LORA, f"{A}.rollout.load_format=safetensors"], "start rollout"),
+    "offloaded-lora-real-base": (
+        [*OFFLOADS, *LORA, f"{A}.rollout.load_format=safetensors"],
+        "start rollout",
+    ),
     "streamed": ([f"{A}.actor.fsdp_config.offload_policy=True"], "sync actor rollout via=host"),
 }
 # The recipe counts a dummy base under an adapter as loaded, and has no first sync that sends it.
