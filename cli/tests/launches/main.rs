@@ -3,9 +3,12 @@
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
 
 mod answers;
+mod as_written;
+mod logs;
 mod others;
 mod process;
 mod verl;
+mod versions;
 
 use std::process::{Command, Output};
 
