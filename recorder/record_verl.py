@@ -146,8 +146,9 @@ def record(options: argparse.Namespace, scratch: Path) -> None:
 
     with gauge.phase("sync 0"):
         sync()
+    phases: dict[str, Callable[[], None]] = {**passes, "update": train, "sync": sync}
     for step in range(1, options.steps + 1):
-        for name, work in {**passes, "update": train, "sync": sync}.items():
+        for name, work in phases.items():
             with gauge.phase(f"{name} {step}"):
                 work()
 

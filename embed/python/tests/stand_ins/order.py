@@ -27,7 +27,7 @@ LOADING = {"load", "discard", "build-optimizer"}
 PLACEMENTS = {"shard", "onload", "offload"}
 PASSES = {"forward", "backward"}
 # Options that say how a move is made, which the guard and a recipe each have to guess.
-GUESSED = re.compile(r" (host=\w+|by=\w+|weights=dummy|level=1|defer)")
+GUESSED = re.compile(r" (host=\w+|by=\w+|via=host|weights=dummy|level=1|defer)")
 
 
 def read_journal(folder):
@@ -98,7 +98,7 @@ def _comparable(moves, is_on_gpu):
             move = f"shard {model}"  # A recipe's word for the first placement, even of one shard.
         if verb == "sleep" and kept[-1].startswith("start"):
             move = f"sleep {target}"  # The guard may meet the engine when it is asleep already.
-        kept.append(move if is_on_gpu else move.removesuffix(" via=host"))
+        kept.append(move)
         if not is_on_gpu and len(kept) > 1 and _may_be_seen_swapped(*kept[-2:]):
             kept[-2:] = kept[-1], kept[-2]
     while kept and kept[-1] != "step actor":
