@@ -145,6 +145,7 @@ fn expandable_segments_fragment_less() {
 
 #[test]
 fn the_optimizer_may_pin_the_segment_of_the_logits() {
-    let buffers = |end| model(ROLLOUT, end, &[]).costs.generate.buffers.0;
-    assert_eq!([buffers(End::Low), buffers(End::High)], [0, LOGITS]);
+    let buffers = |end| model(ROLLOUT, end, &["actor.tokens=16384"]).costs.generate.buffers.0;
+    assert_eq!([buffers(End::Low), buffers(End::High)], [0, 4 * LOGITS]);
+    assert_eq!(model(ROLLOUT, End::High, &[]).costs.generate.buffers.0, 2 * 2 * TABLE);
 }

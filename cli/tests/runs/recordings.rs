@@ -8,9 +8,6 @@ use super::{Lengths, MIB, check};
 
 /// Figures that are within this share of a range count as inside it.
 const TOLERANCE: f64 = 0.01;
-/// A known error. For log-probs in chunks we count four fp32 buffers of 512 tokens by Qwen's
-/// vocabulary, as verl has. TRL holds only one small tile.
-const TRL_OVERCOUNT_MIB: f64 = 1187.0;
 
 #[derive(Deserialize)]
 struct Recording {
@@ -93,8 +90,7 @@ fn the_peak_of_each_recorded_update_lies_in_our_range() {
         // PyTorch allocates cuBLAS's workspaces, which we count in the process floor.
         let high = high + Floor::WORKSPACES.high.0 as f64 / MIB;
         println!("{}: {} against {low:.0} to {high:.0}", recording.name, update.peak_allocated);
-        let overcount = if recording.framework == "trl" { TRL_OVERCOUNT_MIB } else { 0.0 };
-        assert!(is_within(update.peak_allocated, [low - overcount, high]), "{}", recording.name);
+        assert!(is_within(update.peak_allocated, [low, high]), "{}", recording.name);
         frameworks.push(recording.framework);
     }
     for framework in ["verl", "trl", "swift"] {

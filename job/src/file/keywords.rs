@@ -43,6 +43,7 @@ keywords! {
         Fused => Fused,
         LogSoftmax => LogSoftmax,
         Chunked => Chunked,
+        Tiled => Tiled,
     }
     /// The values of `forward_entropy` and `backward_entropy`.
     EntropyName => shardlock_model::memory::Entropy {

@@ -109,6 +109,8 @@ pub enum Logprob {
     Chunked,
     /// `log_softmax` a row at a time, as in verl without flash-attn. Autocast keeps it in fp32.
     ByRows,
+    /// The head runs on tiles of tokens and vocabulary, with the entropy, as in TRL from 1.15.
+    Tiled,
 }
 
 /// Whether and how the entropy is taken from the logits.

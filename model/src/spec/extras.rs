@@ -3,7 +3,9 @@
 use shardlock_core::Bytes;
 
 use super::sized::{CostKind, End, SizedModel};
-use crate::memory::{EngineSettings, Logprob, Settings, Term, kv_per_token, pinned_bytes};
+use crate::memory::{
+    EngineSettings, Logprob, Settings, Strategy, Term, kv_per_token, pinned_bytes,
+};
 use crate::{Architecture, Dtype, Tensor, UnitKind};
 
 /// How a framework uses a model in the trainer, where that takes memory. The default takes none.
@@ -218,15 +220,19 @@ impl SizedModel {
 
     /// Makes this [engine](Self::engine) generate beside a segment that its actor's optimizer pins.
     /// The state is first allocated among the blocks that a backward has freed, smallest first. So
-    /// one segment may be left mostly empty, and the largest are those of the logits.
+    /// the largest segments may be left mostly empty: that of the logits, or those of the gradients of
+    /// the embedding and the head.
     pub fn add_optimizer_segment(&mut self, architecture: &Architecture, actor: &Settings) {
         let tokens = actor.backward_tokens.div_ceil(actor.sequence_parallel.max(1).into());
-        let (width, dtype) = match actor.logprob {
-            Logprob::Chunked => (architecture.dimensions.hidden, Dtype::F32),
-            Logprob::LogSoftmax => (architecture.dimensions.vocabulary, Dtype::F32),
-            Logprob::Fused | Logprob::ByRows => (architecture.dimensions.vocabulary, actor.compute),
+        let vocabulary = architecture.dimensions.vocabulary;
+        let logits = match actor.logprob {
+            Logprob::Chunked | Logprob::Tiled => Bytes::ZERO,
+            Logprob::LogSoftmax => Dtype::F32.bytes(vocabulary) * tokens,
+            Logprob::Fused | Logprob::ByRows => actor.compute.bytes(vocabulary) * tokens,
         };
-        self.add(CostKind::Generate, Term::OptimizerSegment, dtype.bytes(width) * tokens);
+        let dtype = if actor.strategy == Strategy::Ddp { actor.storage } else { actor.compute };
+        let tables = dtype.bytes(vocabulary) * architecture.dimensions.hidden * 2;
+        self.add(CostKind::Generate, Term::OptimizerSegment, logits.max(tables));
     }
 
     /// Makes this [engine](Self::engine) generate beside the fp32 master weights of its actor, which

@@ -30,6 +30,9 @@ use crate::versions::Traces;
 
 const MODEL: &str = "model_name_or_path";
 const PROMPT_LIMIT: &str = "max_prompt_length";
+/// The architectures in which PEFT adapts only `q_proj` and `v_proj`, unless it is given targets.
+const ADAPTED_ON_QUERY_AND_VALUE: [&str; 8] =
+    ["llama", "mistral", "mixtral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"];
 const REWARD_MODEL: &str = "reward_model_name_or_path";
 
 pub(super) static TRL: Framework = Framework {
@@ -86,7 +89,7 @@ impl Recipe for Trl {
         let frozen = self.add_frozen_models(job, &actor, &batches, &workload)?;
         if self.chunks_logits {
             for table in job.out.file.models.values_mut() {
-                table.logprob = Some(LogprobName::Chunked);
+                table.logprob = Some(LogprobName::Tiled);
             }
         }
         let generation = self.add_generation(job, &actor, &batches, workload.lengths)?;
@@ -213,6 +216,12 @@ fn add_actor(
     let actor = Actor { id, model, sharding, lora_rank };
     let checkpointing = keys.any_flag(&["gradient_checkpointing", accelerate::CHECKPOINTING])?;
     actor.describe_training(job, batches, checkpointing)?;
+    let key = "lora_target_modules";
+    let names_targets = keys.is_set(key) || keys.settings.under(key).next().is_some();
+    let kind = actor.model.architecture.model_type.as_str();
+    if lora_rank.is_some() && !names_targets && ADAPTED_ON_QUERY_AND_VALUE.contains(&kind) {
+        job.table_mut(id).lora_targets = Some(vec!["q_proj".into(), "v_proj".into()]);
+    }
     Ok(actor)
 }
 

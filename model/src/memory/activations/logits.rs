@@ -8,6 +8,8 @@ use crate::{Architecture, Dtype};
 
 /// Tokens at a time in verl's fused head.
 const HEAD_CHUNK_TOKENS: u64 = 512;
+/// The tokens and the columns of the vocabulary in one tile of TRL's head.
+const TILE: (u64, u64) = (4096, 8192);
 /// Tokens at a time in verl's chunked entropy.
 const ENTROPY_CHUNK_TOKENS: u64 = 2048;
 
@@ -44,6 +46,15 @@ impl Logits {
             return Self::default();
         }
         let vocabulary = architecture.dimensions.vocabulary;
+        if settings.logprob == Logprob::Tiled {
+            let tile = settings.compute.bytes(vocabulary.min(TILE.1)) * batch.tokens.min(TILE.0);
+            // Backward sums the gradients of its input and of a trained head in fp32. For a head that
+            // is stored so, that sum is the gradient itself.
+            let is_cast = settings.lora_rank == 0 && settings.storage != Dtype::F32;
+            let rows = batch.tokens.saturating_add(if is_cast { vocabulary } else { 0 });
+            let sums = Dtype::F32.bytes(architecture.dimensions.hidden) * rows;
+            return Self { head: tile, head_backward: tile + sums, ..Self::default() };
+        }
         let logits = batch.of(vocabulary);
         let is_sliced = settings.scored_thousandths < 1000;
         let mut tokens = batch.tokens;
@@ -66,7 +77,9 @@ impl Logits {
             }
         }
         let (taking, kept, backward) = match settings.logprob {
-            Logprob::Fused | Logprob::Chunked => (Bytes::ZERO, Bytes::ZERO, Bytes::ZERO),
+            Logprob::Fused | Logprob::Chunked | Logprob::Tiled => {
+                (Bytes::ZERO, Bytes::ZERO, Bytes::ZERO)
+            }
             // Forward holds an fp32 copy and the log-softmax. Backward holds the log-softmax, the
             // gradient of it, and the gradient of its input.
             Logprob::LogSoftmax => (wide * if wide == scored { 1 } else { 2 }, wide, wide * 3),

@@ -96,7 +96,7 @@ impl Settings {
     /// Whether any of these settings has not been measured against the real thing.
     pub fn is_approximate(&self) -> bool {
         !self.strategy.implementation().is_measured()
-            || self.logprob == Logprob::Chunked
+            || matches!(self.logprob, Logprob::Chunked | Logprob::Tiled)
             || self.sequence_parallel > 1
             || self.streamed
             || self.streamed_optimizer

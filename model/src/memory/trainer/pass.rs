@@ -121,6 +121,12 @@ impl Simulation<'_> {
         let model = self.model;
         self.tracker.note(Moment::LossBackward, &[(Term::Logits, self.logits.loss_backward)]);
         self.head_backward();
+        if self.settings.checkpointing && !self.strategy.shards_weights() {
+            // No layer has saved autocast's copies of its weights, and each makes its own again.
+            let layers = model.layers.iter().map(|layer| model.gathered(layer));
+            let copies = self.tracker.held(GatheredUnits).min(layers.max().unwrap_or_default());
+            self.tracker.set(GatheredUnits, copies);
+        }
         let mut layers = model.layers.iter().rev().peekable();
         while let Some(layer) = layers.next() {
             self.gather_backward(layer, layers.peek().copied().unwrap_or(&model.embedding));

@@ -40,6 +40,10 @@ impl Tracker {
         self.live_total = self.live_total - u128::from(before.0) + u128::from(bytes.0);
     }
 
+    pub(super) fn held(&self, term: Term) -> Bytes {
+        self.live[term]
+    }
+
     pub(super) fn hold(&mut self, term: Term, bytes: Bytes) {
         self.set(term, self.live[term] + bytes);
     }
