@@ -54,7 +54,15 @@ impl JobArgs {
     }
 
     pub(crate) fn read(&self) -> Result<(Document, Job), BadInput> {
-        let mut document = Document::read(&self.path)?;
+        let mut document = Document::read(&self.path).map_err(|error| {
+            let is_pipe = self.path.exists() && !self.path.is_file() && !self.path.is_dir();
+            let error = BadInput::from(error);
+            if is_pipe {
+                error.help("a pipe is read as a job file; give a log with --log")
+            } else {
+                error
+            }
+        })?;
         let cluster = &self.cluster;
         let flags = [
             ("gpu_memory", cluster.gpu_memory().map(|size| size.to_string())),

@@ -26,6 +26,12 @@ impl<'a> Line<'a> {
         Self { text, number }
     }
 
+    /// Takes off the digits at the end, which may be only the first of a number.
+    pub(super) fn without_last_integer(&self) -> &str {
+        let rest = self.text.trim_end_matches(|c: char| c.is_ascii_digit());
+        if rest.ends_with('.') { &self.text } else { rest }
+    }
+
     /// The name of the process that wrote the line, which may be empty, and what it wrote.
     ///
     /// Ray's prefix may follow another process's progress bar, and vLLM puts its own after Ray's.

@@ -19,6 +19,8 @@ pub(super) struct Metrics {
     pub has_role_prefix: Option<bool>,
     /// Whole numbers are written as `512.000`.
     pub has_three_decimals: bool,
+    /// The lengths are named as TRL and ms-swift name them.
+    has_completions: bool,
 }
 
 impl Metrics {
@@ -80,6 +82,7 @@ impl Metrics {
             _ => return,
         };
         *field = larger(*field, number(value));
+        self.has_completions |= plain.starts_with("completion");
     }
 }
 
@@ -95,6 +98,7 @@ pub(crate) struct Extremes {
     longest_prompt: Option<f64>,
     longest_response: Option<f64>,
     pub has_mean_prompt: bool,
+    pub has_completions: bool,
     pub allocated: Option<Bytes>,
     pub reserved: Option<Bytes>,
     pub host_used: Option<Bytes>,
@@ -105,6 +109,7 @@ impl Extremes {
         let mean = step.mean_response.map(|response| response + step.mean_prompt.unwrap_or(0.0));
         self.mean = larger(self.mean, mean);
         self.has_mean_prompt |= step.mean_prompt.is_some();
+        self.has_completions |= step.has_completions;
         self.longest_prompt = larger(self.longest_prompt, step.longest_prompt);
         self.longest_response = larger(self.longest_response, step.longest_response);
         self.allocated = self.allocated.max(step.allocated.map(gib));

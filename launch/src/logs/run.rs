@@ -9,9 +9,13 @@ use super::dump::Dump;
 use super::failure::{Failure, FailureKind};
 use super::hardware::Readings;
 use super::metrics::{Bar, Extremes, Metrics};
+use crate::Version;
 use crate::frameworks::FRAMEWORKS;
 use crate::read::Origin;
 use crate::versions::{Clue, Sign};
+
+/// The first vLLM that will not start unless its whole fraction is free.
+const CHECKS_FREE_MEMORY: Version = Version([0, 9, 1]);
 
 /// One run in a log.
 #[derive(Default)]
@@ -38,12 +42,18 @@ pub struct LoggedRun {
     pub(crate) failure: Option<Failure>,
     /// The line of a failed allocation after which the run went on.
     pub(crate) survived_failure: Option<usize>,
+    /// Whether a progress bar went on too. Steps alone may only have been written late.
+    pub(crate) has_bar_after_failure: bool,
+    /// The line of a sentence about a memory error, if no step follows it.
+    pub(crate) quoted_failure: Option<usize>,
     /// The line at which the run ended with an error of any kind.
     pub(crate) error_line: Option<usize>,
     /// The line of the first traceback that no step follows.
     pub(crate) last_traceback: Option<usize>,
 
     pub(super) stage: Stage,
+    /// Whether `set -x` has printed its command.
+    pub(super) is_traced: bool,
     pub(super) last_step: Option<u64>,
     pub(super) steps_at_failure: u64,
     pub(super) has_metrics: bool,
@@ -109,6 +119,11 @@ impl LoggedRun {
         self.last_step.max(self.bar).or(self.plain_bar.map(|(done, _)| done))
     }
 
+    /// The line of an error that stopped the run, and is no known memory error.
+    pub(crate) fn other_error(&self) -> Option<usize> {
+        self.error_line.or(self.last_traceback).filter(|_| self.failure.is_none())
+    }
+
     /// `train.log:12`
     pub(crate) fn place(&self, line: usize) -> String {
         format!("{}:{line}", self.path)
@@ -138,6 +153,7 @@ impl LoggedRun {
     pub(super) fn add_step(&mut self, metrics: &Metrics, line: usize) {
         if metrics.step.is_none() || metrics.step > self.last_step {
             self.last_traceback = None;
+            self.quoted_failure = None;
         }
         self.stage = self.stage.max(Stage::Training);
         if let Some(dump) = self.open_dump() {
@@ -151,9 +167,14 @@ impl LoggedRun {
     ///
     /// One is not enough. Steps go to standard output and errors do not, so the line of the last
     /// step often comes after the error. A buffer may hold many, but no more than the bar has shown.
+    /// With no bar, and no step before a traceback through the trainer, it may have held them all.
     fn notice_survival(&mut self) {
         let gone_on = self.steps_done().unwrap_or(0).saturating_sub(self.steps_at_failure);
-        if gone_on >= 2 && self.stage != Stage::Ended {
+        let bar = self.bar.or(self.plain_bar.map(|(done, _)| done));
+        self.has_bar_after_failure = bar > Some(self.steps_at_failure);
+        let is_in_phase = self.failure.as_ref().is_some_and(|it| it.phase.is_some());
+        let may_all_be_late = is_in_phase && bar.is_none() && self.steps_at_failure == 0;
+        if gone_on >= 2 && self.stage != Stage::Ended && !may_all_be_late {
             let survived = self.failure.take().filter(|it| it.kind != FailureKind::Killed);
             self.survived_failure = self.survived_failure.or(survived.map(|it| it.line));
         }
@@ -201,6 +222,10 @@ impl LoggedRun {
     pub(super) fn add_failure(&mut self, failure: Failure) {
         if !matches!(failure.kind, FailureKind::HostMemory) {
             self.readings.set_capacity(failure.capacity, failure.line);
+        }
+        if failure.kind == FailureKind::EngineStart && self.failure.is_none() {
+            let source = format!("its check of free memory at {}", self.place(failure.line));
+            self.clues.push(Clue::new("vllm", CHECKS_FREE_MEMORY..Version::NEWEST, source));
         }
         match &mut self.failure {
             Some(first) => first.add_later(failure),

@@ -101,6 +101,9 @@ pub(super) struct Scanner {
     tracebacks: Tracebacks,
     model_config: Option<ModelConfig>,
     process_rows_left: usize,
+    /// A traced command that came after the output of a run that has none. It is that run's, from
+    /// its standard error, unless another run's output follows.
+    late_command: Option<Arc<LoggedCommand>>,
 }
 
 impl Sink for Scanner {
@@ -109,7 +112,7 @@ impl Sink for Scanner {
         is_in_dump || self.model_config.is_some() || self.process_rows_left > 0
     }
 
-    fn take(&mut self, text: &[u8], number: usize) {
+    fn take(&mut self, text: &[u8], number: usize, is_cut: bool) {
         if text.is_empty() {
             return;
         }
@@ -124,7 +127,7 @@ impl Sink for Scanner {
             let Some(&kind) = self.phrases.kinds.get(phrase.pattern().as_usize()) else { continue };
             if seen & 1 << kind as u32 == 0 {
                 seen |= 1 << kind as u32;
-                self.read(kind, &line);
+                self.read(kind, &line, is_cut);
             }
         }
     }
@@ -150,24 +153,35 @@ impl Scanner {
             tracebacks: Tracebacks::default(),
             model_config: None,
             process_rows_left: 0,
+            late_command: None,
         }
     }
 
     /// The wanted run, if the log has it, and how many runs it has.
     pub(super) fn finish(mut self) -> (Option<LoggedRun>, usize) {
         let runs = self.run.number;
+        self.run.commands.extend(self.late_command.take());
         self.next_run(0, LoggedRun::default());
         let other_death = self.latest_death;
         (self.kept.map(|run| LoggedRun { runs, other_death, ..run }), runs)
     }
 
     fn next_run(&mut self, first_line: usize, known: LoggedRun) {
-        let next = LoggedRun {
+        let mut next = LoggedRun {
             path: Arc::clone(&self.path),
             number: self.run.number.saturating_add(1),
             first_line,
             ..known
         };
+        match self.late_command.take() {
+            Some(command) if self.run.failure.is_some() => self.run.commands.push(command),
+            Some(command) => {
+                next.first_line = command.line;
+                next.commands = vec![command];
+                next.is_traced = true;
+            }
+            None => {}
+        }
         let mut ended = std::mem::replace(&mut self.run, next);
         ended.finish(self.last_line);
         self.tracebacks.clear();
@@ -185,6 +199,13 @@ impl Scanner {
     /// Moves on to `stage`, in another run if this one is past that.
     fn enter(&mut self, stage: Stage, line: usize) {
         let has_died = self.run.failure.is_some() && self.run.stage != Stage::Empty;
+        // A run prints its settings before it can die. If they come after, standard error was first.
+        let has_only_errors =
+            self.run.is_traced && self.run.dump.is_none() && !self.run.has_metrics;
+        if has_died && has_only_errors && stage > Stage::Traced {
+            self.run.stage = self.run.stage.max(stage);
+            return;
+        }
         // Each node repeats the command and the configuration of one run.
         if stage < self.run.stage || has_died {
             self.next_run(line, LoggedRun::default());
@@ -209,11 +230,15 @@ impl Scanner {
         self.run.open_dump().is_some_and(|dump| dump.take(line))
     }
 
-    fn read(&mut self, kind: Kind, line: &Line<'_>) {
+    fn read(&mut self, kind: Kind, line: &Line<'_>, is_cut: bool) {
+        let metrics = if is_cut { line.without_last_integer() } else { &line.text };
         match kind {
-            Kind::Step => self.read_step(Metrics::of_step_line(&line.text), line),
-            Kind::Dictionary => self.read_step(Metrics::of_dictionary(&line.text), line),
-            Kind::Summary => self.run.summary.add_summary_line(line.after("wandb: ").unwrap_or("")),
+            Kind::Step => self.read_step(Metrics::of_step_line(metrics), line),
+            Kind::Dictionary => self.read_step(Metrics::of_dictionary(metrics), line),
+            Kind::Summary => {
+                let (_, item) = metrics.split_once("wandb: ").unwrap_or_default();
+                self.run.summary.add_summary_line(item);
+            }
             Kind::Bar => self.read_bar(line),
             Kind::Command => self.read_command(line),
             Kind::Dump => self.read_dump(line),
@@ -231,11 +256,13 @@ impl Scanner {
                     |sign: &Sign| matches!(sign, Sign::File(it) if line.text.contains(it));
                 self.run.add_sign(line.number, is_seen);
             }
-            Kind::Failure => {
-                if let Some(failure) = Failure::read(line, self.tracebacks.phase_at(line)) {
-                    self.run.add_failure(failure);
+            Kind::Failure => match Failure::read(line, self.tracebacks.phase_at(line)) {
+                Some(it) if self.run.last_traceback.is_none() && it.is_only_quoted(line) => {
+                    self.run.quoted_failure = Some(line.number);
                 }
-            }
+                Some(failure) => self.run.add_failure(failure),
+                None => {}
+            },
             Kind::Processes => {
                 let is_awaited =
                     |it: &Failure| it.kind == FailureKind::HostMemory && it.holders.is_empty();
@@ -289,6 +316,9 @@ impl Scanner {
             for (name, value) in commands::assignments(&words) {
                 self.variables.insert(name.to_owned(), (value.to_owned(), line.number));
             }
+            if versions::moves_checkout(&words) {
+                self.installed.retain(|clue| !clue.is_of_clone());
+            }
             self.add_installed(versions::in_command(&words, &self.run.place(line.number)));
             (words, Stage::Traced)
         } else if let Some((text, _)) = line.after(RUN_SH).and_then(|it| it.rsplit_once('`')) {
@@ -308,7 +338,14 @@ impl Scanner {
             }
             return;
         }
+        let is_alive = self.run.failure.is_none() && self.run.stage != Stage::Ended;
+        let has_only_output = self.run.has_settings() && !self.run.is_traced && is_alive;
+        if stage == Stage::Traced && has_only_output && self.late_command.is_none() {
+            self.late_command = Some(command.into());
+            return;
+        }
         self.enter(stage, line.number);
+        self.run.is_traced |= stage == Stage::Traced;
         // A launcher's form has what the script left to it, such as the number of processes.
         self.run.commands.insert(0, command.into());
         self.run.commands.truncate(2);
@@ -334,6 +371,7 @@ impl Scanner {
             return self.add_installed(installed);
         };
         if let Some(clue) = Clue::exact(package, version, place())
+            && !clue.is_open()
             && !self.run.clues.iter().any(|known| known.package == clue.package)
         {
             self.run.clues.insert(0, clue);
@@ -343,7 +381,9 @@ impl Scanner {
     fn add_installed(&mut self, clues: Vec<Clue>) {
         for clue in clues {
             self.installed.retain(|known| known.package != clue.package);
-            self.installed.insert(0, clue);
+            if !clue.is_open() {
+                self.installed.insert(0, clue);
+            }
         }
     }
 }

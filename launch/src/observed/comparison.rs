@@ -89,6 +89,7 @@ fn range((low, high): (Bytes, Bytes)) -> String {
 pub(super) fn rows(log: &LoggedRun, ran: &Assessment) -> Vec<Row> {
     let outcome = match (&log.failure, log.steps_done()) {
         (Some(_), _) => "died".to_owned(),
+        _ if log.other_error().is_some() => "another error".to_owned(),
         (None, Some(1)) => "ran 1 step".to_owned(),
         (None, Some(steps @ 2..)) => format!("ran {steps} steps"),
         (None, _) if log.extremes.mean_tokens().is_some() => "ran".to_owned(),

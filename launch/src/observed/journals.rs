@@ -77,7 +77,7 @@ impl Measured {
         if mean.or(most).is_some() {
             options
                 .notes
-                .push(format!("the lengths are the largest that the guard measured in {folder}"));
+                .push(format!("the lengths are the largest that the guard measured in {folder}, and do not hold under higher limits than that run had"));
         } else if options.mean_tokens.is_none() {
             options.notes.push(format!(
                 "{folder} has no lengths; --mean-tokens and --max-tokens supply them"

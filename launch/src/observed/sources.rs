@@ -30,6 +30,7 @@ impl Study {
 
         let as_it_was = ran.as_ref().unwrap_or(&asked).clone();
         let mut predicted = predictions(&as_it_was.launch, &as_it_was.options)?;
+        reader.refuse_other_framework(&predicted)?;
         let mut refined = as_it_was.clone();
         reader.allow_for_prompts(&mut refined, &predicted)?;
         predicted = predictions(&refined.launch, &refined.options)?;
@@ -39,13 +40,21 @@ impl Study {
             case.options.max_tokens = refined.options.max_tokens;
             case.options.ruled_out.clone_from(&refined.options.ruled_out);
         }
+        if let Some(ran) = &ran {
+            reader.allow_for_higher_limits(&mut asked, ran)?;
+        }
         if ran.is_some() && question.launch.is_some() && log.has_settings() {
             reader.warn_of_differences(&predictions(&asked.launch, &asked.options)?, &predicted);
         }
         let shortage = log.failure.as_ref().and_then(|failure| Shortage::new(failure, &predicted));
         let Reader { assumptions, warnings, .. } = reader;
-        Ok(Self { log, asked, ran, shortage, assumptions, warnings })
+        let has_logged_longest = question.options.max_tokens != asked.options.max_tokens;
+        Ok(Self { log, asked, ran, shortage, has_logged_longest, assumptions, warnings })
     }
+}
+
+fn is_ok(launch: &Launch, options: &Options) -> Result<bool, Refusal> {
+    Ok(predictions(launch, options)?.iter().all(|it| it.verdict == Verdict::Ok))
 }
 
 struct Reader<'a> {
@@ -69,7 +78,23 @@ impl Reader<'_> {
                 .push(format!("{}: another run in this log died of memory", log.place(line)));
         }
         if let Some(line) = log.survived_failure {
-            self.warnings.push(format!("{}: memory ran out, and the run went on", log.place(line)));
+            let doubt =
+                if log.has_bar_after_failure { "" } else { ", or its steps were written late" };
+            self.warnings
+                .push(format!("{}: memory ran out, and the run went on{doubt}", log.place(line)));
+        }
+        if let Some(line) = log.quoted_failure.filter(|_| log.failure.is_none()) {
+            self.warnings.push(format!(
+                "{}: a memory error with no traceback and no figures is taken for a sample's text",
+                log.place(line)
+            ));
+        }
+        if self.question.launch.is_some() && !log.has_settings() {
+            self.assumptions.push(format!(
+                "{} has no settings, so the run is taken to be of this launch as it is written; \
+                 to try a change, give it as an argument, and do not edit the launch",
+                log.path
+            ));
         }
         let (line, what) = match (&log.failure, log.error_line, log.last_traceback) {
             (None, Some(line), _) => (line, "the run ended with an error that"),
@@ -92,6 +117,11 @@ impl Reader<'_> {
                     format!("a GPU has {given}, as the flag says; the run's had {size}, by {place}")
                 }
             });
+        } else if log.failure.is_some() {
+            self.assumptions.push(format!(
+                "{} does not give the GPU's size, so the run is taken to have died with {}",
+                log.path, options.gpu_memory
+            ));
         }
         if let Some((size, line)) = self.node_size().filter(|_| options.host_memory.is_none()) {
             options.host_memory = Some(size);
@@ -149,7 +179,7 @@ impl Reader<'_> {
         // --gpus asks about another cluster, unless the run's own settings have no number.
         let own_gpus = Options { gpus: None, ..ran.options.clone() };
         let is_cut = self.question.launch.is_none()
-            && self.log.accounts().iter().any(|it| it.cut_short.is_some());
+            && self.log.accounts(&[]).iter().any(|it| it.cut_short.is_some());
         if !is_cut && predictions(&ran.launch, &own_gpus).is_ok() {
             ran.options = own_gpus;
         } else if predictions(&ran.launch, &ran.options).is_err() {
@@ -167,7 +197,7 @@ impl Reader<'_> {
     fn logged_case(&mut self, options: &Options) -> Result<(Case, Option<Launch>), Refusal> {
         let path = &self.log.path;
         let mut first_refusal = None;
-        for account in self.log.accounts() {
+        for account in self.log.accounts(self.question.arguments) {
             let written =
                 Launch { invocations: vec![account.invocation.clone()], ..Launch::default() };
             let mut case = Case {
@@ -178,7 +208,10 @@ impl Reader<'_> {
             // A version that the run itself printed is surer than its keys.
             case.options.clues.sort_by_key(|clue| !clue.is_exact());
             match self.refuse_if_cut(&account, &case).and_then(|()| self.with_model(case)) {
-                Ok(case) => return Ok((case, account.cut_short.is_none().then_some(written))),
+                Ok(case) => {
+                    self.warn_of_followers(&account.guessed_followers);
+                    return Ok((case, account.cut_short.is_none().then_some(written)));
+                }
                 Err(refusal) => first_refusal = first_refusal.or(Some(refusal)),
             }
         }
@@ -206,7 +239,7 @@ impl Reader<'_> {
         };
         let logged = reader.logged_case(options).ok();
         let mut case = Case { launch, options: options.clone() };
-        let by_keys = self.log.accounts().into_iter().filter_map(|account| account.clue);
+        let by_keys = self.log.accounts(&[]).into_iter().filter_map(|account| account.clue);
         case.options.clues.splice(..0, by_keys);
         case.options.clues.sort_by_key(|clue| !clue.is_exact());
         let case = self.with_model(case).map_err(|refusal| match logged {
@@ -219,6 +252,28 @@ impl Reader<'_> {
         let written =
             logged.and_then(|(_, written)| written).unwrap_or_else(|| case.launch.as_written());
         Ok((case, Some(written)))
+    }
+
+    fn warn_of_followers(&mut self, keys: &[String]) {
+        if !keys.is_empty() {
+            self.warnings.push(format!(
+                "{} has no command, so these keys are taken to follow the changed ones, as they do \
+                 unless the launch sets them: {}",
+                self.log.path,
+                keys.join(", ")
+            ));
+        }
+    }
+
+    fn refuse_other_framework(&self, predicted: &[Prediction]) -> Result<(), Refusal> {
+        let launched = predicted.first().filter(|_| self.question.launch.is_some());
+        let Some(Prediction { framework, .. }) = launched else { return Ok(()) };
+        let Some(logged) = self.log.framework_other_than(framework) else { return Ok(()) };
+        Err(Refusal::NoLaunch(format!(
+            "{} is a log of {logged}, and the launch is of {framework}; give the launch's own log, \
+             or this one's lengths with --mean-tokens and --max-tokens",
+            self.log.path
+        )))
     }
 
     /// A default must not stand in for what the log would have gone on to say.
@@ -291,12 +346,8 @@ impl Reader<'_> {
         }
         let is_short = !extremes.has_mean_prompt && flags.mean_tokens.is_none();
         let Some(mean) = extremes.mean_tokens().filter(|_| is_short) else { return Ok(()) };
-        let is_ok = |mean_tokens| {
-            let options = Options { mean_tokens, ..case.options.clone() };
-            Ok::<_, Refusal>(
-                predictions(&case.launch, &options)?.iter().all(|it| it.verdict == Verdict::Ok),
-            )
-        };
+        let is_ok =
+            |mean_tokens| is_ok(&case.launch, &Options { mean_tokens, ..case.options.clone() });
         let path = &self.log.path;
         let mut note =
             format!("{path} has no lengths of prompts, so the mean is of responses alone");
@@ -305,6 +356,38 @@ impl Reader<'_> {
             note = format!("{path} has no lengths of prompts, and the verdict depends on them");
         }
         self.assumptions.push(note + "; --mean-tokens and --max-tokens supply the whole lengths");
+        Ok(())
+    }
+
+    /// The run's sequences were cut or left out at its limits, so they bound nothing under higher
+    /// ones. Their mean still serves the low end, unless the verdict would be `ok` only for that reason.
+    fn allow_for_higher_limits(&mut self, asked: &mut Case, ran: &Case) -> Result<(), Refusal> {
+        let flags = &self.question.options;
+        let lengths = |options: &Options| (options.mean_tokens, options.max_tokens);
+        if lengths(&asked.options) == lengths(flags) {
+            return Ok(());
+        }
+        // The limits on a sequence, a prompt and a response.
+        let limits = |case: &Case| {
+            let options = Options { max_tokens: None, ..case.options.clone() };
+            let predicted = predictions(&case.launch, &options)?;
+            let whole = predicted.iter().map(|it| it.longest).max().unwrap_or(0);
+            let prompt = predicted.first().and_then(|it| it.prompt_limit).unwrap_or(0);
+            Ok::<_, Refusal>([whole, prompt, whole.saturating_sub(prompt)])
+        };
+        if limits(asked)?.into_iter().zip(limits(ran)?).all(|(now, then)| now <= then) {
+            return Ok(());
+        }
+        asked.options.max_tokens = flags.max_tokens;
+        let without_mean = Options { mean_tokens: flags.mean_tokens, ..asked.options.clone() };
+        if is_ok(&asked.launch, &asked.options)? && !is_ok(&asked.launch, &without_mean)? {
+            asked.options = without_mean;
+        }
+        self.warnings.push(format!(
+            "the launch allows longer sequences than the run did, so the lengths in {} do not bound \
+             them; --mean-tokens and --max-tokens supply those that you expect",
+            self.log.path
+        ));
         Ok(())
     }
 

@@ -25,14 +25,25 @@ pub(super) fn amend(log: &LoggedRun, asked: &mut Assessment, ran: &Assessment) -
             "the run logged {excess} more than was predicted, and this launch has only {margin} \
              to spare"
         ),
-        (Verdict::Ok, _) => {
-            let place = log.place(log.other_death.or(log.survived_failure)?);
-            return Some(format!("this run fits by the prediction, but memory ran out at {place}"));
-        }
+        (Verdict::Ok, _) => match log.survived_failure.filter(|_| !log.has_bar_after_failure) {
+            Some(line) => format!(
+                "memory ran out at {}, and no progress bar shows that the run outlived that",
+                log.place(line)
+            ),
+            None => return reservation(log),
+        },
         _ => return None,
     };
     asked.verdict = Verdict::AtRisk;
     asked.tightest = None;
     asked.open_fact = Some(unmeasured("the phase in which the prediction is wrong"));
     Some(reason)
+}
+
+/// What is to be said beside a verdict of `ok`.
+fn reservation(log: &LoggedRun) -> Option<String> {
+    let stop = log.other_error().map(|line| ("it has an error of no known memory kind", line));
+    let shortage = log.other_death.or(log.survived_failure).map(|line| ("memory ran out", line));
+    let (what, line) = shortage.or(stop)?;
+    Some(format!("this run fits by the prediction, but {what} at {}", log.place(line)))
 }

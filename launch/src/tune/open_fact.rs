@@ -14,6 +14,9 @@ use crate::recipe::lengths::SHORTEST;
 
 const GUARDED_RUN: &str = "run it once with SHARDLOCK_GUARD=1 SHARDLOCK_JOURNAL=run";
 
+/// The other way to supply lengths, for whoever has not given a log.
+pub(crate) const OR_A_LOG: &str = ", or --log with the log of an earlier run";
+
 /// How to settle what no flag can.
 pub(crate) fn measure_peaks() -> String {
     format!("{GUARDED_RUN}, and see the real peaks with `shardlock replay run`")
@@ -115,7 +118,7 @@ fn within_version(matrix: &VersionMatrix<'_>, open: &VersionResult) -> Option<Op
 }
 
 fn of_lengths(doubt: Doubt, flags: &str) -> OpenFact {
-    let supply = format!("give {flags}, or --log with the log of an earlier run");
+    let supply = format!("give {flags}{OR_A_LOG}");
     doubt.worded(Fact::Lengths, "the lengths of sequences", supply)
 }
 

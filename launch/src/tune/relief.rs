@@ -18,10 +18,15 @@ pub(crate) fn predictions(launch: &Launch, options: &Options) -> Result<Vec<Pred
     let (matrix, _) = runs::worst(launch, options, &library)?;
     let prompt_limit = matrix.current(matrix.framework.traces.prompt_limit_key).value.parse().ok();
     let predictions = matrix.results.iter().map(|result| Prediction {
+        framework: matrix.framework.name(),
         release: result.versions.release.name,
         version: matrix.label(result),
         verdict: result.verdict,
         is_refused: result.translation.faults.iter().any(|fault| fault.certain),
+        possible_fault: (result.translation.faults.iter())
+            .find(|it| !it.certain)
+            .map(|it| it.message.clone()),
+        longest: result.translation.longest,
         job: result.job().clone(),
         report: result.report().clone(),
         settings: result.translation.used.clone(),

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use shardlock_job::text::{plain, read_text};
 
-use super::requirements::{in_command, in_file, in_image};
-use super::{Clue, in_configuration};
+use super::requirements::{in_command, in_file, in_image, moves_checkout, open};
+use super::{ANY, Clue, in_configuration};
 use crate::frameworks::Framework;
 use crate::read::{Invocation, Origin, Setup};
 
@@ -38,33 +38,63 @@ pub(super) fn clues(framework: &'static Framework, run: &Invocation) -> Vec<Clue
     let imported = entered.iter().cloned().chain(search_path.filter_map(|it| named(run, it)));
     let home = project_folders(run);
 
-    let mut clues = Vec::new();
-    clues.extend(
-        imported
-            .map(|it| in_checkout(framework, run, &it))
-            .find(|it| !it.is_empty())
-            .unwrap_or_default(),
-    );
-    for Setup { words, origin } in &setups {
-        clues.extend(in_command(words, &origin.to_string()));
+    let latest_move = setups.iter().position(|setup| moves_checkout(&setup.words));
+    let moved = latest_move.and_then(|position| setups.get(position));
+    let moved = moved.map(|setup| format!("the git command at {}", setup.origin));
+    let opened = |clue: Clue, source: &str| Clue::new(clue.package, ANY, source.into());
+    let checkout = |folder: &Path| -> Vec<Clue> {
+        let clues = in_checkout(framework, run, folder).into_iter();
+        clues
+            .map(|clue| if let Some(source) = &moved { opened(clue, source) } else { clue })
+            .collect()
+    };
+
+    let mut installed = Vec::new();
+    for (position, Setup { words, origin, is_certain }) in setups.iter().enumerate() {
+        let mut found = in_command(words, &origin.to_string());
+        let source = format!("the installation at {origin}");
         for (flag, target) in words.iter().zip(words.iter().skip(1)) {
-            match (flag.as_str(), named(run, target.split('[').next().unwrap_or(target))) {
-                ("-r" | "--requirement", Some(file)) => clues.extend(in_requirements(&file)),
-                ("-e" | "--editable", Some(folder)) => {
-                    clues.extend(in_checkout(framework, run, &folder))
+            let target = target.split('[').next().unwrap_or(target);
+            match (flag.as_str(), named(run, target)) {
+                ("-r" | "--requirement", Some(file)) => found.extend(in_requirements(&file)),
+                ("-e" | "--editable", Some(folder)) => found.extend(checkout(&folder)),
+                // A checkout that is not here has any version, unless the script has cloned it.
+                ("-e" | "--editable", None) if !setups.iter().any(is_clone) => {
+                    let name = target.trim_end_matches('/').rsplit('/').next().unwrap_or(target);
+                    found.extend(open(name, &source));
                 }
                 _ => {}
             }
         }
+        let moved_since = moved.as_ref().filter(|_| latest_move < Some(position));
+        installed.extend(found.into_iter().map(|clue| match moved_since {
+            Some(source) if clue.is_of_clone() => opened(clue, source),
+            _ if !is_certain => {
+                opened(clue, &format!("the command at {origin}, which may not run"))
+            }
+            _ => clue,
+        }));
     }
-    clues.extend(
-        environment(run, &setups).map(|prefix| in_environment(&prefix)).unwrap_or_default(),
-    );
-    clues.extend(home.iter().flat_map(|folder| in_checkout(framework, run, folder)));
+    installed.extend(environment(run, &setups).iter().flat_map(|prefix| in_environment(prefix)));
+
+    // `python -m` imports from the folder that it is started in, which may be the script's checkout.
+    let own: Vec<Clue> = home.iter().flat_map(|folder| checkout(folder)).collect();
+    if let Some(own) = own.first().filter(|_| entered.is_empty()) {
+        let is_other = |it: &&mut Clue| it.package == own.package && it.versions != own.versions;
+        for clue in installed.iter_mut().filter(is_other) {
+            clue.widen(&own.versions);
+            clue.source = format!("{} or {}", clue.source, own.source);
+        }
+        // Neither narrows the other.
+        let widened = installed.iter().find(|it| it.package == own.package);
+        installed.extend(widened.map(|it| opened(it.clone(), &it.source)));
+    }
+    let imported = imported.map(|folder| checkout(&folder)).find(|clues| !clues.is_empty());
+    let mut clues = [imported.unwrap_or_default(), installed, own].concat();
     for folder in entered.iter().chain(&home) {
         clues.extend(REQUIREMENT_FILES.iter().flat_map(|name| in_requirements(&folder.join(name))));
     }
-    for Setup { words, origin } in &setups {
+    for Setup { words, origin, .. } in &setups {
         clues.extend(in_image(words, &origin.to_string()));
     }
     // A script often enters the folder that it lies in.
@@ -78,6 +108,10 @@ pub(super) fn clues(framework: &'static Framework, run: &Invocation) -> Vec<Clue
         }
     }
     distinct
+}
+
+fn is_clone(setup: &Setup) -> bool {
+    setup.words.iter().any(|word| word == "clone")
 }
 
 fn named(run: &Invocation, path: &str) -> Option<PathBuf> {
@@ -142,8 +176,11 @@ fn environment(run: &Invocation, setups: &[Setup]) -> Option<PathBuf> {
         runners.iter().any(|runner| program.starts_with(runner)).then(|| prefix.to_owned())
     };
     // The last one named decides, even if it is not here: the one before it is not what runs.
-    for Setup { words, .. } in setups {
+    for Setup { words, is_certain, .. } in setups {
         let has = |name: &str| words.iter().any(|word| word.rsplit('/').next() == Some(name));
+        if has("deactivate") || has("activate") && !is_certain {
+            return None;
+        }
         let mut options = words.iter().zip(words.iter().skip(1));
         let is_conda = has("conda") || has("mamba") || has("micromamba");
         let chosen = options.find(|(option, _)| {

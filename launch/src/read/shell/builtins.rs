@@ -85,7 +85,7 @@ impl Shell {
         if !matches!(words, ["echo" | "printf", ..]) && is_setup(words) {
             self.spend(words.iter().map(|word| word.len()).sum())?;
             let words = words.iter().map(|word| self.shown(word)).collect();
-            self.companions.add_setup(Setup { words, origin: self.at.clone() });
+            self.companions.add_setup(Setup { words, origin: self.at.clone(), is_certain: true });
         }
         Ok(())
     }
