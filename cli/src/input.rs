@@ -54,15 +54,7 @@ impl JobArgs {
     }
 
     pub(crate) fn read(&self) -> Result<(Document, Job), BadInput> {
-        let mut document = Document::read(&self.path).map_err(|error| {
-            let is_pipe = self.path.exists() && !self.path.is_file() && !self.path.is_dir();
-            let error = BadInput::from(error);
-            if is_pipe {
-                error.help("a pipe is read as a job file; give a log with --log")
-            } else {
-                error
-            }
-        })?;
+        let mut document = Document::read(&self.path).map_err(|it| self.with_hint(it.into()))?;
         let cluster = &self.cluster;
         let flags = [
             ("gpu_memory", cluster.gpu_memory().map(|size| size.to_string())),
@@ -80,8 +72,19 @@ impl JobArgs {
         for choice in &cluster.models {
             set_sources(&mut document, choice)?;
         }
-        let job = Job::read(&document)?;
+        let job = Job::read(&document).map_err(|it| self.with_hint(it.into()))?;
         Ok((document, job))
+    }
+
+    /// A pipe cannot be read twice to tell what it holds, so it is taken for a job file.
+    fn with_hint(&self, mut error: BadInput) -> BadInput {
+        let is_pipe = self.path.exists() && !self.path.is_file() && !self.path.is_dir();
+        if let Some(help) =
+            error.help.as_mut().filter(|it| is_pipe && it.starts_with("a job file is"))
+        {
+            *help += "; if this pipe has a log, give it with --log";
+        }
+        error
     }
 }
 

@@ -301,6 +301,8 @@ fn logged_lengths_do_not_bound_a_launch_with_higher_limits() {
 fn a_death_is_known_by_any_of_its_messages_and_a_sample_is_none() {
     for (last_line, kind) in [
         ("Killed", json!("killed")),
+        ("run.sh: line 3: 1234 Killed python3 -m verl", json!("killed")),
+        ("[1]+  Killed                  bash run.sh", json!("killed")),
         ("srun: error: node1: task 0: Out Of Memory", json!("host-memory")),
         ("OSError: [Errno 12] Cannot allocate memory", json!("host-memory")),
         ("MemoryError", json!("host-memory")),
@@ -354,8 +356,8 @@ fn what_a_log_cannot_tell_is_said() {
     let cut = format!("+ {COMMAND}\nstep:1 - prompt_length/max:400.0 - response_length/max:20");
     assert!(log(&cut).json("check", "--gpu h100")["observed"]["max_tokens"].is_null());
 
-    let other = log(&(lived() + &traceback("fit") + "KeyError: 'x'\n")).json("check", "--gpu h100");
-    assert_says(other["headline"].as_str().unwrap(), "an error of no known memory kind");
+    let other = log(&(lived() + &traceback("fit") + "KeyError: 'x'\n")).text("check", "--gpu h100");
+    assert_says(other.lines().last().unwrap(), "an error of no known memory kind");
 
     let error = traceback("wake_up") + "CUDA Error: out of memory\n";
     let launch = Launch::new(&[("run.sh", COMMAND), ("a.log", &error)], "a.log --gpu h200");
@@ -376,6 +378,22 @@ fn an_engine_that_would_not_start_has_the_check_that_stopped_it() {
     );
     let versions = log(&text).json("check", "--from verl@0.5")["versions"].to_string();
     assert!(versions.contains("vLLM 0.10") && !versions.contains("vLLM 0.8"), "{versions}");
+}
+
+#[test]
+fn no_fix_is_offered_that_the_death_would_undo() {
+    let fix =
+        |text: &str| log(text).json("check", "--gpu-memory 50GiB --from verl@0.8")["fix"].clone();
+    assert_eq!(fix(&lived())["verdict"], "ok");
+    assert!(fix(&(lived() + "Killed\n"))["verdict"] != "ok");
+
+    // Under verl 0.5 the budget must hold the padded width, and that is the budget which died.
+    let text = died().replace("max_response_length=2048", "max_response_length=15872");
+    let text = text.replace("n=8", "n=8 actor_rollout_ref.rollout.max_num_batched_tokens=16384");
+    let change = "--from verl@0.5 actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096";
+    let launch = log(&text);
+    assert_eq!(launch.json("check", change)["verdict"], "fails");
+    launch.fix(change);
 }
 
 #[test]

@@ -90,7 +90,6 @@ pub(super) const PHRASES: &[(&str, FailureKind)] = &[
     ("Signal 9 (SIGKILL) received", FailureKind::Killed),
     ("failed (exitcode: -9)", FailureKind::Killed),
     ("<Signals.SIGKILL: 9>", FailureKind::Killed),
-    (" Killed      ", FailureKind::Killed),
     // These are common words, and count only where `is_an_error` says so.
     ("out of memory", FailureKind::GpuMemory),
     ("MemoryError", FailureKind::HostMemory),
@@ -109,7 +108,12 @@ fn is_an_error(phrase: &str, line: &Line<'_>) -> bool {
             let class = body.split(':').next().unwrap_or(body);
             class == phrase || class.ends_with("._ArrayMemoryError")
         }
-        // A shell writes it alone, perhaps after a progress bar. srun and PyTorch end a line with it.
+        // bash writes it between a process's number and its command.
+        "Killed" if body.contains(": line ") || body.contains(" Killed      ") => {
+            let (before, _) = body.split_once(" Killed ").unwrap_or_default();
+            before.trim_end().ends_with(|c: char| c.is_ascii_digit() || "+-".contains(c))
+        }
+        // Or it is alone, perhaps after a progress bar. srun and PyTorch end a line with it.
         "Killed" => body
             .trim_end_matches('.')
             .strip_suffix(phrase)

@@ -27,10 +27,10 @@ impl Study {
         reader.note_run();
         let options = reader.options();
         let (mut asked, mut ran) = reader.cases(options)?;
+        reader.refuse_other_framework(&asked)?;
 
         let as_it_was = ran.as_ref().unwrap_or(&asked).clone();
         let mut predicted = predictions(&as_it_was.launch, &as_it_was.options)?;
-        reader.refuse_other_framework(&predicted)?;
         let mut refined = as_it_was.clone();
         reader.allow_for_prompts(&mut refined, &predicted)?;
         predicted = predictions(&refined.launch, &refined.options)?;
@@ -265,9 +265,12 @@ impl Reader<'_> {
         }
     }
 
-    fn refuse_other_framework(&self, predicted: &[Prediction]) -> Result<(), Refusal> {
-        let launched = predicted.first().filter(|_| self.question.launch.is_some());
-        let Some(Prediction { framework, .. }) = launched else { return Ok(()) };
+    fn refuse_other_framework(&self, asked: &Case) -> Result<(), Refusal> {
+        if self.question.launch.is_none() {
+            return Ok(());
+        }
+        let predicted = predictions(&asked.launch, &asked.options)?;
+        let Some(Prediction { framework, .. }) = predicted.first() else { return Ok(()) };
         let Some(logged) = self.log.framework_other_than(framework) else { return Ok(()) };
         Err(Refusal::NoLaunch(format!(
             "{} is a log of {logged}, and the launch is of {framework}; give the launch's own log, \
