@@ -287,6 +287,123 @@ fn steps_that_are_written_after_the_error_do_not_hide_it() {
 }
 
 #[test]
+fn logged_lengths_do_not_bound_a_launch_with_higher_limits() {
+    let launch = log(&lived());
+    let assumed =
+        |more: &str| words(&launch.json("check", &format!("--gpu h100 {more}"))["assumptions"]);
+    assert_says(&assumed("data.max_response_length=8000"), "8512");
+    assert_says(&assumed("data.max_prompt_length=2048 data.max_response_length=512"), "2560");
+    assert_says(&assumed("data.max_response_length=8000 --max-tokens 3000"), "at most 3000");
+    assert_says(&assumed("data.max_response_length=2000"), "at most 2399");
+}
+
+#[test]
+fn a_death_is_known_by_any_of_its_messages_and_a_sample_is_none() {
+    for (last_line, kind) in [
+        ("Killed", json!("killed")),
+        ("run.sh: line 3: 1234 Killed python3 -m verl", json!("killed")),
+        ("[1]+  Killed                  bash run.sh", json!("killed")),
+        ("srun: error: node1: task 0: Out Of Memory", json!("host-memory")),
+        ("OSError: [Errno 12] Cannot allocate memory", json!("host-memory")),
+        ("MemoryError", json!("host-memory")),
+        ("RuntimeError: std::bad_alloc", json!("host-memory")),
+        ("RuntimeError: CUDA driver error: out of memory", json!("gpu-memory")),
+        ("Failed to CUDA calloc 10485760 bytes", json!("gpu-memory")),
+        ("RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED", json!("gpu-memory")),
+        ("OutOfMemoryError: Out of memory allocating 2,048 bytes", json!("gpu-memory")),
+        ("[response] RuntimeError: CUDA out of memory", Value::Null),
+        ("If you see RuntimeError: CUDA out of memory, lower the batch", Value::Null),
+        ("    except MemoryError:", Value::Null),
+        ("The king was Killed", Value::Null),
+    ] {
+        let report = log(&format!("{}{last_line}\n", lived())).json("check", "--gpu h100");
+        assert_eq!(report["observed"]["failure"]["kind"], kind, "{last_line}");
+        assert_eq!(report["verdict"] == "ok", kind.is_null(), "{last_line}");
+    }
+}
+
+#[test]
+fn output_and_errors_may_be_joined_in_either_order() {
+    let output = CONFIGURATION.to_owned() + &step(1, 900.5, 30.0) + &step(2, 700.0, 32.5);
+    let errors = format!("+ {COMMAND}\n{}{OUT_OF_MEMORY}", traceback("fit _update_actor"));
+    for text in [format!("{output}{errors}"), format!("{errors}{output}")] {
+        let observed = &log(&text).json("check", "")["observed"];
+        let found = [&observed["runs"], &observed["failure"]["step"], &observed["max_tokens"]];
+        assert_eq!(found, [1, 3, 2399]);
+    }
+    let two_runs = log(&format!("{output}+ {COMMAND}\n{output}")).json("check", "--gpu h100");
+    assert_eq!(two_runs["observed"]["runs"], 2);
+
+    let steps = died() + &step(3, 700.0, 33.0) + &step(4, 700.0, 33.0);
+    assert_eq!(log(&steps).json("check", "")["verdict"], "at-risk");
+    assert_eq!(log(&(steps + "Training Progress:  8%|█ | 4/50 [00:40<07:40]\n")).outcome(""), "ok");
+}
+
+#[test]
+fn a_key_that_equals_its_leader_follows_a_change_to_it() {
+    let text = CONFIGURATION
+        .replace("'use_dynamic_bsz'", "'ppo_max_token_len_per_gpu': 4096, 'use_dynamic_bsz'")
+        .replace("'n': 8", "'log_prob_max_token_len_per_gpu': 4096, 'n': 8");
+    let change = "--gpu h100 actor_rollout_ref.actor.ppo_max_token_len_per_gpu=9000";
+    let report = log(&text).json("check", change);
+    let follower = "actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu";
+    assert_eq!(setting(&report, follower)["value"], "9000");
+    assert_says(&words(&report["warnings"]), follower);
+}
+
+#[test]
+fn what_a_log_cannot_tell_is_said() {
+    let cut = format!("+ {COMMAND}\nstep:1 - prompt_length/max:400.0 - response_length/max:20");
+    assert!(log(&cut).json("check", "--gpu h100")["observed"]["max_tokens"].is_null());
+
+    let other = log(&(lived() + &traceback("fit") + "KeyError: 'x'\n")).text("check", "--gpu h100");
+    assert_says(other.lines().last().unwrap(), "an error of no known memory kind");
+
+    let error = traceback("wake_up") + "CUDA Error: out of memory\n";
+    let launch = Launch::new(&[("run.sh", COMMAND), ("a.log", &error)], "a.log --gpu h200");
+    let assumed = words(&launch.json("check", "")["assumptions"]);
+    assert_says(&assumed, "taken to be of this launch as it is written");
+    assert_says(&assumed, "does not give the GPU's size");
+
+    let swift = format!("swift rlhf {SWIFT}");
+    let launch = Launch::new(&[("run.sh", &swift), ("a.log", &died())], "a.log --gpus 4");
+    assert_says(&launch.outcome(""), "is a log of verl, and the launch is of ms-swift");
+}
+
+#[test]
+fn an_engine_that_would_not_start_has_the_check_that_stopped_it() {
+    let text = format!(
+        "+ {COMMAND}\nValueError: Free memory on device (30.0/79.0 GiB) on startup is less than \
+         desired GPU memory utilization (0.5, 39.5 GiB).\n"
+    );
+    let versions = log(&text).json("check", "--from verl@0.5")["versions"].to_string();
+    assert!(versions.contains("vLLM 0.10") && !versions.contains("vLLM 0.8"), "{versions}");
+}
+
+#[test]
+fn no_fix_is_offered_that_the_death_would_undo() {
+    let fix =
+        |text: &str| log(text).json("check", "--gpu-memory 50GiB --from verl@0.8")["fix"].clone();
+    assert_eq!(fix(&lived())["verdict"], "ok");
+    assert!(fix(&(lived() + "Killed\n"))["verdict"] != "ok");
+
+    // Under verl 0.5 the budget must hold the padded width, and that is the budget which died.
+    let text = died().replace("max_response_length=2048", "max_response_length=15872");
+    let text = text.replace("n=8", "n=8 actor_rollout_ref.rollout.max_num_batched_tokens=16384");
+    let change = "--from verl@0.5 actor_rollout_ref.actor.ppo_max_token_len_per_gpu=4096";
+    let launch = log(&text);
+    assert_eq!(launch.json("check", change)["verdict"], "fails");
+    launch.fix(change);
+}
+
+#[test]
+fn a_budget_under_the_limit_is_said_to_count_on_the_logged_lengths() {
+    let change = "--gpu h100 actor_rollout_ref.actor.ppo_max_token_len_per_gpu=2400";
+    let report = log(&lived()).json("check", change);
+    assert_says(&words(&report["warnings"]), "longer than the log's 2399 tokens");
+}
+
+#[test]
 fn a_run_that_lived_speaks_against_a_wrong_prediction() {
     let snapshot = "After FSDP, device memory used/total (GB): 3.00/24.00\n";
     let report = log(&(lived() + snapshot)).json("check", "--from verl@0.8");

@@ -48,6 +48,35 @@ fn each_source_names_the_versions_and_the_report_names_the_source() {
 }
 
 #[test]
+fn a_clue_that_may_be_out_of_date_leaves_the_version_open() {
+    let all = tried("", &[], "").0;
+    let pinned = [("requirements.txt", "verl==0.5.0\n")];
+    let installed =
+        [("env/bin/activate", ""), ("env/lib/python3/site-packages/verl-0.5.0.dist-info/M", "")];
+    let built = [installed[0], ("env/lib/python3/site-packages/vllm-0.1.dev1+g1.dist-info/M", "")];
+    for (setup, files) in [
+        ("git clone -b v0.5.0 host/verl\ngit -C verl checkout main", &[][..]),
+        ("pip install verl==0.5.0\npip install -U verl", &[]),
+        ("pip install verl==0.5.0\npip uninstall -y verl", &[]),
+        ("python -c 'import verl' || pip install verl==0.5.0", &[]),
+        ("pip install git+ssh://git@host/team/verl.git@main", &pinned),
+        ("pip install -e /elsewhere/verl", &pinned),
+        ("source env/bin/activate\ndeactivate", &installed),
+        ("source env/bin/activate", &built),
+        ("", &[("pyproject.toml", "dependencies = [] # was \"verl==0.5.0\"")]),
+        ("", &[("pyproject.toml", "dependencies = [\"verl\"]\nold = [\"verl==0.5.0\"]")]),
+    ] {
+        assert_eq!(tried(setup, files, "").0, all, "{setup} {files:?}");
+    }
+    let chained = tried("pip install -U pip && pip install verl==0.5.0", &[], "").0;
+    assert_eq!(chained, tried("", &pinned, "").0);
+
+    let in_checkout = [installed[0], installed[1], ("verl/version/version", "0.8.0\n")];
+    let (versions, _) = tried("source env/bin/activate", &in_checkout, "");
+    assert!(versions.contains("verl 0.5") && versions.contains("verl 0.8"), "{versions}");
+}
+
+#[test]
 fn keys_bound_the_version_from_both_sides() {
     let keys = "trainer.use_legacy_worker_impl=auto reward.reward_manager.name=naive";
     let (versions, assumptions) = tried("", &[], keys);

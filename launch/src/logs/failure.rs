@@ -61,7 +61,13 @@ pub(super) const PHRASES: &[(&str, FailureKind)] = &[
     ("[CUDA]: out of memory", FailureKind::GpuMemory),
     ("failure 2 'out of memory'", FailureKind::GpuMemory),
     ("failure 'out of memory'", FailureKind::GpuMemory),
-    ("CUBLAS_STATUS_ALLOC_FAILED", FailureKind::GpuMemory),
+    ("_STATUS_ALLOC_FAILED", FailureKind::GpuMemory),
+    ("_ALLOCATION_FAILED", FailureKind::GpuMemory),
+    ("CUDA_ERROR_OUT_OF_MEMORY", FailureKind::GpuMemory),
+    ("cudaErrorMemoryAllocation", FailureKind::GpuMemory),
+    ("Failed to CUDA calloc", FailureKind::GpuMemory),
+    ("Failed to CUDA malloc", FailureKind::GpuMemory),
+    ("Out of memory allocating", FailureKind::GpuMemory),
     ("on startup is less than", FailureKind::EngineStart),
     ("No available memory for the cache blocks", FailureKind::EngineKv),
     ("KV cache is needed", FailureKind::EngineKv),
@@ -73,16 +79,56 @@ pub(super) const PHRASES: &[(&str, FailureKind)] = &[
     ("oom-kill event", FailureKind::HostMemory),
     ("oom_kill event", FailureKind::HostMemory),
     ("DefaultCPUAllocator: can't allocate memory", FailureKind::HostMemory),
+    (": Out Of Memory", FailureKind::HostMemory),
+    ("Out of memory: Killed process", FailureKind::HostMemory),
+    ("Exceeded job memory limit", FailureKind::HostMemory),
+    ("OOMKilled", FailureKind::HostMemory),
+    ("[Errno 12] Cannot allocate memory", FailureKind::HostMemory),
+    ("std::bad_alloc", FailureKind::HostMemory),
+    ("Failed to CUDA host alloc", FailureKind::HostMemory),
     ("Worker unexpectedly exits with a connection error code 2", FailureKind::Killed),
     ("Signal 9 (SIGKILL) received", FailureKind::Killed),
     ("failed (exitcode: -9)", FailureKind::Killed),
-    (" Killed      ", FailureKind::Killed),
+    ("<Signals.SIGKILL: 9>", FailureKind::Killed),
+    // These are common words, and count only where `is_an_error` says so.
+    ("out of memory", FailureKind::GpuMemory),
+    ("MemoryError", FailureKind::HostMemory),
+    ("Killed", FailureKind::Killed),
 ];
+
+/// Whether `phrase`, which `line` has, is there as a death's message.
+fn is_an_error(phrase: &str, line: &Line<'_>) -> bool {
+    let body = line.body().trim_end();
+    match phrase {
+        "out of memory" => {
+            let names = ["CUDA", "cuda", "NCCL", "HIP", "GPU", "torch."];
+            body.contains("Error: ") && names.iter().any(|name| body.contains(name))
+        }
+        "MemoryError" => {
+            let class = body.split(':').next().unwrap_or(body);
+            class == phrase || class.ends_with("._ArrayMemoryError")
+        }
+        // bash writes it between a process's number and its command.
+        "Killed" if body.contains(": line ") || body.contains(" Killed      ") => {
+            let (before, _) = body.split_once(" Killed ").unwrap_or_default();
+            before.trim_end().ends_with(|c: char| c.is_ascii_digit() || "+-".contains(c))
+        }
+        // Or it is alone, perhaps after a progress bar. srun and PyTorch end a line with it.
+        "Killed" => body
+            .trim_end_matches('.')
+            .strip_suffix(phrase)
+            .is_some_and(|before| before.is_empty() || before.trim_end().ends_with([']', ':'])),
+        // Kubernetes also lists it for a container that was not.
+        "OOMKilled" => !body.contains("false"),
+        _ => true,
+    }
+}
 
 impl Failure {
     /// `phase` is that of the traceback above `line`.
     pub(super) fn read(line: &Line<'_>, phase: Option<Phase>) -> Option<Self> {
-        let &(phrase, kind) = PHRASES.iter().find(|(phrase, _)| line.text.contains(phrase))?;
+        let is_in_line = |phrase: &str| line.text.contains(phrase) && is_an_error(phrase, line);
+        let &(phrase, kind) = PHRASES.iter().find(|(phrase, _)| is_in_line(phrase))?;
         // Ray counts the workers that it has killed even if there are none.
         if line.text.contains(" 0 Workers (tasks / actors) killed") {
             return None;
@@ -90,7 +136,7 @@ impl Failure {
         let mut failure = Self {
             kind,
             line: line.number,
-            phrase: phrase.trim().trim_end_matches(" (IP"),
+            phrase: phrase.trim_matches([' ', ':', '_']).trim_end_matches(" (IP"),
             phase,
             step: None,
             requested: None,
@@ -112,6 +158,29 @@ impl Failure {
             FailureKind::HostMemory => failure.read_host(line),
         }
         Some(failure)
+    }
+
+    /// Whether `line`, from which this was read, only speaks of the error, as a model's sample may.
+    /// It then has no figures, and has the error in a sample or after three words of a sentence.
+    pub(super) fn is_only_quoted(&self, line: &Line<'_>) -> bool {
+        let body = line.body().trim_start();
+        if self.requested.or(self.capacity).is_some() {
+            return false;
+        }
+        if ["[response]", "[prompt]", "[ground_truth]", "│"].iter().any(|it| body.starts_with(it))
+        {
+            return true;
+        }
+        let before = body.split(self.phrase).next().unwrap_or_default().to_lowercase();
+        let before = before.trim_end_matches(|c: char| !c.is_whitespace());
+        let is_reported =
+            ["error", "exception", "warn", "fail"].iter().any(|it| before.contains(it));
+        let words: Vec<&str> = before.split_whitespace().collect();
+        let is_plain = |word: &&str| word.chars().all(char::is_alphabetic);
+        let is_sentence = words.windows(3).any(|words| words.iter().all(is_plain));
+        // The messages of the other kinds are sentences themselves.
+        let is_terse = matches!(self.kind, FailureKind::GpuMemory | FailureKind::EngineWake);
+        is_terse && is_sentence && !is_reported
     }
 
     /// By how much the request exceeded what was free. Later requests may have needed more.

@@ -21,6 +21,8 @@ pub(crate) struct Account {
     pub clue: Option<Clue>,
     /// If the log ends inside the configuration, its first line and the keys that it had yet to give.
     pub cut_short: Option<(usize, Vec<String>)>,
+    /// Keys that are taken to follow a changed one, though the launch may have set them.
+    pub guessed_followers: Vec<String>,
 }
 
 impl LoggedCommand {
@@ -53,12 +55,19 @@ fn framework_of(run: &Invocation) -> Option<&'static Framework> {
 }
 
 impl LoggedRun {
-    /// Each account that the log has of the run's settings, the best first.
-    pub(crate) fn accounts(&self) -> Vec<Account> {
+    /// Each account that the log has of the run's settings, the best first. `changes` are the
+    /// arguments that will be appended.
+    pub(crate) fn accounts(&self, changes: &[String]) -> Vec<Account> {
         let commands: Vec<Invocation> =
             self.commands.iter().map(|command| command.invocation(self)).collect();
-        let printed = self.dump.as_ref().and_then(|dump| self.printed(dump, commands.first()));
-        let plain = |invocation| Account { invocation, clue: None, cut_short: None };
+        let printed =
+            self.dump.as_ref().and_then(|dump| self.printed(dump, commands.first(), changes));
+        let plain = |invocation| Account {
+            invocation,
+            clue: None,
+            cut_short: None,
+            guessed_followers: Vec::new(),
+        };
         let mut accounts: Vec<Account> = commands.into_iter().map(plain).collect();
         match printed {
             // Hydra's overrides leave out what a file of the user's sets, and the configuration has it.
@@ -69,7 +78,26 @@ impl LoggedRun {
         accounts
     }
 
-    fn printed(&self, dump: &Dump, command: Option<&Invocation>) -> Option<(Account, Style)> {
+    /// The framework that the log is of, if that cannot be the one called `name`.
+    pub(crate) fn framework_other_than(&self, name: &str) -> Option<&'static str> {
+        // Trinity's trainer is verl's.
+        let is_on_verl = name == "verl" || name.starts_with("trinity");
+        let accounts = self.accounts(&[]);
+        let own = match accounts.iter().find_map(|it| framework_of(&it.invocation)) {
+            Some(framework) => framework.name(),
+            None if self.extremes.has_mean_prompt => "verl",
+            None if self.extremes.has_completions && name == "verl" => "ms-swift or TRL",
+            None => return None,
+        };
+        (own != name && !(own == "verl" && is_on_verl)).then_some(own)
+    }
+
+    fn printed(
+        &self,
+        dump: &Dump,
+        command: Option<&Invocation>,
+        changes: &[String],
+    ) -> Option<(Account, Style)> {
         let mut settings = Settings::default();
         for entry in dump.literal.entries.iter().filter(|entry| !is_secret_key(&entry.key)) {
             // OmegaConf writes `???` for a value that has not been given.
@@ -88,7 +116,8 @@ impl LoggedRun {
 
         let overrides =
             command.filter(|_| framework.style == Style::Hydra).map(Invocation::overrides);
-        drop_followers(&mut settings, &framework.table, overrides.as_ref());
+        let guessed_followers =
+            drop_followers(&mut settings, &framework.table, overrides.as_ref(), changes);
         let mut merged = overrides.clone().unwrap_or_default();
         merged.merge("", &settings);
         let needed = framework.traces.needed_keys.iter().flat_map(|it| spellings(it));
@@ -100,32 +129,47 @@ impl LoggedRun {
             invocation.program.clone_from(&command.program);
             invocation.environment.clone_from(&command.environment);
         }
-        Some((Account { invocation, clue, cut_short }, framework.style))
+        Some((Account { invocation, clue, cut_short, guessed_followers }, framework.style))
     }
 }
 
 /// Drops the keys that only repeat another, so that they go on following it when it is changed.
 ///
 /// A printed configuration has its references resolved. Without the `overrides`, a key that equals
-/// its default may still have been set, so only those that follow the data's lengths are dropped.
-fn drop_followers(settings: &mut Settings, table: &Table, overrides: Option<&Settings>) {
+/// its default may still have been set. It is then dropped only if it follows the data's lengths or
+/// one of the `changes`. The latter are guesses, and are returned.
+fn drop_followers(
+    settings: &mut Settings,
+    table: &Table,
+    overrides: Option<&Settings>,
+    changes: &[String],
+) -> Vec<String> {
     let written = |key: &str| settings.get(key).map(|setting| &setting.value);
-    let is_follower = |key: &&str| {
-        table.rows(key).any(|row| {
-            let Treatment::Read { default } = row.treatment else { return false };
-            let leader = default.strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
-            leader.is_some_and(|leader| {
-                let is_unset =
-                    overrides.map_or(leader.starts_with("data."), |it| it.get(key).is_none());
-                is_unset && written(leader) == written(key)
-            })
+    let leader_of = |key: &str| {
+        table.rows(key).find_map(|row| {
+            let Treatment::Read { default } = row.treatment else { return None };
+            let leader = default.strip_prefix("${")?.strip_suffix('}')?;
+            (written(leader) == written(key)).then_some(leader)
         })
     };
-    let followers: Vec<String> =
-        settings.iter().map(|(key, _)| key).filter(is_follower).map(String::from).collect();
-    for key in followers {
-        settings.remove(&key);
+    let is_changed = |key: &str| {
+        changes.iter().any(|it| it.trim_start_matches('+').split('=').next() == Some(key))
+    };
+    let mut followers = Vec::new();
+    let mut guessed = Vec::new();
+    for (key, _) in settings.iter() {
+        let Some(leader) = leader_of(key) else { continue };
+        let mut leaders = std::iter::successors(Some(leader), |it| leader_of(it));
+        if overrides.map_or(leader.starts_with("data."), |it| it.get(key).is_none()) {
+            followers.push(key.to_owned());
+        } else if overrides.is_none() && !is_changed(key) && leaders.any(is_changed) {
+            guessed.push(key.to_owned());
+        }
     }
+    for key in followers.iter().chain(&guessed) {
+        settings.remove(key);
+    }
+    guessed
 }
 
 /// The settings of `run` that a release's key table is to judge, and a warning of the keys that are

@@ -20,7 +20,8 @@ pub(super) trait Sink {
     fn wants_every_line(&self) -> bool;
 
     /// Takes the text between two line feeds or carriage returns. `number` counts from 1.
-    fn take(&mut self, text: &[u8], number: usize);
+    /// A line that `is_cut` has no end.
+    fn take(&mut self, text: &[u8], number: usize, is_cut: bool);
 }
 
 /// Gives `sink` each line of `source` that has one of `phrases`.
@@ -80,7 +81,7 @@ fn scan_lines(
         let start = memrchr2(b'\n', b'\r', &rest[..found]).map_or(0, |before| before + 1);
         let end = memchr2(b'\n', b'\r', &rest[found..]).map_or(rest.len(), |after| found + after);
         counter.pass(&rest[..start]);
-        sink.take(&rest[start..end], counter.number);
+        sink.take(&rest[start..end], counter.number, end == rest.len());
         let next = rest.len().min(end + 1);
         counter.pass(&rest[end..next]);
         rest = &rest[next..];

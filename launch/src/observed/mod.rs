@@ -28,18 +28,23 @@ pub(crate) use self::shortage::Shortage;
 use crate::logs::LoggedRun;
 use crate::read::Launch;
 use crate::report::{CheckedLaunch, LaunchReport};
-use crate::tune::open_fact::measure_peaks;
+use crate::tune::open_fact::{OR_A_LOG, measure_peaks};
 use crate::tune::relief;
-use crate::{Assessment, LaunchPlan, Options, Refusal, UsedSetting};
+use crate::{Assessment, LaunchFix, LaunchPlan, Options, Refusal, UsedSetting};
 
 /// What a launch comes to under one version.
 pub(crate) struct Prediction {
+    pub framework: &'static str,
     pub release: &'static str,
     /// The release and its engine, as a report names them.
     pub version: String,
     pub verdict: Verdict,
     /// The framework itself would stop at the settings.
     pub is_refused: bool,
+    /// What it would stop at if a sequence were long.
+    pub possible_fault: Option<String>,
+    /// The most tokens in a sequence.
+    pub longest: u64,
     pub job: Job,
     pub report: Report,
     pub settings: Vec<UsedSetting>,
@@ -66,6 +71,8 @@ pub struct Study {
     /// The run as it was, if that differs from what is asked about.
     ran: Option<Case>,
     shortage: Option<Shortage>,
+    /// The longest sequence is the log's, and no flag's.
+    has_logged_longest: bool,
     assumptions: Vec<String>,
     warnings: Vec<String>,
 }
@@ -149,11 +156,15 @@ impl Study {
     ) -> Result<Observation, Refusal> {
         assessment.assumptions.splice(..0, self.assumptions.iter().cloned());
         assessment.warnings.extend(self.warnings.iter().cloned());
+        if let Some(fact) = &mut assessment.open_fact {
+            fact.supply = fact.supply.replace(OR_A_LOG, "");
+        }
         let mut observed = Observed::of(&self.log);
         observed.disagreements = comparison::disagreements(&self.log, ran, self.shortage.as_ref());
         let rows = comparison::rows(&self.log, ran);
         let Some(failure) = &self.log.failure else {
             let reason = survival::amend(&self.log, assessment, ran);
+            self.warn_of_longer_sequences(launch, assessment);
             return Ok(Observation { observed, rows, death: None, reason });
         };
 
@@ -168,8 +179,19 @@ impl Study {
             by_log = gain.map_or(Verdict::Fails, |gain| shortage.verdict(gain));
             if by_log != Verdict::Ok {
                 assessment.fix = relief::fix(launch, &self.asked.options, shortage)?;
+            } else if assessment.fix.is_some() {
+                // The cure for another fault must not give back what saved the run.
+                let worst = assessment.versions.first().map(|(_, verdict)| *verdict);
+                let fix = relief::fix(launch, &self.asked.options, shortage)?;
+                assessment.fix = fix.filter(|fix| Some(fix.verdict) < worst);
             }
+        } else {
+            // No change is known to stop a kill, so a fix is only for a failure that is predicted.
+            let fails = assessment.verdict == Verdict::Fails;
+            let fix = assessment.fix.take().filter(|_| fails);
+            assessment.fix = fix.map(|fix| LaunchFix { verdict: Verdict::AtRisk, ..fix });
         }
+        self.warn_of_longer_sequences(launch, assessment);
         if by_log > assessment.verdict {
             assessment.verdict = by_log;
             assessment.tightest = None;
@@ -180,6 +202,22 @@ impl Study {
             report.predicted_holders.clone_from(&death.predicted_holders);
         }
         Ok(Observation { observed, rows, death: Some(death), reason: Some(reason) })
+    }
+
+    /// A later step may have a longer sequence than any that was logged, as may the step that died.
+    fn warn_of_longer_sequences(&self, launch: &Launch, assessment: &mut Assessment) {
+        let options = &self.asked.options;
+        let Some(longest) = options.max_tokens.filter(|_| self.has_logged_longest) else { return };
+        let changes = assessment.fix.iter().flat_map(|fix| &fix.changes);
+        let changes: Vec<String> = changes.map(|it| it.argument.clone()).collect();
+        let unbounded = Options { max_tokens: None, ..options.clone() };
+        let predicted = relief::predictions(&launch.appending(&changes), &unbounded);
+        if let Some(fault) = predicted.into_iter().flatten().find_map(|it| it.possible_fault) {
+            let subject = if changes.is_empty() { "the launch" } else { "the fix" };
+            assessment.warnings.push(format!(
+                "{subject} counts on no sequence being longer than the log's {longest} tokens: {fault}"
+            ));
+        }
     }
 }
 

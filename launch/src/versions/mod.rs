@@ -2,6 +2,7 @@
 //!
 //! Each source gives [`Clue`]s: a range of versions, and the reason. They are taken in order, the
 //! most certain first, and each narrows the range unless it contradicts those before it.
+//! An open clue, such as an upgrade, says that those after it may be out of date.
 
 mod installed;
 mod requirements;
@@ -9,7 +10,7 @@ mod requirements;
 use std::fmt;
 use std::ops::Range;
 
-pub(crate) use self::requirements::{in_command, in_listing};
+pub(crate) use self::requirements::{in_command, in_listing, moves_checkout};
 use crate::Version;
 use crate::frameworks::{FRAMEWORKS, Framework};
 use crate::read::{Invocation, Settings};
@@ -99,6 +100,21 @@ impl Clue {
         self.versions.end == self.versions.start.after(3)
     }
 
+    /// Whether it allows any version, and so overrules the clues that are less certain.
+    pub(crate) fn is_open(&self) -> bool {
+        self.versions == ANY
+    }
+
+    pub(crate) fn is_of_clone(&self) -> bool {
+        self.source.starts_with(requirements::CLONE)
+    }
+
+    /// Makes it allow `versions` too.
+    fn widen(&mut self, versions: &Range<Version>) {
+        self.versions =
+            self.versions.start.min(versions.start)..self.versions.end.max(versions.end);
+    }
+
     /// `None` unless the `package` is one that matters, and `version` begins with a version.
     ///
     /// Between two releases, a project's main branch may be named after either. So `0.8.0.dev` is
@@ -109,6 +125,10 @@ impl Clue {
         let version: Version = text.parse().ok()?;
         let package = known_package(package)?;
         let [major, minor, patch] = version.0;
+        // A build from source that finds no tag is called 0.1.dev1 or 0.0.0.
+        if version == OLDEST || version.0 == [0, 1, 0] && text.contains("dev") {
+            return Some(Self::new(package, ANY, source));
+        }
         let is_between = text.contains("dev") && patch == 0 && !ENGINES.contains(&package);
         let first = if is_between { Version([major, minor.saturating_sub(1), 0]) } else { version };
         Some(Self::new(package, first..version.after(3), source))
@@ -153,6 +173,12 @@ impl Known {
     pub(crate) fn from_clues(clues: &[Clue], package: &str, name: &str) -> Self {
         let mut known = Self::nothing();
         for Clue { versions, source, .. } in clues.iter().filter(|clue| clue.package == package) {
+            if *versions == ANY {
+                if known.notes.is_empty() {
+                    known.notes.push(format!("{name} may be any version, by {source}"));
+                }
+                break;
+            }
             let both =
                 known.versions.start.max(versions.start)..known.versions.end.min(versions.end);
             let said = describe(versions);

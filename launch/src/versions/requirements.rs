@@ -12,13 +12,18 @@ const INSTALLERS: [&str; 7] = ["pip", "pip3", "uv", "poetry", "conda", "mamba", 
 const CONTAINERS: [&str; 7] =
     ["docker", "podman", "singularity", "apptainer", "enroot", "shifter", "--container-image"];
 
+pub(super) const CLONE: &str = "the clone at";
+
 /// Reads one requirement: `verl[vllm]>=0.6,<0.8`, conda's `vllm=0.11`, or a repository at a tag.
+/// One that names no version gives an open clue.
 pub(super) fn requirement(text: &str, source: &str) -> Option<Clue> {
     let text = text.split([';', '#']).next()?.trim();
-    if let Some((repository, tag)) = text.split_once("git+").and_then(|(_, it)| it.rsplit_once('@'))
-    {
-        let name = repository.rsplit('/').next()?.trim_end_matches(".git");
-        return tagged(name, tag, source);
+    if let Some((_, address)) = text.split_once("git+") {
+        // The host may follow a user's name and an `@`.
+        let (_, path) = address.split_once("//").map_or(address, |(_, it)| it).split_once('/')?;
+        let (repository, tag) = path.split_once('@').unwrap_or((path, ""));
+        let name = repository.trim_end_matches('/').rsplit('/').next()?.trim_end_matches(".git");
+        return tagged(name, tag, source).or_else(|| open(name, source));
     }
     let is_name = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
     let rest = text.trim_start_matches(is_name);
@@ -28,7 +33,17 @@ pub(super) fn requirement(text: &str, source: &str) -> Option<Clue> {
     for bound in rest.split(',').filter_map(|it| bound(package, it.trim_matches([' ', '(', ')']))) {
         versions = versions.start.max(bound.start)..versions.end.min(bound.end);
     }
-    (versions != ANY && !versions.is_empty()).then(|| Clue::new(package, versions, source.into()))
+    (!versions.is_empty()).then(|| Clue::new(package, versions, source.into()))
+}
+
+pub(super) fn open(name: &str, source: &str) -> Option<Clue> {
+    Some(Clue::new(known_package(name)?, ANY, source.into()))
+}
+
+/// Whether the command puts a repository at another commit.
+pub(crate) fn moves_checkout(words: &[String]) -> bool {
+    let verbs = ["checkout", "switch", "pull", "reset", "merge", "rebase"];
+    words.first().is_some_and(|it| it == "git") && words.iter().any(|it| verbs.contains(&&**it))
 }
 
 fn bound(package: &str, text: &str) -> Option<Range<Version>> {
@@ -65,11 +80,26 @@ pub(crate) fn in_command(words: &[String], place: &str) -> Vec<Clue> {
     let has = |wanted: &[&str]| names().any(|name| wanted.contains(&name));
     if has(&INSTALLERS) && has(&["install", "add", "--with"]) {
         let source = format!("the installation at {place}");
-        return words.iter().filter_map(|word| requirement(word, &source)).collect();
+        let replaces = has(&["-U", "-qU", "-Uq", "--upgrade", "--force-reinstall", "--reinstall"]);
+        let mut clues = Vec::new();
+        for word in words {
+            let Some(clue) = requirement(word, &source) else { continue };
+            // Otherwise pip keeps a version that is there, if the requirement allows it.
+            let replaced =
+                open(clue.package, &source).filter(|_| replaces || word.contains("git+"));
+            let is_pinned = clue.is_exact();
+            clues.extend(Some(clue).filter(|clue| !clue.is_open()));
+            clues.extend(replaced.filter(|_| !is_pinned));
+        }
+        return clues;
+    }
+    if has(&INSTALLERS) && has(&["uninstall"]) {
+        let source = format!("the removal at {place}");
+        return words.iter().filter_map(|word| open(word, &source)).collect();
     }
     if has(&["git"]) && has(&["clone"]) {
         let tag = words.iter().skip_while(|word| *word != "-b" && *word != "--branch").nth(1);
-        let source = format!("the clone at {place}");
+        let source = format!("{CLONE} {place}");
         let clone = |name: &str| tagged(name.trim_end_matches(".git"), tag?, &source);
         return names().find_map(clone).into_iter().collect();
     }
@@ -139,23 +169,24 @@ pub(super) fn in_file(text: &str, path: &str) -> Vec<Clue> {
         } else if line.starts_with('#') {
             continue;
         } else if path.ends_with(".toml") {
+            let line = line.split(" #").next().unwrap_or(line);
             // Poetry writes `verl = "0.6.1"`.
             let poetry = line.replace(" = \"", "==").replace("==^", ">=").replace("==>", ">");
             let quoted = line.split(['"', '\'']).skip(1).step_by(2);
-            quoted.chain([poetry.as_str()]).filter_map(|it| requirement(it, &source())).collect()
+            // The name of an extra may be a package's too.
+            let by_key = requirement(&poetry, &source()).filter(|clue| !clue.is_open());
+            quoted.filter_map(|it| requirement(it, &source())).chain(by_key).collect()
         } else {
             let line = line.trim_start_matches("- ").trim_start_matches("-e ");
             requirement(line, &source()).into_iter().collect()
         };
         for clue in found {
             match clues.iter_mut().find(|known| known.package == clue.package) {
-                Some(Clue { versions, .. }) => {
-                    *versions = versions.start.min(clue.versions.start)
-                        ..versions.end.max(clue.versions.end);
-                }
+                Some(known) => known.widen(&clue.versions),
                 None => clues.push(clue),
             }
         }
     }
+    clues.retain(|clue| !clue.is_open());
     clues
 }

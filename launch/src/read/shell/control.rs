@@ -45,7 +45,16 @@ impl Shell {
                 ast::AndOr::And(pipeline) => (self.state.status, pipeline, Truth::No),
                 ast::AndOr::Or(pipeline) => (self.state.status.not(), pipeline, Truth::Yes),
             };
-            flow = self.branch(runs, |s| s.pipeline(pipeline), |s| s.finish(skipped))?;
+            // In `pip install A && pip install B`, the first is meant to succeed.
+            let follows_setup =
+                self.companions.setups.last().is_some_and(|it| it.origin == self.at);
+            let then = |shell: &mut Self| shell.pipeline(pipeline);
+            flow = match link {
+                ast::AndOr::And(_) if follows_setup => {
+                    self.fork(runs, then, |s| s.finish(skipped))?
+                }
+                _ => self.branch(runs, then, |s| s.finish(skipped))?,
+            };
         }
         Ok(flow)
     }
@@ -57,6 +66,21 @@ impl Shell {
 
     /// Takes the branch that `condition` selects, or both when only a run could tell.
     fn branch(
+        &mut self,
+        condition: Truth,
+        then: impl FnOnce(&mut Self) -> Result<Flow>,
+        otherwise: impl FnOnce(&mut Self) -> Result<Flow>,
+    ) -> Result<Flow> {
+        let earlier = matches!(condition, Truth::Maybe(_)).then(|| self.companions.setups.clone());
+        let flow = self.fork(condition, then, otherwise)?;
+        if let Some(earlier) = earlier {
+            self.companions.doubt_setups_since(&earlier);
+        }
+        Ok(flow)
+    }
+
+    /// The same, but whatever either branch installs is taken to be installed.
+    fn fork(
         &mut self,
         condition: Truth,
         then: impl FnOnce(&mut Self) -> Result<Flow>,

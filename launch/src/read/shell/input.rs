@@ -87,8 +87,11 @@ impl Shell {
             let Some(directive) = line.strip_prefix("#SBATCH") else { continue };
             if directive.contains("--container-image") {
                 let words = directive.split_whitespace().map(String::from).collect();
-                self.companions
-                    .add_setup(Setup { words, origin: Origin::at(&script.path, number) });
+                self.companions.add_setup(Setup {
+                    words,
+                    origin: Origin::at(&script.path, number),
+                    is_certain: true,
+                });
             }
             let directive = directive.split('#').next().unwrap_or_default().replace(" -N", " -N ");
             let mut words = directive.split([' ', '\t', '=']).filter(|word| !word.is_empty());
