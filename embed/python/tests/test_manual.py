@@ -20,7 +20,8 @@ def a_users_folder(request, tmp_path, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run_grpo.sh").write_text(
-        f"trl grpo --num_processes 8 --per_device_train_batch_size 1 --model_name_or_path {MODEL}"
+        f"trl grpo --num_processes 8 --per_device_train_batch_size 1 --model_name_or_path {MODEL} "
+        "--use_vllm --vllm_max_model_length 2048"
     )
     (tmp_path / "job.toml").write_text(
         f'cluster = {{ gpus = 4, gpu_memory = "80GiB" }}\nmodels.actor.source = "{MODEL}"'
