@@ -4,10 +4,18 @@
 
 mod answers;
 mod as_written;
+mod easyr1;
 mod logs;
 mod others;
+mod plans;
 mod process;
+mod python;
+mod repository;
+mod savings;
+mod swift;
+mod trl;
 mod verl;
+mod verl_forks;
 mod versions;
 
 use std::process::{Command, Output};

@@ -1,0 +1,1 @@
+//! Settings that change what weights, optimizers and passes take.

@@ -1,0 +1,1 @@
+//! Forks of verl, and the releases that they carry.
