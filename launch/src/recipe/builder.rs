@@ -30,6 +30,7 @@ pub(crate) struct RecipeInput<'a> {
     pub keys: &'a Keys<'a>,
     pub options: &'a Options,
     pub invocation: &'a Invocation,
+    pub others: &'a [Invocation],
     pub library: &'a Library,
     pub engine: EngineVersion,
     /// Some setting may shrink activations by an amount that is not modelled.
@@ -42,6 +43,8 @@ pub(crate) struct JobBuilder<'a> {
     pub keys: &'a Keys<'a>,
     pub options: &'a Options,
     pub invocation: &'a Invocation,
+    /// Every program that the launch starts, in order, with `invocation` among them.
+    pub others: &'a [Invocation],
     pub(super) library: &'a Library,
     pub engine: EngineVersion,
     may_save_activations: bool,
@@ -61,6 +64,7 @@ impl<'a> JobBuilder<'a> {
             keys: input.keys,
             options: input.options,
             invocation: input.invocation,
+            others: input.others,
             library: input.library,
             engine: input.engine,
             may_save_activations: input.may_save_activations,

@@ -30,10 +30,31 @@ pub(crate) struct Translation {
     /// The tokens of the longest sequence.
     pub longest: u64,
     pub padding: Option<Padding>,
+    pub step_size: StepSize,
+    /// Left out where a launcher decides how many processes there are.
+    pub cluster_keys: Option<ClusterKeys>,
+    /// Counts that, times the number of GPUs, give the size of a batch.
+    pub counts_per_gpu: Vec<&'static str>,
     /// The launch lacks a key that this release demands, so it is probably for another.
     pub is_for_another_release: bool,
     /// What would tell whether gradients are reduced late, where the release leaves that open.
     pub settles_deferral: Option<String>,
+}
+
+/// The work of one step, for an estimate of its time.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct StepSize {
+    /// Over all GPUs.
+    pub sequences: u64,
+    /// How often each of them is trained on.
+    pub epochs: u64,
+}
+
+/// The launch's own keys for the size of its cluster.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ClusterKeys {
+    pub nodes: &'static str,
+    pub gpus_each: &'static str,
 }
 
 /// Every sequence is padded to the longest prompt and the longest response together.

@@ -73,6 +73,7 @@ type CheckCache = RefCell<Vec<Rc<(Job, Report)>>>;
 pub(super) struct VersionMatrix<'a> {
     pub framework: &'static Framework,
     pub invocation: &'a Invocation,
+    others: &'a [Invocation],
     pub options: Options,
     /// For each pair of versions that can run this launch: worst first, then newest.
     pub results: Vec<VersionResult>,
@@ -89,6 +90,7 @@ impl<'a> VersionMatrix<'a> {
     pub(super) fn new(
         framework: &'static Framework,
         invocation: &'a Invocation,
+        others: &'a [Invocation],
         settings: Settings,
         options: &Options,
         library: &'a Library,
@@ -96,6 +98,7 @@ impl<'a> VersionMatrix<'a> {
         let empty = Self {
             framework,
             invocation,
+            others,
             options: options.clone(),
             results: Vec::new(),
             left_out: Vec::new(),
@@ -215,6 +218,7 @@ impl<'a> VersionMatrix<'a> {
             keys: &keys,
             options,
             invocation: self.invocation,
+            others: self.others,
             library: self.library,
             engine: versions.engine,
             may_save_activations: !versions.audit.savings.is_empty(),

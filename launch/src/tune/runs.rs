@@ -30,7 +30,8 @@ pub(super) fn worst<'a>(
     let count = different.len();
     let mut worst: Option<VersionMatrix<'a>> = None;
     for (framework, run, settings) in different {
-        let matrix = VersionMatrix::new(framework, run, settings, options, library)?;
+        let matrix =
+            VersionMatrix::new(framework, run, &launch.invocations, settings, options, library)?;
         if worst.as_ref().is_none_or(|worst| matrix.verdict() > worst.verdict()) {
             worst = Some(matrix);
         }
