@@ -23,6 +23,8 @@ pub struct Architecture {
     pub dtype: Option<Dtype>,
     /// The config's quantisation method. Sizes here are always those of unquantised weights.
     pub quantization: Option<String>,
+    /// The config's `quantization_config`, as it is.
+    pub(crate) quantization_config: Option<serde_json::Value>,
     /// Whether working memory is only an estimate: that of a Llama layer with the same widths.
     pub approximate: bool,
     /// The main sizes that the config lacks, which therefore have transformers' defaults.

@@ -28,6 +28,7 @@ fn build(config: &Config) -> Result<Architecture, ConfigError> {
     architecture.dtype = config.dtype();
     architecture.stretches_positions = config.stretches_positions();
     architecture.quantization = config.quantization();
+    architecture.quantization_config = config.keys.get("quantization_config").cloned();
     if let Some((labels, bias)) = config.classifier() {
         architecture.replace_head(labels, bias);
     }
