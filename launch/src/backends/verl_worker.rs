@@ -41,6 +41,20 @@ pub(crate) const ENGINE_WORKER: WorkerCode = WorkerCode {
 pub(crate) const ENGINE_WORKER_INIT: Function =
     Function::new(ENGINE_WORKERS, "ActorRolloutRefWorker.init_model");
 
+/// The Ulysses sizes up to 8 that divide `gpus` and the heads of `model`, smallest first.
+pub(crate) fn ulysses_sizes(model: &FoundModel, gpus: u32) -> Vec<u64> {
+    let architecture = &model.architecture;
+    // verl's Ulysses leaves the activations of linear attention at their full length.
+    let is_linear = architecture.tensors().any(|tensor| tensor.name.contains("linear_attn"));
+    let (heads, kv_heads) = (architecture.dimensions.heads, architecture.dimensions.kv_heads);
+    let divides = |size: &u64| {
+        u64::from(gpus).is_multiple_of(*size)
+            && heads.is_multiple_of(*size)
+            && (kv_heads.is_multiple_of(*size) || size.is_multiple_of(kv_heads))
+    };
+    (1..=if is_linear { 1 } else { 8 }).filter(divides).collect()
+}
+
 /// What every worker is made from.
 pub(crate) struct WorkerSetup<'a> {
     pub name: &'static str,

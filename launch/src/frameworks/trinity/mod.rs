@@ -20,9 +20,12 @@ use crate::recipe::citation::{Citation, Function};
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::{Steps, sync_with};
 use crate::recipe::table::Table;
+use crate::recipe::translation::ClusterKeys;
 use crate::versions::Traces;
 use crate::{Refusal, Version};
 
+const CLUSTER: ClusterKeys =
+    ClusterKeys { nodes: "cluster.node_num", gpus_each: "cluster.gpu_per_node" };
 const ENGINES: &str = "explorer.rollout_model.engine_num";
 const FRACTION: &str = "explorer.rollout_model.gpu_memory_utilization";
 
@@ -66,6 +69,7 @@ impl Recipe for Trinity {
         let Algorithm { has_critic, has_kl } = algorithm(keys)?;
         let longest = longest(keys)?;
         job.set_cluster(nodes(keys))?;
+        job.out.cluster_keys = Some(CLUSTER);
         let split = GpuSplit::add(job)?;
         let trainer = Trainer::add(job, self, &split, longest)?;
         let actor = trainer.add_actor(job)?;
@@ -164,11 +168,9 @@ fn longest(keys: &Keys<'_>) -> Result<u64, Refusal> {
 }
 
 fn nodes(keys: &Keys<'_>) -> Result<Nodes, Refusal> {
-    let count = keys.positive("cluster.node_num")?;
-    match count.zip(keys.positive("cluster.gpu_per_node")?) {
+    let count = keys.positive(CLUSTER.nodes)?;
+    match count.zip(keys.positive(CLUSTER.gpus_each)?) {
         Some((count, gpus_each)) => Ok(Nodes { count, gpus_each }),
-        None => {
-            Err(keys.bad("cluster.gpu_per_node", "the cluster is found at run time; give --gpus"))
-        }
+        None => Err(keys.bad(CLUSTER.gpus_each, "the cluster is found at run time; give --gpus")),
     }
 }

@@ -7,14 +7,16 @@ use shardlock_model::Dtype;
 use super::explorers::GpuSplit;
 use super::{ENGINES, Trinity};
 use crate::Refusal;
-use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerKeys, WorkerSetup};
+use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerKeys, WorkerSetup, ulysses_sizes};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Balancing, Lengths, Tokens, job_count};
+use crate::recipe::translation::StepSize;
 use crate::recipe::tunables::{ChangeKind, Override, token_budgets};
 
 const ULYSSES: &str = "trainer.ulysses_sequence_parallel_size";
 const BUDGET: &str = "trainer.max_token_len_per_gpu";
+const STRATEGY: &str = "trainer.trainer_strategy";
 const MODEL: &str = "model.model_path";
 
 /// What all the trainer's models have in common.
@@ -68,10 +70,27 @@ impl Trainer {
         if has_entropy_loss(keys)? {
             job.table_mut(worker.id).backward_entropy = Some(EntropyName::Whole);
         }
-        if self.sequence_parallel > 1 {
-            job.offer_sequence_parallel(ULYSSES, self.gpus);
+        if !worker.fsdp2 {
+            job.offer(ChangeKind::Layout, STRATEGY, ["fsdp2"]);
         }
+        self.offer_sequence_parallel(job, &worker)?;
         Ok(worker)
+    }
+
+    /// A budget that is set is for one GPU, and shrinks as the group grows.
+    fn offer_sequence_parallel(
+        &self,
+        job: &mut JobBuilder<'_>,
+        actor: &Worker,
+    ) -> Result<(), Refusal> {
+        let current = u64::from(self.sequence_parallel);
+        let pooled = job.keys.positive(BUDGET)?.map(|each| u64::from(each) * current);
+        let choices = ulysses_sizes(&actor.model, self.gpus).into_iter().map(|size| {
+            let budget = pooled.map(|all| Override::new(BUDGET, all.div_ceil(size)));
+            [Override::new(ULYSSES, size)].into_iter().chain(budget).collect()
+        });
+        job.offer_together(ChangeKind::Layout, choices);
+        Ok(())
     }
 
     pub(super) fn add_critic(&self, job: &mut JobBuilder<'_>) -> Result<Worker, Refusal> {
@@ -112,7 +131,7 @@ impl Trainer {
         Ok(WorkerSetup {
             name,
             model: job.find_model(name, path_key)?,
-            strategy_key: "trainer.trainer_strategy",
+            strategy_key: STRATEGY,
             shards: self.gpus,
             code: &ENGINE_WORKER,
             read_in: self.verl_read_in,
@@ -146,7 +165,9 @@ fn check_rows(job: &mut JobBuilder<'_>, ranks: u64) -> Result<u64, Refusal> {
     job.require_multiple(key, samples, ranks, |all| {
         format!("a batch of {all} sequences does not divide among {ranks} data-parallel ranks")
     })?;
-    Ok((u64::from(keys.count(key)?) * samples).div_ceil(ranks))
+    let sequences = u64::from(keys.count(key)?) * samples;
+    job.out.step_size = StepSize { sequences, epochs: 1 };
+    Ok(sequences.div_ceil(ranks))
 }
 
 /// The tokens that the `ranks` of one Ulysses group may take together, which must hold a sequence.

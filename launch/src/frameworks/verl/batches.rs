@@ -4,9 +4,12 @@ use shardlock_core::{ModelId, Rule};
 
 use super::releases::Verl;
 use crate::Refusal;
+use crate::backends::verl_worker::ulysses_sizes;
 use crate::recipe::builder::JobBuilder;
+use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Balancing, Lengths, Tokens, job_count};
-use crate::recipe::translation::Padding;
+use crate::recipe::models::FoundModel;
+use crate::recipe::translation::{Padding, StepSize};
 use crate::recipe::tunables::{ChangeKind, Override, divisors, token_budgets};
 
 const PROMPTS: &str = "data.train_batch_size";
@@ -85,14 +88,21 @@ pub(super) struct MicroBatches {
     pub key: String,
 }
 
+/// The most tokens in a `prompt` or a `response`, read at the key that the launch sets.
+fn length_limit(keys: &Keys<'_>, part: &str) -> Result<u64, Refusal> {
+    let own = format!("actor_rollout_ref.rollout.{part}_length");
+    let key = if keys.is_set(&own) { own } else { format!("data.max_{part}_length") };
+    Ok(keys.count(&key)?.into())
+}
+
 impl StepBatch {
     /// Reads the batch, and adds its size and its faults to the job.
     pub(super) fn add(job: &mut JobBuilder<'_>, release: &Verl) -> Result<Self, Refusal> {
         let keys = job.keys;
         let gpus = job.gpus();
         let count = |key| keys.count(key).map(u64::from);
-        let response_width = count("actor_rollout_ref.rollout.response_length")?;
-        let width = count("actor_rollout_ref.rollout.prompt_length")? + response_width;
+        let response_width = length_limit(keys, "response")?;
+        let width = length_limit(keys, "prompt")? + response_width;
         let prompts = count(PROMPTS)?;
         let samples = count("actor_rollout_ref.rollout.n")?;
         let legacy = release.uses_legacy_workers(keys)?;
@@ -107,6 +117,8 @@ impl StepBatch {
             })?;
             job.out.file.batch.sequences = u32::try_from(prompts * samples).ok();
         }
+        let epochs = count("actor_rollout_ref.actor.ppo_epochs")?;
+        job.out.step_size = StepSize { sequences: prompts * samples, epochs };
         let lengths = Lengths::new(width, job.options);
         job.set_lengths(lengths);
         let sorted = release.sorts_by_length
@@ -126,6 +138,41 @@ impl StepBatch {
         })
     }
 
+    fn ulysses_key(&self, keys: &Keys<'_>, prefixes: Prefixes<'_>) -> Result<String, Refusal> {
+        let outer = format!("{}.ulysses_sequence_parallel_size", prefixes.own);
+        let inner = format!("{}.ulysses_sequence_parallel_size", prefixes.fsdp);
+        let outer_wins = self.legacy || keys.count(&outer)? > 1 || !keys.is_set(&inner);
+        Ok(if outer_wins { outer } else { inner })
+    }
+
+    /// Offers a trained model every Ulysses size. A token budget is for one GPU, so a larger group
+    /// saves memory only if the budget shrinks with it.
+    pub(super) fn offer_sequence_parallel(
+        &self,
+        job: &mut JobBuilder<'_>,
+        model: &FoundModel,
+        prefixes: Prefixes<'_>,
+        budget_key: &str,
+    ) -> Result<(), Refusal> {
+        let keys = job.keys;
+        let ulysses_key = self.ulysses_key(keys, prefixes)?;
+        let packing_key = format!("{}.use_remove_padding", prefixes.model);
+        let current = u64::from(keys.count(&ulysses_key)?);
+        let is_dynamic = keys.flag(&format!("{}.use_dynamic_bsz", prefixes.own))?;
+        let budget = if is_dynamic { Some(u64::from(keys.count(budget_key)?)) } else { None };
+        let choices = ulysses_sizes(model, self.gpus).into_iter().map(|size| {
+            let mut choice = vec![Override::new(&ulysses_key, size)];
+            if size > 1 {
+                choice.push(Override::new(&packing_key, true));
+            }
+            let pooled = budget.filter(|_| size != current).map(|each| each * current);
+            choice.extend(pooled.map(|all| set_budget(budget_key, all.div_ceil(size))));
+            choice
+        });
+        job.offer_together(ChangeKind::Layout, choices);
+        Ok(())
+    }
+
     /// Divides the batch among the ranks of `model`, and adds its sequence parallelism to the job.
     pub(super) fn divide_for(
         &self,
@@ -134,10 +181,7 @@ impl StepBatch {
         prefixes: Prefixes<'_>,
     ) -> Result<ModelBatch, Refusal> {
         let keys = job.keys;
-        let outer = format!("{}.ulysses_sequence_parallel_size", prefixes.own);
-        let inner = format!("{}.ulysses_sequence_parallel_size", prefixes.fsdp);
-        let outer_wins = self.legacy || keys.count(&outer)? > 1 || !keys.is_set(&inner);
-        let ulysses_key = if outer_wins { outer } else { inner };
+        let ulysses_key = self.ulysses_key(keys, prefixes)?;
         let sequence_parallel = keys.count(&ulysses_key)?;
         let packing_key = format!("{}.use_remove_padding", prefixes.model);
         let packed = keys.flag(&packing_key)?;
@@ -145,7 +189,9 @@ impl StepBatch {
         job.table_mut(model).sequence_parallel = Some(sequence_parallel);
         if sequence_parallel > 1 {
             job.set_parallel_key(model, &ulysses_key);
-            job.offer_sequence_parallel(&ulysses_key, self.gpus);
+            if keys.is_set(&ulysses_key) {
+                job.offer_sequence_parallel(&ulysses_key, self.gpus);
+            }
         } else {
             job.set_parallel_key(model, &format!("{}.fsdp_size", prefixes.fsdp));
         }
@@ -164,6 +210,11 @@ impl StepBatch {
         }
         Ok(ModelBatch { batch, sequence_parallel, packed, data_parallel })
     }
+}
+
+/// No config file lists the critic's inference budget, so Hydra must be told to add it.
+fn set_budget(key: &str, tokens: u64) -> Override {
+    Override { added: key.contains("infer"), ..Override::new(key, tokens) }
 }
 
 impl ModelBatch {
@@ -248,8 +299,7 @@ impl ModelBatch {
         let budget = u64::from(job.keys.count(key)?) * ranks;
         let longest = if legacy { width } else { lengths.longest };
         let least = longest.div_ceil(ranks);
-        // No config file lists the critic's inference budget, so Hydra must be told to add it.
-        let set = |tokens| Override { added: key.contains("infer"), ..Override::new(key, tokens) };
+        let set = |tokens| set_budget(key, tokens);
         if budget < longest {
             let message =
                 format!("a micro-batch of {budget} tokens cannot hold one sequence of {longest}");

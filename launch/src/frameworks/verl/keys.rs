@@ -1,6 +1,6 @@
 //! verl's keys, from `verl/trainer/config/_generated_ppo_trainer.yaml` of each release.
 
-use super::releases::{V0_6, V0_7, V0_7_1, V0_8, V0_9, V0_9_1};
+use super::releases::{AFTER_0_9_1, V0_6, V0_7, V0_7_1, V0_8, V0_9, V0_9_1};
 use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]
@@ -49,6 +49,8 @@ pub(super) const KEYS: &[Row] = &[
     read("critic.fsdp.{param_offload,optimizer_offload,offload_policy}", "false").since(V0_8),
     read("critic.fsdp.fsdp_size", "-1").since(V0_8),
     read("critic.fsdp.reshard_after_forward", "true").since(V0_8),
+    // On the main branch the flag has no default, since older builds always defer.
+    read("{actor_rollout_ref.actor.fsdp_config,critic.fsdp}.use_no_sync_for_gradient_accumulation", "").since(AFTER_0_9_1),
     read("{actor_rollout_ref.actor.fsdp_config,actor_rollout_ref.ref.fsdp_config,critic.fsdp}.use_no_sync_for_gradient_accumulation", "false").since(V0_9_1),
     read("{actor_rollout_ref.actor,critic,reward_model}.ulysses_sequence_parallel_size", "1"),
     read("actor_rollout_ref.ref.ulysses_sequence_parallel_size", "${actor_rollout_ref.actor.ulysses_sequence_parallel_size}"),

@@ -2,12 +2,16 @@
 
 use shardlock_core::ModelId;
 use shardlock_job::file::{EntropyName, LogprobName};
+use shardlock_model::UnitKind;
 
 use super::batches::ModelBatch;
 use super::releases::{EntropyChunkingFlag, Temperature, Verl};
 use crate::Refusal;
+use crate::backends::verl_worker::Worker;
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
+use crate::recipe::models::FoundModel;
+use crate::recipe::tunables::ChangeKind;
 
 const FUSED: &str = "actor_rollout_ref.model.use_fused_kernels";
 const TEMPERATURE: &str = "actor_rollout_ref.rollout.temperature";
@@ -45,12 +49,12 @@ pub(super) fn describe_logits(
 pub(super) fn describe_actor(
     job: &mut JobBuilder<'_>,
     release: &Verl,
-    actor: ModelId,
+    actor: &Worker,
     batch: &ModelBatch,
     legacy: bool,
 ) -> Result<(), Refusal> {
     let keys = job.keys;
-    describe_logits(job, release, actor, batch)?;
+    describe_logits(job, release, actor.id, batch)?;
     // A fused kernel takes the entropy from its own chunks.
     let is_fused = keys.flag(FUSED)?;
     let mut entropy = if is_fused { EntropyName::Chunked } else { EntropyName::Whole };
@@ -68,8 +72,11 @@ pub(super) fn describe_actor(
         || keys.flag("actor_rollout_ref.actor.calculate_entropy")?;
     let distils_top_k = keys.flag("distillation.enabled")?
         && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk");
+    if !is_fused && !distils_top_k && fusing_keeps_results(&actor.model) {
+        job.offer(ChangeKind::Placement, FUSED, [true]);
+    }
 
-    let table = job.table_mut(actor);
+    let table = job.table_mut(actor.id);
     if distils_top_k && !is_fused {
         table.logprob = Some(LogprobName::LogSoftmax);
     }
@@ -77,6 +84,19 @@ pub(super) fn describe_actor(
     table.forward_entropy = Some(entropy);
     table.backward_entropy = has_entropy_loss.then_some(entropy);
     Ok(())
+}
+
+/// verl's fused head multiplies the last hidden states by the head's weights, and does no more. So
+/// it would drop what these families do to their logits, or the images of those that it has no
+/// forward for.
+fn fusing_keeps_results(model: &FoundModel) -> bool {
+    let architecture = &model.architecture;
+    let is_among = |families: &[&str]| {
+        families.iter().any(|family| architecture.model_type.starts_with(family))
+    };
+    let has_tower = architecture.units.iter().any(|unit| unit.kind == UnitKind::Tower);
+    !is_among(&["gemma", "granite", "cohere", "minicpm", "phimoe"])
+        && (!has_tower || is_among(&["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v"]))
 }
 
 fn entropy_chunking_key(keys: &Keys<'_>, release: &Verl) -> &'static str {

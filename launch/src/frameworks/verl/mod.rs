@@ -27,6 +27,10 @@ use crate::recipe::citation::{Citation, Function};
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::Steps;
 use crate::recipe::table::Table;
+use crate::recipe::translation::ClusterKeys;
+
+const CLUSTER: ClusterKeys =
+    ClusterKeys { nodes: "trainer.nnodes", gpus_each: "trainer.n_gpus_per_node" };
 
 pub(super) static VERL: Framework = Framework {
     names: &["verl"],
@@ -47,6 +51,7 @@ impl Recipe for Verl {
             job.warn(format!("{program} is taken to move its models as verl's PPO trainer does"));
         }
         job.set_cluster(nodes(job.keys))?;
+        job.out.cluster_keys = Some(CLUSTER);
         warn_of_too_few_visible_gpus(job);
         job.expands_segments = self.expands_segments;
         let batch = StepBatch::add(job, self)?;
@@ -140,8 +145,8 @@ impl Verl {
 }
 
 fn nodes(keys: &Keys<'_>) -> Result<Nodes, Refusal> {
-    let count = keys.count("trainer.nnodes")?;
-    Ok(Nodes { count, gpus_each: keys.count("trainer.n_gpus_per_node")? })
+    let count = keys.count(CLUSTER.nodes)?;
+    Ok(Nodes { count, gpus_each: keys.count(CLUSTER.gpus_each)? })
 }
 
 fn warn_of_too_few_visible_gpus(job: &mut JobBuilder<'_>) {

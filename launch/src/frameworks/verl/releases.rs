@@ -13,7 +13,7 @@ pub(super) const V0_7_1: Version = Version([0, 7, 1]);
 pub(super) const V0_8: Version = Version([0, 8, 0]);
 pub(super) const V0_9: Version = Version([0, 9, 0]);
 pub(super) const V0_9_1: Version = Version([0, 9, 1]);
-const AFTER_0_9_1: Version = Version([0, 9, 2]);
+pub(super) const AFTER_0_9_1: Version = Version([0, 9, 2]);
 
 pub(super) const RELEASES: &[Release] = &[
     Release {

@@ -87,9 +87,6 @@ impl<'a> Rollout<'a> {
         let copies_base = sends_base && !actor.fsdp2;
         let doubles = actor.lora && actor.shards == 1 && (copies_base || actor.has_stale_views);
         job.table_mut(actor.id).gather_copies_model = (copies_base && gathers).then_some(true);
-        if merges && gathers {
-            job.offer(ChangeKind::Layout, STRATEGY, ["fsdp2"]);
-        }
         let gathers_by_layer = gathers && sends_adapter && layered;
         let falls_back = sends_adapter && layered && falls_back(job, release, actor)?;
         let adapter_export = match (sends_adapter && gathers, layered && !falls_back) {

@@ -36,17 +36,15 @@ pub(super) fn read_engine(
         let what = "experts spread over more than an engine's tensor-parallel ranks";
         return Err(keys.unmodelled(&expert_key, what));
     }
+    let memory_fraction = keys.fraction(&key("gpu_memory_utilization"))?;
+    let max_length = keys.positive(&key("max_model_len"))?.map_or(default_length, u64::from);
     Ok(EngineArguments {
-        tensor_parallel,
-        memory_fraction: keys.fraction(&key("gpu_memory_utilization"))?,
         dtype: keys.dtype(&key("dtype"))?,
         eager: keys.flag(&key("enforce_eager"))?,
         own_process: true,
-        never_sleeps: false,
-        max_length: keys.positive(&key("max_model_len"))?.map_or(default_length, u64::from),
         batched_tokens: Some(keys.count(&key("max_num_batched_tokens"))?),
         batched_sequences: Some(keys.count(&key("max_num_seqs"))?),
-        neighbours: Vec::new(),
+        ..EngineArguments::new(tensor_parallel, memory_fraction, max_length)
     })
 }
 

@@ -1,6 +1,6 @@
 //! verl's FSDP models: the actor, the critic, the reference and the older reward model.
 
-use shardlock_core::ModelId;
+use shardlock_core::{ModelId, Rule};
 use shardlock_job::file::Range;
 use shardlock_model::Dtype;
 
@@ -12,6 +12,7 @@ use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerCode, WorkerSetu
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::Steps;
+use crate::recipe::translation::Fault;
 use crate::recipe::tunables::{ChangeKind, Override};
 
 const ACTOR: Prefixes<'static> = Prefixes {
@@ -127,7 +128,7 @@ impl ModelWriter<'_, '_> {
         let forward = batch.cut_forward(self.job, &size_keys)?;
         self.set_trained_forward(&mut worker, forward);
 
-        loss::describe_actor(self.job, self.release, worker.id, &batch, self.batch.legacy)?;
+        loss::describe_actor(self.job, self.release, &worker, &batch, self.batch.legacy)?;
         Ok(worker)
     }
 
@@ -169,6 +170,10 @@ impl ModelWriter<'_, '_> {
             let key = format!("{}.target_modules", prefixes.model);
             self.job.set_lora_targets(worker.id, &worker.model, &key)?;
         }
+        if !worker.fsdp2 {
+            self.job.offer(ChangeKind::Layout, &strategy_key, ["fsdp2"]);
+        }
+        self.batch.offer_sequence_parallel(self.job, &worker.model, prefixes, budget_key)?;
         let batch = self.batch.divide_for(self.job, worker.id, prefixes)?;
         let (update, optimizer_steps) = batch.cut_update(self.job, prefixes.own, budget_key)?;
         self.describe_training(&worker, prefixes, &update)?;
@@ -234,7 +239,7 @@ impl ModelWriter<'_, '_> {
             }
         };
         if defers.high {
-            self.job.offer(ChangeKind::Layout, &key, [false]);
+            self.job.offer(ChangeKind::Placement, &key, [false]);
         }
         Ok(defers)
     }
@@ -339,11 +344,18 @@ impl ModelWriter<'_, '_> {
     fn check_lora_rank(&mut self, model_prefix: &str) -> Result<Option<u32>, Refusal> {
         let key = format!("{model_prefix}.lora_rank");
         let rank = self.job.keys.positive(&key)?;
-        let megatron_rank = self.job.keys.positive(&format!("{model_prefix}.lora.rank"))?;
+        let megatron_key = format!("{model_prefix}.lora.rank");
+        let megatron_rank = self.job.keys.positive(&megatron_key)?;
         if let (None, Some(meant)) = (rank, megatron_rank) {
-            let message =
-                "`lora.rank` is for Megatron; under FSDP, only `lora_rank` adds an adapter";
-            self.job.add_conflict(message.into(), Override::new(&key, meant));
+            let message = "`lora.rank` is for Megatron; under FSDP only `lora_rank` adds an \
+                           adapter, so every weight would train";
+            self.job.out.faults.push(Fault {
+                rule: Rule::ModeConflict,
+                message: message.into(),
+                setting: self.job.keys.setting(&megatron_key),
+                certain: true,
+                fix: Some(Override::new(&key, meant)),
+            });
         }
         Ok(rank.or(megatron_rank))
     }
