@@ -3,6 +3,7 @@
 pub(crate) mod accelerate;
 pub(crate) mod engines;
 pub(crate) mod processes;
+pub(crate) mod servers;
 pub(crate) mod sharding;
 pub(crate) mod trainer;
 pub(crate) mod transformers_keys;

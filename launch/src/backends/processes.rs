@@ -5,7 +5,7 @@ use crate::read::{Invocation, Setting, Settings, Value};
 use crate::recipe::builder::Nodes;
 use crate::recipe::keys::Keys;
 
-const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
+pub(crate) const VISIBLE: &str = "CUDA_VISIBLE_DEVICES";
 
 /// Adds what the launcher and the environment say about processes to `settings`.
 pub(crate) fn add_launcher(run: &Invocation, settings: &mut Settings) {

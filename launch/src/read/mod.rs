@@ -13,6 +13,7 @@ mod hydra;
 mod interpolate;
 mod logged;
 pub(crate) mod secrets;
+mod server;
 mod settings;
 mod setup;
 mod shell;

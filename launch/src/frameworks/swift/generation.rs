@@ -6,6 +6,7 @@ use shardlock_job::file::GatherName;
 use super::Run;
 use super::releases::{ENGINE_GENERATE, ENGINE_START, GENERATE, GKD_OFFLOAD, GRPO_OFFLOAD};
 use crate::Refusal;
+use crate::backends::servers::{self, Server};
 use crate::backends::trainer::{Algorithm, ENGINE_FRACTION, Generation, add_colocated_engine};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::Citation;
@@ -45,6 +46,7 @@ impl Run<'_> {
         &self,
         job: &mut JobBuilder<'_>,
         reference: Option<ModelId>,
+        server: Option<Server>,
     ) -> Result<Generation, Refusal> {
         let keys = job.keys;
         let uses_engine = keys.flag("use_vllm")?;
@@ -60,7 +62,7 @@ impl Run<'_> {
             "server" => {
                 self.describe_sync(job)?;
                 let source = self.cite(ENGINE_GENERATE);
-                Ok(self.actor.add_external_server(job, source, self.sync_key()))
+                servers::add_generation(job, server, &self.actor, source, self.sync_key())
             }
             "colocate" => self.add_colocated(job, reference),
             _ => Err(keys.bad("vllm_mode", "expected colocate or server")),

@@ -15,6 +15,7 @@ use shardlock_model::Dtype;
 use self::releases::{LOAD_ACTOR, LOG_PROBS, Swift};
 use super::{Framework, Recipe, Style};
 use crate::Refusal;
+use crate::backends::servers::{self, Server};
 use crate::backends::sharding::{DEEPSPEED_FILE_KEYS, Sharding, add_deepspeed_file, load_in_place};
 use crate::backends::trainer::{Actor, Algorithm, Batches, MICRO_BATCH, PREPARE};
 use crate::backends::trainer::{require_a_group, require_whole_groups_to_evaluate};
@@ -33,7 +34,7 @@ const PRESETS: [&str; 6] = ["zero0", "zero1", "zero2", "zero2_offload", "zero3",
 
 pub(super) static SWIFT: Framework = Framework {
     names: &["ms-swift", "swift"],
-    tools: &["swift", "megatron"],
+    tools: &["swift", "megatron", "vllm serve"],
     releases: releases::RELEASES,
     table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS])),
     engine_key: None,
@@ -50,15 +51,20 @@ pub(super) static SWIFT: Framework = Framework {
 impl Recipe for Swift {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         job.hides_segments_from_engine = true;
-        let run = Run::add(job, self)?;
+        let (run, server) = Run::add(job, self)?;
         let frozen = run.add_frozen_models(job)?;
         offer_deepspeed_presets(job, run.actor.sharding);
-        let generation = run.add_generation(job, frozen.reference)?;
+        let generation = run.add_generation(job, frozen.reference, server)?;
         let actor = run.actor.id;
 
-        let mut init = run.load_actor(job)?;
-        init.append(frozen.load);
-        init.append(generation.start);
+        let load = [run.load_actor(job)?, frozen.load].into_iter().collect();
+        let mut init: Steps = if uses_server(job.keys)? {
+            [generation.start, load]
+        } else {
+            [load, generation.start]
+        }
+        .into_iter()
+        .collect();
         if run.actor.sharding.is_fsdp() {
             init.add_because(PREPARE, Transition::Shard(actor), run.sharding_key);
         }
@@ -95,7 +101,10 @@ struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Adds the cluster and the actor to the job.
-    fn add(job: &mut JobBuilder<'_>, release: &'a Swift) -> Result<Self, Refusal> {
+    fn add(
+        job: &mut JobBuilder<'_>,
+        release: &'a Swift,
+    ) -> Result<(Self, Option<Server>), Refusal> {
         let keys = job.keys;
         let algorithm = algorithm(keys)?;
         job.set_cluster(nodes(keys, job.invocation))?;
@@ -109,6 +118,7 @@ impl<'a> Run<'a> {
         if algorithm == Algorithm::Grpo {
             check_groups(job)?;
         }
+        let server = servers::find_rollout(job, generates && uses_server(keys)?)?;
         let lengths = Lengths::new(longest(keys, &model, generates)?, job.options);
         job.set_lengths(lengths);
         let tokens = tokens(keys, algorithm, &batches, lengths)?;
@@ -121,17 +131,20 @@ impl<'a> Run<'a> {
         let fsdp_recomputes = sharding.is_fsdp() && fsdp_flag(job, accelerate::CHECKPOINTING)?;
         let checkpointing = keys.flag("gradient_checkpointing")? || fsdp_recomputes;
         actor.describe_training(job, &batches, checkpointing)?;
-        Ok(Self {
-            release,
-            algorithm,
-            generates,
-            actor,
-            sharding_key,
-            dtype,
-            batches,
-            lengths,
-            tokens,
-        })
+        Ok((
+            Self {
+                release,
+                algorithm,
+                generates,
+                actor,
+                sharding_key,
+                dtype,
+                batches,
+                lengths,
+                tokens,
+            },
+            server,
+        ))
     }
 
     fn cite(&self, function: Function) -> Citation {
@@ -310,4 +323,8 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     accelerate::add(run, &mut settings, &run.launcher)?;
     add_deepspeed_file(run, &mut settings, "deepspeed", &PRESETS)?;
     Ok(settings)
+}
+
+fn uses_server(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    Ok(keys.flag("use_vllm")? && keys.word("vllm_mode")? == "server")
 }
