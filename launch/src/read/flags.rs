@@ -1,25 +1,54 @@
 //! `--key value` and `--key=value`, as `argparse` reads them.
 
 use super::command::{Invocation, Word};
-use super::error::LaunchError;
+use super::error::{LaunchError, Origin};
 use super::settings::{Settings, Value};
 use super::yaml;
 
-/// The key that a flag stands for.
-pub(crate) enum Spelling {
-    AsWritten,
-    /// It is short for this one.
-    Of(String),
-    /// It turns this one off.
-    Negating(String),
+/// What one program's parser makes of its flags.
+pub(crate) struct Grammar<'a> {
+    /// Takes a flag as it is written, without its first two dashes.
+    pub spelling: &'a dyn Fn(&str) -> Spelling,
+    /// The program may have flags, and short ones too, that `spelling` does not know.
+    pub has_own_flags: bool,
+    /// The keys of a configuration file are spelled as flags may be.
+    pub reads_file_as_flags: bool,
 }
 
-/// The key of a flag, and the text after its `=`.
-fn flag(word: &Word) -> Option<(String, Option<&str>)> {
-    let name =
-        word.known().strip_prefix("--")?.split('=').next().filter(|name| !name.is_empty())?;
+/// The key that a flag stands for.
+#[derive(Clone)]
+pub(crate) enum Spelling {
+    /// None that is known, so it stands for itself.
+    Unknown,
+    /// It is this one, whole or cut short.
+    Of(String, Takes),
+    /// It turns this one off.
+    Negating(String),
+    /// It is the start of all these flags.
+    Ambiguous(Vec<String>),
+    /// It is this one with some dashes and some underscores, which the parser does not know.
+    Mixed(String),
+}
+
+/// The values that follow a flag.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Takes {
+    /// A word for true or false, or nothing for true.
+    Truth,
+    Integer,
+    Number,
+    Text,
+    /// One word or more.
+    List,
+    Anything,
+}
+
+/// A flag's name as it is written, and the text after its `=`.
+fn flag(word: &Word) -> Option<(&str, Option<&str>)> {
+    let name = word.known().strip_prefix("--")?.split('=').next()?;
     let rest = word.text.get(name.len() + 2..).filter(|rest| !rest.is_empty());
-    Some((name.replace('-', "_"), rest.map(|rest| rest.strip_prefix('=').unwrap_or(rest))))
+    let attached = rest.map(|rest| rest.strip_prefix('=').unwrap_or(rest));
+    Some((name, attached)).filter(|_| !name.is_empty() && !name.contains(' '))
 }
 
 fn set(settings: &mut Settings, key: &str, word: &Word, text: &str, flag: &Word) {
@@ -33,7 +62,8 @@ fn set(settings: &mut Settings, key: &str, word: &Word, text: &str, flag: &Word)
 pub(super) fn launcher_options(words: &[Word]) -> Settings {
     let mut settings = Settings::default();
     for (index, word) in words.iter().enumerate() {
-        let Some((key, attached)) = flag(word) else { continue };
+        let Some((name, attached)) = flag(word) else { continue };
+        let key = name.replace('-', "_");
         match (attached, words.get(index + 1).filter(|next| !next.text.starts_with('-'))) {
             (Some(text), _) => set(&mut settings, &key, word, text, word),
             (None, Some(next)) => set(&mut settings, &key, next, &next.text, word),
@@ -48,74 +78,182 @@ impl Invocation {
     ///
     /// A flag with no value is `true`. `key=value` on shardlock's own command line is a flag too.
     pub fn flags(&self) -> Result<Settings, LaunchError> {
-        self.flags_spelled(&|_| Spelling::AsWritten)
+        self.flags_spelled(&|_| Spelling::Unknown)
     }
 
-    /// The same, where the parser takes some flags for others.
     pub(crate) fn flags_spelled(
         &self,
         spelling: &dyn Fn(&str) -> Spelling,
     ) -> Result<Settings, LaunchError> {
-        let mut settings = self.config.clone().unwrap_or_default();
-        let mut given = Settings::default();
+        self.flags_by(&Grammar { spelling, has_own_flags: true, reads_file_as_flags: false })
+    }
+
+    /// The same, where the program's flags are known.
+    pub(crate) fn flags_by(&self, grammar: &Grammar<'_>) -> Result<Settings, LaunchError> {
+        let mut file = self.config.clone().unwrap_or_default();
         let mut words: Vec<Word> = self.arguments.iter().map(as_flag).collect();
         if words.first().is_some_and(|first| super::is_config(&first.text) && flag(first).is_none())
         {
             let first = words.remove(0);
-            settings = self.companion(&first.text, &first.origin)?;
+            file = self.companion(&first.text, &first.origin)?;
         }
-        for group in words.chunk_by(|_, next| !next.text.starts_with("--")) {
-            add_flag(&mut given, group, spelling)?;
+        let mut given = Settings::default();
+        let begins_group = |word: &Word| flag(word).is_some() || is_flag_with_one_dash(&word.text);
+        for group in words.chunk_by(|_, next| !begins_group(next) && next.text != "--") {
+            grammar.add_flag(&mut given, group)?;
         }
-        if let Some(file) = given.get("config")
-            && let Some(name) = file.value.written()
+        if let Some(named) = given.get("config")
+            && let Some(name) = named.value.written()
         {
-            settings = self.companion(name, &file.origin)?;
+            file = self.companion(name, &named.origin)?;
         }
-        settings.merge("", &given);
-        Ok(settings)
+        if grammar.reads_file_as_flags {
+            file = grammar.respelled(&file)?;
+        }
+        // A flag replaces the whole of a table in the file. Only a dotted flag reaches into one.
+        let dotted: Vec<_> =
+            words.iter().filter_map(|word| flag(word)?.0.split_once('.')).collect();
+        for (key, _) in given.iter() {
+            let name = key.split('.').next().unwrap_or(key);
+            if dotted.iter().all(|(table, _)| *table != name) {
+                file.remove(name);
+            }
+        }
+        file.merge("", &given);
+        Ok(file)
     }
 }
 
-/// Adds one flag, which is the first word of `group`, with the rest as its values.
-fn add_flag(
-    settings: &mut Settings,
-    group: &[Word],
-    spelling: &dyn Fn(&str) -> Spelling,
-) -> Result<(), LaunchError> {
-    let Some((first, rest)) = group.split_first() else { return Ok(()) };
-    if let Some(blank) = group.iter().find(|word| word.text == " ") {
-        return Err(blank.stray(""));
-    }
-    let Some((key, attached)) = flag(first) else {
-        return match group.iter().find(|word| !word.vanishes()) {
-            Some(stray) => Err(stray.stray("a `--key value` argument")),
-            None => Ok(()),
-        };
-    };
-    if let Some(one_dash) = rest.iter().find(|word| is_flag_with_one_dash(&word.text)) {
-        let reason = format!("`{0}` has one dash; write `-{0}`", one_dash.text);
-        return Err(LaunchError::malformed(&one_dash.origin, &reason));
-    }
-    let key = match spelling(&key) {
-        Spelling::AsWritten => key,
-        Spelling::Of(whole) => whole,
-        Spelling::Negating(flag) => {
-            let attached = attached.map(|_| first);
-            if let Some(value) = attached.or(rest.iter().find(|word| !word.vanishes())) {
-                let reason = format!("`--{key}` takes no value; write `--{flag} false`");
-                return Err(LaunchError::malformed(&value.origin, &reason));
-            }
-            settings.set(&flag, Value::Text("false".into()), &first.origin);
-            return Ok(());
+impl Grammar<'_> {
+    /// Adds one flag, which is the first word of `group`, with the rest as its values.
+    fn add_flag(&self, settings: &mut Settings, group: &[Word]) -> Result<(), LaunchError> {
+        let Some((first, rest)) = group.split_first() else { return Ok(()) };
+        if let Some(blank) = group.iter().find(|word| word.text == " ") {
+            return Err(blank.stray(""));
         }
-    };
-    let mut rest = rest.iter();
-    let mut values: Vec<(&Word, &str)> = Vec::new();
-    match attached {
-        Some(text) => values.push((first, text)),
-        None => values.extend(rest.next().map(|word| (word, word.text.as_str()))),
+        let at = &first.origin;
+        let (name, attached) = match flag(first) {
+            Some(flag) => flag,
+            None if is_flag_with_one_dash(&first.text) => self.short_flag(first)?,
+            None => {
+                let stray = group.iter().find(|word| !word.vanishes());
+                return stray.map_or(Ok(()), |word| Err(word.stray("a `--key value` argument")));
+            }
+        };
+        let (key, takes) = match self.key(name, at)? {
+            (key, Some(takes)) => (key, takes),
+            (key, None) => {
+                if attached.is_some() || rest.iter().any(|word| !word.vanishes()) {
+                    let reason = format!("`--{name}` takes no value; write `--{key} false`");
+                    return Err(LaunchError::malformed(at, reason));
+                }
+                settings.set(&key, Value::Text("false".into()), at);
+                return Ok(());
+            }
+        };
+        let values = values(attached.map(|text| (first, text)), rest)?;
+        let most = match takes {
+            Takes::Anything => usize::MAX,
+            Takes::List if attached.is_none() => usize::MAX,
+            _ => 1,
+        };
+        if let Some((extra, _)) = values.get(most) {
+            return Err(extra.stray(&format!("a flag, and `--{name}` already has its value")));
+        }
+        settings.remove(&key);
+        match values.as_slice() {
+            [] if matches!(takes, Takes::Truth | Takes::Anything) => {
+                settings.set(&key, Value::Text("true".into()), at);
+            }
+            [] => return Err(LaunchError::malformed(at, format!("`--{name}` needs a value"))),
+            [(word, text)] if word.unknown.is_some() => settings.set(&key, word.value(text), at),
+            [(_, text)] => match takes.convert(text) {
+                Ok(Some(text)) => yaml::set_inline(settings, &key, text, at),
+                Ok(None) => settings.set(&key, Value::Null, at),
+                Err(expected) => {
+                    let reason = format!("{key}={text}: expected {expected}");
+                    return Err(LaunchError::malformed(at, reason));
+                }
+            },
+            several => {
+                for (index, (word, text)) in several.iter().enumerate() {
+                    settings.set(&format!("{key}.{index}"), word.value(text), at);
+                }
+            }
+        }
+        Ok(())
     }
+
+    /// The key of the flag `name`, and what it takes. That is nothing if it turns the key off.
+    fn key(&self, name: &str, at: &Origin) -> Result<(String, Option<Takes>), LaunchError> {
+        let reason = match (self.spelling)(name) {
+            Spelling::Unknown => return Ok((name.replace('-', "_"), Some(Takes::Anything))),
+            Spelling::Of(key, takes) => return Ok((key, Some(takes))),
+            Spelling::Negating(key) => return Ok((key, None)),
+            Spelling::Mixed(key) => format!("mixes dashes and underscores; write `--{key}`"),
+            Spelling::Ambiguous(flags) => {
+                let some: Vec<_> = flags.iter().take(3).map(|flag| format!("`--{flag}`")).collect();
+                format!("is ambiguous, as the start of {}; write it out", some.join(" and of "))
+            }
+        };
+        Err(LaunchError::malformed(at, format!("`--{name}` {reason}")))
+    }
+
+    /// A script's own flag with one dash, such as `-m`. Any other is a slip.
+    fn short_flag<'w>(&self, word: &'w Word) -> Result<(&'w str, Option<&'w str>), LaunchError> {
+        let text = word.text.trim_start_matches('-');
+        let (name, attached) = text.split_once('=').map_or((text, None), |(n, v)| (n, Some(v)));
+        let is_unknown = matches!((self.spelling)(name), Spelling::Unknown);
+        if self.has_own_flags && is_unknown && !name.contains('_') {
+            return Ok((name, attached));
+        }
+        Err(LaunchError::malformed(
+            &word.origin,
+            format!("`-{name}` has one dash; write `--{name}`"),
+        ))
+    }
+
+    /// `file`, with each key under the name that it would have as a flag.
+    fn respelled(&self, file: &Settings) -> Result<Settings, LaunchError> {
+        let mut whole = Settings::default();
+        for (key, setting) in file.iter() {
+            let (name, inside) = key.split_at(key.find('.').unwrap_or(key.len()));
+            let (name, Some(_)) = self.key(name, &setting.origin)? else {
+                let reason = format!("`{name}` takes no value; set the key without `no_` to false");
+                return Err(LaunchError::malformed(&setting.origin, reason));
+            };
+            whole.set(&format!("{name}{inside}"), setting.value.clone(), &setting.origin);
+        }
+        Ok(whole)
+    }
+}
+
+impl Takes {
+    /// The value that `text` stands for, which may be none, or else what was expected.
+    fn convert(self, text: &str) -> Result<Option<&str>, &'static str> {
+        let word = text.to_lowercase();
+        // Python allows an underscore between digits.
+        let digits = word.trim().replace('_', "");
+        match (self, word.as_str()) {
+            (Self::Truth, "true" | "t" | "yes" | "y" | "1") => Ok(Some("true")),
+            (Self::Truth, "false" | "f" | "no" | "n" | "0") => Ok(Some("false")),
+            (Self::Truth, _) => Err("true or false"),
+            (Self::Integer | Self::Number, "none" | "null") => Ok(None),
+            (Self::Integer, _) if digits.parse::<i128>().is_err() => Err("a plain whole number"),
+            (Self::Number, _) if digits.parse::<f64>().is_err() => Err("a plain number"),
+            _ => Ok(Some(text)),
+        }
+    }
+}
+
+/// A flag's values, each with the word that it is in.
+fn values<'w>(
+    attached: Option<(&'w Word, &'w str)>,
+    rest: &'w [Word],
+) -> Result<Vec<(&'w Word, &'w str)>, LaunchError> {
+    let mut rest = rest.iter();
+    let first = attached.or_else(|| rest.next().map(|word| (word, word.text.as_str())));
+    let mut values = Vec::from_iter(first);
     for word in rest.filter(|word| !word.vanishes()) {
         // After a first value, an unknown word may just as well be further flags.
         if word.unknown.as_ref().is_some_and(|(_, cause)| cause.source == word.text) {
@@ -123,29 +261,20 @@ fn add_flag(
         }
         values.push((word, &word.text));
     }
-    settings.remove(&key);
-    match values.as_slice() {
-        [] => settings.set(&key, Value::Text("true".into()), &first.origin),
-        [(word, text)] => set(settings, &key, word, text, first),
-        several => {
-            for (index, (word, text)) in several.iter().enumerate() {
-                settings.set(&format!("{key}.{index}"), word.value(text), &first.origin);
-            }
-        }
-    }
-    Ok(())
+    Ok(values)
 }
 
 /// `argparse` takes no such word for a value. A negative number and a sentence are values.
 fn is_flag_with_one_dash(word: &str) -> bool {
-    let name = word.strip_prefix('-').and_then(|rest| rest.split('=').next()).unwrap_or_default();
-    name.starts_with(char::is_alphabetic) && name.contains('_') && !word.contains(' ')
+    word.strip_prefix('-').is_some_and(|name| name.starts_with(char::is_alphabetic))
+        && !word.contains(' ')
 }
 
+/// On shardlock's own command line, `key=value` is a flag. A path with `=` in it is not.
 fn as_flag(word: &Word) -> Word {
-    let is_typed = word.origin == super::Origin::CommandLine;
-    if is_typed && super::is_override(&word.text) {
-        return Word::typed(&format!("--{}", word.text));
+    let is_path = word.text.split('=').next().is_some_and(|key| key.contains('/'));
+    if word.origin == Origin::CommandLine && super::is_override(&word.text) && !is_path {
+        return Word::typed(&format!("--{}", word.text.trim_start_matches('+')));
     }
     word.clone()
 }

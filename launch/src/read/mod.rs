@@ -24,7 +24,7 @@ use std::path::Path;
 
 pub use command::Invocation;
 pub use error::{LaunchError, Origin, Unknown};
-pub(crate) use flags::Spelling;
+pub(crate) use flags::{Grammar, Spelling, Takes};
 pub use gpus::{UnknownGpu, gpu_memory, gpu_names};
 pub use hydra::Composed;
 pub use interpolate::Interpolation;

@@ -35,18 +35,24 @@ pub(super) fn parse(file: &Text) -> Result<Settings, LaunchError> {
     Ok(settings)
 }
 
-/// Sets `key` to an argument's value, which may be a list or a table in brackets.
+/// Sets `key` to a flag's value, which may be a list or a table in brackets.
 pub(super) fn set_inline(settings: &mut Settings, key: &str, text: &str, origin: &Origin) {
-    // Hydra writes `{a:1}`, where YAML needs a space.
+    if !text.starts_with(['[', '{']) {
+        return settings.set(key, Value::Text(text.into()), origin);
+    }
+    // A shell strips the quotes of `{"a":1}`, and YAML then needs a space.
     let spaced =
         if text.contains(['"', '\'', '$']) { text.into() } else { text.replace(':', ": ") };
-    let nested =
-        text.starts_with(['[', '{']).then(|| Reader::new(&spaced, &|_| origin.clone()).document());
-    let Some(Ok(entries)) = nested else {
+    set_parsed(settings, key, &spaced, origin);
+}
+
+/// Sets `key` to `text` as YAML, or as it is if it is none.
+pub(super) fn set_parsed(settings: &mut Settings, key: &str, text: &str, origin: &Origin) {
+    let Ok(entries) = Reader::new(text, &|_| origin.clone()).document() else {
         return settings.set(key, Value::Text(text.into()), origin);
     };
-    if text.starts_with('[') {
-        settings.remove(key);
+    if entries.is_empty() || text.starts_with('[') {
+        settings.set(key, Value::Null, origin);
     }
     for (inner, value, _) in entries {
         settings.set(&format!("{key}{inner}"), value, origin);

@@ -101,9 +101,26 @@ impl<'a> Keys<'a> {
     fn written_or_default(&self, key: &str) -> Option<Value> {
         match (self.settings.get(key), self.treatment(key)) {
             (Some(setting), _) => Some(setting.value.clone()),
-            (None, Some(Treatment::Read { default: "" })) => Some(Value::Null),
-            (None, Some(Treatment::Read { default })) => Some(Value::Text(default.into())),
+            (None, Some(Treatment::Read { default })) => self.of_table(key).or(match default {
+                "" => Some(Value::Null),
+                default => Some(Value::Text(default.into())),
+            }),
             (None, _) => None,
+        }
+    }
+
+    /// The value of `key` where a table above it is unknown as a whole, or is `${another.table}`.
+    fn of_table(&self, key: &str) -> Option<Value> {
+        let mut tables = key.match_indices('.').map(|(end, _)| key.split_at(end));
+        let (table, inside) =
+            tables.find_map(|(table, inside)| Some((self.settings.get(table)?, inside)))?;
+        match &table.value {
+            Value::Text(text) => {
+                let other = text.strip_prefix("${")?.strip_suffix('}')?;
+                Some(Value::Text(format!("${{{other}{inside}}}")))
+            }
+            Value::Null => None,
+            unknown => Some(unknown.clone()),
         }
     }
 
@@ -278,9 +295,13 @@ impl<'a> Keys<'a> {
             match self.treatment(key) {
                 None => self.check_unlisted(key)?,
                 Some(Treatment::Watched) => {
-                    self.check_unlisted(key)?;
+                    if !self.table.names_exactly(key) {
+                        self.check_unlisted(key)?;
+                    }
                     unknown.push(self.setting(key));
                 }
+                // A starred row takes in the slips for the keys beside it too.
+                Some(Treatment::Harmless) => self.refuse_slip(key)?,
                 Some(_) => {}
             }
         }
@@ -291,6 +312,8 @@ impl<'a> Keys<'a> {
     fn is_among(&self, key: &str, usual: &str) -> Result<bool, Refusal> {
         let word = self.word(key)?;
         let word = word.strip_suffix(".0").unwrap_or(&word);
+        let word =
+            if usual == "false" && ["no", "n", "f", "off"].contains(&word) { usual } else { word };
         Ok(word.is_empty() || spellings(usual).iter().any(|usual| matches(usual, word)))
     }
 
@@ -299,6 +322,10 @@ impl<'a> Keys<'a> {
         if self.table.rows(key).any(|row| !row.versions.contains(&self.version)) {
             return Err(Refusal::OtherRelease { setting: self.setting(key) });
         }
+        self.refuse_slip(key)
+    }
+
+    fn refuse_slip(&self, key: &str) -> Result<(), Refusal> {
         match self.table.meant(key) {
             Some(meant) => Err(self.bad(key, format!("no such key; did you mean `{meant}`?"))),
             None => Ok(()),

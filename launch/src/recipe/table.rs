@@ -4,10 +4,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use shardlock_job::spellings;
-use shardlock_model::spelling::{Tolerance, nearest};
 
+use super::published::{Key, is_real};
+use super::slips::slip_for;
 use crate::Version;
-use crate::read::Spelling;
+use crate::read::{Spelling, Takes};
 
 /// What is done with the keys that a pattern matches. A row that names a key exactly comes before
 /// one with a star, and otherwise the first decides.
@@ -90,8 +91,8 @@ pub(crate) struct Table {
     exact: HashMap<String, Vec<usize>>,
     starred: Vec<(String, usize)>,
     rows: Vec<&'static Row>,
-    /// The keys that some release reads.
-    read: Vec<String>,
+    /// The keys that some release reads or limits.
+    weighty: Vec<String>,
 }
 
 impl Table {
@@ -99,20 +100,20 @@ impl Table {
         let rows: Vec<&Row> = parts.iter().copied().flatten().collect();
         let mut exact: HashMap<String, Vec<usize>> = HashMap::new();
         let mut starred = Vec::new();
-        let mut read = Vec::new();
+        let mut weighty = Vec::new();
         for (index, row) in rows.iter().enumerate() {
             for spelling in spellings(row.pattern) {
                 if spelling.contains('*') {
                     starred.push((spelling, index));
                     continue;
                 }
-                if matches!(row.treatment, Treatment::Read { .. }) {
-                    read.push(spelling.clone());
+                if !matches!(row.treatment, Treatment::Harmless | Treatment::Watched) {
+                    weighty.push(spelling.clone());
                 }
                 exact.entry(spelling).or_default().push(index);
             }
         }
-        Self { exact, starred, rows, read }
+        Self { exact, starred, rows, weighty }
     }
 
     /// The rows that name `key` exactly, or else the starred ones that match it, by position.
@@ -142,38 +143,46 @@ impl Table {
         )
     }
 
-    /// The key that is read and that `key` is most likely a slip for, or the end of.
-    pub(crate) fn meant(&self, key: &str) -> Option<&str> {
-        let lacks_prefix = |read: &&String| {
-            let prefix = read.strip_suffix(key).and_then(|rest| rest.strip_suffix('.'));
-            key.contains('.') && prefix.is_some_and(|prefix| !prefix.contains(['.', ':']))
-        };
-        let slip = nearest(key, &self.read, Tolerance::Refusal);
-        slip.or_else(|| self.read.iter().find(lacks_prefix)).map(String::as_str)
+    pub(super) fn names_exactly(&self, key: &str) -> bool {
+        self.exact.contains_key(key)
     }
 
-    /// What Transformers' `HfArgumentParser` takes the flag `--name` for. A flag that is on by
-    /// default has a `--no_` form, and any flag may be cut short where that leaves only one.
-    pub(crate) fn spelled_out(&self, name: &str) -> Spelling {
-        let mut fitting = Vec::new();
-        for key in self.exact.keys().filter(|key| !key.contains(['.', ':'])) {
-            if key == name {
-                return Spelling::AsWritten;
-            }
-            if key.starts_with(name) {
-                fitting.push(Spelling::Of(key.clone()));
-            }
+    /// The key that bears on memory and that `key` is most likely a slip for, or the end of.
+    pub(crate) fn meant(&self, key: &str) -> Option<&str> {
+        if self.names_exactly(key) || is_real(key) {
+            return None;
+        }
+        let lacks_prefix = |whole: &&String| {
+            let prefix = whole.strip_suffix(key).and_then(|rest| rest.strip_suffix('.'));
+            key.contains('.') && prefix.is_some_and(|prefix| !prefix.contains(['.', ':']))
+        };
+        let slip = slip_for(key, &self.weighty);
+        slip.or_else(|| self.weighty.iter().find(lacks_prefix)).map(String::as_str)
+    }
+
+    /// The flags that rows name exactly, of any release, which begin with `start`.
+    pub(super) fn flags_starting_with(&self, start: &str) -> Vec<(&str, Key)> {
+        let names = self.exact.keys().filter(|key| key.starts_with(start));
+        let mut names: Vec<_> = names.filter(|key| !key.contains(['.', ':'])).collect();
+        names.sort();
+        let key = |name: &str| {
             let is_on = |row: &Row| row.treatment == Treatment::Read { default: "true" };
-            let negated = name.strip_prefix("no_").filter(|rest| key.starts_with(rest));
-            if negated.is_some() && self.rows(key).any(is_on) {
-                fitting.push(Spelling::Negating(key.clone()));
-            }
+            let default = if self.rows(name).any(is_on) { "true" } else { "?" };
+            Key { takes: Takes::Anything, default }
+        };
+        names.into_iter().map(|name| (name.as_str(), key(name))).collect()
+    }
+
+    pub(crate) fn spelled_out(&self, name: &str) -> Spelling {
+        let published = &super::published::TRL_GRPO;
+        let is_swift = self.exact.contains_key("rlhf_type");
+        let published = if is_swift { &super::published::SWIFT_RLHF } else { published };
+        super::parser::FlagParser {
+            published,
+            table: self,
+            has_own_flags: true,
+            reads_file_as_flags: false,
         }
-        // A starred row may stand for a flag of that very name.
-        let is_listed = self.rows(name).any(|row| row.treatment != Treatment::Watched);
-        match fitting.pop() {
-            Some(only) if fitting.is_empty() && !is_listed => only,
-            _ => Spelling::AsWritten,
-        }
+        .spelled_out(name)
     }
 }

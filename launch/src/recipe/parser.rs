@@ -1,0 +1,80 @@
+//! Which key a flag stands for, as Transformers' `HfArgumentParser` decides it.
+
+use super::published::{Key, Published};
+use super::table::Table;
+use crate::read::{Grammar, Invocation, LaunchError, Settings, Spelling, Takes};
+use crate::{Refusal, Selection};
+
+/// One program's parser.
+pub(crate) struct FlagParser<'a> {
+    pub published: &'a Published,
+    /// It also has the keys of earlier releases.
+    pub table: &'a Table,
+    /// The program is a user's script, which may add flags that we do not know.
+    pub has_own_flags: bool,
+    /// Each key of a configuration file becomes a flag, as under ms-swift.
+    pub reads_file_as_flags: bool,
+}
+
+impl FlagParser<'_> {
+    pub(crate) fn read(&self, run: &Invocation) -> Result<Settings, LaunchError> {
+        run.flags_by(&Grammar {
+            spelling: &|name| self.spelled_out(name),
+            has_own_flags: self.has_own_flags,
+            reads_file_as_flags: self.reads_file_as_flags,
+        })
+    }
+
+    /// Each key has one flag with underscores and one with dashes. One that is on by default has
+    /// two more, with `no`. Any flag may be cut short where that leaves only one of all these.
+    pub(super) fn spelled_out(&self, written: &str) -> Spelling {
+        let name = written.replace('-', "_");
+        let newest = flags(&name, |start| self.published.starting_with(start).collect());
+        let earlier = || flags(&name, |start| self.table.flags_starting_with(start));
+        let whole = |flags: &[(String, Spelling)]| {
+            flags.iter().find(|(flag, _)| *flag == name).map(|(_, spelling)| spelling.clone())
+        };
+        if let Some(spelling) = whole(&newest).or_else(|| whole(&earlier())) {
+            let is_mixed = written.contains('-') && written.contains('_');
+            return if is_mixed { Spelling::Mixed(name) } else { spelling };
+        }
+        let mut fitting = Vec::new();
+        for (flag, spelling) in if newest.is_empty() { earlier() } else { newest } {
+            let dashed = flag.contains('_').then(|| flag.replace('_', "-"));
+            let forms = [flag].into_iter().chain(dashed).filter(|form| form.starts_with(written));
+            fitting.extend(forms.map(|form| (form, spelling.clone())));
+        }
+        match fitting.as_slice() {
+            [] => Spelling::Unknown,
+            [(_, only)] => only.clone(),
+            // The script could not start unless the flag were its own.
+            _ if self.has_own_flags => Spelling::Unknown,
+            _ => Spelling::Ambiguous(fitting.into_iter().map(|(form, _)| form).collect()),
+        }
+    }
+}
+
+/// The flags, with underscores, that begin with `start`.
+fn flags<'a>(
+    start: &str,
+    keys_starting_with: impl Fn(&str) -> Vec<(&'a str, Key)>,
+) -> Vec<(String, Spelling)> {
+    let plain = keys_starting_with(start).into_iter();
+    let mut flags: Vec<_> =
+        plain.map(|(name, key)| (name.to_owned(), Spelling::Of(name.into(), key.takes))).collect();
+    if let Some(rest) = start.strip_prefix("no_").or("no_".starts_with(start).then_some("")) {
+        let is_on = |(_, key): &(&str, Key)| {
+            key.default == "true" && matches!(key.takes, Takes::Truth | Takes::Anything)
+        };
+        let on = keys_starting_with(rest).into_iter().filter(is_on);
+        flags.extend(on.map(|(name, _)| (format!("no_{name}"), Spelling::Negating(name.into()))));
+    }
+    flags
+}
+
+impl Invocation {
+    /// The settings that a framework would take from this run, before any is judged.
+    pub fn settings_under(&self, from: &Selection) -> Result<Settings, Refusal> {
+        (from.framework.settings)(self)
+    }
+}
