@@ -5,15 +5,16 @@
 use serde::de::DeserializeOwned;
 use shardlock_core::GRAMMAR;
 use shardlock_job::file::{AdapterTable, BatchTable, BlockEntry, ClusterTable, JobFile};
-use shardlock_job::file::{ModelTable, PhaseTable, PoolTable, ScheduleTable};
+use shardlock_job::file::{ModelTable, PhaseTable, PoolTable, ScheduleTable, ZeroTable};
 
 const MANUAL: &str = include_str!("../../docs/job-files.md");
 /// A new key or word gets a new file here, since those of earlier releases never change.
-const PINNED: [&str; 4] = [
+const PINNED: [&str; 5] = [
     include_str!("format-1/every-key.toml"),
     include_str!("format-1/defaults.toml"),
     include_str!("format-1/named-terms.toml"),
     include_str!("format-1/process-terms.toml"),
+    include_str!("format-1/savings.toml"),
 ];
 
 /// Serde lists a table's keys when it meets one that is unknown.
@@ -37,6 +38,7 @@ fn vocabulary() -> Vec<String> {
         keys::<BatchTable>(),
         keys::<ModelTable>(),
         keys::<AdapterTable>(),
+        keys::<ZeroTable>(),
         keys::<PhaseTable>(),
         keys::<ScheduleTable>(),
         keys::<BlockEntry>(),

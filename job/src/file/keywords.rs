@@ -59,6 +59,26 @@ keywords! {
         Model => Model,
         StateDict => StateDict,
     }
+    /// The values of `quantization`.
+    QuantizationName => shardlock_model::memory::QuantizedFormat {
+        Nf4 => Nf4,
+        Nf4Double => Nf4Double,
+        Int8 => Int8,
+    }
+    /// The values of `optimizer`.
+    OptimizerName => shardlock_model::memory::Optimizer {
+        Adamw => AdamW,
+        AdamwKahan => AdamWKahan,
+        Adamw32 => AdamW32,
+        Adamw8 => AdamW8,
+        Lion32 => Lion32,
+        Lion8 => Lion8,
+        Torchao8 => Torchao8,
+        Torchao4 => Torchao4,
+        Adafactor => Adafactor,
+        Rmsprop => RmsProp,
+        Sgd => Sgd,
+    }
     /// The values of `engine`.
     EngineName => shardlock_model::memory::EngineKind {
         Vllm => Vllm,

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use shardlock_model::Dtype;
 
 use super::keywords::{
-    AllocatorName, EngineName, EntropyName, GatherName, LogprobName, StrategyName,
+    AllocatorName, EngineName, EntropyName, GatherName, LogprobName, OptimizerName,
+    QuantizationName, StrategyName,
 };
 use super::{Entry, Format, Memory, Range, Rate};
 
@@ -109,6 +110,8 @@ pub struct ModelTable {
     pub pool: Option<String>,
     /// The dtype of its stored weights: fp32 when trained, otherwise bf16.
     pub dtype: Option<Dtype>,
+    /// How bitsandbytes holds the matrices of its blocks. `dtype` is then that of the rest.
+    pub quantization: Option<QuantizationName>,
 
     /// The dtype of gathered weights and activations: bf16.
     pub compute_dtype: Option<Dtype>,
@@ -170,6 +173,32 @@ pub struct ModelTable {
     pub separate_head: Option<bool>,
     /// AdamW updates in one fused kernel, with no scratch copy.
     pub fused_optimizer: Option<bool>,
+    /// What updates its weights: AdamW.
+    pub optimizer: Option<OptimizerName>,
+    /// Its moments are in unified memory: the low end has them on the host.
+    pub paged_optimizer: Option<bool>,
+    /// `quantization` covers its vision and audio encoders: true.
+    pub quantizes_towers: Option<bool>,
+    /// Under DDP, the dtype of its adapter, if that is not `dtype`.
+    pub adapter_dtype: Option<Dtype>,
+    /// Its adapter drops out its inputs.
+    pub lora_dropout: Option<bool>,
+    /// Attention holds its whole score matrix.
+    pub eager_attention: Option<bool>,
+    /// The tokens in one row of a padded micro-batch: all of its tokens.
+    pub sequence_length: Option<Range<u64>>,
+    /// The most tokens of a micro-batch that reach the head: all.
+    pub logit_tokens: Option<Range<u64>>,
+    /// Its norms, rotations and gated MLPs are Liger's kernels.
+    pub fused_layers: Option<bool>,
+    /// A `backward` takes Liger's GRPO loss, whatever `logprob` is.
+    pub liger_loss: Option<bool>,
+    /// The tokens of a micro-batch that come from a vision or audio encoder: none to all.
+    pub image_tokens: Option<Range<u64>>,
+    /// The same for passes without gradients, if it differs.
+    pub forward_image_tokens: Option<Range<u64>>,
+    /// Those encoders are not trained.
+    pub frozen_towers: Option<bool>,
     /// It may be wrapped as one unit: at the high end a `forward` gathers all of it.
     pub single_unit: Option<bool>,
     /// The model that it distils from: at the high end a `backward` holds that model's logits.
@@ -192,6 +221,8 @@ pub struct ModelTable {
     pub external_engine: Option<bool>,
     /// The tokens in its KV cache, when it generates for itself.
     pub generate_tokens: Option<Range<u64>>,
+    /// Those of them that are prompts, and pass through it in one forward: 0.
+    pub prefill_tokens: Option<Range<u64>>,
     /// It gathers all of its weights to generate for itself.
     pub generate_gathers_model: Option<bool>,
     /// At the high end its fp32 master weights stay on the GPU while its engine generates.
@@ -238,12 +269,49 @@ pub struct ModelTable {
     pub optimizer_pins_segment: Option<bool>,
     /// An engine stays awake, so at the high end its process keeps its activations cached.
     pub never_sleeps: Option<bool>,
+    /// An engine's fraction is for its KV pool alone, and is of what all else leaves free.
+    pub fraction_of_free: Option<bool>,
+    /// The most tokens that an engine's vision or audio tower makes in one forward: 0.
+    pub encoded_tokens: Option<u64>,
+    /// Each rank of an engine has whole experts.
+    pub expert_parallel: Option<bool>,
+    /// An engine has a slot for its actor's adapter, and is not only sent merged weights: true.
+    pub adapter_slot: Option<bool>,
     /// What else an engine holds outside its fraction, even asleep.
     pub floor: Option<Range<Memory>>,
 
+    /// `[models.NAME.zero]`
+    pub zero: Option<ZeroTable>,
     /// `[models.NAME.adapters.NAME]`: further, frozen adapters on the same base.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub adapters: IndexMap<String, AdapterTable>,
+}
+
+/// DeepSpeed's `zero_optimization`, with its names and defaults. Sizes are in elements.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ZeroTable {
+    /// The gradients that are reduced together.
+    pub reduce_bucket_size: Option<u64>,
+    /// That bucket is allocated whole.
+    pub contiguous_gradients: Option<bool>,
+    /// Stages 1 and 2 have two of them.
+    pub overlap_comm: Option<bool>,
+    /// What stage 3 updates at a time.
+    pub sub_group_size: Option<u64>,
+    /// What it gathers ahead.
+    pub prefetch_bucket_size: Option<u64>,
+    /// The most that it gathers ahead.
+    pub max_live_parameters: Option<u64>,
+    /// It keeps a tensor gathered whose next use comes within this many.
+    pub max_reuse_distance: Option<u64>,
+    /// It keeps tensors of up to this size gathered for good.
+    pub param_persistence_threshold: Option<u64>,
+    /// It keeps at most this many in that way.
+    pub model_persistence_threshold: Option<u64>,
+    /// The part of a streamed optimizer that is on the host.
+    pub offload_ratio: Option<f64>,
 }
 
 /// A named adapter.

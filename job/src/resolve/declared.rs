@@ -14,8 +14,16 @@ use crate::source::Source;
 use crate::words::suggest;
 
 /// The keys that both an engine and a model in the trainer take.
-const COMMON_KEYS: &[&str] =
-    &["role", "source", "pool", "dtype", "sync_bucket", "extra_generate", "derived_buffers"];
+const COMMON_KEYS: &[&str] = &[
+    "role",
+    "source",
+    "pool",
+    "dtype",
+    "sync_bucket",
+    "extra_generate",
+    "derived_buffers",
+    "quantization",
+];
 
 /// The keys that only an engine takes. All others are only for a model in the trainer.
 const ENGINE_KEYS: &[&str] = &[
@@ -35,10 +43,14 @@ const ENGINE_KEYS: &[&str] = &[
     "never_sleeps",
     "optimizer_pins_segment",
     "may_ignore_charge",
+    "expert_parallel",
+    "fraction_of_free",
+    "encoded_tokens",
+    "adapter_slot",
 ];
 
 /// The keys that mean nothing to an engine that serves no actor.
-const ROLLOUT_KEYS: &[&str] = &["serves", "max_lag", "sync_bucket"];
+const ROLLOUT_KEYS: &[&str] = &["serves", "max_lag", "sync_bucket", "adapter_slot"];
 
 pub(super) struct Declared<'a> {
     pub id: ModelId,

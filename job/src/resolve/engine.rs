@@ -9,6 +9,7 @@ use shardlock_model::spec::{End, EnginePurpose, SizedModel, charged_bytes};
 use super::count::positive;
 use super::declared::Declared;
 use super::model::{Model, ModelKind};
+use super::savings;
 use crate::error::JobError;
 use crate::range::Range;
 use crate::words::suggest;
@@ -42,7 +43,10 @@ pub(super) fn resolve(
             let neighbours = neighbours.filter(|model| model.spec.pool == declared.pool_id);
             neighbours.map(|model| model.lasting_bytes(wanted)).sum()
         };
-        settings.arrives_later = lasting(Term::GatheredRoot);
+        settings.arrives_later = [Term::GatheredRoot, Term::Optimizer, Term::PersistentWeights]
+            .map(lasting)
+            .into_iter()
+            .sum();
         if let Some(models) = &charged_for {
             let floor = pool.floor + lasting(Term::PinnedSegments);
             settings.charged = charged_bytes(floor, models.iter().copied());
@@ -91,7 +95,12 @@ fn settings(
     settings.memory_fraction = fraction;
     settings.batched_tokens = table.batched_tokens.unwrap_or(0);
     settings.sequences = table.batched_sequences.unwrap_or(settings.sequences);
-    settings.lora_rank = actor.map_or(0, Declared::own_rank);
+    let adapted = actor.filter(|_| table.adapter_slot != Some(false));
+    settings.lora_rank = adapted.map_or(0, Declared::own_rank);
+    settings.fraction_of_free = table.fraction_of_free == Some(true);
+    settings.encoded_tokens = table.encoded_tokens.unwrap_or(0);
+    settings.expert_parallel = table.expert_parallel == Some(true);
+    settings.quantization = savings::quantization(declared)?;
     settings.sync_bucket = sync_bucket.unwrap_or_default().0;
     settings.max_length = Some(table.max_length.unwrap_or(KV_BLOCK_TOKENS));
     settings.own_process = table.own_process == Some(true);

@@ -10,5 +10,6 @@ pub(crate) mod lists;
 pub(crate) mod model;
 pub(crate) mod models;
 pub(crate) mod phases;
+mod savings;
 pub(crate) mod syncs;
 mod trainer;

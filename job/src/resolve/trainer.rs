@@ -11,6 +11,7 @@ use super::count::positive;
 use super::declared::{Declared, role};
 use super::library::{Library, Sizing};
 use super::model::ModelKind;
+use super::savings;
 use crate::error::{JobError, Key};
 use crate::file::BatchTable;
 use crate::range::{End, Range};
@@ -62,8 +63,10 @@ impl Trainer<'_> {
                 adapters: adapters.clone(),
             };
             let mut sized = library.size_trainer(sizing).map_err(blame)?;
-            if end == End::High {
-                sized.allow_for_estimates(architecture, settings, allocator);
+            sized.add_zero_config(architecture, settings, end);
+            match end {
+                End::Low => sized.add_known_images(architecture, settings),
+                End::High => sized.allow_for_estimates(architecture, settings, allocator),
             }
             let mut extras = self.extras(end)?;
             extras.teacher = teacher.as_ref().map(|(teacher, dtype)| (teacher.as_ref(), *dtype));
@@ -154,6 +157,7 @@ impl Trainer<'_> {
         settings.streamed = table.streamed == Some(true);
         settings.streamed_optimizer = table.streamed_optimizer == Some(true);
         settings.sync_bucket = table.sync_bucket.unwrap_or_default().0;
+        savings::apply(self.declared, &mut settings, end)?;
         Ok(settings)
     }
 
@@ -185,6 +189,7 @@ impl Trainer<'_> {
         extras.sync_copies_shard = table.sync_copies_shard == Some(true);
         extras.external_engine = table.external_engine == Some(true);
         extras.generate_tokens = table.generate_tokens.unwrap_or_default().at(end);
+        extras.prefill_tokens = table.prefill_tokens.unwrap_or_default().at(end);
         extras.generate_gathers_model = table.generate_gathers_model == Some(true);
         extras.single_unit = table.single_unit == Some(true);
         extras.gather_copies_model = table.gather_copies_model == Some(true);
@@ -275,7 +280,9 @@ impl Trainer<'_> {
         if table.tokens.or(self.batch.tokens).is_none() && !notes.contains(&assumed) {
             notes.push(assumed);
         }
-        if let Some(method) = &self.architecture.quantization {
+        if let Some(method) = &self.architecture.quantization
+            && settings.quantization.is_none()
+        {
             let dtype = settings.storage;
             notes.push(format!("`{name}` is published quantised ({method}), and held as {dtype}"));
         }

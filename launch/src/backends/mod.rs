@@ -1,8 +1,10 @@
 //! The libraries that several frameworks are built on.
 
 pub(crate) mod accelerate;
+mod deepspeed;
 pub(crate) mod engines;
 pub(crate) mod processes;
+pub(crate) mod savings;
 pub(crate) mod servers;
 pub(crate) mod sharding;
 pub(crate) mod trainer;

@@ -1,9 +1,10 @@
 //! How a trainer that is built on Transformers shards a model: not at all, by ZeRO or by FSDP.
 
-use shardlock_core::{ModelId, Transition};
+use shardlock_core::{ModelId, Role, Transition};
 use shardlock_job::file::{LogprobName, StrategyName};
 use shardlock_model::Dtype;
 
+use super::{deepspeed, savings};
 use crate::Refusal;
 use crate::read::{Invocation, Settings, Value};
 use crate::recipe::builder::JobBuilder;
@@ -86,7 +87,7 @@ impl Sharding {
         }
     }
 
-    /// Adds a model that is sharded in this way.
+    /// Adds a model that is sharded in this way, with what the launch says of all its models.
     pub(crate) fn add_model(
         self,
         job: &mut JobBuilder<'_>,
@@ -106,6 +107,14 @@ impl Sharding {
         table.streamed_optimizer = (self.streamed_optimizer && !self.streamed).then_some(true);
         table.reshard_after_forward = (!self.reshards_after_forward).then_some(false);
         table.logprob = Some(LogprobName::LogSoftmax);
+        let is_trained = Role::from_name(name).is_some_and(Role::is_trained);
+        savings::describe_model(job, id, model)?;
+        if is_trained {
+            savings::describe_trained(job, id, model, self)?;
+        }
+        if self.is_zero() {
+            deepspeed::describe(job, id, model, self, is_trained)?;
+        }
         Ok(id)
     }
 }

@@ -12,18 +12,24 @@
 mod activations;
 mod engine;
 mod floor;
+mod optimizer;
 mod parallel;
 mod peak;
+mod quantization;
 mod settings;
 mod trainer;
 
+pub(crate) use activations::scores::Scores;
 pub(crate) use activations::towers::Encoder;
 pub(crate) use engine::kv_per_token;
 pub use engine::{Engine, EngineKind, EngineSettings, engine};
 pub use floor::Floor;
+pub use optimizer::Optimizer;
 pub use parallel::ParallelDims;
 pub(crate) use peak::buffers;
 pub use peak::{Moment, Peak, Term};
-pub use settings::{Entropy, Logprob, Settings, Strategy};
+pub(crate) use quantization::held_bytes;
+pub use quantization::{Quantization, QuantizedFormat};
+pub use settings::{Entropy, LigerLoss, Logprob, Settings, Strategy};
 pub(crate) use trainer::pinned_bytes;
-pub use trainer::{Footprint, Working, footprint, whole_copies, working};
+pub use trainer::{Footprint, Working, ZeroConfig, footprint, whole_copies, working};

@@ -67,6 +67,8 @@ pub enum Term {
     Fragmentation,
     /// The free part of a segment that the optimizer's state was cut from.
     OptimizerSegment,
+    /// The small tensors that ZeRO-3 keeps whole.
+    PersistentWeights,
 }
 
 /// When in a pass a peak comes.
@@ -138,6 +140,7 @@ impl Term {
         Self::GatheredRoot,
         Self::Fragmentation,
         Self::OptimizerSegment,
+        Self::PersistentWeights,
     ];
 
     /// The first of them, which are all that the peaks of a [`Footprint`](super::Footprint) have.
@@ -242,6 +245,7 @@ impl fmt::Display for Term {
             Self::GatheredRoot => "root left gathered",
             Self::Fragmentation => "fragmentation",
             Self::OptimizerSegment => "segment pinned by the optimizer",
+            Self::PersistentWeights => "weights that stay gathered",
         })
     }
 }

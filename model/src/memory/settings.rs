@@ -2,7 +2,7 @@
 
 use shardlock_core::Bytes;
 
-use super::ParallelDims;
+use super::{Optimizer, ParallelDims, Quantization, ZeroConfig};
 use crate::Dtype;
 
 /// How a trained or frozen model is held and run. The default is verl's FSDP2 actor on one GPU.
@@ -72,6 +72,45 @@ pub struct Settings {
     /// Under shardlock's executor: whether the trainer gathers the next unit, and reduces the last,
     /// while it computes on this one. It then holds two units, and the gradients of two.
     pub overlaps: bool,
+    /// Which matrices of the base are quantised. `storage` is then the dtype of the rest.
+    pub quantization: Option<Quantization>,
+    /// What updates the trained weights.
+    pub optimizer: Optimizer,
+    /// Whether the moments that it keeps in unified memory have left the GPU.
+    pub optimizer_paged_out: bool,
+    /// Under DDP: the dtype of the adapter and of its gradients, if that is not `storage`.
+    pub adapter_storage: Option<Dtype>,
+    /// Whether each adapter drops out its input, and so keeps a copy of it and a mask.
+    pub lora_dropout: bool,
+    /// Whether attention holds its whole score matrix.
+    pub eager_attention: bool,
+    /// The tokens in one row of a padded micro-batch. With none, a micro-batch is one row.
+    pub sequence_length: Option<u64>,
+    /// The most tokens of a micro-batch that reach the head, where the prompts make no logits.
+    pub logit_tokens: Option<u64>,
+    /// Whether norms, rotations and gated MLPs are Liger's kernels.
+    pub fused_layers: bool,
+    /// Liger's GRPO loss, which takes the place of `logprob` in a training pass.
+    pub liger_loss: Option<LigerLoss>,
+    /// The tokens of a micro-batch without gradients that come from a vision or audio encoder, if
+    /// that is known.
+    pub forward_image_tokens: Option<u64>,
+    /// The same in a training micro-batch.
+    pub backward_image_tokens: Option<u64>,
+    /// Whether those encoders are neither trained nor adapted.
+    pub frozen_towers: bool,
+    /// DeepSpeed's configuration. With none, only its default bucket and sub-group are counted.
+    pub zero: Option<ZeroConfig>,
+}
+
+/// What Liger's GRPO loss takes logits of at a time, which depends on its version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LigerLoss {
+    /// 2,048 tokens by 4,096 columns of the vocabulary, as in 0.8.7.
+    Tiles,
+    /// One sequence, as in 0.7.0.
+    Sequences,
 }
 
 /// The library that divides a model's state among ranks. All but FSDP2 are approximate.
@@ -159,6 +198,20 @@ impl Default for Settings {
             fused_optimizer: false,
             sync_bucket: Bytes::ZERO,
             overlaps: false,
+            quantization: None,
+            optimizer: Optimizer::AdamW,
+            optimizer_paged_out: false,
+            adapter_storage: None,
+            lora_dropout: false,
+            eager_attention: false,
+            sequence_length: None,
+            logit_tokens: None,
+            fused_layers: false,
+            liger_loss: None,
+            forward_image_tokens: None,
+            backward_image_tokens: None,
+            frozen_towers: false,
+            zero: None,
         }
     }
 }
@@ -174,6 +227,17 @@ impl Settings {
     /// How ranks divide the model and its batch.
     pub fn parallel_dims(&self) -> ParallelDims {
         ParallelDims::new(self.replicas, self.shards, self.sequence_parallel, 1)
+    }
+
+    /// The dtype of the weights that are trained, and of their gradients.
+    pub(super) fn trained_storage(&self) -> Dtype {
+        self.adapter_storage.filter(|_| !self.trains_base()).unwrap_or(self.storage)
+    }
+
+    /// The tokens in one row of a micro-batch of which a rank has `tokens`.
+    pub(super) fn row_tokens(&self, tokens: u64) -> u64 {
+        let all = tokens.saturating_mul(self.parallel_dims().cp.into());
+        self.sequence_length.unwrap_or(all).min(all)
     }
 
     /// Whether the base weights get gradients.

@@ -4,7 +4,7 @@ use shardlock_core::{Allocator, Bytes, Cost, Part};
 
 use super::sized::{CostKind, SizedModel};
 use crate::Architecture;
-use crate::memory::{Encoder, Settings, Strategy, Term};
+use crate::memory::{Encoder, Scores, Settings, Strategy, Term};
 
 /// The most that a measured peak has been above ours, in thousandths. It is DeepSeek-V3's training
 /// step under PyTorch's tracker, where ours is 4.8% low. `docs/memory.md` has all the measurements.
@@ -38,11 +38,14 @@ impl SizedModel {
         allocator: Allocator,
     ) {
         let is_trained = self.spec.role.is_trained();
-        let inference = Encoder::new(architecture, settings, settings.forward_tokens);
-        self.add_encoder(CostKind::Forward, Encoder { kept: Bytes::ZERO, ..inference });
+        let forward = settings.forward_image_tokens.unwrap_or(settings.forward_tokens);
+        let backward = settings.backward_image_tokens.unwrap_or(settings.backward_tokens);
+        self.add_encoders(architecture, settings, forward, backward);
         if is_trained {
-            let training = Encoder::new(architecture, settings, settings.backward_tokens);
-            self.add_encoder(CostKind::Backward, training);
+            // On CUDA, the softmax's backward first multiplies its gradient and output into a copy.
+            let tokens = settings.parallel_dims().tokens_per_rank(settings.backward_tokens);
+            let product = Scores::new(architecture, settings, tokens).fp32;
+            self.add(CostKind::Backward, Term::LayerActivations, product);
         }
 
         // No measured peak of FSDP1 has been above ours.
@@ -75,6 +78,40 @@ impl SizedModel {
                 }
                 self.add(work, Term::Fragmentation, wasted);
             }
+        }
+    }
+
+    /// Makes this [trainer](Self::trainer) the low end of its range, in which its encoder holds
+    /// only what the images that are known of take.
+    pub fn add_known_images(&mut self, architecture: &Architecture, settings: &Settings) {
+        let tokens = [settings.forward_image_tokens, settings.backward_image_tokens];
+        if tokens != [None; 2] {
+            let [forward, backward] = tokens.map(Option::unwrap_or_default);
+            self.add_encoders(architecture, settings, forward, backward);
+        }
+    }
+
+    /// Adds the encoder's activations for this many of the tokens in each kind of pass.
+    fn add_encoders(
+        &mut self,
+        architecture: &Architecture,
+        settings: &Settings,
+        forward: u64,
+        backward: u64,
+    ) {
+        let inference = |tokens| Encoder::inference(architecture, settings.compute, tokens);
+        self.add_encoder(CostKind::Forward, inference(forward));
+        if self.spec.role.is_trained() {
+            // For checkpointing or an adapter, Transformers makes even a frozen tower's input
+            // require gradients.
+            let needs_none =
+                settings.frozen_towers && !settings.checkpointing && settings.lora_rank == 0;
+            let training = if needs_none {
+                inference(backward)
+            } else {
+                Encoder::new(architecture, settings, backward)
+            };
+            self.add_encoder(CostKind::Backward, training);
         }
     }
 

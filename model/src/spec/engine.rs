@@ -49,9 +49,10 @@ impl SizedModel {
             }
         };
         spec.costs = engine.costs;
+        let weights = spec.sizes.weights.shard;
         if let Some(tokens) = settings.max_length {
             spec.sizes.kv = spec.sizes.kv.max(engine.kv_per_token * tokens);
-            spec.share = Some(settings.share(engine.costs.generate.working));
+            spec.share = Some(settings.share(weights, engine.costs.generate.working));
         }
         let process = end.of(process_floor(settings));
         spec.floor += process + graphs;

@@ -4,9 +4,10 @@ use shardlock_core::Bytes;
 
 use super::sized::{CostKind, End, SizedModel};
 use crate::memory::{
-    EngineSettings, Logprob, Settings, Strategy, Term, kv_per_token, pinned_bytes,
+    EngineSettings, Logprob, Quantization, Settings, Strategy, Term, held_bytes, kv_per_token,
+    pinned_bytes, working,
 };
-use crate::{Architecture, Dtype, Tensor, UnitKind};
+use crate::{Architecture, Dtype, Tensor, Unit, UnitKind};
 
 /// How a framework uses a model in the trainer, where that takes memory. The default takes none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +21,8 @@ pub struct Extras<'a> {
     pub external_engine: bool,
     /// The tokens in the KV cache of a model that generates for itself, or 0.
     pub generate_tokens: u64,
+    /// Those of them that are prompts, and pass through the model in one forward; or 0.
+    pub prefill_tokens: u64,
     /// It gathers all of its weights to generate, as under `ds3_gather_for_generation`.
     pub generate_gathers_model: bool,
     /// It may be wrapped as one unit, so that a forward gathers all of it.
@@ -63,12 +66,16 @@ struct Wholes {
 }
 
 impl Wholes {
-    fn new(architecture: &Architecture, dtype: Dtype) -> Self {
-        let model = dtype.bytes(architecture.parameters());
+    fn new(architecture: &Architecture, dtype: Dtype, quantization: Option<Quantization>) -> Self {
+        let bytes = |unit: &Unit| -> Bytes {
+            let tensors = unit.tensors.iter();
+            tensors.map(|it| held_bytes(quantization, dtype, unit, it, it.elements())).sum()
+        };
+        let model: Bytes = architecture.units.iter().map(bytes).sum();
         let layers = architecture.units.iter().filter(|unit| unit.kind == UnitKind::Layer);
         let tensors = layers.clone().flat_map(|layer| &layer.tensors);
         let largest_tensor = tensors.map(Tensor::elements).max().unwrap_or(0);
-        let layers = layers.map(|layer| dtype.bytes(layer.parameters()));
+        let layers = layers.map(bytes);
         Self {
             model,
             largest_layer: layers.clone().max().unwrap_or_default(),
@@ -91,7 +98,7 @@ impl SizedModel {
         if *extras == Extras::default() && settings.sync_bucket == Bytes::ZERO {
             return;
         }
-        let wholes = Wholes::new(architecture, settings.storage);
+        let wholes = Wholes::new(architecture, settings.storage, settings.quantization);
         let syncs: &[CostKind] = if extras.external_engine {
             &[CostKind::Generate]
         } else {
@@ -117,6 +124,15 @@ impl SizedModel {
         if extras.generate_tokens > 0 {
             let per_token = kv_per_token(architecture, &EngineSettings::default());
             self.add(CostKind::Generate, Term::KvCache, per_token * extras.generate_tokens);
+            // The prompts' forward has the room of the completions' cache, and makes no logits.
+            let completions = extras.generate_tokens.saturating_sub(extras.prefill_tokens);
+            let prefill = settings.with(|it| {
+                it.forward_tokens = extras.prefill_tokens;
+                it.logit_tokens = Some(0);
+                it.trained = false;
+            });
+            let beyond = working(architecture, &prefill).forward - per_token * completions;
+            self.add(CostKind::Generate, Term::LayerActivations, beyond);
         }
         if extras.generate_gathers_model {
             self.add(CostKind::Generate, Term::GatheredUnits, wholes.model);
@@ -212,7 +228,7 @@ impl SizedModel {
             self.lasting.push((Term::PinnedSegments, pinned));
         }
         if extras.root_stays_gathered {
-            let root = Wholes::new(architecture, settings.compute).outside_layers;
+            let root = Wholes::new(architecture, settings.compute, None).outside_layers;
             self.lasting.push((Term::GatheredRoot, root));
             self.remove(CostKind::Forward, Term::GatheredUnits, root);
         }

@@ -18,6 +18,7 @@
 //! ```
 
 mod allowance;
+mod deepspeed;
 mod engine;
 mod extras;
 mod pool;

@@ -27,7 +27,10 @@ impl SizedModel {
             _ => under_pytorch(role, architecture, settings, under_largest),
         };
 
-        let sharded = settings.with(|it| it.shards = model.spec.shards);
+        let sharded = settings.with(|it| {
+            it.shards = model.spec.shards;
+            it.storage = it.adapter_storage.unwrap_or(it.storage);
+        });
         for &(role, rank) in adapters {
             let adapter = Adapter::new(role, layout::adapter(architecture, &sharded, rank));
             let full = SpecError::TooMany { what: "adapters", limit: ADAPTERS_MAX };

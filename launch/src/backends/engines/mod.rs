@@ -8,7 +8,7 @@ pub(crate) mod vllm;
 use std::fmt;
 
 use shardlock_core::ModelId;
-use shardlock_job::file::ModelTable;
+use shardlock_job::file::{ModelTable, QuantizationName};
 use shardlock_model::Dtype;
 
 use crate::Version;
@@ -77,6 +77,11 @@ pub(crate) struct EngineArguments {
     pub batched_sequences: Option<u32>,
     /// The models whose weights are on the GPU when it starts.
     pub neighbours: Vec<ModelId>,
+    /// Each of its tensor-parallel ranks has whole experts.
+    pub expert_parallel: bool,
+    /// It has a slot for the actor's adapter. Without one it is sent merged weights.
+    pub adapter_slot: bool,
+    pub quantization: Option<QuantizationName>,
 }
 
 impl EngineArguments {
@@ -93,6 +98,9 @@ impl EngineArguments {
             batched_tokens: None,
             batched_sequences: None,
             neighbours: Vec::new(),
+            expert_parallel: false,
+            adapter_slot: true,
+            quantization: None,
         }
     }
 }

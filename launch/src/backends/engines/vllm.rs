@@ -68,6 +68,9 @@ impl Engine for Vllm {
         table.own_process = arguments.own_process.then_some(true);
         table.cuda_graphs = (!arguments.eager).then_some(true);
         table.never_sleeps = arguments.never_sleeps.then_some(true);
+        table.expert_parallel = arguments.expert_parallel.then_some(true);
+        table.adapter_slot = (!arguments.adapter_slot).then_some(false);
+        table.quantization = arguments.quantization;
         if version < COUNTS_ONLY_ITS_OWN_MEMORY && !runs_v0(version, variable) {
             table.charged_for = Some(neighbours);
         }

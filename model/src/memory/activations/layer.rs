@@ -2,8 +2,9 @@
 
 use shardlock_core::Bytes;
 
+use super::scores::Scores;
 use crate::architecture::Stage;
-use crate::memory::Settings;
+use crate::memory::{Quantization, QuantizedFormat, Settings};
 use crate::{Architecture, Dtype};
 
 /// One operation, or a few in a row.
@@ -19,13 +20,17 @@ pub(crate) struct Operation {
     pub(crate) gradient: Bytes,
 }
 
-/// The weights that one stage trains.
+/// What the weights of one stage add to its activations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct TrainedWeights {
+pub(crate) struct StageWeights {
     /// The bytes of their whole gradients.
     pub(crate) gradient: Bytes,
     /// The ranks of its adapters, summed.
     pub(crate) lora_ranks: u64,
+    /// The widths of their inputs, summed.
+    pub(crate) lora_inputs: u64,
+    /// The elements of its largest quantised matrix.
+    pub(crate) quantized: u64,
 }
 
 /// The sizes of activations for one micro-batch.
@@ -40,6 +45,10 @@ pub(crate) struct ActivationSizes {
     kv_heads: u64,
     experts: u64,
     fp32_norms: bool,
+    fused: bool,
+    lora_dropout: bool,
+    quantization: Option<Quantization>,
+    pub(crate) scores: Scores,
 }
 
 impl ActivationSizes {
@@ -56,6 +65,10 @@ impl ActivationSizes {
             trains_base: settings.trains_base(),
             adapted: settings.lora_rank > 0,
             sequence_parallel: dims.cp.into(),
+            fused: settings.fused_layers,
+            lora_dropout: settings.lora_dropout,
+            quantization: settings.quantization,
+            scores: Scores::new(architecture, settings, dims.tokens_per_rank(tokens)),
         }
     }
 
@@ -75,11 +88,13 @@ impl ActivationSizes {
     }
 
     /// The operations of `stage`, in forward order.
-    pub(crate) fn operations(&self, stage: Stage, trained: TrainedWeights) -> Vec<Operation> {
+    pub(crate) fn operations(&self, stage: Stage, trained: StageWeights) -> Vec<Operation> {
         let mut operations = match stage {
             Stage::Norm => vec![Operation { gradient: trained.gradient, ..self.hidden_norm() }],
-            Stage::Attention { query, key, value, output, normed, .. } => {
-                self.attention([query, key, value, output], normed, trained)
+            Stage::Attention { query, key, value, output, normed, cached } => {
+                // Linear attention caches nothing, and has no scores.
+                let scores = if cached > 0 { self.scores } else { Scores::default() };
+                self.attention([query, key, value, output], normed, scores, trained)
             }
             Stage::Mlp { width } => self.mlp(width, trained),
             Stage::Experts { width, active } => self.experts(width, active, trained),
@@ -88,7 +103,34 @@ impl ActivationSizes {
         if let Some(first) = operations.first_mut() {
             first.saved += self.of(trained.lora_ranks);
         }
+        if let Some(first) = operations.first_mut().filter(|_| self.lora_dropout) {
+            // Each keeps its own copy of its input, in place of the shared one, and a byte of mask.
+            let copies = self.of(trained.lora_inputs);
+            first.saved += copies + Bytes(trained.lora_inputs) * self.tokens;
+            first.saved -= copies.min(self.hidden());
+        }
+        // A quantised matrix is dequantised whole for each product, in both directions.
+        let dequantized = self.compute.bytes(trained.quantized);
+        for operation in &mut operations {
+            operation.inference += dequantized;
+            operation.backward += dequantized;
+        }
         operations
+    }
+
+    /// The inputs that the 8-bit matrices of `stage` hold where checkpointing cannot drop them.
+    pub(crate) fn pinned_inputs(&self, stage: Stage, weights: StageWeights) -> Bytes {
+        let pins = |it: Quantization| it.pins_inputs && it.format == QuantizedFormat::Int8;
+        if weights.quantized == 0 || !self.quantization.is_some_and(pins) {
+            return Bytes::ZERO;
+        }
+        match stage {
+            Stage::Attention { output: width, .. } | Stage::Mlp { width } => {
+                self.hidden() + self.of(width)
+            }
+            Stage::Experts { width, active } => (self.hidden() + self.of(width)) * active,
+            Stage::Norm => Bytes::ZERO,
+        }
     }
 
     /// The norm of a hidden state.
@@ -98,6 +140,12 @@ impl ActivationSizes {
 
     /// An RMS norm over `width` elements per token.
     fn norm(&self, width: u64) -> Operation {
+        if self.fused {
+            // Liger keeps the input as it is, and writes its gradient over the output's.
+            let narrow = self.of(width);
+            let saved = narrow + self.fp32(1);
+            return Operation { saved, inference: narrow, backward: narrow, gradient: Bytes::ZERO };
+        }
         let wide = self.fp32(width);
         // It keeps its input in fp32, and the normalised input if its weight trains.
         let normalised = if !self.trains_base {
@@ -117,12 +165,23 @@ impl ActivationSizes {
         }
     }
 
-    fn attention(&self, widths: [u64; 4], normed: bool, trained: TrainedWeights) -> Vec<Operation> {
+    fn attention(
+        &self,
+        widths: [u64; 4],
+        normed: bool,
+        scores: Scores,
+        trained: StageWeights,
+    ) -> Vec<Operation> {
         let [query, key, value, output] = widths;
         let hidden = self.hidden();
         // Ulysses gives each rank all tokens of some heads, and repeats KV heads that are too few.
         let repeats = self.sequence_parallel.div_ceil(self.kv_heads.max(1)).max(1);
         let inputs = self.of(query) + (self.of(key) + self.of(value)) * repeats;
+        // Eager attention repeats the KV heads for every query head.
+        let is_eager = scores.fp32 > Bytes::ZERO;
+        let repeated = if is_eager { self.of(query) * 2 + self.of(output) } else { inputs };
+        let rotating = if self.fused { Bytes::ZERO } else { self.of(query) * 3 };
+        let scoring = repeated - self.of(query) + scores.forward;
         let exchanged = if self.sequence_parallel > 1 { self.of(output) } else { Bytes::ZERO };
         let all = widths.into_iter().fold(0, u64::saturating_add);
         let projection = |width, saved, waiting: Bytes| Operation {
@@ -145,33 +204,43 @@ impl ActivationSizes {
             // The rotation holds three more queries. The flash kernel keeps no scores, only one
             // number per head. Then comes the projection back.
             Operation {
-                saved: inputs + self.of(output) + exchanged + self.fp32(self.heads),
-                inference: hidden + inputs + self.of(query) * 3,
-                backward: inputs + self.of(output),
+                saved: repeated
+                    + self.of(output)
+                    + exchanged
+                    + self.fp32(self.heads)
+                    + scores.saved,
+                inference: hidden
+                    + inputs
+                    + if is_eager { scoring.max(rotating) } else { rotating },
+                backward: (inputs + self.of(output)).max(scores.backward()),
                 gradient: share(trained.gradient, output, all),
             },
         ]
     }
 
     /// `down(act(gate(x)) * up(x))`.
-    fn mlp(&self, width: u64, trained: TrainedWeights) -> Vec<Operation> {
+    fn mlp(&self, width: u64, trained: StageWeights) -> Vec<Operation> {
         let hidden = self.hidden();
         let wide = self.of(width);
         let third = share(trained.gradient, 1, 3);
         // An adapter's output exists beside the base's, before and after scaling.
         let inference = hidden * 2 + wide * if self.adapted { 4 } else { 3 };
+        let inference = inference + self.scores.returned;
+        // Liger keeps no activated gate, and writes both gradients over what it has kept.
+        let (activated, product) =
+            if self.fused { (Bytes::ZERO, wide + hidden) } else { (wide, wide * 3) };
         let operation =
             |saved, backward, gradient| Operation { saved, inference, backward, gradient };
         vec![
             operation(hidden, wide + hidden * 3, third),
-            operation(wide * 2, wide * 2 + hidden, third),
-            operation(wide, wide * 3, Bytes::ZERO),
+            operation(wide + activated, wide + activated + hidden, third),
+            operation(wide, product, Bytes::ZERO),
             operation(wide, wide, third),
         ]
     }
 
     /// The same for each token's `active` experts, on copies of the token sorted by expert.
-    fn experts(&self, width: u64, active: u64, trained: TrainedWeights) -> Vec<Operation> {
+    fn experts(&self, width: u64, active: u64, trained: StageWeights) -> Vec<Operation> {
         let hidden = self.hidden() * active;
         let wide = self.of(width) * active;
         let third = share(trained.gradient, 1, 3);

@@ -3,13 +3,15 @@
 use shardlock_core::Bytes;
 
 use super::layer::ActivationSizes;
-use crate::memory::{Entropy, Logprob, Settings};
+use crate::memory::{Entropy, LigerLoss, Logprob, Settings};
 use crate::{Architecture, Dtype};
 
 /// Tokens at a time in verl's fused head.
 const HEAD_CHUNK_TOKENS: u64 = 512;
 /// The tokens and the columns of the vocabulary in one tile of TRL's head.
 const TILE: (u64, u64) = (4096, 8192);
+/// The same in Liger's GRPO loss.
+const LIGER_TILE: (u64, u64) = (2048, 4096);
 /// Tokens at a time in verl's chunked entropy.
 const ENTROPY_CHUNK_TOKENS: u64 = 2048;
 
@@ -46,18 +48,23 @@ impl Logits {
             return Self::default();
         }
         let vocabulary = architecture.dimensions.vocabulary;
+        let most = settings.logit_tokens.map(|most| settings.parallel_dims().tokens_per_rank(most));
+        let headed = batch.tokens.min(most.unwrap_or(u64::MAX));
+        if let Some(loss) = settings.liger_loss.filter(|_| training) {
+            return Self::liger(architecture, settings, batch, headed, loss);
+        }
         if settings.logprob == Logprob::Tiled {
-            let tile = settings.compute.bytes(vocabulary.min(TILE.1)) * batch.tokens.min(TILE.0);
+            let tile = settings.compute.bytes(vocabulary.min(TILE.1)) * headed.min(TILE.0);
             // Backward sums the gradients of its input and of a trained head in fp32. For a head that
             // is stored so, that sum is the gradient itself.
             let is_cast = settings.lora_rank == 0 && settings.storage != Dtype::F32;
-            let rows = batch.tokens.saturating_add(if is_cast { vocabulary } else { 0 });
+            let rows = headed.saturating_add(if is_cast { vocabulary } else { 0 });
             let sums = Dtype::F32.bytes(architecture.dimensions.hidden) * rows;
             return Self { head: tile, head_backward: tile + sums, ..Self::default() };
         }
-        let logits = batch.of(vocabulary);
+        let logits = settings.compute.bytes(vocabulary) * headed;
         let is_sliced = settings.scored_thousandths < 1000;
-        let mut tokens = batch.tokens;
+        let mut tokens = headed;
         if is_sliced {
             tokens = tokens.saturating_mul(settings.scored_thousandths.into()).div_ceil(1000);
         }
@@ -116,6 +123,38 @@ impl Logits {
             waiting: tanh + logits,
             head_backward: tanh * 2 + logits + chunk,
         }
+    }
+
+    /// Liger takes the gradients in forward, a sequence at a time, and sums those of the head.
+    fn liger(
+        architecture: &Architecture,
+        settings: &Settings,
+        batch: &ActivationSizes,
+        headed: u64,
+        loss: LigerLoss,
+    ) -> Self {
+        let vocabulary = architecture.dimensions.vocabulary;
+        let rows = batch.tokens / settings.row_tokens(batch.tokens).max(1);
+        let row = headed.div_ceil(rows.max(1));
+        let table = vocabulary.saturating_mul(architecture.dimensions.hidden);
+        let table = if settings.trains_base() || loss == LigerLoss::Sequences { table } else { 0 };
+        let is_gathered = settings.strategy.shards_weights();
+        let sum = if is_gathered { settings.compute } else { settings.storage }.bytes(table);
+        let sequence = match loss {
+            // A sequence's gradient is made in fp32, beside five tiles, and then cast.
+            LigerLoss::Tiles => {
+                let tile = Dtype::F32.bytes(vocabulary.min(LIGER_TILE.1)) * row.min(LIGER_TILE.0);
+                Dtype::F32.bytes(table) + sum.max(tile * 5)
+            }
+            // The logits, and the log-softmax with two gradients. Compiling can only save on that.
+            LigerLoss::Sequences => {
+                let logits = settings.compute.bytes(vocabulary) * row;
+                logits + (Dtype::F32.bytes(vocabulary) * row * 3).max(sum)
+            }
+        };
+        let kept = sum + batch.hidden();
+        // Backward scales the sums into copies.
+        Self { head: kept + sequence, loss: kept, loss_backward: kept * 2, ..Self::default() }
     }
 }
 

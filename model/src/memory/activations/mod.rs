@@ -2,4 +2,5 @@
 
 pub(super) mod layer;
 pub(super) mod logits;
+pub(super) mod scores;
 pub(super) mod towers;

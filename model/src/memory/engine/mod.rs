@@ -11,10 +11,10 @@ use shardlock_core::{Bytes, Cost, Costs, Size, Sizes};
 
 use self::library::EngineLibrary;
 pub use self::settings::{EngineKind, EngineSettings};
-use super::Floor;
 use super::peak::buffers;
-use crate::Architecture;
+use super::{Floor, held_bytes};
 use crate::architecture::Stage;
+use crate::{Architecture, Tensor};
 
 /// What an engine takes on one GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,9 +43,14 @@ impl EngineKind {
 }
 
 impl EngineSettings {
-    /// What the weights and the KV pool may take, if one forward holds `activations`.
-    pub(crate) fn share(&self, activations: Bytes) -> Bytes {
-        self.kind.library().share(self, activations)
+    /// What the `weights` and the KV pool may take, if one forward holds `activations`.
+    pub(crate) fn share(&self, weights: Bytes, activations: Bytes) -> Bytes {
+        let library = self.kind.library();
+        if !self.fraction_of_free {
+            return library.share(self, activations);
+        }
+        let free = self.card - self.charged - weights - activations;
+        weights.min(self.card) + library.budget(&self.with(|it| it.card = free))
     }
 
     /// What its CUDA graphs take.
@@ -71,10 +76,11 @@ pub fn engine(architecture: &Architecture, settings: &EngineSettings) -> Engine 
     let weights = sliced(architecture, settings);
     let adapter = match settings.lora_rank {
         0 => Size::default(),
-        rank => sliced(&architecture.lora(rank), settings),
+        rank => sliced(&architecture.lora(rank), &settings.with(|it| it.quantization = None)),
     };
     let working = library.activations(architecture, settings);
-    let kv = library.share(settings, working) - weights.shard - adapter.shard;
+    let held = weights.shard + adapter.shard;
+    let kv = settings.share(held, working) - held;
     let largest = architecture.tensors().map(|tensor| tensor.elements()).max().unwrap_or(0);
     let mut costs = Costs::default();
     costs.generate = Cost { buffers: Bytes::ZERO, working };
@@ -86,17 +92,29 @@ pub fn engine(architecture: &Architecture, settings: &EngineSettings) -> Engine 
         costs,
         budget: library.budget(settings),
         kv_per_token: kv_per_token(architecture, settings),
-        largest_share: library.share(settings, library.least_activations(architecture, settings)),
+        largest_share: settings.share(held, library.least_activations(architecture, settings)),
     }
 }
 
 fn sliced(architecture: &Architecture, settings: &EngineSettings) -> Size {
-    let ranks = settings.parallel_dims().tp;
-    let slices = architecture.tensors().map(|tensor| tensor.slice(ranks, 0));
-    Size {
-        whole: settings.dtype.bytes(architecture.parameters()),
-        shard: slices.map(|slice| settings.dtype.bytes(slice.elements())).sum(),
+    let mut size = Size::default();
+    for unit in &architecture.units {
+        for tensor in &unit.tensors {
+            let bytes =
+                |count| held_bytes(settings.quantization, settings.dtype, unit, tensor, count);
+            size.whole += bytes(tensor.elements());
+            size.shard += bytes(elements_on_first_rank(tensor, settings));
+        }
     }
+    size
+}
+
+fn elements_on_first_rank(tensor: &Tensor, settings: &EngineSettings) -> u64 {
+    let ranks = settings.parallel_dims().tp;
+    if settings.expert_parallel && tensor.shape.len() == 3 && tensor.name.contains(".experts.") {
+        return tensor.shard_elements(ranks);
+    }
+    tensor.slice(ranks, 0).elements()
 }
 
 /// What one token takes in the KV cache of one rank.

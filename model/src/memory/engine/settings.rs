@@ -3,7 +3,7 @@
 use shardlock_core::Bytes;
 
 use crate::Dtype;
-use crate::memory::ParallelDims;
+use crate::memory::{ParallelDims, Quantization};
 
 /// How an engine is started. The defaults are verl's, on one GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,6 +45,15 @@ pub struct EngineSettings {
     pub version: Option<[u32; 3]>,
     /// Whether it stays awake, and so keeps the blocks of its activations cached.
     pub never_sleeps: bool,
+    /// Whether each of its tensor-parallel ranks has whole experts, rather than a slice of each.
+    pub expert_parallel: bool,
+    /// Which of its matrices are quantised. `dtype` is then that of the rest.
+    pub quantization: Option<Quantization>,
+    /// Whether its fraction is for the KV pool alone, and is of what all else leaves free, as under
+    /// verl with vLLM 0.6.3.
+    pub fraction_of_free: bool,
+    /// The most tokens that its vision or audio tower makes in one forward.
+    pub encoded_tokens: u64,
 }
 
 /// The library that serves a model.
@@ -75,6 +84,10 @@ impl Default for EngineSettings {
             cuda_graphs: false,
             version: None,
             never_sleeps: false,
+            expert_parallel: false,
+            quantization: None,
+            fraction_of_free: false,
+            encoded_tokens: 0,
         }
     }
 }

@@ -6,7 +6,7 @@ use super::library::EngineLibrary;
 use super::settings::EngineSettings;
 use crate::Architecture;
 use crate::architecture::Stage;
-use crate::memory::Floor;
+use crate::memory::{Encoder, Floor};
 
 /// From here on it refuses to start unless its whole fraction is free (`Worker.init_device`).
 const CHECKS_FREE_MEMORY: [u32; 3] = [0, 9, 1];
@@ -48,7 +48,10 @@ impl EngineLibrary for Vllm {
 
     fn activations(&self, architecture: &Architecture, settings: &EngineSettings) -> Bytes {
         let sorts = !settings.is_since(SAMPLES_WITHOUT_SORTING);
-        profiled(architecture, settings, if sorts { SORTING_SAMPLER_BYTES } else { SAMPLER_BYTES })
+        let sampler = if sorts { SORTING_SAMPLER_BYTES } else { SAMPLER_BYTES };
+        // The tower runs first, and its outputs stay in the encoder cache.
+        let tower = Encoder::inference(architecture, settings.dtype, settings.encoded_tokens);
+        tower.kept + tower.running.max(profiled(architecture, settings, sampler))
     }
 
     fn least_activations(&self, architecture: &Architecture, settings: &EngineSettings) -> Bytes {
@@ -106,6 +109,10 @@ fn profiled(architecture: &Architecture, settings: &EngineSettings, bytes_per_lo
     let mlp = |width: u64| activation(width.div_ceil(ranks)) * 3;
     let stages = architecture.layer_stages().map(|stage| match stage {
         Stage::Mlp { width } => mlp(width),
+        // Its buffers have room for every token's experts, though most are on other ranks.
+        Stage::Experts { width, active } if settings.expert_parallel => {
+            (activation(width) * 3 + hidden) * active
+        }
         Stage::Experts { width, active } => (mlp(width) + hidden) * active,
         Stage::Attention { .. } | Stage::Norm => Bytes::ZERO,
     });

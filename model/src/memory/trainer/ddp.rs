@@ -2,7 +2,9 @@
 
 use shardlock_core::Bytes;
 
-use super::strategy::{Pass, TrainerStrategy, TrainingState, adamw_scratch, hold_autocast_copies};
+use super::strategy::{
+    Pass, TrainerStrategy, TrainingState, hold_autocast_copies, optimizer_scratch,
+};
 use super::units::{WrappedModel, Wrapping};
 use crate::memory::{Peak, Settings, Term};
 
@@ -18,8 +20,9 @@ impl TrainerStrategy for Ddp {
     }
 
     fn training_state(&self, model: &WrappedModel<'_>) -> TrainingState {
-        let grads = model.settings.storage.bytes(model.trained().whole);
-        TrainingState { grads, optimizer: grads * 2 }
+        let grads = model.settings.trained_storage().bytes(model.trained().whole);
+        let whole_tensors = Wrapping { shards_by_rows: true, ..Wrapping::default() };
+        TrainingState { grads, optimizer: model.optimizer_state(1, whole_tensors) }
     }
 
     fn training_passes(
@@ -32,13 +35,14 @@ impl TrainerStrategy for Ddp {
         held[Term::Gradients] = grads;
         if model.dims.dp_shard > 1 {
             // The buckets are a second copy of all gradients.
-            held[Term::ReduceBuffers] = self.training_state(model).grads;
+            held[Term::ReduceBuffers] =
+                model.settings.trained_storage().bytes(model.trained().whole);
         }
         hold_autocast_copies(model, &mut held);
         vec![(Pass::Accumulating, held)]
     }
 
     fn update_scratch(&self, model: &WrappedModel<'_>) -> Bytes {
-        adamw_scratch(model, |elements| elements.whole)
+        optimizer_scratch(model, |elements| elements.whole)
     }
 }

@@ -3,7 +3,7 @@
 
 use shardlock_core::Bytes;
 
-use super::strategy::{Pass, Reduction, TrainerStrategy, TrainingState, adamw_scratch};
+use super::strategy::{Pass, Reduction, TrainerStrategy, TrainingState, optimizer_scratch};
 use super::tracker::Tracker;
 use super::units::{UnitGroup, WrappedModel, Wrapping};
 use crate::Dtype;
@@ -38,7 +38,8 @@ impl TrainerStrategy for Fsdp {
 
     fn training_state(&self, model: &WrappedModel<'_>) -> TrainingState {
         let grads = model.settings.storage.bytes(model.trained().shard);
-        TrainingState { grads, optimizer: grads * 2 }
+        let optimizer = model.optimizer_state(model.dims.dp_shard, self.wrapping(model.settings));
+        TrainingState { grads, optimizer }
     }
 
     fn training_passes(
@@ -65,7 +66,7 @@ impl TrainerStrategy for Fsdp {
     }
 
     fn update_scratch(&self, model: &WrappedModel<'_>) -> Bytes {
-        adamw_scratch(model, |elements| elements.shard)
+        optimizer_scratch(model, |elements| elements.shard)
     }
 
     fn deferred_dtype(&self, settings: &Settings) -> Option<Dtype> {

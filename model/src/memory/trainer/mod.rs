@@ -20,6 +20,7 @@ use self::pass::simulate_pass;
 pub(crate) use self::pinned::pinned_bytes;
 use self::strategy::{Pass, TrainerStrategy, TrainingState};
 use self::units::{Elements, UnitGroup, WrappedModel};
+pub use self::zero::ZeroConfig;
 use super::peak::buffers;
 use super::{Logprob, Moment, Peak, Settings, Strategy, Term};
 use crate::{Architecture, Dtype};
@@ -100,6 +101,9 @@ impl Settings {
             || self.sequence_parallel > 1
             || self.streamed
             || self.streamed_optimizer
+            || self.quantization.is_some()
+            || self.fused_layers
+            || self.liger_loss.is_some()
     }
 
     /// Whether reducing gradients replaces those of earlier micro-batches.
@@ -115,8 +119,12 @@ impl Settings {
 pub fn footprint(architecture: &Architecture, settings: &Settings) -> Footprint {
     let strategy = settings.strategy.implementation();
     let model = WrappedModel::new(architecture, settings, strategy.wrapping(settings));
-    let weights = stored(model.sum(|group| group.base), settings);
-    let adapter = stored(model.sum(|group| group.adapter), settings);
+    let mut weights = stored(model.sum(|group| group.base), settings.storage, settings);
+    let packed = model.packed();
+    weights.whole += packed.total();
+    weights.shard +=
+        Bytes(packed.codes.0.div_ceil(settings.weight_shards().into())) + packed.scales;
+    let adapter = stored(model.sum(|group| group.adapter), settings.trained_storage(), settings);
     let resident = if settings.streamed { Bytes::ZERO } else { weights.shard + adapter.shard };
     let resting = Peak::default().with(Moment::Rest, &[(Term::Weights, resident)]);
     let heights = simulate_pass(&model, strategy, Pass::Inference, resting);
@@ -189,9 +197,9 @@ fn add_training(
 }
 
 /// The size of parameters between passes.
-fn stored(elements: Elements, settings: &Settings) -> Size {
+fn stored(elements: Elements, dtype: Dtype, settings: &Settings) -> Size {
     let held = if settings.strategy.shards_weights() { elements.shard } else { elements.whole };
-    Size { whole: settings.storage.bytes(elements.whole), shard: settings.storage.bytes(held) }
+    Size { whole: dtype.bytes(elements.whole), shard: dtype.bytes(held) }
 }
 
 /// What `peak` holds beyond the `parts` that a machine charges anyway. Gradients that do not exist
@@ -211,10 +219,12 @@ fn move_costs(model: &WrappedModel<'_>) -> Costs {
     costs.host_staging = largest_tensor;
     // Weights that are not whole on the GPU have to be put together there.
     if model.settings.weight_shards() > 1 || streamed {
-        let largest_unit = model.groups().map(|group| group.all().whole).max().unwrap_or(0);
-        costs.reshape = buffers(storage.bytes(largest_unit));
+        let units = model.groups().map(|it| storage.bytes(it.all().whole) + it.packed.codes);
+        costs.reshape = buffers(units.max().unwrap_or_default());
         costs.sync.buffers += largest_tensor;
         costs.sync_adapter = buffers(storage.bytes(model.sum(|group| group.adapter).whole));
     }
+    // Merging an adapter holds a dequantised matrix, the adapter's product, and their sum.
+    costs.sync.buffers += storage.bytes(model.packed().largest) * 3;
     costs
 }

@@ -64,7 +64,7 @@ impl Simulation<'_> {
         self.release_forward(&model.embedding);
         // The model's forward holds on to the embeddings, and to the rotation's sines and cosines.
         let rotation = self.batch.of(model.architecture.dimensions.head_size) * 2;
-        self.tracker.hold(KeptActivations, hidden + rotation);
+        self.tracker.hold(KeptActivations, hidden + rotation + self.batch.scores.mask);
         for layer in &model.layers {
             self.gather_forward(layer);
             let operations = self.operations(layer);
@@ -75,7 +75,7 @@ impl Simulation<'_> {
             let running = if keeps_all { saved + hidden * 3 } else { inference };
             self.tracker.note(Moment::Layer, &[(LayerActivations, running)]);
             if training {
-                self.tracker.hold(KeptActivations, self.kept(saved));
+                self.tracker.hold(KeptActivations, self.kept(layer, saved));
             }
             if !training || keeps_all {
                 self.tracker.set(LayerActivations, hidden);
@@ -165,7 +165,7 @@ impl Simulation<'_> {
     fn layer_backward(&mut self, layer: &UnitGroup) {
         let operations = self.operations(layer);
         let mut saved = saved(&operations);
-        let kept = self.kept(saved);
+        let kept = self.kept(layer, saved);
         if !self.settings.checkpointing {
             self.tracker.free(KeptActivations, kept);
         }
@@ -290,8 +290,13 @@ impl Simulation<'_> {
     }
 
     /// What a layer leaves behind for backward.
-    fn kept(&self, saved: Bytes) -> Bytes {
-        if self.settings.checkpointing { self.batch.hidden() } else { saved }
+    fn kept(&self, layer: &UnitGroup, saved: Bytes) -> Bytes {
+        if !self.settings.checkpointing {
+            return saved;
+        }
+        let stages = layer.stages.iter();
+        let pinned = stages.map(|&(stage, weights)| self.batch.pinned_inputs(stage, weights));
+        self.batch.hidden() + pinned.sum()
     }
 
     fn head_gradient(&self) -> Bytes {

@@ -104,8 +104,8 @@ pub(super) trait TrainerStrategy {
     fn reduce(&self, _model: &WrappedModel<'_>, _reduction: Reduction, _tracker: &mut Tracker) {}
 }
 
-/// What PyTorch's AdamW holds while it updates, where a rank has `held` of a group's elements.
-pub(super) fn adamw_scratch(model: &WrappedModel<'_>, held: fn(Elements) -> u64) -> Bytes {
+/// What the optimizer holds while it updates, where a rank has `held` of a group's elements.
+pub(super) fn optimizer_scratch(model: &WrappedModel<'_>, held: fn(Elements) -> u64) -> Bytes {
     let settings = model.settings;
     if settings.streamed_optimizer {
         // Both moments and the scratch copy, of one unit.
@@ -114,8 +114,10 @@ pub(super) fn adamw_scratch(model: &WrappedModel<'_>, held: fn(Elements) -> u64)
     } else if settings.fused_optimizer {
         Bytes::ZERO
     } else {
-        // `foreach` takes the square root of all second moments at once.
-        settings.storage.bytes(held(model.trained()))
+        let trained = model.trained();
+        let all = held(trained);
+        let largest = trained.largest.div_ceil(settings.weight_shards().into());
+        settings.optimizer.scratch(settings.trained_storage(), all, largest)
     }
 }
 
@@ -125,5 +127,7 @@ pub(super) fn hold_autocast_copies(model: &WrappedModel<'_>, held: &mut Peak) {
     let Settings { storage, compute, .. } = *model.settings;
     if storage != compute {
         held[Term::GatheredUnits] = compute.bytes(model.sum(UnitGroup::all).whole);
+    } else if model.settings.trained_storage() != compute {
+        held[Term::GatheredUnits] = compute.bytes(model.trained().whole);
     }
 }

@@ -3,10 +3,12 @@
 use shardlock_core::Bytes;
 
 use crate::architecture::Stage;
-use crate::memory::activations::layer::TrainedWeights;
-use crate::memory::{ParallelDims, Settings};
+use crate::memory::activations::layer::StageWeights;
+use crate::memory::optimizer::Parameter;
+use crate::memory::quantization::Packed;
+use crate::memory::{Optimizer, ParallelDims, Settings};
 use crate::tensor::{product, shard_elements};
-use crate::{Architecture, Tensor, UnitKind};
+use crate::{Architecture, Tensor, Unit, UnitKind};
 
 /// How a strategy groups tensors and cuts them into shards.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,9 +35,13 @@ pub(super) struct Elements {
 /// The tensors that are gathered together.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct UnitGroup {
+    /// The tensors that are not quantised.
     pub(super) base: Elements,
+    pub(super) packed: Packed,
+    /// It is a tower that takes no gradients.
+    is_frozen: bool,
     pub(super) adapter: Elements,
-    pub(super) stages: Vec<(Stage, TrainedWeights)>,
+    pub(super) stages: Vec<(Stage, StageWeights)>,
 }
 
 /// A model as one strategy has wrapped it. A group that the strategy does not form is empty.
@@ -77,25 +83,35 @@ impl Elements {
 }
 
 impl UnitGroup {
-    fn add(&mut self, tensor: &Tensor, settings: &Settings, wrapping: Wrapping) {
+    fn add(&mut self, unit: &Unit, tensor: &Tensor, settings: &Settings, wrapping: Wrapping) {
         let shards = settings.parallel_dims().dp_shard;
         let trained_before = self.trained(settings).whole;
-        self.base = self.base.and(Elements::of(&tensor.shape, shards, wrapping));
-        let lora = tensor.lora_shapes(settings.lora_rank);
+        let quantization = settings.quantization.filter(|it| it.covers(unit, tensor));
+        let packed = quantization.map(|it| it.pack(tensor, tensor.elements()));
+        match packed {
+            Some(packed) => self.packed = self.packed.and(packed),
+            None => self.base = self.base.and(Elements::of(&tensor.shape, shards, wrapping)),
+        }
+        let lora = tensor.lora_shapes(settings.lora_rank).filter(|_| !self.is_frozen);
         for shape in lora.iter().flatten() {
             self.adapter = self.adapter.and(Elements::of(shape, shards, wrapping));
         }
         let gradient = settings.compute.bytes(self.trained(settings).whole - trained_before);
         if let Some((_, trained)) = tensor.stage.and_then(|stage| self.stages.get_mut(stage)) {
             trained.gradient += gradient;
-            if lora.is_some() {
+            trained.quantized = trained.quantized.max(packed.unwrap_or_default().largest);
+            if let Some([[_, inputs], _]) = lora {
                 trained.lora_ranks += u64::from(settings.lora_rank);
+                // Stacked experts are adapted through their weights, with no dropout.
+                if tensor.shape.len() == 2 {
+                    trained.lora_inputs = trained.lora_inputs.saturating_add(inputs);
+                }
             }
         }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.base.whole == 0
+        self.base.whole == 0 && self.packed.largest == 0
     }
 
     pub(super) fn all(&self) -> Elements {
@@ -103,7 +119,7 @@ impl UnitGroup {
     }
 
     pub(super) fn trained(&self, settings: &Settings) -> Elements {
-        if settings.trains_base() { self.base } else { self.adapter }
+        if settings.trains_base() && !self.is_frozen { self.base } else { self.adapter }
     }
 }
 
@@ -125,8 +141,9 @@ impl<'a> WrappedModel<'a> {
         };
         for unit in &architecture.units {
             let stages =
-                unit.stages.iter().map(|&stage| (stage, TrainedWeights::default())).collect();
-            let mut own = UnitGroup { stages, ..UnitGroup::default() };
+                unit.stages.iter().map(|&stage| (stage, StageWeights::default())).collect();
+            let mut own =
+                UnitGroup { stages, is_frozen: is_frozen(unit, settings), ..UnitGroup::default() };
             for tensor in &unit.tensors {
                 let is_separate_head = wrapping.separate_head && tensor.name == architecture.head;
                 let group = match unit.kind {
@@ -135,7 +152,7 @@ impl<'a> WrappedModel<'a> {
                     UnitKind::Root if is_separate_head => &mut model.head,
                     UnitKind::Embedding | UnitKind::Root => &mut model.root,
                 };
-                group.add(tensor, settings, wrapping);
+                group.add(unit, tensor, settings, wrapping);
             }
             match unit.kind {
                 UnitKind::Layer => model.layers.push(own),
@@ -163,13 +180,49 @@ impl<'a> WrappedModel<'a> {
         self.sum(|group| group.trained(self.settings))
     }
 
+    /// All quantised matrices.
+    pub(super) fn packed(&self) -> Packed {
+        self.groups().map(|group| group.packed).fold(Packed::default(), Packed::and)
+    }
+
+    /// The optimizer's state, where each trained tensor is cut among `shards` ranks.
+    pub(super) fn optimizer_state(&self, shards: u32, wrapping: Wrapping) -> Bytes {
+        let settings = self.settings;
+        let dtype = settings.trained_storage();
+        if settings.optimizer == Optimizer::AdamW {
+            let Elements { whole, shard, .. } = self.trained();
+            return dtype.bytes(if shards > 1 { shard } else { whole }) * 2;
+        }
+        let state = |shape: &[u64], is_embedding| {
+            let mut part = shape.to_vec();
+            match part.first_mut() {
+                Some(rows) if wrapping.shards_by_rows => *rows = rows.div_ceil(shards.into()),
+                _ => part = vec![product(shape).div_ceil(shards.into())],
+            }
+            let parameter = Parameter { shape: &part, dtype, is_embedding };
+            settings.optimizer.state(parameter, settings.optimizer_paged_out)
+        };
+        let units = self.architecture.units.iter().filter(|unit| !is_frozen(unit, settings));
+        let tensors = units.flat_map(|unit| &unit.tensors);
+        if settings.trains_base() {
+            tensors.map(|it| state(&it.shape, it.name == self.architecture.embedding)).sum()
+        } else {
+            let shapes = tensors.filter_map(|it| it.lora_shapes(settings.lora_rank)).flatten();
+            shapes.map(|shape| state(&shape, false)).sum()
+        }
+    }
+
     /// The bytes of `group` while it is gathered.
     pub(super) fn gathered(&self, group: &UnitGroup) -> Bytes {
-        self.settings.compute.bytes(group.all().padded(self.dims))
+        self.settings.compute.bytes(group.all().padded(self.dims)) + group.packed.codes
     }
 
     /// What `elements` of a streamed model take as they arrive on the GPU, before they are cast.
     pub(super) fn arriving(&self, elements: u64) -> Bytes {
         if self.settings.streamed { self.settings.storage.bytes(elements) } else { Bytes::ZERO }
     }
+}
+
+fn is_frozen(unit: &Unit, settings: &Settings) -> bool {
+    settings.frozen_towers && unit.kind == UnitKind::Tower
 }

@@ -1,0 +1,115 @@
+//! Weights that bitsandbytes has quantised, as under QLoRA.
+
+use shardlock_core::Bytes;
+
+use crate::{Dtype, Tensor, Unit, UnitKind};
+
+/// The 4-bit elements that share one scale.
+const BLOCK: u64 = 64;
+/// The 8-bit scales that share one fp32 scale, under double quantisation.
+const NESTED_BLOCK: u64 = 256;
+
+/// How bitsandbytes holds a matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QuantizedFormat {
+    /// Four bits, with an fp32 scale for every 64. FP4 takes the same.
+    Nf4,
+    /// The same, with the scales in eight bits.
+    Nf4Double,
+    /// LLM.int8: eight bits, with an fp32 scale for every row.
+    Int8,
+}
+
+/// Which matrices of a model are quantised. Those of the decoder layers always are, and the
+/// embedding, the head and the routers never.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Quantization {
+    /// How each is held.
+    pub format: QuantizedFormat,
+    /// Those in the blocks of a vision or audio encoder are.
+    pub towers: bool,
+    /// Routed experts are. Transformers 5 stacks them into tensors that bitsandbytes passes over.
+    pub experts: bool,
+    /// An 8-bit layer holds its input in spite of checkpointing, as it does unless that is reentrant.
+    pub pins_inputs: bool,
+}
+
+/// The bytes of some quantised matrices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Packed {
+    /// The elements themselves, which a strategy shards and gathers.
+    pub(crate) codes: Bytes,
+    /// Their scales, which every rank has whole.
+    pub(crate) scales: Bytes,
+    /// The elements of the largest matrix, which is dequantised whole.
+    pub(crate) largest: u64,
+}
+
+impl Quantization {
+    /// Every linear layer in the blocks of a model, in `format`.
+    pub fn new(format: QuantizedFormat) -> Self {
+        Self { format, towers: true, experts: true, pins_inputs: false }
+    }
+
+    /// Whether it applies to this tensor of `unit`.
+    pub(crate) fn covers(self, unit: &Unit, tensor: &Tensor) -> bool {
+        let in_block = unit.kind == UnitKind::Layer || unit.kind == UnitKind::Tower && self.towers;
+        let name = tensor.name.as_str();
+        let is_router = name.ends_with(".gate.weight") || name.ends_with(".router.weight");
+        in_block
+            && match tensor.shape.len() {
+                2 => name.ends_with(".weight") && !is_router && !name.contains("embed"),
+                3 => self.experts && name.contains(".experts."),
+                _ => false,
+            }
+    }
+
+    /// What `elements` of `tensor` take: all of them, or an engine's slice.
+    pub(crate) fn pack(self, tensor: &Tensor, elements: u64) -> Packed {
+        let blocks = elements.div_ceil(BLOCK);
+        let nibbles = Bytes(elements.div_ceil(2));
+        let (codes, scales) = match self.format {
+            QuantizedFormat::Nf4 => (nibbles, Dtype::F32.bytes(blocks)),
+            QuantizedFormat::Nf4Double => {
+                (nibbles, Bytes(blocks) + Dtype::F32.bytes(blocks.div_ceil(NESTED_BLOCK)))
+            }
+            QuantizedFormat::Int8 => {
+                let row = tensor.shape.last().copied().unwrap_or(1).max(1);
+                (Bytes(elements), Dtype::F32.bytes(elements / row))
+            }
+        };
+        // Each expert is a matrix of its own.
+        let matrices = if tensor.shape.len() == 3 { tensor.rows().max(1) } else { 1 };
+        Packed { codes, scales, largest: elements / matrices }
+    }
+}
+
+impl Packed {
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            codes: self.codes + other.codes,
+            scales: self.scales + other.scales,
+            largest: self.largest.max(other.largest),
+        }
+    }
+
+    pub(crate) fn total(self) -> Bytes {
+        self.codes + self.scales
+    }
+}
+
+/// What `elements` of this tensor of `unit` take, if what is not quantised is in `dtype`.
+pub(crate) fn held_bytes(
+    quantization: Option<Quantization>,
+    dtype: Dtype,
+    unit: &Unit,
+    tensor: &Tensor,
+    elements: u64,
+) -> Bytes {
+    match quantization.filter(|it| it.covers(unit, tensor)) {
+        Some(quantization) => quantization.pack(tensor, elements).total(),
+        None => dtype.bytes(elements),
+    }
+}
