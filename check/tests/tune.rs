@@ -9,7 +9,6 @@ use std::cell::Cell;
 use proptest::prelude::*;
 use shardlock_check::Verdict;
 use shardlock_check::tune::{ChangeKind, Pick, Score, Search, Space, Tunable};
-use shardlock_core::Bytes;
 
 /// Offloads that are all off, and then perhaps a micro-batch of which each sequence takes a byte.
 struct Offloads {
@@ -26,21 +25,15 @@ impl Offloads {
         Self { short, offloads: offloads.to_vec(), sequences, scored: Cell::new(0) }
     }
 
+    fn moved(&self, picks: &[Pick]) -> u64 {
+        picks.iter().filter_map(|pick| self.offloads.get(pick.tunable)).map(|it| it.1).sum()
+    }
+
     /// The traffic with `picks` made, if the job then fits.
     fn traffic(&self, picks: &[Pick]) -> Option<u64> {
-        let mut saved = 0;
-        let mut moved = 0;
-        for pick in picks {
-            match self.offloads.get(pick.tunable) {
-                Some(&(saves, moves)) if pick.choice == 1 => {
-                    saved += saves;
-                    moved += moves;
-                }
-                Some(_) => {}
-                None => saved += pick.choice as u64,
-            }
-        }
-        (saved >= self.short).then_some(moved)
+        let saves =
+            |pick: &Pick| self.offloads.get(pick.tunable).map_or(pick.choice as u64, |it| it.0);
+        (picks.iter().map(saves).sum::<u64>() >= self.short).then(|| self.moved(picks))
     }
 
     fn least_traffic_by_brute_force(&self) -> Option<u64> {
@@ -65,7 +58,7 @@ impl Space for Offloads {
         let traffic = self.traffic(picks);
         Some(Score {
             verdict: if traffic.is_some() { Verdict::Ok } else { Verdict::Fails },
-            traffic: Bytes(traffic.unwrap_or(0)),
+            cost: self.moved(picks),
             edits: picks.len(),
             ..Score::ZERO
         })
@@ -84,6 +77,10 @@ fn the_worked_examples_hold() {
 
     let job = Offloads::new(5, &[(8, 8), (6, 6), (2, 2)], 0);
     assert_eq!(Search::new(&job).cheapest(), [on(1)]);
+
+    let job = Offloads::new(5, &[(20, 100), (4, 2), (3, 0)], 0);
+    let picks = Search::new(&job).cheapest_of(&[ChangeKind::Placement], Verdict::Ok);
+    assert_eq!(picks, Some(vec![on(1), on(2)]));
 }
 
 #[test]
@@ -139,7 +136,7 @@ fn a_fraction_moves_to_the_nearer_end_of_those_that_fit() {
         let search = Search::new(&engine);
         let nearest = search.nearest_of_kind(ChangeKind::Fraction, &[], Verdict::Ok);
         assert_eq!(nearest.map(|pick| 100 - pick.choice), Some(expected), "{percent}");
-        assert_eq!(search.largest(), [Pick { tunable: 0, choice: 45 }]);
+        assert_eq!(search.largest(), [[Pick { tunable: 0, choice: 45 }]]);
     }
 }
 

@@ -14,7 +14,8 @@ const EXAMPLES: &str = "\
 Examples, from a checkout:
   shardlock plan examples/ppo-planned.toml
   shardlock plan examples/ppo-planned.toml --gpu-memory 32GiB    # fails, and says what would fit
-  shardlock plan examples/grpo-verl.sh --gpu h100 --from verl@0.6 --headroom 2GiB";
+  shardlock plan examples/grpo-verl.sh --gpu h100 --from verl@0.6 --headroom 2GiB
+  shardlock plan examples/grpo-verl.sh --gpu h100 --from verl@main --fewest-gpus";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -29,15 +30,22 @@ pub(crate) struct Args {
     /// What to keep free on each GPU at the high end, as 4GiB or 5% [default: 5%]
     #[arg(long, value_name = "SIZE", help_heading = "For a launch")]
     headroom: Option<Headroom>,
+    /// Find the fewest GPUs on which the launch can be made to fit
+    #[arg(long, help_heading = "For a launch")]
+    fewest_gpus: bool,
 }
 
 pub(crate) fn run(args: &Args) -> Outcome {
     if let Some(request) = args.launch.request(&args.job)? {
-        return request.plan(&args.report, args.headroom.unwrap_or_default());
+        return request.plan(&args.report, args.headroom.unwrap_or_default(), args.fewest_gpus);
     }
     if args.headroom.is_some() {
         return Err(BadInput::new("--headroom is for a launch")
             .help("raise `cluster.floor` in the job file instead"));
+    }
+    if args.fewest_gpus {
+        return Err(BadInput::new("--fewest-gpus is for a launch")
+            .help("plan the job file with `--gpus 1`, and the report says how many it needs"));
     }
     let (document, job) = args.job.read()?;
     let planned = CheckedJob::planned(job, Some(&document))?;

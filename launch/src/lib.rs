@@ -33,4 +33,7 @@ pub use options::{Options, Selection, SelectionError, Version};
 pub use recipe::keys::UsedSetting;
 pub use recipe::translation::Fault;
 pub use refusal::Refusal;
-pub use tune::assessment::{Assessment, BreakEven, Change, LaunchFix, LaunchPlan, check, plan};
+pub use tune::assessment::{Assessment, BreakEven, Change, LaunchFix, check};
+pub use tune::fewest::plan_fewest_gpus;
+pub use tune::plan::{FewestGpus, LaunchPlan, plan};
+pub use tune::timing::StepTime;

@@ -23,6 +23,10 @@ pub enum Refusal {
     OtherRelease { setting: UsedSetting },
     #[error("cannot find the model of `{key}`: {reason}; or give it with --model {role}=PATH")]
     Model { key: String, role: String, reason: String },
+    #[error(
+        "no number of GPUs up to {most_gpus} makes this launch fit; `check` says what stops it"
+    )]
+    NoFit { most_gpus: u32 },
     #[error("the launch does not make a job that can be checked: {0}")]
     Job(#[from] JobError),
     #[error(transparent)]

@@ -29,6 +29,7 @@ pub mod memory;
 pub mod spec;
 pub mod spelling;
 mod tensor;
+mod work;
 
 pub use architecture::{Architecture, Dimensions, Tie, Unit, UnitKind};
 pub use checkpoint::{Checkpoint, CheckpointError, Extent, Header, Stored};

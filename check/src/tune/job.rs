@@ -186,7 +186,7 @@ impl Space for JobSpace<'_> {
         });
         let report = (self.judge)(&changed.ok()?)?;
         // A job file has no headroom beyond its floors.
-        Some(Score { edits, ..Score::of(&report, Bytes::MAX) })
+        Some(Score { edits, ..Score::of(&report, End::High, Bytes::MAX) })
     }
 }
 

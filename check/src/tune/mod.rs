@@ -4,12 +4,14 @@
 //! sees only numbers: a [`Pick`] is "choice 3 of tunable 1". Every result has been scored, so a
 //! wrong guess about how memory responds can miss a fix, but never offers one that fails.
 
+mod cheapest;
 mod job;
 mod search;
 
 use std::collections::BTreeSet;
 
-use shardlock_core::Bytes;
+use shardlock_core::{Bytes, Rule, Violation};
+use shardlock_job::End;
 
 pub use job::{Adjustment, adjustments};
 pub use search::Search;
@@ -112,10 +114,12 @@ pub struct Score {
     pub verdict: Verdict,
     /// What the verdict would be if only an engine that is too large for its fraction counted.
     pub engine_verdict: Verdict,
-    /// By how much its phases exceed the GPU less the headroom, at the high end.
+    /// What it would be if no overflow of a GPU counted.
+    pub rule_verdict: Verdict,
+    /// By how much its phases exceed the GPU less the headroom.
     pub excess: Bytes,
-    /// What one rank's host link carries in a step.
-    pub traffic: Bytes,
+    /// What a step costs, in any one unit.
+    pub cost: u64,
     /// How many keys the user would have to change.
     pub edits: usize,
 }
@@ -125,21 +129,24 @@ impl Score {
     pub const ZERO: Self = Self {
         verdict: Verdict::Ok,
         engine_verdict: Verdict::Ok,
+        rule_verdict: Verdict::Ok,
         excess: Bytes::ZERO,
-        traffic: Bytes::ZERO,
+        cost: 0,
         edits: 0,
     };
 
-    /// The score of a checked job whose phases should each stay within `limit` on a GPU.
-    pub fn of(report: &Report, limit: Bytes) -> Self {
+    /// The score of a checked job whose phases should each stay within `limit` on a GPU at `end`.
+    /// Its cost is the bytes that one rank's host link carries in a step.
+    pub fn of(report: &Report, end: End, limit: Bytes) -> Self {
         // The allocator's cache carries one phase's peak into the next, and it counts once.
         let peaks: BTreeSet<Bytes> =
-            report.high.phases.iter().map(|phase| phase.peak.bytes).collect();
+            report.usage(end).phases.iter().map(|phase| phase.peak.bytes).collect();
         Self {
             verdict: report.verdict,
-            engine_verdict: report.findings.iter().map(engine_verdict).max().unwrap_or(Verdict::Ok),
+            engine_verdict: verdict_by(report, Violation::exceeds_engine_share),
+            rule_verdict: verdict_by(report, |violation| violation.rule != Rule::GpuOverBudget),
             excess: peaks.into_iter().map(|peak| peak - limit).sum(),
-            traffic: report.traffic_per_step().total(),
+            cost: report.traffic_per_step().total().0,
             edits: 0,
         }
     }
@@ -149,16 +156,19 @@ impl Score {
     pub fn add(&mut self, other: Self) {
         self.verdict = self.verdict.max(other.verdict);
         self.engine_verdict = self.engine_verdict.max(other.engine_verdict);
+        self.rule_verdict = self.rule_verdict.max(other.rule_verdict);
         self.excess += other.excess;
-        self.traffic += other.traffic;
+        self.cost = self.cost.saturating_add(other.cost);
     }
 }
 
-fn engine_verdict(finding: &Finding) -> Verdict {
-    let exceeds_share = finding.violation.exceeds_engine_share();
-    match finding.severity {
-        Severity::Error if exceeds_share => Verdict::Fails,
-        Severity::Risk if exceeds_share => Verdict::AtRisk,
-        _ => Verdict::Ok,
-    }
+/// The verdict by only those findings that `count`.
+fn verdict_by(report: &Report, count: impl Fn(&Violation) -> bool) -> Verdict {
+    let verdict = |finding: &Finding| match finding.severity {
+        Severity::Error => Verdict::Fails,
+        Severity::Risk => Verdict::AtRisk,
+        Severity::Tolerated => Verdict::Ok,
+    };
+    let counted = report.findings.iter().filter(|finding| count(&finding.violation));
+    counted.map(verdict).max().unwrap_or(Verdict::Ok)
 }

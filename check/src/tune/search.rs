@@ -12,22 +12,12 @@ use crate::arithmetic::bisect;
 /// Searches one [`Space`], and scores no set of picks twice for one goal.
 pub struct Search<'a> {
     space: &'a dyn Space,
-    tunables: Vec<Tunable>,
+    pub(super) tunables: Vec<Tunable>,
     scores: RefCell<BTreeMap<Question, Option<Score>>>,
 }
 
 /// The arguments of [`Space::score`].
 type Question = (Vec<Pick>, Verdict);
-
-/// Orders placements for [`Search::cheapest`]. Less is better, and the first field counts most.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    is_invalid: bool,
-    verdict: Verdict,
-    excess: Bytes,
-    traffic: Bytes,
-    edits: usize,
-}
 
 impl<'a> Search<'a> {
     /// Scores nothing yet.
@@ -138,83 +128,21 @@ impl<'a> Search<'a> {
         picks
     }
 
-    /// A placement that fits best, then moves least, then takes the fewest edits.
-    ///
-    /// This is a local search, run from the job as it is and from the job with every offload on. It
-    /// makes the best change of one setting until none improves, then the best change of two, and
-    /// so on. With `n` settings, a move scores `n` placements, or `n²/2` where it takes two, and
-    /// there are at most `2n` moves. No change of one or two settings improves on the result.
-    ///
-    /// Take a job that is 5 GiB short, with offloads A, B and C that save 8, 6 and 2 GiB and move
-    /// as much. From all three, dropping A saves most traffic, and dropping C still fits, which
-    /// leaves B. From none, B is the one change that fits and moves least. Both runs give B.
-    pub fn cheapest(&self) -> Vec<Pick> {
-        let from_none = self.descend(Vec::new());
-        let from_all = self.descend(self.with_least_memory(&[], ChangeKind::Placement));
-        if self.rank(&from_all) < self.rank(&from_none) { from_all } else { from_none }
-    }
-
-    fn descend(&self, mut picks: Vec<Pick>) -> Vec<Pick> {
-        let moves_max = 2 * self.of_kind(ChangeKind::Placement).count();
-        for _ in 0..moves_max {
-            let rank = self.rank(&picks);
-            let best = |candidates: Vec<Vec<Pick>>| {
-                let best = candidates.into_iter().min_by_key(|candidate| self.rank(candidate))?;
-                (self.rank(&best) < rank).then_some(best)
-            };
-            let one_away = self.neighbours(&picks);
-            let two_away = || one_away.iter().flat_map(|near| self.neighbours(near)).collect();
-            match best(one_away.clone()).or_else(|| best(two_away())) {
-                Some(better) => picks = better,
-                None => break,
-            }
-        }
-        picks
-    }
-
-    /// Every placement that differs from `picks` in one setting.
-    fn neighbours(&self, picks: &[Pick]) -> Vec<Vec<Pick>> {
-        let mut neighbours = Vec::new();
-        for (tunable, setting) in self.tunables.iter().enumerate() {
-            if let (ChangeKind::Placement, Probing::InTurn(order)) =
-                (setting.kind, &setting.probing)
-            {
-                neighbours.push(without(picks, tunable));
-                for &choice in order {
-                    neighbours.push(self.with(picks, Pick { tunable, choice }));
-                }
-            }
-        }
-        neighbours.retain(|neighbour| neighbour != picks);
-        neighbours
-    }
-
-    fn rank(&self, picks: &[Pick]) -> Rank {
-        let score = self.score(picks, Verdict::AtRisk);
-        let Score { verdict, excess, traffic, edits, .. } = score.unwrap_or(Score::ZERO);
-        let rank = Rank { is_invalid: score.is_none(), verdict, excess, traffic, edits };
-        match verdict {
-            // Failing by less is still failing, and not worth an edit.
-            Verdict::Fails => Rank { excess: Bytes::ZERO, traffic: Bytes::ZERO, ..rank },
-            Verdict::Ok | Verdict::AtRisk => rank,
-        }
-    }
-
     /// For each micro-batch and engine fraction, the largest that is `ok` and leaves the headroom.
-    pub fn largest(&self) -> Vec<Pick> {
-        // One micro-batch that is too large must not hide how large the others could be.
-        let others = if self.has_headroom(&[]) {
-            Vec::new()
-        } else {
-            self.with_least_memory(&[], ChangeKind::Batch)
-        };
-        let tunables = self.of_kind(ChangeKind::Batch).chain(self.of_kind(ChangeKind::Fraction));
-        tunables.filter_map(|tunable| self.largest_of(tunable, &others)).collect()
+    /// Where no one of them is enough, there is one item that changes several.
+    pub fn largest(&self) -> Vec<Vec<Pick>> {
+        let kinds = [ChangeKind::Batch, ChangeKind::Fraction];
+        let tunables = kinds.into_iter().flat_map(|kind| self.of_kind(kind));
+        let alone: Vec<_> = tunables.filter_map(|it| Some(vec![self.largest_of(it)?])).collect();
+        if !alone.is_empty() {
+            return alone;
+        }
+        self.cheapest_of(&kinds, Verdict::Ok).into_iter().filter(|it| !it.is_empty()).collect()
     }
 
-    fn largest_of(&self, tunable: usize, others: &[Pick]) -> Option<Pick> {
+    fn largest_of(&self, tunable: usize) -> Option<Pick> {
         let Tunable { kind, choices, .. } = *self.tunables.get(tunable)?;
-        let with = |choice| self.with(others, Pick { tunable, choice });
+        let with = |choice| [Pick { tunable, choice }];
         let fits = |choice| self.has_headroom(&with(choice));
         let choice = match kind {
             // As in `fix_by`, an update in one micro-batch can fit where smaller ones do not.
@@ -246,7 +174,7 @@ impl<'a> Search<'a> {
         self.score(picks, goal).is_some_and(|score| score.engine_verdict > goal)
     }
 
-    fn score(&self, picks: &[Pick], goal: Verdict) -> Option<Score> {
+    pub(super) fn score(&self, picks: &[Pick], goal: Verdict) -> Option<Score> {
         let mut scores = self.scores.borrow_mut();
         *scores.entry((picks.to_vec(), goal)).or_insert_with(|| self.space.score(picks, goal))
     }
@@ -255,13 +183,13 @@ impl<'a> Search<'a> {
         self.tunables.get(pick.tunable).map(|tunable| tunable.kind)
     }
 
-    fn of_kind(&self, kind: ChangeKind) -> impl Iterator<Item = usize> {
+    pub(super) fn of_kind(&self, kind: ChangeKind) -> impl Iterator<Item = usize> {
         let tunables = self.tunables.iter().enumerate();
         tunables.filter(move |(_, tunable)| tunable.kind == kind).map(|(position, _)| position)
     }
 
     /// `picks` with `pick` in place of any other of its tunable, mildest kind first.
-    fn with(&self, picks: &[Pick], pick: Pick) -> Vec<Pick> {
+    pub(super) fn with(&self, picks: &[Pick], pick: Pick) -> Vec<Pick> {
         let mut picks = without(picks, pick.tunable);
         picks.push(pick);
         picks.sort_by_key(|pick| (self.kind(*pick), pick.tunable));
@@ -269,7 +197,7 @@ impl<'a> Search<'a> {
     }
 
     /// `picks` with every tunable of `kind` at its last choice, unless the job has that already.
-    fn with_least_memory(&self, picks: &[Pick], kind: ChangeKind) -> Vec<Pick> {
+    pub(super) fn with_least_memory(&self, picks: &[Pick], kind: ChangeKind) -> Vec<Pick> {
         let mut picks = picks.to_vec();
         for (tunable, setting) in self.tunables.iter().enumerate() {
             let Some(choice) = setting.choices.checked_sub(1) else { continue };
@@ -285,12 +213,12 @@ impl<'a> Search<'a> {
     }
 }
 
-fn without(picks: &[Pick], tunable: usize) -> Vec<Pick> {
+pub(super) fn without(picks: &[Pick], tunable: usize) -> Vec<Pick> {
     picks.iter().copied().filter(|pick| pick.tunable != tunable).collect()
 }
 
 /// The first of `count` choices at which `holds`, given that it holds at all after that one.
-fn first_where(count: usize, holds: impl Fn(usize) -> bool) -> Option<usize> {
+pub(super) fn first_where(count: usize, holds: impl Fn(usize) -> bool) -> Option<usize> {
     if !holds(count.checked_sub(1)?) {
         return None;
     }

@@ -3,6 +3,7 @@
 mod arguments;
 mod inputs;
 mod observed;
+mod plan;
 mod text;
 
 use std::path::{Path, PathBuf};
@@ -279,12 +280,19 @@ impl Request {
         Ok(with_verdict(answer, report))
     }
 
-    pub(crate) fn plan(&self, args: &ReportArgs, headroom: Headroom) -> Outcome {
+    pub(crate) fn plan(&self, args: &ReportArgs, headroom: Headroom, fewest_gpus: bool) -> Outcome {
         let headroom = match headroom {
             Headroom::Size(size) => size,
             Headroom::Fraction(fraction) => Bytes((self.gpu_memory.0 as f64 * fraction) as u64),
         };
         let (plan, observation) = match &self.subject {
+            Subject::Launch(launch) if fewest_gpus => {
+                (shardlock_launch::plan_fewest_gpus(&launch.0, &launch.1, headroom)?, None)
+            }
+            Subject::Logged(_) if fewest_gpus => {
+                return Err(BadInput::new("a log tells only of the GPUs that its run had")
+                    .help("give the launch alone, with the log's lengths as --mean-tokens and --max-tokens"));
+            }
             Subject::Launch(launch) => {
                 (shardlock_launch::plan(&launch.0, &launch.1, headroom)?, None)
             }

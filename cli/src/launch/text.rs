@@ -6,13 +6,13 @@ use annotate_snippets::{AnnotationKind, Group, Level};
 use shardlock_check::Verdict;
 use shardlock_launch::observed::Observation;
 use shardlock_launch::read::Origin;
-use shardlock_launch::report::{CheckedLaunch, instructions};
+use shardlock_launch::report::CheckedLaunch;
 use shardlock_launch::{Assessment, Fault, Gauges, LaunchPlan, UsedSetting};
 
 use super::observed;
 use crate::output::{BadInput, inert, render, snippet};
 use crate::report::html::{self, Entry, Extras};
-use crate::report::{BOLD, bars, range, text, traffic};
+use crate::report::{BOLD, bars, range, text};
 
 /// The columns at which the list of defaults is wrapped.
 const WIDTH: usize = 100;
@@ -40,7 +40,7 @@ pub(super) fn report(
         out += &text::lead(&view);
     }
     if let Some(plan) = plan {
-        out += &plan_text(launch, plan);
+        out += &super::plan::text(launch, plan);
     }
     out.extend(observation.map(observed::text));
     out += &[faults(&ahead), text::findings(&view), faults(&after), bars::render(&view)].concat();
@@ -142,12 +142,12 @@ fn is_default(setting: &UsedSetting) -> bool {
 }
 
 /// `body` after its label, unless it begins on a line of its own.
-fn labelled(label: &str, body: &str) -> String {
+pub(super) fn labelled(label: &str, body: &str) -> String {
     let space = if body.is_empty() || body.starts_with('\n') { "" } else { " " };
     format!("{BOLD}{label}{BOLD:#}:{space}{}\n", inert(body))
 }
 
-fn versions(launch: &CheckedLaunch) -> String {
+pub(super) fn versions(launch: &CheckedLaunch) -> String {
     let line = |(version, verdict): &(String, Verdict)| {
         if launch.versions_disagree() {
             format!("\n  {verdict:7}  {version}")
@@ -159,33 +159,6 @@ fn versions(launch: &CheckedLaunch) -> String {
         [(only, _)] => only.clone(),
         several => several.iter().map(line).collect(),
     }
-}
-
-fn plan_text(launch: &CheckedLaunch, plan: &LaunchPlan) -> String {
-    let mut out = String::new();
-    if plan.changes.is_empty() {
-        out += &labelled("plan", "no change of placement does better");
-    } else {
-        out +=
-            &labelled("plan", &instructions(&plan.changes, launch.assessment.forwards_arguments));
-        let moved = traffic(launch.job.report.traffic_per_step().total());
-        out += &format!(
-            "Each rank then moves {moved} in a step, against {} now.\n",
-            traffic(plan.moved_before)
-        );
-    }
-    if plan.drops_versions {
-        out.extend(launch.assessment.left_out.iter().map(|why| labelled("note", why)));
-        out += &labelled("checked as", &versions(launch));
-        out += "This is only for the versions above. For another, name it with --from.\n";
-    }
-    if !plan.largest.is_empty() {
-        out += &labelled("advice", "the largest that fit, each taken alone, are");
-        for change in &plan.largest {
-            out += &inert(&format!("  {}  (now {})\n", change.argument, change.from.shown_value()));
-        }
-    }
-    out + "\n"
 }
 
 /// The settings that were left at their defaults, with each prefix said once.

@@ -1,6 +1,6 @@
 //! What a recipe makes of a launch: a job file, and what ties its parts to the launch's own keys.
 
-use shardlock_check::Finding;
+use shardlock_check::{Finding, Verdict};
 use shardlock_core::{Divided, Facts, ModelId, Rule};
 use shardlock_job::Section;
 use shardlock_job::file::{JobFile, ScheduleTable};
@@ -84,6 +84,12 @@ impl Translation {
     /// Every step, in the order of the job file.
     pub(crate) fn steps(&self) -> impl Iterator<Item = &Step> {
         self.init.by_position().into_iter().chain(self.step.by_position()).flatten()
+    }
+
+    /// The best verdict that its faults allow.
+    pub(crate) fn verdict_of_faults(&self) -> Verdict {
+        let verdict = |fault: &Fault| if fault.certain { Verdict::Fails } else { Verdict::AtRisk };
+        self.faults.iter().map(verdict).max().unwrap_or(Verdict::Ok)
     }
 
     /// The setting behind a finding of this job's check.

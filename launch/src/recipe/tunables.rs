@@ -39,7 +39,7 @@ pub(crate) struct TunableKey {
 }
 
 impl TunableKey {
-    fn key(&self) -> Option<&str> {
+    pub(crate) fn key(&self) -> Option<&str> {
         Some(&self.choices.first()?.first()?.key)
     }
 }

@@ -7,7 +7,7 @@ use shardlock_core::{Bytes, Op};
 
 use super::CheckedLaunch;
 use crate::read::Origin;
-use crate::{Change, Fault, LaunchPlan, UsedSetting};
+use crate::{Change, Fault, LaunchPlan, StepTime, UsedSetting};
 
 /// What `check` finds of a launch.
 #[derive(Clone, Debug, Serialize)]
@@ -47,8 +47,20 @@ pub struct LaunchPlanReport {
     pub launch: LaunchReport,
     /// The plan's changes, as arguments.
     pub overrides: Vec<String>,
-    /// The largest micro-batches and engine fractions that would fit, as arguments.
+    /// The seconds that each of those adds to a step, where that can be told.
+    pub added_seconds: Vec<Option<f64>>,
+    /// An estimate of a step with them.
+    pub step_seconds: StepTime,
+    /// The same, without.
+    pub step_seconds_before: StepTime,
+    /// The fewest GPUs, if they were asked for.
+    pub gpus: Option<u32>,
+    /// The largest micro-batches and engine fractions that are ok. Any one can follow `overrides`.
     pub advice: Vec<String>,
+    /// The same, where an item takes several arguments.
+    pub joint_advice: Vec<Vec<String>>,
+    /// Where the plan is slow, arguments in place of `overrides` that use smaller micro-batches.
+    pub quicker_overrides: Option<Vec<String>>,
     /// The framework's order of moves with `overrides` made.
     pub schedule: ScheduleReport,
 }
@@ -140,10 +152,24 @@ impl CheckedLaunch {
 
     /// The report of `plan`, whose assessment this was made from.
     pub fn to_plan_report(&self, plan: &LaunchPlan) -> LaunchPlanReport {
+        let (single, joint): (Vec<_>, _) =
+            plan.largest.iter().map(|item| arguments(item)).partition(|item| item.len() == 1);
+        let mut overrides = arguments(&plan.changes);
+        let mut added_seconds = plan.added_seconds.clone();
+        if let Some(cluster) = plan.cluster.filter(|it| !it.is_among_changes) {
+            overrides.push(format!("--gpus={}", cluster.gpus));
+            added_seconds.push(None);
+        }
         LaunchPlanReport {
             launch: self.to_report(),
-            overrides: arguments(&plan.changes),
-            advice: arguments(&plan.largest),
+            overrides,
+            added_seconds,
+            step_seconds: plan.time,
+            step_seconds_before: plan.time_before,
+            gpus: plan.cluster.map(|cluster| cluster.gpus),
+            advice: single.concat(),
+            joint_advice: joint,
+            quicker_overrides: plan.quicker.as_ref().map(|(changes, _)| arguments(changes)),
             schedule: self.job.schedule_report(),
         }
     }

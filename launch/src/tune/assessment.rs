@@ -1,19 +1,15 @@
 //! The verdict on a launch and its plan, in the launch's own keys and lines.
 
 use shardlock_check::report::{Margin, OpenFact};
-use shardlock_check::tune::{ChangeKind, Search};
 use shardlock_check::{Report, Verdict};
-use shardlock_core::{Bytes, Rule};
 use shardlock_job::{End, Job, Library};
 
 use super::matrix::VersionMatrix;
-use super::space::LaunchSpace;
-use super::{break_even, open_fact, runs};
+use super::{break_even, fix, open_fact, runs};
 use crate::frameworks::Style;
 use crate::read::{Launch, Origin};
 use crate::recipe::keys::{UnmodelledSaving, UsedSetting};
 use crate::recipe::translation::{Fault, Translation};
-use crate::recipe::tunables::Override;
 use crate::{Gauges, Options, Refusal};
 
 /// The verdict on a launch. Where versions differ, its details are those of the worst.
@@ -98,73 +94,19 @@ pub struct BreakEven {
     pub suffices: bool,
 }
 
-/// The cheapest placement for a launch.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct LaunchPlan {
-    /// The changes to its settings.
-    pub changes: Vec<Change>,
-    /// Whether some versions that run the launch would not run it with them.
-    pub drops_versions: bool,
-    /// The launch with them made.
-    pub assessment: Assessment,
-    /// What one rank's host link carried in a step before them.
-    pub moved_before: Bytes,
-    /// The largest micro-batches and engine fractions that would fit, each taken alone.
-    pub largest: Vec<Change>,
-}
-
 /// Checks a launch. Of several runs in one script, the worst is reported.
 pub fn check(launch: &Launch, options: &Options) -> Result<Assessment, Refusal> {
     let library = Library::default();
     let (matrix, assumptions) = runs::worst(launch, options, &library)?;
-    assess(&matrix, assumptions)
+    assess(launch, &matrix, assumptions)
 }
 
-/// Seeks a fit at the high end with `headroom` to spare, then the least traffic, then the fewest
-/// edits. Batch sizes and engine fractions are left alone.
-pub fn plan(launch: &Launch, options: &Options, headroom: Bytes) -> Result<LaunchPlan, Refusal> {
-    let library = Library::default();
-    let (matrix, assumptions) = runs::worst(launch, options, &library)?;
-    // The cure for a count that does not divide would change a batch size.
-    let may_cure = |rule| rule != Rule::Indivisible;
-    let overrides = best_placement(&LaunchSpace::new(&matrix, headroom, may_cure));
-
-    let mut planned = matrix.with(&overrides)?;
-    let mut drops_versions = false;
-    for (release, why) in &mut planned.left_out {
-        if matrix.left_out.iter().all(|(known, _)| known != release) {
-            *why = "the plan's changes do not apply to it".to_owned();
-            drops_versions = true;
-        }
-    }
-    let space = LaunchSpace::new(&planned, headroom, may_cure);
-    let largest = Search::new(&space).largest().into_iter().flat_map(|pick| space.choice(pick));
-    Ok(LaunchPlan {
-        changes: overrides.iter().map(|change| matrix.change(change)).collect(),
-        drops_versions,
-        assessment: assess(&planned, assumptions)?,
-        moved_before: matrix.worst()?.report().traffic_per_step().total(),
-        largest: largest.map(|change| planned.change(change)).collect(),
-    })
-}
-
-/// The cheapest placement, unless another layout gives a better verdict.
-fn best_placement(space: &LaunchSpace<'_, '_>) -> Vec<Override> {
-    let search = Search::new(space);
-    let cheapest = search.cheapest();
-    for goal in [Verdict::Ok, Verdict::AtRisk] {
-        if search.verdict_within(&cheapest, goal).is_some() {
-            break;
-        }
-        if let Some(picks) = search.fix(goal, &[ChangeKind::Placement, ChangeKind::Layout]) {
-            return space.overrides(&picks);
-        }
-    }
-    space.overrides(&cheapest)
-}
-
-fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<Assessment, Refusal> {
+/// `matrix` is that of the worst run of `launch`.
+pub(super) fn assess(
+    launch: &Launch,
+    matrix: &VersionMatrix<'_>,
+    mut assumptions: Vec<String>,
+) -> Result<Assessment, Refusal> {
     let worst = matrix.worst()?;
     let translation = &worst.translation;
     assumptions.extend(translation.assumptions.iter().cloned());
@@ -199,7 +141,7 @@ fn assess(matrix: &VersionMatrix<'_>, mut assumptions: Vec<String>) -> Result<As
         report: worst.report().clone(),
         gauges: Gauges::of(worst.job())?,
         faults: translation.faults.clone(),
-        fix: if verdict == Verdict::Ok { None } else { fix(matrix) },
+        fix: if verdict == Verdict::Ok { None } else { fix::find(launch, matrix) },
         break_even: break_even::find(matrix),
         forwards_arguments: matrix.invocation.forwards_arguments
             && matrix.framework.style != Style::File,
@@ -235,40 +177,4 @@ fn job_file(version: &str, translation: &Translation, warnings: &[String]) -> St
         text += &format!("# {}\n", line.replace(char::is_control, " "));
     }
     text + "\n" + &translation.cited_job_file()
-}
-
-/// A fix for every version, or else one for the worst alone.
-fn fix(matrix: &VersionMatrix<'_>) -> Option<LaunchFix> {
-    let for_all = fix_for_all(matrix);
-    if for_all.is_some() || matrix.results.len() == 1 {
-        return for_all;
-    }
-    let for_worst = fix_for_all(&matrix.narrowed(|position, _| position == 0))?;
-    Some(LaunchFix { only_for: Some(matrix.label(matrix.results.first()?)), ..for_worst })
-}
-
-/// Prefers `ok` to `at-risk`, but changes the layout or the precision only if neither can be had
-/// without that.
-fn fix_for_all(matrix: &VersionMatrix<'_>) -> Option<LaunchFix> {
-    use ChangeKind::{Batch, Fraction, Layout, Placement, Precision};
-    let mild: &[ChangeKind] = &[Placement, Batch, Fraction];
-    let any: &[ChangeKind] = &[Placement, Batch, Fraction, Layout, Precision];
-    let attempts =
-        [(mild, Verdict::Ok), (mild, Verdict::AtRisk), (any, Verdict::Ok), (any, Verdict::AtRisk)];
-
-    let worst = matrix.results.first()?;
-    let space = LaunchSpace::new(matrix, Bytes::ZERO, |_| true);
-    let search = Search::new(&space);
-    let (verdict, picks) = attempts
-        .into_iter()
-        .filter(|(_, goal)| *goal < worst.verdict)
-        .find_map(|(kinds, goal)| Some((goal, search.fix(goal, kinds)?)))?;
-    let overrides = space.overrides(&picks);
-    let serves_all = matrix.versions_that_take(&overrides).count() == matrix.results.len();
-    Some(LaunchFix {
-        changes: overrides.iter().map(|change| matrix.change(change)).collect(),
-        verdict,
-        only_for: (!serves_all).then(|| matrix.label(worst)),
-        lowers_precision: space.has_kind(&picks, Precision),
-    })
 }

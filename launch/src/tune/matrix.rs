@@ -4,13 +4,15 @@ use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::rc::Rc;
 
+use shardlock_check::tune::Score;
 use shardlock_check::{Report, Verdict};
-use shardlock_core::Rule;
+use shardlock_core::{Bytes, Rule};
 use shardlock_job::file::JobFile;
 use shardlock_job::{End, Job, JobError, Library};
 
 use super::assessment::Change;
 use super::candidates::Candidates;
+use super::timing::StepTime;
 use crate::backends::engines::EngineVersion;
 use crate::frameworks::{Framework, Release, Style};
 use crate::logs::sift;
@@ -50,6 +52,17 @@ impl VersionResult {
         &self.checked.1
     }
 
+    /// Its score, where its phases should stay within `limit` at `end`.
+    pub(super) fn score(&self, end: End, limit: Bytes) -> Score {
+        let mut score = Score { verdict: self.verdict, ..Score::of(self.report(), end, limit) };
+        score.rule_verdict = score.rule_verdict.max(self.translation.verdict_of_faults());
+        score
+    }
+
+    pub(super) fn step_time(&self, options: &Options) -> StepTime {
+        StepTime::of(&self.translation, self.job(), self.report(), options)
+    }
+
     fn has_engine(&self) -> bool {
         self.job().spec(End::Low).models.iter().any(|model| model.is_engine())
     }
@@ -81,7 +94,7 @@ pub(super) struct VersionMatrix<'a> {
     pub left_out: Vec<(&'static str, String)>,
     candidates: Candidates,
     settings: Settings,
-    library: &'a Library,
+    pub library: &'a Library,
     /// Most changes leave most versions' jobs equal to one that has been checked.
     cache: Rc<CheckCache>,
 }
@@ -114,12 +127,6 @@ impl<'a> VersionMatrix<'a> {
             }
             (filled, _) => filled,
         }
-    }
-
-    /// The matrix of the launch with `overrides` made, under every version afresh.
-    pub(super) fn with(&self, overrides: &[Override]) -> Result<Self, Refusal> {
-        let settings = self.settings_with(overrides);
-        Self { settings, results: Vec::new(), left_out: Vec::new(), ..self.clone() }.filled()
     }
 
     fn filled(mut self) -> Result<Self, Refusal> {
@@ -236,10 +243,7 @@ impl<'a> VersionMatrix<'a> {
             }
         }
         let checked = self.check(&translation.file)?;
-        let mut verdict = checked.1.verdict;
-        for fault in &translation.faults {
-            verdict = verdict.max(if fault.certain { Verdict::Fails } else { Verdict::AtRisk });
-        }
+        let verdict = checked.1.verdict.max(translation.verdict_of_faults());
         Ok(VersionResult { versions, translation, verdict, checked })
     }
 
@@ -275,6 +279,15 @@ impl<'a> VersionMatrix<'a> {
             .map(move |versions| self.result(versions.clone(), &settings, options).ok())
     }
 
+    /// The launch with `overrides` under the versions of `result`. A refusal is `None`.
+    pub(super) fn result_with(
+        &self,
+        result: &VersionResult,
+        overrides: &[Override],
+    ) -> Option<VersionResult> {
+        self.result(result.versions.clone(), &self.settings_with(overrides), &self.options).ok()
+    }
+
     /// The versions that have the keys of `overrides`.
     pub(super) fn versions_that_take<'s>(
         &'s self,
@@ -299,6 +312,26 @@ impl<'a> VersionMatrix<'a> {
         self.results.first().ok_or_else(none)
     }
 
+    /// The result of the latest release, with the engine under which that does worst.
+    pub(super) fn newest(&self) -> Option<&VersionResult> {
+        self.results.iter().min_by_key(|result| Reverse(result.versions.release.since))
+    }
+
+    /// The same matrix, of only the latest release.
+    pub(super) fn only_newest(&self) -> Self {
+        let newest = self.newest().map(|result| result.versions.release.name);
+        self.narrowed(|_, result| Some(result.versions.release.name) == newest)
+    }
+
+    /// The time of a step under the latest release. Releases differ by more than many changes do.
+    pub(super) fn step_time(&self) -> Result<StepTime, Refusal> {
+        Ok(self.newest().map_or_else(|| self.worst(), Ok)?.step_time(&self.options))
+    }
+
+    pub(super) fn step_time_with(&self, overrides: &[Override]) -> Option<StepTime> {
+        Some(self.result_with(self.newest()?, overrides)?.step_time(&self.options))
+    }
+
     /// The value of `key` under the worst version, without any override.
     pub(super) fn current(&self, key: &str) -> UsedSetting {
         let version = self.worst().map_or(Version([0; 3]), |worst| worst.versions.release.since);
@@ -314,6 +347,14 @@ impl<'a> VersionMatrix<'a> {
         };
         let argument = format!("{prefix}{key}={value}");
         Change { from: self.current(key), value: value.clone(), argument }
+    }
+
+    pub(super) fn changes(&self, overrides: &[Override]) -> Vec<Change> {
+        overrides.iter().map(|change| self.change(change)).collect()
+    }
+
+    pub(super) fn arguments(&self, overrides: &[Override]) -> Vec<String> {
+        self.changes(overrides).into_iter().map(|change| change.argument).collect()
     }
 
     /// `verl 0.5 with vLLM 0.8.5`, or `trl 1.14` for a job that has no engine.

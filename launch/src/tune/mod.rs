@@ -3,8 +3,13 @@
 pub(crate) mod assessment;
 mod break_even;
 mod candidates;
+pub(crate) mod fewest;
+mod fix;
 mod matrix;
 pub(crate) mod open_fact;
+pub(crate) mod plan;
 pub(crate) mod relief;
 mod runs;
 mod space;
+mod timed;
+pub(crate) mod timing;

@@ -79,7 +79,7 @@ fn fix_for_all(matrix: &VersionMatrix<'_>, shortage: &Shortage) -> Option<Launch
     let overrides = launch.overrides(&picks);
     let serves_all = matrix.versions_that_take(&overrides).count() == matrix.results.len();
     (!overrides.is_empty()).then_some(LaunchFix {
-        changes: overrides.iter().map(|change| matrix.change(change)).collect(),
+        changes: matrix.changes(&overrides),
         verdict,
         only_for: matrix.results.first().filter(|_| !serves_all).map(|worst| matrix.label(worst)),
         lowers_precision: launch.has_kind(&picks, Precision),

@@ -3,6 +3,7 @@
 use shardlock_check::Verdict;
 use shardlock_check::tune::{ChangeKind, Pick, Score, Space, Tunable};
 use shardlock_core::{Bytes, Rule};
+use shardlock_job::End;
 
 use super::matrix::{VersionMatrix, VersionResult};
 use crate::recipe::tunables::{Override, TunableKey};
@@ -51,6 +52,23 @@ impl<'s, 'a> LaunchSpace<'s, 'a> {
             cures.extend(fresh);
         }
         Self { matrix, cures, keys, headroom }
+    }
+
+    /// The same, with the settings that any version offers and all of them have.
+    pub(super) fn for_every_version(mut self) -> Self {
+        let Self { matrix, cures, keys, .. } = &mut self;
+        for result in matrix.results_with(cures, &matrix.options).flatten() {
+            for offered in result.translation.tunables {
+                if keys.iter().all(|known| known.key() != offered.key()) {
+                    keys.push(offered);
+                }
+            }
+        }
+        let is_shared = |choice: &Vec<Override>| {
+            matrix.versions_that_take(choice).count() == matrix.results.len()
+        };
+        keys.retain(|key| key.choices.first().is_some_and(is_shared));
+        self
     }
 
     /// What one pick sets.
@@ -111,7 +129,7 @@ impl Space for LaunchSpace<'_, '_> {
         let mut score = Score { edits: overrides.len(), ..Score::ZERO };
         for result in self.matrix.results_with(&overrides, options) {
             let result = result?;
-            score.add(Score { verdict: result.verdict, ..Score::of(result.report(), limit) });
+            score.add(result.score(End::High, limit));
             if score.verdict > goal {
                 break;
             }

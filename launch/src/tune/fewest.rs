@@ -1,0 +1,107 @@
+//! The fewest GPUs on which a launch can be made to fit.
+
+use shardlock_check::Verdict;
+use shardlock_core::Bytes;
+use shardlock_job::Library;
+
+use super::assessment::Change;
+use super::matrix::VersionMatrix;
+use super::plan::{ANY_MICRO_BATCHES, FewestGpus, LaunchPlan, Planner};
+use super::runs;
+use crate::read::Launch;
+use crate::recipe::tunables::Override;
+use crate::{Options, Refusal};
+
+/// The GPUs of a node, unless the launch has several nodes of another size.
+const NODE: u32 = 8;
+/// Every number of nodes up to this one is tried, and from there on its multiples.
+const SINGLE_NODES_MAX: u32 = 16;
+const NODES_MAX: u32 = 128;
+
+/// The plan for the fewest GPUs with which the launch is ok. It may make micro-batches smaller, and
+/// keeps the size of the batch. Where no number is enough, it is the plan for the fewest at risk.
+pub fn plan_fewest_gpus(
+    launch: &Launch,
+    options: &Options,
+    headroom: Bytes,
+) -> Result<LaunchPlan, Refusal> {
+    let library = Library::default();
+    // A launch that counts its GPUs when it runs can still be read with any number.
+    let on_one_node = Options { gpus: Some(NODE), ..options.clone() };
+    let (written, _) = runs::worst(launch, options, &library)
+        .or_else(|refusal| runs::worst(launch, &on_one_node, &library).map_err(|_| refusal))?;
+    let cluster = &written.worst()?.translation.file.cluster;
+    let gpus_each = match cluster.gpus_per_node {
+        Some(each) if each < cluster.gpus || each > NODE => each,
+        _ => NODE,
+    };
+    let nodes = (2..=NODES_MAX).filter(|n| *n <= SINGLE_NODES_MAX || n % SINGLE_NODES_MAX == 0);
+    let sizes = (1..=gpus_each).map(|gpus| (1, gpus)).chain(nodes.map(|nodes| (nodes, gpus_each)));
+    for goal in [Verdict::Ok, Verdict::AtRisk] {
+        for (nodes, gpus_each) in sizes.clone() {
+            let resized = Resized::new(&written, nodes, gpus_each)?;
+            if let Some(plan) = resized.plan(launch, &library, headroom, goal) {
+                return Ok(plan);
+            }
+        }
+    }
+    Err(Refusal::NoFit { most_gpus: gpus_each.saturating_mul(NODES_MAX) })
+}
+
+/// A launch on another number of GPUs.
+struct Resized {
+    changes: Vec<Change>,
+    options: Options,
+    cluster: FewestGpus,
+}
+
+impl Resized {
+    fn new(written: &VersionMatrix<'_>, nodes: u32, gpus_each: u32) -> Result<Self, Refusal> {
+        let translation = &written.worst()?.translation;
+        let gpus = nodes.saturating_mul(gpus_each);
+        let mut overrides = Vec::new();
+        if let Some(keys) = translation.cluster_keys {
+            overrides.push(Override::new(keys.nodes, nodes));
+            overrides.push(Override::new(keys.gpus_each, gpus_each));
+        }
+        let is_among_changes = !overrides.is_empty();
+        // Fewer GPUs accumulate more, so that the batch is no smaller than it was.
+        for key in &translation.counts_per_gpu {
+            let current = written.current(key);
+            let Ok(count) = current.value.parse::<u64>() else { continue };
+            let whole = count.saturating_mul(translation.file.cluster.gpus.into());
+            let scaled = Override::new(key, whole.div_ceil(gpus.into()));
+            overrides.extend(Some(scaled).filter(|it| !it.keeps(&current)));
+        }
+        let options =
+            Options { gpus: (!is_among_changes).then_some(gpus), ..written.options.clone() };
+        let cluster = FewestGpus { gpus, is_among_changes };
+        Ok(Self { changes: written.changes(&overrides), options, cluster })
+    }
+
+    /// The plan for it, if that reaches `goal`.
+    fn plan(
+        mut self,
+        launch: &Launch,
+        library: &Library,
+        headroom: Bytes,
+        goal: Verdict,
+    ) -> Option<LaunchPlan> {
+        let arguments: Vec<_> = self.changes.iter().map(|it| it.argument.clone()).collect();
+        let launch = launch.appending(&arguments);
+        let (matrix, _) = runs::worst(&launch, &self.options, library).ok()?;
+        let planner = Planner::new(&launch, &matrix, library, headroom).ok()?;
+        let best = planner.best(ANY_MICRO_BATCHES, goal).ok().filter(|it| it.verdict <= goal)?;
+        let mut plan = planner.describe(&best).ok()?;
+        for later in &mut plan.changes {
+            let earlier = self.changes.iter().position(|it| it.from.key == later.from.key);
+            if let Some(earlier) = earlier {
+                later.from = self.changes.remove(earlier).from;
+            }
+        }
+        plan.added_seconds.splice(..0, self.changes.iter().map(|_| None));
+        plan.changes.splice(..0, self.changes);
+        plan.cluster = Some(self.cluster);
+        Some(plan)
+    }
+}
