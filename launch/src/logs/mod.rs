@@ -44,7 +44,8 @@ pub fn is_log(path: &Path) -> bool {
     match ending.as_deref() {
         Some("log" | "out" | "err" | "stdout" | "stderr") => true,
         Some("gz" | "zst" | "xz" | "bz2") => is_log(&path.with_extension("")),
-        Some("toml" | "sh" | "bash" | "slurm" | "sbatch" | "yaml" | "yml" | "json" | "py") => false,
+        Some("toml" | "sh" | "bash" | "slurm" | "sbatch" | "yaml" | "yml" | "json") => false,
+        Some("py" | "ipynb") => false,
         // Only a plain file can be read twice.
         _ => path.is_file() && reads_like_log(path).unwrap_or(false),
     }

@@ -54,6 +54,8 @@ pub(crate) struct JobBuilder<'a> {
     pub expands_segments: bool,
     /// The framework changes the variable that asks for them before it starts an engine.
     pub hides_segments_from_engine: bool,
+    /// The framework turns them off, whatever the launch's variable asks for.
+    pub overrides_segments: bool,
     names: Names,
     pub out: Translation,
 }
@@ -71,6 +73,7 @@ impl<'a> JobBuilder<'a> {
             found: HashMap::new(),
             expands_segments: false,
             hides_segments_from_engine: false,
+            overrides_segments: false,
             names: Names::default(),
             out: Translation::default(),
         }
@@ -82,7 +85,9 @@ impl<'a> JobBuilder<'a> {
             self.keys.mark_used(key);
         }
         self.describe_segments();
-        self.out.used = self.keys.used();
+        // A server's settings come from another command, and are there already.
+        let own = self.keys.used().into_iter().filter(|it| !it.key.starts_with("server:"));
+        self.out.used.extend(own);
         self.out
     }
 

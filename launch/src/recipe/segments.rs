@@ -12,10 +12,11 @@ const VARIABLE: &str = "PYTORCH_CUDA_ALLOC_CONF";
 impl JobBuilder<'_> {
     /// Whether the launch turns PyTorch's expandable segments on from the start.
     pub(crate) fn has_expandable_segments(&self) -> bool {
-        [VARIABLE, "PYTORCH_ALLOC_CONF"].into_iter().any(|name| {
+        let asks = |name| {
             let value = self.keys.variable(name);
             value.is_some_and(|value| value.replace(' ', "").contains("expandable_segments:True"))
-        })
+        };
+        !self.overrides_segments && [VARIABLE, "PYTORCH_ALLOC_CONF"].into_iter().any(asks)
     }
 
     /// Says what the kind of segments costs, once the models and the schedule are known.

@@ -30,6 +30,8 @@ pub(crate) struct Translation {
     /// The tokens of the longest sequence.
     pub longest: u64,
     pub padding: Option<Padding>,
+    /// What bounds a micro-batch of the update, if a budget of tokens does.
+    pub token_budget: Option<TokenBudget>,
     pub step_size: StepSize,
     /// Left out where a launcher decides how many processes there are.
     pub cluster_keys: Option<ClusterKeys>,
@@ -39,6 +41,13 @@ pub(crate) struct Translation {
     pub is_for_another_release: bool,
     /// What would tell whether gradients are reduced late, where the release leaves that open.
     pub settles_deferral: Option<String>,
+}
+
+/// The most tokens that one micro-batch may have.
+#[derive(Clone, Debug)]
+pub(crate) struct TokenBudget {
+    pub key: String,
+    pub tokens: u64,
 }
 
 /// The work of one step, for an estimate of its time.

@@ -4,12 +4,18 @@ use shardlock_check::Verdict;
 use shardlock_check::report::Fact;
 
 use crate::read::Origin;
-use crate::{Assessment, BreakEven, Change, LaunchFix};
+use crate::{Assessment, BreakEven, Change, LaunchFix, UsedSetting};
 
 /// The length up to which the launch fits, if that matters, and then its fix.
 pub(super) fn for_assessment(assessment: &Assessment) -> Vec<String> {
     let mut help = Vec::new();
     let worst_verdict = assessment.versions.first().map(|(_, verdict)| *verdict);
+    if let Some(UsedSetting { key, value, .. }) = &assessment.overfull_budget {
+        help.push(format!(
+            "a micro-batch that fills {key}={value} cannot fit, so the run fails once sequences are \
+             long enough to fill one; lower it"
+        ));
+    }
     if let Some(break_even) = &assessment.break_even {
         help.push(for_length(break_even));
     } else if worst_verdict == Some(Verdict::AtRisk) {

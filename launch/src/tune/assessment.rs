@@ -42,6 +42,8 @@ pub struct Assessment {
     pub fix: Option<LaunchFix>,
     /// When at risk, the length up to which the job fits, if length is what matters.
     pub break_even: Option<BreakEven>,
+    /// When at risk, a budget of tokens that cannot fit once sequences are long enough to fill it.
+    pub overfull_budget: Option<UsedSetting>,
     /// Whether changes can be appended to the launch, or must be written into it.
     pub forwards_arguments: bool,
     /// Every setting that was read, with those left at their defaults.
@@ -143,6 +145,7 @@ pub(super) fn assess(
         faults: translation.faults.clone(),
         fix: if verdict == Verdict::Ok { None } else { fix::find(launch, matrix) },
         break_even: break_even::find(matrix),
+        overfull_budget: break_even::overfull_budget(matrix),
         forwards_arguments: matrix.invocation.forwards_arguments
             && matrix.framework.style != Style::File,
         settings: translation.used.clone(),

@@ -20,6 +20,8 @@ pub(super) struct Candidates {
     pub notes: Vec<String>,
     /// That the run is older than any release that is modelled.
     pub warning: Option<String>,
+    /// `--from` names the one release.
+    is_named: bool,
     clues: Vec<Clue>,
 }
 
@@ -27,7 +29,13 @@ impl Candidates {
     pub(super) fn find(framework: &'static Framework, run: &Invocation, options: &Options) -> Self {
         let clues = [options.clues.clone(), versions::in_launch(framework, run)].concat();
         if let Some(named) = options.from.as_ref().and_then(|from| from.release) {
-            return Self { releases: vec![named], notes: Vec::new(), warning: None, clues };
+            return Self {
+                releases: vec![named],
+                notes: Vec::new(),
+                warning: None,
+                is_named: true,
+                clues,
+            };
         }
         let name = framework.name();
         let Known { versions, notes } = Known::from_clues(&clues, name, name);
@@ -45,7 +53,7 @@ impl Candidates {
         if releases.iter().any(|release| !options.ruled_out.contains(&release.name)) {
             releases.retain(|release| !options.ruled_out.contains(&release.name));
         }
-        Self { releases, notes, warning, clues }
+        Self { releases, notes, warning, is_named: false, clues }
     }
 
     /// Every release, for a run that none of these can take. `None` if that would add none.
@@ -53,13 +61,9 @@ impl Candidates {
         let doubted =
             |note| format!("{note}; but the launch cannot run under that, so it is not believed");
         let notes: Vec<String> = self.notes.iter().map(doubted).collect();
-        let releases = releases_in(framework, &ANY);
-        (!notes.is_empty()).then(|| Self {
-            releases,
-            notes,
-            warning: None,
-            clues: self.clues.clone(),
-        })
+        let releases: Vec<_> = framework.releases.iter().rev().collect();
+        let adds_any = !self.is_named && releases.len() > self.releases.len();
+        adds_any.then(|| Self { releases, notes, warning: None, ..self.clone() })
     }
 
     /// What is known of the version of `engine`.
@@ -97,7 +101,8 @@ fn releases_in(framework: &Framework, versions: &Range<Version>) -> Vec<&'static
         end = release.since;
     }
     let is_closed = versions.start != ANY.start && versions.end != ANY.end;
-    let is_narrow = releases.len() == 1 || is_closed && releases.len() <= NAMED_RELEASES_MAX;
+    let is_narrow = releases.iter().all(|release| release.only_by_name)
+        || is_closed && releases.len() <= NAMED_RELEASES_MAX;
     releases.retain(|release| is_narrow || !release.only_by_name);
     releases
 }

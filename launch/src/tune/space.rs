@@ -83,13 +83,23 @@ impl<'s, 'a> LaunchSpace<'s, 'a> {
 
     /// The cures with `picks` on top, less whatever the launch already says.
     pub(super) fn overrides(&self, picks: &[Pick]) -> Vec<Override> {
-        let picked: Vec<&Override> = picks.iter().flat_map(|pick| self.choice(*pick)).collect();
-        let cures = self.cures.iter().filter(|cure| picked.iter().all(|new| new.key != cure.key));
-        cures
-            .chain(picked.iter().copied())
-            .filter(|change| !change.keeps(&self.matrix.current(&change.key)))
-            .cloned()
-            .collect()
+        let mut overrides = self.cures.clone();
+        // Picks come mildest first, and the size of a micro-batch has the last word on its key.
+        let (sizes, others): (Vec<Pick>, Vec<Pick>) =
+            picks.iter().partition(|pick| self.has_kind(&[**pick], ChangeKind::Batch));
+        let sets_size = |change: &Override| {
+            sizes.iter().flat_map(|pick| self.choice(*pick)).any(|size| size.key == change.key)
+        };
+        for pick in picks {
+            for change in self.choice(*pick) {
+                if !(others.contains(pick) && sets_size(change)) {
+                    overrides.retain(|earlier| earlier.key != change.key);
+                    overrides.push(change.clone());
+                }
+            }
+        }
+        overrides.retain(|change| !change.keeps(&self.matrix.current(&change.key)));
+        overrides
     }
 
     /// The choices of one setting that change anything. Numbers are in order of their distance from
