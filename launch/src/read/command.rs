@@ -136,7 +136,10 @@ pub(super) fn program(words: &[Word], tools: &[&str]) -> Option<(usize, usize, S
                 Some((index, 1, text[2..].into()))
             }
             text if text.ends_with(".py") && !text.contains('=') => Some((index, 1, text.into())),
-            text if tools.contains(&file_name(text)) && is_subcommand => {
+            // A tool may be listed with its one subcommand, so that its bare name starts nothing.
+            text if tools.contains(&file_name(text)) && is_subcommand
+                || tools.iter().any(|it| it.split_once(' ') == Some((file_name(text), next))) =>
+            {
                 Some((index, 2, format!("{} {next}", file_name(text))))
             }
             _ => None,
