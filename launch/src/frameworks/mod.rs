@@ -6,10 +6,12 @@
 mod swift;
 mod trinity;
 mod trl;
+mod unmodelled;
 mod verl;
 
 use std::sync::LazyLock;
 
+pub(crate) use self::unmodelled::unmodelled;
 use crate::backends::engines::EngineVersion;
 use crate::read::{Invocation, Settings};
 use crate::recipe::builder::JobBuilder;
@@ -23,7 +25,8 @@ pub(crate) static FRAMEWORKS: &[&Framework] =
 
 /// The commands that start a framework without naming Python, for reading a launch.
 pub fn tools() -> Vec<&'static str> {
-    FRAMEWORKS.iter().flat_map(|framework| framework.tools).copied().collect()
+    let modelled = FRAMEWORKS.iter().flat_map(|framework| framework.tools).copied();
+    modelled.chain(unmodelled::tools()).collect()
 }
 
 /// Values of `--from`: each framework, alone and with each of its releases.

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use shardlock_core::ModelId;
 use shardlock_job::source::well_known;
-use shardlock_model::Architecture;
+use shardlock_model::{Architecture, UnitKind};
 
 use super::builder::JobBuilder;
+use super::keys::UsedSetting;
 use crate::Refusal;
 
 /// A model whose config has been read.
@@ -21,6 +22,11 @@ impl FoundModel {
     /// The tokens of the longest sequence that it takes, or 0 if its config does not say.
     pub(crate) fn positions(&self) -> u64 {
         self.architecture.dimensions.positions
+    }
+
+    /// Whether it has a vision or audio tower.
+    pub(crate) fn has_tower(&self) -> bool {
+        self.architecture.units.iter().any(|unit| unit.kind == UnitKind::Tower)
     }
 
     pub(crate) fn has_tied_weights(&self) -> bool {
@@ -63,23 +69,39 @@ impl JobBuilder<'_> {
         key: &str,
     ) -> Result<(), Refusal> {
         let keys = self.keys;
+        let mut names = Vec::new();
+        for (item, _) in keys.settings.under(key) {
+            names.push((keys.optional(item)?.unwrap_or_default(), keys.setting(item)));
+        }
+        self.set_named_lora_targets(id, model, names);
+        Ok(())
+    }
+
+    /// The same for `names`, each with the setting that has it.
+    pub(crate) fn set_named_lora_targets(
+        &mut self,
+        id: ModelId,
+        model: &FoundModel,
+        names: impl IntoIterator<Item = (String, UsedSetting)>,
+    ) {
         let mut targets = Vec::new();
         let mut takes_all = false;
-        for (item, _) in keys.settings.under(key) {
-            let name = keys.optional(item)?.unwrap_or_default();
+        for (name, setting) in names {
             if name == "all-linear" {
                 takes_all = true;
             } else if model.architecture.tensors().any(|tensor| tensor.is_lora_target(&name)) {
                 targets.push(name);
             } else {
-                let setting = keys.setting(item);
-                self.warn(format!("{setting} is no linear layer of a block, so it is not counted"));
+                let named =
+                    if setting.value == name { String::new() } else { format!("`{name}` in ") };
+                self.warn(format!(
+                    "{named}{setting} is no linear layer of a block, so it is not counted"
+                ));
             }
         }
         if !takes_all && !targets.is_empty() {
             self.table_mut(id).lora_targets = Some(targets);
         }
-        Ok(())
     }
 
     /// What `--model` gives for `role`, whose path in the launch is `written`.
