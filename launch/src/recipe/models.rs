@@ -46,9 +46,17 @@ impl JobBuilder<'_> {
         };
         let (_, architecture) =
             self.library.find(&source).map_err(|error| not_found(role, key, error))?;
-        if let Some(method) = &architecture.quantization {
-            let what = format!("a model with quantised weights ({method})");
-            return Err(self.keys.unmodelled(key, &what));
+        match architecture.quantization.as_deref() {
+            None => {}
+            // Transformers cannot train such experts, so every trainer has it unpack them.
+            Some("mxfp4") => self.assume(format!(
+                "the MXFP4 experts of {source} are dequantised as they load, in every model and \
+                 engine"
+            )),
+            Some(method) => {
+                let what = format!("a model with quantised weights ({method})");
+                return Err(self.keys.unmodelled(key, &what));
+            }
         }
         if !architecture.defaulted.is_empty() {
             let missing = architecture.defaulted.join(", ");

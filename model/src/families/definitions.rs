@@ -2,11 +2,12 @@
 
 use std::sync::LazyLock;
 
-const SOURCES: [&str; 5] = [
+const SOURCES: [&str; 6] = [
     include_str!("../../families/blocks.txt"),
     include_str!("../../families/dense.txt"),
     include_str!("../../families/sparse.txt"),
     include_str!("../../families/vision.txt"),
+    include_str!("../../families/glm.txt"),
     include_str!("../../families/omni.txt"),
 ];
 
