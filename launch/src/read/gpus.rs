@@ -6,10 +6,14 @@ use shardlock_core::Bytes;
 /// Drivers differ by a few hundred MiB, so each figure is at the low end.
 const GPUS: &[(&str, u64)] = &[
     ("a10", 22_500),
+    ("a10g", 22_500),
     ("a100", 81_000),
     ("a100-40gb", 40_300),
     ("a100-80gb", 81_000),
+    ("a30", 24_000),
     ("a40", 45_400),
+    ("a4000", 15_900),
+    ("a5000", 24_100),
     ("a6000", 48_500),
     ("a800", 81_000),
     ("b200", 182_600),
@@ -24,10 +28,21 @@ const GPUS: &[(&str, u64)] = &[
     ("l40", 45_400),
     ("l40s", 45_400),
     ("rtx-3090", 24_100),
+    ("rtx-4080", 16_000),
     ("rtx-4090", 24_000),
+    ("rtx-5080", 15_800),
     ("rtx-5090", 32_100),
+    ("rtx-6000-ada", 48_500),
     ("rtx-pro-6000", 97_200),
+    ("t4", 14_900),
+    ("v100", 16_100),
+    ("v100-16gb", 16_100),
+    ("v100-32gb", 32_400),
 ];
+
+/// Words in a driver's names that say nothing of the memory.
+const NOISE: &str = "nvidia geforce tesla rtx sxm2 sxm3 sxm4 sxm5 sxm pcie hbm3e hbm3 generation blackwell \
+                     server workstation maxq edition";
 
 /// A GPU that is not in the table.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -44,11 +59,11 @@ pub fn gpu_memory(name: &str) -> Result<Bytes, UnknownGpu> {
     let plain = |name: &str| {
         let mut name = name.to_ascii_lowercase();
         name.retain(|c| c.is_ascii_alphanumeric());
-        let noise = ["nvidia", "geforce", "rtx", "sxm4", "sxm5", "sxm", "pcie", "hbm3"];
-        let name = noise.iter().fold(name, |name, word| name.replace(word, ""));
+        let name = NOISE.split(' ').fold(name, |name, word| name.replace(word, ""));
         name.trim_end_matches(['g', 'b']).to_owned()
     };
-    let gpu = GPUS.iter().find(|(gpu, _)| plain(gpu) == plain(name));
+    let typed = plain(name);
+    let gpu = GPUS.iter().find(|(gpu, _)| plain(gpu) == typed);
     gpu.map(|&(_, mib)| Bytes::mib(mib)).ok_or_else(|| UnknownGpu(name.to_owned()))
 }
 
@@ -63,6 +78,10 @@ mod tests {
             ("A100-SXM4-40GB", "a100-40gb"),
             ("a100_40g", "a100-40gb"),
             ("4090", "rtx-4090"),
+            ("Tesla T4", "t4"),
+            ("Tesla V100-SXM2-32GB", "v100-32gb"),
+            ("NVIDIA RTX 6000 Ada Generation", "rtx-6000-ada"),
+            ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro-6000"),
         ] {
             assert_eq!(gpu_memory(typed).unwrap(), gpu_memory(gpu).unwrap(), "{typed}");
         }
