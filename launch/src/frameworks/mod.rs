@@ -3,6 +3,7 @@
 //! A framework is a key table and a list of releases, each with a [`Recipe`]. To add one, write its
 //! folder and list it in [`FRAMEWORKS`].
 
+mod easyr1;
 mod swift;
 mod trinity;
 mod trl;
@@ -21,7 +22,7 @@ use crate::{Refusal, Version};
 
 /// In the order in which they are asked whether a launch is theirs.
 pub(crate) static FRAMEWORKS: &[&Framework] =
-    &[&swift::SWIFT, &trinity::TRINITY, &verl::VERL, &trl::TRL];
+    &[&swift::SWIFT, &trinity::TRINITY, &easyr1::EASYR1, &verl::VERL, &trl::TRL];
 
 /// The commands that start a framework without naming Python, for reading a launch.
 pub fn tools() -> Vec<&'static str> {

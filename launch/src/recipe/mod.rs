@@ -2,6 +2,7 @@
 
 pub(crate) mod builder;
 pub(crate) mod citation;
+pub(crate) mod images;
 pub(crate) mod keys;
 pub(crate) mod lengths;
 pub(crate) mod models;

@@ -1,0 +1,92 @@
+//! EasyR1's keys, from `verl/trainer/config.py` and the `config.py` files under `verl/workers`.
+
+use super::releases::{MAIN, V0_3_1, V0_3_2};
+use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
+
+#[rustfmt::skip]
+pub(super) const KEYS: &[Row] = &[
+    read("data.{max_prompt_length,max_response_length,rollout_batch_size}", "512"),
+    read("data.mini_rollout_batch_size", ""),
+    read("data.max_pixels", "4194304"),
+    read("algorithm.adv_estimator", "grpo"),
+    read("algorithm.disable_kl", "false"),
+    read("trainer.nnodes", "1"),
+    read("trainer.n_gpus_per_node", "8"),
+    read("trainer.{val_freq,save_freq}", "-1"),
+    read("trainer.val_before_train", "true"),
+    read("trainer.val_only", "false"),
+    read("trainer.load_checkpoint_path", ""),
+
+    read("worker.{actor,critic}.global_batch_size", "256"),
+    read("worker.{actor,critic}.micro_batch_size_per_device_for_update", "4"),
+    read("worker.{actor,critic}.micro_batch_size_per_device_for_experience", "16"),
+    read("worker.{actor,critic}.ppo_epochs", "1"),
+    read("worker.actor.padding_free", "false").before(V0_3_1),
+    read("worker.actor.padding_free", "true").since(V0_3_1),
+    read("worker.critic.padding_free", "false"),
+    read("worker.{actor,critic}.dynamic_batching", "true").since(V0_3_2),
+    read("worker.{actor,critic}.ulysses_sequence_parallel_size", "1").before(V0_3_1),
+    read("worker.{actor,critic}.ulysses_size", "1").since(V0_3_1),
+    read("worker.{actor,critic}.model.model_path", ""),
+    read("worker.{actor,critic}.model.enable_gradient_checkpointing", "true"),
+    read("worker.actor.model.freeze_vision_tower", "false"),
+    read("worker.actor.model.lora.rank", "0").since(MAIN),
+    read("worker.actor.model.lora.target_modules", "all-linear").since(MAIN),
+    read("worker.actor.model.lora.exclude_modules", "").since(MAIN),
+    read("worker.{actor,critic}.optim.strategy", "adamw"),
+    read("worker.{actor,critic,ref}.fsdp.enable_full_shard", "true"),
+    read("worker.{actor,critic,ref}.fsdp.{enable_cpu_offload,use_orig_params}", "false"),
+    read("worker.{actor,critic,ref}.fsdp.enable_rank0_init", "false").before(V0_3_1),
+    read("worker.{actor,critic,ref}.fsdp.enable_rank0_init", "true").since(V0_3_1),
+    read("worker.{actor,critic,ref}.fsdp.torch_dtype", ""),
+    read("worker.{actor,critic,ref}.fsdp.fsdp_size", "-1"),
+    read("worker.{actor,critic,ref}.fsdp.mp_param_dtype", "bf16"),
+    read("worker.{actor,critic,ref}.offload.{offload_params,offload_optimizer}", "false"),
+
+    read("worker.rollout.n", "1"),
+    read("worker.rollout.limit_images", "0"),
+    read("worker.rollout.dtype", "bf16"),
+    read("worker.rollout.gpu_memory_utilization", "0.6"),
+    read("worker.rollout.enforce_eager", "false"),
+    read("worker.rollout.tensor_parallel_size", "2"),
+    read("worker.rollout.max_model_len", ""),
+    read("worker.rollout.max_num_batched_tokens", "8192"),
+
+    only("worker.hybrid_engine", "true", "an engine on GPUs of its own, which EasyR1 lacks"),
+    only("worker.{actor,critic,ref}.strategy", "fsdp", "a training back end other than FSDP"),
+    only("worker.{actor,critic}.optim.strategy", "adamw{,_bf16}", "an optimizer other than AdamW"),
+    only("worker.rollout.name", "vllm", "an engine other than vLLM"),
+    saves("worker.{actor,critic}.fsdp.mp_reduce_dtype", "{fp32,float32,32}", "reducing gradients in 16 bits"),
+    never("worker.critic.model.freeze_vision_tower", "a critic with a frozen tower"),
+    harmless("worker.*.model.override_config{,.*dropout*,.*_token_id,.use_cache}"),
+    only("worker.*.model.override_config.*", "", "changes to the model's config"),
+
+    harmless("data.{train_files,val_files,prompt_key,answer_key,image_key,video_key,image_dir,format_prompt,system_prompt}"),
+    harmless("data.{override_chat_template,shuffle,seed,val_batch_size,filter_overlong_prompts,filter_overlong_prompts_workers}"),
+    // The tokens that these give are within `max_prompt_length`.
+    harmless("data.{min_pixels,video_fps}"),
+    harmless("algorithm.{gamma,lam,use_kl_loss,kl_penalty,kl_coef,kl_type,kl_horizon,kl_target}"),
+    // The engine stays awake from one try at a batch to the next.
+    harmless("{algorithm.online_filtering,algorithm.filter_key,algorithm.filter_low,algorithm.filter_high,trainer.max_try_make_batch}"),
+    harmless("trainer.{total_epochs,total_episodes,max_steps,project_name,experiment_name,logger,logger.*,critic_warmup,ray_timeline}"),
+    harmless("trainer.{val_generations_to_log,save_limit,save_model_only,save_checkpoint_path,find_last_checkpoint}"),
+    harmless("worker.{actor,critic}.{max_grad_norm,clip_ratio,clip_ratio_low,clip_ratio_high,clip_ratio_dual,cliprange_value}"),
+    harmless("worker.{actor,critic}.{loss_avg_mode,loss_type,tau_positive,tau_negative,use_torch_compile}"),
+    harmless("worker.{actor,critic}.model.{tokenizer_path,trust_remote_code,lora.alpha}"),
+    harmless("worker.{actor,critic}.optim.{lr,betas,betas.*,weight_decay,lr_warmup_ratio,lr_warmup_steps,min_lr_ratio,lr_scheduler_type,warmup_style}"),
+    harmless("worker.{actor,critic,ref}.fsdp.mp_buffer_dtype"),
+    harmless("worker.rollout.{temperature,top_p,top_k,seed,ignore_eos,enable_chunked_prefill,disable_log_stats,disable_tqdm}"),
+    harmless("worker.rollout.val_override_config{,.*}"),
+    // The reward is a function that runs on the CPU.
+    harmless("worker.reward.{reward_type,skip_special_tokens,num_cpus,compute_score}"),
+    harmless("worker.reward.{reward,score}_function{,_name,_kwargs,_kwargs.*}"),
+    // EasyR1 overwrites these from other keys, or never reads them.
+    harmless("worker.actor.{disable_kl,use_kl_loss,kl_penalty,kl_coef}"),
+    harmless("worker.{actor,critic}.{global_batch_size_per_device,optim.training_steps}"),
+    harmless("worker.critic.model.lora.{rank,target_modules,exclude_modules}"),
+    harmless("worker.ref.{micro_batch_size_per_device_for_experience,padding_free,dynamic_batching,use_torch_compile,fsdp.mp_reduce_dtype}"),
+    harmless("worker.ref.ulysses{,_sequence_parallel}_size"),
+    harmless("worker.rollout.{prompt_length,response_length,trust_remote_code}"),
+    // EasyR1 refuses any other key, so it is a fork's own.
+    watched("*"),
+];
