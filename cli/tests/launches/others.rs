@@ -227,9 +227,9 @@ fn trinity_keeps_the_entropy_for_the_backward_unless_told_not_to() {
 fn what_is_not_modelled_is_named() {
     for (more, said) in [
         ("--rlhf_type dpo", "rlhf_type=dpo"),
-        ("--quant_bits 4", "quantised weights"),
+        ("--quant_method hqq", "quantised other than by bitsandbytes"),
         ("--env CUDA_VISIBLE_DEVICES=0,1", "4 processes need a GPU each"),
-        ("--optim adafactor", "an optimizer other than AdamW"),
+        ("--optim lomo", "this optimizer"),
         ("--offload_modle true", "did you mean `offload_model`?"),
         ("--deepspeed gone.json", "`gone.json` is in neither"),
     ] {
@@ -237,7 +237,10 @@ fn what_is_not_modelled_is_named() {
     }
     for (script, said) in [
         ("megatron rlhf --rlhf_type grpo", "Megatron"),
-        ("trl dpo --model_name_or_path m --max_completion_length 8", "other than GRPO"),
+        (
+            "trl dpo --model_name_or_path m --max_completion_length 8",
+            "DPOTrainer, which does no reinforcement learning",
+        ),
         ("[ \"$NODE_RANK\" = 0 ] && trl grpo", "it asks for NODE_RANK"),
         ("python -m openrlhf.cli.train_ppo_ray", "`openrlhf.cli.train_ppo_ray` is not modelled"),
         ("[ -n \"$1\" ] || { echo give a size; exit 1; }", "after printing `give a size`"),

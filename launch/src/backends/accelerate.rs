@@ -62,7 +62,9 @@ fn add_file(run: &Invocation, file: &mut Settings, named: &Setting) -> Result<()
     };
     match PRESETS.iter().find(|(preset, ..)| preset == name) {
         Some(&(_, kind, key, value)) => {
-            for (key, text) in [("distributed_type", kind), ("num_processes", "8"), (key, value)] {
+            let common = [("num_processes", "8"), ("mixed_precision", "bf16")];
+            for (key, text) in common.into_iter().chain([("distributed_type", kind), (key, value)])
+            {
                 file.set(&format!("accelerate:{key}"), Value::Text(text.into()), &named.origin);
             }
         }

@@ -1,9 +1,10 @@
-//! What the GRPO and GKD trainers that are built on Transformers' `Trainer` share.
+//! What the online trainers that are built on Transformers' `Trainer` share.
 
 use shardlock_core::{ModelId, Rule, Transition};
 use shardlock_job::file::{LogprobName, Range, StrategyName};
 
 use super::engines::EngineArguments;
+use super::savings;
 use super::sharding::Sharding;
 use crate::Refusal;
 use crate::recipe::builder::JobBuilder;
@@ -11,13 +12,14 @@ use crate::recipe::citation::{Citation, Function};
 use crate::recipe::lengths::{Lengths, Tokens, job_count};
 use crate::recipe::models::FoundModel;
 use crate::recipe::steps::Steps;
+use crate::recipe::translation::StepSize;
 use crate::recipe::tunables::{ChangeKind, Override, divisors};
 
 pub(crate) const MICRO_BATCH: &str = "per_device_train_batch_size";
 pub(crate) const ENGINE_FRACTION: &str = "vllm_gpu_memory_utilization";
 const ENGINE_TENSOR_PARALLEL: &str = "vllm_tensor_parallel_size";
-const GROUP: &str = "num_generations";
-const ACCUMULATION: &str = "gradient_accumulation_steps";
+pub(crate) const GROUP: &str = "num_generations";
+pub(crate) const ACCUMULATION: &str = "gradient_accumulation_steps";
 const STEPS_PER_GENERATION: &str = "steps_per_generation";
 /// The sequences that ms-swift's GKD accumulates for a step, unless it is told how many.
 const GKD_BATCH: u64 = 16;
@@ -39,10 +41,22 @@ pub(crate) enum Algorithm {
     Gkd,
 }
 
+/// What a trainer generates at once, where that is not a setting.
+#[derive(Clone, Copy)]
+pub(crate) enum Cadence {
+    MicroBatch,
+    /// The micro-batches of one optimizer step.
+    Step,
+}
+
 /// How one rank's sequences are cut into micro-batches and optimizer steps.
 pub(crate) struct Batches {
+    /// Whose rules they follow, unless they are plain.
+    algorithm: Option<Algorithm>,
     /// Sequences in a micro-batch.
     pub micro_batch_sequences: u64,
+    /// Sequences for each unit of the batch size, where that counts prompts.
+    pub rows: u64,
     /// Micro-batches that one generation makes.
     generated: u64,
     /// Micro-batches in one optimizer step.
@@ -81,15 +95,49 @@ impl Batches {
             accumulated
         };
         let trained = generated.saturating_mul(keys.count("num_iterations")?.into());
-        let batches = Self { micro_batch_sequences, generated, accumulated, trained };
-        batches.offer_other_sizes(job);
-        Ok(batches)
+        let algorithm = Some(algorithm);
+        Ok(Self { algorithm, micro_batch_sequences, rows: 1, generated, accumulated, trained }
+            .recorded(job))
+    }
+
+    /// The same for a trainer that makes `rows` sequences for each unit of its batch size, and
+    /// trains on each of them `epochs` times.
+    pub(crate) fn add_plain(
+        job: &mut JobBuilder<'_>,
+        rows: u32,
+        cadence: Cadence,
+        epochs: u32,
+    ) -> Result<Self, Refusal> {
+        let rows = u64::from(rows);
+        let micro_batch_sequences = u64::from(job.keys.count(MICRO_BATCH)?) * rows;
+        let accumulated = u64::from(job.keys.count(ACCUMULATION)?);
+        let generated = match cadence {
+            Cadence::MicroBatch => 1,
+            Cadence::Step => accumulated,
+        };
+        let trained = generated * u64::from(epochs);
+        Ok(Self { algorithm: None, micro_batch_sequences, rows, generated, accumulated, trained }
+            .recorded(job))
+    }
+
+    /// Tells the job how large a step is, and how else it could be cut.
+    fn recorded(self, job: &mut JobBuilder<'_>) -> Self {
+        job.out.step_size = StepSize {
+            sequences: self.generated_sequences().saturating_mul(job.gpus().into()),
+            epochs: self.trained / self.generated.max(1),
+        };
+        job.out.counts_per_gpu = vec![ACCUMULATION];
+        if job.keys.is_set(STEPS_PER_GENERATION) {
+            job.out.counts_per_gpu.push(STEPS_PER_GENERATION);
+        }
+        self.offer_other_sizes(job);
+        self
     }
 
     /// Smaller micro-batches come with more of them, so that the batch stays what it is.
     fn offer_other_sizes(&self, job: &mut JobBuilder<'_>) {
-        let step_sequences = self.micro_batch_sequences * self.accumulated;
-        let generated_sequences = self.generated_sequences();
+        let step_sequences = self.micro_batch_sequences / self.rows * self.accumulated;
+        let generated_sequences = self.generated_sequences() / self.rows;
         let mut choices = Vec::new();
         for size in divisors(step_sequences) {
             if !generated_sequences.is_multiple_of(size) {
@@ -107,7 +155,8 @@ impl Batches {
         job.offer_together(ChangeKind::Batch, choices);
     }
 
-    fn generated_sequences(&self) -> u64 {
+    /// The sequences that one rank generates at once.
+    pub(crate) fn generated_sequences(&self) -> u64 {
         self.micro_batch_sequences.saturating_mul(self.generated)
     }
 
@@ -172,7 +221,6 @@ impl Actor {
         checkpointing: bool,
     ) -> Result<(), Refusal> {
         let keys = job.keys;
-        let fuses_loss = keys.any_flag(&["use_liger_kernel", "use_liger_loss"])?;
         // The trainer accumulates under `no_sync`, in which FSDP keeps whole gradients.
         let defers = self.sharding.is_fsdp() && batches.accumulated > 1;
         if defers && self.lora_rank.is_none() {
@@ -190,10 +238,11 @@ impl Actor {
         table.micro_batches = Some(batches.backward_count());
         table.forward_micro_batches = Some(batches.forward_count());
         table.may_defer_reduce = defers.then_some(true);
-        if fuses_loss {
+        if batches.algorithm == Some(Algorithm::Gkd) && keys.flag("use_liger_kernel")? {
             table.logprob = Some(LogprobName::Chunked);
         }
-        Ok(())
+        let has_liger_loss = batches.algorithm == Some(Algorithm::Grpo);
+        savings::describe_training(job, self.id, self.lora_rank.is_some(), has_liger_loss)
     }
 
     /// Has the actor generate for itself, with a KV cache for all of a rank's sequences.
@@ -204,7 +253,16 @@ impl Actor {
         batches: &Batches,
         lengths: Lengths,
     ) -> Result<Generation, Refusal> {
-        let Tokens { low, high } = lengths.padded(batches.generated_sequences());
+        self.add_generation_of(job, source, lengths.padded(batches.generated_sequences()))
+    }
+
+    /// The same, with a KV cache of these tokens.
+    pub(crate) fn add_generation_of(
+        &self,
+        job: &mut JobBuilder<'_>,
+        source: Citation,
+        Tokens { low, high }: Tokens,
+    ) -> Result<Generation, Refusal> {
         let gather_key = "ds3_gather_for_generation";
         let gathers = self.sharding.strategy == StrategyName::Zero3 && job.keys.flag(gather_key)?;
         if gathers {
@@ -217,23 +275,6 @@ impl Actor {
         let mut generation = Generation::default();
         generation.generate.add_because(source, Transition::Generate(self.id), key);
         Ok(generation)
-    }
-
-    /// Has a server generate that the launch only talks to. Sending weights to it still gathers
-    /// them on the trainer, by the setting at `gather_key`.
-    pub(crate) fn add_external_server(
-        &self,
-        job: &mut JobBuilder<'_>,
-        source: Citation,
-        gather_key: Option<&str>,
-    ) -> Generation {
-        job.warn(
-            "the vLLM server is started apart from this launch, so only the trainer is checked",
-        );
-        job.table_mut(self.id).external_engine = Some(true);
-        let mut generation = Generation::default();
-        generation.generate.add_because(source, Transition::Generate(self.id), gather_key);
-        generation
     }
 }
 

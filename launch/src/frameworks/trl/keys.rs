@@ -1,18 +1,127 @@
-//! TRL's keys, from `GRPOConfig` and `ModelConfig`.
+//! TRL's keys, from `ModelConfig` and the config of each trainer.
 
-use crate::recipe::table::{Row, read, watched};
+use super::releases::{V0_15, V0_16, V0_18, V0_19, V0_22, V0_23, V0_26, V1_0, V1_10};
+use super::trainers::Trainer::{
+    self, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Xpo,
+};
+use crate::recipe::table::{Row, harmless, never, only, read, watched};
+
+/// The keys that bear on memory under some trainers, and that the others do not have.
+pub(super) const OWNERS: [(&str, &[Trainer]); 12] = [
+    ("max_completion_length", &[Grpo, Rloo, Gold, Distillation]),
+    ("max_new_tokens", &[OnlineDpo, NashMd, Xpo, Gkd]),
+    ("max_length", &[OnlineDpo, Gkd, Gold, Distillation]),
+    ("max_prompt_length", &[Grpo, Rloo, Distillation]),
+    ("response_length", &[Ppo]),
+    ("num_generations", &[Grpo, Rloo, Gold, Distillation]),
+    ("steps_per_generation", &[Grpo, Rloo]),
+    ("num_iterations", &[Grpo, Rloo]),
+    ("use_vllm", &[Grpo, Rloo, OnlineDpo, Gold, Distillation]),
+    ("vllm_max_model_length", &[Grpo, Rloo, Gold, Distillation]),
+    ("teacher_model_name_or_path", &[Gkd, Gold, Distillation]),
+    ("value_model_name_or_path", &[Ppo]),
+];
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
-    read("{model_name_or_path,reward_model_name_or_path,max_prompt_length,vllm_max_model_length}", ""),
-    read("torch_dtype", "float32"),
-    read("dtype", "${torch_dtype}"),
-    read("{use_peft,vllm_enable_sleep_mode}", "false"),
-    read("lora_r", "16"),
-    read("beta", "0"),
-    read("per_device_{train,eval}_batch_size", "8"),
-    read("vllm_mode", "colocate"),
-    read("vllm_gpu_memory_utilization", "0.3"),
+    // Defaults that depend on the trainer. These are GRPO's, and `Trainer::defaults` has the others.
+    read("by_trainer.beta", "0.04").before(V0_19),
+    read("by_trainer.beta", "0"),
+    read("by_trainer.group", "8"),
+    read("by_trainer.completion", "256").before(V1_10),
+    read("by_trainer.completion", "512"),
+    read("by_trainer.fraction", "0.9").before(V0_16),
+    read("by_trainer.fraction", "0.3"),
+    read("by_trainer.length", "1024"),
+    read("by_trainer.new_tokens", "128"),
+    read("beta", "${by_trainer.beta}"),
+    read("num_generations", "${by_trainer.group}"),
+    read("max_completion_length", "${by_trainer.completion}"),
+    read("vllm_gpu_memory_utilization", "${by_trainer.fraction}"),
+    read("max_length", "${by_trainer.length}"),
+    read("max_new_tokens", "${by_trainer.new_tokens}"),
 
-    watched("model_init_kwargs.*{dtype,quant*,device_map}"),
+    // Models.
+    read("trainer_class", ""),
+    read("{,reward_,teacher_,value_,ref_}model_name_or_path", ""),
+    read("{reward,sft}_model_path", ""),
+    read("reward_model_name_or_path.*", ""),
+    read("torch_dtype", "float32").before(V1_0),
+    read("dtype", "${torch_dtype}").before(V1_0),
+    read("dtype", "float32"),
+    read("{,teacher_}model_init_kwargs.{,torch_}dtype", ""),
+    read("{use_peft,fp16,sync_ref_model}", "false"),
+    read("bf16", "false").before(V0_19),
+    read("bf16", "true"),
+    read("lora_r", "16"),
+
+    // Batches and passes.
+    read("per_device_train_batch_size", "1").before(V0_15),
+    read("gradient_accumulation_steps", "8").before(V0_15),
+    read("per_device_{train,eval}_batch_size", "8"),
+    read("eval_strategy", "no"),
+    read("max_prompt_length", "512").before(V0_26),
+    read("{max_prompt_length,pad_to_multiple_of}", ""),
+    read("gradient_checkpointing", "false").before(V0_22),
+    read("optim", "adamw_torch").before(V0_22),
+    read("entropy_coef", "0"),
+    read("use_adaptive_entropy", "false"),
+
+    // Generation.
+    read("vllm_device", "auto").before(V0_18),
+    read("{vllm_dtype,vllm_max_model_len}", "").since(V0_15).before(V0_18),
+    read("vllm_mode", "server").since(V0_18).before(V1_0),
+    read("vllm_mode", "colocate").since(V1_0),
+    read("vllm_enable_sleep_mode", "false").since(V0_23),
+    read("vllm_max_model_length", "").since(V0_26),
+    read("vllm_importance_sampling_correction", "true"),
+    read("use_transformers_{paged,continuous_batching}", "false"),
+    only("cache_implementation", "{dynamic,static,hybrid,sliding_window}", "an offloaded or quantised KV cache"),
+    watched("generation_kwargs.{max_*,n,best_of,num_beams,num_return_sequences,cache_*,use_cache,output_*}"),
+
+    // PPO and distillation.
+    read("response_length", "53"),
+    read("num_ppo_epochs", "4"),
+    read("num_mini_batches", "1"),
+    read("local_rollout_forward_batch_size", "64"),
+    read("{stop_token,stop_token_id}", ""),
+    read("lmbda", "0.5"),
+    read("{seq_kd,whiten_rewards}", "false"),
+    never("{use_uld_loss,use_privileged_context}", "distillation across tokenizers or contexts"),
+    never("use_teacher_server", "a teacher on a server"),
+    never("{packing,padding_free}", "packed sequences in distillation"),
+    never("{model,ref}_adapter_name", "several adapters on one base"),
+    never("judge", "a judge in place of a reward model"),
+    never("cast_lm_head_to_fp32", "a head in fp32"),
+
+    // These are read only for the checks that TRL makes at start-up.
+    read("{top_p,repetition_penalty,top_entropy_quantile}", "1"),
+    read("top_k", "0"),
+    read("{min_p,off_policy_mask_threshold,log_completions_hub_repo,vllm_structured_outputs_regex}", ""),
+    read("log_completions", "false"),
+
+    // The arithmetic of rewards and losses, on a few numbers for each token.
+    harmless("{delta,epsilon,epsilon_high,loss_type,scale_rewards,importance_sampling_level,mask_truncated_completions}"),
+    harmless("entropy_coef_{delta,max,min}"),
+    harmless("{entropy_target,multi_objective_aggregation,use_bias_correction_kl}"),
+    harmless("{sapo_temperature,vespo_k,vespo_lambda}_{neg,pos}"),
+    harmless("{router_aux_loss_coef,ref_model_mixup_alpha,ref_model_sync_steps}"),
+    harmless("{normalize_advantages,reward_clip_range,reward_clip_range.*,missing_eos_penalty}"),
+    harmless("{reward_funcs,reward_weights,alpha,mixture_coef}{,.*}"),
+    harmless("{beta.*,kl_coef,kl_estimator,cliprange,cliprange_value,vf_coef,gamma,lam,total_episodes,num_sample_generations}"),
+    // Sampling. Tools' replies count towards the completion's limit.
+    harmless("{temperature,disable_dropout,max_tool_calling_iterations,vllm_sync_frequency}"),
+    harmless("{generation_kwargs,chat_template_kwargs,transformers_continuous_batching_config}{,.*}"),
+    // Data, checkpoints and logs.
+    harmless("dataset_{name,config,streaming,train_split,test_split,num_proc}"),
+    harmless("{streaming,test_split_size,shuffle_dataset}"),
+    harmless("{datasets,datasets.*,ignore_bias_buffers,gradient_checkpointing_use_reentrant,exp_name}"),
+    harmless("{model_revision,teacher_model_revision,student_model_revision,trust_remote_code,teacher_tokenizer_name_or_path}"),
+    harmless("{log_multimodal,log_completions_steps,log_unique_prompts,wandb_log_unique_prompts,num_completions_to_print}"),
+    harmless("{,teacher_}model_init_kwargs"),
+    harmless("{,teacher_}model_init_kwargs.{revision,trust_remote_code,use_cache,low_cpu_mem_usage,token,cache_dir}"),
+    harmless("model_init_kwargs.quantization_config.bnb_4bit_{quant_type,compute_dtype}"),
+    // One process has one GPU, or the launch is refused.
+    only("{,model_init_kwargs.,teacher_model_init_kwargs.}device_map", "{auto,cuda*}", "a model spread over GPUs by layer"),
+    watched("{,teacher_}model_init_kwargs.*"),
 ];
