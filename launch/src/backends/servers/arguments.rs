@@ -22,7 +22,7 @@ const KEYS: &[Row] = &[
     read("server:{,vllm_}gpu_memory_utilization", "0.9"),
     read("server:{,vllm_}{max_model_len,max_num_seqs,max_num_batched_tokens}", ""),
     read("server:{,vllm_}{enforce_eager,enable_lora,enable_expert_parallel,use_async_engine}", "false"),
-    read("server:{dtype,torch_dtype,multi_turn_scheduler}", ""),
+    read("server:{dtype,torch_dtype,multi_turn_scheduler,gym_env}", ""),
 
     only("server:{,vllm_}pipeline_parallel_size", "1", "pipeline parallelism in the engine"),
     only("server:kv_cache_dtype", "{auto,bfloat16,float16}", "a quantised KV cache"),
@@ -47,6 +47,7 @@ pub(super) struct Arguments {
     /// All but its length and its process.
     pub engine: EngineArguments,
     pub max_length: Option<u64>,
+    pub has_turns: bool,
     replicas: u32,
     /// There are several replicas, and vLLM itself runs them.
     pub replicas_are_one_engine: bool,
@@ -83,14 +84,14 @@ impl Arguments {
         let expert_parallel = keys.flag(&key("enable_expert_parallel"))?;
 
         let replicas = keys.count(&key("data_parallel_size"))?;
+        let has_turns = keys.is_set("server:multi_turn_scheduler") || keys.is_set("server:gym_env");
         // Without its asynchronous engine, ms-swift starts each replica as an engine of its own.
-        let is_one_engine = !is_swift
-            || expert_parallel
-            || keys.flag(&key("use_async_engine"))?
-            || keys.is_set("server:multi_turn_scheduler");
+        let is_one_engine =
+            !is_swift || expert_parallel || keys.flag(&key("use_async_engine"))? || has_turns;
         Ok(Self {
             engine,
             max_length: length(&keys, &key("max_model_len"))?,
+            has_turns,
             replicas,
             replicas_are_one_engine: replicas > 1 && is_one_engine,
             fraction_key,

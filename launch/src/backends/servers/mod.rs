@@ -61,6 +61,8 @@ impl Program {
 pub(crate) struct Server {
     /// The tokens of the longest sequence that it takes, if it is told.
     pub max_length: Option<u64>,
+    /// It runs several turns of a conversation for each prompt.
+    pub has_turns: bool,
     /// The command and its line, for messages.
     name: String,
     program: Program,
@@ -161,7 +163,14 @@ impl Server {
         for setting in &arguments.unknown {
             job.warn(format!("{setting} is not known, and is taken to use no memory"));
         }
-        Ok(Self { max_length: arguments.max_length, name, program, arguments, place })
+        Ok(Self {
+            max_length: arguments.max_length,
+            has_turns: arguments.has_turns,
+            name,
+            program,
+            arguments,
+            place,
+        })
     }
 }
 

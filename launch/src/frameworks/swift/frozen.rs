@@ -1,79 +1,148 @@
-//! ms-swift's reference, reward model and teacher.
+//! ms-swift's reference, reward models and teacher.
 
-use shardlock_core::{ModelId, Transition};
+use shardlock_core::{self as core, ModelId, Transition};
+use shardlock_job::file::StrategyName;
 
+use super::layout::{preset_sharding, set_sequence_parallel};
 use super::releases::{
-    GKD_TEACHER, GRPO_TEACHER, LOAD_REFERENCE, LOAD_REWARD, LOAD_TEACHER, LOG_PROBS, REWARDS,
-    TEACHER_MOVES,
+    Checks, Code, GKD_TEACHER, GRPO_TEACHER, LOAD_REFERENCE, LOAD_REWARD, LOAD_TEACHER, LOG_PROBS,
+    REWARDS, TEACHER_MOVES,
 };
-use super::{Run, preset_sharding};
+use super::{Method, Run, is_given};
 use crate::Refusal;
 use crate::backends::sharding::{Sharding, load_in_place};
-use crate::backends::trainer::{Algorithm, FrozenModels, MICRO_BATCH};
+use crate::backends::trainer::{FrozenModels, MICRO_BATCH};
 use crate::recipe::builder::JobBuilder;
-use crate::recipe::citation::Function;
+use crate::recipe::models::FoundModel;
 use crate::recipe::steps::{Steps, forward_without_adapter};
 
 const OFFLOAD_TEACHER: &str = "offload_teacher_model";
+const TEACHER_PATH: &str = "teacher_model";
+const REWARD_PATH: &str = "reward_model";
 
 /// One kind of frozen model.
-struct Role {
-    name: &'static str,
-    path_key: &'static str,
-    loaded_in: Function,
+pub(super) struct Role<'a> {
+    pub name: &'a str,
+    loaded_in: Code,
 }
 
-const REFERENCE: Role = Role { name: "ref", path_key: "ref_model", loaded_in: LOAD_REFERENCE };
-const REWARD: Role = Role { name: "reward", path_key: "reward_model", loaded_in: LOAD_REWARD };
-const TEACHER: Role = Role { name: "teacher", path_key: "teacher_model", loaded_in: LOAD_TEACHER };
+pub(super) const REFERENCE: Role<'_> = Role { name: "ref", loaded_in: LOAD_REFERENCE };
+pub(super) const REWARD: Role<'_> = Role { name: "reward", loaded_in: LOAD_REWARD };
+const TEACHER: Role<'_> = Role { name: "teacher", loaded_in: LOAD_TEACHER };
 
 impl Run<'_> {
     pub(super) fn add_frozen_models(
         &self,
         job: &mut JobBuilder<'_>,
     ) -> Result<FrozenModels, Refusal> {
-        let keys = job.keys;
-        if keys.settings.under(REWARD.path_key).next().is_some() {
-            return Err(keys.unmodelled("reward_model.1", "more than one reward model"));
-        }
-        let sharding = self.actor.sharding.frozen();
-        let has_kl = self.algorithm == Algorithm::Grpo && keys.number("beta")? != 0.0;
-        let has_adapter = self.actor.lora_rank.is_some();
         let mut frozen = FrozenModels::default();
-        if has_kl && !has_adapter {
-            let id = self.add_frozen(job, &REFERENCE, sharding, &mut frozen.load)?;
-            frozen.passes.add_because(self.cite(LOG_PROBS), Transition::forward(id), MICRO_BATCH);
-            frozen.reference = Some(id);
-        } else if has_kl {
-            let forward = forward_without_adapter(self.actor.id);
-            frozen.passes.add_because(self.cite(LOG_PROBS), forward, MICRO_BATCH);
+        if self.method == Method::Grpo && job.keys.number("beta")? != 0.0 {
+            self.add_reference(job, &mut frozen)?;
         }
-        if keys.is_set(REWARD.path_key) {
-            let id = self.add_frozen(job, &REWARD, sharding, &mut frozen.load)?;
-            frozen.rewards.add_because(self.cite(REWARDS), Transition::forward(id), MICRO_BATCH);
-        }
-        if keys.is_set(TEACHER.path_key) {
-            self.add_teacher(job, &mut frozen)?;
-        }
+        self.add_reward_models(job, &mut frozen)?;
+        self.add_teacher(job, &mut frozen)?;
         Ok(frozen)
     }
 
-    fn add_frozen(
+    pub(super) fn add_frozen(
         &self,
         job: &mut JobBuilder<'_>,
-        role: &Role,
+        role: &Role<'_>,
+        model: &FoundModel,
         sharding: Sharding,
         load: &mut Steps,
     ) -> Result<ModelId, Refusal> {
-        let model = job.find_model(role.name, role.path_key)?;
-        let id = sharding.add_model(job, role.name, &model, self.dtype, self.tokens)?;
+        let id = sharding.add_model(job, role.name, model, self.dtype, self.tokens)?;
         job.table_mut(id).forward_micro_batches = Some(self.batches.forward_count());
-        super::set_sequence_parallel(job, id)?;
-        load.append(load_in_place(self.cite(role.loaded_in), id, &model, self.sharding_key));
+        set_sequence_parallel(job, id, &self.actor.model)?;
+        load.append(load_in_place(self.cite(role.loaded_in), id, model, self.sharding_key));
         Ok(id)
     }
 
+    fn add_reference(
+        &self,
+        job: &mut JobBuilder<'_>,
+        frozen: &mut FrozenModels,
+    ) -> Result<(), Refusal> {
+        let mut forward = forward_without_adapter(self.actor.id);
+        if self.actor.lora_rank.is_none() {
+            let sharding = self.actor.sharding.frozen();
+            if sharding.strategy == StrategyName::Zero3 && job.keys.flag("sync_ref_model")? {
+                let what = "gathering the reference to refresh it under ZeRO-3";
+                return Err(job.keys.unmodelled("sync_ref_model", what));
+            }
+            let model = job.find_model(REFERENCE.name, "ref_model")?;
+            let id = self.add_frozen(job, &REFERENCE, &model, sharding, &mut frozen.load)?;
+            frozen.reference = Some(id);
+            forward = Transition::forward(id);
+        }
+        frozen.passes.add_because(self.cite(LOG_PROBS), forward, MICRO_BATCH);
+        Ok(())
+    }
+
+    /// Each reward model scores all of a rank's sequences in one pass.
+    fn add_reward_models(
+        &self,
+        job: &mut JobBuilder<'_>,
+        frozen: &mut FrozenModels,
+    ) -> Result<(), Refusal> {
+        let keys = job.keys;
+        let listed = keys.settings.under(REWARD_PATH).map(|(key, _)| key);
+        let paths = listed.chain(keys.is_set(REWARD_PATH).then_some(REWARD_PATH));
+        for (path_key, number) in paths.zip(1..) {
+            let name = if number == 1 { REWARD.name.into() } else { format!("reward{number}") };
+            let model = job.find_model(&name, path_key)?;
+            let role = Role { name: &name, ..REWARD };
+            let sharding = self.actor.sharding.frozen();
+            let id = self.add_frozen(job, &role, &model, sharding, &mut frozen.load)?;
+            let tokens = job.token_range(self.lengths.padded(self.rank_sequences()));
+            let table = job.table_mut(id);
+            table.role = (number > 1).then(|| core::Role::Reward.name().into());
+            table.forward_tokens = Some(tokens);
+            table.forward_micro_batches = Some(1);
+            frozen.rewards.add_because(self.cite(REWARDS), Transition::forward(id), MICRO_BATCH);
+        }
+        if is_given(keys, "reward_model_plugin") {
+            job.warn(
+                "`reward_model_plugin` is not read; each reward model is taken to score its batch \
+                 in one pass, and a KV cache for generating a verdict is not counted",
+            );
+        }
+        Ok(())
+    }
+
     fn add_teacher(
+        &self,
+        job: &mut JobBuilder<'_>,
+        frozen: &mut FrozenModels,
+    ) -> Result<(), Refusal> {
+        let keys = job.keys;
+        let is_gkd = self.method == Method::Gkd;
+        let source = self.cite(if is_gkd { GKD_TEACHER } else { GRPO_TEACHER });
+        let is_own_base = self.release.checks >= Checks::Of4_0
+            && self.actor.lora_rank.is_some()
+            && keys.is_set(TEACHER_PATH)
+            && keys.value(TEACHER_PATH)? == keys.value("model")?;
+        let teacher = if is_own_base {
+            frozen.passes.add_because(source, forward_without_adapter(self.actor.id), MICRO_BATCH);
+            "actor"
+        } else if keys.is_set(TEACHER_PATH) {
+            self.add_teacher_model(job, frozen)?;
+            TEACHER.name
+        } else if is_gkd && !is_given(keys, "teacher_model_server") {
+            frozen.passes.add_because(source, Transition::forward(self.actor.id), MICRO_BATCH);
+            "actor"
+        } else {
+            return Ok(());
+        };
+        // The teacher's logits stay on the GPU while the student's loss is taken.
+        if is_gkd && !keys.flag("use_liger_kernel")? {
+            job.table_mut(self.actor.id).teacher = Some(teacher.into());
+        }
+        Ok(())
+    }
+
+    fn add_teacher_model(
         &self,
         job: &mut JobBuilder<'_>,
         frozen: &mut FrozenModels,
@@ -84,25 +153,21 @@ impl Run<'_> {
         } else {
             self.actor.sharding.frozen()
         };
-        let id = self.add_frozen(job, &TEACHER, sharding, &mut frozen.load)?;
+        let model = job.find_model(TEACHER.name, TEACHER_PATH)?;
+        let id = self.add_frozen(job, &TEACHER, &model, sharding, &mut frozen.load)?;
         if !sharding.streamed {
             job.offer_flag(OFFLOAD_TEACHER);
         }
         let is_offloaded = !sharding.streamed && keys.flag(OFFLOAD_TEACHER)?;
-        let is_gkd = self.algorithm == Algorithm::Gkd;
         if is_offloaded {
             frozen.load.add(self.cite(LOAD_TEACHER), Transition::offload(id));
             let onload = Transition::onload(id);
             frozen.passes.add_because(self.cite(TEACHER_MOVES), onload, OFFLOAD_TEACHER);
         }
-        let source = self.cite(if is_gkd { GKD_TEACHER } else { GRPO_TEACHER });
+        let source = self.cite(if self.method == Method::Gkd { GKD_TEACHER } else { GRPO_TEACHER });
         frozen.passes.add_because(source, Transition::forward(id), MICRO_BATCH);
         if is_offloaded {
             frozen.passes.add(self.cite(TEACHER_MOVES), Transition::offload(id));
-        }
-        // The teacher's logits stay on the GPU while the student's loss is taken.
-        if is_gkd && !keys.flag("use_liger_kernel")? {
-            job.table_mut(self.actor.id).teacher = Some(TEACHER.name.into());
         }
         Ok(())
     }

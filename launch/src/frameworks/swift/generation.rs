@@ -1,44 +1,100 @@
-//! How ms-swift generates: with the actor itself, a server, or an engine on the trainer's GPUs.
+//! What ms-swift generates with: the actor itself, a server, or an engine of the trainer's own.
 
-use shardlock_core::{ModelId, Part, Rule, Target, Transition};
-use shardlock_job::file::GatherName;
+use shardlock_core::{Bytes, ModelId, Rule, Transition};
+use shardlock_job::file::{GatherName, Memory};
 
-use super::Run;
-use super::releases::{ENGINE_GENERATE, ENGINE_START, GENERATE, GKD_OFFLOAD, GRPO_OFFLOAD};
+use super::releases::{ENGINE_GENERATE, ENGINE_START, EnginePlace, GENERATE, Swift};
+use super::{Run, is_given, sequences};
 use crate::Refusal;
+use crate::backends::engines::EngineArguments;
+use crate::backends::processes::visible_gpus;
 use crate::backends::servers::{self, Server};
-use crate::backends::trainer::{Algorithm, ENGINE_FRACTION, Generation, add_colocated_engine};
+use crate::backends::trainer::{ENGINE_FRACTION, Generation};
 use crate::recipe::builder::JobBuilder;
-use crate::recipe::citation::Citation;
-use crate::recipe::steps::{Steps, start, sync_with};
-use crate::recipe::tunables::{ChangeKind, Override};
+use crate::recipe::steps::{Steps, start};
+use crate::recipe::tunables::{ChangeKind, Override, divisors};
 
-const OFFLOAD_MODEL: &str = "offload_model";
-const OFFLOAD_OPTIMIZER: &str = "offload_optimizer";
 const SYNC_GROUPS: &str = "move_model_batches";
+const WORKERS: &str = "num_infer_workers";
+/// The weights that are flattened into one message to a server, unless a variable says.
+const SERVER_BUCKET_MIB: u64 = 512;
+/// Far more sequences than an engine ever runs at once.
+const ENGINE_SEQUENCES_MAX: u64 = 1 << 20;
 
-/// What `offload_context` moves to the host and back, with the flag behind each.
-struct OffloadContext {
-    source: Citation,
-    targets: Vec<(Target, &'static str)>,
+/// Where the sequences come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Source {
+    /// GKD on a fixed data set.
+    Data,
+    Actor,
+    Server,
+    /// An engine on every one of the trainer's GPUs.
+    Colocated,
+    /// This many engines in each node, which the trainer's processes run on further GPUs.
+    Workers(u32),
 }
 
-impl OffloadContext {
-    fn moves(&self, flag: &str) -> bool {
-        self.targets.iter().any(|(_, key)| *key == flag)
+impl Source {
+    /// The source of a launch that generates, once its cluster is known.
+    pub(super) fn find(job: &mut JobBuilder<'_>, release: &Swift) -> Result<Self, Refusal> {
+        let keys = job.keys;
+        let has_address =
+            is_given(keys, "vllm_server_host") || is_given(keys, "vllm_server_base_url");
+        if !keys.flag("use_vllm")? {
+            return Ok(Self::Actor);
+        }
+        match release.engine_place {
+            EnginePlace::Mode => match keys.word("vllm_mode")?.as_str() {
+                "server" => Ok(Self::Server),
+                "colocate" => Ok(Self::Colocated),
+                _ => Err(keys.bad("vllm_mode", "expected colocate or server")),
+            },
+            _ if !["", "server", "colocate"].contains(&keys.word("vllm_mode")?.as_str()) => {
+                Err(keys.bad("vllm_mode", "expected colocate or server"))
+            }
+            _ if has_address => Ok(Self::Server),
+            EnginePlace::Address => Ok(Self::Colocated),
+            EnginePlace::Workers => Self::of_workers(job),
+        }
     }
 
-    fn around(&self, body: Steps) -> Steps {
-        let mut steps = Steps::default();
-        for &(target, _) in &self.targets {
-            steps.add(self.source, Transition::offload(target));
+    /// The workers take either all of a node's GPUs, or exactly those that the trainer leaves.
+    fn of_workers(job: &mut JobBuilder<'_>) -> Result<Self, Refusal> {
+        let keys = job.keys;
+        let (workers, ranks) = (keys.count(WORKERS)?, job.gpus_per_node());
+        let visible = visible_gpus(keys)?;
+        let has_spare = visible == Some(ranks.saturating_add(workers));
+        if has_spare || keys.is_set(WORKERS) || is_given(keys, "vllm_device") {
+            job.out.is_for_another_release = false;
         }
-        steps.append(body);
-        for &(target, key) in &self.targets {
-            steps.add_because(self.source, Transition::onload(target), key);
+        match visible {
+            _ if has_spare => Ok(Self::Workers(workers)),
+            None if workers != ranks => Ok(Self::Workers(workers)),
+            Some(visible) if workers != ranks || visible != ranks => {
+                let message = format!(
+                    "{visible} GPUs are neither the {workers} workers' alone, nor those and the \
+                     trainer's {ranks}"
+                );
+                if !keys.is_set(WORKERS) {
+                    return Err(keys.bad(WORKERS, message));
+                }
+                let cure = if visible > ranks { visible - ranks } else { ranks };
+                job.add_conflict(message, Override::new(WORKERS, cure));
+                Ok(Self::Workers(workers))
+            }
+            _ => Ok(Self::Colocated),
         }
-        steps
     }
+}
+
+/// The moves of generating, by where they go in the schedule.
+#[derive(Default)]
+pub(super) struct Rollout {
+    pub before_loading: Steps,
+    pub after_loading: Steps,
+    pub after_preparing: Steps,
+    /// Makes one batch.
+    pub generate: Steps,
 }
 
 impl Run<'_> {
@@ -47,163 +103,98 @@ impl Run<'_> {
         job: &mut JobBuilder<'_>,
         reference: Option<ModelId>,
         server: Option<Server>,
-    ) -> Result<Generation, Refusal> {
-        let keys = job.keys;
-        let uses_engine = keys.flag("use_vllm")?;
-        let mode = keys.word("vllm_mode")?;
-        if !self.generates {
-            return Ok(Generation::default());
-        }
-        if !uses_engine {
-            let source = self.cite(GENERATE);
-            return self.actor.add_own_generation(job, source, &self.batches, self.lengths);
-        }
-        match mode.as_str() {
-            "server" => {
-                self.describe_sync(job)?;
-                let source = self.cite(ENGINE_GENERATE);
-                servers::add_generation(job, server, &self.actor, source, self.sync_key())
+    ) -> Result<Rollout, Refusal> {
+        let Generation { start, generate } = match self.source {
+            Source::Data => Generation::default(),
+            Source::Actor => {
+                let source = self.cite(GENERATE);
+                self.actor.add_own_generation(job, source, &self.batches, self.lengths)?
             }
-            "colocate" => self.add_colocated(job, reference),
-            _ => Err(keys.bad("vllm_mode", "expected colocate or server")),
-        }
+            Source::Server => self.add_server(job, server)?,
+            Source::Colocated => return self.add_colocated(job, reference),
+            Source::Workers(each) => return self.add_workers(job, each),
+        };
+        Ok(Rollout { before_loading: start, generate, ..Rollout::default() })
     }
 
-    fn add_colocated(
+    fn add_server(
         &self,
         job: &mut JobBuilder<'_>,
-        reference: Option<ModelId>,
+        server: Option<Server>,
     ) -> Result<Generation, Refusal> {
         let keys = job.keys;
-        let sharding = self.actor.sharding;
-        job.offer(ChangeKind::Placement, "sleep_level", [0, 1]);
-        let sleep_level = keys.positive("sleep_level")?;
-        let context = self.add_offload_context(job, reference)?;
-        let starts_in_context = !sharding.is_fsdp() || self.release.offloads_unsharded_fsdp2;
-
-        let models_leave = context.moves(OFFLOAD_MODEL) && starts_in_context;
-        let mut neighbours = Vec::new();
-        if !sharding.streamed && !models_leave {
-            // FSDP shards the policy only after the engine has started.
-            neighbours.extend((!sharding.is_fsdp()).then_some(self.actor.id));
-            neighbours.extend(reference);
-        }
-        let engine = self.add_engine(job, neighbours)?;
-        // Even an engine with an adapter slot is sent every weight in the first sync.
         self.describe_sync(job)?;
-        let has_adapter = self.actor.lora_rank.is_some();
-        // DeepSpeed's fp32 master weights are not among the optimizer's entries that are moved.
-        if context.moves(OFFLOAD_OPTIMIZER) && sharding.is_zero() && !has_adapter {
-            job.table_mut(self.actor.id).master_stays = Some(true);
+        if server.is_some() && keys.flag("enable_flattened_weight_sync")? {
+            let given = keys.variable("SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE");
+            let size = given.and_then(|size| size.parse::<u16>().ok());
+            let bucket = Bytes::mib(size.map_or(SERVER_BUCKET_MIB, u64::from));
+            job.table_mut(self.actor.id).sync_bucket = Some(Memory(bucket));
         }
-
-        let sleep = sleep_level.map(|level| Transition::Sleep { engine, deep: level > 1 });
-        let mut start = self.start_engine(engine, sleep);
-        if starts_in_context {
-            start = context.around(start);
-        }
-        let only_adapter = has_adapter && keys.flag("vllm_enable_lora")? && sleep_level != Some(2);
-        let mut generate = self.sync(engine, sleep.is_some(), only_adapter);
-        generate.append(self.generate(engine, sleep, &context));
-        Ok(Generation { start, generate })
+        let source = self.cite(ENGINE_GENERATE);
+        servers::add_generation(job, server, &self.actor, source, self.sync_key())
     }
 
-    fn add_offload_context(
-        &self,
-        job: &mut JobBuilder<'_>,
-        reference: Option<ModelId>,
-    ) -> Result<OffloadContext, Refusal> {
-        let sharding = self.actor.sharding;
-        let mut targets = Vec::new();
-        // DeepSpeed's own offload leaves these flags nothing to move.
-        if !sharding.streamed {
-            job.offer_flag(OFFLOAD_MODEL);
-            if job.keys.flag(OFFLOAD_MODEL)? {
-                targets.push((self.actor.id.into(), OFFLOAD_MODEL));
-                targets.extend(reference.map(|reference| (reference.into(), OFFLOAD_MODEL)));
-            }
-        }
-        if !sharding.streamed && !sharding.streamed_optimizer {
-            job.offer_flag(OFFLOAD_OPTIMIZER);
-            if job.keys.flag(OFFLOAD_OPTIMIZER)? {
-                targets.push((self.actor.id.part(Part::Optimizer).into(), OFFLOAD_OPTIMIZER));
-            }
-        }
-        job.out.cures.push((Rule::UnshardedReload, Override::new(OFFLOAD_MODEL, false)));
-        let code = if self.algorithm == Algorithm::Grpo { GRPO_OFFLOAD } else { GKD_OFFLOAD };
-        Ok(OffloadContext { source: self.cite(code), targets })
+    fn add_workers(&self, job: &mut JobBuilder<'_>, each: u32) -> Result<Rollout, Refusal> {
+        let gpus = each.saturating_mul(job.gpus().div_ceil(job.gpus_per_node().max(1)));
+        let engine = self.add_engine(job, gpus, Vec::new())?;
+        servers::add_gpus(job, engine, gpus, true);
+        let source = self.cite(ENGINE_GENERATE);
+        let mut rollout = Rollout::default();
+        rollout.after_loading.add_because(self.cite(ENGINE_START), start(engine), ENGINE_FRACTION);
+        let sync = Transition::sync(self.actor.id, engine);
+        rollout.generate.add_because(source, sync, self.sync_key());
+        rollout.generate.add_because(source, Transition::Generate(engine), ENGINE_FRACTION);
+        Ok(rollout)
     }
 
-    fn add_engine(
+    /// Adds an engine that the trainer starts on `gpus`, where `neighbours` already are.
+    pub(super) fn add_engine(
         &self,
         job: &mut JobBuilder<'_>,
+        gpus: u32,
         neighbours: Vec<ModelId>,
     ) -> Result<ModelId, Refusal> {
         let keys = job.keys;
-        let positions = self.actor.model.positions();
-        let max_length = keys.positive("vllm_max_model_len")?.map_or(positions, u64::from);
-        let (engine, mut arguments) = add_colocated_engine(job, &self.batches, max_length)?;
-        arguments.eager = keys.flag("vllm_enforce_eager")?;
-        if let Some(sequences) = keys.positive("vllm_max_num_seqs")? {
-            arguments.batched_sequences = Some(sequences);
+        let has_old_key = self.release.engine_place == EnginePlace::Workers
+            || keys.is_set("tensor_parallel_size");
+        let size_key =
+            if has_old_key { "tensor_parallel_size" } else { "vllm_tensor_parallel_size" };
+        let size = keys.count(size_key)?;
+        if !gpus.is_multiple_of(size) {
+            let smaller = divisors(gpus.into()).into_iter().find(|other| *other < size.into());
+            let message = format!("{gpus} GPUs do not divide into engines of {size}");
+            job.add_fault(
+                Rule::Indivisible,
+                message,
+                Override::new(size_key, smaller.unwrap_or(1)),
+            );
         }
+        if keys.flag("vllm_enable_expert_parallel")? {
+            job.assume(
+                "`vllm_enable_expert_parallel` reaches only a server, so the engine divides every \
+                 expert among its GPUs",
+            );
+        }
+        let engine = job.add_model("rollout")?;
+        job.offer_engine_sizes(engine, size_key, ENGINE_FRACTION);
+        let length = sequences::length_or_positions(keys, "vllm_max_model_len", &self.actor.model)?;
+        let mut arguments = EngineArguments::new(size, keys.fraction(ENGINE_FRACTION)?, length);
+        arguments.eager = keys.flag("vllm_enforce_eager")?;
+        arguments.batched_tokens = keys.positive("vllm_engine_kwargs.max_num_batched_tokens")?;
+        let all = self.rank_sequences().saturating_mul(size.into()).min(ENGINE_SEQUENCES_MAX);
+        arguments.batched_sequences = keys.positive("vllm_max_num_seqs")?.or(all.try_into().ok());
         arguments.neighbours = neighbours;
         job.set_rollout_engine(engine, &arguments);
+        if self.release.prefers_vllm_v0 && keys.variable("VLLM_USE_V1") != Some("1") {
+            job.table_mut(engine).charged_for = None;
+        }
+        // Even an engine with an adapter slot is sent every weight in the first sync.
+        self.describe_sync(job)?;
         Ok(engine)
     }
 
-    fn start_engine(&self, engine: ModelId, sleep: Option<Transition>) -> Steps {
-        let source = self.cite(ENGINE_START);
-        let mut steps = Steps::default();
-        // The engine empties the allocator's cache as it starts.
-        steps.add(source, Transition::Trim);
-        steps.add_because(source, start(engine), ENGINE_FRACTION);
-        if let Some(sleep) = sleep {
-            steps.add(source, sleep);
-        }
-        steps
-    }
-
-    /// The sync comes before the offload, so the trainer's whole state is still on the GPU.
-    fn sync(&self, engine: ModelId, sleeps: bool, only_adapter: bool) -> Steps {
-        let source = self.cite(ENGINE_GENERATE);
-        let mut steps = Steps::default();
-        if sleeps {
-            steps.add(source, Transition::Trim);
-            steps.add_because(
-                source,
-                Transition::wake(engine.part(Part::Weights)),
-                ENGINE_FRACTION,
-            );
-        }
-        let sync = sync_with(self.actor.id, engine, |options| options.only_adapter = only_adapter);
-        steps.add_because(source, sync, self.sync_key());
-        steps
-    }
-
-    fn generate(
-        &self,
-        engine: ModelId,
-        sleep: Option<Transition>,
-        context: &OffloadContext,
-    ) -> Steps {
-        let source = self.cite(ENGINE_GENERATE);
-        let mut steps = Steps::default();
-        if sleep.is_some() {
-            steps.add(source, Transition::Trim);
-            steps.add_because(source, Transition::wake(engine.part(Part::Kv)), ENGINE_FRACTION);
-        } else if !context.targets.is_empty() {
-            steps.add(context.source, Transition::Trim);
-        }
-        steps.add_because(source, Transition::Generate(engine), ENGINE_FRACTION);
-        if let Some(sleep) = sleep {
-            steps.add(source, sleep);
-        }
-        context.around(steps)
-    }
-
     /// The setting that decides how much a sync gathers, if it gathers at all.
-    fn sync_key(&self) -> Option<&'static str> {
+    pub(super) fn sync_key(&self) -> Option<&'static str> {
         self.actor.sharding.shards_weights().then_some(SYNC_GROUPS)
     }
 

@@ -1,32 +1,106 @@
 //! ms-swift's keys, from `swift/arguments/` and `swift/rlhf_trainers/args_mixin.py`.
 
-use crate::recipe::table::{Row, harmless, never, only, read};
+use super::releases::{V3_5, V3_6, V4_0};
+use crate::recipe::table::{Row, harmless, never, only, read, saves};
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
+    never("{train.gpus,rollout.gpus,micro_batch_size,global_batch_size,tensor_model_parallel_size}", "Megatron"),
+
     read("rlhf_type", "dpo"),
     read("{model,teacher_model,teacher_deepspeed,reward_model,reward_model.*}", ""),
     read("ref_model", "${model}"),
-    read("{torch_dtype,max_length,response_length,max_new_tokens}", ""),
+    read("{torch_dtype,max_length,max_model_len,rope_scaling{,.*},response_length,max_new_tokens}", ""),
     read("train_type", "lora"),
-    read("tuner_type", "${train_type}"),
+    read("tuner_type", "${train_type}").since(V4_0),
     read("lora_rank", "8"),
+    read("{adapters,ref_adapters,reward_adapters,teacher_adapters,reward_model_plugin}{,.*}", ""),
     read("beta", "0.04"),
     read("lmbda", "0.5"),
-    read("{val_dataset,val_dataset.*,cached_val_dataset,cached_val_dataset.*,teacher_model_server}", ""),
-    read("split_dataset_ratio", "0"),
+    read("{sft_alpha,sdar_loss_coef}", "0"),
+    read("{val_dataset,cached_val_dataset,cached_dataset,teacher_model_server,chord_sft_dataset,reward_funcs}{,.*}", ""),
+    read("split_dataset_ratio", "0.01").before(V3_6),
+    read("split_dataset_ratio", "0").since(V3_6),
     read("save_strategy", "steps"),
     read("{per_device_train_batch_size,per_device_eval_batch_size,sequence_parallel_size}", "1"),
-    read("{padding_free,packing,seq_kd,vllm_enable_lora}", "false"),
+    read("{chord_sft_per_device_train_batch_size,packing_length,gkd_logits_topk}", ""),
+    read("{padding_free,packing,seq_kd,sync_ref_model,log_entropy}", "false"),
+    read("top_entropy_quantile", "1"),
+    read("{multi_turn_scheduler,gym_env,use_gym_env}", ""),
+    read("{freeze_vit,freeze_aligner}", "true"),
+    read("{vit_gradient_checkpointing,max_pixels,MAX_PIXELS,IMAGE_MAX_TOKEN_NUM,vllm_limit_mm_per_prompt.image}", ""),
+
+    read("num_ppo_epochs", "4"),
+    read("num_mini_batches", "1"),
+    read("local_rollout_forward_batch_size", "64"),
+    read("whiten_rewards", "false"),
+
     read("{offload_model,offload_optimizer,offload_teacher_model}", "false"),
+    read("{async_generate,vllm_enable_lora,vllm_enable_expert_parallel}", "false"),
+    read("enable_flattened_weight_sync", "true"),
     read("sleep_level", "0"),
-    read("{move_model_batches,vllm_mode,vllm_max_model_len,vllm_max_num_seqs,multi_turn_scheduler}", ""),
+    read("vllm_mode", "").since(V3_5),
+    read("{move_model_batches,vllm_max_model_len,vllm_engine_kwargs.max_num_batched_tokens}", ""),
+    read("vllm_max_num_seqs", "256").before(V3_5),
+    read("vllm_max_num_seqs", "").since(V3_5),
     read("vllm_gpu_memory_utilization", "0.9"),
 
+    // Only the checks at start-up read these.
+    read("{delta,off_policy_sequence_mask_delta,truncation_strategy,soft_cache_length,advantage_reweight,vllm_reasoning_parser}", ""),
+    read("importance_sampling_level", "token"),
+    read("advantage_estimator", "grpo"),
+
+    // ms-swift 3.
+    read("{tensor_parallel_size,num_infer_workers}", "1").before(V3_6),
+    read("{vllm_device,vllm_device.*}", "").before(V3_6),
+    read("mini_batch_size", "").before(V3_5),
+    read("multi_turn_func", "").before(V4_0),
+    never("use_lmdeploy", "LMDeploy").before(V3_5),
+    harmless("lmdeploy_{device,session_len,cache_max_entry_count}").before(V3_5),
+    harmless("gc_collect_after_offload").before(V4_0),
+    harmless("{tools_prompt,enable_cache,packing_cache,metric,acc_steps,channels{,.*},train_sampler_random}"),
+
     only("tuner_backend", "peft", "a tuner other than PEFT's"),
-    only("freeze_parameters_ratio", "0", "training part of a model"),
+    never("use_swift_lora", "a tuner other than PEFT's"),
+    only("init_weights", "{true,false,gaussian,pissa*,olora,orthogonal}", "an adapter that is set up from data"),
+    only("{freeze_parameters_ratio,lisa_activated_layers}", "0", "training part of a model"),
     never("{freeze_llm,freeze_parameters*,trainable_parameters*}", "training part of a model"),
-    never("{optimizer,vllm_speculative_config*,use_ray}", "another way to train or generate"),
-    harmless("gc_collect_after_offload"),
-    harmless("vllm_{limit_mm_per_prompt*,mm_processor_cache_gb,max_lora_rank,disable_*,use_async_engine,reasoning_parser}"),
+    only("task_type", "causal_lm", "a policy that is not a language model"),
+    only("experts_impl", "{eager,grouped_mm}", "experts whose weights are copied for each token"),
+    only("optimizer", "{default,lorap,multimodal}", "an optimizer other than AdamW"),
+    never("{vllm_speculative_config*,use_ray,device_groups*,eval_use_evalscope,predict_with_generate}", "another way to train or generate"),
+    never("vllm_engine_kwargs.{kv_cache_*,num_gpu_blocks_override,cpu_offload_gb,quantization,*_parallel*}", "this argument of the engine"),
+    saves("callbacks{,.*}", "{early_stop,perf_log,graceful_exit,deepspeed_elastic}", "a callback that may offload activations"),
+
+    // The engine's fraction covers these, or they are on the host.
+    harmless("vllm_{limit_mm_per_prompt*,mm_processor_cache_gb,max_lora_rank,disable_*,use_async_engine}"),
+    harmless("vllm_engine_kwargs.{load_format,max_logprobs,seed,disable_*,mm_processor_kwargs*}"),
+    // The options of tuners and optimizers that are refused above.
+    harmless("{adalora,boft,fourier,galore,llamapro,lora_ga,reft,vera}_*"),
+    harmless("{adapter_act,adapter_length,lisa_step_interval,hqq_axis,ray_exp_name}"),
+    harmless("{eval_dataset*,eval_generation_config*,eval_limit,extra_eval_args*,generation_config*,generation_max_length,generation_num_beams}"),
+    // Those of other tasks and algorithms.
+    harmless("{num_labels,problem_type,mrl_dims*,center_rewards_coefficient,cpo_alpha,rpo_alpha,ld_alpha,simpo_gamma,discopop_tau}"),
+    harmless("{desirable_weight,undesirable_weight,label_smoothing,enable_channel_loss,enable_dft_loss}"),
+    // Where models come from, and where results go.
+    harmless("{{,ref_,teacher_}model_{type,revision},reward_{model_type,model_revision,template}{,.*},local_repo_path,use_hf,check_model}"),
+    harmless("{load_args,load_data_args,ignore_args_error,init_strategy,new_special_tokens{,.*},enable_npu_model_patch,model_kwargs{,.*}}"),
+    harmless("{add_version,create_checkpoint_symlink,resume_only_model,max_shard_size,safe_serialization,use_flash_ckpt}"),
+    harmless("{swanlab_*,logging_dir,log_completions,log_rollout_offpolicy_metrics,wandb_log_unique_prompts,acc_strategy,eval_metric}"),
+    // Data and templates.
+    harmless("{dataset,columns,custom_dataset_info,custom_register_path,external_plugins,model_name,model_author,interleave_prob}{,.*}"),
+    harmless("{dataset_num_proc,{dataset,val_dataset,train_dataloader}_shuffle,shuffle_buffer_size,stopping_strategy,streaming,strict}"),
+    harmless("{download_mode,load_from_cache_file,lazy_tokenize,disable_auto_column_mapping,group_by_length,sortish_sampler}"),
+    harmless("{packing_num_proc,packing_strategy,padding_side,norm_bbox,decision_*,teacher_tag_key}"),
+    harmless("{template,template_backend,agent_template,use_chat_template,system,response_prefix,loss_scale,is_binary_loss_scale}"),
+    harmless("{enable_thinking,preserve_thinking,add_non_thinking_prefix,disable_ignore_empty_think}"),
+    // Sampling. A resampled batch is as large as the first, and the turns are bounded by the length.
+    harmless("{temperature,top_k,top_p,min_p,repetition_penalty,stop_words{,.*},structured_outputs_regex,num_beams,stream,logprobs,top_logprobs}"),
+    harmless("{dynamic_sample,max_resample_times,max_turns,completion_length_limit_scope,num_sample_generations}"),
+    // Rewards, losses and schedules, which keep a few numbers for each token.
+    harmless("{{reward_weights,loss_type,loss_weights}{,.*},cosine_*,repetition_{n_grams,max_penalty},soft_max_length,overlong_filter,scale_rewards}"),
+    harmless("{epsilon,epsilon_high,tau_pos,tau_neg,real_tau,fipo_*,rlsd_*,sdar_gate_beta,kl_in_reward,teacher_kl_coef,router_aux_loss_coef}"),
+    harmless("{rollout_importance_sampling_{mode,threshold},chord_{enable_phi_function,mu_*},ref_model_{mixup_alpha,sync_steps}}"),
+    harmless("{kl_coef,cliprange,cliprange_value,vf_coef,gamma,lam,missing_eos_penalty}"),
+    harmless("{vit_lr,aligner_lr,warmup_ratio,max_epochs,early_stop_interval}"),
 ];

@@ -1,36 +1,40 @@
-//! ms-swift's GRPO and GKD.
+//! ms-swift's GRPO, GKD and PPO.
 
+mod checks;
+mod colocated;
 mod frozen;
 mod generation;
 mod keys;
+mod layout;
+mod ppo;
 mod releases;
+mod sequences;
 mod traces;
 
 use std::sync::LazyLock;
 
-use shardlock_core::{ModelId, Transition};
-use shardlock_job::file::StrategyName;
+use shardlock_core::{Bytes, Transition};
+use shardlock_job::file::{Memory, Range};
 use shardlock_model::Dtype;
 
-use self::releases::{LOAD_ACTOR, LOG_PROBS, Swift};
+use self::generation::Source;
+use self::layout::{PRESETS, fsdp_flag};
+use self::releases::{Code, LOAD_ACTOR, LOG_PROBS, Swift};
+use self::sequences::Generator;
 use super::{Framework, Recipe, Style};
 use crate::Refusal;
 use crate::backends::servers::{self, Server};
-use crate::backends::sharding::{DEEPSPEED_FILE_KEYS, Sharding, add_deepspeed_file, load_in_place};
+use crate::backends::sharding::{add_deepspeed_file, load_in_place};
 use crate::backends::trainer::{Actor, Algorithm, Batches, MICRO_BATCH, PREPARE};
-use crate::backends::trainer::{require_a_group, require_whole_groups_to_evaluate};
-use crate::backends::{accelerate, processes, transformers_keys};
+use crate::backends::{accelerate, transformers_keys};
 use crate::read::{Invocation, Settings};
-use crate::recipe::builder::{JobBuilder, Nodes};
-use crate::recipe::citation::{Citation, Function};
+use crate::recipe::builder::JobBuilder;
+use crate::recipe::citation::Citation;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Lengths, Tokens};
-use crate::recipe::models::FoundModel;
 use crate::recipe::steps::{Steps, load_on_every_rank};
 use crate::recipe::table::Table;
 use crate::recipe::tunables::ChangeKind;
-
-const PRESETS: [&str; 6] = ["zero0", "zero1", "zero2", "zero2_offload", "zero3", "zero3_offload"];
 
 pub(super) static SWIFT: Framework = Framework {
     names: &["ms-swift", "swift"],
@@ -50,44 +54,31 @@ pub(super) static SWIFT: Framework = Framework {
 
 impl Recipe for Swift {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
-        job.hides_segments_from_engine = true;
+        job.out.is_for_another_release = self.is_version_3;
+        job.hides_segments_from_engine = !self.offloads_before_sync;
         let (run, server) = Run::add(job, self)?;
-        let frozen = run.add_frozen_models(job)?;
-        offer_deepspeed_presets(job, run.actor.sharding);
-        let generation = run.add_generation(job, frozen.reference, server)?;
-        let actor = run.actor.id;
-
-        let load = [run.load_actor(job)?, frozen.load].into_iter().collect();
-        let mut init: Steps = if uses_server(job.keys)? {
-            [generation.start, load]
-        } else {
-            [load, generation.start]
+        run.check_start_up(job)?;
+        layout::offer_deepspeed_presets(job, run.actor.sharding);
+        match run.method {
+            Method::Ppo => run.write_ppo(job),
+            Method::Grpo | Method::Gkd => run.write_with_rollout(job, server),
         }
-        .into_iter()
-        .collect();
-        if run.actor.sharding.is_fsdp() {
-            init.add_because(PREPARE, Transition::Shard(actor), run.sharding_key);
-        }
-        init.add(PREPARE, Transition::BuildOptimizer(actor));
-
-        let mut step = generation.generate;
-        step.append(frozen.rewards);
-        if run.algorithm == Algorithm::Grpo {
-            step.add_because(run.cite(LOG_PROBS), Transition::forward(actor), MICRO_BATCH);
-        }
-        step.append(frozen.passes);
-        step.append(run.batches.update(actor, run.sharding_key));
-        job.set_schedule(init, step);
-        Ok(())
     }
+}
+
+/// What `rlhf_type` chooses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Method {
+    Grpo,
+    Gkd,
+    Ppo,
 }
 
 /// The actor of one launch, and what the other models take from it.
 struct Run<'a> {
     release: &'a Swift,
-    algorithm: Algorithm,
-    /// False for GKD on a fixed data set.
-    generates: bool,
+    method: Method,
+    source: Source,
     actor: Actor,
     /// The key that chose the sharding.
     sharding_key: &'static str,
@@ -100,55 +91,114 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// Adds the cluster and the actor to the job.
+    /// Adds the cluster and the actor to the job, and finds the server that generates for it.
     fn add(
         job: &mut JobBuilder<'_>,
         release: &'a Swift,
     ) -> Result<(Self, Option<Server>), Refusal> {
         let keys = job.keys;
-        let algorithm = algorithm(keys)?;
-        job.set_cluster(nodes(keys, job.invocation))?;
-        let (sharding, sharding_key) = find_sharding(job)?;
-        let generates =
-            algorithm == Algorithm::Grpo || keys.number("lmbda")? > 0.0 || keys.flag("seq_kd")?;
-        let lora_rank = lora_rank(keys)?;
+        let method = method(keys)?;
+        job.set_cluster(layout::nodes(keys, job.invocation))?;
+        let lora_rank = lora_rank(job)?;
+        let (sharding, sharding_key) = layout::find_sharding(job, lora_rank.is_some())?;
+        let source = match method {
+            Method::Ppo => Source::Actor,
+            Method::Gkd if keys.number("lmbda")? <= 0.0 && !keys.flag("seq_kd")? => Source::Data,
+            Method::Grpo | Method::Gkd => Source::find(job, release)?,
+        };
+        let server = servers::find_rollout(job, source == Source::Server)?;
         let model = job.find_model("actor", "model")?;
         let dtype = keys.dtype("torch_dtype")?.or(model.architecture.dtype).unwrap_or(Dtype::Bf16);
+        // PPO's batches are as GKD's: they have no groups.
+        let algorithm = if method == Method::Grpo { Algorithm::Grpo } else { Algorithm::Gkd };
         let batches = Batches::add(job, algorithm)?;
-        if algorithm == Algorithm::Grpo {
-            check_groups(job)?;
-        }
-        let server = servers::find_rollout(job, generates && uses_server(keys)?)?;
-        let lengths = Lengths::new(longest(keys, &model, generates)?, job.options);
+        let generator = match source {
+            Source::Data => Generator::None,
+            Source::Actor => Generator::Actor,
+            Source::Server => Generator::Server(server.as_ref()),
+            Source::Colocated | Source::Workers(_) => Generator::Engine,
+        };
+        let lengths = Lengths::new(sequences::longest(keys, &model, &generator)?, job.options);
         job.set_lengths(lengths);
-        let tokens = tokens(keys, algorithm, &batches, lengths)?;
+        let tokens = sequences::tokens(keys, method, &batches, lengths)?;
 
         // Accelerate casts the weights that FSDP trains to fp32.
         let stored = if sharding.is_fsdp() && lora_rank.is_none() { Dtype::F32 } else { dtype };
         let id = sharding.add_model(job, "actor", &model, stored, tokens)?;
-        set_sequence_parallel(job, id)?;
+        layout::set_sequence_parallel(job, id, &model)?;
         let actor = Actor { id, model, sharding, lora_rank };
-        let fsdp_recomputes = sharding.is_fsdp() && fsdp_flag(job, accelerate::CHECKPOINTING)?;
-        let checkpointing = keys.flag("gradient_checkpointing")? || fsdp_recomputes;
-        actor.describe_training(job, &batches, checkpointing)?;
-        Ok((
-            Self {
-                release,
-                algorithm,
-                generates,
-                actor,
-                sharding_key,
-                dtype,
-                batches,
-                lengths,
-                tokens,
-            },
-            server,
-        ))
+        let run =
+            Self { release, method, source, actor, sharding_key, dtype, batches, lengths, tokens };
+        run.describe_training(job)?;
+        Ok((run, server))
     }
 
-    fn cite(&self, function: Function) -> Citation {
-        function.read_in(self.release.read_in)
+    fn describe_training(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+        let keys = job.keys;
+        // PPO's trainer never turns checkpointing on.
+        if self.method == Method::Ppo {
+            return self.actor.describe_training(job, &self.batches, false);
+        }
+        let checkpointing = keys.flag("gradient_checkpointing")?
+            || self.actor.sharding.is_fsdp() && fsdp_flag(job, accelerate::CHECKPOINTING)?;
+        if !checkpointing {
+            job.offer(ChangeKind::Layout, "gradient_checkpointing", [true]);
+        }
+        self.actor.describe_training(job, &self.batches, checkpointing)?;
+        if self.method == Method::Grpo && !self.release.is_version_3 {
+            layout::offer_sequence_parallel(job, &self.actor.model);
+        }
+        // The entropy keeps the log-softmax and its exponential. GKD's supervised loss keeps the
+        // log-softmax in fp32, and makes its gradient.
+        let kept_twice = match self.method {
+            Method::Grpo if takes_entropy(keys)? => self.dtype,
+            Method::Gkd if keys.number("sft_alpha")? > 0.0 => Dtype::F32,
+            _ => return Ok(()),
+        };
+        let tokens = self.tokens.high.div_ceil(keys.count(layout::SEQUENCE_PARALLEL)?.into());
+        let logits = kept_twice.bytes(self.actor.model.architecture.dimensions.vocabulary) * tokens;
+        add_extra(&mut job.table_mut(self.actor.id).extra_backward, Bytes::ZERO, logits * 2);
+        Ok(())
+    }
+
+    /// Writes GRPO or GKD.
+    fn write_with_rollout(
+        &self,
+        job: &mut JobBuilder<'_>,
+        server: Option<Server>,
+    ) -> Result<(), Refusal> {
+        let frozen = self.add_frozen_models(job)?;
+        let rollout = self.add_generation(job, frozen.reference, server)?;
+        let actor = self.actor.id;
+
+        let mut init = rollout.before_loading;
+        init.append(self.load_actor(job)?);
+        init.append(frozen.load);
+        init.append(rollout.after_loading);
+        if self.actor.sharding.is_fsdp() {
+            init.add_because(PREPARE, Transition::Shard(actor), self.sharding_key);
+        }
+        init.add(PREPARE, Transition::BuildOptimizer(actor));
+        init.append(rollout.after_preparing);
+
+        let mut step = rollout.generate;
+        step.append(frozen.rewards);
+        if self.method == Method::Grpo {
+            step.add_because(self.cite(LOG_PROBS), Transition::forward(actor), MICRO_BATCH);
+        }
+        step.append(frozen.passes);
+        step.append(self.batches.update(actor, self.sharding_key));
+        job.set_schedule(init, step);
+        Ok(())
+    }
+
+    fn cite(&self, code: Code) -> Citation {
+        self.release.cite(code)
+    }
+
+    /// The sequences that one rank has of each generation.
+    fn rank_sequences(&self) -> u64 {
+        self.batches.micro_batch_sequences.saturating_mul(self.batches.forward_count().into())
     }
 
     fn load_actor(&self, job: &JobBuilder<'_>) -> Result<Steps, Refusal> {
@@ -165,149 +215,48 @@ impl<'a> Run<'a> {
     }
 }
 
-fn algorithm(keys: &Keys<'_>) -> Result<Algorithm, Refusal> {
+fn method(keys: &Keys<'_>) -> Result<Method, Refusal> {
     match keys.word("rlhf_type")?.as_str() {
-        "grpo" => Ok(Algorithm::Grpo),
-        "gkd" => Ok(Algorithm::Gkd),
-        _ => Err(keys.unmodelled("rlhf_type", "an algorithm other than GRPO and GKD")),
+        "grpo" => Ok(Method::Grpo),
+        "gkd" => Ok(Method::Gkd),
+        "ppo" => Ok(Method::Ppo),
+        _ => Err(keys.unmodelled("rlhf_type", "an algorithm other than GRPO, GKD and PPO")),
     }
 }
 
-fn check_groups(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+fn lora_rank(job: &mut JobBuilder<'_>) -> Result<Option<u32>, Refusal> {
     let keys = job.keys;
-    // A teacher gives an advantage without a group.
-    if !keys.is_set("teacher_model") && !keys.is_set("teacher_model_server") {
-        require_a_group(job)?;
-    }
-    let is_given = |key| keys.is_set(key) || keys.settings.under(key).next().is_some();
-    let has_data = is_given("val_dataset")
-        || is_given("cached_val_dataset")
-        || keys.number("split_dataset_ratio").is_ok_and(|ratio| ratio > 0.0);
-    if !has_data || keys.count("num_generations")? < 2 {
-        return Ok(());
-    }
-    let strategy = if keys.is_set("eval_strategy") { "eval_strategy" } else { "save_strategy" };
-    if keys.word(strategy)? != "no" {
-        require_whole_groups_to_evaluate(job)?;
-    }
-    Ok(())
-}
-
-fn nodes(keys: &Keys<'_>, run: &Invocation) -> Result<Nodes, Refusal> {
-    if run.is_launched_by("accelerate") {
-        return accelerate::nodes(keys, run);
-    }
-    processes::stated(keys)?.map_or_else(|| processes::single(keys), Ok)
-}
-
-/// ms-swift's own arguments win over Accelerate's file.
-fn is_sharded_by_accelerate(job: &JobBuilder<'_>) -> bool {
-    let has_own = job.keys.is_set("deepspeed") || job.keys.is_set("fsdp");
-    job.invocation.is_launched_by("accelerate") && !has_own
-}
-
-/// A flag of Accelerate's FSDP settings, which the `fsdp2` preset turns on.
-fn fsdp_flag(job: &JobBuilder<'_>, key: &str) -> Result<bool, Refusal> {
-    if is_sharded_by_accelerate(job) { job.keys.flag(key) } else { Ok(true) }
-}
-
-/// The actor's sharding, and the key that chose it.
-fn find_sharding(job: &mut JobBuilder<'_>) -> Result<(Sharding, &'static str), Refusal> {
-    if !is_sharded_by_accelerate(job) {
-        let sharding = preset_sharding(job.keys, "deepspeed")?;
-        return Ok((sharding, if sharding.is_fsdp() { "fsdp" } else { "deepspeed" }));
-    }
-    let sharding = accelerate::find_sharding(job)?;
-    if sharding.strategy == StrategyName::Fsdp1 {
-        let key = "accelerate:fsdp_config.fsdp_version";
-        return Err(job.keys.bad(key, "ms-swift takes only FSDP2"));
-    }
-    Ok((sharding, accelerate::KIND))
-}
-
-/// The sharding that the DeepSpeed preset or file at `key` gives, or else that of `--fsdp`.
-fn preset_sharding(keys: &Keys<'_>, key: &str) -> Result<Sharding, Refusal> {
-    let preset = keys.word(key)?;
-    let strategy = match preset.trim_end_matches("_offload") {
-        "" => match keys.word("fsdp")?.as_str() {
-            "" => StrategyName::Ddp,
-            "fsdp2" if !keys.is_set("fsdp_config") => StrategyName::Fsdp2,
-            _ => return Err(keys.unmodelled("fsdp", "FSDP settings other than the fsdp2 preset")),
-        },
-        "zero0" => return Err(keys.unmodelled(key, "DeepSpeed without ZeRO")),
-        "zero1" => StrategyName::Zero1,
-        "zero2" => StrategyName::Zero2,
-        "zero3" => StrategyName::Zero3,
-        _ if key == "deepspeed" => return Sharding::zero(keys, &DEEPSPEED_FILE_KEYS),
-        _ => {
-            let what = "a DeepSpeed file for the teacher, in place of a preset";
-            return Err(keys.unmodelled(key, what));
+    for key in ["ref_adapters", "reward_adapters", "teacher_adapters"] {
+        if is_given(keys, key) {
+            job.warn(format!("the frozen adapters of `{key}` are not counted"));
         }
-    };
-    Ok(Sharding {
-        streamed: preset == "zero3_offload",
-        streamed_optimizer: preset.ends_with("_offload"),
-        ..Sharding::of(strategy)
-    })
-}
-
-/// Offers the presets that shard more than `sharding` does.
-fn offer_deepspeed_presets(job: &mut JobBuilder<'_>, sharding: Sharding) {
-    if sharding.strategy == StrategyName::Zero3 {
-        job.offer(ChangeKind::Layout, "deepspeed", ["zero3_offload"]);
-    } else if !sharding.is_fsdp() {
-        job.offer(ChangeKind::Layout, "deepspeed", ["zero2", "zero3", "zero3_offload"]);
     }
-}
-
-fn set_sequence_parallel(job: &mut JobBuilder<'_>, model: ModelId) -> Result<(), Refusal> {
-    let key = "sequence_parallel_size";
-    job.table_mut(model).sequence_parallel = Some(job.keys.count(key)?);
-    job.set_parallel_key(model, key);
-    Ok(())
-}
-
-fn lora_rank(keys: &Keys<'_>) -> Result<Option<u32>, Refusal> {
-    match keys.word("tuner_type")?.as_str() {
+    let key = if keys.has("tuner_type") { "tuner_type" } else { "train_type" };
+    match keys.word(key)?.as_str() {
         "full" => Ok(None),
-        "lora" => keys.count("lora_rank").map(Some),
-        _ => Err(keys.unmodelled("tuner_type", "a tuner other than full and lora")),
+        "lora" => {
+            if is_given(keys, "adapters") {
+                job.assume("the adapter that `adapters` loads has the rank and targets given here");
+            }
+            keys.count("lora_rank").map(Some)
+        }
+        _ => Err(keys.unmodelled(key, "a tuner other than full and lora")),
     }
 }
 
-/// The tokens of the longest sequence. `max_length` bounds a prompt, or all of a sequence that is
-/// not generated.
-fn longest(keys: &Keys<'_>, model: &FoundModel, generates: bool) -> Result<u64, Refusal> {
-    let prompt = keys.positive("max_length")?.map_or(model.positions(), u64::from);
-    if !generates {
-        return Ok(prompt);
-    }
-    let served = keys.positive("vllm_max_model_len")?.map_or(u64::MAX, u64::from);
-    // Several turns can fill all of the model's positions.
-    let is_multi_turn = keys.is_set("multi_turn_scheduler");
-    let whole = if is_multi_turn { model.positions() } else { prompt + completion(keys)? };
-    Ok(whole.min(served))
+fn takes_entropy(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    Ok(keys.flag("log_entropy")? || keys.number("top_entropy_quantile")? < 1.0)
 }
 
-fn completion(keys: &Keys<'_>) -> Result<u64, Refusal> {
-    let aliases = keys.positive("response_length")?.or(keys.positive("max_new_tokens")?);
-    aliases.map_or_else(|| keys.count("max_completion_length"), Ok).map(u64::from)
+/// Whether `key` has a value or a list of them.
+fn is_given(keys: &Keys<'_>, key: &str) -> bool {
+    keys.is_set(key) || keys.settings.under(key).next().is_some()
 }
 
-/// The tokens of a micro-batch.
-fn tokens(
-    keys: &Keys<'_>,
-    algorithm: Algorithm,
-    batches: &Batches,
-    lengths: Lengths,
-) -> Result<Tokens, Refusal> {
-    let sequences = batches.micro_batch_sequences;
-    let is_packed = keys.any_flag(&["padding_free", "packing"])?;
-    let tokens = if is_packed { lengths.packed(sequences) } else { lengths.padded(sequences) };
-    Ok(match algorithm {
-        Algorithm::Grpo => batches.with_completion_logits(tokens, completion(keys)?),
-        Algorithm::Gkd => tokens,
-    })
+/// Adds to what some work of a model holds beside its own tensors.
+fn add_extra(extra: &mut Option<Range<Memory>>, low: Bytes, high: Bytes) {
+    let held = extra.unwrap_or_default();
+    *extra = Some(Range { low: Memory(held.low.0 + low), high: Memory(held.high.0 + high) });
 }
 
 fn settings(run: &Invocation) -> Result<Settings, Refusal> {
@@ -323,8 +272,4 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     accelerate::add(run, &mut settings, &run.launcher)?;
     add_deepspeed_file(run, &mut settings, "deepspeed", &PRESETS)?;
     Ok(settings)
-}
-
-fn uses_server(keys: &Keys<'_>) -> Result<bool, Refusal> {
-    Ok(keys.flag("use_vllm")? && keys.word("vllm_mode")? == "server")
 }
