@@ -81,13 +81,16 @@ impl Arguments {
         let usual =
             if is_swift { SWIFT_SEQUENCES } else { default_sequences(job.options.gpu_memory) };
         engine.batched_sequences = Some(keys.positive(&key("max_num_seqs"))?.unwrap_or(usual));
-        let expert_parallel = keys.flag(&key("enable_expert_parallel"))?;
+        engine.expert_parallel = keys.flag(&key("enable_expert_parallel"))?;
+        engine.adapter_slot = keys.flag(&key("enable_lora"))?;
 
         let replicas = keys.count(&key("data_parallel_size"))?;
         let has_turns = keys.is_set("server:multi_turn_scheduler") || keys.is_set("server:gym_env");
         // Without its asynchronous engine, ms-swift starts each replica as an engine of its own.
-        let is_one_engine =
-            !is_swift || expert_parallel || keys.flag(&key("use_async_engine"))? || has_turns;
+        let is_one_engine = !is_swift
+            || engine.expert_parallel
+            || keys.flag(&key("use_async_engine"))?
+            || has_turns;
         Ok(Self {
             engine,
             max_length: length(&keys, &key("max_model_len"))?,

@@ -5,14 +5,13 @@ use shardlock_core::Rule;
 use super::generation::Source;
 use super::layout::{SEQUENCE_PARALLEL, ulysses_and_ring};
 use super::releases::Checks::{self, Of3_1, Of3_6, Of4_0, Of4_4};
-use super::{Method, Run, is_given};
+use super::{LIGER, Method, Run, is_given};
 use crate::Refusal;
 use crate::backends::trainer::{require_a_group, require_whole_groups_to_evaluate};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::translation::Fault;
 use crate::recipe::tunables::Override;
 
-const LIGER: &str = "use_liger_kernel";
 const TEACHER_SERVER: &str = "teacher_model_server";
 
 /// One assertion: whether it is broken, since when it is made, why, and the setting at fault with

@@ -8,7 +8,7 @@ use super::releases::{
     Checks, Code, GKD_TEACHER, GRPO_TEACHER, LOAD_REFERENCE, LOAD_REWARD, LOAD_TEACHER, LOG_PROBS,
     REWARDS, TEACHER_MOVES,
 };
-use super::{Method, Run, is_given};
+use super::{LIGER, Method, Run, is_given};
 use crate::Refusal;
 use crate::backends::sharding::{Sharding, load_in_place};
 use crate::backends::trainer::{FrozenModels, MICRO_BATCH};
@@ -136,7 +136,7 @@ impl Run<'_> {
             return Ok(());
         };
         // The teacher's logits stay on the GPU while the student's loss is taken.
-        if is_gkd && !keys.flag("use_liger_kernel")? {
+        if is_gkd && !keys.flag(LIGER)? {
             job.table_mut(self.actor.id).teacher = Some(teacher.into());
         }
         Ok(())

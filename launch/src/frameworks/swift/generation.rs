@@ -8,6 +8,7 @@ use super::{Run, is_given, sequences};
 use crate::Refusal;
 use crate::backends::engines::EngineArguments;
 use crate::backends::processes::visible_gpus;
+use crate::backends::savings;
 use crate::backends::servers::{self, Server};
 use crate::backends::trainer::{ENGINE_FRACTION, Generation};
 use crate::recipe::builder::JobBuilder;
@@ -184,6 +185,10 @@ impl Run<'_> {
         let all = self.rank_sequences().saturating_mul(size.into()).min(ENGINE_SEQUENCES_MAX);
         arguments.batched_sequences = keys.positive("vllm_max_num_seqs")?.or(all.try_into().ok());
         arguments.neighbours = neighbours;
+        arguments.adapter_slot = keys.flag("vllm_enable_lora")?;
+        if !self.release.is_version_3 {
+            arguments.quantization = savings::engine_quantization(job, self.actor.id)?;
+        }
         job.set_rollout_engine(engine, &arguments);
         if self.release.prefers_vllm_v0 && keys.variable("VLLM_USE_V1") != Some("1") {
             job.table_mut(engine).charged_for = None;

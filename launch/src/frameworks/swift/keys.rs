@@ -1,7 +1,7 @@
 //! ms-swift's keys, from `swift/arguments/` and `swift/rlhf_trainers/args_mixin.py`.
 
 use super::releases::{V3_5, V3_6, V4_0};
-use crate::recipe::table::{Row, harmless, never, only, read, saves};
+use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
@@ -36,7 +36,7 @@ pub(super) const KEYS: &[Row] = &[
     read("whiten_rewards", "false"),
 
     read("{offload_model,offload_optimizer,offload_teacher_model}", "false"),
-    read("{async_generate,vllm_enable_lora,vllm_enable_expert_parallel}", "false"),
+    read("{async_generate,vllm_enable_lora}", "false"),
     read("enable_flattened_weight_sync", "true"),
     read("sleep_level", "0"),
     read("vllm_mode", "").since(V3_5),
@@ -58,7 +58,7 @@ pub(super) const KEYS: &[Row] = &[
     never("use_lmdeploy", "LMDeploy").before(V3_5),
     harmless("lmdeploy_{device,session_len,cache_max_entry_count}").before(V3_5),
     harmless("gc_collect_after_offload").before(V4_0),
-    harmless("{tools_prompt,enable_cache,packing_cache,metric,acc_steps,channels{,.*},train_sampler_random}"),
+    harmless("{evaluation_strategy,overwrite_output_dir,save_safetensors,tools_prompt,enable_cache,packing_cache,metric,acc_steps,channels{,.*},train_sampler_random}"),
 
     only("tuner_backend", "peft", "a tuner other than PEFT's"),
     never("use_swift_lora", "a tuner other than PEFT's"),
@@ -103,4 +103,12 @@ pub(super) const KEYS: &[Row] = &[
     harmless("{rollout_importance_sampling_{mode,threshold},chord_{enable_phi_function,mu_*},ref_model_{mixup_alpha,sync_steps}}"),
     harmless("{kl_coef,cliprange,cliprange_value,vf_coef,gamma,lam,missing_eos_penalty}"),
     harmless("{vit_lr,aligner_lr,warmup_ratio,max_epochs,early_stop_interval}"),
+];
+
+/// What is left once Transformers' keys have been looked at.
+#[rustfmt::skip]
+pub(super) const OTHERS: &[Row] = &[
+    harmless("{config,ENV.*,NPROC_PER_NODE,NNODES,CUDA_VISIBLE_DEVICES,nproc_per_node,nnodes,num_gpus,num_nodes}"),
+    harmless("{accelerate:*,deepspeed:*,deepspeed.*,report_to.*}"),
+    watched("*"),
 ];

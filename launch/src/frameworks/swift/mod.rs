@@ -14,7 +14,7 @@ mod traces;
 use std::sync::LazyLock;
 
 use shardlock_core::{Bytes, Transition};
-use shardlock_job::file::{Memory, Range};
+use shardlock_job::file::{LogprobName, Memory, Range};
 use shardlock_model::Dtype;
 
 use self::generation::Source;
@@ -27,20 +27,27 @@ use crate::backends::servers::{self, Server};
 use crate::backends::sharding::{add_deepspeed_file, load_in_place};
 use crate::backends::trainer::{Actor, Algorithm, Batches, MICRO_BATCH, PREPARE};
 use crate::backends::{accelerate, transformers_keys};
-use crate::read::{Invocation, Settings};
+use crate::read::{Invocation, Setting, Settings};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::Citation;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Lengths, Tokens};
+use crate::recipe::parser::FlagParser;
+use crate::recipe::published;
 use crate::recipe::steps::{Steps, load_on_every_rank};
 use crate::recipe::table::Table;
 use crate::recipe::tunables::ChangeKind;
+
+/// The variables that are read as settings.
+const VARIABLES: [&str; 5] =
+    ["NPROC_PER_NODE", "NNODES", "CUDA_VISIBLE_DEVICES", "MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM"];
+const LIGER: &str = "use_liger_kernel";
 
 pub(super) static SWIFT: Framework = Framework {
     names: &["ms-swift", "swift"],
     tools: &["swift", "megatron", "vllm serve"],
     releases: releases::RELEASES,
-    table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS])),
+    table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS, keys::OTHERS])),
     engine_key: None,
     style: Style::Flags,
     traces: traces::TRACES,
@@ -145,6 +152,12 @@ impl<'a> Run<'a> {
             job.offer(ChangeKind::Layout, "gradient_checkpointing", [true]);
         }
         self.actor.describe_training(job, &self.batches, checkpointing)?;
+        if self.method == Method::Gkd && keys.flag(LIGER)? {
+            job.table_mut(self.actor.id).logprob = Some(LogprobName::Chunked);
+        }
+        if !self.release.is_version_3 {
+            job.offer(ChangeKind::Placement, LIGER, [true]);
+        }
         if self.method == Method::Grpo && !self.release.is_version_3 {
             layout::offer_sequence_parallel(job, &self.actor.model);
         }
@@ -264,10 +277,24 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
         let setting = format!("{}: {}", run.origin, run.program);
         return Err(Refusal::NotModelled { what: "Megatron".into(), setting });
     }
-    let mut settings = run.flags_spelled(&|name| SWIFT.table.spelled_out(name))?;
-    // A configuration file may set variables, which the real environment overrides.
-    for (key, setting) in settings.clone().under("ENV") {
-        settings.set(key.trim_start_matches("ENV."), setting.value.clone(), &setting.origin);
+    let is_own = run.program.is_empty() || run.program.contains("swift");
+    let parser = FlagParser {
+        published: &published::SWIFT_RLHF,
+        table: &SWIFT.table,
+        has_own_flags: !is_own,
+        reads_file_as_flags: true,
+    };
+    let mut settings = parser.read(run)?;
+    // A configuration file may set variables, the real environment overrides those, and
+    // `model_kwargs` overrides both.
+    for name in VARIABLES {
+        let written =
+            [format!("model_kwargs.{name}"), format!("model_kwargs.{}", name.to_lowercase())];
+        let given = written.iter().find_map(|key| settings.get(key));
+        let given = given.or(run.environment.get(name)).or(settings.get(&format!("ENV.{name}")));
+        if let Some(Setting { value, origin }) = given.cloned() {
+            settings.set(name, value, &origin);
+        }
     }
     accelerate::add(run, &mut settings, &run.launcher)?;
     add_deepspeed_file(run, &mut settings, "deepspeed", &PRESETS)?;
