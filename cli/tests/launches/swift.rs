@@ -108,21 +108,20 @@ fn a_server_that_is_not_counted_is_named() {
 
 #[test]
 fn an_engine_holds_an_adapter_only_if_it_is_told_to() {
-    let launch = launch(
-        "torchrun --nnodes 16 --nproc_per_node 8 swift/cli/rlhf.py --rlhf_type grpo \\
+    let script = "torchrun --nnodes 16 --nproc_per_node 8 swift/cli/rlhf.py --rlhf_type grpo \\
          --model Qwen/Qwen3-235B-A22B --train_type lora --lora_rank 128 --deepspeed zero3 \\
          --use_vllm true --vllm_mode colocate --vllm_tensor_parallel_size 8 \\
          --vllm_enable_expert_parallel true --vllm_gpu_memory_utilization 0.7 \\
          --vllm_max_model_len 10240 --max_length 8192 --max_completion_length 2048 \\
-         --sleep_level 1 --offload_model true --offload_optimizer true",
-    );
+         --sleep_level 1 --offload_model true --offload_optimizer true";
+    let launch = Launch::new(&[("run.sh", script)], "--gpu h20");
     // The 438 GiB that a sync gathers are what fails, beside an eighth of them in the engine.
-    let report = launch.text("check", "--gpu h20");
-    assert_eq!(launch.outcome("--gpu h20"), "fails gpu-over-budget 1");
+    let report = launch.text("check", "");
+    assert_eq!(launch.outcome(""), "fails gpu-over-budget 1");
     assert_says(&report, "move_model_batches");
     let weights = report.lines().find(|line| line.contains("rollout.weights"));
     assert_says(weights.unwrap_or(&report), "54.");
-    assert_eq!(launch.outcome("--gpu h20 --vllm_enable_lora true"), "fails gpu-over-budget 0");
+    assert_eq!(launch.outcome("--vllm_enable_lora true"), "fails gpu-over-budget 0");
 }
 
 #[test]

@@ -27,7 +27,7 @@ const KEYS: &[Row] = &[
     only("server:{,vllm_}pipeline_parallel_size", "1", "pipeline parallelism in the engine"),
     only("server:kv_cache_dtype", "{auto,bfloat16,float16}", "a quantised KV cache"),
     only("server:cpu_offload_gb", "0", "an engine with weights on the host"),
-    never("server:{{,vllm_}quantization,quant_*}", "quantised weights in a server"),
+    never("server:{quantization,vllm_quantization,quant_*}", "quantised weights in a server"),
     never("server:{,vllm_}speculative_config*", "speculative decoding"),
     never("server:{kv_cache_memory_bytes,num_gpu_blocks_override}", "a KV pool of a fixed size"),
     never("server:vllm_engine_kwargs*", "further arguments of the engine"),

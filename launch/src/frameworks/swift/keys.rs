@@ -5,12 +5,10 @@ use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
-    never("{train.gpus,rollout.gpus,micro_batch_size,global_batch_size,tensor_model_parallel_size}", "Megatron"),
-
     read("rlhf_type", "dpo"),
     read("{model,teacher_model,teacher_deepspeed,reward_model,reward_model.*}", ""),
     read("ref_model", "${model}"),
-    read("{torch_dtype,max_length,max_model_len,rope_scaling{,.*},response_length,max_new_tokens}", ""),
+    read("{torch_dtype,max_length,max_model_len,rope_scaling,rope_scaling.*,response_length,max_new_tokens}", ""),
     read("train_type", "lora"),
     read("tuner_type", "${train_type}").since(V4_0),
     read("lora_rank", "8"),
@@ -58,7 +56,7 @@ pub(super) const KEYS: &[Row] = &[
     never("use_lmdeploy", "LMDeploy").before(V3_5),
     harmless("lmdeploy_{device,session_len,cache_max_entry_count}").before(V3_5),
     harmless("gc_collect_after_offload").before(V4_0),
-    harmless("{evaluation_strategy,overwrite_output_dir,save_safetensors,tools_prompt,enable_cache,packing_cache,metric,acc_steps,channels{,.*},train_sampler_random}"),
+    harmless("{evaluation_strategy,overwrite_output_dir,save_safetensors,tools_prompt,enable_cache,packing_cache,metric,acc_steps,channels,channels.*,train_sampler_random}"),
 
     only("tuner_backend", "peft", "a tuner other than PEFT's"),
     never("use_swift_lora", "a tuner other than PEFT's"),
@@ -83,24 +81,27 @@ pub(super) const KEYS: &[Row] = &[
     harmless("{num_labels,problem_type,mrl_dims*,center_rewards_coefficient,cpo_alpha,rpo_alpha,ld_alpha,simpo_gamma,discopop_tau}"),
     harmless("{desirable_weight,undesirable_weight,label_smoothing,enable_channel_loss,enable_dft_loss}"),
     // Where models come from, and where results go.
-    harmless("{{,ref_,teacher_}model_{type,revision},reward_{model_type,model_revision,template}{,.*},local_repo_path,use_hf,check_model}"),
-    harmless("{load_args,load_data_args,ignore_args_error,init_strategy,new_special_tokens{,.*},enable_npu_model_patch,model_kwargs{,.*}}"),
+    harmless("{,ref_,teacher_}model_{type,revision}"),
+    harmless("reward_{model_type,model_revision,template}{,.*}"),
+    harmless("{local_repo_path,use_hf,check_model}"),
+    harmless("{load_args,load_data_args,ignore_args_error,init_strategy,new_special_tokens*,enable_npu_model_patch,model_kwargs*}"),
     harmless("{add_version,create_checkpoint_symlink,resume_only_model,max_shard_size,safe_serialization,use_flash_ckpt}"),
     harmless("{swanlab_*,logging_dir,log_completions,log_rollout_offpolicy_metrics,wandb_log_unique_prompts,acc_strategy,eval_metric}"),
     // Data and templates.
     harmless("{dataset,columns,custom_dataset_info,custom_register_path,external_plugins,model_name,model_author,interleave_prob}{,.*}"),
-    harmless("{dataset_num_proc,{dataset,val_dataset,train_dataloader}_shuffle,shuffle_buffer_size,stopping_strategy,streaming,strict}"),
+    harmless("{dataset_num_proc,dataset_shuffle,val_dataset_shuffle,train_dataloader_shuffle,shuffle_buffer_size,stopping_strategy,streaming,strict}"),
     harmless("{download_mode,load_from_cache_file,lazy_tokenize,disable_auto_column_mapping,group_by_length,sortish_sampler}"),
     harmless("{packing_num_proc,packing_strategy,padding_side,norm_bbox,decision_*,teacher_tag_key}"),
     harmless("{template,template_backend,agent_template,use_chat_template,system,response_prefix,loss_scale,is_binary_loss_scale}"),
     harmless("{enable_thinking,preserve_thinking,add_non_thinking_prefix,disable_ignore_empty_think}"),
     // Sampling. A resampled batch is as large as the first, and the turns are bounded by the length.
-    harmless("{temperature,top_k,top_p,min_p,repetition_penalty,stop_words{,.*},structured_outputs_regex,num_beams,stream,logprobs,top_logprobs}"),
+    harmless("{temperature,top_k,top_p,min_p,repetition_penalty,stop_words*,structured_outputs_regex,num_beams,stream,logprobs,top_logprobs}"),
     harmless("{dynamic_sample,max_resample_times,max_turns,completion_length_limit_scope,num_sample_generations}"),
     // Rewards, losses and schedules, which keep a few numbers for each token.
-    harmless("{{reward_weights,loss_type,loss_weights}{,.*},cosine_*,repetition_{n_grams,max_penalty},soft_max_length,overlong_filter,scale_rewards}"),
+    harmless("{reward_weights,loss_type,loss_weights}{,.*}"),
+    harmless("{cosine_*,repetition_n_grams,repetition_max_penalty,soft_max_length,overlong_filter,scale_rewards}"),
     harmless("{epsilon,epsilon_high,tau_pos,tau_neg,real_tau,fipo_*,rlsd_*,sdar_gate_beta,kl_in_reward,teacher_kl_coef,router_aux_loss_coef}"),
-    harmless("{rollout_importance_sampling_{mode,threshold},chord_{enable_phi_function,mu_*},ref_model_{mixup_alpha,sync_steps}}"),
+    harmless("{rollout_importance_sampling_*,chord_enable_phi_function,chord_mu_*,ref_model_mixup_alpha,ref_model_sync_steps}"),
     harmless("{kl_coef,cliprange,cliprange_value,vf_coef,gamma,lam,missing_eos_penalty}"),
     harmless("{vit_lr,aligner_lr,warmup_ratio,max_epochs,early_stop_interval}"),
 ];

@@ -273,8 +273,10 @@ fn add_extra(extra: &mut Option<Range<Memory>>, low: Bytes, high: Bytes) {
 }
 
 fn settings(run: &Invocation) -> Result<Settings, Refusal> {
-    if run.program.contains("megatron") {
-        let setting = format!("{}: {}", run.origin, run.program);
+    // A file alone does not say which command it is for, but these keys are only Megatron's.
+    let key = ["micro_batch_size", "global_batch_size"].into_iter().find(|key| run.mentions(key));
+    if run.program.contains("megatron") || key.is_some() {
+        let setting = format!("{}: {}", run.origin, key.unwrap_or(&run.program));
         return Err(Refusal::NotModelled { what: "Megatron".into(), setting });
     }
     let is_own = run.program.is_empty() || run.program.contains("swift");
