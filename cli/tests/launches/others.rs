@@ -174,7 +174,7 @@ fn trinity_trains_on_the_cards_that_the_explorers_leave() {
     assert_eq!(launch.outcome("--env ENGINES=6"), "fails gpu-over-budget 1");
     assert_says(
         &launch.text("plan", "--env ENGINES=6"),
-        "rl.yaml:8: explorer.rollout_model.engine_num=4  (now 6)",
+        "rl.yaml:8: explorer.rollout_model.engine_num=2  (now 6)",
     );
     assert_says(&launch.outcome("--env ENGINES=8"), "leave none of the 8 GPUs");
 }
@@ -197,14 +197,14 @@ fn trinity_stops_where_its_workers_assert() {
 fn a_plan_adds_no_offload_that_only_empties_the_cache_after_the_peak() {
     let flags = "--gpu h100 --env ENGINES=6 --env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
     let launch = Launch::new(&[("rl.yaml", TRINITY)], flags);
-    // Another layout cures the first length, and nothing the second.
-    for (length, verdict, overrides) in
-        [(8192, "ok", r#"["explorer.rollout_model.engine_num=2"]"#), (16384, "at-risk", "[]")]
-    {
+    for (length, overrides) in [
+        (8192, "explorer.rollout_model.engine_num=2"),
+        (16384, "trainer.offload_policy=true trainer.ulysses_sequence_parallel_size=2"),
+    ] {
         let long = format!("model.model_path=Qwen/Qwen2.5-7B model.max_model_len={length}");
         let plan = launch.json("plan", &long);
-        assert_eq!(plan["verdict"], verdict);
-        assert_eq!(plan["overrides"].to_string(), overrides);
+        assert_eq!(plan["verdict"], "ok");
+        assert_eq!(words(&plan["overrides"]), overrides);
     }
 }
 

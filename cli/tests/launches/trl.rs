@@ -247,3 +247,26 @@ fn a_plan_offers_the_fused_loss() {
         "--use_liger_kernel=true",
     );
 }
+
+#[test]
+fn logits_are_those_of_completions_and_are_cast_unless_deepspeed_runs() {
+    let launch =
+        Launch::new(&[], "--gpu h100 --gpus 8 trl grpo --model_name_or_path Qwen/Qwen2.5-0.5B");
+    // The high end of 2,048 more tokens in each of 8 sequences, in copies of their bf16 logits.
+    let copies = |more: &str, key: &str| {
+        let [short, long] = [2048, 4096].map(|n| high(&launch, &format!("{more} --{key} {n}")));
+        (long - short) / (8 * 2048 * 151_936 * 2)
+    };
+    let zero = "--from trl@0.25 --accelerate_config zero2";
+    assert_eq!(copies(zero, "max_prompt_length"), 0);
+    assert!((2..4).contains(&copies(zero, "max_completion_length")));
+    assert!((8..12).contains(&copies("--from trl@0.25", "max_completion_length")));
+}
+
+#[test]
+fn a_key_that_trl_does_not_have_is_listed() {
+    let file = "num_generations: 4\nmy_judge_size: 7\noverwrite_output_dir: true";
+    let report =
+        Launch::new(&[("run.yaml", file)], SMALL).json("check", "--accelerate_config zero2");
+    assert_eq!(words(&report["unknown_keys"]), "my_judge_size");
+}

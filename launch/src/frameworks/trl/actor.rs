@@ -1,11 +1,11 @@
 //! How TRL loads the policy, and how every model of a run takes its passes.
 
 use shardlock_core::{ModelId, Transition};
-use shardlock_job::file::{EntropyName, LogprobName, ModelTable, Range, StrategyName};
+use shardlock_job::file::{ModelTable, Range, StrategyName};
 use shardlock_model::Dtype;
 
 use super::generation::Place;
-use super::releases::{FusedLoss, Trl};
+use super::releases::Trl;
 use super::trainers::{Trainer, own_command};
 use super::workload::Workload;
 use super::{MODEL, Run};
@@ -63,24 +63,13 @@ impl<'a> Run<'a> {
         let (keys, Actor { id, model, lora_rank, .. }) = (job.keys, &self.actor);
         let checkpointing = self.checkpoints(job)?;
         self.actor.describe_training(job, &self.workload.batches, checkpointing)?;
-        job.table_mut(*id).liger_loss = self.has_liger_loss(keys)?.then_some(true);
         let key = "lora_target_modules";
         let names_targets = keys.is_set(key) || keys.settings.under(key).next().is_some();
         let kind = model.architecture.model_type.as_str();
         if lora_rank.is_some() && !names_targets && ADAPTED_ON_QUERY_AND_VALUE.contains(&kind) {
             job.table_mut(*id).lora_targets = Some(vec!["q_proj".into(), "v_proj".into()]);
         }
-        if self.trainer != Trainer::Grpo {
-            return Ok(());
-        }
-        if let FusedLoss::Liger(key) | FusedLoss::TiledBy(key) = self.release.fused_loss {
-            job.offer(ChangeKind::Placement, key, [true]);
-        }
-        let has_bonus = keys.number("entropy_coef")? != 0.0 || keys.flag("use_adaptive_entropy")?;
-        if has_bonus && !self.tiles_logits(keys)? {
-            job.table_mut(*id).backward_entropy = Some(EntropyName::Whole);
-        }
-        Ok(())
+        self.describe_loss(job)
     }
 
     fn checkpoints(&self, job: &mut JobBuilder<'_>) -> Result<bool, Refusal> {
@@ -98,20 +87,6 @@ impl<'a> Run<'a> {
         Ok(checkpoints)
     }
 
-    pub(super) fn has_liger_loss(&self, keys: &Keys<'_>) -> Result<bool, Refusal> {
-        let FusedLoss::Liger(key) = self.release.fused_loss else { return Ok(false) };
-        Ok(self.trainer == Trainer::Grpo && keys.any_flag(&[key, "use_liger_loss"])?)
-    }
-
-    /// Whether no pass ever holds whole logits.
-    pub(super) fn tiles_logits(&self, keys: &Keys<'_>) -> Result<bool, Refusal> {
-        Ok(match self.release.fused_loss {
-            FusedLoss::Tiled => self.trainer.has_groups(),
-            FusedLoss::TiledBy(key) => self.trainer == Trainer::Grpo && keys.flag(key)?,
-            FusedLoss::None | FusedLoss::Liger(_) => false,
-        })
-    }
-
     /// Completes the table of a language model with the sizes of its passes.
     pub(super) fn describe_passes(
         &self,
@@ -119,16 +94,10 @@ impl<'a> Run<'a> {
         id: ModelId,
     ) -> Result<(), Refusal> {
         let Workload { batches, forward_sequences, evaluates_more, .. } = &self.workload;
-        let is_tiled = self.tiles_logits(job.keys)?;
         let mut tokens = self.workload.tokens(batches.micro_batch_sequences);
-        let completions = self.workload.completion_tokens(batches.micro_batch_sequences);
-        let mut logit_tokens = None;
-        if self.trainer.has_groups() {
-            // Prompts never reach the head.
-            let high = self.workload.completion_tokens(*forward_sequences);
-            logit_tokens = Some(Range { low: completions, high }).filter(|_| !is_tiled);
-        } else if !matches!(self.trainer, Trainer::Gkd | Trainer::Gold) {
+        if !matches!(self.trainer, Trainer::Grpo | Trainer::Rloo | Trainer::Gkd | Trainer::Gold) {
             // Logits outweigh all else in a pass, and the loss is taken of the completions' alone.
+            let completions = self.workload.completion_tokens(batches.micro_batch_sequences);
             tokens.low = tokens.low.min(completions);
         }
         let largest = Tokens { high: self.workload.tokens(*forward_sequences).high, ..tokens };
@@ -137,17 +106,13 @@ impl<'a> Run<'a> {
         let computes_in_fp32 = !is_mixed(job.keys)?;
         let table = job.table_mut(id);
         table.tokens = Some(tokens);
-        table.logit_tokens = logit_tokens;
         self.describe_rows(table);
         table.forward_tokens = evaluates_more.then_some(largest);
         table.forward_micro_batches = Some(batches.forward_count());
-        if is_tiled {
-            table.logprob = Some(LogprobName::Tiled);
-        }
         if computes_in_fp32 && table.dtype == Some(Dtype::F32) {
             table.compute_dtype = Some(Dtype::F32);
         }
-        Ok(())
+        self.describe_head(job, id)
     }
 
     /// A micro-batch can have more rows than the batch size says, so their length is given anew.
@@ -229,7 +194,7 @@ impl Trl {
 }
 
 /// Whether passes compute in 16 bits, whatever the weights are stored in.
-fn is_mixed(keys: &Keys<'_>) -> Result<bool, Refusal> {
+pub(super) fn is_mixed(keys: &Keys<'_>) -> Result<bool, Refusal> {
     let is_on = |key| keys.is_set(key) && keys.flag(key).is_ok_and(|on| on);
     let launcher = "accelerate:mixed_precision";
     Ok(keys.any_flag(&["bf16", "fp16"])?

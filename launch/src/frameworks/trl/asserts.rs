@@ -5,6 +5,7 @@ use shardlock_core::Rule;
 use super::Run;
 use super::frozen::{SYNC_REFERENCE, reward_keys};
 use super::generation::Place;
+use super::logits::has_entropy_bonus;
 use super::releases::{FusedLoss, Grouping};
 use super::trainers::{Trainer, own_command};
 use super::workload::{SEQUENCE_LIMIT, evaluates};
@@ -111,8 +112,7 @@ impl Run<'_> {
         let FusedLoss::Liger(key) = self.release.fused_loss else { return Ok(()) };
         let masks = keys.number("top_entropy_quantile").is_ok_and(|it| it < 1.0)
             || keys.is_set("off_policy_mask_threshold");
-        let has_bonus = keys.number("entropy_coef")? != 0.0 || keys.flag("use_adaptive_entropy")?;
-        if self.has_liger_loss(keys)? && (masks || has_bonus) {
+        if self.has_liger_loss(keys)? && (masks || has_entropy_bonus(keys)?) {
             conflict(job, "Liger's loss has no entropy and masks no tokens", key, false);
         }
         Ok(())

@@ -1,11 +1,12 @@
 //! The teacher of GKD, GOLD and `DistillationTrainer`, and the divergence from its logits.
 
 use shardlock_core::Transition;
-use shardlock_job::file::{LogprobName, Memory, Range};
+use shardlock_job::file::LogprobName;
 use shardlock_model::Dtype;
 
 use super::Run;
 use super::asserts::conflict_at;
+use super::logits::add_to_backward;
 use super::trainers::Trainer;
 use crate::Refusal;
 use crate::backends::sharding::load_in_place;
@@ -14,10 +15,8 @@ use crate::recipe::builder::JobBuilder;
 use crate::recipe::tunables::ChangeKind;
 
 const TEACHER: &str = "teacher_model_name_or_path";
-/// The fp32 copies of the logits that a plain log-softmax holds, which every actor is charged.
-const PLAIN_COPIES: u64 = 3;
-/// Those of `generalized_jsd_loss` at the height of its backward: for a KL divergence, which
-/// `beta` 0 or 1 gives, and for a mixture. `launch/tests/trl_losses.py` counts them.
+/// The copies of the logits that `generalized_jsd_loss` holds at the height of its backward: for a
+/// KL divergence, which `beta` 0 or 1 gives, and for a mixture.
 const KL_COPIES: u64 = 10;
 const MIXTURE_COPIES: u64 = 17;
 /// The tokens in a chunk of `DistillationTrainer`'s own loss, and of Liger's.
@@ -56,24 +55,24 @@ impl Run<'_> {
 
         let beta = keys.number("beta")?;
         let copies = if beta == 0.0 || beta == 1.0 { KL_COPIES } else { MIXTURE_COPIES };
-        let logits = |tokens: u64| Memory(Dtype::F32.bytes(ours) * tokens);
-        let extra = if let Some(chunk) = self.divergence_chunk(job)? {
+        let (dtype, chunk) = (self.logits_dtype(job)?, self.divergence_chunk(job)?);
+        if chunk.is_some() {
             for id in [self.actor.id, id] {
                 job.table_mut(id).logprob = Some(LogprobName::Chunked);
             }
-            Range { low: logits(0), high: logits(tokens.high.min(chunk).saturating_mul(copies)) }
-        } else {
-            let mut scored = job.table_mut(self.actor.id).tokens.unwrap_or_default();
-            if self.trainer == Trainer::Distillation {
-                let sequences = self.workload.batches.micro_batch_sequences;
-                scored.high = scored.high.min(self.workload.completion_tokens(sequences));
-            }
-            let more = |tokens: u64| logits(tokens.saturating_mul(copies - PLAIN_COPIES));
-            // The two KL divergences differ by one copy.
-            let low = logits(scored.low.saturating_mul(copies - PLAIN_COPIES - 1));
-            Range { low, high: more(scored.high) }
+        }
+        let table = job.table_mut(self.actor.id);
+        let mut scored = table.tokens.unwrap_or_default();
+        if self.trainer == Trainer::Distillation {
+            let sequences = self.workload.batches.micro_batch_sequences;
+            scored.high = scored.high.min(self.workload.completion_tokens(sequences));
+        }
+        // Every actor is charged three or four copies, and the two KL divergences differ by one.
+        let rows = match chunk {
+            Some(chunk) => [0, scored.high.min(chunk) * copies],
+            None => [scored.low.saturating_mul(copies - 5), scored.high.saturating_mul(copies - 3)],
         };
-        job.table_mut(self.actor.id).extra_backward = Some(extra);
+        add_to_backward(table, rows.map(|rows| self.logit_bytes(dtype, rows)));
         Ok(())
     }
 

@@ -59,7 +59,7 @@ pub(super) const KEYS: &[Row] = &[
     read("per_device_train_batch_size", "1").before(V0_15),
     read("gradient_accumulation_steps", "8").before(V0_15),
     read("per_device_{train,eval}_batch_size", "8"),
-    read("eval_strategy", "no"),
+    read("{eval,evaluation}_strategy", "no"),
     read("max_prompt_length", "512").before(V0_26),
     read("{max_prompt_length,pad_to_multiple_of}", ""),
     read("gradient_checkpointing", "false").before(V0_22),
@@ -124,4 +124,18 @@ pub(super) const KEYS: &[Row] = &[
     // One process has one GPU, or the launch is refused.
     only("{,model_init_kwargs.,teacher_model_init_kwargs.}device_map", "{auto,cuda*}", "a model spread over GPUs by layer"),
     watched("{,teacher_}model_init_kwargs.*"),
+];
+
+/// What neither TRL's rows nor those of Transformers' `Trainer` have decided.
+#[rustfmt::skip]
+pub(super) const REST: &[Row] = &[
+    // Transformers 4's.
+    harmless("{overwrite_output_dir,save_safetensors,group_by_length,include_tokens_per_second}"),
+    // Where settings come from, and how processes start and meet.
+    harmless("{config,config_file,accelerate_config,env.*,server:*}"),
+    harmless("{main_process_ip,main_process_port,machine_rank,gpu_ids,multi_gpu,use_deepspeed,use_fsdp,rdzv_backend}"),
+    harmless("{NPROC_PER_NODE,NNODES,CUDA_VISIBLE_DEVICES,nproc_per_node,nnodes,num_gpus,num_nodes}"),
+    // The parts of these files that bear on memory have rows of their own.
+    harmless("{accelerate,deepspeed}:*"),
+    watched("*"),
 ];

@@ -7,6 +7,7 @@ mod frozen;
 mod gather;
 mod generation;
 mod keys;
+mod logits;
 mod ppo;
 mod releases;
 mod trainers;
@@ -37,7 +38,7 @@ pub(super) static TRL: Framework = Framework {
     names: &["trl"],
     tools: &["trl"],
     releases: releases::RELEASES,
-    table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS])),
+    table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS, keys::REST])),
     engine_key: None,
     style: Style::Flags,
     traces: Traces {
@@ -101,6 +102,7 @@ impl Recipe for Trl {
         if let Some(reference) = frozen.reference {
             step.append(run.reference_sync(job, reference)?);
         }
+        job.count_images(run.workload.images())?;
         job.set_schedule(init, step);
         Ok(())
     }

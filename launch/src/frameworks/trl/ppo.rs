@@ -1,12 +1,13 @@
 //! PPO's value model, and the loop that trains it in one backward with the policy.
 
-use shardlock_core::{Bytes, Rule, Transition};
+use shardlock_core::{Bytes, ModelId, Rule, Transition};
 use shardlock_job::file::{Memory, Range};
 use shardlock_model::Dtype;
 use shardlock_model::memory::{Settings, working};
 
 use super::Run;
 use super::frozen::reward_keys;
+use super::logits::add_to_backward;
 use super::trainers::Trainer;
 use crate::Refusal;
 use crate::backends::trainer::{ACCUMULATION, MICRO_BATCH, PREPARE};
@@ -80,7 +81,7 @@ impl Run<'_> {
     fn load_trained_value_model(
         &self,
         job: &JobBuilder<'_>,
-        critic: shardlock_core::ModelId,
+        critic: ModelId,
         model: &FoundModel,
         key: &str,
     ) -> Result<Steps, Refusal> {
@@ -123,7 +124,9 @@ impl Run<'_> {
         for table in job.out.file.models.values_mut() {
             table.forward_tokens = Some(forward);
             table.extra_forward = beside([states * forward.low, states * forward.high]);
-            table.extra_backward = table.micro_batches.and(range(scores));
+            if table.micro_batches.is_some() {
+                add_to_backward(table, scores);
+            }
         }
 
         // The value model's activations wait while the policy's loss is differentiated.
@@ -133,10 +136,16 @@ impl Run<'_> {
         settings.compute = table.compute_dtype.unwrap_or(settings.compute);
         let (tokens, value) =
             (table.tokens.unwrap_or_default(), value.architecture.with_value_head());
-        table.extra_backward = beside([tokens.low, tokens.high].map(|tokens| {
-            settings.backward_tokens = tokens;
-            working(&value, &settings).backward
-        }));
+        add_to_backward(
+            table,
+            [tokens.low, tokens.high].map(|tokens| {
+                settings.backward_tokens = tokens;
+                working(&value, &settings).backward
+            }),
+        );
+        // The last micro-batch's logits and their softmax are still there.
+        let stale = self.logit_bytes(Dtype::F32, tokens.high) * 2;
+        add_to_backward(table, [Bytes::ZERO, stale]);
         // The scores are stacked and then padded, and the last generation's are still there.
         table.extra_generate = range([scores[0] * 2, scores[1] * 3]);
         Ok(())

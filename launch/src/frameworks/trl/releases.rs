@@ -62,6 +62,8 @@ pub(super) struct Trl {
     pub engine: EnginePlace,
     pub sleep: Sleep,
     pub fused_loss: FusedLoss,
+    /// GRPO and RLOO divide the logits by the temperature into a copy, and not in place.
+    pub copies_logits: bool,
     /// `max_prompt_length` cuts prompts short.
     pub bounds_prompts: bool,
     /// Its configs still take `max_prompt_length`, `use_liger_loss` and `torch_dtype`.
@@ -147,6 +149,7 @@ const TRL_0_14: Trl = Trl {
     engine: EnginePlace::Device,
     sleep: Sleep::Never,
     fused_loss: FusedLoss::None,
+    copies_logits: true,
     bounds_prompts: true,
     takes_older_keys: true,
     always_has_reference: true,
@@ -221,6 +224,7 @@ const TRL_0_29: Trl = Trl {
 const TRL_1_9: Trl = Trl {
     read_in: "trl 1.9.0",
     trainers: &[Grpo, Rloo, OnlineDpo, NashMd, Xpo, Ppo, Gkd, Gold, Distillation],
+    copies_logits: false,
     takes_older_keys: false,
     asserts_reference_to_sync: true,
     ..TRL_0_29

@@ -7,6 +7,7 @@ use super::trainers::Trainer;
 use crate::Refusal;
 use crate::backends::trainer::{Algorithm, Batches, Cadence, GROUP, MICRO_BATCH};
 use crate::recipe::builder::JobBuilder;
+use crate::recipe::images::Images;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Lengths, Tokens};
 use crate::recipe::models::FoundModel;
@@ -92,6 +93,11 @@ impl Workload {
         Tokens { low, high: high.saturating_add(self.padding.saturating_mul(sequences)) }
     }
 
+    /// TRL bounds no image, and trains the tower unless there is an adapter.
+    pub(super) fn images(&self) -> Images {
+        Images { prompt_tokens: Some(self.prompt), ..Images::default() }
+    }
+
     /// The most tokens that the completions among `sequences` have.
     pub(super) fn completion_tokens(&self, sequences: u64) -> u64 {
         sequences.saturating_mul(self.completion + self.padding / 2)
@@ -99,7 +105,10 @@ impl Workload {
 }
 
 pub(super) fn evaluates(keys: &Keys<'_>) -> Result<bool, Refusal> {
-    Ok(!["", "no", "false"].contains(&keys.word("eval_strategy")?.as_str()))
+    // Transformers 4 also took a longer name.
+    let key =
+        if keys.is_set("evaluation_strategy") { "evaluation_strategy" } else { "eval_strategy" };
+    Ok(!["", "no", "false"].contains(&keys.word(key)?.as_str()))
 }
 
 fn add_batches(
