@@ -420,8 +420,8 @@ fn what_is_not_modelled_or_not_known_is_named() {
         ("actor_rollout_ref.actor.strategy=megatron", "Megatron"),
         ("--config-name=ppo_megatron_trainer", "Megatron"),
         ("actor_rollout_ref.rollout.name=sglang", "SGLang"),
-        ("+actor_rollout_ref.rollout.quantization=fp8", "quantised weights"),
-        ("+actor_rollout_ref.model.override_config.attn_implementation=eager", "score matrix"),
+        ("+actor_rollout_ref.rollout.quantization=torchao", "quantised weights"),
+        ("+actor_rollout_ref.model.override_config.attn_implementation=paged", "this attention"),
         ("trainer.n_gpu_per_node=2", "did you mean `trainer.n_gpus_per_node`?"),
         (
             "--env SHARE=40%",
@@ -433,9 +433,10 @@ fn what_is_not_modelled_or_not_known_is_named() {
     ] {
         assert_says(&launch().outcome(more), said);
     }
-    let harmless = launch().json("check", &format!("{OLD} actor_rollout_ref.model.use_liger=true"));
+    let offload = "actor_rollout_ref.model.enable_activation_offload=true";
+    let harmless = launch().json("check", &format!("{OLD} {offload}"));
     assert_eq!(harmless["verdict"], "ok");
-    assert_says(&words(&harmless["warnings"]), "use_liger");
+    assert_says(&words(&harmless["warnings"]), "enable_activation_offload");
 }
 
 #[test]
@@ -482,12 +483,12 @@ fn a_plan_says_when_it_leaves_versions_behind() {
         actor_rollout_ref.actor.ppo_mini_batch_size=64 data.max_response_length=1024 \
         actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8 \
         actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=8 \
-        critic.model.path=Qwen/Qwen2.5-7B-Instruct critic.ppo_micro_batch_size_per_gpu=8 \
+        critic.model.path=Qwen/Qwen2.5-32B-Instruct critic.ppo_micro_batch_size_per_gpu=8 \
         actor_rollout_ref.actor.strategy=fsdp2 critic.strategy=fsdp2";
     let launch = Launch::new(&[("run.sh", script)], "--gpu a100 --gpus 8");
     let warning = "This is only for the versions above.";
     let plan = launch.text("plan", "");
     assert_says(&plan, warning);
-    assert_says(&plan, "it is not for verl 0.6: the plan's changes do not apply to it");
+    assert_says(&plan, "verl is 0.8.0 or later, by the key `critic.fsdp.");
     assert!(!launch.text("plan", "--from verl@main").contains(warning));
 }

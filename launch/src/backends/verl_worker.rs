@@ -55,6 +55,19 @@ pub(crate) fn ulysses_sizes(model: &FoundModel, gpus: u32) -> Vec<u64> {
     (1..=if is_linear { 1 } else { 8 }).filter(divides).collect()
 }
 
+/// verl's fused head multiplies the last hidden states by the head's weights, and does no more. So
+/// it would drop what these families do to their logits, or the images of those that it has no
+/// forward for.
+pub(crate) fn fusing_keeps_results(model: &FoundModel) -> bool {
+    let architecture = &model.architecture;
+    let is_among = |families: &[&str]| {
+        families.iter().any(|family| architecture.model_type.starts_with(family))
+    };
+    !is_among(&["gemma", "granite", "cohere", "minicpm", "phimoe"])
+        && (!model.has_tower()
+            || is_among(&["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v"]))
+}
+
 /// What every worker is made from.
 pub(crate) struct WorkerSetup<'a> {
     pub name: &'static str,
@@ -81,6 +94,7 @@ pub(crate) struct WorkerKeys {
 /// One model, and where it stays between its uses.
 pub(crate) struct Worker {
     pub id: ModelId,
+    pub name: &'static str,
     pub model: FoundModel,
     pub fsdp2: bool,
     pub shards: u32,
@@ -89,6 +103,8 @@ pub(crate) struct Worker {
     /// Unsharded FSDP1 keeps views of its weights from start-up and from each state dict, so an
     /// offload after those frees nothing.
     pub has_stale_views: bool,
+    /// Its first offload comes only after the engine has started.
+    pub stays_after_loading: bool,
     /// Optimizer steps in one update.
     pub optimizer_steps: u32,
     pub keys: WorkerKeys,
@@ -101,7 +117,7 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// Adds a frozen model. verl keeps every such model under FSDP's CPU offload.
+    /// Adds a frozen model, under FSDP's CPU offload.
     pub(crate) fn add_frozen(
         job: &mut JobBuilder<'_>,
         setup: WorkerSetup<'_>,
@@ -115,12 +131,14 @@ impl Worker {
         table.streamed = Some(true);
         Ok(Self {
             id,
+            name: setup.name,
             model: setup.model,
             fsdp2,
             shards: setup.shards,
             lora: false,
             offloads_weights: false,
             has_stale_views: false,
+            stays_after_loading: false,
             optimizer_steps: 1,
             keys: WorkerKeys::default(),
             trained: false,
@@ -129,6 +147,20 @@ impl Worker {
             code: setup.code,
             read_in: setup.read_in,
         })
+    }
+
+    /// Takes a frozen model out of FSDP's CPU offload. It then stays on the GPU, unless the flag at
+    /// `offload_key` moves all of it away between its uses.
+    pub(crate) fn keep_whole(
+        &mut self,
+        job: &mut JobBuilder<'_>,
+        offload_key: &str,
+    ) -> Result<(), Refusal> {
+        self.streamed = false;
+        self.offloads_weights = job.keys.flag(offload_key)?;
+        job.offer_flag(offload_key);
+        job.table_mut(self.id).streamed = None;
+        Ok(())
     }
 
     /// Adds a trained model, whose offload flags are under `prefix`.
@@ -174,12 +206,13 @@ impl Worker {
         Ok(worker)
     }
 
-    /// Whether its weights stay on the GPU between uses.
+    /// Whether its weights are on the GPU when an engine starts.
     pub(crate) fn is_resident(&self) -> bool {
-        !self.streamed && (!self.offloads_weights || self.has_stale_views)
+        let has_left = self.offloads_weights && !self.has_stale_views && !self.stays_after_loading;
+        !self.streamed && !has_left
     }
 
-    fn cite(&self, function: Function) -> Citation {
+    pub(crate) fn cite(&self, function: Function) -> Citation {
         function.read_in(self.read_in)
     }
 
@@ -197,7 +230,7 @@ impl Worker {
         if self.trained {
             steps.add(self.cite(self.code.build_optimizer), Transition::BuildOptimizer(self.id));
         }
-        if !self.has_stale_views {
+        if !self.has_stale_views && !self.stays_after_loading {
             self.offload_weights(&mut steps, self.cite(self.code.first_offload));
         }
         steps

@@ -3,12 +3,17 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use shardlock_job::spellings;
 use shardlock_job::text::{plain, read_text};
 
 use super::requirements::{in_command, in_file, in_image, moves_checkout, open};
 use super::{ANY, Clue, in_configuration};
+use crate::Version;
 use crate::frameworks::Framework;
-use crate::read::{Invocation, Origin, Setup};
+use crate::read::{Invocation, Origin, Settings, Setup};
+
+/// How the source of a clue from a checkout's version begins.
+pub(super) const CHECKOUT: &str = "the checkout's";
 
 /// A lock file of a trainer and an engine has a few MiB.
 const FILE_BYTES_MAX: u64 = 16 << 20;
@@ -78,7 +83,7 @@ pub(super) fn clues(framework: &'static Framework, run: &Invocation) -> Vec<Clue
     installed.extend(environment(run, &setups).iter().flat_map(|prefix| in_environment(prefix)));
 
     // `python -m` imports from the folder that it is started in, which may be the script's checkout.
-    let own: Vec<Clue> = home.iter().flat_map(|folder| checkout(folder)).collect();
+    let own: Vec<Clue> = own_folders(framework, &home).flat_map(|it| checkout(&it)).collect();
     if let Some(own) = own.first().filter(|_| entered.is_empty()) {
         let is_other = |it: &&mut Clue| it.package == own.package && it.versions != own.versions;
         for clue in installed.iter_mut().filter(is_other) {
@@ -110,6 +115,11 @@ pub(super) fn clues(framework: &'static Framework, run: &Invocation) -> Vec<Clue
     distinct
 }
 
+/// Where the checkout of a launch in `home` may be. Some forks keep it in a folder of its name.
+fn own_folders(framework: &Framework, home: &[PathBuf]) -> impl Iterator<Item = PathBuf> {
+    home.iter().flat_map(|folder| [folder.clone(), folder.join(framework.name())])
+}
+
 fn is_clone(setup: &Setup) -> bool {
     setup.words.iter().any(|word| word == "clone")
 }
@@ -134,7 +144,7 @@ fn project_folders(run: &Invocation) -> Vec<PathBuf> {
     [folder.to_owned()].into_iter().chain(above).collect()
 }
 
-fn text_of(path: &Path) -> Option<String> {
+pub(crate) fn text_of(path: &Path) -> Option<String> {
     // Only plain files: opening a pipe or a device could block.
     let text = read_text(Some(path).filter(|path| path.is_file())?, FILE_BYTES_MAX).ok()??;
     Some(plain(&text))
@@ -157,15 +167,48 @@ fn in_checkout(framework: &'static Framework, run: &Invocation, folder: &Path) -
     let Some(text) = text_of(&path).filter(|_| is_checkout) else { return Vec::new() };
     let assigned = text.lines().find(|line| line.starts_with("__version__"));
     let version = assigned.and_then(|line| line.split(['\'', '"']).nth(1)).unwrap_or(&text);
-    let stated = Clue::exact(framework.name(), version, format!("the checkout's {}", shown(&path)));
+    let stated = Clue::exact(framework.name(), version, format!("{CHECKOUT} {}", shown(&path)));
 
-    let by_keys = traces.configuration_file.filter(|_| version.contains("dev")).and_then(|name| {
-        let path = folder.join(name);
-        let absolute = fs::canonicalize(&path).ok()?;
-        let settings = run.companion(absolute.to_str()?, &Origin::CommandLine).ok()?;
-        in_configuration(framework, &settings, true, &shown(&path))
-    });
-    by_keys.or(stated).into_iter().collect()
+    // The oldest branches kept the number of their last release, such as `0.1`.
+    let is_branch = version.contains("dev") || version.trim().split('.').count() < 3;
+    let file = configuration_file(framework, folder).filter(|_| is_branch);
+    let by_keys = file.and_then(|file| dated_configuration(framework, run, &file));
+    by_keys.map(|(clue, _)| clue).or(stated).into_iter().collect()
+}
+
+fn configuration_file(framework: &Framework, checkout: &Path) -> Option<PathBuf> {
+    let names = spellings(framework.traces.configuration_file?);
+    names.iter().map(|name| checkout.join(name)).find(|path| path.is_file())
+}
+
+/// `None` for a file that only lists others.
+fn dated_configuration(
+    framework: &'static Framework,
+    run: &Invocation,
+    path: &Path,
+) -> Option<(Clue, Settings)> {
+    let absolute = fs::canonicalize(path).ok()?;
+    let settings = run.companion(absolute.to_str()?, &Origin::CommandLine).ok()?;
+    if settings.under("defaults").next().is_some() {
+        return None;
+    }
+    Some((in_configuration(framework, &settings, true, &shown(path))?, settings))
+}
+
+/// The configuration of the checkout that the launch enters or lies in, if its file `is_wanted`,
+/// and the newest release that it may be of.
+pub(crate) fn checkout_configuration(
+    framework: &'static Framework,
+    run: &Invocation,
+    is_wanted: fn(&Path) -> bool,
+) -> Option<(Version, Settings)> {
+    let home = project_folders(run);
+    let mut folders = run.entered_folders().chain(own_folders(framework, &home));
+    let file = folders.find_map(|folder| configuration_file(framework, &folder))?;
+    let (clue, settings) =
+        dated_configuration(framework, run, Some(&file).filter(|it| is_wanted(it))?)?;
+    let newest = framework.releases.iter().rfind(|release| release.since < clue.versions.end)?;
+    Some((newest.since, settings))
 }
 
 /// The prefix of the venv or conda environment that the program runs in, if it is on this machine.

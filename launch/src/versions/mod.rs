@@ -10,6 +10,7 @@ mod requirements;
 use std::fmt;
 use std::ops::Range;
 
+pub(crate) use self::installed::{checkout_configuration, text_of};
 pub(crate) use self::requirements::{in_command, in_listing, moves_checkout};
 use crate::Version;
 use crate::frameworks::{FRAMEWORKS, Framework};
@@ -25,11 +26,13 @@ pub(crate) const ENGINES: [&str; 1] = ["vllm"];
 /// that it lacks says nothing.
 const WHOLE_CONFIGURATION_KEYS: usize = 100;
 
+const CONFIGURATION: &str = "the keys of the configuration at";
+
 /// What a framework leaves in logs, checkouts and launches, by which it is read and dated.
 pub(crate) struct Traces {
     /// A file that only a checkout of it has, and then the file that holds its version.
     pub checkout: Option<(&'static str, &'static str)>,
-    /// The file in a checkout that has every key.
+    /// The file in a checkout that has every key. Of its spellings, the first that is there counts.
     pub configuration_file: Option<&'static str>,
     /// Keys, or tables of keys, that only some versions have.
     pub dated_keys: &'static [(&'static str, Range<Version>)],
@@ -107,6 +110,10 @@ impl Clue {
 
     pub(crate) fn is_of_clone(&self) -> bool {
         self.source.starts_with(requirements::CLONE)
+    }
+
+    fn is_of_checkout(&self) -> bool {
+        [CONFIGURATION, installed::CHECKOUT].iter().any(|start| self.source.starts_with(start))
     }
 
     /// Makes it allow `versions` too.
@@ -222,7 +229,29 @@ pub(crate) fn in_launch(framework: &'static Framework, run: &Invocation) -> Vec<
     }
     // The newest key says most, and makes the older ones redundant.
     by_keys.sort_by_key(|clue| std::cmp::Reverse(clue.versions.start));
-    [by_keys, installed::clues(framework, run)].concat()
+    // A key that every usual release has only tells the old ones apart. Their forks take keys from
+    // later releases, so it comes last.
+    let mut usual = framework.releases.iter().filter(|release| !release.only_by_name);
+    let first_usual = usual.next().map_or(OLDEST, |release| release.since);
+    let (weak, strong): (Vec<Clue>, Vec<Clue>) = by_keys
+        .into_iter()
+        .partition(|it| it.versions.start < first_usual && it.versions.end == Version::NEWEST);
+    // For the same reason, a checkout of an old release comes before any key.
+    let installed = installed::clues(framework, run);
+    let is_old = |it: &Clue| it.package == framework.name() && it.versions.end <= first_usual;
+    let own = installed.iter().find(|it| it.package == framework.name());
+    let mut clues = if own.is_some_and(|it| is_old(it) && it.is_of_checkout()) {
+        [installed, strong].concat()
+    } else {
+        [strong, installed].concat()
+    };
+    if clues.iter().any(is_old) {
+        // An open clue ends the search, and says nothing against a key.
+        let open = clues.iter().position(|it| it.package == framework.name() && it.is_open());
+        let end = open.unwrap_or(clues.len());
+        clues.splice(end..end, weak);
+    }
+    clues
 }
 
 /// What the keys of a framework's whole configuration say of its version.
@@ -250,6 +279,6 @@ pub(crate) fn in_configuration(
     } else {
         newest?..Version::NEWEST
     };
-    let source = format!("the keys of the configuration at {place}");
+    let source = format!("{CONFIGURATION} {place}");
     (versions != ANY).then(|| Clue::new(framework.name(), versions, source))
 }

@@ -157,5 +157,11 @@ fn read_engine(keys: &Keys<'_>, prefix: &str, longest: u64) -> Result<EngineArgu
     );
     arguments.dtype = keys.dtype(&key("dtype"))?;
     arguments.eager = keys.flag(&key("enforce_eager"))?;
+    let expert_key = key("enable_expert_parallel");
+    arguments.expert_parallel = keys.flag(&expert_key)?;
+    if arguments.expert_parallel && keys.count(&key("data_parallel_size"))? > 1 {
+        let what = "experts spread over more than an engine's tensor-parallel ranks";
+        return Err(keys.unmodelled(&expert_key, what));
+    }
     Ok(arguments)
 }

@@ -1,6 +1,6 @@
 //! Trinity-RFT's keys, from `trinity/common/config.py`.
 
-use crate::recipe::table::{Row, harmless, never, only, read, watched};
+use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
@@ -17,6 +17,9 @@ pub(super) const KEYS: &[Row] = &[
     read("buffer.train_batch_size", "0"),
     read("synchronizer.sync_method", "nccl"),
     read("synchronizer.sync_interval", "1"),
+    read("synchronizer.trainer_sync_interval", "${synchronizer.sync_interval}"),
+    read("trainer.trainer_config.{,actor_rollout_ref.}model.{use_fused_kernels,use_liger}", "false"),
+    read("trainer.trainer_config.{,actor_rollout_ref.}model.fused_kernel_options.impl_backend", ""),
     read("trainer.trainer_strategy", "fsdp2"),
     read("trainer.{param_offload,optimizer_offload,offload_policy}", "false"),
     read("trainer.use_dynamic_bsz", "true"),
@@ -25,7 +28,7 @@ pub(super) const KEYS: &[Row] = &[
     read("explorer.{rollout_model,auxiliary_models.*}.{engine_num,tensor_parallel_size,data_parallel_size}", "1"),
     read("explorer.{rollout_model,auxiliary_models.*}.gpu_memory_utilization", "0.9"),
     read("explorer.{rollout_model,auxiliary_models.*}.dtype", "bfloat16"),
-    read("explorer.{rollout_model,auxiliary_models.*}.enforce_eager", "false"),
+    read("explorer.{rollout_model,auxiliary_models.*}.{enforce_eager,enable_expert_parallel}", "false"),
     read("explorer.auxiliary_models.*.{model_path,max_model_len}", ""),
     read("explorer.rollout_model.weight_sync_buffer_size", "1024"),
 
@@ -35,11 +38,13 @@ pub(super) const KEYS: &[Row] = &[
     only("algorithm.optimizer.optimizer_type", "adam{,w}", "an optimizer other than AdamW"),
     only("explorer.*.engine_type", "vllm{,_async}", "an engine other than vLLM, such as SGLang"),
     only("explorer.*.pipeline_parallel_size", "1", "pipeline parallelism in the engine"),
-    never("explorer.*.enable_expert_parallel", "expert parallelism in the engine"),
-    never("model.{tinker,external_model}.enable", "a remote model"),
+    never("{model.tinker,model.external_model,explorer.*.external_model_config}.enable", "a remote model"),
     never("trainer.trainer_config_path", "verl's own settings inside Trinity-RFT's"),
     only("trainer.trainer_config.*.enable_gradient_checkpointing", "true", "verl's own settings inside Trinity-RFT's"),
     never("trainer.trainer_config.*_offload", "verl's own settings inside Trinity-RFT's"),
+    only("trainer.trainer_config.*.optim.optimizer", "adam{,w}", "an optimizer other than AdamW"),
+    only("trainer.trainer_config.*.optim.optimizer_impl", "torch.optim", "an optimizer other than PyTorch's"),
+    saves("model.lora_configs.*.{target_modules*,exclude_modules*}", "all-linear", "training fewer modules"),
     never("stages.*", "a run in several stages; check each stage's settings alone"),
 
     harmless("trainer.trainer_config{,.trainer.*,.*.optim.*,.*.grad_clip,.*.clip_ratio*,.*.checkpoint.*}"),
@@ -51,5 +56,24 @@ pub(super) const KEYS: &[Row] = &[
     harmless("trainer.{trust_remote_code,megatron.*}"),
     harmless("explorer.*.{name,model_path,seed,use_v1,enable_*,temperature,top_*,logprobs,max_*,min_*,repetition_penalty}"),
     harmless("explorer.*.{ignore_eos,chat_template*,*_parser,base_port,api_key,trust_remote_code,rope_*,extra_engine_args}"),
-    watched("{trainer,explorer.rollout_model,explorer.auxiliary_models}.*"),
+    // Trinity-RFT fills these in for each engine.
+    harmless("explorer.*.{bundle_indices,checkpoint_job_dir,cuda_visible_devices,engine_id,gpu_per_engine,nnodes,node_rank}"),
+    harmless("explorer.*.{ray_actor_name,ray_namespace,sync_method,weight_sync_buffer_size,lora_kwargs,lora_modules*,external_model_config.*}"),
+    harmless("cluster.{ray_address,*_gpu_num,trainer_gpu_num_per_node,trainer_node_num}"),
+
+    // Tasks, buffers, the runners of workflows, the terms of the loss and logs.
+    harmless("{config,project,group,name,checkpoint_root_dir,checkpoint_job_dir,continue_from_checkpoint,ray_namespace,ignore_validator_suggestions}"),
+    harmless("{data_processor,monitor,log,service}{,.*}"),
+    harmless("buffer.{cache_dir,tokenizer_path,total_epochs,total_steps,explorer_input*,explorer_output*,trainer_input*}"),
+    harmless("algorithm.{advantage_fn,kl_loss_fn,kl_penalty_fn,policy_loss_fn,sample_strategy}{,_args,_args.*}"),
+    harmless("algorithm.{entropy_loss_fn_args*,enable_router_replay,loss_agg_mode,rollout_correction*}"),
+    harmless("algorithm.optimizer.{betas*,clip_grad,lr,lr_*,min_lr_ratio,warmup_style,weight_decay}"),
+    harmless("explorer.{name,runner_*,concurrent_mode,max_inflight_batches,max_repeat_times_per_runner,max_retry_times,max_timeout}"),
+    harmless("explorer.{eval_interval,eval_on_startup,bench_on_latest_checkpoint,dynamic_timeout.*,over_rollout.*,env_vars*}"),
+    harmless("explorer.{db_url,listen_address,proxy_port,min_running_model_num,service_status_check_interval}"),
+    harmless("model.{chat_template_path,custom_chat_template,enable_prompt_truncation,enable_thinking,min_response_tokens,trust_remote_code}"),
+    harmless("model.{temperature,top_k,top_p,logprobs,repetition_penalty,rope_*,max_cpu_loras,fully_sharded_loras,tinker.*,external_model.*}"),
+    harmless("model.lora_configs.0.{name,path,base_model_name,is_dummy,lora_alpha,lora_dtype}"),
+    harmless("synchronizer.{explorer_sync_interval,explorer_world_size,group_name,ray_namespace,sync_offset,sync_style,sync_timeout,wait_for_checkpoint}"),
+    watched("*"),
 ];

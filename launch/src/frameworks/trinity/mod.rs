@@ -17,6 +17,7 @@ use crate::backends::engines::vllm::vllm;
 use crate::backends::verl_worker::{ENGINE_WORKER_INIT, Worker};
 use crate::recipe::builder::{JobBuilder, Nodes};
 use crate::recipe::citation::{Citation, Function};
+use crate::recipe::images::Images;
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::{Steps, sync_with};
 use crate::recipe::table::Table;
@@ -78,8 +79,13 @@ impl Recipe for Trinity {
         let reference =
             if has_kl && !actor.lora { Some(trainer.add_reference(job)?) } else { None };
         let (rollout, start) = explorers::add_engines(job, self, &split, &actor, longest)?;
+        if actor.model.has_tower() {
+            // A workflow can put images anywhere in a sequence.
+            let budgeted = keys.flag("trainer.use_dynamic_bsz")?;
+            job.count_images(Images { budgeted, ..Images::default() })?;
+        }
         let sync = self.add_sync(job, &actor, rollout, &split)?;
-        let sync_period = keys.count("synchronizer.sync_interval")?.min(LAG_MAX.into());
+        let sync_period = keys.count(interval_key(keys))?.min(LAG_MAX.into());
         job.table_mut(rollout).max_lag = u8::try_from(sync_period - 1).ok();
 
         let workers = critic.iter().chain(&reference).chain([&actor]);
@@ -154,6 +160,11 @@ fn algorithm(keys: &Keys<'_>) -> Result<Algorithm, Refusal> {
         }
         _ => Err(keys.unmodelled(key, "an algorithm without rollouts, or one of your own")),
     }
+}
+
+fn interval_key(keys: &Keys<'_>) -> &'static str {
+    let own = "synchronizer.trainer_sync_interval";
+    if keys.is_set(own) { own } else { "synchronizer.sync_interval" }
 }
 
 /// The tokens of the longest sequence.

@@ -1,17 +1,20 @@
 //! Trinity-RFT's trainer, which sets up verl's workers from its own keys.
 
 use shardlock_core::Rule;
-use shardlock_job::file::EntropyName;
+use shardlock_job::file::{EntropyName, LogprobName};
 use shardlock_model::Dtype;
 
 use super::explorers::GpuSplit;
 use super::{ENGINES, Trinity};
 use crate::Refusal;
-use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerKeys, WorkerSetup, ulysses_sizes};
+use crate::backends::savings;
+use crate::backends::verl_worker::{
+    ENGINE_WORKER, Worker, WorkerKeys, WorkerSetup, fusing_keeps_results, ulysses_sizes,
+};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Balancing, Lengths, Tokens, job_count};
-use crate::recipe::translation::StepSize;
+use crate::recipe::translation::{StepSize, TokenBudget};
 use crate::recipe::tunables::{ChangeKind, Override, token_budgets};
 
 const ULYSSES: &str = "trainer.ulysses_sequence_parallel_size";
@@ -67,9 +70,11 @@ impl Trainer {
         let lora_rank =
             if has_adapter { Some(keys.count("model.lora_configs.0.lora_rank")?) } else { None };
         let worker = self.add_trained(job, "actor", MODEL, lora_rank)?;
-        if has_entropy_loss(keys)? {
-            job.table_mut(worker.id).backward_entropy = Some(EntropyName::Whole);
-        }
+        let is_fused = describe_kernels(job, &worker)?;
+        let entropy = if is_fused { EntropyName::Chunked } else { EntropyName::Whole };
+        let table = job.table_mut(worker.id);
+        table.forward_entropy = Some(entropy);
+        table.backward_entropy = has_entropy_loss(keys)?.then_some(entropy);
         if !worker.fsdp2 {
             job.offer(ChangeKind::Layout, STRATEGY, ["fsdp2"]);
         }
@@ -101,6 +106,7 @@ impl Trainer {
         let setup = self.set_up(job, "ref", MODEL)?;
         let mut worker = Worker::add_frozen(job, setup)?;
         self.describe(job, &mut worker, MODEL);
+        describe_kernels(job, &worker)?;
         job.table_mut(worker.id).forward_micro_batches = Some(self.micro_batches);
         Ok(worker)
     }
@@ -155,6 +161,32 @@ impl Trainer {
     }
 }
 
+/// Reads verl's keys for Liger and fused kernels, and offers the latter. Returns whether those are on.
+fn describe_kernels(job: &mut JobBuilder<'_>, worker: &Worker) -> Result<bool, Refusal> {
+    let keys = job.keys;
+    // Trinity-RFT takes verl's table with its wrapper or without.
+    let is_flat = keys.settings.under("trainer.trainer_config.model").next().is_some();
+    let wrapper = if is_flat { "" } else { "actor_rollout_ref." };
+    let key = |name| format!("trainer.trainer_config.{wrapper}model.{name}");
+    let (fused_key, backend_key) =
+        (key("use_fused_kernels"), key("fused_kernel_options.impl_backend"));
+    let is_fused = keys.flag(&fused_key)?;
+    let backend = Override::new(&backend_key, "torch");
+    if is_fused && !["torch", "triton"].contains(&keys.word(&backend_key)?.as_str()) {
+        if worker.name == "actor" {
+            let message = "fused kernels need a back end, and Trinity-RFT has no default for it";
+            job.add_conflict(message.into(), backend);
+        }
+    } else if !is_fused && fusing_keeps_results(&worker.model) {
+        job.offer_together(ChangeKind::Placement, [vec![Override::new(&fused_key, true), backend]]);
+    }
+    let has_liger = keys.flag(&key("use_liger"))? && savings::fuses_layers(&worker.model);
+    let table = job.table_mut(worker.id);
+    table.logprob = is_fused.then_some(LogprobName::Chunked);
+    table.fused_layers = has_liger.then_some(true);
+    Ok(is_fused)
+}
+
 /// The sequences of each of `ranks` data-parallel ranks, among which a batch must divide.
 fn check_rows(job: &mut JobBuilder<'_>, ranks: u64) -> Result<u64, Refusal> {
     let keys = job.keys;
@@ -182,6 +214,7 @@ fn check_budget(
     job.offer(ChangeKind::Batch, BUDGET, token_budgets(least));
     let each = job.keys.positive(BUDGET)?;
     let budget = each.map_or(2 * max_model_len, |each| u64::from(each) * ranks);
+    job.out.token_budget = each.map(|_| TokenBudget { key: BUDGET.into(), tokens: budget });
     if budget < longest {
         let message =
             format!("a micro-batch of {budget} tokens cannot hold one sequence of {longest}");

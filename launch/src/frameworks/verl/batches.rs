@@ -2,14 +2,15 @@
 
 use shardlock_core::{ModelId, Rule};
 
-use super::releases::Verl;
+use super::entry::Entry;
+use super::releases::{MicroBatchSize, Verl};
 use crate::Refusal;
 use crate::backends::verl_worker::ulysses_sizes;
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Balancing, Lengths, Tokens, job_count};
 use crate::recipe::models::FoundModel;
-use crate::recipe::translation::{Padding, StepSize};
+use crate::recipe::translation::{Padding, StepSize, TokenBudget};
 use crate::recipe::tunables::{ChangeKind, Override, divisors, token_budgets};
 
 const PROMPTS: &str = "data.train_batch_size";
@@ -23,6 +24,8 @@ pub(super) struct StepBatch {
     pub width: u64,
     /// The trained models are in the legacy workers.
     pub legacy: bool,
+    pub entry: Entry,
+    rules: SizeRules,
     response_width: u64,
     prompts: u64,
     samples_per_prompt: u64,
@@ -33,6 +36,15 @@ pub(super) struct StepBatch {
     /// A pass without gradients needs micro-batches of equal size. The legacy workers split a batch
     /// unevenly, and later releases pad it.
     inference_must_divide: bool,
+}
+
+/// What a release makes of the sizes of mini-batches and micro-batches. See [`Verl`].
+#[derive(Clone, Copy)]
+struct SizeRules {
+    micro_batch_size: MicroBatchSize,
+    critic_counts_prompts: bool,
+    repeats_epochs: bool,
+    checks_mini_batch: bool,
 }
 
 /// The prefixes of one model's settings.
@@ -66,6 +78,15 @@ pub(super) struct SizeKeys {
 }
 
 impl SizeKeys {
+    /// Those of the FSDP reward model.
+    pub(super) fn reward() -> Self {
+        Self {
+            dynamic: "reward_model.use_dynamic_bsz".into(),
+            budget: "reward_model.forward_max_token_len_per_gpu".into(),
+            sequences: "reward_model.micro_batch_size".into(),
+        }
+    }
+
     /// Those of a log-prob pass whose settings are under `prefix`.
     pub(super) fn log_prob(prefix: &str) -> Self {
         Self {
@@ -89,7 +110,7 @@ pub(super) struct MicroBatches {
 }
 
 /// The most tokens in a `prompt` or a `response`, read at the key that the launch sets.
-fn length_limit(keys: &Keys<'_>, part: &str) -> Result<u64, Refusal> {
+pub(super) fn length_limit(keys: &Keys<'_>, part: &str) -> Result<u64, Refusal> {
     let own = format!("actor_rollout_ref.rollout.{part}_length");
     let key = if keys.is_set(&own) { own } else { format!("data.max_{part}_length") };
     Ok(keys.count(&key)?.into())
@@ -106,18 +127,23 @@ impl StepBatch {
         let prompts = count(PROMPTS)?;
         let samples = count("actor_rollout_ref.rollout.n")?;
         let legacy = release.uses_legacy_workers(keys)?;
+        let entry = Entry::of(job.invocation);
         if release.dynamic_batch_must_divide
             || !keys.flag("actor_rollout_ref.actor.use_dynamic_bsz")?
         {
-            job.require_multiple(PROMPTS, samples, gpus.into(), |all| {
-                format!(
-                    "{prompts} prompts x {samples} samples are {all} sequences, which do not \
-                     divide among {gpus} GPUs"
-                )
+            entry.driver_asserts(job, |job| {
+                job.require_multiple(PROMPTS, samples, gpus.into(), |all| {
+                    format!(
+                        "{prompts} prompts x {samples} samples are {all} sequences, which do not \
+                         divide among {gpus} GPUs"
+                    )
+                })
             })?;
-            job.out.file.batch.sequences = u32::try_from(prompts * samples).ok();
+            let stated = u32::try_from(prompts * samples).ok();
+            job.out.file.batch.sequences = stated.filter(|_| entry == Entry::Verl);
         }
         let epochs = count("actor_rollout_ref.actor.ppo_epochs")?;
+        let epochs = if release.repeats_epochs { epochs } else { 1 };
         job.out.step_size = StepSize { sequences: prompts * samples, epochs };
         let lengths = Lengths::new(width, job.options);
         job.set_lengths(lengths);
@@ -128,6 +154,13 @@ impl StepBatch {
             gpus,
             width,
             legacy,
+            entry,
+            rules: SizeRules {
+                micro_batch_size: release.micro_batch_size,
+                critic_counts_prompts: release.critic_counts_prompts,
+                repeats_epochs: release.repeats_epochs,
+                checks_mini_batch: release.checks_mini_batch,
+            },
             response_width,
             prompts,
             samples_per_prompt: samples,
@@ -136,6 +169,11 @@ impl StepBatch {
             balancing: release.balancing,
             inference_must_divide: !legacy && !release.pads_inference_batches,
         })
+    }
+
+    /// Over all GPUs.
+    pub(super) fn sequences(&self) -> u64 {
+        self.prompts * self.samples_per_prompt
     }
 
     fn ulysses_key(&self, keys: &Keys<'_>, prefixes: Prefixes<'_>) -> Result<String, Refusal> {
@@ -205,7 +243,7 @@ impl StepBatch {
         let data_parallel = u64::from((self.gpus / sequence_parallel).max(1));
         let mut batch = *self;
         if self.sorted {
-            let rows = self.prompts * self.samples_per_prompt / data_parallel;
+            let rows = self.sequences() / data_parallel;
             batch.lengths = self.lengths.sorted_among(rows);
         }
         Ok(ModelBatch { batch, sequence_parallel, packed, data_parallel })
@@ -224,6 +262,12 @@ impl ModelBatch {
         (legacy && !self.packed).then(|| (response_width * 1000).div_ceil(width) as f64 / 1000.0)
     }
 
+    /// The tokens in the longest row of a padded micro-batch. A packed one is a single row.
+    pub(super) fn padded_row(&self) -> Option<Tokens> {
+        let StepBatch { legacy, width, lengths, .. } = self.batch;
+        (!self.packed).then(|| if legacy { Tokens::exactly(width) } else { lengths.padded(1) })
+    }
+
     /// Cuts up the update of the model whose settings are under `own`. Returns the micro-batches of
     /// one optimizer step, and the number of optimizer steps.
     pub(super) fn cut_update(
@@ -232,7 +276,10 @@ impl ModelBatch {
         own: &str,
         budget_key: &str,
     ) -> Result<(MicroBatches, u32), Refusal> {
-        let StepBatch { prompts, samples_per_prompt, legacy, .. } = self.batch;
+        let StepBatch { prompts, legacy, entry, rules, .. } = self.batch;
+        let counts_prompts = own != "critic" || rules.critic_counts_prompts;
+        // The sequences in one unit of the mini-batch's size.
+        let unit = if counts_prompts { self.batch.samples_per_prompt } else { 1 };
         let ranks = self.data_parallel;
         let size_keys = SizeKeys {
             dynamic: format!("{own}.use_dynamic_bsz"),
@@ -241,24 +288,37 @@ impl ModelBatch {
         };
         let mini_key = format!("{own}.ppo_mini_batch_size");
         let mini = u64::from(job.keys.count(&mini_key)?);
-        if mini > prompts && !job.keys.flag(&size_keys.dynamic)? {
+        if rules.checks_mini_batch && mini > prompts && !job.keys.flag(&size_keys.dynamic)? {
             let message =
                 format!("a mini-batch of {mini} prompts is larger than the batch of {prompts}");
-            job.add_fault(Rule::Indivisible, message, Override::new(&mini_key, prompts));
+            entry.driver_asserts(job, |job| {
+                job.add_fault(Rule::Indivisible, message, Override::new(&mini_key, prompts));
+                Ok(())
+            })?;
         }
         // The legacy workers round down, as long as each rank is left a sequence.
-        if !legacy || mini * samples_per_prompt < ranks {
-            job.require_multiple(&mini_key, samples_per_prompt, ranks, |all| {
+        if !legacy || mini * unit < ranks {
+            job.require_multiple(&mini_key, unit, ranks, |all| {
                 format!(
                     "a mini-batch of {all} sequences does not divide among {ranks} data-parallel \
                      ranks"
                 )
             })?;
         }
-        let rows = (mini.min(prompts) * samples_per_prompt / ranks).max(1);
-        let micro_batches = self.cut(job, rows, &size_keys, true)?;
+        let (all, in_mini_batch) = (self.batch.sequences(), mini * unit);
+        let rows = (in_mini_batch.min(all) / ranks).max(1);
+        let may_be_uneven = rules.micro_batch_size == MicroBatchSize::MayBeUneven
+            && !job.keys.is_set(&size_keys.sequences);
+        // The workers divide the mini-batch as it is stated, even if the batch is smaller.
+        let must_divide = (!may_be_uneven).then_some((in_mini_batch / ranks).max(1));
+        let micro_batches = self.cut(job, rows, &size_keys, must_divide)?;
+        if own != "critic" && job.keys.flag(&size_keys.dynamic)? {
+            let tokens = u64::from(job.keys.count(budget_key)?) * u64::from(self.sequence_parallel);
+            job.out.token_budget = Some(TokenBudget { key: budget_key.into(), tokens });
+        }
         let epochs = u64::from(job.keys.count(&format!("{own}.ppo_epochs"))?);
-        Ok((micro_batches, job_count(prompts.div_ceil(mini) * epochs)))
+        let epochs = if rules.repeats_epochs { epochs } else { 1 };
+        Ok((micro_batches, job_count(all.div_ceil(in_mini_batch).saturating_mul(epochs))))
     }
 
     /// Cuts up a pass without gradients over the whole batch.
@@ -267,18 +327,18 @@ impl ModelBatch {
         job: &mut JobBuilder<'_>,
         size_keys: &SizeKeys,
     ) -> Result<MicroBatches, Refusal> {
-        let sequences = self.batch.prompts * self.batch.samples_per_prompt;
-        let rows = (sequences / self.data_parallel).max(1);
-        self.cut(job, rows, size_keys, self.batch.inference_must_divide)
+        let rows = (self.batch.sequences() / self.data_parallel).max(1);
+        self.cut(job, rows, size_keys, self.batch.inference_must_divide.then_some(rows))
     }
 
     /// Cuts up one rank's `rows`, and adds the faults and other sizes of that to the job.
+    /// `must_divide` is a number of sequences that the size of a micro-batch must divide.
     fn cut(
         &self,
         job: &mut JobBuilder<'_>,
         rows: u64,
         size_keys: &SizeKeys,
-        must_divide: bool,
+        must_divide: Option<u64>,
     ) -> Result<MicroBatches, Refusal> {
         if job.keys.flag(&size_keys.dynamic)? {
             self.cut_by_tokens(job, rows, &size_keys.budget)
@@ -328,7 +388,7 @@ impl ModelBatch {
         job: &mut JobBuilder<'_>,
         rows: u64,
         global_key: &str,
-        must_divide: bool,
+        must_divide: Option<u64>,
     ) -> Result<MicroBatches, Refusal> {
         let keys = job.keys;
         let per_gpu_key = format!("{global_key}_per_gpu");
@@ -347,15 +407,21 @@ impl ModelBatch {
                 format!("verl takes `{per_gpu_key}` or the older `{global_key}`, and not both");
             job.add_conflict(message, Override::new(global_key, "null"));
         }
-        let sequences = u64::from(keys.count(key)?) / ranks;
-        if sequences == 0 || must_divide && !rows.is_multiple_of(sequences) {
+        let counts_prompts = self.batch.rules.micro_batch_size == MicroBatchSize::CountsPrompts
+            && key.starts_with("actor_rollout_ref.");
+        let unit = if counts_prompts { self.batch.samples_per_prompt } else { 1 };
+        let units = u64::from(keys.count(key)?) / ranks;
+        let sequences = units * unit;
+        let whole = must_divide.unwrap_or(rows);
+        let sizes = divisors((whole / unit).max(1));
+        if sequences == 0 || must_divide.is_some() && !whole.is_multiple_of(sequences) {
             let message = format!(
-                "{rows} sequences on each rank do not divide into micro-batches of {sequences}"
+                "{whole} sequences on each rank do not divide into micro-batches of {sequences}"
             );
-            let nearest = divisors(rows).into_iter().find(|size| *size <= sequences).unwrap_or(1);
+            let nearest = sizes.iter().find(|size| **size <= units).unwrap_or(&1);
             job.add_fault(Rule::Indivisible, message, Override::new(key, nearest * ranks));
         }
-        job.offer(ChangeKind::Batch, key, divisors(rows).into_iter().map(|size| size * ranks));
+        job.offer(ChangeKind::Batch, key, sizes.into_iter().map(|size| size * ranks));
 
         let sequences = sequences.clamp(1, rows);
         let tokens = if self.packed {

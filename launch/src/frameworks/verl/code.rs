@@ -49,6 +49,21 @@ pub(super) const LEGACY_REWARD: WorkerCode = WorkerCode {
     ..LEGACY_ACTOR
 };
 
+const fn prime(name: &'static str) -> Function {
+    Function::new("prime/prime_fsdp_workers.py", name)
+}
+
+pub(super) const PRIME_REWARD: WorkerCode = WorkerCode {
+    load: prime("PRIMERewardModelWorker._build_reward_ref_model_optimizer"),
+    shard: prime("PRIMERewardModelWorker._build_reward_ref_model_optimizer"),
+    build_optimizer: prime("PRIMERewardModelWorker._build_reward_ref_model_optimizer"),
+    first_offload: prime("PRIMERewardModelWorker.init_model"),
+    forward: prime("PRIMERewardModelWorker.compute_rm_score"),
+    update: prime("PRIMERewardModelWorker.update_rm"),
+    save: prime("PRIMERewardModelWorker.save_checkpoint"),
+    resume: prime("PRIMERewardModelWorker.load_checkpoint"),
+};
+
 /// Where the engine workers take the actor's state dict for a sync.
 pub(super) const ENGINE_WORKER_EXPORT: Function =
     Function::new(FSDP_ENGINE, "FSDPEngine.get_per_tensor_param");
@@ -89,6 +104,22 @@ pub(super) const ROLLOUT_0_5: RolloutCode = RolloutCode {
     // First used in 0.7.0.
     engine_hand_over: Function::new(ENGINE_WORKERS, "ActorRolloutRefWorker.wake_up"),
 };
+
+const WRAPPED_ROLLOUT: &str = "verl/workers/rollout/vllm_rollout/vllm_rollout.py";
+
+/// With vLLM before 0.7.
+pub(super) const ROLLOUT_WRAPPED: RolloutCode = RolloutCode {
+    start: Function::new(WRAPPED_ROLLOUT, "vLLMRollout.__init__"),
+    first_sleep: Function::new(WRAPPED_ROLLOUT, "vLLMRollout.__init__"),
+    ..ROLLOUT_0_5
+};
+
+/// Where the KV pool of that vLLM is made and freed.
+pub(super) const WRAPPED_GENERATE: Function =
+    Function::new(WRAPPED_ROLLOUT, "vLLMRollout.generate_sequences");
+
+/// Where verl before 0.4 moves an offloaded actor for a generation.
+pub(super) const WORKER_GENERATE: Function = legacy("ActorRolloutRefWorker.generate_sequences");
 
 pub(super) const ROLLOUT_0_6: RolloutCode = RolloutCode {
     first_sleep: legacy("ActorRolloutRefWorker._build_rollout"),

@@ -1,7 +1,8 @@
-//! verl's keys, from `verl/trainer/config/_generated_ppo_trainer.yaml` of each release.
+//! verl's keys that bear on memory, from the whole configuration in `verl/trainer/config` of each
+//! release.
 
-use super::releases::{AFTER_0_9_1, V0_6, V0_7, V0_7_1, V0_8, V0_9, V0_9_1};
-use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
+use super::releases::{AFTER_0_9_1, V0_2, V0_4, V0_5, V0_6, V0_7, V0_7_1, V0_8, V0_9, V0_9_1};
+use crate::recipe::table::{Row, never, only, read, saves};
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
@@ -20,19 +21,33 @@ pub(super) const KEYS: &[Row] = &[
 
     // The models.
     read("{actor_rollout_ref,critic}.model.path", "~/models/deepseek-llm-7b-chat"),
+    read("{actor_rollout_ref,critic}.model.enable_gradient_checkpointing", "false").before(V0_2),
     read("{actor_rollout_ref,critic}.model.enable_gradient_checkpointing", "true"),
     read("actor_rollout_ref.model.use_remove_padding", "false").before(V0_7),
     read("critic.model.use_remove_padding", "false").before(V0_8),
     read("{actor_rollout_ref,critic}.model.use_remove_padding", "true"),
-    read("{actor_rollout_ref,critic}.model.use_fused_kernels", "false"),
-    read("{actor_rollout_ref,critic}.model.{lora_rank,lora.rank}", "0"),
+    read("{actor_rollout_ref,critic}.model.use_fused_kernels", "false").since(V0_4),
+    read("actor_rollout_ref.model.fused_kernel_options.impl_backend", "torch"),
+    read("{actor_rollout_ref,critic}.model.{lora_rank,lora.rank}", "0").since(V0_4),
     read("{actor_rollout_ref,critic}.model.lora.merge", "false").since(V0_7_1),
     read("{actor_rollout_ref,critic}.model.target_modules.*", ""),
     read("actor_rollout_ref.model.override_config.max_position_embeddings", ""),
     read("actor_rollout_ref.model.override_config.rope_scaling.factor", ""),
+    read("actor_rollout_ref.model.use_liger", "false").since(V0_2),
+    read("critic.model.use_liger", "false").since(V0_8),
+    read("{actor_rollout_ref.actor,critic}.optim.optimizer", "AdamW"),
+    read("{actor_rollout_ref.actor,critic}.optim.optimizer_impl", "torch.optim"),
+    read("{actor_rollout_ref.actor,critic}.optim.override_optimizer_config.fused", "false"),
     read("actor_rollout_ref.ref.model.path", "${actor_rollout_ref.model.path}"),
 
+    // Images.
+    read("actor_rollout_ref.actor.freeze_vision_tower", "false").since(V0_6),
+    read("actor_rollout_ref.rollout.multi_turn.enable", "false"),
+    read("actor_rollout_ref.rollout.limit_images", ""),
+
     // Sharding and offload.
+    read("{critic,reward_model}.strategy", "fsdp").before(V0_4),
+    read("{critic,reward_model}.strategy", "${actor_rollout_ref.actor.strategy}").before(V0_5),
     read("{actor_rollout_ref.actor,critic,reward_model}.strategy", "fsdp"),
     read("actor_rollout_ref.ref.strategy", "${actor_rollout_ref.actor.strategy}"),
     read("actor_rollout_ref.ref.fsdp_config.model_dtype", "bf16").before(V0_6),
@@ -61,10 +76,14 @@ pub(super) const KEYS: &[Row] = &[
     read("critic.ppo_mini_batch_size", "${actor_rollout_ref.actor.ppo_mini_batch_size}"),
     read("actor_rollout_ref.actor.ppo_epochs", "1"),
     read("critic.ppo_epochs", "${actor_rollout_ref.actor.ppo_epochs}"),
-    read("{actor_rollout_ref.actor,critic}.ppo_micro_batch_size{,_per_gpu}", ""),
-    read("actor_rollout_ref.{rollout,ref}.log_prob_micro_batch_size{,_per_gpu}", ""),
+    read("{actor_rollout_ref.actor,critic}.ppo_micro_batch_size", "64").before(V0_2),
+    read("{actor_rollout_ref.actor,critic}.ppo_micro_batch_size", ""),
+    read("{actor_rollout_ref.actor,critic}.ppo_micro_batch_size_per_gpu", "").since(V0_2),
+    read("actor_rollout_ref.{rollout,ref}.log_prob_micro_batch_size", "128").before(V0_2),
+    read("actor_rollout_ref.{rollout,ref}.log_prob_micro_batch_size", ""),
+    read("actor_rollout_ref.{rollout,ref}.log_prob_micro_batch_size_per_gpu", "").since(V0_2),
     read("critic.forward_micro_batch_size", "${critic.ppo_micro_batch_size}"),
-    read("critic.forward_micro_batch_size_per_gpu", "${critic.ppo_micro_batch_size_per_gpu}"),
+    read("critic.forward_micro_batch_size_per_gpu", "${critic.ppo_micro_batch_size_per_gpu}").since(V0_2),
     read("actor_rollout_ref.actor.use_dynamic_bsz", "false"),
     read("{critic.,actor_rollout_ref.rollout.log_prob_,actor_rollout_ref.ref.log_prob_}use_dynamic_bsz", "${actor_rollout_ref.actor.use_dynamic_bsz}"),
     read("actor_rollout_ref.actor.ppo_max_token_len_per_gpu", "16384"),
@@ -73,9 +92,11 @@ pub(super) const KEYS: &[Row] = &[
     read("critic.forward_max_token_len_per_gpu", "${critic.ppo_max_token_len_per_gpu}"),
 
     // The loss.
-    read("actor_rollout_ref.actor.{use_kl_loss,calculate_entropy,entropy_from_logits_with_chunking}", "false"),
+    read("actor_rollout_ref.actor.{use_kl_loss,calculate_entropy,calculate_sum_pi_squared}", "false"),
+    read("actor_rollout_ref.actor.entropy_from_logits_with_chunking", "false").since(V0_4),
     read("actor_rollout_ref.actor.fsdp_config.entropy_from_logits_with_chunking", "false"),
     read("actor_rollout_ref.rollout.temperature", "1.0"),
+    read("actor_rollout_ref.actor.entropy_coeff", "0.001").before(V0_4),
     read("actor_rollout_ref.actor.entropy_coeff", "0"),
     read("actor_rollout_ref.actor.{,fsdp_config.}use_torch_compile", "true"),
     read("critic.enable", ""),
@@ -89,7 +110,10 @@ pub(super) const KEYS: &[Row] = &[
     read("actor_rollout_ref.rollout.prompt_length", "${data.max_prompt_length}"),
     read("actor_rollout_ref.rollout.response_length", "${data.max_response_length}"),
     read("actor_rollout_ref.rollout.{free_cache_engine,enable_chunked_prefill}", "true"),
+    read("actor_rollout_ref.rollout.quantization", ""),
+    read("actor_rollout_ref.rollout.engine_kwargs.dynamo.free_engine_on_train", "false").since(V0_7_1),
     read("actor_rollout_ref.rollout.layered_summon", "false"),
+    read("actor_rollout_ref.rollout.load_format", "dummy_dtensor").before(V0_6),
     read("actor_rollout_ref.rollout.load_format", "dummy"),
     read("actor_rollout_ref.rollout.enforce_eager", "true").before(V0_6),
     read("actor_rollout_ref.rollout.enforce_eager", "false"),
@@ -108,12 +132,21 @@ pub(super) const KEYS: &[Row] = &[
     read("reward_model.{enable,enable_resource_pool,model.use_remove_padding}", "false"),
     read("reward_model.model.path", "~/models/FsfairX-LLaMA3-RM-v0.1"),
     read("reward_model.model.fsdp_config.fsdp_size", "-1").before(V0_7_1),
+    read("reward_model.model.fsdp_config.param_offload", "false"),
+    read("reward_model.micro_batch_size", "64").before(V0_2),
     read("reward_model.micro_batch_size{,_per_gpu}", "").before(V0_7_1),
     read("reward_model.use_dynamic_bsz", "${critic.use_dynamic_bsz}").before(V0_7_1),
     read("reward_model.forward_max_token_len_per_gpu", "${critic.forward_max_token_len_per_gpu}").before(V0_7_1),
     read("reward_model.use_reward_loop", "true"),
     read("reward.reward_model.{enable,enable_resource_pool}", "false").since(V0_7_1),
     read("reward.reward_model.model_path", "").since(V0_7_1),
+
+    // The PRIME recipe's reward model, which needs the legacy workers' keys.
+    read("reward_model.model.ref_path", "${reward_model.model.path}").before(V0_7_1),
+    read("reward_model.model.update", "before").before(V0_7_1),
+    read("reward_model.model.enable_gradient_checkpointing", "${actor_rollout_ref.model.enable_gradient_checkpointing}"),
+    read("reward_model.model.fsdp_config.optimizer_offload", "false"),
+    read("reward_model.mini_batch_size", "${actor_rollout_ref.actor.ppo_mini_batch_size}").before(V0_7_1),
 
     // Teachers, which are servers on GPUs of their own.
     read("distillation.enabled", "false").since(V0_8),
@@ -129,7 +162,7 @@ pub(super) const KEYS: &[Row] = &[
     // What is not modelled.
     only("{model_engine,actor_rollout_ref.actor.strategy,critic.strategy}", "{dp,fsdp,fsdp2}", "a training back end other than FSDP, such as Megatron"),
     only("{actor_rollout_ref.ref,reward_model}.strategy", "{fsdp,fsdp2}", "a training back end other than FSDP, such as Megatron"),
-    only("actor_rollout_ref.rollout.name", "vllm", "an engine other than vLLM, such as SGLang"),
+    only("actor_rollout_ref.rollout.name", "{vllm,dynamo}", "an engine other than vLLM, such as SGLang"),
     only("trainer.device", "{cuda,npu}", "a device other than a GPU or an NPU"),
     only("trainer.v1.trainer_mode", "sync", "asynchronous training"),
     only("actor_rollout_ref.hybrid_engine", "true", "an engine apart from the trainer"),
@@ -138,6 +171,7 @@ pub(super) const KEYS: &[Row] = &[
     only("actor_rollout_ref.rollout.enable_sleep_mode", "true", "an engine without a sleep pool"),
     never("*.megatron.*", "Megatron"),
     never("*.{veomni,torchtitan,mindspeed,actor.engine}.*", "a training back end other than FSDP"),
+    only("actor_rollout_ref.rollout.quantization", "fp8", "quantised weights other than fp8"),
     never("*.{quantization,quantization_config_file,qat.enable}", "quantised weights"),
     never("*.{mtp.enable,disaggregation.enabled}", "speculative or disaggregated decoding"),
     only("*.pipeline_model_parallel_size", "1", "pipeline parallelism in the engine"),
@@ -145,37 +179,16 @@ pub(super) const KEYS: &[Row] = &[
     only("*.inference.name", "vllm", "an engine other than vLLM"),
     only("*.optim.optimizer", "adam{,w}", "an optimizer other than AdamW"),
     only("*.optim.optimizer_impl", "torch.optim", "an optimizer other than PyTorch's"),
+    never("*.optim.override_optimizer_config.{amsgrad,optim_bits}", "an optimizer with other moments"),
     only("*.wrap_policy.min_num_params", "0", "wrapping by size"),
     only("*.{fsdp_config.dtype,fsdp.dtype,mixed_precision.param_dtype}", "{bf16,bfloat16,fp16,float16}", "computing in fp32"),
-    only("*.override_config.{,_}attn_implementation", "{*flash*,sdpa,flex*}", "attention that keeps its whole score matrix"),
+    only("*.override_config.{,_}attn_implementation", "{*flash*,sdpa,flex*,eager}", "this attention"),
+    only("actor_rollout_ref.model.fused_kernel_options.impl_backend", "{torch,triton}", "another back end of the fused kernels"),
+    never("*.model.target_parameters{,.*}", "an adapter on parameters, such as experts"),
     never("*.model.hf_config_path", "a config apart from the model; give it with --model"),
     saves("*.enable_activation_offload", "false", "activation offload"),
     saves("*.{use_liger,tiled_mlp.enabled}", "false", "fused or tiled layers"),
+    saves("actor_rollout_ref.actor.{,fsdp_config.}entropy_checkpointing", "false", "a recomputed entropy"),
     saves("*.use_prefix_grouper", "false", "shared activations"),
     saves("*.{model.target_modules,model.exclude_modules*,freeze_vision_tower}", "{all-linear,false}", "training fewer modules"),
-
-    harmless("*.{profiler,optim,checkpoint,policy_loss,router_replay,qat,mtp,disaggregation,turbo_config}{,.*}"),
-    harmless("*.{_target_,seed,data_loader_seed,shuffle,full_determinism,use_torch_compile,use_shm,trust_remote_code}"),
-    harmless("*.{external_lib,custom_chat_template,tokenizer_path,input_tokenizer,lora_alpha,lora_adapter_path,lora.*}"),
-    harmless("*.{fused_kernel_options.*,tiled_mlp.num_shards,override_config,override_config.*dropout*,override_config.*_pdrop}"),
-    harmless("*.override_config.{rope_*,*_token_id}"),
-    harmless("*.{forward_prefetch,forward_only,use_orig_params,fsdp_config.strategy,fsdp.strategy,pad_to_length*}"),
-    harmless("*.{mixed_precision.*,wrap_policy.transformer_layer_cls_to_wrap*,entropy_from_logits_*,entropy_checkpointing}"),
-    harmless("*.{grad_clip,clip_ratio*,cliprange_value,kl_loss_*,loss_*,tau_*,rollout_n,*sum_pi_squared*}"),
-    harmless("actor_rollout_ref.{nccl_timeout,ref.model,actor.use_fused_kernels,actor.use_remove_padding,actor.use_rollout_log_probs}"),
-    harmless("*.{rollout,inference}.{temperature,top_*,do_sample,ignore_eos,repetition_penalty,over_sample_rate,n}"),
-    harmless("*.{rollout,inference}.{val_kwargs,multi_turn,agent,trace,prometheus,skip,server,custom,checkpoint_engine}{,.*}"),
-    harmless("*.{rollout,inference}.{calculate_log_probs,logprobs_mode,disable_log_stats,scheduling_policy,skip_*,moe_load_*}"),
-    harmless("*.{rollout,inference}.{enable_prefix_caching,enable_chunked_prefill,enable_rollout_routing_replay,limit_images}"),
-    harmless("*.{rollout,inference}.{multi_stage_wake_up,update_weights_bucket_megabytes,n_gpus_per_node}"),
-    harmless("*.{rollout,inference}.{cudagraph_capture_sizes*,engine_kwargs.vllm.compilation_config*}"),
-    harmless("*.{rollout,inference}.{mode,load_format,layered_summon,prompt_length,response_length,data_parallel_size}"),
-    only("*.free_cache_engine", "true", "a server that never sleeps"),
-    harmless("*.engine_kwargs{,.sglang*,.trtllm*,.vllm}"),
-    harmless("*.engine_kwargs.vllm.{*mm_*processor_cache*,swap_space,*_parser,enable_auto_tool_choice,disable_cascade_attn}"),
-    harmless("{reward_model,reward.reward_model}.{reward_*,sandbox_fusion*,overlong_buffer*,launch_reward_fn_async,max_length}"),
-    harmless("{reward_model,reward.reward_model}.{strategy,num_workers,nnodes,n_gpus_per_node,use_reward_loop}"),
-    harmless("reward_model.model.{use_fused_kernels,fsdp_config.param_offload,fsdp_config.reshard_after_forward}"),
-    harmless("distillation.{distillation_loss.*,nnodes,n_gpus_per_node,teacher_key,teacher_models.*.key,*.num_replicas}"),
-    watched("{actor_rollout_ref,critic,reward_model,reward.reward_model,distillation}.*"),
 ];

@@ -2,22 +2,22 @@
 
 use shardlock_core::ModelId;
 use shardlock_job::file::{EntropyName, LogprobName};
-use shardlock_model::UnitKind;
 
 use super::batches::ModelBatch;
 use super::releases::{EntropyChunkingFlag, Temperature, Verl};
 use crate::Refusal;
-use crate::backends::verl_worker::Worker;
+use crate::backends::verl_worker::{Worker, fusing_keeps_results};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
-use crate::recipe::models::FoundModel;
-use crate::recipe::tunables::ChangeKind;
+use crate::recipe::tunables::{ChangeKind, Override};
 
 const FUSED: &str = "actor_rollout_ref.model.use_fused_kernels";
+const FUSED_BACKEND: &str = "actor_rollout_ref.model.fused_kernel_options.impl_backend";
+const SQUARES: &str = "actor_rollout_ref.actor.calculate_sum_pi_squared";
 const TEMPERATURE: &str = "actor_rollout_ref.rollout.temperature";
 
 /// Says how the actor or the reference scales its logits and takes log-probs.
-pub(super) fn describe_logits(
+fn describe_logits(
     job: &mut JobBuilder<'_>,
     release: &Verl,
     model: ModelId,
@@ -45,6 +45,22 @@ pub(super) fn describe_logits(
     Ok(())
 }
 
+/// Says that of the reference, which takes the entropy too in the oldest releases.
+pub(super) fn describe_reference(
+    job: &mut JobBuilder<'_>,
+    release: &Verl,
+    reference: ModelId,
+    batch: &ModelBatch,
+) -> Result<(), Refusal> {
+    describe_logits(job, release, reference, batch)?;
+    if release.always_takes_entropy {
+        let table = job.table_mut(reference);
+        table.forward_entropy = Some(EntropyName::Whole);
+        table.compiled_entropy = batch.packed.then_some(true);
+    }
+    Ok(())
+}
+
 /// Says that of the actor, and how it takes the entropy.
 pub(super) fn describe_actor(
     job: &mut JobBuilder<'_>,
@@ -61,42 +77,43 @@ pub(super) fn describe_actor(
     let mut is_compiled = false;
     if batch.packed {
         let chunking_key = entropy_chunking_key(keys, release);
-        job.offer_flag(chunking_key);
+        if !release.always_takes_entropy {
+            job.offer_flag(chunking_key);
+        }
         if keys.flag(chunking_key)? {
             entropy = EntropyName::Chunked;
         }
         let owner = if legacy { "actor" } else { "actor.fsdp_config" };
         is_compiled = keys.flag(&format!("actor_rollout_ref.{owner}.use_torch_compile"))?;
     }
-    let has_entropy_loss = keys.number("actor_rollout_ref.actor.entropy_coeff")? != 0.0
+    let has_entropy_loss = release.always_takes_entropy
+        || keys.number("actor_rollout_ref.actor.entropy_coeff")? != 0.0
         || keys.flag("actor_rollout_ref.actor.calculate_entropy")?;
     let distils_top_k = keys.flag("distillation.enabled")?
         && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk");
-    if !is_fused && !distils_top_k && fusing_keeps_results(&actor.model) {
+    // Both of these need all the logits.
+    let sums_squares = keys.flag(SQUARES)?;
+    let can_fuse = !release.always_takes_entropy && !distils_top_k && !sums_squares;
+    if !is_fused && can_fuse && fusing_keeps_results(&actor.model) {
         job.offer(ChangeKind::Placement, FUSED, [true]);
+    }
+    if is_fused && sums_squares {
+        let message = "`calculate_sum_pi_squared` needs the logits, which fused kernels never make";
+        job.add_conflict(message.into(), Override::new(FUSED, false));
+    }
+    if is_fused && keys.word(FUSED_BACKEND)? == "triton" {
+        job.assume("the Triton kernels are taken to hold what verl's chunks in PyTorch do");
     }
 
     let table = job.table_mut(actor.id);
     if distils_top_k && !is_fused {
         table.logprob = Some(LogprobName::LogSoftmax);
     }
-    table.compiled_entropy = is_compiled.then_some(true);
-    table.forward_entropy = Some(entropy);
+    // The sum of squares takes two copies of the logits, as an entropy that is not compiled does.
+    table.compiled_entropy = (is_compiled && !sums_squares).then_some(true);
+    table.forward_entropy = Some(if sums_squares { EntropyName::Whole } else { entropy });
     table.backward_entropy = has_entropy_loss.then_some(entropy);
     Ok(())
-}
-
-/// verl's fused head multiplies the last hidden states by the head's weights, and does no more. So
-/// it would drop what these families do to their logits, or the images of those that it has no
-/// forward for.
-fn fusing_keeps_results(model: &FoundModel) -> bool {
-    let architecture = &model.architecture;
-    let is_among = |families: &[&str]| {
-        families.iter().any(|family| architecture.model_type.starts_with(family))
-    };
-    let has_tower = architecture.units.iter().any(|unit| unit.kind == UnitKind::Tower);
-    !is_among(&["gemma", "granite", "cohere", "minicpm", "phimoe"])
-        && (!has_tower || is_among(&["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v"]))
 }
 
 fn entropy_chunking_key(keys: &Keys<'_>, release: &Verl) -> &'static str {

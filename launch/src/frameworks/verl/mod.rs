@@ -1,12 +1,17 @@
-//! verl 0.5 to main, on FSDP or FSDP2.
+//! verl 0.1 to main, on FSDP or FSDP2.
 //!
 //! This file is the driver's order of moves. `releases` says how the releases differ, and `code`
 //! where in verl each move is made.
 
 mod batches;
 mod code;
+mod engine;
+mod entry;
+mod idle_keys;
+mod kernels;
 mod keys;
 mod loss;
+mod prime;
 mod releases;
 mod rollout;
 mod servers;
@@ -15,15 +20,17 @@ mod workers;
 
 use std::sync::LazyLock;
 
-use self::batches::StepBatch;
+use self::batches::{StepBatch, length_limit};
+use self::entry::Entry;
 use self::releases::{RewardModel, Verl, Workers};
 use self::rollout::Rollout;
 use self::workers::Models;
 use super::{Framework, Recipe, Style};
 use crate::Refusal;
-use crate::read::{Invocation, Setting, Settings, Value};
+use crate::read::{Setting, Value};
 use crate::recipe::builder::{JobBuilder, Nodes};
 use crate::recipe::citation::{Citation, Function};
+use crate::recipe::images::Images;
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::Steps;
 use crate::recipe::table::Table;
@@ -36,18 +43,18 @@ pub(super) static VERL: Framework = Framework {
     names: &["verl"],
     tools: &[],
     releases: releases::RELEASES,
-    table: LazyLock::new(|| Table::new(&[keys::KEYS])),
+    table: LazyLock::new(|| Table::new(&[keys::KEYS, idle_keys::IDLE_KEYS])),
     engine_key: Some("actor_rollout_ref.rollout.name"),
     style: Style::Hydra,
     traces: traces::TRACES,
     recognises: |run| run.program.contains("main_ppo") || run.mentions("actor_rollout_ref."),
-    settings,
+    settings: entry::settings,
 };
 
 impl Recipe for Verl {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         let program = &job.invocation.program;
-        if !program.is_empty() && !program.contains("main_ppo") {
+        if Entry::of(job.invocation) == Entry::Other {
             job.warn(format!("{program} is taken to move its models as verl's PPO trainer does"));
         }
         job.set_cluster(nodes(job.keys))?;
@@ -58,6 +65,10 @@ impl Recipe for Verl {
         let models = Models::add(job, self, &batch)?;
         let rollout = Rollout::add(job, self, &models, &batch)?;
         let servers = servers::add_reward_and_teachers(job, self, &models, &batch)?;
+
+        if models.actor.model.has_tower() {
+            job.count_images(images(job.keys, &batch)?)?;
+        }
 
         let mut start = models.load();
         start.append(rollout.trim_before_start());
@@ -149,6 +160,19 @@ fn nodes(keys: &Keys<'_>) -> Result<Nodes, Refusal> {
     Ok(Nodes { count, gpus_each: keys.count(CLUSTER.gpus_each)? })
 }
 
+fn images(keys: &Keys<'_>, batch: &StepBatch) -> Result<Images, Refusal> {
+    // A tool can answer with images.
+    let has_tools = keys.flag("actor_rollout_ref.rollout.multi_turn.enable")?;
+    Ok(Images {
+        prompt_tokens: if has_tools { None } else { Some(length_limit(keys, "prompt")?) },
+        per_prompt: keys.positive("actor_rollout_ref.rollout.limit_images")?.map(u64::from),
+        // The engine workers have this key, and never read it.
+        frozen: batch.legacy && keys.flag("actor_rollout_ref.actor.freeze_vision_tower")?,
+        budgeted: keys.flag("actor_rollout_ref.actor.use_dynamic_bsz")?,
+        ..Images::default()
+    })
+}
+
 fn warn_of_too_few_visible_gpus(job: &mut JobBuilder<'_>) {
     let per_node = job.gpus_per_node();
     if let Some(Setting { value: Value::Text(visible), origin }) =
@@ -160,32 +184,4 @@ fn warn_of_too_few_visible_gpus(job: &mut JobBuilder<'_>) {
              Ray is already running with more"
         ));
     }
-}
-
-fn settings(run: &Invocation) -> Result<Settings, Refusal> {
-    let unmodelled = |what: &str, setting| Err(Refusal::NotModelled { what: what.into(), setting });
-    if is_another_loop(&run.program) {
-        let setting = format!("{}: {}", run.origin, run.program);
-        return unmodelled("a loop other than verl's PPO trainer", setting);
-    }
-    let composed = run.hydra(&|name| {
-        name.contains("megatron") || name.starts_with("ppo_") && name.ends_with("_trainer")
-    })?;
-    for (base, at) in &composed.bases {
-        if base.contains("megatron") {
-            return unmodelled("Megatron", format!("{at}: {base}"));
-        }
-        if !["ppo_trainer", "model_engine: dp"].contains(&base.as_str()) {
-            return unmodelled("a configuration other than `ppo_trainer`", format!("{at}: {base}"));
-        }
-    }
-    Ok(composed.settings)
-}
-
-/// Whether the last two parts of the program's name show it to be another of verl's entry points.
-fn is_another_loop(program: &str) -> bool {
-    let others =
-        ["async", "one_step", "prime", "spin", "main_generation", "main_eval", "sft_trainer"];
-    let mut parts = program.rsplit(['.', '/']).take(2);
-    parts.any(|part| others.iter().any(|other| part.contains(other)))
 }

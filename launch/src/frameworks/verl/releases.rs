@@ -1,4 +1,4 @@
-//! How verl's releases differ. Each is written as its changes to the one before.
+//! How verl's releases differ. Each is written as its changes to its neighbour nearer to 0.5.
 
 use super::code::{self, RolloutCode};
 use crate::Version;
@@ -6,6 +6,10 @@ use crate::backends::engines::vllm::vllm;
 use crate::frameworks::Release;
 use crate::recipe::lengths::Balancing;
 
+pub(super) const V0_1: Version = Version([0, 1, 0]);
+pub(super) const V0_2: Version = Version([0, 2, 0]);
+pub(super) const V0_3: Version = Version([0, 3, 0]);
+pub(super) const V0_4: Version = Version([0, 4, 0]);
 pub(super) const V0_5: Version = Version([0, 5, 0]);
 pub(super) const V0_6: Version = Version([0, 6, 0]);
 pub(super) const V0_7: Version = Version([0, 7, 0]);
@@ -16,6 +20,34 @@ pub(super) const V0_9_1: Version = Version([0, 9, 1]);
 pub(super) const AFTER_0_9_1: Version = Version([0, 9, 2]);
 
 pub(super) const RELEASES: &[Release] = &[
+    Release {
+        name: "0.1",
+        since: V0_1,
+        engines: &[vllm([0, 6, 3])],
+        only_by_name: true,
+        recipe: &VERL_0_1,
+    },
+    Release {
+        name: "0.2",
+        since: V0_2,
+        engines: &[vllm([0, 6, 3])],
+        only_by_name: true,
+        recipe: &VERL_0_2,
+    },
+    Release {
+        name: "0.3",
+        since: V0_3,
+        engines: &[vllm([0, 6, 3]), vllm([0, 8, 2])],
+        only_by_name: true,
+        recipe: &VERL_0_3,
+    },
+    Release {
+        name: "0.4",
+        since: V0_4,
+        engines: &[vllm([0, 8, 5])],
+        only_by_name: true,
+        recipe: &VERL_0_4,
+    },
     Release {
         name: "0.5",
         since: V0_5,
@@ -81,6 +113,22 @@ pub(super) struct Verl {
     pub rollout_code: RolloutCode,
     pub workers: Workers,
     pub reward_model: RewardModel,
+    pub has_fsdp2: bool,
+    /// FSDP heeds `fsdp_size`, where it sharded over all GPUs.
+    pub heeds_shard_count: bool,
+    /// A reference is built even if nothing needs its log-probs.
+    pub always_has_reference: bool,
+    /// Frozen models are under FSDP's CPU offload, whatever their `param_offload` says.
+    pub streams_frozen_models: bool,
+    /// Every pass takes the entropy, even the reference's and an update with a coefficient of 0.
+    pub always_takes_entropy: bool,
+    pub micro_batch_size: MicroBatchSize,
+    /// The critic's mini-batch counts prompts, as the actor's does, and not sequences.
+    pub critic_counts_prompts: bool,
+    /// An update heeds `ppo_epochs`.
+    pub repeats_epochs: bool,
+    /// The driver asserts that a batch holds a mini-batch.
+    pub checks_mini_batch: bool,
 
     /// The sequences of a step must divide among the GPUs even with `use_dynamic_bsz`.
     pub dynamic_batch_must_divide: bool,
@@ -96,6 +144,8 @@ pub(super) struct Verl {
     pub fsdp1_heeds_reshard_flag: bool,
     /// FSDP2 wraps an untied head apart from the embedding.
     pub wraps_head_alone: bool,
+    /// `override_config` chooses the attention, where it was always FlashAttention.
+    pub heeds_attention: bool,
     pub temperature: Temperature,
     pub entropy_chunking_flag: EntropyChunkingFlag,
     pub critic_keys: CriticKeys,
@@ -107,6 +157,10 @@ pub(super) struct Verl {
     /// The config lists the reference's `model_dtype`, as fp32.
     pub lists_reference_dtype: bool,
 
+    /// It has its own copy of the worker of vLLM before 0.7, and `free_cache_engine` is only for
+    /// that. A later vLLM always sleeps.
+    pub wraps_old_vllm: bool,
+    pub prefill: Prefill,
     /// The rollout engine is a server, whatever `rollout.mode` says.
     pub rollout_is_always_server: bool,
     pub rollout_has_own_process: bool,
@@ -119,6 +173,9 @@ pub(super) struct Verl {
     /// The engine is told `max_num_seqs`, where it kept its own default.
     pub passes_max_sequences: bool,
 
+    pub actor_leaves: ActorLeaves,
+    /// Under FSDP1, a `load_format` with `hf` in it has every rank gather the whole state dict.
+    pub has_whole_export: bool,
     /// The weights are synced at the end of a step, and not before each generation.
     pub syncs_at_end_of_step: bool,
     /// The actor is offloaded before its exported state dict is sent.
@@ -135,6 +192,37 @@ pub(super) struct Verl {
     pub has_sync_bucket: bool,
     /// Under FSDP1 `layered_summon` finds no adapter, and falls back to PEFT's state dict.
     pub layered_summon_falls_back: bool,
+}
+
+/// What a number of sequences in a micro-batch means.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum MicroBatchSize {
+    /// There is no `_per_gpu` form, and the actor and the reference multiply it by `rollout.n`.
+    CountsPrompts,
+    /// A mini-batch must divide by it, unless it is given for each GPU.
+    MayBeUneven,
+    /// A mini-batch must divide by it.
+    Even,
+}
+
+/// What the engine is told of `max_num_batched_tokens` and chunked prefill.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Prefill {
+    NotPassed,
+    Passed,
+    /// With chunked prefill, verl also asserts that one forward holds a whole sequence.
+    Checked,
+}
+
+/// When an actor with `param_offload` leaves the GPU to its engine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ActorLeaves {
+    /// After the generation. It is also there when the engine starts.
+    AfterGeneration,
+    /// After the sync, for which the whole engine wakes. It is also there when the engine starts.
+    AfterWholeWake,
+    /// After the sync, and before the KV pool wakes.
+    BeforeKvWakes,
 }
 
 /// When gradients are reduced only after a mini-batch's last micro-batch.
@@ -204,6 +292,15 @@ const VERL_0_5: Verl = Verl {
     rollout_code: code::ROLLOUT_0_5,
     workers: Workers::Legacy,
     reward_model: RewardModel::FsdpWorker,
+    has_fsdp2: true,
+    heeds_shard_count: true,
+    always_has_reference: false,
+    streams_frozen_models: true,
+    always_takes_entropy: false,
+    micro_batch_size: MicroBatchSize::Even,
+    critic_counts_prompts: true,
+    repeats_epochs: true,
+    checks_mini_batch: true,
     dynamic_batch_must_divide: true,
     pads_inference_batches: false,
     sorts_by_length: false,
@@ -212,6 +309,7 @@ const VERL_0_5: Verl = Verl {
     deferred_reduction: DeferredReduction::Never,
     fsdp1_heeds_reshard_flag: false,
     wraps_head_alone: false,
+    heeds_attention: false,
     temperature: Temperature::InPlace,
     entropy_chunking_flag: EntropyChunkingFlag::Outer,
     critic_keys: CriticKeys {
@@ -222,12 +320,16 @@ const VERL_0_5: Verl = Verl {
     has_v1_driver: false,
     reads_reference_path: false,
     lists_reference_dtype: false,
+    wraps_old_vllm: false,
+    prefill: Prefill::Checked,
     rollout_is_always_server: false,
     rollout_has_own_process: false,
     max_length_follows_positions: false,
     server_overwrites_max_length: false,
     sleep_level: SleepLevel::One,
     passes_max_sequences: false,
+    actor_leaves: ActorLeaves::BeforeKvWakes,
+    has_whole_export: true,
     syncs_at_end_of_step: false,
     offloads_before_sync: false,
     exports_lora_to_host: false,
@@ -238,8 +340,42 @@ const VERL_0_5: Verl = Verl {
     layered_summon_falls_back: false,
 };
 
+const VERL_0_4: Verl = Verl { read_in: "verl 0.4.1", wraps_old_vllm: true, ..VERL_0_5 };
+
+const VERL_0_3: Verl = Verl {
+    read_in: "verl 0.3.0.post1",
+    has_fsdp2: false,
+    always_has_reference: true,
+    always_takes_entropy: true,
+    micro_batch_size: MicroBatchSize::MayBeUneven,
+    critic_counts_prompts: false,
+    actor_leaves: ActorLeaves::AfterWholeWake,
+    ..VERL_0_4
+};
+
+const VERL_0_2: Verl = Verl {
+    read_in: "verl 0.2",
+    repeats_epochs: false,
+    checks_mini_batch: false,
+    prefill: Prefill::Passed,
+    actor_leaves: ActorLeaves::AfterGeneration,
+    ..VERL_0_3
+};
+
+/// The main branch of January 2025, which TinyZero, Logic-RL and Search-R1 carry.
+const VERL_0_1: Verl = Verl {
+    read_in: "verl 0.1 in Search-R1",
+    heeds_shard_count: false,
+    streams_frozen_models: false,
+    micro_batch_size: MicroBatchSize::CountsPrompts,
+    prefill: Prefill::NotPassed,
+    ..VERL_0_2
+};
+
 const VERL_0_6: Verl = Verl {
     read_in: "verl 0.6.1",
+    has_whole_export: false,
+    heeds_attention: true,
     rollout_code: code::ROLLOUT_0_6,
     dynamic_batch_must_divide: false,
     sorts_by_length: true,

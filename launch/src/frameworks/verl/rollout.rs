@@ -6,24 +6,19 @@ use shardlock_model::Dtype;
 use shardlock_model::memory::whole_copies;
 
 use super::batches::StepBatch;
-use super::code::ENGINE_WORKER_EXPORT;
-use super::releases::{SleepLevel, Verl};
-use super::servers::read_engine;
+use super::code::{
+    ENGINE_WORKER_EXPORT, ROLLOUT_WRAPPED, RolloutCode, WORKER_GENERATE, WRAPPED_GENERATE,
+};
+use super::engine::{FRACTION, Rest, TENSOR_PARALLEL, add_engine};
+use super::releases::{ActorLeaves, SleepLevel, Verl};
 use super::workers::Models;
 use crate::Refusal;
-use crate::backends::engines::EngineArguments;
-use crate::backends::engines::vllm;
 use crate::backends::verl_worker::{ENGINE_WORKER_INIT, Worker};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::{Citation, Function};
 use crate::recipe::steps::{Steps, sync_with};
 use crate::recipe::tunables::{ChangeKind, Override};
 
-const ROLLOUT: &str = "actor_rollout_ref.rollout";
-const FRACTION: &str = "actor_rollout_ref.rollout.gpu_memory_utilization";
-const TENSOR_PARALLEL: &str = "actor_rollout_ref.rollout.tensor_model_parallel_size";
-const MAX_LENGTH: &str = "actor_rollout_ref.rollout.max_model_len";
-const SLEEPS: &str = "actor_rollout_ref.rollout.free_cache_engine";
 const LAYERED: &str = "actor_rollout_ref.rollout.layered_summon";
 const LOAD_FORMAT: &str = "actor_rollout_ref.rollout.load_format";
 const STRATEGY: &str = "actor_rollout_ref.actor.strategy";
@@ -34,7 +29,9 @@ pub(super) struct Rollout<'a> {
     actor: &'a Worker,
     release: &'a Verl,
     legacy: bool,
-    sleeps: bool,
+    code: &'a RolloutCode,
+    rest: Rest,
+    actor_leaves: ActorLeaves,
     sleeps_at_level_2: bool,
     /// A sync sends the adapter alone, and the engine keeps its base weights.
     syncs_only_adapter: bool,
@@ -53,9 +50,9 @@ impl<'a> Rollout<'a> {
     ) -> Result<Self, Refusal> {
         let keys = job.keys;
         let actor = &models.actor;
-        let id = add_engine(job, release, models, batch)?;
-        let sleeps = keys.flag(SLEEPS)?;
-        job.offer_flag(SLEEPS);
+        let rest = Rest::add(job, release)?;
+        let id = add_engine(job, release, models, batch, rest)?;
+        let sleeps = rest != Rest::Nothing;
         let merges = actor.lora && keys.flag("actor_rollout_ref.model.lora.merge")?;
         let sends_adapter = actor.lora && !merges;
         let layered = keys.flag(LAYERED)?;
@@ -101,7 +98,13 @@ impl<'a> Rollout<'a> {
             actor,
             release,
             legacy: batch.legacy,
-            sleeps,
+            code: if rest.is_wrapped() { &ROLLOUT_WRAPPED } else { &release.rollout_code },
+            rest,
+            actor_leaves: match release.actor_leaves {
+                // verl 0.4 offloads the actor only on its way to vLLM's own wake.
+                ActorLeaves::BeforeKvWakes if rest.is_wrapped() => ActorLeaves::AfterGeneration,
+                usual => usual,
+            },
             sleeps_at_level_2,
             syncs_only_adapter: sends_adapter && !resends_base,
             whole_gather_key: (gathers && !gathers_by_layer || doubles).then_some(gather_key),
@@ -113,7 +116,7 @@ impl<'a> Rollout<'a> {
     /// their own process does that as it starts.
     pub(super) fn trim_before_start(&self) -> Steps {
         let code = match (self.release.rollout_has_own_process, self.legacy) {
-            (false, _) => self.release.rollout_code.start,
+            (false, _) => self.code.start,
             (true, true) => super::code::LEGACY_ACTOR.first_offload,
             (true, false) => ENGINE_WORKER_INIT,
         };
@@ -124,35 +127,75 @@ impl<'a> Rollout<'a> {
 
     /// Starts the engine, and leaves it asleep.
     pub(super) fn start(&self) -> Steps {
-        let code = &self.release.rollout_code;
+        let code = self.code;
         // Under an adapter, a dummy base is overwritten once before its first use. It then is as
         // good as a real one.
         let start = Transition::Start { engine: self.id, dummy: !self.syncs_only_adapter };
         let mut steps = Steps::default();
         steps.add_because(self.release.cite(code.start), start, FRACTION);
         steps.append(self.sleep_in(code.first_sleep));
-        steps
-    }
-
-    pub(super) fn sleep(&self) -> Steps {
-        self.sleep_in(self.release.rollout_code.sleep)
-    }
-
-    fn sleep_in(&self, code: Function) -> Steps {
-        let mut steps = Steps::default();
-        if self.sleeps {
-            let sleep = Transition::Sleep { engine: self.id, deep: self.sleeps_at_level_2 };
-            steps.add_because(self.release.cite(code), sleep, TENSOR_PARALLEL);
+        if self.rest == (Rest::Wrapped { frees_kv: true }) {
+            // The pool that it starts with is freed only after its first generation.
+            self.wake(&mut steps, self.release.cite(code.start), Part::Kv);
+        }
+        if self.rest.is_wrapped() || self.actor.stays_after_loading {
+            steps.append(self.first_hand_over());
         }
         steps
     }
 
+    /// The first hand-over of the releases in which it differs from all later ones, and a sleep.
+    fn first_hand_over(&self) -> Steps {
+        let source = self.release.cite(self.code.legacy_hand_over);
+        let mut steps = Steps::default();
+        if !self.actor.stays_after_loading && !self.actor.has_stale_views {
+            self.actor.onload_weights(&mut steps, source);
+        }
+        if self.rest.is_wrapped() {
+            self.wake(&mut steps, source, Part::Weights);
+            let sync = sync_with(self.actor.id, self.id, |options| {
+                options.only_adapter = self.syncs_only_adapter;
+            });
+            steps.add_because(source, sync, FRACTION);
+            steps.append(self.sleep_in(self.code.sleep));
+        }
+        if !self.actor.has_stale_views {
+            self.actor.offload_weights(&mut steps, self.release.cite(WORKER_GENERATE));
+        }
+        steps
+    }
+
+    pub(super) fn sleep(&self) -> Steps {
+        let mut steps = self.sleep_in(self.code.sleep);
+        if self.actor_leaves == ActorLeaves::AfterGeneration && !self.actor.has_stale_views {
+            self.actor.offload_weights(&mut steps, self.release.cite(WORKER_GENERATE));
+        }
+        steps
+    }
+
+    fn sleep_in(&self, code: Function) -> Steps {
+        let mut steps = Steps::default();
+        if self.rest != Rest::Nothing {
+            let sleep = Transition::Sleep { engine: self.id, deep: self.sleeps_at_level_2 };
+            steps.add_because(self.release.cite(code), sleep, TENSOR_PARALLEL);
+        }
+        if self.keeps_kv() {
+            self.wake(&mut steps, self.release.cite(WRAPPED_GENERATE), Part::Kv);
+        }
+        steps
+    }
+
+    /// Only its weights ever leave, which a schedule writes as a sleep and a wake of the pool.
+    fn keeps_kv(&self) -> bool {
+        self.rest == Rest::Wrapped { frees_kv: false }
+    }
+
     pub(super) fn generate(&self) -> Steps {
-        self.work(self.release.rollout_code.generate, Transition::Generate(self.id))
+        self.work(self.code.generate, Transition::Generate(self.id))
     }
 
     pub(super) fn validate(&self) -> Steps {
-        self.work(self.release.rollout_code.validate, Transition::Validate(self.id))
+        self.work(self.code.validate, Transition::Validate(self.id))
     }
 
     fn work(&self, code: Function, work: Transition) -> Steps {
@@ -168,7 +211,7 @@ impl<'a> Rollout<'a> {
 
     /// From a sleeping engine to one that is awake with the actor's weights.
     pub(super) fn hand_over(&self) -> Steps {
-        let code = &self.release.rollout_code;
+        let code = self.code;
         let source = self.release.cite(if self.legacy {
             code.legacy_hand_over
         } else {
@@ -193,14 +236,21 @@ impl<'a> Rollout<'a> {
             self.export(&mut steps, source);
             self.wake(&mut steps, source, Part::Weights);
         }
-        steps.add_because(source, sync, TENSOR_PARALLEL);
+        let wakes_whole =
+            self.release.actor_leaves != ActorLeaves::BeforeKvWakes && !self.rest.is_wrapped();
+        if wakes_whole {
+            self.wake(&mut steps, source, Part::Kv);
+        }
+        steps.add_because(source, sync, if wakes_whole { FRACTION } else { TENSOR_PARALLEL });
         // Even where verl offloads before the sync, a state dict on the GPU keeps the shard there
         // until it has been sent.
-        if offloads && !from_host {
+        if offloads && !from_host && self.actor_leaves != ActorLeaves::AfterGeneration {
             steps.add(source, Transition::offload(actor.id));
         }
         steps.add(source, Transition::Trim);
-        self.wake(&mut steps, source, Part::Kv);
+        if !wakes_whole && !self.keeps_kv() {
+            self.wake(&mut steps, source, Part::Kv);
+        }
         steps
     }
 
@@ -225,99 +275,10 @@ impl<'a> Rollout<'a> {
     }
 
     fn wake(&self, steps: &mut Steps, source: Citation, part: Part) {
-        if self.sleeps {
+        if self.rest != Rest::Nothing {
             steps.add_because(source, Transition::wake(self.id.part(part)), FRACTION);
         }
     }
-}
-
-fn add_engine(
-    job: &mut JobBuilder<'_>,
-    release: &Verl,
-    models: &Models,
-    batch: &StepBatch,
-) -> Result<ModelId, Refusal> {
-    let keys = job.keys;
-    let name_key = "actor_rollout_ref.rollout.name";
-    if keys.word(name_key)?.is_empty() {
-        job.out.is_for_another_release = true;
-        job.warn(format!("verl needs `{name_key}` from 0.6 on; it is taken to be vllm"));
-    }
-    let stretched =
-        keys.positive("actor_rollout_ref.model.override_config.max_position_embeddings")?;
-    let positions = stretched.map_or(models.actor.model.positions(), u64::from);
-    let default_length = if release.max_length_follows_positions { positions } else { batch.width };
-    let mut arguments = read_engine(keys, ROLLOUT, default_length)?;
-    arguments.own_process = release.rollout_has_own_process;
-    arguments.never_sleeps = !keys.flag(SLEEPS)?;
-    arguments.neighbours = models.resident();
-    if !release.passes_max_sequences {
-        arguments.batched_sequences = Some(vllm::default_sequences(job.options.gpu_memory));
-    }
-    let graph_keys = ["cudagraph_capture_sizes", "engine_kwargs.vllm.compilation_config"];
-    for key in graph_keys.map(|key| format!("{ROLLOUT}.{key}")) {
-        if !arguments.eager && (keys.is_set(&key) || keys.settings.under(&key).next().is_some()) {
-            job.warn(format!(
-                "not modelled: `{key}`; the engine is taken to capture its usual graphs"
-            ));
-        }
-    }
-    let id = job.add_model("rollout")?;
-    job.offer_engine_sizes(id, TENSOR_PARALLEL, FRACTION);
-
-    let is_server =
-        release.rollout_is_always_server || keys.word("actor_rollout_ref.rollout.mode")? == "async";
-    if is_server && release.server_overwrites_max_length {
-        arguments.max_length = default_length;
-    } else if arguments.max_length > batch.width {
-        job.offer(ChangeKind::Placement, MAX_LENGTH, [batch.width]);
-    }
-    if !is_server {
-        check_chunked_prefill(job, &arguments)?;
-    }
-    if !models.actor.model.architecture.stretches_positions && positions > 0 {
-        check_positions(job, positions, batch.width, &arguments, is_server)?;
-    }
-    check_data_parallel(job, &arguments, batch.gpus)?;
-    job.set_rollout_engine(id, &arguments);
-    // verl's tuning table starts vLLM 0.8 beside such views, with fractions that only the V0 engine
-    // allows. A variable outside the launch can choose that engine.
-    let table = job.table_mut(id);
-    let is_in_doubt = models.actor.has_stale_views && table.charged_for.is_some();
-    table.may_ignore_charge = is_in_doubt.then_some(true);
-    Ok(id)
-}
-
-fn check_chunked_prefill(
-    job: &mut JobBuilder<'_>,
-    arguments: &EngineArguments,
-) -> Result<(), Refusal> {
-    let longest = arguments.max_length;
-    let is_short = arguments.batched_tokens.is_some_and(|tokens| u64::from(tokens) < longest);
-    if is_short && job.keys.flag("actor_rollout_ref.rollout.enable_chunked_prefill")? {
-        let message = format!(
-            "with chunked prefill, verl needs room for all {longest} tokens of a sequence in one \
-             forward"
-        );
-        let fix = Override::new("actor_rollout_ref.rollout.max_num_batched_tokens", longest);
-        job.add_conflict(message, fix);
-    }
-    Ok(())
-}
-
-fn check_data_parallel(
-    job: &mut JobBuilder<'_>,
-    arguments: &EngineArguments,
-    gpus: u32,
-) -> Result<(), Refusal> {
-    let key = "actor_rollout_ref.rollout.data_parallel_size";
-    let data_parallel = u64::from(job.keys.count(key)?);
-    let ranks = data_parallel * u64::from(arguments.tensor_parallel);
-    if data_parallel > 1 && !u64::from(gpus).is_multiple_of(ranks) {
-        let message = format!("{gpus} GPUs do not divide into engines of {ranks}");
-        job.add_conflict(message, Override::new(key, 1));
-    }
-    Ok(())
 }
 
 /// Refuses `layered_summon` over a dummy base, and offers it where the export `gathers`.
@@ -338,39 +299,6 @@ fn check_layered_summon(
             overrides.push(real_base);
         }
         job.offer_together(ChangeKind::Placement, [overrides]);
-    }
-    Ok(())
-}
-
-/// vLLM refuses a length above the model's `positions`. Where it runs in the trainer's process, verl
-/// asserts the same of the `width` of a sequence.
-fn check_positions(
-    job: &mut JobBuilder<'_>,
-    positions: u64,
-    width: u64,
-    engine: &EngineArguments,
-    is_server: bool,
-) -> Result<(), Refusal> {
-    let keys = job.keys;
-    let factor_key = "actor_rollout_ref.model.override_config.rope_scaling.factor";
-    let factor = if keys.is_set(factor_key) { keys.number(factor_key)?.max(1.0) } else { 1.0 };
-    let positions = (positions as f64 * factor) as u64;
-    let allows_long = keys.variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN").is_some_and(|it| it == "1");
-    let is_refused =
-        engine.max_length > positions && (!allows_long || is_server && keys.is_set(MAX_LENGTH));
-    let prompt = u64::from(keys.count("actor_rollout_ref.rollout.prompt_length")?);
-    let follows_width = engine.max_length == width && !keys.is_set(MAX_LENGTH);
-    if width > positions && (!is_server || is_refused && follows_width) {
-        let message =
-            format!("sequences of {width} tokens exceed the model's {positions} positions");
-        let fix = match positions.checked_sub(prompt).filter(|rest| *rest > 0) {
-            Some(rest) => Override::new("data.max_response_length", rest),
-            None => Override::new("data.max_prompt_length", positions / 2),
-        };
-        job.add_conflict(message, fix);
-    } else if is_refused {
-        let message = format!("the model has only {positions} positions");
-        job.add_conflict(message, Override::new(MAX_LENGTH, positions));
     }
     Ok(())
 }
@@ -431,7 +359,10 @@ fn describe_sync(
     // FSDP1's state dict is a copy of the shard. Offloading the original first makes room for it.
     let is_offloaded_first =
         release.offloads_before_sync && actor.offloads_weights && !actor.has_stale_views;
-    if !actor.fsdp2 && !actor.lora {
+    let is_whole = release.has_whole_export && keys.word(LOAD_FORMAT)?.contains("hf");
+    if !actor.fsdp2 && !actor.lora && is_whole && actor.shards > 1 {
+        table.sync_gathers = Some(GatherName::Model);
+    } else if !actor.fsdp2 && !actor.lora {
         // The legacy workers have offloaded the original before the engine wakes.
         table.sync_gathers = (!(legacy && is_offloaded_first)).then_some(GatherName::StateDict);
         table.sync_copies_shard = (!is_offloaded_first).then_some(true);

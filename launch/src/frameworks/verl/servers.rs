@@ -30,9 +30,9 @@ pub(super) fn read_engine(
 ) -> Result<EngineArguments, Refusal> {
     let key = |name| format!("{prefix}.{name}");
     let tensor_parallel = keys.count(&key("tensor_model_parallel_size"))?;
-    // With EP = TP, the expert weights of a rank are the same as under TP alone.
     let expert_key = key("expert_parallel_size");
-    if ![1, tensor_parallel].contains(&keys.count(&expert_key)?) {
+    let expert_ranks = keys.count(&expert_key)?;
+    if ![1, tensor_parallel].contains(&expert_ranks) {
         let what = "experts spread over more than an engine's tensor-parallel ranks";
         return Err(keys.unmodelled(&expert_key, what));
     }
@@ -42,6 +42,7 @@ pub(super) fn read_engine(
         dtype: keys.dtype(&key("dtype"))?,
         eager: keys.flag(&key("enforce_eager"))?,
         own_process: true,
+        expert_parallel: expert_ranks > 1,
         batched_tokens: Some(keys.count(&key("max_num_batched_tokens"))?),
         batched_sequences: Some(keys.count(&key("max_num_seqs"))?),
         ..EngineArguments::new(tensor_parallel, memory_fraction, max_length)

@@ -3,12 +3,11 @@
 
 use std::ops::Range;
 
-use super::releases::{V0_5, V0_6, V0_7, V0_7_1, V0_8, V0_9, V0_9_1};
+use super::releases::{V0_1, V0_2, V0_3, V0_4, V0_5, V0_6, V0_7, V0_7_1, V0_8, V0_9, V0_9_1};
 use crate::Version;
 use crate::read::Settings;
 use crate::versions::{OLDEST, Sign, Traces};
 
-const V0_4: Version = Version([0, 4, 0]);
 const V0_6_1: Version = Version([0, 6, 1]);
 
 const fn since(version: Version) -> Range<Version> {
@@ -18,9 +17,20 @@ const fn since(version: Version) -> Range<Version> {
 #[rustfmt::skip]
 pub(super) const TRACES: Traces = Traces {
     checkout: Some(("verl/version", "verl/version/version")),
-    configuration_file: Some("verl/trainer/config/_generated_ppo_trainer.yaml"),
+    configuration_file: Some("verl/trainer/config/{_generated_,}ppo_trainer.yaml"),
     // From the configuration in each release's wheel. None is a key that recipes commonly add.
     dated_keys: &[
+        ("actor_rollout_ref.actor.fsdp_config.grad_offload", V0_1..V0_3),
+        ("critic.model.fsdp_config.grad_offload", V0_1..V0_3),
+        ("actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu", since(V0_2)),
+        ("actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu", since(V0_2)),
+        ("trainer.val_generations_to_log_to_wandb", V0_2..V0_4),
+        ("trainer.remove_previous_ckpt_in_save", V0_2..V0_4),
+        ("actor_rollout_ref.rollout.val_kwargs", since(V0_3)),
+        ("actor_rollout_ref.actor.use_torch_compile", since(V0_3)),
+        ("actor_rollout_ref.actor.checkpoint.contents", V0_3..V0_5),
+        ("actor_rollout_ref.rollout.use_fire_sampling", V0_3..V0_5),
+        ("algorithm.use_kl_in_reward", since(V0_4)),
         ("trainer.device", since(V0_4)),
         ("algorithm.use_pf_ppo", since(V0_4)),
         ("ray_init", V0_4..V0_6),

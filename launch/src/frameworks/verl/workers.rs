@@ -5,8 +5,10 @@ use shardlock_job::file::Range;
 use shardlock_model::Dtype;
 
 use super::batches::{MicroBatches, ModelBatch, Prefixes, SizeKeys, StepBatch};
-use super::releases::{DeferredReduction, Verl};
-use super::{code, loss};
+use super::entry::Entry;
+use super::prime::Prime;
+use super::releases::{ActorLeaves, DeferredReduction, Verl};
+use super::{code, kernels, loss};
 use crate::Refusal;
 use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerCode, WorkerSetup};
 use crate::recipe::builder::JobBuilder;
@@ -25,7 +27,7 @@ const REFERENCE: Prefixes<'static> = Prefixes {
     model: ACTOR.model,
     fsdp: "actor_rollout_ref.ref.fsdp_config",
 };
-const REWARD: Prefixes<'static> = Prefixes {
+pub(super) const REWARD: Prefixes<'static> = Prefixes {
     own: "reward_model",
     model: "reward_model.model",
     fsdp: "reward_model.model.fsdp_config",
@@ -37,6 +39,7 @@ pub(super) struct Models {
     critic: Option<Worker>,
     reference: Option<Worker>,
     reward: Option<Worker>,
+    prime: Option<Prime>,
     /// The loss or the reward needs a reference's log-probs.
     has_kl: bool,
 }
@@ -51,27 +54,38 @@ impl Models {
         let mut writer = ModelWriter { job, release, batch };
         let actor = writer.add_actor()?;
         let critic = if has_critic(keys)? { Some(writer.add_critic()?) } else { None };
-        let has_kl =
-            keys.any_flag(&["actor_rollout_ref.actor.use_kl_loss", "algorithm.use_kl_in_reward"])?;
+        let kl_keys = ["actor_rollout_ref.actor.use_kl_loss", "algorithm.use_kl_in_reward"];
+        let has_kl = keys.any_flag(&kl_keys)? || release.always_has_reference;
         // An actor with an adapter is its own reference.
         let reference = if has_kl && !actor.lora { Some(writer.add_reference()?) } else { None };
         let has_reward = !release.serves_reward(keys)? && keys.flag("reward_model.enable")?;
-        let reward = if has_reward { Some(writer.add_reward()?) } else { None };
-        Ok(Self { actor, critic, reference, reward, has_kl })
+        let is_prime = batch.entry == Entry::Prime;
+        let reward = if has_reward && !is_prime { Some(writer.add_reward()?) } else { None };
+        let prime = if is_prime { Prime::add(job, batch)? } else { None };
+        Ok(Self { actor, critic, reference, reward, prime, has_kl })
     }
 
     fn trained(&self) -> impl Iterator<Item = &Worker> {
         self.critic.iter().chain([&self.actor])
     }
 
-    /// The models whose weights stay on the GPU between uses.
+    /// In the order in which they are loaded.
+    fn all(&self) -> impl Iterator<Item = &Worker> {
+        let others = [&self.critic, &self.reference, &self.reward].into_iter().flatten();
+        others.chain(self.prime.iter().flat_map(Prime::workers)).chain([&self.actor])
+    }
+
+    /// The models whose weights are on the GPU when an engine starts.
     pub(super) fn resident(&self) -> Vec<ModelId> {
-        self.trained().filter(|worker| worker.is_resident()).map(|worker| worker.id).collect()
+        self.all().filter(|worker| worker.is_resident()).map(|worker| worker.id).collect()
+    }
+
+    pub(super) fn resident_names(&self) -> Vec<String> {
+        self.all().filter(|worker| worker.is_resident()).map(|worker| worker.name.into()).collect()
     }
 
     pub(super) fn load(&self) -> Steps {
-        let others = [&self.critic, &self.reference, &self.reward].into_iter().flatten();
-        others.chain([&self.actor]).map(Worker::load).collect()
+        self.all().map(Worker::load).collect()
     }
 
     pub(super) fn resume(&self) -> Steps {
@@ -99,6 +113,9 @@ impl Models {
         if let Some(critic) = &self.critic {
             steps.append(critic.forward());
         }
+        if let Some(prime) = &self.prime {
+            steps.append(prime.score());
+        }
         steps.append(self.trained().map(Worker::update).collect());
         Ok(steps)
     }
@@ -124,6 +141,8 @@ impl ModelWriter<'_, '_> {
         let budget_key = "actor_rollout_ref.actor.ppo_max_token_len_per_gpu";
         let (mut worker, batch) =
             self.add_trained("actor", ACTOR, budget_key, &code::LEGACY_ACTOR)?;
+        worker.stays_after_loading =
+            worker.offloads_weights && self.release.actor_leaves != ActorLeaves::BeforeKvWakes;
         let size_keys = SizeKeys::log_prob("actor_rollout_ref.rollout");
         let forward = batch.cut_forward(self.job, &size_keys)?;
         self.set_trained_forward(&mut worker, forward);
@@ -170,13 +189,18 @@ impl ModelWriter<'_, '_> {
             let key = format!("{}.target_modules", prefixes.model);
             self.job.set_lora_targets(worker.id, &worker.model, &key)?;
         }
-        if !worker.fsdp2 {
+        if worker.fsdp2 && !self.release.has_fsdp2 {
+            let setting = self.job.keys.setting(&strategy_key);
+            return Err(Refusal::OtherRelease { setting });
+        } else if !worker.fsdp2 && self.release.has_fsdp2 {
             self.job.offer(ChangeKind::Layout, &strategy_key, ["fsdp2"]);
         }
         self.batch.offer_sequence_parallel(self.job, &worker.model, prefixes, budget_key)?;
         let batch = self.batch.divide_for(self.job, worker.id, prefixes)?;
         let (update, optimizer_steps) = batch.cut_update(self.job, prefixes.own, budget_key)?;
         self.describe_training(&worker, prefixes, &update)?;
+        kernels::describe_layers(self.job, self.release, &worker, prefixes.model, &batch)?;
+        kernels::describe_optimizer(self.job, &worker, prefixes.own)?;
         worker.optimizer_steps = optimizer_steps;
         worker.keys.load = Some(path_key.clone());
         worker.keys.shard = Some(path_key);
@@ -198,6 +222,13 @@ impl ModelWriter<'_, '_> {
         let halved = Override { added: true, ..Override::new(&dtype_key, "bf16") };
         self.job.offer_together(ChangeKind::Precision, [vec![halved]]);
         self.job.offer(ChangeKind::Layout, &checkpointing_key, [true]);
+
+        let gradients_key = format!("{}.grad_offload", prefixes.fsdp);
+        if keys.is_set(&gradients_key) && keys.flag(&gradients_key)? && !self.release.has_fsdp2 {
+            self.job.warn(format!(
+                "{gradients_key} frees nothing, since verl drops the gradients after each update"
+            ));
+        }
 
         let mut defers = Range::from(false);
         if update.count > 1 && worker.shards > 1 {
@@ -257,6 +288,9 @@ impl ModelWriter<'_, '_> {
         let code = self.code(&code::LEGACY_REFERENCE);
         let setup = self.set_up("ref", path_key, &strategy_key, sharded_as.fsdp, code)?;
         let mut worker = Worker::add_frozen(self.job, setup)?;
+        if !self.release.streams_frozen_models {
+            worker.keep_whole(self.job, &format!("{}.param_offload", REFERENCE.fsdp))?;
+        }
         let batch = self.batch.divide_for(self.job, worker.id, REFERENCE)?;
 
         let dtype_key = "actor_rollout_ref.ref.fsdp_config.model_dtype";
@@ -269,7 +303,8 @@ impl ModelWriter<'_, '_> {
         let table = self.job.table_mut(worker.id);
         table.dtype = keys.dtype(dtype_key)?;
         table.root_stays_gathered = keeps_root.then_some(true);
-        loss::describe_logits(self.job, self.release, worker.id, &batch)?;
+        kernels::describe_layers(self.job, self.release, &worker, REFERENCE.model, &batch)?;
+        loss::describe_reference(self.job, self.release, worker.id, &batch)?;
         let forward = batch.cut_forward(self.job, &SizeKeys::log_prob(REFERENCE.own))?;
         self.set_frozen_forward(&mut worker, forward);
         worker.keys.load = Some(dtype_key.into());
@@ -287,13 +322,12 @@ impl ModelWriter<'_, '_> {
         let code = &code::LEGACY_REWARD;
         let setup = self.set_up("reward", path_key, "reward_model.strategy", REWARD.fsdp, code)?;
         let mut worker = Worker::add_frozen(self.job, setup)?;
+        let offload_key = format!("{}.param_offload", REWARD.fsdp);
+        if !self.release.streams_frozen_models && !self.job.keys.flag(&offload_key)? {
+            worker.keep_whole(self.job, &offload_key)?;
+        }
         let batch = self.batch.divide_for(self.job, worker.id, REWARD)?;
-        let size_keys = SizeKeys {
-            dynamic: "reward_model.use_dynamic_bsz".into(),
-            budget: "reward_model.forward_max_token_len_per_gpu".into(),
-            sequences: "reward_model.micro_batch_size".into(),
-        };
-        let forward = batch.cut_forward(self.job, &size_keys)?;
+        let forward = batch.cut_forward(self.job, &SizeKeys::reward())?;
         self.set_frozen_forward(&mut worker, forward);
         worker.keys.load = Some(path_key.into());
         worker.keys.shard = Some(path_key.into());
@@ -332,7 +366,8 @@ impl ModelWriter<'_, '_> {
         let model = self.job.find_model(name, path_key)?;
         let gpus = self.batch.gpus;
         let size_key = format!("{fsdp_prefix}.fsdp_size");
-        let shards = self.job.keys.positive(&size_key)?.map_or(gpus, |size| size.min(gpus));
+        let size = self.job.keys.positive(&size_key)?.filter(|_| self.release.heeds_shard_count);
+        let shards = size.map_or(gpus, |size| size.min(gpus));
         if shards < gpus {
             self.job.offer(ChangeKind::Layout, &size_key, [-1]);
         }
@@ -356,6 +391,11 @@ impl ModelWriter<'_, '_> {
                 certain: true,
                 fix: Some(Override::new(&key, meant)),
             });
+        }
+        let path_key = format!("{model_prefix}.lora_adapter_path");
+        if rank.is_none() && self.job.keys.is_set(&path_key) {
+            let reason = format!("this trains an adapter; give its rank as `{key}`");
+            return Err(self.job.keys.bad(&path_key, reason));
         }
         Ok(rank.or(megatron_rank))
     }

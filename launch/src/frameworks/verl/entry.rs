@@ -1,0 +1,142 @@
+//! The program that a launch starts: verl's own trainer, a recipe's or a fork's.
+
+use std::path::{Path, PathBuf};
+
+use super::VERL;
+use crate::Refusal;
+use crate::read::{Invocation, Settings};
+use crate::recipe::builder::JobBuilder;
+use crate::recipe::table::Treatment;
+use crate::versions::{self, text_of};
+
+/// Whose driver runs the workers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Entry {
+    Verl,
+    /// The PRIME recipe's, which also trains a reward model.
+    Prime,
+    /// Any other. It is taken to move its models as verl's does.
+    Other,
+}
+
+impl Entry {
+    pub(super) fn of(run: &Invocation) -> Self {
+        let module = run.program.replace('/', ".");
+        if module.is_empty() || module.contains("verl.trainer.main_ppo") {
+            Self::Verl
+        } else if module.contains("main_prime") {
+            Self::Prime
+        } else {
+            Self::Other
+        }
+    }
+
+    /// Runs `check`, whose faults are assertions of verl's own driver. Another driver may not make
+    /// them, so for that they are warnings.
+    pub(super) fn driver_asserts(
+        self,
+        job: &mut JobBuilder<'_>,
+        check: impl FnOnce(&mut JobBuilder<'_>) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let earlier = job.out.faults.len();
+        check(job)?;
+        if self != Self::Verl {
+            for fault in job.out.faults.split_off(earlier) {
+                job.warn(format!(
+                    "{}: {}; verl's own trainer stops at that, and {} may too",
+                    fault.setting, fault.message, job.invocation.program
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The launch's overrides, on its entry point's configuration, on its fork's defaults.
+pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
+    let unmodelled = |what: &str, setting| Err(Refusal::NotModelled { what: what.into(), setting });
+    if is_another_loop(&run.program) {
+        let setting = format!("{}: {}", run.origin, run.program);
+        return unmodelled("a loop other than verl's PPO trainer", setting);
+    }
+    let mut configured = run.clone();
+    if let Some(file) = own_configuration(run) {
+        configured.config = Some(run.companion(&file.to_string_lossy(), &run.origin)?);
+    }
+    let composed = configured.hydra(&is_built_in)?;
+    for (base, at) in &composed.bases {
+        if base.contains("megatron") {
+            return unmodelled("Megatron", format!("{at}: {base}"));
+        }
+        if !["ppo_trainer", "model_engine: dp"].contains(&base.as_str()) {
+            return unmodelled("a configuration other than `ppo_trainer`", format!("{at}: {base}"));
+        }
+    }
+    let mut settings = changed_defaults(run);
+    settings.merge("", &composed.settings);
+    Ok(settings)
+}
+
+fn is_built_in(name: &str) -> bool {
+    name.contains("megatron") || name.starts_with("ppo_") && name.ends_with("_trainer")
+}
+
+/// Whether the last two parts of the program's name show it to be another of verl's entry points.
+fn is_another_loop(program: &str) -> bool {
+    let others = ["async", "one_step", "spin", "main_generation", "main_eval", "sft_trainer"];
+    let mut parts = program.rsplit(['.', '/']).take(2);
+    parts.any(|part| others.iter().any(|other| part.contains(other)))
+}
+
+/// The file that the program's `@hydra.main` names, if both are on this machine and the launch
+/// names no other.
+fn own_configuration(run: &Invocation) -> Option<PathBuf> {
+    let names_another = ["config_", "cn", "cp", "cd"].iter().any(|option| run.mentions(option));
+    if names_another || run.config.is_some() {
+        return None;
+    }
+    let program = source_of(run)?;
+    let source = text_of(&program)?;
+    let mut decorators = source.match_indices("\n@hydra.main(");
+    let arguments = source.get(decorators.next()?.0..)?.split(')').next()?;
+    let literal = |keyword: &str| {
+        let value = arguments.split_once(keyword)?.1.trim_start().strip_prefix('=')?.trim_start();
+        value.strip_prefix(['"', '\''])?.split(['"', '\'']).next()
+    };
+    let name = literal("config_name")?.trim_end_matches(".yaml");
+    let folder = program.parent()?.join(literal("config_path").unwrap_or_default());
+    Some(folder.join(format!("{name}.yaml"))).filter(|file| name != "ppo_trainer" && file.is_file())
+}
+
+/// The program's file. A repository of recipes is a folder of verl's checkout when it runs, so its
+/// own root may lack the first part of a module's name.
+fn source_of(run: &Invocation) -> Option<PathBuf> {
+    let path = match run.program.as_str() {
+        "" => return None,
+        file if file.ends_with(".py") => file.to_owned(),
+        module => format!("{}.py", module.replace('.', "/")),
+    };
+    run.locate(&path).or_else(|| run.locate(path.strip_prefix("recipe/")?))
+}
+
+/// The defaults that a fork has changed in its `ppo_trainer.yaml`. From 0.5 that file is made of
+/// others, and is not read.
+fn changed_defaults(run: &Invocation) -> Settings {
+    let mut changed = Settings::default();
+    let Some((version, listed)) = versions::checkout_configuration(&VERL, run, is_one_file) else {
+        return changed;
+    };
+    for (key, setting) in listed.iter() {
+        let row = VERL.table.rows(key).find(|row| row.versions.contains(&version));
+        let Some(Treatment::Read { default }) = row.map(|row| row.treatment) else { continue };
+        let value = setting.value.written().unwrap_or_default();
+        if !value.eq_ignore_ascii_case(default) {
+            changed.set(key, setting.value.clone(), &setting.origin);
+        }
+    }
+    changed
+}
+
+fn is_one_file(path: &Path) -> bool {
+    path.ends_with("ppo_trainer.yaml")
+}
