@@ -125,19 +125,23 @@ fn an_engine_holds_an_adapter_only_if_it_is_told_to() {
 }
 
 #[test]
-fn version_3_is_tried_only_where_version_4_cannot_run_the_launch() {
-    for (flags, version) in [
-        ("--train_type lora --vllm_mode colocate", "ms-swift 4.4.3"),
-        ("--train_type lora", "ms-swift 3.12"),
-        ("--vllm_mode colocate --gc_collect_after_offload true", "ms-swift 3.12"),
-        ("--vllm_mode colocate --tensor_parallel_size 2", "ms-swift 3.5"),
-        ("--num_infer_workers 4 --tensor_parallel_size 2", "ms-swift 3.4"),
+fn the_keys_of_a_launch_choose_the_releases_to_try() {
+    for (flags, expected) in [
+        ("--vllm_mode colocate", "4.4.2 4.4.3"),
+        ("--train_type lora --vllm_mode colocate", "3.5 3.9 3.12 4.4.2"),
+        ("--train_type lora", "3.5 3.9 3.12"),
+        ("--vllm_mode colocate --gc_collect_after_offload true", "3.5 3.9"),
+        ("--vllm_mode colocate --tensor_parallel_size 2", "3.5"),
+        ("--num_infer_workers 4 --tensor_parallel_size 2", "3.4"),
     ] {
         let launch = grpo(&format!(
             "--use_vllm true --vllm_gpu_memory_utilization 0.4 --vllm_max_model_len 512 {flags}"
         ));
         assert_eq!(launch.outcome(""), "ok", "{flags}");
-        assert_says(&launch.text("check", "--verbose"), &format!("{version} with"));
+        let report = launch.text("check", "--verbose");
+        let mut tried = vec!["3.4", "3.5", "3.9", "3.12", "4.4.2", "4.4.3"];
+        tried.retain(|version| report.contains(&format!("ms-swift {version} with")));
+        assert_eq!(tried.join(" "), expected, "{report}");
     }
     assert_says(&grpo("--tuner_type lora --use_vllm true").outcome(""), "colocate or server");
 }
@@ -166,6 +170,31 @@ fn version_3_4_runs_its_engines_on_the_gpus_that_are_left() {
     assert_eq!(launch.outcome(five), "ok");
     assert_says(&table(&launch, five, "pools.rollout"), "gpus = 1\n");
     assert_eq!(launch.fix(&format!("{five} --num_infer_workers 2")), "--num_infer_workers=1");
+}
+
+#[test]
+fn versions_3_5_to_3_9_gather_one_tensor_at_a_time() {
+    let launch = launch(
+        "NPROC_PER_NODE=8 swift rlhf --rlhf_type grpo --model Qwen/Qwen2.5-32B --train_type full \\
+         --use_vllm true --vllm_mode server --vllm_server_host node2 --deepspeed zero3 --beta 0 \\
+         --max_length 256",
+    );
+    assert_eq!(launch.outcome("--from ms-swift@3.9"), "ok");
+    assert_eq!(launch.outcome("--from ms-swift@3.10"), "fails gpu-over-budget 1");
+    assert_eq!(launch.outcome(""), "at-risk gpu-over-budget 1");
+}
+
+#[test]
+fn a_tower_is_frozen_unless_it_is_told_to_train() {
+    let launch = grpo("--model Qwen/Qwen2.5-VL-7B-Instruct --tuner_type full --max_length 4096");
+    assert_says(&table(&launch, "", "models.actor"), "frozen_towers = true");
+    assert!(!table(&launch, "--freeze_vit false", "models.actor").contains("frozen_towers"));
+    assert_says(&launch.text("check", ""), "0 to 4096 tokens of a sequence come from images");
+    // 200,704 pixels are 256 squares of 28.
+    for pixels in ["--env MAX_PIXELS=200704", r#"--model_kwargs={"max_pixels":200704}"#] {
+        let two = format!(r#"{pixels} --vllm_limit_mm_per_prompt={{"image":2}}"#);
+        assert_says(&launch.text("check", &two), "0 to 512 tokens of a sequence");
+    }
 }
 
 fn ppo() -> Launch {
@@ -214,6 +243,10 @@ fn a_launch_fails_where_ms_swift_asserts() {
         ("--padding_free true", "--attn_impl=flash_attn"),
         ("--use_liger_kernel true --log_entropy true", "--use_liger_kernel=false"),
         ("--use_liger_kernel true --advantage_estimator rloo", "--use_liger_kernel=false"),
+        (
+            "--use_vllm true --vllm_mode colocate --vllm_gpu_memory_utilization 0.4 --vllm_max_model_len 200000",
+            "--vllm_max_model_len=131072",
+        ),
         ("--truncation_strategy right", "--truncation_strategy=left"),
         ("--fsdp fsdp2 --save_only_model true", "--save_only_model=false"),
         ("--generation_batch_size 16 --steps_per_generation 2", "--generation_batch_size=8"),

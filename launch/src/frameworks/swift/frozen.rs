@@ -91,7 +91,7 @@ impl Run<'_> {
         let paths = listed.chain(keys.is_set(REWARD_PATH).then_some(REWARD_PATH));
         for (path_key, number) in paths.zip(1..) {
             let name = if number == 1 { REWARD.name.into() } else { format!("reward{number}") };
-            let model = job.find_model(&name, path_key)?;
+            let model = job.find_model(REWARD.name, path_key)?;
             let role = Role { name: &name, ..REWARD };
             let sharding = self.actor.sharding.frozen();
             let id = self.add_frozen(job, &role, &model, sharding, &mut frozen.load)?;

@@ -1,7 +1,7 @@
 //! What ms-swift generates with: the actor itself, a server, or an engine of the trainer's own.
 
 use shardlock_core::{Bytes, ModelId, Rule, Transition};
-use shardlock_job::file::{GatherName, Memory};
+use shardlock_job::file::{GatherName, Memory, Range};
 
 use super::releases::{ENGINE_GENERATE, ENGINE_START, EnginePlace, GENERATE, Swift};
 use super::{Run, is_given, sequences};
@@ -59,15 +59,21 @@ impl Source {
         }
     }
 
+    /// Whether the launch places engines as only 3.4 and earlier do.
+    pub(super) fn names_workers(job: &JobBuilder<'_>) -> bool {
+        let keys = job.keys;
+        let has_spare = visible_gpus(keys).ok().flatten() == job.gpus_per_node().checked_add(1);
+        let has_mode = is_given(keys, "vllm_server_host") || keys.is_set("vllm_mode");
+        let is_named = has_spare || keys.is_set(WORKERS) || is_given(keys, "vllm_device");
+        is_named && !has_mode && keys.flag("use_vllm").is_ok_and(|uses| uses)
+    }
+
     /// The workers take either all of a node's GPUs, or exactly those that the trainer leaves.
     fn of_workers(job: &mut JobBuilder<'_>) -> Result<Self, Refusal> {
         let keys = job.keys;
         let (workers, ranks) = (keys.count(WORKERS)?, job.gpus_per_node());
         let visible = visible_gpus(keys)?;
         let has_spare = visible == Some(ranks.saturating_add(workers));
-        if has_spare || keys.is_set(WORKERS) || is_given(keys, "vllm_device") {
-            job.out.is_for_another_release = false;
-        }
         match visible {
             _ if has_spare => Ok(Self::Workers(workers)),
             None if workers != ranks => Ok(Self::Workers(workers)),
@@ -109,6 +115,7 @@ impl Run<'_> {
             Source::Data => Generation::default(),
             Source::Actor => {
                 let source = self.cite(GENERATE);
+                self.describe_prefill(job, self.rank_sequences());
                 self.actor.add_own_generation(job, source, &self.batches, self.lengths)?
             }
             Source::Server => self.add_server(job, server)?,
@@ -116,6 +123,14 @@ impl Run<'_> {
             Source::Workers(each) => return self.add_workers(job, each),
         };
         Ok(Rollout { before_loading: start, generate, ..Rollout::default() })
+    }
+
+    /// The prompts of all the `sequences` that the actor generates at once take one pass.
+    pub(super) fn describe_prefill(&self, job: &mut JobBuilder<'_>, sequences: u64) {
+        let prompt = self.longest_prompt.unwrap_or(u64::MAX).min(self.lengths.longest);
+        let high = prompt.saturating_mul(sequences);
+        job.table_mut(self.actor.id).prefill_tokens =
+            Some(Range { low: sequences.min(high), high });
     }
 
     fn add_server(
@@ -179,6 +194,10 @@ impl Run<'_> {
         let engine = job.add_model("rollout")?;
         job.offer_engine_sizes(engine, size_key, ENGINE_FRACTION);
         let length = sequences::length_or_positions(keys, "vllm_max_model_len", &self.actor.model)?;
+        self.check_positions(job, length);
+        if keys.optional("vllm_engine_kwargs").is_ok_and(|text| text.is_some()) {
+            return Err(keys.bad("vllm_engine_kwargs", "expected a JSON object"));
+        }
         let mut arguments = EngineArguments::new(size, keys.fraction(ENGINE_FRACTION)?, length);
         arguments.eager = keys.flag("vllm_enforce_eager")?;
         arguments.batched_tokens = keys.positive("vllm_engine_kwargs.max_num_batched_tokens")?;
@@ -198,14 +217,35 @@ impl Run<'_> {
         Ok(engine)
     }
 
+    /// vLLM does not start with a `length` beyond the model's positions, unless it is told to.
+    fn check_positions(&self, job: &mut JobBuilder<'_>, length: u64) {
+        let (keys, model) = (job.keys, &self.actor.model);
+        let is_allowed = model.architecture.stretches_positions
+            || keys.variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == Some("1")
+            || ["rope_scaling", "vllm_engine_kwargs.hf_overrides"]
+                .iter()
+                .any(|key| is_given(keys, key));
+        let positions = model.positions();
+        if keys.is_set("vllm_max_model_len") && !is_allowed && (1..length).contains(&positions) {
+            let message =
+                format!("vLLM refuses {length} tokens in a model of {positions} positions");
+            job.add_conflict(message, Override::new("vllm_max_model_len", positions));
+        }
+    }
+
     /// The setting that decides how much a sync gathers, if it gathers at all.
     pub(super) fn sync_key(&self) -> Option<&'static str> {
-        self.actor.sharding.shards_weights().then_some(SYNC_GROUPS)
+        self.syncs_in_groups().then_some(SYNC_GROUPS)
+    }
+
+    fn syncs_in_groups(&self) -> bool {
+        let is_by_tensor = self.release.syncs_by_tensor && self.actor.lora_rank.is_none();
+        self.actor.sharding.shards_weights() && !is_by_tensor
     }
 
     /// A sync gathers one group of layers at a time, or the whole model if there are no groups.
     fn describe_sync(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
-        if !self.actor.sharding.shards_weights() {
+        if !self.syncs_in_groups() {
             return Ok(());
         }
         let groups = job.keys.positive(SYNC_GROUPS)?;

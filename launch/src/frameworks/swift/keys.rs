@@ -1,6 +1,6 @@
 //! ms-swift's keys, from `swift/arguments/` and `swift/rlhf_trainers/args_mixin.py`.
 
-use super::releases::{V3_5, V3_6, V4_0};
+use super::releases::{V3_5, V3_6, V3_10, V4_0};
 use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]
@@ -42,6 +42,7 @@ pub(super) const KEYS: &[Row] = &[
     read("vllm_max_num_seqs", "256").before(V3_5),
     read("vllm_max_num_seqs", "").since(V3_5),
     read("vllm_gpu_memory_utilization", "0.9"),
+    read("vllm_engine_kwargs", ""),
 
     // Only the checks at start-up read these.
     read("{delta,off_policy_sequence_mask_delta,truncation_strategy,soft_cache_length,advantage_reweight,vllm_reasoning_parser}", ""),
@@ -52,10 +53,10 @@ pub(super) const KEYS: &[Row] = &[
     read("{tensor_parallel_size,num_infer_workers}", "1").before(V3_6),
     read("{vllm_device,vllm_device.*}", "").before(V3_6),
     read("mini_batch_size", "").before(V3_5),
-    read("multi_turn_func", "").before(V4_0),
+    read("multi_turn_func", "").before(V3_10),
     never("use_lmdeploy", "LMDeploy").before(V3_5),
     harmless("lmdeploy_{device,session_len,cache_max_entry_count}").before(V3_5),
-    harmless("gc_collect_after_offload").before(V4_0),
+    harmless("gc_collect_after_offload").before(V3_10),
     harmless("{evaluation_strategy,overwrite_output_dir,save_safetensors,tools_prompt,enable_cache,packing_cache,metric,acc_steps,channels,channels.*,train_sampler_random}"),
 
     only("tuner_backend", "peft", "a tuner other than PEFT's"),

@@ -14,12 +14,12 @@ mod traces;
 use std::sync::LazyLock;
 
 use shardlock_core::{Bytes, Transition};
-use shardlock_job::file::{LogprobName, Memory, Range};
+use shardlock_job::file::{Memory, Range};
 use shardlock_model::Dtype;
 
 use self::generation::Source;
 use self::layout::{PRESETS, fsdp_flag};
-use self::releases::{Code, LOAD_ACTOR, LOG_PROBS, Swift};
+use self::releases::{Code, EnginePlace, LOAD_ACTOR, LOG_PROBS, Swift};
 use self::sequences::Generator;
 use super::{Framework, Recipe, Style};
 use crate::Refusal;
@@ -30,6 +30,7 @@ use crate::backends::{accelerate, transformers_keys};
 use crate::read::{Invocation, Setting, Settings};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::Citation;
+use crate::recipe::images::Images;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Lengths, Tokens};
 use crate::recipe::parser::FlagParser;
@@ -61,15 +62,34 @@ pub(super) static SWIFT: Framework = Framework {
 
 impl Recipe for Swift {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
-        job.out.is_for_another_release = self.is_version_3;
         job.hides_segments_from_engine = !self.offloads_before_sync;
         let (run, server) = Run::add(job, self)?;
+        self.judge_likelihood(job);
         run.check_start_up(job)?;
         layout::offer_deepspeed_presets(job, run.actor.sharding);
         match run.method {
-            Method::Ppo => run.write_ppo(job),
-            Method::Grpo | Method::Gkd => run.write_with_rollout(job, server),
+            Method::Ppo => run.write_ppo(job)?,
+            Method::Grpo | Method::Gkd => run.write_with_rollout(job, server)?,
         }
+        run.count_images(job)
+    }
+}
+
+impl Swift {
+    /// Says whether the launch is probably for another release, which leaves this one out if any
+    /// other can run it.
+    fn judge_likelihood(&self, job: &mut JobBuilder<'_>) {
+        let has_old_key = job.keys.is_set("train_type");
+        if has_old_key && !self.has_train_type {
+            job.warn("from 4.1, ms-swift calls `train_type` `tuner_type`, and it is read as that");
+        }
+        let is_oldest = self.engine_place == EnginePlace::Workers;
+        let is_likely = match (Source::names_workers(job), has_old_key) {
+            (true, _) => is_oldest || !self.is_version_3,
+            (false, true) => self.has_train_type && !is_oldest,
+            (false, false) => !self.is_version_3,
+        };
+        job.out.is_for_another_release = !is_likely;
     }
 }
 
@@ -93,6 +113,8 @@ struct Run<'a> {
     dtype: Dtype,
     batches: Batches,
     lengths: Lengths,
+    /// The tokens of the longest prompt, where that is bounded and no later turn adds to it.
+    longest_prompt: Option<u64>,
     /// The tokens of a micro-batch.
     tokens: Tokens,
 }
@@ -127,6 +149,8 @@ impl<'a> Run<'a> {
         };
         let lengths = Lengths::new(sequences::longest(keys, &model, &generator)?, job.options);
         job.set_lengths(lengths);
+        let has_turns = sequences::has_turns(keys, &generator)?;
+        let longest_prompt = keys.positive("max_length")?.filter(|_| !has_turns).map(u64::from);
         let tokens = sequences::tokens(keys, method, &batches, lengths)?;
 
         // Accelerate casts the weights that FSDP trains to fp32.
@@ -134,8 +158,18 @@ impl<'a> Run<'a> {
         let id = sharding.add_model(job, "actor", &model, stored, tokens)?;
         layout::set_sequence_parallel(job, id, &model)?;
         let actor = Actor { id, model, sharding, lora_rank };
-        let run =
-            Self { release, method, source, actor, sharding_key, dtype, batches, lengths, tokens };
+        let run = Self {
+            release,
+            method,
+            source,
+            actor,
+            sharding_key,
+            dtype,
+            batches,
+            lengths,
+            longest_prompt,
+            tokens,
+        };
         run.describe_training(job)?;
         Ok((run, server))
     }
@@ -152,9 +186,6 @@ impl<'a> Run<'a> {
             job.offer(ChangeKind::Layout, "gradient_checkpointing", [true]);
         }
         self.actor.describe_training(job, &self.batches, checkpointing)?;
-        if self.method == Method::Gkd && keys.flag(LIGER)? {
-            job.table_mut(self.actor.id).logprob = Some(LogprobName::Chunked);
-        }
         if !self.release.is_version_3 {
             job.offer(ChangeKind::Placement, LIGER, [true]);
         }
@@ -203,6 +234,30 @@ impl<'a> Run<'a> {
         step.append(self.batches.update(actor, self.sharding_key));
         job.set_schedule(init, step);
         Ok(())
+    }
+
+    fn count_images(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+        let keys = job.keys;
+        let mut images = Images { prompt_tokens: self.longest_prompt, ..Images::default() };
+        if self.actor.model.has_tower() {
+            let count = |key| Ok::<_, Refusal>(keys.positive(key)?.map(u64::from));
+            images.pixels = count("MAX_PIXELS")?.into_iter().chain(count("max_pixels")?).min();
+            images.image_tokens = count("IMAGE_MAX_TOKEN_NUM")?;
+            images.per_prompt = count("vllm_limit_mm_per_prompt.image")?;
+            let is_vit_frozen = keys.flag("freeze_vit")?;
+            images.frozen = is_vit_frozen && keys.flag("freeze_aligner")?;
+            if is_vit_frozen && !images.frozen {
+                job.assume("with `freeze_aligner` off, all of the tower is taken to be trained");
+            }
+            let key = "vit_gradient_checkpointing";
+            if !is_vit_frozen
+                && keys.is_set(key)
+                && keys.flag(key)? != keys.flag("gradient_checkpointing")?
+            {
+                return Err(keys.unmodelled(key, "checkpointing only the tower, or all but it"));
+            }
+        }
+        job.count_images(images)
     }
 
     fn cite(&self, code: Code) -> Citation {

@@ -1,7 +1,7 @@
 //! ms-swift's PPO, which is TRL's. The policy generates for itself, and nothing leaves the GPU.
 
 use shardlock_core::{Bytes, ModelId, Rule, Transition};
-use shardlock_job::file::{Memory, Range, StrategyName};
+use shardlock_job::file::{LogprobName, Range, StrategyName};
 use shardlock_model::Dtype;
 use shardlock_model::memory::{Settings, working};
 
@@ -77,10 +77,8 @@ impl Run<'_> {
             passes.add_because(TRAIN, Transition::forward(id), SCORED_AT_ONCE);
         }
 
-        let generation = self.actor.add_own_generation(job, TRAIN, &self.batches, self.lengths)?;
-        self.describe_rollout(job, &models, &scorer)?;
+        let mut step = self.add_rollout(job, &models, &scorer)?;
         self.hold_value_activations(job, &scorer);
-        let mut step = generation.generate;
         step.append(passes);
         step.repeat(epochs, self.update(critic.id));
         job.set_schedule(init, step);
@@ -99,17 +97,19 @@ impl Run<'_> {
         steps
     }
 
-    /// Sizes the generation and the passes over it, which take several micro-batches at once.
-    fn describe_rollout(
+    /// Returns the generation. Sizes it and the passes over it, which take several micro-batches at once.
+    fn add_rollout(
         &self,
         job: &mut JobBuilder<'_>,
         models: &[(ModelId, FoundModel)],
         scorer: &FoundModel,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Steps, Refusal> {
         let sequences = self.rank_sequences();
         let at_once = sequences.min(job.keys.count(SCORED_AT_ONCE)?.into()).max(1);
         job.offer(ChangeKind::Batch, SCORED_AT_ONCE, divisors(at_once));
-        let Tokens { low, high } = self.lengths.padded(at_once);
+        let tokens @ Tokens { low, high } = self.lengths.padded(at_once);
+        let generation = self.actor.add_generation_of(job, TRAIN, tokens)?;
+        self.describe_prefill(job, at_once);
 
         // `generate` returns fp32 scores for every new token, which stay until the next have come.
         let new_tokens = sequences::completion(job.keys)?.min(self.lengths.longest);
@@ -120,6 +120,8 @@ impl Run<'_> {
             let dimensions = &model.architecture.dimensions;
             let states = self.dtype.bytes(dimensions.hidden) * dimensions.layers.saturating_add(1);
             let table = job.table_mut(*id);
+            // Liger has no loss for PPO.
+            table.logprob = Some(LogprobName::LogSoftmax);
             table.forward_tokens = Some(Range { low, high });
             table.forward_micro_batches = Some(job_count(sequences.div_ceil(at_once)));
             add_extra(&mut table.extra_forward, states * low, states * high + scores);
@@ -131,13 +133,10 @@ impl Run<'_> {
         let gathers = is_zero3 && job.keys.flag("ds3_gather_for_generation")?;
         let value_weights =
             if gathers { self.dtype.bytes(value_model(scorer).parameters()) } else { Bytes::ZERO };
-        let table = job.table_mut(self.actor.id);
-        table.generate_tokens = Some(Range { low, high });
         // Beside the last step's scores, the new ones are held twice while they are stacked.
-        let generating = Range { low: value_weights, high: value_weights + scores * 3 };
-        table.extra_generate =
-            Some(Range { low: Memory(generating.low), high: Memory(generating.high) });
-        Ok(())
+        let extra = &mut job.table_mut(self.actor.id).extra_generate;
+        add_extra(extra, value_weights, value_weights + scores * 3);
+        Ok(generation.generate)
     }
 
     /// The value model's activations are held while the policy's are made and used.

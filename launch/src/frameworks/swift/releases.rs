@@ -8,12 +8,14 @@ use crate::recipe::citation::{Citation, Function};
 
 pub(super) const V3_5: Version = Version([3, 5, 0]);
 pub(super) const V3_6: Version = Version([3, 6, 0]);
+pub(super) const V3_10: Version = Version([3, 10, 0]);
 pub(super) const V4_0: Version = Version([4, 0, 0]);
 
 pub(super) const RELEASES: &[Release] = &[
     release("3.4", Version([3, 1, 0]), &[vllm([0, 8, 5])], &SWIFT_3_4),
     release("3.5", V3_5, &[vllm([0, 8, 5])], &SWIFT_3_5),
-    release("3.12", V3_6, &[vllm([0, 8, 5]), vllm([0, 11, 0])], &SWIFT_3_12),
+    release("3.9", V3_6, &[vllm([0, 8, 5]), vllm([0, 11, 0])], &SWIFT_3_9),
+    release("3.12", V3_10, &[vllm([0, 11, 0])], &SWIFT_3_12),
     release("4.4.2", V4_0, &[vllm([0, 11, 0])], &SWIFT_4_4_2),
     release("4.4.3", Version([4, 4, 3]), &[vllm([0, 11, 0])], &SWIFT_4_4_3),
 ];
@@ -31,8 +33,12 @@ const fn release(
 pub(super) struct Swift {
     /// The published version whose source the moves cite.
     read_in: &'static str,
-    /// It is ms-swift 3, which is taken to be meant only if 4 cannot run the launch.
+    /// It is ms-swift 3, which is taken to be meant only if the launch shows a sign of it.
     pub is_version_3: bool,
+    /// Some of its versions take `train_type`, which 4.0 renamed and 4.1 dropped.
+    pub has_train_type: bool,
+    /// Without an adapter, a sync gathers one tensor at a time.
+    pub syncs_by_tensor: bool,
     pub engine_place: EnginePlace,
     /// It offloads, wakes all of the engine and then syncs. Later ones sync before they offload.
     pub offloads_before_sync: bool,
@@ -71,6 +77,8 @@ pub(super) enum Checks {
 const SWIFT_4_4_3: Swift = Swift {
     read_in: "ms-swift 4.5.0",
     is_version_3: false,
+    has_train_type: false,
+    syncs_by_tensor: false,
     engine_place: EnginePlace::Mode,
     offloads_before_sync: false,
     offloads_reference: true,
@@ -80,6 +88,7 @@ const SWIFT_4_4_3: Swift = Swift {
 };
 const SWIFT_4_4_2: Swift = Swift {
     read_in: "ms-swift 4.4.2",
+    has_train_type: true,
     offloads_unsharded_fsdp2: true,
     checks: Checks::Of4_0,
     ..SWIFT_4_4_3
@@ -91,15 +100,17 @@ const SWIFT_3_12: Swift = Swift {
     checks: Checks::Of3_6,
     ..SWIFT_4_4_2
 };
+const SWIFT_3_9: Swift = Swift { syncs_by_tensor: true, ..SWIFT_3_12 };
 const SWIFT_3_5: Swift = Swift {
     read_in: "ms-swift 3.5.3",
     offloads_before_sync: true,
     checks: Checks::Of3_1,
-    ..SWIFT_3_12
+    ..SWIFT_3_9
 };
 const SWIFT_3_4: Swift = Swift {
     read_in: "ms-swift 3.4.1",
     engine_place: EnginePlace::Workers,
+    syncs_by_tensor: false,
     offloads_reference: false,
     prefers_vllm_v0: true,
     ..SWIFT_3_5
