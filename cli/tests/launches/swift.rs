@@ -180,8 +180,9 @@ fn versions_3_5_to_3_9_gather_one_tensor_at_a_time() {
          --max_length 256",
     );
     assert_eq!(launch.outcome("--from ms-swift@3.9"), "ok");
-    assert_eq!(launch.outcome("--from ms-swift@3.10"), "fails gpu-over-budget 1");
-    assert_eq!(launch.outcome(""), "at-risk gpu-over-budget 1");
+    // The second sync is the first beside the optimizer's moments.
+    assert_eq!(launch.outcome("--from ms-swift@3.10"), "fails gpu-over-budget 2");
+    assert_eq!(launch.outcome(""), "at-risk gpu-over-budget 2");
 }
 
 #[test]
