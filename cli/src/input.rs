@@ -22,7 +22,7 @@ pub(crate) struct JobArgs {
 }
 
 /// What the job runs on, where that differs from what the input says.
-#[derive(clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub(crate) struct ClusterArgs {
     /// The memory of one GPU, such as 80GiB
     #[arg(long, value_name = "SIZE", conflicts_with = "gpu")]
@@ -44,6 +44,14 @@ pub(crate) struct ClusterArgs {
 impl ClusterArgs {
     pub(crate) fn gpu_memory(&self) -> Option<Memory> {
         self.gpu_memory.or(self.gpu)
+    }
+
+    /// Puts `later` flags over these.
+    pub(crate) fn add(&mut self, later: &Self) {
+        self.gpu_memory = later.gpu_memory().or(self.gpu_memory());
+        self.host_memory = later.host_memory.or(self.host_memory);
+        self.gpus = later.gpus.or(self.gpus);
+        self.models.extend(later.models.iter().cloned());
     }
 }
 

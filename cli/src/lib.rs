@@ -21,6 +21,7 @@ mod plan;
 mod rehearse;
 mod replay;
 mod report;
+mod repository;
 
 use std::ffi::OsString;
 

@@ -10,6 +10,8 @@ use shardlock_check::Verdict;
 use shardlock_check::report::{FindingReport, LocationReport};
 use shardlock_job::JobError;
 use shardlock_job::file::Location;
+use shardlock_launch::read::{LaunchError, Origin};
+use shardlock_launch::{Refusal, RefusalKind};
 
 /// Every JSON object says this. It rises only if a field goes, or changes its type or meaning.
 const FORMAT: u32 = 1;
@@ -19,8 +21,8 @@ pub(crate) struct Answer {
     /// For people. Its colours are dropped unless a terminal wants them.
     pub(crate) text: String,
     pub(crate) json: Value,
-    /// The exit status is 1.
-    pub(crate) failed: bool,
+    /// The exit status.
+    pub(crate) status: u8,
     /// For a caller that wants them as values.
     pub(crate) verdict: Option<Verdict>,
     pub(crate) findings: Vec<FindingReport>,
@@ -29,6 +31,9 @@ pub(crate) struct Answer {
 /// Input that is bad or not modelled. The exit status is 2.
 #[derive(Debug)]
 pub(crate) struct BadInput {
+    pub(crate) kind: RefusalKind,
+    /// The line that the message names, where it is not shown.
+    origin: Option<Box<Origin>>,
     pub(crate) message: String,
     pub(crate) help: Option<String>,
     pub(crate) location: Option<Box<Location>>,
@@ -40,7 +45,8 @@ pub(crate) type Outcome = Result<Answer, BadInput>;
 
 /// The `error` field, which is all that is printed for [`BadInput`].
 #[derive(Serialize)]
-struct ErrorReport<'a> {
+pub(crate) struct ErrorReport<'a> {
+    kind: &'static str,
     message: &'a str,
     help: &'a [String],
     location: Option<LocationReport>,
@@ -51,7 +57,7 @@ impl Answer {
         Ok(Self {
             text,
             json: serde_json::to_value(report)?,
-            failed,
+            status: failed.into(),
             verdict: None,
             findings: Vec::new(),
         })
@@ -64,7 +70,7 @@ impl Answer {
 
 impl BadInput {
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), help: None, location: None, beside: None }
+        Self { kind: RefusalKind::Broken, origin: None, message: message.into(), help: None, location: None, beside: None }
     }
 
     pub(crate) fn unwritable(path: &Path, error: &io::Error) -> Self {
@@ -75,12 +81,27 @@ impl BadInput {
         Self { help: Some(help.into()), ..self }
     }
 
-    fn json(&self) -> Value {
-        let report = ErrorReport {
+    pub(crate) fn of_kind(self, kind: RefusalKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    /// The line at fault.
+    pub(crate) fn place(&self) -> Option<LocationReport> {
+        let named = || self.origin.as_ref()?.locate("");
+        self.location.as_deref().cloned().or_else(named).as_ref().map(LocationReport::from)
+    }
+
+    pub(crate) fn to_report(&self) -> ErrorReport<'_> {
+        ErrorReport {
+            kind: self.kind.name(),
             message: &self.message,
             help: self.help.as_slice(),
-            location: self.location.as_deref().map(LocationReport::from),
-        };
+            location: self.place(),
+        }
+    }
+
+    fn json(&self) -> Value {
+        let report = self.to_report();
         // Strings and numbers always convert.
         let error = ("error", serde_json::to_value(report).unwrap_or_default());
         [error].into_iter().chain(self.beside.as_deref().cloned()).collect()
@@ -100,22 +121,27 @@ impl BadInput {
 
 impl<E: std::error::Error + 'static> From<E> for BadInput {
     fn from(error: E) -> Self {
-        match (&error as &dyn std::error::Error).downcast_ref::<JobError>() {
-            Some(error) => Self {
-                message: error.message().to_owned(),
+        let cause: &dyn std::error::Error = &error;
+        if let Some(error) = cause.downcast_ref::<JobError>() {
+            return Self {
                 help: error.advice().map(str::to_owned),
                 location: error.location().cloned().map(Box::new),
-                beside: None,
-            },
-            None => Self::new(error.to_string()),
+                ..Self::new(error.message())
+            };
+        }
+        let unread = cause.downcast_ref::<LaunchError>().cloned().map(Refusal::from);
+        let bad = Self::new(error.to_string());
+        match cause.downcast_ref::<Refusal>().or(unread.as_ref()) {
+            Some(it) => Self { kind: it.kind(), origin: it.origin().cloned().map(Box::new), ..bad },
+            None => bad,
         }
     }
 }
 
 pub(crate) fn finish(outcome: Outcome, json: bool) -> u8 {
     let (text, status) = match outcome {
-        Ok(answer) if json => (encode(answer.json), u8::from(answer.failed)),
-        Ok(answer) => (in_reading_order(&answer.text), u8::from(answer.failed)),
+        Ok(answer) if json => (encode(answer.json), answer.status),
+        Ok(answer) => (in_reading_order(&answer.text), answer.status),
         Err(error) => {
             // There is nowhere left to report a failure to write this.
             let _ = writeln!(anstream::stderr(), "{}", error.render());

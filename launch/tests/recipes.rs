@@ -94,6 +94,7 @@ fn launches() -> impl Strategy<Value = Case> {
         ("verl@0.7", VERL),
         ("verl@0.8", VERL),
         ("verl@main", VERL),
+        ("verl", VERL),
         ("ms-swift@main", SWIFT),
         ("ms-swift@main", SWIFT),
         ("trl", TRL),
@@ -130,11 +131,12 @@ struct Reached {
     verdicts: u32,
     fixes: u32,
     plans_with_changes: u32,
+    advice: u32,
 }
 
 /// `PROPTEST_RNG_SEED` with `PROPTEST_CASES` widens the search.
 #[test]
-fn fixes_pass_and_plans_do_no_harm() {
+fn fixes_and_advice_pass_and_plans_do_no_harm() {
     let cases = config().cases;
     let reached = RefCell::new(Reached::default());
     let outcome = TestRunner::new(config())
@@ -143,6 +145,7 @@ fn fixes_pass_and_plans_do_no_harm() {
     let reached = reached.into_inner();
     println!("{reached:?} of {cases}");
     assert!(reached.verdicts * 4 >= cases * 3);
+    assert!(reached.advice >= cases);
     assert!(reached.fixes * 4 >= cases);
     assert!(reached.plans_with_changes * 4 >= cases);
 }
@@ -164,7 +167,7 @@ fn try_case((from, arguments): Case, reached: &mut Reached) -> Result<(), TestCa
         prop_assert!(by_size.contains(&finding.violation.rule), "{finding:?}");
     }
 
-    let verdict_with = |changes| check(&with(changes), &options).map(|found| found.verdict).ok();
+    let verdict_with = |changes: &[Change]| check(&with(changes), &options).map(|found| found.verdict).ok();
     if let Some(fix) = found.fix.as_ref().filter(|fix| fix.only_for.is_none()) {
         reached.fixes += 1;
         prop_assert!(verdict_with(&fix.changes).is_some_and(|verdict| verdict <= fix.verdict));
@@ -177,7 +180,15 @@ fn try_case((from, arguments): Case, reached: &mut Reached) -> Result<(), TestCa
     prop_assert_eq!(verdict_with(&planned.changes), Some(planned.assessment.verdict));
     prop_assert!(planned.assessment.verdict <= found.verdict);
     if found.verdict == Verdict::Ok {
-        prop_assert!(planned.assessment.report.traffic_per_step().total() <= planned.moved_before);
+        prop_assert!(planned.time.total() <= planned.time_before.total());
+    }
+    for item in &planned.largest {
+        reached.advice += 1;
+        let advised = [&planned.changes[..], item].concat();
+        prop_assert_eq!(verdict_with(&advised), Some(Verdict::Ok), "{:?}", item);
+    }
+    if let Some((changes, _)) = &planned.quicker {
+        prop_assert_eq!(verdict_with(changes), Some(Verdict::Ok));
     }
     Ok(())
 }

@@ -57,6 +57,10 @@ pub(crate) fn sorted_words(command: &clap::Command, all: Vec<OsString>) -> Vec<O
             theirs.push(word);
         }
     }
+    if ours.iter().any(|word| word == "--all") {
+        let paths = if theirs.is_empty() { vec![".".into()] } else { theirs };
+        return [ours, vec!["--".into()], paths].concat();
+    }
     // With `--log FILE` alone, that file is the input.
     if theirs.is_empty() {
         let after_flag = ours.iter().skip_while(|word| *word != "--log").nth(1).cloned();

@@ -1,31 +1,33 @@
 //! `check` and `plan` for a launch: their flags, and what those ask for.
 
 mod arguments;
+mod facts;
 mod inputs;
 mod observed;
 mod plan;
+pub(crate) mod presets;
 mod text;
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use serde::Serialize;
-use shardlock_check::Verdict;
-use shardlock_core::{Bytes, Role};
+use shardlock_core::Bytes;
 use shardlock_job::file::Memory;
-use shardlock_job::suggest;
 use shardlock_launch::logs::{LoggedRun, is_log};
 use shardlock_launch::observed::{Measured, Observation, Observed, Question, Study};
-use shardlock_launch::read::{Environment, Launch};
+use shardlock_launch::read::Launch;
 use shardlock_launch::report::{CheckedLaunch, LaunchReport};
-use shardlock_launch::{Assessment, Options, Selection, Version};
+use shardlock_launch::{Assessment, Options};
 use tempfile::NamedTempFile;
 
 use self::arguments::{is_argument, is_launch};
 pub(crate) use self::arguments::{sorted_arguments, sorted_words};
+use self::facts::FactArgs;
 use self::inputs::Inputs;
+use self::presets::Repositories;
 use self::observed::WithObserved;
-use crate::input::{JobArgs, role_and_source};
+use crate::input::JobArgs;
 use crate::output::{Answer, BadInput, Outcome};
 use crate::report::ReportArgs;
 
@@ -33,21 +35,8 @@ use crate::report::ReportArgs;
 #[derive(clap::Args)]
 #[command(next_help_heading = "For a launch")]
 pub(crate) struct LaunchArgs {
-    /// The framework, in place of detection, such as verl@0.5, verl@main, ms-swift@4.4.2 or trl
-    #[arg(long, value_name = "NAME[@VERSION]")]
-    from: Option<Selection>,
-    /// The version of vLLM, such as 0.9.1
-    #[arg(long, value_name = "VERSION")]
-    vllm: Option<Version>,
-    /// A variable for the script; a bare NAME takes this shell's value
-    #[arg(long = "env", value_name = "NAME=VALUE", value_parser = variable)]
-    environment: Vec<(String, String)>,
-    /// The mean tokens in a sequence, prompt and response together
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    mean_tokens: Option<u64>,
-    /// The most tokens in a sequence
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    max_tokens: Option<u64>,
+    #[command(flatten)]
+    pub(crate) facts: FactArgs,
     /// The console log of a run, for its settings, versions, GPU, lengths and any error
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
@@ -62,17 +51,7 @@ pub(crate) struct LaunchArgs {
     emit_job: bool,
     /// Also list the defaults that were used, and each version that was tried
     #[arg(long)]
-    verbose: bool,
-}
-
-fn variable(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok((name.into(), value.into())),
-        None => match std::env::var(text) {
-            Ok(value) => Ok((text.into(), value)),
-            Err(_) => Err(format!("{text} is not set here; write {text}=VALUE")),
-        },
-    }
+    pub(crate) verbose: bool,
 }
 
 /// What a plan keeps free on each GPU, for what no model foresees, such as fragmentation.
@@ -129,7 +108,7 @@ impl LaunchArgs {
     /// `None` if the input is a job file.
     pub(crate) fn request(&self, job: &JobArgs) -> Result<Option<Request>, BadInput> {
         let mut inputs = Inputs::sort(job, self.log.as_deref(), self.journals.as_deref())?;
-        if self.from.is_none() && inputs.launch.as_deref().is_some_and(|it| !is_launch(it)) {
+        if self.facts.from.is_none() && inputs.launch.as_deref().is_some_and(|it| !is_launch(it)) {
             if self.has_any_flag() || inputs.log.is_some() || inputs.journals.is_some() {
                 let message = "--vllm, --env, --emit-job, the token flags, logs and journals are for a launch";
                 return Err(BadInput::new(message)
@@ -156,9 +135,12 @@ impl LaunchArgs {
         inputs: &Inputs,
         log: Option<LoggedRun>,
     ) -> Result<Request, BadInput> {
-        let launch = inputs.launch.as_deref().map(|path| self.launch(path, &inputs.arguments));
+        let file = inputs.launch.as_deref().filter(|path| !is_argument(path));
+        let presets = file.map(|path| Repositories::default().presets(path)).transpose()?;
+        let facts = presets.unwrap_or_default().under(&job.cluster, &self.facts);
+        let launch = inputs.launch.as_deref().map(|path| facts.read(path, &inputs.arguments));
         let launch = launch.transpose()?;
-        let mut options = self.options(job, log.as_ref())?;
+        let mut options = facts.options(log.as_ref())?;
         if let Some(journals) = &inputs.journals {
             Measured::read(journals)?.supply(&mut options);
         }
@@ -190,55 +172,8 @@ impl LaunchArgs {
         })
     }
 
-    fn launch(&self, path: &Path, arguments: &[String]) -> Result<Launch, BadInput> {
-        let environment: Environment = self.environment.iter().cloned().collect();
-        let tools = shardlock_launch::tools();
-        if is_argument(path) {
-            let words = [&[path.to_string_lossy().into_owned()], arguments].concat();
-            return Ok(Launch::from_arguments(&words, &environment, &tools));
-        }
-        Ok(Launch::read(path, arguments, &environment, &tools)?)
-    }
-
     fn has_any_flag(&self) -> bool {
-        let has_lengths = self.mean_tokens.is_some() || self.max_tokens.is_some();
-        let has_choices = self.vllm.is_some() || self.run.is_some();
-        has_choices || !self.environment.is_empty() || has_lengths || self.emit_job
-    }
-
-    fn options(&self, job: &JobArgs, log: Option<&LoggedRun>) -> Result<Options, BadInput> {
-        let cluster = &job.cluster;
-        let given = cluster.gpu_memory().map(|size| size.0);
-        let gpu_memory = given.or(log.and_then(LoggedRun::gpu_memory)).ok_or_else(|| {
-            let message = match log {
-                Some(_) => "this log does not say what GPUs its run had",
-                None => "a launch does not say what GPUs it runs on",
-            };
-            BadInput::new(message).help("add --gpu-memory 80GiB, or a GPU such as --gpu h100")
-        })?;
-        if self.mean_tokens.zip(self.max_tokens).is_some_and(|(mean, most)| mean > most) {
-            return Err(BadInput::new("--mean-tokens is above --max-tokens"));
-        }
-        if cluster.gpus == Some(0) {
-            return Err(BadInput::new("--gpus must be at least 1"));
-        }
-        let mut options = Options::new(gpu_memory);
-        options.host_memory = cluster.host_memory.map(|size| size.0);
-        options.gpus = cluster.gpus;
-        options.from.clone_from(&self.from);
-        options.engine_versions.extend(self.vllm.map(|version| ("vllm".to_owned(), version)));
-        options.mean_tokens = self.mean_tokens;
-        options.max_tokens = self.max_tokens;
-        let roles =
-            || Role::ALL.iter().filter(|role| **role != Role::Rollout).map(|role| role.name());
-        for (role, source) in cluster.models.iter().map(|choice| role_and_source(choice)) {
-            if let Some(role) = role.filter(|role| roles().all(|known| known != *role)) {
-                return Err(BadInput::new(format!("--model names the role `{role}`"))
-                    .help(suggest(role, roles())));
-            }
-            options.models.push((role.map(String::from), source));
-        }
-        Ok(options)
+        self.facts.has_any() || self.run.is_some() || self.emit_job
     }
 }
 
@@ -272,7 +207,7 @@ impl Request {
         }
         let observation = observation.as_ref();
         let checked = self.checked(assessment, observation, args)?;
-        let failed = is_failure(args, &checked.assessment);
+        let failed = args.is_launch_failure(checked.assessment.verdict, &checked.assessment.unknown_keys);
         let mut report = checked.to_report();
         let observed = observation.map(|it| it.add_to(&mut report));
         let text = text::report(&checked, None, observation, self.verbose);
@@ -303,7 +238,7 @@ impl Request {
         }
         let observation = observation.as_ref();
         let checked = self.checked(plan.assessment.clone(), observation, args)?;
-        let failed = is_failure(args, &checked.assessment);
+        let failed = args.is_launch_failure(checked.assessment.verdict, &checked.assessment.unknown_keys);
         let mut report = checked.to_plan_report(&plan);
         let observed = observation.map(|it| it.add_to(&mut report.launch));
         let text = text::report(&checked, Some(&plan), observation, self.verbose);
@@ -326,12 +261,6 @@ impl Request {
         args.write_page(|| text::page(&checked, observation))?;
         Ok(checked)
     }
-}
-
-/// Unknown keys leave as much open as a verdict of `at-risk` does.
-fn is_failure(args: &ReportArgs, assessment: &Assessment) -> bool {
-    let least = if assessment.unknown_keys.is_empty() { Verdict::Ok } else { Verdict::AtRisk };
-    args.is_failure(assessment.verdict.max(least))
 }
 
 /// What `--emit-job` prints with `--json`.

@@ -21,10 +21,11 @@ pub(super) fn text(launch: &CheckedLaunch, plan: &LaunchPlan) -> String {
     } else if plan.cluster.is_none() {
         out += &labelled("plan", "no change does better");
     }
-    if plan.drops_versions {
-        out.extend(launch.assessment.left_out.iter().map(|why| labelled("note", why)));
+    if !plan.other_versions.is_empty() {
         out += &labelled("checked as", &versions(launch));
-        out += "This is only for the versions above. For another, name it with --from.\n";
+        out += "Other versions lack some of these keys. Without those keys they give the verdicts below,\n\
+                and --from plans for one of them.\n";
+        out.extend(plan.other_versions.iter().map(|(name, verdict)| format!("  {verdict:7}  {name}\n")));
     }
     if let Some((changes, time)) = &plan.quicker {
         let step = seconds(time.total());
@@ -45,7 +46,8 @@ pub(super) fn text(launch: &CheckedLaunch, plan: &LaunchPlan) -> String {
     out + "\n"
 }
 
-fn fewest_gpus(FewestGpus { gpus, is_among_changes, .. }: FewestGpus, verdict: Verdict) -> String {
+fn fewest_gpus(cluster: FewestGpus, verdict: Verdict) -> String {
+    let FewestGpus { gpus, is_among_changes, without_streaming, .. } = cluster;
     let mut text = gpus.to_string();
     if verdict != Verdict::Ok {
         text += ", at the low end; no number of them holds the high end";
@@ -54,6 +56,9 @@ fn fewest_gpus(FewestGpus { gpus, is_among_changes, .. }: FewestGpus, verdict: V
         text += &format!(
             "; have the launcher start that many processes, and check it with --gpus={gpus}"
         );
+    }
+    if let Some(more) = without_streaming {
+        text += &format!("\nThat trains from the host's memory, which is slow. {more} GPUs need not.");
     }
     labelled("fewest GPUs", &text)
 }

@@ -25,6 +25,15 @@ impl ReportArgs {
         verdict > if self.strict { Verdict::Ok } else { Verdict::AtRisk }
     }
 
+    /// Unknown keys leave as much open as a verdict of `at-risk` does.
+    pub(crate) fn is_launch_failure(&self, verdict: Verdict, unknown_keys: &[String]) -> bool {
+        self.is_failure(verdict) || self.strict && !unknown_keys.is_empty()
+    }
+
+    pub(crate) fn is_strict(&self) -> bool {
+        self.strict
+    }
+
     /// Makes and writes the page, if one was asked for.
     pub(crate) fn write_page(
         &self,

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
 mod recordings;
+mod timings;
 
 use std::collections::HashMap;
 use std::process::Command;
@@ -22,8 +23,12 @@ struct Lengths {
 }
 
 fn check(args: &[String], lengths: Lengths) -> Value {
+    report("check", args, lengths)
+}
+
+fn report(subcommand: &str, args: &[String], lengths: Lengths) -> Value {
     let mut command = Command::new(env!("CARGO_BIN_EXE_shardlock"));
-    command.args(["check", "--json"]).env("HF_HUB_OFFLINE", "1");
+    command.args([subcommand, "--json"]).env("HF_HUB_OFFLINE", "1");
     command.args(lengths.mean_tokens.map(|tokens| format!("--mean-tokens={tokens}")));
     command.args(lengths.max_tokens.map(|tokens| format!("--max-tokens={tokens}")));
     let report: Value =

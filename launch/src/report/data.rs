@@ -55,6 +55,10 @@ pub struct LaunchPlanReport {
     pub step_seconds_before: StepTime,
     /// The fewest GPUs, if they were asked for.
     pub gpus: Option<u32>,
+    /// Where those train from the host's memory, the fewest that need not.
+    pub gpus_without_streaming: Option<u32>,
+    /// The versions that lack some keys of `overrides`, with their verdicts under the others.
+    pub other_versions: Vec<VersionReport>,
     /// The largest micro-batches and engine fractions that are ok. Any one can follow `overrides`.
     pub advice: Vec<String>,
     /// The same, where an item takes several arguments.
@@ -128,15 +132,12 @@ impl CheckedLaunch {
             job.margin_bytes = Some(margin.bytes());
             job.host_margin_bytes = margin.host_bytes();
         }
-        let versions = assessment.versions.iter().cloned();
         LaunchReport {
             job,
             gpu_used_bytes: assessment.gauges.gpu_used,
             torch_allocated_bytes: assessment.gauges.torch_allocated.low,
             torch_allocated_high_bytes: assessment.gauges.torch_allocated.high,
-            versions: versions
-                .map(|(version, verdict)| VersionReport { version, verdict })
-                .collect(),
+            versions: version_reports(&assessment.versions),
             fix: assessment.fix.as_ref().map(|fix| FixReport {
                 overrides: arguments(&fix.changes),
                 verdict: fix.verdict,
@@ -167,6 +168,8 @@ impl CheckedLaunch {
             step_seconds: plan.time,
             step_seconds_before: plan.time_before,
             gpus: plan.cluster.map(|cluster| cluster.gpus),
+            gpus_without_streaming: plan.cluster.and_then(|cluster| cluster.without_streaming),
+            other_versions: version_reports(&plan.other_versions),
             advice: single.concat(),
             joint_advice: joint,
             quicker_overrides: plan.quicker.as_ref().map(|(changes, _)| arguments(changes)),
@@ -196,6 +199,10 @@ impl CheckedLaunch {
         finding.help = help.to_vec();
         LaunchFindingReport { finding, setting: Some(SettingReport::from(&fault.setting)) }
     }
+}
+
+fn version_reports(versions: &[(String, Verdict)]) -> Vec<VersionReport> {
+    versions.iter().cloned().map(|(version, verdict)| VersionReport { version, verdict }).collect()
 }
 
 fn arguments(changes: &[Change]) -> Vec<String> {

@@ -9,6 +9,9 @@ use crate::{Assessment, BreakEven, Change, LaunchFix, UsedSetting};
 /// The length up to which the launch fits, if that matters, and then its fix.
 pub(super) fn for_assessment(assessment: &Assessment) -> Vec<String> {
     let mut help = Vec::new();
+    if assessment.translation.unseen_file.is_some() {
+        return help;
+    }
     let worst_verdict = assessment.versions.first().map(|(_, verdict)| *verdict);
     if let Some(UsedSetting { key, value, .. }) = &assessment.overfull_budget {
         help.push(format!(

@@ -23,7 +23,7 @@ pub struct CheckedLaunch {
     pub assessment: Assessment,
     /// The launch as a job, without the findings that a fault states better.
     pub job: CheckedJob,
-    /// The reason for the verdict, where a log has overruled the prediction's own.
+    /// The reason for the verdict, where a log or a missing file overrules the prediction's own.
     pub(crate) reason: Option<String>,
     /// The setting behind each of the job's diagnoses.
     causes: Vec<Option<UsedSetting>>,
@@ -60,7 +60,10 @@ impl CheckedLaunch {
         }
         let findings = job.diagnoses.iter().map(|diagnosis| &diagnosis.finding);
         let causes = findings.map(|finding| cause(finding, &assessment.translation)).collect();
-        Ok(Self { assessment, job, reason: None, causes, help })
+        let reason = assessment.translation.unseen_file.as_ref().map(|file| {
+            format!("`{file}` is not here, so the figures are of the defaults; copy it beside the launch")
+        });
+        Ok(Self { assessment, job, reason, causes, help })
     }
 
     /// The faults that go ahead of the job's own findings, which are the certain ones, and those that

@@ -103,9 +103,28 @@ pub fn check(launch: &Launch, options: &Options) -> Result<Assessment, Refusal> 
     assess(launch, &matrix, assumptions)
 }
 
+/// The same without the searches for a fix and for what would settle a risk, which take most of the
+/// time. `library` can serve many launches.
+pub fn verdict(launch: &Launch, options: &Options, library: &Library) -> Result<Assessment, Refusal> {
+    let (matrix, assumptions) = runs::worst(launch, options, library)?;
+    summarise(&matrix, assumptions)
+}
+
 /// `matrix` is that of the worst run of `launch`.
-pub(super) fn assess(
-    launch: &Launch,
+pub(super) fn assess(launch: &Launch, matrix: &VersionMatrix<'_>, assumptions: Vec<String>) -> Result<Assessment, Refusal> {
+    if matrix.worst()?.translation.unseen_file.is_some() {
+        return summarise(matrix, assumptions);
+    }
+    Ok(Assessment {
+        open_fact: open_fact::find(matrix),
+        fix: if matrix.verdict() == Verdict::Ok { None } else { fix::find(launch, matrix) },
+        break_even: break_even::find(matrix),
+        overfull_budget: break_even::overfull_budget(matrix),
+        ..summarise(matrix, assumptions)?
+    })
+}
+
+fn summarise(
     matrix: &VersionMatrix<'_>,
     mut assumptions: Vec<String>,
 ) -> Result<Assessment, Refusal> {
@@ -136,16 +155,16 @@ pub(super) fn assess(
         versions: matrix.results.iter().map(|each| (matrix.label(each), each.verdict)).collect(),
         left_out: left_out.collect(),
         tightest: if verdict == Verdict::Ok { tightest(matrix) } else { None },
-        open_fact: open_fact::find(matrix),
+        open_fact: None,
         origin: matrix.invocation.origin.clone(),
         job: worst.job().clone(),
         job_file: job_file(&matrix.label(worst), translation, &warnings),
         report: worst.report().clone(),
         gauges: Gauges::of(worst.job())?,
         faults: translation.faults.clone(),
-        fix: if verdict == Verdict::Ok { None } else { fix::find(launch, matrix) },
-        break_even: break_even::find(matrix),
-        overfull_budget: break_even::overfull_budget(matrix),
+        fix: None,
+        break_even: None,
+        overfull_budget: None,
         forwards_arguments: matrix.invocation.forwards_arguments
             && matrix.framework.style != Style::File,
         settings: translation.used.clone(),

@@ -1,8 +1,8 @@
 //! The fewest GPUs on which a launch can be made to fit.
 
 use shardlock_check::Verdict;
-use shardlock_core::Bytes;
-use shardlock_job::Library;
+use shardlock_core::{Bytes, Streaming};
+use shardlock_job::{End, Library};
 
 use super::assessment::Change;
 use super::matrix::VersionMatrix;
@@ -17,6 +17,8 @@ const NODE: u32 = 8;
 /// Every number of nodes up to this one is tried, and from there on its multiples.
 const SINGLE_NODES_MAX: u32 = 16;
 const NODES_MAX: u32 = 128;
+/// How many larger clusters that fit are tried, for one that needs no streaming.
+const ROOMIER_TRIED_MAX: usize = 6;
 
 /// The plan for the fewest GPUs with which the launch is ok. It may make micro-batches smaller, and
 /// keeps the size of the batch. Where no number is enough, it is the plan for the fewest at risk.
@@ -37,18 +39,29 @@ pub fn plan_fewest_gpus(
     };
     let nodes = (2..=NODES_MAX).filter(|n| *n <= SINGLE_NODES_MAX || n % SINGLE_NODES_MAX == 0);
     let sizes = (1..=gpus_each).map(|gpus| (1, gpus)).chain(nodes.map(|nodes| (nodes, gpus_each)));
+    let resized: Vec<_> = sizes.map(|(nodes, each)| Resized::new(&written, nodes, each)).collect::<Result<_, _>>()?;
     for goal in [Verdict::Ok, Verdict::AtRisk] {
-        for (nodes, gpus_each) in sizes.clone() {
-            let resized = Resized::new(&written, nodes, gpus_each)?;
-            if let Some(plan) = resized.plan(launch, &library, headroom, goal) {
-                return Ok(plan);
-            }
+        let mut plans = resized.iter().filter_map(|it| it.clone().plan(launch, &library, headroom, goal));
+        let Some(mut plan) = plans.next() else { continue };
+        if streams(&plan)
+            && let Some(cluster) = &mut plan.cluster
+        {
+            let roomier = plans.take(ROOMIER_TRIED_MAX).find(|other| !streams(other));
+            cluster.without_streaming = roomier.and_then(|other| Some(other.cluster?.gpus));
         }
+        return Ok(plan);
     }
     Err(Refusal::NoFit { most_gpus: gpus_each.saturating_mul(NODES_MAX) })
 }
 
+/// Whether a plan has a trained model or its optimizer stay on the host.
+fn streams(plan: &LaunchPlan) -> bool {
+    let models = &plan.assessment.job.spec(End::Low).models;
+    models.iter().any(|model| model.role.is_trained() && model.streaming != Streaming::Off)
+}
+
 /// A launch on another number of GPUs.
+#[derive(Clone)]
 struct Resized {
     changes: Vec<Change>,
     options: Options,
@@ -75,7 +88,7 @@ impl Resized {
         }
         let options =
             Options { gpus: (!is_among_changes).then_some(gpus), ..written.options.clone() };
-        let cluster = FewestGpus { gpus, is_among_changes };
+        let cluster = FewestGpus { gpus, is_among_changes, without_streaming: None };
         Ok(Self { changes: written.changes(&overrides), options, cluster })
     }
 

@@ -243,7 +243,10 @@ impl<'a> VersionMatrix<'a> {
             }
         }
         let checked = self.check(&translation.file)?;
-        let verdict = checked.1.verdict.max(translation.verdict_of_faults());
+        let verdict = match translation.unseen_file {
+            Some(_) => Verdict::AtRisk,
+            None => checked.1.verdict.max(translation.verdict_of_faults()),
+        };
         Ok(VersionResult { versions, translation, verdict, checked })
     }
 
@@ -293,10 +296,12 @@ impl<'a> VersionMatrix<'a> {
         &'s self,
         overrides: &'s [Override],
     ) -> impl Iterator<Item = &'s VersionPair> {
-        self.results.iter().map(|result| &result.versions).filter(|versions| {
-            let keys = self.keys(versions.release.since, &self.settings);
-            overrides.iter().all(|change| keys.has(&change.key))
-        })
+        let versions = self.results.iter().map(|result| &result.versions);
+        versions.filter(|versions| overrides.iter().all(|it| self.has_key(versions, &it.key)))
+    }
+
+    pub(super) fn has_key(&self, versions: &VersionPair, key: &str) -> bool {
+        self.keys(versions.release.since, &self.settings).has(key)
     }
 
     /// A launch that fails under only some of the versions that it could be for is at risk.
@@ -328,8 +333,12 @@ impl<'a> VersionMatrix<'a> {
         Ok(self.newest().map_or_else(|| self.worst(), Ok)?.step_time(&self.options))
     }
 
+    /// The same with `overrides`, unless those leave a fault that no amount of memory would cure.
     pub(super) fn step_time_with(&self, overrides: &[Override]) -> Option<StepTime> {
-        Some(self.result_with(self.newest()?, overrides)?.step_time(&self.options))
+        let result = self.result_with(self.newest()?, overrides)?;
+        let score = result.score(End::Low, Bytes::MAX);
+        let runs = score.rule_verdict.max(score.engine_verdict) < Verdict::Fails;
+        runs.then(|| result.step_time(&self.options))
     }
 
     /// The value of `key` under the worst version, without any override.

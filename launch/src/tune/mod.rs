@@ -9,7 +9,7 @@ mod matrix;
 pub(crate) mod open_fact;
 pub(crate) mod plan;
 pub(crate) mod relief;
-mod runs;
+pub(crate) mod runs;
 mod space;
 mod timed;
 pub(crate) mod timing;

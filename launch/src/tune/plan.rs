@@ -16,9 +16,9 @@ use crate::recipe::tunables::Override;
 use crate::{Options, Refusal};
 
 /// The part of a step that a placement may add before any other kind of change is considered.
-const TOLERABLE: f64 = 0.05;
+const TOLERABLE: f64 = 0.02;
 /// The part of a step that it is worth to serve every version that the launch may be for.
-const WORTH_OF_ALL_VERSIONS: f64 = 0.1;
+const WORTH_OF_ALL_VERSIONS: f64 = 0.02;
 /// The part of a step that it is worth to keep the headroom. A plan that adds more is slow.
 const WORTH_OF_HEADROOM: f64 = 0.25;
 
@@ -37,8 +37,8 @@ pub struct LaunchPlan {
     pub changes: Vec<Change>,
     /// The seconds that each of those adds to a step, if the launch can run without it.
     pub added_seconds: Vec<Option<f64>>,
-    /// Whether some versions that run the launch would not run it with them.
-    pub drops_versions: bool,
+    /// The versions that lack some of their keys, each with its verdict under the other changes.
+    pub other_versions: Vec<(String, Verdict)>,
     /// The launch with them made.
     pub assessment: Assessment,
     /// What one rank's host link carried in a step before them.
@@ -63,6 +63,8 @@ pub struct FewestGpus {
     pub gpus: u32,
     /// Whether the plan's changes set that number. Otherwise it is the launcher's to set.
     pub is_among_changes: bool,
+    /// Where so few keep a trained model or its optimizer on the host, the fewest that need not.
+    pub without_streaming: Option<u32>,
 }
 
 /// Seeks a fit at the high end with `headroom` to spare, then the shortest step, then the fewest
@@ -118,6 +120,9 @@ impl<'p, 'a> Planner<'p, 'a> {
     /// follow only while the best so far is not ok, or costs more than they could be worth.
     pub(super) fn best(&self, kinds: &[ChangeKind], least: Verdict) -> Result<Candidate, Refusal> {
         let mut best = self.judge(Vec::new())?;
+        if self.matrix.worst()?.translation.unseen_file.is_some() {
+            return Ok(best);
+        }
         let newest = self.matrix.only_newest();
         let is_narrower = newest.results.len() < self.matrix.results.len();
         let matrices = [Some(self.matrix), is_narrower.then_some(&newest)];
@@ -189,12 +194,7 @@ impl<'p, 'a> Planner<'p, 'a> {
 
     pub(super) fn describe(&self, best: &Candidate) -> Result<LaunchPlan, Refusal> {
         let launch = self.appending(&best.overrides);
-        let (mut planned, assumptions) = runs::worst(&launch, &self.matrix.options, self.library)?;
-        for (release, why) in &mut planned.left_out {
-            if self.matrix.left_out.iter().all(|(known, _)| known != release) {
-                *why = "the plan's changes do not apply to it".to_owned();
-            }
-        }
+        let (planned, assumptions) = runs::worst(&launch, &self.matrix.options, self.library)?;
         let added_by = |change: &Override| {
             let others: Vec<_> =
                 best.overrides.iter().filter(|it| *it != change).cloned().collect();
@@ -203,7 +203,7 @@ impl<'p, 'a> Planner<'p, 'a> {
         Ok(LaunchPlan {
             changes: self.matrix.changes(&best.overrides),
             added_seconds: best.overrides.iter().map(added_by).collect(),
-            drops_versions: best.drops_versions,
+            other_versions: self.other_versions(&best.overrides),
             largest: self.largest(&launch, &planned),
             assessment: assess(&launch, &planned, assumptions)?,
             moved_before: self.matrix.worst()?.report().traffic_per_step().total(),
@@ -212,6 +212,20 @@ impl<'p, 'a> Planner<'p, 'a> {
             quicker: None,
             cluster: None,
         })
+    }
+
+    fn other_versions(&self, overrides: &[Override]) -> Vec<(String, Verdict)> {
+        let mut others = Vec::new();
+        for result in &self.matrix.results {
+            let mut taken = overrides.to_vec();
+            taken.retain(|change| self.matrix.has_key(&result.versions, &change.key));
+            if taken.len() < overrides.len()
+                && let Some(after) = self.matrix.result_with(result, &taken)
+            {
+                others.push((self.matrix.label(result), after.verdict));
+            }
+        }
+        others
     }
 
     fn largest(&self, launch: &Launch, planned: &VersionMatrix<'_>) -> Vec<Vec<Change>> {

@@ -3,9 +3,9 @@
 use shardlock_job::Library;
 
 use super::matrix::VersionMatrix;
-use crate::frameworks::{FRAMEWORKS, Framework};
+use crate::frameworks::{FRAMEWORKS, Framework, unmodelled};
 use crate::read::{Invocation, Launch, LaunchError};
-use crate::{Options, Refusal};
+use crate::{Options, Refusal, Selection};
 
 /// Different runs in one script. A sweep with more is checked a setting at a time.
 const RUNS_MAX: usize = 64;
@@ -17,7 +17,7 @@ pub(super) fn worst<'a>(
     library: &'a Library,
 ) -> Result<(VersionMatrix<'a>, Vec<String>), Refusal> {
     let mut different = Vec::new();
-    for (framework, run) in training_runs(launch, options) {
+    for (framework, run) in training_runs(launch, options.from.as_ref()) {
         let settings = (framework.settings)(run)?;
         if different.iter().all(|(_, _, known)| *known != settings) {
             different.push((framework, run, settings));
@@ -36,7 +36,7 @@ pub(super) fn worst<'a>(
             worst = Some(matrix);
         }
     }
-    let worst = worst.ok_or_else(|| Refusal::NoLaunch(why_no_run(launch)))?;
+    let worst = worst.ok_or_else(|| no_run(launch))?;
 
     let mut assumptions =
         [worst.version_notes(), options.notes.clone(), launch.assumptions.clone()].concat();
@@ -53,16 +53,33 @@ pub(super) fn worst<'a>(
     Ok((worst, assumptions))
 }
 
+/// Refuses a file that starts no training by a framework that is modelled, or by the one named.
+pub fn require_a_run(launch: &Launch, from: Option<&Selection>) -> Result<(), Refusal> {
+    let is_meant = |framework: &Framework| from.is_none_or(|it| std::ptr::eq(it.framework, framework));
+    let mut frameworks = launch.invocations.iter().filter_map(framework_of);
+    if frameworks.any(is_meant) { Ok(()) } else { Err(no_run(launch)) }
+}
+
+fn no_run(launch: &Launch) -> Refusal {
+    let named = |run| Some((unmodelled(run)?, run));
+    if let Some((name, run)) = launch.invocations.iter().find_map(named) {
+        return Refusal::NotModelled { what: name.into(), setting: format!("{}: {}", run.origin, run.program) };
+    }
+    let reason = why_no_run(launch);
+    let is_of_another = launch.invocations.iter().any(|run| framework_of(run).is_some());
+    if launch.exit.is_some() || is_of_another { Refusal::Incomplete(reason) } else { Refusal::NoLaunch(reason) }
+}
+
 fn framework_of(run: &Invocation) -> Option<&'static Framework> {
     FRAMEWORKS.iter().copied().find(|framework| (framework.recognises)(run))
 }
 
 fn training_runs<'a>(
     launch: &'a Launch,
-    options: &Options,
+    from: Option<&Selection>,
 ) -> Vec<(&'static Framework, &'a Invocation)> {
     let programs = launch.invocations.iter();
-    let Some(named) = options.from.as_ref().map(|from| from.framework) else {
+    let Some(named) = from.map(|from| from.framework) else {
         return programs.filter_map(|run| Some((framework_of(run)?, run))).collect();
     };
     let mut runs: Vec<&Invocation> = programs.filter(|run| (named.recognises)(run)).collect();
@@ -76,7 +93,8 @@ fn training_runs<'a>(
 fn why_no_run(launch: &Launch) -> String {
     let names: Vec<&str> = FRAMEWORKS.iter().map(|framework| framework.name()).collect();
     let names = names.join(", ");
-    if let Some(run) = launch.invocations.last() {
+    let known = launch.invocations.iter().find(|run| framework_of(run).is_some());
+    if let Some(run) = known.or(launch.invocations.last()) {
         let reason = match (framework_of(run), run.program.as_str()) {
             (Some(framework), _) => {
                 format!("this is a launch of {}, not of what --from names", framework.name())
