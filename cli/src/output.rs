@@ -70,7 +70,14 @@ impl Answer {
 
 impl BadInput {
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self { kind: RefusalKind::Broken, origin: None, message: message.into(), help: None, location: None, beside: None }
+        Self {
+            kind: RefusalKind::Broken,
+            origin: None,
+            message: message.into(),
+            help: None,
+            location: None,
+            beside: None,
+        }
     }
 
     pub(crate) fn unwritable(path: &Path, error: &io::Error) -> Self {

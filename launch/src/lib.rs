@@ -34,7 +34,7 @@ pub use recipe::keys::UsedSetting;
 pub use recipe::translation::Fault;
 pub use refusal::{Refusal, RefusalKind};
 pub use tune::assessment::{Assessment, BreakEven, Change, LaunchFix, check, verdict};
-pub use tune::runs::require_a_run;
 pub use tune::fewest::plan_fewest_gpus;
 pub use tune::plan::{FewestGpus, LaunchPlan, plan};
+pub use tune::runs::require_a_run;
 pub use tune::timing::StepTime;

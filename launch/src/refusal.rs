@@ -67,10 +67,15 @@ impl Refusal {
     pub fn kind(&self) -> RefusalKind {
         match self {
             Self::NoLaunch(_) => RefusalKind::NotALaunch,
-            Self::NotModelled { .. } | Self::Launch(LaunchError::Limit { .. }) => RefusalKind::NotModelled,
+            Self::NotModelled { .. } | Self::Launch(LaunchError::Limit { .. }) => {
+                RefusalKind::NotModelled
+            }
             Self::Model { .. }
             | Self::Incomplete(_)
-            | Self::Launch(LaunchError::Unknown { .. } | LaunchError::Unreadable { at: Origin::File { line: 1.., .. }, .. }) => RefusalKind::Incomplete,
+            | Self::Launch(
+                LaunchError::Unknown { .. }
+                | LaunchError::Unreadable { at: Origin::File { line: 1.., .. }, .. },
+            ) => RefusalKind::Incomplete,
             _ => RefusalKind::Broken,
         }
     }
@@ -78,7 +83,9 @@ impl Refusal {
     /// The line at fault, if there is one.
     pub fn origin(&self) -> Option<&Origin> {
         match self {
-            Self::Setting { setting, .. } | Self::OtherRelease { setting } => setting.origin.as_ref(),
+            Self::Setting { setting, .. } | Self::OtherRelease { setting } => {
+                setting.origin.as_ref()
+            }
             Self::Launch(
                 LaunchError::Unreadable { at, .. }
                 | LaunchError::Malformed { at, .. }

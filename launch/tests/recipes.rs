@@ -167,7 +167,8 @@ fn try_case((from, arguments): Case, reached: &mut Reached) -> Result<(), TestCa
         prop_assert!(by_size.contains(&finding.violation.rule), "{finding:?}");
     }
 
-    let verdict_with = |changes: &[Change]| check(&with(changes), &options).map(|found| found.verdict).ok();
+    let verdict_with =
+        |changes: &[Change]| check(&with(changes), &options).map(|found| found.verdict).ok();
     if let Some(fix) = found.fix.as_ref().filter(|fix| fix.only_for.is_none()) {
         reached.fixes += 1;
         prop_assert!(verdict_with(&fix.changes).is_some_and(|verdict| verdict <= fix.verdict));

@@ -96,7 +96,9 @@ impl Facts {
                 Some(_) => "this log does not say what GPUs its run had",
                 None => "a launch does not say what GPUs it runs on",
             };
-            BadInput::new(message).help("add --gpu-memory 80GiB, or a GPU such as --gpu h100").of_kind(RefusalKind::Incomplete)
+            BadInput::new(message)
+                .help("add --gpu-memory 80GiB, or a GPU such as --gpu h100")
+                .of_kind(RefusalKind::Incomplete)
         })?;
         if given.mean_tokens.zip(given.max_tokens).is_some_and(|(mean, most)| mean > most) {
             return Err(BadInput::new("--mean-tokens is above --max-tokens"));

@@ -25,8 +25,8 @@ use self::arguments::{is_argument, is_launch};
 pub(crate) use self::arguments::{sorted_arguments, sorted_words};
 use self::facts::FactArgs;
 use self::inputs::Inputs;
-use self::presets::Repositories;
 use self::observed::WithObserved;
+use self::presets::Repositories;
 use crate::input::JobArgs;
 use crate::output::{Answer, BadInput, Outcome};
 use crate::report::ReportArgs;
@@ -207,7 +207,8 @@ impl Request {
         }
         let observation = observation.as_ref();
         let checked = self.checked(assessment, observation, args)?;
-        let failed = args.is_launch_failure(checked.assessment.verdict, &checked.assessment.unknown_keys);
+        let failed =
+            args.is_launch_failure(checked.assessment.verdict, &checked.assessment.unknown_keys);
         let mut report = checked.to_report();
         let observed = observation.map(|it| it.add_to(&mut report));
         let text = text::report(&checked, None, observation, self.verbose);
@@ -238,7 +239,8 @@ impl Request {
         }
         let observation = observation.as_ref();
         let checked = self.checked(plan.assessment.clone(), observation, args)?;
-        let failed = args.is_launch_failure(checked.assessment.verdict, &checked.assessment.unknown_keys);
+        let failed =
+            args.is_launch_failure(checked.assessment.verdict, &checked.assessment.unknown_keys);
         let mut report = checked.to_plan_report(&plan);
         let observed = observation.map(|it| it.add_to(&mut report.launch));
         let text = text::report(&checked, Some(&plan), observation, self.verbose);

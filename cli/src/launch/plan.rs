@@ -25,7 +25,9 @@ pub(super) fn text(launch: &CheckedLaunch, plan: &LaunchPlan) -> String {
         out += &labelled("checked as", &versions(launch));
         out += "Other versions lack some of these keys. Without those keys they give the verdicts below,\n\
                 and --from plans for one of them.\n";
-        out.extend(plan.other_versions.iter().map(|(name, verdict)| format!("  {verdict:7}  {name}\n")));
+        out.extend(
+            plan.other_versions.iter().map(|(name, verdict)| format!("  {verdict:7}  {name}\n")),
+        );
     }
     if let Some((changes, time)) = &plan.quicker {
         let step = seconds(time.total());
@@ -58,7 +60,8 @@ fn fewest_gpus(cluster: FewestGpus, verdict: Verdict) -> String {
         );
     }
     if let Some(more) = without_streaming {
-        text += &format!("\nThat trains from the host's memory, which is slow. {more} GPUs need not.");
+        text +=
+            &format!("\nThat trains from the host's memory, which is slow. {more} GPUs need not.");
     }
     labelled("fewest GPUs", &text)
 }

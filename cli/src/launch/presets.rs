@@ -86,19 +86,26 @@ impl Written {
         };
         let words = shlex::split(text).ok_or_else(|| bad("a quote is not closed"))?;
         // A repository's files must not be able to print the variables of whoever checks them.
-        let ours: Vec<&str> = words.iter().map(String::as_str).take_while(|it| *it != "--").collect();
+        let ours: Vec<&str> =
+            words.iter().map(String::as_str).take_while(|it| *it != "--").collect();
         let after_flag = ours.windows(2).filter(|pair| pair[0] == "--env").map(|pair| pair[1]);
-        let mut variables = after_flag.chain(ours.iter().filter_map(|it| it.strip_prefix("--env=")));
+        let mut variables =
+            after_flag.chain(ours.iter().filter_map(|it| it.strip_prefix("--env=")));
         if let Some(name) = variables.find(|variable| !variable.contains('=')) {
-            return Err(bad(&format!("only the command line can pass on a variable; write `--env {name}=VALUE`")));
+            return Err(bad(&format!(
+                "only the command line can pass on a variable; write `--env {name}=VALUE`"
+            )));
         }
         let mut written = Self::try_parse_from(&words).map_err(|error| {
             let message = error.to_string();
             bad(message.lines().next().unwrap_or_default().trim_start_matches("error: "))
         })?;
         for choice in &mut written.cluster.models {
-            let (role, source) = choice.split_once('=').map_or((None, choice.as_str()), |(role, source)| (Some(role), source));
-            if let Some(path) = folder.join(source).to_str().filter(|path| Path::new(path).exists()) {
+            let (role, source) = choice
+                .split_once('=')
+                .map_or((None, choice.as_str()), |(role, source)| (Some(role), source));
+            if let Some(path) = folder.join(source).to_str().filter(|path| Path::new(path).exists())
+            {
                 let (_, path) = role_and_source(path);
                 *choice = role.map_or(path.clone(), |role| format!("{role}={path}"));
             }
@@ -115,12 +122,15 @@ impl Config {
         let place = path.display().to_string();
         let bad = |reason: &dyn std::fmt::Display| BadInput::new(format!("{place}: {reason}"));
         let text = read_text(path, CONFIG_BYTES_MAX).map_err(|error| bad(&error))?;
-        let text = text.ok_or_else(|| bad(&format!("past the limit of {} KiB", CONFIG_BYTES_MAX >> 10)))?;
+        let text =
+            text.ok_or_else(|| bad(&format!("past the limit of {} KiB", CONFIG_BYTES_MAX >> 10)))?;
         let file: ConfigFile = toml::from_str(&plain(&text)).map_err(|error| bad(&error))?;
         let patterns = |lines: &[String]| {
             let mut builder = GitignoreBuilder::new(folder);
             for line in lines {
-                builder.add_line(None, line.trim_start_matches("./")).map_err(|error| bad(&error))?;
+                builder
+                    .add_line(None, line.trim_start_matches("./"))
+                    .map_err(|error| bad(&error))?;
             }
             builder.build().map_err(|error| bad(&error))
         };
@@ -128,23 +138,32 @@ impl Config {
         for table in &file.launches {
             for_some.push((patterns(&table.paths)?, Written::parse(&table.flags, &place, folder)?));
         }
-        Ok(Self { for_all: Written::parse(&file.flags, &place, folder)?, excluded: patterns(&file.exclude)?, for_some })
+        Ok(Self {
+            for_all: Written::parse(&file.flags, &place, folder)?,
+            excluded: patterns(&file.exclude)?,
+            for_some,
+        })
     }
 }
 
 fn matches(patterns: &Gitignore, file: &Path) -> bool {
-    file.starts_with(patterns.path()) && patterns.matched_path_or_any_parents(file, false).is_ignore()
+    file.starts_with(patterns.path())
+        && patterns.matched_path_or_any_parents(file, false).is_ignore()
 }
 
 impl Repositories {
     /// The nearest config at or above `file` within its repository, and the file's path below it.
     fn config(&mut self, file: &Path) -> Result<Option<(Arc<Config>, PathBuf)>, BadInput> {
-        let folder = file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let (Ok(folder), Some(name)) = (folder.canonicalize(), file.file_name()) else { return Ok(None) };
+        let folder =
+            file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let (Ok(folder), Some(name)) = (folder.canonicalize(), file.file_name()) else {
+            return Ok(None);
+        };
         for above in folder.ancestors() {
             if !self.0.contains_key(above) {
                 let path = above.join(CONFIG);
-                let config = path.is_file().then(|| Config::read(&shortest(path), above)).transpose()?;
+                let config =
+                    path.is_file().then(|| Config::read(&shortest(path), above)).transpose()?;
                 self.0.insert(above.to_owned(), config.map(Arc::new));
             }
             if let Some(Some(config)) = self.0.get(above) {
@@ -192,10 +211,16 @@ fn comments(file: &Path) -> Result<Vec<Written>, BadInput> {
         let in_cell = serde_json::from_str::<String>(line.trim().trim_end_matches(',')).ok();
         let line = in_cell.as_deref().unwrap_or(line).trim();
         let comment = line.strip_prefix('#').map(|it| it.trim_start_matches('#').trim_start());
-        let Some(flags) = comment.and_then(|it| it.strip_prefix("shardlock")?.trim_start().strip_prefix(':')) else { continue };
+        let Some(flags) =
+            comment.and_then(|it| it.strip_prefix("shardlock")?.trim_start().strip_prefix(':'))
+        else {
+            continue;
+        };
         let place = format!("{}:{}", file.display(), index + 1);
         if layers.len() == COMMENTS_MAX {
-            return Err(BadInput::new(format!("{place}: past the limit of {COMMENTS_MAX} `# shardlock:` comments")));
+            return Err(BadInput::new(format!(
+                "{place}: past the limit of {COMMENTS_MAX} `# shardlock:` comments"
+            )));
         }
         layers.push(Written::parse(flags, &place, file.parent().unwrap_or(Path::new("")))?);
     }

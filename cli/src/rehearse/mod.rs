@@ -112,7 +112,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
             json.job.headline = view.headline;
             (json.job.margin_bytes, json.job.host_margin_bytes, json.job.settled_by) =
                 (None, None, None);
-            answer.failed = true;
+            answer.status = 1;
             json.job.verdict = Verdict::Fails;
             json.run.mismatch = Some(error.to_string());
             (text::verdict_line(checked.report.verdict, &error.to_string()), Vec::new())
@@ -138,7 +138,8 @@ pub(crate) fn run(args: &Args) -> Outcome {
     json.run.backend_reason = Some(selection.reason);
     json.run.verified_bytes = verified;
     json.run.weights = weights.into_iter().map(|(name, hash)| (name, hash.into())).collect();
-    Ok(Answer::new(text, &json, answer.failed)?.with_verdict(json.job.verdict, json.job.findings))
+    Ok(Answer::new(text, &json, answer.status > 0)?
+        .with_verdict(json.job.verdict, json.job.findings))
 }
 
 fn script<'a>(args: &Args, checked: &'a CheckedJob) -> Script<'a> {

@@ -31,10 +31,13 @@ pub(super) fn find(paths: &[PathBuf]) -> Result<Vec<Input>, BadInput> {
             continue;
         }
         if !path.is_dir() {
-            return Err(BadInput::new(format!("{} is no file or folder", path.display()))
-                .help("--all takes paths; give a launch's own settings in a `# shardlock:` comment"));
+            return Err(BadInput::new(format!("{} is no file or folder", path.display())).help(
+                "--all takes paths; give a launch's own settings in a `# shardlock:` comment",
+            ));
         }
-        let is_environment = |folder: &Path| ["pyvenv.cfg", "conda-meta"].iter().any(|sign| folder.join(sign).exists());
+        let is_environment = |folder: &Path| {
+            ["pyvenv.cfg", "conda-meta"].iter().any(|sign| folder.join(sign).exists())
+        };
         let mut walk = WalkBuilder::new(path);
         walk.require_git(false).git_global(false).sort_by_file_name(Ord::cmp);
         for entry in walk.filter_entry(move |entry| !is_environment(entry.path())).build() {
@@ -44,7 +47,10 @@ pub(super) fn find(paths: &[PathBuf]) -> Result<Vec<Input>, BadInput> {
                 inputs.push(Input { path, is_named: false });
             }
             if inputs.len() > FILES_MAX {
-                let message = format!("{} is past the limit of {FILES_MAX} scripts and configs", path.display());
+                let message = format!(
+                    "{} is past the limit of {FILES_MAX} scripts and configs",
+                    path.display()
+                );
                 return Err(BadInput::new(message).help("name the folders that have the launches"));
             }
         }
@@ -73,7 +79,9 @@ pub(super) fn may_be_ours(path: &Path) -> bool {
         Err(_) => return true,
     };
     if is_job(path) {
-        return ["[cluster", "[models", "cluster.gpus", "gpu_memory"].iter().any(|it| text.contains(it));
+        return ["[cluster", "[models", "cluster.gpus", "gpu_memory"]
+            .iter()
+            .any(|it| text.contains(it));
     }
     let signs = ["verl", "trl", "swift", "trinity", "easyr1", "grpo", "rlhf", "ppo", "shardlock"];
     text.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| signs.contains(&word))

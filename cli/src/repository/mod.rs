@@ -38,7 +38,8 @@ struct Judged {
 }
 
 pub(crate) fn run(args: &Args) -> Outcome {
-    let paths = [&args.job.path].into_iter().cloned().chain(args.job.overrides.iter().map(PathBuf::from));
+    let paths =
+        [&args.job.path].into_iter().cloned().chain(args.job.overrides.iter().map(PathBuf::from));
     let paths: Vec<PathBuf> = paths.collect();
     let mut repositories = Repositories::default();
     let mut inputs = Vec::new();
@@ -62,10 +63,16 @@ pub(crate) fn run(args: &Args) -> Outcome {
     report::answer(&results, args)
 }
 
-fn judge(path: &Path, args: &Args, presets: &Presets, library: &Library) -> Result<Judged, BadInput> {
+fn judge(
+    path: &Path,
+    args: &Args,
+    presets: &Presets,
+    library: &Library,
+) -> Result<Judged, BadInput> {
     let location = |findings: &[FindingReport]| findings.first()?.location.clone();
     if files::is_job(path) {
-        let job = JobArgs { path: path.into(), overrides: Vec::new(), cluster: args.job.cluster.clone() };
+        let job =
+            JobArgs { path: path.into(), overrides: Vec::new(), cluster: args.job.cluster.clone() };
         let (document, job) = job.read()?;
         let report = CheckedJob::new(job, Some(&document))?.to_report();
         return Ok(Judged {
@@ -90,7 +97,9 @@ fn judge(path: &Path, args: &Args, presets: &Presets, library: &Library) -> Resu
         _ => None,
     };
     let mut parts: Vec<PathBuf> = origins.filter_map(file_of).collect();
-    parts.extend(launch.invocations.iter().filter_map(|run| run.locate(&run.program)?.canonicalize().ok()));
+    parts.extend(
+        launch.invocations.iter().filter_map(|run| run.locate(&run.program)?.canonicalize().ok()),
+    );
     let own = path.canonicalize().ok();
     parts.retain(|part| Some(part) != own.as_ref());
 
@@ -127,7 +136,8 @@ fn set_parts_aside(results: &mut [(Input, Finding)]) {
         }
     }
     for (input, finding) in results {
-        let stands_alone = matches!(finding, Finding::Judged(_)) && !files::is_completed_by_scripts(&input.path);
+        let stands_alone =
+            matches!(finding, Finding::Judged(_)) && !files::is_completed_by_scripts(&input.path);
         let whole = input.path.canonicalize().ok().and_then(|path| wholes.get(&path));
         if let Some(whole) = whole.filter(|_| !stands_alone) {
             let error = BadInput::new(format!("it is checked as a part of {}", whole.display()));

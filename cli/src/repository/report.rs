@@ -64,7 +64,9 @@ impl Finding {
                 1 => format!("{headline} (1 warning)"),
                 count => format!("{headline} ({count} warnings)"),
             },
-            Self::Refused(BadInput { message, help: Some(help), .. }) => format!("{message}; {help}"),
+            Self::Refused(BadInput { message, help: Some(help), .. }) => {
+                format!("{message}; {help}")
+            }
             Self::Refused(error) => error.message.clone(),
         }
     }
@@ -72,7 +74,9 @@ impl Finding {
     /// The exit status that it alone would give.
     fn status(&self, args: &Args) -> u8 {
         match self {
-            Self::Judged(judged) => args.report.is_launch_failure(judged.verdict, &judged.unknown_keys).into(),
+            Self::Judged(judged) => {
+                args.report.is_launch_failure(judged.verdict, &judged.unknown_keys).into()
+            }
             _ if self.is_of_kind(RefusalKind::NotALaunch) => 0,
             _ if self.is_of_kind(RefusalKind::NotModelled) && !args.report.is_strict() => 0,
             Self::Refused(_) => 2,
@@ -81,9 +85,17 @@ impl Finding {
 
     fn to_report(&self) -> OutcomeReport<'_> {
         match self {
-            Self::Judged(Judged { verdict, headline, location, unknown_keys, warnings, .. }) => {
+            Self::Judged(Judged {
+                verdict, headline, location, unknown_keys, warnings, ..
+            }) => {
                 let location = location.as_ref();
-                OutcomeReport::Judged { verdict: *verdict, headline, location, unknown_keys, warnings }
+                OutcomeReport::Judged {
+                    verdict: *verdict,
+                    headline,
+                    location,
+                    unknown_keys,
+                    warnings,
+                }
             }
             Self::Refused(error) => OutcomeReport::Refused { error: error.to_report() },
         }
@@ -105,7 +117,8 @@ pub(super) fn answer(results: &[(Input, Finding)], args: &Args) -> Outcome {
 
     let mut text = String::new();
     for (input, finding) in &listed {
-        let line = format!("{:<13} {}: {}", finding.outcome(), input.path.display(), finding.message());
+        let line =
+            format!("{:<13} {}: {}", finding.outcome(), input.path.display(), finding.message());
         text += &format!("{}\n", inert(&line.replace('\n', " ")));
     }
     let counts = OUTCOMES.map(|outcome| (outcome, count(outcome)));
@@ -124,7 +137,13 @@ pub(super) fn answer(results: &[(Input, Finding)], args: &Args) -> Outcome {
     }
 
     let report = Report {
-        results: listed.iter().map(|it| FileReport { input: it.0.path.display().to_string(), outcome: it.1.to_report() }).collect(),
+        results: listed
+            .iter()
+            .map(|it| FileReport {
+                input: it.0.path.display().to_string(),
+                outcome: it.1.to_report(),
+            })
+            .collect(),
         summary: counts.into(),
     };
     // A launch that fails is the news, whatever else could not be read.
@@ -136,12 +155,17 @@ pub(super) fn answer(results: &[(Input, Finding)], args: &Args) -> Outcome {
 /// A workflow command, by which GitHub Actions marks a line of a pull request.
 fn annotation(input: &Input, finding: &Finding, status: u8) -> Option<String> {
     let location = match finding {
-        Finding::Judged(Judged { verdict: Verdict::Ok, unknown_keys, .. }) if unknown_keys.is_empty() => return None,
+        Finding::Judged(Judged { verdict: Verdict::Ok, unknown_keys, .. })
+            if unknown_keys.is_empty() =>
+        {
+            return None;
+        }
         _ if finding.is_of_kind(RefusalKind::NotALaunch) => return None,
         Finding::Judged(judged) => judged.location.clone(),
         Finding::Refused(error) => error.place(),
     };
-    let (file, line) = location.map_or((input.path.display().to_string(), 1), |it| (it.file, it.line.max(1)));
+    let (file, line) =
+        location.map_or((input.path.display().to_string(), 1), |it| (it.file, it.line.max(1)));
     let data = |text: &str| inert(text).replace('%', "%25").replace('\n', "%0A");
     let property = |text: &str| data(text).replace(':', "%3A").replace(',', "%2C");
     let level = if status == 0 { "warning" } else { "error" };

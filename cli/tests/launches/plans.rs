@@ -77,7 +77,10 @@ fn long_sequences_get_fused_kernels_or_sequence_parallelism() {
     let launch = launch(LONG);
     assert_ne!(launch.outcome("--from verl@main"), "ok");
     let overrides = words(&launch.json("plan", "--from verl@main")["overrides"]);
-    assert!(overrides.contains("use_fused_kernels") || overrides.contains("ulysses"), "{overrides}");
+    assert!(
+        overrides.contains("use_fused_kernels") || overrides.contains("ulysses"),
+        "{overrides}"
+    );
     assert_eq!(launch.outcome(&format!("--from verl@main {overrides}")), "ok");
 }
 
@@ -86,11 +89,17 @@ fn every_item_of_advice_passes_as_printed() {
     for script in [SWIFT, TRL, LONG] {
         let launch = launch(script);
         let plan = launch.json("plan", "");
-        let single = plan["advice"].as_array().unwrap().iter().map(|it| it.as_str().unwrap().into());
-        let items: Vec<String> = single.chain(plan["joint_advice"].as_array().unwrap().iter().map(words)).collect();
+        let single =
+            plan["advice"].as_array().unwrap().iter().map(|it| it.as_str().unwrap().into());
+        let items: Vec<String> =
+            single.chain(plan["joint_advice"].as_array().unwrap().iter().map(words)).collect();
         assert!(!items.is_empty(), "{script}");
         for item in items {
-            assert_eq!(launch.outcome(&format!("{} {item}", words(&plan["overrides"]))), "ok", "{item}");
+            assert_eq!(
+                launch.outcome(&format!("{} {item}", words(&plan["overrides"]))),
+                "ok",
+                "{item}"
+            );
         }
     }
 }
@@ -98,7 +107,9 @@ fn every_item_of_advice_passes_as_printed() {
 #[test]
 fn a_fix_holds_for_every_run_of_a_script() {
     let run = |model: &str, share: &str| {
-        let more = format!("actor_rollout_ref.model.path={model} actor_rollout_ref.rollout.gpu_memory_utilization={share}");
+        let more = format!(
+            "actor_rollout_ref.model.path={model} actor_rollout_ref.rollout.gpu_memory_utilization={share}"
+        );
         EXAMPLE.replace("\"$@\"", &format!("{more} \"$@\""))
     };
     let script = run("Qwen/Qwen2.5-14B-Instruct", "0.6") + &run("Qwen/Qwen2.5-7B", "0.95");

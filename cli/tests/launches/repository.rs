@@ -75,7 +75,8 @@ fn each_outcome_is_told_apart_and_has_its_status() {
     let all = "a/fits.sh ok, a/job.toml ok, b/fails.sh fails, c/quote.sh broken, \
                d/unset.sh incomplete, e/other.sh not-modelled";
     assert_eq!(repository.outcomes(""), (1, all.into()));
-    for (arguments, status) in [("a f", 0), ("a c", 2), ("a d", 2), ("a e", 0), ("a e --strict", 2)] {
+    for (arguments, status) in [("a f", 0), ("a c", 2), ("a d", 2), ("a e", 0), ("a e --strict", 2)]
+    {
         assert_eq!(repository.outcomes(arguments).0, status, "{arguments}");
     }
     assert_eq!(repository.outcomes("f/odd.sh"), (0, "f/odd.sh not-a-launch".into()));
@@ -134,7 +135,10 @@ fn a_slip_in_written_flags_is_named() {
 #[test]
 fn a_config_is_checked_with_the_script_that_completes_it() {
     let repository = Repository::new(&[
-        ("grpo.yaml", "model_name_or_path: Qwen/Qwen2.5-0.5B\nnum_generations: 16\nmax_completion_length: 64\n"),
+        (
+            "grpo.yaml",
+            "model_name_or_path: Qwen/Qwen2.5-0.5B\nnum_generations: 16\nmax_completion_length: 64\n",
+        ),
         ("run.sh", "trl grpo --config grpo.yaml --num_processes 2"),
     ]);
     assert_eq!(repository.outcomes("--gpu h100 --max-tokens 256").1, "run.sh ok");
@@ -145,7 +149,8 @@ fn a_config_is_checked_with_the_script_that_completes_it() {
 fn annotations_mark_the_line_and_keep_names_as_text() {
     let repository = Repository::new(&[CONFIG, ("a,b%\n::c.sh", FAILS), ("fits.sh", &fits())]);
     let (_, text) = repository.check("--all --github");
-    let commands: Vec<&str> = text.lines().filter(|line| line.trim_start().starts_with("::")).collect();
+    let commands: Vec<&str> =
+        text.lines().filter(|line| line.trim_start().starts_with("::")).collect();
     assert_eq!(commands.len(), 1, "{text}");
     assert_says(commands[0], "::error file=a%2Cb%25%0A%3A%3Ac.sh,line=22,title=");
     assert_says(commands[0], "::a GPU is 7.0 GiB short");

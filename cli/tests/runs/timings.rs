@@ -52,7 +52,9 @@ fn estimated_seconds_are_in_the_order_of_measured_ones() {
         }
     }
     let [generation, forward, update] = phases.map(|times| in_order(&times));
-    println!("in order: {within_runs:?} within runs; across them generation {generation:?}, forward {forward:?}, update {update:?}");
+    println!(
+        "in order: {within_runs:?} within runs; across them generation {generation:?}, forward {forward:?}, update {update:?}"
+    );
     for (right, all) in [within_runs, generation, forward, update] {
         assert!(all >= 30 && right * 3 >= all * 2, "{right} of {all}");
     }

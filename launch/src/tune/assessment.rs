@@ -105,13 +105,21 @@ pub fn check(launch: &Launch, options: &Options) -> Result<Assessment, Refusal> 
 
 /// The same without the searches for a fix and for what would settle a risk, which take most of the
 /// time. `library` can serve many launches.
-pub fn verdict(launch: &Launch, options: &Options, library: &Library) -> Result<Assessment, Refusal> {
+pub fn verdict(
+    launch: &Launch,
+    options: &Options,
+    library: &Library,
+) -> Result<Assessment, Refusal> {
     let (matrix, assumptions) = runs::worst(launch, options, library)?;
     summarise(&matrix, assumptions)
 }
 
 /// `matrix` is that of the worst run of `launch`.
-pub(super) fn assess(launch: &Launch, matrix: &VersionMatrix<'_>, assumptions: Vec<String>) -> Result<Assessment, Refusal> {
+pub(super) fn assess(
+    launch: &Launch,
+    matrix: &VersionMatrix<'_>,
+    assumptions: Vec<String>,
+) -> Result<Assessment, Refusal> {
     if matrix.worst()?.translation.unseen_file.is_some() {
         return summarise(matrix, assumptions);
     }

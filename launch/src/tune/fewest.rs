@@ -39,9 +39,11 @@ pub fn plan_fewest_gpus(
     };
     let nodes = (2..=NODES_MAX).filter(|n| *n <= SINGLE_NODES_MAX || n % SINGLE_NODES_MAX == 0);
     let sizes = (1..=gpus_each).map(|gpus| (1, gpus)).chain(nodes.map(|nodes| (nodes, gpus_each)));
-    let resized: Vec<_> = sizes.map(|(nodes, each)| Resized::new(&written, nodes, each)).collect::<Result<_, _>>()?;
+    let resized: Vec<_> =
+        sizes.map(|(nodes, each)| Resized::new(&written, nodes, each)).collect::<Result<_, _>>()?;
     for goal in [Verdict::Ok, Verdict::AtRisk] {
-        let mut plans = resized.iter().filter_map(|it| it.clone().plan(launch, &library, headroom, goal));
+        let mut plans =
+            resized.iter().filter_map(|it| it.clone().plan(launch, &library, headroom, goal));
         let Some(mut plan) = plans.next() else { continue };
         if streams(&plan)
             && let Some(cluster) = &mut plan.cluster

@@ -55,7 +55,8 @@ pub(super) fn worst<'a>(
 
 /// Refuses a file that starts no training by a framework that is modelled, or by the one named.
 pub fn require_a_run(launch: &Launch, from: Option<&Selection>) -> Result<(), Refusal> {
-    let is_meant = |framework: &Framework| from.is_none_or(|it| std::ptr::eq(it.framework, framework));
+    let is_meant =
+        |framework: &Framework| from.is_none_or(|it| std::ptr::eq(it.framework, framework));
     let mut frameworks = launch.invocations.iter().filter_map(framework_of);
     if frameworks.any(is_meant) { Ok(()) } else { Err(no_run(launch)) }
 }
@@ -63,11 +64,18 @@ pub fn require_a_run(launch: &Launch, from: Option<&Selection>) -> Result<(), Re
 fn no_run(launch: &Launch) -> Refusal {
     let named = |run| Some((unmodelled(run)?, run));
     if let Some((name, run)) = launch.invocations.iter().find_map(named) {
-        return Refusal::NotModelled { what: name.into(), setting: format!("{}: {}", run.origin, run.program) };
+        return Refusal::NotModelled {
+            what: name.into(),
+            setting: format!("{}: {}", run.origin, run.program),
+        };
     }
     let reason = why_no_run(launch);
     let is_of_another = launch.invocations.iter().any(|run| framework_of(run).is_some());
-    if launch.exit.is_some() || is_of_another { Refusal::Incomplete(reason) } else { Refusal::NoLaunch(reason) }
+    if launch.exit.is_some() || is_of_another {
+        Refusal::Incomplete(reason)
+    } else {
+        Refusal::NoLaunch(reason)
+    }
 }
 
 fn framework_of(run: &Invocation) -> Option<&'static Framework> {
@@ -85,7 +93,9 @@ fn training_runs<'a>(
     let mut runs: Vec<&Invocation> = programs.filter(|run| (named.recognises)(run)).collect();
     if runs.is_empty() {
         // A last program that no framework recognises is taken to be the named one's trainer.
-        runs.extend(launch.invocations.last().filter(|run| framework_of(run).is_none()));
+        let is_unknown =
+            |run: &&Invocation| framework_of(run).is_none() && unmodelled(run).is_none();
+        runs.extend(launch.invocations.last().filter(is_unknown));
     }
     runs.into_iter().map(|run| (named, run)).collect()
 }
