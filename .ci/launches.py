@@ -4,15 +4,12 @@ launches.py SHARDLOCK expected FOLDER     scripts, with their results in a READM
 launches.py SHARDLOCK known-good FILE     settings that are known to run
 launches.py SHARDLOCK verl CHECKOUT VERSION [MODEL]
                                           verl's examples; MODEL stands in for those not at hand
-launches.py SHARDLOCK time ARGUMENT...    the CPU time of checking and planning one launch
 """
 
 import collections
 import json
 import os
-import resource
 import shlex
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +52,8 @@ def check_changes(arguments: list[str], report: Report, folder: Path = Path()) -
     plan = run("plan", arguments, folder)[1]
     planned = order.index(plan["verdict"])
     require(rank(plan["overrides"]) == planned, (arguments, plan["overrides"]))
+    for item in [[argument] for argument in plan["advice"]] + plan["joint_advice"]:
+        require(rank(plan["overrides"] + item) == 0, (arguments, item))
     require(planned <= order.index(report["verdict"]), (arguments, plan["overrides"]))
 
 
@@ -137,17 +136,6 @@ def verl(checkout: Path, version: str, stand_in: list[str]) -> None:
         print(f"{count:4} {outcome}")
 
 
-def time(arguments: list[str]) -> None:
-    def milliseconds(command: str) -> float:
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        require(run(command, arguments)[0] != 2, arguments)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return 1000 * (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
-
-    for command in "check", "plan":
-        print(f"{command}: {statistics.median(milliseconds(command) for _ in range(21)):.0f} ms")
-
-
 if __name__ == "__main__":
     match sys.argv[2:]:
         case ["expected", folder]:
@@ -156,7 +144,5 @@ if __name__ == "__main__":
             known_good(Path(path))
         case ["verl", checkout, version, *stand_in]:
             verl(Path(checkout), version, stand_in)
-        case ["time", *arguments]:
-            time(arguments)
         case _:
             sys.exit(__doc__)

@@ -7,6 +7,8 @@ use std::error::Error;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+use tempfile::TempDir;
+
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 fn measure(label: &str, runs: usize, words: &[&str]) -> Result<(), Box<dyn Error>> {
@@ -28,6 +30,19 @@ fn measure(label: &str, runs: usize, words: &[&str]) -> Result<(), Box<dyn Error
     Ok(())
 }
 
+/// The example launch, with five models and 200 lengths.
+fn repository() -> Result<TempDir, Box<dyn Error>> {
+    let script = std::fs::read_to_string(format!("{ROOT}/examples/grpo-verl.sh"))?;
+    let folder = tempfile::tempdir()?;
+    for size in ["0.5B", "3B", "7B", "14B", "32B"] {
+        for length in 1000..1200 {
+            let text = script.replace("14B", size).replace("=1024", &format!("={length}"));
+            std::fs::write(folder.path().join(format!("{size}-{length}.sh")), text)?;
+        }
+    }
+    Ok(folder)
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     for (runs, arguments) in [
         (21, "check examples/adam-state-fixed.toml"),
@@ -39,11 +54,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         (21, "plan examples/deepseek-v3.toml --gpu-memory 110GB"),
         (21, "plan examples/deepseek-v3.toml --gpu-memory 40GB"),
         (21, "plan examples/ppo-planned.toml"),
+        (21, "check examples/grpo-verl.sh --gpu h100"),
+        (21, "plan examples/grpo-verl.sh --gpu h100"),
+        (5, "plan examples/grpo-verl.sh --gpu h100 --fewest-gpus"),
         (3, "rehearse examples/smollm2-ppo.toml --backend host"),
     ] {
         let words = [env!("CARGO_BIN_EXE_shardlock")].into_iter().chain(arguments.split(' '));
         measure(arguments, runs, &words.collect::<Vec<_>>())?;
     }
+    let repository = repository()?;
+    let folder = repository.path().to_string_lossy();
+    let all = [env!("CARGO_BIN_EXE_shardlock"), "check", "--all", &folder, "--gpu", "h100"];
+    measure("check --all, on 1,000 different launches", 3, &all)?;
     if let Ok(python) = std::env::var("PYTHON") {
         let records = tempfile::tempdir()?;
         let folder = records.path().to_string_lossy();

@@ -138,3 +138,17 @@ fn fewer_gpus_accumulate_more_and_streaming_is_named() {
     let plan = launch(EXAMPLE).json("plan", "--from verl@main --fewest-gpus");
     assert_eq!((&plan["gpus"], &plan["gpus_without_streaming"]), (&1.into(), &4.into()));
 }
+
+#[test]
+fn a_risk_under_a_token_budget_says_what_a_full_micro_batch_needs() {
+    let launch = launch(LONG);
+    let help = |budget: u32| {
+        let more = format!(
+            "--from verl@0.8 actor_rollout_ref.actor.ppo_max_token_len_per_gpu={budget} actor_rollout_ref.rollout.log_prob_max_token_len_per_gpu=18432"
+        );
+        launch.text("check", &more)
+    };
+    assert_says(&help(131_072), "ppo_max_token_len_per_gpu=131072 needs at least");
+    assert_says(&help(131_072), "so the run fails once sequences are long enough to fill one");
+    assert!(!help(18_432).contains("long enough to fill one"));
+}

@@ -4,6 +4,7 @@ use shardlock_check::Verdict;
 use shardlock_check::report::Fact;
 
 use crate::read::Origin;
+use crate::tune::assessment::FullBudget;
 use crate::{Assessment, BreakEven, Change, LaunchFix, UsedSetting};
 
 /// The length up to which the launch fits, if that matters, and then its fix.
@@ -13,12 +14,7 @@ pub(super) fn for_assessment(assessment: &Assessment) -> Vec<String> {
         return help;
     }
     let worst_verdict = assessment.versions.first().map(|(_, verdict)| *verdict);
-    if let Some(UsedSetting { key, value, .. }) = &assessment.overfull_budget {
-        help.push(format!(
-            "a micro-batch that fills {key}={value} cannot fit, so the run fails once sequences are \
-             long enough to fill one; lower it"
-        ));
-    }
+    help.extend(assessment.full_budget.as_ref().map(for_full_budget));
     if let Some(break_even) = &assessment.break_even {
         help.push(for_length(break_even));
     } else if worst_verdict == Some(Verdict::AtRisk) {
@@ -36,6 +32,16 @@ pub(super) fn for_assessment(assessment: &Assessment) -> Vec<String> {
             .into(),
     });
     help
+}
+
+fn for_full_budget(FullBudget { setting, needs, has }: &FullBudget) -> String {
+    let UsedSetting { key, value, .. } = setting;
+    let text = format!("a micro-batch that fills {key}={value} needs at least {needs} of {has}");
+    if needs > has {
+        text + ", so the run fails once sequences are long enough to fill one"
+    } else {
+        text
+    }
 }
 
 fn for_length(BreakEven { tokens, change, suffices, .. }: &BreakEven) -> String {

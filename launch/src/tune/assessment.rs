@@ -2,6 +2,7 @@
 
 use shardlock_check::report::{Margin, OpenFact};
 use shardlock_check::{Report, Verdict};
+use shardlock_core::Bytes;
 use shardlock_job::{End, Job, Library};
 
 use super::matrix::VersionMatrix;
@@ -42,8 +43,8 @@ pub struct Assessment {
     pub fix: Option<LaunchFix>,
     /// When at risk, the length up to which the job fits, if length is what matters.
     pub break_even: Option<BreakEven>,
-    /// When at risk, a budget of tokens that cannot fit once sequences are long enough to fill it.
-    pub overfull_budget: Option<UsedSetting>,
+    /// When the update is at risk under a budget of tokens, what a full micro-batch needs.
+    pub(crate) full_budget: Option<FullBudget>,
     /// Whether changes can be appended to the launch, or must be written into it.
     pub forwards_arguments: bool,
     /// Every setting that was read, with those left at their defaults.
@@ -96,6 +97,15 @@ pub struct BreakEven {
     pub suffices: bool,
 }
 
+/// A micro-batch that has all the tokens that a setting allows it.
+#[derive(Clone, Debug)]
+pub(crate) struct FullBudget {
+    pub setting: UsedSetting,
+    /// At the low end.
+    pub needs: Bytes,
+    pub has: Bytes,
+}
+
 /// Checks a launch. Of several runs in one script, the worst is reported.
 pub fn check(launch: &Launch, options: &Options) -> Result<Assessment, Refusal> {
     let library = Library::default();
@@ -127,7 +137,7 @@ pub(super) fn assess(
         open_fact: open_fact::find(matrix),
         fix: if matrix.verdict() == Verdict::Ok { None } else { fix::find(launch, matrix) },
         break_even: break_even::find(matrix),
-        overfull_budget: break_even::overfull_budget(matrix),
+        full_budget: break_even::full_budget(matrix),
         ..summarise(matrix, assumptions)?
     })
 }
@@ -172,7 +182,7 @@ fn summarise(
         faults: translation.faults.clone(),
         fix: None,
         break_even: None,
-        overfull_budget: None,
+        full_budget: None,
         forwards_arguments: matrix.invocation.forwards_arguments
             && matrix.framework.style != Style::File,
         settings: translation.used.clone(),

@@ -1,15 +1,15 @@
 //! The length of sequences up to which a launch that is at risk fits.
 
+use shardlock_check::Verdict;
 use shardlock_check::arithmetic::bisect;
-use shardlock_check::{Severity, Verdict};
 use shardlock_core::{Rule, Transition};
 
-use super::assessment::BreakEven;
+use super::assessment::{BreakEven, FullBudget};
 use super::matrix::{VersionMatrix, VersionResult};
+use crate::Options;
 use crate::recipe::lengths::SHORTEST;
 use crate::recipe::translation::{Padding, Translation};
 use crate::recipe::tunables::Override;
-use crate::{Options, UsedSetting};
 
 /// The most tokens in a sequence with which the high end fits, under each version that does not
 /// fail at the low end.
@@ -59,20 +59,22 @@ fn last_where(least: u64, most: u64, holds: impl Fn(u64) -> bool) -> Option<u64>
     (least <= most && holds(least)).then(|| bisect(least, most.saturating_add(1), holds))
 }
 
-/// The update's budget of tokens, if a micro-batch that fills it fails even at the low end.
-pub(super) fn overfull_budget(matrix: &VersionMatrix<'_>) -> Option<UsedSetting> {
+/// What a micro-batch that fills the update's budget of tokens needs, where that update is at risk.
+pub(super) fn full_budget(matrix: &VersionMatrix<'_>) -> Option<FullBudget> {
     let worst = matrix.results.first().filter(|worst| worst.verdict == Verdict::AtRisk)?;
     let budget = worst.translation.token_budget.as_ref()?;
-    if matrix.options.mean_tokens.is_some() {
-        return None;
-    }
+    let in_update = worst.report().findings.iter().find(|finding| {
+        finding.violation.rule == Rule::GpuOverBudget
+            && matches!(finding.mark.transition, Transition::Backward { .. })
+    });
+    let phase = in_update.filter(|_| matrix.options.mean_tokens.is_none())?.phase;
     let length = Some(budget.tokens.min(worst.translation.longest));
     let options = Options { mean_tokens: length, max_tokens: length, ..matrix.options.clone() };
     let filled = matrix.results_with(&[], &options).next()??;
-    let overflows_in_update = filled.report().findings.iter().any(|finding| {
-        finding.severity == Severity::Error
-            && finding.violation.rule == Rule::GpuOverBudget
-            && matches!(finding.mark.transition, Transition::Backward { .. })
-    });
-    overflows_in_update.then(|| matrix.current(&budget.key))
+    let peaks = filled.report().low.phases.iter().filter(|peak| peak.phase == phase);
+    Some(FullBudget {
+        setting: matrix.current(&budget.key),
+        needs: peaks.map(|peak| peak.peak.bytes).max()?,
+        has: options.gpu_memory,
+    })
 }
