@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::error::{LaunchError, Origin, Unknown};
 use super::files::Companions;
+use super::python::Script;
 use super::settings::{Settings, Value};
 use super::{flags, yaml};
 
@@ -116,6 +118,8 @@ pub struct Invocation {
     /// The program's first word, which may be a tool's path in an environment.
     pub(super) tool: Option<String>,
     pub(super) companions: Companions,
+    /// The program's own file, if it is Python and has been read.
+    pub(super) script: Option<Arc<Script>>,
 }
 
 /// The program among `words`: a module, a Python file, or one of `tools`. With its name come where
@@ -184,6 +188,7 @@ impl Command {
             appended: 0,
             tool: self.words.get(start).filter(|_| end > start).map(|word| word.text.clone()),
             companions: self.companions.clone(),
+            script: None,
         }
     }
 }

@@ -48,7 +48,9 @@ impl Origin {
         }
         let Self::File { path, line } = self else { return None };
         let text =
-            Text::read(Some(Path::new(&**path)).filter(|path| path.is_file())?).ok()?.content;
+            Text::read_up_to(Some(Path::new(&**path)).filter(|it| it.is_file())?, Limit::NOTEBOOK)
+                .ok()?
+                .content;
         let start: usize =
             text.split_inclusive('\n').take(line.checked_sub(1)?).map(str::len).sum();
         let written = text.get(start..)?.lines().next()?.trim_end_matches([' ', '\\']);
@@ -144,6 +146,11 @@ impl Limit {
     pub(super) const NODES: Self =
         Self(100_000, "values, counted at each level and through aliases");
     pub(super) const WORK: Self = Self(20_000_000, "operations to parse and evaluate a script");
+    pub(super) const NOTEBOOK: Self = Self(16 << 10, "KiB in one notebook");
+    pub(super) const NESTING: Self = Self(200, "nested Python statements and expressions");
+    pub(super) const INDENTATIONS: Self = Self(256, "different widths of blank space");
+    pub(super) const TRAINERS: Self = Self(16, "trainers in one script");
+    pub(super) const SCRIPTS: Self = Self(64, "runs of Python files in one script");
 
     pub(super) fn exceeded(self, at: &Origin) -> LaunchError {
         LaunchError::Limit { at: at.clone(), limit: self.0, what: self.1 }

@@ -1,7 +1,7 @@
 //! Finding and decoding the files that a launch refers to.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::error::{LaunchError, Limit, Origin};
@@ -17,12 +17,17 @@ pub(super) struct Text {
 
 impl Text {
     pub(super) fn read(path: &Path) -> Result<Self, LaunchError> {
+        Self::read_up_to(path, Limit::FILE)
+    }
+
+    /// The `limit` is in KiB.
+    pub(super) fn read_up_to(path: &Path, limit: Limit) -> Result<Self, LaunchError> {
         let name: Arc<str> = path.to_string_lossy().into();
         let at = Origin::at(&name, 0);
         let unreadable = |reason: String| LaunchError::Unreadable { at: at.clone(), reason };
-        let content = read_text(path, Limit::FILE.0 as u64 * 1024)
+        let content = read_text(path, limit.0 as u64 * 1024)
             .map_err(|error| unreadable(format!("cannot be read: {error}")))?
-            .ok_or_else(|| Limit::FILE.exceeded(&at))?;
+            .ok_or_else(|| limit.exceeded(&at))?;
         let text = Self::new(name, &content);
         if text.content.contains('\0') {
             let reason =
@@ -91,17 +96,32 @@ impl Companions {
         entered.chain([PathBuf::from(name)]).chain(above).find(|path| path.exists())
     }
 
+    /// What the script has written to the file `name`, however it spelled that file's path.
+    fn written_to(&self, name: &str) -> Option<&Option<Arc<str>>> {
+        let plain = |path: &str| -> PathBuf {
+            Path::new(path).components().filter(|part| *part != Component::CurDir).collect()
+        };
+        let real = |path: &str| self.locate(path)?.canonicalize().ok();
+        let is_same = |other: &str| {
+            let has_same_name = Path::new(other).file_name() == Path::new(name).file_name();
+            let is_same_file = || real(name).is_some_and(|file| real(other) == Some(file));
+            has_same_name && (plain(other) == plain(name) || is_same_file())
+        };
+        let respelled = || self.written.iter().find(|(other, _)| is_same(other));
+        self.written.get(name).or_else(|| respelled().map(|(_, text)| text))
+    }
+
     pub(super) fn has(&self, name: &str) -> bool {
-        self.written.contains_key(name) || self.locate(name).is_some_and(|path| path.is_file())
+        self.written_to(name).is_some() || self.locate(name).is_some_and(|path| path.is_file())
     }
 
     pub(super) fn read(&self, name: &str, named_at: &Origin) -> Result<Text, LaunchError> {
         let unreadable = |reason| LaunchError::Unreadable { at: named_at.clone(), reason };
-        match self.written.get(name) {
+        match self.written_to(name) {
             Some(Some(content)) => Ok(Text::new(name.into(), content)),
             Some(None) => Err(unreadable(format!(
-                "the script writes `{name}` from values that only a run could tell; \
-                 supply them with --env"
+                "the script writes `{name}` in a way that only a run could tell; supply its \
+                 variables with --env, or check the launch with the file as it will be"
             ))),
             // Only plain files: opening a pipe or a device could block or have an effect.
             None => match self.locate(name).filter(|path| path.is_file()) {

@@ -1,8 +1,10 @@
-//! Reading a launch as people write it: a shell script, a configuration file or bare arguments.
+//! Reading a launch as people write it: a shell script, Python, a configuration file or bare
+//! arguments.
 //!
-//! Nothing here knows a framework, and nothing is ever executed. [`Launch::read`] finds the programs
-//! that would run. Each [`Invocation`] then gives its arguments as [`Settings`], in the style that
-//! its framework reads them: [`Invocation::hydra`] or [`Invocation::flags`].
+//! Nothing is ever executed. [`Launch::read`] finds the programs that would run. Each [`Invocation`]
+//! then gives its arguments as [`Settings`], in the style that its framework reads them:
+//! [`Invocation::hydra`] or [`Invocation::flags`]. Only the reader of Python knows a framework:
+//! [`Invocation::trainer`] gives the settings of a script that builds one of TRL's trainers.
 
 mod command;
 mod error;
@@ -12,6 +14,7 @@ mod gpus;
 mod hydra;
 mod interpolate;
 mod logged;
+mod python;
 pub(crate) mod secrets;
 mod server;
 mod settings;
@@ -28,6 +31,7 @@ pub(crate) use flags::{Grammar, Spelling, Takes};
 pub use gpus::{UnknownGpu, gpu_memory, gpu_names};
 pub use hydra::Composed;
 pub use interpolate::Interpolation;
+pub use python::Python;
 pub use settings::{Setting, Settings, Value};
 pub(crate) use setup::Setup;
 
@@ -55,7 +59,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Reads a script, or a YAML or JSON file, with `arguments` after its name.
+    /// Reads a script, a notebook, or a YAML or JSON file, with `arguments` after its name.
     ///
     /// `tools` are the commands, such as `swift`, that run a program without naming Python.
     pub fn read(
@@ -64,6 +68,9 @@ impl Launch {
         environment: &Environment,
         tools: &[&str],
     ) -> Result<Self, LaunchError> {
+        if python::is_python(path) {
+            return Self::python(path, arguments, environment, tools);
+        }
         let file = Text::read(path)?;
         file.refuse_empty()?;
         let companions = Companions::beside(path);
@@ -86,7 +93,7 @@ impl Launch {
         let whole = if is_bare { None } else { command.invocation(tools) };
         let invocation =
             whole.unwrap_or_else(|| command.split(0, 0, String::new(), Origin::CommandLine));
-        Self { invocations: vec![invocation], ..Self::default() }
+        Self { invocations: invocation.reading_python(), ..Self::default() }
     }
 
     /// Settings among `arguments` are appended to each program, whether or not the script would
@@ -116,12 +123,16 @@ impl Launch {
         if file.content.contains(['@', '*']) {
             probed = run(&[own, &[PROBE.to_owned()]].concat()).unwrap_or_default().commands;
         }
-        let mut invocations = Vec::new();
+        let mut invocations: Vec<Invocation> = Vec::new();
         for (index, command) in trace.commands.iter().enumerate() {
             let Some(invocation) = command.invocation(tools) else { continue };
             let forwards_arguments =
                 probed.get(index).is_some_and(|probed| adds_only_probe(command, probed));
-            invocations.push(Invocation { forwards_arguments, ..invocation.appending(appended) });
+            let run = Invocation { forwards_arguments, ..invocation.appending(appended) };
+            // Each reading of Python has its own limit on work, so their number has one too.
+            let read = invocations.iter().filter(|run| run.python() != Python::Unread).count();
+            Limit::SCRIPTS.check(read, &run.origin)?;
+            invocations.extend(run.reading_python());
         }
         if let Some(at) = trace.endless.filter(|_| invocations.is_empty()) {
             return Err(Limit::ROUNDS.exceeded(&at));
@@ -150,7 +161,7 @@ pub fn is_launch(path: &Path) -> bool {
     let ending = path.extension().map(|ending| ending.to_string_lossy().to_lowercase());
     match ending.as_deref() {
         Some("toml") => false,
-        Some("sh" | "bash" | "slurm" | "sbatch" | "yaml" | "yml" | "json") => true,
+        Some("sh" | "bash" | "slurm" | "sbatch" | "yaml" | "yml" | "json" | "py" | "ipynb") => true,
         // Only a plain file can be read twice.
         _ if !path.is_file() => false,
         _ => Text::read(path).is_ok_and(|file| {
