@@ -116,9 +116,9 @@ fn each_reward_model_scores_a_whole_generation_at_once() {
 }
 
 #[test]
-fn trainers_without_generation_are_refused_by_name() {
+fn other_trainers_are_refused_by_name() {
     assert_says(&command("sft").outcome(""), "SFTTrainer, which does no reinforcement learning");
-    assert_says(&trainer("AsyncGRPOTrainer").outcome(""), "asynchronous training");
+    assert_says(&trainer("SDPOTrainer").outcome(""), "the trainer `SDPOTrainer`");
     let file = Launch::new(&[("run.yaml", "packing: true")], SMALL);
     assert_says(&file.outcome("--from trl"), "SFTTrainer");
 }
@@ -269,4 +269,34 @@ fn a_key_that_trl_does_not_have_is_listed() {
     let report =
         Launch::new(&[("run.yaml", file)], SMALL).json("check", "--accelerate_config zero2");
     assert_eq!(words(&report["unknown_keys"]), "my_judge_size");
+}
+
+#[test]
+fn the_asynchronous_trainer_packs_up_to_its_servers_limit() {
+    let launch = trainer("AsyncGRPOTrainer");
+    assert_eq!(launch.outcome(""), "ok");
+    let actor = table(&launch, "", "actor");
+    assert_says(&actor, "\ntokens = [32, 32768]");
+    assert_says(&actor, "external_engine");
+    assert_says(&table(&launch, "--token_budget 4096", "actor"), "\ntokens = [32, 4096]");
+}
+
+#[test]
+fn a_server_that_the_script_starts_is_counted_and_bounds_the_sequences() {
+    let script = "CUDA_VISIBLE_DEVICES=0 trl vllm-serve --model Qwen/Qwen2.5-0.5B --max_model_len 1024 &
+                  CUDA_VISIBLE_DEVICES=1 trl grpo --model_name_or_path Qwen/Qwen2.5-0.5B --use_vllm --vllm_mode server";
+    let launch = Launch::new(&[("run.sh", script)], "--gpu h100");
+    assert_eq!(launch.outcome(""), "ok");
+    assert_says(&table(&launch, "", "rollout"), "pool = ");
+    assert_says(&table(&launch, "", "actor"), "\ntokens = [256, 8192]");
+}
+
+#[test]
+fn qlora_fits_where_lora_does_not() {
+    let flags = "--gpu-memory 16GiB --gpus 1 --max-tokens 256 trl grpo --dtype bfloat16 \
+                 --model_name_or_path Qwen/Qwen2.5-14B --per_device_train_batch_size 2 --num_generations 2";
+    let launch = Launch::new(&[], flags);
+    assert_says(&launch.outcome("--use_peft"), "fails gpu-over-budget");
+    assert_eq!(launch.outcome("--use_peft --load_in_4bit"), "ok");
+    assert_says(&launch.outcome("--load_in_4bit"), "fails");
 }

@@ -46,7 +46,7 @@ impl<'a> Run<'a> {
         let is_cast = sharding.is_fsdp() && lora_rank.is_none() && is_mixed(keys)?;
         let loaded = release.stored_dtype(job, &model, sharding)?;
         let stored = if is_cast { Dtype::F32 } else { loaded };
-        let tokens = workload.tokens(workload.batches.micro_batch_sequences);
+        let tokens = workload.micro_batch();
         let id = sharding.add_model(job, "actor", &model, stored, tokens)?;
         if release.ignores_model_config(job) {
             job.table_mut(id).quantization = None;
@@ -94,7 +94,7 @@ impl<'a> Run<'a> {
         id: ModelId,
     ) -> Result<(), Refusal> {
         let Workload { batches, forward_sequences, evaluates_more, .. } = &self.workload;
-        let mut tokens = self.workload.tokens(batches.micro_batch_sequences);
+        let mut tokens = self.workload.micro_batch();
         if !matches!(self.trainer, Trainer::Grpo | Trainer::Rloo | Trainer::Gkd | Trainer::Gold) {
             // Logits outweigh all else in a pass, and the loss is taken of the completions' alone.
             let completions = self.workload.completion_tokens(batches.micro_batch_sequences);

@@ -37,7 +37,7 @@ impl Run<'_> {
         if let Some(key) = own.filter(|_| !self.actor.sharding.is_zero()) {
             dtype = keys.dtype(key)?.or(model.architecture.dtype).unwrap_or(Dtype::F32);
         }
-        let tokens = self.workload.tokens(self.workload.batches.micro_batch_sequences);
+        let tokens = self.workload.micro_batch();
         let id = self.zero_or_whole().add_model(job, "teacher", &model, dtype, tokens)?;
         self.describe_passes(job, id)?;
         job.table_mut(id).quantization = None;

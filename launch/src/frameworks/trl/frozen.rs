@@ -28,7 +28,7 @@ impl Run<'_> {
             self.add_teacher(job, &mut frozen)?;
             return Ok(frozen);
         }
-        if self.has_kl(job.keys)? {
+        if self.trainer != Trainer::AsyncGrpo && self.has_kl(job.keys)? {
             self.add_reference(job, &mut frozen)?;
         }
         for (key, number) in reward_keys(job.keys).iter().zip(1..) {

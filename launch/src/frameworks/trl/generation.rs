@@ -52,6 +52,9 @@ impl Trl {
         trainer: Trainer,
     ) -> Result<Place, Refusal> {
         let keys = job.keys;
+        if trainer == Trainer::AsyncGrpo {
+            return Ok(Place::Server);
+        }
         if !trainer.takes_engine() || !keys.flag("use_vllm")? {
             return Ok(Place::Actor);
         }

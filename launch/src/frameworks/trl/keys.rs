@@ -2,18 +2,19 @@
 
 use super::releases::{V0_15, V0_16, V0_18, V0_19, V0_22, V0_23, V0_26, V1_0, V1_10};
 use super::trainers::Trainer::{
-    self, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Xpo,
+    self, AsyncGrpo, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Xpo,
 };
 use crate::recipe::table::{Row, harmless, never, only, read, watched};
 
 /// The keys that bear on memory under some trainers, and that the others do not have.
-pub(super) const OWNERS: [(&str, &[Trainer]); 12] = [
-    ("max_completion_length", &[Grpo, Rloo, Gold, Distillation]),
+pub(super) const OWNERS: [(&str, &[Trainer]); 13] = [
+    ("token_budget", &[AsyncGrpo]),
+    ("max_completion_length", &[Grpo, AsyncGrpo, Rloo, Gold, Distillation]),
     ("max_new_tokens", &[OnlineDpo, NashMd, Xpo, Gkd]),
     ("max_length", &[OnlineDpo, Gkd, Gold, Distillation]),
     ("max_prompt_length", &[Grpo, Rloo, Distillation]),
     ("response_length", &[Ppo]),
-    ("num_generations", &[Grpo, Rloo, Gold, Distillation]),
+    ("num_generations", &[Grpo, AsyncGrpo, Rloo, Gold, Distillation]),
     ("steps_per_generation", &[Grpo, Rloo]),
     ("num_iterations", &[Grpo, Rloo]),
     ("use_vllm", &[Grpo, Rloo, OnlineDpo, Gold, Distillation]),
@@ -61,7 +62,7 @@ pub(super) const KEYS: &[Row] = &[
     read("per_device_{train,eval}_batch_size", "8"),
     read("{eval,evaluation}_strategy", "no"),
     read("max_prompt_length", "512").before(V0_26),
-    read("{max_prompt_length,pad_to_multiple_of}", ""),
+    read("{max_prompt_length,pad_to_multiple_of,token_budget}", ""),
     read("gradient_checkpointing", "false").before(V0_22),
     read("optim", "adamw_torch").before(V0_22),
     read("entropy_coef", "0"),
@@ -112,6 +113,9 @@ pub(super) const KEYS: &[Row] = &[
     // Sampling. Tools' replies count towards the completion's limit.
     harmless("{temperature,disable_dropout,max_tool_calling_iterations,vllm_sync_frequency}"),
     harmless("{generation_kwargs,chat_template_kwargs,transformers_continuous_batching_config}{,.*}"),
+    // The asynchronous trainer's queue, which is on the host.
+    harmless("{max_inflight_tasks,max_concurrent_rollouts,max_staleness,queue_maxsize,weight_sync_steps,fork_threshold_tokens}"),
+    harmless("{request_timeout,weight_sync_timeout,rollout_worker_timeout,heartbeat_stale_after_s}"),
     // Data, checkpoints and logs.
     harmless("dataset_{name,config,streaming,train_split,test_split,num_proc}"),
     harmless("{streaming,test_split_size,shuffle_dataset}"),

@@ -13,6 +13,11 @@ use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::tunables::ChangeKind;
 
+/// The columns of the vocabulary in a tile of TRL's head.
+const TILE_COLUMNS: u64 = 8192;
+/// A chunk's logits, probabilities, log-probs and gradient.
+const CHUNK_COPIES: u64 = 4;
+
 impl Run<'_> {
     pub(super) fn has_liger_loss(&self, keys: &Keys<'_>) -> Result<bool, Refusal> {
         let FusedLoss::Liger(key) = self.release.fused_loss else { return Ok(false) };
@@ -22,6 +27,7 @@ impl Run<'_> {
     /// Whether no pass ever holds whole logits.
     pub(super) fn tiles_logits(&self, keys: &Keys<'_>) -> Result<bool, Refusal> {
         Ok(match self.release.fused_loss {
+            _ if self.trainer == Trainer::AsyncGrpo => true,
             FusedLoss::Tiled => self.trainer.has_groups(),
             FusedLoss::TiledBy(key) => self.trainer == Trainer::Grpo && keys.flag(key)?,
             FusedLoss::None | FusedLoss::Liger(_) => false,
@@ -81,6 +87,11 @@ impl Run<'_> {
             && self.trainer == Trainer::Grpo
         {
             job.offer(ChangeKind::Placement, key, [true]);
+        }
+        if self.trainer == Trainer::AsyncGrpo && self.release.fused_loss != FusedLoss::Tiled {
+            // Its earlier head takes all tokens in each tile.
+            let tile = Dtype::F32.bytes(TILE_COLUMNS) * workload.micro_batch().high;
+            add_to_backward(job.table_mut(self.actor.id), [Bytes::ZERO, tile * CHUNK_COPIES]);
         }
         let takes_whole_softmax = self.trainer == Trainer::OnlineDpo || self.trainer.has_teacher();
         if has_liger_loss || self.tiles_logits(keys)? || takes_whole_softmax {

@@ -68,6 +68,10 @@ impl Recipe for Trl {
             let what = format!("{} in {}", trainer.class(), self.read_in);
             return Err(job.keys.unmodelled(CLASS, &what));
         }
+        let is_older = matches!(trainer, Trainer::NashMd | Trainer::Xpo | Trainer::Ppo);
+        if is_older && self.drops_older_trainers {
+            job.assume(format!("TRL is older than 1.14.0, which has no {}", trainer.class()));
+        }
         self.refuse_keys_of_other_releases(job.keys)?;
         name_keys_of_other_trainers(job, trainer);
         job.set_cluster(accelerate::nodes(job.keys, job.invocation))?;

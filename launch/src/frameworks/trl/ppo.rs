@@ -51,7 +51,7 @@ impl Run<'_> {
         let (actor, sharding) = (self.actor.id, self.actor.sharding);
         let loaded = self.release.stored_dtype(job, &model, sharding)?;
         let dtype = if sharding.is_fsdp() { Dtype::F32 } else { loaded };
-        let tokens = self.workload.tokens(self.workload.batches.micro_batch_sequences);
+        let tokens = self.workload.micro_batch();
         let critic = sharding.add_model(job, "critic", &model, dtype, tokens)?;
         let policy = job.table_mut(actor).clone();
         let table = job.table_mut(critic);

@@ -1,7 +1,7 @@
 //! How TRL's releases differ, and the functions that make each move.
 
 use super::trainers::Trainer::{
-    self, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Xpo,
+    self, AsyncGrpo, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Xpo,
 };
 use crate::Version;
 use crate::backends::engines::EngineVersion;
@@ -92,6 +92,8 @@ pub(super) struct Trl {
     pub chunks_distillation: bool,
     /// `use_liger_kernel` takes a distillation's divergence in chunks.
     pub has_liger_divergence: bool,
+    /// Its last versions no longer have Nash-MD, XPO and PPO.
+    pub drops_older_trainers: bool,
     /// The engine's moves are in `VLLMGeneration`, and not in each trainer.
     pub has_generation_module: bool,
 }
@@ -164,6 +166,7 @@ const TRL_0_14: Trl = Trl {
     quantises_engine: false,
     chunks_distillation: false,
     has_liger_divergence: false,
+    drops_older_trainers: false,
     has_generation_module: false,
 };
 const TRL_0_15: Trl = Trl {
@@ -223,24 +226,24 @@ const TRL_0_29: Trl = Trl {
 };
 const TRL_1_9: Trl = Trl {
     read_in: "trl 1.9.0",
-    trainers: &[Grpo, Rloo, OnlineDpo, NashMd, Xpo, Ppo, Gkd, Gold, Distillation],
+    trainers: &[Grpo, Rloo, OnlineDpo, NashMd, Xpo, Ppo, Gkd, Gold, Distillation, AsyncGrpo],
     copies_logits: false,
     takes_older_keys: false,
     asserts_reference_to_sync: true,
     ..TRL_0_29
 };
-// Nash-MD, XPO and PPO are in the first versions of this release, and gone by its last.
 const TRL_1_14: Trl = Trl {
     read_in: "trl 1.14.0",
     sleep: Sleep::Deep,
     fused_loss: FusedLoss::TiledBy("use_liger_kernel"),
     chunks_distillation: true,
+    drops_older_trainers: true,
     has_liger_divergence: false,
     ..TRL_1_9
 };
 const TRL_1_15: Trl = Trl {
     read_in: "trl 1.15.0",
-    trainers: &[Grpo, Rloo, OnlineDpo, Gkd, Gold, Distillation],
+    trainers: &[Grpo, Rloo, OnlineDpo, Gkd, Gold, Distillation, AsyncGrpo],
     fused_loss: FusedLoss::Tiled,
     ..TRL_1_14
 };
@@ -273,6 +276,10 @@ fn functions(trainer: Trainer) -> (&'static str, [&'static str; 4]) {
     let distilled = ["__init__", STEP, "compute_loss", STEP];
     match trainer {
         Grpo => ("trl/trainer/grpo_trainer.py", grouped),
+        AsyncGrpo => {
+            let names = ["__init__", "_sync_weight", "compute_loss", "compute_loss"];
+            ("trl/experimental/async_grpo/async_grpo_trainer.py", names)
+        }
         Rloo => ("trl/trainer/rloo_trainer.py", grouped),
         OnlineDpo => {
             ("trl/experimental/online_dpo/online_dpo_trainer.py", ["__init__", STEP, STEP, STEP])
@@ -305,7 +312,7 @@ impl Trl {
         let [init, generate, log_probs, rewards] =
             names.map(|name| Function::new(file, name).read_in(read_in));
         let mut engine = [init, generate, generate];
-        if self.has_generation_module && trainer != OnlineDpo {
+        if self.has_generation_module && !matches!(trainer, OnlineDpo | AsyncGrpo) {
             engine = [
                 "VLLMGeneration._init_vllm",
                 "VLLMGeneration.sync_weights",

@@ -11,6 +11,7 @@ pub(super) const CLASS: &str = "trainer_class";
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Trainer {
     Grpo,
+    AsyncGrpo,
     Rloo,
     OnlineDpo,
     NashMd,
@@ -22,11 +23,12 @@ pub(super) enum Trainer {
 }
 
 /// Each trainer with its class, and the name of its command or example script.
-const NAMES: [(Trainer, &str, &str); 11] = [
+const NAMES: [(Trainer, &str, &str); 12] = [
     (Trainer::Grpo, "GRPOTrainer", "grpo"),
     // These two differ from GRPO only in the arithmetic of the loss.
     (Trainer::Grpo, "GMPOTrainer", "gmpo"),
     (Trainer::Grpo, "GSPOTrainer", "gspo"),
+    (Trainer::AsyncGrpo, "AsyncGRPOTrainer", "async_grpo"),
     (Trainer::Rloo, "RLOOTrainer", "rloo"),
     (Trainer::OnlineDpo, "OnlineDPOTrainer", "online_dpo"),
     (Trainer::NashMd, "NashMDTrainer", "nash_md"),
@@ -88,7 +90,6 @@ impl Trainer {
         }
         Err(match OFFLINE.iter().find(|(class, command)| is(class, command)) {
             Some((class, _)) => format!("TRL's {class}, which does no reinforcement learning"),
-            None if name.starts_with("Async") => format!("asynchronous training, by {name}"),
             None => format!("the trainer `{name}`"),
         })
     }
@@ -116,7 +117,7 @@ impl Trainer {
         match self {
             Self::OnlineDpo | Self::NashMd | Self::Xpo | Self::Gkd => "max_new_tokens",
             Self::Ppo => "response_length",
-            Self::Grpo | Self::Rloo | Self::Gold | Self::Distillation => "max_completion_length",
+            _ => "max_completion_length",
         }
     }
 
@@ -124,6 +125,7 @@ impl Trainer {
     pub(super) fn defaults(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Grpo | Self::Ppo => &[],
+            Self::AsyncGrpo => &[("by_trainer.completion", "2048")],
             Self::Rloo => &[("by_trainer.beta", "0.05"), ("by_trainer.group", "2")],
             Self::OnlineDpo | Self::NashMd | Self::Xpo => &[
                 ("by_trainer.fraction", "0.55"),

@@ -11,8 +11,10 @@ use crate::recipe::images::Images;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Lengths, Tokens};
 use crate::recipe::models::FoundModel;
+use crate::recipe::tunables::{ChangeKind, token_budgets};
 
-pub(super) const EVALUATION_BATCH: &str = "per_device_eval_batch_size";
+const TOKEN_BUDGET: &str = "token_budget";
+const EVALUATION_BATCH: &str = "per_device_eval_batch_size";
 /// The limit on a whole sequence, in the trainers that have one.
 pub(super) const SEQUENCE_LIMIT: &str = "max_length";
 
@@ -34,6 +36,8 @@ pub(super) struct Workload {
     pub forward_sequences: u64,
     /// That pass is an evaluation's, and larger than a micro-batch.
     pub evaluates_more: bool,
+    /// The tokens that a micro-batch is packed up to, where it is not a count of sequences.
+    budget: Option<u64>,
     /// The most tokens that rounding adds to a sequence.
     padding: u64,
 }
@@ -67,6 +71,10 @@ impl Workload {
         let cut = if trainer == Trainer::OnlineDpo { keys.positive(SEQUENCE_LIMIT)? } else { None };
         let cut = cut.map_or(limit, |cut| u64::from(cut).max(completion).min(limit));
 
+        if trainer == Trainer::AsyncGrpo {
+            // A longer sequence would be dropped.
+            job.offer(ChangeKind::Batch, TOKEN_BUDGET, token_budgets(lengths.longest));
+        }
         let trained = batches.micro_batch_sequences;
         let mut evaluated = 0;
         if evaluates(keys)? && trainer.has_groups() {
@@ -83,6 +91,7 @@ impl Workload {
             limit,
             forward_sequences: trained.max(evaluated),
             evaluates_more: evaluated > trained,
+            budget: if trainer == Trainer::AsyncGrpo { budget(keys, limit)? } else { None },
             padding: padding(keys)?,
         })
     }
@@ -93,9 +102,21 @@ impl Workload {
         Tokens { low, high: high.saturating_add(self.padding.saturating_mul(sequences)) }
     }
 
+    /// The tokens of a training micro-batch.
+    pub(super) fn micro_batch(&self) -> Tokens {
+        match self.budget {
+            Some(high) => Tokens { low: self.tokens(1).low.min(high), high },
+            None => self.tokens(self.batches.micro_batch_sequences),
+        }
+    }
+
     /// TRL bounds no image, and trains the tower unless there is an adapter.
     pub(super) fn images(&self) -> Images {
-        Images { prompt_tokens: Some(self.prompt), ..Images::default() }
+        Images {
+            prompt_tokens: Some(self.prompt),
+            budgeted: self.budget.is_some(),
+            ..Images::default()
+        }
     }
 
     /// The most tokens that the completions among `sequences` have.
@@ -135,7 +156,7 @@ fn add_batches(
         (Trainer::OnlineDpo | Trainer::Xpo, _) => (2, Cadence::MicroBatch, 1),
         (Trainer::NashMd | Trainer::Gkd, _) => (1, Cadence::MicroBatch, 1),
         (Trainer::Ppo, _) => (1, Cadence::Step, keys.count("num_ppo_epochs")?),
-        (Trainer::Gold | Trainer::Distillation, _) => (1, Cadence::Step, 1),
+        (Trainer::AsyncGrpo | Trainer::Gold | Trainer::Distillation, _) => (1, Cadence::Step, 1),
     };
     Batches::add_plain(job, rows, cadence, epochs)
 }
@@ -173,6 +194,12 @@ pub(super) fn engine_limit(
 ) -> Result<Option<u64>, Refusal> {
     let key = place.length_key().filter(|_| trainer != Trainer::OnlineDpo);
     Ok(key.map(|key| keys.positive(key)).transpose()?.flatten().map(u64::from))
+}
+
+/// The asynchronous trainer packs up to its server's `limit`, unless it is told otherwise.
+fn budget(keys: &Keys<'_>, limit: u64) -> Result<Option<u64>, Refusal> {
+    let given = keys.positive(TOKEN_BUDGET)?.map(u64::from);
+    Ok(if keys.is_set(TOKEN_BUDGET) { given } else { Some(limit) })
 }
 
 /// Prompts and completions are each rounded up to `pad_to_multiple_of`.
