@@ -300,3 +300,28 @@ fn qlora_fits_where_lora_does_not() {
     assert_eq!(launch.outcome("--use_peft --load_in_4bit"), "ok");
     assert_says(&launch.outcome("--load_in_4bit"), "fails");
 }
+
+const SCRIPT: &str = "from trl import GRPOConfig, GRPOTrainer
+from peft import LoraConfig
+args = GRPOConfig(per_device_train_batch_size=4, num_generations=4, max_completion_length=1024)
+GRPOTrainer(model='Qwen/Qwen2.5-3B', args=args, peft_config=LoraConfig(r=16)).train()
+";
+
+#[test]
+fn a_script_gets_its_own_verdict_alone_or_behind_a_launcher() {
+    let flags = "--gpu h100 --max-tokens 2048";
+    let alone = Launch::new(&[("lora.py", SCRIPT)], flags);
+    let files = [("lora.sh", "accelerate launch --num_processes 1 lora.py"), ("lora.py", SCRIPT)];
+    let wrapped = Launch::new(&files, flags);
+    assert_eq!([alone.outcome(""), wrapped.outcome("--from trl")], ["ok", "ok"]);
+    assert_eq!(high(&alone, ""), high(&wrapped, ""));
+    assert_says(&table(&wrapped, "", "actor"), "lora_rank = 16");
+}
+
+#[test]
+fn a_prompt_limit_in_a_script_dates_it() {
+    let script = SCRIPT.replace("num_gen", "max_prompt_length=64, num_gen");
+    let report = Launch::new(&[("old.py", &script)], "--gpu h100").json("check", "");
+    let versions = report["versions"].to_string();
+    assert!(versions.contains("trl 0.25") && !versions.contains("trl 1."), "{versions}");
+}

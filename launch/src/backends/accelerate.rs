@@ -1,6 +1,6 @@
 //! How a launch through Accelerate is sharded: by its file, its options, or DeepSpeed's file.
 
-use crate::read::{Invocation, Origin, Setting, Settings, Value};
+use crate::read::{Invocation, Origin, Python, Setting, Settings, Value};
 use shardlock_job::file::StrategyName;
 
 use super::processes;
@@ -90,6 +90,11 @@ fn add_option(settings: &mut Settings, option: &str, value: &Value, origin: &Ori
     settings.set(&format!("accelerate:{section}{option}"), value.clone(), origin);
 }
 
+/// Whether `path` is of a Python file or a notebook.
+pub(crate) fn is_python(path: &str) -> bool {
+    path.ends_with(".py") || path.ends_with(".ipynb")
+}
+
 /// The nodes of a launch that may go through Accelerate.
 pub(crate) fn nodes(keys: &Keys<'_>, run: &Invocation) -> Result<Nodes, Refusal> {
     if let Some(stated) = processes::stated(keys)? {
@@ -106,7 +111,8 @@ pub(crate) fn nodes(keys: &Keys<'_>, run: &Invocation) -> Result<Nodes, Refusal>
         return Ok(Nodes { count, gpus_each: all / count });
     }
     let has_launcher = run.is_launched_by("accelerate") || run.is_launched_by("deepspeed");
-    if run.program.ends_with(".py") && !has_launcher {
+    let is_script = is_python(&run.program) || matches!(run.python(), Python::Trainer(_));
+    if is_script && !has_launcher {
         return processes::single(keys);
     }
     let reason = "the launch takes every GPU that it finds; give their number with --gpus";

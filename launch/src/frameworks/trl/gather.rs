@@ -5,9 +5,10 @@ use super::trainers::{self, CLASS, Trainer};
 use crate::Refusal;
 use crate::backends::accelerate;
 use crate::backends::sharding::add_deepspeed_file;
-use crate::read::{Invocation, Settings, Value};
+use crate::read::{Invocation, Python, Settings, Value};
 use crate::recipe::parser::FlagParser;
 use crate::recipe::published;
+use crate::recipe::table::Treatment;
 
 /// What `model_init_kwargs` may hold, and the key of `ModelConfig` that it wins over.
 const LOADING_KEYS: [(&str, &str); 5] = [
@@ -22,14 +23,25 @@ pub(super) fn recognises(run: &Invocation) -> bool {
     if let Some(command) = trainers::own_command(&run.program) {
         return !["vllm-serve", "vllm_serve", "env", "chat", "skills"].contains(&command);
     }
+    match run.python() {
+        Python::Trainer(_) => return true,
+        Python::NoTrainer => return run.mentions(CLASS),
+        Python::Unread => {}
+    }
     let is_named = trainers::named_by(&run.program).is_some_and(|it| Trainer::find(it).is_ok());
     let is_online = is_named || run.program.contains("grpo") || trainers::has_online_keys(run);
     run.mentions(CLASS) || is_online && (run.mentions(super::MODEL) || run.mentions("config"))
 }
 
 pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
-    let mut settings =
-        parser(run, trainers::named_by(&run.program).unwrap_or_default()).read(run)?;
+    let mut settings = match script_class(run) {
+        Some(class) => {
+            let is_known =
+                |key: &str| TRL.table.rows(key).any(|row| row.treatment != Treatment::Watched);
+            run.trainer(&|flags| parser(run, class).read(flags), &is_known)?
+        }
+        None => parser(run, trainers::named_by(&run.program).unwrap_or_default()).read(run)?,
+    };
     let trainer = find_trainer(run, &settings)?;
     if settings.get(CLASS).is_none() {
         settings.set(CLASS, Value::Text(trainer.class().into()), &run.origin);
@@ -53,6 +65,14 @@ pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     Ok(settings)
 }
 
+/// The class of the trainer that a user's script builds.
+fn script_class(run: &Invocation) -> Option<&str> {
+    match run.python() {
+        Python::Trainer(class) if trainers::own_command(&run.program).is_none() => Some(class),
+        _ => None,
+    }
+}
+
 /// The parser of a run whose trainer has this `name`.
 fn parser(run: &Invocation, name: &str) -> FlagParser<'static> {
     let published = match Trainer::find(name) {
@@ -69,10 +89,14 @@ fn find_trainer(run: &Invocation, settings: &Settings) -> Result<Trainer, Refusa
     let (name, place) = if let Some(given) = settings.get(CLASS) {
         let name = given.value.written().unwrap_or_default();
         (name, format!("{}: {name}", given.origin))
+    } else if let Some(class) = script_class(run) {
+        (class, format!("{origin}: {program}"))
     } else if program.is_empty() {
         (trainers::by_keys(settings), format!("{origin}: by its keys; `{CLASS}=` names another"))
     } else if let Some(command) = trainers::own_command(program) {
         (command, format!("{origin}: {program}"))
+    } else if matches!(run.python(), Python::NoTrainer) {
+        return Err(Refusal::NoLaunch(format!("{origin}: `{program}` builds no trainer of TRL")));
     } else {
         // A program may set anything, so defaults cannot stand in for what it does.
         return Err(Refusal::NoLaunch(format!(

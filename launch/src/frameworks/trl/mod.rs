@@ -23,8 +23,10 @@ use self::trainers::{CLASS, Trainer};
 use self::workload::Workload;
 use super::{Framework, Recipe, Style};
 use crate::Refusal;
+use crate::backends::accelerate::is_python;
 use crate::backends::trainer::{Actor, MICRO_BATCH, PREPARE};
 use crate::backends::{accelerate, servers, transformers_keys};
+use crate::read::Origin;
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::Steps;
@@ -72,9 +74,10 @@ impl Recipe for Trl {
         if is_older && self.drops_older_trainers {
             job.assume(format!("TRL is older than 1.14.0, which has no {}", trainer.class()));
         }
-        self.refuse_keys_of_other_releases(job.keys)?;
+        self.refuse_keys_of_other_releases(job.keys, trainer)?;
         name_keys_of_other_trainers(job, trainer);
         job.set_cluster(accelerate::nodes(job.keys, job.invocation))?;
+        pass_on_notes(job);
         let place = self.place_engine(job, trainer)?;
         let server = servers::find_rollout(job, place == Place::Server)?;
         let server_limit = server.as_ref().and_then(|server| server.max_length);
@@ -113,11 +116,19 @@ impl Recipe for Trl {
 }
 
 impl Trl {
-    /// These keys are in the table that TRL shares with ms-swift, which dates none.
-    fn refuse_keys_of_other_releases(&self, keys: &Keys<'_>) -> Result<(), Refusal> {
+    /// The key table cannot date these: it shares most of them with ms-swift.
+    fn refuse_keys_of_other_releases(
+        &self,
+        keys: &Keys<'_>,
+        trainer: Trainer,
+    ) -> Result<(), Refusal> {
         let has_modes = self.engine == EnginePlace::ByMode;
         let has_liger_loss = self.takes_older_keys && self.fused_loss != FusedLoss::None;
+        // `trl grpo` passes over a key that it lacks in a file, and a config's constructor does not.
+        let is_keyword =
+            matches!(keys.origin(PROMPT_LIMIT), Some(Origin::File { path, .. }) if is_python(path));
         let dated = [
+            (PROMPT_LIMIT, self.takes_older_keys || !is_keyword || !trainer.has_groups()),
             ("generation_batch_size", has_modes),
             ("steps_per_generation", has_modes),
             ("num_iterations", self.engine != EnginePlace::Device),
@@ -148,6 +159,21 @@ impl Run<'_> {
             return self.add_ppo_update(job, init);
         }
         Ok(self.workload.batches.update(self.actor.id, self.model_key))
+    }
+}
+
+/// Repeats what the reading of a script had to assume.
+fn pass_on_notes(job: &mut JobBuilder<'_>) {
+    let notes = job.invocation.python_notes();
+    for assumption in &notes.assumptions {
+        job.assume(assumption);
+    }
+    job.out.warnings.extend(notes.warnings.iter().cloned());
+    if job.gpus() > 1 && job.keys.is_set("device_map") {
+        job.warn(
+            "each GPU is taken to have a process with a model of its own; in one process, \
+             `device_map` would spread the model by layer, which is not modelled",
+        );
     }
 }
 
