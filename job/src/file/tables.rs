@@ -179,7 +179,7 @@ pub struct ModelTable {
     pub paged_optimizer: Option<bool>,
     /// `quantization` covers its vision and audio encoders: true.
     pub quantizes_towers: Option<bool>,
-    /// Under DDP, the dtype of its adapter, if that is not `dtype`.
+    /// Under DDP and FSDP1, the dtype of its adapter, if that is not `dtype`.
     pub adapter_dtype: Option<Dtype>,
     /// Its adapter drops out its inputs.
     pub lora_dropout: Option<bool>,

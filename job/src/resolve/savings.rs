@@ -30,6 +30,8 @@ pub(super) fn apply(
     settings.sequence_length = table.sequence_length.map(|length| length.at(end));
     settings.logit_tokens = table.logit_tokens.map(|tokens| tokens.at(end));
     settings.fused_layers = table.fused_layers == Some(true);
+    // With the `kernels` package, Transformers puts its own norms back when a model changes mode.
+    settings.fused_norms = settings.fused_layers && end == End::Low;
     settings.liger_loss = (table.liger_loss == Some(true)).then_some(match end {
         End::Low => LigerLoss::Tiles,
         End::High => LigerLoss::Sequences,
@@ -110,9 +112,10 @@ fn refuse_conflicts(declared: &Declared<'_>, settings: &Settings) -> Result<(), 
             "set `optimizer` to adamw32, adamw8, lion32 or lion8",
         ),
         (
-            table.adapter_dtype.is_some() && settings.strategy != Strategy::Ddp,
+            table.adapter_dtype.is_some()
+                && !matches!(settings.strategy, Strategy::Ddp | Strategy::Fsdp1),
             "adapter_dtype",
-            "a sharded adapter has the dtype of its base",
+            "only DDP and FSDP1 hold an adapter in another dtype than its base",
             "add `strategy = \"ddp\"`",
         ),
         (

@@ -4,6 +4,7 @@
 use shardlock_core::{ModelId, Rule};
 use shardlock_job::file::{OptimizerName, QuantizationName, Range, StrategyName};
 use shardlock_model::Dtype;
+use shardlock_model::memory::QuantizedFormat;
 
 use super::accelerate;
 use super::sharding::Sharding;
@@ -36,9 +37,25 @@ pub(super) fn describe_model(
     job: &mut JobBuilder<'_>,
     id: ModelId,
     model: &FoundModel,
+    sharding: Sharding,
 ) -> Result<(), Refusal> {
     let keys = job.keys;
-    let quantization = quantization(keys)?;
+    // A checkpoint's own settings win over the launch's.
+    let published = model.architecture.quantized_format().map(|format| match format {
+        QuantizedFormat::Nf4Double => QuantizationName::Nf4Double,
+        QuantizedFormat::Int8 => QuantizationName::Int8,
+        _ => QuantizationName::Nf4,
+    });
+    let quantization = published.or(quantization(keys)?);
+    if quantization.is_some() && sharding.shards_weights() {
+        // FSDP and ZeRO-3 shard only floats, and only 4-bit codes can be stored as such.
+        let key = "bnb_4bit_quant_storage";
+        if quantization == Some(QuantizationName::Int8) || !keys.word(key)?.contains("float") {
+            return Err(
+                keys.unmodelled(key, "sharding quantised weights that are not held as floats")
+            );
+        }
+    }
     if quantization.is_some() && model.architecture.dimensions.experts > 0 {
         job.assume(
             "bitsandbytes quantises routed experts under Transformers 4 and not under 5, so only \
@@ -54,7 +71,7 @@ pub(super) fn describe_model(
     }
     table.quantization = quantization;
     // ms-swift leaves the towers out.
-    if quantization.is_some() && keys.is_set("quant_method") {
+    if quantization.is_some() && published.is_none() && keys.is_set("quant_method") {
         table.quantizes_towers = Some(false);
     }
     table.eager_attention = is_eager.then_some(true);
@@ -180,6 +197,7 @@ fn quantization(keys: &Keys<'_>) -> Result<Option<QuantizationName>, Refusal> {
     if is_on(EIGHT_BITS)? {
         return Ok(Some(QuantizationName::Int8));
     }
+    // ms-swift takes no notice of `quant_bits` alone.
     if !keys.is_set("quant_method") || keys.word("quant_method")?.is_empty() {
         return Ok(None);
     }

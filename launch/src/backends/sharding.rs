@@ -108,7 +108,7 @@ impl Sharding {
         table.reshard_after_forward = (!self.reshards_after_forward).then_some(false);
         table.logprob = Some(LogprobName::LogSoftmax);
         let is_trained = Role::from_name(name).is_some_and(Role::is_trained);
-        savings::describe_model(job, id, model)?;
+        savings::describe_model(job, id, model, self)?;
         if is_trained {
             savings::describe_trained(job, id, model, self)?;
         }

@@ -1,13 +1,17 @@
 //! Weights that bitsandbytes has quantised, as under QLoRA.
 
+use serde_json::Value;
 use shardlock_core::Bytes;
 
-use crate::{Dtype, Tensor, Unit, UnitKind};
+use crate::{Architecture, Dtype, Tensor, Unit, UnitKind};
 
 /// The 4-bit elements that share one scale.
 const BLOCK: u64 = 64;
 /// The 8-bit scales that share one fp32 scale, under double quantisation.
 const NESTED_BLOCK: u64 = 256;
+
+/// The most modules that a checkpoint may list as not quantised.
+const SKIPPED_MAX: usize = 1024;
 
 /// How bitsandbytes holds a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +58,7 @@ impl Quantization {
     }
 
     /// Whether it applies to this tensor of `unit`.
-    pub(crate) fn covers(self, unit: &Unit, tensor: &Tensor) -> bool {
+    pub(crate) fn covers(self, architecture: &Architecture, unit: &Unit, tensor: &Tensor) -> bool {
         let in_block = unit.kind == UnitKind::Layer || unit.kind == UnitKind::Tower && self.towers;
         let name = tensor.name.as_str();
         let is_router = name.ends_with(".gate.weight") || name.ends_with(".router.weight");
@@ -64,6 +68,7 @@ impl Quantization {
                 3 => self.experts && name.contains(".experts."),
                 _ => false,
             }
+            && !architecture.skips(name)
     }
 
     /// What `elements` of `tensor` take: all of them, or an engine's slice.
@@ -86,6 +91,43 @@ impl Quantization {
     }
 }
 
+impl Architecture {
+    /// The format of its checkpoint, if bitsandbytes has quantised that already.
+    pub fn quantized_format(&self) -> Option<QuantizedFormat> {
+        let config = self.quantization_config.as_ref()?;
+        let is_on = |key: &str| config.get(key).and_then(Value::as_bool) == Some(true);
+        if self.skipped_modules().len() > SKIPPED_MAX || is_on("llm_int8_has_fp16_weight") {
+            None
+        } else if is_on("load_in_4bit") && is_on("bnb_4bit_use_double_quant") {
+            Some(QuantizedFormat::Nf4Double)
+        } else if is_on("load_in_4bit") {
+            Some(QuantizedFormat::Nf4)
+        } else {
+            is_on("load_in_8bit").then_some(QuantizedFormat::Int8)
+        }
+    }
+
+    fn skipped_modules(&self) -> &[Value] {
+        let config = self.quantization_config.as_ref();
+        let list = config.and_then(|it| it.get("llm_int8_skip_modules")?.as_array());
+        list.map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether its checkpoint has left the tensor called `name` as it was.
+    fn skips(&self, name: &str) -> bool {
+        let mut modules = self.skipped_modules().iter().take(SKIPPED_MAX).filter_map(Value::as_str);
+        modules.any(|module| {
+            // Versions of Transformers nest the parts of a multimodal model differently.
+            let module = module.trim_start_matches("model.").trim_start_matches("language_model.");
+            let module = module.trim_start_matches("model.");
+            name.match_indices(module).any(|(start, _)| {
+                let (before, after) = (&name[..start], &name[start + module.len()..]);
+                (before.is_empty() || before.ends_with('.')) && after.starts_with('.')
+            })
+        })
+    }
+}
+
 impl Packed {
     pub(crate) fn and(self, other: Self) -> Self {
         Self {
@@ -102,13 +144,14 @@ impl Packed {
 
 /// What `elements` of this tensor of `unit` take, if what is not quantised is in `dtype`.
 pub(crate) fn held_bytes(
+    architecture: &Architecture,
     quantization: Option<Quantization>,
     dtype: Dtype,
     unit: &Unit,
     tensor: &Tensor,
     elements: u64,
 ) -> Bytes {
-    match quantization.filter(|it| it.covers(unit, tensor)) {
+    match quantization.filter(|it| it.covers(architecture, unit, tensor)) {
         Some(quantization) => quantization.pack(tensor, elements).total(),
         None => dtype.bytes(elements),
     }

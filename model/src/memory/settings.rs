@@ -78,7 +78,7 @@ pub struct Settings {
     pub optimizer: Optimizer,
     /// Whether the moments that it keeps in unified memory have left the GPU.
     pub optimizer_paged_out: bool,
-    /// Under DDP: the dtype of the adapter and of its gradients, if that is not `storage`.
+    /// Under DDP and FSDP1: the dtype of the adapter and of its gradients, if that is not `storage`.
     pub adapter_storage: Option<Dtype>,
     /// Whether each adapter drops out its input, and so keeps a copy of it and a mask.
     pub lora_dropout: bool,
@@ -88,8 +88,10 @@ pub struct Settings {
     pub sequence_length: Option<u64>,
     /// The most tokens of a micro-batch that reach the head, where the prompts make no logits.
     pub logit_tokens: Option<u64>,
-    /// Whether norms, rotations and gated MLPs are Liger's kernels.
+    /// Whether rotations and gated MLPs are Liger's kernels.
     pub fused_layers: bool,
+    /// Whether norms are.
+    pub fused_norms: bool,
     /// Liger's GRPO loss, which takes the place of `logprob` in a training pass.
     pub liger_loss: Option<LigerLoss>,
     /// The tokens of a micro-batch without gradients that come from a vision or audio encoder, if
@@ -207,6 +209,7 @@ impl Default for Settings {
             sequence_length: None,
             logit_tokens: None,
             fused_layers: false,
+            fused_norms: false,
             liger_loss: None,
             forward_image_tokens: None,
             backward_image_tokens: None,

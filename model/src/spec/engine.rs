@@ -54,6 +54,14 @@ impl SizedModel {
             spec.sizes.kv = spec.sizes.kv.max(engine.kv_per_token * tokens);
             spec.share = Some(settings.share(weights, engine.costs.generate.working));
         }
+        if settings.never_sleeps && end == End::High && allocator != Allocator::Exact {
+            // A leaner sampler leaves a larger pool, and this one stays beside the trainer.
+            let working = &mut spec.costs.generate.working;
+            let more = (engine.largest_share - weights - spec.sizes.kv).min(*working);
+            *working -= more;
+            spec.sizes.kv += more;
+            spec.share = spec.share.map(|share| share + more);
+        }
         let process = end.of(process_floor(settings));
         spec.floor += process + graphs;
         // An engine in the trainer's process shares its cache with the trainer.

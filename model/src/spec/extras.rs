@@ -69,7 +69,9 @@ impl Wholes {
     fn new(architecture: &Architecture, dtype: Dtype, quantization: Option<Quantization>) -> Self {
         let bytes = |unit: &Unit| -> Bytes {
             let tensors = unit.tensors.iter();
-            tensors.map(|it| held_bytes(quantization, dtype, unit, it, it.elements())).sum()
+            tensors
+                .map(|it| held_bytes(architecture, quantization, dtype, unit, it, it.elements()))
+                .sum()
         };
         let model: Bytes = architecture.units.iter().map(bytes).sum();
         let layers = architecture.units.iter().filter(|unit| unit.kind == UnitKind::Layer);

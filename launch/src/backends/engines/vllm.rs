@@ -36,7 +36,7 @@ impl Engine for Vllm {
     }
 
     fn is_called(&self, word: &str) -> bool {
-        matches!(word, "vllm" | "vllm_async")
+        matches!(word, "vllm" | "vllm_async" | "dynamo")
     }
 
     fn sleeps_deeply(&self, version: Version) -> bool {

@@ -46,6 +46,7 @@ pub(crate) struct ActivationSizes {
     experts: u64,
     fp32_norms: bool,
     fused: bool,
+    fused_norms: bool,
     lora_dropout: bool,
     quantization: Option<Quantization>,
     pub(crate) scores: Scores,
@@ -66,6 +67,7 @@ impl ActivationSizes {
             adapted: settings.lora_rank > 0,
             sequence_parallel: dims.cp.into(),
             fused: settings.fused_layers,
+            fused_norms: settings.fused_norms,
             lora_dropout: settings.lora_dropout,
             quantization: settings.quantization,
             scores: Scores::new(architecture, settings, dims.tokens_per_rank(tokens)),
@@ -103,11 +105,8 @@ impl ActivationSizes {
         if let Some(first) = operations.first_mut() {
             first.saved += self.of(trained.lora_ranks);
         }
-        if let Some(first) = operations.first_mut().filter(|_| self.lora_dropout) {
-            // Each keeps its own copy of its input, in place of the shared one, and a byte of mask.
-            let copies = self.of(trained.lora_inputs);
-            first.saved += copies + Bytes(trained.lora_inputs) * self.tokens;
-            first.saved -= copies.min(self.hidden());
+        if self.lora_dropout {
+            self.add_dropout(stage, trained.lora_inputs, &mut operations);
         }
         // A quantised matrix is dequantised whole for each product, in both directions.
         let dequantized = self.compute.bytes(trained.quantized);
@@ -116,6 +115,20 @@ impl ActivationSizes {
             operation.backward += dequantized;
         }
         operations
+    }
+
+    /// Each adapter keeps its own copy of its input, in place of the one that they would share, and
+    /// a byte of mask for each element. `inputs` is the sum of their widths.
+    fn add_dropout(&self, stage: Stage, inputs: u64, operations: &mut [Operation]) {
+        let [first, .., last] = operations else { return };
+        // An MLP's last matrix is alone in reading its input.
+        let alone = match stage {
+            Stage::Mlp { width } if inputs >= width => width,
+            _ => 0,
+        };
+        let copies = self.of(inputs - alone);
+        first.saved += copies - self.hidden() + Bytes(inputs - alone) * self.tokens;
+        last.saved += Bytes(alone) * self.tokens;
     }
 
     /// The inputs that the 8-bit matrices of `stage` hold where checkpointing cannot drop them.
@@ -140,7 +153,7 @@ impl ActivationSizes {
 
     /// An RMS norm over `width` elements per token.
     fn norm(&self, width: u64) -> Operation {
-        if self.fused {
+        if self.fused_norms {
             // Liger keeps the input as it is, and writes its gradient over the output's.
             let narrow = self.of(width);
             let saved = narrow + self.fp32(1);
@@ -227,8 +240,9 @@ impl ActivationSizes {
         let inference = hidden * 2 + wide * if self.adapted { 4 } else { 3 };
         let inference = inference + self.scores.returned;
         // Liger keeps no activated gate, and writes both gradients over what it has kept.
-        let (activated, product) =
-            if self.fused { (Bytes::ZERO, wide + hidden) } else { (wide, wide * 3) };
+        let activated = if self.fused { Bytes::ZERO } else { wide };
+        // An adapter gives the product a second gradient, and the two are added into a third.
+        let product = if self.fused && !self.adapted { wide + hidden } else { wide * 3 };
         let operation =
             |saved, backward, gradient| Operation { saved, inference, backward, gradient };
         vec![

@@ -72,15 +72,22 @@ impl Logits {
         let sizes = LogitSizes { logits: scored, fp32_row: Dtype::F32.bytes(vocabulary), tokens };
         let wide = sizes.fp32(tokens);
         let entropy = if training { settings.backward_entropy } else { settings.forward_entropy };
-        let mut chunk = Bytes::ZERO;
+        let (mut chunk, mut chunk_backward) = (Bytes::ZERO, Bytes::ZERO);
         if settings.logprob == Logprob::Chunked {
-            // Logits, probabilities, log-probs and a gradient, all for one chunk. The entropy of
-            // that chunk adds the product of the first two.
-            let copies = if entropy == Entropy::Chunked { 5 } else { 4 };
-            chunk = sizes.fp32(HEAD_CHUNK_TOKENS) * copies;
+            let copy = sizes.fp32(HEAD_CHUNK_TOKENS);
+            let table = settings.compute.bytes(vocabulary) * architecture.dimensions.hidden;
+            // Logits, probabilities, and their product for the entropy.
+            chunk = copy * 3;
+            // Backward has the first two, a one-hot matrix and two steps of the gradient, and two
+            // more steps for the entropy. Each chunk then makes a gradient of the head, even of a
+            // frozen one, which lives until the next chunk's exists.
+            let (steps, left) = if entropy == Entropy::Chunked { (7, 4) } else { (5, 3) };
+            let previous = if tokens > HEAD_CHUNK_TOKENS { table } else { Bytes::ZERO };
+            let cast = settings.compute.bytes(vocabulary) * tokens.min(HEAD_CHUNK_TOKENS);
+            chunk_backward = previous + (copy * steps).max(copy * left + cast + table);
             // Only an entropy over all tokens at once needs all of the logits.
             if entropy != Entropy::Whole {
-                return Self { head: chunk, head_backward: chunk, ..Self::default() };
+                return Self { head: chunk, head_backward: chunk_backward, ..Self::default() };
             }
         }
         let (taking, kept, backward) = match settings.logprob {
@@ -121,7 +128,7 @@ impl Logits {
             loss: tanh + original + logits + taking.max(kept + entropy),
             loss_backward: tanh + temperature.max(backward).max(logits + kept + entropy_backward),
             waiting: tanh + logits,
-            head_backward: tanh * 2 + logits + chunk,
+            head_backward: tanh * 2 + logits + chunk_backward,
         }
     }
 

@@ -100,8 +100,9 @@ fn sliced(architecture: &Architecture, settings: &EngineSettings) -> Size {
     let mut size = Size::default();
     for unit in &architecture.units {
         for tensor in &unit.tensors {
-            let bytes =
-                |count| held_bytes(settings.quantization, settings.dtype, unit, tensor, count);
+            let bytes = |count| {
+                held_bytes(architecture, settings.quantization, settings.dtype, unit, tensor, count)
+            };
             size.whole += bytes(tensor.elements());
             size.shard += bytes(elements_on_first_rank(tensor, settings));
         }

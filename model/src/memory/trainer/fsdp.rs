@@ -37,7 +37,7 @@ impl TrainerStrategy for Fsdp {
     }
 
     fn training_state(&self, model: &WrappedModel<'_>) -> TrainingState {
-        let grads = model.settings.storage.bytes(model.trained().shard);
+        let grads = model.settings.trained_storage().bytes(model.trained().shard);
         let optimizer = model.optimizer_state(model.dims.dp_shard, self.wrapping(model.settings));
         TrainingState { grads, optimizer }
     }
@@ -136,7 +136,7 @@ fn reduce_flat(model: &WrappedModel<'_>, reduction: Reduction, tracker: &mut Tra
 /// FSDP2 copies the gradients into one padded input, and has freed all but the last of them by the
 /// time it allocates the output.
 fn reduce_by_rows(model: &WrappedModel<'_>, reduction: Reduction, tracker: &mut Tracker) {
-    let Settings { reduce, storage, .. } = *model.settings;
+    let (reduce, storage) = (model.settings.reduce, model.settings.trained_storage());
     let Reduction { elements, freed_early, makes_gradients } = reduction;
     tracker.free(ReduceBuffers, tracker.reduce_input);
     tracker.reduce_input = reduce.bytes(elements.padded(model.dims));

@@ -103,6 +103,7 @@ impl Settings {
             || self.streamed_optimizer
             || self.quantization.is_some()
             || self.fused_layers
+            || self.fused_norms
             || self.liger_loss.is_some()
     }
 

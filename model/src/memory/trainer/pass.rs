@@ -268,7 +268,7 @@ impl Simulation<'_> {
         self.strategy.reduce(self.model, reduction, &mut self.tracker);
         self.tracker.free(UnitGradients, gradients);
         if makes_gradients {
-            self.tracker.hold(Gradients, self.settings.storage.bytes(elements.shard));
+            self.tracker.hold(Gradients, self.settings.trained_storage().bytes(elements.shard));
         }
     }
 }

@@ -83,11 +83,15 @@ impl Elements {
 }
 
 impl UnitGroup {
-    fn add(&mut self, unit: &Unit, tensor: &Tensor, settings: &Settings, wrapping: Wrapping) {
+    fn add(
+        &mut self,
+        tensor: &Tensor,
+        packed: Option<Packed>,
+        settings: &Settings,
+        wrapping: Wrapping,
+    ) {
         let shards = settings.parallel_dims().dp_shard;
         let trained_before = self.trained(settings).whole;
-        let quantization = settings.quantization.filter(|it| it.covers(unit, tensor));
-        let packed = quantization.map(|it| it.pack(tensor, tensor.elements()));
         match packed {
             Some(packed) => self.packed = self.packed.and(packed),
             None => self.base = self.base.and(Elements::of(&tensor.shape, shards, wrapping)),
@@ -152,7 +156,10 @@ impl<'a> WrappedModel<'a> {
                     UnitKind::Root if is_separate_head => &mut model.head,
                     UnitKind::Embedding | UnitKind::Root => &mut model.root,
                 };
-                group.add(unit, tensor, settings, wrapping);
+                let quantization =
+                    settings.quantization.filter(|it| it.covers(architecture, unit, tensor));
+                let packed = quantization.map(|it| it.pack(tensor, tensor.elements()));
+                group.add(tensor, packed, settings, wrapping);
             }
             match unit.kind {
                 UnitKind::Layer => model.layers.push(own),
