@@ -41,18 +41,19 @@ const VERL: &str = "trainer.n_gpus_per_node 1 6 8 8
     trainer.resume_mode - resume_path";
 
 const SWIFT: &str = "--NPROC_PER_NODE 1 4 8
-    --rlhf_type grpo grpo gkd
+    --rlhf_type grpo grpo grpo gkd ppo
     --tuner_type - full
-    --deepspeed - zero1 zero2 zero2_offload zero3 zero3_offload
-    --fsdp - fsdp2
+    --deepspeed - - zero1 zero2 zero2_offload zero3 zero3_offload
+    --fsdp - - - - fsdp2
     --teacher_model - Qwen/Qwen2.5-7B
-    --reward_model - - Qwen/Qwen2.5-0.5B
+    --reward_model - Qwen/Qwen2.5-0.5B
     --max_length 512 8192
     --per_device_train_batch_size 2 8
     --gradient_accumulation_steps - 4
     --steps_per_generation - - 2
-    --use_vllm - true true
+    --use_vllm true
     --vllm_mode colocate colocate server
+    --vllm_server_host 127.0.0.1
     --vllm_gpu_memory_utilization - 0.4
     --vllm_enable_lora - true
     --sleep_level - 1 2

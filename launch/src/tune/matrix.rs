@@ -17,7 +17,7 @@ use crate::backends::engines::EngineVersion;
 use crate::frameworks::{Framework, Release, Style};
 use crate::logs::sift;
 use crate::observed::trainer_floor;
-use crate::read::{Invocation, Origin, Settings, Value};
+use crate::read::{Invocation, Origin, Python, Settings, Value};
 use crate::recipe::builder::{JobBuilder, RecipeInput};
 use crate::recipe::keys::{Audit, Keys, UsedSetting};
 use crate::recipe::translation::Translation;
@@ -349,7 +349,10 @@ impl<'a> VersionMatrix<'a> {
 
     /// An override as the user would write it.
     pub(super) fn change(&self, Override { key, value, added }: &Override) -> Change {
+        let is_in_python = matches!(self.invocation.python(), Python::Trainer(_));
         let prefix = match self.framework.style {
+            // It is written into the trainer's config, where a flag would be the script's own.
+            Style::Flags if is_in_python && !self.invocation.forwards_arguments => "",
             Style::Flags => "--",
             Style::Hydra if *added => "++",
             Style::Hydra | Style::File => "",
