@@ -48,12 +48,13 @@ def flags(parser: argparse.ArgumentParser) -> Iterator[Line]:
         if set(action.option_strings) != spellings:
             sys.exit(f"{action.option_strings} has an alias, which launch/keys cannot say")
         takes = "text"
-        if getattr(action.type, "__name__", "") == "string_to_bool":
+        converter = getattr(action.type, "__name__", "")
+        if converter == "string_to_bool":
             takes = "switch" if action.nargs == "?" else "bool"
         elif action.nargs == "+":
             takes = "list"
-        elif action.type in (int, float):
-            takes = action.type.__name__
+        elif converter in ("int", "float"):
+            takes = converter
         yield action.dest, takes, action.default
 
 
@@ -121,7 +122,9 @@ def shown(default: object) -> str:
         return ""
     if isinstance(default, bool):
         return str(default).lower()
-    is_plain = isinstance(default, int | float | str) and re.fullmatch(r"[\w.+-]{1,24}", str(default))
+    is_plain = isinstance(default, int | float | str) and re.fullmatch(
+        r"[\w.+-]{1,24}", str(default)
+    )
     return str(default) if is_plain else "?"
 
 

@@ -10,7 +10,7 @@ use shardlock_check::Verdict;
 use shardlock_check::report::{FindingReport, LocationReport};
 use shardlock_job::JobError;
 use shardlock_job::file::Location;
-use shardlock_launch::read::{LaunchError, Origin};
+use shardlock_launch::read::{LaunchError, Origin, masked};
 use shardlock_launch::{Refusal, RefusalKind};
 
 /// Every JSON object says this. It rises only if a field goes, or changes its type or meaning.
@@ -148,7 +148,7 @@ impl<E: std::error::Error + 'static> From<E> for BadInput {
 pub(crate) fn finish(outcome: Outcome, json: bool) -> u8 {
     let (text, status) = match outcome {
         Ok(answer) if json => (encode(answer.json), answer.status),
-        Ok(answer) => (in_reading_order(&answer.text), answer.status),
+        Ok(answer) => (printable(&answer.text), answer.status),
         Err(error) => {
             // There is nowhere left to report a failure to write this.
             let _ = writeln!(anstream::stderr(), "{}", error.render());
@@ -168,7 +168,17 @@ pub(crate) fn finish(outcome: Outcome, json: bool) -> u8 {
 pub(crate) fn encode(fields: Value) -> String {
     let mut object = Value::from_iter([("format", FORMAT)]);
     extend(&mut object, fields);
+    mask_strings(&mut object);
     in_reading_order(&format!("{object:#}\n"))
+}
+
+fn mask_strings(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = masked(text),
+        Value::Array(items) => items.iter_mut().for_each(mask_strings),
+        Value::Object(fields) => fields.values_mut().for_each(mask_strings),
+        _ => {}
+    }
 }
 
 fn extend(object: &mut Value, fields: Value) {
@@ -178,14 +188,14 @@ fn extend(object: &mut Value, fields: Value) {
 }
 
 pub(crate) fn snippet<T: Clone>(location: &Location) -> Snippet<'_, T> {
-    Snippet::source(&*location.text)
+    Snippet::source(masked(&location.text))
         .line_start(location.lines_before + 1)
         .path(inert(&location.origin))
 }
 
 /// Lays out a diagnostic as rustc does.
 pub(crate) fn render(groups: &[Group<'_>]) -> String {
-    in_reading_order(&Renderer::styled().term_width(100).render(groups))
+    printable(&Renderer::styled().term_width(100).render(groups))
 }
 
 /// Users' text, with nothing in it that a terminal would obey.
@@ -198,6 +208,12 @@ pub(crate) fn inert(text: &str) -> String {
 /// and its separators of lines.
 fn reorders_text(c: char) -> bool {
     matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A whole text as it may be shown. Everything that is printed or written as a report comes through
+/// here or through [`encode`], so that no credential in an input is ever shown.
+pub(crate) fn printable(text: &str) -> String {
+    in_reading_order(&masked(text))
 }
 
 /// A whole answer, with any such character written as the escape that JSON and TOML read it from.

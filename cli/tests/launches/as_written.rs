@@ -35,6 +35,51 @@ fn a_negated_or_shortened_flag_is_read_as_its_whole_spelling() {
 }
 
 #[test]
+fn flags_are_matched_against_all_that_the_trainer_has() {
+    for (script, more, said) in [
+        (TRL, "--steps 4", "`--steps` is ambiguous"),
+        (TRL, "--per_device 4", "`--per_device` is ambiguous"),
+        (TRL, "--num-generations_eval 4", "write `--num_generations_eval`"),
+        (TRL, "--use_vllm on", "expected true or false"),
+        (TRL, "--num_generations 8.0", "whole number"),
+        (TRL, "--learning_rate --beta 0", "`--learning_rate` needs a value"),
+        (SWIFT, "--vllm_max 4", "`--vllm_max` is ambiguous"),
+    ] {
+        assert_says(&launch(script).outcome(more), said);
+    }
+    let stray = TRL.replace("--use_vllm", "--learning_rate 1e-6 beta=0.1 --use_vllm");
+    assert_says(&launch(&stray).outcome(""), "`beta=0.1` is not a flag");
+    assert_eq!(launch(TRL).outcome("--use_dora 0"), launch(TRL).outcome(""));
+}
+
+#[test]
+fn a_forks_key_that_resembles_a_known_one_is_no_slip() {
+    let launch = launch(VERL);
+    let own = ["actor.use_rl_loss", "model.path2", "rollout.k"]
+        .map(|it| format!("actor_rollout_ref.{it}"));
+    let report = launch.json("check", &format!("--from verl@0.8 +{}=1", own.join("=1 +")));
+    assert_eq!(words(&report["unknown_keys"]), own.join(" "));
+    for slip in
+        ["trainer.n_gpu_per_node", "actor_rollout_ref.model.lora.rnak", "data.max_responselength"]
+    {
+        assert_says(&launch.outcome(&format!("--from verl@0.8 {slip}=2")), "did you mean");
+    }
+}
+
+#[test]
+fn a_table_that_is_unknown_as_a_whole_does_not_leave_its_defaults() {
+    let script = VERL.replace("\"$@\"", "actor_rollout_ref.actor.fsdp_config=$SHARDING");
+    assert_says(&launch(&script).outcome("--from verl@0.8"), "--env SHARDING");
+}
+
+#[test]
+fn a_loop_over_many_nodes_gets_a_verdict() {
+    let start = "N=1024; for ((i = 1; i < N; i++)); do srun -w node$i ray start --block & done";
+    let script = format!("{start}\n{VERL} trainer.nnodes=$N");
+    assert!(launch(&script).json("check", "--from verl@0.8")["verdict"].is_string());
+}
+
+#[test]
 fn a_word_that_would_vanish_is_named() {
     let one_dash = TRL.replace("--per_device", "-per_device");
     assert_says(&launch(&one_dash).outcome(""), "`-per_device_train_batch_size` has one dash");
@@ -136,5 +181,40 @@ fn no_output_shows_a_secret() {
     assert_says(&shown[0], "--hub_token *");
     for output in shown.iter().chain([&page]) {
         assert!(!output.contains("_secret"), "{output}");
+    }
+}
+
+#[test]
+fn a_secret_is_starred_wherever_it_turns_up() {
+    let key = "0123456789abcdef0123456789abcdef";
+    for (before, more) in [
+        ("export HF_TOKEN=\"${HF_TOKEN:-s3cr3t_1}\"; SHARE=$HF_TOKEN;", ""),
+        ("DB_PASSWORD='s3cr3t words'; echo \"wrong: $DB_PASSWORD\"; exit 1;", ""),
+        ("A=s3cr; API_KEY=${A}3t_1; SHARE=$API_KEY;", ""),
+        ("SHARE=$OPENAI_API_KEY;", "--env OPENAI_API_KEY=s3cr3t_1"),
+        ("", "--model https://me:s3cr3t@example.org/m?sig=s3cr3t_2"),
+        ("URL=https://s3cr3t@example.org/m; SHARE=0.99;", ""),
+        ("CONFIG='{\"api_key\": \"s3cr3t\"}'; SHARE=0.99;", ""),
+        (&format!("wandb login --relogin {key}; SHARE=0.99;"), ""),
+    ] {
+        let launch = launch(&format!("{before} {SWIFT}"));
+        let mut shown = String::new();
+        for form in ["--html page.html", "--json", "--emit-job"] {
+            let output = launch.run("check", &format!("{more} {form}"));
+            shown += &String::from_utf8_lossy(&[output.stdout, output.stderr].concat());
+        }
+        shown +=
+            &std::fs::read_to_string(launch.folder.path().join("page.html")).unwrap_or_default();
+        assert_says(&shown, "******");
+        assert!(!shown.contains("s3cr3t") && !shown.contains(key), "{before} {more}: {shown}");
+    }
+}
+
+#[test]
+fn an_ordinary_value_under_a_name_like_a_secrets_is_still_shown() {
+    let script = format!("MODEL_KEY=Qwen2.5-3B\nMAX_TOKEN=1024\nAUTH=rollout\n{SWIFT}");
+    let job = launch(&script).text("check", "--emit-job");
+    for shown in ["Qwen2.5-3B", "1024", "rollout"] {
+        assert_says(&job, shown);
     }
 }

@@ -3,7 +3,7 @@
 use super::command::{Invocation, Word};
 use super::error::{LaunchError, Origin};
 use super::settings::{Settings, Value};
-use super::yaml;
+use super::{secrets, yaml};
 
 /// What one program's parser makes of its flags.
 pub(crate) struct Grammar<'a> {
@@ -74,22 +74,22 @@ pub(super) fn launcher_options(words: &[Word]) -> Settings {
 }
 
 impl Invocation {
+    pub(super) fn remember_secrets(&self) {
+        let words: Vec<&str> = self.arguments.iter().map(|word| word.text.as_str()).collect();
+        secrets::remember(&words.join(" "));
+    }
+
     /// The arguments as flags, over the file named by `--config` or by the first argument.
     ///
     /// A flag with no value is `true`. `key=value` on shardlock's own command line is a flag too.
     pub fn flags(&self) -> Result<Settings, LaunchError> {
-        self.flags_spelled(&|_| Spelling::Unknown)
-    }
-
-    pub(crate) fn flags_spelled(
-        &self,
-        spelling: &dyn Fn(&str) -> Spelling,
-    ) -> Result<Settings, LaunchError> {
+        let spelling = &|_: &str| Spelling::Unknown;
         self.flags_by(&Grammar { spelling, has_own_flags: true, reads_file_as_flags: false })
     }
 
     /// The same, where the program's flags are known.
     pub(crate) fn flags_by(&self, grammar: &Grammar<'_>) -> Result<Settings, LaunchError> {
+        self.remember_secrets();
         let mut file = self.config.clone().unwrap_or_default();
         let mut words: Vec<Word> = self.arguments.iter().map(as_flag).collect();
         if words.first().is_some_and(|first| super::is_config(&first.text) && flag(first).is_none())

@@ -32,6 +32,7 @@ pub use gpus::{UnknownGpu, gpu_memory, gpu_names};
 pub use hydra::Composed;
 pub use interpolate::Interpolation;
 pub use python::Python;
+pub use secrets::masked;
 pub use settings::{Setting, Settings, Value};
 pub(crate) use setup::Setup;
 

@@ -6,6 +6,7 @@ use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 
 use super::error::{LaunchError, Limit, Origin};
 use super::files::Text;
+use super::secrets;
 use super::settings::{Settings, Value};
 
 /// Keys relative to a node, each empty or starting with a dot.
@@ -17,6 +18,7 @@ pub(super) fn parse(file: &Text) -> Result<Settings, LaunchError> {
     let content = if is_json { file.content.replace('\t', " ") } else { file.content.clone() };
     let at = |line| Origin::at(&file.path, line);
     file.refuse_empty()?;
+    secrets::remember(&content);
     let entries = Reader::new(&content, &at).document().map_err(|error| file.blame(error))?;
     let mut settings = Settings::default();
     for (key, value, origin) in entries {

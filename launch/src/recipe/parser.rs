@@ -27,22 +27,21 @@ impl FlagParser<'_> {
 
     /// Each key has one flag with underscores and one with dashes. One that is on by default has
     /// two more, with `no`. Any flag may be cut short where that leaves only one of all these.
-    pub(super) fn spelled_out(&self, written: &str) -> Spelling {
+    fn spelled_out(&self, written: &str) -> Spelling {
         let name = written.replace('-', "_");
         let newest = flags(&name, |start| self.published.starting_with(start).collect());
-        let earlier = || flags(&name, |start| self.table.flags_starting_with(start));
-        let whole = |flags: &[(String, Spelling)]| {
-            flags.iter().find(|(flag, _)| *flag == name).map(|(_, spelling)| spelling.clone())
-        };
-        if let Some(spelling) = whole(&newest).or_else(|| whole(&earlier())) {
-            let is_mixed = written.contains('-') && written.contains('_');
-            return if is_mixed { Spelling::Mixed(name) } else { spelling };
+        if let Some(spelling) = whole(&newest, written) {
+            return spelling;
         }
-        let mut fitting = Vec::new();
-        for (flag, spelling) in if newest.is_empty() { earlier() } else { newest } {
-            let dashed = flag.contains('_').then(|| flag.replace('_', "-"));
-            let forms = [flag].into_iter().chain(dashed).filter(|form| form.starts_with(written));
-            fitting.extend(forms.map(|form| (form, spelling.clone())));
+        let mut fitting = cut_short(newest, written);
+        if fitting.len() != 1 {
+            let earlier = flags(&name, |start| self.table.flags_starting_with(start));
+            if let Some(spelling) = whole(&earlier, written) {
+                return spelling;
+            }
+            if fitting.is_empty() {
+                fitting = cut_short(earlier, written);
+            }
         }
         match fitting.as_slice() {
             [] => Spelling::Unknown,
@@ -52,6 +51,25 @@ impl FlagParser<'_> {
             _ => Spelling::Ambiguous(fitting.into_iter().map(|(form, _)| form).collect()),
         }
     }
+}
+
+/// The one of `flags` that is `written` in full.
+fn whole(flags: &[(String, Spelling)], written: &str) -> Option<Spelling> {
+    let name = written.replace('-', "_");
+    let (_, spelling) = flags.iter().find(|(flag, _)| *flag == name)?;
+    let is_mixed = written.contains('-') && written.contains('_');
+    Some(if is_mixed { Spelling::Mixed(name) } else { spelling.clone() })
+}
+
+/// Each form of `flags`, with underscores or with dashes, that begins as `written`.
+fn cut_short(flags: Vec<(String, Spelling)>, written: &str) -> Vec<(String, Spelling)> {
+    let mut fitting = Vec::new();
+    for (flag, spelling) in flags {
+        let dashed = flag.contains('_').then(|| flag.replace('_', "-"));
+        let forms = [flag].into_iter().chain(dashed).filter(|form| form.starts_with(written));
+        fitting.extend(forms.map(|form| (form, spelling.clone())));
+    }
+    fitting
 }
 
 /// The flags, with underscores, that begin with `start`.

@@ -121,7 +121,7 @@ mod tests {
         assert!(open.is_empty(), "no row decides about: {}", open.join(" "));
     }
 
-    /// A default of none is left to the trainer's own code, which the recipe follows.
+    /// A default of none or `auto` is left to the trainer's own code, which the recipe follows.
     #[track_caller]
     fn assert_same_defaults(list: &Published) {
         let plain = |word: &str| match word.parse::<f64>() {
@@ -133,7 +133,7 @@ mod tests {
         let mut different = Vec::new();
         for (name, Key { default: theirs, .. }, rows) in rows(list) {
             if let Some(Treatment::Read { default: ours }) = rows.first().map(|row| row.treatment)
-                && !["", "?"].contains(&theirs)
+                && !["", "?", "auto"].contains(&theirs)
                 && !ours.starts_with('$')
                 && plain(ours) != plain(theirs)
             {
@@ -144,7 +144,6 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "its table is not yet whole"]
     fn every_key_of_trl_is_classified() {
         for list in [&TRL_GRPO, &TRL_RLOO, &TRL_ONLINE_DPO] {
             assert_classified(list);
@@ -152,19 +151,16 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "its table is not yet whole"]
     fn every_key_of_ms_swift_is_classified() {
         assert_classified(&SWIFT_RLHF);
     }
 
     #[test]
-    #[ignore = "its table is not yet whole"]
     fn every_key_of_verl_is_classified() {
         assert_classified(&VERL);
     }
 
     #[test]
-    #[ignore = "its table is not yet whole"]
     fn every_key_of_trinity_is_classified() {
         assert_classified(&TRINITY);
     }

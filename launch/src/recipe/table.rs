@@ -8,7 +8,7 @@ use shardlock_job::spellings;
 use super::published::{Key, is_real};
 use super::slips::slip_for;
 use crate::Version;
-use crate::read::{Spelling, Takes};
+use crate::read::Takes;
 
 /// What is done with the keys that a pattern matches. A row that names a key exactly comes before
 /// one with a star, and otherwise the first decides.
@@ -171,18 +171,5 @@ impl Table {
             Key { takes: Takes::Anything, default }
         };
         names.into_iter().map(|name| (name.as_str(), key(name))).collect()
-    }
-
-    pub(crate) fn spelled_out(&self, name: &str) -> Spelling {
-        let published = &super::published::TRL_GRPO;
-        let is_swift = self.exact.contains_key("rlhf_type");
-        let published = if is_swift { &super::published::SWIFT_RLHF } else { published };
-        super::parser::FlagParser {
-            published,
-            table: self,
-            has_own_flags: true,
-            reads_file_as_flags: false,
-        }
-        .spelled_out(name)
     }
 }

@@ -61,13 +61,52 @@ fn overrides_lie_over_the_composed_files() {
     let files: [(&str, &[u8]); 3] = [
         (
             "run.sh",
-            b"python -m a.main --config-name=top +a.x=9 '~d' e=\"'q'\" 'l=[z]' 'm={k:1}' n=null",
+            b"python -m a.main --config-name=top ++a.x=9 '~d' e=\"'q'\" 'l=[z]' 'm={k:1}' n=null",
         ),
         ("top.yaml", b"defaults: [base, low, _self_]\na: {x: 1, y: 2}\nl: [p, q]"),
         ("low.yaml", b"a: {y: 0, z: 3}\nd: 4"),
     ];
     let settings = read_files(&files, &[], hydra).unwrap();
     assert_eq!(listed(&settings), "a.x=9 a.y=2 a.z=3 d=null e=q l.0=z m.k=1 n=null");
+}
+
+#[test]
+fn values_are_read_by_hydras_grammar() {
+    let read = |words: &str| read(&format!("python -m a.main {words}"), &[]).and_then(hydra);
+    for (words, expected) in [
+        (r#""m={k:'x',n:{o:[1, 2]}}""#, "m.k=x m.n.o.0=1 m.n.o.1=2"),
+        ("'l=[hdfs://a:9/b]' m.k=1 'm={}'", "l.0=hdfs://a:9/b m.k=1"),
+        (r#"'a=x\,y' "b='null'" 'c=${oc.env:A,1}'"#, "a=x,y b=null c=${oc.env:A,1}"),
+        (r#""m={j:1,k:$K}""#, "m.j=1 m.k=?K"),
+    ] {
+        assert_eq!(listed(&read(words).unwrap()), expected, "{words}");
+    }
+    for (words, said) in [
+        ("a=1,2", "sweep"),
+        ("a=b=c", "quotes"),
+        ("'a=[1'", "quotes"),
+        ("'a=int(1)'", "functions"),
+        ("+a=1 +a=2", "write `++a`"),
+    ] {
+        let error = read(words).unwrap_err().to_string();
+        assert!(error.contains(said), "{words}: {error}");
+    }
+}
+
+#[test]
+fn an_override_chooses_from_a_group_of_the_users_own() {
+    let read = |words: &str| {
+        let script = format!(
+            "mkdir g t; echo 'x: 1' > ./g/a.yaml; echo 'x: 2' > ./g/b.yaml\n\
+             printf '# @package _global_\\ny: 3' > ./t/c.yaml\npython -m a.main -cn top {words}"
+        );
+        let files = [("run.sh", script.as_bytes()), ("top.yaml", b"defaults: [{g: a}]\ny: 0")];
+        listed(&read_files(&files, &[], hydra).unwrap())
+    };
+    assert_eq!(
+        ["", "g=b", "'~g' +t=c", "+g@h=b"].map(read),
+        ["g.x=1 y=0", "g.x=2 y=0", "y=3", "g.x=1 h.x=2 y=0"]
+    );
 }
 
 #[test]

@@ -43,7 +43,7 @@ fn known_values_are_those_that_bash_computes() {
         (r#"c="run a=1"; (a=2); eval "$c b=${a:-3}" 2>&1 | tee log &"#, "a=1 b=3"),
         (r#"export T=4; U=5; srun -N2 bash -c 'run t=$T u=${U:-0}'"#, "t=4 u=0"),
         ("set -- a=1 b=2; run \"${@:2}\" n=$# \\", "b=2 n=2"),
-        ("n=2; v=$(cat <<END\na=$n\nb=f(x)\nEND\n); run $v", "a=2 b=f(x)"),
+        ("n=2; v=$(cat <<END\na=$n\nb='f(x)'\nEND\n); run $v", "a=2 b=f(x)"),
         (
             r#"g=0,1,2; run a=$(echo $g | awk -F, '{print NF}') b=$(tr , '\n' <<< $g | wc -l) c=$(echo $g | cut -d , -f2)"#,
             "a=3 b=3 c=1",
@@ -81,6 +81,11 @@ fn known_values_are_those_that_bash_computes() {
         ("f=1; f() { g=2; }; unset -f f; f; run f=$f g=${g:-0}", "f=1 g=0"),
         ("declare -i a=1 b; a+=2; b=a*2; run a=$a b=$b c=$(echo a | tr aa 12)", "a=3 b=6 c=2"),
         ("IFS=', '; g=',0,,2 , 3,'; set -- $g; run n=$# x=$5", "n=5 x=3"),
+        ("v='A=1 B=2'; export $v; set -ea; C=3; bash -c 'run a=$A b=$B c=$C'", "a=1 b=2 c=3"),
+        ("a=1; f() { declare a; run a=${a:-2}; }; f", "a=2"),
+        ("v=(1 2); printf -v 'v[1]' %s 3; read 'v[0]' <<< 4; run a=${v[0]} b=${v[1]}", "a=4 b=3"),
+        ("{ echo a=1; echo b=2; } > f.sh; source f.sh; run a=$a b=$b", "a=1 b=2"),
+        ("echo 'a=$1' > f.sh; set -- 1; source f.sh 2; run a=$a b=$1", "a=2 b=1"),
         ("( ( case x in x) run a=1;; esac ) )", "a=1"),
         ("run a=1 \\\n `# a note` \\\n b=2", "a=1 b=2"),
     ] {
@@ -125,6 +130,74 @@ fn what_only_a_run_could_tell_is_unknown_until_it_is_supplied() {
     }
     assert_eq!(passed("IFS=, read -ra g <<< 0,,2; run x=${#g[@]}", &[]), "x=?g");
     assert_eq!(passed("t=1; [ -d /data ] || { t=2; exit 1; }; run t=$t", &[]), "t=1");
+}
+
+#[test]
+fn no_old_value_outlives_a_command_that_is_not_followed() {
+    for command in [
+        "source gone.sh",
+        "source $(probe)",
+        "source <(probe)",
+        r#"eval "$(probe)""#,
+        r#"k=$(probe); eval "$k=2""#,
+        "export $(probe)",
+        "export $(cat gone.env)",
+        r#"declare "$(probe)=2""#,
+        r#"printf -v "$(probe)" 2"#,
+        "printf -v N %x 2",
+        "read $(probe) <<< 2",
+        "read -p 'How many?' N",
+        "mapfile -t N < counts",
+        "unset $(probe)",
+        "N[$(probe)]=2",
+        "mapfile -t all < counts; N=${all[1]:-1}",
+        "set -- $(probe); N=${2:-1}",
+        "set -- 1 2; shift $(probe); N=$1",
+        "for ((i = 0; i < 5000; i++)); do [ $i = 4000 ] && N=2; done",
+        "for i in $(seq 1500); do [ $i = 1400 ] && N=2; done",
+    ] {
+        let script = format!("N=1; {command}; M=3; run m=$M n=$N");
+        let read = passed(&script, &[]);
+        assert!(read.starts_with("m=3 n=?"), "{command}: {read}");
+    }
+    assert_eq!(passed("N=1; source gone.sh; run n=$N", &["N=4"]), "n=4");
+    for harmless in [r#"eval "$(conda shell.bash hook)""#, "source env/bin/activate", "eval $NONE"]
+    {
+        assert_eq!(passed(&format!("N=1; {harmless}; run n=$N"), &[]), "n=1", "{harmless}");
+    }
+    assert_eq!(passed("D=/a/b; source $D/gone.sh; run d=$D", &[]), "d=/a/b");
+}
+
+#[test]
+fn a_file_that_a_tool_changes_is_not_read_as_it_was() {
+    let after = |command: &str| {
+        let script = format!("{command}\ntool train c.yaml");
+        let files = [("run.sh", script.as_bytes()), ("c.yaml", b"a: 1")];
+        read_files(&files, &[], |launch| launch.invocations.last().unwrap().flags())
+    };
+    for command in [
+        "sed -i s/1/2/ c.yaml",
+        "sed -Ei.bak s/1/2/ c.yaml",
+        "yq --inplace .a=2 c.yaml",
+        "perl -pi -e s/1/2/ c.yaml",
+        "jq .a=2 c.yaml > new && mv new c.yaml",
+        "probe | tee c.yaml",
+        "for i in $(probe); do echo a: $i; done > c.yaml",
+        "if probe; then echo a: 2 > c.yaml; fi",
+        "if probe; then echo a: 2 > c.yaml; else echo a: 3 > c.yaml; fi",
+    ] {
+        let error = after(command).map(|it| listed(&it)).unwrap_err().to_string();
+        assert!(error.contains("only a run could tell"), "{command}: {error}");
+    }
+    for command in ["sed s/1/2/ c.yaml", "cp c.yaml kept/", "probe || { : > c.yaml; exit; }"] {
+        assert_eq!(listed(&after(command).unwrap()), "a=1", "{command}");
+    }
+}
+
+#[test]
+fn a_long_loop_leaves_alone_what_it_does_not_change() {
+    let nodes = "N=1024; for ((i = 1; i < N; i++)); do srun -w node$i ray start & done";
+    assert_eq!(passed(&format!("{nodes}; run i=$i n=$N"), &[]), "i=?i n=1024");
 }
 
 #[test]

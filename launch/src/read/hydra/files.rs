@@ -210,9 +210,9 @@ fn inside(outer: &str, package: &str) -> String {
     }
 }
 
-/// The package that `# @package NAME` gives, among a file's first comments.
+/// The package that `# @package NAME` gives, if no other kind of line is above it.
 fn header(text: &str) -> Option<&str> {
     let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
-    let mut comments = lines.map_while(|line| line.strip_prefix('#'));
-    comments.find_map(|comment| Some(comment.trim().strip_prefix("@package")?.trim()))
+    let mut directives = lines.map_while(|line| line.strip_prefix('#')?.trim().strip_prefix('@'));
+    directives.find_map(|directive| Some(directive.strip_prefix("package")?.trim()))
 }

@@ -22,6 +22,7 @@ pub struct Composed {
 impl Invocation {
     /// The arguments as Hydra overrides. A configuration that `is_built_in` is not looked for.
     pub fn hydra(&self, is_built_in: &dyn Fn(&str) -> bool) -> Result<Composed, LaunchError> {
+        self.remember_secrets();
         let mut folders = Vec::new();
         let mut name = None;
         let mut overrides = Vec::new();
@@ -54,6 +55,7 @@ impl Invocation {
 
     /// The `key=value` arguments as `OmegaConf.from_cli` reads them, with each value as YAML.
     pub fn dot_list(&self) -> Result<Settings, LaunchError> {
+        self.remember_secrets();
         let mut settings = Settings::default();
         for word in self.arguments.iter().filter(|word| !word.vanishes()) {
             let pair = word.text.split_once('=').filter(|_| is_override(word.known()));

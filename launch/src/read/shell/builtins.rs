@@ -53,6 +53,11 @@ impl Shell {
                     self.unset(name)?;
                 }
             }
+            ("popd", _) | ("cd", ["-"]) => {
+                let earlier = self.doubt(&name.text).text();
+                self.companions.entered.clear();
+                self.set("PWD", earlier);
+            }
             ("cd" | "pushd", [.., folder]) => self.enter(folder),
             ("let", formulas) => {
                 for formula in formulas {
@@ -60,8 +65,19 @@ impl Shell {
                 }
             }
             ("eval", _) if self.import_variables(&texts.join(" "), false)? => {}
-            ("eval", _) => return self.run_inline(&texts.join(" ")),
-            ("source" | ".", [file, ..]) => return self.source_file(file),
+            ("eval", _) => {
+                let text = texts.join(" ");
+                // A program whose name alone is unknown, as in `$(which python) train.py`, sets nothing.
+                if !text.trim().contains(' ')
+                    || text.split(' ').next().is_some_and(|it| it.contains('='))
+                {
+                    self.doubt_unknown_name("eval", &text)?;
+                }
+                return self.run_inline(&text);
+            }
+            ("source" | ".", [file, ..]) => {
+                return self.source_file(file, arguments.get(1..).unwrap_or_default());
+            }
             ("read" | "mapfile" | "readarray", _) => {
                 return self.read(&name.text, &texts, streams.input.as_deref());
             }
@@ -69,9 +85,9 @@ impl Shell {
             ("printf", ["-v", variable, rest @ ..]) => {
                 let text = tools::printf(rest).unwrap_or_else(|| self.doubt("printf").text());
                 self.spend(text.len())?;
-                self.set(variable, text);
+                self.set_target("printf -v", variable, text)?;
             }
-            ("exec" | "command", [first, ..]) if !first.starts_with('-') => {
+            ("exec" | "command" | "builtin", [first, ..]) if !first.starts_with('-') => {
                 let flow = self.nested(|shell| shell.dispatch(arguments, streams))?;
                 return Ok(if name.text == "exec" { Flow::Exit } else { flow });
             }
@@ -92,6 +108,9 @@ impl Shell {
 
     /// Removes a variable, or the one item that `name[index]` names.
     fn unset(&mut self, target: &str) -> Result<()> {
+        if self.doubt_unknown_name("unset", target)? {
+            return Ok(());
+        }
         let Some((name, index)) = target.strip_suffix(']').and_then(|rest| rest.split_once('['))
         else {
             self.state.variables.remove(target);
@@ -126,10 +145,16 @@ impl Shell {
     }
 
     fn set_arguments(&mut self, words: &[Field]) {
-        match words.iter().map(|word| word.text.as_str()).collect::<Vec<_>>().as_slice() {
-            ["-a"] | ["-o", "allexport"] => self.exports_all = true,
-            ["+a"] | ["+o", "allexport"] => self.exports_all = false,
-            _ => {}
+        let texts = words.iter().map(|word| word.text.as_str()).take_while(|text| *text != "--");
+        let mut sign = None;
+        for text in texts {
+            let is_option = text.starts_with(['-', '+']);
+            sign = if is_option { Some(text.starts_with('-')) } else { sign };
+            if let Some(is_on) =
+                sign.filter(|_| text == "allexport" || is_option && text.contains('a'))
+            {
+                self.exports_all = is_on;
+            }
         }
         let start = match words.iter().position(|word| word.text == "--") {
             Some(dashes) => dashes + 1,
@@ -140,6 +165,10 @@ impl Shell {
     }
 
     fn shift(&mut self, count: &[&str]) -> Result<Flow> {
+        if let Some(doubt) = count.first().and_then(|count| Mark::first_in(&self.settled(count))) {
+            self.state.arguments = [self.field(doubt.text())].into();
+            return self.finish(Truth::Maybe(doubt));
+        }
         let count = count.first().and_then(|count| count.parse().ok()).unwrap_or(1);
         let Some((gone, rest)) = self.state.arguments.split_at_checked(count) else {
             return self.finish(Truth::No);
@@ -160,27 +189,34 @@ impl Shell {
         self.state.variable("PWD").set("0", field);
     }
 
-    fn source_file(&mut self, file: &str) -> Result<Flow> {
+    fn source_file(&mut self, file: &str, arguments: &[Field]) -> Result<Flow> {
         let name = self.shown(file);
         // These set up an interpreter or a login, and are long, and never hold a launch's settings.
         let setups = ["activate", "conda.sh", "bashrc", "profile", "zshrc", "set_env.sh"];
-        if setups.iter().any(|setup| name.ends_with(setup)) {
+        let is_own =
+            name.ends_with("set_env.sh") && !name.contains("Ascend") && self.companions.has(&name);
+        if setups.iter().any(|setup| name.ends_with(setup)) && !is_own {
             return self.finish(Truth::Yes);
         }
         if !self.companions.has(&name) {
-            let note = format!("{}: `{name}` is not here, and is taken to set nothing", self.at);
-            self.trace.assumptions.insert(note);
+            self.doubt_every_variable(&format!("source {file}"))?;
             return self.finish(Truth::Yes);
         }
         let since = self.leavers.len();
+        let outer = (!arguments.is_empty())
+            .then(|| std::mem::replace(&mut self.state.arguments, arguments.into()));
         let flow = self.run_file(&self.companions.read(&name, &self.at)?)?;
         self.rejoin(since, Flow::Return)?;
+        if let Some(outer) = outer {
+            self.state.arguments = outer;
+        }
         Ok(if flow == Flow::Exit { flow } else { Flow::Next })
     }
 
     fn external(&mut self, words: &[Field], streams: &Streams) -> Result<Flow> {
         let texts: Vec<&str> = words.iter().map(|field| field.text.as_str()).collect();
         self.refuse_stray_setting(&texts)?;
+        self.doubt_changed_files(&texts);
         if let Some(output) = self.output_of(&texts, streams) {
             self.spend(output.len())?;
             if let ["echo" | "printf", ..] = texts.as_slice() {

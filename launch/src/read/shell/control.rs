@@ -5,8 +5,11 @@ use std::rc::Rc;
 use brush_parser::ast::{self, CaseItemPostAction, CompoundCommand};
 
 use super::state::{Field, Mark, Truth};
-use super::{Result, Shell};
+use super::{Result, Shell, work};
 use crate::read::error::Limit;
+
+/// A loop with more rounds than this is cut short once it has taken many steps.
+const LONG_ROUNDS: usize = 100;
 
 /// Where evaluation goes after a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,9 +97,17 @@ impl Shell {
         self.spend(self.state.variables.len() * 8 + self.state.output.len())?;
         self.count_state_copy()?;
         let before = self.state.clone();
+        self.count_work(self.companions.written.keys().map(|name| work::to_copy(name)).sum())?;
+        let files_before = self.companions.written.clone();
         let first = self.nested(then)?;
+        let first_files = std::mem::replace(&mut self.companions.written, files_before);
         let mut other = std::mem::replace(&mut self.state, before);
         let second = self.nested(otherwise)?;
+        match (first, second) {
+            (_, Flow::Exit) => self.companions.written = first_files,
+            (Flow::Exit, _) => {}
+            _ => self.join_files(first_files),
+        }
         let (kept, left) = if second == Flow::Exit || (first == Flow::Next && second != first) {
             std::mem::swap(&mut self.state, &mut other);
             (first, second)
@@ -104,12 +115,7 @@ impl Shell {
             (second, first)
         };
         if kept == left {
-            let written = self.state.join(&other, doubt);
-            self.spend(written)?;
-            // `--env` can then supply a variable that the branches leave different.
-            for name in self.state.holders(doubt) {
-                self.set(&name, doubt.text());
-            }
+            self.join(&other, doubt)?;
         } else if left != Flow::Exit {
             self.leavers.push((left, other, doubt));
         }
@@ -169,10 +175,13 @@ impl Shell {
     fn command(&mut self, command: &ast::Command) -> Result<Flow> {
         match command {
             ast::Command::Simple(simple) => self.simple(simple),
-            ast::Command::Compound(compound, redirects) => self
-                .with_input_file(redirects.as_ref(), |shell| {
-                    shell.nested(|shell| shell.compound(compound))
-                }),
+            ast::Command::Compound(compound, redirects) => {
+                self.with_input_file(redirects.as_ref(), |shell| {
+                    shell.with_output_file(redirects.as_ref(), |shell| {
+                        shell.nested(|shell| shell.compound(compound))
+                    })
+                })
+            }
             ast::Command::Function(function) => {
                 let body = (function.body.0.clone(), self.source.clone());
                 self.spend(0)?;
@@ -319,7 +328,12 @@ impl Shell {
     ) -> Result<Flow> {
         let since = self.leavers.len();
         let mut status = Truth::Yes;
-        for round in 0..=Limit::ROUNDS.0 {
+        let first_step = self.steps;
+        for round in 0.. {
+            let is_costly = round > LONG_ROUNDS && self.steps - first_step > Limit::STEPS.0 / 4;
+            if round > Limit::ROUNDS.0 || is_costly {
+                return self.cut_short(body, round, goes_on);
+            }
             let Some(condition) = goes_on(self, round)? else {
                 self.trace.endless = Some(self.at.clone());
                 return Ok(Flow::Exit);
@@ -332,7 +346,38 @@ impl Shell {
                 return Ok(flow);
             }
             if condition != Truth::Yes || flow == Flow::Break || may_have_left {
+                break;
+            }
+        }
+        Ok(Flow::Next)
+    }
+
+    /// Ends a loop that is too long to follow. Its counter becomes unknown, and over a few more
+    /// rounds so does whatever depends on that.
+    fn cut_short(
+        &mut self,
+        body: &ast::CompoundList,
+        first_round: usize,
+        mut goes_on: impl FnMut(&mut Self, usize) -> Result<Option<Truth>>,
+    ) -> Result<Flow> {
+        let since = self.leavers.len();
+        let doubt = self.doubt(&format!("the loop after {first_round} rounds"));
+        let start = self.state.outline();
+        for round in first_round..first_round + Limit::DEPTH.0 {
+            self.count_state_copy()?;
+            let before = self.state.clone();
+            if goes_on(self, round)?.is_none_or(|condition| condition == Truth::No) {
                 return Ok(Flow::Next);
+            }
+            self.join(&before, doubt)?;
+            self.branch(Truth::Maybe(doubt), |shell| shell.list(body), |s| s.finish(Truth::Yes))?;
+            self.rejoin(since, Flow::Continue)?;
+            self.rejoin(since, Flow::Break)?;
+            match self.state.outline() {
+                // Nothing counts, so nothing will end it.
+                outline if outline == start => break,
+                outline if outline == before.outline() => return Ok(Flow::Next),
+                _ => {}
             }
         }
         Err(Limit::ROUNDS.exceeded(&self.at))

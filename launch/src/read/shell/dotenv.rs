@@ -39,11 +39,8 @@ impl Shell {
         let (files, others): (Vec<&str>, Vec<&str>) =
             words.into_iter().partition(|word| self.companions.has(word));
         if files.is_empty() {
-            let note = format!(
-                "{}: the file of `{source}` is not here, and is taken to set nothing",
-                self.at
-            );
-            self.trace.assumptions.insert(note);
+            let builtin = if exports { "export" } else { "eval" };
+            self.doubt_every_variable(&format!("{builtin} {source}"))?;
         }
         let is_plain = others.iter().all(|word| PLAIN_WORDS.contains(word))
             && others.contains(&"-v") == others.iter().any(|word| word.ends_with("grep"));

@@ -65,16 +65,25 @@ impl Shell {
                     line = line.trim_matches(|c: char| c.is_whitespace() && is_separator(c));
                     let split = line.split_once(is_separator).filter(|_| number < names.len());
                     let (value, rest) = split.unwrap_or((line, ""));
-                    self.set(name, value.into());
+                    self.set_target(builtin, name, value.into())?;
                     line = rest;
                 }
                 self.finish(Truth::Yes)
             }
             _ => {
                 let doubt = self.doubt(builtin);
-                for name in words.iter().filter(|word| !word.starts_with('-')) {
+                let usual = if builtin == "read" { "REPLY" } else { "MAPFILE" };
+                let is_value = |option: &str| {
+                    option.starts_with('-') && option.ends_with(['p', 'd', 'n', 'u'])
+                };
+                let before = [""].into_iter().chain(words.iter().copied());
+                let names = words
+                    .iter()
+                    .zip(before)
+                    .filter(|(it, before)| !it.starts_with('-') && !is_value(before));
+                for name in names.map(|(name, _)| *name).chain([usual]) {
                     self.state.variable(name).items.clear();
-                    self.set(name, doubt.text());
+                    self.set_target(builtin, name, doubt.text())?;
                 }
                 self.finish(Truth::Maybe(doubt))
             }

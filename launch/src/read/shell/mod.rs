@@ -19,6 +19,7 @@ mod pattern;
 mod simple;
 mod state;
 mod tools;
+mod unfollowed;
 mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,10 +32,10 @@ use self::control::Flow;
 use self::lines::Lines;
 use self::state::{Field, Mark, State, Variable};
 use self::work::Work;
-use super::Environment;
 use super::command::{Command, Word};
 use super::error::{LaunchError, Limit, Origin, Unknown};
 use super::files::{Companions, Text};
+use super::{Environment, secrets};
 
 type Result<T> = std::result::Result<T, LaunchError>;
 
@@ -141,6 +142,7 @@ impl Shell {
         let mut state = State { arguments, ..State::default() };
         let usual = [("HOME", "~"), ("PWD", ".")].into_iter();
         for (name, value) in usual.chain(given.iter().map(|(n, v)| (n.as_str(), v.as_str()))) {
+            secrets::remember_setting(name, value);
             let variable = state.variable(name);
             variable.set("0", field(value));
             variable.exported = true;
@@ -184,6 +186,7 @@ impl Shell {
 
     fn run_file(&mut self, file: &Text) -> Result<Flow> {
         let content = unmarked(&file.content);
+        secrets::remember(&content);
         self.lines.insert(Arc::clone(&file.path), Lines::of(&content));
         self.run_text(&content, Source { path: Arc::clone(&file.path), offset: 0 })
     }

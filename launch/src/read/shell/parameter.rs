@@ -127,7 +127,10 @@ impl Shell {
         let held = match parameter {
             Parameter::Positional(number) => {
                 let index = (*number as usize).saturating_sub(1);
-                one(self.state.arguments.get(index), &number.to_string())
+                let arguments = &self.state.arguments;
+                let field =
+                    arguments.get(index).or_else(|| self.of_unknown_length(arguments.iter()));
+                one(field, &number.to_string())
             }
             Parameter::Special(special) => self.special(special),
             Parameter::Named(name) | Parameter::NamedWithIndex { name, .. }
@@ -144,7 +147,13 @@ impl Shell {
             },
             Parameter::NamedWithIndex { name, index } => match self.key(name, index)? {
                 key if Mark::first_in(&key).is_some() => Held::One(self.field(key)),
-                key => one(self.state.variables.get(name).and_then(|array| array.get(&key)), name),
+                key => {
+                    let field = self.state.variables.get(name).and_then(|array| {
+                        let items = array.items.iter().map(|(_, field)| field);
+                        array.get(&key).or_else(|| self.of_unknown_length(items))
+                    });
+                    one(field, name)
+                }
             },
             Parameter::NamedWithAllIndices { name, concatenate } => {
                 let fields = self.state.variables.get(name).map(|array| array.fields());
@@ -157,6 +166,17 @@ impl Shell {
             }
             held => Ok(held),
         }
+    }
+
+    /// An item that may stand for any number of them, so that none can be called missing.
+    fn of_unknown_length<'a>(
+        &self,
+        mut items: impl Iterator<Item = &'a Field>,
+    ) -> Option<&'a Field> {
+        items.find(|item| {
+            let whole = Mark::first_in(&item.text).filter(|mark| mark.text() == item.text);
+            whole.and_then(|mark| self.cause(mark)).is_some_and(|cause| !cause.unset)
+        })
     }
 
     fn all(&self, fields: Vec<Field>, concatenate: bool) -> Held {

@@ -9,6 +9,7 @@ use super::control::Flow;
 use super::state::{Field, Mark, Truth, Variable};
 use super::{Result, Shell};
 use crate::read::error::{LaunchError, Unknown};
+use crate::read::secrets;
 
 /// Where a command reads and writes, as far as that matters here.
 #[derive(Default)]
@@ -59,9 +60,10 @@ impl Shell {
         }
         if let ("source" | ".", [Item::ProcessSubstitution(_, command)]) = (&*name.value, suffix) {
             let output = self.doubt(&format!("<{command}")).text();
-            if self.import_variables(&output, false)? {
-                return self.finish(Truth::Yes);
+            if !self.import_variables(&output, false)? {
+                self.doubt_unknown_name("source", &output)?;
             }
+            return self.finish(Truth::Yes);
         }
         let mut words = self.fields(&name.value)?;
         for item in suffix {
@@ -70,7 +72,11 @@ impl Shell {
                 words.extend(self.fields(&word.value)?);
             }
         }
-        let streams = self.streams(piped, prefix.iter().chain(suffix))?;
+        let redirects = prefix.iter().chain(suffix).filter_map(|item| match item {
+            Item::IoRedirect(redirect) => Some(redirect),
+            _ => None,
+        });
+        let streams = self.streams(piped, redirects)?;
         let hidden: Vec<_> = assignments(prefix).map(|one| self.saved(name_of(one))).collect();
         self.assign_all(prefix)?;
         for (name, _) in &hidden {
@@ -85,14 +91,26 @@ impl Shell {
         Ok(flow)
     }
 
+    /// Runs a block whose output may go to a file.
+    pub(super) fn with_output_file(
+        &mut self,
+        redirects: Option<&ast::RedirectList>,
+        block: impl FnOnce(&mut Self) -> Result<Flow>,
+    ) -> Result<Flow> {
+        let streams = self.streams(None, redirects.into_iter().flat_map(|list| &list.0))?;
+        let printed = self.state.output.len();
+        let flow = block(self)?;
+        self.redirect(printed, streams);
+        Ok(flow)
+    }
+
     fn streams<'a>(
         &mut self,
         input: Option<String>,
-        items: impl Iterator<Item = &'a Item>,
+        redirects: impl Iterator<Item = &'a IoRedirect>,
     ) -> Result<Streams> {
         let mut streams = Streams { input, ..Streams::default() };
-        for item in items {
-            let Item::IoRedirect(redirect) = item else { continue };
+        for redirect in redirects {
             match redirect {
                 IoRedirect::HereString(_, word) => {
                     streams.input = Some(self.string(&word.value)? + "\n")
@@ -109,7 +127,7 @@ impl Shell {
                 }
                 IoRedirect::File(
                     None | Some(1),
-                    kind @ (Kind::Write | Kind::Append),
+                    kind @ (Kind::Write | Kind::Clobber | Kind::Append),
                     Target::Filename(file),
                 ) => {
                     streams.file = Some((self.string(&file.value)?, matches!(kind, Kind::Append)));
@@ -193,9 +211,8 @@ impl Shell {
         }
         let field = self.supplied(name, text);
         let variable = self.state.variable(name);
-        variable.array |= key != "0";
         variable.exported |= self.exports_all;
-        variable.set(&key, field);
+        variable.set_item(&key, field);
         Ok(())
     }
 
@@ -238,6 +255,9 @@ impl Shell {
     /// The value for `name`: the one from `--env` where the script's own is unknown.
     /// Otherwise an unknown part learns that this variable can supply it.
     pub(super) fn supplied(&mut self, name: &str, text: String) -> Field {
+        if Mark::first_in(&text).is_none() {
+            secrets::remember_setting(name, &text);
+        }
         let is_open = |cause: &&Unknown| !cause.unset && cause.variable.is_none();
         let open = text
             .chars()
@@ -254,58 +274,86 @@ impl Shell {
     fn declare(&mut self, builtin: &str, items: &[Item]) -> Result<Flow> {
         let mut options = String::new();
         for item in items {
-            let (name, value) = match item {
-                Item::AssignmentWord(assignment, _) => (name_of(assignment).to_owned(), None),
-                Item::Word(word) => {
-                    let text = self.string(&word.value)?;
-                    if text.starts_with('-') {
-                        options += &text;
-                        continue;
-                    }
-                    if self.import_variables(&text, builtin == "export")? {
-                        continue;
-                    }
-                    match text.split_once('=') {
-                        Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
-                        None => (text, None),
-                    }
+            let word = match item {
+                Item::AssignmentWord(assignment, _) => {
+                    let name = name_of(assignment);
+                    self.declare_one(builtin, &options, name, |shell| shell.assign(assignment))?;
+                    continue;
                 }
+                Item::Word(word) => word,
                 _ => continue,
             };
-            if options.contains(['n', 'l', 'u']) && builtin != "export" {
-                let reason = format!("`{builtin} {options}` is not supported");
-                return Err(LaunchError::malformed(&self.at, reason));
-            }
-            let local = !["export", "readonly"].contains(&builtin) && !options.contains('g');
-            self.count_access(&name)?;
-            let saved = self.saved(&name);
-            if local && let Some(hidden) = self.hidden.last_mut() {
-                hidden.push(saved);
-                self.state.variable(&name).integer = false;
-            }
-            let variable = self.state.variable(&name);
-            variable.exported |= builtin == "export" || options.contains('x');
-            variable.associative |= options.contains('A');
-            variable.integer |= options.contains('i');
-            match (item, value) {
-                (Item::AssignmentWord(assignment, _), _) => self.assign(assignment)?,
-                (_, Some(value)) => self.set(&name, value),
-                _ if builtin == "local" => self.state.variable(&name).items.clear(),
-                _ => {}
-            }
-            if options.contains('i')
-                && let Some(formula) = self.state.scalar(&name).cloned()
-            {
-                let number = self.calculate(&formula.text)?;
-                self.set(&name, number.map_or_else(Mark::text, |number| number.to_string()));
+            for Field { text, .. } in self.fields(&word.value)? {
+                if text.starts_with('-') {
+                    options += &text;
+                    continue;
+                }
+                if self.import_variables(&text, builtin == "export")?
+                    || self.doubt_unknown_name(builtin, &text)?
+                {
+                    continue;
+                }
+                let (name, value) =
+                    text.split_once('=').map_or((&*text, None), |(n, v)| (n, Some(v)));
+                let is_new = self.is_local(builtin, &options) && !options.contains(['p', 'f', 'F']);
+                self.declare_one(builtin, &options, name, |shell| {
+                    match value {
+                        Some(value) => shell.set_target(builtin, name, value.to_owned())?,
+                        None if is_new => shell.state.variable(name).items.clear(),
+                        None => {}
+                    }
+                    Ok(())
+                })?;
             }
         }
         self.finish(Truth::Yes)
     }
 
+    fn is_local(&self, builtin: &str, options: &str) -> bool {
+        !["export", "readonly"].contains(&builtin)
+            && !options.contains('g')
+            && !self.hidden.is_empty()
+    }
+
+    fn declare_one(
+        &mut self,
+        builtin: &str,
+        options: &str,
+        name: &str,
+        assign: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        if options.contains(['n', 'l', 'u']) && builtin != "export" {
+            let reason = format!("`{builtin} {options}` is not supported");
+            return Err(LaunchError::malformed(&self.at, reason));
+        }
+        self.count_access(name)?;
+        let saved = self.saved(name);
+        if self.is_local(builtin, options)
+            && let Some(hidden) = self.hidden.last_mut()
+        {
+            hidden.push(saved);
+            self.state.variable(name).integer = false;
+        }
+        let variable = self.state.variable(name);
+        variable.exported |= builtin == "export" || options.contains('x');
+        variable.exported &= !options.contains('n');
+        variable.associative |= options.contains('A');
+        variable.integer |= options.contains('i');
+        assign(self)?;
+        if options.contains('i')
+            && let Some(formula) = self.state.scalar(name).cloned()
+        {
+            let number = self.calculate(&formula.text)?;
+            self.set(name, number.map_or_else(Mark::text, |number| number.to_string()));
+        }
+        Ok(())
+    }
+
     pub(super) fn set(&mut self, name: &str, text: String) {
         let field = self.supplied(name, text);
-        self.state.variable(name).set("0", field);
+        let variable = self.state.variable(name);
+        variable.exported |= self.exports_all;
+        variable.set("0", field);
     }
 }
 

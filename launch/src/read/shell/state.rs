@@ -111,6 +111,17 @@ impl Variable {
         }
     }
 
+    /// Sets an item of an array. If its key is unknown, it may be any of them.
+    pub(super) fn set_item(&mut self, key: &str, field: Field) {
+        self.array |= key != "0";
+        if let Some(doubt) = Mark::first_in(key) {
+            for (_, other) in &mut self.items {
+                other.text.push(doubt.0);
+            }
+        }
+        self.set(key, field);
+    }
+
     pub(super) fn push(&mut self, field: Field) {
         let last = self.items.last().and_then(|(key, _)| key.parse::<usize>().ok());
         self.items.push((last.map_or(0, |last| last.saturating_add(1)).to_string(), field));
