@@ -247,6 +247,22 @@ actor_rollout_ref: {rollout: {n: 1, gpu_memory_utilization: 0.25}}\n";
 }
 
 #[test]
+fn a_hydra_program_that_reads_verls_keys_is_verl_without_any_override() {
+    let program = "import hydra\n@hydra.main(config_path='config', config_name='base')\n\
+                   def main(config): run(config.actor_rollout_ref.model)";
+    let configuration = "defaults: [ppo_trainer]
+size: Qwen/Qwen2.5-0.5B
+algorithm: {adv_estimator: grpo}
+actor_rollout_ref: {model: {path: '${size}'}, actor: {use_dynamic_bsz: true}, rollout: {name: vllm}}\n";
+    let own = launch_with(
+        "python train.py",
+        &[("train.py", program), ("config/base.yaml", configuration)],
+    );
+    assert_says(&table(&own, "--from verl@0.7", "actor"), "Qwen/Qwen2.5-0.5B");
+    assert_says(&tried(&own.json("check", "")), "verl 0.7");
+}
+
+#[test]
 fn prime_trains_its_reward_model_beside_a_frozen_copy() {
     let prime = launch(&OLD.replace("verl.trainer.main_ppo", "recipe.prime.main_prime"));
     let more = "--from verl@0.6 reward_model.enable=true reward_model.model.path=Qwen/Qwen2.5-3B \

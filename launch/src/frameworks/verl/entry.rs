@@ -9,6 +9,9 @@ use crate::recipe::builder::JobBuilder;
 use crate::recipe::table::Treatment;
 use crate::versions::{self, text_of};
 
+const DECORATOR: &str = "\n@hydra.main(";
+const WORKER_KEYS: &str = "actor_rollout_ref.";
+
 /// Whose driver runs the workers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Entry {
@@ -50,6 +53,15 @@ impl Entry {
         }
         Ok(())
     }
+}
+
+/// Whether `run` is verl's trainer, is given its keys, or is a Hydra program that reads them.
+pub(super) fn recognises(run: &Invocation) -> bool {
+    let reads_keys = |source: String| source.contains(DECORATOR) && source.contains(WORKER_KEYS);
+    run.program.contains("main_ppo")
+        || run.mentions(WORKER_KEYS)
+        || !is_another_loop(&run.program)
+            && source_of(run).and_then(|path| text_of(&path)).is_some_and(reads_keys)
 }
 
 /// The launch's overrides, on its entry point's configuration, on its fork's defaults.
@@ -97,8 +109,7 @@ fn own_configuration(run: &Invocation) -> Option<PathBuf> {
     }
     let program = source_of(run)?;
     let source = text_of(&program)?;
-    let mut decorators = source.match_indices("\n@hydra.main(");
-    let arguments = source.get(decorators.next()?.0..)?.split(')').next()?;
+    let arguments = source.split_once(DECORATOR)?.1.split(')').next()?;
     let literal = |keyword: &str| {
         let value = arguments.split_once(keyword)?.1.trim_start().strip_prefix('=')?.trim_start();
         value.strip_prefix(['"', '\''])?.split(['"', '\'']).next()

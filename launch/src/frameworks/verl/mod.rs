@@ -47,7 +47,7 @@ pub(super) static VERL: Framework = Framework {
     engine_key: Some("actor_rollout_ref.rollout.name"),
     style: Style::Hydra,
     traces: traces::TRACES,
-    recognises: |run| run.program.contains("main_ppo") || run.mentions("actor_rollout_ref."),
+    recognises: entry::recognises,
     settings: entry::settings,
 };
 
