@@ -232,6 +232,26 @@ fn an_assertion_of_the_driver_is_a_warning_under_another_entry_point() {
 }
 
 #[test]
+fn a_forks_driver_may_make_more_sequences_than_verls_keys_say() {
+    // As in verl-agent, where each turn of each of `env.rollout.n` episodes is a sequence.
+    let small =
+        "--from verl@0.4 data.train_batch_size=4 A.rollout.n=1 A.actor.ppo_micro_batch_size=32";
+    let fork = format!("{small} env.rollout.n=8");
+    assert_eq!(launch(OLD).outcome(&full(&fork)), "ok");
+    assert_says(&launch(OLD).text("check", &full(&fork)), "and this fork may too");
+    // Eight sequences of 512 tokens, and two of them in a pass without gradients.
+    let actor = table(&launch(OLD), &fork, "actor");
+    assert_says(&actor, "\ntokens = [256, 4096]");
+    assert_says(&actor, "forward_tokens = [32, 1024]");
+    // Hydra takes an added key from any verl, so that shows no fork.
+    let added = full(&format!("{small} +env.rollout.n=8"));
+    assert_eq!(launch(OLD).outcome(&added), "fails indivisible 0");
+
+    let unsized_batch = full(&format!("{fork} data.train_batch_size=null"));
+    assert_says(&launch(OLD).text("check", &unsized_batch), "taken to be one mini-batch");
+}
+
+#[test]
 fn the_configuration_that_an_entry_point_names_lies_under_the_overrides() {
     let program =
         "import hydra\n\n@hydra.main(config_path=\"config\", config_name='mine')\ndef main(c): ...";

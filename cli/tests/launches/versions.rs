@@ -36,6 +36,7 @@ fn each_source_names_the_versions_and_the_report_names_the_source() {
     for (setup, files, source) in [
         ("pip install 'verl[vllm]==0.6.1' vllm==0.10.2", &[][..], "the installation at run.sh:1"),
         ("", &[("requirements.txt", "verl==0.6.1\nvllm==0.10.2\n")], "requirements.txt:1"),
+        ("", &[("setup.py", "a = ['verl==0.6.1', \"vllm==0.10.2\"]\nb['verl']")], "setup.py:1"),
         ("", &[("uv.lock", lock)], "uv.lock:2"),
         ("source env/bin/activate", &installed, "the environment env"),
         ("cd fork", &checkout, "the checkout's fork/verl/version/version"),

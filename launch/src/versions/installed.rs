@@ -20,11 +20,12 @@ const FILE_BYTES_MAX: u64 = 16 << 20;
 const FOLDER_ENTRIES_MAX: usize = 20_000;
 
 /// Lock files first, since they have what was really installed.
-const REQUIREMENT_FILES: [&str; 6] = [
+const REQUIREMENT_FILES: [&str; 7] = [
     "uv.lock",
     "poetry.lock",
     "requirements.txt",
     "pyproject.toml",
+    "setup.py",
     "environment.yml",
     "environment.yaml",
 ];

@@ -152,7 +152,8 @@ pub(crate) fn in_listing(line: &str, place: impl Fn() -> String) -> Vec<Clue> {
     row.and_then(exact).into_iter().collect()
 }
 
-/// The clues in a file of requirements, a `pyproject.toml`, a lock file or a conda environment.
+/// The clues in a file of requirements, a `pyproject.toml` or `setup.py`, a lock file or a conda
+/// environment.
 ///
 /// Extras and platforms may each ask for another version, so a package's clue spans them all.
 pub(super) fn in_file(text: &str, path: &str) -> Vec<Clue> {
@@ -168,6 +169,11 @@ pub(super) fn in_file(text: &str, path: &str) -> Vec<Clue> {
             version.and_then(|(name, it)| Clue::exact(name, it, source())).into_iter().collect()
         } else if line.starts_with('#') {
             continue;
+        } else if path.ends_with(".py") {
+            // A bare name there is more often a key of a table than a requirement.
+            let quoted = line.split(" #").next().unwrap_or(line).split(['"', '\'']).skip(1);
+            let clues = quoted.step_by(2).filter_map(|it| requirement(it, &source()));
+            clues.filter(|clue| !clue.is_open()).collect()
         } else if path.ends_with(".toml") {
             let line = line.split(" #").next().unwrap_or(line);
             // Poetry writes `verl = "0.6.1"`.

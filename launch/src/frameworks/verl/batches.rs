@@ -2,7 +2,7 @@
 
 use shardlock_core::{ModelId, Rule};
 
-use super::entry::Entry;
+use super::entry::{driver_asserts, has_own_driver};
 use super::releases::{MicroBatchSize, Verl};
 use crate::Refusal;
 use crate::backends::verl_worker::ulysses_sizes;
@@ -24,7 +24,6 @@ pub(super) struct StepBatch {
     pub width: u64,
     /// The trained models are in the legacy workers.
     pub legacy: bool,
-    pub entry: Entry,
     rules: SizeRules,
     response_width: u64,
     prompts: u64,
@@ -116,6 +115,16 @@ pub(super) fn length_limit(keys: &Keys<'_>, part: &str) -> Result<u64, Refusal> 
     Ok(keys.count(&key)?.into())
 }
 
+/// The prompts of a step. Another driver may work them out as it runs.
+fn prompts(job: &mut JobBuilder<'_>) -> Result<u64, Refusal> {
+    let keys = job.keys;
+    if keys.optional(PROMPTS)?.is_some() || !has_own_driver(job.invocation) {
+        return Ok(keys.count(PROMPTS)?.into());
+    }
+    job.assume(format!("`{PROMPTS}` has no value, and a step is taken to be one mini-batch"));
+    Ok(keys.count("actor_rollout_ref.actor.ppo_mini_batch_size")?.into())
+}
+
 impl StepBatch {
     /// Reads the batch, and adds its size and its faults to the job.
     pub(super) fn add(job: &mut JobBuilder<'_>, release: &Verl) -> Result<Self, Refusal> {
@@ -124,14 +133,13 @@ impl StepBatch {
         let count = |key| keys.count(key).map(u64::from);
         let response_width = length_limit(keys, "response")?;
         let width = length_limit(keys, "prompt")? + response_width;
-        let prompts = count(PROMPTS)?;
+        let prompts = prompts(job)?;
         let samples = count("actor_rollout_ref.rollout.n")?;
         let legacy = release.uses_legacy_workers(keys)?;
-        let entry = Entry::of(job.invocation);
-        if release.dynamic_batch_must_divide
-            || !keys.flag("actor_rollout_ref.actor.use_dynamic_bsz")?
-        {
-            entry.driver_asserts(job, |job| {
+        let must_divide = release.dynamic_batch_must_divide
+            || !keys.flag("actor_rollout_ref.actor.use_dynamic_bsz")?;
+        if must_divide && keys.optional(PROMPTS)?.is_some() {
+            let divides = driver_asserts(job, |job| {
                 job.require_multiple(PROMPTS, samples, gpus.into(), |all| {
                     format!(
                         "{prompts} prompts x {samples} samples are {all} sequences, which do not \
@@ -140,7 +148,7 @@ impl StepBatch {
                 })
             })?;
             let stated = u32::try_from(prompts * samples).ok();
-            job.out.file.batch.sequences = stated.filter(|_| entry == Entry::Verl);
+            job.out.file.batch.sequences = stated.filter(|_| divides);
         }
         let epochs = count("actor_rollout_ref.actor.ppo_epochs")?;
         let epochs = if release.repeats_epochs { epochs } else { 1 };
@@ -154,7 +162,6 @@ impl StepBatch {
             gpus,
             width,
             legacy,
-            entry,
             rules: SizeRules {
                 micro_batch_size: release.micro_batch_size,
                 critic_counts_prompts: release.critic_counts_prompts,
@@ -276,7 +283,7 @@ impl ModelBatch {
         own: &str,
         budget_key: &str,
     ) -> Result<(MicroBatches, u32), Refusal> {
-        let StepBatch { prompts, legacy, entry, rules, .. } = self.batch;
+        let StepBatch { prompts, legacy, rules, .. } = self.batch;
         let counts_prompts = own != "critic" || rules.critic_counts_prompts;
         // The sequences in one unit of the mini-batch's size.
         let unit = if counts_prompts { self.batch.samples_per_prompt } else { 1 };
@@ -291,7 +298,7 @@ impl ModelBatch {
         if rules.checks_mini_batch && mini > prompts && !job.keys.flag(&size_keys.dynamic)? {
             let message =
                 format!("a mini-batch of {mini} prompts is larger than the batch of {prompts}");
-            entry.driver_asserts(job, |job| {
+            driver_asserts(job, |job| {
                 job.add_fault(Rule::Indivisible, message, Override::new(&mini_key, prompts));
                 Ok(())
             })?;
@@ -306,13 +313,17 @@ impl ModelBatch {
             })?;
         }
         let (all, in_mini_batch) = (self.batch.sequences(), mini * unit);
-        let rows = (in_mini_batch.min(all) / ranks).max(1);
+        let is_filled = in_mini_batch <= all || has_own_driver(job.invocation);
+        let rows = (if is_filled { in_mini_batch } else { all } / ranks).max(1);
         let may_be_uneven = rules.micro_batch_size == MicroBatchSize::MayBeUneven
             && !job.keys.is_set(&size_keys.sequences);
         // The workers divide the mini-batch as it is stated, even if the batch is smaller.
         let must_divide = (!may_be_uneven).then_some((in_mini_batch / ranks).max(1));
         let micro_batches = self.cut(job, rows, &size_keys, must_divide)?;
-        if own != "critic" && job.keys.flag(&size_keys.dynamic)? {
+        if own == "critic" {
+            // An update that overflows could then be either model's.
+            job.out.token_budget = None;
+        } else if job.keys.flag(&size_keys.dynamic)? {
             let tokens = u64::from(job.keys.count(budget_key)?) * u64::from(self.sequence_parallel);
             job.out.token_budget = Some(TokenBudget { key: budget_key.into(), tokens });
         }
@@ -423,17 +434,25 @@ impl ModelBatch {
         }
         job.offer(ChangeKind::Batch, key, sizes.into_iter().map(|size| size * ranks));
 
+        let may_be_filled = sequences > rows && has_own_driver(job.invocation);
+        let most = if may_be_filled { sequences } else { sequences.clamp(1, rows) };
         let sequences = sequences.clamp(1, rows);
-        let tokens = if self.packed {
+        if !self.packed && self.batch.legacy {
+            self.pad_to_full_width(job)?;
+        }
+        let tokens = Tokens { low: self.tokens_of(sequences).low, high: self.tokens_of(most).high };
+        let count = job_count(rows.div_ceil(sequences));
+        Ok(MicroBatches { tokens, count, least_count: count, key: key.into() })
+    }
+
+    fn tokens_of(&self, sequences: u64) -> Tokens {
+        if self.packed {
             self.batch.lengths.packed(sequences)
         } else if self.batch.legacy {
-            self.pad_to_full_width(job)?;
             Tokens::exactly(self.batch.width.saturating_mul(sequences))
         } else {
             self.batch.lengths.padded(sequences)
-        };
-        let count = job_count(rows.div_ceil(sequences));
-        Ok(MicroBatches { tokens, count, least_count: count, key: key.into() })
+        }
     }
 
     fn pad_to_full_width(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {

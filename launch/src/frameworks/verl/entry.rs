@@ -7,6 +7,7 @@ use crate::Refusal;
 use crate::read::{Invocation, Settings};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::table::Treatment;
+use crate::recipe::translation::Fault;
 use crate::versions::{self, text_of};
 
 const DECORATOR: &str = "\n@hydra.main(";
@@ -33,26 +34,37 @@ impl Entry {
             Self::Other
         }
     }
+}
 
-    /// Runs `check`, whose faults are assertions of verl's own driver. Another driver may not make
-    /// them, so for that they are warnings.
-    pub(super) fn driver_asserts(
-        self,
-        job: &mut JobBuilder<'_>,
-        check: impl FnOnce(&mut JobBuilder<'_>) -> Result<(), Refusal>,
-    ) -> Result<(), Refusal> {
-        let earlier = job.out.faults.len();
-        check(job)?;
-        if self != Self::Verl {
-            for fault in job.out.faults.split_off(earlier) {
-                job.warn(format!(
-                    "{}: {}; verl's own trainer stops at that, and {} may too",
-                    fault.setting, fault.message, job.invocation.program
-                ));
-            }
+/// Whether the driver may be other than verl's: the entry point is, or the launch overrides a key
+/// that no release has, which Hydra takes only from a fork. Such drivers often make more sequences
+/// than verl's keys say, as one for each turn of an agent.
+pub(super) fn has_own_driver(run: &Invocation) -> bool {
+    let is_unknown = |key| VERL.table.rows(key).all(|row| row.treatment == Treatment::Watched);
+    Entry::of(run) != Entry::Verl || run.existing_keys().any(|(key, _)| is_unknown(key))
+}
+
+/// Runs `check`, whose faults are assertions of verl's driver. Another driver may not make them, so
+/// for that they are warnings. Returns whether they hold.
+pub(super) fn driver_asserts(
+    job: &mut JobBuilder<'_>,
+    check: impl FnOnce(&mut JobBuilder<'_>) -> Result<(), Refusal>,
+) -> Result<bool, Refusal> {
+    let earlier = job.out.faults.len();
+    check(job)?;
+    let holds = job.out.faults.len() == earlier;
+    if !holds && has_own_driver(job.invocation) {
+        let driver = match Entry::of(job.invocation) {
+            Entry::Verl => "this fork",
+            Entry::Prime | Entry::Other => &job.invocation.program,
+        };
+        for Fault { setting, message, .. } in job.out.faults.split_off(earlier) {
+            job.warn(format!(
+                "{setting}: {message}; verl's own trainer stops at that, and {driver} may too"
+            ));
         }
-        Ok(())
     }
+    Ok(holds)
 }
 
 /// Whether `run` is verl's trainer, is given its keys, or is a Hydra program that reads them.

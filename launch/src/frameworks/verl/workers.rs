@@ -51,6 +51,7 @@ impl Models {
         batch: &StepBatch,
     ) -> Result<Self, Refusal> {
         let keys = job.keys;
+        let is_prime = Entry::of(job.invocation) == Entry::Prime;
         let mut writer = ModelWriter { job, release, batch };
         let actor = writer.add_actor()?;
         let critic = if has_critic(keys)? { Some(writer.add_critic()?) } else { None };
@@ -59,7 +60,6 @@ impl Models {
         // An actor with an adapter is its own reference.
         let reference = if has_kl && !actor.lora { Some(writer.add_reference()?) } else { None };
         let has_reward = !release.serves_reward(keys)? && keys.flag("reward_model.enable")?;
-        let is_prime = batch.entry == Entry::Prime;
         let reward = if has_reward && !is_prime { Some(writer.add_reward()?) } else { None };
         let prime = if is_prime { Prime::add(job, batch)? } else { None };
         Ok(Self { actor, critic, reference, reward, prime, has_kl })
