@@ -298,6 +298,25 @@ fn prime_trains_its_reward_model_beside_a_frozen_copy() {
 }
 
 #[test]
+fn async_flow_gives_each_model_gpus_of_its_own() {
+    let flow = launch(&OLD.replace("verl.trainer.main_ppo", "recipe.async_flow.grpo_main"));
+    let roles = [("actor_train", 8), ("actor_fwd", 2), ("ref_fwd", 1)].map(|(role, gpus)| {
+        format!("async_resources.{role}.nnodes=1 async_resources.{role}.n_gpus_per_node={gpus}")
+    });
+    let more = format!(
+        "--from verl@0.8 {} A.actor.use_dynamic_bsz=true A.rollout.checkpoint_engine.backend=hccl",
+        roles.join(" ")
+    );
+    let job = job(&flow, &more);
+    for (pool, gpus) in [("old_actor", 2), ("ref", 1), ("rollout", 4)] {
+        assert_says(&job, &format!("[pools.{pool}]\ngpus = {gpus}"));
+    }
+    assert_says(&job, "gpus = 15");
+    assert_eq!(flow.outcome(&full(&more)), "ok");
+    assert!(!flow.step(&full(&more)).contains("sleep"));
+}
+
+#[test]
 fn an_error_names_the_key_that_was_typed() {
     let outcome = launch(BASE).outcome("data.max_response_length=8k");
     assert_says(&outcome, "data.max_response_length=8k: expected a plain number");

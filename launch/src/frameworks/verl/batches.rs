@@ -178,6 +178,11 @@ impl StepBatch {
         })
     }
 
+    /// The same batch, for a model on `gpus` of its own.
+    pub(super) fn on(self, gpus: u32) -> Self {
+        Self { gpus, ..self }
+    }
+
     /// Over all GPUs.
     pub(super) fn sequences(&self) -> u64 {
         self.prompts * self.samples_per_prompt
@@ -314,6 +319,9 @@ impl ModelBatch {
         }
         let (all, in_mini_batch) = (self.batch.sequences(), mini * unit);
         let is_filled = in_mini_batch <= all || has_own_driver(job.invocation);
+        if is_filled && in_mini_batch > all {
+            job.out.file.batch.sequences = None;
+        }
         let rows = (if is_filled { in_mini_batch } else { all } / ranks).max(1);
         let may_be_uneven = rules.micro_batch_size == MicroBatchSize::MayBeUneven
             && !job.keys.is_set(&size_keys.sequences);

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::VERL;
+use super::{VERL, async_flow};
 use crate::Refusal;
 use crate::read::{Invocation, Settings};
 use crate::recipe::builder::JobBuilder;
@@ -19,6 +19,7 @@ pub(super) enum Entry {
     Verl,
     /// The PRIME recipe's, which also trains a reward model.
     Prime,
+    AsyncFlow,
     /// Any other. It is taken to move its models as verl's does.
     Other,
 }
@@ -30,6 +31,8 @@ impl Entry {
             Self::Verl
         } else if module.contains("main_prime") {
             Self::Prime
+        } else if module.contains("async_flow.grpo_main") {
+            Self::AsyncFlow
         } else {
             Self::Other
         }
@@ -56,7 +59,7 @@ pub(super) fn driver_asserts(
     if !holds && has_own_driver(job.invocation) {
         let driver = match Entry::of(job.invocation) {
             Entry::Verl => "this fork",
-            Entry::Prime | Entry::Other => &job.invocation.program,
+            _ => &job.invocation.program,
         };
         for Fault { setting, message, .. } in job.out.faults.split_off(earlier) {
             job.warn(format!(
@@ -79,7 +82,8 @@ pub(super) fn recognises(run: &Invocation) -> bool {
 /// The launch's overrides, on its entry point's configuration, on its fork's defaults.
 pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     let unmodelled = |what: &str, setting| Err(Refusal::NotModelled { what: what.into(), setting });
-    if is_another_loop(&run.program) {
+    let is_async_flow = Entry::of(run) == Entry::AsyncFlow;
+    if is_another_loop(&run.program) && !is_async_flow {
         let setting = format!("{}: {}", run.origin, run.program);
         return unmodelled("a loop other than verl's PPO trainer", setting);
     }
@@ -98,6 +102,9 @@ pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     }
     let mut settings = changed_defaults(run);
     settings.merge("", &composed.settings);
+    if is_async_flow {
+        async_flow::drop_implied(&mut settings);
+    }
     Ok(settings)
 }
 

@@ -148,6 +148,11 @@ pub(super) const KEYS: &[Row] = &[
     read("reward_model.model.fsdp_config.optimizer_offload", "false"),
     read("reward_model.mini_batch_size", "${actor_rollout_ref.actor.ppo_mini_batch_size}").before(V0_7_1),
 
+    // The AsyncFlow recipe's GPUs. Their defaults are in its own file.
+    read("async_resources.{actor_train,actor_fwd,ref_fwd}.{nnodes,n_gpus_per_node}", "").since(V0_7_1),
+    read("async_flow.staleness", ""),
+    read("actor_rollout_ref.rollout.n_gpus_per_node", "${trainer.n_gpus_per_node}"),
+
     // Teachers, which are servers on GPUs of their own.
     read("distillation.enabled", "false").since(V0_8),
     read("distillation.distillation_loss.loss_mode", "k3").since(V0_8),

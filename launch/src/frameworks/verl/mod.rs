@@ -3,6 +3,7 @@
 //! This file is the driver's order of moves. `releases` says how the releases differ, and `code`
 //! where in verl each move is made.
 
+mod async_flow;
 mod batches;
 mod code;
 mod engine;
@@ -54,8 +55,11 @@ pub(super) static VERL: Framework = Framework {
 impl Recipe for Verl {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         let program = &job.invocation.program;
-        if Entry::of(job.invocation) == Entry::Other {
-            job.warn(format!("{program} is taken to move its models as verl's PPO trainer does"));
+        match Entry::of(job.invocation) {
+            Entry::Verl | Entry::Prime => {}
+            Entry::AsyncFlow => return async_flow::write(job, self),
+            Entry::Other => job
+                .warn(format!("{program} is taken to move its models as verl's PPO trainer does")),
         }
         job.set_cluster(nodes(job.keys))?;
         job.out.cluster_keys = Some(CLUSTER);
@@ -66,9 +70,7 @@ impl Recipe for Verl {
         let rollout = Rollout::add(job, self, &models, &batch)?;
         let servers = servers::add_reward_and_teachers(job, self, &models, &batch)?;
 
-        if models.actor.model.has_tower() {
-            job.count_images(images(job.keys, &batch)?)?;
-        }
+        count_images(job, &models, &batch)?;
 
         let mut start = models.load();
         start.append(rollout.trim_before_start());
@@ -160,10 +162,18 @@ fn nodes(keys: &Keys<'_>) -> Result<Nodes, Refusal> {
     Ok(Nodes { count, gpus_each: keys.count(CLUSTER.gpus_each)? })
 }
 
-fn images(keys: &Keys<'_>, batch: &StepBatch) -> Result<Images, Refusal> {
+fn count_images(
+    job: &mut JobBuilder<'_>,
+    models: &Models,
+    batch: &StepBatch,
+) -> Result<(), Refusal> {
+    if !models.actor.model.has_tower() {
+        return Ok(());
+    }
+    let keys = job.keys;
     // A tool can answer with images.
     let has_tools = keys.flag("actor_rollout_ref.rollout.multi_turn.enable")?;
-    Ok(Images {
+    job.count_images(Images {
         prompt_tokens: if has_tools { None } else { Some(length_limit(keys, "prompt")?) },
         per_prompt: keys.positive("actor_rollout_ref.rollout.limit_images")?.map(u64::from),
         // The engine workers have this key, and never read it.

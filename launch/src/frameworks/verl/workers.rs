@@ -1,6 +1,6 @@
 //! verl's FSDP models: the actor, the critic, the reference and the older reward model.
 
-use shardlock_core::{ModelId, Rule};
+use shardlock_core::{ModelId, Role, Rule};
 use shardlock_job::file::Range;
 use shardlock_model::Dtype;
 
@@ -38,7 +38,8 @@ pub(super) struct Models {
     pub actor: Worker,
     critic: Option<Worker>,
     reference: Option<Worker>,
-    reward: Option<Worker>,
+    /// A reward model, or a copy of the actor that takes its old log-probs.
+    scorer: Option<Worker>,
     prime: Option<Prime>,
     /// The loss or the reward needs a reference's log-probs.
     has_kl: bool,
@@ -62,7 +63,27 @@ impl Models {
         let has_reward = !release.serves_reward(keys)? && keys.flag("reward_model.enable")?;
         let reward = if has_reward && !is_prime { Some(writer.add_reward()?) } else { None };
         let prime = if is_prime { Prime::add(job, batch)? } else { None };
-        Ok(Self { actor, critic, reference, reward, prime, has_kl })
+        Ok(Self { actor, critic, reference, scorer: reward, prime, has_kl })
+    }
+
+    /// The actor, a frozen copy of it on `copy_gpus`, and a reference if it has any GPUs.
+    pub(super) fn add_apart(
+        job: &mut JobBuilder<'_>,
+        release: &Verl,
+        batch: &StepBatch,
+        copy_gpus: u32,
+        reference_gpus: u32,
+    ) -> Result<Self, Refusal> {
+        let actor = ModelWriter { job, release, batch }.add_actor()?;
+        let copy = ModelWriter { job, release, batch: &batch.on(copy_gpus) }.add_copy(&actor)?;
+        let mut writer = ModelWriter { job, release, batch: &batch.on(reference_gpus) };
+        let reference = if reference_gpus > 0 { Some(writer.add_reference()?) } else { None };
+        let has_kl = reference.is_some();
+        Ok(Self { actor, critic: None, reference, scorer: Some(copy), prime: None, has_kl })
+    }
+
+    pub(super) fn frozen(&self) -> impl Iterator<Item = &Worker> {
+        self.scorer.iter().chain(&self.reference)
     }
 
     fn trained(&self) -> impl Iterator<Item = &Worker> {
@@ -71,7 +92,7 @@ impl Models {
 
     /// In the order in which they are loaded.
     fn all(&self) -> impl Iterator<Item = &Worker> {
-        let others = [&self.critic, &self.reference, &self.reward].into_iter().flatten();
+        let others = [&self.critic, &self.reference, &self.scorer].into_iter().flatten();
         others.chain(self.prime.iter().flat_map(Prime::workers)).chain([&self.actor])
     }
 
@@ -99,8 +120,8 @@ impl Models {
     /// From a generated batch to updated weights.
     pub(super) fn learn(&self, keys: &Keys<'_>) -> Result<Steps, Refusal> {
         let mut steps = Steps::default();
-        if let Some(reward) = &self.reward {
-            steps.append(reward.forward());
+        if let Some(scorer) = &self.scorer {
+            steps.append(scorer.forward());
         }
         if !keys.flag("algorithm.rollout_correction.bypass_mode")? {
             steps.append(self.actor.forward());
@@ -309,6 +330,26 @@ impl ModelWriter<'_, '_> {
         self.set_frozen_forward(&mut worker, forward);
         worker.keys.load = Some(dtype_key.into());
         worker.keys.shard = Some(dtype_key.into());
+        Ok(worker)
+    }
+
+    /// An actor with `forward_only`, which the engine workers hold as they do a reference.
+    fn add_copy(&mut self, actor: &Worker) -> Result<Worker, Refusal> {
+        let (path_key, strategy_key) =
+            ("actor_rollout_ref.model.path", "actor_rollout_ref.actor.strategy");
+        let setup = self.set_up("old_actor", path_key, strategy_key, ACTOR.fsdp, &ENGINE_WORKER)?;
+        let mut worker = Worker::add_frozen(self.job, setup)?;
+        let batch = self.batch.divide_for(self.job, worker.id, ACTOR)?;
+        let dtype = self.job.table_mut(actor.id).dtype;
+        loss::describe_actor(self.job, self.release, &worker, &batch, false)?;
+        kernels::describe_layers(self.job, self.release, &worker, ACTOR.model, &batch)?;
+        let table = self.job.table_mut(worker.id);
+        table.role = Some(Role::Teacher.name().into());
+        table.dtype = dtype;
+        table.backward_entropy = None;
+        let size_keys = SizeKeys::log_prob("actor_rollout_ref.rollout");
+        let forward = batch.cut_forward(self.job, &size_keys)?;
+        self.set_frozen_forward(&mut worker, forward);
         Ok(worker)
     }
 
