@@ -49,7 +49,8 @@ pub(super) const IDLE_KEYS: &[Row] = &[
     harmless("actor_rollout_ref.ref.ppo_{epochs,max_token_len_per_gpu,micro_batch_size,micro_batch_size_per_gpu,mini_batch_size}"),
 
     // The engines.
-    harmless("*.{rollout,inference}.{temperature,top_*,do_sample,ignore_eos,repetition_penalty,over_sample_rate,n,use_fire_sampling}"),
+    harmless("*.{rollout,inference}.{temperature,top_*,do_sample,ignore_eos,repetition_penalty,over_sample_rate,use_fire_sampling}"),
+    harmless("{reward*.rollout,distillation.*.inference}.n"),
     harmless("*.{rollout,inference}.{val_kwargs,multi_turn,agent,trace,prometheus,skip,server,custom,checkpoint_engine,layer_name_map}{,.*}"),
     harmless("*.{rollout,inference}.{calculate_log_probs,logprobs_mode,disable_log_stats,scheduling_policy,skip_*,moe_load_*}"),
     harmless("*.{rollout,inference}.{enable_prefix_caching,enable_chunked_prefill,enable_rollout_routing_replay,limit_images}"),
