@@ -46,7 +46,7 @@ use super::{Environment, Launch};
 use crate::Refusal;
 
 /// Far more than the limits on nesting need. Only touched pages count.
-const STACK_BYTES: usize = 256 << 20;
+const STACK_BYTES: usize = 128 << 20;
 
 /// Parses the words that go to TRL's own dataclasses.
 type Flags<'a> = &'a (dyn Fn(&Invocation) -> Result<Settings, LaunchError> + Sync);
