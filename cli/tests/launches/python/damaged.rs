@@ -58,7 +58,7 @@ fn an_error_names_its_line() {
 #[test]
 fn input_past_a_limit_is_refused() {
     let nested =
-        |open: &str, close: &str| format!("x = {}1{}", open.repeat(20_000), close.repeat(20_000));
+        |open: &str, close: &str| format!("x = {}y{}", open.repeat(20_000), close.repeat(20_000));
     let stairs: String = (0..600).map(|depth| format!("{}if x:\n", " ".repeat(depth))).collect();
     let calls: String = (0..40).map(|n| format!("def f{n}(): f{0}(); f{0}()\n", n + 1)).collect();
     for (code, limit) in [
@@ -69,7 +69,7 @@ fn input_past_a_limit_is_refused() {
         (format!("{calls}f0()"), "20000000 operations"),
         (format!("x = 1{}", "\\\n".repeat(100_000)), "20000000 operations"),
         ("x = 'ab'\nfor n in range(60): x += x".into(), "bytes of expanded text"),
-        ("x = [1]\nfor n in range(60): x += x".into(), "20000000 operations"),
+        (format!("x = [1]{}", "\nx += x".repeat(60)), "20000000 operations"),
         ("for n in range(60): GRPOTrainer('m')".into(), "16 trainers"),
         ("#".repeat(300_000), "256 KiB"),
     ] {

@@ -42,6 +42,11 @@ fn expressions_have_the_values_that_python_gives_them() {
 fn statements_functions_and_classes_are_followed() {
     assert_values(&[
         ("x = 0\nfor n in range(9):\n  if n == 1: continue\n  if n > 3: break\n  x += n", "5"),
+        ("import functools\nx = functools.partial(lambda a, b, c: a - b * c, 9, c=1)(2, c=3)", "3"),
+        (
+            "x, l = 1, []\nfor a in range(99):\n  for b in range(99):\n    if probe(): l.append({a: b})",
+            "1",
+        ),
         ("x = 1\nwhile x < 100: x *= 3", "243"),
         ("def f(a, b=2, *c, d=4, **e): return a + b + len(c) + d + e['z']\nx = f(1, z=3)", "10"),
         ("def f():\n  global x\n  x = 2\nx = 1\nif __name__ == '__main__': f()", "2"),

@@ -31,7 +31,7 @@ pub(super) struct CommandLine<'a> {
     pub fills_config: bool,
     /// What the script has made `sys.argv`.
     pub replaced: Option<Value>,
-    /// The text of each unknown word, whose known end may name a model.
+    /// The text of each unknown word or string, whose known end may name a model.
     pub unknown_words: Vec<(Value, String)>,
 }
 

@@ -14,6 +14,8 @@ const RECORD_BASES: [&str; 2] = ["BaseModel", "NamedTuple"];
 /// Bases that add nothing.
 const EMPTY_BASES: [&str; 3] = ["object", "ABC", "Protocol"];
 
+pub(super) const PARTIAL: &str = "functools.partial";
+
 /// A field of one of the script's dataclasses.
 pub(super) struct Field {
     pub name: Name,
@@ -108,7 +110,9 @@ impl Reader<'_> {
     pub(super) fn call_object(&mut self, id: Id, arguments: &Arguments) -> Result<Value> {
         let class = Value::Object(id);
         let lineage = self.lineage(&class);
-        if self.class(&class).is_none() {
+        if lineage.first().is_some_and(|it| it.is_same(&Value::Imported(PARTIAL.into()))) {
+            return self.call_partial(id, arguments);
+        } else if self.class(&class).is_none() {
             if self.inherited(&lineage, "__call__").is_none() {
                 return Ok(self.pass_on("", arguments));
             }
@@ -126,6 +130,18 @@ impl Reader<'_> {
             self.initialise(id, arguments)?;
         }
         Ok(instance)
+    }
+
+    /// The items of a `partial` are its function and that function's first arguments.
+    fn call_partial(&mut self, id: Id, arguments: &Arguments) -> Result<Value> {
+        let mut all = Object::clone(&self.object(id));
+        all.items.extend(arguments.positional.iter().cloned());
+        for entry in &arguments.named {
+            all.set(entry.clone());
+        }
+        let function = if all.items.is_empty() { Value::None } else { all.items.remove(0) };
+        let open = all.open.or(arguments.open.clone());
+        self.call(&function, &Arguments { positional: all.items, named: all.entries, open })
     }
 
     /// What an instance's `__init__` does, if the script has not written it.

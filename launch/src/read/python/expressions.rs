@@ -1,7 +1,7 @@
 //! Follows expressions.
 
 use super::calls::Arguments;
-use super::reader::{Reader, Result, UNROLLED_MAX};
+use super::reader::{Reader, Result};
 use super::syntax::{Clause, Expression, Form};
 use super::values::{Entry, Id, Object, Role, Shape, Value};
 
@@ -188,7 +188,7 @@ impl Reader<'_> {
 
     fn comprehend(&mut self, id: Id, element: &Expression, clauses: &[Clause]) -> Result<Value> {
         let rest = clauses.get(1..).unwrap_or_default();
-        let go_on = |reader: &mut Self| reader.step(|it| it.comprehend(id, element, rest));
+        let mut go_on = |reader: &mut Self| reader.step(|it| it.comprehend(id, element, rest));
         match clauses.first() {
             None => self.add_element(id, element)?,
             Some(Clause::If(condition)) => {
@@ -199,19 +199,7 @@ impl Reader<'_> {
             }
             Some(Clause::For { target, items }) => {
                 let items = self.evaluate(items)?;
-                let round = |reader: &mut Self, item: Value| {
-                    reader.assign(target, item)?;
-                    go_on(reader)
-                };
-                match self.few_items(&items) {
-                    Some(items) => {
-                        items.into_iter().try_for_each(|it| round(self, it).map(drop))?
-                    }
-                    None => {
-                        let (any, cause) = (self.any_item(&items), self.cause([&items]));
-                        self.repeat_unknown(&cause, &mut |reader| round(reader, any.clone()))?;
-                    }
-                }
+                self.for_each(&items, target, &mut go_on)?;
             }
         }
         Ok(Value::None)
@@ -260,11 +248,6 @@ impl Reader<'_> {
             Shape::Dict => Some(object.entries.iter().map(|entry| entry.key.clone()).collect()),
             _ => None,
         }
-    }
-
-    /// The same, if they are few enough to be followed one by one.
-    pub(super) fn few_items(&self, value: &Value) -> Option<Vec<Value>> {
-        self.items(value).filter(|items| items.len() <= UNROLLED_MAX)
     }
 
     /// Any one item of `value`. It may be each of the objects in it, so that a change reaches them.

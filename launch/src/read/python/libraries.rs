@@ -199,7 +199,11 @@ impl Reader<'_> {
                 }
                 model
             }
-            "get_peft_model" => {
+            "inject_adapter_in_model" => {
+                let (config, model) = (arguments.get(0, "peft_config"), arguments.get(1, "model"));
+                self.adapt(&model.unwrap_or(Value::None), &config.unwrap_or(Value::None), false)?
+            }
+            "get_peft_model" | "PeftModel" | "PeftModelForCausalLM" | "LoraModel" => {
                 let (model, config) = (arguments.get(0, "model"), arguments.get(1, "peft_config"));
                 self.adapt(&model.unwrap_or(Value::None), &config.unwrap_or(Value::None), false)?
             }

@@ -23,9 +23,11 @@ impl Reader<'_> {
         if let Some(number) = number {
             return Ok(number);
         }
-        match (left.as_text(), operator, right.as_text()) {
-            (Some(_), "+", Some(_)) => return self.concatenate(&[left.clone(), right.clone()], ""),
-            (Some(_), "/", Some(_)) => return self.join_paths(&[left.clone(), right.clone()]),
+        let is_text = left.as_text().or(right.as_text()).is_some();
+        let parts = [left.clone(), right.clone()];
+        match operator {
+            "+" if is_text => return self.concatenate(&parts, ""),
+            "/" if is_text => return self.join_paths(&parts),
             _ => {}
         }
         let Some(object) = self.object_of(left) else { return Ok(self.unknown([left, right])) };
@@ -51,11 +53,17 @@ impl Reader<'_> {
     pub(super) fn concatenate(&mut self, parts: &[Value], separator: &str) -> Result<Value> {
         let mut printed = Vec::new();
         for part in parts {
-            let Some(text) = part.printed() else { return Ok(self.unknown(parts)) };
+            let written = || self.written(part).map(String::from);
+            let unknown = || format!("{{{}}}", self.cause([part]).source);
+            let text = part.printed().or_else(written).unwrap_or_else(unknown);
             self.make_room(text.len() + separator.len())?;
             printed.push(text);
         }
-        Ok(Value::text(printed.join(separator)))
+        let text = printed.join(separator);
+        if parts.iter().all(|part| part.printed().is_some()) {
+            return Ok(Value::text(text));
+        }
+        Ok(self.unknown_word(&text, &self.cause(parts), &self.at()))
     }
 
     /// An absolute path replaces those before it.

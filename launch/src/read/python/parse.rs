@@ -136,6 +136,9 @@ impl Lowering {
 
     fn block(&self, node: Option<Node<'_>>) -> Result<Block> {
         let statements = node.map(parts).unwrap_or_default();
+        if let Some(empty) = node.filter(|it| it.kind() == "block" && statements.is_empty()) {
+            return Err(self.invalid(empty, "an indented block must follow"));
+        }
         // The grammar takes any indentation, and would put such a line in a block of its choosing.
         for (earlier, later) in statements.iter().zip(statements.iter().skip(1)) {
             let before = self.source.text.get(..later.start_byte()).unwrap_or_default();

@@ -24,7 +24,7 @@ const OPERATIONS_PER_COPY: usize = 4;
 pub(super) const OPERATIONS_PER_FILE: usize = 300_000;
 
 /// A loop of more rounds is not followed round by round, and what it changes is unknown.
-pub(super) const UNROLLED_MAX: usize = 64;
+pub(super) const UNROLLED_MAX: usize = 256;
 
 /// The variables that the script sets.
 pub(super) const ENVIRONMENT: Id = 0;

@@ -3,6 +3,7 @@
 use super::calls::{ends, is_among};
 use super::libraries::{self, LORA_FIELDS, MODEL, MODEL_NAME, QUANTISATION_FIELDS, library_name};
 use super::reader::{Reader, Result};
+use super::trainers::OTHER_MODEL;
 use super::values::{Entry, Id, Object, Shape, Value};
 use crate::read::error::{Origin, Unknown};
 use crate::read::settings::{self, Settings};
@@ -38,6 +39,8 @@ const OTHER_MODELS: [(&str, &str); 3] = [
     ("value_model", "value_model_name_or_path"),
     ("teacher_model", "teacher_model_name_or_path"),
 ];
+
+const REWARD_MODEL: &str = "reward_model_name_or_path";
 
 /// How deep a setting's lists and dicts are followed.
 const LEVELS_MAX: usize = 8;
@@ -150,7 +153,10 @@ impl<'a> Reader<'a> {
             })
         })?;
         self.add_adapter(&mut out, &adapter)?;
-        self.add_rewards(&mut out, &trainer)?;
+        for given in ["reward_funcs", "reward_model"].iter().filter_map(|name| trainer.entry(name))
+        {
+            self.add_rewards(&mut out, given)?;
+        }
         for (parameter, key) in OTHER_MODELS {
             if let Some(entry) = trainer.entry(parameter).filter(|entry| !entry.value.is_none()) {
                 self.for_any(&mut out, &entry.value, &mut |reader, out, model| {
@@ -383,39 +389,48 @@ impl<'a> Reader<'a> {
     }
 
     /// A name or a loaded model among the rewards is a reward model.
-    fn add_rewards(&mut self, out: &mut Settings, trainer: &Object) -> Result<()> {
-        const KEY: &str = "reward_model_name_or_path";
-        for given in ["reward_funcs", "reward_model"].iter().filter_map(|name| trainer.entry(name))
-        {
-            self.for_any(out, &given.value, &mut |reader, out, rewards| {
-                let list = reader.object_of(rewards).filter(|object| object.is_sequence());
-                let items = list.as_ref().map_or(std::slice::from_ref(rewards), |list| &list.items);
-                let mut unseen = list.as_ref().and_then(|list| list.open.clone());
-                let mut names = Vec::new();
-                for item in items {
-                    let is_model = |it: &Value| it.as_text().is_some() || reader.is_model(it) || reader.written(it).is_some();
-                    let models: Vec<Value> = item.alternatives().iter().filter(|it| is_model(it)).map(|it| reader.model_name(it)).collect();
-                    match models.as_slice() {
-                        [] if given.name() == "reward_model" && !item.is_none() => names.push(reader.unknown([item])),
-                        [] => unseen = unseen.or(item.cause().filter(|_| !matches!(item, Value::Imported(_)))),
-                        [name] if item.alternatives().len() == 1 => names.push(name.clone()),
-                        _ => names.push(reader.unknown([item])),
-                    }
-                }
-                if let Some(Unknown { source, .. }) = unseen {
-                    reader.assume(&format!("the rewards from `{source}` are functions; if one is a model, add {KEY}=NAME"));
-                }
-                match names.as_slice() {
-                    [] => Ok(()),
-                    [name] => reader.flatten(out, KEY, name, &given.at),
-                    _ => {
-                        let names = reader.new_list(names, None);
-                        reader.flatten(out, KEY, &names, &given.at)
-                    }
-                }
-            })?;
+    fn add_rewards(&mut self, out: &mut Settings, given: &Entry) -> Result<()> {
+        self.for_any(out, &given.value, &mut |reader, out, rewards| {
+            let list = reader.object_of(rewards).filter(|object| object.is_sequence());
+            let items = list.as_ref().map_or(std::slice::from_ref(rewards), |list| &list.items);
+            if let Some(cause) = list.as_ref().and_then(|list| list.open.as_ref()) {
+                reader.assume_functions(cause);
+            }
+            let are_models = given.name() == "reward_model";
+            let names = items.iter().filter_map(|item| reader.reward_model(item, are_models));
+            let value = match names.collect::<Vec<_>>().as_slice() {
+                [] => return Ok(()),
+                [name] => name.clone(),
+                names => reader.new_list(names.to_vec(), None),
+            };
+            reader.flatten(out, REWARD_MODEL, &value, &given.at)
+        })
+    }
+
+    /// The name of `reward`, if it may be a model.
+    fn reward_model(&mut self, reward: &Value, must_be_model: bool) -> Option<Value> {
+        let is_model =
+            |it: &Value| it.as_text().or(self.written(it)).is_some() || self.is_model(it);
+        if must_be_model && !reward.is_none() || reward.alternatives().iter().any(is_model) {
+            return Some(self.model_name(reward));
         }
-        Ok(())
+        match reward.bare() {
+            Value::Function(closure)
+                if closure.function.span.text().contains("from_pretrained(") =>
+            {
+                self.warn_at(&closure.function.span.origin(), OTHER_MODEL);
+            }
+            Value::Unknown(unknown) => self.assume_functions(&unknown.0),
+            Value::Either(either) => self.assume_functions(&either.1),
+            _ => {}
+        }
+        None
+    }
+
+    fn assume_functions(&mut self, Unknown { source, .. }: &Unknown) {
+        self.assume(&format!(
+            "the rewards from `{source}` are functions; if one is a model, add {REWARD_MODEL}=NAME"
+        ));
     }
 
     /// An optimizer that the script makes itself takes the place of `optim`.

@@ -5,6 +5,9 @@ use super::syntax::{Action, Block, Case, Expression, Form, Pattern, Statement};
 use super::values::{Shape, Value};
 use crate::read::error::Unknown;
 
+/// After a loop has cost this much, what its further rounds change is unknown.
+const UNROLLED_OPERATIONS_MAX: usize = 1_000_000;
+
 impl Reader<'_> {
     /// Its value is always `None`, so that a block can be a branch.
     pub(super) fn block(&mut self, block: &[Statement]) -> Result<Value> {
@@ -33,7 +36,7 @@ impl Reader<'_> {
             Action::For { target, items, body, otherwise } => {
                 let items = self.evaluate(items)?;
                 self.catching(Exit::Break, |reader| {
-                    reader.for_each(&items, target, body)?;
+                    reader.for_each(&items, target, &mut |reader| reader.round(body))?;
                     reader.block(otherwise)
                 })?;
             }
@@ -229,28 +232,44 @@ impl Reader<'_> {
         self.catching(Exit::Continue, |reader| reader.block(body))
     }
 
-    fn for_each(&mut self, items: &Value, target: &Expression, body: &Block) -> Result<()> {
-        if let Some(items) = self.few_items(items) {
-            for item in items {
+    /// Takes a `round` for each of `items`. Those that are unknown or too many are taken as any.
+    pub(super) fn for_each(
+        &mut self,
+        items: &Value,
+        target: &Expression,
+        round: &mut dyn FnMut(&mut Self) -> Result<Value>,
+    ) -> Result<()> {
+        let start = self.work.get();
+        if let Some(items) = self.items(items).filter(|items| items.len() <= UNROLLED_MAX) {
+            let mut items = items.into_iter().peekable();
+            while let Some(item) = items.next_if(|_| self.may_unroll(start)) {
                 self.assign(target, item)?;
-                self.round(body)?;
+                round(self)?;
             }
-            return Ok(());
+            if items.peek().is_none() {
+                return Ok(());
+            }
         }
         let (any, cause) = (self.any_item(items), self.cause([items]));
         self.repeat_unknown(&cause, &mut |reader| {
             reader.assign(target, any.clone())?;
-            reader.round(body)
+            round(reader)
         })
+    }
+
+    /// Whether a loop that began at `start` is still cheap. One that makes a data set is not.
+    fn may_unroll(&self, start: usize) -> bool {
+        self.work.get().saturating_sub(start) < UNROLLED_OPERATIONS_MAX
     }
 
     fn repeat_while(&mut self, condition: &Expression, body: &Block) -> Result<()> {
         let mut holds = self.evaluate(condition)?;
+        let start = self.work.get();
         for _ in 0..UNROLLED_MAX {
             match self.truth(&holds) {
-                Some(true) => self.round(body)?,
+                Some(true) if self.may_unroll(start) => self.round(body)?,
                 Some(false) => return Ok(()),
-                None => break,
+                _ => break,
             };
             holds = self.evaluate(condition)?;
         }
@@ -261,7 +280,7 @@ impl Reader<'_> {
     }
 
     /// Takes a `round` any number of times, until one more would make nothing more unknown.
-    pub(super) fn repeat_unknown(
+    fn repeat_unknown(
         &mut self,
         cause: &Unknown,
         round: &mut dyn FnMut(&mut Self) -> Result<Value>,

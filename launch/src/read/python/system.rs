@@ -2,6 +2,7 @@
 
 use super::builtins::FILE;
 use super::calls::{Arguments, ends};
+use super::classes::PARTIAL;
 use super::reader::{ENVIRONMENT, OPERATIONS_PER_FILE, Reader, Result};
 use super::values::{Entry, Object, Shape, Value};
 use crate::read::error::{Origin, Unknown};
@@ -77,6 +78,16 @@ impl Reader<'_> {
             },
             ("os.path.abspath" | "os.path.realpath" | "os.path.expanduser", [same])
             | ("asyncio.run" | "textwrap.dedent" | "typing.cast", [.., same]) => same.clone(),
+            (PARTIAL, [_, ..]) => {
+                let Arguments { positional: items, named: entries, open } = arguments.clone();
+                let shape = Shape::Instance(Value::Imported(PARTIAL.into()));
+                Value::Object(self.add(Object { shape, items, entries, open }))
+            }
+            // The folder that it returns stands for the same model.
+            ("huggingface_hub.snapshot_download" | "modelscope.snapshot_download", _) => {
+                let name = arguments.get(0, "repo_id").or(arguments.keyword("model_id"));
+                name.unwrap_or_else(|| self.unknown([]))
+            }
             ("copy.copy", [value]) => self.copied(value, 1),
             ("copy.deepcopy", [value]) => self.copied(value, COPY_DEPTH),
             ("dataclasses.asdict" | "omegaconf.OmegaConf.to_container", [value]) => {
@@ -107,9 +118,9 @@ impl Reader<'_> {
                 "yaml.safe_load" | "yaml.load" | "yaml.full_load" | "json.load" | "json.loads",
                 [file, ..],
             ) => {
-                let object = self.object_of(file);
-                let is_file = |it: &&Object| matches!(&it.shape, Shape::Instance(Value::Imported(class)) if &**class == FILE);
-                match object.as_deref().filter(is_file).and_then(|file| file.get("name")) {
+                let is_file =
+                    self.lineage(file).iter().any(|it| it.is_same(&Value::Imported(FILE.into())));
+                match self.object_of(file).filter(|_| is_file).and_then(|file| file.get("name")) {
                     Some(path) => self.load_table(&path)?,
                     None => return Ok(None),
                 }

@@ -12,6 +12,9 @@ use super::values::{Entry, Id, Object, Shape, Value};
 use crate::read::error::{Limit, Origin};
 use crate::read::settings::Settings;
 
+pub(super) const OTHER_MODEL: &str =
+    "this loads a model beside the trainer's, whose memory is not counted";
+
 /// Further notes are left out.
 const NOTES_MAX: usize = 64;
 
@@ -112,7 +115,7 @@ impl Reader<'_> {
             ("transformers", "pipeline") | (_, "SentenceTransformer" | "CrossEncoder")
                 if !self.findings.has_trained() =>
             {
-                self.warn("this loads a model beside the trainer's, whose memory is not counted");
+                self.warn(OTHER_MODEL);
             }
             _ => {}
         }
@@ -243,10 +246,7 @@ impl Reader<'_> {
         }
         for (model, origin) in std::mem::take(&mut self.findings.models) {
             if !given.contains(&model) && self.heap.get(model).is_some() {
-                self.warn_at(
-                    &origin,
-                    "this loads a model beside the trainer's, whose memory is not counted",
-                );
+                self.warn_at(&origin, OTHER_MODEL);
             }
         }
     }
