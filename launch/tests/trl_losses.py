@@ -11,6 +11,7 @@ os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 from trl.experimental.gkd import GKDTrainer
+from trl.experimental.sdft import loss_utils
 from trl.trainer.utils import selective_log_softmax
 
 ROWS, TOKENS, VOCABULARY = 8, 256, 2048
@@ -51,11 +52,20 @@ def divergence(beta: float) -> Loss:
     return loss
 
 
+def top_tokens(head: Head) -> torch.Tensor:
+    student, teacher = head() / 0.7, head().detach() / 0.7
+    value: torch.Tensor = loss_utils.compute_topk_self_distillation_loss(
+        student, teacher, distillation_topk=2, distillation_alpha=0.5, distillation_add_tail=False
+    )
+    return value.sum() + selective_log_softmax(student, LABELS).sum()
+
+
 CASES: list[tuple[str, Loss, torch.dtype, int]] = [
     ("log-probs, temperature into a copy", divided_into_a_copy, torch.bfloat16, 2),
     ("log-probs, temperature in place", divided_in_place, torch.bfloat16, 4),
     ("log-probs, temperature into a copy", divided_into_a_copy, torch.float32, 4),
     ("log-probs, temperature in place", divided_in_place, torch.float32, 4),
+    ("the top tokens, beside log-probs", top_tokens, torch.float32, 5),
     ("forward KL", divergence(0), torch.float32, 9),
     ("reverse KL", divergence(1), torch.float32, 10),
     ("mixture", divergence(0.5), torch.float32, 17),

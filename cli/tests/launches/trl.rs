@@ -118,7 +118,7 @@ fn each_reward_model_scores_a_whole_generation_at_once() {
 #[test]
 fn other_trainers_are_refused_by_name() {
     assert_says(&command("sft").outcome(""), "SFTTrainer, which does no reinforcement learning");
-    assert_says(&trainer("SDPOTrainer").outcome(""), "the trainer `SDPOTrainer`");
+    assert_says(&trainer("MiniLLMTrainer").outcome(""), "the trainer `MiniLLMTrainer`");
     let file = Launch::new(&[("run.yaml", "packing: true")], SMALL);
     assert_says(&file.outcome("--from trl"), "SFTTrainer");
 }
@@ -288,7 +288,7 @@ fn a_server_that_the_script_starts_is_counted_and_bounds_the_sequences() {
     let launch = Launch::new(&[("run.sh", script)], "--gpu h100");
     assert_eq!(launch.outcome(""), "ok");
     assert_says(&table(&launch, "", "rollout"), "pool = ");
-    assert_says(&table(&launch, "", "actor"), "\ntokens = [256, 8192]");
+    assert_says(&table(&launch, "--from trl@1.14", "actor"), "\ntokens = [256, 8192]");
 }
 
 #[test]
@@ -324,4 +324,44 @@ fn a_prompt_limit_in_a_script_dates_it() {
     let report = Launch::new(&[("old.py", &script)], "--gpu h100").json("check", "");
     let versions = report["versions"].to_string();
     assert!(versions.contains("trl 0.25") && !versions.contains("trl 1."), "{versions}");
+}
+
+#[test]
+fn self_distillation_copies_the_policy_unless_it_has_an_adapter() {
+    for class in ["SDFTTrainer", "SDPOTrainer"] {
+        let launch = trainer(class);
+        assert_eq!(launch.outcome(""), "ok");
+        assert_says(&launch.step(""), "forward teacher");
+        assert_says(&launch.step("--use_peft"), "generate actor, forward actor, backward actor");
+        assert!(high(&launch, "--distillation_mode full_logits") > high(&launch, ""));
+    }
+}
+
+#[test]
+fn the_newest_release_may_round_prompts_and_completions_up() {
+    let tokens = |more: &str| table(&command("grpo"), &format!("--from trl@1.20 {more}"), "actor");
+    assert_says(&tokens(""), &format!("\ntokens = [256, {}]", 8 * (512 + 2 * 127)));
+    assert_says(&tokens("--attn_implementation flash_attention_2"), "\ntokens = [256, 4096]");
+}
+
+#[test]
+fn a_script_with_no_launcher_can_be_given_one() {
+    let launch = Launch::new(&[("lora.py", SCRIPT)], "--gpu h100");
+    assert_says(&launch.text("check", ""), "it runs in one process on one GPU");
+    assert_says(&table(&launch, "accelerate_config=zero3", "actor"), "zero3");
+}
+
+#[test]
+fn an_older_dtype_dates_a_script_that_hands_it_on() {
+    let script = "from trl import GRPOConfig, GRPOTrainer, ModelConfig, TrlParser
+from transformers import AutoModelForCausalLM
+args, model = TrlParser((GRPOConfig, ModelConfig)).parse_args_and_config()
+policy = AutoModelForCausalLM.from_pretrained(model.model_name_or_path, torch_dtype=model.torch_dtype)
+GRPOTrainer(model=policy, args=args).train()
+";
+    let command = "python old.py --model_name_or_path Qwen/Qwen2.5-0.5B --torch_dtype bfloat16";
+    let launch = Launch::new(&[("run.sh", command), ("old.py", script)], "--gpu h100");
+    let versions = launch.json("check", "")["versions"].to_string();
+    assert!(versions.contains("trl 0.25") && !versions.contains("trl 1."), "{versions}");
+    assert_says(&table(&launch, "", "actor"), "\ndtype = \"bf16\"");
 }

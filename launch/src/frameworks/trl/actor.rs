@@ -95,8 +95,8 @@ impl<'a> Run<'a> {
     ) -> Result<(), Refusal> {
         let Workload { batches, forward_sequences, evaluates_more, .. } = &self.workload;
         let mut tokens = self.workload.micro_batch();
-        if !matches!(self.trainer, Trainer::Grpo | Trainer::Rloo | Trainer::Gkd | Trainer::Gold) {
-            // Logits outweigh all else in a pass, and the loss is taken of the completions' alone.
+        if self.trainer.slices_logits() {
+            // The loss outweighs all else in a pass, so the low end leaves the prompts out.
             let completions = self.workload.completion_tokens(batches.micro_batch_sequences);
             tokens.low = tokens.low.min(completions);
         }
@@ -173,7 +173,7 @@ impl Trl {
         }
         let is_read = |key: &&str| keys.is_set(key) && self.takes_older_keys;
         let older = [OLDER_DTYPE, "torch_dtype"].into_iter().find(is_read);
-        let key = older.filter(|_| !keys.is_set("dtype")).unwrap_or("dtype");
+        let key = older.filter(|_| keys.origin("dtype").is_none()).unwrap_or("dtype");
         if keys.is_set(OLDER_DTYPE) && !self.takes_older_keys && !keys.is_set(key) {
             job.assume(format!("TRL 1.x overrides `{OLDER_DTYPE}` with fp32; it reads `dtype`"));
         }

@@ -26,9 +26,7 @@ impl Run<'_> {
         let mut frozen = FrozenModels::default();
         if self.trainer.has_teacher() {
             self.add_teacher(job, &mut frozen)?;
-            return Ok(frozen);
-        }
-        if self.trainer != Trainer::AsyncGrpo && self.has_kl(job.keys)? {
+        } else if self.trainer != Trainer::AsyncGrpo && self.has_kl(job.keys)? {
             self.add_reference(job, &mut frozen)?;
         }
         for (key, number) in reward_keys(job.keys).iter().zip(1..) {

@@ -1,11 +1,13 @@
 //! Gathers the settings of a launch of TRL, from its flags and the files that they name.
 
+use std::sync::OnceLock;
+
 use super::TRL;
 use super::trainers::{self, CLASS, Trainer};
 use crate::Refusal;
 use crate::backends::accelerate;
 use crate::backends::sharding::add_deepspeed_file;
-use crate::read::{Invocation, Python, Settings, Value};
+use crate::read::{Invocation, Origin, Python, Settings, Value};
 use crate::recipe::parser::FlagParser;
 use crate::recipe::published;
 use crate::recipe::table::Treatment;
@@ -35,11 +37,7 @@ pub(super) fn recognises(run: &Invocation) -> bool {
 
 pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     let mut settings = match script_class(run) {
-        Some(class) => {
-            let is_known =
-                |key: &str| TRL.table.rows(key).any(|row| row.treatment != Treatment::Watched);
-            run.trainer(&|flags| parser(run, class).read(flags), &is_known)?
-        }
+        Some(class) => script_settings(run, class)?,
         None => parser(run, trainers::named_by(&run.program).unwrap_or_default()).read(run)?,
     };
     let trainer = find_trainer(run, &settings)?;
@@ -56,9 +54,13 @@ pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
             settings.set(key, setting.value, &setting.origin);
         }
     }
-    // TRL's commands take the launcher's options among their own.
+    // TRL's commands take the launcher's options among their own. So does a file with no launcher.
     let is_launcher = run.program.starts_with("trl ") || run.program.is_empty();
     let mut options = if is_launcher { settings.clone() } else { Settings::default() };
+    let named = settings.get("accelerate_config");
+    if let Some(file) = named.filter(|file| file.origin == Origin::CommandLine) {
+        options.set("accelerate_config", file.value.clone(), &file.origin);
+    }
     options.merge("", &run.launcher);
     accelerate::add(run, &mut settings, &options)?;
     add_deepspeed_file(run, &mut settings, "deepspeed", &[])?;
@@ -71,6 +73,27 @@ fn script_class(run: &Invocation) -> Option<&str> {
         Python::Trainer(class) if trainers::own_command(&run.program).is_none() => Some(class),
         _ => None,
     }
+}
+
+fn script_settings(run: &Invocation, class: &str) -> Result<Settings, Refusal> {
+    let older_dtype = OnceLock::new();
+    let parse = |run: &Invocation| {
+        let flags = parser(run, class).read(run)?;
+        if let Some(setting) = flags.get("torch_dtype") {
+            older_dtype.get_or_init(|| setting.clone());
+        }
+        Ok(flags)
+    };
+    let is_known = |key: &str| TRL.table.rows(key).any(|row| row.treatment != Treatment::Watched);
+    let mut settings = run.trainer(&parse, &is_known)?;
+    // The reader calls it `dtype` once a model is loaded with it, but its own name dates the launch.
+    if let Some(older) = older_dtype.into_inner() {
+        if settings.get("dtype").is_some_and(|dtype| dtype.value == older.value) {
+            settings.remove("dtype");
+        }
+        settings.set("torch_dtype", older.value, &older.origin);
+    }
+    Ok(settings)
 }
 
 /// The parser of a run whose trainer has this `name`.

@@ -2,23 +2,23 @@
 
 use super::releases::{V0_15, V0_16, V0_18, V0_19, V0_22, V0_23, V0_26, V1_0, V1_10};
 use super::trainers::Trainer::{
-    self, AsyncGrpo, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Xpo,
+    self, AsyncGrpo, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Sdft, Sdpo, Xpo,
 };
 use crate::recipe::table::{Row, harmless, never, only, read, watched};
 
 /// The keys that bear on memory under some trainers, and that the others do not have.
 pub(super) const OWNERS: [(&str, &[Trainer]); 13] = [
     ("token_budget", &[AsyncGrpo]),
-    ("max_completion_length", &[Grpo, AsyncGrpo, Rloo, Gold, Distillation]),
+    ("max_completion_length", &[Grpo, AsyncGrpo, Rloo, Gold, Distillation, Sdft, Sdpo]),
     ("max_new_tokens", &[OnlineDpo, NashMd, Xpo, Gkd]),
     ("max_length", &[OnlineDpo, Gkd, Gold, Distillation]),
-    ("max_prompt_length", &[Grpo, Rloo, Distillation]),
+    ("max_prompt_length", &[Grpo, Rloo, Distillation, Sdft, Sdpo]),
     ("response_length", &[Ppo]),
-    ("num_generations", &[Grpo, AsyncGrpo, Rloo, Gold, Distillation]),
-    ("steps_per_generation", &[Grpo, Rloo]),
-    ("num_iterations", &[Grpo, Rloo]),
-    ("use_vllm", &[Grpo, Rloo, OnlineDpo, Gold, Distillation]),
-    ("vllm_max_model_length", &[Grpo, Rloo, Gold, Distillation]),
+    ("num_generations", &[Grpo, AsyncGrpo, Rloo, Gold, Distillation, Sdft, Sdpo]),
+    ("steps_per_generation", &[Grpo, Rloo, Sdft, Sdpo]),
+    ("num_iterations", &[Grpo, Rloo, Sdft, Sdpo]),
+    ("use_vllm", &[Grpo, Rloo, OnlineDpo, Gold, Distillation, Sdft, Sdpo]),
+    ("vllm_max_model_length", &[Grpo, Rloo, Gold, Distillation, Sdft, Sdpo]),
     ("teacher_model_name_or_path", &[Gkd, Gold, Distillation]),
     ("value_model_name_or_path", &[Ppo]),
 ];
@@ -35,6 +35,11 @@ pub(super) const KEYS: &[Row] = &[
     read("by_trainer.fraction", "0.3"),
     read("by_trainer.length", "1024"),
     read("by_trainer.new_tokens", "128"),
+    read("by_trainer.prompt", "512").before(V0_26),
+    read("by_trainer.prompt", ""),
+    read("by_trainer.alpha", "1"),
+    read("max_prompt_length", "${by_trainer.prompt}"),
+    read("distillation_alpha", "${by_trainer.alpha}"),
     read("beta", "${by_trainer.beta}"),
     read("num_generations", "${by_trainer.group}"),
     read("max_completion_length", "${by_trainer.completion}"),
@@ -61,8 +66,7 @@ pub(super) const KEYS: &[Row] = &[
     read("gradient_accumulation_steps", "8").before(V0_15),
     read("per_device_{train,eval}_batch_size", "8"),
     read("{eval,evaluation}_strategy", "no"),
-    read("max_prompt_length", "512").before(V0_26),
-    read("{max_prompt_length,pad_to_multiple_of,token_budget}", ""),
+    read("{pad_to_multiple_of,token_budget}", ""),
     read("gradient_checkpointing", "false").before(V0_22),
     read("optim", "adamw_torch").before(V0_22),
     read("entropy_coef", "0"),
@@ -86,6 +90,11 @@ pub(super) const KEYS: &[Row] = &[
     read("num_mini_batches", "1"),
     read("local_rollout_forward_batch_size", "64"),
     read("{stop_token,stop_token_id}", ""),
+    read("{distillation_mode,teacher_model_kind}", ""),
+    read("max_reprompt_len", "10240"),
+    harmless("distillation_{topk,is_clip,add_tail,weight}"),
+    harmless("{teacher_update_rate,teacher_sync_steps,num_loss_tokens_to_skip,generate_from_teacher}"),
+    harmless("{teacher_prompt,reprompt,solution,feedback}_template"),
     read("lmbda", "0.5"),
     read("{seq_kd,whiten_rewards}", "false"),
     never("{use_uld_loss,use_privileged_context}", "distillation across tokenizers or contexts"),

@@ -64,7 +64,7 @@ impl Run<'_> {
             table.logprob = Some(LogprobName::Fused);
             table.copies_logits = self.copies_logits().then_some(true);
         }
-        if self.trainer.has_groups() {
+        if self.trainer.has_groups() || self.trainer.teaches_itself() {
             // Prompts never reach the head.
             let workload = &self.workload;
             let low = workload.completion_tokens(workload.batches.micro_batch_sequences);

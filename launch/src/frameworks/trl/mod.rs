@@ -169,6 +169,12 @@ fn pass_on_notes(job: &mut JobBuilder<'_>) {
         job.assume(assumption);
     }
     job.out.warnings.extend(notes.warnings.iter().cloned());
+    let is_alone = job.options.gpus.is_none() && job.invocation.launcher.iter().next().is_none();
+    if is_alone && job.gpus() == 1 && is_python(&job.invocation.program) {
+        job.assume(
+            "it runs in one process on one GPU; --gpus and accelerate_config= say otherwise",
+        );
+    }
     if job.gpus() > 1 && job.keys.is_set("device_map") {
         job.warn(
             "each GPU is taken to have a process with a model of its own; in one process, \

@@ -1,7 +1,7 @@
 //! How TRL's releases differ, and the functions that make each move.
 
 use super::trainers::Trainer::{
-    self, AsyncGrpo, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Xpo,
+    self, AsyncGrpo, Distillation, Gkd, Gold, Grpo, NashMd, OnlineDpo, Ppo, Rloo, Sdft, Sdpo, Xpo,
 };
 use crate::Version;
 use crate::backends::engines::EngineVersion;
@@ -82,6 +82,8 @@ pub(super) struct Trl {
     pub batched_tokens: Option<u32>,
     /// The actor takes old log-probs of every batch from an engine, to correct the engine's own.
     pub scores_engine_batches: bool,
+    /// Under SDPA on some GPUs, `pad_to_multiple_of` is 128 unless it is given.
+    pub pads_by_default: bool,
     /// It refuses sampling settings for which vLLM's log-probs cannot be corrected.
     pub asserts_sampling: bool,
     /// It refuses `sync_ref_model` where there is no reference.
@@ -161,6 +163,7 @@ const TRL_0_14: Trl = Trl {
     loads_checkpoint_dtype: false,
     batched_tokens: None,
     scores_engine_batches: false,
+    pads_by_default: false,
     asserts_sampling: false,
     asserts_reference_to_sync: false,
     quantises_engine: false,
@@ -226,7 +229,20 @@ const TRL_0_29: Trl = Trl {
 };
 const TRL_1_9: Trl = Trl {
     read_in: "trl 1.9.0",
-    trainers: &[Grpo, Rloo, OnlineDpo, NashMd, Xpo, Ppo, Gkd, Gold, Distillation, AsyncGrpo],
+    trainers: &[
+        Grpo,
+        Rloo,
+        OnlineDpo,
+        NashMd,
+        Xpo,
+        Ppo,
+        Gkd,
+        Gold,
+        Distillation,
+        AsyncGrpo,
+        Sdft,
+        Sdpo,
+    ],
     copies_logits: false,
     takes_older_keys: false,
     asserts_reference_to_sync: true,
@@ -243,13 +259,14 @@ const TRL_1_14: Trl = Trl {
 };
 const TRL_1_15: Trl = Trl {
     read_in: "trl 1.15.0",
-    trainers: &[Grpo, Rloo, OnlineDpo, Gkd, Gold, Distillation, AsyncGrpo],
+    trainers: &[Grpo, Rloo, OnlineDpo, Gkd, Gold, Distillation, AsyncGrpo, Sdft, Sdpo],
     fused_loss: FusedLoss::Tiled,
     ..TRL_1_14
 };
 const TRL_1_20: Trl = Trl {
     read_in: "trl 1.20.0",
     scores_engine_batches: false,
+    pads_by_default: true,
     asserts_sampling: true,
     quantises_engine: false,
     ..TRL_1_15
@@ -274,6 +291,7 @@ fn functions(trainer: Trainer) -> (&'static str, [&'static str; 4]) {
     let grouped = ["__init__", "_generate_single_turn", SCORE, "_calculate_rewards"];
     let paired = ["__init__", "_generate_completions", "_compute_logprobs", "_compute_rewards"];
     let distilled = ["__init__", STEP, "compute_loss", STEP];
+    let prepared = ["__init__", "_prepare_inputs", "compute_loss", "_prepare_inputs"];
     match trainer {
         Grpo => ("trl/trainer/grpo_trainer.py", grouped),
         AsyncGrpo => {
@@ -288,11 +306,10 @@ fn functions(trainer: Trainer) -> (&'static str, [&'static str; 4]) {
         Xpo => ("trl/experimental/xpo/xpo_trainer.py", paired),
         Ppo => ("trl/experimental/ppo/ppo_trainer.py", ["__init__", "train", "train", "train"]),
         Gkd => ("trl/experimental/gkd/gkd_trainer.py", distilled),
+        Sdft => ("trl/experimental/sdft/sdft_trainer.py", prepared),
+        Sdpo => ("trl/experimental/sdpo/sdpo_trainer.py", prepared),
         Gold => ("trl/experimental/gold/gold_trainer.py", distilled),
-        Distillation => {
-            let names = ["__init__", "_prepare_inputs", "compute_loss", STEP];
-            ("trl/experimental/distillation/distillation_trainer.py", names)
-        }
+        Distillation => ("trl/experimental/distillation/distillation_trainer.py", prepared),
     }
 }
 

@@ -20,10 +20,12 @@ pub(super) enum Trainer {
     Gkd,
     Gold,
     Distillation,
+    Sdft,
+    Sdpo,
 }
 
 /// Each trainer with its class, and the name of its command or example script.
-const NAMES: [(Trainer, &str, &str); 12] = [
+const NAMES: [(Trainer, &str, &str); 14] = [
     (Trainer::Grpo, "GRPOTrainer", "grpo"),
     // These two differ from GRPO only in the arithmetic of the loss.
     (Trainer::Grpo, "GMPOTrainer", "gmpo"),
@@ -37,6 +39,8 @@ const NAMES: [(Trainer, &str, &str); 12] = [
     (Trainer::Gkd, "GKDTrainer", "gkd"),
     (Trainer::Gold, "GOLDTrainer", "gold"),
     (Trainer::Distillation, "DistillationTrainer", "distillation"),
+    (Trainer::Sdft, "SDFTTrainer", "sdft"),
+    (Trainer::Sdpo, "SDPOTrainer", "sdpo"),
 ];
 
 /// The trainers that learn from a fixed data set, likewise.
@@ -104,7 +108,17 @@ impl Trainer {
     }
 
     pub(super) fn has_teacher(self) -> bool {
-        matches!(self, Self::Gkd | Self::Gold | Self::Distillation)
+        matches!(self, Self::Gkd | Self::Gold | Self::Distillation) || self.teaches_itself()
+    }
+
+    /// Whether its teacher is the policy, with more in its prompt.
+    pub(super) fn teaches_itself(self) -> bool {
+        matches!(self, Self::Sdft | Self::Sdpo)
+    }
+
+    /// Whether it makes logits for prompts too, and takes its loss of the completions' alone.
+    pub(super) fn slices_logits(self) -> bool {
+        matches!(self, Self::OnlineDpo | Self::NashMd | Self::Xpo | Self::Ppo | Self::Distillation)
     }
 
     /// Whether `use_vllm` changes how it generates.
@@ -126,6 +140,12 @@ impl Trainer {
         match self {
             Self::Grpo | Self::Ppo => &[],
             Self::AsyncGrpo => &[("by_trainer.completion", "2048")],
+            Self::Sdft => &[
+                ("by_trainer.completion", "256"),
+                ("by_trainer.prompt", "512"),
+                ("by_trainer.alpha", "0.5"),
+            ],
+            Self::Sdpo => &[("by_trainer.completion", "256"), ("by_trainer.prompt", "512")],
             Self::Rloo => &[("by_trainer.beta", "0.05"), ("by_trainer.group", "2")],
             Self::OnlineDpo | Self::NashMd | Self::Xpo => &[
                 ("by_trainer.fraction", "0.55"),

@@ -1,5 +1,7 @@
 //! The sequences that each trainer generates and trains on: how many at once, and how long.
 
+use shardlock_core::Bytes;
+
 use super::PROMPT_LIMIT;
 use super::generation::Place;
 use super::releases::{Grouping, Trl};
@@ -13,6 +15,10 @@ use crate::recipe::lengths::{Lengths, Tokens};
 use crate::recipe::models::FoundModel;
 use crate::recipe::tunables::{ChangeKind, token_budgets};
 
+/// What `pad_to_multiple_of` is by default on Hopper and Blackwell GPUs, for cuDNN's attention.
+const CUDNN_MULTIPLE: u32 = 128;
+/// None of those GPUs has less memory.
+const CUDNN_GPU_MEMORY: Bytes = Bytes::gib(70);
 const TOKEN_BUDGET: &str = "token_budget";
 const EVALUATION_BATCH: &str = "per_device_eval_batch_size";
 /// The limit on a whole sequence, in the trainers that have one.
@@ -92,7 +98,7 @@ impl Workload {
             forward_sequences: trained.max(evaluated),
             evaluates_more: evaluated > trained,
             budget: if trainer == Trainer::AsyncGrpo { budget(keys, limit)? } else { None },
-            padding: padding(keys)?,
+            padding: padding(job, release, trainer)?,
         })
     }
 
@@ -139,7 +145,8 @@ fn add_batches(
 ) -> Result<Batches, Refusal> {
     let keys = job.keys;
     let (rows, cadence, epochs) = match (trainer, release.grouping) {
-        (Trainer::Grpo | Trainer::Rloo, Grouping::Generation) => {
+        (Trainer::Grpo | Trainer::Rloo, Grouping::Generation)
+        | (Trainer::Sdft | Trainer::Sdpo, _) => {
             return Batches::add(job, Algorithm::Grpo);
         }
         (Trainer::Grpo | Trainer::Rloo, Grouping::Prompts) => {
@@ -170,6 +177,7 @@ fn own_limit(
 ) -> Result<Option<u64>, Refusal> {
     let key = match trainer {
         Trainer::Grpo | Trainer::Rloo if release.bounds_prompts => PROMPT_LIMIT,
+        Trainer::Sdft | Trainer::Sdpo => PROMPT_LIMIT,
         // Its engine refuses anything longer.
         Trainer::OnlineDpo if place == Place::Colocated => SEQUENCE_LIMIT,
         // A prompt may take all of this, and what is generated comes on top.
@@ -203,10 +211,19 @@ fn budget(keys: &Keys<'_>, limit: u64) -> Result<Option<u64>, Refusal> {
 }
 
 /// Prompts and completions are each rounded up to `pad_to_multiple_of`.
-fn padding(keys: &Keys<'_>) -> Result<u64, Refusal> {
-    let key = "pad_to_multiple_of";
-    if ["auto", "null"].contains(&keys.word(key)?.as_str()) {
-        return Ok(0);
-    }
-    Ok(keys.positive(key)?.map_or(0, |multiple| 2 * u64::from(multiple - 1)))
+fn padding(job: &JobBuilder<'_>, release: &Trl, trainer: Trainer) -> Result<u64, Refusal> {
+    let (keys, key) = (job.keys, "pad_to_multiple_of");
+    let word = keys.word(key)?;
+    let multiple = if word == "auto" || keys.origin(key).is_none() {
+        let may_pad = release.pads_by_default
+            && (trainer.has_groups() || trainer == Trainer::Distillation)
+            && ["", "sdpa"].contains(&keys.word("attn_implementation")?.as_str())
+            && job.options.gpu_memory >= CUDNN_GPU_MEMORY;
+        may_pad.then_some(CUDNN_MULTIPLE)
+    } else if ["null", "none"].contains(&word.as_str()) {
+        None
+    } else {
+        keys.positive(key)?
+    };
+    Ok(multiple.map_or(0, |multiple| 2 * u64::from(multiple - 1)))
 }
