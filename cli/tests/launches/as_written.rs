@@ -53,6 +53,27 @@ fn flags_are_matched_against_all_that_the_trainer_has() {
 }
 
 #[test]
+fn a_flag_that_only_some_runs_pass_is_asked_for_only_if_it_matters() {
+    let outcome = |flag: &str| {
+        let script = SWIFT.replace("\"$@\"", "\"${more[@]}\"");
+        launch(&format!("H=$(hostname); more=(); [ $H = a ] && more+=({flag})\n{script}"))
+            .outcome("")
+    };
+    assert_eq!(outcome("--resume_from_checkpoint last"), "ok");
+    assert_says(&outcome("--lora_rank 64"), "--env H");
+}
+
+#[test]
+fn a_logged_command_has_lost_its_quotes_and_is_still_read() {
+    let (_, flags) = SWIFT.split_once("rlhf ").unwrap();
+    let flags = flags.replace("${SHARE:-0.4} \"$@\"", "0.4 --system Be brief -always --run_name");
+    let log = format!(
+        "run sh: `/bin/python -m torch.distributed.run --nproc_per_node 2 /swift/cli/rlhf.py {flags}`\n"
+    );
+    assert_eq!(Launch::new(&[("run.log", &log)], "--gpu h100").outcome(""), "ok");
+}
+
+#[test]
 fn a_forks_key_that_resembles_a_known_one_is_no_slip() {
     let launch = launch(VERL);
     let own = ["actor.use_rl_loss", "model.path2", "rollout.k"]

@@ -98,7 +98,9 @@ impl Invocation {
             file = self.companion(&first.text, &first.origin)?;
         }
         let mut given = Settings::default();
-        let begins_group = |word: &Word| flag(word).is_some() || is_flag_with_one_dash(&word.text);
+        let begins_group = |word: &Word| {
+            flag(word).is_some() || is_flag_with_one_dash(&word.text) && !is_logged(word)
+        };
         for group in words.chunk_by(|_, next| !begins_group(next) && next.text != "--") {
             grammar.add_flag(&mut given, group)?;
         }
@@ -152,12 +154,24 @@ impl Grammar<'_> {
             }
         };
         let values = values(attached.map(|text| (first, text)), rest)?;
+        // A log joins a command's words without their quotes, and the trainer has taken them.
+        let is_one_truth = takes == Takes::Truth && values.len() == 1;
+        let takes = if is_logged(first) && !is_one_truth { Takes::Anything } else { takes };
         let most = match takes {
             Takes::Anything => usize::MAX,
             Takes::List if attached.is_none() => usize::MAX,
             _ => 1,
         };
         if let Some((extra, _)) = values.get(most) {
+            // Each word of a flag that only some runs pass is unknown.
+            if let Some((word, text)) = values.last().filter(|_| first.unknown.is_some()) {
+                settings.set(
+                    &key,
+                    if word.unknown.is_some() { word } else { first }.value(text),
+                    at,
+                );
+                return Ok(());
+            }
             return Err(extra.stray(&format!("a flag, and `--{name}` already has its value")));
         }
         settings.remove(&key);
@@ -262,6 +276,10 @@ fn values<'w>(
         values.push((word, &word.text));
     }
     Ok(values)
+}
+
+fn is_logged(word: &Word) -> bool {
+    matches!(word.origin, Origin::Log { .. })
 }
 
 /// `argparse` takes no such word for a value. A negative number and a sentence are values.

@@ -116,9 +116,12 @@ fn with_stars(text: &str, places: impl Iterator<Item = Range<usize>>) -> String 
     places.for_each(&mut star);
     for secret in remembered().iter() {
         let start = secret.get(..START_BYTES).filter(|_| !secret.contains('/')).unwrap_or(secret);
-        for (offset, _) in text.match_indices(start) {
+        let mut end = 0;
+        while let Some(gap) = text[end..].find(start) {
+            let offset = end + gap;
             let same = text[offset..].chars().zip(secret.chars()).take_while(|(a, b)| a == b);
-            star(offset..offset + same.map(|(c, _)| c.len_utf8()).sum::<usize>());
+            end = offset + same.map(|(c, _)| c.len_utf8()).sum::<usize>();
+            star(offset..end);
         }
     }
     String::from_utf8_lossy(&bytes).into_owned()
@@ -166,7 +169,8 @@ fn find(text: &str) -> Vec<Found> {
             let is_of_table = name.ends_with("key")
                 && !SERVICE_WORDS.iter().any(|service| name.contains(service))
                 && !is_generated(value);
-            let is_certain = is_distinct(value) && !is_of_table;
+            let is_assigned_word = rest.starts_with('=') && value.starts_with(char::is_lowercase);
+            let is_certain = (is_distinct(value) || is_assigned_word) && !is_of_table;
             found.push(Found { place: after(place), is_certain });
         }
         follows_login |= word == "login";
