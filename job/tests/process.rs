@@ -134,7 +134,10 @@ fn an_engine_that_never_sleeps_keeps_its_activations() {
     let awake = model(ROLLOUT, End::High, &[]);
     let sleeping = model(ROLLOUT, End::High, &["rollout.never_sleeps=false"]);
     assert!(sleeping.costs.generate.working > Bytes::ZERO);
-    assert_eq!(awake.floor, sleeping.floor + sleeping.costs.generate.working);
+    // What a leaner sampler would save goes to the pool, which stays too.
+    assert!(awake.floor > sleeping.floor && awake.sizes.kv > sleeping.sizes.kv);
+    let generating = sleeping.floor + sleeping.sizes.kv + sleeping.costs.generate.working;
+    assert_eq!(awake.floor + awake.sizes.kv, generating);
 }
 
 #[test]

@@ -209,9 +209,14 @@ fn a_vision_encoder_widens_the_high_end_by_what_it_can_keep() {
         "cluster = { gpus = 8, gpu_memory = '80GiB', allocator = 'torch' }\n\
          batch.tokens = 4096\nmodels.actor.source = 'Qwen/Qwen2.5-VL-7B-Instruct'",
     );
-    // The bf16 input of each of 32 blocks, 1280 wide, for four patches to a token.
-    let kept = 32 * 1280 * 2 * 4 * 4096;
-    assert_eq!(range(&job.unwrap(), T::backward(ACTOR), Term::EncoderActivations), [0, kept]);
+    let job = job.unwrap();
+    // For each patch: its pixels in fp32 and bf16, the bf16 input of 32 blocks, and what the merger
+    // saves. Four patches make a token, with its embedding.
+    let kept = (4 * (1176 * 6 + 32 * 1280 * 2 + 1280 * 12) + 3584 * 2) * 4096;
+    // A running block has the room of the language model's activations.
+    let running = 4 * (1280 * 32 + 3420 * 12 + 128 * 8) * 4096;
+    let beyond = running - job.spec(End::High).models[0].costs.backward.working.0;
+    assert_eq!(range(&job, T::backward(ACTOR), Term::EncoderActivations), [0, kept + beyond]);
 }
 
 #[test]

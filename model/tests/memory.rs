@@ -107,7 +107,10 @@ fn working_memory_depends_on_the_batch_and_not_on_the_sharding() {
     assert_eq!(alone, working(&qwen_7b(), &usual()));
     assert_eq!(working(&qwen_7b(), &Settings::default()).backward, Bytes::ZERO);
     let chunked = working(&qwen_7b(), &usual().with(|it| it.logprob = Logprob::Chunked));
-    assert!(chunked.backward * 2 < alone.backward);
+    // Four copies of all logits give way to a chunk's, thrice in fp32 and once cast, and to two
+    // gradients of the head.
+    let saved = 152_064 * (4 * 4096 * 2 - 512 * (3 * 4 + 2) - 2 * 3584 * 2);
+    assert!((alone.backward - chunked.backward).0.abs_diff(saved) < 64 << 20);
 }
 
 #[test]

@@ -26,6 +26,7 @@ pub struct Model {
 
 /// How a [`Model`] is run.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "its fields are public, and a job has few models")]
 pub enum ModelKind {
     /// In the trainer.
     Trainer {
