@@ -128,8 +128,8 @@ fn an_engine_holds_an_adapter_only_if_it_is_told_to() {
 fn the_keys_of_a_launch_choose_the_releases_to_try() {
     for (flags, expected) in [
         ("--vllm_mode colocate", "4.4.2 4.4.3"),
-        ("--train_type lora --vllm_mode colocate", "3.5 3.9 3.12 4.4.2"),
-        ("--train_type lora", "3.5 3.9 3.12"),
+        ("--train_type lora --vllm_mode colocate", "3.9 3.12 4.4.2"),
+        ("--train_type lora", "3.9 3.12"),
         ("--vllm_mode colocate --gc_collect_after_offload true", "3.5 3.9"),
         ("--vllm_mode colocate --tensor_parallel_size 2", "3.5"),
         ("--num_infer_workers 4 --tensor_parallel_size 2", "3.4"),
@@ -169,6 +169,8 @@ fn version_3_4_runs_its_engines_on_the_gpus_that_are_left() {
     let five = "--env CUDA_VISIBLE_DEVICES=0,1,2,3,4";
     assert_eq!(launch.outcome(five), "ok");
     assert_says(&table(&launch, five, "pools.rollout"), "gpus = 1\n");
+    assert_eq!(launch.outcome(&format!("{five} --vllm_device cuda:4")), "ok");
+    assert_says(&launch.outcome(&format!("{five} --vllm_device cuda:3")), "the trainer's GPUs");
     assert_eq!(launch.fix(&format!("{five} --num_infer_workers 2")), "--num_infer_workers=1");
 }
 

@@ -48,7 +48,9 @@ impl Run<'_> {
     fn add_fault(&self, job: &mut JobBuilder<'_>, assertion: &Assertion) {
         let &Assertion(_, since, reason, key, value) = assertion;
         let certain = self.release.checks >= since;
-        if !certain && self.release.checks as u8 + 1 < since as u8 {
+        // `train_type` is gone by the time of the checks of 4.4.
+        let is_early = since == Of4_4 && job.keys.is_set("train_type");
+        if !certain && (is_early || self.release.checks as u8 + 1 < since as u8) {
             return;
         }
         let message = if certain {

@@ -155,6 +155,9 @@ impl Run<'_> {
         };
         let model = job.find_model(TEACHER.name, TEACHER_PATH)?;
         let id = self.add_frozen(job, &TEACHER, &model, sharding, &mut frozen.load)?;
+        if self.method == Method::Gkd && keys.flag("seq_kd")? {
+            job.warn("with `seq_kd` the teacher generates too, and its KV cache is not counted");
+        }
         if !sharding.streamed {
             job.offer_flag(OFFLOAD_TEACHER);
         }

@@ -16,6 +16,7 @@ use crate::recipe::steps::{Steps, start};
 use crate::recipe::tunables::{ChangeKind, Override, divisors};
 
 const SYNC_GROUPS: &str = "move_model_batches";
+const DEVICE: &str = "vllm_device";
 const WORKERS: &str = "num_infer_workers";
 /// The weights that are flattened into one message to a server, unless a variable says.
 const SERVER_BUCKET_MIB: u64 = 512;
@@ -64,7 +65,7 @@ impl Source {
         let keys = job.keys;
         let has_spare = visible_gpus(keys).ok().flatten() == job.gpus_per_node().checked_add(1);
         let has_mode = is_given(keys, "vllm_server_host") || keys.is_set("vllm_mode");
-        let is_named = has_spare || keys.is_set(WORKERS) || is_given(keys, "vllm_device");
+        let is_named = has_spare || keys.is_set(WORKERS) || is_given(keys, DEVICE);
         is_named && !has_mode && keys.flag("use_vllm").is_ok_and(|uses| uses)
     }
 
@@ -151,6 +152,14 @@ impl Run<'_> {
     }
 
     fn add_workers(&self, job: &mut JobBuilder<'_>, each: u32) -> Result<Rollout, Refusal> {
+        let keys = job.keys;
+        for key in keys.settings.under(DEVICE).map(|(key, _)| key).chain([DEVICE]) {
+            let device = keys.settings.get(key).and_then(|it| it.value.written());
+            let index = device.and_then(|device| device.strip_prefix("cuda:")?.parse::<u32>().ok());
+            if index.is_some_and(|index| index < job.gpus_per_node()) {
+                return Err(keys.unmodelled(key, "an engine on some of the trainer's GPUs"));
+            }
+        }
         let gpus = each.saturating_mul(job.gpus().div_ceil(job.gpus_per_node().max(1)));
         let engine = self.add_engine(job, gpus, Vec::new())?;
         servers::add_gpus(job, engine, gpus, true);

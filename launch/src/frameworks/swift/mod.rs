@@ -86,7 +86,7 @@ impl Swift {
         let is_oldest = self.engine_place == EnginePlace::Workers;
         let is_likely = match (Source::names_workers(job), has_old_key) {
             (true, _) => is_oldest || !self.is_version_3,
-            (false, true) => self.has_train_type && !is_oldest,
+            (false, true) => self.has_train_type && !self.offloads_before_sync,
             (false, false) => !self.is_version_3,
         };
         job.out.is_for_another_release = !is_likely;
