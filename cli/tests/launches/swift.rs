@@ -219,6 +219,8 @@ fn ppo_trains_a_value_model_beside_the_policy() {
     assert_says(&table(&launch, "", "models.critic"), "Qwen2.5-3B");
     assert_says(&table(&launch, "", "models.actor"), "checkpointing = false");
     assert_eq!(launch.outcome(""), "ok");
+    assert_says(&launch.text("check", ""), "under DDP");
+    assert!(!launch.text("check", "--deepspeed zero2").contains("under DDP"));
     // 7.6 billion weights and twice 3.1 billion, in bf16.
     let low = peak(&launch, "", "gpu_peak_bytes");
     assert!((25.7..31.0).contains(&low), "{low}");

@@ -41,6 +41,12 @@ impl Run<'_> {
         if keys.is_set("reward_model.1") {
             return Err(keys.bad("reward_model.1", "PPO takes one reward model"));
         }
+        if sharding.strategy == StrategyName::Ddp && lora_rank.is_some() && job.gpus() > 1 {
+            job.warn(
+                "under DDP, the PPO of TRL 0.29 stops with an AttributeError when it turns an \
+                 adapter off; ms-swift's own example uses `--deepspeed zero2`",
+            );
+        }
         let sequences = self.rank_sequences();
         check_mini_batches(job, sequences)?;
         let epochs = keys.count("num_ppo_epochs")?;
