@@ -45,6 +45,9 @@ impl Source {
         if !keys.flag("use_vllm")? {
             return Ok(Self::Actor);
         }
+        if Self::names_workers(job) {
+            require_own_devices(job)?;
+        }
         match release.engine_place {
             EnginePlace::Mode => match keys.word("vllm_mode")?.as_str() {
                 "server" => Ok(Self::Server),
@@ -93,6 +96,22 @@ impl Source {
             _ => Ok(Self::Colocated),
         }
     }
+}
+
+/// Refuses workers that `vllm_device` puts on only some of the trainer's GPUs.
+fn require_own_devices(job: &JobBuilder<'_>) -> Result<(), Refusal> {
+    let keys = job.keys;
+    if keys.positive(WORKERS)?.unwrap_or(1) == job.gpus_per_node() {
+        return Ok(());
+    }
+    for key in keys.settings.under(DEVICE).map(|(key, _)| key).chain([DEVICE]) {
+        let device = keys.settings.get(key).and_then(|it| it.value.written());
+        let index = device.and_then(|device| device.strip_prefix("cuda:")?.parse::<u32>().ok());
+        if index.is_some_and(|index| index < job.gpus_per_node()) {
+            return Err(keys.unmodelled(key, "an engine on some of the trainer's GPUs"));
+        }
+    }
+    Ok(())
 }
 
 /// The moves of generating, by where they go in the schedule.
@@ -152,14 +171,6 @@ impl Run<'_> {
     }
 
     fn add_workers(&self, job: &mut JobBuilder<'_>, each: u32) -> Result<Rollout, Refusal> {
-        let keys = job.keys;
-        for key in keys.settings.under(DEVICE).map(|(key, _)| key).chain([DEVICE]) {
-            let device = keys.settings.get(key).and_then(|it| it.value.written());
-            let index = device.and_then(|device| device.strip_prefix("cuda:")?.parse::<u32>().ok());
-            if index.is_some_and(|index| index < job.gpus_per_node()) {
-                return Err(keys.unmodelled(key, "an engine on some of the trainer's GPUs"));
-            }
-        }
         let gpus = each.saturating_mul(job.gpus().div_ceil(job.gpus_per_node().max(1)));
         let engine = self.add_engine(job, gpus, Vec::new())?;
         servers::add_gpus(job, engine, gpus, true);
