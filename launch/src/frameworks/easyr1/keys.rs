@@ -5,6 +5,7 @@ use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
+    read("config", ""),
     read("data.{max_prompt_length,max_response_length,rollout_batch_size}", "512"),
     read("data.mini_rollout_batch_size", ""),
     read("data.max_pixels", "4194304"),

@@ -46,14 +46,19 @@ fn recognises(run: &Invocation) -> bool {
     has_own_keys || module.ends_with("verl.trainer.main") && !run.mentions("actor_rollout_ref.")
 }
 
-/// The file that `config=` names, with the other arguments over it.
+/// The file that `config=` names, with the other arguments over it. `config` stays among the
+/// settings only if its file is not on this machine.
 fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     let mut arguments = run.dot_list()?;
     let mut settings = run.config.clone().unwrap_or_default();
     match arguments.get("config").cloned() {
-        Some(Setting { value: Value::Text(name), origin }) => {
-            settings.merge("", &run.companion(&name, &origin)?);
-        }
+        Some(Setting { value: Value::Text(name), origin }) => match run.companion(&name, &origin) {
+            Err(LaunchError::Unreadable { .. }) if run.locate(&name).is_none() => {}
+            file => {
+                settings.merge("", &file?);
+                arguments.remove("config");
+            }
+        },
         Some(Setting { value: Value::Unknown { unknown, .. }, origin }) => {
             return Err(
                 LaunchError::Unknown { at: origin, subject: "`config`".into(), unknown }.into()
@@ -65,7 +70,6 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
         }
         None => {}
     }
-    arguments.remove("config");
     settings.merge("", &arguments);
     Ok(settings)
 }
@@ -103,6 +107,11 @@ impl Recipe for EasyR1 {
             step.every(keys.positive("trainer.save_freq")?, models.save());
         }
         job.set_schedule(init, step);
+        if let Some(name) = keys.optional("config")? {
+            // That file may well set whatever EasyR1 would stop at.
+            job.out.faults.clear();
+            job.out.unseen_file = Some(name);
+        }
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! EasyR1's FSDP1 models: the actor, the critic and the reference.
 
-use shardlock_core::{ModelId, Part, SaveMode, Transition};
+use shardlock_core::{Bytes, ModelId, Part, Rule, SaveMode, Transition};
 use shardlock_job::file::{OptimizerName, StrategyName};
 use shardlock_model::Dtype;
 
@@ -157,6 +157,7 @@ fn add_adapter(job: &mut JobBuilder<'_>, actor: &mut Worker) -> Result<bool, Ref
     let table = job.table_mut(actor.id);
     table.lora_rank = Some(rank);
     // `torch_dtype` is then that of the adapter alone.
+    table.adapter_dtype = table.dtype;
     table.dtype = Some(Dtype::Bf16);
     let targets_key = "worker.actor.model.lora.target_modules";
     let targets = keys.optional(targets_key)?.unwrap_or_default();
@@ -177,6 +178,16 @@ fn add_adapter(job: &mut JobBuilder<'_>, actor: &mut Worker) -> Result<bool, Ref
             job.warn(format!("not modelled: {setting}; the adapter is taken to leave nothing out"));
             Ok(false)
         }
+    }
+}
+
+/// A model that FSDP keeps on the host is first read onto the GPU, which no move of it can show.
+fn check_whole_copy(job: &mut JobBuilder<'_>, name: &str, whole: Bytes, init_key: &str) {
+    let message = format!("at start-up every rank reads all {whole} of `{name}` onto its GPU");
+    if whole > job.options.gpu_memory {
+        job.add_fault(Rule::GpuOverBudget, message, Override::new(init_key, true));
+    } else {
+        job.warn(format!("{message}, which the figures leave out; {init_key}=true avoids that"));
     }
 }
 
@@ -221,13 +232,20 @@ impl Worker {
             }
         }
 
+        let dtype = keys.dtype(&fsdp("torch_dtype"))?;
+        let dtype = dtype.unwrap_or(if prefix == REFERENCE { Dtype::Bf16 } else { Dtype::F32 });
+        if loads_onto_gpu && streamed {
+            let whole = model.architecture.size(dtype, 1).whole;
+            check_whole_copy(job, name, whole, &fsdp("enable_rank0_init"));
+        }
+
         let forward = batch.cut_forward(job)?;
         let tokens = job.token_range(forward.tokens);
         let table = job.table_mut(id);
         table.source = Some(model.source.clone());
         table.strategy = Some(StrategyName::Fsdp1);
         table.shards = Some(shards);
-        table.dtype = keys.dtype(&fsdp("torch_dtype"))?;
+        table.dtype = Some(dtype);
         table.compute_dtype = keys.dtype(&fsdp("mp_param_dtype"))?;
         table.streamed = streamed.then_some(true);
         table.reshard_after_forward = Some(reshards);
@@ -282,7 +300,6 @@ impl Worker {
 
         let tokens = job.token_range(micro_batches.tokens);
         let table = job.table_mut(worker.id);
-        table.dtype = table.dtype.or(Some(Dtype::F32));
         table.tokens = Some(tokens);
         table.micro_batches = Some(micro_batches.count);
         table.checkpointing = Some(keys.flag(&checkpointing_key)?);
@@ -300,7 +317,7 @@ impl Worker {
         let mut steps = Steps::default();
         steps.add_because(source, load(self.id), dtype_key.as_str());
         steps.add_because(source, Transition::Shard(self.id), dtype_key.as_str());
-        if self.loads_onto_gpu {
+        if self.loads_onto_gpu && !self.streamed {
             // The gather stands for the whole copy that each rank cuts its shard from.
             steps.add_because(source, Transition::Gather(self.id), init_key.as_str());
             steps.add(source, Transition::Reshard(self.id));
