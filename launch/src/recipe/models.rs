@@ -53,6 +53,9 @@ impl JobBuilder<'_> {
                 "the MXFP4 experts of {source} are dequantised as they load, in every model and \
                  engine"
             )),
+            // The trainers built on Transformers hold such a checkpoint as it is.
+            Some(_)
+                if architecture.quantized_format().is_some() && self.keys.has("load_in_4bit") => {}
             Some(method) => {
                 let what = format!("a model with quantised weights ({method})");
                 return Err(self.keys.unmodelled(key, &what));
