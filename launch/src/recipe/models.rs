@@ -9,6 +9,7 @@ use shardlock_model::{Architecture, UnitKind};
 use super::builder::JobBuilder;
 use super::keys::UsedSetting;
 use crate::Refusal;
+use crate::read::Value;
 
 /// A model whose config has been read.
 #[derive(Clone)]
@@ -38,8 +39,9 @@ impl JobBuilder<'_> {
     /// Finds the model that `key` names, unless `--model` gives one for `role`, and records what
     /// had to be assumed about it.
     pub(crate) fn find_model(&mut self, role: &str, key: &str) -> Result<FoundModel, Refusal> {
-        let written = self.keys.value(key)?.written().unwrap_or_default().to_owned();
-        let source = match (self.given_source(role, &written), self.found.get(&written)) {
+        let value = self.keys.value(key)?;
+        let written = value.written().unwrap_or_default().to_owned();
+        let source = match (self.given_source(role, &value), self.found.get(&written)) {
             (Some(source), _) => source,
             (None, Some(found)) => return Ok(found.clone()),
             (None, None) => self.find_source(role, key, &written)?,
@@ -115,15 +117,16 @@ impl JobBuilder<'_> {
         }
     }
 
-    /// What `--model` gives for `role`, whose path in the launch is `written`.
-    fn given_source(&self, role: &str, written: &str) -> Option<String> {
+    /// What `--model` gives for `role`, whose path in the launch is `path`.
+    fn given_source(&self, role: &str, path: &Value) -> Option<String> {
         let given = |wanted: Option<&str>| {
             let mut models = self.options.models.iter().rev();
             models.find(|(role, _)| role.as_deref() == wanted).map(|(_, path)| path.clone())
         };
         // ms-swift's own `--model` is read as shardlock's, which leaves the actor's path empty. It
         // then stands for the actor alone, and not for models that have a path of their own.
-        let is_for_every_role = written.is_empty() || !self.found.contains_key("");
+        let has_path = matches!(path, Value::Text(text) if !text.is_empty());
+        let is_for_every_role = !has_path || !self.found.contains_key("");
         given(Some(role)).or(given(None).filter(|_| is_for_every_role))
     }
 
