@@ -60,7 +60,8 @@ fn input_past_a_limit_is_refused() {
     let nested =
         |open: &str, close: &str| format!("x = {}y{}", open.repeat(20_000), close.repeat(20_000));
     let stairs: String = (0..600).map(|depth| format!("{}if x:\n", " ".repeat(depth))).collect();
-    let calls: String = (0..40).map(|n| format!("def f{n}(): f{0}(); f{0}()\n", n + 1)).collect();
+    let calls: String =
+        (0..40).map(|n| format!("def f{n}(): f{0}(); f{0}(); Trainer\n", n + 1)).collect();
     for (code, limit) in [
         (nested("(", ")"), "200 nested"),
         (nested("-", ""), "200 nested"),

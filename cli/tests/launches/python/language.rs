@@ -105,6 +105,8 @@ fn what_is_not_followed_is_unknown_and_keeps_no_old_value() {
         ("d = {'k': 1}\nd.clear()\nx = d.get('k')", "?"),
         ("d = {'k': 1}\ndef f(): d['k'] = 2\nlater(f)\nx = d['k']", "?"),
         ("x = 1\ndef f():\n  global x\n  x = 2\nlater(f)", "?"),
+        ("d = {'k': 1}\ndef f(): d['k'] = 2\nlater(lambda: f())\nx = d['k']", "?"),
+        ("l = [1, 2]\nurls = iter(l)\nx = len(l)", "2"),
         ("l = [1, 2]\nl.reverse()\nx = l[0]", "?"),
         ("l = [{'k': 1}] + probe()\nfor d in l: d['k'] = 2\nx = l[0]['k']", "?"),
         ("x = 1\nexec(probe())", "?"),

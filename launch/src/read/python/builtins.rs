@@ -45,6 +45,12 @@ impl Reader<'_> {
                 });
                 self.new_list(items, open.or(unordered))
             }
+            // What takes items from an iterator leaves its source as it is.
+            ("iter" | "cycle", [value]) => {
+                let (items, _) = self.listed(value);
+                self.new_list(items, Some(self.span.cause()))
+            }
+            ("next" | "choice", [value]) => self.any_item(value),
             ("range", _) => self.range(given),
             ("enumerate", [value]) if arguments.named.is_empty() => {
                 let count = self.listed(value).0.len().try_into().unwrap_or(0);
@@ -81,7 +87,10 @@ impl Reader<'_> {
             })?,
             ("super", _) => self.scope_with(self.scope, "super()").map_or(Value::None, |it| it.1),
             ("globals", []) => Value::Object(self.module()),
-            ("locals" | "vars", []) => Value::Object(self.scope),
+            ("locals" | "vars", []) => {
+                let variables = self.object(self.scope).entries.clone();
+                self.new_object(Shape::Dict, variables, None)
+            }
             ("open", [path, ..]) => self.open(path),
             ("exit" | "quit", _) => return Err(self.raise()),
             ("exec", _) => {
@@ -184,7 +193,13 @@ impl Reader<'_> {
         default: Option<&Value>,
         only_asks: bool,
     ) -> Result<Value> {
-        let Some(name) = key.as_text() else { return Ok(self.unknown([key])) };
+        let Some(name) = key.as_text() else {
+            let library = match object {
+                Value::Imported(library) => Some(library.clone()),
+                _ => None,
+            };
+            return Ok(Value::Unknown((self.cause([key]), library).into()));
+        };
         Ok(match self.find_attribute(object, name)? {
             Some(found) if only_asks => {
                 // Any name is taken for a method of a string or a list.

@@ -1,5 +1,6 @@
 //! Defines and calls the script's own functions, and decides what any other call may change.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -8,10 +9,14 @@ use super::syntax::{Action, Expression, Form, Function, Name, Statement};
 use super::values::{Closure, Entry, Role, Shape, Value};
 use crate::read::error::{Limit, Unknown};
 
+/// A function that has cost this much is at work on data, and further calls are not followed.
+const FUNCTION_OPERATIONS_MAX: usize = 500_000;
+
 /// Libraries that do not change the objects that they are given, apart from what we follow.
-const READING_LIBRARIES: &str = "accelerate clearml comet_ml datasets datetime huggingface_hub json \
-    logging loguru math mlflow numpy os pandas pathlib peft pickle pprint re rich shutil swanlab sys \
-    tabulate time torch tqdm trackio transformers trl typing wandb warnings weave yaml";
+const READING_LIBRARIES: &str = "accelerate clearml comet_ml datasets datetime huggingface_hub \
+    json logging loguru math mlflow numpy os pandas pathlib peft pickle pprint re rich shutil \
+    swanlab sys tabulate time torch tqdm trackio transformers trl typing wandb warnings weave \
+    yaml";
 
 /// Functions and methods of any library that only show or test their arguments.
 const READING_CALLS: &str = "callable critical debug dir display dump dumps error exception format \
@@ -90,6 +95,7 @@ impl Reader<'_> {
 
     pub(super) fn close_over(&mut self, function: &Arc<Function>, role: Role) -> Result<Value> {
         self.spend(function.parameters.len());
+        self.definitions += 1;
         let mut defaults = Vec::new();
         for parameter in &function.parameters {
             defaults.push(parameter.default.as_ref().map(|it| self.evaluate(it)).transpose()?);
@@ -107,6 +113,12 @@ impl Reader<'_> {
             Value::Method(method) => reader.call_method(&method.0, &method.1, arguments),
             Value::Imported(name) => reader.call_imported(name, arguments),
             Value::Object(id) => reader.call_object(*id, arguments),
+            // Whichever of its classes Transformers is asked for, this loads the same checkpoint.
+            Value::Unknown(unknown)
+                if unknown.1.as_deref() == Some("transformers.from_pretrained") =>
+            {
+                Ok(reader.load_model(arguments))
+            }
             Value::Unknown(unknown) => {
                 let result = reader.pass_on(unknown.1.as_deref().unwrap_or_default(), arguments);
                 // What is made from a variable is supplied with that variable.
@@ -137,11 +149,13 @@ impl Reader<'_> {
     fn call_function(&mut self, closure: &Rc<Closure>, arguments: &Arguments) -> Result<Value> {
         let function = &closure.function;
         let identity = Arc::as_ptr(function) as usize;
-        if self.calls.contains(&identity) || self.calls.len() >= Limit::DEPTH.0 {
+        let cost = *self.called.entry(identity).or_default();
+        let is_costly = cost > FUNCTION_OPERATIONS_MAX && !function.span.text().contains("Trainer");
+        if is_costly || self.calls.contains(&identity) || self.calls.len() >= Limit::DEPTH.0 {
             self.forget(&Value::Function(Rc::clone(closure)), &self.span.cause());
             return Ok(self.pass_on("", arguments));
         }
-        self.called.insert(identity);
+        let (start, definitions) = (self.work.get(), self.definitions);
         let scope = self.new_scope(closure.scope);
         let variables = self.parameters(closure, arguments);
         self.change(scope, |scope| scope.entries = variables);
@@ -154,6 +168,10 @@ impl Reader<'_> {
             reader.catching(Exit::Return, |reader| reader.block(&function.body))
         });
         self.calls.pop();
+        self.called.insert(identity, cost + (self.work.get() - start));
+        if self.definitions == definitions {
+            self.heap.remove(scope);
+        }
         // A generator's result is not what it returns.
         Ok(if function.span.text().contains("yield ") {
             result?.or_unknown(&self.span.cause())
@@ -190,7 +208,7 @@ impl Reader<'_> {
     }
 
     /// Forgets the outer variables that `closure` sets, since it may be called at any time. Returns
-    /// the outer objects that it changes.
+    /// the outer objects that it changes, and the functions that it may call.
     pub(super) fn forget_writes(&mut self, closure: &Closure, cause: &Unknown) -> Vec<Value> {
         let function = &closure.function;
         self.spend(function.span.bytes.len());
@@ -203,7 +221,11 @@ impl Reader<'_> {
         }
         let is_parameter = |name: &&Name| function.parameters.iter().any(|it| it.name == **name);
         let outer = writes.changed.iter().filter(|name| !is_parameter(name));
-        outer.filter_map(|name| Some(self.scope_with(closure.scope, name)?.1)).collect()
+        let value = |name: &str| Some(self.scope_with(closure.scope, name)?.1);
+        let words = function.span.text().split(|c: char| !c.is_alphanumeric() && c != '_');
+        let mentioned = words.collect::<BTreeSet<_>>().into_iter().filter_map(value);
+        let functions = mentioned.filter(|it| matches!(it, Value::Function(_)));
+        outer.filter_map(|name| value(name)).chain(functions).collect()
     }
 }
 

@@ -61,6 +61,7 @@ impl Reader<'_> {
             }
         }
         self.spend(body.len());
+        self.definitions += 1;
         let class =
             Class { name: name.clone(), scope: self.scope, ancestors, fields, is_dataclass };
         let id = self.add(Object::new(Shape::Class(Rc::new(class))));

@@ -28,8 +28,8 @@ const MODEL_CONFIG: Defaults = &[
 #[rustfmt::skip]
 const SCRIPT_ARGUMENTS: Defaults = &[
     ("dataset_name", "?"), ("dataset_config", "None"), ("dataset_train_split", "train"),
-    ("dataset_test_split", "test"), ("dataset_streaming", "False"), ("ignore_bias_buffers", "False"),
-    ("gradient_checkpointing_use_reentrant", "False"),
+    ("dataset_test_split", "test"), ("dataset_streaming", "False"),
+    ("ignore_bias_buffers", "False"), ("gradient_checkpointing_use_reentrant", "False"),
 ];
 
 const DATASET_MIXTURE: Defaults =
@@ -43,6 +43,7 @@ const TRAINING: Defaults = &[
     ("use_liger_kernel", "False"), ("vllm_enable_sleep_mode", "False"), ("fp16", "False"),
     ("eval_strategy", "no"), ("do_eval", "False"), ("push_to_hub", "False"), ("deepspeed", "None"),
     ("model_init_kwargs", "None"), ("resume_from_checkpoint", "None"), ("num_generations", "8"),
+    ("teacher_model_name_or_path", "None"), ("reward_model_path", "None"),
 ];
 
 /// How `get_peft_config` fills a `LoraConfig` from a `ModelConfig`.
@@ -50,19 +51,21 @@ const TRAINING: Defaults = &[
 pub(super) const LORA_FIELDS: [(&str, &str); 8] = [
     ("r", "lora_r"), ("lora_alpha", "lora_alpha"), ("lora_dropout", "lora_dropout"),
     ("target_modules", "lora_target_modules"), ("target_parameters", "lora_target_parameters"),
-    ("modules_to_save", "lora_modules_to_save"), ("use_rslora", "use_rslora"), ("use_dora", "use_dora"),
+    ("modules_to_save", "lora_modules_to_save"), ("use_rslora", "use_rslora"),
+    ("use_dora", "use_dora"),
 ];
 
 /// How `get_quantization_config` fills a `BitsAndBytesConfig`.
 #[rustfmt::skip]
 pub(super) const QUANTISATION_FIELDS: [(&str, &str); 5] = [
     ("load_in_4bit", "load_in_4bit"), ("load_in_8bit", "load_in_8bit"),
-    ("bnb_4bit_quant_type", "bnb_4bit_quant_type"), ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage"),
+    ("bnb_4bit_quant_type", "bnb_4bit_quant_type"),
+    ("bnb_4bit_quant_storage", "bnb_4bit_quant_storage"),
     ("bnb_4bit_use_double_quant", "use_bnb_nested_quant"),
 ];
 
-const MODEL_METHODS: &str = "add_adapter bfloat16 cpu cuda eval float gradient_checkpointing_enable \
-    half load_adapter merge_and_unload to train";
+const MODEL_METHODS: &str = "add_adapter bfloat16 cpu cuda eval float \
+    gradient_checkpointing_enable half load_adapter merge_and_unload to train";
 
 /// The name of a class or a function of TRL, Transformers or PEFT.
 pub(super) fn library_name(value: &Value) -> Option<&str> {
@@ -158,7 +161,8 @@ impl Reader<'_> {
         let first = arguments.values().next().cloned().unwrap_or(Value::None);
         let (library, name) = ends(path);
         let owner = path.rsplit('.').nth(1).unwrap_or_default();
-        let is_ours = is_among("trl transformers peft builtins", library);
+        let is_ours = is_among("trl transformers peft builtins", library)
+            || name == "from_pretrained" && is_among("modelscope liger_kernel", library);
         Ok(Some(match name {
             "is_available" if path == "torch.cuda.is_available" => Value::Bool(true),
             "is_available" if library == "torch" && ["mps", "xpu"].contains(&owner) => {
@@ -190,6 +194,7 @@ impl Reader<'_> {
             }
             "from_pretrained" if owner.contains("For") || owner.ends_with("Model") => {
                 let model = self.load_model(arguments);
+                self.findings.models.extend(model.as_object().map(|id| (id, self.span.origin())));
                 if owner.starts_with("AutoPeft") {
                     self.adapt(&model, &self.unknown([]), true)?;
                 } else if owner.contains("Liger") {
@@ -301,9 +306,11 @@ impl Reader<'_> {
         })
     }
 
-    fn load_model(&mut self, arguments: &Arguments) -> Value {
+    pub(super) fn load_model(&mut self, arguments: &Arguments) -> Value {
         self.risks += 1;
         let name = arguments.get(0, "pretrained_model_name_or_path").unwrap_or(Value::None);
+        // With no name, `--model` stands in for it.
+        let name = if name.is_none() { Value::text("") } else { name };
         let mut entries = vec![Entry::new(MODEL_NAME, name, &self.at())];
         let is_set =
             |name| arguments.named.iter().any(|it| it.name() == name && !it.value.is_none());
@@ -317,13 +324,8 @@ impl Reader<'_> {
                 _ => entries.push(entry.clone()),
             }
         }
-        let model = self.new_object(
-            Shape::Instance(Value::Imported(MODEL.into())),
-            entries,
-            arguments.open.clone(),
-        );
-        self.findings.models.extend(model.as_object().map(|id| (id, self.span.origin())));
-        model
+        let shape = Shape::Instance(Value::Imported(MODEL.into()));
+        self.new_object(shape, entries, arguments.open.clone())
     }
 
     /// Gives `model` an adapter. One that is `saved` has a configuration that only its files tell.

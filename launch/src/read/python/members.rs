@@ -89,6 +89,9 @@ impl Reader<'_> {
                 _ => self.as_member(member, &value).map(Some),
             };
         }
+        if name == "from_pretrained" {
+            self.warn("the script's own class of model is taken to use memory as its base does");
+        }
         let base = lineage.iter().find(|class| class.as_object().is_none());
         Ok(Some(match (name, base) {
             ("__dict__", _) => value,

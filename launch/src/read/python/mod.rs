@@ -226,8 +226,8 @@ impl Invocation {
 
     /// The settings of the script's trainer, with those after the launch's name applied last.
     ///
-    /// `flags` parses the words that go to TRL's own dataclasses. A field that the script's subclass
-    /// of a configuration adds is left out, unless `has_key` says that TRL has it too.
+    /// `flags` parses the words that go to TRL's own dataclasses. A field that the script's
+    /// subclass of a configuration adds is left out, unless `has_key` says that TRL has it too.
     pub fn trainer(&self, flags: Flags<'_>, has_key: HasKey<'_>) -> Result<Settings, Refusal> {
         let none = || {
             Refusal::NoLaunch(format!(

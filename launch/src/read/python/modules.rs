@@ -15,8 +15,9 @@ use crate::read::error::LaunchError;
 use crate::read::files::Text;
 
 /// These are never read, even if a checkout of one is beside the script.
-const LIBRARIES: &str = "accelerate argparse copy dataclasses datasets deepspeed json logging math os \
-    pathlib peft swift sys torch transformers trl types typing unsloth verl vllm wandb yaml";
+const LIBRARIES: &str = "accelerate argparse copy dataclasses datasets deepspeed json logging \
+    math os pathlib peft swift sys torch transformers trl types typing unsloth verl vllm wandb \
+    yaml";
 
 /// What further modules define is unknown.
 const MODULES_MAX: usize = 64;
@@ -113,7 +114,7 @@ impl Reader<'_> {
         for entry in entries {
             let Value::Function(closure) = &entry.value else { continue };
             let function = &closure.function;
-            let is_unused = !self.called.contains(&(Arc::as_ptr(function) as usize));
+            let is_unused = !self.called.contains_key(&(Arc::as_ptr(function) as usize));
             let may_train = entry.name() == "main" || function.span.text().contains("Trainer(");
             if is_unused && may_train && function.span.source.path == self.files.path {
                 let mut cause = function.span.cause();

@@ -5,7 +5,7 @@
 //! joined where that ends.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use super::arguments::CommandLine;
@@ -75,8 +75,10 @@ pub(super) struct Reader<'a> {
     pub span: Span,
     /// The functions that are running, by their addresses.
     pub calls: Vec<usize>,
-    /// Every function that has run.
-    pub called: BTreeSet<usize>,
+    /// Every function that has run, and what that has cost.
+    pub called: BTreeMap<usize, usize>,
+    /// How many functions and classes have been defined. Each keeps its scope alive.
+    pub definitions: usize,
     /// How many things have been done that could raise an exception.
     pub risks: usize,
     pub leavers: Vec<(Exit, Path)>,
@@ -107,7 +109,8 @@ impl<'a> Reader<'a> {
             scope: MODULES,
             span,
             calls: Vec::new(),
-            called: BTreeSet::new(),
+            called: BTreeMap::new(),
+            definitions: 0,
             risks: 0,
             leavers: Vec::new(),
             work: Cell::new(0),
@@ -379,7 +382,7 @@ impl<'a> Reader<'a> {
         let mut waiting = vec![value.clone()];
         let mut seen = BTreeSet::new();
         let mut functions = BTreeSet::new();
-        while let Some(value) = waiting.pop() {
+        while let Some(value) = waiting.pop().filter(|_| self.check_work().is_ok()) {
             match value.bare() {
                 Value::Either(either) => waiting.extend(either.0.iter().cloned()),
                 Value::Method(method) => waiting.push(method.0.clone()),

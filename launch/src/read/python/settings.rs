@@ -17,8 +17,8 @@ pub(super) const LOADING_KEYS: &str = "dtype attn_implementation load_in_4bit lo
 
 /// Arguments of `from_pretrained` that do not bear on memory.
 const HARMLESS_LOADING: &str = "cache_dir force_download ignore_mismatched_sizes local_files_only \
-    low_cpu_mem_usage num_labels pad_token_id proxies revision token trust_remote_code use_auth_token \
-    use_cache use_safetensors weights_only";
+    low_cpu_mem_usage num_labels pad_token_id proxies revision token trust_remote_code \
+    use_auth_token use_cache use_safetensors weights_only";
 /// Fields of a `LoraConfig` that do not.
 const HARMLESS_LORA: &str =
     "alpha_pattern fan_in_fan_out inference_mode init_lora_weights switch task_type";
@@ -185,6 +185,7 @@ impl<'a> Reader<'a> {
             let name = entry.name();
             let describes_model = libraries::is_model_field(name)
                 || name.ends_with("_name_or_path") && !name.starts_with("teacher")
+                || name.ends_with("_model_path")
                 || name.starts_with("lora_")
                 || is_among("model_init_kwargs device_map quantization_config", name);
             let is_own = own.iter().any(|field| *field.name == *name) || !is_config;
@@ -195,8 +196,12 @@ impl<'a> Reader<'a> {
         }
         if let Some(cause) = &object.open {
             set_unknown(out, TRAINING_KEYS, cause, at);
-            let source = &cause.source;
-            self.warn_at(at, &format!("the trainer's settings depend on `{source}`; any that you have not given is taken at its default"));
+            let warning = format!(
+                "the trainer's settings depend on `{}`; any that you have not given is taken at \
+                 its default",
+                cause.source
+            );
+            self.warn_at(at, &warning);
         }
         let loading = object.get("model_init_kwargs").unwrap_or(Value::None);
         Ok(object

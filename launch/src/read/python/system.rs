@@ -32,7 +32,7 @@ impl Reader<'_> {
 
     pub(super) fn call_imported(&mut self, name: &str, arguments: &Arguments) -> Result<Value> {
         let mut result = match ends(name) {
-            ("builtins" | "math" | "collections", function) => {
+            ("builtins" | "math" | "collections" | "itertools" | "random", function) => {
                 self.call_builtin(function, arguments)?
             }
             _ => self.call_standard(name, arguments)?,

@@ -156,7 +156,9 @@ impl Reader<'_> {
             .into_iter()
             .find(|it| name.ends_with(it))
             .unwrap_or(name);
-        self.warn(&format!("the code of `{name}` is not on this machine; it is taken to use memory as TRL's {class} does"));
+        self.warn(&format!(
+            "`{name}` is not on this machine; it is taken to use memory as {class} does"
+        ));
         let id =
             self.add(Object::new(Shape::Instance(Value::Imported(format!("trl.{class}").into()))));
         self.initialise_trainer(id, class, arguments)?;
@@ -260,8 +262,8 @@ impl Reader<'_> {
         self.unknown([])
     }
 
-    /// A trainer reads some settings as it is built and others as it trains, so one that has changed
-    /// in between is unknown.
+    /// A trainer reads some settings as it is built and others as it trains, so one that has
+    /// changed in between is unknown.
     pub(super) fn review_trainer(&mut self, value: &Value) {
         let is_it =
             |trainer: &Trainer| Some(trainer.id) == value.as_object() && !trainer.has_trained;

@@ -382,6 +382,10 @@ impl Heap {
         self.0.insert(id, Rc::new(object));
     }
 
+    pub(super) fn remove(&mut self, id: Id) {
+        self.0.remove(&id);
+    }
+
     pub(super) fn get(&self, id: Id) -> Option<&Rc<Object>> {
         self.0.get(&id)
     }
