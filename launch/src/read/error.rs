@@ -100,6 +100,9 @@ impl fmt::Display for Unknown {
                 f.write_str("give the script's arguments after its name")
             }
             Some(name) => write!(f, "supply it with --env {name}=VALUE"),
+            None if self.unset && self.source.starts_with('-') => {
+                f.write_str("give that argument after the script's name")
+            }
             None => f.write_str("give the setting after the file's name"),
         }
     }

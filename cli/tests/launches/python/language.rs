@@ -62,6 +62,20 @@ fn statements_functions_and_classes_are_followed() {
              x = replace(B(3), a=1).c",
             "15",
         ),
+        ("def f(n): return n * f(n - 1) if n else 1\nx = f(3)", "6"),
+        (
+            "import dataclasses\n@dataclass\nclass A:\n  a: int = 2\n  b: bool = True\n\
+             x = sum(f.default for f in dataclasses.fields(A) if f.type is int)",
+            "2",
+        ),
+        (
+            "import inspect\nx = 'beta' in set(inspect.signature(GRPOConfig.__init__).parameters)",
+            "true",
+        ),
+        (
+            "from dataclasses import fields\nx = 'beta' in {f.name for f in fields(GRPOConfig)}",
+            "true",
+        ),
         ("a = {'k': [1]}\nb = copy.deepcopy(a)\nb['k'][0] = 2\nx = a['k'][0]", "1"),
     ]);
 }

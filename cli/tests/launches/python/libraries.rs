@@ -42,6 +42,21 @@ GRPOTrainer(get_peft_model(m, LoraConfig(r=4, target_modules=['q_proj'], task_ty
 }
 
 #[test]
+fn a_saved_adapter_is_read_if_it_is_here() {
+    let script = format!(
+        "{IMPORTS}import peft\nm = AutoModelForCausalLM.from_pretrained('m')\nm.warnings_issued = 1\n\
+         GRPOTrainer(peft.PeftModel.from_pretrained(m, 'sft', is_trainable=True))"
+    );
+    let saved = r#"{"peft_type": "LORA", "r": 64, "target_modules": ["q_proj"]}"#;
+    let files = [("train.py", script.as_str()), ("sft/adapter_config.json", saved)];
+    assert_says(&listed(read(&files, "")), "null lora_r=64 lora_target_modules.0=q_proj use_peft");
+    assert_eq!(
+        listed(read(&files[..1], "")),
+        "dtype=null lora_r=? lora_target_modules=? use_peft=true"
+    );
+}
+
+#[test]
 fn a_subclass_of_a_trainer_passes_its_arguments_on() {
     let script = "class Own(GRPOTrainer):
   def __init__(self, *args, extra=1, **kwargs):

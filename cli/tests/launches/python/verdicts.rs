@@ -82,3 +82,15 @@ fn a_file_with_no_trainer_is_not_a_launch() {
         assert_says(&Launch::new(&[("a.py", text)], FLAGS).outcome(""), "starts none of");
     }
 }
+
+#[test]
+fn a_secret_is_masked() {
+    let secret = "s3cr3tV4lu3Of0urs";
+    let script = LORA.replace("size=4", &format!("size=256, hub_token=\"{secret}\""));
+    for file in [("a.py", script.clone()), ("a.ipynb", notebook(&[&script]))] {
+        let launch = Launch::new(&[(file.0, &file.1)], FLAGS);
+        let shown = launch.text("check", "") + &launch.json("check", "").to_string();
+        assert_says(&shown, "hub_token");
+        assert!(!shown.contains(secret), "{shown}");
+    }
+}

@@ -12,6 +12,9 @@ use crate::read::error::{Limit, Unknown};
 /// A function that has cost this much is at work on data, and further calls are not followed.
 const FUNCTION_OPERATIONS_MAX: usize = 500_000;
 
+/// Enough to merge nested configurations. A call that is deeper in itself is not followed.
+const RECURSION_MAX: usize = 4;
+
 /// Libraries that do not change the objects that they are given, apart from what we follow.
 const READING_LIBRARIES: &str = "accelerate clearml comet_ml datasets datetime huggingface_hub \
     json logging loguru math mlflow numpy os pandas pathlib peft pickle pprint re rich shutil \
@@ -33,6 +36,11 @@ pub(super) fn is_among(words: &str, word: &str) -> bool {
 /// The first and the last part of a dotted name.
 pub(super) fn ends(name: &str) -> (&str, &str) {
     (name.split('.').next().unwrap_or(name), name.rsplit('.').next().unwrap_or(name))
+}
+
+/// Whether it is a variable or an argument, which is then the best cause of all that is made from it.
+fn can_be_supplied(cause: &Unknown) -> bool {
+    cause.unset || cause.variable.is_some()
 }
 
 #[derive(Clone, Debug, Default)]
@@ -79,7 +87,7 @@ impl Reader<'_> {
     ) -> Result<()> {
         let mut role = Role::Plain;
         for decorator in decorators {
-            role = match decorator_name(decorator) {
+            role = match called_name(decorator) {
                 "staticmethod" => Role::Static,
                 "classmethod" => Role::OfClass,
                 "property" | "cached_property" => Role::Property,
@@ -121,8 +129,7 @@ impl Reader<'_> {
             }
             Value::Unknown(unknown) => {
                 let result = reader.pass_on(unknown.1.as_deref().unwrap_or_default(), arguments);
-                // What is made from a variable is supplied with that variable.
-                Ok(if unknown.0.variable.is_some() { callee.clone() } else { result })
+                Ok(if can_be_supplied(&unknown.0) { callee.clone() } else { result })
             }
             _ => Ok(reader.pass_on("", arguments)),
         };
@@ -142,7 +149,7 @@ impl Reader<'_> {
                 self.review_trainer(argument);
             }
         }
-        let variable = arguments.values().filter_map(Value::cause).find(|it| it.variable.is_some());
+        let variable = arguments.values().filter_map(Value::cause).find(can_be_supplied);
         Value::Unknown(Rc::new((variable.unwrap_or(cause), Some(library.into()))))
     }
 
@@ -151,7 +158,8 @@ impl Reader<'_> {
         let identity = Arc::as_ptr(function) as usize;
         let cost = *self.called.entry(identity).or_default();
         let is_costly = cost > FUNCTION_OPERATIONS_MAX && !function.span.text().contains("Trainer");
-        if is_costly || self.calls.contains(&identity) || self.calls.len() >= Limit::DEPTH.0 {
+        let running = self.calls.iter().filter(|call| **call == identity).count();
+        if is_costly || running >= RECURSION_MAX || self.calls.len() >= Limit::DEPTH.0 {
             self.forget(&Value::Function(Rc::clone(closure)), &self.span.cause());
             return Ok(self.pass_on("", arguments));
         }
@@ -229,9 +237,10 @@ impl Reader<'_> {
     }
 }
 
-pub(super) fn decorator_name(decorator: &Expression) -> &str {
-    match &decorator.form {
-        Form::Call(function, _) => decorator_name(function),
+/// The last name of a function, or of the function that is called.
+pub(super) fn called_name(function: &Expression) -> &str {
+    match &function.form {
+        Form::Call(function, _) => called_name(function),
         Form::Name(name) | Form::Attribute(_, name) => name,
         _ => "",
     }
@@ -256,7 +265,7 @@ impl Writes {
                 }
                 Action::Update { target, .. } => self.changed.extend(container(target)),
                 Action::Evaluate(Expression { form: Form::Call(function, arguments), .. }) => {
-                    let changed = match decorator_name(function) {
+                    let changed = match called_name(function) {
                         "setattr" => arguments.first().and_then(root),
                         "update" | "append" | "extend" | "pop" | "setdefault" => root(function),
                         _ => None,

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::calls::{Arguments, decorator_name, ends};
+use super::calls::{Arguments, called_name, ends};
 use super::libraries::library_name;
 use super::reader::{Reader, Result};
 use super::syntax::{Action, Block, Expression, Form, Name, Span};
@@ -33,7 +33,7 @@ impl Reader<'_> {
         decorators: &[Expression],
     ) -> Result<()> {
         let mut is_dataclass =
-            decorators.iter().any(|it| ["dataclass", "define"].contains(&decorator_name(it)));
+            decorators.iter().any(|it| ["dataclass", "define"].contains(&called_name(it)));
         let mut ancestors: Vec<Value> = Vec::new();
         for base in bases.iter().filter(|base| !matches!(base.form, Form::Keyword(..))) {
             let base = self.evaluate(base)?;

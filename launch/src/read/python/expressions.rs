@@ -1,6 +1,7 @@
 //! Follows expressions.
 
-use super::calls::Arguments;
+use super::calls::{Arguments, called_name};
+use super::introspection::is_parameters;
 use super::reader::{Reader, Result};
 use super::syntax::{Clause, Expression, Form};
 use super::values::{Entry, Id, Object, Role, Shape, Value};
@@ -54,6 +55,9 @@ impl Reader<'_> {
                 Ok(Value::Object(id))
             }
             Form::Comprehension(element, clauses) => {
+                if let Some(names) = self.names_of_fields(element, clauses)? {
+                    return Ok(names);
+                }
                 let is_dict = matches!(element.form, Form::Pair(..));
                 let id = self.add(Object::new(if is_dict { Shape::Dict } else { Shape::List }));
                 let scope = self.new_scope(self.scope);
@@ -184,6 +188,22 @@ impl Reader<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The value of `field.name for field in fields(CLASS)`, if that is a library's class.
+    fn names_of_fields(
+        &mut self,
+        element: &Expression,
+        clauses: &[Clause],
+    ) -> Result<Option<Value>> {
+        let (Form::Attribute(_, name), [Clause::For { items, .. }]) = (&element.form, clauses)
+        else {
+            return Ok(None);
+        };
+        if &**name != "name" || called_name(items) != "fields" {
+            return Ok(None);
+        }
+        Ok(Some(self.evaluate(items)?).filter(is_parameters))
     }
 
     fn comprehend(&mut self, id: Id, element: &Expression, clauses: &[Clause]) -> Result<Value> {

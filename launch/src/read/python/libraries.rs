@@ -188,15 +188,15 @@ impl Reader<'_> {
                 self.new_parser(classes, arguments)
             }
             "from_pretrained" if owner.starts_with("PeftModel") => {
-                let adapter = Value::unknown(self.span.cause());
-                let base = arguments.get(0, "model").unwrap_or(first);
-                self.adapt(&base, &adapter, true)?
+                let adapter = self.saved_adapter(arguments.get(1, "model_id"))?;
+                self.adapt(&arguments.get(0, "model").unwrap_or(first), &adapter)?
             }
             "from_pretrained" if owner.contains("For") || owner.ends_with("Model") => {
                 let model = self.load_model(arguments);
                 self.findings.models.extend(model.as_object().map(|id| (id, self.span.origin())));
                 if owner.starts_with("AutoPeft") {
-                    self.adapt(&model, &self.unknown([]), true)?;
+                    let adapter = self.saved_adapter(Some(first))?;
+                    self.adapt(&model, &adapter)?;
                 } else if owner.contains("Liger") {
                     self.warn(
                         "a model is loaded with Liger's kernels, which are taken to save nothing",
@@ -206,11 +206,11 @@ impl Reader<'_> {
             }
             "inject_adapter_in_model" => {
                 let (config, model) = (arguments.get(0, "peft_config"), arguments.get(1, "model"));
-                self.adapt(&model.unwrap_or(Value::None), &config.unwrap_or(Value::None), false)?
+                self.adapt(&model.unwrap_or(Value::None), &config.unwrap_or(Value::None))?
             }
             "get_peft_model" | "PeftModel" | "PeftModelForCausalLM" | "LoraModel" => {
                 let (model, config) = (arguments.get(0, "model"), arguments.get(1, "peft_config"));
-                self.adapt(&model.unwrap_or(Value::None), &config.unwrap_or(Value::None), false)?
+                self.adapt(&model.unwrap_or(Value::None), &config.unwrap_or(Value::None))?
             }
             "prepare_model_for_kbit_training" => self.each(&first, &mut |reader, model| {
                 // It casts every parameter that is not quantised to fp32.
@@ -328,16 +328,23 @@ impl Reader<'_> {
         self.new_object(shape, entries, arguments.open.clone())
     }
 
-    /// Gives `model` an adapter. One that is `saved` has a configuration that only its files tell.
-    fn adapt(&mut self, model: &Value, config: &Value, is_saved: bool) -> Result<Value> {
-        let config = match config.cause().filter(|_| is_saved) {
-            Some(cause) => self.new_object(
-                Shape::Instance(Value::Imported("peft.LoraConfig".into())),
-                Vec::new(),
-                Some(cause),
-            ),
-            None => config.clone(),
-        };
+    /// The configuration of the adapter that is saved in `folder`, which is unknown unless it is here.
+    fn saved_adapter(&mut self, folder: Option<Value>) -> Result<Value> {
+        let file = [folder.unwrap_or(Value::None), Value::text("adapter_config.json")];
+        let file = self.join_paths(&file)?;
+        let table = self.load_table(&file)?;
+        let is_lora = |it: &Value| it.as_text() == Some("LORA");
+        let saved =
+            self.object_of(&table).filter(|it| it.get("peft_type").as_ref().is_some_and(is_lora));
+        let fields =
+            LORA_FIELDS.iter().filter_map(|(name, _)| saved.as_ref()?.entry(name).cloned());
+        let open = saved.is_none().then(|| self.cause([&table]));
+        let shape = Shape::Instance(Value::Imported("peft.LoraConfig".into()));
+        Ok(self.new_object(shape, fields.collect(), open))
+    }
+
+    /// Gives `model` an adapter.
+    fn adapt(&mut self, model: &Value, config: &Value) -> Result<Value> {
         self.each(model, &mut |reader, model| {
             let id = model.as_object().unwrap_or_else(|| {
                 let unseen = Object::new(Shape::Instance(Value::Imported(MODEL.into())));
@@ -374,7 +381,7 @@ impl Reader<'_> {
                 }
             }
             _ if class != ends(MODEL).1 => return Ok(None),
-            ("add_adapter" | "load_adapter", [config]) => self.adapt(&object, config, false)?,
+            ("add_adapter" | "load_adapter", [config]) => self.adapt(&object, config)?,
             ("load_adapter" | "add_adapter", _) => return Ok(None),
             _ => {
                 self.change_model(id, name, arguments);

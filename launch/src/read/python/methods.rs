@@ -71,6 +71,7 @@ impl Reader<'_> {
                 return self.items(items).map(|items| self.concatenate(&items, text)).transpose();
             }
             ("format", ..) => return self.format(text, arguments),
+            ("exists" | "is_file", _, []) => return Ok(Some(self.exists(&Value::text(text)))),
             ("open" | "read_text", ..) => return Ok(Some(self.open(&Value::text(text)))),
             _ => return Ok(None),
         };

@@ -13,6 +13,7 @@ mod calls;
 mod classes;
 mod dataclass_parser;
 mod expressions;
+mod introspection;
 mod libraries;
 mod members;
 mod methods;
@@ -286,7 +287,7 @@ impl Invocation {
         };
         let reading = files.clone().and_then(|files| Ok((survey(&self, &files)?, files)));
         let Ok((Reading { trainers, mut notes, fills_config }, files)) = reading else {
-            let may_train = files.as_ref().map_or(true, |files| files.mentions_trl);
+            let may_train = files.as_ref().map_or(true, |files| files.may_train());
             return vec![run_with(may_train.then(|| (String::new(), 0)), Notes::default())];
         };
         let is_offline = |trainer: &Trainer| OFFLINE_TRAINERS.contains(&trainer.class.as_str());

@@ -13,6 +13,7 @@ use super::syntax::{Block, Name, Source};
 use super::values::{Entry, Id, Object, Shape, Value};
 use crate::read::error::LaunchError;
 use crate::read::files::Text;
+use crate::read::secrets;
 
 /// These are never read, even if a checkout of one is beside the script.
 const LIBRARIES: &str = "accelerate argparse copy dataclasses datasets deepspeed json logging \
@@ -33,8 +34,6 @@ pub(super) struct Files {
     pub module: Option<String>,
     /// A script's one block, or a notebook's cells, each with whether it mentions a trainer.
     pub cells: Vec<(std::result::Result<Block, LaunchError>, bool)>,
-    /// Whether its text names TRL or Unsloth.
-    pub mentions_trl: bool,
     imported: Mutex<Imported>,
 }
 
@@ -43,6 +42,16 @@ struct Imported {
     /// `None` for one that cannot be read, whose names are then unknown.
     modules: BTreeMap<PathBuf, Option<Arc<Block>>>,
     work: Cell<usize>,
+    /// Whether any text so far, the script's included, names both TRL and a trainer.
+    may_train: bool,
+}
+
+impl Imported {
+    fn parse(&mut self, source: Source) -> std::result::Result<Block, LaunchError> {
+        secrets::remember(&source.text);
+        self.may_train |= mentions_trl(&source.text) && source.text.contains("Trainer");
+        parse(source, &self.work)
+    }
 }
 
 pub(super) fn mentions_trl(text: &str) -> bool {
@@ -52,21 +61,24 @@ pub(super) fn mentions_trl(text: &str) -> bool {
 
 impl Files {
     pub(super) fn new(path: Arc<str>, module: Option<String>, sources: Vec<Source>) -> Self {
-        let mentions_trl = sources.iter().any(|source| mentions_trl(&source.text));
-        let work = Cell::new(0);
+        let mut imported = Imported::default();
         let parsed = |source: Source| {
             let mentions_trainer = source.text.contains("Trainer");
-            (parse(source, &work), mentions_trainer)
+            (imported.parse(source), mentions_trainer)
         };
         let cells = sources.into_iter().map(parsed).collect();
-        Self { path, module, cells, mentions_trl, imported: Mutex::default() }
+        Self { path, module, cells, imported: imported.into() }
+    }
+
+    /// Whether a script that cannot be followed to its end may have built a trainer.
+    pub(super) fn may_train(&self) -> bool {
+        self.imported.lock().unwrap_or_else(PoisonError::into_inner).may_train
     }
 
     fn module(&self, path: &Path) -> Option<Arc<Block>> {
         let mut imported = self.imported.lock().unwrap_or_else(PoisonError::into_inner);
         if !imported.modules.contains_key(path) && imported.modules.len() < MODULES_MAX {
-            let parsed =
-                Text::read(path).and_then(|file| parse(notebook::script(&file), &imported.work));
+            let parsed = Text::read(path).and_then(|file| imported.parse(notebook::script(&file)));
             imported.modules.insert(path.to_owned(), parsed.ok().map(Arc::new));
         }
         imported.modules.get(path).cloned().flatten()

@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use super::introspection::{is_parameters, is_type};
 use super::reader::{Reader, Result, UNROLLED_MAX};
 use super::values::{Object, Shape, Value};
 
@@ -105,6 +106,8 @@ impl Reader<'_> {
         let is_library = |it: &Value| super::libraries::library_name(it).is_some();
         if is_library(left) && right.is_none() {
             return Some(false);
+        } else if is_type(left) && is_type(right) {
+            return Some(left.is_same(right));
         }
         left.cause().or(right.cause()).is_none().then(|| left.is_same(right))
     }
@@ -131,6 +134,8 @@ impl Reader<'_> {
         if let Some(text) = container.as_text() {
             self.spend(text.len());
             return Some(text.contains(item.as_text()?));
+        } else if is_parameters(container) {
+            return item.as_text().map(|_| true);
         } else if super::system::is_environment(container) {
             let value = self.variable(item.as_text()?);
             return value.map_or(Some(false), |value| value.cause().is_none().then_some(true));

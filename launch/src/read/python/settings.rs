@@ -210,7 +210,7 @@ impl<'a> Reader<'a> {
             .unwrap_or_else(|| Entry::new("", loading, at)))
     }
 
-    fn is_model(&self, value: &Value) -> bool {
+    pub(super) fn is_model(&self, value: &Value) -> bool {
         self.outside_base(value).is_some_and(|base| base.is_same(&Value::Imported(MODEL.into())))
     }
 
@@ -251,9 +251,8 @@ impl<'a> Reader<'a> {
             return self.add_adapter(out, object.entry("peft_config").unwrap_or(&adapter));
         }
         // An unknown word or variable is a name. Any other unknown may be a model that is loaded.
-        let is_name = model.printed().is_some()
-            || self.written(model).is_some()
-            || model.cause().is_some_and(|cause| cause.unset || cause.variable.is_some());
+        let is_variable = matches!(model.bare(), Value::Unknown(it) if it.1.is_none() && (it.0.unset || it.0.variable.is_some()));
+        let is_name = model.printed().is_some() || self.written(model).is_some() || is_variable;
         if !is_name {
             set_unknown(out, &format!("{LOADING_KEYS} use_peft lora_r"), &self.cause([model]), at);
             return Ok(());

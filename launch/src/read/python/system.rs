@@ -26,11 +26,17 @@ impl Reader<'_> {
         match name {
             "sys.argv" => self.argv(),
             "typing.TYPE_CHECKING" => Value::Bool(false),
+            _ if name.starts_with("trl.") && name.ends_with(".__dataclass_fields__") => {
+                self.parameters_of_library()
+            }
             _ => Value::Imported(name.into()),
         }
     }
 
     pub(super) fn call_imported(&mut self, name: &str, arguments: &Arguments) -> Result<Value> {
+        if let Some(found) = self.introspect(name, &arguments.positional) {
+            return Ok(found);
+        }
         let mut result = match ends(name) {
             ("builtins" | "math" | "collections" | "itertools" | "random", function) => {
                 self.call_builtin(function, arguments)?
@@ -72,6 +78,7 @@ impl Reader<'_> {
             }
             ("sys.exit" | "os._exit", _) => return Err(self.raise()),
             ("os.path.join" | "pathlib.Path", [_, ..]) => self.join_paths(given)?,
+            ("os.path.exists" | "os.path.isfile", [path]) => self.exists(path),
             ("os.path.dirname", [path]) => match path.as_text() {
                 Some(path) => self.parent_folder(path)?,
                 None => self.unknown(given),
@@ -136,6 +143,12 @@ impl Reader<'_> {
             entries,
             open,
         )
+    }
+
+    /// A configuration file that is here goes wherever the script does. Any other file may not.
+    pub(super) fn exists(&self, path: &Value) -> Value {
+        let is_here = |path: &str| crate::read::is_config(path) && self.run.companions.has(path);
+        self.known(path.as_text().is_some_and(is_here).then_some(true), [path])
     }
 
     pub(super) fn parent_folder(&mut self, path: &str) -> Result<Value> {
