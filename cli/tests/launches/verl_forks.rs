@@ -1,4 +1,4 @@
-//! verl's older releases, its forks and its recipes, and the savings that verl and Trinity-RFT have.
+//! verl's older releases, forks and recipes, and the savings of verl and Trinity-RFT.
 
 use std::fs;
 
@@ -204,7 +204,8 @@ fn every_key_of_a_fork_is_named_beside_the_verdict() {
 #[test]
 fn a_report_from_verl_0_2_runs_out_of_memory_with_long_sequences() {
     // verl's issue 328.
-    let settings = "data.train_batch_size=4 data.max_prompt_length=400 data.max_response_length=2048 \
+    let settings = "data.train_batch_size=4 data.max_prompt_length=400 \
+        data.max_response_length=2048 \
         A.model.path=Qwen/Qwen2.5-7B A.model.enable_gradient_checkpointing=True A.rollout.n=64 \
         A.actor.ppo_mini_batch_size=256 A.actor.ppo_micro_batch_size=64 \
         A.actor.fsdp_config.param_offload=True A.actor.fsdp_config.grad_offload=True \
@@ -273,7 +274,8 @@ fn a_hydra_program_that_reads_verls_keys_is_verl_without_any_override() {
     let configuration = "defaults: [ppo_trainer]
 size: Qwen/Qwen2.5-0.5B
 algorithm: {adv_estimator: grpo}
-actor_rollout_ref: {model: {path: '${size}'}, actor: {use_dynamic_bsz: true}, rollout: {name: vllm}}\n";
+actor_rollout_ref:
+  {model: {path: '${size}'}, actor: {use_dynamic_bsz: true}, rollout: {name: vllm}}\n";
     let own = launch_with(
         "python train.py",
         &[("train.py", program), ("config/base.yaml", configuration)],
@@ -320,6 +322,8 @@ fn async_flow_gives_each_model_gpus_of_its_own() {
 fn an_error_names_the_key_that_was_typed() {
     let outcome = launch(BASE).outcome("data.max_response_length=8k");
     assert_says(&outcome, "data.max_response_length=8k: expected a plain number");
+
+    assert_says(&launch(BASE).outcome(&full("A.model.path=[a,b]")), "expected one path");
 
     let script = BASE.replace("\"$@\"", "\\\n  A.model.lora.rank=32 A.model.lora.merge=true");
     let finding = &launch(&script).json("check", "--from verl@main")["findings"][0];

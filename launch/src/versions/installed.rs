@@ -83,7 +83,7 @@ pub(super) fn clues(framework: &'static Framework, run: &Invocation) -> Vec<Clue
     }
     installed.extend(environment(run, &setups).iter().flat_map(|prefix| in_environment(prefix)));
 
-    // `python -m` imports from the folder that it is started in, which may be the script's checkout.
+    // `python -m` imports from the folder that it starts in, which may be the script's checkout.
     let own: Vec<Clue> = own_folders(framework, &home).flat_map(|it| checkout(&it)).collect();
     if let Some(own) = own.first().filter(|_| entered.is_empty()) {
         let is_other = |it: &&mut Clue| it.package == own.package && it.versions != own.versions;

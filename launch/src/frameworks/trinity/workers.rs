@@ -161,7 +161,8 @@ impl Trainer {
     }
 }
 
-/// Reads verl's keys for Liger and fused kernels, and offers the latter. Returns whether those are on.
+/// Reads verl's keys for Liger and fused kernels, and offers the latter. Returns whether those
+/// are on.
 fn describe_kernels(job: &mut JobBuilder<'_>, worker: &Worker) -> Result<bool, Refusal> {
     let keys = job.keys;
     // Trinity-RFT takes verl's table with its wrapper or without.

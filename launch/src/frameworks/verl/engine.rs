@@ -187,8 +187,8 @@ fn check_data_parallel(
     Ok(())
 }
 
-/// vLLM refuses a length above the model's `positions`. Where it runs in the trainer's process, verl
-/// asserts the same of the `width` of a sequence.
+/// vLLM refuses a length above the model's `positions`. Where it runs in the trainer's process,
+/// verl asserts the same of the `width` of a sequence.
 fn check_positions(
     job: &mut JobBuilder<'_>,
     positions: u64,

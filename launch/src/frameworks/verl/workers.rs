@@ -404,6 +404,10 @@ impl ModelWriter<'_, '_> {
         fsdp_prefix: &str,
         code: &'static WorkerCode,
     ) -> Result<WorkerSetup<'k>, Refusal> {
+        // A list there would leave the default model in its place.
+        if let Some((item, _)) = self.job.keys.settings.under(path_key).next() {
+            return Err(self.job.keys.bad(item, "expected one path here, and found a list"));
+        }
         let model = self.job.find_model(name, path_key)?;
         let gpus = self.batch.gpus;
         let size_key = format!("{fsdp_prefix}.fsdp_size");
