@@ -22,6 +22,9 @@ fn a_loaded_model_brings_its_dtype_attention_and_quantisation() {
     );
     assert_says(&loaded("quantization_config=GPTQConfig(bits=4)", ""), "quantised by GPTQConfig");
     assert_says(&loaded("**options()", ""), "each of `dtype`, `attn_implementation`");
+    // A variable is a name, but what is made of one may be a model.
+    assert_eq!(seen("GRPOTrainer(os.environ['M'])", ""), "model_name_or_path=?");
+    assert_says(&seen("m, t = load(os.environ['M'])\nGRPOTrainer(m)", ""), "each of `dtype`");
     let named = "GRPOTrainer('m', args=GRPOConfig(model_init_kwargs=dict(dtype=torch.bfloat16)))";
     assert_eq!(seen(named, ""), "dtype=bfloat16");
 }
@@ -72,6 +75,7 @@ fn a_configuration_keeps_no_value_that_may_have_changed() {
         seen(&format!("c = GRPOConfig(beta=0)\n{change}\nGRPOTrainer('m', args=c)"), arguments)
     };
     assert_eq!(after("c.beta = 1\nsetattr(c, 'x', 2)\nvars(c)['y'] = 3", ""), "beta=1 x=2 y=3");
+    assert_eq!(after("c.use_vllm = os.getenv('V', 'false')", ""), "beta=0 use_vllm=true");
     assert_eq!(after("print(c)\nc.get_process_log_level()", ""), "beta=0");
     // `__post_init__` has already derived the steps of a generation.
     assert_eq!(

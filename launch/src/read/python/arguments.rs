@@ -184,7 +184,7 @@ impl Reader<'_> {
     }
 
     pub(super) fn unknown_word(&mut self, text: &str, cause: &Unknown, origin: &Origin) -> Value {
-        let value = Value::unknown(cause.clone());
+        let value = Value::unknown_text(cause.clone());
         self.command_line.unknown_words.push((value.clone(), text.into()));
         value.given(origin)
     }
@@ -272,7 +272,7 @@ impl Reader<'_> {
                 || keys.is_empty() && count.is_none();
         let missing = Unknown { source: (*longest).into(), unset: true, variable: None };
         let default = if is_required {
-            Value::unknown(missing)
+            Value::unknown_text(missing)
         } else {
             arguments.keyword("default").unwrap_or(default)
         };

@@ -78,6 +78,10 @@ impl Reader<'_> {
                 }
                 Value::None
             }
+            ("delattr", [object, key]) if key.as_text().is_some() => {
+                self.set_attribute(object, key.as_text().unwrap_or_default(), &self.unknown([]))?;
+                Value::None
+            }
             ("isinstance", [value, classes]) => self.each(value, &mut |reader, value| {
                 let classes = reader.items(classes).unwrap_or_else(|| vec![classes.clone()]);
                 let mut verdicts = classes.iter().map(|class| reader.is_instance(value, class));
@@ -121,7 +125,9 @@ impl Reader<'_> {
                 self.truth(value)?;
                 self.items(value)?.len().try_into().ok().map(Value::Int)
             }
-            ("str", _) => value.printed().map(Value::text),
+            ("str", _) => {
+                Some(value.printed().map_or(Value::unknown_text(self.cause([value])), Value::text))
+            }
             ("bool", _) => self.truth(value).map(Value::Bool),
             ("float", None) => value.as_float().map(Value::Float),
             ("int", None) => whole(value.as_float()?.trunc()),

@@ -168,6 +168,11 @@ impl Reader<'_> {
             "is_available" if library == "torch" && ["mps", "xpu"].contains(&owner) => {
                 Value::Bool(false)
             }
+            // PyTorch counts emulation, unless it is told not to.
+            "is_bf16_supported" if library == "torch" && arguments.values().next().is_none() => {
+                self.assume("`is_bf16_supported()` is true");
+                Value::Bool(true)
+            }
             "compile" if library == "torch" => first,
             "notebook_launcher" => {
                 self.findings.refuse("processes that `notebook_launcher` starts", &self.span);

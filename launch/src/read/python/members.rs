@@ -182,7 +182,7 @@ impl Reader<'_> {
                 let found = reader.find_item(container, key);
                 reader.risks += usize::from(found.is_none());
                 Ok(found.unwrap_or_else(|| match (is_environment(container), key.as_text()) {
-                    (true, Some(name)) => Value::unknown(Unknown::unset(name)),
+                    (true, Some(name)) => Value::unknown_text(Unknown::unset(name)),
                     _ => reader.unknown([container, key]),
                 }))
             })

@@ -245,7 +245,7 @@ impl Invocation {
         if let Some((what, origin)) = trainer.refusal {
             return Err(Refusal::NotModelled { what, setting: origin.to_string() });
         }
-        overrides::require_seen(&trainer.settings)?;
+        overrides::require_seen(&trainer)?;
         Ok(trainer.settings)
     }
 

@@ -3,7 +3,8 @@
 use super::arguments::{groups, key};
 use super::calls::is_among;
 use super::reader::Reader;
-use super::settings::{LOADING_KEYS, TRAINING_KEYS};
+use super::settings::{LOADING_KEYS, training_keys};
+use super::trainers::Trainer;
 use crate::read::command::{Invocation, Word};
 use crate::read::error::{LaunchError, Unknown};
 use crate::read::settings::{Settings, Value};
@@ -22,11 +23,11 @@ pub(super) const PROBES: [(&str, &str); 8] = [
 
 /// Asks at once for all the main settings that are unknown. The recipe asks for any other if it
 /// needs it.
-pub(super) fn require_seen(settings: &Settings) -> Result<(), LaunchError> {
+pub(super) fn require_seen(Trainer { class, settings, .. }: &Trainer) -> Result<(), LaunchError> {
     let has_engine = settings.get("use_vllm").is_some_and(|it| !is_off(&it.value));
     let mut unknown = Vec::new();
-    for key in [TRAINING_KEYS, LOADING_KEYS, "use_peft"].iter().flat_map(|it| it.split_whitespace())
-    {
+    let keys = main_keys(class);
+    for key in keys.split_whitespace() {
         if let Some(setting) = settings.get(key).filter(|_| has_engine || !key.starts_with("vllm_"))
             && let Value::Unknown { unknown: cause, .. } = &setting.value
         {
@@ -45,6 +46,10 @@ pub(super) fn require_seen(settings: &Settings) -> Result<(), LaunchError> {
         subject = format!("only a run could tell {}; and {subject}", listed(&others));
     }
     Err(LaunchError::Unknown { at: at.clone(), subject, unknown: cause.clone() })
+}
+
+fn main_keys(class: &str) -> String {
+    format!("{} {LOADING_KEYS} use_peft", training_keys(class))
 }
 
 fn is_off(value: &Value) -> bool {
@@ -87,15 +92,12 @@ impl Reader<'_> {
                 "no parser that we follow reads these arguments, so they do not count",
             );
         }
-        let Some(trainer) = self.findings.trainers.last().map(|trainer| trainer.settings.clone())
-        else {
-            return;
-        };
+        let Some(trainer) = self.findings.trainers.last().cloned() else { return };
+        let keys = main_keys(&trainer.class);
         let mut given = Settings::default();
         for entry in std::mem::take(&mut self.command_line.parsed) {
             let name = entry.name();
-            let matters =
-                [TRAINING_KEYS, LOADING_KEYS, "use_peft"].iter().any(|keys| is_among(keys, name));
+            let matters = is_among(&keys, name);
             let is_setting =
                 self.command_line.settings.iter().any(|it| key(it).as_deref() == Some(name));
             if matters && !is_setting && entry.value.printed().is_some() {
@@ -104,7 +106,7 @@ impl Reader<'_> {
             }
         }
         for (key, flag) in given.iter() {
-            let outcome = match trainer.get(key) {
+            let outcome = match trainer.settings.get(key) {
                 None if is_off(&flag.value) => continue,
                 None => "never reaches the trainer, so it does not count".into(),
                 Some(found) => match &found.value {

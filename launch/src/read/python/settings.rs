@@ -8,11 +8,23 @@ use super::values::{Entry, Id, Object, Shape, Value};
 use crate::read::error::{Origin, Unknown};
 use crate::read::settings::{self, Settings};
 
-/// What must be supplied for a configuration that was not wholly seen.
-pub(super) const TRAINING_KEYS: &str = "per_device_train_batch_size gradient_accumulation_steps \
-    num_generations max_completion_length beta gradient_checkpointing optim deepspeed use_vllm \
-    vllm_mode vllm_gpu_memory_utilization";
-/// And for a model whose loading was not.
+/// What must be supplied for any configuration that was not wholly seen.
+const COMMON_KEYS: &str = "per_device_train_batch_size gradient_accumulation_steps gradient_checkpointing optim deepspeed";
+const ENGINE_KEYS: &str = "use_vllm vllm_mode vllm_gpu_memory_utilization";
+
+/// The same, for a trainer of this `class`.
+pub(super) fn training_keys(class: &str) -> String {
+    let own = match class {
+        "PPOTrainer" => "response_length local_rollout_forward_batch_size".into(),
+        "XPOTrainer" | "NashMDTrainer" => "max_new_tokens".into(),
+        "GKDTrainer" => "max_new_tokens max_length".into(),
+        "OnlineDPOTrainer" => format!("max_new_tokens max_length {ENGINE_KEYS}"),
+        _ => format!("num_generations max_completion_length beta {ENGINE_KEYS}"),
+    };
+    format!("{COMMON_KEYS} {own}")
+}
+
+/// What must be supplied for a model whose loading was not wholly seen.
 pub(super) const LOADING_KEYS: &str = "dtype attn_implementation load_in_4bit load_in_8bit";
 
 /// Arguments of `from_pretrained` that do not bear on memory.
@@ -145,9 +157,10 @@ impl<'a> Reader<'a> {
         };
         let [config, model, adapter, quantisation, optimizers] =
             ["args", "model", "peft_config", "quantization_config", "optimizers"].map(argument);
+        let keys = training_keys(&self.class_name(&Value::Object(id)).unwrap_or_default());
         let mut out = Settings::default();
         self.for_any(&mut out, &config.value, &mut |reader, out, value| {
-            let loading = reader.add_config(out, value, &config.at)?;
+            let loading = reader.add_config(out, value, &config.at, &keys)?;
             reader.for_any(out, &model.value, &mut |reader, out, value| {
                 reader.add_model(out, value, &model.at, &loading, &quantisation)
             })
@@ -169,8 +182,14 @@ impl<'a> Reader<'a> {
         Ok(out)
     }
 
-    /// Returns its `model_init_kwargs`.
-    fn add_config(&mut self, out: &mut Settings, config: &Value, at: &Origin) -> Result<Entry> {
+    /// `keys` are unknown if it was not wholly seen. Returns its `model_init_kwargs`.
+    fn add_config(
+        &mut self,
+        out: &mut Settings,
+        config: &Value,
+        at: &Origin,
+        keys: &str,
+    ) -> Result<Entry> {
         if config.is_none() {
             return Ok(Entry::new("", Value::None, at));
         }
@@ -191,11 +210,14 @@ impl<'a> Reader<'a> {
             let is_own = own.iter().any(|field| *field.name == *name) || !is_config;
             self.spend(own.len());
             if !describes_model && (!is_own || (self.command_line.has_key)(name)) {
-                self.flatten(out, name, &entry.value, &entry.at)?;
+                // To Python, even "false" is true.
+                let text = entry.value.as_text().filter(|_| libraries::is_flag(name));
+                let value = text.map_or(entry.value.clone(), |it| Value::Bool(!it.is_empty()));
+                self.flatten(out, name, &value, entry.origin())?;
             }
         }
         if let Some(cause) = &object.open {
-            set_unknown(out, TRAINING_KEYS, cause, at);
+            set_unknown(out, keys, cause, at);
             let warning = format!(
                 "the trainer's settings depend on `{}`; any that you have not given is taken at \
                  its default",
@@ -250,9 +272,8 @@ impl<'a> Reader<'a> {
             let adapter = Entry::new("", object.get("peft_config").unwrap_or(Value::None), at);
             return self.add_adapter(out, object.entry("peft_config").unwrap_or(&adapter));
         }
-        // An unknown word or variable is a name. Any other unknown may be a model that is loaded.
-        let is_variable = matches!(model.bare(), Value::Unknown(it) if it.1.is_none() && (it.0.unset || it.0.variable.is_some()));
-        let is_name = model.printed().is_some() || self.written(model).is_some() || is_variable;
+        // Any other unknown may be a model that is loaded.
+        let is_name = model.printed().is_some() || model.is_unknown_text();
         if !is_name {
             set_unknown(out, &format!("{LOADING_KEYS} use_peft lora_r"), &self.cause([model]), at);
             return Ok(());
@@ -414,7 +435,7 @@ impl<'a> Reader<'a> {
     /// The name of `reward`, if it may be a model.
     fn reward_model(&mut self, reward: &Value, must_be_model: bool) -> Option<Value> {
         let is_model =
-            |it: &Value| it.as_text().or(self.written(it)).is_some() || self.is_model(it);
+            |it: &Value| it.as_text().is_some() || it.is_unknown_text() || self.is_model(it);
         if must_be_model && !reward.is_none() || reward.alternatives().iter().any(is_model) {
             return Some(self.model_name(reward));
         }

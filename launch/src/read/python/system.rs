@@ -168,7 +168,7 @@ impl Reader<'_> {
             return Some(entry.value.clone()).filter(|value| !value.is_none());
         } else if let Some(setting) = self.run.environment.get(name) {
             return Some(match &setting.value {
-                settings::Value::Unknown { unknown, .. } => Value::unknown(unknown.clone()),
+                settings::Value::Unknown { unknown, .. } => Value::unknown_text(unknown.clone()),
                 known => Value::text(known.written().unwrap_or_default()),
             });
         }
@@ -176,7 +176,7 @@ impl Reader<'_> {
             || LAUNCHER_VARIABLES.contains(&name)
             || name.starts_with("SLURM_")
             || name.split('_').any(|word| CREDENTIALS.contains(&word));
-        may_be_set.then(|| Value::unknown(Unknown { unset: false, ..Unknown::unset(name) }))
+        may_be_set.then(|| Value::unknown_text(Unknown { unset: false, ..Unknown::unset(name) }))
     }
 
     /// What a YAML or JSON file holds. One that is not here, or that is no table, is unknown.

@@ -12,6 +12,9 @@ use crate::read::error::{Origin, Unknown};
 /// Of more alternatives than this, only the objects are kept.
 const ALTERNATIVES_MAX: usize = 6;
 
+/// The maker of an unknown value that is no object.
+const TEXT: &str = "str()";
+
 /// An object's place in the [`Heap`].
 pub(super) type Id = usize;
 
@@ -70,6 +73,15 @@ impl Value {
 
     pub(super) fn unknown(cause: Unknown) -> Self {
         Self::Unknown(Rc::new((cause, None)))
+    }
+
+    /// An argument or a variable, which can only be a string or a number.
+    pub(super) fn unknown_text(cause: Unknown) -> Self {
+        Self::Unknown(Rc::new((cause, Some(TEXT.into()))))
+    }
+
+    pub(super) fn is_unknown_text(&self) -> bool {
+        matches!(self.bare(), Self::Unknown(unknown) if unknown.1.as_deref() == Some(TEXT))
     }
 
     pub(super) fn given(&self, origin: &Origin) -> Self {
