@@ -175,8 +175,9 @@ impl<'a> Composer<'a> {
         let names_group = |word: &mut &Word| {
             is_own && word.text.trim_start_matches('~').split('=').next() == Some(&path)
         };
-        let (name, origin) = match self.overrides.extract_if(.., names_group).last() {
-            Some(word) if word.text.starts_with('~') => (None, origin),
+        let choices: Vec<&Word> = self.overrides.extract_if(.., names_group).collect();
+        let (name, origin) = match choices.last() {
+            _ if choices.iter().any(|word| word.text.starts_with('~')) => (None, origin),
             Some(word) => (word.text.split_once('=').map(|(_, name)| name), &word.origin),
             None => (name, origin),
         };
