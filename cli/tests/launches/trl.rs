@@ -365,3 +365,11 @@ GRPOTrainer(model=policy, args=args).train()
     assert!(versions.contains("trl 0.25") && !versions.contains("trl 1."), "{versions}");
     assert_says(&table(&launch, "", "actor"), "\ndtype = \"bf16\"");
 }
+
+#[test]
+fn a_large_evaluation_is_counted_or_named() {
+    let large = "--eval_strategy steps --per_device_eval_batch_size 64";
+    assert_says(&table(&command("grpo"), large, "actor"), "generate_tokens = [2048, 32768]");
+    let text = trainer("GKDTrainer").text("check", &format!("{TEACHER} {large}"));
+    assert_says(&text, "the evaluation of GKDTrainer is not counted");
+}

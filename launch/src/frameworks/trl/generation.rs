@@ -4,6 +4,7 @@ use shardlock_core::{ModelId, Part, Rule, Transition};
 use shardlock_job::file::{GatherName, Range, StrategyName};
 
 use super::Run;
+use super::ppo::ROLLOUT_BATCH;
 use super::releases::{EnginePlace, Sleep, Trl};
 use super::trainers::Trainer;
 use super::workload::engine_limit;
@@ -14,6 +15,7 @@ use crate::backends::savings;
 use crate::backends::servers::{self, Server};
 use crate::backends::trainer::{ENGINE_FRACTION, Generation, add_colocated_engine};
 use crate::recipe::builder::JobBuilder;
+use crate::recipe::keys::Keys;
 use crate::recipe::steps::start;
 use crate::recipe::tunables::{ChangeKind, Override};
 
@@ -111,6 +113,18 @@ impl Run<'_> {
             Place::Colocated => self.add_colocated(job),
             Place::Device { is_shared } => self.add_on_device(job, is_shared),
         }
+    }
+
+    /// The sequences that a rank generates or scores in one call.
+    pub(super) fn sequences_at_once(&self, keys: &Keys<'_>) -> Result<u64, Refusal> {
+        let all = self.workload.batches.generated_sequences();
+        Ok(match self.trainer {
+            Trainer::Ppo => all.min(keys.count(ROLLOUT_BATCH)?.into()),
+            // Its two completions of each prompt come from two models, in turn.
+            Trainer::Xpo => all / 2,
+            // An evaluation generates its whole batch too.
+            _ => all.max(self.workload.forward_sequences),
+        })
     }
 
     fn add_own_generation(&self, job: &mut JobBuilder<'_>) -> Result<Generation, Refusal> {

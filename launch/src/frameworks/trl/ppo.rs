@@ -8,34 +8,21 @@ use shardlock_model::memory::{Settings, working};
 use super::Run;
 use super::frozen::reward_keys;
 use super::logits::add_to_backward;
-use super::trainers::Trainer;
 use crate::Refusal;
 use crate::backends::trainer::{ACCUMULATION, MICRO_BATCH, PREPARE};
 use crate::recipe::builder::JobBuilder;
-use crate::recipe::keys::Keys;
 use crate::recipe::lengths::Tokens;
 use crate::recipe::models::FoundModel;
 use crate::recipe::steps::Steps;
 use crate::recipe::tunables::{ChangeKind, Override, divisors};
 
 const VALUE_MODEL: &str = "value_model_name_or_path";
-const ROLLOUT_BATCH: &str = "local_rollout_forward_batch_size";
+pub(super) const ROLLOUT_BATCH: &str = "local_rollout_forward_batch_size";
 const MINI_BATCHES: &str = "num_mini_batches";
 /// PPO whitens the rewards of no fewer sequences than this.
 const WHITENED_MIN: u64 = 8;
 
 impl Run<'_> {
-    /// The sequences that a rank generates or scores in one call.
-    pub(super) fn sequences_at_once(&self, keys: &Keys<'_>) -> Result<u64, Refusal> {
-        let all = self.workload.batches.generated_sequences();
-        Ok(match self.trainer {
-            Trainer::Ppo => all.min(keys.count(ROLLOUT_BATCH)?.into()),
-            // Its two completions of each prompt come from two models, in turn.
-            Trainer::Xpo => all / 2,
-            _ => all,
-        })
-    }
-
     pub(super) fn add_ppo_update(
         &self,
         job: &mut JobBuilder<'_>,

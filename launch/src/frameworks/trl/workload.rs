@@ -82,11 +82,7 @@ impl Workload {
             job.offer(ChangeKind::Batch, TOKEN_BUDGET, token_budgets(lengths.longest));
         }
         let trained = batches.micro_batch_sequences;
-        let mut evaluated = 0;
-        if evaluates(keys)? && trainer.has_groups() {
-            let rows = batches.rows;
-            evaluated = u64::from(keys.count(EVALUATION_BATCH)?).saturating_mul(rows);
-        }
+        let evaluated = evaluated_sequences(job, trainer, &batches)?;
         Ok(Self {
             place,
             batches,
@@ -136,6 +132,27 @@ pub(super) fn evaluates(keys: &Keys<'_>) -> Result<bool, Refusal> {
     let key =
         if keys.is_set("evaluation_strategy") { "evaluation_strategy" } else { "eval_strategy" };
     Ok(!["", "no", "false"].contains(&keys.word(key)?.as_str()))
+}
+
+/// The sequences of an evaluation's batch, where that is counted, and otherwise 0.
+fn evaluated_sequences(
+    job: &mut JobBuilder<'_>,
+    trainer: Trainer,
+    batches: &Batches,
+) -> Result<u64, Refusal> {
+    let keys = job.keys;
+    if !evaluates(keys)? {
+        return Ok(0);
+    }
+    let sequences = u64::from(keys.count(EVALUATION_BATCH)?).saturating_mul(batches.rows);
+    if trainer.has_groups() {
+        return Ok(sequences);
+    }
+    if sequences > batches.micro_batch_sequences {
+        let (class, setting) = (trainer.class(), keys.setting(EVALUATION_BATCH));
+        job.warn(format!("the evaluation of {class} is not counted, and its batch is larger than a micro-batch ({setting})"));
+    }
+    Ok(0)
 }
 
 fn add_batches(
