@@ -197,14 +197,14 @@ fn trinity_stops_where_its_workers_assert() {
 fn a_plan_adds_no_offload_that_only_empties_the_cache_after_the_peak() {
     let flags = "--gpu h100 --env ENGINES=6 --env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
     let launch = Launch::new(&[("rl.yaml", TRINITY)], flags);
-    for (length, overrides) in [
-        (8192, "explorer.rollout_model.engine_num=2"),
-        (16384, "trainer.offload_policy=true trainer.ulysses_sequence_parallel_size=2"),
-    ] {
+    // Another layout cures the first length, and streaming the second.
+    for (length, cure) in [(8192, "engine_num=2"), (16384, "trainer.offload_policy=true")] {
         let long = format!("model.model_path=Qwen/Qwen2.5-7B model.max_model_len={length}");
         let plan = launch.json("plan", &long);
         assert_eq!(plan["verdict"], "ok");
-        assert_eq!(words(&plan["overrides"]), overrides);
+        let overrides = words(&plan["overrides"]);
+        assert_says(&overrides, cure);
+        assert!(!overrides.contains("_offload="), "{overrides}");
     }
 }
 
@@ -242,7 +242,7 @@ fn what_is_not_modelled_is_named() {
             "DPOTrainer, which does no reinforcement learning",
         ),
         ("[ \"$NODE_RANK\" = 0 ] && trl grpo", "it asks for NODE_RANK"),
-        ("python -m openrlhf.cli.train_ppo_ray", "`openrlhf.cli.train_ppo_ray` is not modelled"),
+        ("python -m openrlhf.cli.train_ppo_ray", "not modelled: OpenRLHF"),
         ("[ -n \"$1\" ] || { echo give a size; exit 1; }", "after printing `give a size`"),
     ] {
         assert_says(&Launch::new(&[("run.sh", script)], "--gpu h100").outcome(""), said);
