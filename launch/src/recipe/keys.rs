@@ -93,9 +93,9 @@ impl<'a> Keys<'a> {
         Some(row.treatment)
     }
 
-    /// Whether this release has `key`.
+    /// Whether this release has `key`. A row that only watches takes in keys that none has.
     pub(crate) fn has(&self, key: &str) -> bool {
-        self.treatment(key).is_some()
+        self.treatment(key).is_some_and(|treatment| treatment != Treatment::Watched)
     }
 
     fn written_or_default(&self, key: &str) -> Option<Value> {

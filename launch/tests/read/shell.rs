@@ -109,6 +109,8 @@ fn what_only_a_run_could_tell_is_unknown_until_it_is_supplied() {
         ("g=($(probe) 7); N=${#g[@]}; run x=$N", "x=?N", "N=8", "x=8"),
         ("N=$(< gpus.txt); run x=$N", "x=?N", "N=8", "x=8"),
         ("if probe; then N=1; else N=2; fi; run x=$N", "x=?N", "N=2", "x=2"),
+        ("N=1; if [ ! -d /x/y ]; then N=2; fi; run x=$N", "x=?N", "N=2", "x=2"),
+        (r#"N=1; [ -d /x/y ] || N=2; run "x={k:$N}""#, "x.k=?N", "N=2", "x.k=2"),
         ("run x=$GPUS y=1", "x=?GPUS y=1", "GPUS=2", "x=2 y=1"),
         (
             "H=$(hostname); if [ $H = a ]; then t=1; else t=2; fi; run t=$t u=0",

@@ -46,7 +46,17 @@ impl Reader<'_> {
         true
     }
 
+    /// Brackets in the source of an unknown part, such as `[ -d /data ]`, make no list.
     fn node(&mut self, depth: usize) -> Result<Node, Reason> {
+        let start = self.rest;
+        let node = self.written_node(depth)?;
+        if start.len() > self.unknown_bytes || matches!(node, Node::Plain(_)) {
+            return Ok(node);
+        }
+        Ok(Node::Plain(self.word.value(start[..start.len() - self.rest.len()].trim_end())))
+    }
+
+    fn written_node(&mut self, depth: usize) -> Result<Node, Reason> {
         if depth > Limit::DEPTH.0 {
             return Err("its brackets are nested past the limit");
         }
