@@ -10,7 +10,7 @@ use shardlock_check::Verdict;
 use shardlock_check::report::FindingReport;
 
 use crate::launch::sorted_words;
-use crate::output::{Outcome, encode, in_reading_order};
+use crate::output::{Outcome, encode, printable};
 
 /// A verdict, and the report on it.
 #[derive(Debug)]
@@ -61,7 +61,7 @@ fn parser<A: Args>(name: &'static str) -> clap::Command {
 
 fn parse<A: FromArgMatches>(parser: clap::Command, words: Vec<OsString>) -> Result<A, String> {
     let parsed = parser.try_get_matches_from(words).and_then(|it| A::from_arg_matches(&it));
-    parsed.map_err(|error| error.to_string())
+    parsed.map_err(|error| printable(&error.to_string()))
 }
 
 fn reply(outcome: Outcome) -> Result<Reply, String> {
@@ -71,7 +71,7 @@ fn reply(outcome: Outcome) -> Result<Reply, String> {
     Ok(Reply {
         verdict: answer.verdict.ok_or(no_verdict)?,
         findings: answer.findings,
-        text: plain(&in_reading_order(&answer.text)),
+        text: plain(&printable(&answer.text)),
         json: encode(answer.json),
     })
 }

@@ -24,10 +24,11 @@ mod report;
 mod repository;
 
 use std::ffi::OsString;
+use std::io::Write;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use output::{BadInput, Outcome};
+use output::{BadInput, Outcome, printable};
 
 const EXAMPLES: &str = "\
 Examples, from a checkout:
@@ -108,10 +109,14 @@ pub fn run(arguments: Vec<OsString>) -> u8 {
             let message = message.trim_start_matches("error: ").trim_end();
             output::finish(Err(BadInput::new(message)), true)
         }
-        Err(error) => {
-            // There is nowhere left to report a failure to write this.
-            let _ = error.print();
-            if error.use_stderr() { 2 } else { 0 }
+        // There is nowhere left to report a failure to write these.
+        Err(error) if error.use_stderr() => {
+            let _ = write!(anstream::stderr(), "{}", printable(&error.render().ansi().to_string()));
+            2
+        }
+        Err(help) => {
+            let _ = help.print();
+            0
         }
     }
 }

@@ -217,7 +217,7 @@ pub(crate) fn printable(text: &str) -> String {
 }
 
 /// A whole answer, with any such character written as the escape that JSON and TOML read it from.
-pub(crate) fn in_reading_order(text: &str) -> String {
+fn in_reading_order(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {
         if reorders_text(c) {

@@ -8,7 +8,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use shardlock_check::Verdict;
 
 use super::html::DOCTYPE;
-use crate::output::BadInput;
+use crate::output::{BadInput, printable};
 
 #[derive(clap::Args)]
 pub(crate) struct ReportArgs {
@@ -40,7 +40,7 @@ impl ReportArgs {
         page: impl FnOnce() -> Result<String, BadInput>,
     ) -> Result<(), BadInput> {
         let Some(path) = &self.html else { return Ok(()) };
-        fs::write(path, page()?).map_err(|error| {
+        fs::write(path, printable(&page()?)).map_err(|error| {
             BadInput::unwritable(path, &error).help("give --html a file in a folder that exists")
         })
     }
