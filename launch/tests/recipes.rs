@@ -85,6 +85,29 @@ const TRINITY: &str = "cluster.node_num 1 2
     trainer.optimizer_offload - true
     trainer.offload_policy - - true";
 
+const EASYR1: &str = "trainer.n_gpus_per_node 1 4 8 8
+    algorithm.adv_estimator - - gae
+    algorithm.disable_kl - true
+    data.rollout_batch_size 96 96 100
+    data.max_response_length - 4096
+    worker.actor.global_batch_size 48
+    worker.actor.micro_batch_size_per_device_for_update 1 2 6
+    worker.actor.micro_batch_size_per_device_for_experience 2
+    worker.actor.padding_free - false
+    worker.actor.model.lora.rank - - 8
+    worker.actor.fsdp.enable_cpu_offload - - - true
+    worker.actor.offload.offload_params - true
+    worker.actor.offload.offload_optimizer - true
+    worker.critic.global_batch_size 48
+    worker.ref.fsdp.enable_cpu_offload - true
+    worker.ref.offload.offload_params - true
+    worker.rollout.n 4
+    worker.rollout.tensor_parallel_size 1 2
+    worker.rollout.gpu_memory_utilization 0.2 0.5 0.9
+    trainer.val_freq - 3
+    trainer.save_freq - 2
+    trainer.load_checkpoint_path - global_step_1";
+
 /// A value of `--from`, and the launch's arguments.
 type Case = (&'static str, Vec<String>);
 
@@ -100,6 +123,7 @@ fn launches() -> impl Strategy<Value = Case> {
         ("ms-swift@main", SWIFT),
         ("trl", TRL),
         ("trinity", TRINITY),
+        ("easyr1", EASYR1),
     ];
     prop::sample::select(frameworks).prop_flat_map(|(from, table)| {
         let arguments: Vec<_> = table.lines().map(argument).collect();
