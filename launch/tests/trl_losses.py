@@ -57,7 +57,8 @@ def top_tokens(head: Head) -> torch.Tensor:
     value: torch.Tensor = loss_utils.compute_topk_self_distillation_loss(
         student, teacher, distillation_topk=2, distillation_alpha=0.5, distillation_add_tail=False
     )
-    return value.sum() + selective_log_softmax(student, LABELS).sum()
+    log_probs: torch.Tensor = selective_log_softmax(student, LABELS)
+    return value.sum() + log_probs.sum()
 
 
 CASES: list[tuple[str, Loss, torch.dtype, int]] = [
