@@ -66,6 +66,26 @@ fn a_checkpoint_that_is_quantised_already_is_held_as_it_is() {
 }
 
 #[test]
+fn only_trl_casts_the_adapter_of_a_quantised_model() {
+    let script = "swift rlhf --rlhf_type grpo --model Qwen/Qwen2.5-7B --quant_method bnb \
+        --quant_bits 4 --per_device_train_batch_size 8";
+    let fp32 = "adapter_dtype = \"fp32\"";
+    assert_says(&job(&Launch::new(&[("run.sh", script)], "--gpu h100"), ""), fp32);
+    let text = job(&trl("80GiB"), "--use_peft --load_in_4bit");
+    assert!(text.contains("nf4") && !text.contains(fp32), "{text}");
+}
+
+#[test]
+fn verl_takes_no_quantised_checkpoint() {
+    let config = r#"{"model_type": "llama",
+        "quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": true}}"#;
+    let script = "python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \
+        actor_rollout_ref.model.path=config.json";
+    let launch = Launch::new(&[("run.sh", script), ("config.json", config)], "--gpu h100");
+    assert_says(&launch.outcome(""), "a model with quantised weights (bitsandbytes)");
+}
+
+#[test]
 fn eight_bit_moments_fit_and_paged_ones_may() {
     let launch = trl("56GiB");
     assert_says(&launch.outcome(""), "fails gpu-over-budget");

@@ -164,7 +164,7 @@ pub(crate) fn describe_training(
     table.lora_dropout = (keys.number("lora_dropout").ok() != Some(0.0)).then_some(true);
     if table.strategy == Some(StrategyName::Ddp) {
         // PEFT makes adapters in fp32. TRL casts those of a quantised model to bf16.
-        let is_cast = table.quantization.is_some() && keys.has("use_peft");
+        let is_cast = table.quantization.is_some() && keys.is_set("use_peft");
         let usual = if is_cast { Dtype::Bf16 } else { Dtype::F32 };
         let dtype = keys.dtype("lora_dtype")?.unwrap_or(usual);
         table.adapter_dtype = Some(dtype).filter(|dtype| table.dtype != Some(*dtype));
