@@ -2,13 +2,14 @@
 
 launches.py SHARDLOCK expected FOLDER     scripts, with their results in a README's table
 launches.py SHARDLOCK known-good FILE     settings that are known to run
-launches.py SHARDLOCK verl CHECKOUT VERSION [MODEL]
-                                          verl's examples; MODEL stands in for those not at hand
+launches.py SHARDLOCK corpus NAME CHECKOUT [FLAG...]
+                                          the RL launches of a public repository
 """
 
 import collections
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -17,6 +18,20 @@ from typing import Any
 
 Report = dict[str, Any]
 SHARDLOCK = str(Path(sys.argv[1]).resolve())
+STAND_IN = "meta-llama/Llama-3.1-8B"
+# Where each repository keeps its launches, and what tells those of RL from its other files.
+CORPORA = {
+    "verl": (["examples/**/*.sh"], r"main_ppo"),
+    "verl-recipe": (["**/*.sh"], r"actor_rollout_ref|main_dapo"),
+    "Search-R1": (["**/*.sh"], r"actor_rollout_ref"),
+    "EasyR1": (["examples/**/*.sh"], r"verl\.trainer\.main"),
+    "open-r1": (["recipes/*/grpo/*.yaml"], r"num_generations"),
+    "trl": (
+        ["examples/**/*.py", "examples/**/*.ipynb"],
+        r"(GRPO|RLOO|OnlineDPO|NashMD|XPO|PPO|GKD|GOLD|Distillation|SDFT|SDPO)Trainer\(",
+    ),
+    "ms-swift": (["examples/**/*.sh", "examples/**/*.yaml"], r"rlhf_type[ :=]+\"?(grpo|ppo|gkd)"),
+}
 
 
 def run(command: str, arguments: list[str], folder: Path = Path()) -> tuple[int, Report]:
@@ -111,29 +126,42 @@ def known_good(path: Path) -> None:
                 print(f"| | {' | '.join(map(str, cells))} |")
 
 
-def verl(checkout: Path, version: str, stand_in: list[str]) -> None:
-    counts: collections.Counter[str] = collections.Counter()
-    for script in sorted((checkout / "examples").rglob("*.sh")):
-        if "main_ppo" not in script.read_text():
-            continue
-        arguments = [str(script.relative_to(checkout)), "--from", f"verl@{version}"]
-        arguments += ["--gpu-memory", "80GiB"]
+def with_stand_ins(arguments: list[str], checkout: Path) -> tuple[list[str], Report]:
+    """Supplies the model, the variables and the GPUs that the command asks for, and nothing else."""
+    while True:
         report = run("check", arguments, checkout)[1]
-        note = ""
-        if stand_in and report.get("error", {}).get("message", "").startswith("cannot find"):
-            arguments += ["--model", *stand_in]
-            report, note = run("check", arguments, checkout)[1], " (stand-in model)"
-        if "error" in report:
-            detail = report["error"]["message"]
-            outcome = detail.split(" (")[0] if detail.startswith("not modelled") else "other"
+        message = report.get("error", {}).get("message", "")
+        if role := re.search(r"--model (\w+)=PATH", message):
+            more = f"--model={role[1]}={STAND_IN}"
+        elif name := re.search(r"--env (\w+)=VALUE", message):
+            more = f"--env={name[1]}={8 if 'GPU' in name[1] or 'PROC' in name[1] else 1}"
+        elif "--gpus" in message:
+            more = "--gpus=8"
         else:
+            return arguments, report
+        if more in arguments:
+            return arguments, report
+        arguments = [*arguments, more]
+
+
+def corpus(name: str, checkout: Path, flags: list[str]) -> None:
+    patterns, sign = CORPORA[name]
+    counts: collections.Counter[str] = collections.Counter()
+    for path in sorted(path for pattern in patterns for path in checkout.glob(pattern)):
+        file = str(path.relative_to(checkout))
+        text = path.read_text(errors="replace") if path.is_file() else ""
+        if not re.search(sign, text):
+            continue
+        arguments, report = with_stand_ins([file, "--gpu", "h100", *flags], checkout)
+        detail = report.get("headline") or report["error"]["message"]
+        outcome = report.get("verdict", "no verdict")
+        if "error" in report and re.search("megatron|sglang", detail, re.IGNORECASE):
+            outcome = "left out: Megatron or SGLang"
+        if "CHECK_CHANGES" in os.environ and "error" not in report:
             check_changes(arguments, report, checkout)
-            outcome = report["verdict"] + note
-            detail = " ".join(finding["message"] for finding in report["findings"][:1])
         counts[outcome] += 1
-        print(f"{arguments[0]}: {outcome}: {detail}", file=sys.stderr)
-    for outcome, count in counts.most_common():
-        print(f"{count:4} {outcome}")
+        print(f"{outcome}: {shlex.join(arguments)}: {detail}", file=sys.stderr)
+    print(f"{name}: {', '.join(f'{count} {outcome}' for outcome, count in counts.most_common())}")
 
 
 if __name__ == "__main__":
@@ -142,7 +170,7 @@ if __name__ == "__main__":
             expected(Path(folder))
         case ["known-good", path]:
             known_good(Path(path))
-        case ["verl", checkout, version, *stand_in]:
-            verl(Path(checkout), version, stand_in)
+        case ["corpus", name, checkout, *flags] if name in CORPORA:
+            corpus(name, Path(checkout), flags)
         case _:
             sys.exit(__doc__)

@@ -216,6 +216,8 @@ fn a_secret_is_starred_wherever_it_turns_up() {
         ("", "--model https://me:s3cr3t@example.org/m?sig=s3cr3t_2"),
         ("URL=https://s3cr3t@example.org/m; SHARE=0.99;", ""),
         ("CONFIG='{\"api_key\": \"s3cr3t\"}'; SHARE=0.99;", ""),
+        ("source gone-$WANDB_KEY.sh; SHARE=0.99;", "--env WANDB_KEY=s3cr3t_1"),
+        ("", "--gpus HF_TOKEN=s3cr3t_1"),
         (&format!("wandb login --relogin {key}; SHARE=0.99;"), ""),
     ] {
         let launch = launch(&format!("{before} {SWIFT}"));
