@@ -71,6 +71,7 @@ fn input_past_a_limit_is_refused() {
         (format!("x = 1{}", "\\\n".repeat(100_000)), "20000000 operations"),
         ("x = 'ab'\nfor n in range(60): x += x".into(), "bytes of expanded text"),
         (format!("x = [1]{}", "\nx += x".repeat(60)), "20000000 operations"),
+        ("x = [x] if p() else x\n".repeat(9_000), "20000000 operations"),
         ("for n in range(60): GRPOTrainer('m')".into(), "16 trainers"),
         ("#".repeat(300_000), "256 KiB"),
     ] {

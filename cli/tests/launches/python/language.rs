@@ -85,6 +85,7 @@ fn a_branch_on_an_unknown_makes_what_it_assigns_unknown() {
     assert_values(&[
         ("x = 1\nif probe(): x = 2", "?"),
         ("x = 1\nif probe(): y = 2", "1"),
+        ("x = 1\nif probe() and x == 2: x = 3", "1"),
         ("if probe(): x = 2\nelse: x = 1 + 1", "2"),
         ("x = 1\nif probe():\n  x = 2\n  sys.exit(1)", "1"),
         ("def f():\n  if probe(): return 1\n  return 2\nx = f()", "?"),

@@ -94,3 +94,16 @@ fn a_secret_is_masked() {
         assert!(!shown.contains(secret), "{shown}");
     }
 }
+
+#[test]
+fn a_script_that_insists_on_a_model_takes_a_stand_in() {
+    let script = format!(
+        "{IMPORTS}c, m = TrlParser((GRPOConfig, ModelConfig)).parse_args_and_config()
+if m.model_name_or_path is None or not os.getenv('DATA'): raise ValueError
+GRPOTrainer(m.model_name_or_path, args=c)"
+    );
+    let launch = Launch::new(&[("a.py", &script)], FLAGS);
+    assert_eq!(launch.json("check", "")["error"]["kind"], "incomplete");
+    assert_says(&launch.outcome(""), "a.py:7: the script stops here");
+    assert_eq!(launch.outcome("--env DATA=a --model Qwen/Qwen2.5-0.5B"), "ok");
+}

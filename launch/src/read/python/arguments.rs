@@ -27,6 +27,8 @@ pub(super) struct CommandLine<'a> {
     /// The values that parsers have found.
     pub parsed: Vec<Entry>,
     pub is_read: bool,
+    /// Whether `--model_name_or_path` is unknown if it is not given, so that `--model` can stand in.
+    pub awaits_model: bool,
     /// Whether a parser fills a trainer's configuration.
     pub fills_config: bool,
     /// What the script has made `sys.argv`.
@@ -55,6 +57,7 @@ impl<'a> CommandLine<'a> {
             own: BTreeSet::new(),
             parsed: Vec::new(),
             is_read: false,
+            awaits_model: false,
             fills_config: false,
             replaced: None,
             unknown_words: Vec::new(),

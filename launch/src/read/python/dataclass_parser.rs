@@ -139,9 +139,10 @@ impl Reader<'_> {
             let base = self.outside_base(class);
             let is_config = base.as_ref().and_then(library_name).is_some();
             let takes = |name: &str| {
-                let is_free = !claimed.iter().any(|it| it == name)
-                    && !(is_config && libraries::is_model_field(name));
-                names.iter().any(|it| it == name) || matches!(inherited, Inherited::Rest) && is_free
+                let is_claimed = claimed.iter().any(|it| it == name)
+                    || is_config && libraries::is_model_field(name);
+                names.iter().any(|it| it == name)
+                    || matches!(inherited, Inherited::Rest) && !is_claimed
             };
             self.command_line.fills_config |= is_config && matches!(inherited, Inherited::Rest);
             let named = given.iter().filter(|entry| takes(entry.name())).cloned().collect();

@@ -11,7 +11,7 @@ impl Reader<'_> {
         let outer = std::mem::replace(&mut self.span, expression.span.clone());
         let value = self.step(|reader| reader.form(&expression.form));
         self.span = outer;
-        value
+        value.inspect(|value| self.spend_on(value))
     }
 
     fn form(&mut self, form: &Form) -> Result<Value> {
@@ -81,7 +81,7 @@ impl Reader<'_> {
             Form::Compare(first, rest) => self.chain(first, rest),
             Form::Choice(parts) => {
                 let [condition, then, otherwise] = &**parts;
-                let condition = self.evaluate(condition)?;
+                let condition = self.test(condition)?;
                 self.branch(&condition, &mut |reader, holds| {
                     reader.evaluate(if holds { then } else { otherwise })
                 })
@@ -95,8 +95,8 @@ impl Reader<'_> {
             Form::Other(parts) => {
                 let parts = self.all(parts)?;
                 let cause = self.cause(&parts);
-                let objects = parts.iter().filter(|part| part.as_object().is_some());
-                Ok(objects.fold(Value::unknown(cause.clone()), |any, part| any.or(part, &cause)))
+                let all = self.new_list(parts, Some(cause));
+                Ok(self.any_item(&all))
             }
             Form::Keyword(_, inner)
             | Form::Pair(_, inner)
@@ -133,6 +133,19 @@ impl Reader<'_> {
             reader.branch(left, &mut |reader, holds| {
                 if holds == stops_at { Ok(left.clone()) } else { reader.evaluate(right) }
             })
+        })
+    }
+
+    /// A value with the truth of `condition`. That of `unknown and False` is known, unlike its value.
+    pub(super) fn test(&mut self, condition: &Expression) -> Result<Value> {
+        let (left, stops_at, right) = match &condition.form {
+            Form::And(left, right) => (left, false, right),
+            Form::Or(left, right) => (left, true, right),
+            _ => return self.evaluate(condition),
+        };
+        let left = self.step(|reader| reader.test(left))?;
+        self.branch(&left, &mut |reader, holds| {
+            if holds == stops_at { Ok(Value::Bool(holds)) } else { reader.test(right) }
         })
     }
 
@@ -212,7 +225,7 @@ impl Reader<'_> {
         match clauses.first() {
             None => self.add_element(id, element)?,
             Some(Clause::If(condition)) => {
-                let condition = self.evaluate(condition)?;
+                let condition = self.test(condition)?;
                 self.branch(&condition, &mut |reader, holds| {
                     if holds { go_on(reader) } else { Ok(Value::None) }
                 })?;

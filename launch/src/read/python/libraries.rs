@@ -4,6 +4,7 @@ use super::builtins::FILE;
 use super::calls::{Arguments, ends, is_among};
 use super::reader::{Reader, Result};
 use super::values::{Entry, Id, Object, Shape, Value};
+use crate::read::error::Unknown;
 
 /// The class of every loaded model. Its entries are the arguments that it was loaded with.
 pub(super) const MODEL: &str = "transformers.PreTrainedModel";
@@ -264,6 +265,11 @@ impl Reader<'_> {
         let defaults = listed_fields(class).unwrap_or_default();
         for (name, default) in defaults.iter().filter(|_| arguments.open.is_none()) {
             self.set(id, name, literal(default).unwrap_or_else(|| self.unknown([])));
+        }
+        if class == "ModelConfig" && self.command_line.awaits_model {
+            let cause =
+                Unknown { source: "--model_name_or_path".into(), unset: true, variable: None };
+            self.set(id, "model_name_or_path", Value::unknown_text(cause));
         }
         self.initialise_record(id, arguments);
         let has_one_field =

@@ -155,13 +155,7 @@ impl Reader<'_> {
         let set = &mut |reader: &mut Self, object: &Value| {
             match object.bare() {
                 // A model's entries are how it was loaded, which no attribute changes.
-                Value::Object(_) if reader.is_model(object) => {
-                    if ["forward", "generate", "lm_head", "model"].contains(&name) {
-                        reader.warn(&format!(
-                            "the model's new `{name}` is taken to change no memory"
-                        ));
-                    }
-                }
+                Value::Object(_) if reader.is_model(object) => reader.note_patched_model(name),
                 Value::Object(id) => {
                     let value = reader.set_after_construction(*id, name, value);
                     reader.set(*id, name, value);

@@ -94,6 +94,8 @@ struct Reading {
     notes: Notes,
     /// Whether a parser of its command line fills a trainer's configuration.
     fills_config: bool,
+    /// Where and why it stops, if it does before any trainer.
+    stop: Option<String>,
 }
 
 pub(super) fn is_python(path: &Path) -> bool {
@@ -143,13 +145,22 @@ fn follow(
         let source =
             Source { path: Arc::clone(&files.path), text: String::new(), lines: Some(vec![0]) };
         let span = Span { source: source.into(), bytes: 0..0, row: 0 };
-        let mut reader = Reader::new(run, files, CommandLine::new(run, flags, has_key), span);
-        match reader.run_main() {
-            Err(Stop::Error(error)) => return Err(*error),
-            Err(Stop::Ended) if reader.findings.trainers.is_empty() => {
-                return Err(reader.early_stop());
-            }
-            _ => {}
+        let read = |awaits_model: bool| {
+            let line = CommandLine { awaits_model, ..CommandLine::new(run, flags, has_key) };
+            let mut reader = Reader::new(run, files, line, span.clone());
+            let stop = match reader.run_main() {
+                Err(Stop::Error(error)) => return Err(*error),
+                Err(Stop::Ended) if reader.findings.trainers.is_empty() => {
+                    Some(reader.early_stop())
+                }
+                _ => None,
+            };
+            Ok((reader, stop))
+        };
+        let (mut reader, mut stop) = read(false)?;
+        if stop.is_some() && reader.command_line.fills_config {
+            // It may have stopped for want of a model's name.
+            (reader, stop) = read(true)?;
         }
         reader.note_command_line();
         if applies_settings {
@@ -160,6 +171,7 @@ fn follow(
             trainers: reader.findings.trainers,
             notes: reader.findings.notes,
             fills_config,
+            stop,
         })
     })
 }
@@ -239,7 +251,11 @@ impl Invocation {
         let script = self.script.as_ref().ok_or_else(none)?;
         let (_, place) = script.trainer.as_ref().ok_or_else(none)?;
         let run = Self { environment: script.environment.clone(), ..self.clone() };
-        let mut trainers = follow(&run, &*script.files.clone()?, flags, has_key, true)?.trainers;
+        let Reading { mut trainers, stop, .. } =
+            follow(&run, &*script.files.clone()?, flags, has_key, true)?;
+        if let Some(reason) = stop {
+            return Err(Refusal::Incomplete(reason));
+        }
         trainers.truncate(place + 1);
         let trainer = trainers.pop().ok_or_else(none)?;
         if let Some((what, origin)) = trainer.refusal {
@@ -286,7 +302,7 @@ impl Invocation {
             Self { script: Some(script.into()), ..self.clone() }
         };
         let reading = files.clone().and_then(|files| Ok((survey(&self, &files)?, files)));
-        let Ok((Reading { trainers, mut notes, fills_config }, files)) = reading else {
+        let Ok((Reading { trainers, mut notes, fills_config, stop: None }, files)) = reading else {
             let may_train = files.as_ref().map_or(true, |files| files.may_train());
             return vec![run_with(may_train.then(|| (String::new(), 0)), Notes::default())];
         };

@@ -57,17 +57,14 @@ fn is_off(value: &Value) -> bool {
 }
 
 impl Reader<'_> {
-    /// The error for a script that stops before it builds a trainer.
-    pub(super) fn early_stop(&self) -> LaunchError {
+    /// The message for a script that stops before it builds a trainer.
+    pub(super) fn early_stop(&self) -> String {
         let advice = match self.unset().as_str() {
             "" => "give it the arguments that it needs after its name".into(),
             unset => format!("it asks for {unset}, which --env NAME=VALUE supplies"),
         };
         let at = self.findings.last_stop.clone().unwrap_or_else(|| self.at());
-        LaunchError::malformed(
-            &at,
-            format!("the script stops here, before it builds a trainer; {advice}"),
-        )
+        format!("{at}: the script stops here, before it builds a trainer; {advice}")
     }
 
     fn unset(&self) -> String {

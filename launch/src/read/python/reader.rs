@@ -130,6 +130,11 @@ impl<'a> Reader<'a> {
         self.work.set(self.work.get().saturating_add(operations));
     }
 
+    /// Counts going through the alternatives of `value`.
+    pub(super) fn spend_on(&self, value: &Value) {
+        self.spend(value.alternatives().len().saturating_sub(1) * OPERATIONS_PER_STEP);
+    }
+
     pub(super) fn check_work(&self) -> Result<()> {
         if self.work.get() > Limit::WORK.0 {
             return Err(Limit::WORK.exceeded(&self.at()).into());
@@ -293,6 +298,8 @@ impl<'a> Reader<'a> {
         for path in paths {
             let cause = cause.clone().unwrap_or_else(|| self.span.cause());
             self.join_heap(path.heap, &cause, false)?;
+            self.spend_on(&value);
+            self.spend_on(&path.value);
             value = value.or(&path.value, &cause);
         }
         Ok(value)
@@ -395,7 +402,7 @@ impl<'a> Reader<'a> {
                     if matches!(object.shape, Shape::Module { .. } | Shape::Class(_)) {
                         continue;
                     }
-                    self.spend(object.size() * OPERATIONS_PER_STEP);
+                    self.spend(object.weight() * OPERATIONS_PER_STEP);
                     waiting.extend(object.items.iter().cloned());
                     waiting.extend(object.entries.iter().map(|entry| entry.value.clone()));
                     if !matches!(object.shape, Shape::Tuple) {

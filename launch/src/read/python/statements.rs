@@ -84,7 +84,7 @@ impl Reader<'_> {
                 }
             }
             Action::Assert(condition) => {
-                let condition = self.evaluate(condition)?;
+                let condition = self.test(condition)?;
                 match self.truth(&condition) {
                     Some(false) => return Err(self.raise()),
                     holds => self.risks += usize::from(holds.is_none()),
@@ -192,7 +192,7 @@ impl Reader<'_> {
 
     fn choose(&mut self, mut arms: &[(Expression, Block)], otherwise: &Block) -> Result<Value> {
         while let Some(((condition, block), rest)) = arms.split_first() {
-            let condition = self.evaluate(condition)?;
+            let condition = self.test(condition)?;
             if self.truth(&condition) != Some(false) {
                 return self.branch(&condition, &mut |reader, holds| {
                     if holds { reader.block(block) } else { reader.choose(rest, otherwise) }

@@ -137,6 +137,12 @@ impl Reader<'_> {
         }
     }
 
+    pub(super) fn note_patched_model(&mut self, attribute: &str) {
+        if is_among("forward generate lm_head model", attribute) {
+            self.warn(&format!("the model's new `{attribute}` is taken to change no memory"));
+        }
+    }
+
     /// Whether `path` is a trainer from a module that is not here, which takes TRL's configuration.
     pub(super) fn is_foreign_trainer(&self, path: &str, arguments: &Arguments) -> bool {
         let is_config =

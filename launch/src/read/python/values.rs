@@ -1,6 +1,6 @@
 //! What a script's names stand for, and how the values of two branches are joined.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -205,10 +205,13 @@ impl Value {
             return self.clone();
         }
         let mut all = self.alternatives().to_vec();
+        let mut objects: BTreeSet<Id> = all.iter().filter_map(Self::as_object).collect();
         for alternative in other.alternatives() {
-            if !all.iter().any(|known| known.is_same(alternative)) {
-                all.push(alternative.clone());
-            }
+            let is_new = match alternative.as_object() {
+                Some(id) => objects.insert(id),
+                None => !all.iter().any(|known| known.is_same(alternative)),
+            };
+            all.extend(is_new.then(|| alternative.clone()));
         }
         if all.len() > ALTERNATIVES_MAX {
             all.retain(|alternative| alternative.as_object().is_some());
@@ -304,6 +307,12 @@ impl Object {
 
     pub(super) fn size(&self) -> usize {
         self.items.len() + self.entries.len()
+    }
+
+    /// Its size, with each alternative of a value counted.
+    pub(super) fn weight(&self) -> usize {
+        let values = self.items.iter().chain(self.entries.iter().map(|entry| &entry.value));
+        values.map(|value| value.alternatives().len()).sum()
     }
 
     pub(super) fn find(&self, key: &Value) -> Option<&Entry> {
@@ -413,7 +422,7 @@ impl Heap {
         for (id, theirs) in other.0 {
             let ours = self.0.entry(id).or_insert_with(|| Rc::clone(&theirs));
             if !Rc::ptr_eq(ours, &theirs) {
-                compared += ours.size() + theirs.size();
+                compared += ours.weight() + theirs.weight();
                 has_lost |= Rc::make_mut(ours).join(&theirs, cause, widens);
             }
         }
