@@ -53,6 +53,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         (21, "plan examples/deepseek-v3.toml"),
         (21, "plan examples/deepseek-v3.toml --gpu-memory 110GB"),
         (21, "plan examples/deepseek-v3.toml --gpu-memory 40GB"),
+        (21, "check examples/deepseek-v3-megatron.toml"),
         (21, "plan examples/ppo-planned.toml"),
         (21, "check examples/grpo-verl.sh --gpu h100"),
         (21, "plan examples/grpo-verl.sh --gpu h100"),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardlock_core::{Bytes, Machine, Names, Op, PoolId, Rule, Spec, SpecError, Transition};
 use shardlock_model::memory::Term;
-use shardlock_model::spec::CostKind;
+use shardlock_model::spec::{CostKind, SizedModel};
 
 use crate::error::{JobError, Key};
 use crate::file::{BatchTable, Document, JobFile, Rate};
@@ -14,7 +14,7 @@ use crate::resolve::cluster::{Cluster, MAIN_POOL};
 use crate::resolve::library::Library;
 use crate::resolve::lists::{self, Lists};
 use crate::resolve::model::Model;
-use crate::resolve::{models, phases, syncs};
+use crate::resolve::{models, phases, stages, syncs};
 use crate::schedule::Schedule;
 use crate::schedule::reader::Reader;
 
@@ -44,6 +44,7 @@ pub struct Job {
     /// What was assumed or is approximate, for the report.
     pub notes: Vec<String>,
     ranks: Arc<Ranks>,
+    given_classes: Option<Vec<RankClass>>,
     library: Library,
 }
 
@@ -59,13 +60,13 @@ impl Job {
 
     /// Resolves `file`, with models from `library`.
     pub fn resolve(file: JobFile, library: &Library) -> Result<Self, JobError> {
-        Self::resolve_classes(file, library, vec![RankClass::all()])
+        Self::resolve_classes(file, library, None)
     }
 
     fn resolve_classes(
         file: JobFile,
         library: &Library,
-        classes: Vec<RankClass>,
+        given_classes: Option<Vec<RankClass>>,
     ) -> Result<Self, JobError> {
         let mut notes = Vec::new();
         let mut names = Names::default();
@@ -93,6 +94,7 @@ impl Job {
         specs.high.supplied_batches = specs.low.supplied_batches;
 
         let new_machine = |spec| Machine::new(spec).map_err(|error| spec_error(&file, error));
+        let classes = stages::classes(&models, given_classes.as_deref())?;
         let ranks = Ranks::new(&specs, cluster.gpus_per_node, classes, &new_machine)?;
         let rate = |rate: Option<Rate>| rate.map_or(LINK_BYTES_PER_SECOND, |rate| rate.0);
         Ok(Self {
@@ -103,6 +105,7 @@ impl Job {
             library: library.clone(),
             schedule: lists.schedule,
             work: lists.work,
+            given_classes,
             file,
             names,
             models,
@@ -114,13 +117,14 @@ impl Job {
     pub fn with(&self, change: impl FnOnce(&mut JobFile)) -> Result<Self, JobError> {
         let mut file = self.file.clone();
         change(&mut file);
-        Self::resolve_classes(file, &self.library, self.ranks.classes().to_vec())
+        Self::resolve_classes(file, &self.library, self.given_classes.clone())
     }
 
     /// This job with its ranks divided into `classes` that hold different amounts, as pipeline
-    /// stages do. Each pool's ranks go to the classes in order, in equal parts.
+    /// stages do. Each pool's ranks go to the classes in order, in equal parts. A job with a
+    /// Megatron pipeline has its stages as its classes, and takes no others.
     pub fn with_classes(&self, classes: Vec<RankClass>) -> Result<Self, JobError> {
-        Self::resolve_classes(self.file.clone(), &self.library, classes)
+        Self::resolve_classes(self.file.clone(), &self.library, Some(classes))
     }
 
     /// Every group of ranks that has a machine of its own: first the classes of rank, then any
@@ -184,22 +188,20 @@ impl Job {
             _ => transition.model(),
         };
         let model = holder.and_then(|id| self.models.get(id.index()));
-        let mut terms = match (model, CostKind::of(transition)) {
-            (Some(model), Some(work)) => model.sized.get(end).buffer_terms(work),
-            _ => Vec::new(),
-        };
-        if let (Some(model), Transition::Gather(_)) = (model, transition) {
-            terms.extend(model.sized.get(end).buffer_terms(CostKind::GatherOrStart));
-        }
-        let named: Bytes = terms.iter().map(|&(_, bytes)| bytes).sum();
         let granule = spec.pools.get(pool.index()).map_or(Bytes::ZERO, |pool| pool.granule);
-        match terms.iter_mut().max_by_key(|(_, bytes)| *bytes) {
-            Some((_, largest)) if named.round_up(granule) == buffers => {
-                *largest += buffers - named;
-                terms
+        let split = |sized: &Range<SizedModel>| {
+            let mut terms = sized.get(end).buffer_terms(CostKind::of(transition)?);
+            if let Transition::Gather(_) = transition {
+                terms.extend(sized.get(end).buffer_terms(CostKind::GatherOrStart));
             }
-            _ => vec![(Term::of_buffers(transition), buffers)],
-        }
+            let named: Bytes = terms.iter().map(|&(_, bytes)| bytes).sum();
+            let (_, largest) = terms.iter_mut().max_by_key(|(_, bytes)| *bytes)?;
+            *largest += buffers - named;
+            (named.round_up(granule) == buffers).then_some(terms)
+        };
+        let mut sizings =
+            model.into_iter().flat_map(|it| [&it.sized].into_iter().chain(&it.stages));
+        sizings.find_map(split).unwrap_or_else(|| vec![(Term::of_buffers(transition), buffers)])
     }
 }
 

@@ -166,6 +166,10 @@ fn temporary_folder(
 /// Chooses a backend, and refuses what it cannot run before any weights are fetched.
 fn select(args: &Args, checked: &CheckedJob) -> Result<Selection, BadInput> {
     let spec = checked.job.spec(End::Low);
+    if let Some(model) = checked.job.models.iter().find(|model| model.megatron.is_some()) {
+        let message = format!("Megatron runs `{}`, and shardlock's executor cannot", model.name);
+        return Err(BadInput::new(message).help("use `shardlock check` or `shardlock plan`"));
+    }
     if spec.pools.iter().any(|pool| pool.allocator != Allocator::Exact) {
         return Err(BadInput::new(
             "this job describes PyTorch's allocator, and a rehearsal has its own",

@@ -26,6 +26,10 @@ enum Entry {
     UnreadOptimizer(ModelId),
     SavedOptimizer(ModelId, SavedOptimizer),
     GatherOrStart(ModelId, Bytes),
+    Preallocates(ModelId),
+    BuiltOptimizer(ModelId, Bytes),
+    HostOptimizer(ModelId, Bytes),
+    BuiltHostOptimizer(ModelId, Bytes),
 }
 
 /// The entries of a job, and of its state if the frame has one.
@@ -51,6 +55,13 @@ impl Serialize for Tail<'_> {
             write_if(bytes != Bytes::ZERO, Entry::EngineAdapter(id, bytes))?;
             let bytes = model.costs.gather_or_start;
             write_if(bytes != Bytes::ZERO, Entry::GatherOrStart(id, bytes))?;
+            write_if(model.preallocates, Entry::Preallocates(id))?;
+            let bytes = model.sizes.built_optimizer;
+            write_if(bytes != Bytes::ZERO, Entry::BuiltOptimizer(id, bytes))?;
+            let bytes = model.sizes.host_optimizer;
+            write_if(bytes != Bytes::ZERO, Entry::HostOptimizer(id, bytes))?;
+            let bytes = model.sizes.built_host_optimizer;
+            write_if(bytes != Bytes::ZERO, Entry::BuiltHostOptimizer(id, bytes))?;
         }
         for (id, phase) in self.spec.each_phase() {
             write_if(phase.host_reads != PartSet::EMPTY, Entry::HostReads(id, phase.host_reads))?;
@@ -86,6 +97,16 @@ pub(crate) fn read(payload: &mut Payload<'_>, spec: &mut Spec, state: &mut State
             Entry::StaleGrads(id) => state.model_mut(id)?.grads_stale = true,
             Entry::UnreadOptimizer(id) => state.model_mut(id)?.optimizer_unread = true,
             Entry::SavedOptimizer(id, saved) => state.model_mut(id)?.saved_optimizer = saved,
+            Entry::Preallocates(id) => spec.models.get_mut(id.index())?.preallocates = true,
+            Entry::BuiltOptimizer(id, bytes) => {
+                spec.models.get_mut(id.index())?.sizes.built_optimizer = bytes;
+            }
+            Entry::HostOptimizer(id, bytes) => {
+                spec.models.get_mut(id.index())?.sizes.host_optimizer = bytes;
+            }
+            Entry::BuiltHostOptimizer(id, bytes) => {
+                spec.models.get_mut(id.index())?.sizes.built_host_optimizer = bytes;
+            }
             Entry::GatherOrStart(id, bytes) => {
                 spec.models.get_mut(id.index())?.costs.gather_or_start = bytes;
             }

@@ -125,10 +125,10 @@ fn model_fault(spec: &ModelSpec, state: &ModelState) -> Option<&'static str> {
             "an engine holds memory before start",
         ),
         (
-            state.grads_unreduced && !state.part(Part::Grads).exists(),
+            state.grads_unreduced && !state.part(Part::Grads).has_values(),
             "absent gradients are unreduced",
         ),
-        (state.grads_stale && !state.part(Part::Grads).exists(), "absent gradients are stale"),
+        (state.grads_stale && !state.part(Part::Grads).has_values(), "absent gradients are stale"),
     ])
     .or_else(|| spec.parts().find_map(|part| part_fault(spec, part, state.part(part))))
 }

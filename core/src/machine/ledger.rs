@@ -1,9 +1,9 @@
 //! Bytes on each GPU and each host node, and what a transition adds to them at its peak.
 
-use crate::Transition;
 use crate::limits::POOLS_MAX;
 use crate::machine::traffic::traffic;
 use crate::{Allocator, Bytes, CardCopy, Change, Cost, Effects, HostCopy, ModelId};
+use crate::{Contents, Size, Sizes, Transition};
 use crate::{ModelSpec, Part, PartId, PartState, Pool, PoolId, Role, SaveMode, Spec, State};
 
 /// Bytes in one pool. Engines are apart because they cannot reuse the trainer's cached blocks.
@@ -149,9 +149,17 @@ pub(crate) fn at<T: Copy + Default>(per_pool: &[T; POOLS_MAX], id: PoolId) -> T 
     per_pool.get(id.index()).copied().unwrap_or_default()
 }
 
+/// The size of `part` in `state`. An optimizer has only its master weights until its first step.
+pub(crate) fn held_size(model: &ModelSpec, part: Part, state: PartState) -> Size {
+    if part == Part::Optimizer && state.contents == Contents::Source {
+        return Size::split(model.sizes.built_optimizer, 1);
+    }
+    model.size(part)
+}
+
 pub(crate) fn gpu_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
     let Some(copy) = state.card else { return Bytes::ZERO };
-    let size = model.size(part);
+    let size = held_size(model, part, state);
     match copy {
         CardCopy::Shard => size.shard.round_up(pool.granule),
         CardCopy::Whole => size.whole.round_up(pool.granule),
@@ -160,8 +168,22 @@ pub(crate) fn gpu_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartS
 }
 
 pub(crate) fn host_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
+    host_copy_bytes(model, pool, part, state) + host_only_bytes(model, pool, part, state)
+}
+
+/// What an optimizer that runs on the CPU holds there, wherever the rest of its state is.
+fn host_only_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
+    if part != Part::Optimizer || !state.exists() {
+        return Bytes::ZERO;
+    }
+    let Sizes { host_optimizer, built_host_optimizer, .. } = model.sizes;
+    let bytes = if state.has_values() { host_optimizer } else { built_host_optimizer };
+    bytes * u64::from(pool.ranks_per_node)
+}
+
+fn host_copy_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
     let Some(copy) = state.host else { return Bytes::ZERO };
-    let size = model.size(part);
+    let size = held_size(model, part, state);
     let ranks = u64::from(pool.ranks_per_node);
     match copy {
         HostCopy::Shard => size.shard * ranks,
@@ -178,19 +200,25 @@ pub(crate) fn unreduced_bytes(spec: &Spec, model: &ModelSpec) -> Bytes {
 /// Host memory per node for a staged copy of what `changes` read.
 pub(crate) fn staged_bytes(model: &ModelSpec, pool: &Pool, changes: &[Change]) -> Bytes {
     let read = changes.iter().filter(|change| change.reads());
-    read.map(|change| model.size(change.part.part).shard).sum::<Bytes>()
+    read.map(|change| held_size(model, change.part.part, change.from).shard).sum::<Bytes>()
         * u64::from(pool.ranks_per_node)
 }
 
 /// What is freed is credited only afterwards, so a peak counts growth alone.
 fn add_growth(demand: &mut Demand, model: &ModelSpec, pool: &Pool, change: &Change) {
     let part = change.part.part;
-    if change.to.card != change.from.card {
+    let may_grow = part == Part::Optimizer;
+    if change.to.card != change.from.card || may_grow {
         *demand.gpu(model) +=
             gpu_bytes(model, pool, part, change.to) - gpu_bytes(model, pool, part, change.from);
     }
     if change.to.host != change.from.host {
-        demand.host += host_bytes(model, pool, part, change.to);
+        let host_only = |state| host_only_bytes(model, pool, part, state);
+        demand.host += host_copy_bytes(model, pool, part, change.to)
+            + (host_only(change.to) - host_only(change.from));
+    } else if may_grow {
+        demand.host +=
+            host_bytes(model, pool, part, change.to) - host_bytes(model, pool, part, change.from);
     }
 }
 

@@ -75,6 +75,17 @@ impl ChangeList<'_> {
             Transition::Tie(_) | Transition::RebuildBuffers(_) => {
                 self.place(id.part(Part::Weights).into(), |part| part)
             }
+            Transition::Onload { target, .. }
+                if is_buffer(model, target) && !self.state.part(id.part(Part::Grads)).exists() =>
+            {
+                self.place(target, |_| unused(model.streams(Part::Grads)))
+            }
+            Transition::Offload { target, .. }
+                if is_buffer(model, target)
+                    && !self.state.part(id.part(Part::Grads)).has_values() =>
+            {
+                self.place(target, |_| PartState::META)
+            }
             Transition::Onload { target, asynchronous, keep_host } => {
                 self.place(target, |part| onloaded(part, keeps(keep_host), asynchronous))
             }
@@ -86,6 +97,9 @@ impl ChangeList<'_> {
             Transition::Discard(target) => self.place(target, |_| PartState::META),
             Transition::BuildOptimizer(_) | Transition::ResetOptimizer(_) => {
                 self.place(id.part(model.trained_part()).into(), |part| part)?;
+                if model.preallocates {
+                    return self.preallocate(id, model);
+                }
                 self.place_if_known(id.part(Part::Optimizer), |_| PartState::META)
             }
             Transition::Start { dummy, .. } => {
@@ -120,7 +134,13 @@ impl ChangeList<'_> {
             Transition::Step(_) => {
                 let trained = id.part(model.trained_part());
                 self.touch(trained, Access::Update, |part| part.written(Contents::Trained))?;
-                self.use_if_there(id.part(Part::Grads), Access::Read, |_| PartState::META)?;
+                self.use_if_there(id.part(Part::Grads), Access::Read, |grads| {
+                    if model.preallocates {
+                        grads.written(Contents::Source)
+                    } else {
+                        PartState::META
+                    }
+                })?;
                 self.accumulate(id.part(Part::Optimizer), model)
             }
             Transition::Save { mode, .. } => {
@@ -151,6 +171,16 @@ impl ChangeList<'_> {
             }
             Transition::Wait(_) | Transition::Trim | Transition::Run(_) => Ok(()),
         }
+    }
+
+    /// The master weights appear beside the parameters, and the gradient buffer only on the GPU.
+    fn preallocate(&mut self, id: ModelId, model: &ModelSpec) -> Listed {
+        let is_on_card = self.state.part(id.part(model.trained_part())).is_on_card();
+        let on_host = model.streams(Part::Optimizer) || !is_on_card;
+        self.place_if_known(id.part(Part::Optimizer), |_| unused(on_host))?;
+        self.place_if_known(id.part(Part::Grads), |grads| {
+            if is_on_card && !grads.exists() { unused(false) } else { grads }
+        })
     }
 
     fn wake(&mut self, target: Target, keep_host: bool) -> Listed {
@@ -320,6 +350,16 @@ pub(crate) const fn new_shard(on_host: bool) -> PartState {
     } else {
         PartState { card: Some(CardCopy::Shard), ..PartState::META }
     }
+}
+
+/// Gradients or optimizer state that are allocated and hold nothing yet.
+const fn unused(on_host: bool) -> PartState {
+    new_shard(on_host).written(Contents::Source)
+}
+
+/// Whether `target` is a gradient buffer that outlives its gradients.
+fn is_buffer(model: &ModelSpec, target: Target) -> bool {
+    model.preallocates && target.part == Some(Part::Grads)
 }
 
 fn onloaded(part: PartState, keep_host: bool, asynchronous: bool) -> PartState {

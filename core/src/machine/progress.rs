@@ -153,7 +153,7 @@ fn advance_subject(spec: &Spec, state: &mut State, effects: &Effects) {
         }
         Transition::Save { .. } => model.saved_optimizer = saved_optimizer(spec, model),
         Transition::Resume(_) => {
-            model.grads_stale = model.part(Part::Grads).exists();
+            model.grads_stale = model.part(Part::Grads).has_values();
             model.optimizer_dropped = model.saved_optimizer == SavedOptimizer::Dropped;
             model.optimizer_unread = spec.role.is_trained()
                 && model.optimizer == Binding::None

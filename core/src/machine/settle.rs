@@ -45,7 +45,7 @@ impl Machine {
                 (Part::Grads, Transition::Backward { model, defer, .. }) => {
                     self.set_unreduced(model, defer)
                 }
-                (Part::Grads, _) if !change.to.exists() => {
+                (Part::Grads, _) if !change.to.has_values() => {
                     self.set_unreduced(change.part.model, false);
                     if let Some(model) = self.state.model_mut(change.part.model) {
                         model.grads_stale = false;
@@ -77,7 +77,8 @@ impl Machine {
             return;
         };
         let from = core::mem::replace(part, to);
-        if (from.card, from.host) != (to.card, to.host) {
+        // An optimizer grows in place at its first step.
+        if (from.card, from.host) != (to.card, to.host) || id.part == Part::Optimizer {
             self.ledger.replace(&self.spec, id, from, to);
         }
     }

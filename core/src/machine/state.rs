@@ -53,7 +53,7 @@ pub enum Contents {
     /// Never written, dropped, or half written.
     #[default]
     Undefined,
-    /// The model's source.
+    /// The model's source. For gradients or optimizer state, an allocation that nothing has used.
     Source,
     /// Training, and this is the only copy.
     Trained,
@@ -115,6 +115,11 @@ impl PartState {
     /// Whether it is on the GPU and not leaving.
     pub const fn is_on_card(self) -> bool {
         matches!(self.placement(), Placement::ShardedGpu | Placement::FullGpu)
+    }
+
+    /// For gradients or optimizer state, whether it is more than an allocation.
+    pub(crate) const fn has_values(self) -> bool {
+        self.exists() && !matches!(self.contents, Contents::Source)
     }
 
     /// The state after its values are rewritten where they are.

@@ -1,5 +1,6 @@
 //! What a transition sends over the link between the host and the GPU.
 
+use super::ledger::held_size;
 use crate::{Access, Bytes, Change, HostCopy, ModelSpec, Part, Spec, Traffic, Transition};
 
 /// How many times a part crosses the link in each direction.
@@ -29,7 +30,8 @@ pub(super) fn traffic(
         // The checkpoint holds the adapter alone.
         return Traffic { up: model.sizes.adapter, down: Bytes::ZERO };
     }
-    let size = model.size(change.part.part);
+    let sent = if change.writes() { change.to } else { change.from };
+    let size = held_size(model, change.part.part, sent);
     // Only one rank of a group has a `WholePerGroup` copy, so it sends everybody's rows.
     let uploaded =
         if change.from.host == Some(HostCopy::WholePerGroup) { size.whole } else { size.shard };

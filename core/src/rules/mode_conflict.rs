@@ -35,7 +35,7 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
         }
         Transition::Backward { .. }
             if model.spec.overwrites_grads
-                && model.state.part(Part::Grads).exists()
+                && model.state.part(Part::Grads).has_values()
                 && !model.state.grads_unreduced =>
         {
             refuse(

@@ -34,7 +34,7 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
         (Part::Grads, "`{part}` are from before the `resume`: discard them first")
     } else if let Transition::Backward { .. } = proposal.transition {
         return None;
-    } else if !model.state.part(Part::Grads).exists() {
+    } else if !model.state.part(Part::Grads).has_values() {
         (Part::Grads, "`{model}` has no gradients")
     } else if model.state.grads_unreduced {
         (

@@ -97,6 +97,13 @@ impl fmt::Display for Facts {
                 Divided::Ranks => write!(f, "{count} GPUs into groups of {among}"),
                 Divided::Heads => write!(f, "{count} attention heads among {among} ranks"),
                 Divided::KvHeads => write!(f, "{count} KV heads among {among} ranks"),
+                Divided::Layers => write!(f, "{count} layers among {among} pipeline chunks"),
+                Divided::Experts => write!(f, "{count} experts among {among} ranks"),
+                Divided::Width => write!(f, "an MLP that is {count} wide among {among} ranks"),
+                Divided::Vocabulary => write!(f, "a vocabulary of {count} among {among} ranks"),
+                Divided::PipelineRounds => {
+                    write!(f, "{count} micro-batches into rounds of {among}")
+                }
                 Divided::Sequences => write!(f, "{count} sequences among {among} ranks"),
                 Divided::MicroBatches => {
                     write!(f, "{count} sequences into micro-batches of {among}")

@@ -44,4 +44,14 @@ pub enum Divided {
     MicroBatches,
     /// One rank's sequences, among a number of micro-batches that each need at least one.
     NonEmptyMicroBatches,
+    /// Layers, among the chunks of a pipeline.
+    Layers,
+    /// Routed experts, among expert-parallel ranks.
+    Experts,
+    /// The inner width of an MLP, among tensor-parallel ranks.
+    Width,
+    /// The rows of the embedding, likewise.
+    Vocabulary,
+    /// The micro-batches of a step, into the rounds of an interleaved pipeline.
+    PipelineRounds,
 }

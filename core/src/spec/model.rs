@@ -102,6 +102,11 @@ pub struct ModelSpec {
     /// The micro-batches that one `forward` stands for.
     #[serde(skip, default = "one")]
     pub forward_micro_batches: u32,
+    /// `build-optimizer` allocates its master weights and a buffer for its gradients, as under
+    /// Megatron. `step` empties that buffer and keeps it. An empty one is freed by `discard` or
+    /// `offload`, and allocated by `onload` or `backward`.
+    #[serde(skip)]
+    pub preallocates: bool,
 }
 
 const fn one() -> u32 {
@@ -163,6 +168,7 @@ impl ModelSpec {
             server: false,
             micro_batches: 1,
             forward_micro_batches: 1,
+            preallocates: false,
         }
     }
 

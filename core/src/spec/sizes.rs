@@ -36,6 +36,15 @@ pub struct Sizes {
     /// The bytes of an engine's shard of the weights that are its actor's adapter.
     #[serde(skip)]
     pub adapter: Bytes,
+    /// The part of `optimizer` that a model which preallocates has before its first `step`.
+    #[serde(skip)]
+    pub built_optimizer: Bytes,
+    /// Further optimizer state that never leaves the host, from the first `step` on.
+    #[serde(skip)]
+    pub host_optimizer: Bytes,
+    /// The part of that which a model that preallocates has before its first `step`.
+    #[serde(skip)]
+    pub built_host_optimizer: Bytes,
 }
 
 impl Sizes {
@@ -46,7 +55,17 @@ impl Sizes {
 
     /// Those of a model under training.
     pub const fn trained(weights: Size, grads: Bytes, optimizer: Bytes) -> Self {
-        Self { weights, grads, optimizer, kv: Bytes::ZERO, adapter: Bytes::ZERO }
+        let none = Bytes::ZERO;
+        Self {
+            weights,
+            grads,
+            optimizer,
+            kv: none,
+            adapter: none,
+            built_optimizer: none,
+            host_optimizer: none,
+            built_host_optimizer: none,
+        }
     }
 
     /// Those of an engine.

@@ -37,6 +37,7 @@ keywords! {
         Zero1 => Zero1,
         Zero2 => Zero2,
         Zero3 => Zero3,
+        Megatron => Megatron,
     }
     /// The values of `logprob`.
     LogprobName => shardlock_model::memory::Logprob {

@@ -8,7 +8,7 @@ use super::keywords::{
     AllocatorName, EngineName, EntropyName, GatherName, LogprobName, OptimizerName,
     QuantizationName, StrategyName,
 };
-use super::{Entry, Format, Memory, Range, Rate};
+use super::{Entry, Format, MegatronTable, Memory, Range, Rate};
 
 /// A job file, before any model is looked up. An absent key is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -280,6 +280,8 @@ pub struct ModelTable {
     /// What else an engine holds outside its fraction, even asleep.
     pub floor: Option<Range<Memory>>,
 
+    /// `[models.NAME.megatron]`
+    pub megatron: Option<MegatronTable>,
     /// `[models.NAME.zero]`
     pub zero: Option<ZeroTable>,
     /// `[models.NAME.adapters.NAME]`: further, frozen adapters on the same base.

@@ -22,7 +22,7 @@ use crate::error::JobError;
 use crate::range::{End, Range};
 
 /// Far more than any pipeline has stages.
-const CLASSES_MAX: usize = 1024;
+pub(crate) const CLASSES_MAX: usize = 1024;
 
 /// Ranks that all hold the same amounts, such as those of one pipeline stage.
 #[derive(Clone)]
@@ -154,10 +154,6 @@ impl Ranks {
             groups.push(RankGroup { name, kind: GroupKind::Node, machines: Box::new(machines) });
         }
         Ok(Self { classes, nodes, groups })
-    }
-
-    pub(crate) fn classes(&self) -> &[RankClass] {
-        &self.classes
     }
 
     pub(crate) fn groups(&self) -> &[RankGroup] {

@@ -8,7 +8,7 @@ use shardlock_model::{Architecture, Dtype};
 use super::cluster::Cluster;
 use super::library::Library;
 use crate::error::{JobError, Key};
-use crate::file::ModelTable;
+use crate::file::{ModelTable, StrategyName};
 use crate::range::Range;
 use crate::source::Source;
 use crate::words::suggest;
@@ -90,7 +90,12 @@ impl<'a> Declared<'a> {
 
     /// The dtype of its stored weights.
     pub(super) fn dtype(&self) -> Dtype {
-        self.table.dtype.unwrap_or(if self.role.is_trained() { Dtype::F32 } else { Dtype::Bf16 })
+        let is_own_master = self.role.is_trained() && !self.is_megatron();
+        self.table.dtype.unwrap_or(if is_own_master { Dtype::F32 } else { Dtype::Bf16 })
+    }
+
+    pub(super) fn is_megatron(&self) -> bool {
+        self.table.strategy == Some(StrategyName::Megatron)
     }
 
     /// The actor that an engine serves, or that another model may take its source from.
@@ -167,12 +172,16 @@ impl<'a> Declared<'a> {
         let is_server = self.is_engine() && self.role != Role::Rollout;
         let given = toml::Table::try_from(self.table).unwrap_or_default();
         for key in given.keys().map(String::as_str) {
-            let (kind, help) = if is_server && ROLLOUT_KEYS.contains(&key) {
+            let (kind, help) = if key == "megatron" && !self.is_engine() && !self.is_megatron() {
+                ("is not run by Megatron", "add `strategy = \"megatron\"`, or remove it")
+            } else if is_server && ROLLOUT_KEYS.contains(&key) {
                 ("serves no actor", "remove it")
             } else if COMMON_KEYS.contains(&key) || ENGINE_KEYS.contains(&key) == self.is_engine() {
                 continue;
             } else if key == "shards" {
                 ("is an engine", "use `tensor_parallel`")
+            } else if key == "tensor_parallel" && self.is_megatron() {
+                ("is not an engine", "use `megatron.tensor_parallel`")
             } else if key == "tensor_parallel" {
                 ("is not an engine", "use `shards`")
             } else if is_server {

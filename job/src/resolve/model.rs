@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use shardlock_model::Architecture;
+use shardlock_model::memory::megatron::Config;
 use shardlock_model::memory::{EngineSettings, Settings};
 use shardlock_model::spec::SizedModel;
 
@@ -21,7 +22,12 @@ pub struct Model {
     pub architecture: Arc<Architecture>,
     /// How it is run.
     pub kind: ModelKind,
+    /// Its layout at each end, if Megatron runs it.
+    pub megatron: Option<Range<Config>>,
+    /// On the first ranks of its pool.
     pub(crate) sized: Range<SizedModel>,
+    /// On each equal part of those ranks, if they differ.
+    pub(crate) stages: Vec<Range<SizedModel>>,
 }
 
 /// How a [`Model`] is run.

@@ -10,6 +10,7 @@ use super::declared::Declared;
 use super::engine;
 use super::library::Library;
 use super::model::Model;
+use super::stages::beside_each_stage;
 use super::trainer::Trainer;
 use crate::error::{JobError, Key};
 use crate::file::JobFile;
@@ -34,15 +35,28 @@ pub(crate) fn resolve(
     for declared in &all {
         declared.refuse_foreign_keys()?;
         let (source, architecture) = declared.find(&all, library)?;
+        let trainer = Trainer { declared, batch: &file.batch, architecture: &architecture };
+        let mut megatron = None;
+        let mut stages = Vec::new();
         let (kind, mut sized) = if declared.is_engine() {
-            engine::resolve(declared, declared.actor(&all)?, &architecture, &models)?
+            let actor = declared.actor(&all)?;
+            let resolve =
+                |earlier: &[Model]| engine::resolve(declared, actor, &architecture, earlier);
+            stages = beside_each_stage(declared, &models, |earlier| Ok(resolve(earlier)?.1))?;
+            resolve(&models)?
+        } else if declared.is_megatron() {
+            let resolved = trainer.resolve_megatron(&models, names, notes)?;
+            (megatron, stages) = (Some(resolved.config), resolved.stages);
+            (resolved.kind, resolved.first)
         } else {
-            let trainer = Trainer { declared, batch: &file.batch, architecture: &architecture };
             trainer.resolve(&all, library, names, notes)?
         };
-        apply_common_keys(declared, &mut sized.low, End::Low);
-        apply_common_keys(declared, &mut sized.high, End::High);
-        models.push(Model { name: declared.name.to_owned(), source, architecture, kind, sized });
+        for sized in stages.iter_mut().chain([&mut sized]) {
+            apply_common_keys(declared, &mut sized.low, End::Low);
+            apply_common_keys(declared, &mut sized.high, End::High);
+        }
+        let name = declared.name.to_owned();
+        models.push(Model { name, source, architecture, kind, megatron, sized, stages });
     }
     Ok(models)
 }

@@ -35,11 +35,8 @@ impl Trainer<'_> {
         names: &mut Names,
         notes: &mut Vec<String>,
     ) -> Result<(ModelKind, Range<SizedModel>), JobError> {
-        let Declared { table, key, role, .. } = self.declared;
-        if table.clip.is_some_and(|norm| !(norm.is_finite() && norm > 0.0)) {
-            let error = key.name("clip").error("`clip` is a norm above zero");
-            return Err(error.help("leave it out for no clipping"));
-        }
+        let Declared { table, role, .. } = self.declared;
+        self.refuse_bad_clip()?;
         let settings = Range::try_from_fn(|end| self.settings(end))?;
         let adapters = self.adapters(names)?;
         let teacher = self.teacher(all, library)?;
@@ -86,12 +83,20 @@ impl Trainer<'_> {
         Ok((ModelKind::Trainer { settings, adapter_ranks, clip: table.clip }, sized))
     }
 
+    pub(super) fn refuse_bad_clip(&self) -> Result<(), JobError> {
+        if self.declared.table.clip.is_some_and(|norm| !(norm.is_finite() && norm > 0.0)) {
+            let error = self.declared.key.name("clip").error("`clip` is a norm above zero");
+            return Err(error.help("leave it out for no clipping"));
+        }
+        Ok(())
+    }
+
     fn allocator(&self) -> Allocator {
         self.declared.pool.low.allocator
     }
 
     /// A count that the model's `own` key gives, or else the same key of `[batch]`.
-    fn count(
+    pub(super) fn count(
         &self,
         own: Option<u32>,
         batch: Option<u32>,
@@ -101,7 +106,7 @@ impl Trainer<'_> {
         Ok(positive(own, &self.declared.key.name(name))?.or(batch))
     }
 
-    fn settings(&self, end: End) -> Result<Settings, JobError> {
+    pub(super) fn settings(&self, end: End) -> Result<Settings, JobError> {
         let Declared { table, key, role, .. } = self.declared;
         if table.strategy.is_some() && self.allocator() == Allocator::Exact {
             let error = key.name("strategy").error("`strategy` names a PyTorch library");
@@ -174,7 +179,7 @@ impl Trainer<'_> {
         Ok(tokens)
     }
 
-    fn extras<'t>(&self, end: End) -> Result<Extras<'t>, JobError> {
+    pub(super) fn extras<'t>(&self, end: End) -> Result<Extras<'t>, JobError> {
         let Declared { table, key, .. } = self.declared;
         let mut extras = Extras::default();
         extras.sync_gather = table.sync_gathers.map(Into::into).unwrap_or_default();
@@ -214,7 +219,7 @@ impl Trainer<'_> {
     }
 
     /// Names the adapters, and returns the role and rank of each.
-    fn adapters(&self, names: &mut Names) -> Result<Vec<(Role, u32)>, JobError> {
+    pub(super) fn adapters(&self, names: &mut Names) -> Result<Vec<(Role, u32)>, JobError> {
         let Declared { id, table, key, .. } = self.declared;
         let mut add_name = |name: &str, key: &Key| {
             let added = names.add_adapter(*id, name);
@@ -240,18 +245,29 @@ impl Trainer<'_> {
         settings: &Settings,
         forward_micro_batches: Option<u32>,
     ) -> Result<Vec<Division>, JobError> {
+        let ranks = self.declared.pool.low.ranks;
+        let dims = settings.parallel_dims();
+        let groups = [dims.dp_shard, dims.cp];
+        let of_ranks = groups.map(|among| Division { what: Divided::Ranks, count: ranks, among });
+        let data_parallel = (ranks / dims.cp).max(1);
+        let of_batch = self.batch_divisions(settings, data_parallel, forward_micro_batches)?;
+        Ok(of_ranks.into_iter().chain(of_batch).collect())
+    }
+
+    /// How the batch's sequences must divide, among `data_parallel` ranks and their micro-batches.
+    pub(super) fn batch_divisions(
+        &self,
+        settings: &Settings,
+        data_parallel: u32,
+        forward_micro_batches: Option<u32>,
+    ) -> Result<Vec<Division>, JobError> {
         let count = |value, name| positive(value, &Key::of(["batch", name]));
         let in_batch = count(self.batch.sequences, "sequences")?;
         let in_step = count(self.batch.mini_batch_sequences, "mini_batch_sequences")?.or(in_batch);
         let in_micro_batch = count(self.batch.micro_batch_sequences, "micro_batch_sequences")?;
 
-        let ranks = self.declared.pool.low.ranks;
-        let dims = settings.parallel_dims();
-        let data_parallel = (ranks / dims.cp).max(1);
         let mut divisions = Vec::new();
         let mut require = |what, count, among| divisions.push(Division { what, count, among });
-        require(Divided::Ranks, ranks, dims.dp_shard);
-        require(Divided::Ranks, ranks, dims.cp);
         if let Some(sequences) = in_batch {
             require(Divided::Sequences, sequences, data_parallel);
             if let Some(micro_batches @ 2..) = forward_micro_batches {
@@ -271,7 +287,7 @@ impl Trainer<'_> {
         Ok(divisions)
     }
 
-    fn note(&self, settings: &Settings, notes: &mut Vec<String>) {
+    pub(super) fn note(&self, settings: &Settings, notes: &mut Vec<String>) {
         let Declared { name, table, .. } = self.declared;
         let assumed = format!(
             "no `batch.tokens` is given, so a micro-batch is {} tokens",

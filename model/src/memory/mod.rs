@@ -6,12 +6,14 @@
 //!
 //! - [`footprint`]: a trained or frozen model under PyTorch.
 //! - [`working`]: its activations and logits alone, for an executor with buffers of its own.
+//! - [`megatron`]: each pipeline stage of a model under Megatron.
 //! - [`engine`]: an inference engine's weights and KV pool.
 //! - [`Floor`]: what a process holds before any tensor.
 
 mod activations;
 mod engine;
 mod floor;
+pub mod megatron;
 mod optimizer;
 mod parallel;
 mod peak;

@@ -69,6 +69,10 @@ pub enum Term {
     OptimizerSegment,
     /// The small tensors that ZeRO-3 keeps whole.
     PersistentWeights,
+    /// NCCL's buffers for Megatron's process groups.
+    Communicators,
+    /// The buffer into which Megatron's sequence parallelism gathers activations.
+    SequenceBuffer,
 }
 
 /// When in a pass a peak comes.
@@ -141,6 +145,8 @@ impl Term {
         Self::Fragmentation,
         Self::OptimizerSegment,
         Self::PersistentWeights,
+        Self::Communicators,
+        Self::SequenceBuffer,
     ];
 
     /// The first of them, which are all that the peaks of a [`Footprint`](super::Footprint) have.
@@ -154,6 +160,7 @@ impl Term {
                 | Self::PinnedSegments
                 | Self::Fragmentation
                 | Self::OptimizerSegment
+                | Self::Communicators
         )
     }
 
@@ -245,6 +252,8 @@ impl fmt::Display for Term {
             Self::GatheredRoot => "root left gathered",
             Self::Fragmentation => "fragmentation",
             Self::OptimizerSegment => "segment pinned by the optimizer",
+            Self::Communicators => "NCCL communicators",
+            Self::SequenceBuffer => "sequence-parallel buffer",
             Self::PersistentWeights => "weights that stay gathered",
         })
     }

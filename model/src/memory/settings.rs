@@ -133,6 +133,9 @@ pub enum Strategy {
     Zero2,
     /// DeepSpeed with sharded weights too.
     Zero3,
+    /// megatron-core. Its sizes come from [`megatron::stages`](super::megatron::stages), which is
+    /// also told the layout. [`footprint`](super::footprint) is not, and takes it for DDP.
+    Megatron,
 }
 
 /// How log-probs are taken from the head.

@@ -11,7 +11,7 @@ use crate::memory::{Encoder, Scores, Settings, Strategy, Term};
 const PEAK_EXCESS: u64 = 51;
 
 /// The same for activations alone: an engine's on a GPU (vLLM issue 13882), where ours are 8.7% low.
-const ACTIVATION_EXCESS: u64 = 95;
+pub(super) const ACTIVATION_EXCESS: u64 = 95;
 
 /// What PyTorch's allocator needs beyond the live tensors, in thousandths of what a pass allocates
 /// and frees. It is the most by which a recorded update's least capacity was above its peak
@@ -72,11 +72,7 @@ impl SizedModel {
                 );
             }
             if allocator != Allocator::Exact {
-                let mut wasted = thousandths(buffers + working, FRAGMENTATION);
-                if settings.expandable_segments {
-                    wasted = wasted.min(EXPANDABLE_FRAGMENTATION);
-                }
-                self.add(work, Term::Fragmentation, wasted);
+                self.add(work, Term::Fragmentation, fragmentation(buffers + working, settings));
             }
         }
     }
@@ -92,7 +88,7 @@ impl SizedModel {
     }
 
     /// Adds the encoder's activations for this many of the tokens in each kind of pass.
-    fn add_encoders(
+    pub(super) fn add_encoders(
         &mut self,
         architecture: &Architecture,
         settings: &Settings,
@@ -128,6 +124,12 @@ impl SizedModel {
     }
 }
 
-fn thousandths(bytes: Bytes, count: u64) -> Bytes {
+/// What PyTorch's allocator may waste on work that allocates and frees `bytes`.
+pub(super) fn fragmentation(bytes: Bytes, settings: &Settings) -> Bytes {
+    let wasted = thousandths(bytes, FRAGMENTATION);
+    if settings.expandable_segments { wasted.min(EXPANDABLE_FRAGMENTATION) } else { wasted }
+}
+
+pub(super) fn thousandths(bytes: Bytes, count: u64) -> Bytes {
     Bytes(bytes.0.div_ceil(1000)) * count
 }

@@ -263,6 +263,16 @@ impl SizedModel {
     }
 }
 
+impl SyncGather {
+    /// What it gathers of weights in `dtype`, beside the tensor that is being sent.
+    pub(super) fn bytes(self, architecture: &Architecture, dtype: Dtype, end: End) -> Bytes {
+        match self {
+            Self::Tensor => Bytes::ZERO,
+            _ => sync_gathered(architecture, &Wholes::new(architecture, dtype, None), self, end),
+        }
+    }
+}
+
 fn sync_gathered(
     architecture: &Architecture,
     wholes: &Wholes,

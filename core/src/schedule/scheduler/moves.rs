@@ -174,6 +174,9 @@ fn tidy(machine: &Machine) -> Option<Transition> {
     machine.spec.parts().find_map(|id| match machine.part(id) {
         part if part.pending.is_some() => Some(Transition::Wait(Some(machine.spec.target(id)))),
         part if part.card == Some(CardCopy::Gathered) => Some(Transition::Reshard(id.model)),
+        part if id.part == Part::Grads && part.exists() && !part.has_values() => {
+            Some(Transition::Discard(id.into()))
+        }
         _ if has_lost_buffers(machine, id) => Some(Transition::RebuildBuffers(id.model)),
         _ => None,
     })

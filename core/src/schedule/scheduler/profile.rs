@@ -154,5 +154,10 @@ fn all_resident(machine: &Machine) -> Machine {
             }
         }
     }
-    Machine::from_parts(machine.spec.clone(), state, Default::default())
+    let mut spec = machine.spec.clone();
+    for model in &mut spec.models {
+        // The scheduler frees an empty gradient buffer at once, since that copies nothing.
+        model.preallocates = false;
+    }
+    Machine::from_parts(spec, state, Default::default())
 }

@@ -74,7 +74,7 @@ impl Strategy {
         match self {
             Self::Fsdp2 => &fsdp::Fsdp::V2,
             Self::Fsdp1 => &fsdp::Fsdp::V1,
-            Self::Ddp => &ddp::Ddp,
+            Self::Ddp | Self::Megatron => &ddp::Ddp,
             Self::Zero1 => &zero::Zero { stage: 1 },
             Self::Zero2 => &zero::Zero { stage: 2 },
             Self::Zero3 => &zero::Zero { stage: 3 },

@@ -1,5 +1,7 @@
 //! `shardlock inspect`
 
+mod megatron;
+
 use std::path::Path;
 
 use clap::value_parser;
@@ -16,25 +18,29 @@ const EXAMPLES: &str = "\
 Examples:
   shardlock inspect Qwen/Qwen2.5-7B
   shardlock inspect Qwen/Qwen2.5-7B --shards 8 --tokens 4096
-  shardlock inspect Qwen/Qwen2.5-7B --shards 8 --tokens 4096 --lora-rank 32 --json";
+  shardlock inspect Qwen/Qwen2.5-7B --shards 8 --tokens 4096 --lora-rank 32 --json
+  shardlock inspect Qwen/Qwen3-30B-A3B --strategy megatron --gpus 16 --tp 2 --pp 2 --ep 8 --etp 1";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     /// A folder, a config.json or a hub id
     model: String,
+    /// The library that divides the model among ranks
+    #[arg(long, value_name = "NAME", default_value = "fsdp2")]
+    strategy: StrategyKind,
     /// The ranks that the model is sharded over
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1 << 20))]
     shards: u32,
     /// Train an adapter of this rank on all linear layers
     #[arg(long, value_name = "R", default_value_t = 0, value_parser = value_parser!(u32).range(..=1 << 16))]
     lora_rank: u32,
-    /// Also give PyTorch FSDP2's peaks, for this many tokens per micro-batch and rank
+    /// Also give the peaks of a pass, for this many tokens per micro-batch
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=1 << 30))]
     tokens: Option<u64>,
-    /// The micro-batches in one step
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
-    micro_batches: u32,
+    /// The micro-batches in one step [default: 1, or enough to fill a pipeline]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    micro_batches: Option<u32>,
     /// Keep every activation, rather than running each layer again in backward
     #[arg(long)]
     no_checkpointing: bool,
@@ -47,6 +53,16 @@ pub(crate) struct Args {
     /// Take the entropy too, in both passes
     #[arg(long)]
     entropy: bool,
+    #[command(flatten)]
+    megatron: megatron::Flags,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum StrategyKind {
+    /// PyTorch's fully_shard
+    Fsdp2,
+    /// megatron-core
+    Megatron,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -61,6 +77,10 @@ enum LogprobKind {
 }
 
 pub(crate) fn run(args: &Args) -> Outcome {
+    if args.strategy == StrategyKind::Megatron {
+        return megatron::run(args);
+    }
+    args.megatron.refuse_any()?;
     let model = Source::new(&args.model, Path::new(""))?.architecture()?;
     let found = footprint(&model, &args.settings());
     if found.train().total() == Bytes::MAX {
@@ -79,7 +99,7 @@ impl Args {
             it.lora_rank = self.lora_rank;
             it.forward_tokens = self.tokens.unwrap_or(0);
             it.backward_tokens = self.tokens.unwrap_or(0);
-            it.micro_batches = self.micro_batches;
+            it.micro_batches = self.micro_batches.unwrap_or(1);
             it.checkpointing = !self.no_checkpointing;
             it.reshard_after_forward = !self.no_reshard;
             it.logprob = match self.logprob {
