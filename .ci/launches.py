@@ -19,9 +19,12 @@ from typing import Any
 Report = dict[str, Any]
 SHARDLOCK = str(Path(sys.argv[1]).resolve())
 STAND_IN = "meta-llama/Llama-3.1-8B"
+OTHER_VENDORS = r"npu|ascend|mindspeed|amd|rocm|xpu"
 # Where each repository keeps its launches, and what tells those of RL from its other files.
 CORPORA = {
-    "verl": (["examples/**/*.sh"], r"main_ppo"),
+    "verl": (["examples/**/*.sh", "verl/experimental/**/*.sh"], r"main_ppo|async_main"),
+    "slime": (["scripts/**/*.sh", "examples/**/*.sh"], r"--advantage-estimator"),
+    "OpenRLHF": (["examples/**/*.sh"], r"train_ppo"),
     "verl-recipe": (["**/*.sh"], r"actor_rollout_ref|main_dapo"),
     "Search-R1": (["**/*.sh"], r"actor_rollout_ref"),
     "EasyR1": (["examples/**/*.sh"], r"verl\.trainer\.main"),
@@ -152,11 +155,12 @@ def corpus(name: str, checkout: Path, flags: list[str]) -> None:
         text = path.read_text(errors="replace") if path.is_file() else ""
         if not re.search(sign, text):
             continue
+        if any(re.fullmatch(OTHER_VENDORS, word) for word in re.split(r"[^a-z]+", file.lower())):
+            counts["left out: not for NVIDIA's GPUs"] += 1
+            continue
         arguments, report = with_stand_ins([file, "--gpu", "h100", *flags], checkout)
         detail = report.get("headline") or report["error"]["message"]
         outcome = report.get("verdict", "no verdict")
-        if "error" in report and re.search("megatron|sglang", detail, re.IGNORECASE):
-            outcome = "left out: Megatron or SGLang"
         if "CHECK_CHANGES" in os.environ and "error" not in report:
             check_changes(arguments, report, checkout)
         counts[outcome] += 1
