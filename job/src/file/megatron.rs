@@ -67,6 +67,8 @@ pub struct MegatronTable {
     pub expert_capacity: Option<Factor>,
     /// Every expert's input is padded to that.
     pub pads_to_capacity: Option<bool>,
+    /// DeepEP sends tokens to their experts.
+    pub deepep: Option<bool>,
     /// The last stage casts its logits to fp32: true.
     pub fp32_logits: Option<bool>,
     /// The tokens whose log-probs and entropy are taken at a time: all.

@@ -3,6 +3,8 @@
 pub(crate) mod accelerate;
 mod deepspeed;
 pub(crate) mod engines;
+#[allow(dead_code, unused_imports)]
+pub(crate) mod megatron;
 pub(crate) mod processes;
 pub(crate) mod savings;
 pub(crate) mod servers;

@@ -5,6 +5,7 @@ use shardlock_core::ModelId;
 
 use super::builder::JobBuilder;
 use super::keys::UsedSetting;
+use crate::backends::megatron::Handles;
 
 /// One setting, changed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +37,8 @@ impl Override {
 pub(crate) struct TunableKey {
     pub kind: ChangeKind,
     pub choices: Vec<Vec<Override>>,
+    /// In place of choices, the keys of the models that share one Megatron layout.
+    pub layout: Vec<Handles>,
 }
 
 impl TunableKey {
@@ -61,11 +64,21 @@ impl JobBuilder<'_> {
         kind: ChangeKind,
         choices: impl IntoIterator<Item = Vec<Override>>,
     ) {
-        let tunable = TunableKey { kind, choices: choices.into_iter().collect() };
+        let tunable =
+            TunableKey { kind, choices: choices.into_iter().collect(), layout: Vec::new() };
         let is_new = self.out.tunables.iter().all(|other| other.key() != tunable.key());
         if tunable.key().is_some() && is_new {
             self.out.tunables.push(tunable);
         }
+    }
+
+    /// Offers a Megatron layout, which has too many choices to list.
+    pub(crate) fn offer_layout(&mut self, layout: Vec<Handles>) {
+        self.out.tunables.push(TunableKey {
+            kind: ChangeKind::Layout,
+            choices: Vec::new(),
+            layout,
+        });
     }
 
     /// Offers a flag that saves memory when it is on.

@@ -28,6 +28,21 @@ pub(super) struct Keys<'a> {
     pub micro_batches: Option<u32>,
 }
 
+impl MegatronTable {
+    /// Its settings at the high end, for `architecture` on `ranks` GPUs.
+    #[doc(hidden)]
+    pub fn config(
+        &self,
+        architecture: &Architecture,
+        ranks: u32,
+        is_trained: bool,
+    ) -> Result<Config, JobError> {
+        let key = Key::of(["megatron"]);
+        Keys { table: self, key, architecture, ranks, is_trained, micro_batches: None }
+            .config(End::High)
+    }
+}
+
 impl Keys<'_> {
     pub(super) fn config(&self, end: End) -> Result<Config, JobError> {
         let table = self.table;
@@ -57,6 +72,7 @@ impl Keys<'_> {
             capacity => capacity.map_or(load, |capacity| capacity.min(load)),
         }
         .thousandths();
+        config.deepep = table.deepep == Some(true);
         config.fp32_logits = table.fp32_logits != Some(false);
         config.loss_chunk = table.loss_chunk;
         config.releases_communicators = table.releases_communicators == Some(true);
@@ -100,7 +116,7 @@ impl Keys<'_> {
         let has_ends = first.or(last).is_some();
         let ways = [table.layout.is_some(), has_ends, embedding || loss || per_chunk.is_some()];
         if ways.into_iter().filter(|&way| way).count() > 1 || given.and(per_chunk).is_some() {
-            let error = self.key.error(format!("`{}` splits the layers in two ways", self.key));
+            let error = self.key.error("the layers are split among the stages in two ways");
             return Err(error.help(
                 "keep one of `layout`, the layers of the first and last stages, and an even split",
             ));

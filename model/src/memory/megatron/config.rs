@@ -47,6 +47,8 @@ pub struct Config {
     pub load_thousandths: u32,
     /// Whether every expert's input is padded to that load before it is sent.
     pub pads_experts: bool,
+    /// Whether DeepEP sends tokens to their experts, through buffers of its own.
+    pub deepep: bool,
     /// Whether the last stage casts its logits to fp32.
     pub fp32_logits: bool,
     /// The tokens whose log-probs and entropy are taken at a time. With none, all.
@@ -151,6 +153,7 @@ impl Default for Config {
             micro_batches: None,
             load_thousandths: WHOLE,
             pads_experts: false,
+            deepep: false,
             fp32_logits: true,
             loss_chunk: None,
             transformer_engine: true,

@@ -226,3 +226,13 @@ fn middle(layers: u32, stages: u32, first: Option<u32>, last: Option<u32>) -> (u
         (layers.saturating_sub(given), stages.saturating_sub(1))
     })
 }
+
+impl Architecture {
+    /// The routed experts that each token goes to, if it has any.
+    pub fn experts_per_token(&self) -> Option<u64> {
+        self.layer_stages().into_iter().find_map(|piece| match piece {
+            Piece::Experts { active, .. } => Some(active),
+            _ => None,
+        })
+    }
+}

@@ -7,6 +7,10 @@ use super::parameters::is_routed;
 use crate::memory::Floor;
 use crate::{Architecture, Dtype, Split};
 
+/// What DeepEP's buffers may take, outside PyTorch's allocator. It is an assumption: their size
+/// follows from the width of the model and from tables that are tuned for each release.
+const DEEPEP_BUFFERS: Bytes = Bytes(2 << 30);
+
 impl Config {
     /// What NCCL holds for Megatron's process groups, beyond what a process's [`Floor`] has.
     ///
@@ -37,9 +41,10 @@ impl Config {
         let each = Floor::COMMUNICATORS;
         let counted = Floor::process(self.ranks);
         let context = Floor::process(1);
+        let deepep = if self.deepep && is_spread { DEEPEP_BUFFERS } else { Bytes::ZERO };
         Floor {
             low: each.low * carrying + context.low - counted.low,
-            high: each.high * (carrying + reducing) + context.high - counted.high,
+            high: each.high * (carrying + reducing) + deepep + context.high - counted.high,
         }
     }
 
