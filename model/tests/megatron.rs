@@ -202,7 +202,7 @@ fn the_loss_decides_the_bytes_for_each_logit() {
     assert_eq!(each(|_| {}), 6);
     assert_eq!(each(|it| it.copies_logits = true), 8);
     assert_eq!(each(|it| it.forward_entropy = Entropy::Whole), 12);
-    assert_eq!(each(|it| it.forward_entropy = Entropy::Chunked), 6);
+    assert_eq!(each(|it| it.forward_entropy = Entropy::Chunked), 9);
     assert_eq!(each(|it| it.logprob = Logprob::Chunked), 0);
 }
 

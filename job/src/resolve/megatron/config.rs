@@ -74,6 +74,7 @@ impl Keys<'_> {
         .thousandths();
         config.deepep = table.deepep == Some(true);
         config.fp32_logits = table.fp32_logits != Some(false);
+        config.entropy_copies_logits = table.entropy_copies_logits != Some(false);
         config.loss_chunk = table.loss_chunk;
         config.releases_communicators = table.releases_communicators == Some(true);
         config.transformer_engine = table.transformer_engine != Some(false);

@@ -9,7 +9,7 @@ pub(crate) const FIELDS: &[Row] = &[
     read("num_layers_in_{first,last}_pipeline_stage", ""),
     read("{pipeline_model_parallel_layout, mtp_num_layers}", ""),
     read("account_for_{embedding,loss}_in_pipeline_split", ""),
-    read("recompute_{granularity,method,num_layers,modules}", ""),
+    read("recompute_{granularity,method,num_layers,modules,modules.*}", ""),
     read(
         "moe_{layer_recompute, expert_capacity_factor, pad_expert_input_to_capacity,
             token_dispatcher_type, enable_deepep}",
@@ -67,10 +67,10 @@ pub(crate) const FIELDS: &[Row] = &[
     never("{mtp_use_repeated_layer, mtp_standalone}", "this kind of multi-token prediction"),
     never("{moe_latent_size, moe_expert_rank_capacity_factor}", "this kind of expert layer"),
     never(
-        "{is_hybrid_model, heterogeneous_block_specs, experimental_attention_variant,
-            mtp_hybrid_override_pattern}",
-        "layers other than attention, under Megatron",
+        "{is_hybrid_model, heterogeneous_block_specs, mtp_hybrid_override_pattern}",
+        "Mamba's layers, or layers of different shapes",
     ),
+    only("experimental_attention_variant", "gated_delta_net", "this kind of attention"),
     only("moe_flex_dispatcher_backend", "deepep", "the HybridEP dispatcher"),
     only("cp_comm_type", "{p2p,a2a}", "context parallelism that gathers keys and values"),
     // The checkpoint would not load with another shape, so the model's config gives these.
@@ -84,18 +84,19 @@ pub(crate) const FIELDS: &[Row] = &[
             mscale, mscale_all_dim, original_max_position_embeddings, softmax_scale,
             glu_linear_offset, activation_func_clamp_value,
             apply_residual_connection_post_layernorm, rotary_*, layernorm_*, linear_*, mamba_*,
-            dsa_indexer_*}",
+            dsa_indexer_*, swiglu, moe_layer_freq.*, window_size.*, use_gated_attention}",
     ),
     // The two ends of a job's range have every fusion on and every fusion off.
     harmless(
         "{bias_activation_fusion, masked_softmax_fusion, bias_dropout_fusion, apply_rope_fusion,
             persist_layer_norm, memory_efficient_layer_norm, gradient_accumulation_fusion,
             cross_entropy_loss_fusion, cross_entropy_fusion_impl, fused_single_qkv_rope,
-            fused_residual_rmsnorm, use_fused_weighted_squared_relu, use_te_activation_func,
+            fused_residual_rmsnorm, use_te_activation_func,
             use_transformer_engine_op_fuser, mla_down_proj_fusion, moe_permute_fusion,
             moe_router_fusion, moe_grouped_gemm, moe_use_legacy_grouped_gemm,
             moe_single_grouped_weight, moe_single_grouped_bias, use_grouped_gemm_for_dense_mlp,
-            moe_mlp_glu_interleave_size, gradient_reduce_div_fusion, use_flash_attn,
+            moe_mlp_glu_interleave_size, gradient_reduce_div_fusion, use_flash_attn, use_fused_*,
+            apply_dsa_kernel_fusion, use_*_gdn, use_naive_l2norm,
             deallocate_pipeline_outputs, clone_scatter_output_in_embedding}",
     ),
     // These change routing within the range of the experts' load, or only its arithmetic.
@@ -113,6 +114,7 @@ pub(crate) const FIELDS: &[Row] = &[
             align_param_gather, bucket_size, num_buckets, pad_buckets_for_high_nccl_busbw,
             average_in_collective, overlap_p2p_comm, overlap_p2p_comm_warmup_flush, batch_p2p_comm,
             batch_p2p_sync, use_ring_exchange_p2p, pipeline_model_parallel_comm_backend,
+            context_parallel_algo, cp_partition_mode, use_arbitrary_attention_mask,
             hierarchical_context_parallel_sizes, high_priority_a2a_comm_stream,
             variable_seq_lengths, overlap_cpu_optimizer_d2h_h2d, pin_cpu_grads, pin_cpu_params,
             use_torch_optimizer_for_cpu_offload}",
@@ -156,7 +158,7 @@ pub(crate) const ARGUMENTS: &[Row] = &[
     never("fp4_format", "training in FP4"),
     never("use_torch_fsdp2", "FSDP2 under Megatron"),
     harmless(
-        "{vocab_size, padded_vocab_size, swiglu, disable_bias_linear, norm_epsilon,
+        "{vocab_size, padded_vocab_size, disable_bias_linear, norm_epsilon,
             group_query_attention, untie_embeddings_and_output_weights, position_embedding_type,
             use_rotary_position_embeddings, no_position_embedding, max_position_embeddings,
             use_rope_scaling, rope_scaling_factor, apply_layernorm_1p, seq_length, bf16,

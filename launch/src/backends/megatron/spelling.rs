@@ -273,6 +273,8 @@ impl<'a> Reader<'a> {
             return if is_usual { Ok(()) } else { Err(keys.unmodelled(key, what)) };
         }
         match KNOWN.rows(name).next().map(|row| row.treatment) {
+            // Frameworks pass this one to every class, and `TransformerConfig` ignores it.
+            Some(_) if name == "use_distributed_optimizer" => Ok(()),
             Some(Treatment::Read { .. }) if !class.has(name) => {
                 Err(keys.unmodelled(key, "this setting in a config class that does not have it"))
             }

@@ -51,6 +51,8 @@ pub struct Config {
     pub deepep: bool,
     /// Whether the last stage casts its logits to fp32.
     pub fp32_logits: bool,
+    /// Whether the entropy is taken of a copy of the logits.
+    pub entropy_copies_logits: bool,
     /// The tokens whose log-probs and entropy are taken at a time. With none, all.
     pub loss_chunk: Option<u64>,
     /// Whether the layers are Transformer Engine's, which keep latent attention's down-projections
@@ -155,6 +157,7 @@ impl Default for Config {
             pads_experts: false,
             deepep: false,
             fp32_logits: true,
+            entropy_copies_logits: true,
             loss_chunk: None,
             transformer_engine: true,
             fused_kernels: false,

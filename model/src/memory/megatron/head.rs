@@ -43,9 +43,10 @@ impl MicroBatch<'_> {
         let scored = |bytes: Bytes| Bytes(scaled(bytes.0, settings.scored_thousandths));
         // The cross-entropy works in place on fp32 logits, and on an fp32 copy of any others.
         let softmax = only_if(!self.config.fp32_logits, scored(wide));
-        let copy = only_if(settings.copies_logits, scored(returned));
-        // The entropy takes a copy that the cross-entropy cannot overwrite, and a softmax.
-        let entropic = only_if(entropy != Entropy::Off, scored(returned) * 2);
+        // The entropy takes a softmax, and a copy that the cross-entropy cannot overwrite.
+        let entropic = only_if(entropy != Entropy::Off, scored(returned));
+        let copy = only_if(settings.copies_logits, scored(returned))
+            + only_if(self.config.entropy_copies_logits, entropic);
         let chunked = |bytes: Bytes, chunk: Option<u64>| match chunk {
             Some(chunk) if chunk < self.tokens => Bytes(bytes.0.div_ceil(self.tokens)) * chunk,
             _ => bytes,
