@@ -1,4 +1,4 @@
-//! Finding and reading models: a folder, a `config.json`, or a hub id.
+//! Finding and reading models: a folder, a `config.json`, the text of one, or a hub id.
 
 #[cfg(feature = "hub")]
 mod download;
@@ -24,18 +24,23 @@ pub use progress::{Progress, show_progress};
 
 /// Where a model's files are.
 #[derive(Clone, Debug)]
-pub struct Source(FolderOrHub);
+pub struct Source(Location);
 
 #[derive(Clone, Debug)]
-enum FolderOrHub {
-    Folder { folder: PathBuf, config: PathBuf },
+enum Location {
+    Folder {
+        folder: PathBuf,
+        config: PathBuf,
+    },
     Hub(Repository),
+    /// The text of a config, with no files.
+    Text(String),
 }
 
 impl Source {
     /// Resolves what a user wrote: a path, from `base` if relative, or else a hub id such as
     /// `Qwen/Qwen2.5-7B` or `Qwen/Qwen2.5-7B@revision`. The hub's settings come from the
-    /// environment.
+    /// environment. A name that begins with `{` is the text of a config.
     pub fn new(name: &str, base: &Path) -> Result<Self, SourceError> {
         Self::with_hub(name, base, Hub::from_env())
     }
@@ -43,6 +48,9 @@ impl Source {
     /// The same, with the settings of `hub` in place of those in the environment.
     pub fn with_hub(name: &str, base: &Path, hub: Hub) -> Result<Self, SourceError> {
         let name = name.trim();
+        if name.starts_with('{') {
+            return Ok(Self(Location::Text(name.to_owned())));
+        }
         let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
             (Some(rest), Some(home)) => home.join(rest),
             _ => base.join(name),
@@ -56,7 +64,7 @@ impl Source {
         // `models/qwen` is a mistyped path, not an id, where there is a `models` folder.
         let in_a_folder = name.contains('/') && path.parent().is_some_and(Path::is_dir);
         match Repository::parse(name, hub).filter(|found| !in_a_folder || found.is_at_hand()) {
-            Some(repository) => Ok(Self(FolderOrHub::Hub(repository))),
+            Some(repository) => Ok(Self(Location::Hub(repository))),
             None => Err(SourceError::NoSuchPath { similar: similar_path(&path), path }),
         }
     }
@@ -69,7 +77,7 @@ impl Source {
         let is_weights =
             path.extension().is_some_and(|end| end == "safetensors") || path.ends_with(INDEX);
         let config = if named && !is_weights { path } else { folder.join(CONFIG) };
-        Self(FolderOrHub::Folder { folder, config })
+        Self(Location::Folder { folder, config })
     }
 
     /// What the model is made of. No weights are downloaded.
@@ -87,8 +95,9 @@ impl Source {
         }
         let folder = parent(&path);
         let headers = match &self.0 {
-            FolderOrHub::Folder { .. } => self.headers(&mut |_| {}),
-            FolderOrHub::Hub(repository) => {
+            Location::Text(_) => return Err(SourceError::UnknownArchitecture { path, error }),
+            Location::Folder { .. } => self.headers(&mut |_| {}),
+            Location::Hub(repository) => {
                 self.weight_files(&mut |_| {}).and_then(|names| repository.headers(&names))
             }
         };
@@ -130,29 +139,32 @@ impl Source {
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Option<PathBuf>, SourceError> {
         match &self.0 {
-            FolderOrHub::Folder { folder, .. } => {
+            Location::Folder { folder, .. } => {
                 Ok(Some(folder.join(name)).filter(|path| path.exists()))
             }
-            FolderOrHub::Hub(repository) => repository.fetch(name, progress),
+            Location::Hub(repository) => repository.fetch(name, progress),
+            Location::Text(_) => Ok(None),
         }
     }
 
     /// The folder or the id, for messages.
     fn location(&self) -> &Path {
         match &self.0 {
-            FolderOrHub::Folder { folder, .. } => folder,
-            FolderOrHub::Hub(repository) => Path::new(&repository.id),
+            Location::Folder { folder, .. } => folder,
+            Location::Hub(repository) => Path::new(&repository.id),
+            Location::Text(_) => Path::new("source"),
         }
     }
 
     fn config(&self) -> Result<(PathBuf, String), SourceError> {
         let path = match &self.0 {
-            FolderOrHub::Folder { config, .. } if config.exists() => config.clone(),
-            FolderOrHub::Folder { folder, .. } => {
+            Location::Text(text) => return Ok((self.location().to_owned(), text.clone())),
+            Location::Folder { config, .. } if config.exists() => config.clone(),
+            Location::Folder { folder, .. } => {
                 let adapter = folder.join("adapter_config.json").exists();
                 return Err(SourceError::NoConfig { folder: folder.clone(), adapter });
             }
-            FolderOrHub::Hub(repository) => match repository.built_in_config() {
+            Location::Hub(repository) => match repository.built_in_config() {
                 Some(text) => return Ok((self.location().join(CONFIG), text)),
                 None => {
                     repository.fetch(CONFIG, &mut |_| {})?.ok_or_else(|| repository.unknown())?
@@ -167,8 +179,9 @@ impl Source {
         progress: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Vec<String>, SourceError> {
         let single = match &self.0 {
-            FolderOrHub::Folder { folder, .. } => folder.join(WEIGHTS).exists(),
-            FolderOrHub::Hub(repository) => {
+            Location::Folder { folder, .. } => folder.join(WEIGHTS).exists(),
+            Location::Text(_) => true,
+            Location::Hub(repository) => {
                 repository.cached(WEIGHTS).is_some()
                     || repository.hub.offline && repository.cached(INDEX).is_none()
             }
