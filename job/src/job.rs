@@ -14,7 +14,7 @@ use crate::resolve::cluster::{Cluster, MAIN_POOL};
 use crate::resolve::library::Library;
 use crate::resolve::lists::{self, Lists};
 use crate::resolve::model::Model;
-use crate::resolve::{models, phases, stages, syncs};
+use crate::resolve::{models, phases, stages, startup, syncs};
 use crate::schedule::Schedule;
 use crate::schedule::reader::Reader;
 
@@ -71,7 +71,7 @@ impl Job {
         let mut notes = Vec::new();
         let mut names = Names::default();
         let cluster = Cluster::new(&file)?;
-        let models = models::resolve(&file, &cluster, library, &mut names, &mut notes)?;
+        let mut models = models::resolve(&file, &cluster, library, &mut names, &mut notes)?;
         let mut specs = Range::try_from_fn(|end| {
             let mut spec = cluster.spec(end);
             for model in &models {
@@ -94,8 +94,24 @@ impl Job {
         specs.high.supplied_batches = specs.low.supplied_batches;
 
         let new_machine = |spec| Machine::new(spec).map_err(|error| spec_error(&file, error));
-        let classes = stages::classes(&models, given_classes.as_deref())?;
-        let ranks = Ranks::new(&specs, cluster.gpus_per_node, classes, &new_machine)?;
+        let lay_out = |models: &[Model], specs: &Range<Spec>| {
+            let classes = stages::classes(models, given_classes.as_deref())?;
+            Ranks::new(specs, cluster.gpus_per_node, classes, &new_machine)
+        };
+        let mut ranks = lay_out(&models, &specs)?;
+        if let Some(schedule) = &lists.schedule {
+            for engine in startup::engines(&models, schedule) {
+                let found = startup::found(engine, &models, ranks.groups(), schedule);
+                models::resize_engine(&file, &cluster, &mut models, engine, &found)?;
+                for (spec, end) in [(&mut specs.low, End::Low), (&mut specs.high, End::High)] {
+                    let index = engine.index();
+                    if let Some((old, new)) = spec.models.get_mut(index).zip(models.get(index)) {
+                        old.clone_from(&new.sized.get(end).spec);
+                    }
+                }
+                ranks = lay_out(&models, &specs)?;
+            }
+        }
         let rate = |rate: Option<Rate>| rate.map_or(LINK_BYTES_PER_SECOND, |rate| rate.0);
         Ok(Self {
             ranks: Arc::new(ranks),

@@ -37,6 +37,8 @@ pub struct Architecture {
     pub value_head: bool,
     /// Whether its config stretches its rotary positions by a factor, as YaRN does.
     pub stretches_positions: bool,
+    /// The layers for multi-token prediction that its config names. `units` leaves them out.
+    pub mtp_layers: u64,
     /// Whether logits pass through a `tanh`.
     pub(crate) soft_capped: bool,
     /// The head's output is divided by a constant, into a copy.
@@ -194,6 +196,12 @@ impl Architecture {
             critic.replace_head(1, true);
         }
         critic
+    }
+
+    /// Whether an engine caches a latent vector for each token, as under DeepSeek's MLA.
+    pub(crate) fn has_latent_attention(&self) -> bool {
+        let last = self.units.iter().rfind(|unit| unit.kind == UnitKind::Layer);
+        last.is_some_and(|layer| layer.tensors.iter().any(|it| it.name.contains(".kv_b_proj.")))
     }
 
     /// The stages of all decoder layers, in order.

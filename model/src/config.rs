@@ -105,6 +105,14 @@ impl Config {
         factors.any(|factor| factor > 1.0)
     }
 
+    pub(crate) fn mtp_layers(&self) -> u64 {
+        let sections = [Some(&self.keys), self.keys.get("text_config").and_then(Value::as_object)];
+        let names = ["num_nextn_predict_layers", "mtp_num_hidden_layers"];
+        let count =
+            |keys: &serde_json::Map<_, Value>| names.iter().find_map(|it| keys.get(*it)?.as_u64());
+        sections.into_iter().flatten().find_map(count).unwrap_or(0)
+    }
+
     pub(crate) fn quantization(&self) -> Option<String> {
         let settings = self.keys.get("quantization_config")?.as_object()?;
         Some(settings.get("quant_method").and_then(Value::as_str).unwrap_or("unknown").to_owned())

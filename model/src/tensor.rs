@@ -132,6 +132,11 @@ impl Tensor {
         }
     }
 
+    /// Whether it is a stack of routed experts' matrices.
+    pub(crate) fn is_routed_experts(&self) -> bool {
+        self.shape.len() == 3 && self.name.contains(".experts.")
+    }
+
     /// How an adapter adds to it, if it takes one. [`Architecture::lora`](crate::Architecture::lora)
     /// has an `A` and then a `B` for each such tensor, in the same order.
     pub fn lora_form(&self) -> Option<LoraForm> {

@@ -21,6 +21,9 @@ pub(crate) struct FactArgs {
     /// The version of vLLM, such as 0.9.1
     #[arg(long, value_name = "VERSION")]
     vllm: Option<Version>,
+    /// The version of SGLang, such as 0.5.12
+    #[arg(long, value_name = "VERSION")]
+    sglang: Option<Version>,
     /// A variable for the script; a bare NAME takes this shell's value
     #[arg(long = "env", value_name = "NAME=VALUE", value_parser = variable)]
     environment: Vec<(String, String)>,
@@ -46,7 +49,7 @@ impl FactArgs {
     /// Whether any but `--from` is given.
     pub(super) fn has_any(&self) -> bool {
         let has_lengths = self.mean_tokens.is_some() || self.max_tokens.is_some();
-        self.vllm.is_some() || !self.environment.is_empty() || has_lengths
+        self.vllm.or(self.sglang).is_some() || !self.environment.is_empty() || has_lengths
     }
 }
 
@@ -68,6 +71,7 @@ impl Facts {
         let given = &mut self.given;
         given.from = later.from.clone().or(given.from.take());
         given.vllm = later.vllm.or(given.vllm);
+        given.sglang = later.sglang.or(given.sglang);
         given.environment.extend(later.environment.iter().cloned());
         given.mean_tokens = later.mean_tokens.or(given.mean_tokens);
         given.max_tokens = later.max_tokens.or(given.max_tokens);
@@ -110,7 +114,9 @@ impl Facts {
         options.host_memory = cluster.host_memory.map(|size| size.0);
         options.gpus = cluster.gpus;
         options.from.clone_from(&given.from);
-        options.engine_versions.extend(given.vllm.map(|version| ("vllm".to_owned(), version)));
+        for (name, version) in [("vllm", given.vllm), ("sglang", given.sglang)] {
+            options.engine_versions.extend(version.map(|version| (name.to_owned(), version)));
+        }
         options.mean_tokens = given.mean_tokens;
         options.max_tokens = given.max_tokens;
         options.notes.clone_from(&self.notes);

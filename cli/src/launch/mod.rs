@@ -110,7 +110,7 @@ impl LaunchArgs {
         let mut inputs = Inputs::sort(job, self.log.as_deref(), self.journals.as_deref())?;
         if self.facts.from.is_none() && inputs.launch.as_deref().is_some_and(|it| !is_launch(it)) {
             if self.has_any_flag() || inputs.log.is_some() || inputs.journals.is_some() {
-                let message = "--vllm, --env, --emit-job, the token flags, logs and journals are for a launch";
+                let message = "--vllm, --sglang, --env, --emit-job, the token flags, logs and journals are for a launch";
                 return Err(BadInput::new(message)
                     .help("set the job file's own keys, such as batch.tokens=4096"));
             }

@@ -65,6 +65,8 @@ keywords! {
         Nf4 => Nf4,
         Nf4Double => Nf4Double,
         Int8 => Int8,
+        Fp8 => Fp8,
+        Int4 => Int4,
     }
     /// The values of `optimizer`.
     OptimizerName => shardlock_model::memory::Optimizer {
@@ -83,5 +85,6 @@ keywords! {
     /// The values of `engine`.
     EngineName => shardlock_model::memory::EngineKind {
         Vllm => Vllm,
+        Sglang => Sglang,
     }
 }

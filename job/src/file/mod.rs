@@ -7,6 +7,7 @@ mod keywords;
 mod megatron;
 mod print;
 mod reword;
+mod sglang;
 mod tables;
 mod units;
 
@@ -15,6 +16,7 @@ pub use self::entry::{BlockEntry, Entry};
 pub use self::format::Format;
 pub use self::keywords::*;
 pub use self::megatron::{Factor, MegatronTable, RecomputeName};
+pub use self::sglang::SglangTable;
 pub use self::tables::*;
 pub use self::units::{Memory, Rate, UnitError};
 pub use crate::location::Location;

@@ -8,7 +8,7 @@ use super::keywords::{
     AllocatorName, EngineName, EntropyName, GatherName, LogprobName, OptimizerName,
     QuantizationName, StrategyName,
 };
-use super::{Entry, Format, MegatronTable, Memory, Range, Rate};
+use super::{Entry, Format, MegatronTable, Memory, Range, Rate, SglangTable};
 
 /// A job file, before any model is looked up. An absent key is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -110,7 +110,7 @@ pub struct ModelTable {
     pub pool: Option<String>,
     /// The dtype of its stored weights: fp32 when trained, otherwise bf16.
     pub dtype: Option<Dtype>,
-    /// How bitsandbytes holds the matrices of its blocks. `dtype` is then that of the rest.
+    /// How the matrices of its blocks are quantised. `dtype` is then that of the rest.
     pub quantization: Option<QuantizationName>,
 
     /// The dtype of gathered weights and activations: bf16.
@@ -246,7 +246,8 @@ pub struct ModelTable {
     pub serves: Option<String>,
     /// Ranks that share one copy of an engine: 1.
     pub tensor_parallel: Option<u32>,
-    /// An engine's fraction of the whole GPU, for weights and KV: 0.5.
+    /// An engine's fraction for weights and KV. vLLM's is of the whole GPU: 0.5. SGLang's is of
+    /// what is free when it starts: its own choice.
     pub memory_fraction: Option<f64>,
     /// Trained batches that an engine's weights may be behind: 0.
     pub max_lag: Option<u8>,
@@ -277,11 +278,19 @@ pub struct ModelTable {
     pub expert_parallel: Option<bool>,
     /// An engine has a slot for its actor's adapter, and is not only sent merged weights: true.
     pub adapter_slot: Option<bool>,
+    /// An engine's KV cache is in FP8.
+    pub fp8_kv: Option<bool>,
+    /// The ranks that divide an engine's routed experts, where vLLM's replicas share them.
+    pub expert_ranks: Option<u32>,
+    /// An engine drafts with its model's MTP layer, and verifies this many tokens at once.
+    pub draft_tokens: Option<u32>,
     /// What else an engine holds outside its fraction, even asleep.
     pub floor: Option<Range<Memory>>,
 
     /// `[models.NAME.megatron]`
     pub megatron: Option<MegatronTable>,
+    /// `[models.NAME.sglang]`
+    pub sglang: Option<SglangTable>,
     /// `[models.NAME.zero]`
     pub zero: Option<ZeroTable>,
     /// `[models.NAME.adapters.NAME]`: further, frozen adapters on the same base.

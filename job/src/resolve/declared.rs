@@ -8,7 +8,7 @@ use shardlock_model::{Architecture, Dtype};
 use super::cluster::Cluster;
 use super::library::Library;
 use crate::error::{JobError, Key};
-use crate::file::{ModelTable, StrategyName};
+use crate::file::{EngineName, JobFile, ModelTable, StrategyName};
 use crate::range::Range;
 use crate::source::Source;
 use crate::words::suggest;
@@ -47,6 +47,10 @@ const ENGINE_KEYS: &[&str] = &[
     "fraction_of_free",
     "encoded_tokens",
     "adapter_slot",
+    "fp8_kv",
+    "expert_ranks",
+    "draft_tokens",
+    "sglang",
 ];
 
 /// The keys that mean nothing to an engine that serves no actor.
@@ -60,10 +64,12 @@ pub(super) struct Declared<'a> {
     pub table: &'a ModelTable,
     pub pool_id: PoolId,
     pub pool: Range<Pool>,
+    /// Whether a model that is no engine has the same pool.
+    pub has_trainer_beside: bool,
 }
 
 impl<'a> Declared<'a> {
-    pub(super) fn new(
+    fn new(
         name: &'a str,
         table: &'a ModelTable,
         cluster: &Cluster,
@@ -81,7 +87,23 @@ impl<'a> Declared<'a> {
             return Err(error.help("an engine's role is `rollout`, `reward` or `teacher`"));
         }
         let (pool_id, pool) = cluster.find(table.pool.as_deref(), &key.name("pool"))?;
-        Ok(Self { id, name, key, role, table, pool_id, pool })
+        Ok(Self { id, name, key, role, table, pool_id, pool, has_trainer_beside: false })
+    }
+
+    /// Every table of `file`, in order.
+    pub(super) fn all(
+        file: &'a JobFile,
+        cluster: &Cluster,
+        names: &mut Names,
+    ) -> Result<Vec<Self>, JobError> {
+        let each = file.models.iter().map(|(name, table)| Self::new(name, table, cluster, names));
+        let mut all = each.collect::<Result<Vec<_>, _>>()?;
+        let trainers = all.iter().filter(|model| !model.is_engine());
+        let pools: Vec<PoolId> = trainers.map(|model| model.pool_id).collect();
+        for model in &mut all {
+            model.has_trainer_beside = pools.contains(&model.pool_id);
+        }
+        Ok(all)
     }
 
     pub(super) fn is_engine(&self) -> bool {
@@ -96,6 +118,10 @@ impl<'a> Declared<'a> {
 
     pub(super) fn is_megatron(&self) -> bool {
         self.table.strategy == Some(StrategyName::Megatron)
+    }
+
+    pub(super) fn is_sglang(&self) -> bool {
+        self.table.engine == Some(EngineName::Sglang)
     }
 
     /// The actor that an engine serves, or that another model may take its source from.
@@ -174,6 +200,8 @@ impl<'a> Declared<'a> {
         for key in given.keys().map(String::as_str) {
             let (kind, help) = if key == "megatron" && !self.is_engine() && !self.is_megatron() {
                 ("is not run by Megatron", "add `strategy = \"megatron\"`, or remove it")
+            } else if key == "sglang" && self.is_engine() && !self.is_sglang() {
+                ("is not served by SGLang", "add `engine = \"sglang\"`, or remove it")
             } else if is_server && ROLLOUT_KEYS.contains(&key) {
                 ("serves no actor", "remove it")
             } else if COMMON_KEYS.contains(&key) || ENGINE_KEYS.contains(&key) == self.is_engine() {

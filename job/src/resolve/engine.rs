@@ -9,7 +9,8 @@ use shardlock_model::spec::{End, EnginePurpose, SizedModel, charged_bytes};
 use super::count::positive;
 use super::declared::Declared;
 use super::model::{Model, ModelKind};
-use super::savings;
+use super::startup::Found;
+use super::{savings, sglang};
 use crate::error::JobError;
 use crate::range::Range;
 use crate::words::suggest;
@@ -18,17 +19,30 @@ use crate::words::suggest;
 const KV_BLOCK_TOKENS: u64 = 16;
 
 /// An engine that generates for `actor`, or with none, a reward or teacher server.
+///
+/// `found` is what the schedule has put on its GPUs when it starts, once that is known.
 pub(super) fn resolve(
     declared: &Declared<'_>,
     actor: Option<&Declared<'_>>,
     architecture: &Architecture,
     earlier: &[Model],
+    found: Option<Range<Found>>,
 ) -> Result<(ModelKind, Range<SizedModel>), JobError> {
     let Declared { table, key, .. } = declared;
     if table.max_lag > Some(LAG_MAX) {
         return Err(key.name("max_lag").error(format!("`max_lag` is at most {LAG_MAX}")));
     }
-    let settings = settings(declared, actor)?;
+    let mut settings = settings(declared, actor)?;
+    let mut fractions = [settings.memory_fraction; 2];
+    if declared.is_sglang() {
+        sglang::apply(declared, architecture, &mut settings)?;
+        // The floor of a pool that has no trainer is the engine's own process.
+        settings.own_process = table.own_process.unwrap_or(declared.has_trainer_beside);
+        if table.memory_fraction.is_none() {
+            fractions = settings.sglang_fractions(architecture);
+            settings.memory_fraction = fractions[1];
+        }
+    }
     let charged_for = charged_for(declared, earlier)?;
     let pinning = pinning_actor(declared, actor, earlier)?;
     let purpose = match actor {
@@ -51,12 +65,28 @@ pub(super) fn resolve(
             let floor = pool.floor + lasting(Term::PinnedSegments);
             settings.charged = charged_bytes(floor, models.iter().copied());
         }
-        let mut sized = SizedModel::engine(purpose, architecture, &settings, pool.allocator, end)
-            .map_err(|error| declared.blame(error))?;
+        if declared.is_sglang() && charged_for.is_none() {
+            let found = found.map(|found| found.at(end));
+            // With no schedule yet, it may start before the trainer, and so take its largest pool.
+            let least = if declared.has_trainer_beside { Bytes::ZERO } else { pool.floor };
+            settings.charged = found.map_or(least, |found| found.fullest);
+            let checks = table.sglang.as_ref().and_then(|it| it.checks_balance) != Some(false);
+            let uneven = found.filter(|found| checks && found.emptiest < found.fullest);
+            settings.sglang.emptiest_gpu = uneven.map(|found| found.emptiest);
+        }
+        let size = |settings: &EngineSettings| {
+            SizedModel::engine(purpose, architecture, settings, pool.allocator, end)
+                .map_err(|error| declared.blame(error))
+        };
+        let mut sized = size(&settings)?;
+        if end == End::Low && fractions[0] < fractions[1] {
+            // It starts if its largest fraction is enough, and may then take only its smallest.
+            let share = sized.spec.share;
+            sized = size(&settings.with(|it| it.memory_fraction = fractions[0]))?;
+            sized.spec.share = share;
+        }
         if end == End::Low && table.may_ignore_charge == Some(true) {
-            let uncharged = settings.with(|it| it.charged = Bytes::ZERO);
-            let free = SizedModel::engine(purpose, architecture, &uncharged, pool.allocator, end);
-            sized.spec.share = free.map_err(|error| declared.blame(error))?.spec.share;
+            sized.spec.share = size(&settings.with(|it| it.charged = Bytes::ZERO))?.spec.share;
         }
         if let (End::High, Some((architecture, settings))) = (end, pinning) {
             sized.add_optimizer_segment(architecture, settings);
@@ -99,6 +129,18 @@ fn settings(
     settings.lora_rank = adapted.map_or(0, Declared::own_rank);
     settings.fraction_of_free = table.fraction_of_free == Some(true);
     settings.encoded_tokens = table.encoded_tokens.unwrap_or(0);
+    settings.fp8_kv = table.fp8_kv == Some(true);
+    settings.expert_ranks = positive(table.expert_ranks, &key.name("expert_ranks"))?;
+    if let Some(ranks) = settings.expert_ranks
+        && !(ranks.is_multiple_of(settings.tensor_parallel)
+            && declared.pool.low.ranks.is_multiple_of(ranks))
+    {
+        let error = key.name("expert_ranks").error(format!("{ranks} ranks cannot share experts"));
+        return Err(
+            error.help("write a multiple of `tensor_parallel` that divides the pool's GPUs")
+        );
+    }
+    settings.draft_tokens = positive(table.draft_tokens, &key.name("draft_tokens"))?.map(u64::from);
     settings.expert_parallel = table.expert_parallel == Some(true);
     settings.quantization = savings::quantization(declared)?;
     settings.sync_bucket = sync_bucket.unwrap_or_default().0;

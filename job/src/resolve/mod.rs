@@ -12,6 +12,8 @@ pub(crate) mod model;
 pub(crate) mod models;
 pub(crate) mod phases;
 mod savings;
+mod sglang;
 pub(crate) mod stages;
+pub(crate) mod startup;
 pub(crate) mod syncs;
 mod trainer;

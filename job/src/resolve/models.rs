@@ -1,7 +1,7 @@
 //! From the `[models]` tables to models with their sizes at both ends.
 
-use shardlock_core::Names;
 use shardlock_core::limits::MODELS_MAX;
+use shardlock_core::{ModelId, Names};
 use shardlock_model::memory::Term;
 use shardlock_model::spec::{CostKind, SizedModel};
 
@@ -11,10 +11,11 @@ use super::engine;
 use super::library::Library;
 use super::model::Model;
 use super::stages::beside_each_stage;
+use super::startup::Found;
 use super::trainer::Trainer;
 use crate::error::{JobError, Key};
 use crate::file::JobFile;
-use crate::range::End;
+use crate::range::{End, Range};
 
 pub(crate) fn resolve(
     file: &JobFile,
@@ -27,10 +28,7 @@ pub(crate) fn resolve(
         let message = format!("a job has 1 to {MODELS_MAX} models, not {}", file.models.len());
         return Err(Key::of(["models"]).error(message));
     }
-    let mut all = Vec::new();
-    for (name, table) in &file.models {
-        all.push(Declared::new(name, table, cluster, names)?);
-    }
+    let all = Declared::all(file, cluster, names)?;
     let mut models = Vec::new();
     for declared in &all {
         declared.refuse_foreign_keys()?;
@@ -41,8 +39,10 @@ pub(crate) fn resolve(
         let (kind, mut sized) = if declared.is_engine() {
             let actor = declared.actor(&all)?;
             let resolve =
-                |earlier: &[Model]| engine::resolve(declared, actor, &architecture, earlier);
-            stages = beside_each_stage(declared, &models, |earlier| Ok(resolve(earlier)?.1))?;
+                |earlier: &[Model]| engine::resolve(declared, actor, &architecture, earlier, None);
+            if !declared.is_sglang() || declared.table.charged_for.is_some() {
+                stages = beside_each_stage(declared, &models, |earlier| Ok(resolve(earlier)?.1))?;
+            }
             resolve(&models)?
         } else if declared.is_megatron() {
             let resolved = trainer.resolve_megatron(&models, names, notes)?;
@@ -59,6 +59,52 @@ pub(crate) fn resolve(
         models.push(Model { name, source, architecture, kind, megatron, sized, stages });
     }
     Ok(models)
+}
+
+/// Sizes the engine `id` again, now that it is known what it has `found` on each class of rank.
+pub(crate) fn resize_engine(
+    file: &JobFile,
+    cluster: &Cluster,
+    models: &mut [Model],
+    id: ModelId,
+    found: &[Range<Found>],
+) -> Result<(), JobError> {
+    let all = Declared::all(file, cluster, &mut Names::default())?;
+    let has_stages = models.iter().any(|it| it.megatron.is_some() && !it.stages.is_empty());
+    let (earlier, rest) = models.split_at_mut(id.index().min(models.len()));
+    let (Some(declared), Some(model)) = (all.get(id.index()), rest.first_mut()) else {
+        return Ok(());
+    };
+    if declared.table.charged_for.is_some() {
+        return Ok(());
+    }
+    let actor = declared.actor(&all)?;
+    let mut stages: Vec<Range<SizedModel>> = Vec::new();
+    for (class, &own) in found.iter().enumerate() {
+        // Most stages hold the same as an earlier one.
+        let same = found.iter().take(class).position(|other| *other == own);
+        let sized = match same.and_then(|index| stages.get(index)) {
+            Some(sized) => sized.clone(),
+            None => {
+                let (_, mut sized) =
+                    engine::resolve(declared, actor, &model.architecture, earlier, Some(own))?;
+                apply_common_keys(declared, &mut sized.low, End::Low);
+                apply_common_keys(declared, &mut sized.high, End::High);
+                sized
+            }
+        };
+        stages.push(sized);
+    }
+    // An embedder's own classes all start from one size, which must be the largest.
+    let pool = |sized: &&Range<SizedModel>| sized.high.spec.sizes.kv;
+    let first = if has_stages { stages.first() } else { stages.iter().max_by_key(pool) };
+    if let Some(first) = first {
+        model.sized = first.clone();
+    }
+    if has_stages && found.iter().any(|it| Some(it) != found.first()) {
+        model.stages = stages;
+    }
+    Ok(())
 }
 
 /// Applies the keys that mean the same for an engine and for a model in the trainer.

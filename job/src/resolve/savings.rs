@@ -49,15 +49,20 @@ pub(super) fn quantization(declared: &Declared<'_>) -> Result<Option<Quantizatio
     let Some(format) = declared.table.quantization else { return Ok(None) };
     require_torch(declared, "quantization")?;
     let mut quantization = Quantization::new(format.into());
+    if quantization.format.is_for_engines() && !declared.is_engine() {
+        let error = declared.key.name("quantization").error("only an engine holds this format");
+        return Err(error.help("move it to the engine's table, or choose nf4, nf4-double or int8"));
+    }
     quantization.towers = declared.table.quantizes_towers != Some(false);
     Ok(Some(quantization))
 }
 
-fn require_torch(declared: &Declared<'_>, name: &str) -> Result<(), JobError> {
+pub(super) fn require_torch(declared: &Declared<'_>, name: &str) -> Result<(), JobError> {
     if declared.pool.low.allocator != Allocator::Exact {
         return Ok(());
     }
-    let error = declared.key.name(name).error(format!("shardlock's executor has no `{name}`"));
+    let missing = if name == "engine" { "SGLang".into() } else { format!("`{name}`") };
+    let error = declared.key.name(name).error(format!("shardlock's executor has no {missing}"));
     Err(error.help("add `allocator = \"torch\"` to [cluster], or remove it"))
 }
 

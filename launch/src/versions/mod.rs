@@ -20,7 +20,7 @@ pub(crate) const OLDEST: Version = Version([0; 3]);
 pub(crate) const ANY: Range<Version> = OLDEST..Version::NEWEST;
 
 /// The engines whose versions matter, by their packages' names.
-pub(crate) const ENGINES: [&str; 1] = ["vllm"];
+pub(crate) const ENGINES: [&str; 2] = ["vllm", "sglang"];
 
 /// A real configuration has hundreds of keys. One with fewer than this is an excerpt, and a key
 /// that it lacks says nothing.

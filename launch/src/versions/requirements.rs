@@ -123,9 +123,13 @@ pub(super) fn in_image(words: &[String], place: &str) -> Vec<Clue> {
 fn in_tag(image: &str, source: &str) -> Vec<Clue> {
     let image = image.to_lowercase().replace("vllm-openai", "vllm");
     let mut clues = Vec::new();
-    for (word, package) in
-        [("verl", "verl"), ("swift", "ms-swift"), ("trl", "trl"), ("vllm", "vllm")]
-    {
+    for (word, package) in [
+        ("verl", "verl"),
+        ("swift", "ms-swift"),
+        ("trl", "trl"),
+        ("vllm", "vllm"),
+        ("sglang", "sglang"),
+    ] {
         let found = image.split(word).skip(1).find_map(|rest| {
             let rest = rest.trim_start_matches([':', '-', '_', 'v']);
             let end = rest.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(rest.len());

@@ -27,6 +27,7 @@ fn build(config: &Config) -> Result<Architecture, ConfigError> {
     model_type.clone_into(&mut architecture.model_type);
     architecture.dtype = config.dtype();
     architecture.stretches_positions = config.stretches_positions();
+    architecture.mtp_layers = config.mtp_layers();
     architecture.quantization = config.quantization();
     architecture.quantization_config = config.keys.get("quantization_config").cloned();
     if let Some((labels, bias)) = config.classifier() {

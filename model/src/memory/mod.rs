@@ -24,7 +24,7 @@ mod trainer;
 pub(crate) use activations::scores::Scores;
 pub(crate) use activations::towers::Encoder;
 pub(crate) use engine::kv_per_token;
-pub use engine::{Engine, EngineKind, EngineSettings, engine};
+pub use engine::{Engine, EngineKind, EngineSettings, SglangSettings, engine};
 pub use floor::Floor;
 pub use optimizer::Optimizer;
 pub use parallel::ParallelDims;

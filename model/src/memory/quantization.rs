@@ -1,4 +1,4 @@
-//! Weights that bitsandbytes has quantised, as under QLoRA.
+//! Quantised weights: those of bitsandbytes, as under QLoRA, and the formats that only engines hold.
 
 use serde_json::Value;
 use shardlock_core::Bytes;
@@ -10,10 +10,15 @@ const BLOCK: u64 = 64;
 /// The 8-bit scales that share one fp32 scale, under double quantisation.
 const NESTED_BLOCK: u64 = 256;
 
+/// The FP8 elements that share one fp32 scale.
+const FP8_BLOCK: u64 = 128 * 128;
+/// The fewest INT4 elements that published checkpoints give a 16-bit scale.
+const INT4_GROUP: u64 = 32;
+
 /// The most modules that a checkpoint may list as not quantised.
 const SKIPPED_MAX: usize = 1024;
 
-/// How bitsandbytes holds a matrix.
+/// How a quantised matrix is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum QuantizedFormat {
@@ -23,6 +28,17 @@ pub enum QuantizedFormat {
     Nf4Double,
     /// LLM.int8: eight bits, with an fp32 scale for every row.
     Int8,
+    /// In an engine: eight-bit floats, with an fp32 scale for every 128 by 128.
+    Fp8,
+    /// In an engine: four-bit integers, with a 16-bit scale for every 32, as compressed-tensors has.
+    Int4,
+}
+
+impl QuantizedFormat {
+    /// Whether only an engine can hold it.
+    pub fn is_for_engines(self) -> bool {
+        matches!(self, Self::Fp8 | Self::Int4)
+    }
 }
 
 /// Which matrices of a model are quantised. Those of the decoder layers always are, and the
@@ -84,6 +100,10 @@ impl Quantization {
                 let row = tensor.shape.last().copied().unwrap_or(1).max(1);
                 (Bytes(elements), Dtype::F32.bytes(elements / row))
             }
+            QuantizedFormat::Fp8 => {
+                (Bytes(elements), Dtype::F32.bytes(elements.div_ceil(FP8_BLOCK)))
+            }
+            QuantizedFormat::Int4 => (nibbles, Dtype::Bf16.bytes(elements.div_ceil(INT4_GROUP))),
         };
         // Each expert is a matrix of its own.
         let matrices = if tensor.shape.len() == 3 { tensor.rows().max(1) } else { 1 };
@@ -107,9 +127,35 @@ impl Architecture {
         }
     }
 
+    /// The format in which an engine holds its checkpoint, if that is FP8 or INT4.
+    pub fn engine_format(&self) -> Option<QuantizedFormat> {
+        let config = self.quantization_config.as_ref()?;
+        if self.skipped_modules().len() > SKIPPED_MAX {
+            return None;
+        }
+        match self.quantization.as_deref()? {
+            "fp8" => Some(QuantizedFormat::Fp8),
+            "compressed-tensors" => {
+                let mut groups = config.get("config_groups")?.as_object()?.values();
+                let weights = groups.next().filter(|_| groups.next().is_none())?.get("weights")?;
+                match (weights.get("type")?.as_str()?, weights.get("num_bits")?.as_u64()?) {
+                    ("float", 8) => Some(QuantizedFormat::Fp8),
+                    ("int", 4) => Some(QuantizedFormat::Int4),
+                    _ => None,
+                }
+            }
+            _ => None,
+        }
+    }
+
     fn skipped_modules(&self) -> &[Value] {
+        let keys: &[&str] = match self.quantization.as_deref() {
+            Some("fp8") => &["modules_to_not_convert", "ignored_layers"],
+            Some("compressed-tensors") => &["ignore"],
+            _ => &["llm_int8_skip_modules"],
+        };
         let config = self.quantization_config.as_ref();
-        let list = config.and_then(|it| it.get("llm_int8_skip_modules")?.as_array());
+        let list = config.and_then(|it| keys.iter().find_map(|key| it.get(key)?.as_array()));
         list.map_or(&[], Vec::as_slice)
     }
 
@@ -117,6 +163,9 @@ impl Architecture {
     fn skips(&self, name: &str) -> bool {
         let mut modules = self.skipped_modules().iter().take(SKIPPED_MAX).filter_map(Value::as_str);
         modules.any(|module| {
+            if let Some(pattern) = module.strip_prefix("re:") {
+                return matches_pattern(pattern, name.trim_end_matches(".weight"));
+            }
             // Versions of Transformers nest the parts of a multimodal model differently.
             let module = module.trim_start_matches("model.").trim_start_matches("language_model.");
             let module = module.trim_start_matches("model.");
@@ -126,6 +175,39 @@ impl Architecture {
             })
         })
     }
+}
+
+/// Whether `pattern` matches the start of `module`. It knows what lists of ignored modules use:
+/// `.*`, `\.`, a closing `$`, and groups of alternatives that do not nest.
+fn matches_pattern(pattern: &str, module: &str) -> bool {
+    let pattern = pattern.trim_start_matches('^').replace("\\.", ".");
+    let (pattern, is_whole) = pattern.strip_suffix('$').map_or((&*pattern, false), |it| (it, true));
+    // Whether what has been read of the pattern can end at each byte of the module's name.
+    let module = module.as_bytes();
+    let mut ends = vec![false; module.len() + 1];
+    ends[0] = true;
+    let mut rest = pattern;
+    while !rest.is_empty() && ends.contains(&true) {
+        if let Some(after) = rest.strip_prefix(".*") {
+            let first = ends.iter().position(|is_end| *is_end).unwrap_or(0);
+            ends[first..].fill(true);
+            rest = after;
+            continue;
+        }
+        let group = rest.strip_prefix('(').and_then(|inside| inside.split_once(')'));
+        let (words, after) = group.unwrap_or_else(|| {
+            let stops = [rest.find(".*"), rest.find('(').filter(|at| *at > 0)];
+            rest.split_at(stops.into_iter().flatten().min().unwrap_or(rest.len()))
+        });
+        let is_end = |end: usize| {
+            words
+                .split('|')
+                .any(|word| module[..end].ends_with(word.as_bytes()) && ends[end - word.len()])
+        };
+        ends = (0..ends.len()).map(is_end).collect();
+        rest = after;
+    }
+    if is_whole { ends[module.len()] } else { ends.contains(&true) }
 }
 
 impl Packed {

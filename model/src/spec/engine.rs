@@ -26,8 +26,8 @@ impl SizedModel {
         end: End,
     ) -> Result<Self, SpecError> {
         let graphs = end.of(settings.graphs(architecture));
-        let charged_graphs = if settings.charges_graphs() { graphs } else { Bytes::ZERO };
-        let settings = &settings.with(|it| it.charged += charged_graphs);
+        let process = end.of(process_floor(settings));
+        let settings = &settings.with(|it| it.charged += settings.own_charge(process, graphs));
         let mut engine;
         if allocator == Allocator::Exact {
             engine = layout::engine(architecture, settings);
@@ -50,7 +50,7 @@ impl SizedModel {
         };
         spec.costs = engine.costs;
         let weights = spec.sizes.weights.shard;
-        if let Some(tokens) = settings.max_length {
+        if let Some(tokens) = settings.least_pool_tokens() {
             spec.sizes.kv = spec.sizes.kv.max(engine.kv_per_token * tokens);
             spec.share = Some(settings.share(weights, engine.costs.generate.working));
         }
@@ -62,8 +62,12 @@ impl SizedModel {
             spec.sizes.kv += more;
             spec.share = spec.share.map(|share| share + more);
         }
-        let process = end.of(process_floor(settings));
-        spec.floor += process + graphs;
+        let pool_tokens = spec.sizes.kv.0 / engine.kv_per_token.0.max(1);
+        let outside = settings.outside(architecture, pool_tokens);
+        spec.sizes.weights.shard += end.of(outside.weights);
+        spec.sizes.kv += end.of(outside.kv);
+        spec.share = spec.share.map(|share| share + end.of(outside.weights + outside.kv));
+        spec.floor += process + graphs + end.of(outside.floor);
         // An engine in the trainer's process shares its cache with the trainer.
         if settings.never_sleeps && settings.own_process && allocator != Allocator::Exact {
             spec.floor += std::mem::take(&mut spec.costs.generate.working);
@@ -75,7 +79,7 @@ impl SizedModel {
         if allocator != Allocator::Exact {
             // It looks before it has loaded any kernels.
             let process = if end == End::Low { process.min(Floor::FRESH_CONTEXT) } else { process };
-            let wanted = process + settings.needs_free_at_start();
+            let wanted = process + settings.needs_free_at_start(process);
             model.add(
                 CostKind::GatherOrStart,
                 Term::StartUpCheck,
@@ -84,7 +88,7 @@ impl SizedModel {
         }
         model.name(CostKind::Sync, [(Term::SyncBucket, Bytes::MAX)]);
         model.name(CostKind::SyncAdapter, [(Term::SyncBucket, Bytes::MAX)]);
-        for division in architecture.head_divisions(settings.parallel_dims().head_ranks()) {
+        for division in settings.divisions(architecture) {
             model.require(division)?;
         }
         Ok(model)

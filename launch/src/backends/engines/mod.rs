@@ -3,6 +3,7 @@
 //! A recipe says how its framework starts an engine, as [`EngineArguments`]. Which engine that is,
 //! and in which version, comes from the release's list of [`EngineVersion`]s.
 
+pub(crate) mod sglang;
 pub(crate) mod vllm;
 
 use std::fmt;
@@ -82,6 +83,13 @@ pub(crate) struct EngineArguments {
     /// It has a slot for the actor's adapter. Without one it is sent merged weights.
     pub adapter_slot: bool,
     pub quantization: Option<QuantizationName>,
+    /// Its KV cache is in FP8.
+    pub fp8_kv: bool,
+    /// The ranks that divide its routed experts, where vLLM's data-parallel replicas share them.
+    pub expert_ranks: Option<u32>,
+    /// The tokens that it verifies for each sequence, if the model's own MTP layer drafts them.
+    pub draft_tokens: Option<u32>,
+    pub sglang: sglang::Options,
 }
 
 impl EngineArguments {
@@ -101,6 +109,23 @@ impl EngineArguments {
             expert_parallel: false,
             adapter_slot: true,
             quantization: None,
+            fp8_kv: false,
+            expert_ranks: None,
+            draft_tokens: None,
+            sglang: sglang::Options::DEFAULT,
         }
+    }
+
+    /// Writes the keys that mean the same for every engine.
+    fn describe(&self, table: &mut ModelTable) {
+        table.dtype = self.dtype;
+        table.tensor_parallel = Some(self.tensor_parallel);
+        table.max_length = Some(self.max_length);
+        table.never_sleeps = self.never_sleeps.then_some(true);
+        table.expert_parallel = self.expert_parallel.then_some(true);
+        table.adapter_slot = (!self.adapter_slot).then_some(false);
+        table.quantization = self.quantization;
+        table.fp8_kv = self.fp8_kv.then_some(true);
+        table.draft_tokens = self.draft_tokens;
     }
 }

@@ -57,20 +57,15 @@ impl Engine for Vllm {
     ) {
         let tokens = arguments.batched_tokens.unwrap_or(DEFAULT_BATCHED_TOKENS);
         let sequences = arguments.batched_sequences.unwrap_or(DEFAULT_BATCHED_SEQUENCES);
+        arguments.describe(table);
         table.engine = Some(EngineName::Vllm);
         table.engine_version = Some(version.0);
-        table.dtype = arguments.dtype;
-        table.tensor_parallel = Some(arguments.tensor_parallel);
         table.memory_fraction = Some(arguments.memory_fraction);
-        table.max_length = Some(arguments.max_length);
         table.batched_tokens = Some(tokens.into());
         table.batched_sequences = Some(sequences.into());
         table.own_process = arguments.own_process.then_some(true);
         table.cuda_graphs = (!arguments.eager).then_some(true);
-        table.never_sleeps = arguments.never_sleeps.then_some(true);
-        table.expert_parallel = arguments.expert_parallel.then_some(true);
-        table.adapter_slot = (!arguments.adapter_slot).then_some(false);
-        table.quantization = arguments.quantization;
+        table.expert_ranks = arguments.expert_ranks;
         if version < COUNTS_ONLY_ITS_OWN_MEMORY && !runs_v0(version, variable) {
             table.charged_for = Some(neighbours);
         }

@@ -2,6 +2,7 @@
 
 use shardlock_core::Bytes;
 
+use super::SglangSettings;
 use crate::Dtype;
 use crate::memory::{ParallelDims, Quantization};
 
@@ -54,6 +55,14 @@ pub struct EngineSettings {
     pub fraction_of_free: bool,
     /// The most tokens that its vision or audio tower makes in one forward.
     pub encoded_tokens: u64,
+    /// Whether its KV cache takes one byte for each element, whatever `dtype` is.
+    pub fp8_kv: bool,
+    /// The ranks that divide its routed experts, if vLLM's data-parallel replicas share those.
+    pub expert_ranks: Option<u32>,
+    /// The tokens that it verifies for each sequence, if the model's own MTP layer drafts them.
+    pub draft_tokens: Option<u64>,
+    /// What only SGLang is told.
+    pub sglang: SglangSettings,
 }
 
 /// The library that serves a model.
@@ -63,6 +72,9 @@ pub enum EngineKind {
     /// vLLM.
     #[default]
     Vllm,
+    /// SGLang. Its `memory_fraction` is of what `charged` leaves free, and its activations lie
+    /// outside that. With no `batched_tokens` it chooses its own.
+    Sglang,
 }
 
 impl Default for EngineSettings {
@@ -88,6 +100,10 @@ impl Default for EngineSettings {
             quantization: None,
             fraction_of_free: false,
             encoded_tokens: 0,
+            fp8_kv: false,
+            expert_ranks: None,
+            draft_tokens: None,
+            sglang: SglangSettings::default(),
         }
     }
 }

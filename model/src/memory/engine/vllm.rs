@@ -2,10 +2,11 @@
 
 use shardlock_core::Bytes;
 
+use super::GRAPH_LAYER;
+use super::forward::{FLASHINFER_SAMPLER_BYTES, profiled};
 use super::library::EngineLibrary;
 use super::settings::EngineSettings;
 use crate::Architecture;
-use crate::architecture::Stage;
 use crate::memory::{Encoder, Floor};
 
 /// From here on it refuses to start unless its whole fraction is free (`Worker.init_device`).
@@ -28,15 +29,9 @@ const SORTING_SAMPLER_BYTES: u64 = 35;
 /// Without the sort: the logits (2), their fp32 copy (4), the kernel's buffer (4), the log-probs (4),
 /// and the probabilities and noise (4 + 4).
 const SAMPLER_BYTES: u64 = 22;
-/// With FlashInfer, which some versions use if it is installed: the logits (2), their fp32 copy (4),
-/// and the probabilities before and after top-k (4 + 4).
-const FLASHINFER_SAMPLER_BYTES: u64 = 14;
 
 /// The largest batch that it captures.
 const GRAPH_BATCH_MAX: u64 = 512;
-/// What one layer takes in one graph. Four start-ups of vLLM 0.8.5 and 0.11 give 235 to 268 KiB
-/// (`docs/accuracy.md`). The high end is half as much again, for layers with more kernels.
-const GRAPH_LAYER: Floor = Floor { low: Bytes(235 << 10), high: Bytes(402 << 10) };
 
 pub(super) struct Vllm;
 
@@ -77,11 +72,11 @@ impl EngineLibrary for Vllm {
         Floor { low: GRAPH_LAYER.low * layers, high: GRAPH_LAYER.high * layers }
     }
 
-    fn charges_graphs(&self, settings: &EngineSettings) -> bool {
-        settings.is_since(CHARGES_GRAPHS)
+    fn own_charge(&self, settings: &EngineSettings, _: Bytes, graphs: Bytes) -> Bytes {
+        if settings.is_since(CHARGES_GRAPHS) { graphs } else { Bytes::ZERO }
     }
 
-    fn needs_free_at_start(&self, settings: &EngineSettings) -> Bytes {
+    fn needs_free_at_start(&self, settings: &EngineSettings, _: Bytes) -> Bytes {
         if settings.is_since(CHECKS_FREE_MEMORY) { self.budget(settings) } else { Bytes::ZERO }
     }
 
@@ -97,30 +92,4 @@ fn captured_sizes(settings: &EngineSettings, largest: u64) -> u64 {
     let is_sparse = settings.is_since(SPECIALISES_FOR_LORA);
     let skipped = if is_sparse { largest.saturating_sub(256) / 16 } else { 0 };
     smallest + largest / 8 - skipped
-}
-
-/// The higher of the widest layer and the sampler. vLLM measures this at start-up.
-fn profiled(architecture: &Architecture, settings: &EngineSettings, bytes_per_logit: u64) -> Bytes {
-    let dimensions = architecture.dimensions;
-    let ranks = u64::from(settings.parallel_dims().tp);
-    let activation = |width: u64| settings.dtype.bytes(width) * settings.batched_tokens;
-    let hidden = activation(dimensions.hidden);
-    // The joined gate and up projection, and their product.
-    let mlp = |width: u64| activation(width.div_ceil(ranks)) * 3;
-    let stages = architecture.layer_stages().map(|stage| match stage {
-        Stage::Mlp { width } => mlp(width),
-        // Its buffers have room for every token's experts, though most are on other ranks.
-        Stage::Experts { width, active } if settings.expert_parallel => {
-            (activation(width) * 3 + hidden) * active
-        }
-        Stage::Experts { width, active } => (mlp(width) + hidden) * active,
-        Stage::Attention { .. } | Stage::Norm => Bytes::ZERO,
-    });
-    // Beside it: the embeddings, the residual, and the stage's input and output.
-    let layer = stages.max().unwrap_or_default() + hidden * 4;
-    if architecture.value_head {
-        return layer;
-    }
-    let sampled = settings.sequences.min(settings.batched_tokens);
-    layer.max(hidden + Bytes(bytes_per_logit) * dimensions.vocabulary * sampled)
 }
