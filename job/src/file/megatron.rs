@@ -4,7 +4,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use shardlock_model::Dtype;
 
-use super::Range;
+use super::{Memory, Range};
 
 /// How Megatron divides and runs a model.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -75,6 +75,10 @@ pub struct MegatronTable {
     pub entropy_copies_logits: Option<bool>,
     /// The tokens whose log-probs and entropy are taken at a time: all.
     pub loss_chunk: Option<u64>,
+    /// What a framework's own loss holds beyond that on the last stage, without gradients.
+    pub extra_loss_forward: Option<Range<Memory>>,
+    /// The same with gradients.
+    pub extra_loss_backward: Option<Range<Memory>>,
     /// NCCL's communicators are destroyed between pieces of work.
     pub releases_communicators: Option<bool>,
     /// The layers are Transformer Engine's: true.

@@ -21,6 +21,22 @@ pub struct MegatronModel<'a> {
     end: End,
 }
 
+/// The most that a rank of any stage needs, at each kind of moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Needs {
+    /// With only its weights on the GPU.
+    pub weights: Bytes,
+    /// When its optimizer has just been built.
+    pub built: Bytes,
+    /// In a pass without gradients.
+    pub forward: Bytes,
+    /// In backward or in a step, with all of its state on the GPU.
+    pub update: Bytes,
+    /// On the host, with all of its state offloaded.
+    pub host: Bytes,
+}
+
 /// What is the same on every stage.
 struct Common {
     whole: Bytes,
@@ -48,9 +64,39 @@ impl<'a> MegatronModel<'a> {
         self.end.of(self.config.communicators(self.architecture))
     }
 
-    /// Its stages, first to last. Of `extras`, it reads what is about a sync. Communicators that
-    /// stay are left to the caller.
-    pub fn stages(&self, extras: &Extras<'_>) -> Result<Vec<SizedModel>, SpecError> {
+    /// What its fullest stages need. This takes far less time than [`stages`](Self::stages) and a
+    /// check, and leaves out images and whatever else is on the GPU.
+    pub fn needs(&self) -> Needs {
+        let Self { config, settings, end, .. } = self;
+        let with_allowance = |total: Bytes, working: Bytes| match end {
+            End::Low => total,
+            End::High => {
+                total + thousandths(working, ACTIVATION_EXCESS) + fragmentation(total, settings)
+            }
+        };
+        let mut needs = Needs::default();
+        let found = self.unsized_stages();
+        for (index, Stage { state, forward, backward, gather_buffer, .. }) in
+            found.iter().enumerate()
+        {
+            let mut forward = with_allowance(forward.total() + *gather_buffer, forward.working());
+            let mut backward = with_allowance(backward.total(), backward.working());
+            if index + 1 == found.len() {
+                forward += config.extra_loss_forward;
+                backward += config.extra_loss_backward;
+            }
+            let weights = state.weights + state.adapter;
+            needs.weights = needs.weights.max(weights);
+            needs.built = needs.built.max(weights + state.gradients + state.built);
+            needs.forward = needs.forward.max(weights + forward);
+            needs.update = needs.update.max(state.on_gpu() + backward.max(state.step_scratch));
+            needs.host = needs.host.max(weights + state.master + state.moments + state.host);
+        }
+        needs
+    }
+
+    /// The live tensors of each stage at this end.
+    fn unsized_stages(&self) -> Vec<Stage> {
         let Self { architecture, config, settings, end, .. } = self;
         let mut found = stages(architecture, config, settings);
         if *end == End::High && config.fused_kernels {
@@ -61,6 +107,14 @@ impl<'a> MegatronModel<'a> {
                 stage.backward = max_by_key(stage.backward, other.backward, |it| it.total());
             }
         }
+        found
+    }
+
+    /// Its stages, first to last. Of `extras`, it reads what is about a sync. Communicators that
+    /// stay are left to the caller.
+    pub fn stages(&self, extras: &Extras<'_>) -> Result<Vec<SizedModel>, SpecError> {
+        let Self { architecture, config, settings, end, .. } = self;
+        let found = self.unsized_stages();
         let dtype = settings.storage;
         let largest = architecture.tensors().map(|it| match it.shape.len() {
             3 => it.columns(),
@@ -82,6 +136,10 @@ impl<'a> MegatronModel<'a> {
         let size = |(index, stage)| {
             let mut model = self.state(stage, &common);
             self.add_work(&mut model, stage, index == 0);
+            if index + 1 == found.len() {
+                model.add(CostKind::Forward, Term::Declared, config.extra_loss_forward);
+                model.add(CostKind::Backward, Term::Declared, config.extra_loss_backward);
+            }
             self.add_transfers(&mut model, &common, extras);
             divisions.iter().try_for_each(|&division| model.require(division))?;
             Ok(model)

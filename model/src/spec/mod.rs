@@ -29,6 +29,6 @@ mod trainer;
 pub use allowance::is_estimate;
 pub use engine::{EnginePurpose, charged_bytes};
 pub use extras::{Extras, SyncGather};
-pub use megatron::MegatronModel;
+pub use megatron::{MegatronModel, Needs};
 pub use pool::pool;
 pub use sized::{CostKind, End, SizedModel};

@@ -76,6 +76,8 @@ impl Keys<'_> {
         config.fp32_logits = table.fp32_logits != Some(false);
         config.entropy_copies_logits = table.entropy_copies_logits != Some(false);
         config.loss_chunk = table.loss_chunk;
+        config.extra_loss_forward = table.extra_loss_forward.unwrap_or_default().at(end).0;
+        config.extra_loss_backward = table.extra_loss_backward.unwrap_or_default().at(end).0;
         config.releases_communicators = table.releases_communicators == Some(true);
         config.transformer_engine = table.transformer_engine != Some(false);
         config.fused_kernels = config.transformer_engine;

@@ -20,6 +20,8 @@ static KNOWN: LazyLock<Table> = LazyLock::new(|| Table::new(&[FIELDS]));
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Spelling {
     sources: Vec<Source>,
+    /// A prefix of keys that no appended argument can set.
+    sealed: Option<String>,
     pub(super) ranks: Option<u32>,
 }
 
@@ -67,6 +69,11 @@ impl Spelling {
     /// Whatever is under `prefix` is passed on to `class`.
     pub(crate) fn overrides(self, prefix: &str, class: Class) -> Self {
         self.and(Source::Overrides { prefix: prefix.into(), class })
+    }
+
+    /// The keys under `prefix` are parts of one value, so a plan cannot set one of them.
+    pub(crate) fn sealed(self, prefix: &str) -> Self {
+        Self { sealed: Some(prefix.into()), ..self }
     }
 
     /// The model has this many GPUs.
@@ -155,11 +162,17 @@ impl<'a> Reader<'a> {
         if self.spelling.sources.iter().any(is_fixed) {
             return Vec::new();
         }
+        let is_sealed =
+            |it: &Override| self.spelling.sealed.as_ref().is_some_and(|at| it.key.starts_with(at));
         let given = self.keys_with_values(name);
+        if given.iter().any(is_sealed) {
+            return Vec::new();
+        }
         if !given.is_empty() {
             return given;
         }
         let mut candidates = self.candidates(name);
+        candidates.retain(|candidate| !is_sealed(candidate));
         if name.ends_with("_parallel_size") {
             // Process groups are made from the framework's own keys, before any config.
             candidates.retain(|candidate| !candidate.added);
@@ -170,7 +183,8 @@ impl<'a> Reader<'a> {
 
     /// The key to name in a message about `name`.
     pub(super) fn key_of(self, name: &str) -> String {
-        self.handles(name).into_iter().next().map_or_else(|| name.to_owned(), |it| it.key)
+        let mut keys = self.keys_with_values(name).into_iter().chain(self.handles(name));
+        keys.next().map_or_else(|| name.to_owned(), |it| it.key)
     }
 
     fn read<T>(

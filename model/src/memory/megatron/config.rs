@@ -1,5 +1,7 @@
 //! Megatron's settings that decide memory.
 
+use shardlock_core::Bytes;
+
 use crate::Dtype;
 
 /// A ratio, in thousandths, of 1.
@@ -55,6 +57,10 @@ pub struct Config {
     pub entropy_copies_logits: bool,
     /// The tokens whose log-probs and entropy are taken at a time. With none, all.
     pub loss_chunk: Option<u64>,
+    /// What a framework's own loss holds on the last stage in a pass without gradients.
+    pub extra_loss_forward: Bytes,
+    /// The same with gradients.
+    pub extra_loss_backward: Bytes,
     /// Whether the layers are Transformer Engine's, which keep latent attention's down-projections
     /// whole on each rank.
     pub transformer_engine: bool,
@@ -159,6 +165,8 @@ impl Default for Config {
             fp32_logits: true,
             entropy_copies_logits: true,
             loss_chunk: None,
+            extra_loss_forward: Bytes::ZERO,
+            extra_loss_backward: Bytes::ZERO,
             transformer_engine: true,
             fused_kernels: false,
             splits_towers: false,

@@ -170,6 +170,15 @@ impl Config {
         (0..count).map(chunk).collect()
     }
 
+    /// How many of `layers` each stage has, first to last.
+    pub fn stage_layers(&self, layers: u32) -> Vec<u32> {
+        let mut counts = vec![0; self.stage_count() as usize];
+        for (index, chunk) in self.chunks(layers).into_iter().enumerate() {
+            counts[index % self.stage_count() as usize] += chunk.layers.len() as u32;
+        }
+        counts
+    }
+
     /// What has to divide for Megatron to build `architecture` so.
     pub fn divisions(&self, architecture: &Architecture) -> Vec<Division> {
         let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);
@@ -225,14 +234,4 @@ fn middle(layers: u32, stages: u32, first: Option<u32>, last: Option<u32>) -> (u
     ends.fold((layers, stages), |(layers, stages), given| {
         (layers.saturating_sub(given), stages.saturating_sub(1))
     })
-}
-
-impl Architecture {
-    /// The routed experts that each token goes to, if it has any.
-    pub fn experts_per_token(&self) -> Option<u64> {
-        self.layer_stages().into_iter().find_map(|piece| match piece {
-            Piece::Experts { active, .. } => Some(active),
-            _ => None,
-        })
-    }
 }

@@ -171,6 +171,25 @@ impl<'a> Sliced<'a> {
     }
 }
 
+impl Architecture {
+    /// The routed experts that each token goes to, if it has any.
+    pub fn experts_per_token(&self) -> Option<u64> {
+        self.layer_stages().into_iter().find_map(|piece| match piece {
+            Piece::Experts { active, .. } => Some(active),
+            _ => None,
+        })
+    }
+
+    /// The parameters of all its routed experts.
+    pub fn routed_parameters(&self) -> u64 {
+        let tensors = self
+            .units
+            .iter()
+            .flat_map(|unit| unit.tensors.iter().filter(move |tensor| is_routed(unit, tensor)));
+        tensors.map(Tensor::elements).fold(0, u64::saturating_add)
+    }
+}
+
 /// Whether `tensor` of `unit` is the stacked weights, or biases, of its routed experts.
 pub(super) fn is_routed(unit: &Unit, tensor: &Tensor) -> bool {
     let piece = tensor.stage.and_then(|index| unit.stages.get(index));
