@@ -18,7 +18,6 @@ from typing import Any
 
 Report = dict[str, Any]
 SHARDLOCK = str(Path(sys.argv[1]).resolve())
-STAND_IN = "meta-llama/Llama-3.1-8B"
 OTHER_VENDORS = r"npu|ascend|mindspeed|amd|rocm|xpu"
 # Where each repository keeps its launches, and what tells those of RL from its other files.
 CORPORA = {
@@ -129,14 +128,14 @@ def known_good(path: Path) -> None:
                 print(f"| | {' | '.join(map(str, cells))} |")
 
 
-def with_stand_ins(arguments: list[str], checkout: Path) -> tuple[list[str], Report]:
+def with_stand_ins(arguments: list[str], checkout: Path, model: str) -> tuple[list[str], Report]:
     """Supplies the model, the variables and the GPUs that the command asks for, and nothing else."""
     while True:
         report = run("check", arguments, checkout)[1]
         message = report.get("error", {}).get("message", "")
         if role := re.search(r"--model (\w+)=PATH", message):
-            more = f"--model={role[1]}={STAND_IN}"
-        elif name := re.search(r"--env (\w+)=VALUE", message):
+            more = f"--model={role[1]}={model}"
+        elif name := re.search(r"(?:asks for|--env) ([A-Z_0-9]+|\w+(?==VALUE))", message):
             more = f"--env={name[1]}={8 if 'GPU' in name[1] or 'PROC' in name[1] else 1}"
         elif "--gpus" in message:
             more = "--gpus=8"
@@ -149,6 +148,8 @@ def with_stand_ins(arguments: list[str], checkout: Path) -> tuple[list[str], Rep
 
 def corpus(name: str, checkout: Path, flags: list[str]) -> None:
     patterns, sign = CORPORA[name]
+    # TRL's examples name no launcher, so they run on one GPU.
+    model = "Qwen/Qwen2.5-0.5B" if name == "trl" else "meta-llama/Llama-3.1-8B"
     counts: collections.Counter[str] = collections.Counter()
     for path in sorted(path for pattern in patterns for path in checkout.glob(pattern)):
         file = str(path.relative_to(checkout))
@@ -158,7 +159,7 @@ def corpus(name: str, checkout: Path, flags: list[str]) -> None:
         if any(re.fullmatch(OTHER_VENDORS, word) for word in re.split(r"[^a-z]+", file.lower())):
             counts["left out: not for NVIDIA's GPUs"] += 1
             continue
-        arguments, report = with_stand_ins([file, "--gpu", "h100", *flags], checkout)
+        arguments, report = with_stand_ins([file, "--gpu", "h100", *flags], checkout, model)
         detail = report.get("headline") or report["error"]["message"]
         outcome = report.get("verdict", "no verdict")
         if "CHECK_CHANGES" in os.environ and "error" not in report:
