@@ -224,7 +224,7 @@ impl Job {
 /// Whether batches come from a data set. They do in a job that never generates, unless it has a
 /// rollout engine that does not validate either: that is more likely a forgotten `generate`.
 fn has_supplied_batches(spec: &Spec, lists: &Lists) -> bool {
-    let generates = lists.transitions().any(|it| matches!(it, Transition::Generate(_)));
+    let generates = lists.transitions().any(|it| it.generator().is_some());
     let validates = lists.transitions().any(|it| matches!(it, Transition::Validate(_)));
     let has_rollout = spec.models.iter().any(|model| model.serves.is_some());
     !generates && (validates || !has_rollout)

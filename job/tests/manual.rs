@@ -9,12 +9,13 @@ use shardlock_job::file::{ModelTable, PhaseTable, PoolTable, ScheduleTable, Zero
 
 const MANUAL: &str = include_str!("../../docs/job-files.md");
 /// A new key or word gets a new file here, since those of earlier releases never change.
-const PINNED: [&str; 5] = [
+const PINNED: [&str; 6] = [
     include_str!("format-1/every-key.toml"),
     include_str!("format-1/defaults.toml"),
     include_str!("format-1/named-terms.toml"),
     include_str!("format-1/process-terms.toml"),
     include_str!("format-1/savings.toml"),
+    include_str!("format-1/pauses.toml"),
 ];
 
 /// Serde lists a table's keys when it meets one that is unknown.

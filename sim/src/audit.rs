@@ -75,6 +75,7 @@ fn described(slot: &Slot) -> (Option<CardCopy>, Option<HostCopy>, Contents, Opti
         Transfer::Up { keeps_host } => Pending::Onload { keep_host: keeps_host },
         Transfer::Down => Pending::Offload,
         Transfer::Save => Pending::Save,
+        Transfer::Generation => Pending::Generate,
     });
     (gpu, host, contents, pending)
 }

@@ -41,6 +41,9 @@ pub(crate) fn search(job: &Job, end: End, schedule: &Schedule) -> Result<SearchR
         all.transitions += found.transitions;
         all.usage.host.raise(found.usage.host, label(job, group, true));
         if group.kind() == GroupKind::Class {
+            if classes(job).count() > 1 {
+                all.usage.classes.push(found.usage.phases.clone());
+            }
             all.usage.raise_phases(found.usage.phases, &label(job, group, false));
         }
         for mut refused in found.refusals {

@@ -16,6 +16,8 @@ pub struct Usage {
     pub phases: Vec<PhasePeak>,
     /// The peak of the fullest node.
     pub host: Peak,
+    /// The `phases` of each class of rank by itself, where there are several.
+    pub classes: Vec<Vec<PhasePeak>>,
 }
 
 /// The peak of one phase on a GPU of one pool.
@@ -220,11 +222,20 @@ impl Running<'_> {
         let mut after = self.before.clone();
         // The effects came from this very check, so it passes again.
         let _ = after.apply(self.mark.transition);
+        let is_pinned = |holder| {
+            let Holder::Part(id) = holder else { return false };
+            id.part.is_parameters() && after.spec().model(id.model).is_some_and(|it| it.backups > 0)
+        };
         let mut all = holdings(self.before);
-        for holding in holdings(&after) {
+        // The start of a generation has its memory as its own cost.
+        let is_new_cost = |holding: &Holding| matches!(holding.holder, Holder::Generation(_));
+        for holding in holdings(&after).into_iter().filter(|it| !is_new_cost(it)) {
             match all.iter_mut().find(|known| known.holder == holding.holder) {
-                // A new host copy is written while the old one is still there.
-                Some(known) if known.since != holding.since => known.bytes += holding.bytes,
+                // A new host copy is written while the old one is still there, unless it goes into
+                // a pinned buffer.
+                Some(known) if known.since != holding.since && !is_pinned(holding.holder) => {
+                    known.bytes += holding.bytes;
+                }
                 Some(known) => known.bytes = known.bytes.max(holding.bytes),
                 None => all.push(holding),
             }

@@ -49,7 +49,7 @@ pub(super) fn find(spec: &Spec, schedule: &Schedule) -> Vec<Warning> {
     if schedule.step.is_empty() {
         return Vec::new();
     }
-    let has_batches = in_steps.iter().any(|it| matches!(it, Transition::Generate(_)));
+    let has_batches = in_steps.iter().any(|it| it.generator().is_some());
     let mut warnings = Vec::new();
     for (id, model) in spec.each_model() {
         let updates = |transition: &Transition| match *transition {
@@ -62,10 +62,11 @@ pub(super) fn find(spec: &Spec, schedule: &Schedule) -> Vec<Warning> {
             warnings.push(Warning::NeverSteps(id));
         }
 
-        let is_for_batches = model.serves.is_some() || in_init.contains(&Transition::Generate(id));
+        let generates = |list: &[Transition]| list.iter().any(|it| it.generator() == Some(id));
+        let is_for_batches = model.serves.is_some() || generates(&in_init);
         // Where something else makes the batches, an engine may be there only to validate.
-        let is_used = in_steps.contains(&Transition::Generate(id))
-            || has_batches && in_steps.contains(&Transition::Validate(id));
+        let is_used =
+            generates(&in_steps) || has_batches && in_steps.contains(&Transition::Validate(id));
         if is_for_batches && !is_used {
             warnings.push(Warning::NeverGenerates(id));
         }

@@ -122,7 +122,18 @@ pub(super) fn vocabulary(spec: &Spec) -> Vec<Transition> {
         if model.is_engine() {
             moves.extend([false, true].map(|deep| Transition::Sleep { engine: id, deep }));
             moves.extend([Part::Weights, Part::Kv].map(|part| Transition::wake(id.part(part))));
+            // With an engine that forgives a redundant move, one part alone adds little to find.
+            if model.strict_moves {
+                let release = |part| Transition::Release { part: id.part(part), deep: false };
+                moves.extend([Part::Weights, Part::Kv].map(release));
+            }
+            if model.max_lag > 0 {
+                moves.extend([Transition::Wait(Some(id.into())), Transition::Abort(id)]);
+            }
             continue;
+        }
+        if model.backups > 0 && model.swaps_into.is_none() {
+            moves.extend([Transition::Backup(id), Transition::Pause(id), Transition::Unpause(id)]);
         }
         let optimizer = model.role.is_trained().then(|| id.part(Part::Optimizer).into());
         for target in [Some(Target::from(id)), optimizer].into_iter().flatten() {
@@ -145,7 +156,12 @@ fn is_varied(transition: Transition) -> bool {
         Onload { .. }
             | Offload { .. }
             | Sleep { .. }
+            | Release { .. }
             | Wake { .. }
+            | Abort(_)
+            | Backup(_)
+            | Pause(_)
+            | Unpause(_)
             | Discard(_)
             | Wait(_)
             | Trim

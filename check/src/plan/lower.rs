@@ -123,6 +123,9 @@ impl MoveWriter<'_> {
                 Transition::Sleep { engine, .. } if self.keeps_weights => {
                     Transition::Sleep { engine, deep: false }
                 }
+                Transition::Release { part, .. } if self.keeps_weights => {
+                    Transition::Release { part, deep: false }
+                }
                 other => other,
             };
             if !self.run(next) {

@@ -1,7 +1,9 @@
 //! The edits worth trying for each rule. None of them drops work: only moves are ever removed.
 
 use shardlock_core::Transition as T;
-use shardlock_core::{AdapterChoice, AdapterId, Allocator, Block, Facts, Holder, HostCopy};
+use shardlock_core::{
+    AdapterChoice, AdapterId, Allocator, Block, Contents, Facts, Holder, HostCopy,
+};
 use shardlock_core::{ModelId, Op, Part, PartId, Placement, Rule, SaveMode, after_block};
 
 use super::Candidate;
@@ -48,12 +50,21 @@ impl Site<'_> {
         match rule {
             Rule::UnshardedReload => vec![self.replace(&[]), self.replace(&[T::Shard(model)])],
             Rule::IllegalTransition => self.illegal_transition(part),
+            // Another model is in the buffer that the refused weights swap into.
+            Rule::ModeConflict if self.refused.model() != Some(model) => {
+                vec![self.insert(&[T::offload(model)])]
+            }
             Rule::ModeConflict => self.with_whole_sync().unwrap_or_else(|| vec![self.replace(&[])]),
             Rule::WrongAdapter => {
                 self.with_whole_sync().unwrap_or_else(|| self.wrong_adapter(model))
             }
             Rule::WrongRole => vec![self.replace(&[])],
             Rule::DoubleSleep => self.double_sleep(model),
+            Rule::RedundantMove => self.redundant_move(part),
+            // An `abort` would lose the batch.
+            Rule::GenerationInFlight => vec![self.insert(&[T::Wait(Some(model.into()))])],
+            Rule::PausedTrainer => self.paused_trainer(model),
+            Rule::StaleBackup => self.stale_backup(part),
             Rule::CopyInFlight | Rule::SaveInFlight => {
                 vec![self.insert(&[T::Wait(Some(self.machine.spec().target(part)))])]
             }
@@ -62,6 +73,7 @@ impl Site<'_> {
             Rule::UndefinedWeights if self.machine.version(part).is_some() => {
                 vec![self.insert(&[T::RebuildBuffers(model)])]
             }
+            Rule::StaleRollout if matches!(self.refused, T::Wait(_)) => self.stale_batch(model),
             Rule::UndefinedWeights | Rule::StaleRollout => vec![self.write_weights(model)],
             Rule::BrokenTie => vec![self.after_last(T::Shard(model), T::Tie(model))],
             Rule::LostUpdate => self.lost_update(part),
@@ -85,7 +97,7 @@ impl Site<'_> {
             T::Shard(_) => vec![self.replace(&[]), self.replace(&[T::onload(model)])],
             T::Onload { .. } if self.is_engine(model) => vec![self.replace(&[T::wake(model)])],
             T::Offload { .. } if self.is_engine(model) => vec![self.replace(&[light_sleep(model)])],
-            T::Onload { .. } | T::Sleep { .. } | T::Wake { .. } => {
+            T::Onload { .. } | T::Sleep { .. } | T::Release { .. } | T::Wake { .. } => {
                 let mut suggestions = self.bring_to_gpu(part);
                 suggestions.push(self.replace(&[]));
                 suggestions
@@ -126,6 +138,48 @@ impl Site<'_> {
             suggestions.push(self.insert(&[light_sleep(engine)]));
         }
         suggestions
+    }
+
+    /// A move of a whole engine can name only the part that has yet to move.
+    fn redundant_move(&self, moved: PartId) -> Suggestions {
+        let engine = moved.model;
+        let other = engine.part(if moved.part == Part::Kv { Part::Weights } else { Part::Kv });
+        let narrowed = match self.refused {
+            T::Sleep { deep, .. } => self.replace(&[T::Release { part: other, deep }]),
+            T::Wake { target, keep_host } if target.part.is_none() => {
+                self.replace(&[T::Wake { target: other.into(), keep_host }])
+            }
+            _ => None,
+        };
+        let mut suggestions = vec![narrowed];
+        suggestions.extend(self.double_sleep(engine));
+        suggestions
+    }
+
+    fn paused_trainer(&self, model: ModelId) -> Suggestions {
+        let owner = self.machine.spec().model(model).and_then(|it| it.swaps_into).unwrap_or(model);
+        let mut suggestions = Vec::new();
+        if let T::Sync { from, to, mut options } = self.refused {
+            options.via_host = true;
+            suggestions.push(self.replace(&[T::Sync { from, to, options }]));
+        }
+        suggestions.push(self.insert(&[T::Unpause(owner)]));
+        suggestions.push(self.replace(&[T::Unpause(owner), self.refused, T::Pause(owner)]));
+        suggestions
+    }
+
+    fn stale_backup(&self, part: PartId) -> Suggestions {
+        if part.part == Part::Grads {
+            return vec![self.moved_after(self.refused, T::Step(part.model))];
+        }
+        vec![self.insert(&[T::Backup(part.model)])]
+    }
+
+    /// A batch that has aged in flight needs newer weights, or has to arrive before the update.
+    fn stale_batch(&self, engine: ModelId) -> Suggestions {
+        let actor = self.machine.spec().model(engine).and_then(|engine| engine.serves);
+        let sync = actor.and_then(|actor| self.after_last(self.refused, T::sync(actor, engine)));
+        vec![sync, self.moved_after(self.refused, T::GenerateAsync(engine))]
     }
 
     /// A rollout engine gets its weights from its actor, and any other model from its source.
@@ -174,7 +228,8 @@ impl Site<'_> {
         if self.machine.check(T::Clip(model)).is_ok() {
             return vec![self.insert(&[T::Clip(model)])];
         }
-        if !self.machine.part(part).exists() {
+        let gradients = self.machine.part(part);
+        if !gradients.exists() || gradients.contents == Contents::Source {
             return vec![self.insert(&[T::backward(model)])];
         }
         // The gradients have not been reduced, or are from before a resume.
@@ -262,6 +317,9 @@ impl Site<'_> {
                 Some(T::Load { model, by: HostCopy::Shard })
             }
             T::Sleep { engine, deep: false } => Some(T::Sleep { engine, deep: true }),
+            T::Release { part, deep: false } if part.part == Part::Weights => {
+                Some(T::Release { part, deep: true })
+            }
             T::Onload { target, asynchronous, keep_host: None | Some(true) } => {
                 Some(T::Onload { target, asynchronous, keep_host: Some(false) })
             }

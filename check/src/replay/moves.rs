@@ -63,7 +63,11 @@ fn last_whole_step(calls: &[Call]) -> Option<Range<usize>> {
     for call in calls.iter().filter(|call| call.ending == Ending::Done) {
         match (call.mark.transition, updates.last()) {
             (Transition::Step(model), _) => updates.push((model, call.mark.at)),
-            (Transition::Generate(_), Some(&(_, at))) if ends.last() != Some(&at) => ends.push(at),
+            (Transition::Generate(_) | Transition::GenerateAsync(_), Some(&(_, at)))
+                if ends.last() != Some(&at) =>
+            {
+                ends.push(at)
+            }
             _ => {}
         }
     }

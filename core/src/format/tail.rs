@@ -30,6 +30,10 @@ enum Entry {
     BuiltOptimizer(ModelId, Bytes),
     HostOptimizer(ModelId, Bytes),
     BuiltHostOptimizer(ModelId, Bytes),
+    StrictMoves(ModelId),
+    Backups(ModelId, u8),
+    SwapsInto(ModelId, ModelId),
+    Paused(ModelId),
 }
 
 /// The entries of a job, and of its state if the frame has one.
@@ -62,6 +66,11 @@ impl Serialize for Tail<'_> {
             write_if(bytes != Bytes::ZERO, Entry::HostOptimizer(id, bytes))?;
             let bytes = model.sizes.built_host_optimizer;
             write_if(bytes != Bytes::ZERO, Entry::BuiltHostOptimizer(id, bytes))?;
+            write_if(model.strict_moves, Entry::StrictMoves(id))?;
+            write_if(model.backups != 0, Entry::Backups(id, model.backups))?;
+            if let Some(owner) = model.swaps_into {
+                write_if(true, Entry::SwapsInto(id, owner))?;
+            }
         }
         for (id, phase) in self.spec.each_phase() {
             write_if(phase.host_reads != PartSet::EMPTY, Entry::HostReads(id, phase.host_reads))?;
@@ -72,6 +81,7 @@ impl Serialize for Tail<'_> {
             write_if(model.optimizer_unread, Entry::UnreadOptimizer(id))?;
             let saved = model.saved_optimizer;
             write_if(saved != SavedOptimizer::default(), Entry::SavedOptimizer(id, saved))?;
+            write_if(model.paused, Entry::Paused(id))?;
         }
         entries.end()
     }
@@ -107,6 +117,12 @@ pub(crate) fn read(payload: &mut Payload<'_>, spec: &mut Spec, state: &mut State
             Entry::BuiltHostOptimizer(id, bytes) => {
                 spec.models.get_mut(id.index())?.sizes.built_host_optimizer = bytes;
             }
+            Entry::StrictMoves(id) => spec.models.get_mut(id.index())?.strict_moves = true,
+            Entry::Backups(id, count) => spec.models.get_mut(id.index())?.backups = count,
+            Entry::SwapsInto(id, owner) => {
+                spec.models.get_mut(id.index())?.swaps_into = Some(owner);
+            }
+            Entry::Paused(id) => state.model_mut(id)?.paused = true,
             Entry::GatherOrStart(id, bytes) => {
                 spec.models.get_mut(id.index())?.costs.gather_or_start = bytes;
             }

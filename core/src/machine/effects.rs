@@ -4,7 +4,8 @@ use heapless::Vec;
 
 use crate::limits::{CHANGES_MAX, POOLS_MAX};
 use crate::machine::ledger::{Demand, at};
-use crate::{Bytes, Cost, PartId, PartState, Phase, PoolId, Spec, Transition};
+use crate::{Bytes, Cost, ModelId, Part, PartId, PartState, Pending, Phase, PoolId};
+use crate::{Spec, Transition};
 
 /// How a transition uses a part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +66,13 @@ impl Change {
         matches!(self.access, Access::Update | Access::Overwrite)
     }
 
+    /// A generation in flight ends with this change. Each has one such, on its KV pool.
+    pub(crate) fn ends_generation(&self) -> bool {
+        self.part.part == Part::Kv
+            && self.from.pending == Some(Pending::Generate)
+            && self.to.pending.is_none()
+    }
+
     pub(crate) fn is_idle(&self) -> bool {
         self.access == Access::Move && self.from == self.to
     }
@@ -118,6 +126,13 @@ impl Effects {
             gpu_peaks: Default::default(),
             host_peak: Bytes::ZERO,
         }
+    }
+
+    /// The engines whose batches arrive with this `wait`.
+    pub(crate) fn collected(&self) -> impl Iterator<Item = ModelId> {
+        let is_wait = matches!(self.transition, Transition::Wait(_));
+        let changes: &[Change] = if is_wait { &self.changes } else { &[] };
+        changes.iter().filter(|change| change.ends_generation()).map(|change| change.part.model)
     }
 
     /// The transition.

@@ -70,6 +70,9 @@ impl History {
         if let Transition::Generate(id) = transition {
             self.batch = Some(self.version(id));
         }
+        if let Some(oldest) = effects.collected().map(|engine| self.version(engine)).min() {
+            self.batch = Some(oldest);
+        }
         self.phase = effects.phase.unwrap_or(self.phase);
         self.digest = self.digest.wrapping_add(term);
         self.now = Tick(self.now.0.saturating_add(1));

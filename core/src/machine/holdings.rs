@@ -23,6 +23,8 @@ pub enum Holder {
     StagedSave(ModelId),
     /// Whole gradients that wait for a deferred reduction.
     UnreducedGrads(ModelId),
+    /// What an engine computes with, from `generate async` until `wait` or `abort`.
+    Generation(ModelId),
 }
 
 /// One holder's share.
@@ -71,7 +73,13 @@ impl Machine {
                 let floor = Holding::undated(Holder::EngineFloor(id), model.floor);
                 let unreduced = ledger::unreduced_bytes(&self.spec, model);
                 let unreduced = Holding::undated(Holder::UnreducedGrads(id), unreduced);
-                [state.started.then_some(floor), state.grads_unreduced.then_some(unreduced)]
+                let generation = ledger::generation_bytes(&self.spec, model);
+                let generation = Holding::undated(Holder::Generation(id), generation);
+                [
+                    state.started.then_some(floor),
+                    state.grads_unreduced.then_some(unreduced),
+                    state.is_generating().then_some(generation),
+                ]
             })
             .flatten();
         let promised = at(&self.ledger.promised, pool);

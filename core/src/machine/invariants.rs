@@ -41,6 +41,10 @@ impl Spec {
         let trained = model.adapters.iter().filter(|adapter| adapter.role.is_trained());
         let is_rollout = model.role == Role::Rollout;
         let own = model.role.is_trained() && model.own_adapter().is_some();
+        let can_host = |owner: &ModelSpec| {
+            owner.role.is_trained() && owner.pool == model.pool && !owner.streams(Part::Weights)
+        };
+        let is_swapped = model.swaps_into.is_some();
         first_fault([
             (model.pool.index() >= self.pools.len(), "its pool does not exist"),
             (model.shards == 0, "it needs at least one shard"),
@@ -73,6 +77,17 @@ impl Spec {
             (
                 model.adapters.iter().any(|adapter| adapter.role == Role::Rollout),
                 "an adapter cannot be an engine",
+            ),
+            (model.strict_moves && !model.is_engine(), "only an engine has strict moves"),
+            (
+                (model.backups > 0 || is_swapped)
+                    && (model.is_engine() || model.streams(Part::Weights)),
+                "an engine or a streamed model is neither backed up nor swapped",
+            ),
+            (is_swapped && model.role.is_trained(), "only a frozen model swaps into another"),
+            (
+                model.swaps_into.is_some_and(|owner| !self.model(owner).is_some_and(can_host)),
+                "it must swap into a trained model in its own pool that is not streamed",
             ),
         ])
     }
@@ -114,7 +129,7 @@ impl State {
 }
 
 fn model_fault(spec: &ModelSpec, state: &ModelState) -> Option<&'static str> {
-    let in_use = || state.parts.in_use().map(|(part, _)| part);
+    let in_use = || state.parts.in_use();
     let oldest = { *state }.lags().map(|lag| lag.batches).max().unwrap_or(0);
     first_fault([
         (in_use().any(|part| !spec.has(part)), "a part that the model does not have is in use"),
@@ -128,6 +143,14 @@ fn model_fault(spec: &ModelSpec, state: &ModelState) -> Option<&'static str> {
             state.grads_unreduced && !state.part(Part::Grads).has_values(),
             "absent gradients are unreduced",
         ),
+        (
+            state.paused && !spec.has_trainer_process(),
+            "a model with no trainer process of its own is paused",
+        ),
+        (
+            (state.part(Part::Weights).pending == Some(Pending::Generate)) != state.is_generating(),
+            "a generation holds only one of the weights and the KV pool",
+        ),
         (state.grads_stale && !state.part(Part::Grads).has_values(), "absent gradients are stale"),
     ])
     .or_else(|| spec.parts().find_map(|part| part_fault(spec, part, state.part(part))))
@@ -139,6 +162,11 @@ fn part_fault(spec: &ModelSpec, part: Part, state: PartState) -> Option<&'static
         || state.host.is_some_and(|copy| copy != HostCopy::Shard);
     first_fault([
         (!state.exists() && state != PartState::META, "a part on meta has contents"),
+        (
+            state.pending == Some(Pending::Generate)
+                && (spec.serves.is_none() || state.card.is_none()),
+            "a generation runs on something other than a rollout engine that is awake",
+        ),
         (copying && (state.card.is_none() || state.host.is_none()), "a copy lacks one of its ends"),
         (state.card == Some(CardCopy::Whole) && spec.shards > 1, "an unsharded model is on a GPU"),
         (state.card.is_some() && spec.streams(part), "a streamed part is on a GPU"),

@@ -62,6 +62,9 @@ impl Ledger {
                 if held.started {
                     live.engines += model.floor;
                 }
+                if held.is_generating() {
+                    live.engines += generation_bytes(spec, model);
+                }
             }
         }
         ledger
@@ -168,7 +171,13 @@ pub(crate) fn gpu_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartS
 }
 
 pub(crate) fn host_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
-    host_copy_bytes(model, pool, part, state) + host_only_bytes(model, pool, part, state)
+    let copy = host_copy_bytes(model, pool, part, state);
+    if model.backs_up(part) && state.exists() {
+        // The copy lies in the first buffer, unless it is more than the rank's own rows.
+        let buffer = model.size(part).shard * u64::from(pool.ranks_per_node);
+        return copy.max(buffer) + buffer * u64::from(model.backups - 1);
+    }
+    copy + host_only_bytes(model, pool, part, state)
 }
 
 /// What an optimizer that runs on the CPU holds there, wherever the rest of its state is.
@@ -197,6 +206,13 @@ pub(crate) fn unreduced_bytes(spec: &Spec, model: &ModelSpec) -> Bytes {
     model.unreduced_grads.round_up(granule)
 }
 
+/// What a generation in flight holds beside its engine's parts.
+pub(crate) fn generation_bytes(spec: &Spec, engine: &ModelSpec) -> Bytes {
+    let granule = spec.pools.get(engine.pool.index()).map_or(Bytes::ZERO, |pool| pool.granule);
+    let Cost { buffers, working } = engine.costs.generate;
+    buffers.round_up(granule) + working.round_up(granule)
+}
+
 /// Host memory per node for a staged copy of what `changes` read.
 pub(crate) fn staged_bytes(model: &ModelSpec, pool: &Pool, changes: &[Change]) -> Bytes {
     let read = changes.iter().filter(|change| change.reads());
@@ -212,11 +228,12 @@ fn add_growth(demand: &mut Demand, model: &ModelSpec, pool: &Pool, change: &Chan
         *demand.gpu(model) +=
             gpu_bytes(model, pool, part, change.to) - gpu_bytes(model, pool, part, change.from);
     }
-    if change.to.host != change.from.host {
+    let is_pinned = model.backs_up(part);
+    if change.to.host != change.from.host && !is_pinned {
         let host_only = |state| host_only_bytes(model, pool, part, state);
         demand.host += host_copy_bytes(model, pool, part, change.to)
             + (host_only(change.to) - host_only(change.from));
-    } else if may_grow {
+    } else if may_grow || is_pinned {
         demand.host +=
             host_bytes(model, pool, part, change.to) - host_bytes(model, pool, part, change.from);
     }
@@ -290,7 +307,9 @@ fn cost(model: &ModelSpec, effects: &Effects) -> Cost {
         Transition::Sync { options, .. } if options.only_adapter => costs.sync_adapter,
         Transition::Sync { .. } => costs.sync,
         Transition::Validate(_) if model.role == Role::Critic => costs.forward,
-        Transition::Generate(_) | Transition::Validate(_) => costs.generate,
+        Transition::Generate(_) | Transition::GenerateAsync(_) | Transition::Validate(_) => {
+            costs.generate
+        }
         Transition::Save { .. } | Transition::Resume(_) => costs.checkpoint,
         _ => Cost::default(),
     }

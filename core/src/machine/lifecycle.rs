@@ -6,7 +6,7 @@ use heapless::Vec;
 
 use crate::limits::CHANGES_MAX;
 use crate::machine::state::Binding;
-use crate::{Access, AdapterChoice, Allocator, CardCopy, Change, Contents, HostCopy, ModelId};
+use crate::{Access, AdapterChoice, CardCopy, Change, Contents, HostCopy, ModelId};
 use crate::{ModelSpec, Part, PartId, PartState, Pending, Placement, Pool, SaveMode, Spec, State};
 use crate::{Role, SyncOptions, Target, Transition};
 
@@ -44,7 +44,8 @@ pub(crate) fn list_changes(
         }
         (_, Some(id)) => {
             let (model, pool) = spec.placed(id).ok_or(Meaningless::UnknownId)?;
-            list.on_model(transition, id, model, pool)
+            list.on_model(transition, id, model, pool)?;
+            list.lock_shared_buffer(id)
         }
         (_, None) => Ok(()),
     }
@@ -58,7 +59,9 @@ struct ChangeList<'a> {
 
 impl ChangeList<'_> {
     fn on_model(&mut self, t: Transition, id: ModelId, model: &ModelSpec, pool: &Pool) -> Listed {
-        let keeps = |choice: Option<bool>| choice.unwrap_or(pool.allocator == Allocator::Exact);
+        let keeps = |target: Target, choice: Option<bool>| {
+            choice.unwrap_or(model.keeps_host_copy(target.part.unwrap_or(Part::Weights), pool))
+        };
         match t {
             Transition::Load { by, .. } => self.place(id.into(), |_| PartState {
                 host: Some(by),
@@ -87,7 +90,7 @@ impl ChangeList<'_> {
                 self.place(target, |_| PartState::META)
             }
             Transition::Onload { target, asynchronous, keep_host } => {
-                self.place(target, |part| onloaded(part, keeps(keep_host), asynchronous))
+                self.place(target, |part| onloaded(part, keeps(target, keep_host), asynchronous))
             }
             Transition::Offload { target, asynchronous } => {
                 self.place(target, |part| offloaded(part, asynchronous))
@@ -111,12 +114,30 @@ impl ChangeList<'_> {
                 self.place_if_known(id.part(Part::Kv), |_| EMPTY_KV)
             }
             Transition::Sleep { deep, .. } => {
-                self.place_if_known(id.part(Part::Weights), |part| {
-                    if part.is_on_card() && deep { PartState::META } else { offloaded(part, false) }
-                })?;
+                self.place_if_known(id.part(Part::Weights), |part| asleep(part, deep))?;
                 self.place_if_known(id.part(Part::Kv), |_| PartState::META)
             }
-            Transition::Wake { target, keep_host } => self.wake(target, keeps(keep_host)),
+            Transition::Release { part: id, deep } => self.place(id.into(), |part| {
+                if id.part == Part::Kv { PartState::META } else { asleep(part, deep) }
+            }),
+            Transition::GenerateAsync(_) => {
+                let start = |part| PartState { pending: Some(Pending::Generate), ..part };
+                self.touch(id.part(Part::Weights), Access::Read, start)?;
+                if model.is_engine() {
+                    self.touch(id.part(Part::Kv), Access::Read, start)?;
+                }
+                Ok(())
+            }
+            Transition::Abort(_) => {
+                self.place_if_known(id.part(Part::Weights), aborted)?;
+                self.place_if_known(id.part(Part::Kv), aborted)
+            }
+            Transition::Backup(_) => self.place(id.into(), |part| {
+                if part.is_on_card() { PartState { host: host_copy(part), ..part } } else { part }
+            }),
+            Transition::Pause(_) => self.pause(id),
+            Transition::Unpause(_) => self.unpause(id, model, pool),
+            Transition::Wake { target, keep_host } => self.wake(target, keeps(target, keep_host)),
             Transition::Sync { to, options, .. } => self.sync(id, model, to, options),
             Transition::Generate(_) | Transition::Validate(_) => {
                 self.infer(id, model, AdapterChoice::Own)
@@ -183,6 +204,41 @@ impl ChangeList<'_> {
         })
     }
 
+    /// Ending what is pending makes the change one that the rules refuse, even on the host.
+    fn pause(&mut self, id: ModelId) -> Listed {
+        let leave = |part| offloaded(finished(part), false);
+        self.place(id.into(), leave)?;
+        self.place_if_known(id.part(Part::Grads), |_| PartState::META)?;
+        self.place_if_known(id.part(Part::Optimizer), leave)?;
+        self.spec.swapped_with(id).try_for_each(|(guest, _)| self.place(guest.into(), leave))
+    }
+
+    /// Models that swap into this one stay on the host.
+    fn unpause(&mut self, id: ModelId, model: &ModelSpec, pool: &Pool) -> Listed {
+        let is_built = self.state.part(id.part(Part::Optimizer)).exists();
+        model.parts().try_for_each(|name| {
+            self.place(id.part(name).into(), |part| match name {
+                _ if model.streams(name) => part,
+                // What has not been sharded yet was never on the GPU.
+                _ if model.shards > 1 && part.host.is_some_and(|it| it != HostCopy::Shard) => part,
+                Part::Grads if model.preallocates && is_built && !part.exists() => unused(false),
+                _ => onloaded(part, model.keeps_host_copy(name, pool), false),
+            })
+        })
+    }
+
+    /// Weights that enter a shared buffer lock the others that use it, so that two tickets cannot
+    /// both find it free.
+    fn lock_shared_buffer(&mut self, id: ModelId) -> Listed {
+        let weights = id.part(Part::Weights);
+        if !self.changes.iter().any(|change| change.part == weights && change.takes_card()) {
+            return Ok(());
+        }
+        self.spec
+            .swapped_with(id)
+            .try_for_each(|(other, _)| self.place(other.part(Part::Weights).into(), |part| part))
+    }
+
     fn wake(&mut self, target: Target, keep_host: bool) -> Listed {
         if target.part.is_some_and(|part| !self.spec.has(target.model.part(part))) {
             return Err(Meaningless::UnknownId);
@@ -243,7 +299,7 @@ impl ChangeList<'_> {
                 continue;
             }
             for part in model.parts() {
-                // A save is one job, so naming any part of its model finishes all of it.
+                // A save or a generation is one job, so naming any part of its model finishes it.
                 let due = match state.part(part).pending {
                     _ if state.staged.0 > 0 && part == model.trained_part() => true,
                     // Lock the optimizer too: a failed staged save resets it from `Copied` to
@@ -254,7 +310,7 @@ impl ChangeList<'_> {
                     {
                         true
                     }
-                    Some(Pending::Save) => true,
+                    Some(Pending::Save | Pending::Generate) => true,
                     Some(_) => target.is_none_or(|target| target.names(part)),
                     None => false,
                 };
@@ -373,10 +429,22 @@ fn offloaded(part: PartState, asynchronous: bool) -> PartState {
     if !part.is_on_card() {
         return part;
     }
-    let extent = if part.card == Some(CardCopy::Whole) { HostCopy::Whole } else { HostCopy::Shard };
-    let begun =
-        PartState { host: part.host.or(Some(extent)), pending: Some(Pending::Offload), ..part };
+    let begun = PartState { host: host_copy(part), pending: Some(Pending::Offload), ..part };
     if asynchronous { begun } else { finished(begun) }
+}
+
+/// What the host holds once it has the values of a part that is on the GPU.
+fn host_copy(part: PartState) -> Option<HostCopy> {
+    let extent = if part.card == Some(CardCopy::Whole) { HostCopy::Whole } else { HostCopy::Shard };
+    part.host.or(Some(extent))
+}
+
+fn asleep(weights: PartState, deep: bool) -> PartState {
+    if weights.is_on_card() && deep { PartState::META } else { offloaded(weights, false) }
+}
+
+fn aborted(part: PartState) -> PartState {
+    PartState { pending: part.pending.filter(|&it| it != Pending::Generate), ..part }
 }
 
 fn saved(part: PartState) -> PartState {
@@ -392,7 +460,7 @@ fn finished(part: PartState) -> PartState {
         Some(Pending::Onload { keep_host: false }) => PartState { host: None, ..done },
         Some(Pending::Offload) => PartState { card: None, ..done },
         Some(Pending::Save) => saved(done),
-        Some(Pending::Onload { keep_host: true }) | None => done,
+        Some(Pending::Onload { keep_host: true } | Pending::Generate) | None => done,
     }
 }
 
@@ -402,6 +470,6 @@ pub(crate) fn unfinished(part: PartState) -> PartState {
     match part.pending {
         Some(Pending::Onload { .. }) => PartState { card: None, ..done },
         Some(Pending::Offload) => PartState { host: None, ..done },
-        Some(Pending::Save) | None => done,
+        Some(Pending::Save | Pending::Generate) | None => done,
     }
 }

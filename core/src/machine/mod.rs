@@ -8,6 +8,7 @@ pub(crate) mod invariants;
 pub(crate) mod ledger;
 pub(crate) mod lifecycle;
 pub(crate) mod observer;
+mod packed;
 pub(crate) mod progress;
 mod settle;
 pub(crate) mod state;
@@ -150,6 +151,11 @@ impl Machine {
         self.state.models.get(engine.index()).is_some_and(|engine| engine.started)
     }
 
+    /// Whether the process that `model` runs in is paused.
+    pub fn is_paused(&self, model: ModelId) -> bool {
+        self.state.models.get(self.spec.process(model).index()).is_some_and(|owner| owner.paused)
+    }
+
     /// Whether the weights of `model` have an adapter added in.
     pub fn is_merged(&self, model: ModelId) -> bool {
         self.state.models.get(model.index()).is_some_and(|model| model.merged)
@@ -256,11 +262,7 @@ impl Machine {
         let after = self.ledger.live;
         self.settle_outside_parts(effects);
         progress::advance(&self.spec, &mut self.state, effects);
-        self.cache_below(if effects.transition == Transition::Trim {
-            Default::default()
-        } else {
-            high_water
-        });
+        self.cache_below(self.kept_marks(effects.transition, high_water));
         self.reconcile(&before, &after, observed)
     }
 

@@ -8,6 +8,7 @@ use crate::{State, Transition};
 pub(crate) fn advance(spec: &Spec, state: &mut State, effects: &Effects) {
     match effects.transition {
         Transition::Generate(_) => begin_batch(state),
+        Transition::Wait(_) if effects.collected().next().is_some() => begin_batch(state),
         // A critic's validation makes no samples.
         Transition::Validate(id) if spec.model(id).is_some_and(|it| it.role != Role::Critic) => {
             state.has_validated = true;
@@ -130,7 +131,7 @@ fn advance_subject(spec: &Spec, state: &mut State, effects: &Effects) {
     let (Some(spec), Some(model)) = (spec.model(id), state.model_mut(id)) else { return };
     let change_of = |part: Part| effects.changes.iter().find(|change| change.part.part == part);
     model.optimizer_dropped |= change_of(Part::Optimizer)
-        .is_some_and(|change| change.from.contents == Contents::Copied && !change.to.exists());
+        .is_some_and(|change| change.from.contents == Contents::Copied && !change.to.has_values());
     match effects.transition {
         Transition::Load { .. } | Transition::Shard(_) | Transition::Discard(_) => {
             if model.optimizer == Binding::Live && change_of(spec.trained_part()).is_some() {
@@ -162,13 +163,19 @@ fn advance_subject(spec: &Spec, state: &mut State, effects: &Effects) {
         Transition::Tie(_) => model.untied = false,
         Transition::BuildOptimizer(_) => model.optimizer = Binding::Live,
         Transition::Start { .. } => model.started = true,
-        Transition::Sleep { .. } => {
+        Transition::Pause(_) => model.paused = true,
+        Transition::Unpause(_) => model.paused = false,
+        Transition::Sleep { .. } | Transition::Release { .. } => {
             let is_dropped =
                 change_of(Part::Weights).is_some_and(|c| c.frees_card() && !c.to.exists());
             model.buffers_lost |= spec.derived_buffers && is_dropped;
-            model.cache = None;
+            if change_of(Part::Kv).is_some() {
+                model.cache = None;
+            }
         }
-        Transition::Generate(_) | Transition::Validate(_) if spec.is_engine() => {
+        Transition::Generate(_) | Transition::GenerateAsync(_) | Transition::Validate(_)
+            if spec.is_engine() =>
+        {
             model.cache = model.cache.or(Some(model.lag));
         }
         Transition::Clip(_) => model.grads_clipped = true,

@@ -1,5 +1,7 @@
 //! Writes the end of a ticket into the state and the ledger, and keeps the two in step.
 
+use core::ops::{Add, Sub};
+
 use crate::limits::POOLS_MAX;
 use crate::machine::OpenTicket;
 use crate::machine::ledger::{self, Demand};
@@ -16,6 +18,9 @@ impl Machine {
         if let Transition::Wait(_) = open.transition {
             for id in open.locked.iter() {
                 let was_saving = self.part(id).pending == Some(Pending::Save);
+                if id.part == Part::Kv && self.part(id).pending == Some(Pending::Generate) {
+                    self.charge_generation(id.model, Bytes::sub);
+                }
                 self.set_part(id, lifecycle::unfinished(self.part(id)));
                 let was_staged = self.end_staged(id) > Bytes::ZERO;
                 if was_staged {
@@ -72,11 +77,9 @@ impl Machine {
     }
 
     fn set_part(&mut self, id: PartId, to: PartState) {
-        let model = self.state.model_mut(id.model);
-        let Some(part) = model.and_then(|model| model.parts.get_mut(id.part)) else {
-            return;
-        };
-        let from = core::mem::replace(part, to);
+        let Some(model) = self.state.model_mut(id.model) else { return };
+        let from = model.part(id.part);
+        model.parts.set(id.part, to);
         // An optimizer grows in place at its first step.
         if (from.card, from.host) != (to.card, to.host) || id.part == Part::Optimizer {
             self.ledger.replace(&self.spec, id, from, to);
@@ -104,8 +107,23 @@ impl Machine {
         }
     }
 
-    /// Charges or credits what belongs to no part: engines' floors and staged saves.
+    fn charge_generation(&mut self, id: ModelId, operator: fn(Bytes, Bytes) -> Bytes) {
+        let Some(engine) = self.spec.model(id) else { return };
+        if let Some(live) = self.ledger.live.get_mut(engine.pool.index()) {
+            live.engines = operator(live.engines, ledger::generation_bytes(&self.spec, engine));
+        }
+    }
+
+    /// Charges or credits what belongs to no part: engines' floors, generations and staged saves.
     pub(crate) fn settle_outside_parts(&mut self, effects: &Effects) {
+        for change in effects.changes.iter().filter(|change| change.part.part == Part::Kv) {
+            let is_generating = |part: PartState| part.pending == Some(Pending::Generate);
+            match (is_generating(change.from), is_generating(change.to)) {
+                (false, true) => self.charge_generation(change.part.model, Bytes::add),
+                (true, false) => self.charge_generation(change.part.model, Bytes::sub),
+                _ => {}
+            }
+        }
         let subject = effects.transition.model().and_then(|id| self.spec.placed(id));
         match (effects.transition, subject) {
             (Transition::Start { .. }, Some((engine, _))) => {
@@ -123,6 +141,22 @@ impl Machine {
             }
             _ => {}
         }
+    }
+
+    /// Of the `high_water` marks, those that outlast `transition`.
+    pub(crate) fn kept_marks(
+        &self,
+        transition: Transition,
+        mut high_water: [Bytes; POOLS_MAX],
+    ) -> [Bytes; POOLS_MAX] {
+        for ((pool, _), mark) in self.spec.each_pool().zip(&mut high_water) {
+            match transition {
+                Transition::Trim => *mark = Bytes::ZERO,
+                Transition::Pause(id) if self.spec.is_in(id, pool) => *mark = Bytes::ZERO,
+                _ => {}
+            }
+        }
+        high_water
     }
 
     /// What a caching allocator held at its high-water mark and is not in use stays cached.

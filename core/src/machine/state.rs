@@ -5,8 +5,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::format::tables::{PerPart, by_id};
+use crate::format::tables::by_id;
 use crate::limits::{MODELS_MAX, POOLS_MAX};
+use crate::machine::packed::PartStates;
 use crate::{Bytes, ModelId, ModelSpec, Part, PartId, Spec, SyncOptions};
 
 /// Where a part is.
@@ -74,6 +75,8 @@ pub enum Pending {
     Offload,
     /// A save that reads the part in place.
     Save,
+    /// A generation, which reads an engine's weights and fills its KV pool.
+    Generate,
 }
 
 /// The state of one part. The default is meta.
@@ -161,7 +164,7 @@ pub(crate) struct Lag {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct ModelState {
-    pub(crate) parts: PerPart<PartState>,
+    pub(crate) parts: PartStates,
     /// Host memory per node under a staged save.
     pub(crate) staged: Bytes,
     pub(crate) optimizer: Binding,
@@ -192,11 +195,18 @@ pub(crate) struct ModelState {
     pub(crate) optimizer_unread: bool,
     #[serde(skip)]
     pub(crate) saved_optimizer: SavedOptimizer,
+    /// Its process is off the GPU, with every model that swaps into it.
+    #[serde(skip)]
+    pub(crate) paused: bool,
 }
 
 impl ModelState {
     pub(crate) fn part(&self, part: Part) -> PartState {
         self.parts.get(part)
+    }
+
+    pub(crate) fn is_generating(&self) -> bool {
+        self.part(Part::Kv).pending == Some(Pending::Generate)
     }
 
     /// Everything of an engine's that ages as its actor trains.

@@ -21,7 +21,8 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
     if let Some(change) = proposal.find(|change| proposal.locked.contains(change.part)) {
         return Some(refuse(change, "`{part}` is in use by a transition that has not ended"));
     }
-    let change = disturbed(proposal, |pending| pending != Pending::Save)?;
+    let is_copy = |pending| matches!(pending, Pending::Onload { .. } | Pending::Offload);
+    let change = disturbed(proposal, is_copy)?;
     Some(refuse(change, "`{part}` is still being copied"))
 }
 

@@ -13,8 +13,8 @@ started once, and then sleeps and wakes. Anything else has no meaning: loading o
 twice, onloading what was never loaded, offloading an engine, waking a model, merging an
 adapter twice, or reloading a checkpoint that was never saved.
 
-Moves that find nothing to do are not errors: `onload`, `offload`, `gather`, `reshard`, `wait`
-and `trim` may be repeated, and may name an optimizer that has no state yet.",
+Moves that find nothing to do are not errors: `onload`, `offload`, `gather`, `reshard`, `backup`,
+`abort`, `wait` and `trim` may be repeated, and may name an optimizer that has no state yet.",
     advice: "remove the transition, or use the one that the part's placement allows",
 };
 
@@ -43,7 +43,8 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
     if let Some(reason) = verb_fault {
         return refuse(model.id.part(Part::Weights), reason);
     }
-    proposal.effects.changes.iter().find_map(|change| {
+    let mut own = proposal.effects.changes.iter().filter(|change| change.part.model == model.id);
+    own.find_map(|change| {
         refuse(change.part, edge_fault(proposal.transition, change.part.part, change.from)?)
     })
 }
@@ -59,13 +60,18 @@ fn engine_fault(transition: Transition, engine: Subject<'_>) -> Option<&'static 
             Some("the actor of `{model}` has saved no checkpoint for it to read")
         }
         Transition::Start { .. } if started => Some("`{model}` has already been started"),
-        Transition::Sleep { .. } | Transition::Wake { .. } if !started => {
+        Transition::Sleep { .. } | Transition::Release { .. } | Transition::Wake { .. }
+            if !started =>
+        {
             Some("`{model}` has not been started")
         }
         Transition::Start { .. }
         | Transition::Sleep { .. }
         | Transition::Wake { .. }
+        | Transition::Release { .. }
         | Transition::Generate(_)
+        | Transition::GenerateAsync(_)
+        | Transition::Abort(_)
         | Transition::Validate(_)
         | Transition::Reload { .. }
         | Transition::RebuildBuffers(_)
@@ -84,8 +90,15 @@ fn model_fault(proposal: &Proposal<'_>, model: Subject<'_>) -> Option<&'static s
         Transition::Start { .. }
         | Transition::Sleep { .. }
         | Transition::Wake { .. }
+        | Transition::Release { .. }
         | Transition::Reload { .. } => {
             Some("`{model}` is not an engine: it is loaded, offloaded and onloaded")
+        }
+        Transition::GenerateAsync(_) | Transition::Abort(_) => {
+            Some("`{model}` is not an engine, so it cannot generate while other work goes on")
+        }
+        Transition::Pause(_) | Transition::Unpause(_) if !model.spec.has_trainer_process() => {
+            Some("`{model}` has no process of its own: name the model that it swaps into")
         }
         Transition::Merge(_) if model.state.merged => {
             Some("the adapter of `{model}` is already merged")

@@ -6,6 +6,7 @@
 mod broken_tie;
 mod copy_in_flight;
 mod double_sleep;
+mod generation_in_flight;
 mod gpu_over_budget;
 mod host_over_budget;
 pub(crate) mod illegal_transition;
@@ -15,9 +16,12 @@ mod left_gathered;
 mod lost_update;
 mod mode_conflict;
 pub(crate) mod not_resident;
+mod paused_trainer;
 mod phase_order;
 pub(crate) mod ranks_diverge;
+mod redundant_move;
 mod save_in_flight;
+mod stale_backup;
 mod stale_kv;
 mod stale_optimizer;
 mod stale_rollout;
@@ -75,12 +79,16 @@ rules! {
     WrongAdapter = 5 in wrong_adapter,
     CopyInFlight = 6 in copy_in_flight,
     SaveInFlight = 7 in save_in_flight,
+    GenerationInFlight = 24 in generation_in_flight,
+    RedundantMove = 25 in redundant_move,
     DoubleSleep = 8 in double_sleep,
+    PausedTrainer = 26 in paused_trainer,
     LeftGathered = 9 in left_gathered,
     NotResident = 10 in not_resident,
     UndefinedWeights = 11 in undefined_weights,
     BrokenTie = 12 in broken_tie,
     LostUpdate = 13 in lost_update,
+    StaleBackup = 27 in stale_backup,
     StaleRollout = 14 in stale_rollout,
     StaleKv = 15 in stale_kv,
     StaleOptimizer = 16 in stale_optimizer,
@@ -209,6 +217,17 @@ impl<'a> Proposal<'a> {
 
     fn model(&self, id: ModelId) -> Option<Subject<'a>> {
         Some(Subject { id, spec: self.spec.model(id)?, state: self.state.models.get(id.index())? })
+    }
+
+    /// The first model of which `is_at_fault` holds, of those that begin to generate or whose
+    /// batches arrive.
+    fn generator(&self, is_at_fault: impl Fn(&Subject<'a>) -> bool) -> Option<Subject<'a>> {
+        match self.transition {
+            Transition::Generate(_) | Transition::GenerateAsync(_) | Transition::Validate(_) => {
+                self.subject.filter(is_at_fault)
+            }
+            _ => self.effects.collected().filter_map(|id| self.model(id)).find(is_at_fault),
+        }
     }
 
     /// The first change of which `is_at_fault` holds.

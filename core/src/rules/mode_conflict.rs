@@ -13,11 +13,28 @@ gradients on different devices, and fails somewhere else.
 
 Likewise, `merge` and `sync only=adapter` need a model that trains an adapter. And FSDP1 under
 CPU offload replaces gradients where it should add to them, so there every `backward` of a step
-but the last must say `defer`.",
+but the last must say `defer`.
+
+A model that `swaps_into` another takes turns with it in one buffer, so their weights are never on
+the GPU together.",
     advice: "remove the move, or change the setting that it conflicts with",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
+    conflicting_setting(proposal).or_else(|| occupied_buffer(proposal))
+}
+
+fn occupied_buffer(proposal: &Proposal<'_>) -> Option<Violation> {
+    let entering = proposal.find(|it| it.part.part == Part::Weights && it.takes_card())?;
+    let others = proposal.spec.swapped_with(entering.part.model);
+    let occupant = others
+        .map(|(other, _)| other.part(Part::Weights))
+        .find(|&weights| proposal.state.part(weights).card.is_some())?;
+    let reason = "`{model}` is still in the buffer that these weights swap into: offload it first";
+    Some(Violation::new(Rule::ModeConflict, reason).on(occupant))
+}
+
+fn conflicting_setting(proposal: &Proposal<'_>) -> Option<Violation> {
     let model = proposal.subject?;
     let refuse = |part, reason| Some(Violation::new(Rule::ModeConflict, reason).on(part));
     match proposal.transition {

@@ -16,18 +16,20 @@ out of date by any measure.
 
 So does anything that gives it the source's weights once training has begun: `reload`, or
 `sync only=weights` while the adapter is not merged. After `reload from=checkpoint` it is as old
-as the last save.",
+as the last save.
+
+A batch from `generate E async` ages while the trainer steps, so it is judged again at its `wait`.
+Training one step off needs a `max_lag` of 1.",
     advice: "`sync` the engine between the update and the next generation, or raise `max_lag`",
 };
 
 pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
-    let (Transition::Generate(_) | Transition::Validate(_)) = proposal.transition else {
-        return None;
+    let engine = proposal.generator(|engine| engine.state.lag.batches > engine.spec.max_lag)?;
+    let reason = match proposal.transition {
+        Transition::Wait(_) => "the batch of `{model}` would come from weights {facts}",
+        _ => "`{model}` would generate from weights {facts}",
     };
-    let engine =
-        proposal.subject.filter(|engine| engine.state.lag.batches > engine.spec.max_lag)?;
-    let violation =
-        Violation::new(Rule::StaleRollout, "`{model}` would generate from weights {facts}");
+    let violation = Violation::new(Rule::StaleRollout, reason);
     Some(
         violation
             .on(engine.id.part(Part::Weights))

@@ -28,6 +28,7 @@ fn lost_buffers(proposal: &Proposal<'_>) -> Option<Violation> {
     let (Transition::Forward { .. }
     | Transition::Backward { .. }
     | Transition::Generate(_)
+    | Transition::GenerateAsync(_)
     | Transition::Validate(_)
     | Transition::Run(_)) = proposal.transition
     else {

@@ -104,6 +104,9 @@ impl fmt::Display for Facts {
                 Divided::PipelineRounds => {
                     write!(f, "{count} micro-batches into rounds of {among}")
                 }
+                Divided::ScaleBlocks => {
+                    write!(f, "an MLP of {count} FP8 blocks among {among} ranks")
+                }
                 Divided::Sequences => write!(f, "{count} sequences among {among} ranks"),
                 Divided::MicroBatches => {
                     write!(f, "{count} sequences into micro-batches of {among}")

@@ -37,7 +37,7 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
             refuse(model.id, "`{model}` is frozen, so it cannot be trained")
         }
         Transition::Validate(_) if model.spec.role == Role::Critic => None,
-        Transition::Generate(_) | Transition::Validate(_)
+        Transition::Generate(_) | Transition::GenerateAsync(_) | Transition::Validate(_)
             if !matches!(model.spec.role, Role::Rollout | Role::Actor) =>
         {
             refuse(

@@ -21,8 +21,11 @@ pub const GRAMMAR: &[&str] = &[
     "build-optimizer MODEL",
     "reset-optimizer MODEL",
     "start ENGINE [weights=dummy]",
-    "sleep ENGINE [level=1|2]",
+    "sleep ENGINE[.weights|.kv] [level=1|2]",
     "wake ENGINE[.weights|.kv] [host=keep|drop]",
+    "backup MODEL",
+    "pause MODEL",
+    "unpause MODEL",
     "wait [MODEL[.PART]]",
     "trim",
     "rebuild-buffers MODEL",
@@ -30,7 +33,8 @@ pub const GRAMMAR: &[&str] = &[
     "reload ENGINE [from=source|checkpoint]",
     "merge MODEL",
     "unmerge MODEL",
-    "generate ENGINE",
+    "generate ENGINE [async]",
+    "abort ENGINE",
     "validate ENGINE",
     "forward MODEL [adapter=NAME|off] [as=ROLE]",
     "backward MODEL [adapter=NAME] [defer]",
@@ -142,7 +146,16 @@ impl Names {
             "build-optimizer" => Transition::BuildOptimizer(self.parse_model(next())?),
             "reset-optimizer" => Transition::ResetOptimizer(self.parse_model(next())?),
             "start" => Transition::Start { engine: self.parse_model(next())?, dummy: false },
-            "sleep" => Transition::Sleep { engine: self.parse_model(next())?, deep: false },
+            "sleep" => match self.parse_target(next())? {
+                Target { model, part: None } => Transition::Sleep { engine: model, deep: false },
+                Target { model, part: Some(part) } => {
+                    Transition::Release { part: model.part(part), deep: false }
+                }
+            },
+            "backup" => Transition::Backup(self.parse_model(next())?),
+            "pause" => Transition::Pause(self.parse_model(next())?),
+            "unpause" => Transition::Unpause(self.parse_model(next())?),
+            "abort" => Transition::Abort(self.parse_model(next())?),
             "wake" => Transition::wake(self.parse_target(next())?),
             "wait" => match next() {
                 "" => Transition::Wait(None),
@@ -172,6 +185,10 @@ impl Names {
     fn parse_option<'a>(&self, transition: &mut Transition, word: &'a str) -> Parsed<'a, ()> {
         use Transition as T;
         let (key, value) = word.split_once('=').map_or((word, None), |(k, v)| (k, Some(v)));
+        if let (T::Generate(engine), "async") = (*transition, word) {
+            *transition = T::GenerateAsync(engine);
+            return Ok(());
+        }
         match (transition, key, value) {
             (T::Load { by, .. }, "by", Some("first")) => *by = HostCopy::WholePerGroup,
             (T::Load { by, .. }, "by", Some("all")) => *by = HostCopy::Whole,
@@ -185,7 +202,11 @@ impl Names {
                 Some(choice @ ("keep" | "drop")),
             ) => *keep_host = Some(choice == "keep"),
             (T::Start { dummy, .. }, "weights", Some("dummy")) => *dummy = true,
-            (T::Sleep { deep, .. }, "level", Some(level @ ("1" | "2"))) => *deep = level == "2",
+            (
+                T::Sleep { deep, .. } | T::Release { deep, .. },
+                "level",
+                Some(level @ ("1" | "2")),
+            ) => *deep = level == "2",
             (T::Sync { options, .. }, "only", Some("adapter")) => options.only_adapter = true,
             (T::Sync { options, .. }, "only", Some("weights")) => options.only_weights = true,
             (T::Reload { checkpoint, .. }, "from", Some(from @ ("source" | "checkpoint"))) => {
@@ -227,6 +248,7 @@ impl Named for Transition {
             | Self::Discard(target)
             | Self::Wake { target, .. }
             | Self::Wait(Some(target)) => write!(f, " {}", names.show(&target))?,
+            Self::Release { part, .. } => write!(f, " {}", names.show(&Target::from(part)))?,
             Self::Sync { from, to, .. } => write!(f, " {} {}", names.show(&from), names.show(&to))?,
             Self::Run(phase) => write!(f, " {}", names.show(&Phase::Custom(phase)))?,
             _ => self.model().map_or(Ok(()), |model| write!(f, " {}", names.show(&model)))?,
@@ -260,12 +282,16 @@ const fn verb(transition: Transition) -> &'static str {
         Transition::BuildOptimizer(_) => "build-optimizer",
         Transition::ResetOptimizer(_) => "reset-optimizer",
         Transition::Start { .. } => "start",
-        Transition::Sleep { .. } => "sleep",
+        Transition::Sleep { .. } | Transition::Release { .. } => "sleep",
         Transition::Wake { .. } => "wake",
         Transition::Wait(_) => "wait",
         Transition::Trim => "trim",
         Transition::Sync { .. } => "sync",
-        Transition::Generate(_) => "generate",
+        Transition::Generate(_) | Transition::GenerateAsync(_) => "generate",
+        Transition::Abort(_) => "abort",
+        Transition::Backup(_) => "backup",
+        Transition::Pause(_) => "pause",
+        Transition::Unpause(_) => "unpause",
         Transition::Validate(_) => "validate",
         Transition::Forward { .. } => "forward",
         Transition::Backward { .. } => "backward",
@@ -292,9 +318,12 @@ fn fixed_options(transition: Transition) -> [Option<&'static str>; 3] {
             [asynchronous.then_some("async"), host(keep_host), None]
         }
         Transition::Offload { asynchronous: true, .. }
+        | Transition::GenerateAsync(_)
         | Transition::Save { mode: SaveMode::Async, .. } => one("async"),
         Transition::Start { dummy: true, .. } => one("weights=dummy"),
-        Transition::Sleep { deep: true, .. } => one("level=2"),
+        Transition::Sleep { deep: true, .. } | Transition::Release { deep: true, .. } => {
+            one("level=2")
+        }
         Transition::Wake { keep_host, .. } => [host(keep_host), None, None],
         Transition::Sync { options, .. } => [
             options

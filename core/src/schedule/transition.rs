@@ -40,7 +40,7 @@ pub enum Transition {
     Sleep { engine: ModelId, deep: bool },
     /// `wake E[.weights|.kv] [host=keep|drop]`: a bare engine wakes both.
     Wake { target: Target, keep_host: Option<bool> },
-    /// `wait [M.P]`: finishes pending copies and saves.
+    /// `wait [M.P]`: finishes pending copies, saves and generations.
     Wait(Option<Target>),
     /// `trim`: gives cached blocks back to the driver.
     Trim,
@@ -77,6 +77,19 @@ pub enum Transition {
     Reload { engine: ModelId, checkpoint: bool },
     /// `rebuild-buffers M`: computes [derived buffers](ModelSpec::derived_buffers) again.
     RebuildBuffers(ModelId),
+    /// `sleep E.weights|E.kv [level=1|2]`: a [`Sleep`](Self::Sleep) of one part alone.
+    Release { part: PartId, deep: bool },
+    /// `generate E async`: starts a batch. It holds the engine until `wait` or `abort`.
+    GenerateAsync(ModelId),
+    /// `abort E`: ends a generation in flight, if there is one, and makes no batch.
+    Abort(ModelId),
+    /// `backup M`: copies the parameters to the host, and keeps them on the GPU.
+    Backup(ModelId),
+    /// `pause M`: takes the model's whole process off the GPU, as torch_memory_saver does. That
+    /// drops its gradients and gives back its cached blocks.
+    Pause(ModelId),
+    /// `unpause M`: brings back its parameters, its optimizer state and any gradient buffer.
+    Unpause(ModelId),
 }
 
 /// What a move names: `M.P`, or a bare `M` for its weights and adapters.
@@ -273,13 +286,27 @@ impl Transition {
             | Self::Merge(model)
             | Self::Unmerge(model)
             | Self::Reload { engine: model, .. }
-            | Self::RebuildBuffers(model) => Some(model),
+            | Self::RebuildBuffers(model)
+            | Self::Release { part: PartId { model, .. }, .. }
+            | Self::GenerateAsync(model)
+            | Self::Abort(model)
+            | Self::Backup(model)
+            | Self::Pause(model)
+            | Self::Unpause(model) => Some(model),
             Self::Onload { target, .. }
             | Self::Offload { target, .. }
             | Self::Discard(target)
             | Self::Wake { target, .. }
             | Self::Wait(Some(target)) => Some(target.model),
             Self::Wait(None) | Self::Trim | Self::Run(_) => None,
+        }
+    }
+
+    /// The model that makes a training batch, if this is a `generate`, with or without `async`.
+    pub const fn generator(self) -> Option<ModelId> {
+        match self {
+            Self::Generate(model) | Self::GenerateAsync(model) => Some(model),
+            _ => None,
         }
     }
 
@@ -301,7 +328,7 @@ impl Transition {
             Self::Sync { .. } | Self::Merge(_) | Self::Unmerge(_) | Self::Reload { .. } => {
                 Phase::WeightSync
             }
-            Self::Generate(_) => Phase::Rollout,
+            Self::Generate(_) | Self::GenerateAsync(_) => Phase::Rollout,
             Self::Validate(_) => Phase::Validation,
             Self::Forward { model, adapter, purpose } => {
                 match purpose.unwrap_or(adapter.role(spec.model(model)?)) {

@@ -54,4 +54,6 @@ pub enum Divided {
     Vocabulary,
     /// The micro-batches of a step, into the rounds of an interleaved pipeline.
     PipelineRounds,
+    /// The blocks of an MLP that each have one FP8 scale, among tensor-parallel ranks.
+    ScaleBlocks,
 }

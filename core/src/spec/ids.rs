@@ -105,16 +105,16 @@ pub struct PartId {
 
 /// A set of parts. Ids past the capacities cannot be members.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct PartSet([u64; PARTS_MAX.div_ceil(WORD_BITS)]);
+pub struct PartSet([u32; PARTS_MAX.div_ceil(WORD_BITS)]);
 
-const WORD_BITS: usize = u64::BITS as usize;
+const WORD_BITS: usize = u32::BITS as usize;
 
 impl PartSet {
     /// No parts.
     pub const EMPTY: Self = Self([0; _]);
 
     /// The word that holds `id`, and its bit there. An id past the capacities has no bit.
-    const fn position(id: PartId) -> (usize, u64) {
+    const fn position(id: PartId) -> (usize, u32) {
         if id.model.index() >= MODELS_MAX || id.part.slot() >= PARTS_PER_MODEL {
             return (0, 0);
         }

@@ -118,6 +118,19 @@ impl Spec {
         Some((model, self.pools.get(model.pool.index())?))
     }
 
+    /// The model whose process `id` runs in: the one that it swaps into, or else itself.
+    pub(crate) fn process(&self, id: ModelId) -> ModelId {
+        self.model(id).and_then(|model| model.swaps_into).unwrap_or(id)
+    }
+
+    /// The other models whose weights take turns with those of `id` in one buffer.
+    pub(crate) fn swapped_with(&self, id: ModelId) -> impl Iterator<Item = (ModelId, &ModelSpec)> {
+        let process = self.process(id);
+        self.each_model().filter(move |&(other, model)| {
+            other != id && model.swaps_into.unwrap_or(other) == process
+        })
+    }
+
     pub(crate) fn is_in(&self, id: ModelId, pool: PoolId) -> bool {
         self.model(id).is_some_and(|model| model.pool == pool)
     }

@@ -4,7 +4,9 @@ use heapless::Vec;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{ADAPTERS_MAX, DIVISIONS_MAX};
-use crate::{AdapterId, Bytes, Costs, Division, ModelId, Part, PoolId, Size, Sizes};
+use crate::{
+    AdapterId, Allocator, Bytes, Costs, Division, ModelId, Part, Pool, PoolId, Size, Sizes,
+};
 
 /// What a model or an adapter is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -107,6 +109,17 @@ pub struct ModelSpec {
     /// `offload`, and allocated by `onload` or `backward`.
     #[serde(skip)]
     pub preallocates: bool,
+    /// It is an engine that dies of a sleep or wake of a part that is already so, as SGLang does.
+    #[serde(skip)]
+    pub strict_moves: bool,
+    /// How many pinned buffers for its parameters stay on the host, current or not. The first holds
+    /// its host copy: `onload` keeps that, and `pause` and `sync via=host` rely on it.
+    #[serde(skip)]
+    pub backups: u8,
+    /// For a frozen model, the one whose process it runs in, and whose buffer on the GPU its
+    /// weights take turns in.
+    #[serde(skip)]
+    pub swaps_into: Option<ModelId>,
 }
 
 const fn one() -> u32 {
@@ -169,6 +182,9 @@ impl ModelSpec {
             micro_batches: 1,
             forward_micro_batches: 1,
             preallocates: false,
+            strict_moves: false,
+            backups: 0,
+            swaps_into: None,
         }
     }
 
@@ -231,6 +247,21 @@ impl ModelSpec {
             Streaming::Optimizer => part == Part::Optimizer,
             Streaming::All => true,
         }
+    }
+
+    /// Whether it is the model that `pause` and `unpause` name for its process.
+    pub(crate) fn has_trainer_process(&self) -> bool {
+        !self.is_engine() && self.swaps_into.is_none()
+    }
+
+    /// Whether `part` has a pinned buffer on the host.
+    pub(crate) fn backs_up(&self, part: Part) -> bool {
+        self.backups > 0 && part.is_parameters()
+    }
+
+    /// Whether the host copy of `part` outlives a move to the GPU that does not say.
+    pub(crate) fn keeps_host_copy(&self, part: Part, pool: &Pool) -> bool {
+        pool.allocator == Allocator::Exact || self.backs_up(part)
     }
 
     pub(crate) fn has(&self, part: Part) -> bool {

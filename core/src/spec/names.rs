@@ -226,6 +226,7 @@ impl Named for Holder {
             Self::UnreducedGrads(model) => {
                 write!(f, "unreduced gradients of {}", names.show(model))
             }
+            Self::Generation(model) => write!(f, "generation of {}", names.show(model)),
             Self::StagedSave(model) => write!(f, "staged save of {}", names.show(model)),
         }
     }

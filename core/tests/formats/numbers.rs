@@ -26,7 +26,8 @@ fn variants_keep_their_numbers() {
             variants::<Transition>(),
             "Load Shard Fill Tie Onload Offload Gather Reshard Discard BuildOptimizer \
              ResetOptimizer Start Sleep Wake Wait Trim Sync Generate Validate Forward Backward Clip \
-             Step Save Resume Run Merge Unmerge Reload RebuildBuffers",
+             Step Save Resume Run Merge Unmerge Reload RebuildBuffers Release GenerateAsync Abort \
+             Backup Pause Unpause",
         ),
         (
             variants::<Phase>(),
@@ -40,11 +41,15 @@ fn variants_keep_their_numbers() {
         (variants::<HostCopy>(), "WholePerGroup Whole Shard"),
         (variants::<CardCopy>(), "Shard Whole Gathered"),
         (variants::<Contents>(), "Undefined Source Trained Copied"),
-        (variants::<Pending>(), "Onload Offload Save"),
+        (variants::<Pending>(), "Onload Offload Save Generate"),
         (variants::<Role>(), "Actor Reference Critic Reward Teacher Rollout"),
         (variants::<Allocator>(), "Exact Caching"),
         (variants::<Streaming>(), "Off Optimizer All"),
-        (variants::<Divided>(), "Ranks Heads KvHeads Sequences MicroBatches NonEmptyMicroBatches"),
+        (
+            variants::<Divided>(),
+            "Ranks Heads KvHeads Sequences MicroBatches NonEmptyMicroBatches Layers Experts Width \
+             Vocabulary PipelineRounds ScaleBlocks",
+        ),
     ] {
         assert_eq!(found, expected);
     }
@@ -66,7 +71,8 @@ fn rules_keep_their_numbers_and_an_unknown_one_is_still_a_refusal() {
         "indivisible mode-conflict unsharded-reload wrong-role wrong-adapter copy-in-flight \
          save-in-flight double-sleep left-gathered not-resident undefined-weights broken-tie \
          lost-update stale-rollout stale-kv stale-optimizer step-order phase-order ranks-diverge \
-         ledger-mismatch illegal-transition gpu-over-budget host-over-budget"
+         ledger-mismatch illegal-transition gpu-over-budget host-over-budget \
+         generation-in-flight redundant-move paused-trainer stale-backup"
     );
     assert_eq!(
         [0, 254, 255].map(refusal),

@@ -31,6 +31,20 @@ fn job() -> (Spec, Names) {
         add(name, trained(Role::Critic));
     }
 
+    let mut pausing = trained(Role::Actor);
+    pausing.preallocates = true;
+    pausing.backups = 2;
+    pausing.sizes.built_optimizer = Bytes(400);
+    pausing.sizes.host_optimizer = Bytes(900);
+    pausing.sizes.built_host_optimizer = Bytes(300);
+    let pausing = add("pausing", pausing);
+    let mut guest = ModelSpec::new(Role::Reference, 2, Sizes::frozen(weights));
+    guest.swaps_into = Some(pausing);
+    add("guest", guest);
+    let mut strict = ModelSpec::engine(pausing, 2, sizes);
+    strict.strict_moves = true;
+    add("strict", strict);
+
     let mut export = CustomPhase::default();
     export.host_reads.insert(actor.part(Part::Weights));
     spec.phases.extend([CustomPhase::default(), export]);
@@ -57,6 +71,17 @@ pub(crate) fn run() -> Recorder {
     run.machine.forget(ModelId(3)).unwrap();
     run.note(Record::Forget(ModelId(3)));
     run.all("load early by=shard; resume early");
+
+    run.all("load pausing; shard pausing; build-optimizer pausing; load guest by=shard");
+    run.refused("onload guest", Rule::ModeConflict);
+    run.refused("pause pausing", Rule::StaleBackup);
+    run.all("backup pausing; pause pausing; unpause pausing; pause pausing");
+    run.refused("forward guest", Rule::PausedTrainer);
+    run.all("start strict; sleep strict.kv; sleep strict.weights level=2; wake strict.weights");
+    run.refused("wake strict", Rule::RedundantMove);
+    run.all("sync pausing strict via=host; wake strict.kv; generate strict async");
+    run.refused("sleep strict", Rule::GenerationInFlight);
+    run.all("abort strict; generate strict async; wait strict; generate strict async");
 
     let step = Transition::Step(ModelId(0));
     for note in [

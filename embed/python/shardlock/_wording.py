@@ -58,6 +58,11 @@ ADVICE = [
         "leave `sleep()` and `wake_up()` to the `Placement`",
     ),
     Advice(
+        "generation-in-flight",
+        "",
+        "let the engine's requests finish, or abort them, before it sleeps or loads weights",
+    ),
+    Advice(
         "gpu-over-budget",
         "",
         "move what this work does not use to the CPU, put the engine to sleep, shard over more "
@@ -135,6 +140,7 @@ ADVICE = [
         "move all of it to the GPU before this work, as with `model.to(device)`",
         "do this work inside a block that names `{name}`",
     ),
+    Advice("paused-trainer", "", "call `torch_memory_saver.resume()` before this work"),
     Advice(
         "phase-order",
         "no batch",
@@ -153,7 +159,17 @@ ADVICE = [
         "",
         "make the decision on one rank and broadcast it, or agree on the largest count",
     ),
+    Advice(
+        "redundant-move",
+        "",
+        "remove the repeated call, or give it only the tags that have yet to move",
+    ),
     Advice("save-in-flight", "", "wait until the checkpoint has been written"),
+    Advice(
+        "stale-backup",
+        "",
+        "call `optimizer.step()` first, and then copy the weights to their CPU backup",
+    ),
     Advice(
         "stale-kv",
         "",

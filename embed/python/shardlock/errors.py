@@ -7,6 +7,7 @@ __all__ = [
     "CopyInFlight",
     "DoubleSleep",
     "Fault",
+    "GenerationInFlight",
     "GpuOverBudget",
     "HostOverBudget",
     "IllegalTransition",
@@ -17,9 +18,12 @@ __all__ = [
     "LostUpdate",
     "ModeConflict",
     "NotResident",
+    "PausedTrainer",
     "PhaseOrder",
     "RanksDiverge",
+    "RedundantMove",
     "SaveInFlight",
+    "StaleBackup",
     "StaleKv",
     "StaleOptimizer",
     "StaleRollout",
@@ -112,8 +116,20 @@ class SaveInFlight(Violation):
     rule = "save-in-flight"
 
 
+class GenerationInFlight(Violation):
+    rule = "generation-in-flight"
+
+
+class RedundantMove(Violation):
+    rule = "redundant-move"
+
+
 class DoubleSleep(Violation):
     rule = "double-sleep"
+
+
+class PausedTrainer(Violation):
+    rule = "paused-trainer"
 
 
 class LeftGathered(Violation):
@@ -134,6 +150,10 @@ class BrokenTie(Violation):
 
 class LostUpdate(Violation):
     rule = "lost-update"
+
+
+class StaleBackup(Violation):
+    rule = "stale-backup"
 
 
 class StaleRollout(Violation):

@@ -31,6 +31,7 @@ impl Executor {
         compute: Option<Compute<'_>>,
     ) -> Result<()> {
         self.abandon_lost_ticket();
+        self.refuse_unsupported(transition)?;
         self.declare_clips()?;
         let voters = self.topology.voters(self.machine.spec(), &self.peers, transition);
         let mut voting = voters.map(|voters| Voting::new(voters, self.machine.vote(transition)));
@@ -61,6 +62,18 @@ impl Executor {
             Ok(()) => self.commit(ticket, &changes, before),
             Err(failure) => Err(self.give_up(ticket, failure)),
         }
+    }
+
+    /// These describe other frameworks. Every rank refuses them alike, so no vote is needed.
+    fn refuse_unsupported(&self, transition: Transition) -> Result<()> {
+        let instead = match transition {
+            Transition::GenerateAsync(_) => "leave out `async`",
+            Transition::Backup(_) | Transition::Pause(_) | Transition::Unpause(_) => {
+                "use `offload` and `onload`"
+            }
+            _ => return Ok(()),
+        };
+        invalid(format!("this executor cannot run `{}`: {instead}", self.names.show(&transition)))
     }
 
     fn carry_out(
@@ -208,6 +221,7 @@ impl Executor {
             Transition::Onload { .. }
             | Transition::Offload { .. }
             | Transition::Sleep { .. }
+            | Transition::Release { .. }
             | Transition::Wake { .. } => changes.try_for_each(|change| self.cross(change)),
             Transition::Wait(_) => self.wait(&mut active),
             Transition::Sync { from, to, options } => self.sync(&active, from, to, options),
@@ -228,6 +242,7 @@ impl Executor {
             | Transition::Discard(_)
             | Transition::BuildOptimizer(_)
             | Transition::ResetOptimizer(_)
+            | Transition::Abort(_)
             | Transition::Trim => Ok(()),
             other => invalid(format!("this executor cannot run `{}`", self.names.show(&other))),
         }

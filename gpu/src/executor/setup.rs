@@ -224,6 +224,18 @@ impl Setup {
                     spec.shards
                 ));
             }
+            let sizes = &spec.sizes;
+            let foreign = [
+                ("preallocates", spec.preallocates),
+                ("host_optimizer", sizes.host_optimizer + sizes.built_host_optimizer > Bytes::ZERO),
+                ("backups", spec.backups > 0 && spec.swaps_into.is_none()),
+                ("swaps_into", spec.swaps_into.is_some()),
+            ];
+            if let Some((field, _)) = foreign.into_iter().find(|&(_, is_set)| is_set) {
+                return invalid(format!(
+                    "`{name}`: this executor cannot run a model with `{field}`"
+                ));
+            }
             if model.clip.is_some_and(|norm| norm.is_nan() || norm <= 0.0) {
                 return invalid(format!("`{name}`: the norm to clip to must be above zero"));
             }

@@ -131,6 +131,10 @@ pub struct ModelTable {
     pub streamed_optimizer: Option<bool>,
     /// A frozen model whose weights are replaced on purpose.
     pub refreshed: Option<bool>,
+    /// Pinned copies of its parameters that stay on the host: 0, or 1 with `swaps_into`.
+    pub backups: Option<u8>,
+    /// The model in whose process and weight buffer this frozen one runs.
+    pub swaps_into: Option<String>,
     /// Sharding from meta or a deep sleep loses its buffers, until `rebuild-buffers`.
     pub derived_buffers: Option<bool>,
     /// Ulysses ranks that share one micro-batch.

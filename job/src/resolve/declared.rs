@@ -22,6 +22,7 @@ const COMMON_KEYS: &[&str] = &[
     "sync_bucket",
     "extra_generate",
     "derived_buffers",
+    "own_process",
     "quantization",
 ];
 
@@ -38,7 +39,6 @@ const ENGINE_KEYS: &[&str] = &[
     "batched_sequences",
     "charged_for",
     "floor",
-    "own_process",
     "cuda_graphs",
     "never_sleeps",
     "optimizer_pins_segment",

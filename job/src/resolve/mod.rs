@@ -11,6 +11,7 @@ mod megatron;
 pub(crate) mod model;
 pub(crate) mod models;
 pub(crate) mod phases;
+mod process;
 mod savings;
 mod sglang;
 pub(crate) mod stages;

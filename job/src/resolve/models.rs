@@ -10,6 +10,7 @@ use super::declared::Declared;
 use super::engine;
 use super::library::Library;
 use super::model::Model;
+use super::process;
 use super::stages::beside_each_stage;
 use super::startup::Found;
 use super::trainer::Trainer;
@@ -54,6 +55,8 @@ pub(crate) fn resolve(
         for sized in stages.iter_mut().chain([&mut sized]) {
             apply_common_keys(declared, &mut sized.low, End::Low);
             apply_common_keys(declared, &mut sized.high, End::High);
+            process::apply(declared, &all, &mut sized.low, End::Low)?;
+            process::apply(declared, &all, &mut sized.high, End::High)?;
         }
         let name = declared.name.to_owned();
         models.push(Model { name, source, architecture, kind, megatron, sized, stages });

@@ -73,6 +73,8 @@ pub enum Term {
     Communicators,
     /// The buffer into which Megatron's sequence parallelism gathers activations.
     SequenceBuffer,
+    /// The contexts and communicators of further trainer processes on the same GPU.
+    OtherProcesses,
 }
 
 /// When in a pass a peak comes.
@@ -105,11 +107,17 @@ pub enum Moment {
 }
 
 /// The bytes alive on a GPU at one moment, by [`Term`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Peak {
     /// When.
     pub moment: Moment,
     terms: [Bytes; Term::ALL.len()],
+}
+
+impl Default for Peak {
+    fn default() -> Self {
+        Self { moment: Moment::default(), terms: [Bytes::ZERO; _] }
+    }
 }
 
 impl Term {
@@ -147,6 +155,7 @@ impl Term {
         Self::PersistentWeights,
         Self::Communicators,
         Self::SequenceBuffer,
+        Self::OtherProcesses,
     ];
 
     /// The first of them, which are all that the peaks of a [`Footprint`](super::Footprint) have.
@@ -161,6 +170,7 @@ impl Term {
                 | Self::Fragmentation
                 | Self::OptimizerSegment
                 | Self::Communicators
+                | Self::OtherProcesses
         )
     }
 
@@ -252,6 +262,7 @@ impl fmt::Display for Term {
             Self::GatheredRoot => "root left gathered",
             Self::Fragmentation => "fragmentation",
             Self::OptimizerSegment => "segment pinned by the optimizer",
+            Self::OtherProcesses => "other trainer processes",
             Self::Communicators => "NCCL communicators",
             Self::SequenceBuffer => "sequence-parallel buffer",
             Self::PersistentWeights => "weights that stay gathered",

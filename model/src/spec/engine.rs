@@ -3,7 +3,7 @@
 use shardlock_core::{Allocator, Bytes, ModelId, ModelSpec, Role, SpecError};
 
 use super::sized::{CostKind, End, SizedModel};
-use crate::memory::{self, EngineSettings, Floor, Term};
+use crate::memory::{self, EngineKind, EngineSettings, Floor, Term};
 use crate::{Architecture, layout};
 
 /// What an engine is for.
@@ -73,6 +73,8 @@ impl SizedModel {
             spec.floor += std::mem::take(&mut spec.costs.generate.working);
             spec.costs.forward.working = Bytes::ZERO;
         }
+
+        spec.strict_moves = settings.kind == EngineKind::Sglang;
 
         let taken = spec.sizes.weights.shard + spec.sizes.kv + spec.floor;
         let mut model = Self::new(spec);

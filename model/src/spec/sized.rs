@@ -64,7 +64,7 @@ impl CostKind {
             T::Step(_) => Self::Step,
             T::Sync { options, .. } if options.only_adapter => Self::SyncAdapter,
             T::Sync { .. } => Self::Sync,
-            T::Generate(_) | T::Validate(_) => Self::Generate,
+            T::Generate(_) | T::GenerateAsync(_) | T::Validate(_) => Self::Generate,
             _ => return None,
         })
     }

@@ -34,6 +34,8 @@ pub(super) struct Touch {
     pub after: Slot,
     /// In place, so that stopping half way leaves garbage.
     pub writes: bool,
+    /// It is only read, and from the host.
+    pub spares_gpu: bool,
 }
 
 /// What work needs of a part.
@@ -117,6 +119,8 @@ impl<'a> DryRun<'a> {
         if !is_work {
             self.shift()?;
         }
+        self.share_buffer()?;
+        self.avoid_paused()?;
         let uses_whole = matches!(
             transition,
             Transition::Gather(_)
@@ -172,7 +176,9 @@ impl<'a> DryRun<'a> {
         let mut open = self.reference.open.iter().flat_map(|attempt| &attempt.touches);
         self.harm_if(open.any(|touch| touch.id == id), Rule::CopyInFlight, "races a transition");
         let is_changed = after != *before;
-        if is_changed && !matches!(self.attempt.transition, Transition::Wait(_)) {
+        if is_changed
+            && !matches!(self.attempt.transition, Transition::Wait(_) | Transition::Abort(_))
+        {
             self.race(before);
         }
 
@@ -181,10 +187,12 @@ impl<'a> DryRun<'a> {
         let sizes = &stored.sizes;
         takes.take_gpu(spec.is_engine(), sizes.gpu(&after).saturating_sub(sizes.gpu(before)));
         let host_rows = |slot: &Slot| slot.host.map(|buffer| buffer.rows);
-        if host_rows(&after) != host_rows(before) {
-            takes.host += sizes.host(&after);
-        }
-        self.attempt.touches.push(Touch { id, after, writes: false });
+        takes.host += if host_rows(&after) != host_rows(before) && sizes.pinned == 0 {
+            sizes.host_copy(&after) + sizes.with_cpu(&after).saturating_sub(sizes.with_cpu(before))
+        } else {
+            sizes.host(&after).saturating_sub(sizes.host(before))
+        };
+        self.attempt.touches.push(Touch { id, after, writes: false, spares_gpu: false });
         Ok(is_changed)
     }
 
@@ -229,6 +237,7 @@ impl<'a> DryRun<'a> {
             Transition::Forward { .. }
                 | Transition::Backward { .. }
                 | Transition::Generate(_)
+                | Transition::GenerateAsync(_)
                 | Transition::Validate(_)
                 | Transition::Run(_)
         );
@@ -245,7 +254,14 @@ impl<'a> DryRun<'a> {
 
     pub(super) fn read(&mut self, id: PartId, location: Location) -> Tried {
         self.inspect(id, location)?;
-        self.place(id, |_| {}).map(drop)
+        self.place(id, |_| {})?;
+        if let Some(touch) = self.attempt.touches.last_mut() {
+            touch.spares_gpu = location != Location::Gpu;
+        }
+        if location == Location::Anywhere {
+            self.trust_backup(id)?;
+        }
+        Ok(())
     }
 
     pub(super) fn update(&mut self, id: PartId) -> Tried {
@@ -268,8 +284,12 @@ impl<'a> DryRun<'a> {
     }
 
     fn race(&mut self, slot: &Slot) {
-        let is_saving = slot.transfer == Some(Transfer::Save);
-        self.harm_if(is_saving, Rule::SaveInFlight, "races a save");
-        self.harm_if(slot.transfer.is_some() && !is_saving, Rule::CopyInFlight, "races a copy");
+        let (rule, what) = match slot.transfer {
+            None => return,
+            Some(Transfer::Up { .. } | Transfer::Down) => (Rule::CopyInFlight, "races a copy"),
+            Some(Transfer::Save) => (Rule::SaveInFlight, "races a save"),
+            Some(Transfer::Generation) => (Rule::GenerationInFlight, "races a generation"),
+        };
+        self.harm_if(true, rule, what);
     }
 }

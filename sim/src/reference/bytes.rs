@@ -3,14 +3,14 @@
 use shardlock_core::limits::POOLS_MAX;
 use shardlock_core::{Allocator, Bytes, Cost, ModelSpec, Part, Pool, PoolId};
 
-use super::{Attempt, ReferenceModel, Rows, Slot};
+use super::{Attempt, ReferenceModel, Rows, Slot, Transfer, Value};
 
 /// What one pool's processes hold on each GPU, and on their fullest node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Held {
     pub trainer: u128,
     pub engines: u128,
-    /// The engines' own processes, which no allocator sees.
+    /// The engines' own processes and their requests in flight, which no allocator sees.
     pub floors: u128,
     pub host: u128,
 }
@@ -47,9 +47,21 @@ impl Held {
 pub(super) struct BufferSizes {
     own_on_gpu: u128,
     all_on_gpu: u128,
-    pub own_on_node: u128,
+    own_on_node: u128,
     all_on_node: u128,
     firsts_on_node: u128,
+    /// Pinned buffers for its own rows, which stay as long as the part does.
+    pub pinned: u128,
+    optimizer: Option<OptimizerSizes>,
+}
+
+/// What only an optimizer has: less before its first step, and state that stays with the CPU.
+#[derive(Clone, Copy, Debug)]
+struct OptimizerSizes {
+    unused_on_gpu: u128,
+    unused_on_node: u128,
+    unused_with_cpu: u128,
+    with_cpu: u128,
 }
 
 impl BufferSizes {
@@ -57,27 +69,62 @@ impl BufferSizes {
         let size = model.size(part);
         let ranks = pool.ranks_per_node;
         let firsts = (0..ranks).filter(|rank| rank % model.shards == 0).count();
+        let on_node = |bytes| wide(bytes) * u128::from(ranks);
+        let optimizer = OptimizerSizes {
+            unused_on_gpu: block(model.sizes.built_optimizer, pool),
+            unused_on_node: on_node(model.sizes.built_optimizer),
+            unused_with_cpu: on_node(model.sizes.built_host_optimizer),
+            with_cpu: on_node(model.sizes.host_optimizer),
+        };
         Self {
+            pinned: if part.is_parameters() { model.backups.into() } else { 0 },
+            optimizer: (part == Part::Optimizer).then_some(optimizer),
             own_on_gpu: block(size.shard, pool),
             all_on_gpu: block(size.whole, pool),
-            own_on_node: wide(size.shard) * u128::from(ranks),
-            all_on_node: wide(size.whole) * u128::from(ranks),
+            own_on_node: on_node(size.shard),
+            all_on_node: on_node(size.whole),
             firsts_on_node: wide(size.whole) * firsts as u128,
         }
+    }
+
+    fn unused_optimizer(&self, slot: &Slot) -> Option<OptimizerSizes> {
+        self.optimizer.filter(|_| slot.value() == Value::Source)
+    }
+
+    /// The own rows of every rank of a node.
+    pub(super) fn rows_on_node(&self, slot: &Slot) -> u128 {
+        self.unused_optimizer(slot).map_or(self.own_on_node, |it| it.unused_on_node)
     }
 
     pub(super) fn gpu(&self, slot: &Slot) -> u128 {
         match slot.gpu.map(|buffer| buffer.rows) {
             None => 0,
             Some(Rows::Own) if slot.is_gathered => self.own_on_gpu + self.all_on_gpu,
-            Some(Rows::Own) => self.own_on_gpu,
+            Some(Rows::Own) => {
+                self.unused_optimizer(slot).map_or(self.own_on_gpu, |it| it.unused_on_gpu)
+            }
             Some(_) => self.all_on_gpu,
         }
     }
 
     pub(super) fn host(&self, slot: &Slot) -> u128 {
+        let pinned = if slot.exists() { self.pinned } else { 0 };
+        let mut buffers = (0..pinned).map(|_| self.own_on_node);
+        let first = buffers.next().unwrap_or(0);
+        self.host_copy(slot).max(first) + buffers.sum::<u128>() + self.with_cpu(slot)
+    }
+
+    pub(super) fn with_cpu(&self, slot: &Slot) -> u128 {
+        match self.optimizer {
+            Some(sizes) if slot.is_used() => sizes.with_cpu,
+            Some(sizes) if slot.exists() => sizes.unused_with_cpu,
+            _ => 0,
+        }
+    }
+
+    pub(super) fn host_copy(&self, slot: &Slot) -> u128 {
         slot.host.map_or(0, |buffer| match buffer.rows {
-            Rows::Own => self.own_on_node,
+            Rows::Own => self.rows_on_node(slot),
             Rows::All => self.all_on_node,
             Rows::AllOnFirst => self.firsts_on_node,
         })
@@ -115,6 +162,11 @@ impl ReferenceModel {
             held.host += model.staged;
             if model.is_unreduced {
                 held.trainer += block(spec.unreduced_grads, &self.spec.pools[spec.pool.index()]);
+            }
+            if model.parts.iter().any(|part| part.slot.transfer == Some(Transfer::Generation)) {
+                let mut requests = Held::default();
+                requests.take_cost(true, spec.costs.generate, &self.spec.pools[spec.pool.index()]);
+                held.floors += requests.gpu();
             }
             held.floors += if model.is_started { wide(spec.floor) } else { 0 };
         }

@@ -7,7 +7,9 @@
 
 mod attempt;
 mod bytes;
+mod engines;
 mod moves;
+mod pauses;
 mod record;
 mod slot;
 mod work;
@@ -53,7 +55,7 @@ struct ModelRecord {
     has_skipped_state: bool,
     /// How many times it has been resumed.
     resumes: u64,
-    /// The same, when its gradients were first computed.
+    /// The same, when it last had no gradients.
     resumes_before_gradients: u64,
     /// Each rank has gradients of its own, in a buffer beside the reduced ones.
     is_unreduced: bool,
@@ -67,6 +69,8 @@ struct ModelRecord {
     /// What its newest whole checkpoint holds.
     checkpoint: Option<Policy>,
     is_started: bool,
+    /// Nothing is mapped under the GPU tensors of its process.
+    is_paused: bool,
     /// What an engine's weights hold.
     synced: Policy,
     /// What computed the oldest entry of an engine's prefix cache.

@@ -4,7 +4,6 @@ use shardlock_core::{Allocator, Cost, Divided, HostCopy, ModelId, ModelSpec, Par
 use shardlock_core::{Target, Transition};
 
 use super::attempt::{DryRun, Location, Meaningless, Tried};
-use super::bytes::wide;
 use super::{ModelRecord, Rows, Slot, Transfer, Value};
 
 impl<'a> DryRun<'a> {
@@ -19,7 +18,10 @@ impl<'a> DryRun<'a> {
                 self.each(target, |dry_run, id| dry_run.onload(id, asynchronous, keep_host))
             }
             Transition::Offload { target, asynchronous } => self.each(target, |dry_run, id| {
-                dry_run.by_hand(id)?;
+                let is_buffer = dry_run.by_hand(id)?.preallocates && id.part == Part::Grads;
+                if is_buffer && !dry_run.slot(id)?.is_used() {
+                    return dry_run.place(id, |slot| *slot = Slot::default()).map(drop);
+                }
                 dry_run.place(id, |slot| download(slot, asynchronous)).map(drop)
             }),
             Transition::Gather(model) => self.gather(model),
@@ -30,16 +32,20 @@ impl<'a> DryRun<'a> {
                 self.each(target, |dry_run, id| dry_run.replace(id, Slot::default()))
             }
             Transition::BuildOptimizer(model) => {
-                self.replace(model.part(Part::Optimizer), Slot::default())?;
-                self.hold_parameters(model)
+                self.throw_away(model.part(Part::Optimizer))?;
+                self.make_optimizer(model)
             }
             Transition::ResetOptimizer(model) => {
                 self.forbid(self.model(model)?.1.optimizer.is_none(), "resets no optimizer");
-                self.place(model.part(Part::Optimizer), |slot| *slot = Slot::default())?;
-                self.hold_parameters(model)
+                self.make_optimizer(model)
             }
             Transition::Start { engine, dummy } => self.start(engine, dummy),
-            Transition::Sleep { engine, deep } => self.sleep(engine, deep),
+            Transition::Sleep { engine, deep } => self.sleep(engine.into(), deep),
+            Transition::Release { part, deep } => self.sleep(part.into(), deep),
+            Transition::Abort(engine) => self.abort(engine),
+            Transition::Backup(model) => self.each(model.into(), Self::backup),
+            Transition::Pause(model) => self.pause(model),
+            Transition::Unpause(model) => self.unpause(model),
             Transition::Wake { target, keep_host } => self.wake(target, keep_host),
             Transition::Wait(target) => self.wait(target),
             Transition::Trim => Ok(()),
@@ -97,7 +103,11 @@ impl<'a> DryRun<'a> {
         let is_whole = slot.host.is_some_and(|buffer| buffer.rows != Rows::Own);
         self.harm_if(is_whole && spec.shards > 1, Rule::UnshardedReload, "puts all rows on a GPU");
         self.forbid(id.part.is_parameters() && !slot.exists(), "onloads nothing");
-        let keeps_host = self.keeps_host(spec, keep_host);
+        if spec.preallocates && id.part == Part::Grads && !slot.exists() {
+            let buffer = Slot::new(spec.streams(id.part), Rows::Own, Value::Source);
+            return self.place(id, |slot| *slot = buffer).map(drop);
+        }
+        let keeps_host = self.keeps_host(id, keep_host)?;
         self.place(id, |slot| upload(slot, keeps_host, asynchronous)).map(drop)
     }
 
@@ -118,51 +128,6 @@ impl<'a> DryRun<'a> {
         Ok(())
     }
 
-    fn start(&mut self, engine: ModelId, dummy: bool) -> Tried {
-        let (spec, model) = self.engine(engine)?;
-        self.divide(spec);
-        self.forbid(model.is_started, "starts an engine twice");
-        let needed = wide(spec.sizes.weights.shard) + wide(spec.sizes.kv);
-        let outgrows = spec.share.is_some_and(|share| needed > wide(share));
-        self.harm_if(outgrows, Rule::GpuOverBudget, "overflows the engine's share");
-        self.attempt.takes[spec.pool.index()].floors += wide(spec.floor);
-        self.spend(spec, Cost { buffers: spec.costs.gather_or_start, ..Cost::default() });
-        if !dummy {
-            self.stage(spec);
-        }
-        let value = if dummy { Value::Garbage } else { Value::Source };
-        self.place(engine.part(Part::Weights), |slot| *slot = Slot::new(false, Rows::Own, value))?;
-        self.map_kv(engine).map(drop)
-    }
-
-    fn sleep(&mut self, engine: ModelId, deep: bool) -> Tried {
-        let weights = self.place(engine.part(Part::Weights), |slot| match slot.gpu {
-            Some(_) if deep => *slot = Slot::default(),
-            _ => download(slot, false),
-        })?;
-        let kv = self.place(engine.part(Part::Kv), |slot| *slot = Slot::default())?;
-        self.toggle(engine, weights || kv)
-    }
-
-    fn wake(&mut self, Target { model: engine, part }: Target, keep_host: Option<bool>) -> Tried {
-        let keeps_host = self.keeps_host(self.engine(engine)?.0, keep_host);
-        self.slot(engine.part(part.unwrap_or(Part::Weights)))?;
-        let mut woke = false;
-        if part != Some(Part::Kv) {
-            woke |= self.place(engine.part(Part::Weights), |slot| {
-                if slot.exists() {
-                    upload(slot, keeps_host, false)
-                } else {
-                    *slot = Slot::new(false, Rows::Own, Value::Garbage)
-                }
-            })?;
-        }
-        if part != Some(Part::Weights) {
-            woke |= self.map_kv(engine)?;
-        }
-        self.toggle(engine, woke)
-    }
-
     fn wait(&mut self, target: Option<Target>) -> Tried {
         if let Some(Target { model, part }) = target {
             self.slot(model.part(part.unwrap_or(Part::Weights)))?;
@@ -177,11 +142,15 @@ impl<'a> DryRun<'a> {
                 self.attempt.ends_staged_saves.push(id.model);
             }
             let is_named = target.is_none_or(|target| names(target, id.part));
-            let is_kept = slot.value() != Value::Garbage && !slot.is_only_copy();
+            let is_kept = matches!(slot.value(), Value::Written(_)) && !slot.is_only_copy();
             let rests_on_it = model.staged > 0 && id.part == Part::Optimizer && is_kept;
+            if slot.transfer == Some(Transfer::Generation) {
+                self.judge_samples(id.model)?;
+            }
+            let is_one_job = |kind| matches!(kind, Transfer::Save | Transfer::Generation);
             if ends_staged_save
                 || rests_on_it
-                || slot.transfer.is_some_and(|kind| is_named || kind == Transfer::Save)
+                || slot.transfer.is_some_and(|kind| is_named || is_one_job(kind))
             {
                 self.place(id, Slot::finish_transfer)?;
             }
@@ -225,36 +194,34 @@ impl<'a> DryRun<'a> {
         Ok(())
     }
 
-    /// An optimizer refers to the parameters that it trains.
-    fn hold_parameters(&mut self, model: ModelId) -> Tried {
+    /// An optimizer refers to the parameters that it trains. Megatron's allocates beside them.
+    fn make_optimizer(&mut self, model: ModelId) -> Tried {
         let (spec, _) = self.trainee(model)?;
-        self.place(model.part(spec.trained_part()), |_| {}).map(drop)
-    }
-
-    /// An empty pool holds nothing wrong, and nothing that could be lost.
-    fn map_kv(&mut self, engine: ModelId) -> Tried<bool> {
-        let value = self.fresh();
-        self.place(engine.part(Part::Kv), |slot| {
-            if !slot.exists() {
-                *slot = Slot::new(false, Rows::Own, value);
-                slot.back_up();
+        let parameters = model.part(spec.trained_part());
+        let state = model.part(Part::Optimizer);
+        self.place(parameters, |_| {})?;
+        if !spec.preallocates {
+            return self.place(state, |slot| *slot = Slot::default()).map(drop);
+        }
+        let is_on_gpu = self.slot(parameters)?.stays_on_gpu();
+        let on_host = !is_on_gpu || spec.streams(Part::Optimizer);
+        self.place(state, |slot| *slot = Slot::new(on_host, Rows::Own, Value::Source))?;
+        self.place(model.part(Part::Grads), |slot| {
+            if is_on_gpu && !slot.exists() {
+                *slot = Slot::new(false, Rows::Own, Value::Source);
             }
         })
+        .map(drop)
     }
 
-    fn toggle(&mut self, engine: ModelId, has_effect: bool) -> Tried {
-        let is_started = self.engine(engine)?.1.is_started;
-        self.forbid(!is_started, "talks to an engine that has not started");
-        self.harm_if(is_started && !has_effect, Rule::DoubleSleep, "has lost track of the engine");
-        Ok(())
+    pub(super) fn keeps_host(&self, id: PartId, choice: Option<bool>) -> Tried<bool> {
+        let (spec, _) = self.model(id.model)?;
+        let is_pinned = spec.backups > 0 && id.part.is_parameters();
+        let allocator = self.reference.spec.pools[spec.pool.index()].allocator;
+        Ok(choice.unwrap_or(is_pinned || allocator != Allocator::Caching))
     }
 
-    fn keeps_host(&self, spec: &ModelSpec, choice: Option<bool>) -> bool {
-        choice
-            .unwrap_or(self.reference.spec.pools[spec.pool.index()].allocator != Allocator::Caching)
-    }
-
-    fn divide(&mut self, spec: &ModelSpec) {
+    pub(super) fn divide(&mut self, spec: &ModelSpec) {
         let splits = |count: u32, among: u32| count > 0 && count.checked_rem(among) == Some(0);
         let tiles = splits(self.reference.spec.pools[spec.pool.index()].ranks, spec.shards);
         let all_split = spec.divisions.iter().all(|d| match d.what {
@@ -274,7 +241,7 @@ fn names(target: Target, part: Part) -> bool {
     target.part == Some(part) || target.part.is_none() && part.is_parameters()
 }
 
-fn upload(slot: &mut Slot, keeps_host: bool, asynchronous: bool) {
+pub(super) fn upload(slot: &mut Slot, keeps_host: bool, asynchronous: bool) {
     if slot.host.is_some() && !slot.stays_on_gpu() {
         slot.start_upload(keeps_host);
         if !asynchronous {
@@ -283,7 +250,7 @@ fn upload(slot: &mut Slot, keeps_host: bool, asynchronous: bool) {
     }
 }
 
-fn download(slot: &mut Slot, asynchronous: bool) {
+pub(super) fn download(slot: &mut Slot, asynchronous: bool) {
     if slot.stays_on_gpu() {
         slot.start_download();
         if !asynchronous {

@@ -2,7 +2,7 @@
 
 use shardlock_core::{ModelId, Part, Role, SaveMode, SyncOptions, Transition};
 
-use super::{Attempt, ReferenceModel, Slot, Update, Value};
+use super::{Attempt, ReferenceModel, Slot, Transfer, Update, Value};
 
 impl ReferenceModel {
     pub(super) fn remember(&mut self, attempt: &Attempt) {
@@ -13,7 +13,14 @@ impl ReferenceModel {
                 self.remember_refresh(to, attempt);
             }
             Transition::Reload { engine, checkpoint } => self.remember_reload(engine, checkpoint),
+            Transition::Pause(id) => self.reserved[self.spec.models[id.index()].pool.index()] = 0,
             Transition::Generate(_) => self.batches += 1,
+            Transition::Wait(_) => {
+                let mut before =
+                    attempt.touches.iter().map(|it| self.slot_of(it.id.model, it.id.part));
+                let has_samples = before.any(|slot| slot.transfer == Some(Transfer::Generation));
+                self.batches += u64::from(has_samples);
+            }
             Transition::Validate(id) if self.spec.models[id.index()].role != Role::Critic => {
                 self.validations += 1;
             }
@@ -96,16 +103,18 @@ impl ReferenceModel {
         let after = |part| attempt.touches.iter().find(|t| t.id == id.part(part)).map(|t| t.after);
         let had = |part| self.slot_of(id, part);
         let frees = |part| after(part).is_some_and(|slot| !slot.exists()) && had(part).exists();
-        let drops_state = frees(Part::Optimizer) && had(Part::Optimizer).value() != Value::Garbage;
-        let frees_grads = frees(Part::Grads);
+        let empties = |part| after(part).is_some_and(|slot| !slot.is_used()) && had(part).is_used();
+        let drops_state =
+            empties(Part::Optimizer) && had(Part::Optimizer).value() != Value::Garbage;
+        let empties_grads = empties(Part::Grads);
         let frees_weights = frees(Part::Weights);
         let had_weights = had(Part::Weights).exists();
-        let had_gradients = had(Part::Grads).exists();
+        let had_gradients = had(Part::Grads).is_used();
 
         let spec = &self.spec.models[id.index()];
         let model = &mut self.models[id.index()];
         model.has_dropped_state |= drops_state;
-        model.is_unreduced &= !frees_grads;
+        model.is_unreduced &= !empties_grads;
         let lacks_optimizer = spec.role.is_trained() && model.optimizer.is_none();
         match attempt.transition {
             Transition::Load { .. } | Transition::Shard(_) | Transition::Discard(_) => {
@@ -128,19 +137,16 @@ impl ReferenceModel {
                 model.has_dropped_state = false;
                 model.has_skipped_state = false;
             }
-            Transition::Backward { defer, .. } => {
-                model.is_unreduced = defer;
-                if !had_gradients {
-                    model.resumes_before_gradients = model.resumes;
-                }
-            }
+            Transition::Backward { defer, .. } => model.is_unreduced = defer,
             Transition::Clip(_) => model.clipped = after(Part::Grads).map(|slot| slot.value()),
             Transition::Start { .. } => model.is_started = true,
-            Transition::Sleep { .. } => {
-                model.cached = None;
+            Transition::Pause(_) => model.is_paused = true,
+            Transition::Unpause(_) => model.is_paused = false,
+            Transition::Sleep { .. } | Transition::Release { .. } => {
+                model.cached.take_if(|_| after(Part::Kv).is_some());
                 model.has_lost_buffers |= spec.derived_buffers && frees_weights;
             }
-            Transition::Generate(_) | Transition::Validate(_) => {
+            Transition::Generate(_) | Transition::GenerateAsync(_) | Transition::Validate(_) => {
                 model.cached.get_or_insert(model.synced);
             }
             Transition::Save { mode, .. } => {
@@ -156,6 +162,9 @@ impl ReferenceModel {
                 model.resumes += 1;
             }
             _ => {}
+        }
+        if empties_grads || !had_gradients {
+            model.resumes_before_gradients = model.resumes;
         }
     }
 

@@ -27,9 +27,13 @@ pub(crate) struct Buffer {
 /// A copy that has been issued. It lands as late as it may, which is inside its `wait`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transfer {
-    Up { keeps_host: bool },
+    Up {
+        keeps_host: bool,
+    },
     Down,
     Save,
+    /// Requests that an engine is still running.
+    Generation,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +59,11 @@ impl Slot {
 
     pub(crate) fn exists(&self) -> bool {
         self.gpu.is_some() || self.host.is_some()
+    }
+
+    /// For gradients or optimizer state: something has written them since they were allocated.
+    pub(crate) fn is_used(&self) -> bool {
+        self.exists() && self.value() != Value::Source
     }
 
     pub(crate) fn stays_on_gpu(&self) -> bool {
@@ -124,7 +133,7 @@ impl Slot {
                 }
             }
             Some(Transfer::Save) => self.back_up(),
-            None => {}
+            Some(Transfer::Generation) | None => {}
         }
     }
 
@@ -133,7 +142,7 @@ impl Slot {
         match self.transfer.take() {
             Some(Transfer::Up { .. }) => self.gpu = None,
             Some(Transfer::Down) => self.host = None,
-            Some(Transfer::Save) | None => {}
+            Some(Transfer::Save | Transfer::Generation) | None => {}
         }
     }
 }

@@ -4,7 +4,7 @@ use shardlock_core::{AdapterChoice, ModelId, ModelSpec, Part, PartId, PhaseId, R
 use shardlock_core::{Cost, SaveMode, SyncOptions, Transition};
 
 use super::attempt::{DryRun, Location, Meaningless, Tried};
-use super::{ModelRecord, Policy, Rows, Slot, Transfer, Value};
+use super::{ModelRecord, Rows, Slot, Transfer, Value};
 
 impl<'a> DryRun<'a> {
     /// Says whether the transition is work at all.
@@ -12,6 +12,9 @@ impl<'a> DryRun<'a> {
         match self.attempt.transition {
             Transition::Sync { from, to, options } => self.sync(from, to, options),
             Transition::Generate(model) | Transition::Validate(model) => self.generate(model),
+            Transition::GenerateAsync(engine) => {
+                self.generate(engine).and_then(|()| self.leave_running(engine))
+            }
             Transition::Forward { model, adapter, purpose } => {
                 self.forward(model, adapter, purpose)
             }
@@ -115,27 +118,18 @@ impl<'a> DryRun<'a> {
     }
 
     fn generate(&mut self, id: ModelId) -> Tried {
-        let (spec, model) = self.model(id)?;
+        let (spec, _) = self.model(id)?;
         if spec.role == Role::Critic && self.attempt.transition == Transition::Validate(id) {
             self.spend(spec, spec.costs.forward);
             return self.read_under(id, AdapterChoice::Own, Location::Gpu);
         }
         self.spend(spec, spec.costs.generate);
         self.read_under(id, AdapterChoice::Own, Location::Gpu)?;
-        let Some(actor) = spec.serves else {
+        if spec.serves.is_none() {
             self.harm_if(spec.role != Role::Actor, Rule::WrongRole, "samples from no policy");
             return if spec.server { self.read(id.part(Part::Kv), Location::Gpu) } else { Ok(()) };
-        };
-        let updates = &self.model(actor)?.1.updates;
-        let supplied = self.reference.spec.supplied_batches;
-        let is_stale = |policy| {
-            let Policy::After(known) = policy else { return true };
-            let missed = &updates[known..];
-            let batches = missed.chunk_by(|a, b| a.batch == b.batch && !supplied).count();
-            batches > spec.max_lag.into() || missed.iter().any(|update| update.is_resume)
-        };
-        self.harm_if(is_stale(model.synced), Rule::StaleRollout, "samples from an old policy");
-        self.harm_if(model.cached.is_some_and(is_stale), Rule::StaleKv, "reuses old prefixes");
+        }
+        self.judge_samples(id)?;
         self.read(id.part(Part::Kv), Location::Gpu)
     }
 
@@ -189,7 +183,7 @@ impl<'a> DryRun<'a> {
         let (spec, model) = self.trainee(id)?;
         self.needs_plain_base(id, true)?;
         self.needs_current_gradients(id)?;
-        let has_reduced = self.slot(id.part(Part::Grads))?.exists() && !model.is_unreduced;
+        let has_reduced = self.slot(id.part(Part::Grads))?.is_used() && !model.is_unreduced;
         self.harm_if(
             spec.overwrites_grads && has_reduced,
             Rule::ModeConflict,
@@ -230,7 +224,9 @@ impl<'a> DryRun<'a> {
             self.harm_if(is_unclipped, Rule::StepOrder, "applies unclipped gradients");
             self.inspect(id.part(Part::Grads), Location::Gpu)?;
         }
-        self.place(id.part(Part::Grads), |slot| *slot = Slot::default())?;
+        self.place(id.part(Part::Grads), |slot| {
+            if spec.preallocates { slot.write(Value::Source) } else { *slot = Slot::default() }
+        })?;
         self.update(id.part(spec.trained_part()))?;
         self.accumulate(id.part(Part::Optimizer), spec)
     }
@@ -246,7 +242,7 @@ impl<'a> DryRun<'a> {
                 continue;
             }
             self.inspect(part, Location::Anywhere)?;
-            self.attempt.stages += stored.sizes.own_on_node;
+            self.attempt.stages += stored.sizes.rows_on_node(&stored.slot);
             self.place(part, |slot| match mode {
                 SaveMode::Async => slot.transfer = Some(Transfer::Save),
                 _ => slot.back_up(),
@@ -323,7 +319,8 @@ impl<'a> DryRun<'a> {
     }
 
     fn gradients(&mut self, id: ModelId) -> Tried<Option<Value>> {
-        let gradients = self.slot(id.part(Part::Grads))?.buffer().map(|buffer| buffer.value);
+        let gradients =
+            Some(self.slot(id.part(Part::Grads))?).filter(Slot::is_used).map(|slot| slot.value());
         self.harm_if(gradients.is_none(), Rule::StepOrder, "has no gradients");
         self.harm_if(self.model(id)?.1.is_unreduced, Rule::StepOrder, "uses one rank's gradients");
         self.needs_current_gradients(id)?;
@@ -332,7 +329,7 @@ impl<'a> DryRun<'a> {
 
     fn needs_current_gradients(&mut self, id: ModelId) -> Tried {
         let (_, model) = self.model(id)?;
-        let are_old = self.slot(id.part(Part::Grads))?.exists()
+        let are_old = self.slot(id.part(Part::Grads))?.is_used()
             && model.resumes_before_gradients != model.resumes;
         self.harm_if(are_old, Rule::StepOrder, "uses the gradients of other weights");
         Ok(())

@@ -63,6 +63,16 @@ const VERBS: &[Verb] = &[
     |w| T::Unmerge(w.such(|model| !model.adapters.is_empty())),
     |w| T::Reload { engine: w.engine(), checkpoint: w.choices.one_in(2) },
     |w| T::RebuildBuffers(w.such(|model| model.derived_buffers)),
+    |w| {
+        let Target { model, part } = w.target(true);
+        T::Release { part: model.part(part.unwrap_or(Part::Kv)), deep: w.choices.one_in(2) }
+    },
+    |w| T::GenerateAsync(w.engine()),
+    |w| T::Abort(w.engine()),
+    |w| T::Wait(Some(w.target(true))),
+    |w| T::Backup(w.model()),
+    |w| T::Pause(w.model()),
+    |w| T::Unpause(w.model()),
     |w| T::Run(PhaseId(w.choices.pick([0, 1]))),
 ];
 

@@ -97,6 +97,7 @@ fn model(choices: &mut ChoiceSource<'_>, spec: &Spec, role: Role, sound: bool) -
         model.refreshed = choices.one_in(3);
     }
     if model.is_engine() {
+        model.strict_moves = choices.one_in(3);
         model.floor = Bytes(choices.below(6));
         model.share = (!sound && choices.one_in(4))
             .then(|| weights.shard + kv + Bytes(2) - Bytes(choices.below(4)));
@@ -112,6 +113,18 @@ fn model(choices: &mut ChoiceSource<'_>, spec: &Spec, role: Role, sound: bool) -
     [model.tied, model.clipped, model.refreshed] = [2, 2, 3].map(|times| choices.one_in(times));
     model.overwrites_grads = choices.one_in(5);
     model.unreduced_grads = Bytes(choices.below(12));
+    model.preallocates = choices.one_in(3);
+    model.sizes.built_optimizer = Bytes(choices.below(optimizer.0 + 1));
+    model.sizes.host_optimizer = Bytes(choices.pick([0, 0, 3, 8]));
+    model.sizes.built_host_optimizer = Bytes(choices.below(model.sizes.host_optimizer.0 + 1));
+    if !model.streams(Part::Weights) {
+        model.backups = choices.pick([0, 0, 1, 3]);
+        let can_host =
+            |actor: &ModelSpec| actor.pool == model.pool && !actor.streams(Part::Weights);
+        if !role.is_trained() && spec.models.first().is_some_and(can_host) && choices.one_in(2) {
+            model.swaps_into = Some(ModelId(0));
+        }
+    }
     let frozen = choices.one_in(5).then(|| choices.pick([Role::Reward, Role::Reference]));
     let mut adapters = [frozen, choices.one_in(3).then_some(role)];
     adapters.rotate_left(choices.pick([0, 1]));

@@ -25,6 +25,13 @@ pub(super) fn recovery_step(
         (Rule::ModeConflict, Part::Grads) if matches!(goal, T::Backward { .. }) => {
             T::Discard(at.into())
         }
+        // Another model is in the buffer.
+        (Rule::ModeConflict, Part::Weights) if goal.model() != Some(id) => T::offload(at),
+        (Rule::GenerationInFlight, _) => choices.pick([T::Abort(id), T::Wait(Some(at.into()))]),
+        (Rule::RedundantMove, _) if matches!(goal, T::Sleep { .. }) => T::wake(at),
+        (Rule::PausedTrainer, _) => T::Unpause(model.swaps_into.unwrap_or(id)),
+        (Rule::StaleBackup, Part::Grads) => T::Discard(at.into()),
+        (Rule::StaleBackup, _) => T::Backup(id),
         (Rule::WrongAdapter, _) => sync.unwrap_or(T::Unmerge(id)),
         (Rule::CopyInFlight, _) if machine.part(at).pending.is_none() => return None,
         (Rule::CopyInFlight | Rule::SaveInFlight, _) => T::Wait(Some(at.into())),
@@ -120,6 +127,7 @@ fn make_room(
         Holder::Part(at) if on_host => T::Discard(at.into()),
         Holder::Part(at) => T::offload(at),
         Holder::StagedSave(_) => T::Wait(None),
+        Holder::Generation(engine) => T::Abort(engine),
         _ => T::Trim,
     })
 }

@@ -6,9 +6,7 @@ use core::cmp::Reverse;
 use super::{Point, Scheduler};
 use crate::machine::ledger::at;
 use crate::machine::state::{Binding, ModelState};
-use crate::{
-    Access, Allocator, Bytes, CardCopy, Change, Contents, Effects, Facts, HostCopy, Machine,
-};
+use crate::{Access, Bytes, CardCopy, Change, Contents, Effects, Facts, HostCopy, Machine};
 use crate::{ModelId, ModelSpec, Part, PartId, Placement, Rule, Transition};
 
 /// Where the plan wants the parts.
@@ -189,10 +187,14 @@ fn has_lost_buffers(machine: &Machine, id: PartId) -> bool {
 }
 
 fn depart(machine: &Machine, id: PartId, deep: bool) -> Transition {
-    if machine.spec.model(id.model).is_some_and(ModelSpec::is_engine) {
-        Transition::Sleep { engine: id.model, deep }
+    let Some(engine) = machine.spec.model(id.model).filter(|model| model.is_engine()) else {
+        return Transition::offload(machine.spec.target(id));
+    };
+    let is_half_asleep = engine.parts().any(|part| !machine.part(id.model.part(part)).is_on_card());
+    if engine.strict_moves && is_half_asleep {
+        Transition::Release { part: id, deep: deep && id.part == Part::Weights }
     } else {
-        Transition::offload(machine.spec.target(id))
+        Transition::Sleep { engine: id.model, deep }
     }
 }
 
@@ -202,7 +204,7 @@ fn arrive(machine: &Machine, id: PartId, keep: bool) -> Option<Transition> {
     let part = machine.part(id);
     // The option is spelt out only where it changes anything.
     let keep_host =
-        (part.host.is_some() && keep != (pool.allocator == Allocator::Exact)).then_some(keep);
+        (part.host.is_some() && keep != model.keeps_host_copy(id.part, pool)).then_some(keep);
     match part.placement() {
         Placement::Meta | Placement::Cpu(_) if model.is_engine() => {
             Some(Transition::Wake { target: id.into(), keep_host })
@@ -219,7 +221,7 @@ fn arrive(machine: &Machine, id: PartId, keep: bool) -> Option<Transition> {
 /// An engine cannot use the trainer's cached blocks, so they go back before it takes anything.
 fn trim_before(machine: &Machine, next: Transition) -> Option<Transition> {
     let engine = machine.spec.model(next.model()?).filter(|model| model.is_engine())?;
-    let is_in_the_way = !matches!(next, Transition::Sleep { .. })
+    let is_in_the_way = !matches!(next, Transition::Sleep { .. } | Transition::Release { .. })
         && at(&machine.state.cached, engine.pool) > Bytes::ZERO;
     is_in_the_way.then_some(Transition::Trim)
 }

@@ -79,9 +79,13 @@ impl Profile {
         for is_steady in [false, true] {
             for (slot, &work) in cycle.iter().enumerate() {
                 let mut effects = Effects::empty(work, &machine.spec);
-                if effects.phase.is_none() && !matches!(work, Transition::ResetOptimizer(_))
-                    || machine.work_out(&mut effects).is_err()
-                {
+                let is_work = match work {
+                    Transition::ResetOptimizer(_) => true,
+                    // It lasts until a `wait`, which no cycle has.
+                    Transition::GenerateAsync(_) => false,
+                    _ => effects.phase.is_some(),
+                };
+                if !is_work || machine.work_out(&mut effects).is_err() {
                     return Err(NoPlan::NotWork { slot });
                 }
                 if is_steady {
@@ -149,9 +153,8 @@ fn all_resident(machine: &Machine) -> Machine {
         model.started = spec.is_engine();
         model.optimizer = if spec.role.is_trained() { Binding::Live } else { Binding::None };
         for part in spec.parts().filter(|&part| part.is_parameters() || part == Part::Kv) {
-            if let Some(held) = model.parts.get_mut(part) {
-                *held = lifecycle::new_shard(spec.streams(part)).written(Contents::Source);
-            }
+            let held = lifecycle::new_shard(spec.streams(part)).written(Contents::Source);
+            model.parts.set(part, held);
         }
     }
     let mut spec = machine.spec.clone();
