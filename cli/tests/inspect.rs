@@ -80,3 +80,23 @@ fn bad_input_exits_with_2_and_names_the_place() {
         assert!(output.status.code() == Some(2) && message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn an_engine_is_sized_on_gpus_of_its_own() {
+    let found = fields("Qwen/Qwen3-30B-A3B --engine sglang --tp 8 --dp 4 --ep 8 --fp8-kv");
+    assert_eq!(found["kv_bytes_per_token"], 48 * 2 * 256);
+    // It reserves 512 + 1.5 x 8,192 + 8 x 128 + 512 x (2 + 4 x 4.5) MiB.
+    assert_eq!(found["fraction"], 0.706);
+    assert_eq!(fields("Qwen/Qwen3-8B --engine vllm --fp8")["fraction"], 0.5);
+    let short = fields("Qwen/Qwen3-30B-A3B --engine sglang --fraction 0.5");
+    assert!(short["notes"][0].as_str().unwrap().contains("cannot start"));
+    for wrong in
+        ["--engine sglang --tp 8 --dp 3", "--engine vllm --dp 2", "--engine vllm --pp 2", "--fp8"]
+    {
+        assert_eq!(
+            inspect("", &format!("Qwen/Qwen3-8B {wrong}")).status.code(),
+            Some(2),
+            "{wrong}"
+        );
+    }
+}

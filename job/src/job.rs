@@ -7,7 +7,7 @@ use shardlock_model::memory::Term;
 use shardlock_model::spec::{CostKind, SizedModel};
 
 use crate::error::{JobError, Key};
-use crate::file::{BatchTable, Document, JobFile, Rate};
+use crate::file::{BatchTable, Document, JobFile, Rate, ScheduleTable};
 use crate::range::{End, Range};
 use crate::ranks::{RankClass, RankGroup, Ranks};
 use crate::resolve::cluster::{Cluster, MAIN_POOL};
@@ -134,6 +134,21 @@ impl Job {
         let mut file = self.file.clone();
         change(&mut file);
         Self::resolve_classes(file, &self.library, self.given_classes.clone())
+    }
+
+    /// This job with `schedule` as its own, if that changes any size. SGLang's KV pool follows what
+    /// is on its GPUs when it starts, and so depends on the moves before that.
+    pub fn sized_for(&self, schedule: &Schedule) -> Option<Self> {
+        let lead = startup::lead(&self.models, schedule)?;
+        if self.schedule.as_ref().and_then(|own| startup::lead(&self.models, own)) == Some(lead) {
+            return None;
+        }
+        let table = schedule.table(self.spec(End::Low), &self.names);
+        let resized = self.with(|file| {
+            let tolerate = file.schedule.tolerate.take();
+            file.schedule = ScheduleTable { tolerate, ..table };
+        });
+        resized.ok()
     }
 
     /// This job with its ranks divided into `classes` that hold different amounts, as pipeline

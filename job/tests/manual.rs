@@ -5,17 +5,20 @@
 use serde::de::DeserializeOwned;
 use shardlock_core::GRAMMAR;
 use shardlock_job::file::{AdapterTable, BatchTable, BlockEntry, ClusterTable, JobFile};
-use shardlock_job::file::{ModelTable, PhaseTable, PoolTable, ScheduleTable, ZeroTable};
+use shardlock_job::file::{
+    ModelTable, PhaseTable, PoolTable, ScheduleTable, SglangTable, ZeroTable,
+};
 
 const MANUAL: &str = include_str!("../../docs/job-files.md");
 /// A new key or word gets a new file here, since those of earlier releases never change.
-const PINNED: [&str; 6] = [
+const PINNED: [&str; 7] = [
     include_str!("format-1/every-key.toml"),
     include_str!("format-1/defaults.toml"),
     include_str!("format-1/named-terms.toml"),
     include_str!("format-1/process-terms.toml"),
     include_str!("format-1/savings.toml"),
     include_str!("format-1/pauses.toml"),
+    include_str!("format-1/sglang.toml"),
 ];
 
 /// Serde lists a table's keys when it meets one that is unknown.
@@ -40,6 +43,7 @@ fn vocabulary() -> Vec<String> {
         keys::<ModelTable>(),
         keys::<AdapterTable>(),
         keys::<ZeroTable>(),
+        keys::<SglangTable>(),
         keys::<PhaseTable>(),
         keys::<ScheduleTable>(),
         keys::<BlockEntry>(),

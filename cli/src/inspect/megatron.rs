@@ -31,7 +31,7 @@ pub(super) struct Flags {
     gpus: Option<u32>,
     /// The tensor-parallel size
     #[arg(long, value_name = "N", value_parser = degree())]
-    tp: Option<u32>,
+    pub(super) tp: Option<u32>,
     /// The pipeline stages
     #[arg(long, value_name = "N", value_parser = degree())]
     pp: Option<u32>,
@@ -40,7 +40,7 @@ pub(super) struct Flags {
     cp: Option<u32>,
     /// The expert-parallel size
     #[arg(long, value_name = "N", value_parser = degree())]
-    ep: Option<u32>,
+    pub(super) ep: Option<u32>,
     /// The tensor-parallel size of routed experts [default: --tp]
     #[arg(long, value_name = "N", value_parser = degree())]
     etp: Option<u32>,
@@ -68,6 +68,11 @@ impl Flags {
         }
         let error = BadInput::new("these flags describe a Megatron layout");
         Err(error.help("add `--strategy megatron`; FSDP2 takes `--shards`"))
+    }
+
+    /// Whether any is given but the two that an engine takes too.
+    pub(super) fn has_more_than_engine_ranks(&self) -> bool {
+        *self != Self { tp: self.tp, ep: self.ep, ..Self::default() }
     }
 
     fn fewest_gpus(&self) -> u32 {

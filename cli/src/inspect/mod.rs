@@ -1,5 +1,6 @@
 //! `shardlock inspect`
 
+mod engine;
 mod megatron;
 
 use std::path::Path;
@@ -19,7 +20,8 @@ Examples:
   shardlock inspect Qwen/Qwen2.5-7B
   shardlock inspect Qwen/Qwen2.5-7B --shards 8 --tokens 4096
   shardlock inspect Qwen/Qwen2.5-7B --shards 8 --tokens 4096 --lora-rank 32 --json
-  shardlock inspect Qwen/Qwen3-30B-A3B --strategy megatron --gpus 16 --tp 2 --pp 2 --ep 8 --etp 1";
+  shardlock inspect Qwen/Qwen3-30B-A3B --strategy megatron --gpus 16 --tp 2 --pp 2 --ep 8 --etp 1
+  shardlock inspect Qwen/Qwen3-30B-A3B --engine sglang --tp 8 --dp 4 --ep 8 --fp8-kv";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -55,6 +57,8 @@ pub(crate) struct Args {
     entropy: bool,
     #[command(flatten)]
     megatron: megatron::Flags,
+    #[command(flatten)]
+    engine: engine::Flags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -77,6 +81,9 @@ enum LogprobKind {
 }
 
 pub(crate) fn run(args: &Args) -> Outcome {
+    if let Some(kind) = args.engine.engine {
+        return engine::run(args, kind);
+    }
     if args.strategy == StrategyKind::Megatron {
         return megatron::run(args);
     }

@@ -66,6 +66,7 @@ keywords! {
         Nf4Double => Nf4Double,
         Int8 => Int8,
         Fp8 => Fp8,
+        Fp8Rows => Fp8Rows,
         Int4 => Int4,
     }
     /// The values of `optimizer`.

@@ -2,7 +2,7 @@
 //!
 //! The machine's sizes are fixed, so the schedule is first run up to the engine's `start`.
 
-use shardlock_core::{Bytes, Cursor, Machine, ModelId, Next, Transition};
+use shardlock_core::{Bytes, Cursor, Machine, ModelId, Next, Op, Part, Transition};
 use shardlock_model::memory::{EngineKind, Term};
 
 use super::model::{Model, ModelKind};
@@ -24,7 +24,7 @@ pub(crate) struct Found {
 pub(crate) fn engines(models: &[Model], schedule: &Schedule) -> Vec<ModelId> {
     let mut engines = Vec::new();
     for op in schedule.init.iter().chain(&schedule.step) {
-        if let shardlock_core::Op::Do(Transition::Start { engine, .. }) = *op
+        if let Op::Do(Transition::Start { engine, .. }) = *op
             && let Some(Model { kind: ModelKind::Engine(settings), .. }) =
                 models.get(engine.index())
             && settings.kind == EngineKind::Sglang
@@ -34,6 +34,15 @@ pub(crate) fn engines(models: &[Model], schedule: &Schedule) -> Vec<ModelId> {
         }
     }
     engines
+}
+
+/// The ops of `schedule` up to the last that starts one of those engines, if any does.
+pub(crate) fn lead(models: &[Model], schedule: &Schedule) -> Option<Vec<Op>> {
+    let last = *engines(models, schedule).last()?;
+    let starts =
+        |op: &Op| matches!(op, Op::Do(Transition::Start { engine, .. }) if *engine == last);
+    let ops = || schedule.init.iter().chain(&schedule.step);
+    Some(ops().take(ops().position(starts)? + 1).copied().collect())
 }
 
 /// What `engine` finds on each class of rank.
@@ -92,7 +101,7 @@ fn held(
     let spec = machine.spec();
     let Some(pool) = spec.model(engine).map(|model| model.pool) else { return Bytes::ZERO };
     let trainers = || spec.each_model().filter(|(_, it)| it.pool == pool && !it.is_engine());
-    let is_built = |id: ModelId| machine.part(id.part(shardlock_core::Part::Weights)).exists();
+    let is_built = |id: ModelId| machine.part(id.part(Part::Weights)).exists();
     // The pool's floor is the trainer's process, of which some or all is yet to come.
     let later = if trainers().next().is_some() && !trainers().any(|(id, _)| is_built(id)) {
         spec.pools.get(pool.index()).map_or(Bytes::ZERO, |pool| pool.floor)

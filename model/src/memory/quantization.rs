@@ -30,6 +30,8 @@ pub enum QuantizedFormat {
     Int8,
     /// In an engine: eight-bit floats, with an fp32 scale for every 128 by 128.
     Fp8,
+    /// In an engine: eight-bit floats, with an fp32 scale for every row at most.
+    Fp8Rows,
     /// In an engine: four-bit integers, with a 16-bit scale for every 32, as compressed-tensors has.
     Int4,
 }
@@ -37,7 +39,7 @@ pub enum QuantizedFormat {
 impl QuantizedFormat {
     /// Whether only an engine can hold it.
     pub fn is_for_engines(self) -> bool {
-        matches!(self, Self::Fp8 | Self::Int4)
+        matches!(self, Self::Fp8 | Self::Fp8Rows | Self::Int4)
     }
 }
 
@@ -96,7 +98,7 @@ impl Quantization {
             QuantizedFormat::Nf4Double => {
                 (nibbles, Bytes(blocks) + Dtype::F32.bytes(blocks.div_ceil(NESTED_BLOCK)))
             }
-            QuantizedFormat::Int8 => {
+            QuantizedFormat::Int8 | QuantizedFormat::Fp8Rows => {
                 let row = tensor.shape.last().copied().unwrap_or(1).max(1);
                 (Bytes(elements), Dtype::F32.bytes(elements / row))
             }
@@ -133,13 +135,17 @@ impl Architecture {
         if self.skipped_modules().len() > SKIPPED_MAX {
             return None;
         }
+        let fp8 = |blocks: Option<&Value>| match blocks {
+            Some(Value::Array(_)) => QuantizedFormat::Fp8,
+            _ => QuantizedFormat::Fp8Rows,
+        };
         match self.quantization.as_deref()? {
-            "fp8" => Some(QuantizedFormat::Fp8),
+            "fp8" => Some(fp8(config.get("weight_block_size"))),
             "compressed-tensors" => {
                 let mut groups = config.get("config_groups")?.as_object()?.values();
                 let weights = groups.next().filter(|_| groups.next().is_none())?.get("weights")?;
                 match (weights.get("type")?.as_str()?, weights.get("num_bits")?.as_u64()?) {
-                    ("float", 8) => Some(QuantizedFormat::Fp8),
+                    ("float", 8) => Some(fp8(weights.get("block_structure"))),
                     ("int", 4) => Some(QuantizedFormat::Int4),
                     _ => None,
                 }

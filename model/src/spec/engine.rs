@@ -50,7 +50,9 @@ impl SizedModel {
         };
         spec.costs = engine.costs;
         let weights = spec.sizes.weights.shard;
-        if let Some(tokens) = settings.least_pool_tokens() {
+        // An engine that starts with less than a sequence then cuts its responses short.
+        let wanted = if end == End::High { settings.max_length } else { None };
+        if let Some(tokens) = settings.least_pool_tokens().max(wanted) {
             spec.sizes.kv = spec.sizes.kv.max(engine.kv_per_token * tokens);
             spec.share = Some(settings.share(weights, engine.costs.generate.working));
         }

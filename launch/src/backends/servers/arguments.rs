@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use shardlock_job::file::QuantizationName;
+
 use super::Program;
 use crate::backends::engines::EngineArguments;
 use crate::backends::engines::vllm::default_sequences;
@@ -22,12 +24,15 @@ const KEYS: &[Row] = &[
     read("server:{,vllm_}gpu_memory_utilization", "0.9"),
     read("server:{,vllm_}{max_model_len,max_num_seqs,max_num_batched_tokens}", ""),
     read("server:{,vllm_}{enforce_eager,enable_lora,enable_expert_parallel,use_async_engine}", "false"),
+    read("server:kv_cache_dtype", "auto"),
+    read("server:{quantization,vllm_quantization}", ""),
     read("server:{dtype,torch_dtype,multi_turn_scheduler,gym_env}", ""),
 
     only("server:{,vllm_}pipeline_parallel_size", "1", "pipeline parallelism in the engine"),
-    only("server:kv_cache_dtype", "{auto,bfloat16,float16}", "a quantised KV cache"),
+    only("server:kv_cache_dtype", "{auto,bfloat16,float16,fp8,fp8_e4m3,fp8_e5m2}", "this dtype of a KV cache"),
     only("server:cpu_offload_gb", "0", "an engine with weights on the host"),
-    never("server:{quantization,vllm_quantization,quant_*}", "quantised weights in a server"),
+    only("server:{quantization,vllm_quantization}", "fp8", "quantised weights in a server, other than FP8"),
+    never("server:quant_*", "quantised weights in a server, other than FP8"),
     never("server:{,vllm_}speculative_config*", "speculative decoding"),
     never("server:{kv_cache_memory_bytes,num_gpu_blocks_override}", "a KV pool of a fixed size"),
     never("server:vllm_engine_kwargs*", "further arguments of the engine"),
@@ -76,6 +81,9 @@ impl Arguments {
         let mut engine =
             EngineArguments::new(keys.count(&parallel_key)?, keys.fraction(&fraction_key)?, 0);
         engine.dtype = keys.dtype(if is_swift { "server:torch_dtype" } else { "server:dtype" })?;
+        engine.fp8_kv = keys.word("server:kv_cache_dtype")?.starts_with("fp8");
+        engine.quantization =
+            (keys.word(&key("quantization"))? == "fp8").then_some(QuantizationName::Fp8Rows);
         engine.eager = keys.flag(&key("enforce_eager"))?;
         engine.batched_tokens = keys.positive(&key("max_num_batched_tokens"))?;
         let usual =
@@ -107,6 +115,23 @@ impl Arguments {
     pub(super) fn gpus(&self) -> u32 {
         self.engine.tensor_parallel.saturating_mul(self.replicas)
     }
+}
+
+/// The GPUs that an SGLang server takes, unless only a run could tell.
+pub(super) fn sglang_gpus(run: &Invocation) -> Option<u32> {
+    let flags = run.server_flags().ok()?;
+    let size = |names: [&str; 3]| match names.iter().find_map(|name| flags.get(name)) {
+        Some(setting) => setting.value.written()?.parse::<u32>().ok(),
+        None => Some(1),
+    };
+    let tensor = size(["tp", "tp_size", "tensor_parallel_size"])?;
+    let pipeline = size(["pp", "pp_size", "pipeline_parallel_size"])?;
+    // Data-parallel attention divides the ranks of one replica.
+    let replicas = match flags.get("enable_dp_attention") {
+        Some(_) => 1,
+        None => size(["dp", "dp_size", "data_parallel_size"])?,
+    };
+    tensor.checked_mul(pipeline)?.checked_mul(replicas)
 }
 
 /// A count of tokens. To vLLM, `8k` is 8,000 and `8K` is 8,192.

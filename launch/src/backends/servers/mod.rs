@@ -1,4 +1,4 @@
-//! A vLLM server that the trainer's own script starts.
+//! A server that the trainer's own script starts.
 
 mod arguments;
 mod place;
@@ -31,6 +31,8 @@ enum Program {
     VllmServe,
     /// It takes no weights from a trainer, so it can only judge or teach.
     SwiftDeploy,
+    /// Likewise: a trainer that generates with SGLang starts its own.
+    SglangServe,
 }
 
 impl Program {
@@ -43,16 +45,20 @@ impl Program {
             Some(Self::TrlServe)
         } else if is(["vllm serve", "vllm.entrypoints.openai.api_server"]) {
             Some(Self::VllmServe)
+        } else if is(["sglang serve", "sglang.launch_server"]) {
+            Some(Self::SglangServe)
         } else {
             is(["swift deploy", "swift.cli.deploy"]).then_some(Self::SwiftDeploy)
         }
     }
 
-    fn start(self) -> Citation {
+    /// Where it starts its engine, if a trainer can generate with it.
+    fn start(self) -> Option<Citation> {
         match self {
-            Self::SwiftRollout | Self::SwiftDeploy => SWIFT_START,
-            Self::TrlServe => TRL_START,
-            Self::VllmServe => VLLM_START,
+            Self::SwiftRollout => Some(SWIFT_START),
+            Self::TrlServe => Some(TRL_START),
+            Self::VllmServe => Some(VLLM_START),
+            Self::SwiftDeploy | Self::SglangServe => None,
         }
     }
 }
@@ -65,7 +71,7 @@ pub(crate) struct Server {
     pub has_turns: bool,
     /// The command and its line, for messages.
     name: String,
-    program: Program,
+    start: Citation,
     arguments: Arguments,
     place: Place,
 }
@@ -86,16 +92,15 @@ pub(crate) fn find_rollout(
     let nearest_first = before.iter().rev().map(|run| (run, true));
     for (run, is_up) in nearest_first.chain(after.iter().map(|run| (run, false))) {
         let Some(program) = Program::of(run) else { continue };
-        let is_rollout = is_wanted && program != Program::SwiftDeploy && address.is_of(run);
-        if is_rollout {
+        let start = program.start().filter(|_| address.is_of(run));
+        if let Some(start) = start.filter(|_| is_wanted) {
             is_wanted = false;
-            match Server::read(job, run, program, &address) {
+            match Server::read(job, run, start, &address) {
                 Ok(server) => found = Some(server),
                 Err(refusal) => leave_out(job, run, &refusal.to_string(), address.is_local),
             }
         } else if is_up {
-            let is_for_another_run =
-                uses_one && program != Program::SwiftDeploy && address.is_of(run);
+            let is_for_another_run = uses_one && start.is_some();
             if !is_for_another_run {
                 leave_out(job, run, "the trainer does not generate with it", true);
             }
@@ -117,7 +122,10 @@ fn name(run: &Invocation) -> String {
 fn leave_out(job: &mut JobBuilder<'_>, run: &Invocation, reason: &str, may_be_local: bool) {
     let name = name(run);
     job.warn(format!("the server {name} is not counted: {reason}"));
-    let gpus = Arguments::read(job, run).map_or(1, |arguments| arguments.gpus());
+    let gpus = match Program::of(run) {
+        Some(Program::SglangServe) => arguments::sglang_gpus(run).unwrap_or(1),
+        _ => Arguments::read(job, run).map_or(1, |arguments| arguments.gpus()),
+    };
     if may_be_local && Place::find(job, run, gpus).is_ok_and(Place::is_shared) {
         let message = format!(
             "{name} takes memory on the trainer's GPUs for as long as it runs; give it GPUs of its own"
@@ -135,7 +143,7 @@ impl Server {
     fn read(
         job: &mut JobBuilder<'_>,
         run: &Invocation,
-        program: Program,
+        start: Citation,
         address: &Address,
     ) -> Result<Self, Refusal> {
         let name = name(run);
@@ -167,7 +175,7 @@ impl Server {
             max_length: arguments.max_length,
             has_turns: arguments.has_turns,
             name,
-            program,
+            start,
             arguments,
             place,
         })
@@ -187,7 +195,7 @@ pub(crate) fn add_generation(
 ) -> Result<Generation, Refusal> {
     let mut generation = Generation::default();
     let server = server.filter(|server| server.is_modelled(job, actor));
-    let Some(Server { program, arguments, place, max_length, .. }) = server else {
+    let Some(Server { start: started_in, arguments, place, max_length, .. }) = server else {
         job.table_mut(actor.id).external_engine = Some(true);
         generation.generate.add_because(source, Transition::Generate(actor.id), gather_key);
         return Ok(generation);
@@ -207,7 +215,7 @@ pub(crate) fn add_generation(
     job.set_parallel_key(engine, &parallel_key);
     job.out.used.extend(used.into_iter().filter(|setting| setting.key.starts_with(PREFIX)));
 
-    generation.start.add_because(program.start(), start(engine), fraction_key.as_str());
+    generation.start.add_because(started_in, start(engine), fraction_key.as_str());
     generation.generate.add_because(source, Transition::sync(actor.id, engine), gather_key);
     generation.generate.add_because(source, Transition::Generate(engine), fraction_key.as_str());
     Ok(generation)

@@ -71,7 +71,10 @@ impl Place {
             return Ok(Self::Elsewhere);
         }
         let own = first_gpus(server.environment.get(VISIBLE), gpus)?;
-        let trainers = first_gpus(job.keys.settings.get(VISIBLE), job.gpus_per_node())?;
+        let trainers = first_gpus(
+            job.keys.settings.get(VISIBLE).or(job.keys.environment.get(VISIBLE)),
+            job.gpus_per_node().min(job.gpus()),
+        )?;
         Ok(match trainers.iter().position(|gpu| own.contains(gpu)) {
             None => Self::Beside,
             Some(0) => Self::WithFirstRank,

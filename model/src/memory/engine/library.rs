@@ -40,7 +40,7 @@ pub(super) trait EngineLibrary {
     /// The part of the budget that the weights and the KV pool may fill, given the `activations`.
     fn share(&self, settings: &EngineSettings, activations: Bytes) -> Bytes;
 
-    /// The tokens that its KV pool must hold for it to start.
+    /// The tokens that its KV pool must hold for it to start at all.
     fn least_pool_tokens(&self, settings: &EngineSettings) -> Option<u64> {
         settings.max_length
     }
@@ -61,7 +61,7 @@ pub(super) trait EngineLibrary {
     }
 
     /// Whether a draft comes out of its fraction.
-    fn charges_draft(&self) -> bool {
+    fn charges_draft(&self, _: &EngineSettings) -> bool {
         true
     }
 

@@ -107,8 +107,11 @@ impl EngineSettings {
 /// The sizes and costs of an engine that serves `architecture`.
 pub fn engine(architecture: &Architecture, settings: &EngineSettings) -> Engine {
     let library = settings.kind.library();
-    let draft =
-        if library.charges_draft() { Draft::of(architecture, settings) } else { Draft::default() };
+    let draft = if library.charges_draft(settings) {
+        Draft::of(architecture, settings)
+    } else {
+        Draft::default()
+    };
     let mut weights = sliced(architecture, settings);
     weights.shard += draft.weights;
     let adapter = match settings.lora_rank {

@@ -18,7 +18,7 @@ use crate::{Refusal, Version};
 /// The tokens that it verifies at once when it is told nothing, for a model with an MTP layer.
 const DRAFT_TOKENS: u32 = 4;
 /// From here on one group of attention ranks turns data-parallel attention off, and is no error.
-const IGNORES_ONE_GROUP: Version = Version([0, 5, 3]);
+const IGNORES_ONE_GROUP: Version = Version([0, 5, 2]);
 
 /// The arguments that a launch sets, by the names of SGLang's fields.
 struct Given<'a> {
@@ -140,7 +140,8 @@ impl<'a> Given<'a> {
         }
         arguments.dtype = self.get("dtype", Keys::dtype)?.unwrap_or(arguments.dtype);
         if self.word("quantization")?.contains("fp8") {
-            arguments.quantization = Some(QuantizationName::Fp8);
+            // It makes no blocks by itself, but keeps those of a checkpoint.
+            arguments.quantization.get_or_insert(QuantizationName::Fp8Rows);
         }
         let kv_dtype = self.get("kv_cache_dtype", Keys::word)?;
         arguments.fp8_kv = kv_dtype.map_or(arguments.fp8_kv, |it| it.starts_with("fp8"));
@@ -244,7 +245,8 @@ impl<'a> Given<'a> {
         let ranks = arguments.tensor_parallel;
         let groups = self.count("dp_size")?.unwrap_or(arguments.sglang.data_parallel);
         arguments.sglang.data_parallel = groups;
-        let divides_attention = self.is_on("enable_dp_attention")?;
+        let divides_attention = self.is_on("enable_dp_attention")?
+            || self.spelled.get("dp_size").is_some_and(|key| key.ends_with("attn_dp_size"));
         if groups <= 1 {
             if divides_attention && job.engine.version < IGNORES_ONE_GROUP {
                 let message = "this SGLang needs a `dp_size` above 1 for data-parallel attention";

@@ -1,12 +1,12 @@
 //! What each of SGLang's server arguments means for memory. They are the fields of `ServerArgs`,
-//! from 0.4.6 to 0.5.12.
+//! from 0.4.6 to 0.5.12, and those of later versions that bear most on memory.
 
 use std::sync::LazyLock;
 
 use crate::recipe::table::{Row, Table, harmless, never, only, read, watched};
 
-/// The flags whose names are not those of their fields.
-pub(super) const ALIASES: [(&str, &str); 11] = [
+/// The flags whose names are not those of their fields, and the later names of fields.
+pub(super) const ALIASES: [(&str, &str); 17] = [
     ("tensor_parallel_size", "tp_size"),
     ("tp", "tp_size"),
     ("data_parallel_size", "dp_size"),
@@ -18,6 +18,12 @@ pub(super) const ALIASES: [(&str, &str); 11] = [
     ("moe_data_parallel_size", "moe_dp_size"),
     ("speculative_draft_model", "speculative_draft_model_path"),
     ("model", "model_path"),
+    ("attn_dp_size", "dp_size"),
+    ("cuda_graph_max_bs_decode", "cuda_graph_max_bs"),
+    ("cuda_graph_bs_decode", "cuda_graph_bs"),
+    ("disable_decode_cuda_graph", "disable_cuda_graph"),
+    ("disable_prefill_cuda_graph", "disable_piecewise_cuda_graph"),
+    ("cuda_graph_max_bs_prefill", "piecewise_cuda_graph_max_tokens"),
 ];
 
 pub(super) static TABLE: LazyLock<Table> = LazyLock::new(|| Table::new(&[KEYS]));
@@ -37,12 +43,15 @@ const KEYS: &[Row] = &[
     only("moe_a2a_backend", "{none,deepep}", "this way for SGLang to reach its experts"),
     only("speculative_algorithm", "{eagle,nextn}", "speculative decoding, other than with the model's own MTP layer"),
     only("{pp_size,attn_cp_size,moe_dp_size}", "1", "pipeline, context or expert-data parallelism in SGLang"),
+    only("{dcp_size,dwdp_size,*_dwdp_size,lm_head_vp_size,shared_experts_tp_size}", "{0,1}", "this kind of parallelism in SGLang"),
+    never("{enable_prefill_cp,enable_dense_mlp_attn_tp,enable_shared_experts_attn_tp,enable_kv_cache_sharding}", "this kind of parallelism in SGLang"),
+    never("{enable_paged_experts,enable_unified_memory,enable_flexkv,language_model_only}", "this mode of SGLang"),
     only("{cpu_offload_gb,offload_group_size}", "{0,-1}", "SGLang with weights on the host"),
     only("ep_num_redundant_experts", "0", "redundant experts in SGLang"),
     only("disaggregation_mode", "null", "separate SGLang servers for prefill and decoding"),
     only("load_format", "{auto,dummy*,pt,safetensors,fastsafetensors,npcache,sharded_state,remote*,runai*}", "this format of SGLang's weights"),
     only("device", "cuda", "SGLang on other devices than NVIDIA's"),
-    never("{config,cuda_graph_config*}", "SGLang's settings in a file or table of their own"),
+    never("{config,cuda_graph_config,cuda_graph_backend_*}", "SGLang's settings in a file, or its graphs by phase"),
     never("{speculative_draft_model_path,enable_multi_layer_eagle,speculative_adaptive}", "a draft model other than one MTP layer"),
     never("{enable_hierarchical_cache,enable_lmcache,enable_hisparse,disaggregation_decode_enable_offload_kvcache}", "a KV cache on the host"),
     never("{lora_paths,enable_lora,max_lora_rank}", "adapters that SGLang is given apart from the actor's"),
@@ -54,7 +63,7 @@ const KEYS: &[Row] = &[
 
     // These take memory that is not counted.
     watched("{enable_return_routed_experts,enable_return_indexer_topk,enable_return_hidden_states}"),
-    watched("{json_model_override_args*,enable_fp32_lm_head,enable_eplb,enable_two_batch_overlap,enable_nccl_nvls}"),
+    watched("{json_model_override_args,enable_fp32_lm_head,enable_eplb,enable_two_batch_overlap,enable_nccl_nvls}"),
     watched("{enable_torch_compile,enable_draft_weights_cpu_backup,keep_mm_feature_on_device,mm_enable_dp_encoder}"),
     watched("{piecewise_cuda_graph_max_tokens,piecewise_cuda_graph_tokens,enable_breakable_cuda_graph}"),
     watched("{enable_prefix_mm_cache,enable_mm_global_cache,expert_distribution_recorder_mode}"),
@@ -66,7 +75,7 @@ const KEYS: &[Row] = &[
     harmless("{*lora*,speculative_*,*eplb_*,elastic_ep_*,mooncake_*,encoder_*,*_cp_mode,sm_group_num,num_reserved_decode_tokens,max_micro_batch_size}"),
     // Kernels.
     harmless("{*_backend,*flashinfer*,triton_*,*_fusion,enable_fused_*,enable_triton_kernel_moe,disable_custom_all_reduce,enable_p2p_check,deepep_config}"),
-    harmless("{*impl,torch_compile_max_bs,piecewise_cuda_graph_compiler,rl_on_policy_target,enable_cudagraph_gc,pre_warm_nccl,enable_quant_communications}"),
+    harmless("{*impl,nsa_decode,nsa_prefill,enable_beta_spec,torch_compile_max_bs,piecewise_cuda_graph_compiler,rl_on_policy_target,enable_cudagraph_gc,pre_warm_nccl,enable_quant_communications}"),
     harmless("{*_overlap*,tbo_*,enable_attn_tp_input_scattered,enable_deepep_waterfill,enable_precise_*,ep_dispatch_algorithm,init_expert_location,enable_mis}"),
     // Scheduling and sampling.
     harmless("{schedule*,*priority*,*prefill_delayer*,prefill_*,*stream*,load_balance_method,load_watch_interval,max_queued_requests,num_continuous_decode_steps}"),

@@ -87,6 +87,7 @@ pub(crate) fn follow_checkpoint(
     let Some(method) = &model.architecture.quantization else { return Ok(()) };
     arguments.quantization = Some(match model.architecture.engine_format() {
         Some(QuantizedFormat::Fp8) => QuantizationName::Fp8,
+        Some(QuantizedFormat::Fp8Rows) => QuantizationName::Fp8Rows,
         Some(QuantizedFormat::Int4) => QuantizationName::Int4,
         _ => {
             let what = format!("{} with weights quantised by {method}", job.engine.engine.name());

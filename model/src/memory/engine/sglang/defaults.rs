@@ -15,7 +15,10 @@ const RESERVES_FOR_IMAGES: [u32; 3] = [0, 4, 10];
 const RESERVES_BY_WORK: [u32; 3] = [0, 5, 3];
 /// It captures prefills unless it is told not to.
 const CAPTURES_PREFILLS: [u32; 3] = [0, 5, 10];
-/// It has new sizes for small GPUs, and reserves for DeepEP and not for a draft.
+/// A draft comes out of its fraction. It reserves for DeepEP instead, and for graphs only if it
+/// captures any.
+pub(super) const CHARGES_DRAFT: [u32; 3] = [0, 5, 15];
+/// It has new sizes for small GPUs, and captures graphs for as many requests as may run.
 const FIRST_MAJOR: [u32; 3] = [1, 0, 0];
 
 /// Its `max_prefill_tokens`.
@@ -100,7 +103,8 @@ pub(super) fn prefill_graph_reserve(architecture: &Architecture, settings: &Engi
         && own.deepep_tokens.is_none()
         && settings.lora_rank == 0
         && !has_tower(architecture);
-    let captures = is_since(settings, CAPTURES_PREFILLS) && is_plain;
+    let is_eager = !settings.cuda_graphs && is_since(settings, CHARGES_DRAFT);
+    let captures = is_since(settings, CAPTURES_PREFILLS) && is_plain && !is_eager;
     if !own.prefill_graphs.unwrap_or(captures) {
         0.0
     } else if architecture.has_latent_attention() {
@@ -133,9 +137,9 @@ fn has_tower(architecture: &Architecture) -> bool {
 pub(in super::super) fn fractions(architecture: &Architecture, it: &EngineSettings) -> [f64; 2] {
     let card = card_mib(it).max(1.0);
     let fraction = if is_since(it, RESERVES_BY_WORK) {
-        rounded(1.0 - reserve_by_work(architecture, it) / card)
+        rounded((card - reserve_by_work(architecture, it)) / card)
     } else if is_since(it, RESERVES_BY_GPU) {
-        rounded(1.0 - reserve_by_gpu(it) / card)
+        rounded((card - reserve_by_gpu(it)) / card)
     } else {
         constant_fraction(it)
     };
@@ -144,13 +148,16 @@ pub(in super::super) fn fractions(architecture: &Architecture, it: &EngineSettin
     factors.map(|factor| fraction.max(0.0) * factor)
 }
 
+/// Python's `round(fraction, 3)`, which goes by the exact decimal digits.
 fn rounded(fraction: f64) -> f64 {
-    (fraction * 1000.0).round() / 1000.0
+    format!("{fraction:.3}").parse().unwrap_or(fraction)
 }
 
 fn reserve_by_work(architecture: &Architecture, settings: &EngineSettings) -> f64 {
     let own = settings.sglang;
-    let mut reserve = 512.0
+    let is_eager = !settings.cuda_graphs && is_since(settings, CHARGES_DRAFT);
+    let unused = if is_eager { graph_batch(settings) as f64 * 2.0 } else { 0.0 };
+    let mut reserve = 512.0 - unused
         + prefill_tokens(settings).max(2048) as f64 * 1.5
         + f64::from(settings.tensor_parallel) * 128.0
         + decode_graph_reserve(settings, graph_batch(settings))
@@ -158,8 +165,8 @@ fn reserve_by_work(architecture: &Architecture, settings: &EngineSettings) -> f6
     if card_mib(settings) > 60.0 * GIB {
         reserve = reserve.max(10.0 * GIB);
     }
-    let later = if is_since(settings, FIRST_MAJOR) {
-        own.deepep_tokens.map(|_| 2.0)
+    let later = if is_since(settings, CHARGES_DRAFT) {
+        own.deepep_tokens.filter(|_| !is_eager).map(|_| 2.0)
     } else {
         settings.draft_tokens.map(|_| if is_since(settings, CAPTURES_PREFILLS) { 4.0 } else { 2.0 })
     };

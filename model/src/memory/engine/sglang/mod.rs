@@ -116,8 +116,8 @@ impl EngineLibrary for Sglang {
         tensor.slice(ranks, 0).elements().saturating_mul(copies)
     }
 
-    fn charges_draft(&self) -> bool {
-        false
+    fn charges_draft(&self, settings: &EngineSettings) -> bool {
+        defaults::is_since(settings, defaults::CHARGES_DRAFT)
     }
 
     fn outside(&self, architecture: &Architecture, it: &EngineSettings, tokens: u64) -> Outside {

@@ -9,7 +9,7 @@ use super::defaults;
 use crate::memory::{EngineSettings, Floor};
 use crate::{Architecture, Dtype, UnitKind};
 
-/// Here it still loads a draft after it has sized its pool. Later versions may load it before.
+/// The first version that may take a draft out of its fraction.
 const MAY_CHARGE_DRAFT: [u32; 3] = [0, 5, 13];
 /// It has no more rows in its table of requests than it would choose, whatever it is told.
 const LIMITS_REQUESTS: [u32; 3] = [0, 5, 12];
@@ -84,7 +84,9 @@ fn draft(architecture: &Architecture, settings: &EngineSettings, pool_tokens: u6
     if settings.draft_tokens.is_none() {
         return Outside::default();
     }
-    let Draft { weights, kv_per_token } = Draft::of(architecture, settings);
+    let is_charged = defaults::is_since(settings, defaults::CHARGES_DRAFT);
+    let Draft { weights, kv_per_token } =
+        if is_charged { Draft::default() } else { Draft::of(architecture, settings) };
     // It loads an embedding and a head, and then takes the model's. Their blocks may stay cached.
     let mut replaced = Bytes::ZERO;
     for unit in architecture.units.iter().filter(|unit| unit.kind != UnitKind::Layer) {
