@@ -3,17 +3,19 @@
 use shardlock_check::Verdict;
 use shardlock_check::report::{CheckedJob, PlanReport};
 use shardlock_core::Bytes;
-use shardlock_job::End;
+use shardlock_job::file::Document;
+use shardlock_job::{End, Job};
 
 use crate::input::JobArgs;
 use crate::launch::{Headroom, LaunchArgs};
-use crate::output::{BadInput, Outcome};
+use crate::output::{BadInput, Outcome, inert};
 use crate::report::{self, BOLD, ReportArgs};
 
 const EXAMPLES: &str = "\
 Examples, from a checkout:
   shardlock plan examples/ppo-planned.toml
   shardlock plan examples/ppo-planned.toml --gpu-memory 32GiB    # fails, and says what would fit
+  shardlock plan examples/deepseek-v3-megatron.toml models.actor.megatron.recompute=none
   shardlock plan examples/grpo-verl.sh --gpu h100 --from verl@0.6 --headroom 2GiB
   shardlock plan examples/grpo-verl.sh --gpu h100 --from verl@main --fewest-gpus";
 
@@ -30,7 +32,7 @@ pub(crate) struct Args {
     /// What to keep free on each GPU at the high end, as 4GiB or 5% [default: 5%]
     #[arg(long, value_name = "SIZE", help_heading = "For a launch")]
     headroom: Option<Headroom>,
-    /// Find the fewest GPUs on which the launch can be made to fit
+    /// Find the fewest GPUs on which a launch, or a job under Megatron, can be made to fit
     #[arg(long, help_heading = "For a launch")]
     fewest_gpus: bool,
 }
@@ -43,19 +45,54 @@ pub(crate) fn run(args: &Args) -> Outcome {
         return Err(BadInput::new("--headroom is for a launch")
             .help("raise `cluster.floor` in the job file instead"));
     }
-    if args.fewest_gpus {
-        return Err(BadInput::new("--fewest-gpus is for a launch")
-            .help("plan the job file with `--gpus 1`, and the report says how many it needs"));
-    }
     let (document, job) = args.job.read()?;
-    let planned = CheckedJob::planned(job, Some(&document))?;
+    let planned = if args.fewest_gpus {
+        on_fewest_gpus(&job, &document)?
+    } else {
+        CheckedJob::laid_out(job, Some(&document))?
+    };
     let report = PlanReport::new(&planned)?;
     let mut answer = report::answer(&planned, &report, &args.report)?;
     if report.job.verdict != Verdict::Fails {
         let table = planned.schedule.table(planned.job.spec(End::Low), &planned.job.names);
-        answer.text = format!("{table}\n{}\n{}", comparison(&planned, &report), answer.text);
+        let changes = changes(&planned, &report, args.fewest_gpus);
+        answer.text =
+            format!("{changes}{table}\n{}\n{}", comparison(&planned, &report), answer.text);
     }
     Ok(answer)
+}
+
+fn on_fewest_gpus(job: &Job, document: &Document) -> Result<CheckedJob, BadInput> {
+    let mut models = job.spec(End::Low).models.iter().zip(&job.models);
+    if !models.any(|(spec, model)| spec.role.is_trained() && model.megatron.is_some()) {
+        return Err(BadInput::new("--fewest-gpus is for a launch, or for a job under Megatron")
+            .help("plan the job file with `--gpus 1`, and the report says how many it needs"));
+    }
+    CheckedJob::on_fewest_gpus(job, Some(document)).ok_or_else(|| {
+        BadInput::new("no number of GPUs that was tried makes this job fit")
+            .help("`shardlock check` says what stops it")
+    })
+}
+
+/// The changes to the job that the schedule is for, in words.
+fn changes(planned: &CheckedJob, report: &PlanReport, is_fewest: bool) -> String {
+    let mut text = String::new();
+    if is_fewest {
+        text += &format!("{BOLD}fewest GPUs{BOLD:#}: {}", planned.job.file.cluster.gpus);
+        if report.job.verdict != Verdict::Ok {
+            text += ", at the low end; no number of them holds the high end";
+        }
+        text.push('\n');
+    }
+    let Some(layout) = &report.layout else { return text };
+    text += &format!("{BOLD}layout{BOLD:#}: the schedule below is for the job with\n");
+    for assignment in &layout.overrides {
+        let is_plain = !assignment.contains(['"', '{', '[', ' ']);
+        let quote = if is_plain { "" } else { "'" };
+        text += &format!("  {quote}{}{quote}\n", inert(assignment));
+    }
+    let ratio = layout.relative_time;
+    text + &format!("Its passes and its update then take about {ratio:.2} times as long.\n\n")
 }
 
 /// The plan's traffic, beside that of other schedules for the same work.

@@ -6,7 +6,8 @@ use shardlock_job::{End, Job, Schedule};
 use super::advice::Advice;
 use super::overflow::{self, Ranked};
 use super::{AdjustmentReport, Diagnosis, JobReport, ScheduleReport, ShortfallReport};
-use super::{Margin, OpenFact, View, diagnosis, doubts, step_name, widest};
+use super::{LayoutReport, Margin, OpenFact, View, diagnosis, doubts, step_name, widest};
+use crate::tune::layout::{self, LaidOut};
 use crate::{Plan, PlanError, Report, Shortfall, Verdict, check, plan, seconds};
 
 /// A job that has been checked, with its findings in words.
@@ -29,6 +30,8 @@ pub struct CheckedJob {
     /// If the scheduler wrote the schedule, whether its search was complete.
     pub is_exact: Option<bool>,
     shortfall: Option<Shortfall>,
+    /// The changes that a plan has made to the job.
+    pub(super) layout: Option<LayoutReport>,
     pub(super) advice: Advice,
 }
 
@@ -42,14 +45,40 @@ impl CheckedJob {
     }
 
     /// Plans the job's work, whatever moves its own schedule has.
-    pub fn planned(mut job: Job, document: Option<&Document>) -> Result<Self, PlanError> {
-        let Plan { schedule, report, is_exact, shortfall } = plan(&job)?;
+    pub fn planned(job: Job, document: Option<&Document>) -> Result<Self, PlanError> {
+        let plan = plan(&job)?;
+        Ok(Self::of_plan(job, plan, document))
+    }
+
+    /// The same, where a job under Megatron gets another layout if it is not ok in its own.
+    pub fn laid_out(job: Job, document: Option<&Document>) -> Result<Self, PlanError> {
+        match layout::lay_out(&job) {
+            Some(found) => Ok(Self::of_layout(found, document)),
+            None => Self::planned(job, document),
+        }
+    }
+
+    /// The plan for a job under Megatron on the fewest GPUs, unless no number of them is enough.
+    pub fn on_fewest_gpus(job: &Job, document: Option<&Document>) -> Option<Self> {
+        Some(Self::of_layout(layout::fewest_gpus(job)?, document))
+    }
+
+    fn of_layout(found: LaidOut, document: Option<&Document>) -> Self {
+        let LaidOut { job, plan, overrides, relative_time } = found;
+        let gpus = job.file.cluster.gpus;
+        let layout = LayoutReport { overrides, gpus, relative_time };
+        let layout = Some(layout).filter(|layout| !layout.overrides.is_empty());
+        Self { layout, ..Self::of_plan(job, plan, document) }
+    }
+
+    fn of_plan(mut job: Job, plan: Plan, document: Option<&Document>) -> Self {
+        let Plan { schedule, report, is_exact, shortfall } = plan;
         if !is_exact && report.verdict != Verdict::Fails {
             let note = "the search was not exhaustive, so a cheaper schedule may exist";
             job.notes.push(note.to_owned());
         }
         let checked = Self::undiagnosed(job, schedule, report);
-        Ok(Self { is_exact: Some(is_exact), shortfall, ..checked }.diagnosed(document))
+        Self { is_exact: Some(is_exact), shortfall, ..checked }.diagnosed(document)
     }
 
     /// The report, as data.
@@ -152,6 +181,7 @@ impl CheckedJob {
             file_name: None,
             is_exact: None,
             shortfall: None,
+            layout: None,
             advice: Advice::default(),
         }
     }

@@ -39,7 +39,7 @@ pub use job::{AdjustmentReport, FindingReport, HolderReport, JobReport, Location
 pub use job::{EarlierReport, MarkReport, PhaseReport, ScheduleReport, ShortfallReport};
 pub use measured::{MeasuredPhase, MeasuredReport, MovesReport};
 pub use open_fact::{Fact, OpenFact};
-pub use plan::PlanReport;
+pub use plan::{LayoutReport, PlanReport};
 pub use replay::{CheckedRun, DamageReport, DivergenceReport, JournalReport, RecordedRun};
 pub use replay::{ReplayReport, SideReport};
 #[doc(hidden)]

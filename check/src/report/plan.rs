@@ -23,6 +23,20 @@ pub struct PlanReport {
     /// A step's traffic with everything offloaded after every use.
     #[serde(rename = "eager_moved_bytes_per_step", serialize_with = "total")]
     pub eager_traffic: Option<Traffic>,
+    /// The changes to the job's Megatron layout that the plan is for, if it has any.
+    pub layout: Option<LayoutReport>,
+}
+
+/// Another layout for a job, or another number of GPUs.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LayoutReport {
+    /// The changes, as `KEY=VALUE` arguments.
+    pub overrides: Vec<String>,
+    /// The job's GPUs with them made.
+    pub gpus: u32,
+    /// An estimate of the time of its passes and its update, over that without the changes.
+    pub relative_time: f64,
 }
 
 impl PlanReport {
@@ -34,6 +48,7 @@ impl PlanReport {
         Ok(Self {
             job: planned.to_report(),
             schedule: planned.schedule_report(),
+            layout: planned.layout.clone(),
             exact: planned.is_exact == Some(true),
             written_traffic: written.map(|report| report.traffic_per_step()),
             eager_traffic: eager(job).ok().map(|plan| plan.report.traffic_per_step()),

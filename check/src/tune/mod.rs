@@ -6,6 +6,8 @@
 
 mod cheapest;
 mod job;
+pub mod layout;
+pub mod rates;
 mod search;
 
 use std::collections::BTreeSet;

@@ -85,6 +85,25 @@ pub struct MegatronTable {
     pub transformer_engine: Option<bool>,
 }
 
+impl MegatronTable {
+    /// The `KEY=VALUE` arguments that make this table of `before`, which is at `key`. No argument
+    /// removes a key, so where one must go, a single argument replaces the whole table.
+    #[doc(hidden)]
+    pub fn assignments(&self, key: &str, before: &Self) -> Vec<String> {
+        let [new, old] = [self, before].map(|it| toml::Table::try_from(it).unwrap_or_default());
+        let written = |(name, value): (&String, &toml::Value)| match value {
+            toml::Value::Array(_) => format!("{name}={}", value.to_string().replace(' ', "")),
+            _ => format!("{name}={value}"),
+        };
+        if old.keys().any(|name| !new.contains_key(name)) {
+            let all: Vec<String> = new.iter().map(written).collect();
+            return vec![format!("{key}={{{}}}", all.join(","))];
+        }
+        let changed = new.iter().filter(|(name, value)| old.get(*name) != Some(value));
+        changed.map(|entry| format!("{key}.{}", written(entry))).collect()
+    }
+}
+
 /// The values of `recompute`. The last two are Megatron's granularity `full`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -31,6 +31,18 @@ impl Override {
     }
 }
 
+/// `overrides` with `later` ones in place of any for the same keys.
+pub(crate) fn merged(
+    mut overrides: Vec<Override>,
+    later: impl IntoIterator<Item = Override>,
+) -> Vec<Override> {
+    for change in later {
+        overrides.retain(|earlier| earlier.key != change.key);
+        overrides.push(change);
+    }
+    overrides
+}
+
 /// Choices for one setting, from the one that takes most memory to the one that takes least. A
 /// choice can set further keys that go with the first.
 #[derive(Clone, Debug, PartialEq)]

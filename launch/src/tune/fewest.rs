@@ -1,6 +1,7 @@
 //! The fewest GPUs on which a launch can be made to fit.
 
 use shardlock_check::Verdict;
+use shardlock_check::tune::layout::{ClusterSize, cluster_sizes};
 use shardlock_core::{Bytes, Streaming};
 use shardlock_job::{End, Library};
 
@@ -12,11 +13,8 @@ use crate::read::Launch;
 use crate::recipe::tunables::Override;
 use crate::{Options, Refusal};
 
-/// The GPUs of a node, unless the launch has several nodes of another size.
+/// The GPUs on which a launch is read that does not say how many it has.
 const NODE: u32 = 8;
-/// Every number of nodes up to this one is tried, and from there on its multiples.
-const SINGLE_NODES_MAX: u32 = 16;
-const NODES_MAX: u32 = 128;
 /// How many larger clusters that fit are tried, for one that needs no streaming.
 const ROOMIER_TRIED_MAX: usize = 6;
 
@@ -33,14 +31,9 @@ pub fn plan_fewest_gpus(
     let (written, _) = runs::worst(launch, options, &library)
         .or_else(|refusal| runs::worst(launch, &on_one_node, &library).map_err(|_| refusal))?;
     let cluster = &written.worst()?.translation.file.cluster;
-    let gpus_each = match cluster.gpus_per_node {
-        Some(each) if each < cluster.gpus || each > NODE => each,
-        _ => NODE,
-    };
-    let nodes = (2..=NODES_MAX).filter(|n| *n <= SINGLE_NODES_MAX || n % SINGLE_NODES_MAX == 0);
-    let sizes = (1..=gpus_each).map(|gpus| (1, gpus)).chain(nodes.map(|nodes| (nodes, gpus_each)));
+    let sizes = cluster_sizes(cluster.gpus, cluster.gpus_per_node);
     let resized: Vec<_> =
-        sizes.map(|(nodes, each)| Resized::new(&written, nodes, each)).collect::<Result<_, _>>()?;
+        sizes.map(|size| Resized::new(&written, size)).collect::<Result<_, _>>()?;
     for goal in [Verdict::Ok, Verdict::AtRisk] {
         let mut plans =
             resized.iter().filter_map(|it| it.clone().plan(launch, &library, headroom, goal));
@@ -53,7 +46,7 @@ pub fn plan_fewest_gpus(
         }
         return Ok(plan);
     }
-    Err(Refusal::NoFit { most_gpus: gpus_each.saturating_mul(NODES_MAX) })
+    Err(Refusal::NoFit { most_gpus: resized.last().map_or(0, |it| it.cluster.gpus) })
 }
 
 /// Whether a plan has a trained model or its optimizer stay on the host.
@@ -71,13 +64,13 @@ struct Resized {
 }
 
 impl Resized {
-    fn new(written: &VersionMatrix<'_>, nodes: u32, gpus_each: u32) -> Result<Self, Refusal> {
+    fn new(written: &VersionMatrix<'_>, size: ClusterSize) -> Result<Self, Refusal> {
         let translation = &written.worst()?.translation;
-        let gpus = nodes.saturating_mul(gpus_each);
+        let gpus = size.gpus();
         let mut overrides = Vec::new();
         if let Some(keys) = translation.cluster_keys {
-            overrides.push(Override::new(keys.nodes, nodes));
-            overrides.push(Override::new(keys.gpus_each, gpus_each));
+            overrides.push(Override::new(keys.nodes, size.nodes));
+            overrides.push(Override::new(keys.gpus_each, size.gpus_each));
         }
         let is_among_changes = !overrides.is_empty();
         // Fewer GPUs accumulate more, so that the batch is no smaller than it was.

@@ -40,7 +40,7 @@ pub(super) struct VersionResult {
     pub translation: Translation,
     /// The job's verdict, made worse by the translation's faults.
     pub verdict: Verdict,
-    checked: Rc<(Job, Report)>,
+    pub checked: Rc<(Job, Report)>,
 }
 
 impl VersionResult {
@@ -214,12 +214,12 @@ impl<'a> VersionMatrix<'a> {
         Keys::new(settings, &self.invocation.environment, &self.framework.table, version)
     }
 
-    fn result(
+    fn translate(
         &self,
-        versions: VersionPair,
+        versions: &VersionPair,
         settings: &Settings,
         options: &Options,
-    ) -> Result<VersionResult, Refusal> {
+    ) -> Result<Translation, Refusal> {
         let keys = self.keys(versions.release.since, settings);
         let mut job = JobBuilder::new(RecipeInput {
             keys: &keys,
@@ -231,7 +231,16 @@ impl<'a> VersionMatrix<'a> {
             may_save_activations: !versions.audit.savings.is_empty(),
         });
         versions.release.recipe.write(&mut job)?;
-        let mut translation = job.finish();
+        Ok(job.finish())
+    }
+
+    fn result(
+        &self,
+        versions: VersionPair,
+        settings: &Settings,
+        options: &Options,
+    ) -> Result<VersionResult, Refusal> {
+        let mut translation = self.translate(&versions, settings, options)?;
         if let Some(measured) = options.floor {
             let job = Job::resolve(translation.file.clone(), self.library)?;
             match trainer_floor(measured, &job) {
@@ -289,6 +298,21 @@ impl<'a> VersionMatrix<'a> {
         overrides: &[Override],
     ) -> Option<VersionResult> {
         self.result(result.versions.clone(), &self.settings_with(overrides), &self.options).ok()
+    }
+
+    /// The same, without a check.
+    pub(super) fn translation_with(
+        &self,
+        result: &VersionResult,
+        overrides: &[Override],
+    ) -> Option<Translation> {
+        self.translate(&result.versions, &self.settings_with(overrides), &self.options).ok()
+    }
+
+    /// Whether the user can be told how to make `change`. Most flags have no way to say `null`.
+    pub(super) fn can_write(&self, change: &Override) -> bool {
+        let is_removal = self.change(change).argument.starts_with('~');
+        change.value != "null" || self.framework.style != Style::Flags || is_removal
     }
 
     /// The versions that have the keys of `overrides`.

@@ -5,6 +5,7 @@ mod break_even;
 mod candidates;
 pub(crate) mod fewest;
 mod fix;
+mod layout;
 mod matrix;
 pub(crate) mod open_fact;
 pub(crate) mod plan;

@@ -1,18 +1,21 @@
 //! The changes to a launch with which it fits and loses least time.
 
+use std::cell::OnceCell;
+
 use shardlock_check::Verdict;
+use shardlock_check::tune::layout::Goal;
 use shardlock_check::tune::{ChangeKind, Search};
 use shardlock_core::{Bytes, Rule};
-use shardlock_job::Library;
+use shardlock_job::{End, Library};
 
 use super::assessment::{Assessment, Change, assess};
 use super::matrix::VersionMatrix;
-use super::runs;
 use super::space::LaunchSpace;
 use super::timed::{Target, search_timed};
 use super::timing::StepTime;
+use super::{layout, runs};
 use crate::read::Launch;
-use crate::recipe::tunables::Override;
+use crate::recipe::tunables::{Override, merged};
 use crate::{Options, Refusal};
 
 /// The part of a step that a placement may add before any other kind of change is considered.
@@ -86,6 +89,7 @@ pub fn plan(launch: &Launch, options: &Options, headroom: Bytes) -> Result<Launc
 }
 
 /// Changes, and what `check` says of the launch when they are appended as printed.
+#[derive(Clone)]
 pub(super) struct Candidate {
     pub overrides: Vec<Override>,
     pub verdict: Verdict,
@@ -114,11 +118,61 @@ impl<'p, 'a> Planner<'p, 'a> {
         Ok(Self { launch, matrix, library, headroom, time_before: matrix.step_time()? })
     }
 
+    /// The best changes of `kinds`, or none. Nothing is sought for a verdict that is worse than
+    /// `least`.
+    ///
+    /// Under Megatron the layout is changed too, where no other change makes the launch ok.
+    pub(super) fn best(&self, kinds: &[ChangeKind], least: Verdict) -> Result<Candidate, Refusal> {
+        if !layout::is_offered(self.matrix)
+            || self.matrix.worst()?.translation.unseen_file.is_some()
+        {
+            return self.best_in_own_layout(kinds, least);
+        }
+        let own = OnceCell::new();
+        let own = || own.get_or_init(|| self.best_in_own_layout(kinds, least).ok()).clone();
+        let search = |end, headroom, may_change| {
+            let goal = Goal { end, headroom };
+            layout::search(self.matrix, kinds, goal, may_change, |layout| {
+                let best = match layout.is_empty() {
+                    true => own(),
+                    false => self.best_in(layout, kinds, goal.verdict()).ok(),
+                };
+                best.filter(|best| best.verdict <= goal.verdict())
+            })
+        };
+        let mut best = search(End::High, Bytes::ZERO, false)
+            .or_else(|| search(End::High, self.headroom, true));
+        if self.headroom > Bytes::ZERO {
+            best = best.or_else(|| search(End::High, Bytes::ZERO, true));
+        }
+        if least > Verdict::Ok {
+            best = best.or_else(|| search(End::Low, Bytes::ZERO, true));
+        }
+        best.map_or_else(|| self.judge(Vec::new()), Ok)
+    }
+
+    /// `layout`, with the best changes on top of it.
+    fn best_in(
+        &self,
+        layout: Vec<Override>,
+        kinds: &[ChangeKind],
+        least: Verdict,
+    ) -> Result<Candidate, Refusal> {
+        let launch = self.appending(&layout);
+        let (matrix, _) = runs::worst(&launch, &self.matrix.options, self.library)?;
+        let planner = Planner::new(&launch, &matrix, self.library, self.headroom)?;
+        self.judge(merged(layout, planner.best_in_own_layout(kinds, least)?.overrides))
+    }
+
     /// The best changes of `kinds`, or none. Only placements are tried for less than `least`.
     ///
     /// The cheapest placement for every version is tried first, since it changes least. Wider searches
     /// follow only while the best so far is not ok, or costs more than they could be worth.
-    pub(super) fn best(&self, kinds: &[ChangeKind], least: Verdict) -> Result<Candidate, Refusal> {
+    fn best_in_own_layout(
+        &self,
+        kinds: &[ChangeKind],
+        least: Verdict,
+    ) -> Result<Candidate, Refusal> {
         let mut best = self.judge(Vec::new())?;
         if self.matrix.worst()?.translation.unseen_file.is_some() {
             return Ok(best);

@@ -7,25 +7,16 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 use shardlock_check::Report;
+use shardlock_check::tune::layout::{LayoutTime, Timer, Workload};
+use shardlock_check::tune::rates::{
+    ADAM_BYTES, COMPUTE_RATE, GPU_MEMORY_RATE, HOST_MEMORY_RATE, NETWORK_RATE, NODE_LINK_RATE,
+};
 use shardlock_core::{Block, ModelId, ModelSpec, Op, Pool, Streaming, Transition};
 use shardlock_job::{End, Job, Model, ModelKind};
 use shardlock_model::memory::{self, EngineSettings, Settings, Strategy};
 
 use crate::Options;
 use crate::recipe::translation::Translation;
-
-/// Operations per second in a pass: about half of an A100's peak in bf16.
-const COMPUTE_RATE: f64 = 150e12;
-/// Bytes per second that a GPU reads of its own memory, as an A100 does.
-const GPU_MEMORY_RATE: f64 = 2e12;
-/// Bytes per second that a rank receives in a collective, over NVLink.
-const NODE_LINK_RATE: f64 = 150e9;
-/// The same, where the ranks are on several nodes.
-const NETWORK_RATE: f64 = 50e9;
-/// Bytes per second that all of a node's cores read and write of its memory.
-const HOST_MEMORY_RATE: f64 = 100e9;
-/// AdamW reads a weight, its gradient and two moments in fp32, and writes three of those.
-const ADAM_BYTES: f64 = 28.0;
 
 /// The seconds of an ordinary step, with nothing overlapped but collectives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -58,7 +49,51 @@ struct Batch {
     epochs: f64,
 }
 
+impl Batch {
+    fn of(translation: &Translation, options: &Options) -> Self {
+        let longest = translation.longest;
+        Self {
+            sequences: translation.step_size.sequences as f64,
+            length: options.mean_tokens.map_or(longest, |mean| mean.min(longest)) as f64,
+            longest: longest as f64,
+            epochs: translation.step_size.epochs.max(1) as f64,
+        }
+    }
+
+    fn workload(self, work: Work) -> Workload {
+        Workload {
+            tokens: self.sequences.max(1.0) * self.length,
+            length: self.length,
+            forwards: work.forwards,
+            epochs: if work.backwards > 0.0 { self.epochs } else { 0.0 },
+            optimizer_steps: work.optimizer_steps,
+        }
+    }
+}
+
+/// What `models` do in a step, as if the first of them made all their passes without gradients.
+pub(super) fn workload(
+    translation: &Translation,
+    job: &Job,
+    models: &[ModelId],
+    options: &Options,
+) -> Workload {
+    let counts = count_work(job);
+    let of = |id| counts.get(id).copied().unwrap_or_default();
+    let forwards = models.iter().map(|id| of(id).forwards).sum();
+    let work = Work { forwards, ..models.first().map(of).unwrap_or_default() };
+    Batch::of(translation, options).workload(work)
+}
+
 impl StepTime {
+    fn add_layout(&mut self, passes: LayoutTime) {
+        self.forward += passes.forward;
+        self.update += passes.update;
+        self.recomputation += passes.recomputation;
+        self.collectives += passes.collectives;
+        self.cpu_optimizer += passes.cpu_optimizer;
+    }
+
     /// All of it.
     pub fn total(&self) -> f64 {
         self.parts().iter().map(|(_, seconds)| seconds).sum()
@@ -83,13 +118,7 @@ impl StepTime {
         report: &Report,
         options: &Options,
     ) -> Self {
-        let longest = translation.longest;
-        let batch = Batch {
-            sequences: translation.step_size.sequences as f64,
-            length: options.mean_tokens.map_or(longest, |mean| mean.min(longest)) as f64,
-            longest: longest as f64,
-            epochs: translation.step_size.epochs.max(1) as f64,
-        };
+        let batch = Batch::of(translation, options);
         let host_link = shardlock_check::seconds(job, report.traffic_per_step());
         let mut time = Self { host_link, ..Self::default() };
         let counts = count_work(job);
@@ -98,11 +127,15 @@ impl StepTime {
             let Some(pool) = spec.pools.get(own.pool.index()) else { continue };
             let work = counts.get(&id).copied().unwrap_or_default();
             let placed = PlacedModel { model, spec: own, pool, batch, work };
-            match &model.kind {
-                ModelKind::Trainer { settings, .. } => {
+            match (&model.kind, &model.megatron) {
+                (ModelKind::Trainer { settings, .. }, Some(config)) => {
+                    let timer = Timer::new(job, model);
+                    time.add_layout(timer.time(&config.high, &settings.high, batch.workload(work)));
+                }
+                (ModelKind::Trainer { settings, .. }, None) => {
                     placed.add_trainer(&settings.high, &mut time)
                 }
-                ModelKind::Engine(settings) => placed.add_engine(settings, &mut time),
+                (ModelKind::Engine(settings), _) => placed.add_engine(settings, &mut time),
             }
         }
         time

@@ -179,6 +179,28 @@ impl Config {
         counts
     }
 
+    /// Whether Megatron can deal `layers` to the chunks so.
+    pub fn splits_evenly(&self, layers: u32) -> bool {
+        self.layer_divisions(layers).into_iter().all(|(count, among)| count.is_multiple_of(among))
+    }
+
+    /// Counts of layers, each with the chunks that share it equally.
+    fn layer_divisions(&self, layers: u32) -> Vec<(u32, u32)> {
+        let each = self.virtual_stages;
+        match self.split {
+            LayerSplit::Even { embedding, loss } => {
+                let slots = layers.saturating_add(u32::from(embedding) + u32::from(loss));
+                vec![(slots, self.pp.saturating_mul(each))]
+            }
+            LayerSplit::Ends { first, last } => {
+                let (rest, middle) = middle(layers, self.pp, first, last);
+                let ends = [first, last].into_iter().flatten().map(|given| (given, each));
+                [(rest, middle.saturating_mul(each))].into_iter().chain(ends).collect()
+            }
+            LayerSplit::Layout(_) => Vec::new(),
+        }
+    }
+
     /// What has to divide for Megatron to build `architecture` so.
     pub fn divisions(&self, architecture: &Architecture) -> Vec<Division> {
         let narrow = |count: u64| u32::try_from(count).unwrap_or(u32::MAX);
@@ -197,21 +219,8 @@ impl Config {
         }
         require(Divided::Experts, narrow(architecture.dimensions.experts), self.ep);
 
-        let layers = narrow(architecture.dimensions.layers);
-        let each = self.virtual_stages;
-        match self.split {
-            LayerSplit::Even { embedding, loss } => {
-                let slots = layers.saturating_add(u32::from(embedding) + u32::from(loss));
-                require(Divided::Layers, slots, self.pp.saturating_mul(each));
-            }
-            LayerSplit::Ends { first, last } => {
-                let (rest, middle) = middle(layers, self.pp, first, last);
-                require(Divided::Layers, rest, middle.saturating_mul(each));
-                for given in [first, last].into_iter().flatten() {
-                    require(Divided::Layers, given, each);
-                }
-            }
-            LayerSplit::Layout(_) => {}
+        for (count, among) in self.layer_divisions(narrow(architecture.dimensions.layers)) {
+            require(Divided::Layers, count, among);
         }
 
         if self.vocabulary_multiple == 0 {
