@@ -4,7 +4,7 @@ use shardlock_core::Rule;
 use shardlock_job::{End, Job};
 
 use super::CheckedJob;
-use crate::{Adjustment, Fix, Report, Verdict, adjustments, check, fix, plan};
+use crate::{Adjustment, Fix, Report, Severity, Verdict, adjustments, check, eager, fix, plan};
 
 /// What would make a job pass. Each part has been checked.
 #[derive(Clone, Debug, Default)]
@@ -13,6 +13,8 @@ pub(super) struct Advice {
     pub(super) fix: Option<(End, Fix)>,
     /// There are no such edits, but the scheduler's own schedule does better.
     pub(super) plan_helps: bool,
+    /// No moves are enough, and `plan` would go on to Megatron's layouts.
+    pub(super) layout_may_help: bool,
     /// Changes to the job's settings.
     pub(super) adjustments: Vec<Adjustment>,
 }
@@ -41,12 +43,23 @@ impl Advice {
             let judge =
                 |job: &Job| if is_written { check(job, schedule).ok() } else { planned(job) };
             advice.adjustments = adjustments(job, report.verdict, judge);
+            let is_megatron = job.models.iter().any(|model| model.megatron.is_some());
+            advice.layout_may_help = is_written && is_megatron && !advice.plan_helps;
         }
         advice
     }
 }
 
 fn planned(job: &Job) -> Option<Report> {
+    // Planning a pipeline takes a search for each stage, and none helps where offloading all fails.
+    if job.groups().len() > 1
+        && let Ok(eager) = eager(job)
+        && eager.report.findings.first().is_some_and(|first| {
+            (first.violation.rule, first.severity) == (Rule::GpuOverBudget, Severity::Error)
+        })
+    {
+        return Some(eager.report);
+    }
     plan(job).ok().map(|plan| plan.report)
 }
 

@@ -1,12 +1,13 @@
 //! A job with its schedule, what its check found, and what would fix it.
 
 use shardlock_job::file::Document;
-use shardlock_job::{End, Job, Schedule};
+use shardlock_job::{End, Job, RankGroup, Schedule};
 
 use super::advice::Advice;
 use super::overflow::{self, Ranked};
 use super::{AdjustmentReport, Diagnosis, JobReport, ScheduleReport, ShortfallReport};
 use super::{LayoutReport, Margin, OpenFact, View, diagnosis, doubts, step_name, widest};
+use crate::check::groups;
 use crate::tune::layout::{self, LaidOut};
 use crate::{Plan, PlanError, Report, Shortfall, Verdict, check, plan, seconds};
 
@@ -161,6 +162,7 @@ impl CheckedJob {
             spec: job.spec(End::Low),
             names: &job.names,
             pools: job.pool_names().into_iter().map(String::from).collect(),
+            classes: groups::classes(job).map(RankGroup::name).collect(),
             report,
             link_seconds: Some(seconds(job, report.traffic_per_step())),
             headline: self.headline(),

@@ -146,6 +146,9 @@ impl Wording<'_> {
             let overrides = change.overrides.join(" ");
             help.push(format!("{outcome} with {}: `{overrides}`", change.summary));
         }
+        if advice.layout_may_help {
+            help.push("`shardlock plan` searches for a Megatron layout that fits".to_owned());
+        }
         help
     }
 

@@ -4,7 +4,7 @@ use serde::Serialize;
 use shardlock_core::{Bytes, Rule};
 use shardlock_job::file::{Entry, Location};
 
-use super::OpenFact;
+use super::{OpenFact, StageReport};
 use crate::Verdict;
 
 /// A verdict, with its findings and figures. `F` lets a caller add fields to each finding.
@@ -41,6 +41,8 @@ pub struct JobReport<F = FindingReport> {
     pub moved_is_lower_bound: bool,
     /// The peak of each phase, on each pool that it uses.
     pub phases: Vec<PhaseReport>,
+    /// The same for each pipeline stage by itself, where there are several.
+    pub stages: Vec<StageReport>,
     /// What was assumed, or is approximate.
     pub notes: Vec<String>,
     /// What is allowed, and probably a mistake.
@@ -215,6 +217,7 @@ impl<F> JobReport<F> {
             moved_seconds_per_step: self.moved_seconds_per_step,
             moved_is_lower_bound: self.moved_is_lower_bound,
             phases: self.phases,
+            stages: self.stages,
             notes: self.notes,
             warnings: self.warnings,
             adjustments: self.adjustments,

@@ -30,6 +30,7 @@ mod open_fact;
 mod overflow;
 mod plan;
 mod replay;
+mod stages;
 mod view;
 
 pub use checked_job::CheckedJob;
@@ -42,6 +43,7 @@ pub use open_fact::{Fact, OpenFact};
 pub use plan::{LayoutReport, PlanReport};
 pub use replay::{CheckedRun, DamageReport, DivergenceReport, JournalReport, RecordedRun};
 pub use replay::{ReplayReport, SideReport};
+pub use stages::{StagePhaseReport, StageReport};
 #[doc(hidden)]
 pub use {
     open_fact::{Doubt, Source, doubts, widest},

@@ -360,6 +360,7 @@ impl CheckedRun {
             spec: machine.spec(),
             names,
             pools: machine.spec().each_pool().map(|(id, _)| id.0.to_string()).collect(),
+            classes: Vec::new(),
             report: &self.report,
             link_seconds: None,
             headline: self.summary.clone(),

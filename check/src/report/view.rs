@@ -18,6 +18,8 @@ pub struct View<'a> {
     pub names: &'a Names,
     /// The name of each pool.
     pub pools: Vec<String>,
+    /// The name of each class of rank.
+    pub classes: Vec<&'a str>,
     /// What the check found.
     pub report: &'a Report,
     /// How long a step's traffic takes, if the link's rate is known.
@@ -69,6 +71,7 @@ impl View<'_> {
             moved_seconds_per_step: self.link_seconds,
             moved_is_lower_bound: report.traffic_per_step().total() == Bytes::MAX,
             phases: report.low.phases.iter().map(|low| self.phase(low)).collect(),
+            stages: self.stages(),
             notes: self.notes.to_vec(),
             warnings: self.warnings(),
             adjustments: Vec::new(),

@@ -120,8 +120,10 @@ impl<'a> Search<'a> {
                 picks = others;
             } else if self.kind(pick).is_some_and(ChangeKind::only_saves) {
                 let with = |choice| self.with(&others, Pick { choice, ..pick });
-                let eased =
-                    first_where(pick.choice + 1, |choice| self.reaches(&with(choice), goal));
+                let reaches = |choice| {
+                    self.is_a_change(Pick { choice, ..pick }) && self.reaches(&with(choice), goal)
+                };
+                let eased = first_where(pick.choice + 1, reaches);
                 picks = with(eased.unwrap_or(pick.choice));
             }
         }
@@ -179,6 +181,14 @@ impl<'a> Search<'a> {
         *scores.entry((picks.to_vec(), goal)).or_insert_with(|| self.space.score(picks, goal))
     }
 
+    /// A choice that a setting does not list is what the job has already.
+    fn is_a_change(&self, pick: Pick) -> bool {
+        match self.tunables.get(pick.tunable).map(|setting| &setting.probing) {
+            Some(Probing::InTurn(order)) => order.contains(&pick.choice),
+            _ => true,
+        }
+    }
+
     fn kind(&self, pick: Pick) -> Option<ChangeKind> {
         self.tunables.get(pick.tunable).map(|tunable| tunable.kind)
     }
@@ -201,11 +211,7 @@ impl<'a> Search<'a> {
         let mut picks = picks.to_vec();
         for (tunable, setting) in self.tunables.iter().enumerate() {
             let Some(choice) = setting.choices.checked_sub(1) else { continue };
-            let is_a_change = match &setting.probing {
-                Probing::InTurn(order) => order.contains(&choice),
-                _ => true,
-            };
-            if setting.kind == kind && is_a_change {
+            if setting.kind == kind && self.is_a_change(Pick { tunable, choice }) {
                 picks = self.with(&picks, Pick { tunable, choice });
             }
         }

@@ -1,5 +1,6 @@
 //! `shardlock inspect --strategy megatron`
 
+use std::cmp::Reverse;
 use std::path::Path;
 
 use clap::builder::RangedI64ValueParser;
@@ -154,6 +155,8 @@ struct Report<'a> {
     etp: u32,
     dp: u32,
     stages: Vec<StageReport>,
+    /// The stage with the highest peak, or without `--tokens` the most state.
+    fullest_stage: usize,
     approximate: bool,
 }
 
@@ -191,6 +194,9 @@ impl<'a> Report<'a> {
             train_working_bytes: working(&stage.backward),
             train_peak_bytes: has_passes.then(|| train_peak(stage)),
         };
+        let need =
+            |stage: &Stage| if has_passes { train_peak(stage) } else { stage.state.on_gpu() };
+        let fullest = stages.iter().enumerate().min_by_key(|(_, stage)| Reverse(need(stage)));
         let &Config { ranks: gpus, tp, pp, cp, ep, etp, .. } = config;
         Self {
             model_type: &model.model_type,
@@ -204,6 +210,7 @@ impl<'a> Report<'a> {
             etp,
             dp: config.data_parallel(),
             stages: stages.iter().map(stage).collect(),
+            fullest_stage: fullest.map_or(0, |(index, _)| index),
             approximate: model.approximate,
         }
     }
@@ -243,7 +250,9 @@ impl<'a> Report<'a> {
             let passes = [it.forward_working_bytes, it.train_working_bytes, it.train_peak_bytes];
             let sizes = state.into_iter().chain(passes.into_iter().flatten());
             let sizes = cells(sizes.map(|bytes| bytes.to_string()).collect());
-            lines.push(format!("  {index:>5}  {:>6}{sizes}", it.layers.len()));
+            let is_named = index == self.fullest_stage && self.stages.len() > 1;
+            let mark = if is_named { "  <- the fullest" } else { "" };
+            lines.push(format!("  {index:>5}  {:>6}{sizes}{mark}", it.layers.len()));
         }
         lines.push(String::new());
         lines.push(match args.tokens {

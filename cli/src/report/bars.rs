@@ -8,7 +8,7 @@ use shardlock_check::report::View;
 use shardlock_check::{Peak, PeakHolder, Share};
 use shardlock_core::{Bytes, Holder, ModelId, Part, Pool, PoolId};
 
-use super::{BOLD, range, traffic, traffic_and_time};
+use super::{BOLD, range, stages, traffic, traffic_and_time};
 use crate::output::inert;
 
 const WIDTH: usize = 40;
@@ -39,6 +39,7 @@ pub(crate) fn render(view: &View<'_>) -> String {
     }
     if !text.is_empty() {
         text += &legend(view);
+        text += &stages::text(view);
     }
     let host = range(report.low.host.bytes, report.high.host.bytes);
     let budget = match view.spec.host_capacity {
@@ -145,7 +146,9 @@ fn classify(share: &Share) -> (usize, Option<ModelId>, Bytes) {
             };
             (kind, Some(id.model), share.bytes)
         }
-        PeakHolder::Buffers(_) | PeakHolder::Working => (4, None, share.bytes),
+        PeakHolder::Buffers(_)
+        | PeakHolder::Working
+        | PeakHolder::Lasting(Holder::Generation(_)) => (4, None, share.bytes),
         _ => (5, None, share.bytes),
     }
 }

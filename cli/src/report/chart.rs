@@ -199,7 +199,7 @@ fn stacking(holder: PeakHolder) -> (u8, Option<PartId>) {
         PeakHolder::Buffers(Term::PinnedSegments | Term::GatheredRoot) => (1, None),
         PeakHolder::Lasting(Holder::Part(id)) => (1, Some(id)),
         PeakHolder::Buffers(_) => (2, None),
-        PeakHolder::Working => (3, None),
+        PeakHolder::Working | PeakHolder::Lasting(Holder::Generation(_)) => (3, None),
         _ => (4, None),
     }
 }

@@ -8,7 +8,7 @@ use shardlock_job::{End, Job};
 
 use super::chart::Chart;
 use super::paint::TEXTURES;
-use super::{range, tables, text, traffic_and_time};
+use super::{range, stages, tables, text, traffic_and_time};
 use crate::output::{BadInput, inert};
 
 pub(super) const DOCTYPE: &str = "<!doctype html>";
@@ -121,7 +121,7 @@ pub(crate) fn page(
 <dl>{figures}</dl>
 {charts}
 <p class="notes">Each column is the peak of one transition, {which}.</p>{more}
-{phases}
+{phases}{stages}
 {transitions}
 <ul class="notes">{notes}</ul>
 </main>
@@ -135,6 +135,7 @@ pub(crate) fn page(
         which = prose(which),
         more = extras.more,
         phases = tables::phases(view),
+        stages = stages::html(view),
         transitions = tables::transitions(view, moments),
     )
 }

@@ -6,6 +6,7 @@ mod destination;
 pub(crate) mod html;
 pub(crate) mod measured;
 mod paint;
+mod stages;
 mod tables;
 pub(crate) mod text;
 

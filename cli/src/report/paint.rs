@@ -64,7 +64,7 @@ fn own_colour(holder: PeakHolder) -> Option<String> {
         PeakHolder::Lasting(Holder::EngineFloor(model)) => of_model(model, "process"),
         PeakHolder::Lasting(Holder::Floor) => "floor".to_owned(),
         PeakHolder::Lasting(Holder::Cache) => "cache".to_owned(),
-        PeakHolder::Working => "working".to_owned(),
+        PeakHolder::Working | PeakHolder::Lasting(Holder::Generation(_)) => "working".to_owned(),
         _ => return None,
     })
 }

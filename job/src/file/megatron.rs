@@ -71,6 +71,8 @@ pub struct MegatronTable {
     pub deepep: Option<bool>,
     /// The last stage casts its logits to fp32: true.
     pub fp32_logits: Option<bool>,
+    /// The logits are divided by a temperature.
+    pub divides_logits: Option<bool>,
     /// The entropy is taken of a copy of the logits: true.
     pub entropy_copies_logits: Option<bool>,
     /// The tokens whose log-probs and entropy are taken at a time: all.

@@ -28,7 +28,7 @@ use crate::{Options, Refusal, Version};
 #[derive(Clone)]
 pub(super) struct VersionPair {
     pub release: &'static Release,
-    engine: EngineVersion,
+    pub engine: EngineVersion,
     /// The launch's settings that are not modelled under this release.
     pub audit: Audit,
 }

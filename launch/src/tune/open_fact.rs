@@ -66,10 +66,12 @@ fn version(matrix: &VersionMatrix<'_>) -> OpenFact {
         }
     }
     let from = format!("--from {}@VERSION", matrix.framework.name());
+    let name = matrix.results.first().map_or("vllm", |it| it.versions.engine.engine.name());
+    let engine = format!("--{} VERSION", name.to_lowercase());
     let flags = match (needs_release, needs_engine) {
-        (true, true) => format!("{from} and --vllm VERSION"),
+        (true, true) => format!("{from} and {engine}"),
         (true, false) => from,
-        (false, _) => "--vllm VERSION".to_owned(),
+        (false, _) => engine,
     };
     OpenFact::new(Fact::Version, message, format!("give {flags}"), true)
 }

@@ -42,6 +42,7 @@ impl<'s, 'a> LaunchSpace<'s, 'a> {
                 .flat_map(VersionResult::known_cures)
                 .filter(|(rule, cure)| may_cure(*rule) && !cures.contains(cure))
                 .map(|(_, cure)| cure.clone())
+                .filter(|cure| matrix.can_write(cure))
                 .collect();
             if fresh.is_empty() {
                 break;

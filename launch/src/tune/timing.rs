@@ -165,7 +165,7 @@ fn count_work(job: &Job) -> HashMap<ModelId, Work> {
                 let Some(model) = transition.model() else { continue };
                 let work = counts.entry(model).or_default();
                 let count = match transition {
-                    Transition::Generate(_) => &mut work.generations,
+                    Transition::Generate(_) | Transition::GenerateAsync(_) => &mut work.generations,
                     Transition::Forward { .. } => &mut work.forwards,
                     Transition::Backward { .. } => &mut work.backwards,
                     Transition::Step(_) => &mut work.optimizer_steps,

@@ -181,6 +181,12 @@ impl<'a> MegatronModel<'a> {
                 model.add_encoders(architecture, settings, forward, backward);
             }
         }
+        if *end == End::High && self.config.master_stays {
+            // An engine on the same GPUs takes the term of `Generate` over.
+            for work in [CostKind::Forward, CostKind::Generate] {
+                model.add(work, Term::MasterWeights, stage.state.master);
+            }
+        }
         if *end == End::High {
             // The state is exact, so only what the work itself holds is in doubt.
             for work in [CostKind::Forward, CostKind::Backward, CostKind::Step] {

@@ -75,6 +75,7 @@ impl Keys<'_> {
         config.deepep = table.deepep == Some(true);
         config.fp32_logits = table.fp32_logits != Some(false);
         config.entropy_copies_logits = table.entropy_copies_logits != Some(false);
+        config.divides_logits = table.divides_logits == Some(true);
         config.loss_chunk = table.loss_chunk;
         config.extra_loss_forward = table.extra_loss_forward.unwrap_or_default().at(end).0;
         config.extra_loss_backward = table.extra_loss_backward.unwrap_or_default().at(end).0;

@@ -28,6 +28,7 @@ const KEYS: &[&str] = &[
     "lora_targets",
     "clip",
     "refreshed",
+    "master_stays",
     "backups",
     "swaps_into",
     "own_process",
@@ -87,7 +88,10 @@ impl Trainer<'_> {
                 "micro_batches",
             )?,
         };
-        let config = Range::try_from_fn(|end| keys.config(end))?;
+        let master_stays = table.master_stays == Some(true);
+        let config = Range::try_from_fn(|end| {
+            Ok(keys.config(end)?.with(|it| it.master_stays = master_stays))
+        })?;
         let settings = Range::try_from_fn(|end| {
             Ok(self.settings(end)?.with(|it| {
                 it.compute = it.storage;

@@ -41,6 +41,8 @@ pub struct Config {
     pub precision_aware: Option<[Dtype; 2]>,
     /// The thousandths of the parameters that an optimizer on the CPU updates.
     pub offloaded_thousandths: u32,
+    /// Whether the master weights may stay on the GPU when the optimizer is offloaded.
+    pub master_stays: bool,
     /// What is computed again in backward.
     pub recompute: Recompute,
     /// The micro-batches that one `backward` feeds the pipeline. With none, enough to fill it.
@@ -53,6 +55,8 @@ pub struct Config {
     pub deepep: bool,
     /// Whether the last stage casts its logits to fp32.
     pub fp32_logits: bool,
+    /// Whether the logits are divided by a temperature.
+    pub divides_logits: bool,
     /// Whether the entropy is taken of a copy of the logits.
     pub entropy_copies_logits: bool,
     /// The tokens whose log-probs and entropy are taken at a time. With none, all.
@@ -157,6 +161,7 @@ impl Default for Config {
             distributed_optimizer: true,
             precision_aware: None,
             offloaded_thousandths: 0,
+            master_stays: false,
             recompute: Recompute::None,
             micro_batches: None,
             load_thousandths: WHOLE,
@@ -164,6 +169,7 @@ impl Default for Config {
             deepep: false,
             fp32_logits: true,
             entropy_copies_logits: true,
+            divides_logits: false,
             loss_chunk: None,
             extra_loss_forward: Bytes::ZERO,
             extra_loss_backward: Bytes::ZERO,

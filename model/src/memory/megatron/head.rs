@@ -56,10 +56,12 @@ impl MicroBatch<'_> {
         let casting = made + only_if(self.config.fp32_logits, wide);
         // Gradients need every chunk's tensors, so chunks save nothing in training.
         let kept = returned + softmax + copy + entropic;
+        // A division's backward makes a gradient while the cross-entropy's is alive.
+        let dividing = only_if(self.config.divides_logits, returned * 2);
         Held {
             kept,
             forward: casting.max(kept),
-            backward: highest([kept, returned + softmax + made, made + projecting]),
+            backward: highest([kept, returned + softmax + made, made + projecting, dividing]),
             inference: casting
                 .max(returned + chunked(softmax + copy, chunk) + chunked(entropic, entropy_chunk)),
         }
