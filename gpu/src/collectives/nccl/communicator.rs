@@ -95,6 +95,8 @@ impl Communicator {
                 watched.inspect();
             }
             watched.close();
+            // The owner goes on when `report` hangs up, and by then the context must be let go.
+            drop(watched);
         };
         thread::Builder::new().name("shardlock-nccl".to_owned()).spawn(watch).map_err(|error| {
             DeviceError::Unavailable { library: "a thread", reason: error.to_string() }
