@@ -4,10 +4,17 @@
 (*                                                                          *)
 (* The job is an actor and its engine on two cards of one node. The actor   *)
 (* has tied weights and clips its gradients; the engine's max_lag is 0.     *)
+(* Two focuses have a job of their own, as Pausing and Async say.           *)
 (* A transition is its text form: <<verb, object, options>>.                *)
 EXTENDS Naturals, Sequences
 
+CONSTANT Focus  \* Which transitions the caller tries. All at once are too many states.
 CONSTANT Waived \* Rules that are switched off, to show that each is needed.
+
+\* The actor is slime's: it preallocates, has optimizer state on the CPU, and has a backup.
+Pausing == Focus = "pause"
+\* The engine has strict moves and a max_lag of 1, and generating takes memory.
+Async == Focus = "async"
 
 W == "actor.weights"
 G == "actor.grads"
@@ -18,7 +25,8 @@ Parts == {W, G, O, E, K}
 
 Meta == [card |-> "none", host |-> "none", contents |-> "undefined", pending |-> "none"]
 
-Start == [part      |-> [p \in Parts |-> Meta],
+Start == [job       |-> IF Pausing THEN "pausing" ELSE IF Async THEN "async" ELSE "plain",
+          part      |-> [p \in Parts |-> Meta],
           optimizer |-> "none",  \* or "live", or "stale": built for other parameters
           dropped   |-> FALSE,   \* saved optimizer state was thrown away
           unread    |-> FALSE,   \* a resume found no optimizer for the checkpoint's state
@@ -29,8 +37,9 @@ Start == [part      |-> [p \in Parts |-> Meta],
           trained   |-> FALSE,
           batch     |-> "none",  \* or "fresh", or "used": the actor has changed since
           started   |-> FALSE,
-          stale     |-> FALSE,   \* the engine's weights
-          cache     |-> "none"]  \* or "fresh", or "stale"
+          paused    |-> FALSE,
+          lag       |-> "fresh", \* of the engine's weights: see Older
+          cache     |-> "none"]  \* or the lag of its oldest entry
 
 -----------------------------------------------------------------------------
 (* One part. *)
@@ -39,6 +48,10 @@ Exists(x) == x.card # "none" \/ x.host # "none"
 OnCard(x) == x.card # "none" /\ x.pending # "offload"
 NewOnCard == [Meta EXCEPT !.card = "shard"]
 NewOnHost == [Meta EXCEPT !.host = "shard"]
+
+\* Gradients and optimizer state that are allocated, and that nothing has written.
+Unused(x) == [x EXCEPT !.contents = "source"]
+HasValues(x) == Exists(x) /\ x.contents # "source"
 
 \* A write on the card outdates the host copy, so that is freed.
 Written(x, contents) ==
@@ -85,7 +98,13 @@ Accumulate(s, p) ==
 Recard(x, from, to) == IF x.card = from THEN [x EXCEPT !.card = to] ELSE x
 Saving(x, option) == IF option = "async" THEN [x EXCEPT !.pending = "save"] ELSE Saved(x)
 EmptyKv == Written(NewOnCard, "copied")
+Mapped(x) == IF Exists(x) THEN x ELSE EmptyKv
 Woken(x) == IF Exists(x) THEN Onloaded(x, "") ELSE NewOnCard
+Asleep(x, option) == IF option = "level=2" /\ OnCard(x) THEN Meta ELSE Offloaded(x, "")
+Running(x, option) == IF option = "async" THEN [x EXCEPT !.pending = "generate"] ELSE x
+Aborted(x) == IF x.pending = "generate" THEN [x EXCEPT !.pending = "none"] ELSE x
+Paused(x) == Offloaded(Finished(x), "")
+Buffer(x, wanted) == IF wanted /\ ~Exists(x) THEN Unused(NewOnCard) ELSE x
 Named(object) == IF object = "actor" THEN W ELSE object
 
 Resumed(s) ==
@@ -93,13 +112,25 @@ Resumed(s) ==
                 ELSE IF OnCard(s.part[W]) THEN NewOnCard ELSE NewOnHost
     IN  IF s.optimizer = "none" THEN {} ELSE {Change(s, O, "overwrite", Written(room, "copied"))}
 
+Built(s) ==
+    IF ~Pausing THEN {Move(s, O, Meta)}
+    ELSE {Move(s, O, Unused(IF OnCard(s.part[W]) THEN NewOnCard ELSE NewOnHost)),
+          Move(s, G, Buffer(s.part[G], OnCard(s.part[W])))}
+
 Changes(s, t) ==
     LET verb == t[1]
         p    == Named(t[2])
         w    == s.part[W]
         e    == s.part[E]
-    IN CASE verb = "onload"   -> {Move(s, p, Onloaded(s.part[p], t[3]))}
-         [] verb = "offload"  -> {Move(s, p, Offloaded(s.part[p], t[3]))}
+    IN CASE verb = "onload"   -> {Move(s, p, Onloaded(Buffer(s.part[p], Pausing /\ p = G), t[3]))}
+         [] verb = "offload"  -> {Move(s, p, IF Pausing /\ p = G /\ ~HasValues(s.part[G]) THEN Meta
+                                             ELSE Offloaded(s.part[p], t[3]))}
+         [] verb = "backup"   -> {Move(s, W, IF OnCard(w) THEN [w EXCEPT !.host = "shard"] ELSE w)}
+         [] verb = "pause"    -> {Move(s, W, Paused(w)), Move(s, G, Meta),
+                                  Move(s, O, Paused(s.part[O]))}
+         [] verb = "unpause"  -> {Move(s, W, Onloaded(w, "")), Move(s, O, Onloaded(s.part[O], "")),
+                                  Move(s, G, Buffer(s.part[G], Pausing /\ Exists(s.part[O])))}
+         [] verb = "abort"    -> {Move(s, E, Aborted(e)), Move(s, K, Aborted(s.part[K]))}
          [] verb = "discard"  -> {Move(s, p, Meta)}
          [] verb = "wait"     -> {Move(s, q, Finished(s.part[q])) :
                                      q \in {r \in Parts : s.part[r].pending # "none"}}
@@ -110,23 +141,25 @@ Changes(s, t) ==
          [] verb = "tie"      -> {Lock(s, W)}
          [] verb = "gather"   -> {Move(s, W, Recard(w, "shard", "gathered"))}
          [] verb = "reshard"  -> {Move(s, W, Recard(w, "gathered", "shard"))}
-         [] verb \in {"build-optimizer", "reset-optimizer"} -> {Lock(s, W), Move(s, O, Meta)}
+         [] verb \in {"build-optimizer", "reset-optimizer"} -> {Lock(s, W)} \cup Built(s)
          [] verb = "start"    -> {Move(s, E, IF t[3] = "weights=dummy" THEN NewOnCard
                                              ELSE Written(NewOnCard, "source")),
                                   Move(s, K, EmptyKv)}
-         [] verb = "sleep"    -> {Move(s, E, IF t[3] = "level=2" /\ OnCard(e) THEN Meta
-                                             ELSE Offloaded(e, "")),
-                                  Move(s, K, Meta)}
+         [] verb = "sleep"    -> (IF p = K THEN {} ELSE {Move(s, E, Asleep(e, t[3]))})
+                                     \cup (IF p = E THEN {} ELSE {Move(s, K, Meta)})
          [] verb = "wake"     -> (IF p = K THEN {} ELSE {Move(s, E, Woken(e))})
-                                     \cup (IF p = E THEN {} ELSE {Move(s, K, EmptyKv)})
+                                     \cup (IF p = E THEN {} ELSE {Move(s, K, Mapped(s.part[K]))})
          [] verb = "sync"     -> {Read(s, W), Change(s, E, "overwrite", Written(e, "copied"))}
          [] verb \in {"generate", "validate"} ->
-                                 IF p = W THEN {Read(s, W)} ELSE {Read(s, E), Read(s, K)}
+                                 IF p = W THEN {Read(s, W)}
+                                 ELSE {Change(s, q, "read", Running(s.part[q], t[3])) : q \in {E, K}}
          [] verb = "forward"  -> {Read(s, W)}
          [] verb = "backward" -> {Read(s, W), Accumulate(s, G)}
          [] verb = "clip"     -> {IfThere(s, G, "update", Written(s.part[G], "trained"))}
          [] verb = "step"     -> {Change(s, W, "update", Written(w, "trained")),
-                                  IfThere(s, G, "read", Meta), Accumulate(s, O)}
+                                  IfThere(s, G, "read",
+                                          IF Pausing THEN Written(s.part[G], "source") ELSE Meta),
+                                  Accumulate(s, O)}
          [] verb = "save"     -> {Change(s, W, "read", Saving(w, t[3])),
                                   IfThere(s, O, "read", Saving(s.part[O], t[3]))}
          [] verb = "resume"   -> {Change(s, W, "overwrite", Written(w, "copied"))} \cup Resumed(s)
@@ -147,17 +180,24 @@ Phase(verb) ==
 -----------------------------------------------------------------------------
 (* The ledger, in bytes on one card and on the node. *)
 
-CardCapacity == 10
-HostCapacity == 13
+CardCapacity == IF Async THEN 14 ELSE 10
+HostCapacity == IF Pausing THEN 15 ELSE 13
 
 Shard(p) == CASE p = O -> 4 [] p = E -> 1 [] p = K -> 3 [] OTHER -> 2
+\* An optimizer that has not stepped has only its master weights.
+Rows(p, x) == IF p = O /\ x.contents = "source" THEN 1 ELSE Shard(p)
 OnEachCard(p, x) ==
     CASE x.card = "none"  -> 0
-      [] x.card = "shard" -> Shard(p)
+      [] x.card = "shard" -> Rows(p, x)
       [] x.card = "whole" -> 2 * Shard(p)
       [] OTHER            -> 3 * Shard(p)
-OnNode(p, x) == IF x.host = "none" THEN 0 ELSE 2 * Shard(p)
-Working(verb) == IF verb \in {"backward", "sync"} THEN 1 ELSE 0
+Pinned(p, x) == Pausing /\ p = W /\ Exists(x)
+HostCopy(p, x) == IF x.host = "none" /\ ~Pinned(p, x) THEN 0 ELSE 2 * Rows(p, x)
+WithCpu(p, x) == IF Pausing /\ p = O /\ HasValues(x) THEN 2 ELSE 0
+OnNode(p, x) == HostCopy(p, x) + WithCpu(p, x)
+Working(t) ==
+    IF t[1] \in {"backward", "sync"} \/ (Async /\ t[1] = "generate" /\ t[2] = "rollout") THEN 1 ELSE 0
+InFlight(s) == s.part[K].pending = "generate"
 
 RECURSIVE Sum(_, _)
 Sum(records, field) ==
@@ -165,30 +205,49 @@ Sum(records, field) ==
     ELSE LET r == CHOOSE x \in records : TRUE IN r[field] + Sum(records \ {r}, field)
 
 \* What is freed is credited only at the commit, so a ticket is charged for growth alone.
+More(before, after) == IF after > before THEN after - before ELSE 0
 Growth(c) ==
-    LET before == OnEachCard(c.part, c.from)
-        after  == OnEachCard(c.part, c.to)
-    IN  [part |-> c.part,
-         card |-> IF after > before THEN after - before ELSE 0,
-         host |-> IF c.to.host = c.from.host THEN 0 ELSE OnNode(c.part, c.to)]
+    LET p == c.part
+    IN  [part |-> p,
+         card |-> More(OnEachCard(p, c.from), OnEachCard(p, c.to)),
+         host |-> IF c.to.host = c.from.host \/ Pinned(p, c.to)
+                  THEN More(OnNode(p, c.from), OnNode(p, c.to))
+                  ELSE HostCopy(p, c.to) + More(WithCpu(p, c.from), WithCpu(p, c.to))]
 
 Ticket(t, changes) ==
     LET growth == {Growth(c) : c \in changes}
     IN  [transition |-> t, phase |-> Phase(t[1]), changes |-> changes,
-         card |-> Sum(growth, "card") + Working(t[1]), host |-> Sum(growth, "host")]
+         card |-> Sum(growth, "card") + Working(t), host |-> Sum(growth, "host")]
 
 Held(s, open) ==
     LET parts == {[part |-> p, card |-> OnEachCard(p, s.part[p]), host |-> OnNode(p, s.part[p])] :
                      p \in Parts}
-    IN  [card |-> Sum(parts, "card") + Sum(open, "card"),
+    IN  [card |-> Sum(parts, "card") + Sum(open, "card") + (IF InFlight(s) THEN 1 ELSE 0),
          host |-> Sum(parts, "host") + Sum(open, "host")]
 
 -----------------------------------------------------------------------------
 (* The rules. `cs` is the set of a transition's changes. *)
 
-Disturbs(verb, cs, kinds) == verb # "wait" /\ \E c \in cs : c.from.pending \in kinds /\ ~Idle(c)
+Disturbs(verb, cs, kinds) ==
+    verb \notin {"wait", "abort"} /\ \E c \in cs : c.from.pending \in kinds /\ ~Idle(c)
 Locked(open) == UNION {{c.part : c \in ticket.changes} : ticket \in open}
 Generates(t) == t[1] \in {"generate", "validate"} /\ t[2] = "rollout"
+Collects(s, t) == t[1] = "wait" /\ InFlight(s)
+FromHost(t) == t[1] = "sync" /\ t[3] = "rollout via=host"
+
+Redundant(s, verb, cs) ==
+    \/ Async /\ verb \in {"sleep", "wake"} /\ s.started /\ \E c \in cs : Idle(c)
+    \/ verb = "pause" /\ s.paused
+    \/ verb = "unpause" /\ ~s.paused
+
+UsesPaused(s, t, cs) ==
+    /\ s.paused /\ t[1] \notin {"unpause", "wait"} /\ ~FromHost(t)
+    /\ \E c \in cs : c.part \in {W, G, O}
+
+StaleBackup(s, t) ==
+    \/ /\ Pausing /\ (t[1] = "pause" \/ FromHost(t))
+       /\ s.part[W].card # "none" /\ s.part[W].host = "none"
+    \/ t[1] = "pause" /\ HasValues(s.part[G])
 
 LeftGathered(s, t) ==
     /\ s.part[W].card = "gathered"
@@ -196,10 +255,11 @@ LeftGathered(s, t) ==
        THEN t[1] \notin {"sync", "forward", "save", "generate", "validate", "gather", "reshard"}
        ELSE Phase(t[1]) # "none"
 
-Absent(verb, c) ==
+Absent(t, c) ==
     /\ ~OnCard(c.from)
-    /\ c.access # "move" \/ verb \in {"gather", "tie"}
-    /\ IF Exists(c.from) THEN verb \notin {"save", "resume", "fill", "tie"}
+    /\ c.access # "move" \/ t[1] \in {"gather", "tie"}
+    /\ IF Exists(c.from)
+       THEN t[1] \notin {"save", "resume", "fill", "tie"} /\ ~(FromHost(t) /\ c.part = W)
        ELSE ~(c.access = "overwrite" /\ c.part \in {G, O})
 
 LostUpdate(s, verb, cs) ==
@@ -211,7 +271,7 @@ LostUpdate(s, verb, cs) ==
 
 StepOrder(s, verb) ==
     \/ verb \in {"backward", "clip", "step"} /\ s.outdated
-    \/ verb \in {"clip", "step"} /\ ~Exists(s.part[G])
+    \/ verb \in {"clip", "step"} /\ ~HasValues(s.part[G])
     \/ verb = "step" /\ (s.optimizer = "none" \/ ~s.clipped)
 
 PhaseOrder(s, verb) ==
@@ -245,12 +305,18 @@ Verdict(s, open, held, t) ==
            THEN "copy-in-flight"
        ELSE IF Disturbs(verb, cs, {"save"}) /\ On("save-in-flight")
            THEN "save-in-flight"
+       ELSE IF Disturbs(verb, cs, {"generate"}) /\ On("generation-in-flight")
+           THEN "generation-in-flight"
+       ELSE IF Redundant(s, verb, cs) /\ On("redundant-move")
+           THEN "redundant-move"
        ELSE IF verb \in {"sleep", "wake"} /\ s.started /\ (\A c \in cs : Idle(c))
                    /\ On("double-sleep")
            THEN "double-sleep"
+       ELSE IF UsesPaused(s, t, cs) /\ On("paused-trainer")
+           THEN "paused-trainer"
        ELSE IF LeftGathered(s, t) /\ On("left-gathered")
            THEN "left-gathered"
-       ELSE IF (\E c \in cs : Absent(verb, c)) /\ On("not-resident")
+       ELSE IF (\E c \in cs : Absent(t, c)) /\ On("not-resident")
            THEN "not-resident"
        ELSE IF (\E c \in cs : Reads(c) /\ c.from.contents = "undefined") /\ On("undefined-weights")
            THEN "undefined-weights"
@@ -258,9 +324,11 @@ Verdict(s, open, held, t) ==
            THEN "broken-tie"
        ELSE IF LostUpdate(s, verb, cs) /\ On("lost-update")
            THEN "lost-update"
-       ELSE IF s.stale /\ Generates(t) /\ On("stale-rollout")
+       ELSE IF StaleBackup(s, t) /\ On("stale-backup")
+           THEN "stale-backup"
+       ELSE IF s.lag = "stale" /\ (Generates(t) \/ Collects(s, t)) /\ On("stale-rollout")
            THEN "stale-rollout"
-       ELSE IF s.cache = "stale" /\ Generates(t) /\ On("stale-kv")
+       ELSE IF s.cache = "stale" /\ (Generates(t) \/ Collects(s, t)) /\ On("stale-kv")
            THEN "stale-kv"
        ELSE IF verb = "step" /\ s.optimizer = "stale" /\ On("stale-optimizer")
            THEN "stale-optimizer"
@@ -278,17 +346,25 @@ Verdict(s, open, held, t) ==
 ChangeOf(ticket, p) == CHOOSE c \in ticket.changes : c.part = p
 Touches(ticket, p) == \E c \in ticket.changes : c.part = p
 
-Updated(s) == [s EXCEPT !.trained = TRUE, !.stale = TRUE,
-                        !.batch = IF s.batch = "none" THEN "none" ELSE "used",
-                        !.cache = IF s.cache = "none" THEN "none" ELSE "stale"]
+\* Between "fresh" and "stale", a max_lag of 1 lets weights miss one batch: the "current" one, or
+\* an "earlier" one.
+Older(lag, verb) ==
+    IF lag = "none" THEN "none"
+    ELSE IF Async /\ verb = "step" /\ lag \in {"fresh", "current"} THEN "current" ELSE "stale"
+Earlier(lag) == IF lag = "current" THEN "earlier" ELSE lag
+
+Updated(s, verb) ==
+    [s EXCEPT !.trained = TRUE, !.lag = Older(s.lag, verb), !.cache = Older(s.cache, verb),
+              !.batch = IF s.batch = "none" THEN "none" ELSE "used"]
+
+NewBatch(s) == [s EXCEPT !.batch = "fresh", !.lag = Earlier(s.lag), !.cache = Earlier(s.cache)]
 
 Replaced(s, untied) ==
     [s EXCEPT !.untied = untied, !.optimizer = IF s.optimizer = "none" THEN "none" ELSE "stale"]
 
 Generated(s, t) ==
-    [s EXCEPT !.batch = IF t[1] = "generate" THEN "fresh" ELSE s.batch,
-              !.cache = IF ~Generates(t) \/ s.cache # "none" THEN s.cache
-                        ELSE IF s.stale THEN "stale" ELSE "fresh"]
+    LET next == IF t[1] = "generate" /\ t[3] = "" THEN NewBatch(s) ELSE s
+    IN  IF Generates(t) /\ s.cache = "none" THEN [next EXCEPT !.cache = next.lag] ELSE next
 
 Progressed(s, t) ==
     LET verb  == t[1]
@@ -303,16 +379,19 @@ Progressed(s, t) ==
          [] verb = "save"     -> [s EXCEPT !.saved = IF s.dropped THEN "dropped"
                                      ELSE IF s.optimizer = "none" THEN "unbuilt" ELSE "whole"]
          [] verb = "start"    -> [s EXCEPT !.started = TRUE]
-         [] verb = "sleep"    -> [s EXCEPT !.cache = "none"]
-         [] verb = "sync"     -> [s EXCEPT !.stale = FALSE,
+         [] verb = "sleep" /\ t[2] # E -> [s EXCEPT !.cache = "none"]
+         [] verb = "pause"    -> [s EXCEPT !.paused = TRUE]
+         [] verb = "unpause"  -> [s EXCEPT !.paused = FALSE]
+         [] Collects(s, t)    -> NewBatch(s)
+         [] verb = "sync"     -> [s EXCEPT !.lag = "fresh",
                                      !.cache = IF t[3] = "rollout keep-kv" THEN s.cache ELSE "none"]
          [] verb \in {"generate", "validate"} -> Generated(s, t)
          [] verb = "backward" -> [s EXCEPT !.clipped = FALSE]
          [] verb = "clip"     -> [s EXCEPT !.clipped = TRUE]
-         [] verb = "step"     -> Updated([s EXCEPT !.clipped = FALSE])
+         [] verb = "step"     -> Updated([s EXCEPT !.clipped = FALSE], verb)
          [] verb = "resume"   -> Updated([s EXCEPT !.dropped  = (s.saved = "dropped"),
                                      !.unread   = (s.optimizer = "none" /\ s.saved # "unbuilt"),
-                                     !.outdated = Exists(s.part[G])])
+                                     !.outdated = HasValues(s.part[G])], verb)
          [] OTHER             -> s
 
 Committed(s, ticket) ==

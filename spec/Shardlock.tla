@@ -2,13 +2,12 @@
 (* The ticket protocol around Rules, under a caller who may try anything.   *)
 EXTENDS Truth, FiniteSets
 
-CONSTANT Focus \* Which transitions the caller tries. All at once are too many states.
-
 Actor(verbs) == {<<verb, "actor", "">> : verb \in verbs}
 Engine(verbs) == {<<verb, "rollout", "">> : verb \in verbs}
 Wait == <<"wait", "", "">>
 Sync == <<"sync", "actor", "rollout">>
 KeepKv == <<"sync", "actor", "rollout keep-kv">>
+ViaHost == <<"sync", "actor", "rollout via=host">>
 Update == Actor({"backward", "clip", "step"})
 
 Transitions ==
@@ -30,6 +29,14 @@ Transitions ==
       [] Focus = "tickets" ->
             Engine({"sleep", "wake", "generate"}) \cup Actor({"offload", "onload", "resume"})
             \cup {<<"offload", O, "async">>, <<"onload", O, "host=drop">>, KeepKv, Wait}
+      [] Focus = "pause" ->
+            Update \cup Actor({"backup", "pause", "unpause", "offload", "onload", "save"})
+            \cup Actor({"build-optimizer"})
+            \cup {<<"offload", G, "">>, <<"onload", G, "">>, Sync, ViaHost}
+      [] Focus = "async" ->
+            Update \cup Engine({"generate", "abort", "sleep", "wake"})
+            \cup {<<"generate", "rollout", "async">>, <<"sleep", K, "">>, <<"wake", K, "">>,
+                  Sync, KeepKv, Wait}
 
 \* What has run before the caller is let loose.
 Setup ==
@@ -43,6 +50,8 @@ Setup ==
          [] Focus = "checkpoint" -> built
          [] Focus = "rollout"    -> sharded \o << <<"build-optimizer", "actor", "">> >>
          [] Focus = "tickets"    -> stepped \o << <<"start", "rollout", "">> >>
+         [] Focus = "pause"      -> built \o << <<"start", "rollout", "">>, <<"sleep", K, "">> >>
+         [] Focus = "async"      -> built \o << <<"start", "rollout", "">> >>
 
 TicketsMax == IF Focus = "tickets" THEN 3 ELSE 1
 
@@ -117,12 +126,17 @@ NeverWhole == machine.part[W].card # "whole"
 Exclusive == \A a \in tickets : \A c \in a.changes : c.part \notin Locked(tickets \ {a})
 
 \* Nothing that is allowed does harm.
-Sound == \A v \in verdicts : v.rule = "ok" => ~Harms(truth, machine, v.transition)
+Sound ==
+    \A v \in verdicts :
+        v.rule = "ok" => ~Harms(truth, machine, v.transition) /\ ~Crashes(truth, machine, v.transition)
 
-\* A pass or a sync that is refused for what its weights hold would have done harm.
+\* A pass or a sync that is refused for what its weights hold would have done harm. The machine
+\* gives up a backup when a step fails, although that is still whole.
 Precise ==
     \A v \in verdicts :
-        (/\ v.rule \in {"undefined-weights", "lost-update", "stale-rollout", "stale-kv"}
-         /\ v.transition[1] \in {"generate", "validate", "forward", "sync"})
+        (/\ v.rule \in {"undefined-weights", "lost-update", "stale-rollout", "stale-kv",
+                        "stale-backup"}
+         /\ v.transition[1] \in {"generate", "validate", "forward", "sync", "wait"}
+         /\ ~(v.transition = ViaHost /\ machine.part[W].contents = "undefined"))
         => Harms(truth, machine, v.transition)
 =============================================================================

@@ -3,11 +3,16 @@
 (* see. It follows what copies and kernels do, and reads neither a part's   *)
 (* contents nor a rule, so the rules can be held against it.                *)
 (*                                                                          *)
-(* A copy holds the "new" (latest) weights, "old" ones, or "junk".          *)
+(* A copy holds the "new" (latest) weights, "old" ones, or "junk". Where a  *)
+(* lag is declared, the engine's may also be "behind" by the batch that is  *)
+(* being trained, or "one-off": behind by one batch that is over.           *)
 EXTENDS Rules
 
 Blank == [card |-> "junk", host |-> "junk"]
-Beginning == [actor |-> Blank, engine |-> Blank, source |-> "new", disk |-> "junk", kv |-> "junk"]
+Beginning == [actor |-> Blank, engine |-> Blank, source |-> "new", disk |-> "junk", kv |-> "junk",
+              backup |-> "junk",  \* the actor's pinned buffer, whatever the machine thinks of it
+              mapped |-> TRUE,    \* the actor's process has memory under its tensors
+              running |-> FALSE]  \* the engine has requests
 
 Value(copies, x) == IF x.card = "none" THEN copies.host ELSE copies.card
 Put(copies, x, value) ==
@@ -23,10 +28,25 @@ Carried(copies, from, to) ==
                    THEN copies.card
               ELSE copies.host]
 
-Aged(value) == IF value = "new" THEN "old" ELSE value
-AgedCopies(copies) == [card |-> Aged(copies.card), host |-> Aged(copies.host)]
-Outdated(r) == [actor |-> AgedCopies(r.actor), engine |-> AgedCopies(r.engine),
-                source |-> "old", disk |-> Aged(r.disk), kv |-> Aged(r.kv)]
+Aged(value) == IF value = "junk" THEN value ELSE "old"
+Missed(value) == IF Async /\ value \in {"new", "behind"} THEN "behind" ELSE Aged(value)
+Outdated(r) ==
+    [r EXCEPT !.actor  = [card |-> Aged(r.actor.card), host |-> Aged(r.actor.host)],
+              !.engine = [card |-> Missed(r.engine.card), host |-> Missed(r.engine.host)],
+              !.source = "old", !.disk = Aged(r.disk), !.kv = Missed(r.kv),
+              !.backup = Aged(r.backup)]
+
+Over(value) == IF value = "behind" THEN "one-off" ELSE value
+BatchArrived(r) ==
+    [r EXCEPT !.engine = [card |-> Over(r.engine.card), host |-> Over(r.engine.host)],
+              !.kv = Over(r.kv), !.running = FALSE]
+Sampled(r, t) ==
+    LET cached == IF Generates(t) /\ r.kv = "junk" THEN [r EXCEPT !.kv = r.engine.card] ELSE r
+    IN  IF t[3] = "async" THEN [cached EXCEPT !.running = TRUE]
+        ELSE IF t[1] = "generate" THEN BatchArrived(cached) ELSE cached
+
+\* What a sync reads.
+Sent(r, t) == IF FromHost(t) THEN r.backup ELSE r.actor.card
 
 Moved(r, s, next) == [r EXCEPT !.actor  = Carried(r.actor, s.part[W], next.part[W]),
                                !.engine = Carried(r.engine, s.part[E], next.part[E])]
@@ -42,10 +62,16 @@ Done(before, s, t, next) ==
          [] (t[1] = "save" /\ t[3] = "") \/ (t[1] = "wait" /\ s.part[W].pending = "save") ->
                                [r EXCEPT !.disk = Value(r.actor, w)]
          [] t[1] = "start" /\ t[3] = "" -> [r EXCEPT !.engine = [Blank EXCEPT !.card = r.source]]
-         [] t[1] = "sleep"  -> [r EXCEPT !.kv = "junk"]
-         [] t[1] = "sync"   -> [r EXCEPT !.engine = [r.engine EXCEPT !.card = r.actor.card],
+         [] t[1] = "sleep" /\ t[2] # E -> [r EXCEPT !.kv = "junk"]
+         [] Pausing /\ t[1] \in {"backup", "offload"} /\ t[2] = "actor" ->
+                               [r EXCEPT !.backup = r.actor.host]
+         [] t[1] = "pause"  -> [r EXCEPT !.actor = [Blank EXCEPT !.host = r.backup], !.mapped = FALSE]
+         [] t[1] = "unpause" -> [r EXCEPT !.mapped = TRUE]
+         [] t[1] = "abort"  -> [r EXCEPT !.running = FALSE]
+         [] t[1] = "wait" /\ r.running -> BatchArrived(r)
+         [] t[1] = "sync"   -> [r EXCEPT !.engine = [r.engine EXCEPT !.card = Sent(r, t)],
                                          !.kv = IF t[3] = "rollout keep-kv" THEN r.kv ELSE "junk"]
-         [] Generates(t) /\ r.kv = "junk" -> [r EXCEPT !.kv = r.engine.card]
+         [] t[1] \in {"generate", "validate"} -> Sampled(r, t)
          [] OTHER           -> r
 
 \* The truth after `t` has failed half way.
@@ -54,12 +80,25 @@ Botched(before, s, t, next) ==
     IN CASE t[1] \in {"fill", "step", "resume"} ->
                                [r EXCEPT !.actor = Put(r.actor, next.part[W], "junk")]
          [] t[1] = "sync"   -> [r EXCEPT !.engine = [r.engine EXCEPT !.card = "junk"]]
+         [] t[1] = "wait"   -> [r EXCEPT !.running = FALSE]
          [] OTHER           -> r
+
+\* Whether `t` would kill a process, or change what running requests use.
+Crashes(r, s, t) ==
+    LET named == IF t[2] = "rollout" THEN {E, K} ELSE {t[2]}
+    IN  \/ r.running /\ t[1] \in {"sleep", "sync"}
+        \/ Async /\ t[1] = "sleep" /\ \E p \in named : s.part[p].card = "none"
+        \/ Async /\ t[1] = "wake" /\ \E p \in named : s.part[p].card # "none"
+        \/ IF t[1] = "unpause" THEN r.mapped
+           ELSE ~r.mapped /\ t[2] \in {"actor", G, O} /\ ~FromHost(t)
 
 \* Whether running `t` now would compute from, or leave the job with, anything but the policy.
 Harms(r, s, t) ==
-    CASE Generates(t) -> r.engine.card # "new" \/ r.kv = "old"
-      [] t[1] \in {"generate", "forward", "backward", "step", "sync"} -> r.actor.card # "new"
+    CASE Generates(t) \/ (t[1] = "wait" /\ r.running) ->
+             r.engine.card \in {"old", "junk"} \/ r.kv = "old"
+      [] t[1] \in {"generate", "forward", "backward", "step"} -> r.actor.card # "new"
+      [] t[1] = "sync" -> Sent(r, t) # "new"
+      [] t[1] = "pause" -> r.actor.card = "new" /\ r.backup # "new"
       [] t[1] = "save" -> Value(r.actor, s.part[W]) # "new"
       [] t[1] \in {"discard", "fill"} /\ t[2] = "actor" ->
              Value(r.actor, s.part[W]) = "new" /\ r.disk # "new" /\ r.source # "new"

@@ -7,7 +7,7 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use shardlock_core::{Bytes, Pool, PoolId, Role, Transition};
+use shardlock_core::{Bytes, Pool, PoolId, Role, Transition as T};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::ranks::{Choice, Selection};
 use shardlock_gpu::rehearsal::Rehearsal;
@@ -84,18 +84,23 @@ libfuzzer_sys::fuzz_target!(|tape: &[u8]| {
         (TransitionGenerator::new(&mut choices), Vec::new(), Vec::new());
     while !choices.is_spent() && ran.len() < TRANSITIONS_MAX {
         let transition = orders.next(job.machine(), &mut choices);
-        let lacks_checkpoint = matches!(transition, Transition::Resume(id) if !saved.contains(&id));
+        let lacks_checkpoint = matches!(transition, T::Resume(id) if !saved.contains(&id));
         let is_refused = job.machine().check(transition).is_err();
         if is_refused || lacks_checkpoint {
             continue;
         }
-        if let Transition::Save { model, .. } = transition {
+        if let T::Save { model, .. } = transition {
             saved.push(model);
         }
         ran.push(setup.names.show(&transition).to_string());
         let story = || format!("{:?}\n{}", setup.spec, ran.join("; "));
-        let line =
-            job.transition(transition).unwrap_or_else(|error| panic!("{}: {error}", story()));
+        let outcome = job.transition(transition);
+        if let T::GenerateAsync(_) | T::Backup(_) | T::Pause(_) | T::Unpause(_) = transition {
+            // The executor has none of these, and must go on as if it had not been asked.
+            assert!(matches!(outcome, Err(Error::Invalid(_))), "{}", story());
+            continue;
+        }
+        let line = outcome.unwrap_or_else(|error| panic!("{}: {error}", story()));
         assert!(line.measured_peak <= line.predicted_peak, "{}: {line:?}", story());
     }
 });

@@ -20,6 +20,8 @@ pub(crate) struct Node {
 
 #[derive(Debug, Deserialize)]
 pub(crate) struct Parts {
+    /// Which of the jobs of `Rules.tla` it is a machine for.
+    pub(crate) job: String,
     pub(crate) part: BTreeMap<String, Part>,
 }
 

@@ -47,8 +47,9 @@ fn replay_file(path: &str) -> Result<String> {
 }
 
 fn replay(nodes: &[Node]) -> Result<()> {
-    let (start, names) = run::job()?;
-    Run::new(start.clone(), &names).compare(nodes.first().ok_or("the graph is empty")?)?;
+    let first = nodes.first().ok_or("the graph is empty")?;
+    let (start, names) = run::job(&first.machine.job)?;
+    Run::new(start.clone(), &names).compare(first)?;
     let mut seen = HashSet::from([(0, start.state().clone())]);
     // A ticket cannot be copied, so each edge is reached by running its path from the start.
     let mut paths: Vec<(usize, Vec<Step<'_>>)> = vec![(0, Vec::new())];

@@ -12,8 +12,8 @@ pub(crate) struct Run<'a> {
     tickets: Vec<Ticket>,
 }
 
-/// The job of `Rules.tla`.
-pub(crate) fn job() -> Result<(Machine, Names)> {
+/// The job that `Rules.tla` calls `name`.
+pub(crate) fn job(name: &str) -> Result<(Machine, Names)> {
     let mut spec = Spec::colocated(Pool::new(2, Bytes(10)));
     spec.host_capacity = Some(Bytes(13));
     let weights = Size::split(Bytes(4), 2);
@@ -26,6 +26,23 @@ pub(crate) fn job() -> Result<(Machine, Names)> {
     let actor = spec.add(actor)?;
     let sizes = Sizes::engine(Size::split(Bytes(2), 2), Bytes(3));
     spec.add(ModelSpec::engine(actor, 2, sizes))?;
+    match (name, &mut spec.models[..]) {
+        ("plain", _) => {}
+        ("pausing", [actor, _]) => {
+            actor.preallocates = true;
+            actor.backups = 1;
+            actor.sizes.built_optimizer = Bytes(1);
+            actor.sizes.host_optimizer = Bytes(1);
+            spec.host_capacity = Some(Bytes(15));
+        }
+        ("async", [_, engine]) => {
+            engine.strict_moves = true;
+            engine.max_lag = 1;
+            engine.costs.generate.working = Bytes(1);
+            spec.pools[0].capacity = Some(Bytes(14));
+        }
+        _ => return Err(format!("there is no job called `{name}`").into()),
+    }
     let mut names = Names::default();
     names.add_model("actor")?;
     names.add_model("rollout")?;
@@ -116,6 +133,7 @@ fn describe(part: PartState) -> Part {
         None => "none",
         Some(Pending::Offload) => "offload",
         Some(Pending::Save) => "save",
+        Some(Pending::Generate) => "generate",
         Some(_) => "onload",
     };
     let contents = format!("{:?}", part.contents).to_lowercase();

@@ -62,16 +62,22 @@ pub(super) fn find(spec: &Spec, schedule: &Schedule) -> Vec<Warning> {
             warnings.push(Warning::NeverSteps(id));
         }
 
-        let generates = |list: &[Transition]| list.iter().any(|it| it.generator() == Some(id));
-        let is_for_batches = model.serves.is_some() || generates(&in_init);
+        let is_for_batches = model.serves.is_some() || makes_batch(&in_init, id);
         // Where something else makes the batches, an engine may be there only to validate.
-        let is_used =
-            generates(&in_steps) || has_batches && in_steps.contains(&Transition::Validate(id));
+        let is_used = makes_batch(&in_steps, id)
+            || has_batches && in_steps.contains(&Transition::Validate(id));
         if is_for_batches && !is_used {
             warnings.push(Warning::NeverGenerates(id));
         }
     }
     warnings
+}
+
+/// A generation in the background that is only ever aborted makes none.
+fn makes_batch(list: &[Transition], model: ModelId) -> bool {
+    let collects = |it: &Transition| matches!(it, Transition::Wait(target) if target.is_none_or(|it| it.model == model));
+    list.contains(&Transition::Generate(model))
+        || list.contains(&Transition::GenerateAsync(model)) && list.iter().any(collects)
 }
 
 /// The transitions that are in no `repeat` block of zero rounds.

@@ -67,15 +67,26 @@ pub enum PlanError {
     Limit(NoPlan),
     #[error(transparent)]
     Check(#[from] CheckError),
+    #[error(
+        "the scheduler does not plan a job with {0}; write its `schedule.init` and `schedule.step`"
+    )]
+    NeedsSchedule(&'static str),
 }
 
 /// The cheapest schedule for the job's work that fits the high end, or else the low end, on every
 /// class of rank and every node.
 ///
 /// The work is that of the job's own schedule, or its `work`, or else a PPO step over its models.
-/// The job's own schedule is kept where it is better than any that the scheduler writes.
+/// The job's own schedule is kept where it is better than any that the scheduler writes. With
+/// `generate async` or `swaps_into` it is always kept, and only mended if it fails.
 pub fn plan(job: &Job) -> Result<Plan, PlanError> {
-    let planned = repaired(job, search(job, &Work::of(job))?);
+    let work = Work::of(job);
+    if let Err(error) = schedulable(job, &work) {
+        let schedule = job.schedule.clone().ok_or(error)?;
+        let report = check(job, &schedule)?;
+        return Ok(repaired(job, Plan { schedule, report, is_exact: false, shortfall: None }));
+    }
+    let planned = repaired(job, search(job, &work)?);
     match job.schedule.clone().and_then(|own| inexact(job, own)) {
         Some(own) if own.passes() && price(job, &own) < price(job, &planned) => Ok(own),
         _ => Ok(planned),
@@ -85,6 +96,7 @@ pub fn plan(job: &Job) -> Result<Plan, PlanError> {
 /// The same work with everything offloaded after every use, to compare a plan with.
 pub fn eager(job: &Job) -> Result<Plan, PlanError> {
     let work = Work::of(job);
+    schedulable(job, &work)?;
     let cycle = work.finest_cycle();
     let machine = envelope(job, End::Low);
     let scheduler = Scheduler::eager(&machine, &cycle.slots, &options(job, &cycle));
@@ -94,6 +106,17 @@ pub fn eager(job: &Job) -> Result<Plan, PlanError> {
 impl Plan {
     fn passes(&self) -> bool {
         self.report.verdict != Verdict::Fails
+    }
+}
+
+/// The scheduler runs one piece of work at a time, and gives every model memory of its own.
+fn schedulable(job: &Job, work: &Work) -> Result<(), PlanError> {
+    if work.generates_async() {
+        Err(PlanError::NeedsSchedule("`generate async`"))
+    } else if job.spec(End::Low).models.iter().any(|model| model.swaps_into.is_some()) {
+        Err(PlanError::NeedsSchedule("`swaps_into`"))
+    } else {
+        Ok(())
     }
 }
 

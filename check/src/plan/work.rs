@@ -71,6 +71,14 @@ impl Work {
         }
     }
 
+    pub(super) fn generates_async(&self) -> bool {
+        let mut found = false;
+        for task in self.init.iter().chain(&self.step) {
+            task.each(&mut |work| found |= matches!(work, Transition::GenerateAsync(_)));
+        }
+        found
+    }
+
     /// Every layout that differs from the others and is short enough, the tidiest first.
     pub(super) fn cycles(&self) -> Vec<Cycle> {
         use Treatment::{Outside, Unbroken, Unrolled};

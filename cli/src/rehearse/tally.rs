@@ -67,7 +67,10 @@ impl Tally {
         // A move that only frees would charge its phase with what the one before left behind.
         let frees = matches!(
             line.effects.transition(),
-            Transition::Offload { .. } | Transition::Sleep { .. } | Transition::Discard(_)
+            Transition::Offload { .. }
+                | Transition::Sleep { .. }
+                | Transition::Release { .. }
+                | Transition::Discard(_)
         );
         if !frees {
             row.predicted = line.predicted_peak;

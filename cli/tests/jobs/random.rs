@@ -37,7 +37,8 @@ const FORMS: &str = "load M; load M by=all; load M by=shard; shard M; fill M; ti
     onload M; onload M async; onload P; onload P host=drop; onload P async host=drop;
     offload M; offload P; offload P async; gather M; reshard M; discard M; discard P;
     rebuild-buffers M; build-optimizer M; reset-optimizer M; start M; start M weights=dummy;
-    sleep M; sleep M level=2; wake M; wake P; wake P host=drop; wait; wait P; trim;
+    sleep M; sleep M level=2; sleep P; sleep P level=2; abort M;
+    wake M; wake P; wake P host=drop; wait; wait P; trim;
     sync M N; sync M N via=host; sync M N keep-kv; sync M N only=adapter; sync M N only=weights;
     sync M N only=adapter via=host; sync M N only=weights via=host; merge M; unmerge M;
     reload M; reload M from=checkpoint; generate M; validate M; forward M; forward M adapter=off;

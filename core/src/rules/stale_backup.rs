@@ -29,7 +29,7 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
             let change = proposal.find(|it| it.access == Access::Read && is_stale(it))?;
             Some(refuse(change, "the backup of `{part}` is not of the values on the GPU"))
         }
-        Transition::Pause(_) => {
+        Transition::Pause(_) if proposal.subject?.spec.has_trainer_process() => {
             if let Some(change) = proposal.find(is_stale) {
                 return Some(refuse(change, "`{part}` would be dropped with no current backup"));
             }

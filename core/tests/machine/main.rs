@@ -2,9 +2,11 @@
 
 #![cfg(test)]
 
+mod generations;
 mod journal;
 mod ledger;
 mod messages;
+mod pauses;
 mod resumes;
 mod roles;
 mod schedules;

@@ -31,7 +31,11 @@ impl Executor {
         compute: Option<Compute<'_>>,
     ) -> Result<()> {
         self.abandon_lost_ticket();
-        self.refuse_unsupported(transition)?;
+        if let Some(instead) = unsupported(transition) {
+            // Every rank refuses it alike, so no vote is needed.
+            let text = self.names.show(&transition);
+            return invalid(format!("this executor cannot run `{text}`: {instead}"));
+        }
         self.declare_clips()?;
         let voters = self.topology.voters(self.machine.spec(), &self.peers, transition);
         let mut voting = voters.map(|voters| Voting::new(voters, self.machine.vote(transition)));
@@ -62,18 +66,6 @@ impl Executor {
             Ok(()) => self.commit(ticket, &changes, before),
             Err(failure) => Err(self.give_up(ticket, failure)),
         }
-    }
-
-    /// These describe other frameworks. Every rank refuses them alike, so no vote is needed.
-    fn refuse_unsupported(&self, transition: Transition) -> Result<()> {
-        let instead = match transition {
-            Transition::GenerateAsync(_) => "leave out `async`",
-            Transition::Backup(_) | Transition::Pause(_) | Transition::Unpause(_) => {
-                "use `offload` and `onload`"
-            }
-            _ => return Ok(()),
-        };
-        invalid(format!("this executor cannot run `{}`: {instead}", self.names.show(&transition)))
     }
 
     fn carry_out(
@@ -316,5 +308,16 @@ impl Executor {
 
     fn refusal(&self, violation: Violation) -> Error {
         Error::refused(violation, &self.names)
+    }
+}
+
+/// What to do in place of a transition that only describes other frameworks.
+fn unsupported(transition: Transition) -> Option<&'static str> {
+    match transition {
+        Transition::GenerateAsync(_) => Some("leave out `async`"),
+        Transition::Backup(_) | Transition::Pause(_) | Transition::Unpause(_) => {
+            Some("use `offload` and `onload`")
+        }
+        _ => None,
     }
 }

@@ -66,6 +66,30 @@ fn a_refused_transition_reaches_no_backend_and_changes_nothing() {
 }
 
 #[test]
+fn what_only_describes_other_frameworks_is_refused_by_name_and_changes_nothing() {
+    let mut team = ready(2);
+    team.run("start rollout");
+    let machine = team.executors[1].machine().clone();
+    for text in ["generate rollout async", "backup actor", "pause actor", "unpause actor"] {
+        for message in messages(team.attempt(text)) {
+            assert!(
+                message.starts_with(&format!("this executor cannot run `{text}`")),
+                "{message}"
+            );
+        }
+    }
+    assert!(*team.executors[1].machine() == machine);
+    team.run("sleep rollout.kv; sleep rollout.weights; abort rollout; wake rollout");
+    team.run("generate rollout");
+
+    let mut setup = job(1);
+    setup.spec.models[0].backups = 1;
+    let Rank { card, group, .. } = open(Choice::Host, &setup).remove(0);
+    let error = Executor::new(&setup, card, group).map(drop).unwrap_err();
+    assert_eq!(error.to_string(), "`actor`: this executor cannot run a model with `backups`");
+}
+
+#[test]
 fn a_budget_that_only_one_rank_breaks_stops_all_before_they_touch_their_cards() {
     let faults = Faults::default();
     let ranks = open(Choice::Host, &job(3));
