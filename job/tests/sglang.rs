@@ -4,7 +4,7 @@
 
 use std::path::Path;
 
-use shardlock_core::{Bytes, ModelSpec, Op, Transition};
+use shardlock_core::{Bytes, Divided, ModelSpec, Op, Transition};
 use shardlock_job::file::Document;
 use shardlock_job::{End, Job, JobError};
 use shardlock_model::memory::Floor;
@@ -146,4 +146,21 @@ fn a_key_that_could_do_nothing_is_an_error() {
     }
     let on_vllm = ["models.rollout.engine='vllm'", "models.rollout.sglang.graph_batch=8"];
     assert!(read(JOB, &on_vllm).unwrap_err().to_string().contains("not served by SGLang"));
+}
+
+#[test]
+fn what_does_not_divide_is_named() {
+    let uneven = |keys: &[&str]| {
+        let mut all = vec!["models.actor.source='Qwen/Qwen3-30B-A3B'".to_owned()];
+        all.extend(
+            ["tensor_parallel=4"].iter().chain(keys).map(|it| format!("models.rollout.{it}")),
+        );
+        let engine = engine(End::Low, &all.iter().map(String::as_str).collect::<Vec<_>>());
+        engine.divisions.iter().find(|it| !it.divides()).map(|it| it.what)
+    };
+    assert_eq!(uneven(&["sglang.attention_groups=3"]), Some(Divided::Ranks));
+    // An expert is 768 wide, which is six blocks.
+    assert_eq!(uneven(&["quantization='fp8'"]), Some(Divided::ScaleBlocks));
+    assert_eq!(uneven(&["quantization='fp8'", "sglang.expert_groups=2"]), None);
+    assert_eq!(uneven(&["quantization='fp8-rows'"]), None);
 }

@@ -204,3 +204,17 @@ fn public_gpu_figures_differ_by_the_published_errors() {
         ]
     );
 }
+
+#[test]
+fn expert_parallel_ranks_gather_only_their_own_experts() {
+    let sparse = model("qwen3_moe", [151_936, 2048, 6144, 48, 32, 4], "");
+    let settings = usual().with(|it| (it.shards, it.forward_tokens) = (8, 1));
+    let [all, own] =
+        [1, 8].map(|ranks| footprint(&sparse, &settings.with(|it| it.expert_ranks = ranks)));
+    assert_eq!(own.sizes, all.sizes);
+    let experts = Dtype::Bf16.bytes(128 * 3 * 2048 * 768);
+    let gathered =
+        |it: &Footprint| it.forward[Term::GatheredUnits] + it.forward[Term::GatherBuffers];
+    assert!(gathered(&all) - gathered(&own) >= Bytes(experts.0 / 8 * 7));
+    assert!(own.costs.backward.buffers < all.costs.backward.buffers);
+}

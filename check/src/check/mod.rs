@@ -126,6 +126,8 @@ pub enum CheckError {
 /// Runs `schedule` through every combination of its blocks until no new state appears, on every
 /// class of rank and every kind of node that the job has.
 pub fn check(job: &Job, schedule: &Schedule) -> Result<Report, CheckError> {
+    let resized = job.sized_for(schedule);
+    let job = resized.as_ref().unwrap_or(job);
     let low = groups::search(job, End::Low, schedule)?;
     let mut verdict = if low.first_error().is_some() { Verdict::Fails } else { Verdict::Ok };
     let mut findings: Vec<Finding> = low.refusals.into_iter().map(|it| it.finding).collect();

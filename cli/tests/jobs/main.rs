@@ -13,6 +13,7 @@ mod random;
 mod rehearse;
 mod replay;
 mod reports;
+mod sglang;
 mod tiny;
 mod warnings;
 

@@ -284,7 +284,7 @@ pub struct ModelTable {
     pub adapter_slot: Option<bool>,
     /// An engine's KV cache is in FP8.
     pub fp8_kv: Option<bool>,
-    /// The ranks that divide an engine's routed experts, where vLLM's replicas share them.
+    /// The ranks that divide its routed experts: under FSDP2, or where vLLM's replicas share them.
     pub expert_ranks: Option<u32>,
     /// An engine drafts with its model's MTP layer, and verifies this many tokens at once.
     pub draft_tokens: Option<u32>,

@@ -24,6 +24,7 @@ const COMMON_KEYS: &[&str] = &[
     "derived_buffers",
     "own_process",
     "quantization",
+    "expert_ranks",
 ];
 
 /// The keys that only an engine takes. All others are only for a model in the trainer.
@@ -48,7 +49,6 @@ const ENGINE_KEYS: &[&str] = &[
     "encoded_tokens",
     "adapter_slot",
     "fp8_kv",
-    "expert_ranks",
     "draft_tokens",
     "sglang",
 ];

@@ -3,10 +3,14 @@
 use shardlock_core::Allocator;
 use shardlock_model::memory::{LigerLoss, Quantization, Settings, Strategy, ZeroConfig};
 
+use super::count::positive;
 use super::declared::Declared;
 use crate::error::JobError;
 use crate::file::ZeroTable;
 use crate::range::End;
+
+/// At the high end, a rank's experts are sent this many times their even share, as under Megatron.
+const UNEVEN_LOAD: u32 = 2;
 
 /// Applies those keys to `settings`, which has all the others.
 pub(super) fn apply(
@@ -40,6 +44,11 @@ pub(super) fn apply(
     let forward_images = table.forward_image_tokens.or(table.image_tokens);
     settings.forward_image_tokens = forward_images.map(|tokens| tokens.at(end));
     settings.frozen_towers = table.frozen_towers == Some(true);
+    settings.expert_ranks =
+        positive(table.expert_ranks, &declared.key.name("expert_ranks"))?.unwrap_or(1);
+    if settings.expert_ranks > 1 && end == End::High {
+        settings.expert_load = UNEVEN_LOAD;
+    }
     settings.zero = table.zero.as_ref().map(|zero| zero_config(declared, zero)).transpose()?;
     refuse_conflicts(declared, settings)
 }
@@ -99,6 +108,19 @@ fn refuse_conflicts(declared: &Declared<'_>, settings: &Settings) -> Result<(), 
     let is_partial = settings.zero.is_some_and(|zero| zero.offloaded_thousandths < 1000);
     let conflicts = [
         (
+            settings.expert_ranks > 1
+                && (settings.strategy != Strategy::Fsdp2 || settings.quantization.is_some()),
+            "expert_ranks",
+            "only FSDP2 with plain weights divides experts in this way",
+            "set `strategy = \"fsdp2\"`",
+        ),
+        (
+            !settings.shards.is_multiple_of(settings.expert_ranks),
+            "expert_ranks",
+            "it does not divide the model's shards",
+            "choose a divisor of `shards`",
+        ),
+        (
             settings.quantization.is_some() && settings.trained && settings.lora_rank == 0,
             "quantization",
             "quantised weights cannot be trained",
@@ -140,6 +162,7 @@ fn refuse_conflicts(declared: &Declared<'_>, settings: &Settings) -> Result<(), 
         return Err(declared.key.name(name).error(message).help(format!("{fix}, or remove it")));
     }
     let given = [
+        ("expert_ranks", table.expert_ranks.is_some()),
         ("optimizer", table.optimizer.is_some()),
         ("frozen_towers", table.frozen_towers.is_some()),
     ];

@@ -103,6 +103,10 @@ pub struct Settings {
     pub frozen_towers: bool,
     /// DeepSpeed's configuration. With none, only its default bucket and sub-group are counted.
     pub zero: Option<ZeroConfig>,
+    /// Under FSDP2, the ranks that divide the routed experts. Each gathers and reduces only its own.
+    pub expert_ranks: u32,
+    /// How many times its even share of the routed tokens a rank's experts are sent.
+    pub expert_load: u32,
 }
 
 /// What Liger's GRPO loss takes logits of at a time, which depends on its version.
@@ -218,6 +222,8 @@ impl Default for Settings {
             backward_image_tokens: None,
             frozen_towers: false,
             zero: None,
+            expert_ranks: 1,
+            expert_load: 1,
         }
     }
 }

@@ -102,7 +102,10 @@ impl SizedModel {
 /// What the engine adds to the trainer's context and communicators.
 fn process_floor(settings: &EngineSettings) -> Floor {
     let ranks = settings.tensor_parallel;
-    if settings.own_process {
+    if settings.own_process && settings.kind == EngineKind::Sglang {
+        // Eight ranks took 1.8 to 2.0 GiB each for NCCL (SGLang pull request 11716).
+        Floor::process(ranks)
+    } else if settings.own_process {
         // The high end of one set of communicators was measured in an engine that filled a node.
         Floor::process(ranks.min(2))
     } else if ranks > 1 && settings.version.is_some() {

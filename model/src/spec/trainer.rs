@@ -1,7 +1,9 @@
 //! The spec of a trained or frozen model.
 
 use shardlock_core::limits::ADAPTERS_MAX;
-use shardlock_core::{Adapter, Allocator, Bytes, ModelSpec, Role, SpecError, Streaming};
+use shardlock_core::{
+    Adapter, Allocator, Bytes, Divided, Division, ModelSpec, Role, SpecError, Streaming,
+};
 
 use super::sized::{CostKind, SizedModel};
 use crate::memory::{self, Peak, Settings, Term};
@@ -38,6 +40,11 @@ impl SizedModel {
         }
         for division in architecture.head_divisions(settings.parallel_dims().head_ranks()) {
             model.require(division)?;
+        }
+        if settings.expert_ranks > 1 {
+            let experts = architecture.dimensions.experts.try_into().unwrap_or(u32::MAX);
+            let among = settings.expert_ranks;
+            model.require(Division { what: Divided::Experts, count: experts, among })?;
         }
         model.spec.tied = !architecture.ties.is_empty();
         model.spec.streaming = if settings.streamed {

@@ -36,7 +36,8 @@ impl Engine for Vllm {
     }
 
     fn is_called(&self, word: &str) -> bool {
-        matches!(word, "vllm" | "vllm_async" | "dynamo")
+        // Forks register their own rollouts, such as `vllm_with_tool`.
+        word.starts_with("vllm") || word == "dynamo"
     }
 
     fn sleeps_deeply(&self, version: Version) -> bool {

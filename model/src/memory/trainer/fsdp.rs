@@ -55,7 +55,7 @@ impl TrainerStrategy for Fsdp {
         let mut held = resting;
         match self.deferred_dtype(settings).filter(|_| settings.deferred_reduce) {
             Some(dtype) => {
-                held[UnitGradients] = dtype.bytes(model.trained().whole);
+                held[UnitGradients] = dtype.bytes(model.trained().local());
                 vec![(Pass::Deferring, held), (Pass::Flushing, held)]
             }
             None => {
@@ -122,10 +122,10 @@ fn reduce_flat(model: &WrappedModel<'_>, reduction: Reduction, tracker: &mut Tra
     let elements = reduction.elements;
     let mut buffers = Bytes::ZERO;
     if reduce != compute {
-        buffers += reduce.bytes(elements.whole);
+        buffers += reduce.bytes(elements.local());
     }
-    if !elements.whole.is_multiple_of(model.dims.dp_shard.into()) {
-        buffers += reduce.bytes(elements.whole);
+    if !elements.local().is_multiple_of(model.dims.dp_shard.into()) {
+        buffers += reduce.bytes(elements.local());
     }
     if model.dims.dp_shard > 1 {
         buffers += reduce.bytes(elements.shard);

@@ -175,7 +175,7 @@ fn add_training(
     let TrainingState { grads, optimizer } = strategy.training_state(model);
     footprint.sizes = Sizes::trained(footprint.sizes.weights, grads, optimizer);
     if let Some(dtype) = strategy.deferred_dtype(settings) {
-        footprint.unreduced_grads = dtype.bytes(model.trained().whole);
+        footprint.unreduced_grads = dtype.bytes(model.trained().local());
     }
     if !settings.streamed_optimizer {
         resting[Term::Optimizer] = on_gpu(optimizer);

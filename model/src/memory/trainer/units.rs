@@ -30,6 +30,8 @@ pub(super) struct Elements {
     pub(super) shard: u64,
     /// In the largest of the tensors.
     pub(super) largest: u64,
+    /// Of `whole`, the experts that only other expert-parallel ranks gather.
+    remote: u64,
 }
 
 /// The tensors that are gathered together.
@@ -65,7 +67,13 @@ impl Elements {
         } else {
             whole.div_ceil(shards.into())
         };
-        Self { whole, shard, largest: whole }
+        Self { whole, shard, largest: whole, remote: 0 }
+    }
+
+    /// Routed experts that are first divided among `ranks`, and only then sharded.
+    fn of_experts(whole: u64, shards: u32, ranks: u32) -> Self {
+        let local = whole.div_ceil(ranks.into());
+        Self { whole, shard: whole.div_ceil(shards.into()), largest: local, remote: whole - local }
     }
 
     fn and(self, other: Self) -> Self {
@@ -73,12 +81,18 @@ impl Elements {
             whole: self.whole.saturating_add(other.whole),
             shard: self.shard.saturating_add(other.shard),
             largest: self.largest.max(other.largest),
+            remote: self.remote.saturating_add(other.remote),
         }
     }
 
-    /// All ranks' shards together.
+    /// Those that one rank gathers.
+    pub(super) fn local(self) -> u64 {
+        self.whole.saturating_sub(self.remote)
+    }
+
+    /// The same with the padding of every shard.
     pub(super) fn padded(self, dims: ParallelDims) -> u64 {
-        self.shard.saturating_mul(dims.dp_shard.into())
+        self.shard.saturating_mul(dims.dp_shard.into()).saturating_sub(self.remote)
     }
 }
 
@@ -91,16 +105,22 @@ impl UnitGroup {
         wrapping: Wrapping,
     ) {
         let shards = settings.parallel_dims().dp_shard;
-        let trained_before = self.trained(settings).whole;
+        let trained_before = self.trained(settings).local();
         match packed {
             Some(packed) => self.packed = self.packed.and(packed),
+            None if settings.expert_ranks > 1 && tensor.is_routed_experts() => {
+                let experts =
+                    Elements::of_experts(tensor.elements(), shards, settings.expert_ranks);
+                self.base = self.base.and(experts);
+            }
             None => self.base = self.base.and(Elements::of(&tensor.shape, shards, wrapping)),
         }
         let lora = tensor.lora_shapes(settings.lora_rank).filter(|_| !self.is_frozen);
         for shape in lora.iter().flatten() {
             self.adapter = self.adapter.and(Elements::of(shape, shards, wrapping));
         }
-        let gradient = settings.compute.bytes(self.trained(settings).whole - trained_before);
+        let gradient =
+            settings.compute.bytes(self.trained(settings).local().saturating_sub(trained_before));
         if let Some((_, trained)) = tensor.stage.and_then(|stage| self.stages.get_mut(stage)) {
             trained.gradient += gradient;
             trained.quantized = trained.quantized.max(packed.unwrap_or_default().largest);
@@ -144,8 +164,15 @@ impl<'a> WrappedModel<'a> {
             towers: Vec::new(),
         };
         for unit in &architecture.units {
+            let loaded = |&stage: &Stage| match stage {
+                Stage::Experts { width, active } => Stage::Experts {
+                    width,
+                    active: active.saturating_mul(settings.expert_load.into()),
+                },
+                other => other,
+            };
             let stages =
-                unit.stages.iter().map(|&stage| (stage, StageWeights::default())).collect();
+                unit.stages.iter().map(|it| (loaded(it), StageWeights::default())).collect();
             let mut own =
                 UnitGroup { stages, is_frozen: is_frozen(unit, settings), ..UnitGroup::default() };
             for tensor in &unit.tensors {

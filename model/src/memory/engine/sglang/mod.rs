@@ -11,7 +11,7 @@ use super::forward::{FLASHINFER_SAMPLER_BYTES, profiled};
 use super::library::{EngineLibrary, Outside, division};
 use super::settings::EngineSettings;
 use crate::architecture::Stage;
-use crate::memory::{Encoder, Floor};
+use crate::memory::{Encoder, Floor, QuantizedFormat};
 use crate::{Architecture, Dtype, Tensor, Unit, UnitKind};
 
 /// Under data-parallel attention a group's ranks divide the embedding, where each had all of it.
@@ -20,6 +20,8 @@ const GROUPS_DIVIDE_EMBEDDING: [u32; 3] = [0, 5, 10];
 const LEAST_POOL_TOKENS: u64 = 7;
 /// The tenths of another rank's free memory that each rank must have (`init_torch_distributed`).
 const BALANCED_TENTHS: u64 = 9;
+/// The rows of an FP8 block. A rank's slice of an MLP must be whole blocks (`Fp8MoEMethod`).
+const FP8_BLOCK: u64 = 128;
 
 pub(super) struct Sglang;
 
@@ -133,11 +135,20 @@ impl EngineLibrary for Sglang {
             _ => None,
         });
         let in_expert = (ranks / own.expert_groups.max(1)).max(1);
+        let dense = architecture.layer_stages().find_map(|stage| match stage {
+            Stage::Mlp { width } => Some((width, ranks)),
+            _ => None,
+        });
+        let has_blocks = settings.quantization.is_some_and(|it| it.format == QuantizedFormat::Fp8);
+        let blocks = width.map(|width| (width, in_expert)).or(dense).filter(|_| has_blocks);
         [
             division(Divided::Ranks, ranks.into(), own.attention_groups),
             division(Divided::Ranks, ranks.into(), own.expert_groups).filter(|_| experts > 0),
             division(Divided::Experts, experts, own.expert_groups),
             width.and_then(|width| division(Divided::Width, width, in_expert)),
+            blocks.and_then(|(width, among)| {
+                division(Divided::ScaleBlocks, width / FP8_BLOCK, among)
+            }),
         ]
         .into_iter()
         .flatten()
