@@ -1,5 +1,7 @@
 //! A model's tensors, grouped into the units that are gathered together.
 
+use std::collections::BTreeSet;
+
 use shardlock_core::Size;
 
 use crate::tensor::LoraTarget;
@@ -25,6 +27,8 @@ pub struct Architecture {
     pub quantization: Option<String>,
     /// The config's `quantization_config`, as it is.
     pub(crate) quantization_config: Option<serde_json::Value>,
+    /// The tensors that this config leaves as they are, by name.
+    pub(crate) unquantized: BTreeSet<String>,
     /// Whether working memory is only an estimate: that of a Llama layer with the same widths.
     pub approximate: bool,
     /// The main sizes that the config lacks, which therefore have transformers' defaults.

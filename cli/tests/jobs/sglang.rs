@@ -7,7 +7,7 @@ fn the_example_passes_and_a_redundant_move_is_fatal() {
     let text = example("qwen3-sglang");
     assert_eq!(Job::new(&text).outcome("check"), "ok");
     let twice = text.replace("\"wake rollout.kv\",", "\"wake rollout\",");
-    assert!(Job::new(twice).outcome("check").starts_with("fails redundant-move"));
+    assert_eq!(Job::new(twice).outcome("check"), "fails: redundant-move at `wake rollout` in 1");
 }
 
 #[test]

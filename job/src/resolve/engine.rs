@@ -4,7 +4,7 @@ use shardlock_core::limits::LAG_MAX;
 use shardlock_core::{Bytes, ModelSpec};
 use shardlock_model::Architecture;
 use shardlock_model::memory::{EngineSettings, Settings, Term};
-use shardlock_model::spec::{End, EnginePurpose, SizedModel, charged_bytes};
+use shardlock_model::spec::{CostKind, End, EnginePurpose, SizedModel, charged_bytes};
 
 use super::count::positive;
 use super::declared::Declared;
@@ -97,11 +97,30 @@ pub(super) fn resolve(
             && actor.table.master_stays == Some(true)
             && actor.pool_id == declared.pool_id
         {
-            sized.add_master_weights(architecture, actor.table.shards.unwrap_or(pool.ranks), end);
+            match earlier.get(actor.id.index()).filter(|model| model.megatron.is_some()) {
+                Some(model) => {
+                    // SGLang is not sized beside each stage in turn, so it takes the largest.
+                    let stages = model.stages.iter().filter(|_| declared.is_sglang());
+                    let masters =
+                        stages.chain([&model.sized]).map(|it| master_weights(it.get(end)));
+                    let master = masters.max().unwrap_or_default();
+                    sized.add(CostKind::Generate, Term::MasterWeights, master);
+                }
+                None => {
+                    let shards = actor.table.shards.unwrap_or(pool.ranks);
+                    sized.add_master_weights(architecture, shards, end);
+                }
+            }
         }
         Ok(sized)
     })?;
     Ok((ModelKind::Engine(settings), sized))
+}
+
+/// The master weights that a stage under Megatron leaves on the GPU while its engine generates.
+fn master_weights(stage: &SizedModel) -> Bytes {
+    let terms = stage.buffer_terms(CostKind::Generate).into_iter();
+    terms.filter(|(term, _)| *term == Term::MasterWeights).map(|(_, bytes)| bytes).sum()
 }
 
 fn settings(

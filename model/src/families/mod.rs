@@ -30,6 +30,7 @@ fn build(config: &Config) -> Result<Architecture, ConfigError> {
     architecture.mtp_layers = config.mtp_layers();
     architecture.quantization = config.quantization();
     architecture.quantization_config = config.keys.get("quantization_config").cloned();
+    architecture.unquantized = architecture.skipped_tensors();
     if let Some((labels, bias)) = config.classifier() {
         architecture.replace_head(labels, bias);
     }

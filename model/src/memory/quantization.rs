@@ -1,5 +1,7 @@
 //! Quantised weights: those of bitsandbytes, as under QLoRA, and the formats that only engines hold.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 use shardlock_core::Bytes;
 
@@ -86,7 +88,7 @@ impl Quantization {
                 3 => self.experts && name.contains(".experts."),
                 _ => false,
             }
-            && !architecture.skips(name)
+            && !architecture.unquantized.contains(name)
     }
 
     /// What `elements` of `tensor` take: all of them, or an engine's slice.
@@ -163,6 +165,12 @@ impl Architecture {
         let config = self.quantization_config.as_ref();
         let list = config.and_then(|it| keys.iter().find_map(|key| it.get(key)?.as_array()));
         list.map_or(&[], Vec::as_slice)
+    }
+
+    /// The names of the tensors that its checkpoint has left as they were.
+    pub(crate) fn skipped_tensors(&self) -> BTreeSet<String> {
+        let names = self.tensors().map(|tensor| &tensor.name);
+        names.filter(|name| self.skips(name)).cloned().collect()
     }
 
     /// Whether its checkpoint has left the tensor called `name` as it was.
