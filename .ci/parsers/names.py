@@ -59,7 +59,7 @@ def flags(parser: argparse.ArgumentParser) -> Iterator[Line]:
 
 
 def verl() -> Iterator[Line]:
-    """The composed `ppo_trainer`, and the fields of its classes that only `+key` can set."""
+    """`ppo_trainer` on each back end, and the fields of its classes that only `+key` can set."""
     from hydra import compose, initialize_config_module
     from hydra.utils import get_class
     from omegaconf import OmegaConf
@@ -76,10 +76,14 @@ def verl() -> Iterator[Line]:
                 if field.name not in table and not field.name.startswith("_"):
                     yield f"{prefix}{field.name}", "added", field.default
 
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        config = OmegaConf.to_container(compose("ppo_trainer"))
-    assert isinstance(config, dict)
-    return walk("", config)
+    lines: dict[str, Line] = {}
+    for engine in ("dp", "megatron", "veomni"):
+        with initialize_config_module("verl.trainer.config", version_base=None):
+            config = OmegaConf.to_container(compose("ppo_trainer", [f"model_engine={engine}"]))
+        assert isinstance(config, dict)
+        # A key that several back ends have keeps the default of the first.
+        lines = {line[0]: line for line in walk("", config)} | lines
+    return iter(lines.values())
 
 
 def trinity() -> Iterator[Line]:

@@ -15,7 +15,9 @@ mod savings;
 mod swift;
 mod trl;
 mod verl;
+mod verl_async;
 mod verl_forks;
+mod verl_megatron;
 mod versions;
 
 use std::process::{Command, Output};

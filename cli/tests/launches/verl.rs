@@ -417,9 +417,8 @@ fn tied_weights_are_read_by_every_rank() {
 #[test]
 fn what_is_not_modelled_or_not_known_is_named() {
     for (more, said) in [
-        ("actor_rollout_ref.actor.strategy=megatron", "Megatron"),
-        ("--config-name=ppo_megatron_trainer", "Megatron"),
-        ("actor_rollout_ref.rollout.name=sglang", "SGLang"),
+        ("actor_rollout_ref.actor.strategy=torchtitan", "a training back end other than"),
+        ("actor_rollout_ref.rollout.name=trtllm", "an engine other than vLLM or SGLang"),
         ("+actor_rollout_ref.rollout.quantization=torchao", "quantised weights"),
         ("+actor_rollout_ref.model.override_config.attn_implementation=paged", "this attention"),
         ("trainer.n_gpu_per_node=2", "did you mean `trainer.n_gpus_per_node`?"),

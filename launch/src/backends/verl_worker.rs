@@ -1,4 +1,4 @@
-//! A model in one of verl's FSDP workers, which Trinity-RFT uses too.
+//! A model in one of verl's workers, under FSDP, Megatron or VeOmni. Trinity-RFT uses them too.
 
 use shardlock_core::{ModelId, Part, SaveMode, Transition};
 use shardlock_job::file::StrategyName;
@@ -68,6 +68,16 @@ pub(crate) fn fusing_keeps_results(model: &FoundModel) -> bool {
             || is_among(&["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v"]))
 }
 
+/// The library that holds a worker's model.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Backend {
+    Fsdp1,
+    Fsdp2,
+    Megatron,
+    /// FSDP2, as VeOmni sets it up.
+    VeOmni,
+}
+
 /// What every worker is made from.
 pub(crate) struct WorkerSetup<'a> {
     pub name: &'static str,
@@ -96,7 +106,7 @@ pub(crate) struct Worker {
     pub id: ModelId,
     pub name: &'static str,
     pub model: FoundModel,
-    pub fsdp2: bool,
+    pub backend: Backend,
     pub shards: u32,
     pub lora: bool,
     pub offloads_weights: bool,
@@ -105,6 +115,8 @@ pub(crate) struct Worker {
     pub has_stale_views: bool,
     /// Its first offload comes only after the engine has started.
     pub stays_after_loading: bool,
+    /// Megatron's gradient buffer comes back with its weights even for a `forward`.
+    pub forwards_with_gradients: bool,
     /// Optimizer steps in one update.
     pub optimizer_steps: u32,
     pub keys: WorkerKeys,
@@ -117,36 +129,91 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// Adds a frozen model, under FSDP's CPU offload.
-    pub(crate) fn add_frozen(
+    fn add(
         job: &mut JobBuilder<'_>,
         setup: WorkerSetup<'_>,
+        backend: Backend,
     ) -> Result<Self, Refusal> {
-        let fsdp2 = job.keys.word(setup.strategy_key)? == "fsdp2";
         let id = job.add_model(setup.name)?;
-        let table = job.table_mut(id);
-        table.source = Some(setup.model.source.clone());
-        table.strategy = Some(if fsdp2 { StrategyName::Fsdp2 } else { StrategyName::Fsdp1 });
-        table.shards = Some(setup.shards);
-        table.streamed = Some(true);
+        job.table_mut(id).source = Some(setup.model.source.clone());
         Ok(Self {
             id,
             name: setup.name,
             model: setup.model,
-            fsdp2,
+            backend,
             shards: setup.shards,
             lora: false,
             offloads_weights: false,
             has_stale_views: false,
             stays_after_loading: false,
+            forwards_with_gradients: false,
             optimizer_steps: 1,
             keys: WorkerKeys::default(),
             trained: false,
-            streamed: true,
+            streamed: false,
             offloads_optimizer: false,
             code: setup.code,
             read_in: setup.read_in,
         })
+    }
+
+    /// Adds a model that Megatron holds, whose offload flags are under `prefix`. The caller
+    /// describes its layout.
+    pub(crate) fn add_megatron(
+        job: &mut JobBuilder<'_>,
+        setup: WorkerSetup<'_>,
+        prefix: &str,
+        trained: bool,
+    ) -> Result<Self, Refusal> {
+        let mut worker = Self::add(job, setup, Backend::Megatron)?;
+        worker.trained = trained;
+        if trained {
+            worker.read_offloads(job, prefix)?;
+        } else {
+            worker.keep_whole(job, &format!("{prefix}.param_offload"))?;
+        }
+        Ok(worker)
+    }
+
+    /// Adds a model that VeOmni holds, whose offload flags are under `prefix`.
+    pub(crate) fn add_veomni(
+        job: &mut JobBuilder<'_>,
+        setup: WorkerSetup<'_>,
+        prefix: &str,
+        trained: bool,
+    ) -> Result<Self, Refusal> {
+        let mut worker = Self::add(job, setup, Backend::VeOmni)?;
+        worker.trained = trained;
+        if job.keys.flag(&format!("{prefix}.enable_fsdp_offload"))? {
+            worker.streamed = true;
+        } else if trained {
+            worker.read_offloads(job, prefix)?;
+        } else {
+            worker.keep_whole(job, &format!("{prefix}.param_offload"))?;
+        }
+        let table = job.table_mut(worker.id);
+        table.strategy = Some(StrategyName::Fsdp2);
+        table.shards = Some(worker.shards);
+        table.streamed = worker.streamed.then_some(true);
+        Ok(worker)
+    }
+
+    /// Adds a frozen model, under FSDP's CPU offload.
+    pub(crate) fn add_frozen(
+        job: &mut JobBuilder<'_>,
+        setup: WorkerSetup<'_>,
+    ) -> Result<Self, Refusal> {
+        let (backend, strategy) = match job.keys.word(setup.strategy_key)?.as_str() {
+            "fsdp2" => (Backend::Fsdp2, StrategyName::Fsdp2),
+            _ => (Backend::Fsdp1, StrategyName::Fsdp1),
+        };
+        let mut worker = Self::add(job, setup, backend)?;
+        worker.streamed = true;
+        let table = job.table_mut(worker.id);
+        table.strategy = Some(strategy);
+        table.shards = Some(worker.shards);
+        table.streamed = Some(true);
+        Ok(worker)
     }
 
     /// Takes a frozen model out of FSDP's CPU offload. It then stays on the GPU, unless the flag at
@@ -174,21 +241,16 @@ impl Worker {
         worker.trained = true;
         worker.lora = lora_rank.is_some();
         let policy_key = format!("{prefix}.offload_policy");
-        worker.streamed = worker.fsdp2 && job.keys.flag(&policy_key)?;
-        if worker.fsdp2 {
+        worker.streamed = worker.is_fsdp2() && job.keys.flag(&policy_key)?;
+        if worker.is_fsdp2() {
             job.offer(ChangeKind::Layout, &policy_key, [true]);
         }
         // The policy switches both offload flags off.
         if !worker.streamed {
-            let optimizer_key = format!("{prefix}.optimizer_offload");
-            let weights_key = format!("{prefix}.param_offload");
-            worker.offloads_optimizer = job.keys.flag(&optimizer_key)?;
-            worker.offloads_weights = job.keys.flag(&weights_key)?;
-            job.offer_flag(&optimizer_key);
-            job.offer_flag(&weights_key);
+            worker.read_offloads(job, prefix)?;
         }
         worker.has_stale_views = worker.offloads_weights
-            && !worker.fsdp2
+            && worker.is_fsdp1()
             && worker.shards == 1
             && !job.keys.flag(&format!("{prefix}.use_orig_params"))?;
         if worker.has_stale_views {
@@ -197,13 +259,40 @@ impl Worker {
                  the engine runs; FSDP2 frees them"
             ));
         }
-        let pins = !worker.fsdp2 && worker.shards > 1 && !worker.offloads_weights;
+        let pins = worker.is_fsdp1() && worker.shards > 1 && !worker.offloads_weights;
         let pins = pins && !job.has_expandable_segments();
         let table = job.table_mut(worker.id);
         table.pins_segments = pins.then_some(true);
         table.streamed = worker.streamed.then_some(true);
         table.lora_rank = lora_rank;
         Ok(worker)
+    }
+
+    fn read_offloads(&mut self, job: &mut JobBuilder<'_>, prefix: &str) -> Result<(), Refusal> {
+        let optimizer_key = format!("{prefix}.optimizer_offload");
+        let weights_key = format!("{prefix}.param_offload");
+        self.offloads_optimizer = job.keys.flag(&optimizer_key)?;
+        self.offloads_weights = job.keys.flag(&weights_key)?;
+        job.offer_flag(&optimizer_key);
+        job.offer_flag(&weights_key);
+        Ok(())
+    }
+
+    pub(crate) fn is_fsdp1(&self) -> bool {
+        self.backend == Backend::Fsdp1
+    }
+
+    pub(crate) fn is_fsdp2(&self) -> bool {
+        self.backend == Backend::Fsdp2
+    }
+
+    pub(crate) fn is_megatron(&self) -> bool {
+        self.backend == Backend::Megatron
+    }
+
+    /// Megatron keeps the gradients of a trained model in a buffer that outlives each step.
+    fn has_gradient_buffer(&self) -> bool {
+        self.is_megatron() && self.trained
     }
 
     /// Whether its weights are on the GPU when an engine starts.
@@ -217,28 +306,58 @@ impl Worker {
     }
 
     pub(crate) fn load(&self) -> Steps {
-        // Tied weights cannot be built on the meta device, so every rank reads them.
-        let load = if self.model.has_tied_weights() {
-            load_on_every_rank(self.id)
-        } else {
-            Transition::load(self.id)
-        };
+        let mut steps = self.build();
+        if self.trained {
+            steps.add_because(
+                self.cite(self.code.build_optimizer),
+                Transition::BuildOptimizer(self.id),
+                self.keys.state.as_deref().filter(|_| self.is_megatron()),
+            );
+        }
+        let source = self.cite(self.code.first_offload);
+        if !self.has_stale_views && !self.stays_after_loading {
+            self.offload_with_gradients(&mut steps, source);
+        }
+        // Megatron's master weights exist from the start.
+        if self.is_megatron() {
+            self.offload_optimizer(&mut steps, source);
+        }
+        steps
+    }
+
+    fn build(&self) -> Steps {
+        let (load_source, load_key) = (self.cite(self.code.load), self.keys.load.as_deref());
         let mut steps = Steps::default();
-        steps.add_because(self.cite(self.code.load), load, self.keys.load.as_deref());
+        // These build a rank's share first, and read the checkpoint into that.
+        let fills = matches!(self.backend, Backend::Megatron | Backend::VeOmni);
+        if !fills {
+            // Tied weights cannot be built on the meta device, so every rank reads them.
+            let load = if self.model.has_tied_weights() {
+                load_on_every_rank(self.id)
+            } else {
+                Transition::load(self.id)
+            };
+            steps.add_because(load_source, load, load_key);
+        }
         let shard = Transition::Shard(self.id);
         steps.add_because(self.cite(self.code.shard), shard, self.keys.shard.as_deref());
-        if self.trained {
-            steps.add(self.cite(self.code.build_optimizer), Transition::BuildOptimizer(self.id));
+        if fills {
+            steps.add_because(load_source, Transition::Fill(self.id), load_key);
         }
-        if !self.has_stale_views && !self.stays_after_loading {
-            self.offload_weights(&mut steps, self.cite(self.code.first_offload));
+        if self.backend == Backend::VeOmni && self.model.has_tied_weights() {
+            steps.add(load_source, Transition::Tie(self.id));
         }
         steps
     }
 
     pub(crate) fn forward(&self) -> Steps {
         let source = self.cite(self.code.forward);
-        self.with_weights(source, Transition::forward(self.id), self.keys.forward.as_deref())
+        let (forward, key) = (Transition::forward(self.id), self.keys.forward.as_deref());
+        if self.forwards_with_gradients {
+            self.with_gradients(source, forward, key)
+        } else {
+            self.with_weights(source, forward, key)
+        }
     }
 
     pub(crate) fn forward_without_adapter(&self) -> Steps {
@@ -248,12 +367,12 @@ impl Worker {
 
     pub(crate) fn save(&self) -> Steps {
         let save = Transition::Save { model: self.id, mode: SaveMode::Blocking };
-        self.with_weights(self.cite(self.code.save), save, None)
+        self.with_gradients(self.cite(self.code.save), save, None)
     }
 
     pub(crate) fn resume(&self) -> Steps {
         let source = self.cite(self.code.resume);
-        let mut steps = self.with_weights(source, Transition::Resume(self.id), None);
+        let mut steps = self.with_gradients(source, Transition::Resume(self.id), None);
         self.offload_optimizer(&mut steps, source);
         steps
     }
@@ -268,12 +387,12 @@ impl Worker {
         mini_batch.add_because(source, Transition::Step(self.id), state_key);
 
         let mut steps = Steps::default();
-        self.onload_weights(&mut steps, source);
+        self.onload_with_gradients(&mut steps, source);
         if self.offloads_optimizer {
             steps.add_because(source, Transition::onload(self.id.part(Part::Optimizer)), state_key);
         }
         steps.repeat(self.optimizer_steps, mini_batch);
-        self.offload_weights(&mut steps, source);
+        self.offload_with_gradients(&mut steps, source);
         self.offload_optimizer(&mut steps, source);
         steps
     }
@@ -292,9 +411,30 @@ impl Worker {
         steps
     }
 
+    /// The same, where verl also brings back Megatron's gradient buffer.
+    fn with_gradients(&self, source: Citation, work: Transition, key: Option<&str>) -> Steps {
+        let mut steps = Steps::default();
+        self.onload_with_gradients(&mut steps, source);
+        steps.add_because(source, work, key);
+        self.offload_with_gradients(&mut steps, source);
+        steps
+    }
+
     pub(crate) fn onload_weights(&self, steps: &mut Steps, source: Citation) {
         if self.offloads_weights {
-            steps.add_because(source, Transition::onload(self.id), self.keys.state.as_deref());
+            // The host copy of Megatron's parameter buffer is never freed.
+            let keep_host = self.has_gradient_buffer().then_some(true);
+            let onload =
+                Transition::Onload { target: self.id.into(), asynchronous: false, keep_host };
+            steps.add_because(source, onload, self.keys.state.as_deref());
+        }
+    }
+
+    pub(crate) fn onload_with_gradients(&self, steps: &mut Steps, source: Citation) {
+        self.onload_weights(steps, source);
+        if self.offloads_weights && self.has_gradient_buffer() {
+            let onload = Transition::onload(self.id.part(Part::Grads));
+            steps.add_because(source, onload, self.keys.state.as_deref());
         }
     }
 
@@ -306,9 +446,23 @@ impl Worker {
         }
     }
 
+    pub(crate) fn offload_with_gradients(&self, steps: &mut Steps, source: Citation) {
+        self.free_gradient_buffer(steps, source);
+        self.offload_weights(steps, source);
+    }
+
+    pub(crate) fn free_gradient_buffer(&self, steps: &mut Steps, source: Citation) {
+        if self.offloads_weights && self.has_gradient_buffer() {
+            steps.add(source, Transition::Discard(self.id.part(Part::Grads).into()));
+        }
+    }
+
     fn offload_optimizer(&self, steps: &mut Steps, source: Citation) {
         if self.offloads_optimizer {
             steps.add(source, Transition::offload(self.id.part(Part::Optimizer)));
+            if self.is_megatron() {
+                steps.add(source, Transition::Trim);
+            }
         }
     }
 }

@@ -10,7 +10,8 @@ use super::line::Line;
 const LINES_APART_MAX: usize = 300;
 const PROCESSES_MAX: usize = 256;
 
-/// Functions of verl, ms-swift, TRL, Transformers, vLLM and PyTorch, by the phase that they run in.
+/// Functions of verl, ms-swift, TRL, Transformers, Megatron, vLLM, SGLang and PyTorch, by the
+/// phase that they run in.
 ///
 /// A traceback has many of them, and the earliest row wins. So a wake inside `generate_sequences`
 /// is a weight sync, and a generation inside `training_step` is a rollout.
@@ -23,12 +24,16 @@ const FUNCTIONS: &[(Phase, &[&str])] = &[
         "_prepare_vllm", "_init_vllm", "_prepare_model_tokenizer", "from_pretrained",
         "prepare_model", "prepare_deepspeed", "_prepare_deepspeed", "prepare_fsdp",
         "_initialize_kv_caches", "determine_available_memory", "profile_run", "capture_model",
+        "init_memory_pool", "init_cuda_graphs", "init_device_graphs", "make_megatron_module",
+        "get_megatron_optimizer",
     ]),
     // A wake of the KV pool counts towards the rollout that it is for.
     (Phase::Rollout, &[KV_WAKE]),
     (Phase::WeightSync, &[
         "update_weights", "update_weights_from_ipc", "update_params", "rollout_mode", "wake_up",
         "sync_weights", "_move_model_to_vllm", "collect_lora_params", "get_per_tensor_param",
+        "resume_memory_occupation", "update_weights_from_tensor", "sync_rollout_weights",
+        "export_weights", "export_hf_weights", "per_tensor_generator",
         SHARDING_MANAGER,
     ]),
     (Phase::Validation, &["_validate", "evaluate", "evaluation_loop"]),
@@ -44,18 +49,20 @@ const FUNCTIONS: &[(Phase, &[&str])] = &[
     (Phase::Rollout, &[
         "generate_sequences", "generate", "_generate", "_generate_single_turn",
         "_generate_completions", "_fast_infer", "execute_model", "sample_tokens",
+        "forward_batch_generation", "run_batch",
     ]),
     (Phase::OldLogProbs, &["_prepare_batch_inputs", "_generate_and_score_completions", "infer_batch"]),
     (Phase::ActorUpdate, &[
         "backward", "train_batch", "train_mini_batch", "optimizer_step", "training_step",
         "_init_group", "_multi_tensor_adam", "_multi_tensor_adamw", "clip_grad_norm_",
+        "backward_step", "step_with_ready_grads", "load_megatron_optimizer",
     ]),
 ];
 
 /// These stand in the table for lines of source, where a function's name would not tell.
 pub(super) const KV_WAKE: &str = "tags=[\"kv_cache\"]";
 pub(super) const REFERENCE_PASS: &str = "ref_per_token_logps";
-const SHARDING_MANAGER: &str = "sharding_manager/fsdp_";
+const SHARDING_MANAGER: &str = "sharding_manager/";
 
 /// The best row of [`FUNCTIONS`] in one traceback, and the line of its latest frame.
 #[derive(Clone, Copy)]

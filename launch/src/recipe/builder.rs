@@ -56,6 +56,8 @@ pub(crate) struct JobBuilder<'a> {
     pub hides_segments_from_engine: bool,
     /// The framework turns them off, whatever the launch's variable asks for.
     pub overrides_segments: bool,
+    /// The trainer has unquantised weights of its own, whatever the checkpoint holds.
+    pub unpacks_checkpoints: bool,
     names: Names,
     pub out: Translation,
 }
@@ -74,6 +76,7 @@ impl<'a> JobBuilder<'a> {
             expands_segments: false,
             hides_segments_from_engine: false,
             overrides_segments: false,
+            unpacks_checkpoints: false,
             names: Names::default(),
             out: Translation::default(),
         }

@@ -50,6 +50,7 @@ impl JobBuilder<'_> {
             self.library.find(&source).map_err(|error| not_found(role, key, error))?;
         match architecture.quantization.as_deref() {
             None => {}
+            Some(_) if self.unpacks_checkpoints => {}
             // Transformers cannot train such experts, so every trainer has it unpack them.
             Some("mxfp4") => self.assume(format!(
                 "the MXFP4 experts of {source} are dequantised as they load, in every model and \

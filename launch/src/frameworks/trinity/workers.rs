@@ -75,7 +75,7 @@ impl Trainer {
         let table = job.table_mut(worker.id);
         table.forward_entropy = Some(entropy);
         table.backward_entropy = has_entropy_loss(keys)?.then_some(entropy);
-        if !worker.fsdp2 {
+        if worker.is_fsdp1() {
             job.offer(ChangeKind::Layout, STRATEGY, ["fsdp2"]);
         }
         self.offer_sequence_parallel(job, &worker)?;

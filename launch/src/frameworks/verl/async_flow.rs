@@ -2,15 +2,18 @@
 //! each have GPUs of their own, and nothing sleeps.
 
 use shardlock_core::limits::LAG_MAX;
-use shardlock_core::{Bytes, ModelId, Transition};
+use shardlock_core::{Bytes, Transition};
 use shardlock_job::file::Memory;
 
 use super::batches::StepBatch;
-use super::engine::{FRACTION, Rest, add_engine};
+use super::engine::{FRACTION, Place, Rest, add_engine};
+use super::export::BUCKET;
+use super::loops::Loop;
+use super::models::Models;
 use super::releases::Verl;
-use super::workers::Models;
+use super::servers::set_apart;
+use super::trainers::{Trainer, chosen_by};
 use crate::Refusal;
-use crate::read::Settings;
 use crate::recipe::builder::{JobBuilder, Nodes};
 use crate::recipe::citation::{Citation, Function};
 use crate::recipe::keys::Keys;
@@ -23,22 +26,11 @@ const fn driver(name: &'static str) -> Citation {
 const START: Citation = driver("AsyncFlowGRPOTrainer.init_workers");
 const STEP: Citation = driver("AsyncFlowGRPOTrainer.fit");
 
-/// Drops the settings by which this recipe sets its engine apart, which verl's own loop refuses.
-pub(super) fn drop_implied(settings: &mut Settings) {
-    let implied: [(&str, &[&str]); 2] = [
-        ("actor_rollout_ref.rollout.nnodes", &["${trainer.nnodes}"]),
-        ("actor_rollout_ref.rollout.checkpoint_engine.backend", &["hccl", "nccl", "flexfetch"]),
-    ];
-    for (key, values) in implied {
-        let value = settings.get(key).and_then(|setting| setting.value.written());
-        if value.is_some_and(|value| values.contains(&value)) {
-            settings.remove(key);
-        }
-    }
-}
-
 pub(super) fn write(job: &mut JobBuilder<'_>, release: &Verl) -> Result<(), Refusal> {
     let keys = job.keys;
+    if Trainer::of(keys)? != Trainer::Fsdp {
+        return Err(keys.unmodelled(chosen_by(keys), "AsyncFlow other than on FSDP"));
+    }
     let role = |name| format!("async_resources.{name}");
     let count = keys.count(&role("actor_train.nnodes"))?;
     let gpus_each = keys.count(&role("actor_train.n_gpus_per_node"))?;
@@ -48,7 +40,7 @@ pub(super) fn write(job: &mut JobBuilder<'_>, release: &Verl) -> Result<(), Refu
         "AsyncFlow's queues and cached weights are not counted on the host, and the process floors \
          used here are NVIDIA's",
     );
-    let batch = StepBatch::add(job, release)?;
+    let batch = StepBatch::add(job, release, Loop::Shared)?;
     keys.count(&role("actor_fwd.nnodes"))?;
     let copy_gpus = gpus_at(keys, &role("actor_fwd"))?;
     let reference_gpus = gpus_at(keys, &role("ref_fwd"))?;
@@ -56,7 +48,8 @@ pub(super) fn write(job: &mut JobBuilder<'_>, release: &Verl) -> Result<(), Refu
     let engine_gpus = keys
         .count("trainer.nnodes")?
         .saturating_mul(keys.count("actor_rollout_ref.rollout.n_gpus_per_node")?);
-    let engine = add_engine(job, release, &models, &batch.on(engine_gpus), Rest::Nothing)?;
+    let place = Place::apart(engine_gpus);
+    let engine = add_engine(job, release, &models, &batch, place, Rest::Nothing)?.id;
     super::count_images(job, &models, &batch)?;
     let mut step = Steps::default();
     step.add_because(STEP, Transition::Generate(engine), FRACTION);
@@ -64,12 +57,10 @@ pub(super) fn write(job: &mut JobBuilder<'_>, release: &Verl) -> Result<(), Refu
         set_apart(job, worker.id, gpus);
         step.append(worker.forward());
     }
-    set_apart(job, engine, engine_gpus);
 
     let actor = &models.actor;
-    let bucket_key = "actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes";
     // One bucket is filled while the other is sent.
-    let buckets = Bytes::mib(keys.count(bucket_key)?.into()) * 2;
+    let buckets = Bytes::mib(keys.count(BUCKET)?.into()) * 2;
     job.table_mut(actor.id).sync_bucket = Some(Memory(buckets));
     let staleness = keys.positive("async_flow.staleness")?.unwrap_or(0);
     job.table_mut(engine).max_lag = u8::try_from(staleness.min(LAG_MAX.into())).ok();
@@ -89,9 +80,4 @@ pub(super) fn write(job: &mut JobBuilder<'_>, release: &Verl) -> Result<(), Refu
 fn gpus_at(keys: &Keys<'_>, prefix: &str) -> Result<u32, Refusal> {
     let nodes = keys.positive(&format!("{prefix}.nnodes"))?.unwrap_or(0);
     Ok(nodes.saturating_mul(keys.count(&format!("{prefix}.n_gpus_per_node"))?))
-}
-
-fn set_apart(job: &mut JobBuilder<'_>, model: ModelId, gpus: u32) {
-    job.out.file.cluster.gpus = job.gpus().saturating_add(gpus);
-    job.add_pool(model, gpus);
 }

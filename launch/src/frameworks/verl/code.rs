@@ -1,6 +1,6 @@
 //! The functions of verl that make each move. The engine workers' are in `backends::verl_worker`.
 
-use crate::backends::verl_worker::{ENGINE_WORKERS, FSDP_ENGINE, WorkerCode};
+use crate::backends::verl_worker::{ENGINE_WORKER, ENGINE_WORKERS, FSDP_ENGINE, WorkerCode};
 use crate::recipe::citation::Function;
 
 const FSDP_WORKERS: &str = "verl/workers/fsdp_workers.py";
@@ -82,6 +82,7 @@ pub(super) const TEACHER_START: Function = Function::new(
 );
 
 /// The functions that drive the rollout engine, in a release's default `rollout.mode`.
+#[derive(Clone, Copy)]
 pub(super) struct RolloutCode {
     pub start: Function,
     pub first_sleep: Function,
@@ -152,3 +153,142 @@ pub(super) const ROLLOUT_0_9: RolloutCode = RolloutCode {
     validate: Function::new(V1_TRAINER, "PPOTrainer._validate"),
     ..ROLLOUT_0_8
 };
+
+const fn on_megatron(name: &'static str) -> Function {
+    Function::new("verl/workers/megatron_workers.py", name)
+}
+
+pub(super) const MEGATRON_ACTOR: WorkerCode = WorkerCode {
+    load: on_megatron("ActorRolloutRefWorker._build_model_optimizer"),
+    shard: on_megatron("ActorRolloutRefWorker._build_model_optimizer"),
+    build_optimizer: on_megatron("ActorRolloutRefWorker._build_model_optimizer"),
+    first_offload: on_megatron("ActorRolloutRefWorker.init_model"),
+    forward: on_megatron("ActorRolloutRefWorker.compute_log_prob"),
+    update: on_megatron("ActorRolloutRefWorker.update_actor"),
+    save: on_megatron("ActorRolloutRefWorker.save_checkpoint"),
+    resume: on_megatron("ActorRolloutRefWorker.load_checkpoint"),
+};
+
+pub(super) const MEGATRON_CRITIC: WorkerCode = WorkerCode {
+    load: on_megatron("CriticWorker._build_critic_model_optimizer"),
+    shard: on_megatron("CriticWorker._build_critic_model_optimizer"),
+    build_optimizer: on_megatron("CriticWorker._build_critic_model_optimizer"),
+    first_offload: on_megatron("CriticWorker.init_model"),
+    forward: on_megatron("CriticWorker.compute_values"),
+    update: on_megatron("CriticWorker.update_critic"),
+    save: on_megatron("CriticWorker.save_checkpoint"),
+    resume: on_megatron("CriticWorker.load_checkpoint"),
+};
+
+pub(super) const MEGATRON_REFERENCE: WorkerCode = WorkerCode {
+    forward: on_megatron("ActorRolloutRefWorker.compute_ref_log_prob"),
+    ..MEGATRON_ACTOR
+};
+
+pub(super) const MEGATRON_REWARD: WorkerCode = WorkerCode {
+    load: on_megatron("RewardModelWorker._build_rm_model"),
+    shard: on_megatron("RewardModelWorker._build_rm_model"),
+    first_offload: on_megatron("RewardModelWorker.init_model"),
+    forward: on_megatron("RewardModelWorker.compute_rm_score"),
+    ..MEGATRON_ACTOR
+};
+
+const fn megatron_engine(name: &'static str) -> Function {
+    Function::new("verl/workers/engine/megatron/transformer_impl.py", name)
+}
+
+/// The engine worker of every role, with Megatron inside it.
+pub(super) const MEGATRON_ENGINE: WorkerCode = WorkerCode {
+    load: megatron_engine("MegatronEngine._build_megatron_module"),
+    shard: megatron_engine("MegatronEngine._build_megatron_module"),
+    build_optimizer: megatron_engine("MegatronEngine._build_optimizer"),
+    first_offload: megatron_engine("MegatronEngine.initialize"),
+    save: megatron_engine("MegatronEngine.save_checkpoint"),
+    resume: megatron_engine("MegatronEngine.load_checkpoint"),
+    ..ENGINE_WORKER
+};
+
+pub(super) const MEGATRON_EXPORT: Function = megatron_engine("MegatronEngine.get_per_tensor_param");
+
+const fn veomni(name: &'static str) -> Function {
+    Function::new("verl/workers/engine/veomni/transformer_impl.py", name)
+}
+
+pub(super) const VEOMNI_ENGINE: WorkerCode = WorkerCode {
+    load: veomni("VeOmniEngine._build_model_optimizer"),
+    shard: veomni("VeOmniEngine._build_model_optimizer"),
+    build_optimizer: veomni("VeOmniEngine._build_optimizer"),
+    first_offload: veomni("VeOmniEngine.initialize"),
+    save: veomni("VeOmniEngine.save_checkpoint"),
+    resume: veomni("VeOmniEngine.load_checkpoint"),
+    ..ENGINE_WORKER
+};
+
+pub(super) const VEOMNI_EXPORT: Function = veomni("VeOmniEngine.get_per_tensor_param");
+
+/// Where a sync crosses to GPUs of the engine's own, from 0.7.1.
+pub(super) const CHECKPOINT_ENGINE_SYNC: Function =
+    Function::new("verl/checkpoint_engine/base.py", "CheckpointEngineManager.update_weights");
+/// The same before that.
+pub(super) const RECIPE_SYNC: Function = Function::new(
+    "recipe/one_step_off_policy/ray_trainer.py",
+    "OneStepOffRayTrainer.sync_rollout_weights",
+);
+
+impl RolloutCode {
+    /// The same under Megatron, whose legacy workers hand over by themselves.
+    pub(super) fn on_megatron(self) -> Self {
+        const MANAGER: &str = "verl/workers/sharding_manager/megatron_vllm.py";
+        if self.has_sharding_managers() {
+            let sleep = Function::new(MANAGER, "MegatronVLLMShardingManager.__exit__");
+            let legacy_hand_over = Function::new(MANAGER, "MegatronVLLMShardingManager.__enter__");
+            return Self { sleep, legacy_hand_over, ..self };
+        }
+        let legacy_hand_over = on_megatron("ActorRolloutRefWorker.rollout_mode");
+        if self.sleep != ROLLOUT_0_6.sleep {
+            return Self { legacy_hand_over, ..self };
+        }
+        let sleep = on_megatron("ActorRolloutRefWorker.trainer_mode");
+        let first_sleep = on_megatron("ActorRolloutRefWorker._build_rollout");
+        Self { first_sleep, sleep, legacy_hand_over, ..self }
+    }
+
+    /// The same with SGLang as the engine.
+    pub(super) fn with_sglang(self, is_megatron: bool) -> Self {
+        const IN_PROCESS: &str = "verl/workers/rollout/sglang_rollout/sglang_rollout.py";
+        const SGLANG_SERVER: &str = "verl/workers/rollout/sglang_rollout/async_sglang_server.py";
+        const FSDP: &str = "verl/workers/sharding_manager/fsdp_sglang.py";
+        const MEGATRON: &str = "verl/workers/sharding_manager/megatron_sglang.py";
+        let in_process = Function::new(IN_PROCESS, "SGLangRollout._init_inference_engine");
+        if self.has_sharding_managers() {
+            let (sleep, legacy_hand_over) = if is_megatron {
+                let function = |name| Function::new(MEGATRON, name);
+                (
+                    function("MegatronSGLangShardingManager.sleep"),
+                    function("MegatronSGLangShardingManager.wake_up"),
+                )
+            } else {
+                let function = |name| Function::new(FSDP, name);
+                (
+                    function("FSDPSGLangShardingManager.sleep"),
+                    function("FSDPSGLangShardingManager.wake_up"),
+                )
+            };
+            let first_sleep = Function::new(IN_PROCESS, "AsyncEngine.resume_memory_occupation");
+            return Self { start: in_process, first_sleep, sleep, legacy_hand_over, ..self };
+        }
+        if self.start == ROLLOUT_0_6.start {
+            return Self { start: in_process, ..self };
+        }
+        Self {
+            start: Function::new(SGLANG_SERVER, "SGLangHttpServer.launch_server"),
+            sleep: Function::new(SGLANG_SERVER, "SGLangHttpServer.sleep"),
+            ..self
+        }
+    }
+
+    /// Before 0.6, a class for each pair of trainer and engine makes the hand-over.
+    fn has_sharding_managers(&self) -> bool {
+        self.first_sleep == ROLLOUT_0_5.first_sleep
+    }
+}

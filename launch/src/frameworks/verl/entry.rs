@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{VERL, async_flow};
+use super::VERL;
+use super::trainers::STRATEGY;
 use crate::Refusal;
-use crate::read::{Invocation, Settings};
+use crate::read::{Invocation, Settings, Value};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::table::Treatment;
 use crate::recipe::translation::Fault;
@@ -12,6 +13,15 @@ use crate::versions::{self, text_of};
 
 const DECORATOR: &str = "\n@hydra.main(";
 const WORKER_KEYS: &str = "actor_rollout_ref.";
+/// verl's own configurations, which the key table stands for.
+const FSDP_BASES: &[&str] =
+    &["ppo_trainer", "model_engine: dp", "one_step_off_ppo_trainer", "fully_async_ppo_trainer"];
+const MEGATRON_BASES: &[&str] = &[
+    "ppo_megatron_trainer",
+    "model_engine: megatron",
+    "one_step_off_ppo_megatron_trainer",
+    "fully_async_ppo_megatron_trainer",
+];
 
 /// Whose driver runs the workers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +30,8 @@ pub(super) enum Entry {
     /// The PRIME recipe's, which also trains a reward model.
     Prime,
     AsyncFlow,
+    OneStepOff,
+    FullyAsync,
     /// Any other. It is taken to move its models as verl's does.
     Other,
 }
@@ -33,9 +45,18 @@ impl Entry {
             Self::Prime
         } else if module.contains("async_flow.grpo_main") {
             Self::AsyncFlow
+        } else if module.contains("one_step_off_policy.main_ppo") {
+            Self::OneStepOff
+        } else if module.contains("fully_async_policy.fully_async_main") {
+            Self::FullyAsync
         } else {
             Self::Other
         }
+    }
+
+    /// Whether it comes with verl, and so makes verl's assertions.
+    fn is_verls(self) -> bool {
+        matches!(self, Self::Verl | Self::OneStepOff | Self::FullyAsync)
     }
 }
 
@@ -44,7 +65,7 @@ impl Entry {
 /// than verl's keys say, as one for each turn of an agent.
 pub(super) fn has_own_driver(run: &Invocation) -> bool {
     let is_unknown = |key| VERL.table.rows(key).all(|row| row.treatment == Treatment::Watched);
-    Entry::of(run) != Entry::Verl || run.existing_keys().any(|(key, _)| is_unknown(key))
+    !Entry::of(run).is_verls() || run.existing_keys().any(|(key, _)| is_unknown(key))
 }
 
 /// Runs `check`, whose faults are assertions of verl's driver. Another driver may not make them, so
@@ -58,7 +79,7 @@ pub(super) fn driver_asserts(
     let holds = job.out.faults.len() == earlier;
     if !holds && has_own_driver(job.invocation) {
         let driver = match Entry::of(job.invocation) {
-            Entry::Verl => "this fork",
+            entry if entry.is_verls() => "this fork",
             _ => &job.invocation.program,
         };
         for Fault { setting, message, .. } in job.out.faults.split_off(earlier) {
@@ -74,6 +95,7 @@ pub(super) fn driver_asserts(
 pub(super) fn recognises(run: &Invocation) -> bool {
     let reads_keys = |source: String| source.contains(DECORATOR) && source.contains(WORKER_KEYS);
     run.program.contains("main_ppo")
+        || Entry::of(run) == Entry::FullyAsync
         || run.mentions(WORKER_KEYS)
         || !is_another_loop(&run.program)
             && source_of(run).and_then(|path| text_of(&path)).is_some_and(reads_keys)
@@ -82,34 +104,34 @@ pub(super) fn recognises(run: &Invocation) -> bool {
 /// The launch's overrides, on its entry point's configuration, on its fork's defaults.
 pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     let unmodelled = |what: &str, setting| Err(Refusal::NotModelled { what: what.into(), setting });
-    let is_async_flow = Entry::of(run) == Entry::AsyncFlow;
-    if is_another_loop(&run.program) && !is_async_flow {
+    if Entry::of(run) == Entry::Other && is_another_loop(&run.program) {
         let setting = format!("{}: {}", run.origin, run.program);
-        return unmodelled("a loop other than verl's PPO trainer", setting);
+        return unmodelled("a loop other than verl's own", setting);
     }
     let mut configured = run.clone();
     if let Some(file) = own_configuration(run) {
         configured.config = Some(run.companion(&file.to_string_lossy(), &run.origin)?);
     }
     let composed = configured.hydra(&is_built_in)?;
+    let mut settings = changed_defaults(run);
     for (base, at) in &composed.bases {
-        if base.contains("megatron") {
-            return unmodelled("Megatron", format!("{at}: {base}"));
-        }
-        if !["ppo_trainer", "model_engine: dp"].contains(&base.as_str()) {
+        let base = base.trim_start_matches("override ");
+        if MEGATRON_BASES.contains(&base) {
+            settings.set(STRATEGY, Value::Text("megatron".into()), at);
+        } else if base == "model_engine: veomni" {
+            settings.set(STRATEGY, Value::Text("veomni".into()), at);
+        } else if !FSDP_BASES.contains(&base) {
             return unmodelled("a configuration other than `ppo_trainer`", format!("{at}: {base}"));
         }
     }
-    let mut settings = changed_defaults(run);
     settings.merge("", &composed.settings);
-    if is_async_flow {
-        async_flow::drop_implied(&mut settings);
-    }
     Ok(settings)
 }
 
 fn is_built_in(name: &str) -> bool {
-    name.contains("megatron") || name.starts_with("ppo_") && name.ends_with("_trainer")
+    name.starts_with("ppo_") && name.ends_with("_trainer")
+        || FSDP_BASES.contains(&name)
+        || MEGATRON_BASES.contains(&name)
 }
 
 /// Whether the last two parts of the program's name show it to be another of verl's entry points.
@@ -135,7 +157,7 @@ fn own_configuration(run: &Invocation) -> Option<PathBuf> {
     };
     let name = literal("config_name")?.trim_end_matches(".yaml");
     let folder = program.parent()?.join(literal("config_path").unwrap_or_default());
-    Some(folder.join(format!("{name}.yaml"))).filter(|file| name != "ppo_trainer" && file.is_file())
+    Some(folder.join(format!("{name}.yaml"))).filter(|file| !is_built_in(name) && file.is_file())
 }
 
 /// The program's file. A repository of recipes is a folder of verl's checkout when it runs, so its

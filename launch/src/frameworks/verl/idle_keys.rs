@@ -71,6 +71,10 @@ pub(super) const IDLE_KEYS: &[Row] = &[
     harmless("data.{filter_accuracy,accuracy_lower_bound,accuracy_upper_bound,oversample_factor,filter_truncate}"),
     harmless("reward_model.{prime_granularity,prime_norm,model.ref_type,model.beta_train,model.loss_type}"),
     harmless("algorithm.reward_{gt,dpo}_coef"),
+    // The asynchronous loops'.
+    harmless("rollout.{n,total_rollout_steps,total_epochs}"),
+    harmless("async_training.{partial_rollout,dynamic_schedule_*,concurrent_samples_per_replica}"),
+    harmless("actor_rollout_ref.checkpoint_engine{,.*}"),
     // The AsyncFlow recipe's.
     harmless("{rule_reward,async_resources.advantage}.*"),
     harmless("async_flow.{experience_topic,*_experience_count,rollout_max_resume_attempts,wait_for_inflight_requests}"),

@@ -2,7 +2,7 @@
 
 use shardlock_job::file::{OptimizerName, Range};
 
-use super::batches::ModelBatch;
+use super::micro_batches::ModelBatch;
 use super::releases::Verl;
 use crate::Refusal;
 use crate::backends::savings;

@@ -3,17 +3,17 @@
 use shardlock_core::ModelId;
 use shardlock_job::file::{EntropyName, LogprobName};
 
-use super::batches::ModelBatch;
+use super::micro_batches::ModelBatch;
 use super::releases::{EntropyChunkingFlag, Temperature, Verl};
 use crate::Refusal;
-use crate::backends::verl_worker::{Worker, fusing_keeps_results};
+use crate::backends::verl_worker::{Backend, Worker, fusing_keeps_results};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::tunables::{ChangeKind, Override};
 
-const FUSED: &str = "actor_rollout_ref.model.use_fused_kernels";
+pub(super) const FUSED: &str = "actor_rollout_ref.model.use_fused_kernels";
 const FUSED_BACKEND: &str = "actor_rollout_ref.model.fused_kernel_options.impl_backend";
-const SQUARES: &str = "actor_rollout_ref.actor.calculate_sum_pi_squared";
+pub(super) const SQUARES: &str = "actor_rollout_ref.actor.calculate_sum_pi_squared";
 const TEMPERATURE: &str = "actor_rollout_ref.rollout.temperature";
 
 /// Says how the actor or the reference scales its logits and takes log-probs.
@@ -76,21 +76,22 @@ pub(super) fn describe_actor(
     let mut entropy = if is_fused { EntropyName::Chunked } else { EntropyName::Whole };
     let mut is_compiled = false;
     if batch.packed {
-        let chunking_key = entropy_chunking_key(keys, release);
+        let chunking_key = entropy_chunking_key(keys, release, actor);
         if !release.always_takes_entropy {
             job.offer_flag(chunking_key);
         }
         if keys.flag(chunking_key)? {
             entropy = EntropyName::Chunked;
         }
-        let owner = if legacy { "actor" } else { "actor.fsdp_config" };
+        let owner = match actor.backend {
+            _ if legacy => "actor",
+            Backend::VeOmni => "actor.veomni",
+            _ => "actor.fsdp_config",
+        };
         is_compiled = keys.flag(&format!("actor_rollout_ref.{owner}.use_torch_compile"))?;
     }
-    let has_entropy_loss = release.always_takes_entropy
-        || keys.number("actor_rollout_ref.actor.entropy_coeff")? != 0.0
-        || keys.flag("actor_rollout_ref.actor.calculate_entropy")?;
-    let distils_top_k = keys.flag("distillation.enabled")?
-        && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk");
+    let has_entropy_loss = release.always_takes_entropy || has_entropy_loss(keys)?;
+    let distils_top_k = distils_top_k(keys)?;
     // Both of these need all the logits.
     let sums_squares = keys.flag(SQUARES)?;
     let can_fuse = !release.always_takes_entropy && !distils_top_k && !sums_squares;
@@ -116,7 +117,22 @@ pub(super) fn describe_actor(
     Ok(())
 }
 
-fn entropy_chunking_key(keys: &Keys<'_>, release: &Verl) -> &'static str {
+/// Whether an update takes the entropy.
+pub(super) fn has_entropy_loss(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    Ok(keys.number("actor_rollout_ref.actor.entropy_coeff")? != 0.0
+        || keys.flag("actor_rollout_ref.actor.calculate_entropy")?)
+}
+
+/// Whether the loss compares the actor's likeliest tokens with a teacher's.
+pub(super) fn distils_top_k(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    Ok(keys.flag("distillation.enabled")?
+        && keys.word("distillation.distillation_loss.loss_mode")?.contains("topk"))
+}
+
+fn entropy_chunking_key(keys: &Keys<'_>, release: &Verl, actor: &Worker) -> &'static str {
+    if actor.backend == Backend::VeOmni {
+        return "actor_rollout_ref.actor.veomni.entropy_from_logits_with_chunking";
+    }
     let outer = "actor_rollout_ref.actor.entropy_from_logits_with_chunking";
     let inner = "actor_rollout_ref.actor.fsdp_config.entropy_from_logits_with_chunking";
     match release.entropy_chunking_flag {

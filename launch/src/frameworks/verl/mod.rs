@@ -1,31 +1,43 @@
-//! verl 0.1 to main, on FSDP or FSDP2.
+//! verl 0.1 to main, on FSDP, FSDP2, Megatron or VeOmni, with vLLM or SGLang.
 //!
-//! This file is the driver's order of moves. `releases` says how the releases differ, and `code`
-//! where in verl each move is made.
+//! This file is the order of moves where the engine shares the trainer's GPUs, and `apart` that
+//! where it has its own. `releases` says how the releases differ, and `code` where in verl each
+//! move is made.
 
+mod apart;
 mod async_flow;
 mod batches;
 mod code;
 mod engine;
 mod entry;
+mod export;
+mod fsdp;
 mod idle_keys;
 mod kernels;
 mod keys;
+mod loops;
 mod loss;
+mod megatron;
+mod micro_batches;
+mod models;
 mod prime;
 mod releases;
 mod rollout;
 mod servers;
+mod sglang;
 mod traces;
-mod workers;
+mod trainers;
+mod veomni;
 
 use std::sync::LazyLock;
 
 use self::batches::{StepBatch, length_limit};
+use self::engine::Place;
 use self::entry::Entry;
+use self::loops::Loop;
+use self::models::Models;
 use self::releases::{RewardModel, Verl, Workers};
 use self::rollout::Rollout;
-use self::workers::Models;
 use super::{Framework, Recipe, Style};
 use crate::Refusal;
 use crate::read::{Setting, Value};
@@ -44,7 +56,9 @@ pub(super) static VERL: Framework = Framework {
     names: &["verl"],
     tools: &[],
     releases: releases::RELEASES,
-    table: LazyLock::new(|| Table::new(&[keys::KEYS, idle_keys::IDLE_KEYS])),
+    table: LazyLock::new(|| {
+        Table::new(&[keys::KEYS, megatron::KEYS, veomni::KEYS, idle_keys::IDLE_KEYS])
+    }),
     engine_key: Some("actor_rollout_ref.rollout.name"),
     style: Style::Hydra,
     traces: traces::TRACES,
@@ -56,18 +70,24 @@ impl Recipe for Verl {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         let program = &job.invocation.program;
         match Entry::of(job.invocation) {
-            Entry::Verl | Entry::Prime => {}
+            Entry::Verl | Entry::Prime | Entry::OneStepOff | Entry::FullyAsync => {}
             Entry::AsyncFlow => return async_flow::write(job, self),
             Entry::Other => job
                 .warn(format!("{program} is taken to move its models as verl's PPO trainer does")),
         }
+        let driver = Loop::add(job, self)?;
         job.set_cluster(nodes(job.keys))?;
         job.out.cluster_keys = Some(CLUSTER);
         warn_of_too_few_visible_gpus(job);
+        // verl starts its own engines, so any server of the script's is a judge or a teacher.
+        crate::backends::servers::find_rollout(job, false)?;
         job.expands_segments = self.expands_segments;
-        let batch = StepBatch::add(job, self)?;
+        let batch = StepBatch::add(job, self, driver)?;
         let models = Models::add(job, self, &batch)?;
-        let rollout = Rollout::add(job, self, &models, &batch)?;
+        if driver != Loop::Shared {
+            return apart::write(job, self, driver, &models, &batch);
+        }
+        let rollout = Rollout::add(job, self, &models, &batch, Place::SHARED)?;
         let servers = servers::add_reward_and_teachers(job, self, &models, &batch)?;
 
         count_images(job, &models, &batch)?;
@@ -76,11 +96,9 @@ impl Recipe for Verl {
         start.append(rollout.trim_before_start());
         start.append(servers.start);
         start.append(rollout.start());
-        if job.keys.word("trainer.resume_mode")? == "resume_path" {
-            start.append(models.resume());
-        }
+        start.append(models.resume(job.keys)?);
         let mut learn = servers.score;
-        learn.append(models.learn(job.keys)?);
+        learn.append(models.learn(driver.bypasses_old_log_probs(job.keys, self)?));
         self.write_schedule(job, &models, &rollout, start, learn)
     }
 }
@@ -102,6 +120,15 @@ impl Verl {
 
     fn uses_v1_driver(&self, keys: &Keys<'_>) -> Result<bool, Refusal> {
         Ok(self.has_v1_driver && keys.flag("trainer.use_v1")?)
+    }
+
+    /// The token budget of the critic's update.
+    fn critic_budget_key(&self, keys: &Keys<'_>) -> Result<&'static str, Refusal> {
+        Ok(if self.uses_v1_driver(keys)? {
+            self.critic_keys.forward_budget
+        } else {
+            "critic.ppo_max_token_len_per_gpu"
+        })
     }
 
     /// Whether a reward model would be a server, and not an FSDP worker.
@@ -176,8 +203,10 @@ fn count_images(
     job.count_images(Images {
         prompt_tokens: if has_tools { None } else { Some(length_limit(keys, "prompt")?) },
         per_prompt: keys.positive("actor_rollout_ref.rollout.limit_images")?.map(u64::from),
-        // The engine workers have this key, and never read it.
-        frozen: batch.legacy && keys.flag("actor_rollout_ref.actor.freeze_vision_tower")?,
+        // The other workers have this key, and never read it.
+        frozen: batch.legacy
+            && !models.actor.is_megatron()
+            && keys.flag("actor_rollout_ref.actor.freeze_vision_tower")?,
         budgeted: keys.flag("actor_rollout_ref.actor.use_dynamic_bsz")?,
         ..Images::default()
     })

@@ -4,9 +4,10 @@
 use shardlock_core::{Role, Transition};
 use shardlock_model::Dtype;
 
-use super::batches::{SizeKeys, StepBatch};
+use super::batches::StepBatch;
 use super::code::PRIME_REWARD;
-use super::workers::REWARD;
+use super::fsdp::REWARD;
+use super::micro_batches::SizeKeys;
 use crate::Refusal;
 use crate::backends::verl_worker::{Worker, WorkerSetup};
 use crate::recipe::builder::JobBuilder;

@@ -1,7 +1,11 @@
 //! How verl's releases differ. Each is written as its changes to its neighbour nearer to 0.5.
 
 use super::code::{self, RolloutCode};
+use super::loops::ApartLoops;
+use super::megatron::{self, MegatronHabits};
+use super::sglang::{self as on_sglang, SglangHabits};
 use crate::Version;
+use crate::backends::engines::sglang::sglang;
 use crate::backends::engines::vllm::vllm;
 use crate::frameworks::Release;
 use crate::recipe::lengths::Balancing;
@@ -12,6 +16,7 @@ pub(super) const V0_3: Version = Version([0, 3, 0]);
 pub(super) const V0_4: Version = Version([0, 4, 0]);
 pub(super) const V0_5: Version = Version([0, 5, 0]);
 pub(super) const V0_6: Version = Version([0, 6, 0]);
+pub(super) const V0_6_1: Version = Version([0, 6, 1]);
 pub(super) const V0_7: Version = Version([0, 7, 0]);
 pub(super) const V0_7_1: Version = Version([0, 7, 1]);
 pub(super) const V0_8: Version = Version([0, 8, 0]);
@@ -51,56 +56,56 @@ pub(super) const RELEASES: &[Release] = &[
     Release {
         name: "0.5",
         since: V0_5,
-        engines: &[vllm([0, 8, 5]), vllm([0, 10, 0])],
+        engines: &[vllm([0, 8, 5]), vllm([0, 10, 0]), sglang([0, 4, 6]), sglang([0, 4, 8])],
         only_by_name: false,
         recipe: &VERL_0_5,
     },
     Release {
         name: "0.6",
         since: V0_6,
-        engines: &[vllm([0, 11, 0])],
+        engines: &[vllm([0, 11, 0]), sglang([0, 5, 5])],
         only_by_name: false,
         recipe: &VERL_0_6,
     },
     Release {
         name: "0.7.0",
         since: V0_7,
-        engines: &[vllm([0, 11, 0])],
+        engines: &[vllm([0, 11, 0]), sglang([0, 5, 6])],
         only_by_name: true,
         recipe: &VERL_0_7_0,
     },
     Release {
         name: "0.7",
         since: V0_7_1,
-        engines: &[vllm([0, 11, 0])],
+        engines: &[vllm([0, 11, 0]), sglang([0, 5, 6])],
         only_by_name: false,
         recipe: &VERL_0_7_1,
     },
     Release {
         name: "0.8",
         since: V0_8,
-        engines: &[vllm([0, 11, 0])],
+        engines: &[vllm([0, 11, 0]), sglang([0, 5, 8])],
         only_by_name: false,
         recipe: &VERL_0_8,
     },
     Release {
         name: "0.9.0",
         since: V0_9,
-        engines: &[vllm([0, 24, 0])],
+        engines: &[vllm([0, 24, 0]), sglang([0, 5, 12])],
         only_by_name: false,
         recipe: &VERL_0_9_0,
     },
     Release {
         name: "0.9",
         since: V0_9_1,
-        engines: &[vllm([0, 24, 0])],
+        engines: &[vllm([0, 24, 0]), sglang([0, 5, 12])],
         only_by_name: true,
         recipe: &VERL_0_9_1,
     },
     Release {
         name: "main",
         since: AFTER_0_9_1,
-        engines: &[vllm([0, 24, 0])],
+        engines: &[vllm([0, 24, 0]), sglang([0, 5, 12])],
         only_by_name: false,
         recipe: &VERL_MAIN,
     },
@@ -113,6 +118,10 @@ pub(super) struct Verl {
     pub rollout_code: RolloutCode,
     pub workers: Workers,
     pub reward_model: RewardModel,
+    /// `None` where its Megatron workers are not modelled.
+    pub megatron: Option<MegatronHabits>,
+    pub sglang: SglangHabits,
+    pub apart_loops: ApartLoops,
     pub has_fsdp2: bool,
     /// FSDP heeds `fsdp_size`, where it sharded over all GPUs.
     pub heeds_shard_count: bool,
@@ -172,6 +181,8 @@ pub(super) struct Verl {
     pub sleep_level: SleepLevel,
     /// The engine is told `max_num_seqs`, where it kept its own default.
     pub passes_max_sequences: bool,
+    /// vLLM on GPUs of its own gives up its KV pool for a sync, as SGLang does.
+    pub frees_vllm_pool_apart: bool,
 
     pub actor_leaves: ActorLeaves,
     /// Under FSDP1, a `load_format` with `hf` in it has every rank gather the whole state dict.
@@ -292,6 +303,9 @@ const VERL_0_5: Verl = Verl {
     rollout_code: code::ROLLOUT_0_5,
     workers: Workers::Legacy,
     reward_model: RewardModel::FsdpWorker,
+    megatron: Some(megatron::HABITS_0_5),
+    sglang: on_sglang::HABITS_0_5,
+    apart_loops: ApartLoops::OneStepRecipe,
     has_fsdp2: true,
     heeds_shard_count: true,
     always_has_reference: false,
@@ -328,6 +342,7 @@ const VERL_0_5: Verl = Verl {
     server_overwrites_max_length: false,
     sleep_level: SleepLevel::One,
     passes_max_sequences: false,
+    frees_vllm_pool_apart: false,
     actor_leaves: ActorLeaves::BeforeKvWakes,
     has_whole_export: true,
     syncs_at_end_of_step: false,
@@ -340,7 +355,13 @@ const VERL_0_5: Verl = Verl {
     layered_summon_falls_back: false,
 };
 
-const VERL_0_4: Verl = Verl { read_in: "verl 0.4.1", wraps_old_vllm: true, ..VERL_0_5 };
+const VERL_0_4: Verl = Verl {
+    read_in: "verl 0.4.1",
+    megatron: None,
+    apart_loops: ApartLoops::None,
+    wraps_old_vllm: true,
+    ..VERL_0_5
+};
 
 const VERL_0_3: Verl = Verl {
     read_in: "verl 0.3.0.post1",
@@ -374,6 +395,9 @@ const VERL_0_1: Verl = Verl {
 
 const VERL_0_6: Verl = Verl {
     read_in: "verl 0.6.1",
+    megatron: Some(megatron::HABITS_0_6),
+    sglang: on_sglang::HABITS_0_6,
+    apart_loops: ApartLoops::Recipes,
     has_whole_export: false,
     heeds_attention: true,
     rollout_code: code::ROLLOUT_0_6,
@@ -394,6 +418,8 @@ const VERL_0_6: Verl = Verl {
 
 const VERL_0_7_0: Verl = Verl {
     read_in: "verl 0.7.0",
+    megatron: Some(megatron::HABITS_0_7_0),
+    apart_loops: ApartLoops::LastRecipes,
     rollout_code: code::ROLLOUT_0_7_0,
     workers: Workers::LegacyUnlessDisabled,
     reward_model: RewardModel::ServerUnlessDisabled,
@@ -404,6 +430,8 @@ const VERL_0_7_0: Verl = Verl {
 
 const VERL_0_7_1: Verl = Verl {
     read_in: "verl 0.7.1",
+    megatron: Some(megatron::HABITS_0_7_1),
+    apart_loops: ApartLoops::Experimental,
     rollout_code: code::ROLLOUT_0_7_1,
     reward_model: RewardModel::Server,
     rollout_has_own_process: true,
@@ -418,6 +446,7 @@ const VERL_0_7_1: Verl = Verl {
 
 const VERL_0_8: Verl = Verl {
     read_in: "verl 0.8.0",
+    sglang: on_sglang::HABITS_0_8,
     rollout_code: code::ROLLOUT_0_8,
     workers: Workers::Engine,
     fsdp1_heeds_reshard_flag: true,
@@ -432,6 +461,7 @@ const VERL_0_8: Verl = Verl {
 
 const VERL_0_9_0: Verl = Verl {
     read_in: "verl 0.9.0",
+    sglang: on_sglang::HABITS_0_9,
     rollout_code: code::ROLLOUT_0_9,
     pads_inference_batches: true,
     deferred_reduction: DeferredReduction::Always,
@@ -447,6 +477,8 @@ const VERL_0_9_0: Verl = Verl {
 
 const VERL_0_9_1: Verl = Verl {
     read_in: "verl 0.9.1",
+    megatron: Some(megatron::HABITS_0_9_1),
+    frees_vllm_pool_apart: true,
     balancing: Balancing::Strict,
     deferred_reduction: DeferredReduction::ByFlag,
     temperature: Temperature::UnlessOne,

@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 
-use super::releases::{V0_1, V0_2, V0_3, V0_4, V0_5, V0_6, V0_7, V0_7_1, V0_8, V0_9, V0_9_1};
+use super::releases::{
+    V0_1, V0_2, V0_3, V0_4, V0_5, V0_6, V0_6_1, V0_7, V0_7_1, V0_8, V0_9, V0_9_1,
+};
 use crate::Version;
 use crate::read::Settings;
 use crate::versions::{OLDEST, Sign, Traces};
-
-const V0_6_1: Version = Version([0, 6, 1]);
 
 const fn since(version: Version) -> Range<Version> {
     version..Version::NEWEST
@@ -71,6 +71,8 @@ pub(super) const TRACES: Traces = Traces {
         (Sign::PeakByRole, since(V0_8)),
         (Sign::File("sharding_manager/fsdp_vllm.py"), OLDEST..V0_7),
         (Sign::File("fsdp_workers.py"), OLDEST..V0_8),
+        (Sign::File("sharding_manager/megatron_"), OLDEST..V0_7),
+        (Sign::File("megatron_workers.py"), OLDEST..V0_8),
         (Sign::File("engine_workers.py"), since(V0_7)),
         (Sign::File("transformer_impl.py"), since(V0_6)),
         (Sign::File("trainer/ppo/v1/"), since(V0_9)),

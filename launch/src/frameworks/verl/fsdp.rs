@@ -1,19 +1,17 @@
 //! verl's FSDP models: the actor, the critic, the reference and the older reward model.
 
-use shardlock_core::{ModelId, Role, Rule};
+use shardlock_core::{Role, Rule};
 use shardlock_job::file::Range;
 use shardlock_model::Dtype;
 
-use super::batches::{MicroBatches, ModelBatch, Prefixes, SizeKeys, StepBatch};
-use super::entry::Entry;
-use super::prime::Prime;
+use super::batches::{Prefixes, StepBatch};
+use super::micro_batches::{MicroBatches, ModelBatch, SizeKeys};
+use super::models::{ModelWriter, find_model};
 use super::releases::{ActorLeaves, DeferredReduction, Verl};
 use super::{code, kernels, loss};
 use crate::Refusal;
 use crate::backends::verl_worker::{ENGINE_WORKER, Worker, WorkerCode, WorkerSetup};
 use crate::recipe::builder::JobBuilder;
-use crate::recipe::keys::Keys;
-use crate::recipe::steps::Steps;
 use crate::recipe::translation::Fault;
 use crate::recipe::tunables::{ChangeKind, Override};
 
@@ -33,131 +31,14 @@ pub(super) const REWARD: Prefixes<'static> = Prefixes {
     fsdp: "reward_model.model.fsdp_config",
 };
 
-/// The FSDP models of a run.
-pub(super) struct Models {
-    pub actor: Worker,
-    critic: Option<Worker>,
-    reference: Option<Worker>,
-    /// A reward model, or a copy of the actor that takes its old log-probs.
-    scorer: Option<Worker>,
-    prime: Option<Prime>,
-    /// The loss or the reward needs a reference's log-probs.
-    has_kl: bool,
+/// Adds FSDP models to a job.
+pub(super) struct FsdpWriter<'w, 'a> {
+    pub job: &'w mut JobBuilder<'a>,
+    pub release: &'w Verl,
+    pub batch: &'w StepBatch,
 }
 
-impl Models {
-    pub(super) fn add(
-        job: &mut JobBuilder<'_>,
-        release: &Verl,
-        batch: &StepBatch,
-    ) -> Result<Self, Refusal> {
-        let keys = job.keys;
-        let is_prime = Entry::of(job.invocation) == Entry::Prime;
-        let mut writer = ModelWriter { job, release, batch };
-        let actor = writer.add_actor()?;
-        let critic = if has_critic(keys)? { Some(writer.add_critic()?) } else { None };
-        let kl_keys = ["actor_rollout_ref.actor.use_kl_loss", "algorithm.use_kl_in_reward"];
-        let has_kl = keys.any_flag(&kl_keys)? || release.always_has_reference;
-        // An actor with an adapter is its own reference.
-        let reference = if has_kl && !actor.lora { Some(writer.add_reference()?) } else { None };
-        let has_reward = !release.serves_reward(keys)? && keys.flag("reward_model.enable")?;
-        let reward = if has_reward && !is_prime { Some(writer.add_reward()?) } else { None };
-        let prime = if is_prime { Prime::add(job, batch)? } else { None };
-        Ok(Self { actor, critic, reference, scorer: reward, prime, has_kl })
-    }
-
-    /// The actor, a frozen copy of it on `copy_gpus`, and a reference if it has any GPUs.
-    pub(super) fn add_apart(
-        job: &mut JobBuilder<'_>,
-        release: &Verl,
-        batch: &StepBatch,
-        copy_gpus: u32,
-        reference_gpus: u32,
-    ) -> Result<Self, Refusal> {
-        let actor = ModelWriter { job, release, batch }.add_actor()?;
-        let copy = ModelWriter { job, release, batch: &batch.on(copy_gpus) }.add_copy(&actor)?;
-        let mut writer = ModelWriter { job, release, batch: &batch.on(reference_gpus) };
-        let reference = if reference_gpus > 0 { Some(writer.add_reference()?) } else { None };
-        let has_kl = reference.is_some();
-        Ok(Self { actor, critic: None, reference, scorer: Some(copy), prime: None, has_kl })
-    }
-
-    pub(super) fn frozen(&self) -> impl Iterator<Item = &Worker> {
-        self.scorer.iter().chain(&self.reference)
-    }
-
-    fn trained(&self) -> impl Iterator<Item = &Worker> {
-        self.critic.iter().chain([&self.actor])
-    }
-
-    /// In the order in which they are loaded.
-    fn all(&self) -> impl Iterator<Item = &Worker> {
-        let others = [&self.critic, &self.reference, &self.scorer].into_iter().flatten();
-        others.chain(self.prime.iter().flat_map(Prime::workers)).chain([&self.actor])
-    }
-
-    /// The models whose weights are on the GPU when an engine starts.
-    pub(super) fn resident(&self) -> Vec<ModelId> {
-        self.all().filter(|worker| worker.is_resident()).map(|worker| worker.id).collect()
-    }
-
-    pub(super) fn resident_names(&self) -> Vec<String> {
-        self.all().filter(|worker| worker.is_resident()).map(|worker| worker.name.into()).collect()
-    }
-
-    pub(super) fn load(&self) -> Steps {
-        self.all().map(Worker::load).collect()
-    }
-
-    pub(super) fn resume(&self) -> Steps {
-        self.trained().map(Worker::resume).collect()
-    }
-
-    pub(super) fn save(&self) -> Steps {
-        self.trained().map(Worker::save).collect()
-    }
-
-    /// From a generated batch to updated weights.
-    pub(super) fn learn(&self, keys: &Keys<'_>) -> Result<Steps, Refusal> {
-        let mut steps = Steps::default();
-        if let Some(scorer) = &self.scorer {
-            steps.append(scorer.forward());
-        }
-        if !keys.flag("algorithm.rollout_correction.bypass_mode")? {
-            steps.append(self.actor.forward());
-        }
-        if let Some(reference) = &self.reference {
-            steps.append(reference.forward());
-        } else if self.has_kl {
-            steps.append(self.actor.forward_without_adapter());
-        }
-        if let Some(critic) = &self.critic {
-            steps.append(critic.forward());
-        }
-        if let Some(prime) = &self.prime {
-            steps.append(prime.score());
-        }
-        steps.append(self.trained().map(Worker::update).collect());
-        Ok(steps)
-    }
-}
-
-fn has_critic(keys: &Keys<'_>) -> Result<bool, Refusal> {
-    if keys.is_set("critic.enable") {
-        keys.flag("critic.enable")
-    } else {
-        Ok(keys.word("algorithm.adv_estimator")? == "gae")
-    }
-}
-
-/// Adds models to a job.
-struct ModelWriter<'w, 'a> {
-    job: &'w mut JobBuilder<'a>,
-    release: &'w Verl,
-    batch: &'w StepBatch,
-}
-
-impl ModelWriter<'_, '_> {
+impl ModelWriter for FsdpWriter<'_, '_> {
     fn add_actor(&mut self) -> Result<Worker, Refusal> {
         let budget_key = "actor_rollout_ref.actor.ppo_max_token_len_per_gpu";
         let (mut worker, batch) =
@@ -166,7 +47,7 @@ impl ModelWriter<'_, '_> {
             worker.offloads_weights && self.release.actor_leaves != ActorLeaves::BeforeKvWakes;
         let size_keys = SizeKeys::log_prob("actor_rollout_ref.rollout");
         let forward = batch.cut_forward(self.job, &size_keys)?;
-        self.set_trained_forward(&mut worker, forward);
+        forward.set_trained_forward(self.job, &mut worker);
 
         loss::describe_actor(self.job, self.release, &worker, &batch, self.batch.legacy)?;
         Ok(worker)
@@ -175,23 +56,77 @@ impl ModelWriter<'_, '_> {
     fn add_critic(&mut self) -> Result<Worker, Refusal> {
         let names = &self.release.critic_keys;
         let prefixes = Prefixes { own: "critic", model: "critic.model", fsdp: names.fsdp_prefix };
-        let budget_key = if self.release.uses_v1_driver(self.job.keys)? {
-            names.forward_budget
-        } else {
-            "critic.ppo_max_token_len_per_gpu"
-        };
+        let budget_key = self.release.critic_budget_key(self.job.keys)?;
         let (mut worker, batch) =
             self.add_trained("critic", prefixes, budget_key, &code::LEGACY_CRITIC)?;
-        let size_keys = SizeKeys {
-            dynamic: "critic.use_dynamic_bsz".into(),
-            budget: names.forward_budget.into(),
-            sequences: names.forward_sequences.into(),
-        };
+        let size_keys = SizeKeys::critic(self.release);
         let forward = batch.cut_forward(self.job, &size_keys)?;
-        self.set_trained_forward(&mut worker, forward);
+        forward.set_trained_forward(self.job, &mut worker);
         Ok(worker)
     }
 
+    fn add_reference(&mut self) -> Result<Worker, Refusal> {
+        let keys = self.job.keys;
+        let path_key = if self.batch.legacy && self.release.reads_reference_path {
+            "actor_rollout_ref.ref.model.path"
+        } else {
+            "actor_rollout_ref.model.path"
+        };
+        // The legacy workers shard the reference as they do the actor.
+        let sharded_as = if self.batch.legacy { ACTOR } else { REFERENCE };
+        let strategy_key = format!("{}.strategy", sharded_as.own);
+        let code = self.code(&code::LEGACY_REFERENCE);
+        let setup = self.set_up("ref", path_key, &strategy_key, sharded_as.fsdp, code)?;
+        let mut worker = Worker::add_frozen(self.job, setup)?;
+        if !self.release.streams_frozen_models {
+            worker.keep_whole(self.job, &format!("{}.param_offload", REFERENCE.fsdp))?;
+        }
+        let batch = self.batch.divide_for(self.job, worker.id, REFERENCE)?;
+
+        let dtype_key = "actor_rollout_ref.ref.fsdp_config.model_dtype";
+        if self.release.lists_reference_dtype {
+            self.job.offer(ChangeKind::Precision, dtype_key, ["bf16"]);
+        }
+        // The engine workers reshard the root after a forward only if `fsdp_size` is above 1.
+        let size = keys.positive(&format!("{}.fsdp_size", sharded_as.fsdp))?;
+        let keeps_root =
+            !self.batch.legacy && worker.is_fsdp1() && size.is_none() && worker.shards > 1;
+        let table = self.job.table_mut(worker.id);
+        table.dtype = keys.dtype(dtype_key)?;
+        table.root_stays_gathered = keeps_root.then_some(true);
+        kernels::describe_layers(self.job, self.release, &worker, REFERENCE.model, &batch)?;
+        loss::describe_reference(self.job, self.release, worker.id, &batch)?;
+        let forward = batch.cut_forward(self.job, &SizeKeys::log_prob(REFERENCE.own))?;
+        forward.set_frozen_forward(self.job, &mut worker);
+        worker.keys.load = Some(dtype_key.into());
+        worker.keys.shard = Some(dtype_key.into());
+        Ok(worker)
+    }
+
+    fn add_reward(&mut self) -> Result<Worker, Refusal> {
+        let pool_key = "reward_model.enable_resource_pool";
+        if self.job.keys.flag(pool_key)? {
+            let what = "an FSDP reward model on GPUs of its own";
+            return Err(self.job.keys.unmodelled(pool_key, what));
+        }
+        let path_key = "reward_model.model.path";
+        let code = &code::LEGACY_REWARD;
+        let setup = self.set_up("reward", path_key, "reward_model.strategy", REWARD.fsdp, code)?;
+        let mut worker = Worker::add_frozen(self.job, setup)?;
+        let offload_key = format!("{}.param_offload", REWARD.fsdp);
+        if !self.release.streams_frozen_models && !self.job.keys.flag(&offload_key)? {
+            worker.keep_whole(self.job, &offload_key)?;
+        }
+        let batch = self.batch.divide_for(self.job, worker.id, REWARD)?;
+        let forward = batch.cut_forward(self.job, &SizeKeys::reward())?;
+        forward.set_frozen_forward(self.job, &mut worker);
+        worker.keys.load = Some(path_key.into());
+        worker.keys.shard = Some(path_key.into());
+        Ok(worker)
+    }
+}
+
+impl FsdpWriter<'_, '_> {
     /// What the actor and the critic have in common.
     fn add_trained(
         &mut self,
@@ -210,10 +145,10 @@ impl ModelWriter<'_, '_> {
             let key = format!("{}.target_modules", prefixes.model);
             self.job.set_lora_targets(worker.id, &worker.model, &key)?;
         }
-        if worker.fsdp2 && !self.release.has_fsdp2 {
+        if worker.is_fsdp2() && !self.release.has_fsdp2 {
             let setting = self.job.keys.setting(&strategy_key);
             return Err(Refusal::OtherRelease { setting });
-        } else if !worker.fsdp2 && self.release.has_fsdp2 {
+        } else if worker.is_fsdp1() && self.release.has_fsdp2 {
             self.job.offer(ChangeKind::Layout, &strategy_key, ["fsdp2"]);
         }
         self.batch.offer_sequence_parallel(self.job, &worker.model, prefixes, budget_key)?;
@@ -266,13 +201,13 @@ impl ModelWriter<'_, '_> {
         table.tokens = Some(tokens);
         table.micro_batches = Some(update.count);
         table.checkpointing = Some(keys.flag(&checkpointing_key)?);
-        if worker.fsdp2 || self.release.fsdp1_heeds_reshard_flag {
+        if worker.is_fsdp2() || self.release.fsdp1_heeds_reshard_flag {
             let key = format!("{}.reshard_after_forward", prefixes.fsdp);
             table.reshard_after_forward = Some(keys.flag(&key)?);
         }
         table.defers_reduce = defers.low.then_some(true);
         table.may_defer_reduce = (defers.high && !defers.low).then_some(true);
-        table.separate_head = (worker.fsdp2 && self.release.wraps_head_alone).then_some(true);
+        table.separate_head = (worker.is_fsdp2() && self.release.wraps_head_alone).then_some(true);
         Ok(())
     }
 
@@ -296,45 +231,8 @@ impl ModelWriter<'_, '_> {
         Ok(defers)
     }
 
-    fn add_reference(&mut self) -> Result<Worker, Refusal> {
-        let keys = self.job.keys;
-        let path_key = if self.batch.legacy && self.release.reads_reference_path {
-            "actor_rollout_ref.ref.model.path"
-        } else {
-            "actor_rollout_ref.model.path"
-        };
-        // The legacy workers shard the reference as they do the actor.
-        let sharded_as = if self.batch.legacy { ACTOR } else { REFERENCE };
-        let strategy_key = format!("{}.strategy", sharded_as.own);
-        let code = self.code(&code::LEGACY_REFERENCE);
-        let setup = self.set_up("ref", path_key, &strategy_key, sharded_as.fsdp, code)?;
-        let mut worker = Worker::add_frozen(self.job, setup)?;
-        if !self.release.streams_frozen_models {
-            worker.keep_whole(self.job, &format!("{}.param_offload", REFERENCE.fsdp))?;
-        }
-        let batch = self.batch.divide_for(self.job, worker.id, REFERENCE)?;
-
-        let dtype_key = "actor_rollout_ref.ref.fsdp_config.model_dtype";
-        if self.release.lists_reference_dtype {
-            self.job.offer(ChangeKind::Precision, dtype_key, ["bf16"]);
-        }
-        // The engine workers reshard the root after a forward only if `fsdp_size` is above 1.
-        let size = keys.positive(&format!("{}.fsdp_size", sharded_as.fsdp))?;
-        let keeps_root = !self.batch.legacy && !worker.fsdp2 && size.is_none() && worker.shards > 1;
-        let table = self.job.table_mut(worker.id);
-        table.dtype = keys.dtype(dtype_key)?;
-        table.root_stays_gathered = keeps_root.then_some(true);
-        kernels::describe_layers(self.job, self.release, &worker, REFERENCE.model, &batch)?;
-        loss::describe_reference(self.job, self.release, worker.id, &batch)?;
-        let forward = batch.cut_forward(self.job, &SizeKeys::log_prob(REFERENCE.own))?;
-        self.set_frozen_forward(&mut worker, forward);
-        worker.keys.load = Some(dtype_key.into());
-        worker.keys.shard = Some(dtype_key.into());
-        Ok(worker)
-    }
-
     /// An actor with `forward_only`, which the engine workers hold as they do a reference.
-    fn add_copy(&mut self, actor: &Worker) -> Result<Worker, Refusal> {
+    pub(super) fn add_copy(&mut self, actor: &Worker) -> Result<Worker, Refusal> {
         let (path_key, strategy_key) =
             ("actor_rollout_ref.model.path", "actor_rollout_ref.actor.strategy");
         let setup = self.set_up("old_actor", path_key, strategy_key, ACTOR.fsdp, &ENGINE_WORKER)?;
@@ -349,46 +247,8 @@ impl ModelWriter<'_, '_> {
         table.backward_entropy = None;
         let size_keys = SizeKeys::log_prob("actor_rollout_ref.rollout");
         let forward = batch.cut_forward(self.job, &size_keys)?;
-        self.set_frozen_forward(&mut worker, forward);
+        forward.set_frozen_forward(self.job, &mut worker);
         Ok(worker)
-    }
-
-    fn add_reward(&mut self) -> Result<Worker, Refusal> {
-        let pool_key = "reward_model.enable_resource_pool";
-        if self.job.keys.flag(pool_key)? {
-            let what = "an FSDP reward model on GPUs of its own";
-            return Err(self.job.keys.unmodelled(pool_key, what));
-        }
-        let path_key = "reward_model.model.path";
-        let code = &code::LEGACY_REWARD;
-        let setup = self.set_up("reward", path_key, "reward_model.strategy", REWARD.fsdp, code)?;
-        let mut worker = Worker::add_frozen(self.job, setup)?;
-        let offload_key = format!("{}.param_offload", REWARD.fsdp);
-        if !self.release.streams_frozen_models && !self.job.keys.flag(&offload_key)? {
-            worker.keep_whole(self.job, &offload_key)?;
-        }
-        let batch = self.batch.divide_for(self.job, worker.id, REWARD)?;
-        let forward = batch.cut_forward(self.job, &SizeKeys::reward())?;
-        self.set_frozen_forward(&mut worker, forward);
-        worker.keys.load = Some(path_key.into());
-        worker.keys.shard = Some(path_key.into());
-        Ok(worker)
-    }
-
-    fn set_trained_forward(&mut self, worker: &mut Worker, forward: MicroBatches) {
-        let tokens = self.job.token_range(forward.tokens);
-        let table = self.job.table_mut(worker.id);
-        table.forward_tokens = Some(tokens);
-        table.forward_micro_batches = Some(forward.count);
-        worker.keys.forward = Some(forward.key);
-    }
-
-    fn set_frozen_forward(&mut self, worker: &mut Worker, forward: MicroBatches) {
-        let tokens = self.job.token_range(forward.tokens);
-        let table = self.job.table_mut(worker.id);
-        table.tokens = Some(tokens);
-        table.forward_micro_batches = Some(forward.count);
-        worker.keys.forward = Some(forward.key);
     }
 
     fn code(&self, legacy_code: &'static WorkerCode) -> &'static WorkerCode {
@@ -404,11 +264,7 @@ impl ModelWriter<'_, '_> {
         fsdp_prefix: &str,
         code: &'static WorkerCode,
     ) -> Result<WorkerSetup<'k>, Refusal> {
-        // A list there would leave the default model in its place.
-        if let Some((item, _)) = self.job.keys.settings.under(path_key).next() {
-            return Err(self.job.keys.bad(item, "expected one path here, and found a list"));
-        }
-        let model = self.job.find_model(name, path_key)?;
+        let model = find_model(self.job, name, path_key)?;
         let gpus = self.batch.gpus;
         let size_key = format!("{fsdp_prefix}.fsdp_size");
         let size = self.job.keys.positive(&size_key)?.filter(|_| self.release.heeds_shard_count);
