@@ -15,6 +15,7 @@ import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 Line = tuple[str, str, object]
 
@@ -30,13 +31,28 @@ def trl_parser(algorithm: str) -> Any:
     return importlib.import_module(f"trl.scripts.{algorithm}").make_parser()
 
 
-def swift_parser(arguments: str) -> Any:
-    import swift.arguments
+def swift_parser(arguments: str, module: str = "swift.arguments") -> Any:
     from swift.utils.utils import _patch_get_type_hints
     from transformers import HfArgumentParser
 
     with _patch_get_type_hints():
-        return HfArgumentParser([getattr(swift.arguments, arguments)])
+        return HfArgumentParser([getattr(importlib.import_module(module), arguments)])
+
+
+def swift_megatron_parser() -> Any:
+    """Its argument classes are the release's own. What they import needs Transformer Engine, and so
+    a GPU, but only their `__post_init__` uses it."""
+    for name in (
+        "megatron",
+        "megatron.core",
+        "megatron.core.transformer.enums",
+        "mcore_bridge.model",
+        "swift.megatron.init",
+        "swift.megatron.utils",
+    ):
+        sys.modules[name] = mock.MagicMock()
+    sys.modules["megatron"].core.__version__ = "0.18.0"
+    return swift_parser("MegatronRLHFArguments", "swift.megatron.arguments")
 
 
 def flags(parser: argparse.ArgumentParser) -> Iterator[Line]:
@@ -113,6 +129,7 @@ SOURCES: dict[str, tuple[str, Callable[[], Iterator[Line]]]] = {
     "trl-online-dpo": ("trl", lambda: flags(trl_parser("online-dpo"))),
     "swift-rlhf": ("ms-swift", lambda: flags(swift_parser("RLHFArguments"))),
     "swift-rollout": ("ms-swift", lambda: flags(swift_parser("RolloutArguments"))),
+    "swift-megatron": ("ms-swift", lambda: flags(swift_megatron_parser())),
     "verl": ("verl", verl),
     "trinity": ("trinity-rft", trinity),
 }

@@ -1,5 +1,7 @@
 //! ms-swift's trainers, and the servers that a script starts for them.
 
+mod megatron;
+
 use crate::{Launch, assert_says, words};
 
 const GIB: f64 = (1_u64 << 30) as f64;
@@ -324,8 +326,92 @@ fn a_plan_offers_liger_where_ms_swift_takes_it_and_else_sequence_parallelism() {
 }
 
 #[test]
-fn a_flag_that_no_release_has_is_listed_and_a_megatron_file_is_refused() {
+fn a_flag_that_no_release_has_is_listed_and_a_ray_file_is_refused() {
     assert_says(&grpo("--my_replay_buffer 4").text("check", ""), "my_replay_buffer");
     let file = "{rlhf_type: grpo, model: Qwen/Qwen2.5-7B, micro_batch_size: 2, train: {gpus: 4}}";
-    assert_says(&Launch::new(&[("ray.yaml", file)], "--gpu h100").outcome(""), "Megatron");
+    assert_says(&Launch::new(&[("ray.yaml", file)], "--gpu h100").outcome(""), "Ray");
+}
+
+const GKD: &str = "--rlhf_type gkd --teacher_model Qwen/Qwen2.5-14B";
+
+#[test]
+fn gkd_starts_its_engine_even_if_it_never_generates() {
+    let launch = grpo(&format!("{GKD} --lmbda 0"));
+    let engine = "--use_vllm true --vllm_mode colocate";
+    assert_eq!(launch.outcome(""), "ok");
+    assert_eq!(launch.outcome(engine), "fails gpu-over-budget 0");
+    assert!(!launch.step(engine).contains("generate"));
+    assert_eq!(launch.outcome(&format!("{engine} --vllm_gpu_memory_utilization 0.3")), "ok");
+}
+
+#[test]
+fn gkds_loss_holds_many_copies_of_the_logits() {
+    let launch = grpo(&format!(
+        "{GKD} --lmbda 0 --deepspeed zero2 --max_length 4096 --per_device_train_batch_size 2"
+    ));
+    let high = |more| peak(&launch, more, "gpu_peak_high_bytes");
+    // One copy is of 8192 tokens in bf16.
+    let copy = 8192.0 * 152_064.0 * 2.0 / GIB;
+    assert!(high("") - high("--gkd_logits_topk 20") > 8.9 * copy);
+    assert!(high("") - high("--beta 1") > 3.9 * copy);
+}
+
+#[test]
+fn an_offloaded_teacher_is_beside_the_students_activations() {
+    let launch = grpo(&format!("{GKD} --lmbda 0 --offload_teacher_model true"));
+    assert_says(&table(&launch, "", "models.actor"), "extra_backward");
+}
+
+#[test]
+fn a_teacher_is_the_students_base_only_where_ms_swift_sees_that() {
+    let launch = grpo("--rlhf_type gkd --teacher_model Qwen/Qwen2.5-7B");
+    for more in ["--teacher_adapters a", "--train_type lora"] {
+        assert_says(&launch.step(more), "forward teacher");
+    }
+}
+
+#[test]
+fn a_teacher_is_sharded_only_beside_a_student_under_deepspeed() {
+    let launch = grpo(&format!("{GKD} --teacher_deepspeed zero3"));
+    assert_says(&table(&launch, "", "models.teacher"), "strategy = \"ddp\"");
+    assert_says(&table(&launch, "--deepspeed zero2", "models.teacher"), "strategy = \"zero3\"");
+}
+
+#[test]
+fn a_larger_batch_for_evaluation_is_counted() {
+    let launch = grpo("--per_device_eval_batch_size 256");
+    assert_eq!(launch.outcome(""), "ok");
+    assert_says(&launch.outcome("--split_dataset_ratio 0.1"), "at-risk gpu-over-budget");
+    assert_eq!(launch.outcome("--split_dataset_ratio 0.1 --eval_strategy no"), "ok");
+}
+
+#[test]
+fn the_variables_of_a_file_reach_the_trainer() {
+    let file = |variables: &str| {
+        let text = format!(
+            "rlhf_type: grpo\nmodel: Qwen/Qwen2.5-1.5B\nmax_length: 256\nnum_generations: 2\n\
+             use_vllm: true\nvllm_mode: colocate\nvllm_gpu_memory_utilization: 0.5\n\
+             vllm_max_model_len: 200000\nENV:\n  NPROC_PER_NODE: 2\n  {variables}\n"
+        );
+        Launch::new(&[("run.yaml", &text)], "--gpu h100")
+    };
+    assert_eq!(file("A: 1").outcome(""), "fails mode-conflict 0");
+    assert_eq!(file("VLLM_ALLOW_LONG_MAX_MODEL_LEN: 1").outcome(""), "ok");
+}
+
+#[test]
+fn what_a_teacher_rules_out_in_grpo_fails() {
+    let launch = grpo("--teacher_model Qwen/Qwen2.5-1.5B");
+    assert_eq!(launch.outcome("--from ms-swift@4.4.3"), "ok");
+    for (more, said) in [
+        ("--loss_type fipo", "takes no teacher"),
+        ("--off_policy_sequence_mask_delta 0.1", "no sequence is masked"),
+        ("--dynamic_sample true", "needs `reward_funcs`"),
+        ("--advantage_reweight rlsd --sdar_loss_coef 1", "cannot both be used"),
+    ] {
+        let more = format!("{more} --from ms-swift@4.4.3");
+        assert_eq!(launch.outcome(&more), "fails mode-conflict 0", "{more}");
+        assert_says(&launch.text("check", &more), said);
+    }
+    assert_says(&launch.text("check", "--load_args true"), "`args.json` is not read");
 }

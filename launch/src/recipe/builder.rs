@@ -58,6 +58,8 @@ pub(crate) struct JobBuilder<'a> {
     pub overrides_segments: bool,
     /// The trainer has unquantised weights of its own, whatever the checkpoint holds.
     pub unpacks_checkpoints: bool,
+    /// The trainer's last rank, and not its first, sends weights to a server.
+    pub sends_from_last_rank: bool,
     names: Names,
     pub out: Translation,
 }
@@ -77,6 +79,7 @@ impl<'a> JobBuilder<'a> {
             hides_segments_from_engine: false,
             overrides_segments: false,
             unpacks_checkpoints: false,
+            sends_from_last_rank: false,
             names: Names::default(),
             out: Translation::default(),
         }

@@ -85,6 +85,7 @@ impl<'a> Keys<'a> {
         table: &'a Table,
         version: Version,
     ) -> Self {
+        let table = table.of(settings);
         Self { settings, environment, table, version, used: RefCell::default() }
     }
 
@@ -144,9 +145,11 @@ impl<'a> Keys<'a> {
         UsedSetting { key: key.into(), value, origin: self.origin(key).cloned() }
     }
 
-    /// A variable that the launch gives the trainer, if its value is known.
+    /// A variable that the launch gives the trainer, if its value is known. ms-swift's files have a
+    /// table of them, which the real environment overrides.
     pub(crate) fn variable(&self, name: &str) -> Option<&str> {
-        self.environment.get(name)?.value.written()
+        let filed = || self.settings.get(&format!("ENV.{name}"));
+        self.environment.get(name).or_else(filed)?.value.written()
     }
 
     /// The value of `key` with its references followed, which may be unknown.

@@ -30,8 +30,13 @@ impl FlagParser<'_> {
     fn spelled_out(&self, written: &str) -> Spelling {
         let name = written.replace('-', "_");
         let newest = flags(&name, |start| self.published.starting_with(start).collect());
-        if let Some(spelling) = whole(&newest, written) {
-            return spelling;
+        match whole(&newest, written) {
+            // An earlier release had it as a key of its own, which takes a value.
+            Some(Spelling::Negating(_)) if self.table.names_exactly(&name) => {
+                return Spelling::Of(name, Takes::Truth);
+            }
+            Some(spelling) => return spelling,
+            None => {}
         }
         let mut fitting = cut_short(newest, written);
         if fitting.len() != 1 {

@@ -29,6 +29,8 @@ pub(crate) static TRL_ONLINE_DPO: Published =
 pub(crate) static SWIFT_RLHF: Published = Published::new(include_str!("../../keys/swift-rlhf.txt"));
 pub(crate) static SWIFT_ROLLOUT: Published =
     Published::new(include_str!("../../keys/swift-rollout.txt"));
+pub(crate) static SWIFT_MEGATRON: Published =
+    Published::new(include_str!("../../keys/swift-megatron.txt"));
 static VERL: Published = Published::new(include_str!("../../keys/verl.txt"));
 static TRINITY: Published = Published::new(include_str!("../../keys/trinity.txt"));
 
@@ -37,7 +39,7 @@ pub(crate) fn is_real(key: &str) -> bool {
     let lists: &[&Published] = if key.contains('.') {
         &[&VERL, &TRINITY]
     } else {
-        &[&TRL_GRPO, &SWIFT_RLHF, &TRL_RLOO, &TRL_ONLINE_DPO, &SWIFT_ROLLOUT]
+        &[&TRL_GRPO, &SWIFT_RLHF, &TRL_RLOO, &TRL_ONLINE_DPO, &SWIFT_ROLLOUT, &SWIFT_MEGATRON]
     };
     lists.iter().any(|list| list.get(key).is_some())
 }
@@ -92,8 +94,10 @@ mod tests {
         let release = list.text.lines().next().unwrap().trim_start_matches("# ");
         let from: Selection = release.replace("-rft", "").replace(' ', "@").parse().unwrap();
         let version = from.release.unwrap().since;
+        let table = &*from.framework.table;
+        let table = table.other().filter(|_| std::ptr::eq(list, &SWIFT_MEGATRON)).unwrap_or(table);
         let rows = |key: &str| {
-            let rows = from.framework.table.rows(key);
+            let rows = table.rows(key);
             rows.filter(|row| row.versions.contains(&version)).collect::<Vec<_>>()
         };
         // A key that holds a table may be decided by a row for all that is inside it.
@@ -153,6 +157,7 @@ mod tests {
     #[test]
     fn every_key_of_ms_swift_is_classified() {
         assert_classified(&SWIFT_RLHF);
+        assert_classified(&SWIFT_MEGATRON);
     }
 
     #[test]
@@ -167,7 +172,7 @@ mod tests {
 
     #[test]
     fn our_defaults_are_the_releases_own() {
-        for list in [&TRL_GRPO, &SWIFT_RLHF, &VERL, &TRINITY] {
+        for list in [&TRL_GRPO, &SWIFT_RLHF, &SWIFT_MEGATRON, &VERL, &TRINITY] {
             assert_same_defaults(list);
         }
     }

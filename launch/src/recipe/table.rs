@@ -8,7 +8,7 @@ use shardlock_job::spellings;
 use super::published::{Key, is_real};
 use super::slips::slip_for;
 use crate::Version;
-use crate::read::Takes;
+use crate::read::{Settings, Takes};
 
 /// What is done with the keys that a pattern matches. A row that names a key exactly comes before
 /// one with a star, and otherwise the first decides.
@@ -93,6 +93,8 @@ pub(crate) struct Table {
     rows: Vec<&'static Row>,
     /// The keys that some release reads or limits.
     weighty: Vec<String>,
+    /// The table of the framework's other command, and the setting that marks a launch of that.
+    other: Option<(&'static str, Box<Table>)>,
 }
 
 impl Table {
@@ -113,7 +115,24 @@ impl Table {
                 exact.entry(spelling).or_default().push(index);
             }
         }
-        Self { exact, starred, rows, weighty }
+        Self { exact, starred, rows, weighty, other: None }
+    }
+
+    /// Gives settings that have the key `mark` a table of their own.
+    pub(crate) fn or_with(self, mark: &'static str, table: Self) -> Self {
+        Self { other: Some((mark, Box::new(table))), ..self }
+    }
+
+    pub(crate) fn other(&self) -> Option<&Self> {
+        self.other.as_ref().map(|(_, table)| &**table)
+    }
+
+    /// The table that `settings` are read by.
+    pub(crate) fn of(&self, settings: &Settings) -> &Self {
+        match &self.other {
+            Some((mark, table)) if settings.get(mark).is_some() => table,
+            _ => self,
+        }
     }
 
     /// The rows that name `key` exactly, or else the starred ones that match it, by position.

@@ -157,9 +157,10 @@ impl Server {
         if place == Place::Elsewhere {
             job.assume(format!("{name} runs on another machine, with GPUs of the same kind"));
         }
-        if place == Place::WithFirstRank {
+        if place == Place::WithSender {
+            let which = if job.sends_from_last_rank { "last" } else { "first" };
             let message = format!(
-                "{name} shares a GPU with the trainer's first rank, and NCCL cannot send weights \
+                "{name} shares a GPU with the trainer's {which} rank, and NCCL cannot send weights \
                  from a GPU to itself; give the two different GPUs"
             );
             add_fault(job, message, place::setting(run), true);

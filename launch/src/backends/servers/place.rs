@@ -57,7 +57,7 @@ pub(super) enum Place {
     Beside,
     /// Among the trainer's GPUs, but not on that of the rank that sends the weights.
     WithOtherRanks,
-    WithFirstRank,
+    WithSender,
 }
 
 impl Place {
@@ -75,15 +75,18 @@ impl Place {
             job.keys.settings.get(VISIBLE).or(job.keys.environment.get(VISIBLE)),
             job.gpus_per_node().min(job.gpus()),
         )?;
-        Ok(match trainers.iter().position(|gpu| own.contains(gpu)) {
-            None => Self::Beside,
-            Some(0) => Self::WithFirstRank,
-            Some(_) => Self::WithOtherRanks,
+        let sender = if job.sends_from_last_rank { trainers.last() } else { trainers.first() };
+        Ok(if sender.is_some_and(|gpu| own.contains(gpu)) {
+            Self::WithSender
+        } else if trainers.iter().any(|gpu| own.contains(gpu)) {
+            Self::WithOtherRanks
+        } else {
+            Self::Beside
         })
     }
 
     pub(super) fn is_shared(self) -> bool {
-        matches!(self, Self::WithOtherRanks | Self::WithFirstRank)
+        matches!(self, Self::WithOtherRanks | Self::WithSender)
     }
 }
 

@@ -3,9 +3,8 @@
 use shardlock_core::{ModelId, Part, Rule, Target, Transition};
 use shardlock_job::file::StrategyName;
 
+use super::engines::Engines;
 use super::generation::Rollout;
-use super::releases::{ENGINE_GENERATE, ENGINE_START, GKD_OFFLOAD, GRPO_OFFLOAD};
-use super::{Method, Run};
 use crate::Refusal;
 use crate::backends::trainer::ENGINE_FRACTION;
 use crate::recipe::builder::JobBuilder;
@@ -20,6 +19,9 @@ const OFFLOAD_OPTIMIZER: &str = "offload_optimizer";
 struct OffloadContext {
     source: Citation,
     targets: Vec<(Target, &'static str)>,
+    /// A model in Megatron's buffers. Its gradients are freed as it leaves, and its weights keep
+    /// their place on the host.
+    buffered: Option<ModelId>,
 }
 
 impl OffloadContext {
@@ -31,26 +33,37 @@ impl OffloadContext {
         let mut steps = Steps::default();
         for &(target, _) in &self.targets {
             steps.add(self.source, Transition::offload(target));
+            if let Some(gradients) = self.gradients_of(target) {
+                steps.add(self.source, Transition::Discard(gradients));
+            }
         }
         steps.append(body);
         for &(target, key) in &self.targets {
-            steps.add_because(self.source, Transition::onload(target), key);
+            let Some(gradients) = self.gradients_of(target) else {
+                steps.add_because(self.source, Transition::onload(target), key);
+                continue;
+            };
+            let keeping = Transition::Onload { target, asynchronous: false, keep_host: Some(true) };
+            steps.add_because(self.source, keeping, key);
+            steps.add_because(self.source, Transition::onload(gradients), key);
         }
         steps
     }
+
+    /// The buffer of gradients that goes with `target`.
+    fn gradients_of(&self, target: Target) -> Option<Target> {
+        let model = self.buffered.filter(|model| target == Target::from(*model))?;
+        Some(model.part(Part::Grads).into())
+    }
 }
 
-impl Run<'_> {
-    pub(super) fn add_colocated(
-        &self,
-        job: &mut JobBuilder<'_>,
-        reference: Option<ModelId>,
-    ) -> Result<Rollout, Refusal> {
+impl Engines<'_> {
+    pub(super) fn add_colocated(&self, job: &mut JobBuilder<'_>) -> Result<Rollout, Refusal> {
         let keys = job.keys;
         let sharding = self.actor.sharding;
         job.offer(ChangeKind::Placement, "sleep_level", [0, 1]);
         let sleep_level = keys.positive("sleep_level")?;
-        let mut context = self.add_offload_context(job, reference)?;
+        let mut context = self.add_offload_context(job)?;
         let is_old = self.release.offloads_before_sync;
         if is_old && sleep_level.is_none() {
             context.targets.clear();
@@ -63,7 +76,7 @@ impl Run<'_> {
         if !sharding.streamed && !models_leave {
             // FSDP shards the policy only after the engine has started.
             neighbours.extend((!sharding.is_fsdp()).then_some(self.actor.id));
-            neighbours.extend(reference);
+            neighbours.extend(self.reference);
         }
         let engine = self.add_engine(job, job.gpus(), neighbours)?;
         let has_adapter = self.actor.lora_rank.is_some();
@@ -86,11 +99,7 @@ impl Run<'_> {
         Ok(Rollout { after_loading: start, generate, ..Rollout::default() })
     }
 
-    fn add_offload_context(
-        &self,
-        job: &mut JobBuilder<'_>,
-        reference: Option<ModelId>,
-    ) -> Result<OffloadContext, Refusal> {
+    fn add_offload_context(&self, job: &mut JobBuilder<'_>) -> Result<OffloadContext, Refusal> {
         let sharding = self.actor.sharding;
         let mut targets = Vec::new();
         // The older offload moves each parameter's own tensor, which ZeRO-3 leaves empty.
@@ -100,7 +109,7 @@ impl Run<'_> {
         if !sharding.streamed && !misses_shards {
             job.offer_flag(OFFLOAD_MODEL);
             if job.keys.flag(OFFLOAD_MODEL)? {
-                let reference = reference.filter(|_| self.release.offloads_reference);
+                let reference = self.reference.filter(|_| self.release.offloads_reference);
                 targets.push((self.actor.id.into(), OFFLOAD_MODEL));
                 targets.extend(reference.map(|reference| (reference.into(), OFFLOAD_MODEL)));
             }
@@ -112,8 +121,8 @@ impl Run<'_> {
             }
         }
         job.out.cures.push((Rule::UnshardedReload, Override::new(OFFLOAD_MODEL, false)));
-        let code = if self.method == Method::Grpo { GRPO_OFFLOAD } else { GKD_OFFLOAD };
-        Ok(OffloadContext { source: self.cite(code), targets })
+        let buffered = self.is_megatron().then_some(self.actor.id);
+        Ok(OffloadContext { source: self.offloads_in, targets, buffered })
     }
 
     /// The order until 3.5: the trainer leaves, all of the engine wakes, and the weights are sent
@@ -124,7 +133,7 @@ impl Run<'_> {
         sleep: Option<Transition>,
         context: &OffloadContext,
     ) -> Rollout {
-        let source = self.cite(ENGINE_GENERATE);
+        let source = self.generates_in;
         let mut rollout =
             Rollout { after_loading: self.start_engine(engine, None), ..Rollout::default() };
         let mut steps = Steps::default();
@@ -147,7 +156,7 @@ impl Run<'_> {
     }
 
     fn start_engine(&self, engine: ModelId, sleep: Option<Transition>) -> Steps {
-        let source = self.cite(ENGINE_START);
+        let source = self.starts_in;
         let mut steps = Steps::default();
         // The engine empties the allocator's cache as it starts.
         steps.add(source, Transition::Trim);
@@ -160,7 +169,7 @@ impl Run<'_> {
 
     /// The sync comes before the offload, so the trainer's whole state is still on the GPU.
     fn sync(&self, engine: ModelId, sleeps: bool, only_adapter: bool) -> Steps {
-        let source = self.cite(ENGINE_GENERATE);
+        let source = self.generates_in;
         let mut steps = Steps::default();
         if sleeps {
             steps.add(source, Transition::Trim);
@@ -181,7 +190,7 @@ impl Run<'_> {
         sleep: Option<Transition>,
         context: &OffloadContext,
     ) -> Steps {
-        let source = self.cite(ENGINE_GENERATE);
+        let source = self.generates_in;
         let mut steps = Steps::default();
         if sleep.is_some() {
             steps.add(source, Transition::Trim);

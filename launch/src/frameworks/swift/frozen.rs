@@ -1,23 +1,27 @@
 //! ms-swift's reference, reward models and teacher.
 
-use shardlock_core::{self as core, ModelId, Transition};
+use shardlock_core::{self as core, Bytes, ModelId, Transition};
 use shardlock_job::file::StrategyName;
+use shardlock_model::Dtype;
 
 use super::layout::{preset_sharding, set_sequence_parallel};
 use super::releases::{
-    Checks, Code, GKD_TEACHER, GRPO_TEACHER, LOAD_REFERENCE, LOAD_REWARD, LOAD_TEACHER, LOG_PROBS,
-    REWARDS, TEACHER_MOVES,
+    Code, GKD_TEACHER, GRPO_TEACHER, LOAD_REFERENCE, LOAD_REWARD, LOAD_TEACHER, LOG_PROBS, REWARDS,
+    Swift, TEACHER_MOVES,
 };
-use super::{LIGER, Method, Run, is_given};
+use super::{LIGER, Method, Run, add_extra, is_given, losses};
 use crate::Refusal;
 use crate::backends::sharding::{Sharding, load_in_place};
-use crate::backends::trainer::{FrozenModels, MICRO_BATCH};
+use crate::backends::trainer::{Actor, FrozenModels, MICRO_BATCH};
 use crate::recipe::builder::JobBuilder;
+use crate::recipe::keys::Keys;
 use crate::recipe::models::FoundModel;
 use crate::recipe::steps::{Steps, forward_without_adapter};
 
-const OFFLOAD_TEACHER: &str = "offload_teacher_model";
-const TEACHER_PATH: &str = "teacher_model";
+pub(super) const OFFLOAD_TEACHER: &str = "offload_teacher_model";
+pub(super) const TEACHER_PATH: &str = "teacher_model";
+/// The copies of the logits that a job counts: four for a log-softmax, and the teacher's.
+const COUNTED_COPIES: u64 = 5;
 const REWARD_PATH: &str = "reward_model";
 
 /// One kind of frozen model.
@@ -119,15 +123,12 @@ impl Run<'_> {
         let keys = job.keys;
         let is_gkd = self.method == Method::Gkd;
         let source = self.cite(if is_gkd { GKD_TEACHER } else { GRPO_TEACHER });
-        let is_own_base = self.release.checks >= Checks::Of4_0
-            && self.actor.lora_rank.is_some()
-            && keys.is_set(TEACHER_PATH)
-            && keys.value(TEACHER_PATH)? == keys.value("model")?;
-        let teacher = if is_own_base {
+        let mut visiting = Bytes::ZERO;
+        let teacher = if teaches_itself(keys, self.release, &self.actor)? {
             frozen.passes.add_because(source, forward_without_adapter(self.actor.id), MICRO_BATCH);
             "actor"
         } else if keys.is_set(TEACHER_PATH) {
-            self.add_teacher_model(job, frozen)?;
+            visiting = self.add_teacher_model(job, frozen)?;
             TEACHER.name
         } else if is_gkd && !is_given(keys, "teacher_model_server") {
             frozen.passes.add_because(source, Transition::forward(self.actor.id), MICRO_BATCH);
@@ -139,16 +140,40 @@ impl Run<'_> {
         if is_gkd && !keys.flag(LIGER)? {
             job.table_mut(self.actor.id).teacher = Some(teacher.into());
         }
+        if is_gkd {
+            // The teacher comes and goes between the student's forward and its loss.
+            let held = self.divergence_bytes(keys)?.max(visiting);
+            add_extra(&mut job.table_mut(self.actor.id).extra_backward, Bytes::ZERO, held);
+        }
         Ok(())
     }
 
+    /// What GKD's loss holds beyond the logits that a job counts for any loss with a teacher.
+    fn divergence_bytes(&self, keys: &Keys<'_>) -> Result<Bytes, Refusal> {
+        if keys.flag(LIGER)? || keys.is_set("gkd_logits_topk") {
+            return Ok(Bytes::ZERO);
+        }
+        // Accelerate casts a model's outputs to fp32, unless DeepSpeed runs it.
+        let dtype = if self.actor.sharding.is_zero() { self.dtype } else { Dtype::F32 };
+        let vocabulary = self.actor.model.architecture.dimensions.vocabulary;
+        let sequences = self.batches.micro_batch_sequences;
+        let scored = losses::scored_tokens(keys, self.source, sequences, self.tokens.high)?;
+        let held = dtype.bytes(vocabulary) * scored * losses::DIVERGENCE_COPIES.of(keys)?;
+        Ok(held - self.dtype.bytes(vocabulary) * self.tokens.high * COUNTED_COPIES)
+    }
+
+    /// Returns a rank's weights of a teacher that is on the GPU only for its passes.
     fn add_teacher_model(
         &self,
         job: &mut JobBuilder<'_>,
         frozen: &mut FrozenModels,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Bytes, Refusal> {
         let keys = job.keys;
-        let sharding = if keys.is_set("teacher_deepspeed") {
+        let uses_deepspeed = self.actor.sharding.is_zero() || keys.is_set("deepspeed");
+        if keys.is_set("teacher_deepspeed") && !uses_deepspeed {
+            job.warn("`teacher_deepspeed` does nothing unless the student has `deepspeed` too");
+        }
+        let sharding = if keys.is_set("teacher_deepspeed") && uses_deepspeed {
             preset_sharding(keys, "teacher_deepspeed")?.frozen()
         } else {
             self.actor.sharding.frozen()
@@ -169,9 +194,28 @@ impl Run<'_> {
         }
         let source = self.cite(if self.method == Method::Gkd { GKD_TEACHER } else { GRPO_TEACHER });
         frozen.passes.add_because(source, Transition::forward(id), MICRO_BATCH);
-        if is_offloaded {
-            frozen.passes.add(self.cite(TEACHER_MOVES), Transition::offload(id));
+        if !is_offloaded {
+            return Ok(Bytes::ZERO);
         }
-        Ok(())
+        frozen.passes.add(self.cite(TEACHER_MOVES), Transition::offload(id));
+        let ranks = if sharding.shards_weights() { job.gpus().max(1) } else { 1 };
+        Ok(self.dtype.bytes(model.architecture.parameters().div_ceil(ranks.into())))
     }
+}
+
+/// Whether the teacher is the adapter's own base. That came in 4.1, once `train_type` was gone.
+pub(super) fn teaches_itself(
+    keys: &Keys<'_>,
+    release: &Swift,
+    actor: &Actor,
+) -> Result<bool, Refusal> {
+    let is_plain_base = actor.lora_rank.is_some() && !is_given(keys, "teacher_adapters");
+    let is_recent = !release.is_version_3 && !keys.is_set("train_type");
+    if !is_plain_base || !is_recent || !keys.is_set(TEACHER_PATH) {
+        return Ok(false);
+    }
+    let path = keys.value(TEACHER_PATH)?;
+    // On shardlock's own command line, ms-swift's `--model` is read as shardlock's.
+    let is_given_model = !keys.is_set("model") && path.written() == Some(&actor.model.source);
+    Ok(is_given_model || path == keys.value("model")?)
 }

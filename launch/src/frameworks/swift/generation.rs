@@ -1,27 +1,25 @@
 //! What ms-swift generates with: the actor itself, a server, or an engine of the trainer's own.
 
-use shardlock_core::{Bytes, ModelId, Rule, Transition};
-use shardlock_job::file::{GatherName, Memory, Range};
+use shardlock_core::{ModelId, Role};
+use shardlock_job::file::Range;
 
-use super::releases::{ENGINE_GENERATE, ENGINE_START, EnginePlace, GENERATE, Swift};
-use super::{Run, is_given, sequences};
+use super::engines::Engines;
+use super::releases::{
+    ENGINE_GENERATE, ENGINE_START, EnginePlace, GENERATE, GKD_OFFLOAD, GRPO_OFFLOAD, Swift,
+};
+use super::sequences::Generator;
+use super::{Method, Run, is_given};
 use crate::Refusal;
-use crate::backends::engines::EngineArguments;
 use crate::backends::processes::visible_gpus;
-use crate::backends::savings;
-use crate::backends::servers::{self, Server};
-use crate::backends::trainer::{ENGINE_FRACTION, Generation};
+use crate::backends::servers::Server;
+use crate::backends::trainer::Generation;
 use crate::recipe::builder::JobBuilder;
-use crate::recipe::steps::{Steps, start};
-use crate::recipe::tunables::{ChangeKind, Override, divisors};
+use crate::recipe::keys::Keys;
+use crate::recipe::steps::Steps;
+use crate::recipe::tunables::Override;
 
-const SYNC_GROUPS: &str = "move_model_batches";
 const DEVICE: &str = "vllm_device";
 const WORKERS: &str = "num_infer_workers";
-/// The weights that are flattened into one message to a server, unless a variable says.
-const SERVER_BUCKET_MIB: u64 = 512;
-/// Far more sequences than an engine ever runs at once.
-const ENGINE_SEQUENCES_MAX: u64 = 1 << 20;
 
 /// Where the sequences come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,17 +47,30 @@ impl Source {
             require_own_devices(job)?;
         }
         match release.engine_place {
-            EnginePlace::Mode => match keys.word("vllm_mode")?.as_str() {
-                "server" => Ok(Self::Server),
-                "colocate" => Ok(Self::Colocated),
-                _ => Err(keys.bad("vllm_mode", "expected colocate or server")),
-            },
+            EnginePlace::Mode => Self::of_mode(keys),
             _ if !["", "server", "colocate"].contains(&keys.word("vllm_mode")?.as_str()) => {
                 Err(keys.bad("vllm_mode", "expected colocate or server"))
             }
             _ if has_address => Ok(Self::Server),
             EnginePlace::Address => Ok(Self::Colocated),
             EnginePlace::Workers => Self::of_workers(job),
+        }
+    }
+
+    pub(super) const fn generator(self, server: Option<&Server>) -> Generator<'_> {
+        match self {
+            Self::Data => Generator::None,
+            Self::Actor => Generator::Actor,
+            Self::Server => Generator::Server(server),
+            Self::Colocated | Self::Workers(_) => Generator::Engine,
+        }
+    }
+
+    pub(super) fn of_mode(keys: &Keys<'_>) -> Result<Self, Refusal> {
+        match keys.word("vllm_mode")?.as_str() {
+            "server" => Ok(Self::Server),
+            "colocate" => Ok(Self::Colocated),
+            _ => Err(keys.bad("vllm_mode", "expected colocate or server")),
         }
     }
 
@@ -124,6 +135,12 @@ pub(super) struct Rollout {
     pub generate: Steps,
 }
 
+impl From<Generation> for Rollout {
+    fn from(Generation { start, generate }: Generation) -> Self {
+        Self { before_loading: start, generate, ..Self::default() }
+    }
+}
+
 impl Run<'_> {
     pub(super) fn add_generation(
         &self,
@@ -131,18 +148,34 @@ impl Run<'_> {
         reference: Option<ModelId>,
         server: Option<Server>,
     ) -> Result<Rollout, Refusal> {
-        let Generation { start, generate } = match self.source {
-            Source::Data => Generation::default(),
-            Source::Actor => {
-                let source = self.cite(GENERATE);
-                self.describe_prefill(job, self.rank_sequences());
-                self.actor.add_own_generation(job, source, &self.batches, self.lengths)?
-            }
-            Source::Server => self.add_server(job, server)?,
-            Source::Colocated => return self.add_colocated(job, reference),
-            Source::Workers(each) => return self.add_workers(job, each),
+        if self.source == Source::Actor {
+            let source = self.cite(GENERATE);
+            self.describe_prefill(job, self.rank_sequences());
+            let own = self.actor.add_own_generation(job, source, &self.batches, self.lengths)?;
+            return Ok(own.into());
+        }
+        let offload = if self.method == Method::Grpo { GRPO_OFFLOAD } else { GKD_OFFLOAD };
+        let engines = Engines {
+            release: self.release,
+            actor: &self.actor,
+            reference,
+            rank_sequences: self.rank_sequences(),
+            starts_in: self.cite(ENGINE_START),
+            generates_in: self.cite(ENGINE_GENERATE),
+            offloads_in: self.cite(offload),
         };
-        Ok(Rollout { before_loading: start, generate, ..Rollout::default() })
+        // GKD starts a colocated engine even if it will never generate.
+        if self.source == Source::Data && has_idle_engine(job, self.release)? {
+            let rollout = engines.add_colocated(job)?;
+            // In a job, an engine that makes no batch and is never synced has the role of a judge.
+            if let Some(table) = job.out.file.models.get_mut("rollout") {
+                table.role = Some(Role::Reward.name().into());
+                table.source = Some(self.actor.model.source.clone());
+                (table.serves, table.adapter_slot) = (None, None);
+            }
+            return Ok(Rollout { generate: Steps::default(), ..rollout });
+        }
+        engines.add(job, self.source, server)
     }
 
     /// The prompts of all the `sequences` that the actor generates at once take one pass.
@@ -152,131 +185,8 @@ impl Run<'_> {
         job.table_mut(self.actor.id).prefill_tokens =
             Some(Range { low: sequences.min(high), high });
     }
+}
 
-    fn add_server(
-        &self,
-        job: &mut JobBuilder<'_>,
-        server: Option<Server>,
-    ) -> Result<Generation, Refusal> {
-        let keys = job.keys;
-        self.describe_sync(job)?;
-        if server.is_some() && keys.flag("enable_flattened_weight_sync")? {
-            let given = keys.variable("SWIFT_UPDATE_WEIGHTS_BUCKET_SIZE");
-            let size = given.and_then(|size| size.parse::<u16>().ok());
-            let bucket = Bytes::mib(size.map_or(SERVER_BUCKET_MIB, u64::from));
-            job.table_mut(self.actor.id).sync_bucket = Some(Memory(bucket));
-        }
-        let source = self.cite(ENGINE_GENERATE);
-        servers::add_generation(job, server, &self.actor, source, self.sync_key())
-    }
-
-    fn add_workers(&self, job: &mut JobBuilder<'_>, each: u32) -> Result<Rollout, Refusal> {
-        let gpus = each.saturating_mul(job.gpus().div_ceil(job.gpus_per_node().max(1)));
-        let engine = self.add_engine(job, gpus, Vec::new())?;
-        servers::add_gpus(job, engine, gpus, true);
-        let source = self.cite(ENGINE_GENERATE);
-        let mut rollout = Rollout::default();
-        rollout.after_loading.add_because(self.cite(ENGINE_START), start(engine), ENGINE_FRACTION);
-        let sync = Transition::sync(self.actor.id, engine);
-        rollout.generate.add_because(source, sync, self.sync_key());
-        rollout.generate.add_because(source, Transition::Generate(engine), ENGINE_FRACTION);
-        Ok(rollout)
-    }
-
-    /// Adds an engine that the trainer starts on `gpus`, where `neighbours` already are.
-    pub(super) fn add_engine(
-        &self,
-        job: &mut JobBuilder<'_>,
-        gpus: u32,
-        neighbours: Vec<ModelId>,
-    ) -> Result<ModelId, Refusal> {
-        let keys = job.keys;
-        let has_old_key = self.release.engine_place == EnginePlace::Workers
-            || keys.is_set("tensor_parallel_size");
-        let size_key =
-            if has_old_key { "tensor_parallel_size" } else { "vllm_tensor_parallel_size" };
-        let size = keys.count(size_key)?;
-        if !gpus.is_multiple_of(size) {
-            let smaller = divisors(gpus.into()).into_iter().find(|other| *other < size.into());
-            let message = format!("{gpus} GPUs do not divide into engines of {size}");
-            job.add_fault(
-                Rule::Indivisible,
-                message,
-                Override::new(size_key, smaller.unwrap_or(1)),
-            );
-        }
-        if keys.flag("vllm_enable_expert_parallel")? {
-            job.assume(
-                "`vllm_enable_expert_parallel` reaches only a server, so the engine divides every \
-                 expert among its GPUs",
-            );
-        }
-        let engine = job.add_model("rollout")?;
-        job.offer_engine_sizes(engine, size_key, ENGINE_FRACTION);
-        let length = sequences::length_or_positions(keys, "vllm_max_model_len", &self.actor.model)?;
-        self.check_positions(job, length);
-        if keys.optional("vllm_engine_kwargs").is_ok_and(|text| text.is_some()) {
-            return Err(keys.bad("vllm_engine_kwargs", "expected a JSON object"));
-        }
-        let mut arguments = EngineArguments::new(size, keys.fraction(ENGINE_FRACTION)?, length);
-        arguments.eager = keys.flag("vllm_enforce_eager")?;
-        arguments.batched_tokens = keys.positive("vllm_engine_kwargs.max_num_batched_tokens")?;
-        let all = self.rank_sequences().saturating_mul(size.into()).min(ENGINE_SEQUENCES_MAX);
-        arguments.batched_sequences = keys.positive("vllm_max_num_seqs")?.or(all.try_into().ok());
-        arguments.neighbours = neighbours;
-        arguments.adapter_slot = keys.flag("vllm_enable_lora")?;
-        if !self.release.is_version_3 {
-            arguments.quantization = savings::engine_quantization(job, self.actor.id)?;
-        }
-        job.set_rollout_engine(engine, &arguments);
-        if self.release.prefers_vllm_v0 && keys.variable("VLLM_USE_V1") != Some("1") {
-            job.table_mut(engine).charged_for = None;
-        }
-        // Even an engine with an adapter slot is sent every weight in the first sync.
-        self.describe_sync(job)?;
-        Ok(engine)
-    }
-
-    /// vLLM does not start with a `length` beyond the model's positions, unless it is told to.
-    fn check_positions(&self, job: &mut JobBuilder<'_>, length: u64) {
-        let (keys, model) = (job.keys, &self.actor.model);
-        let is_allowed = model.architecture.stretches_positions
-            || keys.variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN") == Some("1")
-            || ["rope_scaling", "vllm_engine_kwargs.hf_overrides"]
-                .iter()
-                .any(|key| is_given(keys, key));
-        let positions = model.positions();
-        if keys.is_set("vllm_max_model_len") && !is_allowed && (1..length).contains(&positions) {
-            let message =
-                format!("vLLM refuses {length} tokens in a model of {positions} positions");
-            job.add_conflict(message, Override::new("vllm_max_model_len", positions));
-        }
-    }
-
-    /// The setting that decides how much a sync gathers, if it gathers at all.
-    pub(super) fn sync_key(&self) -> Option<&'static str> {
-        self.syncs_in_groups().then_some(SYNC_GROUPS)
-    }
-
-    fn syncs_in_groups(&self) -> bool {
-        let is_by_tensor = self.release.syncs_by_tensor && self.actor.lora_rank.is_none();
-        self.actor.sharding.shards_weights() && !is_by_tensor
-    }
-
-    /// A sync gathers one group of layers at a time, or the whole model if there are no groups.
-    fn describe_sync(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
-        if !self.syncs_in_groups() {
-            return Ok(());
-        }
-        let groups = job.keys.positive(SYNC_GROUPS)?;
-        let layers = self.actor.model.architecture.dimensions.layers.max(1);
-        let is_finer = |count: &u64| groups.is_none_or(|groups| *count > groups.into());
-        let counts = [4, 16, layers].into_iter().filter(|count| *count <= layers);
-        job.offer(ChangeKind::Placement, SYNC_GROUPS, counts.filter(is_finer));
-        let table = job.table_mut(self.actor.id);
-        table.sync_gathers =
-            Some(if groups.is_some() { GatherName::Unit } else { GatherName::Model });
-        table.sync_groups = groups;
-        Ok(())
-    }
+fn has_idle_engine(job: &mut JobBuilder<'_>, release: &Swift) -> Result<bool, Refusal> {
+    Ok(Source::find(job, release)? == Source::Colocated)
 }

@@ -1,11 +1,14 @@
-//! ms-swift's GRPO, GKD and PPO.
+//! ms-swift's GRPO, GKD and PPO: `swift rlhf` here, and `megatron rlhf` in [`megatron`].
 
 mod checks;
 mod colocated;
+mod engines;
 mod frozen;
 mod generation;
 mod keys;
 mod layout;
+mod losses;
+mod megatron;
 mod ppo;
 mod releases;
 mod sequences;
@@ -20,19 +23,19 @@ use shardlock_model::Dtype;
 use self::generation::Source;
 use self::layout::{PRESETS, fsdp_flag};
 use self::releases::{Code, EnginePlace, LOAD_ACTOR, LOG_PROBS, Swift};
-use self::sequences::Generator;
 use super::{Framework, Recipe, Style};
 use crate::Refusal;
 use crate::backends::servers::{self, Server};
 use crate::backends::sharding::{add_deepspeed_file, load_in_place};
 use crate::backends::trainer::{Actor, Algorithm, Batches, MICRO_BATCH, PREPARE};
-use crate::backends::{accelerate, transformers_keys};
-use crate::read::{Invocation, Setting, Settings};
+use crate::backends::{accelerate, processes, transformers_keys};
+use crate::read::{Invocation, Setting, Settings, Value};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::Citation;
 use crate::recipe::images::Images;
 use crate::recipe::keys::Keys;
 use crate::recipe::lengths::{Lengths, Tokens};
+use crate::recipe::models::FoundModel;
 use crate::recipe::parser::FlagParser;
 use crate::recipe::published;
 use crate::recipe::steps::{Steps, load_on_every_rank};
@@ -48,7 +51,10 @@ pub(super) static SWIFT: Framework = Framework {
     names: &["ms-swift", "swift"],
     tools: &["swift", "megatron", "vllm serve"],
     releases: releases::RELEASES,
-    table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS, keys::OTHERS])),
+    table: LazyLock::new(|| {
+        Table::new(&[keys::KEYS, keys::SHARED, transformers_keys::KEYS, keys::OTHERS])
+            .or_with(megatron::MARK, megatron::table())
+    }),
     engine_key: None,
     style: Style::Flags,
     traces: traces::TRACES,
@@ -63,6 +69,12 @@ pub(super) static SWIFT: Framework = Framework {
 impl Recipe for Swift {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         job.hides_segments_from_engine = !self.offloads_before_sync;
+        if job.keys.flag("load_args")? {
+            job.warn("what `load_args` takes from a checkpoint's `args.json` is not read");
+        }
+        if job.keys.is_set(megatron::MARK) {
+            return megatron::write(job, self);
+        }
         let (run, server) = Run::add(job, self)?;
         self.judge_likelihood(job);
         run.check_start_up(job)?;
@@ -71,7 +83,8 @@ impl Recipe for Swift {
             Method::Ppo => run.write_ppo(job)?,
             Method::Grpo | Method::Gkd => run.write_with_rollout(job, server)?,
         }
-        run.count_images(job)
+        run.count_evaluation(job)?;
+        count_images(job, &run.actor.model, run.longest_prompt)
     }
 }
 
@@ -141,12 +154,7 @@ impl<'a> Run<'a> {
         // PPO's batches are as GKD's: they have no groups.
         let algorithm = if method == Method::Grpo { Algorithm::Grpo } else { Algorithm::Gkd };
         let batches = Batches::add(job, algorithm)?;
-        let generator = match source {
-            Source::Data => Generator::None,
-            Source::Actor => Generator::Actor,
-            Source::Server => Generator::Server(server.as_ref()),
-            Source::Colocated | Source::Workers(_) => Generator::Engine,
-        };
+        let generator = source.generator(server.as_ref());
         let lengths = Lengths::new(sequences::longest(keys, &model, &generator)?, job.options);
         job.set_lengths(lengths);
         let has_turns = sequences::has_turns(keys, &generator)?;
@@ -236,28 +244,23 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn count_images(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    /// An evaluation's passes take its own batch, and no gradients.
+    fn count_evaluation(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         let keys = job.keys;
-        let mut images = Images { prompt_tokens: self.longest_prompt, ..Images::default() };
-        if self.actor.model.has_tower() {
-            let count = |key| Ok::<_, Refusal>(keys.positive(key)?.map(u64::from));
-            images.pixels = count("MAX_PIXELS")?.into_iter().chain(count("max_pixels")?).min();
-            images.image_tokens = count("IMAGE_MAX_TOKEN_NUM")?;
-            images.per_prompt = count("vllm_limit_mm_per_prompt.image")?;
-            let is_vit_frozen = keys.flag("freeze_vit")?;
-            images.frozen = is_vit_frozen && keys.flag("freeze_aligner")?;
-            if is_vit_frozen && !images.frozen {
-                job.assume("with `freeze_aligner` off, all of the tower is taken to be trained");
-            }
-            let key = "vit_gradient_checkpointing";
-            if !is_vit_frozen
-                && keys.is_set(key)
-                && keys.flag(key)? != keys.flag("gradient_checkpointing")?
-            {
-                return Err(keys.unmodelled(key, "checkpointing only the tower, or all but it"));
-            }
+        if self.method == Method::Ppo || !checks::evaluates(keys)? {
+            return Ok(());
         }
-        job.count_images(images)
+        let sequences = u64::from(keys.count("per_device_eval_batch_size")?);
+        let each = self.batches.micro_batch_sequences.max(1);
+        if sequences <= each {
+            return Ok(());
+        }
+        // A reward model has the tokens of its own pass already.
+        for table in job.out.file.models.values_mut().filter(|it| it.forward_tokens.is_none()) {
+            let scaled = |high: u64| high.div_ceil(each).saturating_mul(sequences);
+            table.forward_tokens = table.tokens.map(|it| Range { high: scaled(it.high), ..it });
+        }
+        Ok(())
     }
 
     fn cite(&self, code: Code) -> Citation {
@@ -281,6 +284,35 @@ impl<'a> Run<'a> {
         steps.add(source, if reads_once { Transition::load(id) } else { load_on_every_rank(id) });
         Ok(steps)
     }
+}
+
+fn count_images(
+    job: &mut JobBuilder<'_>,
+    model: &FoundModel,
+    prompt_tokens: Option<u64>,
+) -> Result<(), Refusal> {
+    let keys = job.keys;
+    let mut images = Images { prompt_tokens, ..Images::default() };
+    if model.has_tower() {
+        let count = |key| Ok::<_, Refusal>(keys.positive(key)?.map(u64::from));
+        images.pixels = count("MAX_PIXELS")?.into_iter().chain(count("max_pixels")?).min();
+        images.image_tokens = count("IMAGE_MAX_TOKEN_NUM")?;
+        images.per_prompt = count("vllm_limit_mm_per_prompt.image")?;
+        let is_vit_frozen = keys.flag("freeze_vit")?;
+        images.frozen = is_vit_frozen && keys.flag("freeze_aligner")?;
+        if is_vit_frozen && !images.frozen {
+            job.assume("with `freeze_aligner` off, all of the tower is taken to be trained");
+        }
+        let key = "vit_gradient_checkpointing";
+        if !is_vit_frozen
+            && keys.has("gradient_checkpointing")
+            && keys.is_set(key)
+            && keys.flag(key)? != keys.flag("gradient_checkpointing")?
+        {
+            return Err(keys.unmodelled(key, "checkpointing only the tower, or all but it"));
+        }
+    }
+    job.count_images(images)
 }
 
 fn method(keys: &Keys<'_>) -> Result<Method, Refusal> {
@@ -328,19 +360,14 @@ fn add_extra(extra: &mut Option<Range<Memory>>, low: Bytes, high: Bytes) {
 }
 
 fn settings(run: &Invocation) -> Result<Settings, Refusal> {
-    // A file alone does not say which command it is for, but these keys are only Megatron's.
-    let key = ["micro_batch_size", "global_batch_size"].into_iter().find(|key| run.mentions(key));
-    if run.program.contains("megatron") || key.is_some() {
-        let setting = format!("{}: {}", run.origin, key.unwrap_or(&run.program));
-        return Err(Refusal::NotModelled { what: "Megatron".into(), setting });
-    }
-    let is_own = run.program.is_empty() || run.program.contains("swift");
-    let parser = FlagParser {
-        published: &published::SWIFT_RLHF,
-        table: &SWIFT.table,
-        has_own_flags: !is_own,
-        reads_file_as_flags: true,
+    let is_megatron = megatron::recognises(run)?;
+    let (published, table) = match SWIFT.table.other().filter(|_| is_megatron) {
+        Some(table) => (&published::SWIFT_MEGATRON, table),
+        None => (&published::SWIFT_RLHF, &*SWIFT.table),
     };
+    let is_own =
+        run.program.is_empty() || run.program.contains("swift") || run.program == "megatron rlhf";
+    let parser = FlagParser { published, table, has_own_flags: !is_own, reads_file_as_flags: true };
     let mut settings = parser.read(run)?;
     // A configuration file may set variables, the real environment overrides those, and
     // `model_kwargs` overrides both.
@@ -352,6 +379,11 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
         if let Some(Setting { value, origin }) = given.cloned() {
             settings.set(name, value, &origin);
         }
+    }
+    if is_megatron {
+        processes::add_launcher(run, &mut settings);
+        settings.set(megatron::MARK, Value::Text("true".into()), &run.origin);
+        return Ok(settings);
     }
     accelerate::add(run, &mut settings, &run.launcher)?;
     add_deepspeed_file(run, &mut settings, "deepspeed", &PRESETS)?;

@@ -49,6 +49,8 @@ pub(super) struct Swift {
     /// The offload around the engine's start applies under FSDP2 too. The policy is not yet sharded
     /// then, so the end of that offload moves all of it onto one GPU.
     pub offloads_unsharded_fsdp2: bool,
+    /// Some of its versions have GRPO under Megatron, which came in 3.11.
+    pub has_megatron: bool,
     /// The start-up checks that all of its versions make.
     pub checks: Checks,
 }
@@ -84,6 +86,7 @@ const SWIFT_4_4_3: Swift = Swift {
     offloads_reference: true,
     prefers_vllm_v0: false,
     offloads_unsharded_fsdp2: false,
+    has_megatron: true,
     checks: Checks::Of4_4,
 };
 const SWIFT_4_4_2: Swift = Swift {
@@ -100,7 +103,7 @@ const SWIFT_3_12: Swift = Swift {
     checks: Checks::Of3_6,
     ..SWIFT_4_4_2
 };
-const SWIFT_3_9: Swift = Swift { syncs_by_tensor: true, ..SWIFT_3_12 };
+const SWIFT_3_9: Swift = Swift { syncs_by_tensor: true, has_megatron: false, ..SWIFT_3_12 };
 const SWIFT_3_5: Swift = Swift {
     read_in: "ms-swift 3.5.3",
     offloads_before_sync: true,

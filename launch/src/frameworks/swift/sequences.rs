@@ -63,7 +63,11 @@ pub(super) fn has_turns(keys: &Keys<'_>, generator: &Generator<'_>) -> Result<bo
 }
 
 pub(super) fn completion(keys: &Keys<'_>) -> Result<u64, Refusal> {
-    let aliases = keys.positive("response_length")?.or(keys.positive("max_new_tokens")?);
+    // `megatron rlhf` has neither as an alias.
+    let mut aliases = None;
+    if keys.has("response_length") {
+        aliases = keys.positive("response_length")?.or(keys.positive("max_new_tokens")?);
+    }
     aliases.map_or_else(|| keys.count("max_completion_length"), Ok).map(u64::from)
 }
 

@@ -1,0 +1,48 @@
+//! The functions that make each move of `megatron rlhf`.
+
+use super::super::releases::Swift;
+use crate::recipe::citation::{Citation, Function};
+
+/// A function in ms-swift 4, and the one that does the same in ms-swift 3.
+#[derive(Clone, Copy)]
+pub(super) struct Code(Function, Function);
+
+pub(super) const fn cite(release: &Swift, Code(newer, older): Code) -> Citation {
+    if release.is_version_3 {
+        older.read_in("ms-swift 3.12.6")
+    } else {
+        newer.read_in("ms-swift 4.5.0")
+    }
+}
+
+const BASE: &str = "swift/megatron/trainers/base.py";
+const RLHF: &str = "swift/megatron/trainers/rlhf_mixin.py";
+const ROLLOUT: &str = "swift/megatron/trainers/rollout_mixin.py";
+const GRPO: &str = "swift/megatron/trainers/grpo_trainer.py";
+const GKD: &str = "swift/megatron/trainers/gkd_trainer.py";
+
+const fn in_both(file: &'static str, name: &'static str) -> Code {
+    Code(Function::new(file, name), Function::new(file, name))
+}
+
+const OLD_SETUP: Function = Function::new(BASE, "BaseMegatronTrainer.setup_model_and_optimizer");
+
+pub(super) const LOAD_ACTOR: Code =
+    Code(Function::new(BASE, "BaseMegatronTrainer.prepare_model"), OLD_SETUP);
+pub(super) const BUILD_OPTIMIZER: Code =
+    Code(Function::new(BASE, "BaseMegatronTrainer.get_optimizer_and_scheduler"), OLD_SETUP);
+pub(super) const LOAD_REFERENCE: Code = Code(
+    Function::new(RLHF, "MegatronRLHFTrainer.prepare_model"),
+    Function::new(RLHF, "MegatronRLHFTrainer.setup_model_and_optimizer"),
+);
+pub(super) const LOAD_TEACHER: Code = Code(
+    Function::new(ROLLOUT, "MegatronRolloutMixin._load_teacher_model"),
+    Function::new(GKD, "MegatronGKDTrainer._load_teacher_model"),
+);
+pub(super) const UPDATE: Code = in_both(BASE, "BaseMegatronTrainer.train_step");
+pub(super) const LOG_PROBS: Code = in_both(GRPO, "MegatronGRPOTrainer._maybe_compute_logps");
+pub(super) const GKD_TEACHER: Code = in_both(GKD, "MegatronGKDTrainer._compute_teacher_logits");
+pub(super) const ENGINE_START: Code = in_both(ROLLOUT, "MegatronRolloutMixin._init_rollout_engine");
+pub(super) const ENGINE_GENERATE: Code =
+    in_both(ROLLOUT, "MegatronRolloutMixin._generate_completions");
+pub(super) const OFFLOAD: Code = in_both(ROLLOUT, "MegatronRolloutMixin.offload_context");
