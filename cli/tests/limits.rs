@@ -173,7 +173,7 @@ fn scripts() {
         ("if a; then ".repeat(20_000), "5000 brackets and blocks"),
         ("f() { f; }; f".into(), "64 nested blocks"),
         ("source run.sh".into(), "64 nested blocks"),
-        ("for i in $(seq 1000000000000); do :; done".into(), "1000 rounds"),
+        ("while true; do :; done".into(), "1000 rounds"),
         (
             "for i in {1..999}; do for j in {1..999}; do :; done; done".into(),
             "50000 evaluation steps",

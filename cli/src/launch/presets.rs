@@ -84,7 +84,8 @@ impl Written {
                  of the launch's own arguments after `--`",
             )
         };
-        let words = shlex::split(text).ok_or_else(|| bad("a quote is not closed"))?;
+        let words = shlex::split(&text.replace('\u{a0}', " "))
+            .ok_or_else(|| bad("a quote is not closed"))?;
         // A repository's files must not be able to print the variables of whoever checks them.
         let ours: Vec<&str> =
             words.iter().map(String::as_str).take_while(|it| *it != "--").collect();
@@ -206,17 +207,18 @@ fn comments(file: &Path) -> Result<Vec<Written>, BadInput> {
     let text = file.is_file().then(|| read_text(file, LAUNCH_BYTES_MAX).ok()?).flatten();
     let text = plain(&text.unwrap_or_default());
     let mut layers = Vec::new();
-    for (index, line) in text.lines().enumerate().filter(|(_, line)| line.contains("shardlock")) {
-        // A notebook has each line of a cell as a JSON string.
-        let in_cell = serde_json::from_str::<String>(line.trim().trim_end_matches(',')).ok();
-        let line = in_cell.as_deref().unwrap_or(line).trim();
-        let comment = line.strip_prefix('#').map(|it| it.trim_start_matches('#').trim_start());
-        let Some(flags) =
-            comment.and_then(|it| it.strip_prefix("shardlock")?.trim_start().strip_prefix(':'))
-        else {
-            continue;
-        };
-        let place = format!("{}:{}", file.display(), index + 1);
+    let cells = code_cells(file, &text);
+    let (mut searched, mut line) = (0, 1);
+    for comment in cells.as_deref().unwrap_or(&text).lines() {
+        let Some((name, flags)) = addressed_to_us(comment) else { continue };
+        // A notebook's lines are JSON strings, so a comment's place is where its start is written.
+        let start = comment.split_once(name).map_or("", |(start, _)| start).trim_start();
+        let written = format!("{start}{name}");
+        let rest = text.get(searched..).unwrap_or_default();
+        let gap = rest.find(&written).unwrap_or(0);
+        line += rest[..gap].matches('\n').count();
+        searched += gap + written.len();
+        let place = format!("{}:{line}", file.display());
         if layers.len() == COMMENTS_MAX {
             return Err(BadInput::new(format!(
                 "{place}: past the limit of {COMMENTS_MAX} `# shardlock:` comments"
@@ -227,17 +229,49 @@ fn comments(file: &Path) -> Result<Vec<Written>, BadInput> {
     Ok(layers)
 }
 
+/// Our name as a `# shardlock:` comment spells it, and the flags after that.
+fn addressed_to_us(line: &str) -> Option<(&str, &str)> {
+    let comment = line.trim().strip_prefix('#')?.trim_start_matches('#').trim_start();
+    let (name, flags) = comment.split_once(':')?;
+    name.trim_end().eq_ignore_ascii_case("shardlock").then_some((name, flags))
+}
+
+/// The code of a notebook, if `file` is one that may have a comment.
+fn code_cells(file: &Path, text: &str) -> Option<String> {
+    file.extension().filter(|ending| ending.eq_ignore_ascii_case("ipynb"))?;
+    if !text.to_ascii_lowercase().contains("shardlock") {
+        return Some(String::new());
+    }
+    let notebook: serde_json::Value = serde_json::from_str(text).ok()?;
+    let mut code = String::new();
+    for cell in notebook.get("cells")?.as_array()?.iter().filter(|it| it["cell_type"] == "code") {
+        let source = &cell["source"];
+        let pieces = source.as_array().map_or(std::slice::from_ref(source), Vec::as_slice);
+        code.extend(pieces.iter().filter_map(serde_json::Value::as_str));
+        code.push('\n');
+    }
+    Some(code)
+}
+
 impl Presets {
     /// These, under the flags of the command line.
     pub(crate) fn under(&self, cluster: &ClusterArgs, given: &FactArgs) -> Facts {
         let mut facts = Facts::default();
+        let mut settings = Vec::new();
         for layer in &self.layers {
             facts.add(&layer.cluster, &layer.facts);
-            if !layer.arguments.is_empty() {
-                facts.arguments.clone_from(&layer.arguments);
+            // Settings add up, and the last of a key wins. The words before them count by position.
+            let is_positional =
+                |word: &&String| !word.starts_with(['-', '~']) && !word.contains('=');
+            let count = layer.arguments.iter().take_while(is_positional).count();
+            let (positional, named) = layer.arguments.split_at(count);
+            if !positional.is_empty() {
+                facts.arguments = positional.into();
             }
+            settings.extend_from_slice(named);
             facts.notes.extend(Some(layer.source.clone()).filter(|source| !source.is_empty()));
         }
+        facts.arguments.extend(settings);
         facts.add(cluster, given);
         facts
     }

@@ -35,6 +35,8 @@ struct Judged {
     warnings: Vec<String>,
     /// The other files that its settings come from.
     parts: Vec<PathBuf>,
+    /// The Python files that it starts.
+    programs: Vec<PathBuf>,
 }
 
 pub(crate) fn run(args: &Args) -> Outcome {
@@ -54,6 +56,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
     }
     let library = Library::default();
     let check = |(input, presets): (Input, Result<Presets, BadInput>)| {
+        let input = Input { has_comment: presets.as_ref().is_ok_and(|it| it.has_comment), ..input };
         let judged = presets.and_then(|presets| judge(&input.path, args, &presets, &library));
         let finding = judged.map_or_else(|error| refuse(&input, error), Finding::Judged);
         (input, finding)
@@ -82,13 +85,21 @@ fn judge(
             unknown_keys: Vec::new(),
             warnings: report.warnings,
             parts: Vec::new(),
+            programs: Vec::new(),
         });
     }
     let facts = presets.under(&args.job.cluster, &args.launch.facts);
-    let launch = facts.read(path, &[])?;
+    let unless_other = |error: BadInput| {
+        let is_ours = presets.has_comment || files::may_start_training(path);
+        if is_ours { error } else { error.of_kind(RefusalKind::NotALaunch) }
+    };
+    let launch = facts.read(path, &[]).map_err(unless_other)?;
     // A `--from` for the whole repository does not make a launch of every script in it.
     if !presets.has_comment || facts.framework().is_none() {
-        shardlock_launch::require_a_run(&launch, facts.framework())?;
+        shardlock_launch::require_a_run(&launch, facts.framework()).map_err(|refusal| {
+            let is_named = refusal.kind() == RefusalKind::NotModelled;
+            if is_named { refusal.into() } else { unless_other(refusal.into()) }
+        })?;
     }
     let assessment = shardlock_launch::verdict(&launch, &facts.options(None)?, library)?;
     let origins = assessment.settings.iter().filter_map(|setting| setting.origin.as_ref());
@@ -96,12 +107,14 @@ fn judge(
         Origin::File { path, .. } => Path::new(&**path).canonicalize().ok(),
         _ => None,
     };
-    let mut parts: Vec<PathBuf> = origins.filter_map(file_of).collect();
-    parts.extend(
-        launch.invocations.iter().filter_map(|run| run.locate(&run.program)?.canonicalize().ok()),
-    );
     let own = path.canonicalize().ok();
-    parts.retain(|part| Some(part) != own.as_ref());
+    let is_other = |part: &PathBuf| Some(part) != own.as_ref();
+    let parts = origins.filter_map(file_of).filter(is_other).collect();
+    let programs = launch.invocations.iter().filter_map(|run| {
+        let module = || run.locate(&format!("{}.py", run.program.replace('.', "/")));
+        run.locate(&run.program).or_else(module)?.canonicalize().ok()
+    });
+    let programs = programs.filter(is_other).collect();
 
     let report = CheckedLaunch::new(assessment)?.to_report();
     let findings: Vec<_> = report.job.findings.into_iter().map(|it| it.finding).collect();
@@ -112,6 +125,7 @@ fn judge(
         unknown_keys: report.unknown_keys,
         warnings: report.job.warnings,
         parts,
+        programs,
     })
 }
 
@@ -127,19 +141,23 @@ fn refuse(input: &Input, error: BadInput) -> Finding {
 /// A config or a Python file that a script completes is checked with that script, and not alone. So
 /// is a script that gets a verdict only through another.
 fn set_parts_aside(results: &mut [(Input, Finding)]) {
-    let mut wholes: HashMap<PathBuf, PathBuf> = HashMap::new();
+    let mut readers: HashMap<PathBuf, PathBuf> = HashMap::new();
+    let mut starters: HashMap<PathBuf, PathBuf> = HashMap::new();
     for (input, finding) in results.iter() {
-        if let Finding::Judged(Judged { parts, .. }) = finding {
-            for part in parts {
-                wholes.entry(part.clone()).or_insert_with(|| input.path.clone());
+        if let Finding::Judged(Judged { parts, programs, .. }) = finding {
+            for (wholes, files) in [(&mut readers, parts), (&mut starters, programs)] {
+                for file in files {
+                    wholes.entry(file.clone()).or_insert_with(|| input.path.clone());
+                }
             }
         }
     }
-    for (input, finding) in results {
-        let stands_alone =
-            matches!(finding, Finding::Judged(_)) && !files::is_completed_by_scripts(&input.path);
-        let whole = input.path.canonicalize().ok().and_then(|path| wholes.get(&path));
-        if let Some(whole) = whole.filter(|_| !stands_alone) {
+    for (input, finding) in results.iter_mut().filter(|(input, _)| !input.has_comment) {
+        let Ok(path) = input.path.canonicalize() else { continue };
+        // A script with a verdict of its own is not checked by one that only borrows from it.
+        let stands_alone = matches!(finding, Finding::Judged(_)) && !files::is_config(&input.path);
+        let reader = readers.get(&path).filter(|_| !stands_alone);
+        if let Some(whole) = starters.get(&path).or(reader) {
             let error = BadInput::new(format!("it is checked as a part of {}", whole.display()));
             *finding = Finding::Refused(error.of_kind(RefusalKind::NotALaunch));
         }

@@ -7,7 +7,7 @@ use shardlock_check::Verdict;
 use shardlock_check::report::LocationReport;
 use shardlock_launch::RefusalKind;
 
-use super::files::Input;
+use super::files::{Input, from_root};
 use super::{Finding, Judged};
 use crate::check::Args;
 use crate::output::{Answer, BadInput, ErrorReport, Outcome, inert};
@@ -170,6 +170,6 @@ fn annotation(input: &Input, finding: &Finding, status: u8) -> Option<String> {
     let property = |text: &str| data(text).replace(':', "%3A").replace(',', "%2C");
     let level = if status == 0 { "warning" } else { "error" };
     let title = property(&format!("shardlock: {} {}", input.path.display(), finding.outcome()));
-    let file = property(file.trim_start_matches("./"));
+    let file = property(&from_root(&file));
     Some(format!("::{level} file={file},line={line},title={title}::{}\n", data(&finding.message())))
 }

@@ -220,7 +220,8 @@ fn a_secret_is_starred_wherever_it_turns_up() {
         ("", "--gpus HF_TOKEN=s3cr3t_1"),
         (&format!("wandb login --relogin {key}; SHARE=0.99;"), ""),
     ] {
-        let launch = launch(&format!("{before} {SWIFT}"));
+        // An excerpt shows only the end of so long a line.
+        let launch = launch(&format!("{before} {SWIFT} # {before}"));
         let mut shown = String::new();
         for form in ["--html page.html", "--json", "--emit-job"] {
             let output = launch.run("check", &format!("{more} {form}"));
@@ -228,7 +229,7 @@ fn a_secret_is_starred_wherever_it_turns_up() {
         }
         shown +=
             &std::fs::read_to_string(launch.folder.path().join("page.html")).unwrap_or_default();
-        assert_says(&shown, "******");
+        assert!(shown.contains("******"), "{before} {more}");
         assert!(!shown.contains("s3cr3t") && !shown.contains(key), "{before} {more}: {shown}");
     }
 }

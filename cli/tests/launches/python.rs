@@ -3,6 +3,7 @@
 mod damaged;
 mod language;
 mod libraries;
+mod projects;
 mod verdicts;
 
 use shardlock_launch::read::{Environment, Invocation, Launch, Settings, Value};

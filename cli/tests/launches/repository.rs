@@ -155,3 +155,53 @@ fn annotations_mark_the_line_and_keep_names_as_text() {
     assert_says(commands[0], "::error file=a%2Cb%25%0A%3A%3Ac.sh,line=22,title=");
     assert_says(commands[0], "::a GPU is 7.0 GiB short");
 }
+
+#[test]
+fn the_other_files_of_a_project_do_not_fail_its_run() {
+    let repository = Repository::new(&[
+        CONFIG,
+        ("fits.sh", &fits()),
+        ("eval.sh", "# after grpo\n[ -z \"$1\" ] && exit 1\npython eval.py --run grpo"),
+        ("setup.sh", "wget -O conda.sh.run x\nbash conda.sh.run\npip install verl"),
+        ("serve.toml", "[[models]]\ngpu_memory_utilization = 0.9\n"),
+    ]);
+    assert_eq!(repository.outcomes(""), (0, "fits.sh ok".into()));
+    let usage = "[ -z \"$1\" ] && exit 1\npython src/train_grpo.py";
+    assert_eq!(Repository::new(&[("a.sh", usage)]).outcomes("a.sh"), (2, "a.sh incomplete".into()));
+}
+
+#[test]
+fn a_script_that_another_only_borrows_from_is_still_checked() {
+    let script = |head: &str, batch: u32| {
+        format!(
+            "{head}\nif __name__ == '__main__':\n  import trl\n  trl.GRPOTrainer('Qwen/Qwen2.5-0.5B', \
+             args=trl.GRPOConfig(per_device_train_batch_size={batch}, **COMMON))"
+        )
+    };
+    let repository = Repository::new(&[
+        ("a.py", &script("COMMON = dict(num_generations=4)", 3)),
+        ("b.py", &script("from a import COMMON", 4)),
+    ]);
+    assert_eq!(repository.outcomes("--gpu h100 --max-tokens 512").1, "a.py fails, b.py ok");
+}
+
+#[test]
+fn an_annotation_names_its_file_from_the_root_of_the_repository() {
+    let repository =
+        Repository::new(&[CONFIG, (".git/HEAD", ""), ("a/fails.sh", FAILS), ("b/x", "")]);
+    assert_says(&repository.check("--all b/../a --github").1, "::error file=a/fails.sh,");
+}
+
+#[test]
+fn the_settings_of_every_comment_count() {
+    let offload = "actor_rollout_ref.actor.fsdp_config.optimizer_offload=true";
+    let script = format!("# Shardlock: -- {offload}\n# shardlock: -- trainer.seed=1\n{FAILS}");
+    assert_eq!(Repository::new(&[CONFIG, ("a.sh", &script)]).outcomes("").1, "a.sh ok");
+
+    let code = "import trl\n# shardlock: --gpu h100 --max-tokens 512\ntrl.GRPOTrainer('Qwen/Qwen2.5-0.5B')";
+    let cells = serde_json::json!({ "cells": [
+        { "cell_type": "markdown", "source": ["# shardlock: a heading"] },
+        { "cell_type": "code", "source": code },
+    ]});
+    assert_eq!(Repository::new(&[("a.ipynb", &cells.to_string())]).outcomes("").1, "a.ipynb ok");
+}

@@ -2,7 +2,7 @@
 
 use super::command::{Invocation, Word};
 use super::error::{LaunchError, Origin};
-use super::settings::{Settings, Value};
+use super::settings::{Setting, Settings, Value};
 use super::{secrets, yaml};
 
 /// What one program's parser makes of its flags.
@@ -104,10 +104,17 @@ impl Invocation {
         for group in words.chunk_by(|_, next| !begins_group(next) && next.text != "--") {
             grammar.add_flag(&mut given, group)?;
         }
-        if let Some(named) = given.get("config")
-            && let Some(name) = named.value.written()
-        {
-            file = self.companion(name, &named.origin)?;
+        if let Some(Setting { value, origin }) = given.get("config") {
+            match value {
+                Value::Unknown { text, unknown } if !self.companions.has(text) => {
+                    let (at, subject) = (origin.clone(), "`--config`".into());
+                    return Err(LaunchError::Unknown { at, subject, unknown: unknown.clone() });
+                }
+                Value::Text(name) | Value::Unknown { text: name, .. } => {
+                    file = self.companion(name, origin)?;
+                }
+                Value::Null => {}
+            }
         }
         if grammar.reads_file_as_flags {
             file = grammar.respelled(&file)?;

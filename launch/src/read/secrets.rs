@@ -137,7 +137,17 @@ struct Found {
 fn is_distinct(value: &str) -> bool {
     let is_word = value.len() < 16 && value.chars().all(|c| c.is_ascii_lowercase() || c == '-');
     let is_number = value.len() < 16 && value.parse::<f64>().is_ok();
-    value.len() >= 6 && !is_word && !is_number && !value.starts_with(['<', '*', '/', '~', '.'])
+    // A script has the same placeholder under other names too.
+    let lower = value.to_lowercase();
+    let is_placeholder = !value.contains(|c: char| c.is_ascii_digit())
+        && ["to_be_", "your_", "your-", "fill_", "xxxxx", "placeholder"]
+            .iter()
+            .any(|it| lower.starts_with(it));
+    value.len() >= 6
+        && !is_placeholder
+        && !is_word
+        && !is_number
+        && !value.starts_with(['<', '*', '/', '~', '.'])
 }
 
 /// Whether a word is long and has nothing but letters and digits, as a generated key has.

@@ -120,7 +120,7 @@ fn why_no_run(launch: &Launch) -> String {
         return format!("{}: {reason}", run.origin);
     }
     let advice = match launch.unset.join(", ").as_str() {
-        "" if launch.exit.is_none() => "a job file's name ends in .toml".into(),
+        "" if launch.exit.is_none() => "check the file that starts the trainer".into(),
         "" => "give it what it needs with arguments or --env".into(),
         unset => format!("it asks for {unset}, which --env NAME=VALUE supplies"),
     };

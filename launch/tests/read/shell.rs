@@ -368,3 +368,25 @@ fn ordinary_nesting_stays_far_from_the_limit_of_work() {
     let script = format!("for i in {{1..20}}; do {defaults}; done\n{cases}run n=$n");
     assert_eq!(passed(&script, &[]), "n=4");
 }
+
+#[test]
+fn a_child_shell_is_followed_however_it_is_started() {
+    let child = "python -m a.main n=${N:-1} \"$@\"";
+    for (script, expected) in [
+        ("nohup ./child.sh x=2 > log 2>&1 &", "n=1 x=2"),
+        ("srun -N 2 env N=3 ./child.sh", "n=3"),
+        ("export N=3; env -u N bash child.sh", "n=1"),
+        ("export N=3; env -i bash -euo pipefail child.sh", "n=1"),
+        ("bash -o pipefail -c 'python -m a.main x=$1' name 2", "x=2"),
+        ("N=3; bash <<END\npython -m a.main n=$N\nEND", "n=3"),
+        ("echo 'python -m a.main x=$1' | bash -s 2", "x=2"),
+        ("N=2; source ./gpu_profile; python -m a.main n=$N", "n=5"),
+        ("#SBATCH -N 1\ncd $SLURM_SUBMIT_DIR; bash $SLURM_SUBMIT_DIR/child.sh", "n=1"),
+    ] {
+        let files = [("run.sh", script), ("child.sh", child), ("gpu_profile", "N=5")];
+        let settings = read_files(&files.map(|(name, text)| (name, text.as_bytes())), &[], hydra);
+        assert_eq!(listed(&settings.unwrap()), expected, "{script}");
+    }
+    let added = read("cat more | xargs python -m a.main n=1", &[]).and_then(hydra).unwrap_err();
+    assert!(added.to_string().contains("the input of xargs"), "{added}");
+}

@@ -76,6 +76,11 @@ fn script_class(run: &Invocation) -> Option<&str> {
 }
 
 fn script_settings(run: &Invocation, class: &str) -> Result<Settings, Refusal> {
+    // Nothing is asked of a trainer that would get no verdict anyway.
+    if !class.is_empty() && !run.mentions(CLASS) {
+        let setting = run.origin.to_string();
+        Trainer::find(class).map_err(|what| Refusal::NotModelled { what, setting })?;
+    }
     let older_dtype = OnceLock::new();
     let parse = |run: &Invocation| {
         let flags = parser(run, class).read(run)?;

@@ -7,7 +7,7 @@ use super::Run;
 use super::ppo::ROLLOUT_BATCH;
 use super::releases::{EnginePlace, Sleep, Trl};
 use super::trainers::Trainer;
-use super::workload::engine_limit;
+use super::workload::{completion_key, engine_limit};
 use crate::Refusal;
 use crate::backends::engines::EngineArguments;
 use crate::backends::processes::visible_gpus;
@@ -222,7 +222,7 @@ impl Run<'_> {
             let fix = match place.length_key().filter(|_| !is_derived) {
                 Some(key) => Override::new(key, positions),
                 None => {
-                    let key = self.trainer.completion_key();
+                    let key = completion_key(keys, self.trainer, place);
                     let completion = keys.positive(key)?.map_or(0, u64::from);
                     Override::new(key, completion.saturating_sub(length - positions).max(1))
                 }

@@ -60,6 +60,8 @@ pub(super) const KEYS: &[Row] = &[
     read("bf16", "false").before(V0_19),
     read("bf16", "true"),
     read("lora_r", "16"),
+    never("lora_rank_pattern.*", "an adapter with another rank on some modules"),
+    never("lora_{trainable_token_indices,layer_replication}*", "training more than a plain adapter"),
 
     // Batches and passes.
     read("per_device_train_batch_size", "1").before(V0_15),
@@ -73,8 +75,9 @@ pub(super) const KEYS: &[Row] = &[
     read("use_adaptive_entropy", "false"),
 
     // Generation.
-    read("vllm_device", "auto").before(V0_18),
-    read("{vllm_dtype,vllm_max_model_len}", "").since(V0_15).before(V0_18),
+    // 0.18 no longer has these, and passes over them in a file.
+    read("vllm_device", "auto").before(V0_19),
+    read("{vllm_dtype,vllm_max_model_len}", "").since(V0_15).before(V0_19),
     read("vllm_mode", "server").since(V0_18).before(V1_0),
     read("vllm_mode", "colocate").since(V1_0),
     read("vllm_enable_sleep_mode", "false").since(V0_23),
@@ -82,7 +85,9 @@ pub(super) const KEYS: &[Row] = &[
     read("vllm_importance_sampling_correction", "true"),
     read("use_transformers_{paged,continuous_batching}", "false"),
     only("cache_implementation", "{dynamic,static,hybrid,sliding_window}", "an offloaded or quantised KV cache"),
-    watched("generation_kwargs.{max_*,n,best_of,num_beams,num_return_sequences,cache_*,use_cache,output_*}"),
+    read("generation_kwargs.{max_new_tokens,max_tokens}", ""),
+    only("generation_kwargs.{n,best_of,num_beams,num_return_sequences}", "1", "several candidates for one completion"),
+    watched("generation_kwargs.{max_*,cache_*,use_cache,output_*}"),
 
     // PPO and distillation.
     read("response_length", "53"),

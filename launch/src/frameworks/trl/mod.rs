@@ -75,6 +75,7 @@ impl Recipe for Trl {
             job.assume(format!("TRL is older than 1.14.0, which has no {}", trainer.class()));
         }
         self.refuse_keys_of_other_releases(job.keys, trainer)?;
+        self.pass_over_dropped_keys(job)?;
         name_keys_of_other_trainers(job, trainer);
         job.set_cluster(accelerate::nodes(job.keys, job.invocation))?;
         pass_on_notes(job);
@@ -116,6 +117,23 @@ impl Recipe for Trl {
 }
 
 impl Trl {
+    /// 0.18 has dropped the keys of the engine on a device, and its parser still passes over a key
+    /// that it lacks in a file. The key table refuses them under later releases.
+    fn pass_over_dropped_keys(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+        let keys = job.keys;
+        let dropped = ["vllm_device", "vllm_dtype", "vllm_max_model_len"].into_iter();
+        for key in dropped.filter(|key| self.engine == EnginePlace::ByMode && keys.is_set(key)) {
+            let setting = keys.setting(key);
+            let is_file = |path: &str| path.ends_with(".yaml") || path.ends_with(".yml");
+            if !matches!(keys.origin(key), Some(Origin::File { path, .. }) if is_file(path)) {
+                return Err(Refusal::OtherRelease { setting });
+            }
+            job.warn(format!("TRL 0.18 has no `{key}`, and passes over it ({setting})"));
+            job.out.is_for_another_release = true;
+        }
+        Ok(())
+    }
+
     /// The key table cannot date these: it shares most of them with ms-swift.
     fn refuse_keys_of_other_releases(
         &self,

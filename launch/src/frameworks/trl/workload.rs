@@ -59,7 +59,7 @@ impl Workload {
     ) -> Result<Self, Refusal> {
         let keys = job.keys;
         let batches = add_batches(job, release, trainer)?;
-        let completion = keys.positive(trainer.completion_key())?.map(u64::from);
+        let completion = keys.positive(completion_key(keys, trainer, place))?.map(u64::from);
         let own = own_limit(keys, release, trainer, place)?;
         let limit = own.zip(completion).map(|(prompt, completion)| prompt + completion);
         let limit = limit.or(engine_limit(keys, trainer, place)?).or(server_limit);
@@ -125,6 +125,15 @@ impl Workload {
     pub(super) fn completion_tokens(&self, sequences: u64) -> u64 {
         sequences.saturating_mul(self.completion + self.padding / 2)
     }
+}
+
+/// The key of the longest completion. `generation_kwargs` wins, in the word of whatever generates.
+pub(super) fn completion_key(keys: &Keys<'_>, trainer: Trainer, place: Place) -> &'static str {
+    let given = match place {
+        Place::Actor => "generation_kwargs.max_new_tokens",
+        _ => "generation_kwargs.max_tokens",
+    };
+    if keys.is_set(given) { given } else { trainer.completion_key() }
 }
 
 pub(super) fn evaluates(keys: &Keys<'_>) -> Result<bool, Refusal> {

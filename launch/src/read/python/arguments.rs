@@ -40,7 +40,12 @@ pub(super) struct CommandLine<'a> {
 impl<'a> CommandLine<'a> {
     pub(super) fn new(run: &Invocation, flags: Flags<'a>, has_key: HasKey<'a>) -> Self {
         let (mut words, mut settings) = (Vec::<Word>::new(), Vec::new());
-        for word in run.arguments.iter().filter(|word| !word.vanishes()) {
+        for word in &run.arguments {
+            // A variable that is not set is asked for where it would be a flag's value.
+            let awaits_value = |last: &Word| key(last).is_some() && !last.text.contains('=');
+            if word.vanishes() && !words.last().is_some_and(awaits_value) {
+                continue;
+            }
             if word.origin == Origin::CommandLine && crate::read::is_override(&word.text) {
                 settings.push(Word::typed(&format!("--{}", word.text)));
             } else {
@@ -221,9 +226,14 @@ impl Reader<'_> {
             "add_argument" => {
                 let Some(option) = self.option(arguments) else { return Ok(None) };
                 self.spend(parser.options.len() * 40);
+                // Its own default wins over an earlier `set_defaults`.
+                let replaced = arguments.keyword("default").map(|_| option.name.clone());
                 let mut longer = Parser::clone(parser);
                 longer.options.push(option);
-                self.change(id, |object| object.shape = Shape::Parser(Rc::new(longer)));
+                self.change(id, |object| {
+                    object.entries.retain(|entry| Some(entry.name()) != replaced.as_deref());
+                    object.shape = Shape::Parser(Rc::new(longer));
+                });
                 self.unknown([])
             }
             "add_argument_group" | "add_mutually_exclusive_group" => Value::Object(id),
@@ -347,7 +357,8 @@ impl Reader<'_> {
                 given.push(Entry::new(&option.name, value.given(&first.origin), &first.origin));
                 self.command_line.taken.insert(key.clone());
                 self.command_line.own.insert(key);
-                spare = after.get(used..).unwrap_or_default();
+                let is_unset = used == 0 && after.first().is_some_and(Word::vanishes);
+                spare = after.get(used + usize::from(is_unset)..).unwrap_or_default();
             }
             while let Some((first, after)) = spare.split_first() {
                 // An unknown word may just as well be flags.

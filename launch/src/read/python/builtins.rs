@@ -3,7 +3,7 @@
 use super::calls::Arguments;
 use super::operators::order;
 use super::reader::{Reader, Result, UNROLLED_MAX};
-use super::values::{Entry, Object, Shape, Value};
+use super::values::{Object, Shape, Value};
 
 impl Reader<'_> {
     /// `None` if the call is not followed.
@@ -95,7 +95,7 @@ impl Reader<'_> {
                 let variables = self.object(self.scope).entries.clone();
                 self.new_object(Shape::Dict, variables, None)
             }
-            ("open", [path, ..]) => self.open(path),
+            ("open", [path, ..]) => self.open(path, arguments.get(1, "mode")),
             ("exit" | "quit", _) => return Err(self.raise()),
             ("exec", _) => {
                 let cause = self.span.cause();
@@ -243,14 +243,4 @@ impl Reader<'_> {
         let is_plain = name.starts_with("builtins.") || &**name == "torch.dtype";
         is_plain.then(|| own.split(' ').any(|own| own == &**name))
     }
-
-    /// The file stands for its text too, so that whatever parses either finds its path.
-    pub(super) fn open(&mut self, path: &Value) -> Value {
-        self.risks += usize::from(path.as_text().is_none_or(|it| !self.run.companions.has(it)));
-        let entries = vec![Entry::new("name", path.clone(), &self.at())];
-        self.new_object(Shape::Instance(Value::Imported(FILE.into())), entries, None)
-    }
 }
-
-/// The class of an open file.
-pub(super) const FILE: &str = "io.TextIOWrapper";

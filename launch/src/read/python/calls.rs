@@ -27,7 +27,7 @@ const READING_CALLS: &str = "callable critical debug dir display dump dumps erro
 
 /// Decorators that leave a function's arguments and result as they are.
 const PLAIN_DECORATORS: &str =
-    "abstractmethod cache inference_mode lru_cache no_grad override record";
+    "abstractmethod cache inference_mode lru_cache no_grad override record wraps";
 
 pub(super) fn is_among(words: &str, word: &str) -> bool {
     words.split_whitespace().any(|known| known == word)
@@ -86,6 +86,7 @@ impl Reader<'_> {
         decorators: &[Expression],
     ) -> Result<()> {
         let mut role = Role::Plain;
+        let mut own = Vec::new();
         for decorator in decorators {
             role = match called_name(decorator) {
                 "staticmethod" => Role::Static,
@@ -93,12 +94,38 @@ impl Reader<'_> {
                 "property" | "cached_property" => Role::Property,
                 "setter" | "deleter" => return Ok(()),
                 name if is_among(PLAIN_DECORATORS, name) => role,
+                _ if self.is_own_decorator(decorator) => {
+                    own.push(decorator);
+                    role
+                }
                 _ => Role::Wrapped(decorator.span.cause()),
             };
         }
-        let closure = self.close_over(function, role)?;
+        let mut closure = self.close_over(function, role)?;
+        for decorator in own.into_iter().rev() {
+            closure = match self.decorate(decorator, &closure)? {
+                wrapper @ Value::Function(_) => wrapper,
+                _ => self.close_over(function, Role::Wrapped(decorator.span.cause()))?,
+            };
+        }
         self.bind(&function.name, closure);
         Ok(())
+    }
+
+    /// Whether the script defines it. Such a decorator is followed, since it may fill a registry.
+    pub(super) fn is_own_decorator(&self, decorator: &Expression) -> bool {
+        let function = match &decorator.form {
+            Form::Call(function, _) => function,
+            _ => decorator,
+        };
+        root(function).is_some_and(|name| {
+            matches!(self.look_up(&name), Value::Function(_) | Value::Bound(_) | Value::Object(_))
+        })
+    }
+
+    pub(super) fn decorate(&mut self, decorator: &Expression, defined: &Value) -> Result<Value> {
+        let decorator = self.evaluate(decorator)?;
+        self.call(&decorator, &[defined.clone()].into())
     }
 
     pub(super) fn close_over(&mut self, function: &Arc<Function>, role: Role) -> Result<Value> {

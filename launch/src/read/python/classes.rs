@@ -66,6 +66,11 @@ impl Reader<'_> {
             Class { name: name.clone(), scope: self.scope, ancestors, fields, is_dataclass };
         let id = self.add(Object::new(Shape::Class(Rc::new(class))));
         self.within(id, |reader| reader.block(body))?;
+        for decorator in decorators.iter().rev() {
+            if self.is_own_decorator(decorator) {
+                self.decorate(decorator, &Value::Object(id))?;
+            }
+        }
         self.bind(name, Value::Object(id));
         Ok(())
     }

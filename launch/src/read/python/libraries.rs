@@ -1,7 +1,7 @@
 //! What TRL, Transformers, PEFT and PyTorch do with what a script gives them.
 
-use super::builtins::FILE;
 use super::calls::{Arguments, ends, is_among};
+use super::paths::FILE;
 use super::reader::{Reader, Result};
 use super::values::{Entry, Id, Object, Shape, Value};
 use crate::read::error::Unknown;
@@ -66,7 +66,8 @@ pub(super) const QUANTISATION_FIELDS: [(&str, &str); 5] = [
 ];
 
 const MODEL_METHODS: &str = "add_adapter bfloat16 cpu cuda eval float \
-    gradient_checkpointing_enable half load_adapter merge_and_unload to train";
+    gradient_checkpointing_disable gradient_checkpointing_enable half load_adapter \
+    merge_and_unload to train";
 
 /// The name of a class or a function of TRL, Transformers or PEFT.
 pub(super) fn library_name(value: &Value) -> Option<&str> {
@@ -179,6 +180,11 @@ impl Reader<'_> {
                 self.findings.refuse("processes that `notebook_launcher` starts", &self.span);
                 return Ok(None);
             }
+            "is_peft_model" => self.each(&first, &mut |reader, model| {
+                let model = reader.object_of(model).filter(|_| reader.is_model(model));
+                let adapter = model.map(|it| it.get("peft_config").unwrap_or(Value::None));
+                Ok(reader.known(adapter.and_then(|it| reader.truth(&it)), [&first]))
+            })?,
             _ if self.is_foreign_trainer(path, arguments) => {
                 self.construct_foreign_trainer(name, arguments)?
             }
@@ -189,6 +195,16 @@ impl Reader<'_> {
                 self.new_object(Shape::Instance(class), Vec::new(), None)
             }
             _ if !is_ours => return Ok(None),
+            // A subclass may name the base whose initialiser it calls.
+            "__init__" if library != "builtins" || owner.ends_with("Trainer") => {
+                let Some((instance, positional)) = arguments.positional.split_first() else {
+                    return Ok(None);
+                };
+                let Some(id) = instance.as_object() else { return Ok(None) };
+                let rest = Arguments { positional: positional.into(), ..arguments.clone() };
+                self.initialise_library(id, owner, &rest)?;
+                Value::None
+            }
             "HfArgumentParser" | "TrlParser" => {
                 let classes = self.items(&first).unwrap_or_else(|| vec![first]);
                 self.new_parser(classes, arguments)
@@ -203,6 +219,9 @@ impl Reader<'_> {
                 if owner.starts_with("AutoPeft") {
                     let adapter = self.saved_adapter(Some(first))?;
                     self.adapt(&model, &adapter)?;
+                } else if owner.ends_with("WithValueHead") {
+                    self.findings
+                        .refuse("the PPO of TRL before 0.12, with a value head", &self.span);
                 } else if owner.contains("Liger") {
                     self.warn(
                         "a model is loaded with Liger's kernels, which are taken to save nothing",
@@ -222,6 +241,13 @@ impl Reader<'_> {
                 // It casts every parameter that is not quantised to fp32.
                 if let Some(id) = model.as_object() {
                     reader.set(id, "dtype", Value::text("float32"));
+                    // It also turns checkpointing on in a quantised model, whatever the trainer's says.
+                    let asked = arguments.get(1, "use_gradient_checkpointing");
+                    if asked.is_none_or(|it| reader.truth(&it) == Some(true))
+                        && reader.is_quantised(id)
+                    {
+                        reader.set(id, "gradient_checkpointing", Value::Bool(true));
+                    }
                 }
                 Ok(model.clone())
             })?,
@@ -252,6 +278,16 @@ impl Reader<'_> {
         }))
     }
 
+    /// Whether the model is certainly loaded in 4 or 8 bits.
+    fn is_quantised(&self, id: Id) -> bool {
+        let model = self.object(id);
+        let config = model.get("quantization_config").and_then(|it| self.object_of(&it));
+        let mut switches = [Some(model), config].into_iter().flatten().flat_map(|holder| {
+            ["load_in_4bit", "load_in_8bit"].map(|name| holder.get(name).unwrap_or(Value::None))
+        });
+        switches.any(|switch| self.truth(&switch) == Some(true))
+    }
+
     /// What the `__init__` of a library's `class` does.
     pub(super) fn initialise_library(
         &mut self,
@@ -272,6 +308,7 @@ impl Reader<'_> {
             self.set(id, "model_name_or_path", Value::unknown_text(cause));
         }
         self.initialise_record(id, arguments);
+        self.note_model_fields(id, class, arguments);
         let has_one_field =
             self.outside_base(&Value::Object(id)).is_some_and(|it| is_training_config(&it));
         match (defaults.first(), arguments.positional.as_slice()) {
@@ -293,6 +330,18 @@ impl Reader<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Warns of each argument of a trainer's configuration that only a `ModelConfig` has.
+    fn note_model_fields(&mut self, id: Id, class: &str, arguments: &Arguments) {
+        // The script's own subclass may have any field.
+        if !is_among("GRPOConfig RLOOConfig", class) || self.lineage(&Value::Object(id)).len() > 1 {
+            return;
+        }
+        for entry in arguments.named.iter().filter(|entry| is_model_field(entry.name())) {
+            let text = format!("{class} has no `{}`, so it does not count", entry.name());
+            self.warn_at(entry.origin(), &text);
+        }
     }
 
     /// An instance of `class` with `fields` from a `ModelConfig`, if one of its `switches` is on.
@@ -409,12 +458,19 @@ impl Reader<'_> {
             "gradient_checkpointing_enable" => {
                 self.set(id, "gradient_checkpointing", Value::Bool(true))
             }
+            "gradient_checkpointing_disable" => self.set(id, "gradient_checkpointing", Value::None),
             "merge_and_unload" => self.set(id, "peft_config", Value::None),
             "to" => {
-                // Any other argument is a device.
-                let is_dtype =
-                    |it: &&Value| it.alternatives().iter().any(|it| it.as_dtype().is_some());
-                let dtype = arguments.positional.iter().find(is_dtype).cloned();
+                // An unknown argument is a device, unless the way it is written says otherwise.
+                let call =
+                    self.span.text().rsplit(".to(").next().unwrap_or_default().to_lowercase();
+                let names_dtype = arguments.keyword("dtype").is_none()
+                    && (call.contains("dtype") || call.contains("getattr(torch"));
+                let is_dtype = |it: &&Value| {
+                    it.alternatives().iter().any(|it| it.as_dtype().is_some())
+                        || names_dtype && it.cause().is_some()
+                };
+                let dtype = arguments.positional.iter().rfind(is_dtype).cloned();
                 if let Some(dtype) = dtype.or(arguments.keyword("dtype")) {
                     self.set(id, "dtype", dtype);
                 }
@@ -441,6 +497,13 @@ impl Reader<'_> {
                     && is_unset("generation_batch_size") =>
             {
                 self.set(id, "steps_per_generation", config.get(name).unwrap_or(Value::Int(1)));
+            }
+            // From here on, the steps alone decide how much is generated at once.
+            "steps_per_generation" if makes_groups => {
+                self.change(id, |it| it.entries.retain(|it| it.name() != "generation_batch_size"));
+            }
+            "generation_batch_size" if makes_groups => {
+                return config.get(name).unwrap_or(Value::None);
             }
             // The plug-in has been made, or left out, by then.
             "deepspeed" | "fsdp" if !(value.is_none() && is_unset(name)) => {

@@ -38,6 +38,10 @@ impl Reader<'_> {
             Value::Imported(path) if path.len() > Limit::FORMULA.0 => self.unknown([]),
             Value::Imported(path) => self.imported(&format!("{path}.{name}")),
             Value::Text(path) if name == "parent" => self.parent_folder(path)?,
+            Value::Text(path) if name == "parents" => self.parent_folders(path)?,
+            Value::Text(path) if ["name", "stem", "suffix"].contains(&name) => {
+                self.path_part(path, name)?
+            }
             Value::Text(_) => method(object, name),
             Value::Object(id) => return self.object_attribute(*id, name),
             Value::Super(id, class) => {

@@ -72,7 +72,21 @@ impl Reader<'_> {
             }
             ("format", ..) => return self.format(text, arguments),
             ("exists" | "is_file", _, []) => return Ok(Some(self.exists(&Value::text(text)))),
-            ("open" | "read_text", ..) => return Ok(Some(self.open(&Value::text(text)))),
+            ("open", ..) => {
+                return Ok(Some(self.open(&Value::text(text), arguments.get(0, "mode"))));
+            }
+            ("read_text", ..) => return Ok(Some(self.open(&Value::text(text), None))),
+            ("write_text", ..) => {
+                return Ok(Some(self.open(&Value::text(text), Some(Value::text("w")))));
+            }
+            ("joinpath", ..) => {
+                return self.join_paths(&[&[Value::text(text)], given].concat()).map(Some);
+            }
+            // A trainer's `model` is still the name that it was given.
+            ("half" | "float" | "bfloat16", _, []) if !self.findings.has_trained() => {
+                self.warn("this cast of the trainer's model is not counted; give `dtype=`");
+                return Ok(None);
+            }
             _ => return Ok(None),
         };
         Ok(Some(Value::text(result)))

@@ -13,6 +13,7 @@ mod calls;
 mod classes;
 mod dataclass_parser;
 mod expressions;
+mod imports;
 mod introspection;
 mod libraries;
 mod members;
@@ -22,6 +23,7 @@ mod notebook;
 mod operators;
 mod overrides;
 mod parse;
+mod paths;
 mod reader;
 mod settings;
 mod statements;
@@ -30,6 +32,7 @@ mod system;
 mod trainers;
 mod values;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -193,8 +196,10 @@ impl Launch {
         let mut command = super::typed(&[], environment);
         command.companions = Companions::beside(path);
         let mut launch = Self::default();
+        let mut set_by_python = BTreeSet::new();
         let sources = if has_ending(path, "ipynb") {
-            let Notebook { cells, shell, written, .. } = Notebook::read(path)?;
+            let Notebook { cells, shell, written, exported, .. } = Notebook::read(path)?;
+            set_by_python = exported;
             command.companions.written = written;
             // A last command of our own shows what the others have installed and exported.
             let script = Text::new(Arc::clone(&name), &format!("{shell}python {LAST_COMMAND}\n"));
@@ -206,12 +211,19 @@ impl Launch {
             }
             cells
         } else {
-            vec![notebook::script(&Text::read(path)?)]
+            command
+                .split(0, 0, String::new(), Origin::CommandLine)
+                .sources_worth_parsing(&Text::read(path)?)
         };
         let mut run =
             command.split(0, 0, name.to_string(), Origin::at(&name, 0)).appending(arguments);
         if let Some(last) = launch.invocations.pop_if(|run| run.program == LAST_COMMAND) {
-            (run.companions, run.environment) = (last.companions, last.environment);
+            run.companions = last.companions;
+            // The notebook's Python sets its own variables as it is followed.
+            let by_shell = last.environment.iter().filter(|it| !set_by_python.contains(it.0));
+            for (name, setting) in by_shell {
+                run.environment.set(name, setting.value.clone(), &setting.origin);
+            }
         }
         let runs = run.with_script(parsed(&name, None, sources));
         let runs = runs.into_iter().filter(|run| run.python() != Python::NoTrainer);
@@ -288,7 +300,14 @@ impl Invocation {
         if !modules::mentions_trl(&file.content) && self.arguments.iter().any(is_override) {
             return vec![self];
         }
-        self.with_script(parsed(&file.path, module, vec![notebook::script(&file)]))
+        let sources = self.sources_worth_parsing(&file);
+        self.with_script(parsed(&file.path, module, sources))
+    }
+
+    /// A file that can build no trainer is read as an empty one.
+    fn sources_worth_parsing(&self, file: &Text) -> Vec<Source> {
+        let may_train = imports::may_reach_trainer(self, file);
+        may_train.then(|| notebook::script(file)).into_iter().collect()
     }
 
     fn with_script(self, files: Result<Arc<Files>, LaunchError>) -> Vec<Self> {

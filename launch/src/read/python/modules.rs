@@ -16,15 +16,15 @@ use crate::read::files::Text;
 use crate::read::secrets;
 
 /// These are never read, even if a checkout of one is beside the script.
-const LIBRARIES: &str = "accelerate argparse copy dataclasses datasets deepspeed json logging \
+pub(super) const LIBRARIES: &str = "accelerate argparse copy dataclasses datasets deepspeed json logging \
     math os pathlib peft swift sys torch transformers trl types typing unsloth verl vllm wandb \
     yaml";
 
 /// What further modules define is unknown.
-const MODULES_MAX: usize = 64;
+pub(super) const MODULES_MAX: usize = 64;
 
 /// How many folders above the script may be its project's root.
-const ROOTS_ABOVE: usize = 4;
+pub(super) const ROOTS_ABOVE: usize = 4;
 
 /// The syntax of a script and of the modules that it imports, which each reading shares.
 #[derive(Debug)]
@@ -78,7 +78,10 @@ impl Files {
     fn module(&self, path: &Path) -> Option<Arc<Block>> {
         let mut imported = self.imported.lock().unwrap_or_else(PoisonError::into_inner);
         if !imported.modules.contains_key(path) && imported.modules.len() < MODULES_MAX {
-            let parsed = Text::read(path).and_then(|file| imported.parse(notebook::script(&file)));
+            // Reports name a file from the working folder, as they do the script.
+            let here = std::env::current_dir().unwrap_or_default();
+            let shown = path.strip_prefix(here).unwrap_or(path);
+            let parsed = Text::read(shown).and_then(|file| imported.parse(notebook::script(&file)));
             imported.modules.insert(path.to_owned(), parsed.ok().map(Arc::new));
         }
         imported.modules.get(path).cloned().flatten()
@@ -177,11 +180,19 @@ impl Reader<'_> {
                 self.bind(entry.name(), entry.value.clone());
                 self.check_work()?;
             }
+        } else if names.is_empty() && !is_among(LIBRARIES, ends(module).0) {
+            // A module of settings that is not here may replace any of the script's own.
+            let cause = self.span.cause();
+            for entry in &self.object(self.scope).entries {
+                if entry.value.printed().is_some() && !entry.name().starts_with('_') {
+                    self.bind(entry.name(), Value::unknown_text(cause.clone()));
+                }
+            }
         }
         Ok(())
     }
 
-    fn find_module(&mut self, name: &str) -> Result<Value> {
+    pub(super) fn find_module(&mut self, name: &str) -> Result<Value> {
         self.note_import(name);
         let absolute = name.trim_start_matches('.');
         let is_library = absolute == name && is_among(LIBRARIES, ends(name).0);
@@ -217,6 +228,7 @@ impl Reader<'_> {
     fn roots(&self) -> Vec<PathBuf> {
         let folder = self.files.folder();
         let mut roots = vec![folder.clone()];
+        roots.extend(self.findings.searched.iter().cloned());
         let listed =
             self.variable("PYTHONPATH").and_then(|path| path.printed()).unwrap_or_default();
         roots.extend(
@@ -234,7 +246,11 @@ impl Reader<'_> {
         }
         // Outside a project, only the package that the script lies in counts.
         let outside = folder.ancestors().find(|above| !above.join("__init__.py").is_file());
-        roots.retain(|root| !folder.starts_with(root.parent().unwrap_or(root)) || *root == folder);
+        roots.retain(|root| {
+            !folder.starts_with(root.parent().unwrap_or(root))
+                || *root == folder
+                || self.findings.searched.contains(root)
+        });
         roots.extend(outside.map(Path::to_owned).into_iter().chain(std::env::current_dir().ok()));
         roots
     }

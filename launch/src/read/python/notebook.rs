@@ -1,6 +1,6 @@
 //! Notebooks, and the `!` and `%` lines that IPython adds to Python.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,6 +13,9 @@ use crate::read::files::Text;
 
 /// Cell magics whose body is still Python.
 const PYTHON_CELLS: [&str; 5] = ["capture", "time", "timeit", "prun", "wandb"];
+
+/// Stands in the shell for a value of Python's that only a run could tell.
+const FROM_PYTHON: &str = "$(python)";
 
 #[derive(Deserialize)]
 struct Document<'a> {
@@ -36,6 +39,10 @@ pub(super) struct Notebook {
     pub shell: String,
     /// What `%%writefile` writes.
     pub written: BTreeMap<String, Option<Arc<str>>>,
+    /// The variables that its Python sets, which `shell` exports too.
+    pub exported: BTreeSet<String>,
+    /// The names after a `$` or a `{` in the notebook, which its commands may take from Python.
+    shared: BTreeSet<String>,
     shell_lines: usize,
 }
 
@@ -48,7 +55,7 @@ impl Notebook {
             LaunchError::malformed(&Origin::at(&file.path, error.line()), reason)
         };
         let document: Document<'_> = serde_json::from_str(&file.content).map_err(invalid)?;
-        let mut notebook = Self::default();
+        let mut cells = Vec::new();
         let (mut offset, mut line, mut code_bytes) = (0, 1, 0);
         for cell in document.cells.iter().filter(|cell| cell.cell_type == "code") {
             let Some(source) = cell.source else { continue };
@@ -69,6 +76,12 @@ impl Notebook {
                 lines.extend(piece.split_inclusive('\n').skip(continues.into()).map(|_| line));
                 text += &piece;
             }
+            cells.push((text, lines));
+        }
+        let magics = cells.iter().flat_map(|(text, _)| without_magics(text).1);
+        let shared = magics.flat_map(|(_, magic)| substituted_names(&magic)).collect();
+        let mut notebook = Self { shared, ..Self::default() };
+        for (text, lines) in cells {
             notebook.add_cell(&file.path, &text, lines);
         }
         Ok(notebook)
@@ -100,10 +113,12 @@ impl Notebook {
             [other, ..] if !PYTHON_CELLS.contains(other) => {}
             _ => {
                 let (text, magics) = without_magics(text);
-                for (row, magic) in magics {
-                    if let Some(command) = as_command(&magic) {
-                        self.add_command(line_of(row), &command);
-                    }
+                let commands = magics.iter().filter_map(|(row, it)| Some((*row, as_command(it)?)));
+                let mut commands: Vec<(usize, String)> = commands.collect();
+                commands.extend(assignments(&text, &self.shared, &mut self.exported));
+                commands.sort_by_key(|(row, _)| *row);
+                for (row, command) in commands {
+                    self.add_command(line_of(row), &command);
                 }
                 self.cells.push(Source { path: Arc::clone(path), text, lines: Some(lines) });
             }
@@ -126,6 +141,79 @@ fn keeps_state(commands: &str) -> bool {
     commands.split_whitespace().any(|word| ["cd", "export", "exit"].contains(&word))
 }
 
+fn is_in_name(character: char) -> bool {
+    character.is_alphanumeric() || character == '_'
+}
+
+fn is_name(text: &str) -> bool {
+    text.starts_with(|c: char| !c.is_ascii_digit()) && text.chars().all(is_in_name)
+}
+
+/// Whether text in braces is Python's, and not a list of the shell's, JSON or a program of `awk`.
+fn is_expression(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_alphabetic() || c == '_')
+        && !text.contains(['$', ',', ':', ';'])
+        && !text.contains("..")
+}
+
+fn substituted_names(magic: &str) -> Vec<String> {
+    let starts = magic.split(['$', '{']).skip(1);
+    let names = starts.filter_map(|rest| rest.split(|c| !is_in_name(c)).next());
+    names.filter(|name| is_name(name)).map(String::from).collect()
+}
+
+/// The shell's form of each line that sets one of `names` or an environment variable, with its
+/// row. Only a literal outside any block is known.
+fn assignments(
+    python: &str,
+    names: &BTreeSet<String>,
+    exported: &mut BTreeSet<String>,
+) -> Vec<(usize, String)> {
+    let mut found = Vec::new();
+    let mut lexer = Lexer::default();
+    for (row, line) in python.lines().enumerate() {
+        let begins_statement = lexer.is_between_statements();
+        lexer.take(line);
+        let Some((target, value)) = line.split_once('=').filter(|_| begins_statement) else {
+            continue;
+        };
+        let is_certain = !line.starts_with([' ', '\t']) && lexer.is_between_statements();
+        let known = literal(value).filter(|_| is_certain);
+        let variable =
+            target.trim().strip_prefix("os.environ[").and_then(|it| it.strip_suffix(']'));
+        if let Some(name) = variable.map(|it| it.trim_matches(['"', '\''])).filter(|it| is_name(it))
+        {
+            exported.insert(name.to_owned());
+            found.push((row, format!("export {name}={}", known.as_deref().unwrap_or(FROM_PYTHON))));
+            continue;
+        }
+        // `a, b = …`, `a += …` and `for a in f(b=…)` leave each of their names unknown.
+        let plain = target.split(':').next().unwrap_or_default().trim();
+        let value = known.as_deref().filter(|_| is_name(plain)).unwrap_or(FROM_PYTHON);
+        let is_assignment = !plain.contains(['(', '.', '[']) && !plain.starts_with("if ");
+        let set = plain.split(|c| !is_in_name(c)).filter(|it| is_assignment && names.contains(*it));
+        let commands: Vec<String> = set.map(|name| format!("{name}={value}")).collect();
+        found.extend((!commands.is_empty()).then(|| (row, commands.join("; "))));
+    }
+    found
+}
+
+/// A number, a truth value or a simple string of Python, as one word of the shell.
+fn literal(text: &str) -> Option<String> {
+    let text = text.trim();
+    let (value, rest) = match text.chars().next()? {
+        quote @ ('"' | '\'') => text.get(1..)?.split_once(quote)?,
+        _ => {
+            let (word, rest) = text.split_at(text.find([' ', '#']).unwrap_or(text.len()));
+            let is_number =
+                word.starts_with(|c: char| c.is_ascii_digit()) && word.parse::<f64>().is_ok();
+            Some((word, rest)).filter(|_| is_number || ["True", "False"].contains(&word))?
+        }
+    };
+    let is_whole = rest.trim().is_empty() || rest.trim().starts_with('#');
+    (is_whole && !value.contains(['\\', '\''])).then(|| format!("'{value}'"))
+}
+
 /// The shell command that a magic line stands for.
 fn as_command(line: &str) -> Option<String> {
     let magic = line.trim_start();
@@ -143,15 +231,15 @@ fn as_command(line: &str) -> Option<String> {
             Some((name @ ("pip" | "uv" | "conda" | "cd"), rest)) => format!("{name} {rest}"),
             Some(_) => return None,
         };
-    // IPython puts a variable in for `{name}`, and the shell then asks for that.
+    // IPython puts Python's value in for `{name}`, and for any other expression in braces.
     let mut pieces = command.split('{');
     let mut command = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        let is_name =
-            |name: &str| !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || c == '_');
-        let is_variable = piece.split_once('}').is_some_and(|(name, _)| is_name(name));
-        command += if is_variable && !command.ends_with('$') { "${" } else { "{" };
-        command += piece;
+        command += &match piece.split_once('}').filter(|_| !command.ends_with('$')) {
+            Some((name, _)) if is_name(name) => format!("${{{piece}"),
+            Some((inside, rest)) if is_expression(inside) => format!("{FROM_PYTHON}{rest}"),
+            _ => format!("{{{piece}"),
+        };
     }
     // Only a run could tell whether a line inside a block is reached.
     Some(if magic.len() < line.len() { format!("is_reached && {command}") } else { command })
@@ -205,7 +293,7 @@ fn without_magics(text: &str) -> (String, Vec<(usize, String)>) {
         let code = line.trim_start();
         let indentation = line.get(..line.len() - code.len()).unwrap_or_default();
         let is_magic = |code: &str| code.starts_with(['!', '%']) && !code.starts_with("!=");
-        let is_name = |name: &str| name.trim().chars().all(|c| c.is_alphanumeric() || c == '_');
+        let is_name = |name: &str| name.trim().chars().all(is_in_name);
         let captured = code
             .split_once('=')
             .filter(|(name, rest)| is_name(name) && is_magic(rest.trim_start()));

@@ -57,7 +57,7 @@ const REWARD_MODEL: &str = "reward_model_name_or_path";
 /// How deep a setting's lists and dicts are followed.
 const LEVELS_MAX: usize = 8;
 
-fn unknown(cause: &Unknown) -> settings::Value {
+pub(super) fn unknown(cause: &Unknown) -> settings::Value {
     settings::Value::Unknown { text: cause.source.clone(), unknown: cause.clone() }
 }
 
@@ -170,7 +170,9 @@ impl<'a> Reader<'a> {
         {
             self.add_rewards(&mut out, given)?;
         }
-        for (parameter, key) in OTHER_MODELS {
+        // A copy of a trainer makes its own reference, as the original does.
+        let is_copy = self.findings.copies.contains(&id);
+        for (parameter, key) in OTHER_MODELS.into_iter().filter(|_| !is_copy) {
             if let Some(entry) = trainer.entry(parameter).filter(|entry| !entry.value.is_none()) {
                 self.for_any(&mut out, &entry.value, &mut |reader, out, model| {
                     reader.flatten(out, key, &reader.model_name(model), &entry.at)
@@ -213,7 +215,8 @@ impl<'a> Reader<'a> {
                 // To Python, even "false" is true.
                 let text = entry.value.as_text().filter(|_| libraries::is_flag(name));
                 let value = text.map_or(entry.value.clone(), |it| Value::Bool(!it.is_empty()));
-                self.flatten(out, name, &value, entry.origin())?;
+                let written = self.written_file(&value).filter(|_| name == "deepspeed");
+                self.flatten(out, name, &written.unwrap_or(value), entry.origin())?;
             }
         }
         if let Some(cause) = &object.open {
@@ -314,6 +317,13 @@ impl<'a> Reader<'a> {
                         reader.flatten(out, name, &Value::text("auto"), entry.origin())
                     }
                 })?,
+                "use_flash_attention_2" if self.truth(value) == Some(true) => {
+                    let kernel = Value::text("flash_attention_2");
+                    self.flatten(out, "attn_implementation", &kernel, &entry.at)?;
+                }
+                // The trainer turns it on, whatever the model has.
+                "gradient_checkpointing"
+                    if out.get(name).is_some_and(|it| it.value.written() == Some("true")) => {}
                 _ if is_among(LOADING_KEYS, name) || name == "gradient_checkpointing" => {
                     self.flatten(out, name, value, &entry.at)?
                 }

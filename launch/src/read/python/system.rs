@@ -1,6 +1,5 @@
-//! The standard library and its usual companions: variables, paths, files and dataclasses.
+//! The standard library and its usual companions: variables, configuration files and dataclasses.
 
-use super::builtins::FILE;
 use super::calls::{Arguments, ends};
 use super::classes::PARTIAL;
 use super::reader::{ENVIRONMENT, OPERATIONS_PER_FILE, Reader, Result};
@@ -77,14 +76,11 @@ impl Reader<'_> {
                 self.unknown([])
             }
             ("sys.exit" | "os._exit", _) => return Err(self.raise()),
-            ("os.path.join" | "pathlib.Path", [_, ..]) => self.join_paths(given)?,
-            ("os.path.exists" | "os.path.isfile", [path]) => self.exists(path),
-            ("os.path.dirname", [path]) => match path.as_text() {
-                Some(path) => self.parent_folder(path)?,
-                None => self.unknown(given),
+            ("importlib.import_module", [name]) => match name.as_text() {
+                Some(name) => self.find_module(name)?,
+                None => return Ok(None),
             },
-            ("os.path.abspath" | "os.path.realpath" | "os.path.expanduser", [same])
-            | ("asyncio.run" | "textwrap.dedent" | "typing.cast", [.., same]) => same.clone(),
+            ("asyncio.run" | "textwrap.dedent" | "typing.cast", [.., same]) => same.clone(),
             (PARTIAL, [_, ..]) => {
                 let Arguments { positional: items, named: entries, open } = arguments.clone();
                 let shape = Shape::Instance(Value::Imported(PARTIAL.into()));
@@ -124,16 +120,19 @@ impl Reader<'_> {
             (
                 "yaml.safe_load" | "yaml.load" | "yaml.full_load" | "json.load" | "json.loads",
                 [file, ..],
-            ) => {
-                let is_file =
-                    self.lineage(file).iter().any(|it| it.is_same(&Value::Imported(FILE.into())));
-                match self.object_of(file).filter(|_| is_file).and_then(|file| file.get("name")) {
-                    Some(path) => self.load_table(&path)?,
-                    None => return Ok(None),
+            ) => match self.path_of(file) {
+                Some(path) => self.load_table(&path)?,
+                None => return Ok(None),
+            },
+            ("json.dump" | "yaml.dump" | "yaml.safe_dump", [table, file, ..]) => {
+                if let Some(path) = self.path_of(file) {
+                    let copy = self.copied(table, COPY_DEPTH);
+                    self.write_file(&path, copy);
                 }
+                Value::None
             }
             ("omegaconf.OmegaConf.load", [path]) => self.load_table(path)?,
-            _ => return Ok(None),
+            _ => return self.call_on_paths(name, given),
         }))
     }
 
@@ -143,22 +142,6 @@ impl Reader<'_> {
             entries,
             open,
         )
-    }
-
-    /// A configuration file that is here goes wherever the script does. Any other file may not.
-    pub(super) fn exists(&self, path: &Value) -> Value {
-        let is_here = |path: &str| crate::read::is_config(path) && self.run.companions.has(path);
-        self.known(path.as_text().is_some_and(is_here).then_some(true), [path])
-    }
-
-    pub(super) fn parent_folder(&mut self, path: &str) -> Result<Value> {
-        match path.rsplit_once('/') {
-            Some((folder, name)) if !["..", "."].contains(&name) => self.new_text(folder),
-            _ if ["..", "."].contains(&path.rsplit('/').next().unwrap_or(path)) => {
-                self.new_text(&format!("{path}/.."))
-            }
-            _ => Ok(Value::text(".")),
-        }
     }
 
     /// An environment variable, unless it is not set.
@@ -181,6 +164,9 @@ impl Reader<'_> {
 
     /// What a YAML or JSON file holds. One that is not here, or that is no table, is unknown.
     pub(super) fn load_table(&mut self, path: &Value) -> Result<Value> {
+        if let Some(written) = self.written_file(path) {
+            return Ok(self.copied(&written, COPY_DEPTH));
+        }
         self.spend(OPERATIONS_PER_FILE);
         self.check_work()?;
         let table = path.as_text().and_then(|path| self.run.companion(path, &self.at()).ok());

@@ -1,12 +1,13 @@
 //! Records each trainer that a script builds, and what else it does that bears on memory.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use super::Notes;
 use super::calls::{Arguments, ends, is_among};
-use super::libraries::is_training_config;
+use super::libraries::{is_training_config, library_name};
 use super::reader::{ENVIRONMENT, Reader, Result};
-use super::settings::agreed;
+use super::settings::{agreed, unknown};
 use super::syntax::Span;
 use super::values::{Entry, Id, Object, Shape, Value};
 use crate::read::error::{Limit, Origin};
@@ -20,6 +21,10 @@ const NOTES_MAX: usize = 64;
 
 /// Methods that a subclass may replace without changing what is on the GPU.
 const HARMLESS_METHODS: &str = "__init__ _save _save_checkpoint create_model_card log save_model";
+
+/// The settings that a trainer copies from its configuration, and reads from itself afterwards.
+const COPIED_KEYS: &str =
+    "beta max_completion_length max_prompt_length num_generations num_iterations use_vllm";
 
 /// One of TRL's trainers, as it is built.
 #[derive(Clone)]
@@ -47,6 +52,12 @@ pub(super) struct Findings {
     pub models: Vec<(Id, Origin)>,
     /// The instance whose `__post_init__` is running.
     pub unfinished: Option<Id>,
+    /// The trainers that take GRPO's configuration and are built straight on Transformers' `Trainer`.
+    pub copies: Vec<Id>,
+    /// The folders that the script has added to `sys.path`.
+    pub searched: Vec<PathBuf>,
+    /// Where parameters were last made to train.
+    thawed: Option<Origin>,
     /// Where parameters were last frozen.
     frozen: Option<Origin>,
     refusal: Option<(String, Origin)>,
@@ -105,10 +116,19 @@ impl Reader<'_> {
     pub(super) fn note_call(&mut self, name: &str, arguments: &Arguments) {
         let is_true = arguments.values().next().is_none_or(|it| self.truth(it) == Some(true));
         match ends(name) {
+            ("vllm", "LLM") if self.is_building_copy_with_engine() => {
+                self.warn("this engine is taken to be started as GRPOTrainer starts its own");
+            }
             ("vllm" | "sglang", "LLM" | "Engine") => {
                 self.findings.refuse("an engine that the script starts itself", &self.span);
             }
             (_, "requires_grad_") if !is_true => self.findings.frozen = Some(self.at()),
+            (_, "requires_grad_") => self.findings.thawed = Some(self.at()),
+            ("torch", "set_per_process_memory_fraction") => {
+                self.warn(
+                    "this limit on the process's share is not counted; give it as --gpu-memory",
+                );
+            }
             ("liger_kernel", _) if !self.findings.has_trained() => {
                 self.warn("Liger's kernels are applied by hand, and are taken to save nothing");
             }
@@ -121,9 +141,37 @@ impl Reader<'_> {
         }
     }
 
+    /// The trainer whose method is running.
+    fn running_trainer(&self) -> Option<Id> {
+        match self.scope_with(self.scope, "super()")?.1 {
+            Value::Super(id, _) => Some(id),
+            _ => None,
+        }
+    }
+
+    fn is_building_copy_with_engine(&self) -> bool {
+        self.findings.trainers.last().is_some_and(|trainer| {
+            self.findings.copies.contains(&trainer.id)
+                && self.running_trainer() == Some(trainer.id)
+                && trainer
+                    .settings
+                    .get("use_vllm")
+                    .is_some_and(|it| it.value.written() == Some("true"))
+        })
+    }
+
     pub(super) fn note_assignment(&mut self, object: &Value, name: &str, value: &Value) {
-        if name == "requires_grad" && self.truth(value) != Some(true) {
-            self.findings.frozen = Some(self.at());
+        match (name, self.truth(value)) {
+            ("requires_grad", Some(true)) => self.findings.thawed = Some(self.at()),
+            ("requires_grad", _) => self.findings.frozen = Some(self.at()),
+            _ => {}
+        }
+        if is_among(COPIED_KEYS, name) && self.running_trainer() != object.as_object() {
+            let (cause, at) = (self.span.cause(), self.at());
+            let is_it = |it: &&mut Trainer| Some(it.id) == object.as_object() && !it.has_trained;
+            for trainer in self.findings.trainers.iter_mut().filter(is_it) {
+                trainer.settings.set(name, unknown(&cause), &at);
+            }
         }
         let is_library = match object {
             Value::Imported(path) => is_among("trl transformers peft", ends(path).0),
@@ -191,6 +239,12 @@ impl Reader<'_> {
         if is_among("Trainer Seq2SeqTrainer", class) && !named.values().any(is_trl) {
             return Ok(());
         }
+        // Many projects copy GRPOTrainer's source, which is a subclass of `Trainer`, and edit it.
+        let config = named.keyword("args").and_then(|config| self.outside_base(&config));
+        let is_copy =
+            class == "Trainer" && config.as_ref().and_then(library_name) == Some("GRPOConfig");
+        let class = if is_copy { "GRPOTrainer" } else { class };
+        self.findings.copies.extend(is_copy.then_some(id));
         Limit::TRAINERS.check(self.findings.trainers.len() + 1, &self.at())?;
         self.note_subclasses(id, class);
         let (settings, origin) = (self.trainer_settings(id)?, self.at());
@@ -213,7 +267,15 @@ impl Reader<'_> {
         Ok(())
     }
 
-    fn refusal(&self, settings: &Settings) -> Option<(String, Origin)> {
+    fn refusal(&mut self, settings: &Settings) -> Option<(String, Origin)> {
+        if let Some(at) =
+            self.findings.thawed.clone().filter(|_| settings.get("use_peft").is_some())
+        {
+            self.warn_at(
+                &at,
+                "parameters are made to train here, and only the adapter's are counted",
+            );
+        }
         // An adapter freezes its base anyway.
         let frozen = self.findings.frozen.clone().filter(|_| settings.get("use_peft").is_none());
         let frozen = frozen.map(|at| ("parameters that the script freezes itself".to_owned(), at));

@@ -1,8 +1,8 @@
 //! The commands that change the shell itself, and the record of those that do not.
 
 use std::path::Path;
-use std::sync::Arc;
 
+use super::children::passed_by_env;
 use super::control::Flow;
 use super::simple::Streams;
 use super::state::{Field, Mark, Truth};
@@ -193,8 +193,10 @@ impl Shell {
         let name = self.shown(file);
         // These set up an interpreter or a login, and are long, and never hold a launch's settings.
         let setups = ["activate", "conda.sh", "bashrc", "profile", "zshrc", "set_env.sh"];
-        let is_own =
-            name.ends_with("set_env.sh") && !name.contains("Ascend") && self.companions.has(&name);
+        let file_name = name.rsplit('/').next().unwrap_or(&name);
+        let is_usual = file_name.starts_with('.') || setups.contains(&file_name);
+        let may_be_own = !is_usual || file_name == "set_env.sh" && !name.contains("Ascend");
+        let is_own = may_be_own && self.companions.has(&name);
         if setups.iter().any(|setup| name.ends_with(setup)) && !is_own {
             return self.finish(Truth::Yes);
         }
@@ -234,7 +236,7 @@ impl Shell {
             return self.finish(present.into());
         }
         if texts.first().is_some_and(|name| Mark::first_in(name).is_some() || is_launcher(name))
-            && !self.run_child(words)?
+            && !self.run_child(words, streams)?
         {
             self.record(words)?;
         }
@@ -259,56 +261,26 @@ impl Shell {
         Err(LaunchError::malformed(&self.at, format!("`{}` {reason}", self.shown(name))))
     }
 
-    /// Follows `bash -c TEXT`, `bash FILE` and `./FILE`, behind any launcher.
-    fn run_child(&mut self, words: &[Field]) -> Result<bool> {
-        let is_shell = |word: &Field| matches!(word.text.rsplit('/').next(), Some("bash" | "sh"));
-        let start = match words.iter().position(is_shell) {
-            Some(shell) => shell + 1,
-            None if words.first().is_some_and(|word| word.text.ends_with(".sh")) => 0,
-            None => return Ok(false),
-        };
-        let rest = words.get(start..).unwrap_or_default();
-        let options = rest.iter().take_while(|word| word.text.starts_with('-')).count();
-        let inline = rest.iter().take(options).any(|option| option.text.ends_with('c'));
-        let Some([target, arguments @ ..]) = rest.get(options..) else { return Ok(false) };
-        let name = self.shown(&target.text);
-        if !inline && !self.companions.has(&name) {
-            return Ok(false);
-        }
-        let outer = Arc::clone(&self.script);
-        self.subshell(|shell| {
-            shell.state.variables.retain(|_, variable| variable.exported);
-            for (name, value) in
-                words.iter().take(start).filter_map(|word| word.text.split_once('='))
-            {
-                shell.set(name, value.to_owned());
-                shell.state.variable(name).exported = true;
-            }
-            shell.state.arguments = arguments.iter().skip(inline.into()).cloned().collect();
-            if inline {
-                return shell.run_inline(&target.text);
-            }
-            let file = shell.companions.read(&name, &shell.at)?;
-            shell.script = Arc::clone(&file.path);
-            shell.run_file(&file)
-        })?;
-        self.script = outer;
-        Ok(true)
-    }
-
     /// Keeps a command that runs a program, with all that the program could see.
     fn record(&mut self, fields: &[Field]) -> Result<()> {
         /// What a word or a file's name takes beside its text.
         const OVERHEAD_BYTES: usize = 64;
         self.spend(fields.len() * OVERHEAD_BYTES)?;
-        let words: Vec<_> = fields.iter().map(|field| self.word(field)).collect();
+        let mut words: Vec<_> = fields.iter().map(|field| self.word(field)).collect();
+        // These add their input to the command's own arguments.
+        if let Some(tool) = fields.first().filter(|it| ["xargs", "parallel"].contains(&&*it.text)) {
+            let input = self.doubt(&format!("the input of {}", tool.text)).text();
+            words.push(self.word(&self.field(input)));
+        }
         self.spend(words.iter().map(|word| word.text.len()).sum())?;
         let tools: Vec<&str> = self.tools.iter().map(String::as_str).collect();
         if program(&words, &tools).is_none() {
             return Ok(());
         }
         self.count_state_copy()?;
-        let exported = self.state.variables.iter().filter(|(_, variable)| variable.exported);
+        let is_passed = passed_by_env(fields);
+        let variables = self.state.variables.iter();
+        let exported = variables.filter(|(name, variable)| variable.exported && is_passed(name));
         let environment = exported
             .filter_map(|(name, variable)| Some((name.clone(), self.word(variable.get("0")?))))
             .collect();

@@ -7,6 +7,8 @@ use crate::read::error::Origin;
 use crate::read::files::Text;
 use crate::read::setup::Setup;
 
+const SUBMITTED_FROM: &str = "SLURM_SUBMIT_DIR";
+
 impl Shell {
     /// Takes the next option. Options that share one dash are not told apart.
     pub(super) fn getopts(&mut self, letters: &str, variable: &str) -> Result<Flow> {
@@ -94,6 +96,13 @@ impl Shell {
     pub(super) fn read_slurm_header(&mut self, script: &Text) {
         for (line, number) in script.content.lines().zip(1..) {
             let Some(directive) = line.strip_prefix("#SBATCH") else { continue };
+            // A job is submitted from the folder that it is checked in.
+            if self.state.scalar(SUBMITTED_FROM).is_none() {
+                let here = Field { text: ".".into(), at: Origin::at(&script.path, number) };
+                let variable = self.state.variable(SUBMITTED_FROM);
+                variable.set("0", here);
+                variable.exported = true;
+            }
             if directive.contains("--container-image") {
                 let words = directive.split_whitespace().map(String::from).collect();
                 self.companions.add_setup(Setup {

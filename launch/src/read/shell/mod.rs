@@ -6,6 +6,7 @@
 mod arithmetic;
 mod backtracking;
 mod builtins;
+mod children;
 mod condition;
 mod control;
 mod dotenv;
