@@ -242,7 +242,7 @@ fn what_is_not_modelled_is_named() {
             "DPOTrainer, which does no reinforcement learning",
         ),
         ("[ \"$NODE_RANK\" = 0 ] && trl grpo", "it asks for NODE_RANK"),
-        ("python -m openrlhf.cli.train_ppo_ray", "not modelled: OpenRLHF"),
+        ("python -m skyrl_train.entrypoints.main_base", "not modelled: SkyRL"),
         ("[ -n \"$1\" ] || { echo give a size; exit 1; }", "after printing `give a size`"),
     ] {
         assert_says(&Launch::new(&[("run.sh", script)], "--gpu h100").outcome(""), said);

@@ -65,7 +65,7 @@ fn each_outcome_is_told_apart_and_has_its_status() {
         ("b/fails.sh", FAILS),
         ("c/quote.sh", "python -m verl.trainer.main_ppo 'data.train_batch_size=8"),
         ("d/unset.sh", &fits().replace("=128", "=$BATCH")),
-        ("e/other.sh", "python -m openrlhf.cli.train_ppo_ray --pretrain x"),
+        ("e/other.sh", "python -m skyrl_train.entrypoints.main_base"),
         ("f/install.sh", "pip install verl\npython prepare.py"),
         ("f/odd.sh", "if then fi '"),
         ("f/pyproject.toml", "[project]\nname = \"verl\"\n"),

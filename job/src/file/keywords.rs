@@ -45,6 +45,7 @@ keywords! {
         LogSoftmax => LogSoftmax,
         Chunked => Chunked,
         Tiled => Tiled,
+        Upcast => Upcast,
     }
     /// The values of `forward_entropy` and `backward_entropy`.
     EntropyName => shardlock_model::memory::Entropy {

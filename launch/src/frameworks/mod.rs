@@ -1,10 +1,15 @@
 //! The frameworks that are modelled, one to a folder.
 //!
 //! A framework is a key table and a list of releases, each with a [`Recipe`]. To add one, write its
-//! folder and list it in [`FRAMEWORKS`].
+//! folder and list it in [`FRAMEWORKS`], in place of its row in [`UNMODELLED`]. The folder also has
+//! its tests, and a `draws.txt` of the settings that the property tests draw launches from.
 
+mod argparse;
 mod easyr1;
+mod slime;
 mod swift;
+#[cfg(test)]
+mod testing;
 mod trinity;
 mod trl;
 mod unmodelled;
@@ -12,6 +17,7 @@ mod verl;
 
 use std::sync::LazyLock;
 
+use self::unmodelled::Unmodelled;
 pub(crate) use self::unmodelled::unmodelled;
 use crate::backends::engines::EngineVersion;
 use crate::read::{Invocation, Settings};
@@ -22,7 +28,22 @@ use crate::{Refusal, Version};
 
 /// In the order in which they are asked whether a launch is theirs.
 pub(crate) static FRAMEWORKS: &[&Framework] =
-    &[&swift::SWIFT, &trinity::TRINITY, &easyr1::EASYR1, &verl::VERL, &trl::TRL];
+    &[&slime::SLIME, &swift::SWIFT, &trinity::TRINITY, &easyr1::EASYR1, &verl::VERL, &trl::TRL];
+
+/// The others, so that a launch of one is named as such.
+#[rustfmt::skip]
+const UNMODELLED: &[Unmodelled] = &[
+    Unmodelled { name: "OpenRLHF", tools: &[], programs: &["openrlhf."], keys: &["vllm_num_engines", "vllm.num_engines", "colocate_all_models"] },
+    Unmodelled { name: "NeMo-RL", tools: &[], programs: &["nemo_rl.", "examples.run_grpo_math"], keys: &["policy.model_name", "policy.dtensor_cfg", "policy.megatron_cfg", "grpo.num_prompts_per_step"] },
+    Unmodelled { name: "AReaL", tools: &[], programs: &["areal.launcher", "areal.infra.launcher", "realhf."], keys: &["allocation_mode", "gconfig."] },
+    Unmodelled { name: "ROLL", tools: &[], programs: &["start_rlvr_pipeline", "start_rlvr_vl_pipeline", "start_agentic_pipeline"], keys: &["actor_train.", "actor_infer."] },
+    Unmodelled { name: "SkyRL", tools: &[], programs: &["skyrl_train.", "skyrl.train"], keys: &["trainer.placement.", "generator.num_inference_engines"] },
+    Unmodelled { name: "prime-rl", tools: &[], programs: &["prime_rl."], keys: &["orchestrator."] },
+    Unmodelled { name: "LLaMA-Factory", tools: &["llamafactory-cli"], programs: &["llamafactory."], keys: &["finetuning_type"] },
+    Unmodelled { name: "Axolotl", tools: &["axolotl"], programs: &["axolotl.cli"], keys: &["trl.use_vllm", "trl.reward_funcs", "trl.max_completion_length"] },
+    Unmodelled { name: "torchtune", tools: &["tune"], programs: &["torchtune."], keys: &["checkpointer._component_"] },
+    Unmodelled { name: "ms-swift's Megatron back end", tools: &["megatron"], programs: &["swift.cli._megatron"], keys: &[] },
+];
 
 /// The commands that start a framework without naming Python, for reading a launch.
 pub fn tools() -> Vec<&'static str> {
@@ -84,6 +105,11 @@ pub(crate) struct Release {
 pub(crate) trait Recipe: Sync {
     /// Writes the models and the schedule of the launch whose settings are `job.keys`.
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal>;
+
+    /// The argument that gives `key` this `value`, where the framework's [`Style`] does not say.
+    fn argument(&self, _key: &str, _value: &str) -> Option<String> {
+        None
+    }
 }
 
 /// How a setting is written on a command line.

@@ -74,9 +74,19 @@ fn for_fix(fix: &LaunchFix, can_append: bool) -> String {
 
 /// The arguments to append or, where the launch would drop them, the lines to edit.
 pub fn instructions(changes: &[Change], can_append: bool) -> String {
-    let verb = if can_append { "append" } else { "edit the launch, which passes no arguments on:" };
+    let removes_a_flag = changes.iter().any(|change| change.argument.starts_with('~'));
+    let verb = match (can_append, removes_a_flag) {
+        (true, false) => "append",
+        (true, true) => "append or remove",
+        (false, _) => "edit the launch, which passes no arguments on:",
+    };
     let mut text = verb.to_owned();
     for Change { from, argument, .. } in changes {
+        if let Some((name, _)) = argument.strip_prefix('~').and_then(|it| it.split_once('=')) {
+            let place = from.origin.as_ref().map_or(String::new(), |at| format!(" from {at}"));
+            text += &format!("\n  remove --{name}{place}");
+            continue;
+        }
         text += &match &from.origin {
             _ if can_append => format!("\n  {argument}"),
             Some(origin @ Origin::File { .. }) => {

@@ -381,7 +381,9 @@ impl<'a> VersionMatrix<'a> {
             Style::Hydra if *added => "++",
             Style::Hydra | Style::File => "",
         };
-        let argument = format!("{prefix}{key}={value}");
+        let own =
+            self.results.first().and_then(|it| it.versions.release.recipe.argument(key, value));
+        let argument = own.unwrap_or_else(|| format!("{prefix}{key}={value}"));
         Change { from: self.current(key), value: value.clone(), argument }
     }
 

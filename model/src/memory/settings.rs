@@ -159,6 +159,8 @@ pub enum Logprob {
     ByRows,
     /// The head runs on tiles of tokens and vocabulary, with the entropy, as in TRL from 1.15.
     Tiled,
+    /// All logits are cast to fp32 for a fused cross-entropy that leaves them, as in OpenRLHF.
+    Upcast,
 }
 
 /// Whether and how the entropy is taken from the logits.

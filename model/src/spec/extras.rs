@@ -245,7 +245,7 @@ impl SizedModel {
         let vocabulary = architecture.dimensions.vocabulary;
         let logits = match actor.logprob {
             Logprob::Chunked | Logprob::Tiled => Bytes::ZERO,
-            Logprob::LogSoftmax => Dtype::F32.bytes(vocabulary) * tokens,
+            Logprob::LogSoftmax | Logprob::Upcast => Dtype::F32.bytes(vocabulary) * tokens,
             Logprob::Fused | Logprob::ByRows => actor.compute.bytes(vocabulary) * tokens,
         };
         let dtype = if actor.strategy == Strategy::Ddp { actor.storage } else { actor.compute };

@@ -97,6 +97,12 @@ impl Logits {
             // Forward holds an fp32 copy and the log-softmax. Backward holds the log-softmax, the
             // gradient of it, and the gradient of its input.
             Logprob::LogSoftmax => (wide * if wide == scored { 1 } else { 2 }, wide, wide * 3),
+            // The fp32 copy takes the place of the logits. Backward holds it and its gradient, and
+            // then either the quotient by the temperature or the gradient in the logits' dtype.
+            Logprob::Upcast => {
+                let next = if settings.scales_logits { wide } else { scored };
+                (wide, wide - scored, wide * 2 + next)
+            }
             // The rows' gradients are stacked, once their saved outputs are freed.
             Logprob::ByRows => (Bytes::ZERO, wide, scored * 2),
         };
