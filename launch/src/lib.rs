@@ -27,7 +27,7 @@ pub mod report;
 mod tune;
 mod versions;
 
-pub use frameworks::{selections, tools};
+pub use frameworks::{has_sign_of_training, is_framework_name, selections, tools};
 pub use gauges::Gauges;
 pub use options::{Options, Selection, SelectionError, Version};
 pub use recipe::keys::UsedSetting;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use ignore::WalkBuilder;
 use shardlock_job::text::read_text;
 use shardlock_launch::read::is_launch;
+use shardlock_launch::{has_sign_of_training, is_framework_name};
 
 use crate::output::BadInput;
 
@@ -16,18 +17,10 @@ const FILES_MAX: usize = 100_000;
 /// A longer file is data.
 const SEARCHED_BYTES_MAX: u64 = 16 << 20;
 
-#[rustfmt::skip]
-const FRAMEWORK_WORDS: [&str; 12] = [
-    "verl", "trl", "swift", "trinity", "easyr1", "slime", "openrlhf", "grpo", "rlhf", "ppo", "rloo",
-    "shardlock",
-];
-/// Parts of a command that starts a trainer.
-#[rustfmt::skip]
-const TRAINER_COMMANDS: [&str; 16] = [
-    "trainer.main", ".main_", "actor_rollout_ref", "openrlhf.", "trl grpo", "trl rloo", "rlhf_type",
-    "swift rlhf", "megatron rlhf", "trinity run", "accelerate launch", "torchrun", "deepspeed ",
-    "ray job submit", "--num_generations", "--rollout-",
-];
+/// What a launch may have in place of a framework's name.
+const TRAINING_WORDS: [&str; 5] = ["grpo", "rlhf", "ppo", "rloo", "shardlock"];
+/// Commands that start the trainer of any framework.
+const LAUNCHERS: [&str; 4] = ["accelerate launch", "torchrun", "deepspeed ", "ray job submit"];
 /// Parts of the name of a script that trains.
 const TRAINER_NAMES: [&str; 8] = ["train", "grpo", "ppo", "dapo", "rloo", "rlhf", "main", "run_rl"];
 
@@ -101,7 +94,7 @@ pub(super) fn may_be_ours(path: &Path) -> bool {
         let signs = ["[cluster]", "gpus=", "gpu_memory=", "[models.actor", "[schedule]", "source="];
         return signs.iter().filter(|sign| text.contains(**sign)).count() >= 2;
     }
-    words(&text).any(|word| FRAMEWORK_WORDS.contains(&word))
+    words(&text).any(|word| is_framework_name(word) || TRAINING_WORDS.contains(&word))
 }
 
 /// Whether a file that was not followed to a trainer may have reached one. A shell script that
@@ -121,7 +114,9 @@ fn starts_training(line: &str) -> bool {
         is_script && TRAINER_NAMES.iter().any(|part| file.contains(part))
     };
     let mut names = line.split(|c: char| c.is_whitespace() || "\"'=;".contains(c));
-    TRAINER_COMMANDS.iter().any(|command| line.contains(command)) || names.any(is_trainer)
+    has_sign_of_training(line)
+        || LAUNCHERS.iter().any(|command| line.contains(command))
+        || names.any(is_trainer)
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {

@@ -51,6 +51,16 @@ pub fn tools() -> Vec<&'static str> {
     modelled.chain(unmodelled::tools()).collect()
 }
 
+/// Whether `word`, in lower case, is the name of a framework that is modelled.
+pub fn is_framework_name(word: &str) -> bool {
+    FRAMEWORKS.iter().any(|framework| framework.names.contains(&word))
+}
+
+/// Whether a line of a script, in lower case, looks as if it starts such a framework's training.
+pub fn has_sign_of_training(line: &str) -> bool {
+    FRAMEWORKS.iter().flat_map(|framework| framework.signs).any(|sign| line.contains(sign))
+}
+
 /// Values of `--from`: each framework, alone and with each of its releases.
 pub fn selections() -> Vec<String> {
     let mut all = Vec::new();
@@ -67,6 +77,8 @@ pub(crate) struct Framework {
     pub names: &'static [&'static str],
     /// The commands that start it without naming Python.
     tools: &'static [&'static str],
+    /// Parts of a line that starts its training, by which a script that cannot be followed is told.
+    signs: &'static [&'static str],
     /// Oldest first.
     pub releases: &'static [Release],
     pub table: LazyLock<Table>,

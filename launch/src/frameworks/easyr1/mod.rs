@@ -31,6 +31,7 @@ const CLUSTER: ClusterKeys =
 pub(super) static EASYR1: Framework = Framework {
     names: &["easyr1", "easy-r1"],
     tools: &[],
+    signs: &["verl.trainer.main"],
     releases: releases::RELEASES,
     table: LazyLock::new(|| Table::new(&[keys::KEYS])),
     engine_key: None,

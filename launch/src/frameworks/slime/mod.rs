@@ -38,6 +38,7 @@ const SYNC_INTERVAL: &str = "update_weights_interval";
 pub(super) static SLIME: Framework = Framework {
     names: &["slime"],
     tools: &[],
+    signs: &["--rollout-"],
     releases: releases::RELEASES,
     table: LazyLock::new(|| {
         Table::new(&[keys::KEYS, megatron::FIELDS, megatron::ARGUMENTS, keys::OTHERS])

@@ -50,6 +50,7 @@ const LIGER: &str = "use_liger_kernel";
 pub(super) static SWIFT: Framework = Framework {
     names: &["ms-swift", "swift"],
     tools: &["swift", "megatron", "vllm serve"],
+    signs: &["swift rlhf", "megatron rlhf", "rlhf_type"],
     releases: releases::RELEASES,
     table: LazyLock::new(|| {
         Table::new(&[keys::KEYS, keys::SHARED, transformers_keys::KEYS, keys::OTHERS])

@@ -38,6 +38,7 @@ const SYNC: Function = Function::new("trinity/trainer/trainer.py", "Trainer.sync
 pub(super) static TRINITY: Framework = Framework {
     names: &["trinity", "trinity-rft"],
     tools: &["trinity"],
+    signs: &["trinity run"],
     releases: &[Release {
         name: "0.6",
         since: Version([0, 6, 0]),

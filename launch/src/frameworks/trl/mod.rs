@@ -39,6 +39,7 @@ const PROMPT_LIMIT: &str = "max_prompt_length";
 pub(super) static TRL: Framework = Framework {
     names: &["trl"],
     tools: &["trl"],
+    signs: &["trl grpo", "trl rloo", "--num_generations"],
     releases: releases::RELEASES,
     table: LazyLock::new(|| Table::new(&[keys::KEYS, transformers_keys::KEYS, keys::REST])),
     engine_key: None,

@@ -55,6 +55,7 @@ const CLUSTER: ClusterKeys =
 pub(super) static VERL: Framework = Framework {
     names: &["verl"],
     tools: &[],
+    signs: &["trainer.main", ".main_", "actor_rollout_ref"],
     releases: releases::RELEASES,
     table: LazyLock::new(|| {
         Table::new(&[keys::KEYS, megatron::KEYS, veomni::KEYS, idle_keys::IDLE_KEYS])
