@@ -28,7 +28,7 @@ fail() {
   exit 1
 }
 
-for focus in placement update checkpoint rollout tickets; do
+for focus in placement update checkpoint rollout tickets pause async; do
   check "$focus" || fail "the model is wrong under the focus $focus"
   printf '%s: ' "$focus"
   "$replay" "$work/graph.dot"
@@ -49,6 +49,10 @@ tickets stale-kv Sound
 tickets copy-in-flight Exclusive
 tickets gpu-over-budget Fits
 tickets host-over-budget Fits
+pause paused-trainer Sound
+pause stale-backup Sound
+async generation-in-flight Sound
+async redundant-move Sound
 VARIANTS
 
 # A model that is safe and still not the machine must fail the replay.

@@ -227,6 +227,11 @@ fn walk(random: &mut Random, machine: &mut Machine, all: &[Choice], length: usiz
                 Transition::BuildOptimizer(_) | Transition::Shard(_) | Transition::Tie(_) => 8,
                 Transition::Discard(_) | Transition::Sleep { .. } => 2,
                 Transition::Merge(_) | Transition::Reload { checkpoint: true, .. } => 24,
+                Transition::Forward { model, .. }
+                    if machine.spec().model(model).unwrap().server =>
+                {
+                    40
+                }
                 Transition::Save { .. } | Transition::Resume(_) => 3,
                 _ if effects.phase().is_some() => 12,
                 _ if changes_a_part => 6,
