@@ -62,7 +62,7 @@ fn a_staged_save_is_waited_for() {
 fn a_merged_adapter_is_taken_out_before_training() {
     assert_eq!(
         advice("models.actor.lora_rank = 8", BUILT, &format!("'merge actor', {UPDATE}")),
-        "wrong-adapter: it passes if you insert `unmerge actor` before `backward actor` (line 4)"
+        "wrong-adapter: it passes if you insert `unmerge actor` before `backward actor` (line 5)"
     );
 }
 
