@@ -207,7 +207,7 @@ fn no_output_shows_a_secret() {
 
 #[test]
 fn a_secret_is_starred_wherever_it_turns_up() {
-    let key = "0123456789abcdef0123456789abcdef";
+    let key = "9f3ab56789abcdef0123456789abcdef";
     for (before, more) in [
         ("export HF_TOKEN=\"${HF_TOKEN:-s3cr3t_1}\"; SHARE=$HF_TOKEN;", ""),
         ("DB_PASSWORD='s3cr3t words'; echo \"wrong: $DB_PASSWORD\"; exit 1;", ""),
@@ -229,8 +229,12 @@ fn a_secret_is_starred_wherever_it_turns_up() {
         }
         shown +=
             &std::fs::read_to_string(launch.folder.path().join("page.html")).unwrap_or_default();
-        assert!(shown.contains("******"), "{before} {more}");
-        assert!(!shown.contains("s3cr3t") && !shown.contains(key), "{before} {more}: {shown}");
+        assert!(shown.contains("***"), "{before} {more}");
+        // The excerpt may end inside a secret.
+        assert!(
+            !shown.contains("s3cr3t") && !shown.contains(&key[..5]),
+            "{before} {more}: {shown}"
+        );
     }
 }
 

@@ -236,7 +236,7 @@ fn what_is_not_modelled_is_named() {
         assert_says(&swift().outcome(more), said);
     }
     for (script, said) in [
-        ("megatron sft --model m", "Megatron"),
+        ("megatron sft --model m", "no reinforcement learning"),
         (
             "trl dpo --model_name_or_path m --max_completion_length 8",
             "DPOTrainer, which does no reinforcement learning",

@@ -1,6 +1,7 @@
 //! ms-swift's trainers, and the servers that a script starts for them.
 
 mod megatron;
+mod ray;
 
 use crate::{Launch, assert_says, words};
 
@@ -326,10 +327,8 @@ fn a_plan_offers_liger_where_ms_swift_takes_it_and_else_sequence_parallelism() {
 }
 
 #[test]
-fn a_flag_that_no_release_has_is_listed_and_a_ray_file_is_refused() {
+fn a_flag_that_no_release_has_is_listed() {
     assert_says(&grpo("--my_replay_buffer 4").text("check", ""), "my_replay_buffer");
-    let file = "{rlhf_type: grpo, model: Qwen/Qwen2.5-7B, micro_batch_size: 2, train: {gpus: 4}}";
-    assert_says(&Launch::new(&[("ray.yaml", file)], "--gpu h100").outcome(""), "Ray");
 }
 
 const GKD: &str = "--rlhf_type gkd --teacher_model Qwen/Qwen2.5-14B";

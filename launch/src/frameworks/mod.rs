@@ -42,7 +42,7 @@ const UNMODELLED: &[Unmodelled] = &[
     Unmodelled { name: "LLaMA-Factory", tools: &["llamafactory-cli"], programs: &["llamafactory."], keys: &["finetuning_type"] },
     Unmodelled { name: "Axolotl", tools: &["axolotl"], programs: &["axolotl.cli"], keys: &["trl.use_vllm", "trl.reward_funcs", "trl.max_completion_length"] },
     Unmodelled { name: "torchtune", tools: &["tune"], programs: &["torchtune."], keys: &["checkpointer._component_"] },
-    Unmodelled { name: "ms-swift's Megatron back end", tools: &["megatron"], programs: &["swift.cli._megatron"], keys: &[] },
+    Unmodelled { name: "a command of ms-swift that does no reinforcement learning", tools: &[], programs: &["swift sft", "swift pt", "megatron sft", "megatron pt", "swift.cli.sft", "swift.cli.pt", "_megatron.sft", "_megatron.pt"], keys: &[] },
 ];
 
 /// The commands that start a framework without naming Python, for reading a launch.

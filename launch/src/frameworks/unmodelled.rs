@@ -42,7 +42,8 @@ mod tests {
             ("python3 -m skyrl_train.entrypoints.main_base", Some("SkyRL")),
             ("uv run python examples/run_grpo.py policy.model_name=x", Some("NeMo-RL")),
             ("llamafactory-cli train ppo.yaml", Some("LLaMA-Factory")),
-            ("megatron rlhf --rlhf_type grpo", Some("ms-swift's Megatron back end")),
+            ("megatron sft", Some("a command of ms-swift that does no reinforcement learning")),
+            ("megatron rlhf --rlhf_type grpo", None),
             ("python3 -m verl.trainer.main_ppo trainer.nnodes=1", None),
             ("python3 prepare.py --split train", None),
         ] {

@@ -87,7 +87,18 @@ impl Invocation {
         self.flags_by(&Grammar { spelling, has_own_flags: true, reads_file_as_flags: false })
     }
 
-    /// The same, where the program's flags are known.
+    /// The names of the flags that a script has, leaving out those on shardlock's own command line.
+    pub(crate) fn written_flags(&self) -> impl Iterator<Item = &str> {
+        let written = self.arguments.iter().filter(|word| word.origin != Origin::CommandLine);
+        written.filter_map(|word| Some(flag(word)?.0))
+    }
+
+    /// This run with `config` in place of its arguments and its file.
+    pub(crate) fn with_only(&self, config: Settings) -> Self {
+        Self { config: Some(config), arguments: Vec::new(), appended: 0, ..self.clone() }
+    }
+
+    /// As [`Self::flags`], where the program's flags are known.
     pub(crate) fn flags_by(&self, grammar: &Grammar<'_>) -> Result<Settings, LaunchError> {
         self.remember_secrets();
         let mut file = self.config.clone().unwrap_or_default();

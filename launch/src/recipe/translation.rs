@@ -39,6 +39,8 @@ pub(crate) struct Translation {
     pub counts_per_gpu: Vec<&'static str>,
     /// The launch lacks a key that this release demands, so it is probably for another.
     pub is_for_another_release: bool,
+    /// The trainer takes no arguments, so a fix is an edit of its file.
+    pub reads_only_its_file: bool,
     /// A file of settings that is not on this machine. Nothing is certain without it.
     pub unseen_file: Option<String>,
     /// What would tell whether gradients are reduced late, where the release leaves that open.

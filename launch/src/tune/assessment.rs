@@ -184,7 +184,8 @@ fn summarise(
         break_even: None,
         full_budget: None,
         forwards_arguments: matrix.invocation.forwards_arguments
-            && matrix.framework.style != Style::File,
+            && matrix.framework.style != Style::File
+            && !translation.reads_only_its_file,
         settings: translation.used.clone(),
         unknown_keys,
         assumptions,

@@ -135,7 +135,7 @@ fn what_is_not_modelled_is_named() {
         ("--optimizer muon", "other than Adam"),
         ("--use_megatron_fsdp", "Megatron-FSDP"),
         ("--tuner_type lora_llm", "other than full and lora"),
-        ("--use_ray true", "Ray"),
+        ("--use_ray true", "the Ray pipeline needs a `--config`"),
         ("--megatron_extra_kwargs {\"cpu_offloading\":true}", "offloading activations"),
         ("--from ms-swift@3.9", "Megatron"),
     ] {
@@ -143,6 +143,10 @@ fn what_is_not_modelled_is_named() {
     }
     assert_says(&launch.text("check", "--deepspeed zero3"), "deepspeed");
     assert_says(&super::grpo("--micro_batch_size 2").outcome(""), "a flag of `megatron rlhf`");
+    for command in ["megatron sft", "megatron pt", "swift sft"] {
+        let outcome = super::launch(&format!("{command} --model Qwen/Qwen2.5-7B")).outcome("");
+        assert_says(&outcome, "does no reinforcement learning");
+    }
 }
 
 #[test]

@@ -12,16 +12,16 @@ use crate::recipe::citation::Citation;
 use crate::recipe::steps::{Steps, start, sync_with};
 use crate::recipe::tunables::{ChangeKind, Override};
 
-const OFFLOAD_MODEL: &str = "offload_model";
-const OFFLOAD_OPTIMIZER: &str = "offload_optimizer";
+pub(super) const OFFLOAD_MODEL: &str = "offload_model";
+pub(super) const OFFLOAD_OPTIMIZER: &str = "offload_optimizer";
 
 /// What `offload_context` moves to the host and back, with the flag behind each.
-struct OffloadContext {
-    source: Citation,
-    targets: Vec<(Target, &'static str)>,
+pub(super) struct OffloadContext {
+    pub source: Citation,
+    pub targets: Vec<(Target, &'static str)>,
     /// A model in Megatron's buffers. Its gradients are freed as it leaves, and its weights keep
     /// their place on the host.
-    buffered: Option<ModelId>,
+    pub buffered: Option<ModelId>,
 }
 
 impl OffloadContext {
@@ -29,7 +29,7 @@ impl OffloadContext {
         self.targets.iter().any(|(_, key)| *key == flag)
     }
 
-    fn around(&self, body: Steps) -> Steps {
+    pub(super) fn around(&self, body: Steps) -> Steps {
         let mut steps = Steps::default();
         for &(target, _) in &self.targets {
             steps.add(self.source, Transition::offload(target));

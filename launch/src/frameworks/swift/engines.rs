@@ -19,6 +19,8 @@ use crate::recipe::tunables::{ChangeKind, Override, divisors};
 const SYNC_GROUPS: &str = "move_model_batches";
 /// The weights that are flattened into one message to a server, unless a variable says.
 const SERVER_BUCKET_MIB: u64 = 512;
+/// What an engine of the Ray pipeline runs at once by default.
+const RAY_SEQUENCES: u64 = 256;
 /// Far more sequences than an engine ever runs at once.
 const ENGINE_SEQUENCES_MAX: u64 = 1 << 20;
 
@@ -27,8 +29,8 @@ pub(super) struct Engines<'a> {
     pub release: &'a Swift,
     pub actor: &'a Actor,
     pub reference: Option<ModelId>,
-    /// The sequences that one rank has of each generation.
-    pub rank_sequences: u64,
+    /// The sequences that one rank has of each generation, if the engine is sized by that.
+    pub rank_sequences: Option<u64>,
     pub starts_in: Citation,
     pub generates_in: Citation,
     pub offloads_in: Citation,
@@ -123,7 +125,9 @@ impl Engines<'_> {
         let mut arguments = EngineArguments::new(size, keys.fraction(ENGINE_FRACTION)?, length);
         arguments.eager = keys.flag("vllm_enforce_eager")?;
         arguments.batched_tokens = keys.positive("vllm_engine_kwargs.max_num_batched_tokens")?;
-        let all = self.rank_sequences.saturating_mul(size.into()).min(ENGINE_SEQUENCES_MAX);
+        let all =
+            self.rank_sequences.map_or(RAY_SEQUENCES, |each| each.saturating_mul(size.into()));
+        let all = all.min(ENGINE_SEQUENCES_MAX);
         arguments.batched_sequences = keys.positive("vllm_max_num_seqs")?.or(all.try_into().ok());
         arguments.neighbours = neighbours;
         arguments.adapter_slot = self.actor.lora_rank.is_some() && keys.flag("vllm_enable_lora")?;

@@ -159,7 +159,7 @@ impl Run<'_> {
             release: self.release,
             actor: &self.actor,
             reference,
-            rank_sequences: self.rank_sequences(),
+            rank_sequences: Some(self.rank_sequences()),
             starts_in: self.cite(ENGINE_START),
             generates_in: self.cite(ENGINE_GENERATE),
             offloads_in: self.cite(offload),

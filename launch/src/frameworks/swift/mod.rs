@@ -62,6 +62,7 @@ pub(super) static SWIFT: Framework = Framework {
     recognises: |run| {
         run.program.ends_with(" rlhf")
             || run.program.contains("swift") && run.program.contains("rlhf")
+            || run.program.contains("swift.ray.megatron")
             || run.mentions("rlhf_type")
     },
     settings,
@@ -369,7 +370,10 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     let is_own =
         run.program.is_empty() || run.program.contains("swift") || run.program == "megatron rlhf";
     let parser = FlagParser { published, table, has_own_flags: !is_own, reads_file_as_flags: true };
-    let mut settings = parser.read(run)?;
+    let mut settings = match is_megatron && megatron::ray::recognises(run) {
+        true => megatron::ray::settings(run, &parser)?,
+        false => parser.read(run)?,
+    };
     // A configuration file may set variables, the real environment overrides those, and
     // `model_kwargs` overrides both.
     for name in VARIABLES {

@@ -19,6 +19,9 @@ impl Run<'_> {
         } else {
             assertions.extend(of_gkd(job)?);
         }
+        if self.has_driver {
+            assertions.extend(self.of_ray(job)?);
+        }
         self.release.assert_all(job, &assertions);
         Ok(())
     }
@@ -77,7 +80,7 @@ impl Run<'_> {
         let keys = job.keys;
         let has_whole_groups = self.batches.micro.is_multiple_of(keys.count("num_generations")?.into());
         Ok(vec![
-            Assertion(!keys.flag("use_vllm")?, Of3_1,
+            Assertion(!self.has_driver && !keys.flag("use_vllm")?, Of3_1,
                 "GRPO under Megatron generates only with vLLM", "use_vllm", Some("true")),
             Assertion(keys.flag("async_generate")?, Of3_1,
                 "GRPO under Megatron cannot generate ahead", "async_generate", Some("false")),

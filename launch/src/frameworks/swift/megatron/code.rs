@@ -20,6 +20,8 @@ const RLHF: &str = "swift/megatron/trainers/rlhf_mixin.py";
 const ROLLOUT: &str = "swift/megatron/trainers/rollout_mixin.py";
 const GRPO: &str = "swift/megatron/trainers/grpo_trainer.py";
 const GKD: &str = "swift/megatron/trainers/gkd_trainer.py";
+const RAY_WORKER: &str = "swift/ray/megatron/megatron_worker.py";
+const RAY_MANAGER: &str = "swift/ray/megatron/checkpoint_engine/manager.py";
 
 const fn in_both(file: &'static str, name: &'static str) -> Code {
     Code(Function::new(file, name), Function::new(file, name))
@@ -45,4 +47,12 @@ pub(super) const GKD_TEACHER: Code = in_both(GKD, "MegatronGKDTrainer._compute_t
 pub(super) const ENGINE_START: Code = in_both(ROLLOUT, "MegatronRolloutMixin._init_rollout_engine");
 pub(super) const ENGINE_GENERATE: Code =
     in_both(ROLLOUT, "MegatronRolloutMixin._generate_completions");
+pub(super) const RAY_START: Code =
+    in_both("swift/ray/megatron/pipeline.py", "MegatronRayPipeline.init");
+pub(super) const RAY_SYNC: Code = in_both(RAY_MANAGER, "CheckpointEngineManager.sync_weights");
+pub(super) const RAY_SLEEP: Code = in_both(RAY_MANAGER, "CheckpointEngineManager.sleep_rollout");
+pub(super) const RAY_GENERATE: Code =
+    in_both("swift/ray/megatron/base_trainer.py", "BaseRayTrainer._generation_context");
+pub(super) const RAY_UPDATE: Code = in_both(RAY_WORKER, "MegatronWorker.train_step");
+pub(super) const RAY_OFFLOAD: Code = in_both(RAY_WORKER, "MegatronWorker.offload_to_cpu");
 pub(super) const OFFLOAD: Code = in_both(ROLLOUT, "MegatronRolloutMixin.offload_context");

@@ -6,13 +6,22 @@
 use super::super::releases::V4_0;
 use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
-const RAY: &str = "ms-swift's Ray pipeline";
 const CUDA_GRAPHS: &str = "CUDA graphs in Megatron's trainer";
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[Row] = &[
-    never("{use_ray,device_groups*,colocate_groups*,train.*,rollout.*,teacher.*}", RAY),
-    read("swift:megatron", ""),
+    read("swift:{megatron,ray}", ""),
+    never("{use_ray,device_groups*}", "Ray, other than by `megatron rlhf --use_ray true --config FILE`"),
+    // What stays in the roles' tables of the Ray pipeline.
+    read("{train,rollout,teacher}.gpus", "").since(V4_0),
+    read("{colocate_groups,colocate_groups.*,teacher.model,teacher.vllm_max_model_len}", "").since(V4_0),
+    read("teacher.vllm_tensor_parallel_size", "1").since(V4_0),
+    read("teacher.vllm_gpu_memory_utilization", "0.9").since(V4_0),
+    read("teacher.vllm_max_num_seqs", "256").since(V4_0),
+    read("teacher.vllm_enforce_eager", "false").since(V4_0),
+    only("{rollout,teacher}.vllm_data_parallel_size", "1", "data parallelism inside an engine of the Ray pipeline"),
+    harmless("{rollout,teacher}.{load_format,trust_remote_code}"),
+    harmless("teacher.vllm_{enable_prefix_caching,engine_kwargs.max_logprobs}"),
     read("{model,teacher_model,reward_model,reward_model.*,torch_dtype,bf16,fp16}", ""),
     read("{max_length,max_model_len,rope_scaling,rope_scaling.*}", ""),
     read("train_type", "full"),

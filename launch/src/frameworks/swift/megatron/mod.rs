@@ -5,6 +5,7 @@ mod checks;
 mod code;
 mod keys;
 mod models;
+pub(super) mod ray;
 
 use shardlock_core::Transition;
 use shardlock_job::file::StrategyName;
@@ -12,7 +13,8 @@ use shardlock_model::Dtype;
 
 use self::batches::{Batches, MICRO_BATCH};
 use self::code::{
-    BUILD_OPTIMIZER, Code, ENGINE_GENERATE, ENGINE_START, LOAD_ACTOR, LOG_PROBS, OFFLOAD, UPDATE,
+    BUILD_OPTIMIZER, Code, ENGINE_GENERATE, ENGINE_START, LOAD_ACTOR, LOG_PROBS, OFFLOAD,
+    RAY_OFFLOAD, RAY_UPDATE, UPDATE,
 };
 use self::models::TENSOR_PARALLEL;
 use super::engines::Engines;
@@ -45,16 +47,12 @@ pub(super) fn table() -> Table {
 pub(super) fn recognises(run: &Invocation) -> Result<bool, Refusal> {
     let own = [MICRO_BATCH, "global_batch_size", TENSOR_PARALLEL, "pipeline_model_parallel_size"];
     let key = own.into_iter().find(|key| run.mentions(key));
-    if run.mentions("train.gpus") {
-        let setting = format!("{}: train.gpus", run.origin);
-        return Err(Refusal::NotModelled { what: "ms-swift's Ray pipeline".into(), setting });
-    }
     match key {
         Some(key) if run.program == "swift rlhf" => Err(Refusal::Incomplete(format!(
             "{}: `{key}` is a flag of `megatron rlhf`, and `swift rlhf` does not start with it",
             run.origin
         ))),
-        _ => Ok(key.is_some() || run.program.contains("megatron")),
+        _ => Ok(key.is_some() || run.program.contains("megatron") || ray::recognises(run)),
     }
 }
 
@@ -83,6 +81,8 @@ struct Run<'a> {
     release: &'a Swift,
     method: Method,
     source: Source,
+    /// The Ray pipeline drives it.
+    has_driver: bool,
     actor: Actor,
     /// The teacher has weights of its own on the trainer's GPUs.
     has_teacher_model: bool,
@@ -110,7 +110,9 @@ impl<'a> Run<'a> {
             "gkd" => Method::Gkd,
             _ => return Err(keys.unmodelled("rlhf_type", "an algorithm other than GRPO and GKD")),
         };
-        job.set_cluster(layout::nodes(keys, job.invocation))?;
+        let has_driver = keys.is_set(ray::MARK);
+        let nodes = if has_driver { ray::nodes(keys) } else { layout::nodes(keys, job.invocation) };
+        job.set_cluster(nodes)?;
         job.sends_from_last_rank = true;
         let ranks = job.gpus();
         let source = source(keys, method)?;
@@ -119,7 +121,7 @@ impl<'a> Run<'a> {
         let dtype = models::dtype(keys, &model)?;
         let spelling = models::spelling(keys, release, &model, dtype, ranks)?;
         let (id, layout) = models::add_model(job, "actor", &model, dtype, &spelling)?;
-        let generating = (source != Source::Data).then_some(ranks);
+        let generating = (source != Source::Data && !has_driver).then_some(ranks);
         let batches = Batches::add(job, method, layout.data_parallel, generating)?;
 
         let generator = source.generator(server.as_ref());
@@ -136,6 +138,7 @@ impl<'a> Run<'a> {
             release,
             method,
             source,
+            has_driver,
             has_teacher_model: keys.is_set(TEACHER_PATH) && !teaches_itself(keys, release, &actor)?,
             actor,
             ranks,
@@ -161,21 +164,26 @@ impl<'a> Run<'a> {
         server: Option<Server>,
     ) -> Result<(), Refusal> {
         let actor = self.actor.id;
-        let frozen = self.add_frozen_models(job)?;
+        let (reference, mut teacher) = self.add_frozen_models(job)?;
         let engines = Engines {
             release: self.release,
             actor: &self.actor,
-            reference: frozen.reference,
-            rank_sequences: self.batches.generated().div_ceil(self.ranks.max(1).into()),
+            reference: reference.reference,
+            rank_sequences: Some(self.batches.generated().div_ceil(self.ranks.max(1).into()))
+                .filter(|_| !self.has_driver),
             starts_in: self.cite(ENGINE_START),
             generates_in: self.cite(ENGINE_GENERATE),
-            offloads_in: self.cite(OFFLOAD),
+            offloads_in: self.cite(if self.has_driver { RAY_OFFLOAD } else { OFFLOAD }),
         };
-        let rollout = engines.add(job, self.source, server)?;
+        let rollout = match self.has_driver {
+            true => self.add_driver(job, &engines, &mut teacher)?,
+            false => engines.add(job, self.source, server)?,
+        };
 
         let mut init = rollout.before_loading;
         init.append(models::load(self.cite(LOAD_ACTOR), actor));
-        init.append(frozen.load);
+        init.append(reference.load);
+        init.append(teacher.load);
         let optimizer_key = "optimizer_cpu_offload";
         init.add_because(
             self.cite(BUILD_OPTIMIZER),
@@ -185,13 +193,17 @@ impl<'a> Run<'a> {
         init.append(rollout.after_loading);
 
         let mut step = rollout.generate;
-        step.append(frozen.passes);
+        step.append(reference.passes);
+        step.append(teacher.passes);
         if self.method == Method::Grpo {
             step.add_because(self.cite(LOG_PROBS), Transition::forward(actor), MICRO_BATCH);
         }
         let mut update = Steps::default();
         update.add_because(self.cite(UPDATE), Transition::backward(actor), MICRO_BATCH);
         update.add_because(self.cite(UPDATE), Transition::Step(actor), optimizer_key);
+        if self.has_driver {
+            update.add(self.cite(RAY_UPDATE), Transition::Trim);
+        }
         step.repeat(job_count(self.batches.steps), update);
         job.set_schedule(init, step);
         Ok(())
@@ -205,7 +217,13 @@ impl<'a> Run<'a> {
 /// The student never generates for itself: without vLLM, GKD takes the data set's responses.
 fn source(keys: &Keys<'_>, method: Method) -> Result<Source, Refusal> {
     let is_offline = method == Method::Gkd && keys.number("lmbda")? <= 0.0;
-    if is_offline || !keys.flag("use_vllm")? { Ok(Source::Data) } else { Source::of_mode(keys) }
+    match keys.is_set(ray::MARK) {
+        _ if is_offline => Ok(Source::Data),
+        // The pipeline always has an engine, wherever its roles put that.
+        true => Ok(Source::Colocated),
+        false if keys.flag("use_vllm")? => Source::of_mode(keys),
+        false => Ok(Source::Data),
+    }
 }
 
 fn name_what_is_not_counted(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {

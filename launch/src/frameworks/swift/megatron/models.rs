@@ -8,7 +8,7 @@ use super::super::frozen::{OFFLOAD_TEACHER, TEACHER_PATH, teaches_itself};
 use super::super::releases::Swift;
 use super::super::{Method, add_extra, is_given, losses, takes_entropy};
 use super::code::{GKD_TEACHER, LOAD_REFERENCE, LOAD_TEACHER, LOG_PROBS};
-use super::{MICRO_BATCH, Run};
+use super::{MICRO_BATCH, Run, ray};
 use crate::Refusal;
 use crate::backends::megatron::{self, Class, Layout, Spelling, Work};
 use crate::backends::trainer::FrozenModels;
@@ -31,6 +31,15 @@ const LINEAR_LAYERS: [(&str, &[&str]); 4] = [
     ("linear_fc1", &["gate_proj", "up_proj"]),
     ("linear_fc2", &["down_proj"]),
 ];
+
+/// The moves of whatever teaches on the trainer's GPUs.
+#[derive(Default)]
+pub(super) struct Teacher {
+    pub load: Steps,
+    pub passes: Steps,
+    /// Its model, if that stays on the GPUs between its passes.
+    pub resident: Option<ModelId>,
+}
 
 /// `fp16` wins over `bf16`, and is on unless the weights are in bf16.
 pub(super) fn dtype(keys: &Keys<'_>, model: &FoundModel) -> Result<Dtype, Refusal> {
@@ -208,8 +217,8 @@ impl Run<'_> {
         add_extra(&mut last_stage(job, self.actor.id).extra_loss_backward, Bytes::ZERO, loss);
 
         let Some((id, model)) = teacher.filter(|_| !has_top_k) else { return Ok(()) };
-        // A student that teaches itself does so a step at a time.
-        let count = match id == self.actor.id {
+        // A student that teaches itself does so a step at a time, as every teacher does under Ray.
+        let count = match id == self.actor.id || self.has_driver {
             true => self.batches.per_step(),
             false => self.batches.per_generation(),
         };
@@ -227,16 +236,16 @@ impl Run<'_> {
     pub(super) fn add_frozen_models(
         &self,
         job: &mut JobBuilder<'_>,
-    ) -> Result<FrozenModels, Refusal> {
+    ) -> Result<(FrozenModels, Teacher), Refusal> {
         let mut frozen = FrozenModels::default();
         let mut spellings = vec![(self.actor.id, self.spelling.clone())];
         if self.method == Method::Grpo {
             self.add_reference(job, &mut frozen, &mut spellings)?;
         }
-        self.add_teacher(job, &mut frozen, &mut spellings)?;
+        let teacher = self.add_teacher(job, &mut spellings)?;
         let models: Vec<_> = spellings.iter().map(|(id, spelling)| (*id, spelling)).collect();
         megatron::offer(job, &models);
-        Ok(frozen)
+        Ok((frozen, teacher))
     }
 
     fn add_frozen(
@@ -284,10 +293,11 @@ impl Run<'_> {
     fn add_teacher(
         &self,
         job: &mut JobBuilder<'_>,
-        frozen: &mut FrozenModels,
         spellings: &mut Vec<(ModelId, Spelling)>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Teacher, Refusal> {
         let keys = job.keys;
+        let mut frozen = Teacher::default();
+        let is_served = is_given(keys, "teacher_model_server") || ray::has_teacher_engines(keys)?;
         let is_gkd = self.method == Method::Gkd;
         let source = self.cite(if is_gkd { GKD_TEACHER } else { LOG_PROBS });
         let actor = self.actor.id;
@@ -297,6 +307,7 @@ impl Run<'_> {
             frozen.load.append(load(self.cite(LOAD_TEACHER), id));
             job.offer_flag(OFFLOAD_TEACHER);
             let is_offloaded = keys.flag(OFFLOAD_TEACHER)?;
+            frozen.resident = (!is_offloaded).then_some(id);
             if is_offloaded {
                 frozen.load.add(self.cite(LOAD_TEACHER), Transition::offload(id));
                 frozen.passes.add_because(source, Transition::onload(id), OFFLOAD_TEACHER);
@@ -310,7 +321,7 @@ impl Run<'_> {
         } else if teaches_itself(keys, self.release, &self.actor)? {
             frozen.passes.add_because(source, forward_without_adapter(actor), MICRO_BATCH);
             Some((actor, self.actor.model.clone()))
-        } else if is_gkd && !is_given(keys, "teacher_model_server") {
+        } else if is_gkd && !is_served {
             frozen.passes.add_because(source, Transition::forward(actor), MICRO_BATCH);
             Some((actor, self.actor.model.clone()))
         } else {
@@ -319,7 +330,7 @@ impl Run<'_> {
         if is_gkd {
             self.describe_divergence(job, teacher.as_ref().map(|(id, model)| (*id, model)))?;
         }
-        Ok(())
+        Ok(frozen)
     }
 }
 
