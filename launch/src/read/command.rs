@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::error::{LaunchError, Origin, Unknown};
 use super::files::Companions;
 use super::python::Script;
-use super::settings::{Settings, Value};
+use super::settings::{Setting, Settings, Value};
 use super::{flags, yaml};
 
 /// Commands that may name a program without running it.
@@ -176,10 +176,12 @@ impl Command {
                 environment.set(name, word.value(value), &word.origin);
             }
         }
+        let launcher = flags::launcher_options(&launcher_words);
+        environment.merge("", &ray_variables(&launcher));
         Invocation {
             program,
             origin,
-            launcher: flags::launcher_options(&launcher_words),
+            launcher,
             environment,
             config: None,
             forwards_arguments: true,
@@ -191,6 +193,30 @@ impl Command {
             script: None,
         }
     }
+}
+
+/// The variables that `ray job submit --runtime-env-json` gives a job.
+fn ray_variables(launcher: &Settings) -> Settings {
+    const OPTION: &str = "runtime_env_json";
+    let mut parsed = launcher.clone();
+    let mut cause = None;
+    // A part that only a run could tell leaves the other variables known.
+    if let Some(Setting { value: Value::Unknown { text, unknown }, origin }) = launcher.get(OPTION)
+    {
+        yaml::set_inline(&mut parsed, OPTION, text, origin);
+        cause = Some(unknown);
+    }
+    let mut variables = Settings::default();
+    for (key, Setting { value, origin }) in parsed.under("runtime_env_json.env_vars") {
+        let value = match (value.written(), cause) {
+            (Some(text), Some(unknown)) if text.contains(['$', '`']) => {
+                Value::Unknown { text: text.into(), unknown: unknown.clone() }
+            }
+            _ => value.clone(),
+        };
+        variables.set(key.rsplit('.').next().unwrap_or(key), value, origin);
+    }
+    variables
 }
 
 impl Invocation {
