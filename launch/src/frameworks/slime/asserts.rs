@@ -2,15 +2,27 @@
 
 use super::batches::{CONTEXT, DYNAMIC, PROMPT, PROMPTS};
 use super::placement::OFFLOAD_TRAIN;
+use super::releases::Slime;
 use super::settings::CUSTOM_FILE;
 use crate::Refusal;
 use crate::recipe::builder::JobBuilder;
+use crate::recipe::models::FoundModel;
 use crate::recipe::tunables::Override;
 
-pub(super) fn check(job: &mut JobBuilder<'_>, pauses: bool) -> Result<(), Refusal> {
+const MODE: &str = "update_weight_mode";
+const TRANSPORT: &str = "update_weight_transport";
+
+pub(super) fn check(
+    job: &mut JobBuilder<'_>,
+    release: &Slime,
+    model: &FoundModel,
+    pauses: bool,
+) -> Result<(), Refusal> {
     check_algorithm(job)?;
     check_sizes(job)?;
-    check_sync(job)?;
+    check_shape(job, model)?;
+    check_sync(job, release)?;
+    note_absent(job, release)?;
     check_segments(job, pauses)?;
     let keys = job.keys;
     if keys.is_set(CUSTOM_FILE) {
@@ -113,11 +125,60 @@ fn check_sizes(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn check_sync(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
-    const MODE: &str = "update_weight_mode";
-    const TRANSPORT: &str = "update_weight_transport";
+/// Where the flags describe the model, they must agree with its config.
+fn check_shape(job: &mut JobBuilder<'_>, model: &FoundModel) -> Result<(), Refusal> {
+    const UNTIE: &str = "untie_embeddings_and_output_weights";
+    const WIDTH: &str = "ffn_hidden_size";
+    let keys = job.keys;
+    if !keys.is_set("num_layers") || model.has_tower() {
+        return Ok(());
+    }
+    let is_tied = model.has_tied_weights();
+    if keys.flag(UNTIE)? == is_tied {
+        let does = if is_tied { "ties" } else { "does not tie" };
+        let message =
+            format!("the model's config {does} its head to its embedding, unlike the flags");
+        job.add_conflict(message, Override::new(UNTIE, !is_tied));
+    }
+    let dense = model.architecture.tensors().find(|it| it.name.ends_with(".mlp.down_proj.weight"));
+    if let (Some(width), Some(given)) = (dense.map(|it| it.columns()), keys.positive(WIDTH)?)
+        && width != u64::from(given)
+    {
+        let message = format!("the model's config has an MLP of width {width}, and not {given}");
+        job.add_conflict(message, Override::new(WIDTH, width));
+    }
+    Ok(())
+}
+
+/// Flags that slime cannot start without, and that an excerpt may leave out, as they size nothing.
+fn note_absent(job: &mut JobBuilder<'_>, release: &Slime) -> Result<(), Refusal> {
+    let keys = job.keys;
+    let has_reference = keys.number("kl_coef")? != 0.0 || keys.flag("use_kl_loss")?;
+    let by_disk = release.sends_deltas_by_disk && keys.word(TRANSPORT)? == "disk";
+    let needs: [(bool, &[&str]); 5] = [
+        (true, &["num_rollout", "num_epoch"]),
+        (has_reference, &["ref_load"]),
+        (keys.is_set("eval_interval"), &["eval_prompt_data", "eval_config"]),
+        (by_disk, &["update_weight_disk_dir"]),
+        (by_disk && keys.word(MODE)? == "delta", &["update_weight_local_checkpoint_dir"]),
+    ];
+    let is_given = |key: &&str| keys.is_set(key) || keys.settings.under(key).next().is_some();
+    let absent = needs.iter().filter(|(is_needed, any)| *is_needed && !any.iter().any(is_given));
+    let flags: Vec<_> =
+        absent.filter_map(|(_, any)| Some(any.first()?.replace('_', "-"))).collect();
+    if !flags.is_empty() {
+        job.assume(format!("the real launch has --{}, which slime needs", flags.join(" and --")));
+    }
+    Ok(())
+}
+
+fn check_sync(job: &mut JobBuilder<'_>, release: &Slime) -> Result<(), Refusal> {
     let keys = job.keys;
     if !keys.flag("colocate")? {
+        let sends_deltas = release.sends_deltas_by_disk && keys.word(MODE)? == "delta";
+        if sends_deltas && keys.word(TRANSPORT)? != "disk" {
+            job.add_conflict("deltas travel only by disk".into(), Override::new(TRANSPORT, "disk"));
+        }
         return Ok(());
     }
     if keys.word(MODE)? == "delta" {

@@ -9,7 +9,7 @@ use shardlock_job::source::well_known;
 use shardlock_model::Architecture;
 
 use crate::Refusal;
-use crate::read::Origin;
+use crate::read::{Origin, Settings};
 use crate::recipe::builder::JobBuilder;
 use crate::recipe::keys::Keys;
 use crate::recipe::models::FoundModel;
@@ -17,17 +17,23 @@ use crate::recipe::models::FoundModel;
 pub(super) const KEY: &str = "hf_checkpoint";
 const LAYER_PATTERN: &str = "moe_layer_freq";
 
-/// Parts of a checkpoint's name, with the method of quantisation that they stand for. The first
+const FP8: &str = r#"{"quant_method": "fp8", "weight_block_size": [128, 128]}"#;
+/// slime's converter quantises only the routed experts, as Kimi-K2-Thinking's publisher does.
+const INT4: &str = r#"{"quant_method": "compressed-tensors",
+    "config_groups": {"group_0": {"weights": {"type": "int", "num_bits": 4}}},
+    "ignore": ["lm_head", "re:.*self_attn", "re:.*shared_experts", "re:.*mlp\\.(gate|up|gate_up|down)_proj"]}"#;
+
+/// Parts of a checkpoint's name, with the `quantization_config` that they stand for. The first
 /// that is there counts. The last four models are published quantised, under their plain names.
-const NAMED_METHODS: [(&str, Option<&str>); 8] = [
+const NAMED: [(&str, Option<&str>); 8] = [
     ("bf16", None),
     ("distill", None),
-    ("fp8", Some("fp8")),
-    ("int4", Some("compressed-tensors")),
-    ("kimi-k2-thinking", Some("compressed-tensors")),
-    ("kimi-k2", Some("fp8")),
-    ("minimax-m2", Some("fp8")),
-    ("deepseek-", Some("fp8")),
+    ("fp8", Some(FP8)),
+    ("int4", Some(INT4)),
+    ("kimi-k2-thinking", Some(INT4)),
+    ("kimi-k2", Some(FP8)),
+    ("minimax-m2", Some(FP8)),
+    ("deepseek-", Some(FP8)),
 ];
 
 pub(super) fn find(job: &mut JobBuilder<'_>) -> Result<FoundModel, Refusal> {
@@ -47,12 +53,13 @@ pub(super) fn find(job: &mut JobBuilder<'_>) -> Result<FoundModel, Refusal> {
         }
     }
 
-    let method = match stated_config(job, path).filter(|_| is_here) {
-        Some(method) => method,
-        None => named_method(job, path),
+    let stated = stated_config(job, path).filter(|_| is_here);
+    let quantization = match &stated {
+        Some(stated) => stated_quantization(job, stated)?,
+        None => named_quantization(job, path),
     };
-    if let Some(method) = method.filter(|it| it.chars().all(|c| c.is_alphanumeric() || c == '-')) {
-        config.set("quantization_config", format!(r#"{{"quant_method": "{method}"}}"#));
+    if let Some(quantization) = quantization {
+        config.set("quantization_config", quantization);
     }
     let source = config.text();
     let architecture = Architecture::from_config(&source).map_err(|error| {
@@ -64,24 +71,38 @@ pub(super) fn find(job: &mut JobBuilder<'_>) -> Result<FoundModel, Refusal> {
     Ok(FoundModel { source, architecture: Arc::new(architecture) })
 }
 
-/// If the config at `path` can be read, its method of quantisation.
-fn stated_config(job: &JobBuilder<'_>, path: &str) -> Option<Option<String>> {
+/// The config at `path`, if it can be read.
+fn stated_config(job: &JobBuilder<'_>, path: &str) -> Option<Settings> {
     let file = if path.ends_with(".json") { path.into() } else { format!("{path}/config.json") };
-    let config = job.invocation.companion(&file, &Origin::CommandLine).ok()?;
-    let method = config.get("quantization_config.quant_method");
-    Some(method.and_then(|method| method.value.written()).map(String::from))
+    job.invocation.companion(&file, &Origin::CommandLine).ok()
 }
 
-fn named_method(job: &mut JobBuilder<'_>, path: &str) -> Option<String> {
+fn stated_quantization(
+    job: &JobBuilder<'_>,
+    config: &Settings,
+) -> Result<Option<&'static str>, Refusal> {
+    let written = |key| config.get(key).and_then(|setting| setting.value.written());
+    let bits = written("quantization_config.config_groups.group_0.weights.num_bits");
+    match (written("quantization_config.quant_method"), bits) {
+        (None, _) => Ok(None),
+        (Some("fp8"), _) => Ok(Some(FP8)),
+        (Some("compressed-tensors"), Some("4")) => Ok(Some(INT4)),
+        (Some(method), _) => {
+            Err(job.keys.unmodelled(KEY, &format!("SGLang with weights quantised by {method}")))
+        }
+    }
+}
+
+fn named_quantization(job: &mut JobBuilder<'_>, path: &str) -> Option<&'static str> {
     let name = path.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_lowercase();
-    let named = NAMED_METHODS.iter().find(|(part, _)| name.contains(part));
-    let method = named.and_then(|(_, method)| *method);
-    job.assume(match method {
-        Some("fp8") => format!("`{path}` has FP8 weights, by its name"),
-        Some(_) => format!("`{path}` has int4 weights, by its name"),
+    let named = NAMED.iter().find(|(part, _)| name.contains(part));
+    let quantization = named.and_then(|(_, quantization)| *quantization);
+    job.assume(match quantization {
+        Some(FP8) => format!("`{path}` has FP8 weights, by its name"),
+        Some(_) => format!("`{path}` has int4 experts, by its name"),
         None => format!("`{path}` is not quantised"),
     });
-    method.map(String::from)
+    quantization
 }
 
 /// The keys of a `config.json`, with their values as JSON.

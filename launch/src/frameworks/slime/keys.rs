@@ -1,5 +1,6 @@
 //! slime's own flags, from `slime/utils/arguments.py`. Megatron's and SGLang's are the back ends'.
 
+use super::precision::FP8;
 use super::releases::{V0_3_0, V0_3_1};
 use crate::recipe::table::{Row, harmless, never, only, read, saves, watched};
 
@@ -22,6 +23,7 @@ pub(super) const KEYS: &[Row] = &[
     never("true_on_policy_mode", "the trainer's kernels replaced by the engine's"),
     only("qkv_format", "thd", "padded micro-batches"),
     only("spec.0", "slime_plugins.models.{glm4,minimax_m2,qwen3_5,qwen3_5_vl,qwen3_next}", "layers of this kind"),
+    saves(FP8, "false", "training in FP8"),
     saves("use_dynamic_global_batch_size", "false", "one optimizer step for however many samples there are"),
 
     read("{actor_num_nodes,rollout_num_gpus_per_engine}", "1"),
@@ -47,6 +49,7 @@ pub(super) const KEYS: &[Row] = &[
     read("{rollout_temperature,rollout_top_p}", "1"),
     read("{use_kl_loss,use_opd,keep_old_actor,use_rollout_entropy,normalize_advantages}", "false"),
     read("{use_rollout_logprobs,use_tis,get_mismatch_metrics,enable_mtp_training,allgather_cp}", "false"),
+    read("{use_routing_replay,use_rollout_routing_replay}", "false"),
     read("{opd_type,opd_teacher_load,ref_update_interval,custom_tis_function_path}", ""),
     read("{save,save_interval,eval_interval}", ""),
     read("{skip_eval_before_train,async_save,fp16}", "false"),
@@ -79,8 +82,10 @@ pub(super) const KEYS: &[Row] = &[
     harmless("{eval_max_response_len,eval_max_prompt_len,eval_max_context_len,eval_min_new_tokens,n_samples_per_eval_prompt}"),
     harmless("{seed,clip_grad,calculate_per_token_loss,lr,num_critic_only_steps,eps_clip,eps_clip_high,eps_clip_c,value_clip,gamma,lambd}"),
     harmless("{kl_loss_type,use_unbiased_kl,tis_clip,tis_clip_low,use_opsm,opsm_delta,opd_kl_coef,mtp_loss_scaling_factor}"),
-    // The moments are zeroed where they are, and recorded routes are kept on the host.
-    harmless("{reset_optimizer_states,use_routing_replay,use_rollout_routing_replay}"),
+    // The moments are zeroed where they are.
+    harmless("reset_optimizer_states"),
+    // These ended with 0.1.
+    harmless("{rollout_num_gpus_per_node,over_sampling_filter_input_size,over_sampling_filter_path,use_http2}"),
     harmless("{rm_type,rm_url,reward_key,group_rm}"),
     harmless("custom_{rm,reward_post_process,convert_samples_to_train_data,update_weight_post_write,delta_pre_push}_path"),
     harmless("custom_{advantage,pg_loss_reducer,rollout_log,eval_rollout_log}_function_path"),

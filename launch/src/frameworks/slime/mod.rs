@@ -7,6 +7,7 @@ mod batches;
 mod checkpoint;
 mod keys;
 mod placement;
+mod precision;
 mod releases;
 mod rollout;
 mod settings;
@@ -50,11 +51,13 @@ pub(super) static SLIME: Framework = Framework {
     settings: settings::read,
 };
 
-/// Its programs are scripts with common names, and its converters take `--hf-checkpoint` too.
+/// Its programs are scripts with common names, and other tools take `--hf-checkpoint` and SGLang's
+/// flags too.
 fn recognises(run: &Invocation) -> bool {
     let mentions_any = |keys: &[&str]| keys.iter().any(|key| run.mentions(key));
-    mentions_any(&["rollout_num_gpus", "sglang_mem_fraction"])
-        || run.mentions(checkpoint::KEY) && mentions_any(&["actor_num_", "rollout_", "colocate"])
+    run.mentions("rollout_num_gpus")
+        || mentions_any(&[checkpoint::KEY, "sglang_mem_fraction"])
+            && mentions_any(&["actor_num_", "rollout_", "colocate"])
 }
 
 /// The parts of one launch.
@@ -74,7 +77,7 @@ impl Recipe for Slime {
         let batch = Batch::read(job, &model)?;
         let trainers = Trainers::add(job, self, &placement, &model, &batch)?;
         let rollout = Rollout::add(job, self, &placement, &model, &batch)?;
-        asserts::check(job, placement.pauses)?;
+        asserts::check(job, self, &model, placement.pauses)?;
         servers::find_rollout(job, false)?;
         let driver = Driver {
             release: self,

@@ -30,6 +30,14 @@ pub(super) struct Slime {
     pub packs_first_fit: bool,
     /// Log-probs and entropy share one softmax, and neither clones the logits.
     pub shares_softmax: bool,
+    /// Where a rollout is one optimizer step, the update's own log-probs can stand for the old ones.
+    pub reuses_log_probs: bool,
+    /// They can even where the engines' routes through the experts are replayed.
+    pub reuses_under_replay: bool,
+    /// Deltas of the weights travel only by disk.
+    pub sends_deltas_by_disk: bool,
+    /// Its engines do not see the variable that asks for expandable segments.
+    pub hides_segments: bool,
 }
 
 const SLIME_0_2: Slime = Slime {
@@ -39,6 +47,10 @@ const SLIME_0_2: Slime = Slime {
     saves_before_pause: true,
     packs_first_fit: false,
     shares_softmax: false,
+    reuses_log_probs: false,
+    reuses_under_replay: false,
+    sends_deltas_by_disk: false,
+    hides_segments: false,
 };
 const SLIME_0_3_0: Slime = Slime {
     read_in: "slime 0.3.0",
@@ -46,9 +58,17 @@ const SLIME_0_3_0: Slime = Slime {
     pause_copies_buffers: false,
     saves_before_pause: false,
     packs_first_fit: true,
+    reuses_log_probs: true,
     ..SLIME_0_2
 };
-const SLIME_0_3_1: Slime = Slime { read_in: "slime 624b824", shares_softmax: true, ..SLIME_0_3_0 };
+const SLIME_0_3_1: Slime = Slime {
+    read_in: "slime 624b824",
+    shares_softmax: true,
+    reuses_under_replay: true,
+    sends_deltas_by_disk: true,
+    hides_segments: true,
+    ..SLIME_0_3_0
+};
 
 impl Slime {
     pub(super) fn cite(&self, function: Function) -> Citation {

@@ -45,6 +45,7 @@ impl<'a> Rollout<'a> {
         sglang::follow_checkpoint(job, model, &mut arguments)?;
         sglang::read_arguments(job, "sglang_", &mut arguments)?;
 
+        job.hides_segments_from_engine = release.hides_segments;
         let id = job.add_model("rollout")?;
         job.set_rollout_engine(id, &arguments);
         if let Some(gpus) = placement.rollout_gpus {

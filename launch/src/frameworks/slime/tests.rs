@@ -50,10 +50,82 @@ fn a_colocated_trainer_pauses_and_its_reference_is_swapped_in() {
     assert_eq!(
         script().step("--use-kl-loss"),
         "generate rollout, sleep rollout level=2, unpause actor, offload actor, onload ref, \
-         forward ref, offload ref, onload actor, forward actor, backward actor, step actor, \
+         forward ref, offload ref, onload actor, backward actor, step actor, \
          backup actor, pause actor, wake rollout.weights, sync actor rollout via=host, \
          wake rollout.kv"
     );
+}
+
+#[test]
+fn old_log_probs_take_a_pass_unless_the_update_can_give_them() {
+    for (release, more, has_pass) in [
+        ("slime@main", "", false),
+        ("slime@0.2", "", true),
+        ("slime@0.2", "--use-rollout-logprobs", false),
+        ("slime@main", "--global-batch-size 128", true),
+        ("slime@main", "--kl-coef 0.1", true),
+        ("slime@main", "--advantage-estimator gspo", true),
+        ("slime@main", "--use-routing-replay", true),
+        ("slime@main", "--use-rollout-routing-replay", false),
+        ("slime@0.3.0", "--use-rollout-routing-replay", true),
+    ] {
+        let step = script().under(release).step(more);
+        assert_eq!(step.contains("forward actor"), has_pass, "{release} {more}");
+    }
+}
+
+#[test]
+fn other_precisions_add_copies_of_the_weights_at_the_high_end() {
+    let extra = |script: Script, more: &str| {
+        let job = script.under("slime@main").check(more).job;
+        let range = job.file.models["actor"].extra_backward.unwrap();
+        assert_eq!(range.low.0, Bytes::ZERO);
+        range.high.0.0
+    };
+    // Each of two ranks has half of every layer, at two bytes for each weight.
+    let layer = 2560 * (2 * 4096 + 2 * 1024 + 3 * 9728);
+    assert_eq!(extra(script(), "--fp8-format e4m3"), 36 * layer);
+    let uneven = "--pipeline-model-parallel-size 2 --decoder-last-pipeline-num-layers 16";
+    assert_eq!(extra(script(), &format!("--fp8-format e4m3 {uneven}")), 20 * layer);
+    assert_says(&script().outcome("--fp8-format e4m3 --fp8-param-gather"), "not modelled");
+
+    // The variable comes through Ray, beside one that only a run could tell.
+    let ray = r#"submit --runtime-env-json="{\"env_vars\": {\"LINKS\": \"$(nvidia-smi topo -m)\",
+        \"OPEN_TRAINING_INT4_FAKE_QAT_FLAG\": \"1\"}}""#;
+    let rounding = script_of(&RUN.replace("submit", ray), "MODEL_ARGS=()");
+    let sparse = "--hf-checkpoint Qwen/Qwen3-30B-A3B --expert-model-parallel-size 4";
+    assert_eq!(extra(rounding, sparse), 2 * 128 * 3 * 2048 * 768 / 8);
+}
+
+#[test]
+fn an_int4_checkpoint_shrinks_only_the_engines_experts() {
+    const SPARSE: &str = "MODEL_ARGS=(
+      --swiglu --disable-bias-linear --vocab-size 32000 --num-layers 4 --hidden-size 1024
+      --ffn-hidden-size 4096 --num-attention-heads 8 --num-experts 16 --moe-ffn-hidden-size 512
+    )";
+    let weights = |name| {
+        let more = format!("--hf-checkpoint {name} --rollout-num-gpus-per-engine 1");
+        let spec = script_of(RUN, SPARSE).check(&more).job.spec(End::Low).clone();
+        [0, 1].map(|index| spec.models[index].sizes.weights.shard.0)
+    };
+    let experts = 4 * 16 * 3 * 1024 * 512;
+    let ([actor, engine], int4) = (weights("/mine"), weights("/mine-INT4"));
+    assert_eq!(int4, [actor, engine - 2 * experts + experts * 9 / 16]);
+}
+
+#[test]
+fn only_0_3_1_keeps_expandable_segments_from_its_engines() {
+    let ray = r#"submit --runtime-env-json '{"env_vars":
+        {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}}'"#;
+    let under = |release| script_of(&RUN.replace("submit", ray), QWEN3_4B).under(release);
+    assert_eq!(under("slime@0.3.1").outcome(""), "ok");
+    assert_says(&under("slime@0.3.0").outcome(""), "refuses expandable segments");
+}
+
+#[test]
+fn another_tool_with_flags_for_sglang_is_no_launch() {
+    let script = Script::new("torchrun train_draft.py --sglang-mem-fraction-static 0.7");
+    assert_says(&script.outcome(""), "not a supported trainer");
 }
 
 #[test]
@@ -66,10 +138,12 @@ fn a_checkpoint_wakes_the_trainer_from_0_3() {
 #[test]
 fn engines_on_their_own_gpus_never_sleep_and_may_run_ahead() {
     let apart = RUN.replace("--colocate", "--rollout-num-gpus 4");
-    let update = "forward actor, backward actor, step actor, backup actor, trim";
+    let update = "backward actor, step actor, backup actor, trim";
     let script = script_of(&apart, QWEN3_4B);
     assert_eq!(script.step(""), format!("generate rollout, {update}, sync actor rollout"));
     assert_eq!(script.check("").job.file.cluster.gpus, 12);
+    let deltas = script.under("slime@main").fix("--update-weight-mode delta");
+    assert_eq!(deltas, "--update-weight-transport=disk");
 
     let script = script_of(&apart.replace("train.py", "train_async.py"), QWEN3_4B);
     let step = format!("generate rollout async, {update}, wait rollout, sync actor rollout");
@@ -186,6 +260,8 @@ fn what_slime_asserts_has_a_fix_in_its_own_spelling() {
         ("--advantage-estimator reinforce_plus_plus", "--normalize-advantages"),
         ("--use-tis --use-rollout-logprobs", "~use-tis=false"),
         ("--save-interval 5", "~save-interval=null"),
+        ("--ffn-hidden-size 4096", "--ffn-hidden-size=9728"),
+        ("--untie-embeddings-and-output-weights", "~untie-embeddings-and-output-weights=false"),
         ("--rollout-num-gpus-per-engine 16", "--rollout-num-gpus-per-engine=8"),
     ] {
         assert_eq!(script().check(more).verdict, Verdict::Fails, "{more}");
@@ -213,4 +289,5 @@ fn an_excerpt_gets_a_verdict_and_says_what_it_lacks() {
     let found = script.check("");
     assert_eq!(found.verdict, Verdict::AtRisk);
     assert_says(&found.assumptions.join("\n"), "slime needs --rollout-batch-size");
+    assert_says(&found.assumptions.join("\n"), "the real launch has --num-rollout,");
 }

@@ -7,6 +7,7 @@ use shardlock_model::Dtype;
 
 use super::batches::{Batch, Passes};
 use super::placement::{OFFLOAD_TRAIN, Placement};
+use super::precision;
 use super::releases::{self, Slime};
 use crate::Refusal;
 use crate::backends::megatron::{self, Spelling, Work};
@@ -65,7 +66,8 @@ impl<'a> Trainers<'a> {
         let passes = batch.passes(job, release, &layout)?;
         let mut sharing_layout = vec![(id, &spelling)];
         let mut actor = Process { id, passes, has_backups: true };
-        actor.describe(job, release, placement, actor_backups(keys)?)?;
+        let copies = precision::copies(job, id, model, &layout)?;
+        actor.describe(job, release, placement, actor_backups(keys)?, copies)?;
         describe_loss(job, release, id)?;
         describe_sync(job, id)?;
 
@@ -87,6 +89,8 @@ impl<'a> Trainers<'a> {
             table.copies_logits = Some(true);
             table.refreshed = interval.map(|_| true);
             table.micro_batches = None;
+            table.megatron.get_or_insert_default().releases_communicators =
+                placement.pauses.then_some(true);
             sharing_layout.push((id, &spelling));
             frozen.push(id);
         }
@@ -103,7 +107,8 @@ impl<'a> Trainers<'a> {
             }
             sharing_layout.push((id, &critic_spelling));
             let mut process = Process { id, passes, has_backups: false };
-            process.describe(job, release, placement, 0)?;
+            let copies = precision::copies(job, id, model, &layout)?;
+            process.describe(job, release, placement, 0, copies)?;
             critic = Some(process);
         }
         megatron::offer(job, &sharing_layout);
@@ -112,8 +117,7 @@ impl<'a> Trainers<'a> {
             job.count_images(Images { budgeted, ..Images::default() })?;
         }
 
-        let scores_first =
-            !keys.flag("use_rollout_logprobs")? || keys.flag("get_mismatch_metrics")?;
+        let scores_first = scores_first(keys, release, &actor.passes)?;
         let save_mode =
             if keys.flag("async_save")? { SaveMode::Staged } else { SaveMode::Blocking };
         Ok(Self { release, placement, actor, critic, frozen, refreshed, scores_first, save_mode })
@@ -230,13 +234,15 @@ impl<'a> Trainers<'a> {
 }
 
 impl Process {
-    /// `backups` are the host copies of its weights that slime itself keeps.
+    /// `backups` are the host copies of its weights that slime itself keeps. `copies` is the most
+    /// that it holds of them on the GPU in another precision.
     fn describe(
         &mut self,
         job: &mut JobBuilder<'_>,
         release: &Slime,
         placement: &Placement,
         mut backups: u8,
+        copies: Bytes,
     ) -> Result<(), Refusal> {
         const MARGIN: &str = "train_memory_margin_bytes";
         let keys = job.keys;
@@ -248,14 +254,18 @@ impl Process {
         self.has_backups = backups > 0;
         // The memory saver refuses an allocation that would leave less than this free.
         let margin = if placement.pauses && keys.has(MARGIN) { size(keys, MARGIN)? } else { 0 };
-        let margin = Memory(Bytes(margin));
+        let most = margin.saturating_add(copies.0);
         let dtype = dtype(keys)?;
         let table = job.table_mut(self.id);
         table.dtype = Some(dtype);
         table.backups = self.has_backups.then_some(backups);
         table.megatron.get_or_insert_default().releases_communicators =
             placement.pauses.then_some(true);
-        table.extra_backward = (margin.0.0 > 0).then_some(Range { low: margin, high: margin });
+        let range = |low, high| {
+            (high > 0).then_some(Range { low: Memory(Bytes(low)), high: Memory(Bytes(high)) })
+        };
+        table.extra_backward = range(margin, most);
+        table.extra_forward = range(0, copies.0);
         Ok(())
     }
 
@@ -308,6 +318,27 @@ fn actor_backups(keys: &Keys<'_>) -> Result<u8, Refusal> {
         backups += 1;
     }
     Ok(backups)
+}
+
+/// Whether the actor's old log-probs take a pass of their own.
+fn scores_first(keys: &Keys<'_>, release: &Slime, passes: &Passes) -> Result<bool, Refusal> {
+    if keys.flag("get_mismatch_metrics")? {
+        return Ok(true);
+    }
+    if keys.flag("use_rollout_logprobs")? {
+        return Ok(false);
+    }
+    let records_routes = match keys.flag("use_rollout_routing_replay")? {
+        true => !release.reuses_under_replay,
+        false => keys.flag("use_routing_replay")?,
+    };
+    Ok(!release.reuses_log_probs
+        || passes.optimizer_steps > 1
+        || records_routes
+        || keys.word("loss_type")? == "custom_loss"
+        || keys.number("kl_coef")? != 0.0
+        || keys.any_flag(&["keep_old_actor", "use_opd"])?
+        || matches!(keys.word("advantage_estimator")?.as_str(), "ppo" | "gspo"))
 }
 
 /// Whether a teacher is swapped into the actor's process.
