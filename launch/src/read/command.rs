@@ -125,7 +125,7 @@ pub struct Invocation {
 /// The program among `words`: a module, a Python file, or one of `tools`. With its name come where
 /// that begins, and how many words it takes.
 pub(super) fn program(words: &[Word], tools: &[&str]) -> Option<(usize, usize, String)> {
-    words.iter().enumerate().find_map(|(index, word)| {
+    let found = words.iter().enumerate().find_map(|(index, word)| {
         let next = words.get(index + 1).map_or("", |next| next.text.as_str());
         let is_subcommand = next.starts_with(char::is_alphabetic)
             && !tools.contains(&next)
@@ -148,7 +148,23 @@ pub(super) fn program(words: &[Word], tools: &[&str]) -> Option<(usize, usize, S
             }
             _ => None,
         }
-    })
+    });
+    found.or_else(|| lone_module(words))
+}
+
+/// A module outside any package. Its overrides tell it from a tool such as `pip`.
+fn lone_module(words: &[Word]) -> Option<(usize, usize, String)> {
+    let runs_module = |pair: &[Word]| match pair {
+        [python, flag] => file_name(&python.text).starts_with("python") && flag.text == "-m",
+        _ => false,
+    };
+    let index = words.windows(2).position(runs_module)? + 1;
+    let (module, arguments) = words.get(index + 1..)?.split_first()?;
+    let sets_key = |word: &Word| {
+        let key = word.text.split_once('=').map_or("", |(key, _)| key);
+        key.contains('.') && super::is_override(word.known())
+    };
+    arguments.iter().any(sets_key).then(|| (index, 2, module.text.clone()))
 }
 
 impl Command {

@@ -37,7 +37,10 @@ impl<'a> Composer<'a> {
         let home = program.rsplit_once('/').map_or(".", |(home, _)| home);
         let given = if folders.is_empty() { &["."] } else { folders }.iter();
         let given = given.flat_map(|folder| [format!("{folder}/"), format!("{home}/{folder}/")]);
-        let folders = given.chain([format!("{home}/config/"), String::new()]).collect();
+        let mut folders: Vec<_> = given.chain([format!("{home}/config/")]).collect();
+        let tails: Vec<_> = folders.iter().flat_map(|folder| tails(folder)).collect();
+        folders.push(String::new());
+        folders.extend(tails);
         Self {
             invocation,
             folders,
@@ -195,6 +198,14 @@ impl Place {
     fn path(&self, name: &str) -> String {
         name.strip_prefix('/').map_or_else(|| format!("{}{name}", self.group), String::from)
     }
+}
+
+/// The last four, three and two parts of a folder. A launch names the checkout by where it lies on
+/// the cluster, and these are what the folder may be called within it.
+fn tails(folder: &str) -> Vec<String> {
+    let parts: Vec<_> = folder.split('/').filter(|part| !["", "."].contains(part)).collect();
+    let starts = parts.len().saturating_sub(4).max(1)..parts.len().saturating_sub(1);
+    starts.filter_map(|start| Some(parts.get(start..)?.join("/") + "/")).collect()
 }
 
 fn with_package(name: &str) -> (&str, Option<&str>) {
