@@ -485,9 +485,9 @@ fn a_plan_says_when_it_leaves_versions_behind() {
         critic.model.path=Qwen/Qwen2.5-32B-Instruct critic.ppo_micro_batch_size_per_gpu=8 \
         actor_rollout_ref.actor.strategy=fsdp2 critic.strategy=fsdp2";
     let launch = Launch::new(&[("run.sh", script)], "--gpu a100 --gpus 8");
-    let warning = "This is only for the versions above.";
+    let warning = "Other versions lack some of these keys.";
     let plan = launch.text("plan", "");
     assert_says(&plan, warning);
-    assert_says(&plan, "verl is 0.8.0 or later, by the key `critic.fsdp.");
+    assert_says(&plan, "fails    verl 0.7 with");
     assert!(!launch.text("plan", "--from verl@main").contains(warning));
 }

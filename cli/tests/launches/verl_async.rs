@@ -89,6 +89,32 @@ fn the_buckets_of_a_sync_lie_beside_an_engine_that_keeps_its_pool() {
 }
 
 #[test]
+fn only_sglang_takes_the_changes_of_weights() {
+    let launch = one_step_off("verl.experimental");
+    let changes =
+        format!("{MAIN} actor_rollout_ref.rollout.checkpoint_engine.backend=delta_sharded");
+    assert_eq!(launch.outcome(&changes), "fails mode-conflict 0");
+    assert_says(&launch.fix(&changes), "backend=nccl");
+    let on_sglang = format!("{changes} actor_rollout_ref.rollout.name=sglang");
+    assert_eq!(launch.outcome(&on_sglang), "ok");
+    assert_says(&job(&launch, &on_sglang), "extra_sync");
+    assert_says(&words(&launch.json("check", &on_sglang)["warnings"]), "one more host copy");
+}
+
+#[test]
+fn another_program_with_the_asynchronous_keys_runs_that_loop() {
+    let own = "rollout.n_gpus_per_node=4 async_training.staleness_threshold=0";
+    // The second is a module outside any package.
+    for program in ["recipe.queue.main", "train"] {
+        let launch = launch(program, own);
+        assert_says(&job(&launch, MAIN), "max_lag = 4\n");
+        let warnings = words(&launch.json("check", MAIN)["warnings"]);
+        assert_says(&warnings, "as verl's fully asynchronous trainer does");
+    }
+    assert_says(&launch("main_gkd", APART).outcome(""), "a loop other than verl's own");
+}
+
+#[test]
 fn megatrons_weights_stay_after_a_sync() {
     let more = format!(
         "{MAIN} --config-name=one_step_off_ppo_megatron_trainer.yaml \

@@ -392,6 +392,32 @@ fn an_engine_can_have_whole_experts_fp8_weights_or_dynamo_in_front() {
     assert_says(&old.step(&freed), "sleep rollout");
 }
 
+/// In Trinity-RFT's issue 398 a budget of 30,000 ran, and one of 50,000 did not.
+#[test]
+fn trinitys_advice_tells_two_budgets_apart() {
+    let trinity = Launch::new(&[("run.yaml", TRINITY)], "--gpu h20");
+    let needed = |budget: u32| -> f64 {
+        let setting = format!("trainer.max_token_len_per_gpu={budget}");
+        let text = trinity.text("check", &setting);
+        let (_, rest) = text.split_once(&format!("fills {setting} needs at least ")).unwrap();
+        rest.split(' ').next().unwrap().parse().unwrap()
+    };
+    assert!(needed(30_000) + 20.0 < needed(50_000));
+}
+
+#[test]
+fn a_configuration_is_found_wherever_the_cluster_keeps_the_checkout() {
+    let file = "defaults: [ppo_trainer, _self_]\ntrainer: {n_gpus_per_node: 2}\n";
+    for folder in ["/cluster/verl/recipe/own/config", "$ROOT/recipe/own/config", "config"] {
+        let script = format!(
+            "python3 -m recipe.own.main --config-path={folder} --config-name=own \
+             A.model.path=Qwen/Qwen2.5-0.5B A.actor.use_dynamic_bsz=true algorithm.adv_estimator=grpo"
+        );
+        let launch = launch_with(&script, &[("own/config/own.yaml", file)]);
+        assert_says(&job(&launch, ""), "gpus = 2");
+    }
+}
+
 #[test]
 fn trinity_takes_verls_fused_kernels_with_a_back_end() {
     let trinity = Launch::new(&[("run.yaml", TRINITY)], "--gpu h20 --max-tokens 16384");

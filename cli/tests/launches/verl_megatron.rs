@@ -99,6 +99,25 @@ fn all_models_have_the_layout_of_the_process_groups() {
 }
 
 #[test]
+fn megatrons_file_gives_an_engine_one_rank_in_0_5() {
+    let script = SCRIPT.replace("actor_rollout_ref.rollout.tensor_model_parallel_size=2", "");
+    let launch = Launch::new(&[("run.sh", &script)], "--gpu h100");
+    assert_says(&table(&launch, "--from verl@0.5", "rollout"), "tensor_parallel = 1");
+    assert_says(&table(&launch, "--from verl@0.6", "rollout"), "tensor_parallel = 2");
+}
+
+#[test]
+fn only_a_reward_server_on_its_own_gpus_may_stay_awake() {
+    let awake = format!(
+        "{MAIN} reward.reward_model.enable=true reward.reward_model.model_path=Qwen/Qwen2.5-3B \
+         reward.reward_model.rollout.free_cache_engine=false"
+    );
+    assert_says(&launch().outcome(&awake), "a server that never sleeps");
+    let apart = format!("{awake} reward.reward_model.enable_resource_pool=true");
+    assert_eq!(launch().outcome(&apart), "ok");
+}
+
+#[test]
 fn a_critic_and_a_reward_model_run_on_megatron_too() {
     let ppo = "--from verl@0.6 algorithm.adv_estimator=gae critic.model.path=Qwen/Qwen2.5-0.5B \
                critic.ppo_micro_batch_size_per_gpu=4 critic.megatron.param_offload=true \
@@ -139,6 +158,11 @@ fn what_verl_asserts_fails_and_its_fix_passes() {
             &format!("{MAIN} actor_rollout_ref.rollout.expert_parallel_size=4"),
             "fails mode-conflict 0",
             "expert_parallel_size=2",
+        ),
+        (
+            &format!("{MAIN} +actor_rollout_ref.rollout.moe_tensor_parallel_size=2"),
+            "fails mode-conflict 0",
+            "moe_tensor_parallel_size=1",
         ),
         (
             &format!("{MAIN} actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=null"),
@@ -239,11 +263,16 @@ fn veomni_is_fsdp2_with_a_reference_on_the_gpu() {
     assert!(!reference.contains("streamed"));
     assert_eq!(launch.outcome("actor_rollout_ref.model.path=Qwen/Qwen2.5-0.5B"), "ok");
 
-    let sparse =
-        "--from verl@main actor_rollout_ref.model.path=Qwen/Qwen3-30B-A3B trainer.nnodes=2";
+    // A rank gathers only its own experts, which shows wherever the optimizer's step is not higher.
+    let sparse = "--from verl@main actor_rollout_ref.model.path=Qwen/Qwen3-30B-A3B \
+                  trainer.nnodes=2 actor_rollout_ref.rollout.n=2";
     let peak = |ranks: u32| {
         let more = format!("{sparse} actor_rollout_ref.actor.veomni.expert_parallel_size={ranks}");
-        launch.json("check", &more)["torch_allocated_bytes"].as_u64().unwrap()
+        let report = launch.json("check", &more);
+        let mut phases = report["phases"].as_array().unwrap().iter();
+        phases.find(|it| it["phase"] == "old log-probs").unwrap()["gpu_peak_bytes"]
+            .as_u64()
+            .unwrap()
     };
     assert!(peak(8) < peak(1));
 }

@@ -9,7 +9,8 @@ use super::batches::StepBatch;
 use super::code::{CHECKPOINT_ENGINE_SYNC, RECIPE_SYNC};
 use super::engine::{Place, Rest, SLEEPS, add_engine};
 use super::export::{BUCKET, Export, Receiver};
-use super::loops::{ApartLoops, ENGINE_NODES, Loop};
+use super::loops::{ApartLoops, BACKEND, ENGINE_NODES, Loop};
+use super::megatron::actor_uses_megatron_bridge;
 use super::models::Models;
 use super::releases::Verl;
 use super::rollout::Rollout;
@@ -21,6 +22,7 @@ use crate::recipe::builder::JobBuilder;
 use crate::recipe::citation::{Citation, Function};
 use crate::recipe::keys::Keys;
 use crate::recipe::steps::{Steps, start};
+use crate::recipe::tunables::Override;
 
 const OWN_FRACTION: &str = "actor_rollout_ref.rollout.standalone_gpu_memory_utilization";
 
@@ -279,14 +281,36 @@ fn set_buckets(
     // A checkpoint engine is a process beside the server, and hands it a bucket of its own.
     let received = buckets + u64::from(release.apart_loops == ApartLoops::Experimental);
     job.table_mut(engine).sync_bucket = Some(Memory(bucket * received));
+    // A sync on the trainer's own GPUs takes one bucket, and the job has one size for both.
+    let certain = if has_hybrid { 1 } else { buckets };
+    // The first rank gathers the others' changes, up to a bucket at a time.
+    let possible = buckets - certain + u64::from(sends_changes(job, actor)?);
     let table = job.table_mut(actor.id);
-    if has_hybrid {
-        // A sync on the trainer's own GPUs takes one bucket, and the job has one size for both.
-        let others = Memory(bucket * (buckets - 1));
-        table.sync_bucket = Some(Memory(bucket));
-        table.extra_sync = Some(Range { low: Memory(Bytes::ZERO), high: others });
-    } else {
-        table.sync_bucket = Some(Memory(bucket * buckets));
+    table.sync_bucket = Some(Memory(bucket * certain));
+    if possible > 0 {
+        let high = Memory(bucket * possible);
+        table.extra_sync = Some(Range { low: Memory(Bytes::ZERO), high });
     }
     Ok(())
+}
+
+/// Whether syncs after the first send only the weights that have changed.
+fn sends_changes(job: &mut JobBuilder<'_>, actor: &Worker) -> Result<bool, Refusal> {
+    let keys = job.keys;
+    if keys.word(BACKEND)? != "delta_sharded" {
+        return Ok(false);
+    } else if actor.lora {
+        return Err(keys.unmodelled(BACKEND, "sending the changes of a model with an adapter"));
+    }
+    let whole = Override::new(BACKEND, "nccl");
+    if !sglang::is_chosen(job) {
+        job.add_conflict("only SGLang can take the changes of weights".into(), whole);
+    } else if actor.is_megatron() && !actor_uses_megatron_bridge(keys)? {
+        job.add_conflict("only Megatron-Bridge can find the changes of weights".into(), whole);
+    }
+    job.warn(
+        "to find what has changed, each rank keeps one more host copy of its weights, beyond the \
+         host memory shown",
+    );
+    Ok(true)
 }

@@ -22,6 +22,7 @@ pub(super) const FRACTION: &str = "actor_rollout_ref.rollout.gpu_memory_utilizat
 pub(super) const TENSOR_PARALLEL: &str = "actor_rollout_ref.rollout.tensor_model_parallel_size";
 const DATA_PARALLEL: &str = "actor_rollout_ref.rollout.data_parallel_size";
 const EXPERT_PARALLEL: &str = "actor_rollout_ref.rollout.expert_parallel_size";
+const EXPERT_SLICES: &str = "actor_rollout_ref.rollout.moe_tensor_parallel_size";
 pub(super) const MAX_LENGTH: &str = "actor_rollout_ref.rollout.max_model_len";
 pub(super) const SLEEPS: &str = "actor_rollout_ref.rollout.free_cache_engine";
 
@@ -170,6 +171,10 @@ pub(super) fn add_engine(
     let checks_positions = !(is_sglang && is_server);
     if checks_positions && !models.actor.model.architecture.stretches_positions && positions > 0 {
         check_positions(job, positions, batch.width, &arguments, is_server)?;
+    }
+    if keys.positive(EXPERT_SLICES)?.is_some_and(|slices| slices > 1) {
+        let message = "verl takes `moe_tensor_parallel_size` only for TensorRT-LLM";
+        job.add_conflict(message.into(), Override::new(EXPERT_SLICES, 1));
     }
     check_data_parallel(job, place.own_gpus.unwrap_or(batch.gpus))?;
     job.set_rollout_engine(id, &arguments);

@@ -23,6 +23,9 @@ const MEGATRON_BASES: &[&str] = &[
     "fully_async_ppo_megatron_trainer",
 ];
 
+/// A field that verl fills in, which here marks a launch that builds on one of `MEGATRON_BASES`.
+pub(super) const MEGATRON_FILE: &str = "actor_rollout_ref.actor.megatron.strategy";
+
 /// Whose driver runs the workers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Entry {
@@ -117,7 +120,9 @@ pub(super) fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     for (base, at) in &composed.bases {
         let base = base.trim_start_matches("override ");
         if MEGATRON_BASES.contains(&base) {
-            settings.set(STRATEGY, Value::Text("megatron".into()), at);
+            for key in [STRATEGY, MEGATRON_FILE] {
+                settings.set(key, Value::Text("megatron".into()), at);
+            }
         } else if base == "model_engine: veomni" {
             settings.set(STRATEGY, Value::Text("veomni".into()), at);
         } else if !FSDP_BASES.contains(&base) {
@@ -136,7 +141,8 @@ fn is_built_in(name: &str) -> bool {
 
 /// Whether the last two parts of the program's name show it to be another of verl's entry points.
 fn is_another_loop(program: &str) -> bool {
-    let others = ["async", "one_step", "spin", "main_generation", "main_eval", "sft_trainer"];
+    let others =
+        ["async", "one_step", "spin", "main_gkd", "main_generation", "main_eval", "sft_trainer"];
     let mut parts = program.rsplit(['.', '/']).take(2);
     parts.any(|part| others.iter().any(|other| part.contains(other)))
 }

@@ -59,6 +59,8 @@ pub(super) const IDLE_KEYS: &[Row] = &[
     harmless("*.{rollout,inference}.{mode,load_format,layered_summon,prompt_length,response_length,data_parallel_size,log_prob_*}"),
     harmless("*.{rollout,inference}.{checkpoint_manager_class,router_config_path,sglang_engine_mode,moe_tensor_parallel_size}"),
     harmless("*.{rollout,inference}.{standalone_gpu_memory_utilization,nnodes}"),
+    // A teacher has GPUs of its own.
+    harmless("distillation.*.inference.{free_cache_engine,enable_sleep_mode}"),
     only("*.{free_cache_engine,enable_sleep_mode}", "true", "a server that never sleeps"),
     harmless("*.engine_kwargs{,.sglang*,.trtllm*,.vllm}"),
     harmless("*.engine_kwargs.vllm.{*mm_*processor_cache*,swap_space,*_parser,enable_auto_tool_choice,disable_cascade_attn}"),

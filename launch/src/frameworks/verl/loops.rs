@@ -2,7 +2,7 @@
 
 use shardlock_core::Rule;
 
-use super::entry::Entry;
+use super::entry::{Entry, driver_asserts};
 use super::releases::Verl;
 use crate::Refusal;
 use crate::recipe::builder::JobBuilder;
@@ -52,11 +52,13 @@ impl Loop {
         let has_table = |table| keys.settings.under(table).next().is_some();
         // A printed configuration names no program.
         let is_unnamed = job.invocation.program.is_empty();
+        let has_engine_gpus = keys.is_set("rollout.n_gpus_per_node");
         let found = match Entry::of(job.invocation) {
             Entry::OneStepOff => Self::OneStepOff,
             Entry::FullyAsync => Self::FullyAsync,
+            Entry::Other if has_engine_gpus && has_table("async_training") => Self::FullyAsync,
             _ if is_unnamed && has_table("async_training") => Self::FullyAsync,
-            _ if is_unnamed && keys.is_set("rollout.n_gpus_per_node") => Self::OneStepOff,
+            _ if is_unnamed && has_engine_gpus => Self::OneStepOff,
             _ if release.uses_v1_driver(keys)? && keys.word(MODE)? == "separate_async" => {
                 Self::SeparateAsync
             }
@@ -67,7 +69,10 @@ impl Loop {
             Self::SeparateAsync => check_separate(job)?,
             Self::OneStepOff | Self::FullyAsync => {
                 found.require_release(job, release)?;
-                found.check_program(job, release)?;
+                driver_asserts(job, |job| found.check_program(job))?;
+                if found.needs_engine_workers(release) && keys.is_set(BACKEND) {
+                    require_transfer(job)?;
+                }
             }
         }
         Ok(found)
@@ -79,6 +84,10 @@ impl Loop {
         let has_it = match release.apart_loops {
             ApartLoops::None => false,
             ApartLoops::OneStepRecipe if self == Self::FullyAsync => false,
+            // Another program builds on the loop, and only the later one has a back end.
+            _ if Entry::of(run) == Entry::Other => {
+                release.apart_loops == ApartLoops::Experimental || !job.keys.is_set(BACKEND)
+            }
             ApartLoops::Experimental => !run.program.contains("recipe"),
             _ => !run.program.contains("experimental"),
         };
@@ -90,14 +99,11 @@ impl Loop {
         Err(Refusal::OtherRelease { setting })
     }
 
-    fn check_program(self, job: &mut JobBuilder<'_>, release: &Verl) -> Result<(), Refusal> {
+    fn check_program(self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         let keys = job.keys;
         if keys.flag(HYBRID)? {
             let message = "this loop asserts that its engines are apart from the trainer";
             job.add_conflict(message.into(), Override::new(HYBRID, false));
-        }
-        if self.needs_engine_workers(release) && keys.is_set(BACKEND) {
-            require_transfer(job)?;
         }
         if self == Self::FullyAsync && keys.number(PROMPTS)? != 0.0 {
             let message = "the fully asynchronous loop has no batches, and asserts that this is 0";

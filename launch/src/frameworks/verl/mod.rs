@@ -58,7 +58,10 @@ pub(super) static VERL: Framework = Framework {
     signs: &["trainer.main", ".main_", "actor_rollout_ref"],
     releases: releases::RELEASES,
     table: LazyLock::new(|| {
-        Table::new(&[keys::KEYS, megatron::KEYS, veomni::KEYS, idle_keys::IDLE_KEYS])
+        let with = |first| {
+            Table::new(&[first, keys::KEYS, megatron::KEYS, veomni::KEYS, idle_keys::IDLE_KEYS])
+        };
+        with(&[]).or_with(entry::MEGATRON_FILE, with(megatron::FILE_DEFAULTS))
     }),
     engine_key: Some("actor_rollout_ref.rollout.name"),
     style: Style::Hydra,
@@ -70,13 +73,17 @@ pub(super) static VERL: Framework = Framework {
 impl Recipe for Verl {
     fn write(&self, job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
         let program = &job.invocation.program;
-        match Entry::of(job.invocation) {
-            Entry::Verl | Entry::Prime | Entry::OneStepOff | Entry::FullyAsync => {}
-            Entry::AsyncFlow => return async_flow::write(job, self),
-            Entry::Other => job
-                .warn(format!("{program} is taken to move its models as verl's PPO trainer does")),
+        let entry = Entry::of(job.invocation);
+        if entry == Entry::AsyncFlow {
+            return async_flow::write(job, self);
         }
         let driver = Loop::add(job, self)?;
+        if entry == Entry::Other {
+            let model = if driver == Loop::FullyAsync { "fully asynchronous" } else { "PPO" };
+            job.warn(format!(
+                "{program} is taken to move its models as verl's {model} trainer does"
+            ));
+        }
         job.set_cluster(nodes(job.keys))?;
         job.out.cluster_keys = Some(CLUSTER);
         warn_of_too_few_visible_gpus(job);

@@ -144,6 +144,12 @@ fn add_reward(
     let model = job.find_model("reward", path_key)?;
     let engine_prefix = format!("{prefix}.rollout");
     let is_apart = keys.flag(&format!("{prefix}.enable_resource_pool"))?;
+    for key in ["free_cache_engine", "enable_sleep_mode"].map(|it| format!("{engine_prefix}.{it}"))
+    {
+        if !is_apart && !keys.flag(&key)? {
+            return Err(keys.unmodelled(&key, "a server that never sleeps, on the trainer's GPUs"));
+        }
+    }
     with_engine_of(job, &engine_prefix, |job| {
         let mut arguments = read_server(job, &engine_prefix, model.positions(), !is_apart)?;
         let server = Server::add(job, "reward", &engine_prefix)?;

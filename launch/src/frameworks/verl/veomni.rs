@@ -34,13 +34,17 @@ pub(super) const KEYS: &[Row] = &[
     read("actor_rollout_ref.actor.veomni.{entropy_from_logits_with_chunking,use_torch_compile}", "false"),
 
     only("*.veomni.init_device", "meta", "a model that VeOmni builds whole"),
+    only("*.veomni.dtype", "{bf16,bfloat16,fp16,float16}", "computing in fp32"),
     never("*.veomni.basic_modules.*", "further units of FSDP"),
     saves("*.veomni.{rms_norm,rms_norm_gated,swiglu_mlp,rotary_pos_emb}_implementation", "eager", "fused or tiled layers"),
+    saves("*.veomni.enable_async_activation_offload", "false", "activation offload"),
     saves("*.veomni.entropy_checkpointing", "false", "a recomputed entropy"),
 
     // verl gives the model no labels, so VeOmni's own losses never run.
     harmless("*.veomni.{*_implementation,strategy,ckpt_manager,load_checkpoint_path,enable_reentrant,force_use_huggingface}"),
-    harmless("*.veomni.{activation_gpu_limit,basic_modules,optimizer_offload,grad_offload}"),
+    harmless("*.veomni.{activation_gpu_limit,activation_offload_*,basic_modules,optimizer_offload,grad_offload}"),
+    // Fields of verl's config class that it fills in from other keys.
+    harmless("*.veomni.{max_token_len_per_gpu,micro_batch_size_per_gpu,infer_*,use_dynamic_bsz,use_fused_kernels,use_remove_padding}"),
 ];
 
 /// Adds VeOmni models to a job.

@@ -4,6 +4,10 @@
 use super::super::releases::{V0_6, V0_7, V0_7_1, V0_8, V0_9};
 use crate::recipe::table::{Row, harmless, never, only, read};
 
+/// The defaults of shared keys that `ppo_megatron_trainer.yaml` changes.
+pub(in super::super) const FILE_DEFAULTS: &[Row] =
+    &[read("actor_rollout_ref.rollout.tensor_model_parallel_size", "1").before(V0_6)];
+
 #[rustfmt::skip]
 pub(in super::super) const KEYS: &[Row] = &[
     // The layout.
@@ -63,6 +67,7 @@ pub(in super::super) const KEYS: &[Row] = &[
     harmless("{actor_rollout_ref.ref,reward_model}.megatron.{grad_offload,optimizer_offload,use_distributed_optimizer}"),
     harmless("{actor_rollout_ref.actor,actor_rollout_ref.ref,critic,reward_model}.load_weight"),
     harmless("{critic,reward_model}.nccl_timeout"),
+    harmless("{actor_rollout_ref.actor,actor_rollout_ref.ref,critic,reward_model}.profile{,.*}"),
     harmless("*.override_config.{model_config,moe_config,moe_config.freeze_moe_router}"),
     // Fields of verl's config class that it fills in from other keys.
     harmless("*.megatron.{max_token_len_per_gpu,micro_batch_size_per_gpu,infer_*,use_dynamic_bsz,use_fused_kernels}").since(V0_7_1),

@@ -7,7 +7,7 @@ use shardlock_core::ModelId;
 use shardlock_job::file::{EntropyName, LogprobName, MegatronTable, Range};
 use shardlock_model::Dtype;
 
-pub(super) use self::keys::KEYS;
+pub(super) use self::keys::{FILE_DEFAULTS, KEYS};
 use self::spelling::uses_megatron_bridge;
 use super::batches::StepBatch;
 use super::code;
@@ -20,6 +20,7 @@ use crate::Refusal;
 use crate::backends::megatron::{self, Spelling, Work};
 use crate::backends::verl_worker::{Worker, WorkerCode, WorkerSetup, fusing_keeps_results};
 use crate::recipe::builder::JobBuilder;
+use crate::recipe::keys::Keys;
 use crate::recipe::tunables::{ChangeKind, Override};
 
 /// What one release does with Megatron.
@@ -125,6 +126,10 @@ const ADAPTED_MODULES: [(&str, &[&str]); 9] = [
     ("linear_fc1_up", &["up_proj"]),
     ("linear_fc2", &["down_proj"]),
 ];
+
+pub(super) fn actor_uses_megatron_bridge(keys: &Keys<'_>) -> Result<bool, Refusal> {
+    uses_megatron_bridge(keys, ACTOR)
+}
 
 /// Adds Megatron models to a job.
 pub(super) struct MegatronWriter<'w, 'a> {
