@@ -26,7 +26,13 @@ pub(super) fn recovery_step(
             T::Discard(at.into())
         }
         // Another model is in the buffer.
-        (Rule::ModeConflict, Part::Weights) if goal.model() != Some(id) => T::offload(at),
+        (Rule::ModeConflict, Part::Weights) if goal.model() != Some(id) => {
+            if machine.part(at).pending.is_some() {
+                T::Wait(Some(at.into()))
+            } else {
+                T::offload(at)
+            }
+        }
         (Rule::GenerationInFlight, _) => choices.pick([T::Abort(id), T::Wait(Some(at.into()))]),
         (Rule::RedundantMove, _) if matches!(goal, T::Sleep { .. }) => T::wake(at),
         (Rule::PausedTrainer, _) => T::Unpause(model.swaps_into.unwrap_or(id)),
