@@ -58,9 +58,12 @@ fn the_hand_over_is_each_releases_own() {
     let (load, send) = ("onload actor host=keep", "sync actor rollout");
     let (weights, kv) = ("wake rollout.weights", "wake rollout.kv");
     let (grads, free) = ("onload actor.grads", "discard actor.grads");
+    let later_build =
+        "+actor_rollout_ref.actor.optim.override_optimizer_config.optimizer_cpu_offload=true";
     for (more, order) in [
         ("0.5", vec![load, grads, weights, send, free, "offload actor", kv]),
         (&format!("0.5 {SGLANG}"), vec![load, grads, weights, kv, send, free, "offload actor"]),
+        (&format!("0.5 {later_build}"), vec![load, weights, send, "offload actor", kv]),
         ("0.6", vec![load, weights, send, "offload actor", kv]),
         ("0.7", vec![load, weights, send, "offload actor", kv]),
         ("0.8", vec![weights, load, send, "offload actor", kv]),
@@ -115,6 +118,14 @@ fn only_a_reward_server_on_its_own_gpus_may_stay_awake() {
     assert_says(&launch().outcome(&awake), "a server that never sleeps");
     let apart = format!("{awake} reward.reward_model.enable_resource_pool=true");
     assert_eq!(launch().outcome(&apart), "ok");
+}
+
+#[test]
+fn vllms_own_arguments_count_in_either_spelling() {
+    for name in ["max_model_len", "max-model-len"] {
+        let more = format!("{MAIN} +actor_rollout_ref.rollout.engine_kwargs.vllm.{name}=4096");
+        assert_says(&table(&launch(), &more, "rollout"), "max_length = 4096");
+    }
 }
 
 #[test]

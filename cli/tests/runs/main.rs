@@ -134,18 +134,22 @@ struct LoggedRun {
     args: Vec<String>,
 }
 
-#[test]
-fn logged_peaks_lie_in_our_range() {
+/// Checks that no run of `logs` contradicts its verdict, and that nine in ten of their peaks lie in
+/// our range. Returns the median of that range's high end over its low end.
+fn compare_with(logs: &str) -> f64 {
     let mut inside = 0;
     let mut widths = Vec::new();
-    for line in include_str!("logs.jsonl").lines() {
+    for line in logs.lines() {
         let run: LoggedRun = serde_json::from_str(line).unwrap();
         let report = check(&run.args, run.lengths);
         let contradiction = if run.ran { "fails" } else { "ok" };
         assert_ne!(report["verdict"], contradiction, "{}", run.name);
         assert_ne!(check(&run.args, Lengths::default())["verdict"], contradiction, "{}", run.name);
 
-        let Some(logged) = run.allocated_gib else { continue };
+        let Some(logged) = run.allocated_gib else {
+            println!("{}: ran {}, {}", run.name, run.ran, report["verdict"]);
+            continue;
+        };
         let ends = ["torch_allocated_bytes", "torch_allocated_high_bytes"];
         let [low, high] = ends.map(|field| report[field].as_f64().unwrap() / GIB);
         println!("{}: logged {logged:.1} GiB, ours {low:.1} to {high:.1}", run.name);
@@ -156,5 +160,16 @@ fn logged_peaks_lie_in_our_range() {
     let median = widths[(widths.len() - 1) / 2].midpoint(widths[widths.len() / 2]);
     println!("{inside} of {} lie in the range, whose median width is {median:.3}", widths.len());
     assert!(share(inside, widths.len()) >= 0.90);
-    assert!(median < 1.15);
+    median
+}
+
+#[test]
+fn logged_peaks_lie_in_our_range() {
+    assert!(compare_with(include_str!("logs.jsonl")) < 1.15);
+}
+
+/// These ranges are wider than 1.15, which `docs/accuracy.md` explains.
+#[test]
+fn runs_on_megatron_or_sglang_bear_out_our_verdicts() {
+    assert!(compare_with(include_str!("megatron_sglang.jsonl")) < 1.4);
 }

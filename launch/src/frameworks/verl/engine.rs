@@ -255,7 +255,11 @@ fn complete_for_vllm(
     arguments: &mut EngineArguments,
 ) -> Result<(), Refusal> {
     let keys = job.keys;
-    let passed = |name| format!("{ROLLOUT}.engine_kwargs.vllm.{name}");
+    // A server takes these as flags, in either spelling.
+    let passed = |name: &str| {
+        let key = |name: &str| format!("{ROLLOUT}.engine_kwargs.vllm.{name}");
+        Some(key(&name.replace('_', "-"))).filter(|it| keys.is_set(it)).unwrap_or_else(|| key(name))
+    };
     arguments.own_process = release.rollout_has_own_process;
     arguments.fp8_kv = keys.word(&passed("kv_cache_dtype"))?.starts_with("fp8");
     if let Some(length) = keys.positive(&passed("max_model_len"))? {

@@ -57,6 +57,8 @@ pub(super) struct Export<'a> {
     whole_gather_key: Option<&'static str>,
     /// The export is a copy on the host, so an offloaded actor is gone before the sync.
     to_host: bool,
+    /// Megatron's gradient buffer comes back with the weights.
+    brings_gradients: bool,
 }
 
 impl<'a> Export<'a> {
@@ -82,6 +84,7 @@ impl<'a> Export<'a> {
                 only_adapter,
                 whole_gather_key,
                 to_host: false,
+                brings_gradients: release.megatron.is_some_and(|it| it.syncs_with_gradients(keys)),
             });
         }
         let merges = actor.lora && keys.flag(MERGE)?;
@@ -123,6 +126,7 @@ impl<'a> Export<'a> {
             only_adapter: sends_adapter && !resends_base,
             whole_gather_key: (gathers && !gathers_by_layer || doubles).then_some(gather_key),
             to_host: to_host || !legacy && actor.is_fsdp2() && sends_adapter,
+            brings_gradients: false,
         })
     }
 
@@ -147,7 +151,7 @@ impl<'a> Export<'a> {
             Backend::Megatron => self.release.cite(MEGATRON_EXPORT),
             Backend::VeOmni => self.release.cite(VEOMNI_EXPORT),
         };
-        if self.brings_gradients() {
+        if self.brings_gradients {
             actor.onload_with_gradients(steps, source);
         } else if !self.streams() {
             actor.onload_weights(steps, source);
@@ -162,10 +166,6 @@ impl<'a> Export<'a> {
         }
     }
 
-    fn brings_gradients(&self) -> bool {
-        self.release.megatron.is_some_and(|habits| habits.syncs_with_gradients)
-    }
-
     pub(super) fn sync(&self, engine: ModelId) -> Transition {
         sync_with(self.actor.id, engine, |options| {
             options.only_adapter = self.only_adapter;
@@ -176,7 +176,7 @@ impl<'a> Export<'a> {
     /// Offloads what [`Self::take`] left on the GPU. Even where verl offloads before the sync, a
     /// state dict on the GPU keeps the shard there until it has been sent.
     pub(super) fn put_away(&self, steps: &mut Steps, source: Citation) {
-        if self.brings_gradients() {
+        if self.brings_gradients {
             self.actor.free_gradient_buffer(steps, source);
         }
         if self.offloads() && !self.is_from_host() {

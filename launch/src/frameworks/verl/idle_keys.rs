@@ -63,7 +63,7 @@ pub(super) const IDLE_KEYS: &[Row] = &[
     harmless("distillation.*.inference.{free_cache_engine,enable_sleep_mode}"),
     only("*.{free_cache_engine,enable_sleep_mode}", "true", "a server that never sleeps"),
     harmless("*.engine_kwargs{,.sglang*,.trtllm*,.vllm}"),
-    harmless("*.engine_kwargs.vllm.{*mm_*processor_cache*,swap_space,*_parser,enable_auto_tool_choice,disable_cascade_attn}"),
+    harmless("*.engine_kwargs.vllm.{*mm_*processor_cache*,swap_space,*_parser,*-parser,enable_auto_tool_choice,enable-auto-tool-choice,disable_cascade_attn}"),
     harmless("{reward_model,reward.reward_model}.{reward_*,sandbox_fusion*,overlong_buffer*,launch_reward_fn_async,max_length}"),
     harmless("{reward_model,reward.reward_model}.{strategy,num_workers,nnodes,n_gpus_per_node,use_reward_loop}"),
     harmless("reward_model.model.{use_fused_kernels,fsdp_config.reshard_after_forward,fsdp_config.min_num_params}"),

@@ -27,7 +27,7 @@ use crate::recipe::tunables::{ChangeKind, Override};
 #[derive(Clone, Copy)]
 pub(super) struct MegatronHabits {
     /// A hand-over brings back the gradient buffer with the weights.
-    pub syncs_with_gradients: bool,
+    syncs_with_gradients: bool,
     /// The engine can be sent an adapter as such, and not only merged weights.
     pub sends_adapter: bool,
     /// The entropy is taken of a copy of the logits.
@@ -40,6 +40,14 @@ pub(super) struct MegatronHabits {
     bridge_reduces_in_bf16: bool,
     /// An unset `expert_tensor_parallel_size` is 1 in some builds, and not the tensor-parallel size.
     may_keep_experts_whole: bool,
+}
+
+impl MegatronHabits {
+    /// The builds after 0.5.0 that have an optimizer's table already leave the gradients away.
+    pub(super) fn syncs_with_gradients(self, keys: &Keys<'_>) -> bool {
+        let table = "actor_rollout_ref.actor.optim.override_optimizer_config";
+        self.syncs_with_gradients && keys.settings.under(table).next().is_none()
+    }
 }
 
 pub(super) const HABITS_0_5: MegatronHabits = MegatronHabits {
