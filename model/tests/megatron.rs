@@ -64,9 +64,14 @@ fn config(case: &Value) -> Config {
         if first.or(last).is_some() {
             it.split = LayerSplit::Ends { first, last };
         }
+        if keys["account_for_embedding_in_pipeline_split"] == true {
+            let loss = keys["account_for_loss_in_pipeline_split"] == true;
+            it.split = LayerSplit::Even { embedding: true, loss };
+        }
         if let Some(layout) = keys["pipeline_model_parallel_layout"].as_str() {
             it.split = LayerSplit::Layout(layout.parse().unwrap());
         }
+        it.sequence_parallel = keys["sequence_parallel"] != false;
         it.recompute = recompute(keys);
         it.micro_batches = Some(degree("micro_batches"));
         if let Some(capacity) = keys["moe_expert_capacity_factor"].as_f64() {

@@ -64,6 +64,7 @@ impl MicroBatch<'_> {
             backward: highest([kept, returned + softmax + made, made + projecting, dividing]),
             inference: casting
                 .max(returned + chunked(softmax + copy, chunk) + chunked(entropic, entropy_chunk)),
+            ..Held::default()
         }
     }
 }

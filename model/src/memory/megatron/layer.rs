@@ -21,16 +21,26 @@ pub(super) struct Held {
     pub(super) backward: Bytes,
     /// At the peak of a forward without gradients.
     pub(super) inference: Bytes,
+    /// What its dispatchers hold of their last routing, whatever the micro-batches in flight.
+    pub(super) routing: Bytes,
+    /// From its backward to its next forward.
+    pub(super) left: Bytes,
 }
 
 impl Held {
+    fn new(kept: Bytes, forward: Bytes, backward: Bytes, inference: Bytes) -> Self {
+        Self { kept, forward, backward, inference, ..Self::default() }
+    }
+
     /// This and then `next`.
     pub(super) fn then(self, next: Self) -> Self {
         Self {
             kept: self.kept + next.kept,
             forward: self.forward.max(self.kept + next.forward),
-            backward: self.backward.max(self.kept + next.backward),
+            backward: (self.backward + next.left).max(self.kept + next.backward),
             inference: self.inference.max(next.inference),
+            routing: self.routing + next.routing,
+            left: self.left + next.left,
         }
     }
 
@@ -41,13 +51,18 @@ impl Held {
             forward: self.forward + bytes,
             backward: self.backward + bytes,
             inference: self.inference + bytes,
+            ..self
         }
     }
 
     /// The same when it keeps only `input`, and runs again in backward to make `output`.
+    ///
+    /// A dispatcher's routing holds on to the graph of that second run, and so to the graph's input
+    /// and the input's gradient. Both are as large as `output`.
     pub(super) fn recomputed(self, input: Bytes, output: Bytes) -> Self {
         let backward = self.forward.max(self.backward + output);
-        Self { kept: input, forward: self.inference, backward, ..self }
+        let left = only_if(self.routing > Bytes::ZERO, output * 2);
+        Self { kept: input, forward: self.inference, backward, left, ..self }
     }
 
     /// The same when `bytes` of what it keeps are dropped after forward, and made again in backward.
@@ -144,7 +159,9 @@ impl<'a> MicroBatch<'a> {
         // A norm keeps its input, and the matrix after it keeps its output.
         let dropped = only_if(recompute.has(Modules::NORMS), stream);
         let normed = |held: Held| held.beside(stream * 2).dropping(dropped);
-        let mut feed_forward = normed(feed_forward);
+        // Its output is added to the stream in a new tensor.
+        let summing = Held::new(Bytes::ZERO, stream * 2, Bytes::ZERO, stream * 2);
+        let mut feed_forward = normed(feed_forward.then(summing));
         feed_forward.inference += stream;
         let mut attention = normed(attention);
         // The gradient of the residual stream is a tensor of its own by then.
@@ -159,10 +176,14 @@ impl<'a> MicroBatch<'a> {
         };
         let Config { tp, recompute, fused_kernels, .. } = *self.config;
         let sizes = self.model.dimensions;
-        let latent_norms = unit.tensors.iter().filter(|it| it.name.contains("_a_layernorm"));
-        let latent: u64 = latent_norms.map(|tensor| tensor.elements()).sum();
+        let width_of = |norm: &str| -> u64 {
+            let norms = unit.tensors.iter().filter(|it| it.name.contains(norm));
+            norms.map(|tensor| tensor.elements()).sum()
+        };
+        let latent = width_of("_a_layernorm");
+        let kv_heads = key / sizes.head_size.max(1);
         // Ranks that outnumber the KV heads gather all of the projection, and take a head each.
-        let shares_heads = latent == 0 && u64::from(tp) > key / sizes.head_size.max(1);
+        let shares_heads = latent == 0 && u64::from(tp) > kv_heads;
         let kv =
             |width| self.slice(width).max(self.matrix(self.tokens, sizes.head_size.min(width)));
         let (q, k, v, o) = (self.slice(query), kv(key), kv(value), self.slice(output));
@@ -176,8 +197,12 @@ impl<'a> MicroBatch<'a> {
             let latents = self.matrix(self.own_tokens, latent) * 2;
             // The up-projections' outputs are cut apart and joined again.
             let peak = latents + highest([(q + k + v) * 2, core + projected]);
-            let kept = latents + core;
-            let held = Held { kept, forward: peak, backward: kept + gradients, inference: peak };
+            // A divided down-projection is gathered whole, and the query's norm keeps a view of that.
+            let others = self.matrix(self.tokens - self.own_tokens, width_of("q_a_layernorm"));
+            let rotated = query.saturating_sub(value) / sizes.heads.max(1);
+            let tables = only_if(!fused_kernels, self.matrix(self.tokens, rotated) * 4);
+            let kept = latents + core + tables + only_if(!self.config.transformer_engine, others);
+            let held = Held::new(kept, peak, kept + gradients, peak);
             return held.dropping(only_if(recompute.has(Modules::UP_PROJECTIONS), q + k + v));
         }
 
@@ -189,9 +214,11 @@ impl<'a> MicroBatch<'a> {
         let inference = mixed + highest([gathering, rotating, core + projected]);
         // Keys and values are views of the projection, so whatever keeps one of them keeps it all.
         let keeps_view = recompute.has(Modules::CORE_ATTENTION) && !fused_kernels;
-        let kept = core + tables + only_if(normed, q) + only_if(normed || keeps_view, mixed);
-        let forward = inference + tables + only_if(normed, q);
-        Held { kept, forward, backward: kept + gradients, inference }
+        // With one KV head the queries are such a view too. Otherwise their norm keeps a copy.
+        let queries = only_if(normed && u64::from(tp) < kv_heads, q);
+        let kept = core + tables + queries + only_if(normed || keeps_view, mixed);
+        let forward = inference + tables + queries;
+        Held::new(kept, forward, kept + gradients, inference)
             .dropping(only_if(keeps_view, v + log_sums))
     }
 
@@ -211,6 +238,7 @@ impl<'a> MicroBatch<'a> {
                 inner * 2 + projected + down * 2,
             ]),
             inference: highest([inner * activating, inner + projected]),
+            ..Held::default()
         }
     }
 
@@ -229,17 +257,18 @@ impl<'a> MicroBatch<'a> {
 
         let input = self.matrix(rows, sizes.hidden);
         let inner = self.matrix(rows, share(width, etp));
-        let routing = Dtype::F32.bytes(self.own_tokens) * sizes.experts;
-        let kept = input + inner * 3 + routing;
+        let scores = Dtype::F32.bytes(self.own_tokens) * sizes.experts;
+        let kept = input + inner * 3 + scores;
         let dropped = only_if(recompute.has(Modules::EXPERT_ACTIVATION), inner);
         if fused_kernels {
             // All experts run at once, and no dispatcher holds less than their input and output.
             let backward = kept + highest([input + inner, inner * 2]);
             let inference = input + highest([inner * 3, inner + input]);
-            return Held { kept, forward: kept + input, backward, inference }.dropping(dropped);
+            return Held::new(kept, kept + input, backward, inference).dropping(dropped);
         }
 
-        let sent = self.matrix(if pads_experts { arriving } else { routed }, sizes.hidden);
+        let sent_rows = if pads_experts { arriving } else { routed };
+        let sent = self.matrix(sent_rows, sizes.hidden);
         let received = self.matrix(arriving, sizes.hidden);
         let exchanged = only_if(ep > 1, received);
         let is_sorted = local > 1;
@@ -265,7 +294,9 @@ impl<'a> MicroBatch<'a> {
             kept + joined + one(inner) * 5,
             kept + joined + one(input) + down * 2 - one(inner),
         ]);
-        Held { kept, forward: kept + waiting + forward, backward, inference: waiting + inference }
-            .dropping(dropped)
+        // A probability and a flag for each token and expert, and an index for each row that is sent.
+        let routing = Bytes(3) * self.own_tokens * sizes.experts + Bytes(8) * sent_rows;
+        let held = Held::new(kept, kept + waiting + forward, backward, waiting + inference);
+        Held { routing, ..held }.dropping(dropped)
     }
 }

@@ -1,6 +1,7 @@
 //! The peaks of one stage under Megatron's pipeline schedules.
 
 use std::cmp::max_by_key;
+use std::mem::{replace, take};
 
 use shardlock_core::Bytes;
 
@@ -23,8 +24,11 @@ pub(super) struct Pass<'a> {
 }
 
 /// What a chunk holds for one micro-batch in training.
+#[derive(Default)]
 struct Training {
     kept: Bytes,
+    /// From its backward to its next forward.
+    left: Bytes,
     forward: Peak,
     backward: Peak,
 }
@@ -55,18 +59,37 @@ impl<'a> Pass<'a> {
         self.batch.gathered()
     }
 
+    /// What the dispatchers of all layers of `chunks` hold between their forwards.
+    fn routing(&self, chunks: &[&Chunk]) -> Bytes {
+        let kinds = chunks.iter().flat_map(|chunk| self.sliced.kinds_in(chunk));
+        kinds.map(|kind| self.layers[kind].routing).sum()
+    }
+
     /// The peak without gradients, for which one micro-batch is on a stage at a time.
     pub(super) fn inference(&self, chunks: &[&Chunk], micro_batches: u32) -> Peak {
         let stream = self.batch.stream();
-        let is_pipelined = self.batch.config.pp > 1;
+        let config = self.batch.config;
+        let repeats = config.pp > 1 && micro_batches > 1;
+        let (is_full, run) = match config.recompute {
+            Recompute::Uniform(layers) => (true, layers.max(1) as usize),
+            Recompute::Block(_) => (true, 1),
+            Recompute::None | Recompute::Selective(_) => (false, 1),
+        };
         let mut most = Peak::default();
-        for chunk in chunks {
-            // The schedule still has the last micro-batch's output, and any other chunk its input.
-            let others = chunks.len() as u64 - 1;
-            let repeats = is_pipelined && micro_batches > 1;
-            let left = stream * others + only_if(repeats && !chunk.has_head && others == 0, stream);
+        for (position, chunk) in chunks.iter().enumerate() {
+            // Each other chunk that has run still has the input that it last received.
+            let have_run = if micro_batches > config.pp { chunks } else { &chunks[..=position] };
+            let receivers = have_run.iter().filter(|it| !it.has_embedding && *it != chunk).count();
+            // A plain pipeline still has the last micro-batch's output.
+            let output = only_if(repeats && !chunk.has_head && chunks.len() == 1, stream);
+            let left = stream * receivers as u64 + output;
+            // As measured, that micro-batch's input is alive too unless whole layers are recomputed.
+            let is_between = !chunk.has_embedding && !chunk.has_head;
+            let received = only_if(repeats && is_between && !is_full, stream);
             for (index, kind) in self.sliced.kinds_in(chunk).into_iter().enumerate() {
-                let input = only_if(index > 0, stream);
+                // The chunk's input stays until the chunk returns, and a run's until the run does.
+                let of_run = only_if(index > run && index % run > 0, stream);
+                let input = only_if(index > 0, stream) + of_run + received;
                 let running = self.layers[kind].inference;
                 most = higher(
                     most,
@@ -81,7 +104,7 @@ impl<'a> Pass<'a> {
                 );
             }
         }
-        most
+        most.with(most.moment, &[(Term::KeptActivations, self.routing(chunks))])
     }
 
     /// The peak of forward and backward on `stage`, which has `chunks`.
@@ -98,23 +121,33 @@ impl<'a> Pass<'a> {
             }
         };
         let mut done = 0;
+        // What a chunk has left is gone by the peak of its own next forward or backward.
+        let mut left = vec![Bytes::ZERO; held.len()];
+        let mut all_left = Bytes::ZERO;
         for step in 0..schedule.steps + schedule.warm_up {
             // The schedule holds the gradient that it last sent until it has the next.
             let sent = only_if(done > 0 && stage > 0, stream);
             if step < schedule.steps {
-                let chunk = &held[schedule.chunk(step)];
-                raise(&chunk.forward, kept + sent);
+                let index = schedule.chunk(step);
+                let chunk = &held[index];
+                all_left -= take(&mut left[index]);
+                raise(&chunk.forward, kept + all_left + sent);
                 kept += chunk.kept;
                 trained.in_flight = trained.in_flight.max(step + 1 - done);
             }
             if step >= schedule.warm_up {
-                let chunk = &held[held.len() - 1 - schedule.chunk(done)];
+                let index = held.len() - 1 - schedule.chunk(done);
+                let chunk = &held[index];
                 kept -= chunk.kept;
-                raise(&chunk.backward, kept + sent);
+                all_left -= replace(&mut left[index], chunk.left);
+                // An interleaved pipeline sends a forward's output only after the next backward.
+                let output = only_if(held.len() > 1 && step < schedule.steps, stream);
+                raise(&chunk.backward, kept + all_left + sent + output);
+                all_left += chunk.left;
                 done += 1;
             }
         }
-        let buffer = [(Term::KeptActivations, self.gather_buffer())];
+        let buffer = [(Term::KeptActivations, self.gather_buffer() + self.routing(chunks))];
         Trained { peak: trained.peak.with(trained.peak.moment, &buffer), ..trained }
     }
 
@@ -128,8 +161,7 @@ impl<'a> Pass<'a> {
         let waiting = only_if(is_tied_here, batch.weight_gradient(batch.columns()));
         let incoming = stream + waiting;
 
-        let mut found =
-            Training { kept: Bytes::ZERO, forward: Peak::default(), backward: Peak::default() };
+        let mut found = Training::default();
         if trains_table {
             let running = table + waiting * 2 + batch.gathered() + stream;
             found.backward =
@@ -138,7 +170,12 @@ impl<'a> Pass<'a> {
         let mut add = |held: Held, moments: [Moment; 2], term, gradient| {
             found.forward = higher(found.forward, peak(moments[0], found.kept, term, held.forward));
             let backward = peak(moments[1], found.kept + gradient, term, held.backward);
-            found.backward = higher(found.backward, backward);
+            // The backward of all earlier pieces comes after this one's. The first gradient that is
+            // left is one that they count already.
+            let is_counted = found.left == Bytes::ZERO;
+            let left = [(Term::KeptActivations, held.left - only_if(is_counted, stream))];
+            found.backward = higher(found.backward.with(found.backward.moment, &left), backward);
+            found.left += held.left;
             found.kept += held.kept;
         };
         for run in self.runs(chunk) {
