@@ -100,3 +100,27 @@ fn an_engine_is_sized_on_gpus_of_its_own() {
         );
     }
 }
+
+/// The byte counts are megatron-core's.
+#[test]
+fn megatron_has_a_row_for_each_stage_and_takes_any_key_of_its_table() {
+    let state = |arguments: &str, stage: usize| {
+        let found = fields(&format!("Qwen/Qwen2.5-7B --strategy megatron --gpus 8 {arguments}"));
+        ["weights", "gradients", "master", "moments"]
+            .map(|it| found["stages"][stage][format!("{it}_bytes")].as_u64().unwrap())
+    };
+    let last = [3_807_913_984, 7_615_827_968, 3_807_913_984, 7_615_827_968];
+    assert_eq!(state("--tp 2 --pp 2", 1), last);
+    let whole = [7_615_820_800, 15_231_641_600, 15_231_641_600, 30_463_283_200];
+    assert_eq!(state("--tp 2 --megatron distributed_optimizer=false", 0), whole);
+
+    for (arguments, expected) in [
+        ("--megatron gradient_dtyp=bf16", "gradient_dtype"),
+        ("--megatron recompute", "does not set a key"),
+        ("--tp 8", "28 attention heads"),
+    ] {
+        let output = inspect("", &format!("Qwen/Qwen2.5-7B --strategy megatron {arguments}"));
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(2) && said.contains(expected), "{said}");
+    }
+}

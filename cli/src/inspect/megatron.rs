@@ -7,14 +7,14 @@ use clap::builder::RangedI64ValueParser;
 use clap::value_parser;
 use serde::Serialize;
 use shardlock_core::{Bytes, Facts};
-use shardlock_job::file::{AllocatorName, Factor};
+use shardlock_job::file::{AllocatorName, Document, Factor};
 use shardlock_job::file::{
     JobFile, MegatronTable, Memory, ModelTable, RecomputeName, StrategyName,
 };
 use shardlock_job::{Job, Library, ModelKind};
 use shardlock_model::Architecture;
 use shardlock_model::memory::Peak;
-use shardlock_model::memory::megatron::{Config, Stage, stages};
+use shardlock_model::memory::megatron::{Config, Recompute, Stage, stages};
 
 use super::{Args, LogprobKind, grouped};
 use crate::output::{Answer, BadInput, Outcome};
@@ -60,6 +60,9 @@ pub(super) struct Flags {
     /// Size Megatron's own layers, not Transformer Engine's
     #[arg(long)]
     local_spec: bool,
+    /// Any other key of a job file's `megatron` table, such as gradient_dtype=bf16
+    #[arg(long = "megatron", value_name = "KEY=VALUE")]
+    keys: Vec<String>,
 }
 
 impl Flags {
@@ -75,12 +78,18 @@ impl Flags {
     pub(super) fn has_more_than_engine_ranks(&self) -> bool {
         *self != Self { tp: self.tp, ep: self.ep, ..Self::default() }
     }
+}
 
-    fn fewest_gpus(&self) -> u32 {
-        let [tp, pp, cp, ep] = [self.tp, self.pp, self.cp, self.ep].map(|it| it.unwrap_or(1));
-        let experts = ep.saturating_mul(self.etp.unwrap_or(tp));
-        tp.saturating_mul(cp).max(experts).saturating_mul(pp)
-    }
+fn fewest_gpus(table: &MegatronTable) -> u32 {
+    let [tp, pp, cp, ep] = [
+        table.tensor_parallel,
+        table.pipeline_parallel,
+        table.context_parallel,
+        table.expert_parallel,
+    ]
+    .map(|it| it.unwrap_or(1));
+    let experts = ep.saturating_mul(table.expert_tensor_parallel.unwrap_or(tp));
+    tp.saturating_mul(cp).max(experts).saturating_mul(pp).max(1)
 }
 
 /// The model as the only one of a job, so that its layout is read and refused as a job file's is.
@@ -109,10 +118,17 @@ fn job(args: &Args) -> Result<Job, BadInput> {
     model.micro_batches = args.micro_batches;
     model.megatron = Some(table);
     let mut file = JobFile::default();
-    file.cluster.gpus = flags.gpus.unwrap_or_else(|| flags.fewest_gpus());
     file.cluster.gpu_memory = Memory(Bytes::gib(80));
     file.cluster.allocator = Some(AllocatorName::Torch);
     file.models.insert("actor".to_owned(), model);
+
+    let mut document = Document::new(Path::new(""), &file.to_string());
+    for assignment in &flags.keys {
+        document.set(format!("models.actor.megatron.{assignment}"));
+    }
+    let mut file = document.parse()?;
+    let table = file.models.values().find_map(|model| model.megatron.as_ref());
+    file.cluster.gpus = flags.gpus.or(table.map(fewest_gpus)).unwrap_or(1);
     Ok(Job::resolve(file, &Library::new(Path::new("")))?)
 }
 
@@ -135,7 +151,7 @@ pub(super) fn run(args: &Args) -> Outcome {
         return Err(BadInput::new("these sizes and settings take more than 16 EiB"));
     }
     let report = Report::new(architecture, &config, &stages, args.tokens.is_some());
-    Answer::new(report.text(args), &report, false)
+    Answer::new(report.text(args, &config), &report, false)
 }
 
 fn train_peak(stage: &Stage) -> Bytes {
@@ -168,6 +184,7 @@ struct StageReport {
     gradients_bytes: Bytes,
     master_bytes: Bytes,
     moments_bytes: Bytes,
+    host_optimizer_bytes: Bytes,
     in_flight: u32,
     forward_working_bytes: Option<Bytes>,
     train_working_bytes: Option<Bytes>,
@@ -189,6 +206,7 @@ impl<'a> Report<'a> {
             gradients_bytes: stage.state.gradients,
             master_bytes: stage.state.master,
             moments_bytes: stage.state.moments,
+            host_optimizer_bytes: stage.state.host,
             in_flight: stage.in_flight,
             forward_working_bytes: working(&stage.forward),
             train_working_bytes: working(&stage.backward),
@@ -215,7 +233,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    fn text(&self, args: &Args) -> String {
+    fn text(&self, args: &Args, config: &Config) -> String {
         let Self { gpus, tp, pp, cp, ep, etp, dp, .. } = self;
         let (name, kind) = (args.model.escape_debug(), self.model_type.escape_debug());
         let mut lines = vec![
@@ -225,14 +243,14 @@ impl<'a> Report<'a> {
                 "  layout      {gpus} GPUs: TP {tp}, PP {pp}, CP {cp}, DP {dp}; EP {ep}, ETP {etp}"
             ),
             String::new(),
-            format!(
-                "{BOLD}One rank of each stage{BOLD:#}, with the distributed optimizer and fp32 gradients"
-            ),
+            format!("{BOLD}One rank of each stage{BOLD:#}, with {}", optimizer(config)),
         ];
         let mut heads = vec!["weights", "gradients", "master", "moments", "state"];
         if args.tokens.is_some() {
             heads.extend(["+ forward", "+ training", "peak"]);
         }
+        let is_offloaded = config.offloaded_thousandths > 0;
+        heads.extend(is_offloaded.then_some("on host"));
         let cells =
             |cells: Vec<String>| cells.iter().map(|it| format!("{it:>11}")).collect::<String>();
         lines.push(format!(
@@ -249,6 +267,7 @@ impl<'a> Report<'a> {
             ];
             let passes = [it.forward_working_bytes, it.train_working_bytes, it.train_peak_bytes];
             let sizes = state.into_iter().chain(passes.into_iter().flatten());
+            let sizes = sizes.chain(is_offloaded.then_some(it.host_optimizer_bytes));
             let sizes = cells(sizes.map(|bytes| bytes.to_string()).collect());
             let is_named = index == self.fullest_stage && self.stages.len() > 1;
             let mark = if is_named { "  <- the fullest" } else { "" };
@@ -257,13 +276,38 @@ impl<'a> Report<'a> {
         lines.push(String::new());
         lines.push(match args.tokens {
             Some(tokens) => format!(
-                "The passes are for micro-batches of {} tokens, with balanced experts and {}.\n\
+                "The passes are for micro-batches of {} tokens, with {}.\n\
                  These are live tensors, without the CUDA context, NCCL or the allocator's cache.",
                 grouped(tokens),
-                if args.no_checkpointing { "no recomputation" } else { "every layer recomputed" },
+                passes(config),
             ),
             None => "Add --tokens N for the peak memory of a pass.".to_owned(),
         });
         lines.join("\n") + "\n"
+    }
+}
+
+/// How `config` keeps its optimizer and its gradients, in words.
+fn optimizer(config: &Config) -> String {
+    let kind = match (config.precision_aware, config.distributed_optimizer) {
+        (Some(_), _) => "the precision-aware optimizer",
+        (None, true) => "the distributed optimizer",
+        (None, false) => "a whole optimizer",
+    };
+    format!("{kind} and {} gradients", config.gradients)
+}
+
+/// What its passes recompute, and the load on its experts, in words.
+fn passes(config: &Config) -> String {
+    let recomputed = match config.recompute {
+        Recompute::None => "no recomputation".to_owned(),
+        Recompute::Uniform(_) => "every layer recomputed".to_owned(),
+        Recompute::Block(layers) => format!("up to {layers} layers of a chunk recomputed"),
+        _ => "selective recomputation".to_owned(),
+    };
+    match config.load_thousandths {
+        1000 if config.ep > 1 => format!("balanced experts and {recomputed}"),
+        1000 => recomputed,
+        load => format!("an expert load of {} and {recomputed}", f64::from(load) / 1000.0),
     }
 }
