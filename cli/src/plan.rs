@@ -2,6 +2,7 @@
 
 use shardlock_check::Verdict;
 use shardlock_check::report::{CheckedJob, PlanReport};
+use shardlock_check::tune::layout;
 use shardlock_core::Bytes;
 use shardlock_job::file::Document;
 use shardlock_job::{End, Job};
@@ -63,8 +64,7 @@ pub(crate) fn run(args: &Args) -> Outcome {
 }
 
 fn on_fewest_gpus(job: &Job, document: &Document) -> Result<CheckedJob, BadInput> {
-    let mut models = job.spec(End::Low).models.iter().zip(&job.models);
-    if !models.any(|(spec, model)| spec.role.is_trained() && model.megatron.is_some()) {
+    if !layout::is_searched(job) {
         return Err(BadInput::new("--fewest-gpus is for a launch, or for a job under Megatron")
             .help("plan the job file with `--gpus 1`, and the report says how many it needs"));
     }

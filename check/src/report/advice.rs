@@ -1,6 +1,6 @@
 //! Changes with which a job passes its check, for when it does not pass as it is.
 
-use shardlock_core::Rule;
+use shardlock_core::{Divided, Division, Facts, Rule, Violation};
 use shardlock_job::{End, Job};
 
 use super::CheckedJob;
@@ -15,6 +15,8 @@ pub(super) struct Advice {
     pub(super) plan_helps: bool,
     /// No moves are enough, and `plan` would go on to Megatron's layouts.
     pub(super) layout_may_help: bool,
+    /// The sizes of a Megatron layout whose product does not divide its GPUs.
+    pub(super) uneven_sizes: Option<String>,
     /// Changes to the job's settings.
     pub(super) adjustments: Vec<Adjustment>,
 }
@@ -45,9 +47,25 @@ impl Advice {
             advice.adjustments = adjustments(job, report.verdict, judge);
             let is_megatron = job.models.iter().any(|model| model.megatron.is_some());
             advice.layout_may_help = is_written && is_megatron && !advice.plan_helps;
+            advice.uneven_sizes = uneven_sizes(job, &first.violation);
         }
         advice
     }
+}
+
+fn uneven_sizes(job: &Job, violation: &Violation) -> Option<String> {
+    let Facts::Division(Division { what: Divided::Ranks, among, .. }) = violation.facts else {
+        return None;
+    };
+    let layout = &job.models.get(violation.part?.model.index())?.megatron.as_ref()?.low;
+    let (kinds, first, second) = match among == layout.model_ranks() {
+        true => ("tensor, context", layout.tp, layout.cp),
+        false => ("expert-tensor, expert", layout.etp, layout.ep),
+    };
+    Some(format!(
+        "the product of its {kinds} and pipeline sizes, {first} x {second} x {}, must divide its GPUs",
+        layout.pp
+    ))
 }
 
 fn planned(job: &Job) -> Option<Report> {

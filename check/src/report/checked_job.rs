@@ -52,11 +52,15 @@ impl CheckedJob {
     }
 
     /// The same, where a job under Megatron gets another layout if it is not ok in its own.
-    pub fn laid_out(job: Job, document: Option<&Document>) -> Result<Self, PlanError> {
-        match layout::lay_out(&job) {
-            Some(found) => Ok(Self::of_layout(found, document)),
-            None => Self::planned(job, document),
+    pub fn laid_out(mut job: Job, document: Option<&Document>) -> Result<Self, PlanError> {
+        if let Some(found) = layout::lay_out(&job) {
+            return Ok(Self::of_layout(found, document));
         }
+        if layout::is_searched(&job) {
+            let note = "no Megatron layout that was tried passes, so this is the job's own";
+            job.notes.push(note.to_owned());
+        }
+        Self::planned(job, document)
     }
 
     /// The plan for a job under Megatron on the fewest GPUs, unless no number of them is enough.

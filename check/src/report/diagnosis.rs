@@ -129,7 +129,7 @@ impl Wording<'_> {
 
     fn advice(&self, advice: &Advice) -> Vec<String> {
         let outcome = |is_ok| if is_ok { "it passes" } else { "its low end fits" };
-        let mut help = Vec::new();
+        let mut help = Vec::from_iter(advice.uneven_sizes.clone());
         if let Some((end, fix)) = &advice.fix {
             let edits: Vec<String> = fix.edits.iter().map(|edit| self.edit(edit)).collect();
             help.push(format!(

@@ -10,7 +10,7 @@ use super::overflow::capacity;
 use crate::{PhasePeak, Verdict};
 
 /// The GPUs of one class of rank.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct StageReport {
     /// Its name, such as `stage 3`.
@@ -26,7 +26,7 @@ pub struct StageReport {
 }
 
 /// The peak of one phase on a GPU of one class.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct StagePhaseReport {
     /// The phase.
@@ -41,9 +41,10 @@ pub struct StagePhaseReport {
     pub verdict: Verdict,
 }
 
-fn peak_in(class: &[PhasePeak], like: &PhasePeak) -> Bytes {
+/// The peak of a class in the phase and pool of `like`, and the step and place where it first comes.
+fn peak_in(class: &[PhasePeak], like: &PhasePeak) -> (Bytes, Option<(u64, usize)>) {
     let found = class.iter().find(|it| (it.phase, it.pool) == (like.phase, like.pool));
-    found.map_or(Bytes::ZERO, |it| it.peak.bytes)
+    found.map_or((Bytes::ZERO, None), |it| (it.peak.bytes, it.peak.mark.map(|it| (it.step, it.at))))
 }
 
 impl View<'_> {
@@ -53,7 +54,7 @@ impl View<'_> {
         let differs = |phase: &PhasePeak| {
             [low, high].iter().any(|usage| {
                 let mut pairs = usage.classes.iter().zip(usage.classes.iter().skip(1));
-                pairs.any(|(one, next)| peak_in(one, phase) != peak_in(next, phase))
+                pairs.any(|(one, next)| peak_in(one, phase).0 != peak_in(next, phase).0)
             })
         };
         let is_shown = |phase: &&PhasePeak| {
@@ -61,7 +62,11 @@ impl View<'_> {
         };
         let shown: Vec<&PhasePeak> = low.phases.iter().filter(is_shown).collect();
         let classes = self.classes.iter().zip(low.classes.iter().zip(&high.classes));
-        classes.filter_map(|(name, (low, high))| self.stage(name, &shown, low, high)).collect()
+        let stages = classes.filter_map(|(name, (low, high))| self.stage(name, &shown, low, high));
+        let mut stages: Vec<StageReport> = stages.collect();
+        // Pipelines of different depths make runs of classes that are on the same stage of each.
+        stages.dedup_by(|next, one| next == one);
+        stages
     }
 
     fn stage(
@@ -75,14 +80,14 @@ impl View<'_> {
         let mut worst = None;
         for (position, &like) in shown.iter().enumerate() {
             let room = capacity(self.spec, like.pool).unwrap_or(Bytes::MAX);
-            let (low, high) = (peak_in(lows, like), peak_in(highs, like));
-            let (verdict, needed) = match (low > room, high > room) {
-                (true, _) => (Verdict::Fails, low),
-                (false, true) => (Verdict::AtRisk, high),
-                (false, false) => (Verdict::Ok, high),
+            let ((low, low_at), (high, high_at)) = (peak_in(lows, like), peak_in(highs, like));
+            let (verdict, needed, at) = match (low > room, high > room) {
+                (true, _) => (Verdict::Fails, low, low_at),
+                (false, true) => (Verdict::AtRisk, high, high_at),
+                (false, false) => (Verdict::Ok, high, high_at),
             };
             // A later phase can have the same peak only because the allocator's cache is still there.
-            worst = worst.max(Some((verdict, needed - room, needed, Reverse(position))));
+            worst = worst.max(Some((verdict, needed - room, needed, Reverse((at, position)))));
             phases.push(StagePhaseReport {
                 phase: self.names.show(&like.phase).to_string(),
                 pool: self.pools.get(like.pool.index()).cloned().unwrap_or_default(),
@@ -91,7 +96,7 @@ impl View<'_> {
                 verdict,
             });
         }
-        let (verdict, short, _, Reverse(position)) = worst?;
+        let (verdict, short, _, Reverse((_, position))) = worst?;
         Some(StageReport {
             name: name.to_owned(),
             verdict,

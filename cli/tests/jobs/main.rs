@@ -8,6 +8,7 @@ mod check;
 mod explore;
 mod formats;
 mod help;
+mod megatron;
 mod plan;
 mod random;
 mod rehearse;

@@ -74,6 +74,11 @@ pub fn fewest_gpus(written: &Job) -> Option<LaidOut> {
     })
 }
 
+/// Whether Megatron trains any model of `job`, so that it has a layout to search.
+pub fn is_searched(job: &Job) -> bool {
+    !groups(job).is_empty()
+}
+
 /// Each model that Megatron trains, with the frozen ones of its shape on its GPUs.
 fn groups(job: &Job) -> Vec<Vec<ModelId>> {
     let models = || job.spec(End::Low).each_model().zip(&job.models);

@@ -23,7 +23,7 @@ use shardlock_core::{Bytes, ModelId};
 use shardlock_job::{End, Job};
 use shardlock_model::memory::megatron::Config;
 
-pub use self::job::{ClusterSize, LaidOut, cluster_sizes, fewest_gpus, lay_out};
+pub use self::job::{ClusterSize, LaidOut, cluster_sizes, fewest_gpus, is_searched, lay_out};
 use self::queue::Queue;
 pub use self::tables::set_layout;
 pub use self::time::{LayoutTime, Timer, Workload};
