@@ -6,12 +6,13 @@ use serde::de::DeserializeOwned;
 use shardlock_core::GRAMMAR;
 use shardlock_job::file::{AdapterTable, BatchTable, BlockEntry, ClusterTable, JobFile};
 use shardlock_job::file::{
-    ModelTable, PhaseTable, PoolTable, ScheduleTable, SglangTable, ZeroTable,
+    MegatronTable, ModelTable, PhaseTable, PoolTable, ScheduleTable, SglangTable, ZeroTable,
 };
 
-const MANUAL: &str = include_str!("../../docs/job-files.md");
+const MANUAL: &str =
+    concat!(include_str!("../../docs/job-files.md"), include_str!("../../docs/megatron.md"));
 /// A new key or word gets a new file here, since those of earlier releases never change.
-const PINNED: [&str; 7] = [
+const PINNED: [&str; 8] = [
     include_str!("format-1/every-key.toml"),
     include_str!("format-1/defaults.toml"),
     include_str!("format-1/named-terms.toml"),
@@ -19,6 +20,7 @@ const PINNED: [&str; 7] = [
     include_str!("format-1/savings.toml"),
     include_str!("format-1/pauses.toml"),
     include_str!("format-1/sglang.toml"),
+    include_str!("format-1/megatron.toml"),
 ];
 
 /// Serde lists a table's keys when it meets one that is unknown.
@@ -44,6 +46,7 @@ fn vocabulary() -> Vec<String> {
         keys::<AdapterTable>(),
         keys::<ZeroTable>(),
         keys::<SglangTable>(),
+        keys::<MegatronTable>(),
         keys::<PhaseTable>(),
         keys::<ScheduleTable>(),
         keys::<BlockEntry>(),
@@ -58,7 +61,7 @@ fn the_manual_has_every_key_and_word() {
     let code = MANUAL.split('`').skip(1).step_by(2);
     let listed: Vec<&str> = code.flat_map(words).collect();
     for word in vocabulary() {
-        assert!(listed.contains(&word.as_str()), "docs/job-files.md lacks `{word}`");
+        assert!(listed.contains(&word.as_str()), "the manual of job files lacks `{word}`");
     }
 }
 

@@ -1,4 +1,4 @@
-//! The keys of `[models.NAME.megatron]`. `docs/job-files.md` is the reference.
+//! The keys of `[models.NAME.megatron]`. `docs/megatron.md` is the reference.
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
