@@ -129,6 +129,26 @@ fn vllms_own_arguments_count_in_either_spelling() {
 }
 
 #[test]
+fn copies_of_the_weights_in_a_lower_precision_count_at_the_high_end() {
+    let update = |more: &str| {
+        let report = launch().json("check", &format!("{MAIN} {more}"));
+        let mut phases = report["phases"].as_array().unwrap().iter();
+        let update = phases.find(|it| it["phase"] == "actor update").unwrap();
+        ["gpu_peak_bytes", "gpu_peak_high_bytes"].map(|end| update[end].as_u64().unwrap())
+    };
+    // A rank has half of each of 14 layers, in two bytes.
+    let copies = 14 * 233_046_016;
+    let [low, high] = update("");
+    let rounded = format!("{MEGATRON}.qat.enable=true");
+    for more in [&format!("+{MEGATRON}.override_transformer_config.fp8=hybrid"), &rounded] {
+        let [with_low, with_high] = update(more);
+        assert_eq!(with_low, low, "{more}");
+        assert!(with_high >= high + copies, "{more}");
+    }
+    assert_says(&table(&launch(), &format!("{MAIN} {rounded}"), "rollout"), "\"int4\"");
+}
+
+#[test]
 fn a_critic_and_a_reward_model_run_on_megatron_too() {
     let ppo = "--from verl@0.6 algorithm.adv_estimator=gae critic.model.path=Qwen/Qwen2.5-0.5B \
                critic.ppo_micro_batch_size_per_gpu=4 critic.megatron.param_offload=true \
@@ -234,7 +254,9 @@ fn what_is_not_modelled_under_megatron_is_named() {
     for (more, said) in [
         (format!("{MEGATRON}.use_megatron_fsdp=true {MAIN}"), "Megatron-FSDP"),
         (format!("{MEGATRON}.dynamic_context_parallel=true {MAIN}"), "dynamic context"),
-        (format!("+{MEGATRON}.override_transformer_config.fp8=e4m3"), "config.fp8=e4m3"),
+        (format!("+{MEGATRON}.override_transformer_config.fp8_param=true"), "fp8_param=true"),
+        (format!("{MAIN} {MEGATRON}.qat.enable=true {MEGATRON}.qat.mode=w4a4"), "activations"),
+        (format!("{MAIN} {MEGATRON}.qat.enable=true {SGLANG}"), "quantisation-aware"),
         ("actor_rollout_ref.actor.optim.optimizer=muon".into(), "other than Adam"),
         (format!("{KL} actor_rollout_ref.ref.strategy=fsdp"), "two training back ends"),
         ("--from verl@0.4".into(), "Megatron in verl before 0.5"),

@@ -117,6 +117,7 @@ pub(crate) struct Worker {
     pub stays_after_loading: bool,
     /// Megatron's gradient buffer comes back with its weights even for a `forward`.
     pub forwards_with_gradients: bool,
+    pub computes_in_fp8: bool,
     /// Optimizer steps in one update.
     pub optimizer_steps: u32,
     pub keys: WorkerKeys,
@@ -147,6 +148,7 @@ impl Worker {
             has_stale_views: false,
             stays_after_loading: false,
             forwards_with_gradients: false,
+            computes_in_fp8: false,
             optimizer_steps: 1,
             keys: WorkerKeys::default(),
             trained: false,

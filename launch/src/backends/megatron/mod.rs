@@ -5,6 +5,7 @@
 
 mod fields;
 mod handles;
+mod share;
 mod spelling;
 mod table;
 
@@ -15,6 +16,7 @@ use shardlock_model::memory::megatron::{Config, LayerSplit};
 
 pub(crate) use self::fields::{ARGUMENTS, Class, FIELDS};
 pub(crate) use self::handles::{Handles, offer};
+pub(crate) use self::share::LayerShare;
 use self::spelling::Reader;
 pub(crate) use self::spelling::Spelling;
 use self::table::{Conflict, Draft, source_of};

@@ -22,6 +22,8 @@ pub(crate) struct Spelling {
     sources: Vec<Source>,
     /// A prefix of keys that no appended argument can set.
     sealed: Option<String>,
+    /// The framework counts what training in FP8 holds.
+    takes_fp8: bool,
     pub(super) ranks: Option<u32>,
 }
 
@@ -74,6 +76,11 @@ impl Spelling {
     /// The keys under `prefix` are parts of one value, so a plan cannot set one of them.
     pub(crate) fn sealed(self, prefix: &str) -> Self {
         Self { sealed: Some(prefix.into()), ..self }
+    }
+
+    /// The field `fp8` is not refused, since the framework counts what it holds.
+    pub(crate) fn with_fp8(self) -> Self {
+        Self { takes_fp8: true, ..self }
     }
 
     /// The model has this many GPUs.
@@ -270,7 +277,7 @@ impl<'a> Reader<'a> {
             for (key, _) in self.keys.settings.under(prefix.trim_end_matches('.')) {
                 let inside = key.strip_prefix(prefix).unwrap_or(key);
                 let name = inside.split_once('.').map_or(inside, |(name, _)| name);
-                if self.has_value(key) {
+                if self.has_value(key) && !(self.spelling.takes_fp8 && name == "fp8") {
                     self.audit_field(key, name, *class)?;
                 }
             }

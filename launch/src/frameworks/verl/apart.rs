@@ -41,6 +41,7 @@ pub(super) fn write(
     let engine = Standalone::add(job, release, driver, models, batch, hybrid.is_some())?;
     let servers = servers::add_reward_and_teachers(job, release, models, batch)?;
     super::count_images(job, models, batch)?;
+    super::precision::count_copies(job, models, hybrid.as_ref().map(|hybrid| hybrid.id))?;
     let pace = Pace::read(keys, driver)?;
     job.table_mut(engine.id).max_lag = Some(pace.max_lag);
     if let Some(hybrid) = &hybrid {

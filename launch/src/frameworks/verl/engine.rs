@@ -143,8 +143,9 @@ pub(super) fn add_engine(
     arguments.memory_fraction = keys.fraction(place.fraction_key)?;
     arguments.never_sleeps = rest == Rest::Nothing;
     arguments.adapter_slot = !sends_merged_weights(job, release, &models.actor, place)?;
+    arguments.quantization = super::precision::engine_format(job, &models.actor, place)?;
     if keys.word("actor_rollout_ref.rollout.quantization")? == "fp8" {
-        arguments.quantization = Some(QuantizationName::Fp8);
+        arguments.quantization.get_or_insert(QuantizationName::Fp8);
     }
     let id = job.add_model(place.name)?;
     offer_sizes(job, id, place, &arguments)?;

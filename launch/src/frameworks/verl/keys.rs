@@ -40,6 +40,10 @@ pub(super) const KEYS: &[Row] = &[
     read("{actor_rollout_ref.actor,critic}.optim.override_optimizer_config.fused", "false"),
     read("actor_rollout_ref.ref.model.path", "${actor_rollout_ref.model.path}"),
 
+    // Quantisation-aware training. The engine's table follows the actor's.
+    read("actor_rollout_ref.{actor.fsdp_config,actor.megatron,rollout}.qat.enable", "false").since(V0_7_1),
+    read("actor_rollout_ref.actor.{fsdp_config,megatron}.qat.mode", "w4a16").since(V0_7_1),
+
     // Images.
     read("actor_rollout_ref.actor.freeze_vision_tower", "false").since(V0_6),
     read("actor_rollout_ref.rollout.multi_turn.enable", "false"),

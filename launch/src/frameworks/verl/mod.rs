@@ -20,6 +20,7 @@ mod loss;
 mod megatron;
 mod micro_batches;
 mod models;
+mod precision;
 mod prime;
 mod releases;
 mod rollout;
@@ -99,6 +100,7 @@ impl Recipe for Verl {
         let servers = servers::add_reward_and_teachers(job, self, &models, &batch)?;
 
         count_images(job, &models, &batch)?;
+        precision::count_copies(job, &models, Some(rollout.id))?;
 
         let mut start = models.load();
         start.append(rollout.trim_before_start());

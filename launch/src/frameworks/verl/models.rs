@@ -115,12 +115,12 @@ impl Models {
         self.scorer.iter().chain(&self.reference)
     }
 
-    fn trained(&self) -> impl Iterator<Item = &Worker> {
+    pub(super) fn trained(&self) -> impl Iterator<Item = &Worker> {
         self.critic.iter().chain([&self.actor])
     }
 
     /// In the order in which they are loaded.
-    fn all(&self) -> impl Iterator<Item = &Worker> {
+    pub(super) fn all(&self) -> impl Iterator<Item = &Worker> {
         let others = [&self.critic, &self.reference, &self.scorer].into_iter().flatten();
         others.chain(self.prime.iter().flat_map(Prime::workers)).chain([&self.actor])
     }

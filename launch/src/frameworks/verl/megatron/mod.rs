@@ -246,6 +246,8 @@ impl<'w, 'a> MegatronWriter<'w, 'a> {
                 worker.model.source
             ));
         }
+        let format = keys.word(&format!("{}fp8", self.transformer_prefix(section)))?;
+        worker.computes_in_fp8 = !["", "false", "none"].contains(&format.as_str());
         let spelling = self.spelling(section)?;
         let work = if section.is_trained { Work::Trained } else { Work::Frozen };
         let layout = megatron::describe(self.job, worker.id, &worker.model, &spelling, work)?;

@@ -23,7 +23,7 @@ const EXPERT_SLICES: &str = "expert_tensor_parallel_size";
 impl MegatronWriter<'_, '_> {
     pub(super) fn spelling(&mut self, section: Section) -> Result<Spelling, Refusal> {
         let keys = self.job.keys;
-        let mut spelling = Spelling::default().ranks(self.batch.gpus);
+        let mut spelling = Spelling::default().ranks(self.batch.gpus).with_fp8();
         for size in GROUP_SIZES {
             spelling = spelling.key(size, &self.group_key(section, size)?);
         }
@@ -35,12 +35,17 @@ impl MegatronWriter<'_, '_> {
         if uses_megatron_bridge(keys, section)? {
             spelling = spelling.key("sequence_parallel", &section.key("sequence_parallel"));
         }
+        spelling = spelling.overrides(&self.transformer_prefix(section), Class::Transformer);
+        if section.is_trained { self.with_training(spelling, section) } else { Ok(spelling) }
+    }
+
+    /// The prefix of the keys that are passed on to the `TransformerConfig` of `section`.
+    pub(super) fn transformer_prefix(&self, section: Section) -> String {
         let table = "override_transformer_config";
-        let has_own = keys.settings.under(&section.key(table)).next().is_some();
+        let has_own = self.job.keys.settings.under(&section.key(table)).next().is_some();
         let follows_actor = !section.is_trained || self.habits.critic_follows_actor;
         let owner = if follows_actor && !has_own { ACTOR } else { section };
-        spelling = spelling.overrides(&owner.key(&format!("{table}.")), Class::Transformer);
-        if section.is_trained { self.with_training(spelling, section) } else { Ok(spelling) }
+        owner.key(&format!("{table}."))
     }
 
     /// Whether the launch can run only under 0.6.0's default for `EXPERT_SLICES`, and not 0.6.1's.
