@@ -135,7 +135,7 @@ def with_stand_ins(arguments: list[str], checkout: Path, model: str) -> tuple[li
         message = report.get("error", {}).get("message", "")
         if role := re.search(r"--model (\w+)=PATH", message):
             more = f"--model={role[1]}={model}"
-        elif name := re.search(r"(?:asks for|--env) ([A-Z_0-9]+|\w+(?==VALUE))", message):
+        elif name := re.search(r"(?:asks for|--env) (\w+(?==VALUE)|[A-Z_0-9]+)", message):
             more = f"--env={name[1]}={8 if 'GPU' in name[1] or 'PROC' in name[1] else 1}"
         elif "--gpus" in message:
             more = "--gpus=8"
