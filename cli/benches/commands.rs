@@ -26,7 +26,7 @@ fn measure(label: &str, runs: usize, words: &[&str]) -> Result<(), Box<dyn Error
     }
     samples.sort_by_key(|&(elapsed, _)| elapsed);
     let megabytes = samples.iter().map(|(_, kib)| kib * 1024e-6).fold(0.0, f64::max);
-    println!("{label:<60}{:>9.1?}{megabytes:>8.0} MB", samples[runs / 2].0);
+    println!("{label:<80}{:>9.1?}{megabytes:>8.0} MB", samples[runs / 2].0);
     Ok(())
 }
 
@@ -54,9 +54,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         (21, "plan examples/deepseek-v3.toml --gpu-memory 110GB"),
         (21, "plan examples/deepseek-v3.toml --gpu-memory 40GB"),
         (21, "check examples/deepseek-v3-megatron.toml"),
-        (5, "plan examples/deepseek-v3-megatron.toml --gpu-memory 60GiB"),
         (5, "plan examples/deepseek-v3-megatron.toml models.actor.megatron.recompute=none"),
         (3, "plan examples/deepseek-v3-megatron.toml --fewest-gpus"),
+        (21, "check cli/benches/deepseek-v3.sh --gpu h100 --from verl@main"),
+        (5, "plan cli/benches/deepseek-v3.sh --gpu h100 --from verl@main --env SEQUENCES=4"),
         (21, "plan examples/ppo-planned.toml"),
         (21, "check examples/grpo-verl.sh --gpu h100"),
         (21, "plan examples/grpo-verl.sh --gpu h100"),
