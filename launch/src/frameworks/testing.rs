@@ -51,6 +51,17 @@ impl Script {
         crate::plan(&self.launch(more).unwrap(), &self.options, Bytes::ZERO).unwrap()
     }
 
+    /// The fewest GPUs, with the arguments that must make the launch ok on that many.
+    #[track_caller]
+    pub(super) fn fewest_gpus(&self, more: &str) -> (u32, String) {
+        let launch = self.launch(more).unwrap();
+        let plan = crate::plan_fewest_gpus(&launch, &self.options, Bytes::ZERO).unwrap();
+        let (gpus, changes) = (plan.cluster.unwrap().gpus, arguments(&plan.changes));
+        let found = self.check(&format!("{more} {changes}"));
+        assert_eq!((found.verdict, found.job.file.cluster.gpus), (Verdict::Ok, gpus), "{changes}");
+        (gpus, changes)
+    }
+
     /// The verdict with the message of the first fault or the rule of the first finding, or else the
     /// message of the refusal.
     pub(super) fn outcome(&self, more: &str) -> String {

@@ -35,6 +35,12 @@ pub(crate) struct Translation {
     pub step_size: StepSize,
     /// Left out where a launcher decides how many processes there are.
     pub cluster_keys: Option<ClusterKeys>,
+    /// The GPUs that those keys leave out, because other roles have them.
+    pub gpus_apart: u32,
+    /// The keys of the roles that must be laid out as those say.
+    pub matching_cluster_keys: Vec<ClusterKeys>,
+    /// The keys of the number of engines and of each one's GPUs, where they must fill those GPUs.
+    pub filling_engine_keys: Option<(&'static str, &'static str)>,
     /// Counts that, times the number of GPUs, give the size of a batch.
     pub counts_per_gpu: Vec<&'static str>,
     /// The launch lacks a key that this release demands, so it is probably for another.

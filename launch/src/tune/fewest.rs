@@ -1,6 +1,7 @@
 //! The fewest GPUs on which a launch can be made to fit.
 
 use shardlock_check::Verdict;
+use shardlock_check::arithmetic::common_divisor;
 use shardlock_check::tune::layout::{ClusterSize, cluster_sizes};
 use shardlock_core::{Bytes, Streaming};
 use shardlock_job::{End, Library};
@@ -30,8 +31,10 @@ pub fn plan_fewest_gpus(
     let on_one_node = Options { gpus: Some(NODE), ..options.clone() };
     let (written, _) = runs::worst(launch, options, &library)
         .or_else(|refusal| runs::worst(launch, &on_one_node, &library).map_err(|_| refusal))?;
-    let cluster = &written.worst()?.translation.file.cluster;
-    let sizes = cluster_sizes(cluster.gpus, cluster.gpus_per_node);
+    let translation = &written.worst()?.translation;
+    let cluster = &translation.file.cluster;
+    let sizes =
+        cluster_sizes(cluster.gpus.saturating_sub(translation.gpus_apart), cluster.gpus_per_node);
     let resized: Vec<_> =
         sizes.map(|size| Resized::new(&written, size)).collect::<Result<_, _>>()?;
     for goal in [Verdict::Ok, Verdict::AtRisk] {
@@ -66,11 +69,17 @@ struct Resized {
 impl Resized {
     fn new(written: &VersionMatrix<'_>, size: ClusterSize) -> Result<Self, Refusal> {
         let translation = &written.worst()?.translation;
-        let gpus = size.gpus();
+        let gpus = size.gpus().saturating_add(translation.gpus_apart);
         let mut overrides = Vec::new();
-        if let Some(keys) = translation.cluster_keys {
+        for keys in translation.cluster_keys.iter().chain(&translation.matching_cluster_keys) {
             overrides.push(Override::new(keys.nodes, size.nodes));
             overrides.push(Override::new(keys.gpus_each, size.gpus_each));
+        }
+        if let Some((count, ranks)) = translation.filling_engine_keys {
+            let filled = u64::from(size.gpus());
+            let each = common_divisor(written.current(ranks).value.parse().unwrap_or(1), filled);
+            overrides.push(Override::new(ranks, each));
+            overrides.push(Override::new(count, filled / each.max(1)));
         }
         let is_among_changes = !overrides.is_empty();
         // Fewer GPUs accumulate more, so that the batch is no smaller than it was.

@@ -92,9 +92,10 @@ fn offloads(keys: &Keys<'_>, key: &str, colocates: bool) -> Result<bool, Refusal
 
 /// Returns the actor's GPUs: all but those that are set `apart`.
 fn set_cluster(job: &mut JobBuilder<'_>, actor: Nodes, apart: u32) -> Result<u32, Refusal> {
+    job.out.cluster_keys = Some(ACTOR);
+    job.out.gpus_apart = apart;
     if apart == 0 {
         job.set_cluster(Ok(actor))?;
-        job.out.cluster_keys = Some(ACTOR);
         return Ok(job.gpus());
     }
     let gpus = actor.count.saturating_mul(actor.gpus_each).saturating_add(apart);

@@ -278,6 +278,12 @@ fn a_plan_makes_a_larger_model_fit() {
     assert_eq!(script.outcome(&changes), "ok", "{changes}");
 }
 
+#[test]
+fn the_fewest_gpus_count_those_of_the_engines() {
+    let (gpus, changes) = script_with("--rollout-num-gpus 4").under("slime@main").fewest_gpus("");
+    assert_says(&changes, &format!("--actor-num-gpus-per-node={}", gpus - 4));
+}
+
 /// The settings of <https://github.com/THUDM/slime/issues/1951>.
 #[test]
 fn an_excerpt_gets_a_verdict_and_says_what_it_lacks() {
