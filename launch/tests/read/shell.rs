@@ -374,6 +374,8 @@ fn a_child_shell_is_followed_however_it_is_started() {
     let child = "python -m a.main n=${N:-1} \"$@\"";
     for (script, expected) in [
         ("nohup ./child.sh x=2 > log 2>&1 &", "n=1 x=2"),
+        ("bash +x child.sh", "n=1"),
+        ("python -m a.submit --name job -- bash child.sh", "n=1"),
         ("srun -N 2 env N=3 ./child.sh", "n=3"),
         ("export N=3; env -u N bash child.sh", "n=1"),
         ("export N=3; env -i bash -euo pipefail child.sh", "n=1"),
@@ -387,6 +389,11 @@ fn a_child_shell_is_followed_however_it_is_started() {
         let settings = read_files(&files.map(|(name, text)| (name, text.as_bytes())), &[], hydra);
         assert_eq!(listed(&settings.unwrap()), expected, "{script}");
     }
+    // After a program, the name of a shell is only a value.
+    let files = [("run.sh", "python -m a.main bash child.sh"), ("child.sh", child)];
+    let files = files.map(|(name, text)| (name, text.as_bytes()));
+    let refused = read_files(&files, &[], hydra).unwrap_err();
+    assert!(refused.to_string().contains("bash"), "{refused}");
     let added = read("cat more | xargs python -m a.main n=1", &[]).and_then(hydra).unwrap_err();
     assert!(added.to_string().contains("the input of xargs"), "{added}");
 }

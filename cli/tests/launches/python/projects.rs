@@ -50,6 +50,23 @@ fn files_and_modules_are_found_from_the_scripts_own_path() {
 }
 
 #[test]
+fn a_trainer_in_another_file_is_found_however_that_is_imported() {
+    let importer = "import trl\ndef go(): trl.GRPOTrainer('m', args=trl.GRPOConfig(x=1))";
+    for script in [
+        "from importer import(go)\ngo()",
+        "from\timporter\timport\tgo\ngo()",
+        "import os, \\\n  importer as it\nit.go()",
+        "import os; from importer import go; from os import path\ngo()",
+    ] {
+        assert_eq!(
+            listed(read(&[("a.py", script), ("importer.py", importer)], "")),
+            "x=1",
+            "{script}"
+        );
+    }
+}
+
+#[test]
 fn no_old_value_stands_in_for_one_that_the_script_replaces() {
     let with_file = |write: &str| {
         let script = format!(

@@ -112,6 +112,7 @@ fn what_it_asserts_fails_with_a_cure() {
         ("--async_generate true", "cannot generate ahead"),
         ("--sync_ref_model true", "cannot refresh"),
         ("--use_vllm false", "only with vLLM"),
+        ("--tuner_type lora --bridge_backend megatron-bridge", "neither an adapter"),
         ("--save_total_limit 1", "at least two"),
         ("--recompute_granularity full", "needs a method"),
         (
@@ -157,6 +158,8 @@ fn the_flags_of_version_3_choose_that_release() {
     );
     assert_eq!(launch.outcome(""), "ok");
     assert_says(&launch.text("check", ""), "ms-swift 3.12");
+    let no_mode = super::launch(&format!("{GRPO} --train_type full --log_interval 1"));
+    assert_says(&no_mode.step(""), "generate rollout");
     // Only Megatron-LM's own flags insist on this pair.
     let offloaded = "--optimizer_cpu_offload true";
     assert_eq!(launch.outcome(offloaded), "fails mode-conflict 0");

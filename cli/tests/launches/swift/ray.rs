@@ -88,10 +88,10 @@ fn what_the_pipeline_does_not_read_or_cannot_place_is_named() {
         (COLOCATED, "rollout.gpus=2", "the same number of GPUs"),
         ("colocate_groups: [[train, teacher]]", "", "a teacher's engine on shared GPUs"),
         ("colocate_groups: [train, rollout]", "", "expected [[train, rollout]]"),
+        ("  dtype: float32", "", "a dtype of its own"),
         ("nnodes: 3", "", "among 3 nodes"),
         ("", "rollout.vllm_data_parallel_size=2", "data parallelism inside an engine"),
     ] {
         assert_says(&started(SCRIPT, more).outcome(flags), said);
     }
-    assert_says(&started(SCRIPT, "  dtype: float32\n").text("check", ""), "rollout.dtype");
 }

@@ -11,6 +11,8 @@ use crate::read::files::Text;
 
 /// With one of these, a file may build a trainer, or import a module that is not named in it.
 const SIGNS: [&str; 4] = ["Trainer", "sys.path", "PYTHONPATH", "import_module"];
+/// How many words after one `import` are looked for as modules.
+const NAMES_MAX: usize = 64;
 
 /// False only if no file that `script` imports, however indirectly, has any of the [`SIGNS`].
 pub(super) fn may_reach_trainer(run: &Invocation, script: &Text) -> bool {
@@ -30,9 +32,9 @@ pub(super) fn may_reach_trainer(run: &Invocation, script: &Text) -> bool {
         if SIGNS.iter().any(|sign| text.contains(sign)) {
             return true;
         }
-        for module in text.lines().filter_map(imported_module) {
+        for statement in text.replace("\\\n", " ").split(['\n', ';']) {
             // A package's attribute may be any module in it.
-            match find(module, &path, &roots) {
+            match find(&imported_modules(statement), &path, &roots) {
                 Found::Package => return true,
                 Found::Files(files) => {
                     for file in files.into_iter().filter(|file| seen.insert(file.clone())) {
@@ -55,17 +57,24 @@ enum Found {
     Files(Vec<PathBuf>),
 }
 
-/// The text between `from` and `import`, or else after `import`.
-fn imported_module(line: &str) -> Option<&str> {
-    let (before, after) = line.split_once("import ")?;
-    Some(before.rsplit_once("from ").map_or(after, |(_, module)| module))
+/// The names in one statement that may be modules: the one after `from`, or else all after `import`.
+fn imported_modules(statement: &str) -> Vec<&str> {
+    if !statement.contains("import") {
+        return Vec::new();
+    }
+    let is_in_name = |c: char| c.is_alphanumeric() || "_.".contains(c);
+    let words: Vec<&str> =
+        statement.split(|c| !is_in_name(c)).filter(|it| !it.is_empty()).collect();
+    let Some(keyword) = words.iter().position(|word| *word == "import") else { return Vec::new() };
+    match words.split_at(keyword) {
+        ([.., "from", module], _) => vec![module],
+        (_, after) => after.iter().skip(1).take(NAMES_MAX).copied().collect(),
+    }
 }
 
-/// `names` are one module, or several with commas between them.
-fn find(names: &str, importer: &Path, roots: &[PathBuf]) -> Found {
+fn find(names: &[&str], importer: &Path, roots: &[PathBuf]) -> Found {
     let mut files = Vec::new();
-    let is_in_name = |c: char| c.is_alphanumeric() || "_.".contains(c);
-    for name in names.split(|c| !is_in_name(c)).filter(|name| !name.is_empty()).take(16) {
+    for &name in names {
         let absolute = name.trim_start_matches('.');
         let beside: Vec<PathBuf> = importer
             .ancestors()

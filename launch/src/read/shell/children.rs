@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::simple::Streams;
 use super::state::Field;
 use super::{Result, Shell};
+use crate::read::command::program;
 
 /// Commands that run the rest of their words as a command.
 const PREFIXES: [&str; 9] =
@@ -48,12 +49,25 @@ fn start_of_child(words: &[Field]) -> Option<usize> {
 }
 
 impl Shell {
+    /// Whether the last of `words` is only a value, as in `train.py --agent bash`. A program starts
+    /// a shell only after `--`.
+    fn is_argument_of_program(&self, words: &[Field]) -> bool {
+        let [before @ .., _] = words else { return false };
+        let tools: Vec<&str> = self.tools.iter().map(String::as_str).collect();
+        let before: Vec<_> = before.iter().map(|field| self.word(field)).collect();
+        before.iter().all(|word| word.text != "--") && program(&before, &tools).is_some()
+    }
+
     /// Follows a child shell, behind any launcher. Returns whether `words` start one that is known.
     pub(super) fn run_child(&mut self, words: &[Field], streams: &Streams) -> Result<bool> {
         let Some(start) = start_of_child(words) else { return Ok(false) };
         let (launcher, mut rest) = words.split_at(start);
+        if self.is_argument_of_program(launcher) {
+            return Ok(false);
+        }
         let (mut is_inline, mut reads_input) = (false, false);
-        while let Some((option, after)) = rest.split_first().filter(|it| it.0.text.starts_with('-'))
+        while let Some((option, after)) =
+            rest.split_first().filter(|it| it.0.text.starts_with(['-', '+']))
         {
             let letters = Some(option.text.as_str()).filter(|it| !it.starts_with("--"));
             let has = |letter| letters.is_some_and(|letters| letters.contains(letter));

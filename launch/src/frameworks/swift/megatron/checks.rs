@@ -55,6 +55,7 @@ impl Run<'_> {
         let is_selective = keys.word("recompute_granularity")? == "selective";
         let alone = |key| Assertion(self.layout.pp == 1 && keys.is_set(key), Of3_1,
             "a stage's own number of layers needs a pipeline; leave it out", key, None);
+        let is_other_bridge = keys.word("bridge_backend")? == "megatron-bridge";
         let kept = keys.positive("save_total_limit")?;
         let has_address = is_given(keys, "vllm_server_host") || is_given(keys, "vllm_server_base_url");
         Ok(vec![
@@ -64,6 +65,8 @@ impl Run<'_> {
                 "selective recomputation takes no method; leave it out", "recompute_method", None),
             Assertion(keys.flag("group_by_length")? && keys.flag("padding_free")?, Of4_4,
                 "sequences are grouped by length only if they are padded", "group_by_length", Some("false")),
+            Assertion(is_other_bridge && (self.actor.lora_rank.is_some() || self.actor.model.has_tower()), Of4_0,
+                "Megatron-Bridge takes neither an adapter nor a vision tower", "bridge_backend", Some("mcore-bridge")),
             Assertion(kept == Some(1), Of4_0,
                 "at least two checkpoints are kept", "save_total_limit", Some("2")),
             Assertion(kept.is_some() && keys.flag("async_save")?, Of4_0,

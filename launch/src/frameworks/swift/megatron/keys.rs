@@ -20,6 +20,8 @@ pub(super) const KEYS: &[Row] = &[
     read("teacher.vllm_max_num_seqs", "256").since(V4_0),
     read("teacher.vllm_enforce_eager", "false").since(V4_0),
     only("{rollout,teacher}.vllm_data_parallel_size", "1", "data parallelism inside an engine of the Ray pipeline"),
+    only("{rollout,teacher}.dtype", "auto", "an engine of the Ray pipeline with a dtype of its own"),
+    never("rollout.model", "an engine with another model than the trainer's"),
     harmless("{rollout,teacher}.{load_format,trust_remote_code}"),
     harmless("teacher.vllm_{enable_prefix_caching,engine_kwargs.max_logprobs}"),
     read("{model,teacher_model,reward_model,reward_model.*,torch_dtype,bf16,fp16}", ""),
@@ -118,7 +120,8 @@ pub(super) const KEYS: &[Row] = &[
             cp_partition_mode, nccl_comm_warmup, ddp_backend, ddp_timeout, local_rank}",
     ),
     // Either bridge gathers one layer's tensors on the GPU, wherever it then puts them.
-    harmless("{bridge_backend,offload_bridge}"),
+    read("bridge_backend", "mcore-bridge"),
+    harmless("offload_bridge"),
     // This trainer ignores them.
     harmless(
         "{move_model_batches, sequence_parallel_size, max_new_tokens, attn_impl, experts_impl,

@@ -115,7 +115,7 @@ impl<'a> Run<'a> {
         job.set_cluster(nodes)?;
         job.sends_from_last_rank = true;
         let ranks = job.gpus();
-        let source = source(keys, method)?;
+        let source = source(keys, release, method)?;
         let server = servers::find_rollout(job, source == Source::Server)?;
         let model = job.find_model("actor", "model")?;
         let dtype = models::dtype(keys, &model)?;
@@ -215,14 +215,16 @@ impl<'a> Run<'a> {
 }
 
 /// The student never generates for itself: without vLLM, GKD takes the data set's responses.
-fn source(keys: &Keys<'_>, method: Method) -> Result<Source, Refusal> {
+fn source(keys: &Keys<'_>, release: &Swift, method: Method) -> Result<Source, Refusal> {
     let is_offline = method == Method::Gkd && keys.number("lmbda")? <= 0.0;
     match keys.is_set(ray::MARK) {
         _ if is_offline => Ok(Source::Data),
         // The pipeline always has an engine, wherever its roles put that.
         true => Ok(Source::Colocated),
-        false if keys.flag("use_vllm")? => Source::of_mode(keys),
-        false => Ok(Source::Data),
+        false if !keys.flag("use_vllm")? => Ok(Source::Data),
+        // Only 3.11 has a default.
+        false if release.is_version_3 && !keys.is_set("vllm_mode") => Ok(Source::Colocated),
+        false => Source::of_mode(keys),
     }
 }
 
