@@ -4,7 +4,7 @@ use crate::{hydra, listed, read, read_files};
 
 /// The overrides that `run` passes, where `run` stands for the trainer.
 fn passed(script: &str, arguments: &[&str]) -> String {
-    let script = script.replace("run ", "python -m a.main ");
+    let script = script.replace("run ", "python -m a.main ").replace("spython -m a.main ", "srun ");
     listed(
         &read(&script, arguments)
             .and_then(hydra)
