@@ -76,6 +76,10 @@ fn what_megatron_would_refuse_is_refused_at_its_key() {
         ("virtual_stages=2", "virtual_stages"),
         ("pipeline_parallel=2 layers_per_virtual_stage=5", "layers_per_virtual_stage"),
         ("pipeline_parallel=4 first_stage_layers=48", "first_stage_layers"),
+        (
+            "pipeline_parallel=2 virtual_stages=2 first_stage_layers=20 last_stage_layers=28",
+            "last_stage_layers",
+        ),
         ("pipeline_parallel=2 layout=Et*9|t*9L", "layout"),
         ("pipeline_parallel=2 layout=Et*16|t*16|t*16L", "layout"),
         ("pipeline_parallel=2 layout=Et*24|t*24L last_stage_layers=24", "megatron"),

@@ -269,6 +269,14 @@ impl Keys<'_> {
                 "raise `pipeline_parallel`, or remove it",
             ),
             (
+                config.virtual_stages > 1
+                    && config.pp == 2
+                    && matches!(config.split, LayerSplit::Ends { first: Some(_), last: Some(_) }),
+                "last_stage_layers",
+                "Megatron cannot interleave two stages whose layers are both given",
+                "give only the first stage's layers",
+            ),
+            (
                 config.precision_aware.is_some() && !config.distributed_optimizer,
                 "precision_aware_optimizer",
                 "it needs the distributed optimizer",
