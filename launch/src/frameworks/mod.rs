@@ -6,6 +6,7 @@
 
 mod argparse;
 mod easyr1;
+mod openrlhf;
 mod slime;
 mod swift;
 #[cfg(test)]
@@ -27,13 +28,19 @@ use crate::versions::Traces;
 use crate::{Refusal, Version};
 
 /// In the order in which they are asked whether a launch is theirs.
-pub(crate) static FRAMEWORKS: &[&Framework] =
-    &[&slime::SLIME, &swift::SWIFT, &trinity::TRINITY, &easyr1::EASYR1, &verl::VERL, &trl::TRL];
+pub(crate) static FRAMEWORKS: &[&Framework] = &[
+    &slime::SLIME,
+    &openrlhf::OPENRLHF,
+    &swift::SWIFT,
+    &trinity::TRINITY,
+    &easyr1::EASYR1,
+    &verl::VERL,
+    &trl::TRL,
+];
 
 /// The others, so that a launch of one is named as such.
 #[rustfmt::skip]
 const UNMODELLED: &[Unmodelled] = &[
-    Unmodelled { name: "OpenRLHF", tools: &[], programs: &["openrlhf."], keys: &["vllm_num_engines", "vllm.num_engines", "colocate_all_models"] },
     Unmodelled { name: "NeMo-RL", tools: &[], programs: &["nemo_rl.", "examples.run_grpo_math"], keys: &["policy.model_name", "policy.dtensor_cfg", "policy.megatron_cfg", "grpo.num_prompts_per_step"] },
     Unmodelled { name: "AReaL", tools: &[], programs: &["areal.launcher", "areal.infra.launcher", "realhf."], keys: &["allocation_mode", "gconfig."] },
     Unmodelled { name: "ROLL", tools: &[], programs: &["start_rlvr_pipeline", "start_rlvr_vl_pipeline", "start_agentic_pipeline"], keys: &["actor_train.", "actor_infer."] },
