@@ -59,6 +59,24 @@ impl Bounds {
             if !transition.model().is_some_and(|model| self.models.contains(&model)) {
                 continue;
             }
+            // PyTorch gives its cache back before it fails.
+            let mut excess = excess - held_by(peak, |holder| holder == Holder::Cache);
+            if matches!(transition, Transition::Forward { .. }) {
+                // Its need leaves out gradients and optimizers, which the other bounds shrink.
+                excess = excess
+                    - held_by(
+                        peak,
+                        |it| matches!(it, Holder::Part(id) if !id.part.is_parameters() && self.models.contains(&id.model)),
+                    );
+            }
+            // The other models shrink with the layout too, so far from a fit they do not count.
+            let others = held_by(peak, |it| {
+                matches!(it, Holder::Part(id) if id.part.is_parameters()
+                    && Some(id.model) != transition.model() && self.models.contains(&id.model))
+            });
+            if excess > others {
+                excess = excess - others;
+            }
             let (most, need) = match transition {
                 Transition::Backward { .. } | Transition::Clip(_) | Transition::Step(_) => {
                     (&mut self.most.update, needs.update)
@@ -67,8 +85,6 @@ impl Bounds {
                 Transition::BuildOptimizer(_) => (&mut self.most.built, needs.built),
                 _ => continue,
             };
-            // PyTorch gives its cache back before it fails.
-            let excess = excess - held_by(peak, |holder| holder == Holder::Cache);
             if excess > Bytes::ZERO {
                 *most = (*most).min(need - excess);
                 has_any = true;

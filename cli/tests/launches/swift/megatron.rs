@@ -186,6 +186,9 @@ fn a_plan_passes_as_it_is_printed() {
     for more in [
         "--tensor_model_parallel_size 1",
         "--model Qwen/Qwen2.5-14B --tensor_model_parallel_size 2",
+        // Far from a fit, and with a reference that shrinks with the layout.
+        "--model Qwen/Qwen3-30B-A3B --tensor_model_parallel_size 2 --offload_model true \
+         --max_length 4096 --max_completion_length 4096 --micro_batch_size 2",
     ] {
         let launch = colocated(more);
         assert!(launch.outcome("").starts_with("fails"), "{more}");
