@@ -19,6 +19,8 @@ from typing import Any
 Report = dict[str, Any]
 SHARDLOCK = str(Path(sys.argv[1]).resolve())
 OTHER_VENDORS = r"npu|ascend|mindspeed|amd|rocm|xpu"
+# The stand-ins for a model that is not on this machine.
+DENSE, SPARSE = "meta-llama/Llama-3.1-8B", "Qwen/Qwen3-30B-A3B"
 # Where each repository keeps its launches, and what tells those of RL from its other files.
 CORPORA = {
     "verl": (["examples/**/*.sh", "verl/experimental/**/*.sh"], r"main_ppo|async_main"),
@@ -97,6 +99,9 @@ def arguments_of(case: Report) -> list[str]:
     arguments = ["--from", f"{case['framework']}@{version}", "--gpus", str(card["count"])]
     arguments += ["--gpu-memory", f"{card['gib'] or 80}GiB"]
     arguments += ["--vllm", case["vllm_version"]] if "vllm_version" in case else []
+    # Skywork's reward model is a fine-tuned Llama.
+    if "Skywork-Reward-Llama" in case["settings"].get("reward_model", ""):
+        arguments += [f"--model=reward={DENSE}"]
     prefix = "" if is_verl else "--"
     return arguments + [f"{prefix}{key}={value}" for key, value in case["settings"].items()]
 
@@ -149,7 +154,7 @@ def with_stand_ins(arguments: list[str], checkout: Path, model: str) -> tuple[li
 def corpus(name: str, checkout: Path, flags: list[str]) -> None:
     patterns, sign = CORPORA[name]
     # TRL's examples name no launcher, so they run on one GPU.
-    model = "Qwen/Qwen2.5-0.5B" if name == "trl" else "meta-llama/Llama-3.1-8B"
+    model = "Qwen/Qwen2.5-0.5B" if name == "trl" else DENSE
     counts: collections.Counter[str] = collections.Counter()
     for path in sorted(path for pattern in patterns for path in checkout.glob(pattern)):
         file = str(path.relative_to(checkout))
@@ -159,7 +164,10 @@ def corpus(name: str, checkout: Path, flags: list[str]) -> None:
         if any(re.fullmatch(OTHER_VENDORS, word) for word in re.split(r"[^a-z]+", file.lower())):
             counts["left out: not for NVIDIA's GPUs"] += 1
             continue
-        arguments, report = with_stand_ins([file, "--gpu", "h100", *flags], checkout, model)
+        given = [file, *([] if "--gpu" in flags else ["--gpu", "h100"]), *flags]
+        arguments, report = with_stand_ins(given, checkout, model)
+        if "needs a model with routed experts" in json.dumps(report):
+            arguments, report = with_stand_ins(given, checkout, SPARSE)
         detail = report.get("headline") or report["error"]["message"]
         outcome = report.get("verdict", "no verdict")
         if "CHECK_CHANGES" in os.environ and "error" not in report:

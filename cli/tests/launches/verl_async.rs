@@ -149,6 +149,12 @@ fn what_each_loop_asserts_fails_and_its_fix_passes() {
     for (launch, more, fix) in [
         (one_step_off("recipe"), "actor_rollout_ref.hybrid_engine=true", "hybrid_engine=false"),
         (fully_async("verl.experimental"), "data.train_batch_size=32", "train_batch_size=0"),
+        (fully_async("verl.experimental"), "data.gen_batch_size=8", "gen_batch_size=1"),
+        (
+            fully_async("verl.experimental"),
+            "actor_rollout_ref.rollout.calculate_log_probs=false",
+            "calculate_log_probs=true",
+        ),
         (separate(), "data.train_batch_size=64", "train_batch_size=128"),
         (separate(), naive, "backend=nccl"),
         (separate(), "actor_rollout_ref.rollout.nnodes=0", "nnodes=1"),

@@ -170,6 +170,7 @@ fn megatron_bridge_keeps_gradients_in_bf16_until_0_9_1() {
 #[test]
 fn what_verl_asserts_fails_and_its_fix_passes() {
     let interleaved = format!("{MEGATRON}.virtual_pipeline_model_parallel_size=2");
+    let divided = format!("{MAIN} {MEGATRON}.context_parallel_size=2");
     for (more, outcome, fix) in [
         ("--from verl@0.6 data.train_batch_size=36", "fails indivisible 0", "batch_size=32"),
         (
@@ -178,6 +179,16 @@ fn what_verl_asserts_fails_and_its_fix_passes() {
             ),
             "fails indivisible 0",
             "per_gpu=8",
+        ),
+        (
+            &format!("{divided} actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-mean"),
+            "at-risk indivisible 0",
+            "context_parallel_size=1",
+        ),
+        (
+            &format!("{divided} actor_rollout_ref.model.use_remove_padding=false"),
+            "at-risk mode-conflict 0",
+            "use_remove_padding=true",
         ),
         (&format!("{MAIN} {MEGATRON}.use_mbridge=false"), "fails mode-conflict 0", "mbridge=true"),
         (

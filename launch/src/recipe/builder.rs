@@ -242,7 +242,7 @@ impl<'a> JobBuilder<'a> {
         self.push_fault(rule, true, message, fix);
     }
 
-    /// Records settings that the framework stops at only if a sequence is long.
+    /// Records settings that the framework may stop at, such as when a sequence is long.
     pub(crate) fn add_possible_fault(&mut self, rule: Rule, message: String, fix: Override) {
         self.push_fault(rule, false, message, fix);
     }
@@ -250,7 +250,10 @@ impl<'a> JobBuilder<'a> {
     fn push_fault(&mut self, rule: Rule, certain: bool, message: String, fix: Override) {
         self.keys.mark_used(&fix.key);
         let setting = self.keys.setting(&fix.key);
-        self.out.faults.push(Fault { rule, message, setting, certain, fix: Some(fix) });
+        // Several models may have the same fault.
+        if !self.out.faults.iter().any(|it| it.message == message && it.setting == setting) {
+            self.out.faults.push(Fault { rule, message, setting, certain, fix: Some(fix) });
+        }
     }
 
     /// Records a fault unless the count at `key`, times `factor`, is a multiple of `divisor`.

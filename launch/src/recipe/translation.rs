@@ -93,7 +93,7 @@ pub struct Fault {
     pub message: String,
     /// The setting to change.
     pub setting: UsedSetting,
-    /// False if only long sequences bring the fault about.
+    /// False if the run may escape it, as when its sequences are short.
     pub certain: bool,
     /// `None` if the setting is a variable.
     pub(crate) fix: Option<Override>,

@@ -27,11 +27,23 @@ pub(super) fn for_assessment(assessment: &Assessment) -> Vec<String> {
         (None, Some(_)) => "no change to the launch's settings was found that makes room for \
                             longer sequences; if yours are no longer, say so with --max-tokens"
             .into(),
-        (None, None) => "no change to its offload, batch, engine or layout settings was found to \
-                         cure this; try more memory, more GPUs or another sharding strategy"
-            .into(),
+        (None, None) => without_fix(assessment),
     });
     help
+}
+
+/// A fault still has its own cure, where no change makes the whole launch fit.
+fn without_fix(assessment: &Assessment) -> String {
+    let cure = assessment.faults.iter().filter(|it| it.certain).find_map(|it| it.fix.as_ref());
+    match cure {
+        Some(cure) => format!(
+            "`{}` must become {}, but that is not enough; `shardlock plan` searches further",
+            cure.key, cure.value
+        ),
+        None => "no change to its offload, batch, engine or layout settings was found to cure \
+                 this; try more memory, more GPUs or another sharding strategy"
+            .into(),
+    }
 }
 
 fn for_full_budget(FullBudget { setting, needs, has }: &FullBudget) -> String {

@@ -205,9 +205,9 @@ fn tightest(matrix: &VersionMatrix<'_>) -> Option<(String, Margin)> {
 fn job_file(version: &str, translation: &Translation, warnings: &[String]) -> String {
     let mut comments = vec![format!("The order of moves of {version}.")];
     for Fault { message, setting, certain, .. } in &translation.faults {
-        let when = if *certain { "" } else { " if a sequence is long" };
+        let fails = if *certain { "fails" } else { "may fail" };
         comments.push(format!(
-            "The launch fails{when}, on a check of the framework's own that this job file leaves \
+            "The launch {fails}, on a check of the framework's own that this job file leaves \
              out:\n  {message}\n  {setting}"
         ));
     }

@@ -3,6 +3,7 @@
 use shardlock_check::tune::ChangeKind;
 use shardlock_check::tune::layout::{self, Choice, Goal, Subject, Trial, set_layout};
 use shardlock_core::{ModelId, Rule};
+use shardlock_job::End;
 
 use super::matrix::{VersionMatrix, VersionResult};
 use super::plan::keeps_batches;
@@ -30,7 +31,8 @@ pub(super) fn search<P>(
     let groups: Vec<Vec<ModelId>> =
         layouts.map(|it| it.layout.iter().map(|handles| handles.model).collect()).collect();
     let work = timing::workload(&worst.translation, worst.job(), groups.first()?, &matrix.options);
-    layout::search(&LaunchSubject { matrix, worst, kinds, plan }, &groups, work, goal, may_change)
+    let subject = LaunchSubject { matrix, worst, kinds, goal, plan };
+    layout::search(&subject, &groups, work, goal, may_change)
 }
 
 fn handles(translation: &Translation) -> impl Iterator<Item = &Handles> {
@@ -42,6 +44,7 @@ struct LaunchSubject<'s, 'a, F> {
     /// The version under which layouts are tried.
     worst: &'s VersionResult,
     kinds: &'s [ChangeKind],
+    goal: Goal,
     plan: F,
 }
 
@@ -112,7 +115,9 @@ impl<P, F: Fn(Vec<Override>) -> Option<P>> Subject for LaunchSubject<'_, '_, F> 
             result = others.find(|other| at_fault(other).is_none()).unwrap_or(result.clone());
         }
         let mut faults = result.translation.faults.iter();
-        let is_indivisible = faults.any(|fault| fault.rule == Rule::Indivisible && fault.certain);
+        let is_indivisible = faults.any(|fault| {
+            fault.rule == Rule::Indivisible && (fault.certain || self.goal.end == End::High)
+        });
         Some(Trial { checked: result.checked, is_indivisible })
     }
 

@@ -158,6 +158,15 @@ impl<'a> Draft<'a> {
         if table.pipeline_parallel.is_none() && table.virtual_stages.take().is_some() {
             self.conflict("one stage has nothing to interleave", name, "null");
         }
+        if self.table.pipeline_parallel.is_none() && reader.has_arguments() {
+            let message = "a stage's own number of layers needs a pipeline";
+            if self.table.first_stage_layers.take().is_some() {
+                self.conflict(message, "num_layers_in_first_pipeline_stage", "null");
+            }
+            if self.table.last_stage_layers.take().is_some() {
+                self.conflict(message, "num_layers_in_last_pipeline_stage", "null");
+            }
+        }
         Ok(())
     }
 
@@ -196,6 +205,10 @@ impl<'a> Draft<'a> {
                 if reader.count("recompute_num_layers")?.is_some() {
                     let message = "selective recomputation takes no number of layers";
                     self.conflict(message, "recompute_num_layers", "null");
+                }
+                if reader.has_arguments() && reader.text("recompute_method")?.is_some() {
+                    let message = "selective recomputation takes no method";
+                    self.conflict(message, "recompute_method", "null");
                 }
                 let mut modules = reader.list("recompute_modules")?;
                 if recomputes_experts {

@@ -20,7 +20,7 @@ pub(super) struct Batch {
     pub max_length: u64,
     /// The ranks of ring attention, which share each micro-batch's tokens.
     ring: u64,
-    is_dynamic: bool,
+    pub is_dynamic: bool,
     pub is_packed: bool,
     /// In all epochs over one rollout.
     pub optimizer_steps: u32,
@@ -49,6 +49,12 @@ impl Batch {
         job.out.step_size = StepSize { sequences: samples, epochs };
         let steps = (samples / u64::from(flags.count(names::TRAIN_BATCH)?)).max(1);
         let ring = u64::from(flags.count(names::RING)?);
+        if ring > 1 && flags.positive(names::RING_STRIDE)? > Some(1) {
+            let setting = keys.setting(flags.key(names::RING_STRIDE));
+            job.warn(format!(
+                "{setting} gathers that many heads' keys and values, which are not counted"
+            ));
+        }
         let is_dynamic = flags.is_on(names::DYNAMIC)?;
         let (train, forward) = match is_dynamic {
             true if flags.is_set(names::FORWARD_BUDGET) => (names::BUDGET, names::FORWARD_BUDGET),
@@ -129,16 +135,25 @@ impl Batch {
         ranks: u64,
     ) -> Result<(), Refusal> {
         let size = u64::from(job.keys.count(self.train_key)?);
-        let on_rank = u64::from(flags.count(names::TRAIN_BATCH)?).div_ceil(ranks);
+        let step = u64::from(flags.count(names::TRAIN_BATCH)?);
+        let on_rank = step.div_ceil(ranks);
         let (tokens, count) = if self.is_dynamic {
+            let samples = self.samples;
+            if step < ranks {
+                let message = format!("a step's {step} samples are fewer than the {ranks} ranks");
+                job.add_fault(Rule::Indivisible, message, flags.set(names::TRAIN_BATCH, ranks));
+            } else if step > samples {
+                let message = format!(
+                    "a rollout of {samples} samples cannot fill a step of {step}, so nothing would train"
+                );
+                job.add_fault(Rule::Indivisible, message, flags.set(names::TRAIN_BATCH, samples));
+            }
             offer_budgets(job, self.train_key, size);
             job.out.token_budget = Some(TokenBudget { key: self.train_key.into(), tokens: size });
             let budget = size * self.ring;
             (self.budgeted(on_rank, budget), self.lengths.balanced_count(on_rank, budget))
         } else {
-            job.require_multiple(flags.key(names::TRAIN_BATCH), 1, ranks * size, |all| {
-                format!("a step's {all} samples do not divide into {ranks} ranks' micro-batches of {size}")
-            })?;
+            require_whole_micro_batches(job, flags, ranks)?;
             job.offer(ChangeKind::Batch, self.train_key, divisors(on_rank));
             (self.counted(size), on_rank.div_ceil(size))
         };
@@ -163,6 +178,18 @@ impl Batch {
     fn on_one_rank(&self, Tokens { low, high }: Tokens) -> Tokens {
         Tokens { low: low.div_ceil(self.ring), high: high.div_ceil(self.ring) }
     }
+}
+
+/// DeepSpeed's own check of the batch.
+pub(super) fn require_whole_micro_batches(
+    job: &mut JobBuilder<'_>,
+    flags: Flags<'_>,
+    ranks: u64,
+) -> Result<(), Refusal> {
+    let size = u64::from(flags.count(names::MICRO_BATCH)?);
+    job.require_multiple(flags.key(names::TRAIN_BATCH), 1, ranks * size, |all| {
+        format!("a step's {all} samples do not divide into {ranks} ranks' micro-batches of {size}")
+    })
 }
 
 fn offer_budgets(job: &mut JobBuilder<'_>, key: &str, current: u64) {

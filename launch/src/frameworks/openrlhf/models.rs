@@ -1,10 +1,10 @@
 //! The models under DeepSpeed: how each is held, and its work in a step.
 
-use shardlock_core::{ModelId, Part, SaveMode, Transition};
+use shardlock_core::{ModelId, Part, Rule, SaveMode, Transition};
 use shardlock_job::file::{EntropyName, LogprobName, Range, StrategyName, ZeroTable};
 use shardlock_model::Dtype;
 
-use super::batches::Batch;
+use super::batches::{Batch, require_whole_micro_batches};
 use super::names::{self, Flags, Name};
 use super::placement::{Place, Placement};
 use super::releases;
@@ -87,11 +87,15 @@ impl<'a> Models<'a> {
             && flags.release.wakes_weights_alone
             && !flags.is_on(names::TRAINER_SLEEP)?
         {
-            job.warn(format!(
-                "without --{} the actor and the critic train at the same time on the same GPUs, \
-                 and only one's pass is counted",
-                flags.key(names::TRAINER_SLEEP)
-            ));
+            let message = "unless they sleep, the actor and the critic train at the same time on \
+                           the same GPUs, and only one's pass is counted";
+            let fix = flags.set(names::TRAINER_SLEEP, true);
+            job.add_possible_fault(Rule::GpuOverBudget, message.into(), fix);
+        }
+        let knows_images = flags.keys.has(flags.key(names::IMAGES));
+        if knows_images && actor.found.has_tower() && flags.is_on(names::LIGER)? {
+            let message = "Liger's kernels cannot load a model with a vision tower";
+            job.add_conflict(message.into(), flags.set(names::LIGER, false));
         }
         let shares_gpus = placement.engines.is_some_and(|engines| engines.beside.is_some());
         if shares_gpus && (stage == 3 || flags.release.sleeps_at_any_stage) {
@@ -309,7 +313,15 @@ impl Builder<'_> {
     fn describe_actor(self, job: &mut JobBuilder<'_>, actor: &Model) -> Result<(), Refusal> {
         let flags = self.flags;
         self.describe_head(job, actor)?;
-        if flags.is_set(names::ENTROPY) && flags.number(names::ENTROPY)? != 0.0 {
+        if !flags.is_set(names::ENTROPY) {
+            return Ok(());
+        }
+        if flags.number(names::ENTROPY)? == 0.0 {
+            let setting = flags.keys.setting(flags.key(names::ENTROPY));
+            job.warn(format!(
+                "{setting} still logs the entropy, whose compiled kernel is not counted"
+            ));
+        } else {
             job.table_mut(actor.id).backward_entropy = Some(EntropyName::Whole);
         }
         Ok(())
@@ -332,6 +344,8 @@ impl Builder<'_> {
         offload: Name,
     ) -> Result<(), Refusal> {
         let flags = self.flags;
+        // DeepSpeed is given the batch of a frozen model too, even under a budget of tokens.
+        require_whole_micro_batches(job, flags, model.ranks)?;
         let offloads = flags.is_on(offload)?;
         if self.stage == 3 {
             job.offer_flag(flags.key(offload));

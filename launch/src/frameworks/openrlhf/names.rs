@@ -55,6 +55,7 @@ pub(super) const REMOTE_REWARD: Name = Name("remote_rm_url", "reward.remote_url"
 pub(super) const AGENT: Name = Name("agent_func_path", "train.agent_func_path");
 pub(super) const ESTIMATOR: Name = Name("advantage_estimator", "algo.advantage.estimator");
 pub(super) const KL: Name = Name("init_kl_coef", "algo.kl.init_coef");
+pub(super) const RING_STRIDE: Name = Name("ring_head_stride", "ds.ring_attn_head_stride");
 pub(super) const ENTROPY: Name = Name("entropy_loss_coef", "actor.entropy_coef");
 pub(super) const TEMPERATURE: Name = Name("temperature", "rollout.temperature");
 pub(super) const FILTERING: Name = Name("dynamic_filtering", "algo.dynamic_filtering_enable");

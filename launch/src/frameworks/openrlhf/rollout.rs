@@ -1,7 +1,8 @@
 //! OpenRLHF's engines, which start first, on empty GPUs, and the hand-over to them.
 
+use shardlock_check::arithmetic::common_divisor;
 use shardlock_core::limits::LAG_MAX;
-use shardlock_core::{ModelId, Part, Transition};
+use shardlock_core::{ModelId, Part, Rule, Transition};
 use shardlock_job::file::Range;
 use shardlock_model::Dtype;
 
@@ -42,7 +43,11 @@ impl<'a> Rollout<'a> {
         check_sample_batches(job, flags, batch, models.actor.ranks)?;
         let Some(place) = placement.engines else {
             if flags.release.has_single_controller {
-                return Err(flags.keys.missing(flags.key(names::ENGINES)));
+                let key = flags.key(names::ENGINES);
+                return Err(match flags.is_set(names::ENGINES) {
+                    true => flags.keys.bad(key, "expected at least 1"),
+                    false => flags.keys.missing(key),
+                });
             }
             let tokens = batch.lengths.padded(flags.count(names::FORWARD_BATCH)?.into());
             job.table_mut(actor).generate_tokens =
@@ -211,7 +216,7 @@ fn offer_sizes(
     job.offer_engine_sizes(engine, flags.key(names::ENGINE_RANKS), flags.key(names::FRACTION));
 }
 
-/// Every rank of the actor needs a micro-batch of the rollout.
+/// Every rank of the actor needs as many micro-batches of the rollout.
 fn check_sample_batches(
     job: &mut JobBuilder<'_>,
     flags: Flags<'_>,
@@ -228,6 +233,18 @@ fn check_sample_batches(
             most => flags.set(names::FORWARD_BATCH, most),
         };
         job.add_conflict(message, fix);
+    } else if flags.release.has_single_controller
+        && !batch.is_dynamic
+        && !samples.div_ceil(size).is_multiple_of(ranks)
+    {
+        let message = format!(
+            "the {ranks} ranks get unequal numbers of a rollout's {} micro-batches, and may hang",
+            samples.div_ceil(size)
+        );
+        let round = size * ranks;
+        let unit = round / common_divisor(flags.count(names::SAMPLES)?.into(), round);
+        let prompts = u64::from(flags.count(names::PROMPTS)?).next_multiple_of(unit);
+        job.add_possible_fault(Rule::Indivisible, message, flags.set(names::PROMPTS, prompts));
     }
     Ok(())
 }

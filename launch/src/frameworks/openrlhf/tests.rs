@@ -104,6 +104,8 @@ fn what_openrlhf_asserts_has_a_fix() {
         ("--vllm.num_engines 2", "--vllm.num_engines=4"),
         ("--ref.num_gpus_per_node 4", "--ref.num_gpus_per_node=8"),
         ("--train.batch_size 100", "--train.batch_size=96"),
+        ("--train.dynamic_batch_enable --train.batch_size 4", "--train.batch_size=8"),
+        ("--train.dynamic_batch_enable --train.batch_size 256", "--train.batch_size=128"),
         ("--algo.advantage.estimator rloo", "--rollout.n_samples_per_prompt=2"),
         ("--train.async_enable", "~vllm.enable_sleep=false"),
         ("--rollout.micro_batch_size 32", "--rollout.micro_batch_size=16"),
@@ -114,6 +116,26 @@ fn what_openrlhf_asserts_has_a_fix() {
     let paired = "--train.colocate_critic_reward --reward.remote_url reward.py";
     let outcome = script.outcome(&format!("{paired} --reward.num_nodes 2"));
     assert_says(&outcome, "fails: a role that shares the critic's GPUs");
+}
+
+#[test]
+fn what_may_hang_or_overlap_is_at_risk() {
+    let script = Script::new(DOTTED);
+    for (more, said) in [
+        (
+            "--rollout.batch_size 100 --rollout.micro_batch_size 4",
+            "at-risk: the 8 ranks get unequal",
+        ),
+        (
+            "--train.colocate_all --vllm.enable_sleep --vllm.gpu_memory_utilization 0.3",
+            "at the same time",
+        ),
+        ("--ref.num_gpus_per_node 3", "fails: a step's 128 samples do not divide into 3 ranks'"),
+    ] {
+        assert_says(&script.outcome(more), said);
+    }
+    let hybrid = format!("{HYBRID} --vllm.gpu_memory_utilization 0.3");
+    assert!(!arguments(&script.plan(&hybrid).changes).contains("ds.enable_sleep"));
 }
 
 #[test]

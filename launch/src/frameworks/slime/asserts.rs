@@ -18,6 +18,7 @@ pub(super) fn check(
     model: &FoundModel,
     pauses: bool,
 ) -> Result<(), Refusal> {
+    check_choices(job)?;
     check_algorithm(job)?;
     check_sizes(job)?;
     check_shape(job, model)?;
@@ -34,6 +35,30 @@ pub(super) fn check(
             "the engines generate without a break, so a sample may be older than the lag shown; \
              the memory is the same",
         );
+    }
+    Ok(())
+}
+
+/// A fork may have estimators of its own, so another one is only a warning.
+fn check_choices(job: &mut JobBuilder<'_>) -> Result<(), Refusal> {
+    const ESTIMATORS: [&str; 7] = [
+        "grpo",
+        "gspo",
+        "cispo",
+        "ppo",
+        "reinforce_plus_plus",
+        "reinforce_plus_plus_baseline",
+        "on_policy_distillation",
+    ];
+    let keys = job.keys;
+    if !ESTIMATORS.contains(&keys.word("advantage_estimator")?.as_str()) {
+        let setting = keys.setting("advantage_estimator");
+        job.warn(format!("{setting} is no estimator of slime's, and is taken to need no critic"));
+    }
+    for (key, [one, other]) in [(MODE, ["full", "delta"]), (TRANSPORT, ["nccl", "disk"])] {
+        if keys.is_set(key) && ![one, other].contains(&keys.word(key)?.as_str()) {
+            return Err(keys.bad(key, format!("expected {one} or {other}")));
+        }
     }
     Ok(())
 }

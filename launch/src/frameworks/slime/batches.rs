@@ -81,6 +81,14 @@ impl Batch {
             unit = unit.saturating_mul(layout.pp.into());
         }
         let global = self.global_batch(job, unit)?;
+        let round = ranks * u64::from(layout.pp);
+        if layout.virtual_stages > 1 && is_dynamic && global < round {
+            let message = format!(
+                "a step's {global} samples cannot make the {round} micro-batches of one round of \
+                 the interleaved pipeline"
+            );
+            job.add_fault(Rule::Indivisible, message, Override::new(GLOBAL_BATCH, round));
+        }
         let on_rank = global.div_ceil(ranks);
 
         let (key, tokens, counts) = if is_dynamic {
@@ -193,7 +201,15 @@ fn longest(job: &mut JobBuilder<'_>, model: &FoundModel) -> Result<u64, Refusal>
     // A function of the user's may generate many turns, each within the limit on a response.
     let has_turns = keys.is_set("custom_generate_function_path");
     let both = prompt.zip(response).map(|(prompt, response)| prompt + response);
-    let bound = context.into_iter().chain(both.filter(|_| !has_turns)).min();
+    // Such a function is taken to stop at the context. slime's own bounds only its prompt by that.
+    let is_own = !has_turns && !keys.is_set("rollout_function_path");
+    let positions = length("sglang_context_length")?.unwrap_or(model.positions());
+    let bound = match context.zip(response).filter(|_| is_own) {
+        Some((context, response)) => {
+            Some((prompt.unwrap_or(context - 1) + response).min(positions.max(context)))
+        }
+        None => context.into_iter().chain(both.filter(|_| !has_turns)).min(),
+    };
     if let Some(longest) = bound.or(job.options.max_tokens) {
         return Ok(longest);
     }
@@ -201,8 +217,7 @@ fn longest(job: &mut JobBuilder<'_>, model: &FoundModel) -> Result<u64, Refusal>
         job.assume("all the turns of a sample are together within --rollout-max-response-len");
     }
     let Some(response) = response else {
-        let context = length("sglang_context_length")?.or(Some(model.positions()));
-        return context.filter(|tokens| *tokens > 0).ok_or_else(|| {
+        return Some(positions).filter(|tokens| *tokens > 0).ok_or_else(|| {
             Refusal::Incomplete("nothing bounds a response; give --max-tokens".into())
         });
     };

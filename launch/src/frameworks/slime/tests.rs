@@ -259,6 +259,7 @@ fn what_slime_asserts_has_a_fix_in_its_own_spelling() {
         ("--num-steps-per-rollout 2", "--global-batch-size=128"),
         ("--advantage-estimator reinforce_plus_plus", "--normalize-advantages"),
         ("--use-tis --use-rollout-logprobs", "~use-tis=false"),
+        ("--decoder-last-pipeline-num-layers 10", "~decoder-last-pipeline-num-layers=null"),
         ("--save-interval 5", "~save-interval=null"),
         ("--ffn-hidden-size 4096", "--ffn-hidden-size=9728"),
         ("--untie-embeddings-and-output-weights", "~untie-embeddings-and-output-weights=false"),
@@ -270,12 +271,42 @@ fn what_slime_asserts_has_a_fix_in_its_own_spelling() {
 }
 
 #[test]
+fn other_mistakes_are_named() {
+    let interleaved = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 9";
+    for (more, said) in [
+        ("--update-weight-mode detla", "expected full or delta"),
+        ("--recompute-granularity selective", "fails: selective recomputation takes no"),
+        (&format!("{interleaved} --global-batch-size 2"), "cannot make the 4 micro-batches"),
+    ] {
+        assert_says(&script().outcome(more), said);
+    }
+    let warnings = script().check("--advantage-estimator pop").warnings;
+    assert_says(&warnings.join("\n"), "is no estimator of slime's");
+}
+
+#[test]
+fn the_context_cuts_a_sample_short_only_in_the_users_own_function() {
+    let longest = |more: &str| {
+        let more =
+            format!("--rollout-max-context-len 1001 --rollout-max-response-len 30000 {more}");
+        script().check(&more).translation.longest
+    };
+    assert_eq!(longest(""), 30512);
+    assert_eq!(longest("--custom-generate-function-path agent.generate"), 1001);
+}
+
+#[test]
 fn a_plan_makes_a_larger_model_fit() {
-    let mut script = script_of(RUN, "MODEL_ARGS=()").under("slime@main");
-    script.options.models.push((None, "Qwen/Qwen3-32B".into()));
-    assert_eq!(script.outcome(""), "fails: gpu-over-budget");
-    let changes = arguments(&script.plan("").changes);
-    assert_eq!(script.outcome(&changes), "ok", "{changes}");
+    for model in ["Qwen/Qwen3-32B", "Qwen/Qwen3-30B-A3B"] {
+        let mut script = script_of(RUN, "MODEL_ARGS=()").under("slime@main");
+        script.options.models.push((None, model.into()));
+        // A pass without gradients then runs beside the gradients and the optimizer.
+        for more in ["", "--global-batch-size 128"] {
+            assert_eq!(script.outcome(more), "fails: gpu-over-budget");
+            let changes = arguments(&script.plan(more).changes);
+            assert_eq!(script.outcome(&format!("{more} {changes}")), "ok", "{changes}");
+        }
+    }
 }
 
 #[test]

@@ -13,9 +13,11 @@ pub(super) const BACKEND: &str = "actor_rollout_ref.rollout.checkpoint_engine.ba
 pub(super) const ENGINE_NODES: &str = "actor_rollout_ref.rollout.nnodes";
 const BYPASS: &str = "algorithm.rollout_correction.bypass_mode";
 const HYBRID: &str = "actor_rollout_ref.hybrid_engine";
+const LOG_PROBS: &str = "actor_rollout_ref.rollout.calculate_log_probs";
 const MINI_BATCH: &str = "actor_rollout_ref.actor.ppo_mini_batch_size";
 const MODE: &str = "trainer.v1.trainer_mode";
 const PROMPTS: &str = "data.train_batch_size";
+const STREAMED: &str = "data.gen_batch_size";
 
 /// Where a release has the loops whose engines are on GPUs of their own.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,7 +107,18 @@ impl Loop {
             let message = "this loop asserts that its engines are apart from the trainer";
             job.add_conflict(message.into(), Override::new(HYBRID, false));
         }
-        if self == Self::FullyAsync && keys.number(PROMPTS)? != 0.0 {
+        if self != Self::FullyAsync {
+            return Ok(());
+        }
+        if keys.is_set(STREAMED) && keys.number(STREAMED)? != 1.0 {
+            let message = "the fully asynchronous loop generates for one prompt at a time";
+            job.add_conflict(message.into(), Override::new(STREAMED, 1));
+        }
+        if keys.is_set(LOG_PROBS) && !keys.flag(LOG_PROBS)? {
+            let message = "the fully asynchronous loop needs the engine's log-probs";
+            job.add_conflict(message.into(), Override::new(LOG_PROBS, true));
+        }
+        if keys.number(PROMPTS)? != 0.0 {
             let message = "the fully asynchronous loop has no batches, and asserts that this is 0";
             job.add_conflict(message.into(), Override::new(PROMPTS, 0));
         }

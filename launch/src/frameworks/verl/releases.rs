@@ -461,6 +461,7 @@ const VERL_0_8: Verl = Verl {
 
 const VERL_0_9_0: Verl = Verl {
     read_in: "verl 0.9.0",
+    megatron: Some(megatron::HABITS_0_9_0),
     sglang: on_sglang::HABITS_0_9,
     rollout_code: code::ROLLOUT_0_9,
     pads_inference_batches: true,

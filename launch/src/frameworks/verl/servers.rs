@@ -60,6 +60,7 @@ pub(super) fn read_engine(
     if sglang::is_chosen(job) {
         arguments.tensor_parallel = ranks;
         arguments.sglang.data_parallel = data_parallel;
+        arguments.sglang.data_parallel_key = Some(key("data_parallel_size"));
         arguments.sglang.expert_groups = Some(expert_ranks);
         arguments.batched_tokens = None;
     } else {

@@ -243,7 +243,9 @@ impl<'a> Given<'a> {
         table: &mut SglangTable,
     ) -> Result<(), Refusal> {
         let ranks = arguments.tensor_parallel;
-        let groups = self.count("dp_size")?.unwrap_or(arguments.sglang.data_parallel);
+        let given = self.count("dp_size")?;
+        let groups = given.unwrap_or(arguments.sglang.data_parallel);
+        let own_key = arguments.sglang.data_parallel_key.clone().filter(|_| given.is_none());
         arguments.sglang.data_parallel = groups;
         let divides_attention = self.is_on("enable_dp_attention")?
             || self.spelled.get("dp_size").is_some_and(|key| key.ends_with("attn_dp_size"));
@@ -258,7 +260,9 @@ impl<'a> Given<'a> {
         if !divides_attention {
             let what =
                 "data-parallel replicas inside one SGLang engine, without `enable_dp_attention`";
-            return Err(self.keys.unmodelled(&self.key("dp_size"), what));
+            return Err(self
+                .keys
+                .unmodelled(&own_key.unwrap_or_else(|| self.key("dp_size")), what));
         }
         if !ranks.is_multiple_of(groups) {
             let message =

@@ -36,6 +36,8 @@ pub(crate) struct Options {
     pub skips_balance_check: bool,
     /// `dp_size`
     pub data_parallel: u32,
+    /// The framework's own key for that.
+    pub data_parallel_key: Option<String>,
     /// `enable_weights_cpu_backup`: its weights sleep on the host, and are not dropped.
     pub host_backup: bool,
     /// `enable_memory_saver`, without which a release frees nothing.
@@ -51,6 +53,7 @@ pub(crate) struct Options {
 
 impl Options {
     pub(super) const DEFAULT: Self = Self {
+        data_parallel_key: None,
         own_fraction: false,
         releases_graphs: false,
         skips_balance_check: false,

@@ -3,7 +3,7 @@
 mod keys;
 mod spelling;
 
-use shardlock_core::ModelId;
+use shardlock_core::{ModelId, Rule};
 use shardlock_job::file::{EntropyName, LogprobName, MegatronTable, Range};
 use shardlock_model::Dtype;
 
@@ -40,6 +40,8 @@ pub(super) struct MegatronHabits {
     bridge_reduces_in_bf16: bool,
     /// An unset `expert_tensor_parallel_size` is 1 in some builds, and not the tensor-parallel size.
     may_keep_experts_whole: bool,
+    /// It raises on settings that a loss for each token cannot serve.
+    checks_token_loss: bool,
 }
 
 impl MegatronHabits {
@@ -58,6 +60,7 @@ pub(super) const HABITS_0_5: MegatronHabits = MegatronHabits {
     heeds_optimizer_table: false,
     bridge_reduces_in_bf16: true,
     may_keep_experts_whole: false,
+    checks_token_loss: false,
 };
 pub(super) const HABITS_0_6: MegatronHabits = MegatronHabits {
     syncs_with_gradients: false,
@@ -71,8 +74,10 @@ pub(super) const HABITS_0_7_0: MegatronHabits =
     MegatronHabits { may_keep_experts_whole: false, ..HABITS_0_6 };
 pub(super) const HABITS_0_7_1: MegatronHabits =
     MegatronHabits { sends_adapter: true, ..HABITS_0_7_0 };
+pub(super) const HABITS_0_9_0: MegatronHabits =
+    MegatronHabits { checks_token_loss: true, ..HABITS_0_7_1 };
 pub(super) const HABITS_0_9_1: MegatronHabits =
-    MegatronHabits { bridge_reduces_in_bf16: false, ..HABITS_0_7_1 };
+    MegatronHabits { bridge_reduces_in_bf16: false, ..HABITS_0_9_0 };
 
 /// Where one model's settings are.
 #[derive(Clone, Copy)]
@@ -265,8 +270,38 @@ impl<'w, 'a> MegatronWriter<'w, 'a> {
         worker.keys.state = size_key;
 
         let packed = self.packs(section)?;
+        if section.is_trained && self.habits.checks_token_loss {
+            self.check_token_loss(section, layout.cp, packed)?;
+        }
         let batch = self.batch.divide_among(layout.data_parallel, layout.cp, packed);
         Ok((worker, batch.in_rounds_of(if layout.virtual_stages > 1 { layout.pp } else { 1 })))
+    }
+
+    /// By verl's own account, Megatron-Bridge turns `calculate_per_token_loss` on under context
+    /// parallelism. One of its examples relies on the opposite, so that fault is not certain.
+    fn check_token_loss(&mut self, section: Section, cp: u32, packed: bool) -> Result<(), Refusal> {
+        let keys = self.job.keys;
+        let own_key = format!("{}calculate_per_token_loss", self.transformer_prefix(section));
+        let is_stated = keys.is_set(&own_key) && keys.flag(&own_key)?;
+        let (add, cause, fix): (fn(&mut JobBuilder<'a>, _, _, _), _, _) = if is_stated {
+            (JobBuilder::add_fault, "", Override::new(&own_key, false))
+        } else if cp > 1 && uses_megatron_bridge(keys, section)? {
+            let cause = ", which Megatron-Bridge may turn on under context parallelism";
+            let fix = Override::new(&ACTOR.key("context_parallel_size"), 1);
+            (JobBuilder::add_possible_fault, cause, fix)
+        } else {
+            return Ok(());
+        };
+        let message = |what| format!("verl refuses {what} with `calculate_per_token_loss`{cause}");
+        let mode_key = format!("{}.loss_agg_mode", section.own);
+        if keys.is_set(&mode_key) && keys.word(&mode_key)? == "seq-mean-token-mean" {
+            add(self.job, Rule::Indivisible, message("each sequence's mean loss"), fix);
+        }
+        if !packed {
+            let packs = Override::new(&format!("{}.use_remove_padding", section.model), true);
+            add(self.job, Rule::ModeConflict, message("padding"), packs);
+        }
+        Ok(())
     }
 
     /// Whether padding is removed, which it always was before 0.7.
