@@ -1,7 +1,7 @@
 //! Capacities. Nothing here allocates, so each is fixed when the crate is built, and exceeding one
 //! is an error.
 //!
-//! By default they are small, and a [`Machine`](crate::Machine) takes at most 8 KiB.
+//! By default they are small, and a [`Machine`](crate::Machine) takes at most 9 KiB.
 //! The feature `large-capacities` raises those that have two figures below.
 //! `shardlock-job` turns it on, and so the command and the Python package have it.
 //! No capacity shows in stored bytes, so either build reads any file whose job fits it.
@@ -48,6 +48,8 @@ pub const TICKETS_MAX: usize = 4;
 pub const CYCLE_MAX: usize = 64;
 /// Gaps between uses of a part that the scheduler decides.
 pub const GAPS_MAX: usize = 128;
+/// Chunks in one part.
+pub const CHUNKS_MAX: u16 = u16::MAX;
 /// Blocks nested in one another.
 pub const NESTING_MAX: usize = 8;
 /// Bytes in the name of a model, an adapter or a phase.

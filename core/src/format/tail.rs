@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::wire::Payload;
 use crate::machine::state::SavedOptimizer;
-use crate::{Bytes, ModelId, PartSet, PhaseId, Spec, State};
+use crate::{Bytes, ModelId, PartId, PartSet, PartState, PhaseId, PoolId, Spec, State};
 
 /// One value of one field. A variant's position is its stored tag, so a new one goes last.
 #[derive(Serialize, Deserialize)]
@@ -34,6 +34,9 @@ enum Entry {
     Backups(ModelId, u8),
     SwapsInto(ModelId, ModelId),
     Paused(ModelId),
+    OffloadChunk(PoolId, Bytes),
+    /// Those that are absent from the GPU, and those that the host has.
+    Chunks(PartId, u16, u16),
 }
 
 /// The entries of a job, and of its state if the frame has one.
@@ -83,6 +86,17 @@ impl Serialize for Tail<'_> {
             write_if(saved != SavedOptimizer::default(), Entry::SavedOptimizer(id, saved))?;
             write_if(model.paused, Entry::Paused(id))?;
         }
+        for (id, pool) in self.spec.each_pool() {
+            write_if(
+                pool.offload_chunk != Bytes::ZERO,
+                Entry::OffloadChunk(id, pool.offload_chunk),
+            )?;
+        }
+        for id in self.spec.parts() {
+            let part = self.state.map_or(PartState::META, |state| state.part(id));
+            let (absent, on_host) = (part.absent_chunks, part.host_chunks);
+            write_if((absent, on_host) != (0, 0), Entry::Chunks(id, absent, on_host))?;
+        }
         entries.end()
     }
 }
@@ -123,6 +137,12 @@ pub(crate) fn read(payload: &mut Payload<'_>, spec: &mut Spec, state: &mut State
                 spec.models.get_mut(id.index())?.swaps_into = Some(owner);
             }
             Entry::Paused(id) => state.model_mut(id)?.paused = true,
+            Entry::OffloadChunk(id, bytes) => spec.pools.get_mut(id.index())?.offload_chunk = bytes,
+            Entry::Chunks(id, absent_chunks, host_chunks) => {
+                let model = state.model_mut(id.model).filter(|_| spec.has(id))?;
+                let part = PartState { absent_chunks, host_chunks, ..model.part(id.part) };
+                model.parts.set(id.part, part);
+            }
             Entry::GatherOrStart(id, bytes) => {
                 spec.models.get_mut(id.index())?.costs.gather_or_start = bytes;
             }

@@ -43,9 +43,9 @@ impl Change {
         self.from.card.is_none() && self.to.card.is_some()
     }
 
-    /// The part's GPU memory is freed.
+    /// The last of the part's GPU memory is freed.
     pub const fn frees_card(&self) -> bool {
-        self.from.card.is_some() && self.to.card.is_none()
+        self.from.holds_card() && !self.to.holds_card()
     }
 
     /// Its values are copied from the host to the GPU.
@@ -55,7 +55,12 @@ impl Change {
 
     /// Its values are copied from the GPU to the host.
     pub const fn downloads(&self) -> bool {
-        self.from.card.is_some() && self.from.host.is_none() && self.to.host.is_some()
+        let Self { from, to, .. } = *self;
+        let lacks_some = match from.host {
+            None => from.card.is_some(),
+            Some(_) => from.host_chunks > 0 && from.host_chunks != to.host_chunks,
+        };
+        lacks_some && to.host.is_some()
     }
 
     pub(crate) const fn reads(&self) -> bool {

@@ -1,9 +1,9 @@
 //! What holds of every job, and of every state that a run of it can reach.
 
-use crate::limits::{CHANGES_MAX, LAG_MAX, POOLS_MAX, changes_max, lag_max};
+use crate::limits::{CHANGES_MAX, CHUNKS_MAX, LAG_MAX, POOLS_MAX, changes_max, lag_max};
 use crate::machine::state::ModelState;
-use crate::{CardCopy, CustomPhase, HostCopy, ModelId, ModelSpec, Part, PartState, Pending};
-use crate::{PhaseId, Pool, PoolId, Role, Spec, State, Streaming};
+use crate::{Bytes, CardCopy, CustomPhase, HostCopy, ModelId, ModelSpec, Part, PartState, Pending};
+use crate::{PartId, PhaseId, Pool, PoolId, Role, Spec, State, Streaming};
 
 /// Why a [`Spec`] describes no job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -44,9 +44,19 @@ impl Spec {
         let can_host = |owner: &ModelSpec| {
             owner.role.is_trained() && owner.pool == model.pool && !owner.streams(Part::Weights)
         };
+        let pool = self.pools.get(model.pool.index()).filter(|it| it.offload_chunk > Bytes::ZERO);
+        let has_too_many_chunks = |part| {
+            let is_left_over =
+                |pool: &Pool| pool.head(model.size(part).shard, CHUNKS_MAX) > Bytes::ZERO;
+            !model.is_engine() && pool.is_some_and(is_left_over)
+        };
         let is_swapped = model.swaps_into.is_some();
         first_fault([
             (model.pool.index() >= self.pools.len(), "its pool does not exist"),
+            (
+                model.parts().any(has_too_many_chunks),
+                "one of its parts has more than 65,535 chunks",
+            ),
             (model.shards == 0, "it needs at least one shard"),
             (model.max_lag > LAG_MAX, concat!("its max_lag is above the limit of ", lag_max!())),
             (
@@ -124,8 +134,32 @@ impl State {
         if self.models.len() != spec.models.len() {
             return Some("the state and the spec have different models");
         }
-        spec.models.iter().zip(&self.models).find_map(|(spec, state)| model_fault(spec, state))
+        let mut models = spec.models.iter().zip(&self.models);
+        models
+            .find_map(|(spec, state)| model_fault(spec, state))
+            .or_else(|| spec.parts().find_map(|id| chunk_fault(spec, id, self.part(id))))
     }
+}
+
+fn chunk_fault(spec: &Spec, id: PartId, state: PartState) -> Option<&'static str> {
+    let PartState { absent_chunks, host_chunks, .. } = state;
+    let most = Some(absent_chunks.max(host_chunks)).filter(|&chunks| chunks > 0)?;
+    let (model, pool) = spec.placed(id.model)?;
+    let copying = matches!(state.pending, Some(Pending::Onload { .. } | Pending::Offload));
+    let must_cover = state.card.is_none() || copying;
+    first_fault([
+        (!spec.moves_in_chunks(id), "a part that only moves whole is in chunks"),
+        (pool.head(model.size(id.part).shard, most) == Bytes::ZERO, "a part has too few chunks"),
+        (
+            state.host != Some(HostCopy::Shard) || state.card == Some(CardCopy::Whole),
+            "chunks are not of a shard that the host has",
+        ),
+        (absent_chunks > 0 && !must_cover, "a part is whole on the GPU and lacks chunks"),
+        (
+            must_cover && host_chunks > 0 && !(1..=host_chunks).contains(&absent_chunks),
+            "some chunks are neither on the GPU nor on the host",
+        ),
+    ])
 }
 
 fn model_fault(spec: &ModelSpec, state: &ModelState) -> Option<&'static str> {

@@ -122,7 +122,7 @@ impl Ledger {
     pub(crate) fn price(&self, spec: &Spec, state: &State, effects: &mut Effects) {
         for change in &effects.changes {
             let Some((model, pool)) = spec.placed(change.part.model) else { continue };
-            effects.traffic += traffic(spec, model, effects.transition, change);
+            effects.traffic += traffic(spec, model, pool, effects.transition, change);
             if let Some(demand) = effects.demands.get_mut(model.pool.index()) {
                 add_growth(demand, model, pool, change);
             }
@@ -161,13 +161,18 @@ pub(crate) fn held_size(model: &ModelSpec, part: Part, state: PartState) -> Size
 }
 
 pub(crate) fn gpu_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
-    let Some(copy) = state.card else { return Bytes::ZERO };
+    let Some(copy) = state.card else { return head_left(model, pool, part, state.absent_chunks) };
     let size = held_size(model, part, state);
     match copy {
         CardCopy::Shard => size.shard.round_up(pool.granule),
         CardCopy::Whole => size.whole.round_up(pool.granule),
         CardCopy::Gathered => size.shard.round_up(pool.granule) + size.whole.round_up(pool.granule),
     }
+}
+
+/// What a copy or a move of a part's last `chunks` leaves out. With none, it is of the whole part.
+pub(crate) fn head_left(model: &ModelSpec, pool: &Pool, part: Part, chunks: u16) -> Bytes {
+    if chunks == 0 { Bytes::ZERO } else { pool.head(model.size(part).shard, chunks) }
 }
 
 pub(crate) fn host_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState) -> Bytes {
@@ -195,7 +200,7 @@ fn host_copy_bytes(model: &ModelSpec, pool: &Pool, part: Part, state: PartState)
     let size = held_size(model, part, state);
     let ranks = u64::from(pool.ranks_per_node);
     match copy {
-        HostCopy::Shard => size.shard * ranks,
+        HostCopy::Shard => (size.shard - head_left(model, pool, part, state.host_chunks)) * ranks,
         HostCopy::Whole => size.whole * ranks,
         HostCopy::WholePerGroup => size.whole * ranks.div_ceil(u64::from(model.shards).max(1)),
     }
@@ -233,7 +238,7 @@ fn add_growth(demand: &mut Demand, model: &ModelSpec, pool: &Pool, change: &Chan
         let host_only = |state| host_only_bytes(model, pool, part, state);
         demand.host += host_copy_bytes(model, pool, part, change.to)
             + (host_only(change.to) - host_only(change.from));
-    } else if may_grow || is_pinned {
+    } else if may_grow || is_pinned || change.to.host_chunks != change.from.host_chunks {
         demand.host +=
             host_bytes(model, pool, part, change.to) - host_bytes(model, pool, part, change.from);
     }

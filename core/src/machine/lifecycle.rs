@@ -6,7 +6,7 @@ use heapless::Vec;
 
 use crate::limits::CHANGES_MAX;
 use crate::machine::state::Binding;
-use crate::{Access, AdapterChoice, CardCopy, Change, Contents, HostCopy, ModelId};
+use crate::{Access, AdapterChoice, Bytes, CardCopy, Change, Contents, HostCopy, ModelId};
 use crate::{ModelSpec, Part, PartId, PartState, Pending, Placement, Pool, SaveMode, Spec, State};
 use crate::{Role, SyncOptions, Target, Transition};
 
@@ -95,6 +95,14 @@ impl ChangeList<'_> {
             Transition::Offload { target, asynchronous } => {
                 self.place(target, |part| offloaded(part, asynchronous))
             }
+            Transition::OffloadChunks { part: id, chunks, asynchronous } => {
+                let is_all = pool.head(model.size(id.part).shard, chunks) == Bytes::ZERO;
+                self.place(id.into(), |part| match chunks {
+                    _ if is_all => offloaded(part, asynchronous),
+                    0 => part,
+                    _ => split(part, chunks, asynchronous),
+                })
+            }
             Transition::Gather(_) => self.change_gpu_copy(id, CardCopy::Shard, CardCopy::Gathered),
             Transition::Reshard(_) => self.change_gpu_copy(id, CardCopy::Gathered, CardCopy::Shard),
             Transition::Discard(target) => self.place(target, |_| PartState::META),
@@ -132,9 +140,9 @@ impl ChangeList<'_> {
                 self.place_if_known(id.part(Part::Weights), aborted)?;
                 self.place_if_known(id.part(Part::Kv), aborted)
             }
-            Transition::Backup(_) => self.place(id.into(), |part| {
-                if part.is_on_card() { PartState { host: host_copy(part), ..part } } else { part }
-            }),
+            Transition::Backup(_) => {
+                self.place(id.into(), |part| if part.is_on_card() { backed_up(part) } else { part })
+            }
             Transition::Pause(_) => self.pause(id),
             Transition::Unpause(_) => self.unpause(id, model, pool),
             Transition::Wake { target, keep_host } => self.wake(target, keeps(target, keep_host)),
@@ -426,17 +434,35 @@ fn onloaded(part: PartState, keep_host: bool, asynchronous: bool) -> PartState {
 }
 
 fn offloaded(part: PartState, asynchronous: bool) -> PartState {
-    if !part.is_on_card() {
-        return part;
+    if part.is_on_card() || part.is_split() {
+        leaving(PartState { absent_chunks: 0, ..backed_up(part) }, asynchronous)
+    } else {
+        part
     }
-    let begun = PartState { host: host_copy(part), pending: Some(Pending::Offload), ..part };
-    if asynchronous { begun } else { finished(begun) }
 }
 
-/// What the host holds once it has the values of a part that is on the GPU.
-fn host_copy(part: PartState) -> Option<HostCopy> {
+/// At least the last `chunks` leave, which are not all that there are.
+fn split(part: PartState, chunks: u16, asynchronous: bool) -> PartState {
+    let has_more_to_give = part.is_on_card() || part.is_split() && part.absent_chunks < chunks;
+    if !has_more_to_give {
+        return part;
+    }
+    let is_whole_on_host = part.host.is_some() && part.host_chunks == 0;
+    let host_chunks = if is_whole_on_host { 0 } else { part.host_chunks.max(chunks) };
+    leaving(PartState { absent_chunks: chunks, host_chunks, ..backed_up(part) }, asynchronous)
+}
+
+/// More of a part that is already split never leaves in the background, since a state has room for
+/// only one count of absent chunks.
+fn leaving(part: PartState, asynchronous: bool) -> PartState {
+    let begun = PartState { pending: Some(Pending::Offload), ..part };
+    if asynchronous && part.card.is_some() { begun } else { finished(begun) }
+}
+
+/// The state once the host has all the values of a part.
+fn backed_up(part: PartState) -> PartState {
     let extent = if part.card == Some(CardCopy::Whole) { HostCopy::Whole } else { HostCopy::Shard };
-    part.host.or(Some(extent))
+    PartState { host: part.host.or(Some(extent)), host_chunks: 0, ..part }
 }
 
 fn asleep(weights: PartState, deep: bool) -> PartState {
@@ -457,10 +483,13 @@ fn saved(part: PartState) -> PartState {
 fn finished(part: PartState) -> PartState {
     let done = PartState { pending: None, ..part };
     match part.pending {
-        Some(Pending::Onload { keep_host: false }) => PartState { host: None, ..done },
+        Some(Pending::Onload { keep_host }) => {
+            let whole = PartState { absent_chunks: 0, ..done };
+            if keep_host { whole } else { whole.without_host() }
+        }
         Some(Pending::Offload) => PartState { card: None, ..done },
         Some(Pending::Save) => saved(done),
-        Some(Pending::Onload { keep_host: true } | Pending::Generate) | None => done,
+        Some(Pending::Generate) | None => done,
     }
 }
 
@@ -469,7 +498,7 @@ pub(crate) fn unfinished(part: PartState) -> PartState {
     let done = PartState { pending: None, ..part };
     match part.pending {
         Some(Pending::Onload { .. }) => PartState { card: None, ..done },
-        Some(Pending::Offload) => PartState { host: None, ..done },
+        Some(Pending::Offload) => PartState { absent_chunks: 0, ..done.without_host() },
         Some(Pending::Save | Pending::Generate) | None => done,
     }
 }

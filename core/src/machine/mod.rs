@@ -36,7 +36,7 @@ pub struct Machine {
 
 // Small enough for a stack frame or a static.
 #[cfg(not(feature = "large-capacities"))]
-const _: () = assert!(size_of::<Machine>() <= 8 << 10);
+const _: () = assert!(size_of::<Machine>() <= 9 << 10);
 
 /// Permission to carry out one transition. Its parts stay locked until it is handed back.
 #[derive(Debug, PartialEq, Eq)] // Not `Clone`: it is used once.

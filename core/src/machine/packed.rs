@@ -1,4 +1,4 @@
-//! The states of one model's parts, in nine bits each, so that a machine stays within its 8 KiB.
+//! The states of one model's parts, in nine bits and two counts each, so that a machine stays small.
 
 use core::fmt;
 
@@ -15,23 +15,35 @@ const MASK: u16 = (1 << BITS) - 1;
 /// It is stored and printed as the table that it stands for. All zeros is every part on meta.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(from = "PerPart<PartState>", into = "PerPart<PartState>")]
-pub(crate) struct PartStates([u8; (PARTS_PER_MODEL * BITS).div_ceil(8)]);
+pub(crate) struct PartStates {
+    bits: [u8; (PARTS_PER_MODEL * BITS).div_ceil(8)],
+    /// Each part's absent chunks, and then the host's.
+    chunks: [[u16; 2]; PARTS_PER_MODEL],
+}
 
 impl PartStates {
     /// Meta, for a part past the capacities.
     pub(crate) fn get(&self, part: Part) -> PartState {
         let Some((byte, shift)) = position(part) else { return PartState::META };
-        match self.0.get(byte..).and_then(<[u8]>::first_chunk) {
-            Some(&pair) => unpack(u16::from_le_bytes(pair) >> shift),
+        let pair = self.bits.get(byte..).and_then(<[u8]>::first_chunk);
+        match pair.zip(self.chunks.get(part.slot())) {
+            Some((&pair, &[absent_chunks, host_chunks])) => PartState {
+                absent_chunks,
+                host_chunks,
+                ..unpack(u16::from_le_bytes(pair) >> shift)
+            },
             None => PartState::META,
         }
     }
 
     pub(crate) fn set(&mut self, part: Part, state: PartState) {
         let Some((byte, shift)) = position(part) else { return };
-        if let Some(pair) = self.0.get_mut(byte..).and_then(<[u8]>::first_chunk_mut) {
+        if let Some(pair) = self.bits.get_mut(byte..).and_then(<[u8]>::first_chunk_mut) {
             let others = u16::from_le_bytes(*pair) & !(MASK << shift);
             *pair = (others | pack(state) << shift).to_le_bytes();
+        }
+        if let Some(chunks) = self.chunks.get_mut(part.slot()) {
+            *chunks = [state.absent_chunks, state.host_chunks];
         }
     }
 
@@ -108,7 +120,7 @@ fn unpack(bits: u16) -> PartState {
         4 => Some(Pending::Save),
         _ => Some(Pending::Generate),
     };
-    PartState { card, host, contents, pending }
+    PartState { card, host, contents, pending, ..PartState::META }
 }
 
 impl From<PerPart<PartState>> for PartStates {

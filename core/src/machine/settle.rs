@@ -81,7 +81,8 @@ impl Machine {
         let from = model.part(id.part);
         model.parts.set(id.part, to);
         // An optimizer grows in place at its first step.
-        if (from.card, from.host) != (to.card, to.host) || id.part == Part::Optimizer {
+        let copies = |it: PartState| (it.card, it.host, it.absent_chunks, it.host_chunks);
+        if copies(from) != copies(to) || id.part == Part::Optimizer {
             self.ledger.replace(&self.spec, id, from, to);
         }
     }

@@ -15,7 +15,7 @@ use crate::{Bytes, ModelId, ModelSpec, Part, PartId, Spec, SyncOptions};
 pub enum Placement {
     /// Nowhere: it has a shape and no storage.
     Meta,
-    /// On the host only.
+    /// On the host. Its first chunks may [still be on the GPU](PartState::absent_chunks).
     Cpu(HostCopy),
     /// One shard on each GPU.
     ShardedGpu,
@@ -91,11 +91,24 @@ pub struct PartState {
     pub contents: Contents,
     /// What `wait` has yet to finish.
     pub pending: Option<Pending>,
+    /// If it has left the GPU only in part, how many of its last chunks have. The others are still
+    /// there, although `card` is `None`. While a copy is pending, these are the chunks under way.
+    #[serde(skip)]
+    pub absent_chunks: u16,
+    /// If the host's copy is only of its last chunks, how many.
+    #[serde(skip)]
+    pub host_chunks: u16,
 }
 
 impl PartState {
-    pub(crate) const META: Self =
-        Self { card: None, host: None, contents: Contents::Undefined, pending: None };
+    pub(crate) const META: Self = Self {
+        card: None,
+        host: None,
+        contents: Contents::Undefined,
+        pending: None,
+        absent_chunks: 0,
+        host_chunks: 0,
+    };
 
     /// Where the part is, or will be once a pending copy ends.
     pub const fn placement(self) -> Placement {
@@ -120,6 +133,21 @@ impl PartState {
         matches!(self.placement(), Placement::ShardedGpu | Placement::FullGpu)
     }
 
+    /// Whether some of it is on the GPU and some is not, or will be so once a pending copy ends.
+    pub const fn is_split(self) -> bool {
+        self.absent_chunks > 0 && !self.is_on_card()
+    }
+
+    /// Whether it takes any GPU memory.
+    pub const fn holds_card(self) -> bool {
+        self.card.is_some() || self.absent_chunks > 0
+    }
+
+    /// The state once the host's copy is freed.
+    pub(crate) const fn without_host(self) -> Self {
+        Self { host: None, host_chunks: 0, ..self }
+    }
+
     /// For gradients or optimizer state, whether it is more than an allocation.
     pub(crate) const fn has_values(self) -> bool {
         self.exists() && !matches!(self.contents, Contents::Source)
@@ -127,8 +155,8 @@ impl PartState {
 
     /// The state after its values are rewritten where they are.
     pub(crate) const fn written(self, contents: Contents) -> Self {
-        let host = if self.card.is_some() { None } else { self.host };
-        Self { host, contents, ..self }
+        let state = Self { contents, ..self };
+        if self.card.is_some() { state.without_host() } else { state }
     }
 }
 

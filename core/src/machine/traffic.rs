@@ -1,7 +1,7 @@
 //! What a transition sends over the link between the host and the GPU.
 
-use super::ledger::held_size;
-use crate::{Access, Bytes, Change, HostCopy, ModelSpec, Part, Spec, Traffic, Transition};
+use super::ledger::{head_left, held_size};
+use crate::{Access, Bytes, Change, HostCopy, ModelSpec, Part, Pool, Spec, Traffic, Transition};
 
 /// How many times a part crosses the link in each direction.
 #[derive(Clone, Copy, Default)]
@@ -20,6 +20,7 @@ impl Crossings {
 pub(super) fn traffic(
     spec: &Spec,
     model: &ModelSpec,
+    pool: &Pool,
     transition: Transition,
     change: &Change,
 ) -> Traffic {
@@ -36,7 +37,17 @@ pub(super) fn traffic(
     let uploaded =
         if change.from.host == Some(HostCopy::WholePerGroup) { size.whole } else { size.shard };
     let Crossings { up, down } = crossings(model, transition, change);
-    Traffic { up: uploaded * up, down: size.shard * down }
+    if change.access != Access::Move {
+        return Traffic { up: uploaded * up, down: size.shard * down };
+    }
+    // Only the absent chunks come up, and only those that the host lacks go down.
+    let head = |chunks| head_left(model, pool, change.part.part, chunks);
+    let lacking =
+        if change.from.host_chunks > 0 { head(change.from.host_chunks) } else { size.shard };
+    Traffic {
+        up: (uploaded - head(change.from.absent_chunks)) * up,
+        down: (lacking - head(change.to.host_chunks)) * down,
+    }
 }
 
 fn crossings(model: &ModelSpec, transition: Transition, change: &Change) -> Crossings {

@@ -127,6 +127,9 @@ fn edge_fault(transition: Transition, part: Part, from: PartState) -> Option<&'s
     match transition {
         Transition::Load { .. } if from.exists() => Some("`{part}` is already loaded"),
         Transition::Shard(_) if is_sharded => Some("`{part}` is already sharded"),
+        Transition::OffloadChunks { .. } if from.card == Some(CardCopy::Whole) => {
+            Some("`{part}` has no chunks until it is sharded")
+        }
         Transition::Onload { .. }
             if part.is_parameters() && from.placement() == Placement::Meta =>
         {

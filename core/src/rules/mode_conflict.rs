@@ -1,5 +1,5 @@
 use super::{Consequence, Proposal, Text};
-use crate::{Part, Rule, Transition, Violation};
+use crate::{Bytes, Part, Rule, Transition, Violation};
 
 pub(super) const TEXT: Text = Text {
     name: "mode-conflict",
@@ -16,7 +16,10 @@ CPU offload replaces gradients where it should add to them, so there every `back
 but the last must say `defer`.
 
 A model that `swaps_into` another takes turns with it in one buffer, so their weights are never on
-the GPU together.",
+the GPU together.
+
+`offload chunks=N` needs a job with an `offload_chunk`, and a model with no `backups`, swapping or
+Megatron buffers.",
     advice: "remove the move, or change the setting that it conflicts with",
 };
 
@@ -41,6 +44,19 @@ fn conflicting_setting(proposal: &Proposal<'_>) -> Option<Violation> {
         Transition::Onload { .. } | Transition::Offload { .. } | Transition::Gather(_) => {
             let change = proposal.find(|change| model.spec.streams(change.part.part))?;
             refuse(change.part, "`{part}` is streamed, so it cannot also be moved by hand")
+        }
+        Transition::OffloadChunks { part, .. }
+            if !model.spec.is_engine() && !proposal.spec.moves_in_chunks(part) =>
+        {
+            let has_chunks = proposal.spec.placed(model.id)?.1.offload_chunk > Bytes::ZERO;
+            if has_chunks {
+                refuse(
+                    part,
+                    "`{part}` only moves whole, as it is streamed or in a framework's own buffer",
+                )
+            } else {
+                refuse(part, "`{part}` only moves whole, as the job has no `offload_chunk`")
+            }
         }
         Transition::Sync { options, .. }
             if options.only_adapter && model.spec.own_adapter().is_none() =>

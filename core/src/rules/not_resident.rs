@@ -12,7 +12,8 @@ PyTorch reports tensors on two devices, and an engine touches unmapped memory.
 
 A streamed part counts as resident once it is sharded. `save`, `resume`, `fill` and the sender
 of `sync via=host` work wherever the part is, as long as it exists. A phase that declares
-that it reads a host copy needs that copy.",
+that it reads a host copy needs that copy. A part that is offloaded in part is in neither place,
+so all of these need it whole in one of them first.",
     advice: "`onload` or `wake` the part before this work",
 };
 
@@ -25,7 +26,8 @@ pub(super) fn check(proposal: &Proposal<'_>) -> Option<Violation> {
 
 fn absence(proposal: &Proposal<'_>, change: &Change) -> Option<&'static str> {
     if change.access == Access::ReadHost {
-        return change.from.host.is_none().then_some("`{part}` has no host copy: offload it first");
+        let lacks_some = change.from.host.is_none() || change.from.host_chunks > 0;
+        return lacks_some.then_some("`{part}` has no host copy: offload it first");
     }
     if change.from.is_on_card() {
         return None;
@@ -48,6 +50,7 @@ fn absence(proposal: &Proposal<'_>, change: &Change) -> Option<&'static str> {
             Some("`{model}` has not been started")
         }
         _ if model.spec.is_engine() => Some("`{part}` is asleep"),
+        _ if change.from.is_split() => Some("the last chunks of `{part}` are on the host"),
         Placement::Meta => Some("`{part}` is on meta: it was never loaded, or was discarded"),
         _ if works_on_host(proposal.transition, change) => None,
         Placement::Cpu(HostCopy::Shard) if model.spec.streams(change.part.part) => None,

@@ -3,7 +3,7 @@
 use heapless::Vec;
 
 use crate::limits::NESTING_MAX;
-use crate::{Machine, PartSet, Placement, Transition};
+use crate::{Machine, PartId, PartSet, Placement, Transition};
 
 /// One item of a schedule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -158,8 +158,12 @@ impl Cursor {
             set.remove(id);
             Some(spec.target(id))
         };
-        let transition = match take(&mut frame.leaving, true) {
-            Some(target) => Transition::offload(target),
+        let holds_gpu = |&id: &PartId| machine.part(id).is_on_card() || machine.part(id).is_split();
+        let transition = match frame.leaving.iter().find(holds_gpu) {
+            Some(id) => {
+                frame.leaving.remove(id);
+                Transition::offload(spec.target(id))
+            }
             None if ops.get(self.at) != Some(&Op::End) => return None,
             None => match take(&mut frame.found_on_host, true) {
                 Some(target) => Transition::offload(target),
@@ -186,7 +190,8 @@ impl Frame {
                     .iter()
                     .filter(|&id| matches!(machine.part(id).placement(), Placement::Cpu(_)));
                 Self {
-                    leaving: on_gpu,
+                    leaving: on_gpu
+                        | parts.iter().filter(|&id| machine.part(id).is_split()).collect(),
                     found_on_card: on_gpu,
                     found_on_host: on_host.collect(),
                     ..Self::plain(begin)

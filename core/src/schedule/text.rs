@@ -2,6 +2,7 @@
 
 use core::fmt;
 
+use crate::limits::CHUNKS_MAX;
 use crate::spec::names::{FIXED_PARTS, Named};
 use crate::{AdapterChoice, AdapterId, HostCopy, ModelId, Names, Part, Phase, PhaseId, Role};
 use crate::{SaveMode, Target, Transition};
@@ -14,7 +15,7 @@ pub const GRAMMAR: &[&str] = &[
     "fill MODEL",
     "tie MODEL",
     "onload MODEL[.PART] [async] [host=keep|drop]",
-    "offload MODEL[.PART] [async]",
+    "offload MODEL[.PART] [chunks=N] [async]",
     "gather MODEL",
     "reshard MODEL",
     "discard MODEL[.PART]",
@@ -77,6 +78,8 @@ pub enum Expected {
     Option,
     #[error("each option once")]
     NoRepeat,
+    #[error("a number of chunks from 1 to {CHUNKS_MAX}")]
+    Chunks,
 }
 
 type Parsed<'a, T> = Result<T, ParseError<'a>>;
@@ -189,11 +192,26 @@ impl Names {
             *transition = T::GenerateAsync(engine);
             return Ok(());
         }
+        if let (T::Offload { target, asynchronous }, "chunks", Some(word)) =
+            (*transition, key, value)
+        {
+            let chunks = word.parse().ok().filter(|&chunks| chunks > 0);
+            let chunks = chunks.ok_or(ParseError { word, expected: Expected::Chunks })?;
+            let part = target.model.part(target.part.unwrap_or(Part::Weights));
+            *transition = T::OffloadChunks { part, chunks, asynchronous };
+            return Ok(());
+        }
         match (transition, key, value) {
             (T::Load { by, .. }, "by", Some("first")) => *by = HostCopy::WholePerGroup,
             (T::Load { by, .. }, "by", Some("all")) => *by = HostCopy::Whole,
             (T::Load { by, .. }, "by", Some("shard")) => *by = HostCopy::Shard,
-            (T::Onload { asynchronous, .. } | T::Offload { asynchronous, .. }, "async", None) => {
+            (
+                T::Onload { asynchronous, .. }
+                | T::Offload { asynchronous, .. }
+                | T::OffloadChunks { asynchronous, .. },
+                "async",
+                None,
+            ) => {
                 *asynchronous = true;
             }
             (
@@ -249,6 +267,9 @@ impl Named for Transition {
             | Self::Wake { target, .. }
             | Self::Wait(Some(target)) => write!(f, " {}", names.show(&target))?,
             Self::Release { part, .. } => write!(f, " {}", names.show(&Target::from(part)))?,
+            Self::OffloadChunks { part, chunks, .. } => {
+                write!(f, " {} chunks={chunks}", names.show(&Target::from(part)))?
+            }
             Self::Sync { from, to, .. } => write!(f, " {} {}", names.show(&from), names.show(&to))?,
             Self::Run(phase) => write!(f, " {}", names.show(&Phase::Custom(phase)))?,
             _ => self.model().map_or(Ok(()), |model| write!(f, " {}", names.show(&model)))?,
@@ -275,7 +296,7 @@ const fn verb(transition: Transition) -> &'static str {
         Transition::Fill(_) => "fill",
         Transition::Tie(_) => "tie",
         Transition::Onload { .. } => "onload",
-        Transition::Offload { .. } => "offload",
+        Transition::Offload { .. } | Transition::OffloadChunks { .. } => "offload",
         Transition::Gather(_) => "gather",
         Transition::Reshard(_) => "reshard",
         Transition::Discard(_) => "discard",
@@ -318,6 +339,7 @@ fn fixed_options(transition: Transition) -> [Option<&'static str>; 3] {
             [asynchronous.then_some("async"), host(keep_host), None]
         }
         Transition::Offload { asynchronous: true, .. }
+        | Transition::OffloadChunks { asynchronous: true, .. }
         | Transition::GenerateAsync(_)
         | Transition::Save { mode: SaveMode::Async, .. } => one("async"),
         Transition::Start { dummy: true, .. } => one("weights=dummy"),

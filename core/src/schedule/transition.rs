@@ -90,6 +90,9 @@ pub enum Transition {
     Pause(ModelId),
     /// `unpause M`: brings back its parameters, its optimizer state and any gradient buffer.
     Unpause(ModelId),
+    /// `offload M.P chunks=N [async]`: an [`Offload`](Self::Offload) of the part's last `chunks`
+    /// [chunks](crate::Pool::offload_chunk). The part is of no use until an `onload` makes it whole.
+    OffloadChunks { part: PartId, chunks: u16, asynchronous: bool },
 }
 
 /// What a move names: `M.P`, or a bare `M` for its weights and adapters.
@@ -288,6 +291,7 @@ impl Transition {
             | Self::Reload { engine: model, .. }
             | Self::RebuildBuffers(model)
             | Self::Release { part: PartId { model, .. }, .. }
+            | Self::OffloadChunks { part: PartId { model, .. }, .. }
             | Self::GenerateAsync(model)
             | Self::Abort(model)
             | Self::Backup(model)

@@ -113,6 +113,18 @@ impl Spec {
         if plain && id.part == Part::Weights { id.model.into() } else { id.into() }
     }
 
+    /// Whether a part may leave the GPU in part. That takes an [`offload_chunk`](Pool::offload_chunk).
+    /// An engine's parts never do, nor what is streamed or lies in a framework's own buffers.
+    pub fn moves_in_chunks(&self, id: PartId) -> bool {
+        self.placed(id.model).is_some_and(|(model, pool)| {
+            let is_managed = model.backups > 0 || model.preallocates || model.streams(id.part);
+            pool.offload_chunk > Bytes::ZERO
+                && !model.is_engine()
+                && !is_managed
+                && self.swapped_with(id.model).next().is_none()
+        })
+    }
+
     pub(crate) fn placed(&self, id: ModelId) -> Option<(&ModelSpec, &Pool)> {
         let model = self.model(id)?;
         Some((model, self.pools.get(model.pool.index())?))

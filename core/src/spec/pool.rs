@@ -22,6 +22,10 @@ pub struct Pool {
     pub granule: Bytes,
     /// How the training process allocates.
     pub allocator: Allocator,
+    /// The unit in which a part may leave a GPU in part. It is rounded up to the granule. With
+    /// zero, parts only move whole.
+    #[serde(skip)]
+    pub offload_chunk: Bytes,
 }
 
 impl Pool {
@@ -35,7 +39,20 @@ impl Pool {
             floor: Bytes::ZERO,
             granule: Bytes(1),
             allocator: Allocator::Exact,
+            offload_chunk: Bytes::ZERO,
         }
+    }
+
+    /// The size of a chunk, or zero.
+    pub const fn chunk(&self) -> Bytes {
+        self.offload_chunk.round_up(self.granule)
+    }
+
+    /// The bytes of a part of `size` that lie before its last `chunks` chunks.
+    ///
+    /// Chunks are counted from the end of the part's allocation, so only the first can be short.
+    pub fn head(&self, size: Bytes, chunks: u16) -> Bytes {
+        size.round_up(self.granule) - self.chunk() * u64::from(chunks)
     }
 }
 

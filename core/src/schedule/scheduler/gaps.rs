@@ -40,6 +40,45 @@ pub(super) struct Gap {
     pub(super) gpu: Bytes,
     pub(super) kv: Bytes,
     pub(super) host: Bytes,
+    pub(super) is_of_engine: bool,
+    /// The first slot after it in which the part is written. Gaps with the same can share a host copy.
+    pub(super) next_write: Option<usize>,
+    /// How many chunks it has. What only leaves whole has one.
+    pub(super) chunks: u16,
+    chunk: Bytes,
+}
+
+/// How many chunks leave in each gap.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Amounts {
+    leaving: GapSet,
+    /// Of no meaning for a gap that is not leaving.
+    chunks: [u16; GAPS_MAX],
+}
+
+impl Amounts {
+    pub(super) const NONE: Self = Self::whole(0);
+
+    /// All of the part, in the gaps of `leaving`.
+    pub(super) const fn whole(leaving: GapSet) -> Self {
+        Self { leaving, chunks: [u16::MAX; GAPS_MAX] }
+    }
+
+    pub(super) const fn leaving(&self) -> GapSet {
+        self.leaving
+    }
+
+    pub(super) fn of(&self, index: usize, gap: &Gap) -> u16 {
+        let chunks = self.chunks.get(index).filter(|_| self.leaving >> index & 1 == 1);
+        chunks.map_or(0, |&chunks| chunks.min(gap.chunks))
+    }
+
+    pub(super) fn set(&mut self, index: usize, amount: u16) {
+        if let Some(chunks) = self.chunks.get_mut(index) {
+            *chunks = amount;
+            self.leaving = self.leaving & !(1 << index) | GapSet::from(amount > 0) << index;
+        }
+    }
 }
 
 /// Every gap worth deciding, part by part and in the order of the cycle.
@@ -81,7 +120,38 @@ impl Gaps {
 
     /// The members of `chosen`.
     pub(super) fn each(&self, chosen: GapSet) -> impl Iterator<Item = (usize, &Gap)> + Clone {
-        self.all.iter().enumerate().filter(move |(index, _)| chosen >> index & 1 == 1)
+        let mut rest = chosen;
+        core::iter::from_fn(move || {
+            let index = rest.trailing_zeros() as usize;
+            rest &= rest.checked_sub(1)?;
+            Some((index, self.all.get(index)?))
+        })
+    }
+
+    /// What a lap sends over the link. A chunk that a kept host copy has is not sent down again.
+    pub(super) fn traffic(&self, amounts: &Amounts, copying: GapSet) -> Traffic {
+        let trips = || self.trips(amounts.leaving(), copying);
+        let sent = |trip: &Trip<'_>| trip.gap.link_of(amounts.of(trip.index, trip.gap));
+        let held_after = |held: Bytes, trip: Trip<'_>| {
+            if trip.kept { held.max(sent(&trip)) } else { sent(&trip) }
+        };
+        let mut traffic = Traffic::default();
+        let (mut part, mut held) = (None, Bytes::ZERO);
+        for trip in trips() {
+            let gap = trip.gap;
+            if part.replace(gap.part) != Some(gap.part) {
+                // The lap before has left it a copy, and one that is always kept is whole.
+                held = if gap.chunk == Bytes::ZERO {
+                    Bytes::MAX
+                } else {
+                    trips().filter(|other| other.gap.part == gap.part).fold(Bytes::MAX, held_after)
+                };
+            }
+            let up = sent(&trip);
+            traffic += Traffic { up, down: if trip.kept { up - held } else { up } };
+            held = held_after(held, trip);
+        }
+        traffic
     }
 
     /// The trips that `leaving` makes. Those in `copying` come with no kept host copy.
@@ -127,6 +197,9 @@ impl Gap {
         let on_host = lifecycle::new_shard(true);
         let part = uses.id.part;
         let must_leave = until(uses).meets(uses.read_on_host);
+        let gpu = gpu_bytes(model, pool, part, on_gpu);
+        let is_divisible = last_use.is_some() && !must_leave && spec.moves_in_chunks(uses.id);
+        let chunks = if is_divisible { gpu.0.div_ceil(pool.chunk().0.max(1)) } else { 1 };
         Some(Self {
             part: uses.id,
             pool: model.pool,
@@ -140,9 +213,13 @@ impl Gap {
             parked: last_use.is_none(),
             written: uses.written,
             link: model.size(part).shard,
-            gpu: gpu_bytes(model, pool, part, on_gpu),
+            gpu,
             kv: gpu_bytes(model, pool, Part::Kv, on_gpu),
             host: host_bytes(model, pool, part, on_host),
+            is_of_engine: model.is_engine(),
+            next_write: uses.written.next(returns),
+            chunks: chunks.max(1).try_into().unwrap_or(u16::MAX),
+            chunk: pool.chunk(),
         })
     }
 
@@ -166,21 +243,33 @@ impl Gap {
 
     /// The least that leaving costs, whatever else leaves.
     pub(super) fn least_time(&self, options: &PlanOptions) -> u128 {
-        options.time(Traffic { up: self.uploaded(), down: Bytes::ZERO })
+        options.time(Traffic { up: self.link_of(self.chunks), down: Bytes::ZERO })
     }
 
-    /// What comes back over the link at the end of the gap.
-    fn uploaded(&self) -> Bytes {
-        if self.dead || self.parked { Bytes::ZERO } else { self.link }
+    /// The GPU memory of its last `amount` chunks.
+    pub(super) fn freed_by(&self, amount: u16) -> Bytes {
+        match amount {
+            _ if amount >= self.chunks => self.gpu,
+            _ => self.chunk * u64::from(amount),
+        }
+    }
+
+    /// What comes back over the link at the end of the gap, if `amount` chunks have left.
+    pub(super) fn link_of(&self, amount: u16) -> Bytes {
+        if self.dead || self.parked {
+            Bytes::ZERO
+        } else {
+            self.link - (self.gpu - self.freed_by(amount))
+        }
+    }
+
+    /// The fewest chunks that free `bytes`, or else all of them.
+    pub(super) fn chunks_to_free(&self, bytes: Bytes) -> u16 {
+        bytes.0.div_ceil(self.chunk.0.max(1)).try_into().unwrap_or(u16::MAX).min(self.chunks)
     }
 }
 
 impl Trip<'_> {
-    pub(super) fn traffic(&self) -> Traffic {
-        let up = self.gap.uploaded();
-        Traffic { up, down: if self.kept { Bytes::ZERO } else { up } }
-    }
-
     /// The slots through which a host copy is kept beside the part on the GPU.
     pub(super) fn kept_slots(&self) -> Slots {
         self.clean_since.filter(|_| self.kept).unwrap_or_default()

@@ -1,5 +1,6 @@
 //! Chooses the moves around a cycle of work, at the least transfer time.
 
+mod chunks;
 mod gaps;
 mod moves;
 mod profile;
@@ -11,7 +12,7 @@ use heapless::Vec;
 use crate::limits::{CYCLE_MAX, GAPS_MAX};
 use crate::spec::ids::PARTS_MAX;
 use crate::{Bytes, Machine, Part, PartId, PoolId, Traffic, Transition};
-use gaps::{Gap, GapSet, Gaps, Trip};
+use gaps::{Amounts, Gap, GapSet, Gaps};
 use profile::Profile;
 use search::Search;
 use slots::Slots;
@@ -20,6 +21,7 @@ use slots::Slots;
 ///
 /// For each part and each gap between its uses, the plan says whether the part stays on the GPU
 /// or leaves for the whole gap, and whether its host copy is kept so that it next leaves for free.
+/// With an [`offload_chunk`](crate::Pool::offload_chunk), it also says how many chunks leave.
 /// Between two pieces of work, parts leave before others arrive. Among such plans that fit the
 /// GPUs and the host, it has the least transfer time, and then the fewest trips. Work that can
 /// run on the host, such as a save, runs wherever the part is and is not priced.
@@ -56,6 +58,8 @@ pub struct Scheduler {
     cycle: Vec<Transition, CYCLE_MAX>,
     /// Only the parts that ever leave.
     routes: Vec<Route, PARTS_MAX>,
+    /// Where only so many chunks of a part are away.
+    splits: Vec<(PartId, Slots, u16), GAPS_MAX>,
     traffic: Traffic,
     is_exact: bool,
     /// The slot that is due next.
@@ -146,7 +150,7 @@ impl Scheduler {
         let matters = |gap: &Gap| gap.must_leave || gap.is_crowded(&machine.spec, &profile);
         let gaps = Gaps::of(&machine.spec, &profile, matters)?;
         let (best, is_exact) = Search::run(&machine.spec, &profile, &gaps, options)?;
-        Self::from_trips(cycle, &profile, gaps.trips(best.leaving, best.copying), is_exact)
+        Self::from_trips(cycle, &profile, &gaps, &best.amounts, best.copying, is_exact)
     }
 
     /// The plan that offloads everything as soon as the next work does not need it, and keeps no
@@ -161,26 +165,32 @@ impl Scheduler {
     ) -> Result<Self, NoPlan> {
         let profile = Profile::of(machine, cycle, options)?;
         let gaps = Gaps::of(&machine.spec, &profile, Gap::frees)?;
-        Self::from_trips(cycle, &profile, gaps.trips(GapSet::MAX, GapSet::MAX), false)
+        Self::from_trips(cycle, &profile, &gaps, &Amounts::whole(GapSet::MAX), GapSet::MAX, false)
     }
 
-    fn from_trips<'a>(
+    fn from_trips(
         cycle: &[Transition],
         profile: &Profile,
-        trips: impl Iterator<Item = Trip<'a>>,
+        gaps: &Gaps,
+        amounts: &Amounts,
+        copying: GapSet,
         is_exact: bool,
     ) -> Result<Self, NoPlan> {
         let cycle = Vec::from_slice(cycle).map_err(|_| NoPlan::TooLong)?;
+        let traffic = gaps.traffic(amounts, copying);
         let mut scheduler =
-            Self { cycle, routes: Vec::new(), traffic: Traffic::default(), is_exact, position: 0 };
+            Self { cycle, routes: Vec::new(), splits: Vec::new(), traffic, is_exact, position: 0 };
         // The plan has no room for the state of an optimizer that only steps outside the cycle.
         let optimizers = profile.parts.iter().filter(|uses| uses.id.part == Part::Optimizer);
         for uses in optimizers.filter(|uses| uses.exists == Slots::NONE) {
             scheduler.add(Route { away: Slots::from_bits(u64::MAX), ..Route::staying(uses.id) })?;
         }
-        for trip in trips {
+        for trip in gaps.trips(amounts.leaving(), copying) {
             let gap = trip.gap;
-            scheduler.traffic += trip.traffic();
+            let chunks = amounts.of(trip.index, gap);
+            if chunks < gap.chunks {
+                scheduler.splits.push((gap.part, gap.away, chunks)).map_err(|_| NoPlan::TooLong)?;
+            }
             let dead = if gap.dead { gap.boundaries() } else { Slots::NONE };
             scheduler.add(Route { id: gap.part, away: gap.away, kept: trip.kept_slots(), dead })?;
             if gap.kv_away != Slots::NONE {

@@ -6,6 +6,7 @@ use core::cmp::Reverse;
 use super::{Point, Scheduler};
 use crate::machine::ledger::at;
 use crate::machine::state::{Binding, ModelState};
+use crate::rules::not_resident::works_on_host;
 use crate::{Access, Bytes, CardCopy, Change, Contents, Effects, Facts, HostCopy, Machine};
 use crate::{ModelId, ModelSpec, Part, PartId, Placement, Rule, Transition};
 
@@ -50,9 +51,16 @@ impl Scheduler {
             Err(missing) if missing.rule == Rule::NotResident => {
                 let id = missing.part?;
                 let reads_host = |c: &Change| c.part == id && c.access == Access::ReadHost;
-                if !effects.changes.iter().any(reads_host) {
-                    arrive(machine, id, true)?
-                } else if machine.part(id).is_on_card() {
+                let is_content_there = |c: &Change| c.part == id && works_on_host(work, c);
+                let arrival = arrive(machine, id, true);
+                // A split part that could be whole in either place comes back only if it has room.
+                let must_leave = effects.changes.iter().any(reads_host)
+                    || machine.part(id).is_split()
+                        && effects.changes.iter().any(is_content_there)
+                        && arrival.is_none_or(|arrival| machine.check(arrival).is_err());
+                if !must_leave {
+                    arrival?
+                } else if machine.part(id).holds_card() {
                     depart(machine, id, false)
                 } else {
                     return None;
@@ -84,13 +92,22 @@ impl Goal<'_> {
     }
 
     fn departure(&self) -> Option<Transition> {
-        let mut parts = self.machine.spec.parts();
-        let id = parts.find(|&id| {
-            !self.wants(id)
-                && self.machine.part(id).is_on_card()
-                && is_set_up(self.machine, id.model)
-        })?;
-        Some(depart(self.machine, id, self.is_dead(id.model)))
+        self.machine.spec.parts().find_map(|id| self.departure_of(id))
+    }
+
+    fn departure_of(&self, id: PartId) -> Option<Transition> {
+        let part = self.machine.part(id);
+        if self.wants(id) || !part.holds_card() || !is_set_up(self.machine, id.model) {
+            return None;
+        }
+        let mut splits = self.scheduler.splits.iter();
+        match splits.find(|&&(split, away, _)| split == id && away.has(self.slot)) {
+            Some(&(.., chunks)) if part.absent_chunks >= chunks => None,
+            Some(&(.., chunks)) => {
+                Some(Transition::OffloadChunks { part: id, chunks, asynchronous: false })
+            }
+            None => Some(depart(self.machine, id, self.is_dead(id.model))),
+        }
     }
 
     fn arrival(&self) -> Option<Transition> {
@@ -234,7 +251,7 @@ fn evict_for(machine: &Machine, next: Transition, work: &Effects) -> Option<Tran
     let access =
         |id| work.changes.iter().find(|change| change.part == id).map(|change| change.access);
     let idle = machine.spec.parts().filter(|&id| {
-        machine.spec.is_in(id.model, pool) && machine.part(id).is_on_card() && access(id).is_none()
+        machine.spec.is_in(id.model, pool) && machine.part(id).holds_card() && access(id).is_none()
     });
     let evictions = idle.filter_map(|id| {
         // Weights that are about to be replaced, or hold nothing, need not go to the host.

@@ -16,7 +16,8 @@
 
 use heapless::Vec;
 
-use super::gaps::{GapSet, Gaps};
+use super::chunks;
+use super::gaps::{Amounts, GapSet, Gaps};
 use super::profile::Profile;
 use super::slots::Slots;
 use super::{NoPlan, PlanOptions};
@@ -27,17 +28,17 @@ use crate::{Bytes, PoolId, Spec};
 /// The best choice found.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Solution {
-    pub(super) leaving: GapSet,
+    pub(super) amounts: Amounts,
     pub(super) copying: GapSet,
     /// Transfer time, then the number of trips: so a free sleep is still not taken for nothing.
-    cost: (u128, u32),
+    pub(super) cost: (u128, u32),
 }
 
 pub(super) struct Search<'a> {
-    spec: &'a Spec,
-    profile: &'a Profile,
-    gaps: &'a Gaps,
-    options: &'a PlanOptions,
+    pub(super) spec: &'a Spec,
+    pub(super) profile: &'a Profile,
+    pub(super) gaps: &'a Gaps,
+    pub(super) options: &'a PlanOptions,
     nodes_left: u32,
     best: Option<Solution>,
 }
@@ -84,15 +85,25 @@ impl<'a> Search<'a> {
         search.branch(&order, |search, leaving, undecided| {
             search.judge_leaving(leaving | forced, undecided)
         });
-        let is_exact = search.nodes_left > 0;
+        let mut is_exact = search.nodes_left > 0;
         if search.best.is_none() && !is_exact {
             search.offer(set_of(&order) | forced, GapSet::MAX);
         }
-        match search.best {
-            Some(best) => Ok((best, is_exact)),
-            None if is_exact => Err(NoPlan::Host),
-            None => Err(NoPlan::GaveUp),
+        let mut best = search.best.ok_or(if is_exact { NoPlan::Host } else { NoPlan::GaveUp })?;
+        for (pool, _) in spec.each_pool() {
+            search.nodes_left = options.nodes_max;
+            let (improved, is_complete) = chunks::improve(&mut search, pool, best);
+            best = improved;
+            is_exact &= is_complete;
         }
+        Ok((best, is_exact))
+    }
+
+    /// Uses up `nodes`, and says whether there were any left.
+    pub(super) fn spend(&mut self, nodes: u32) -> bool {
+        let had_some = self.nodes_left > 0;
+        self.nodes_left = self.nodes_left.saturating_sub(nodes);
+        had_some
     }
 
     /// Walks the subsets of `order` depth first, leaving an item out before taking it. `judge`
@@ -102,8 +113,7 @@ impl<'a> Search<'a> {
         let mut taken = 0;
         let mut undecided = set_of(order);
         let bit = |depth: usize| order.get(depth).map(|&index| (1 as GapSet) << index);
-        while self.nodes_left > 0 {
-            self.nodes_left -= 1;
+        while self.spend(1) {
             if let (Branch::Deeper, Some(next)) = (judge(self, taken, undecided), bit(depth)) {
                 depth += 1;
                 undecided &= !next;
@@ -162,18 +172,22 @@ impl<'a> Search<'a> {
     fn offer(&mut self, leaving: GapSet, copying: GapSet) -> bool {
         let fits = self.fits_host(leaving, copying);
         if fits {
-            self.best = Some(Solution { leaving, copying, cost: self.cost(leaving, copying) });
+            self.best = Some(self.solution(Amounts::whole(leaving), copying));
         }
         fits
     }
 
     fn beats_best(&self, cost: (u128, u32)) -> bool {
-        self.best.is_none_or(|best| cost < best.cost)
+        self.best.as_ref().is_none_or(|best| cost < best.cost)
     }
 
     fn cost(&self, leaving: GapSet, copying: GapSet) -> (u128, u32) {
-        let times = self.gaps.trips(leaving, copying).map(|trip| self.options.time(trip.traffic()));
-        (times.fold(0, u128::saturating_add), leaving.count_ones())
+        self.solution(Amounts::whole(leaving), copying).cost
+    }
+
+    pub(super) fn solution(&self, amounts: Amounts, copying: GapSet) -> Solution {
+        let time = self.options.time(self.gaps.traffic(&amounts, copying));
+        Solution { amounts, copying, cost: (time, amounts.leaving().count_ones()) }
     }
 
     /// A lower bound: every byte at the best rate that any of `candidates` offers.
@@ -209,7 +223,8 @@ impl<'a> Search<'a> {
         overflows.max_by_key(|short| short.bytes)
     }
 
-    fn fits_host(&self, leaving: GapSet, copying: GapSet) -> bool {
+    /// A part that leaves counts whole, since at start-up all of it is on the host.
+    pub(super) fn fits_host(&self, leaving: GapSet, copying: GapSet) -> bool {
         let Some(capacity) = self.spec.host_capacity else { return true };
         let is_used =
             |node: &usize| self.spec.pools.iter().any(|pool| usize::from(pool.node) == *node);
