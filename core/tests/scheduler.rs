@@ -158,8 +158,13 @@ impl Case {
         let gaps = self.gaps();
         let mut all: Vec<Vec<Choice>> = vec![Vec::new()];
         for (id, _) in &gaps {
-            let mut choices =
-                vec![Choice::Stay, Choice::Leave { keep: true }, Choice::Leave { keep: false }];
+            let mut choices = vec![Choice::Stay, Choice::Leave { keep: true }];
+            choices.extend(self.spec.host_capacity.map(|_| Choice::Leave { keep: false }));
+            if self.spec.moves_in_chunks(*id) {
+                let size = self.spec.models[id.model.index()].size(id.part).shard;
+                let chunks = size.0.div_ceil(self.spec.pools[0].offload_chunk.0);
+                choices.extend((1..chunks as u16).map(Choice::Chunks));
+            }
             choices.extend(self.spec.models[id.model.index()].is_engine().then_some(Choice::Drop));
             all = all
                 .iter()
@@ -213,13 +218,21 @@ impl Case {
                     {
                         continue;
                     }
-                    if choice == (Choice::Leave { keep: true }) {
+                    if let Choice::Leave { keep: true } | Choice::Chunks(_) = choice {
                         keeps.insert(id)
                     } else {
                         keeps.remove(id)
                     }
-                    let sleep = T::Sleep { engine: id.model, deep: choice == Choice::Drop };
-                    run(&mut machine, if is_engine(id) { sleep } else { T::offload(id) })?;
+                    let departure = match choice {
+                        Choice::Chunks(chunks) => {
+                            T::OffloadChunks { part: id, chunks, asynchronous: false }
+                        }
+                        _ if is_engine(id) => {
+                            T::Sleep { engine: id.model, deep: choice == Choice::Drop }
+                        }
+                        _ => T::offload(id),
+                    };
+                    run(&mut machine, departure)?;
                 }
                 run(&mut machine, T::Trim)?;
                 for id in self.needs(work) {
@@ -245,6 +258,8 @@ enum Choice {
     Leave {
         keep: bool,
     },
+    /// So many leave, and the host keeps them.
+    Chunks(u16),
     /// Sleep at level 2.
     Drop,
 }
@@ -318,6 +333,82 @@ fn a_plan_passes_and_costs_what_brute_force_finds() {
     });
 }
 
+impl Case {
+    fn in_chunks_of(mut self, bytes: u64) -> Self {
+        self.spec.pools[0].offload_chunk = Bytes(bytes);
+        self
+    }
+
+    /// The plan, and what a lap of it moves once laps repeat, with what is streamed.
+    fn run(&self) -> Result<Option<(Scheduler, Traffic)>, Violation> {
+        let mut machine = Machine::new(self.spec.clone()).unwrap();
+        let Ok(mut scheduler) = Scheduler::plan(&machine, &self.cycle, &self.options()) else {
+            return Ok(None);
+        };
+        drive(&mut scheduler, &mut machine, &self.cycle.repeat(LAPS))?;
+        let (_, traffic) = drive(&mut scheduler, &mut machine, &self.cycle)?;
+        Ok(Some((scheduler, traffic)))
+    }
+}
+
+#[test]
+fn a_plan_in_chunks_costs_what_brute_force_finds() {
+    let small_cases = case().prop_filter("too large", |case| (2..=4).contains(&case.gaps().len()));
+    for_all((small_cases, 6..16_u64), 30, |(mut case, chunk)| {
+        case.spec.host_capacity = None;
+        let in_chunks = case.clone().in_chunks_of(chunk);
+        let Some((scheduler, traffic)) = in_chunks.run()? else { return Ok(false) };
+        prop_assert!(scheduler.is_exact());
+        prop_assert_eq!(Some(case.time(traffic)), in_chunks.brute_force());
+        Ok(case.time(traffic) < case.time(case.run()?.unwrap().1))
+    });
+}
+
+#[test]
+fn a_plan_in_chunks_fits_and_never_costs_more_than_one_of_whole_parts() {
+    for_all((case(), 1..20_u64, 1..4_u64), 25, |(mut case, chunk, granule)| {
+        if case.spec.host_capacity.is_none() {
+            case.spec.pools[0].granule = Bytes(granule);
+        }
+        let Some((whole_plan, whole)) = case.run()? else { return Ok(false) };
+        let (plan, traffic) = case.clone().in_chunks_of(chunk).run()?.unwrap();
+        prop_assert!(case.time(traffic) <= case.time(whole));
+        // What is streamed is the same under both, so the rest is what each has foreseen.
+        let streamed =
+            |moved: Traffic, plan: &Scheduler| case.time(moved) - case.time(plan.traffic());
+        prop_assert_eq!(streamed(traffic, &plan), streamed(whole, &whole_plan));
+        Ok(case.time(traffic) < case.time(whole))
+    });
+}
+
+#[test]
+fn where_one_phase_is_short_only_its_shortfall_moves() {
+    let sizes = [1..2000_u64, 1..2000, 1..2000];
+    for_all((sizes, 1..100_u64, 1..64_u64), 100, |([actor, reference, reward], percent, chunk)| {
+        let mut spec = Spec::colocated(Pool::new(2, Bytes::ZERO));
+        spec.supplied_batches = true;
+        spec.add(ModelSpec::new(Role::Actor, 2, self::sizes(actor))).unwrap();
+        let mut cycle = vec![T::Run(PhaseId(0))];
+        for (role, bytes) in [(Role::Reference, reference), (Role::Reward, reward)] {
+            cycle.push(T::forward(spec.add(ModelSpec::new(role, 2, self::sizes(bytes))).unwrap()));
+        }
+        cycle.extend([T::backward(ACTOR), T::Step(ACTOR)]);
+        // The GPU has room for the gradients, and the phase takes that and the shortfall.
+        let idle = 3 * actor + reference + reward;
+        let short = (idle * percent).div_ceil(100);
+        spec.pools[0].capacity = Some(Bytes(idle + actor));
+        let mut phase = CustomPhase::default();
+        phase.cost.working = Bytes(actor + short);
+        spec.phases.extend([phase]);
+
+        let (_, traffic) = Case { spec, cycle, rates: (1, 1) }.in_chunks_of(chunk).run()?.unwrap();
+        prop_assert!((short..short + 2 * chunk).contains(&traffic.up.0), "{traffic:?}");
+        // Clean bytes go first, and they need no copy out.
+        prop_assert!(traffic.down.0 < short.saturating_sub(reference + reward) + chunk);
+        Ok(true)
+    });
+}
+
 #[test]
 fn with_room_for_everything_nothing_moves() {
     for_all(case(), 100, |mut case| {
@@ -334,7 +425,9 @@ fn with_room_for_everything_nothing_moves() {
 
 #[test]
 fn work_outside_the_cycle_gets_safe_moves() {
-    for_all((case(), 0..20_usize, 0..4_usize), 70, |(mut case, after, which)| {
+    let chunks = prop_oneof![Just(0), 1..10_u64];
+    let cases = (case(), chunks).prop_map(|(case, chunk)| case.in_chunks_of(chunk));
+    for_all((cases, 0..20_usize, 0..4_usize), 70, |(mut case, after, which)| {
         case.spec.host_capacity = None;
         let mut machine = Machine::new(case.spec.clone()).unwrap();
         let Ok(mut scheduler) = Scheduler::plan(&machine, &case.cycle, &case.options()) else {

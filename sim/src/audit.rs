@@ -4,7 +4,9 @@ use std::fmt::Debug;
 
 use shardlock_core::{CardCopy, Contents, Effects, HostCopy, Machine, Pending, PoolId, Violation};
 
-use crate::reference::{Attempt, Harm, ReferenceModel, Rows, Slot, Transfer, Value, narrow};
+use crate::reference::{
+    Attempt, Harm, ReferenceModel, Rows, Slot, Transfer, Value, left_by, narrow,
+};
 
 /// How the two differ, in words.
 pub(crate) type Audit = Result<(), String>;
@@ -43,6 +45,12 @@ pub(crate) fn state(
     for (id, slot) in reference.slots() {
         let part = machine.part(id);
         same(id, (part.card, part.host, part.contents, part.pending), described(slot))?;
+        let model = &reference.spec.models[id.model.index()];
+        let pool = &reference.spec.pools[model.pool.index()];
+        let head =
+            |chunks| if chunks == 0 { 0 } else { left_by(model.size(id.part).shard, pool, chunks) };
+        let heads = [part.absent_chunks, part.host_chunks].map(head);
+        same(("what chunks leave out of", id), heads, [slot.left_on_gpu, slot.not_on_host])?;
     }
     for (id, pool) in reference.spec.each_pool() {
         let gpu = reference.on_gpu(&held, id) + leaked_in(id);

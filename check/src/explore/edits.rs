@@ -139,6 +139,11 @@ pub(super) fn vocabulary(spec: &Spec) -> Vec<Transition> {
         for target in [Some(Target::from(id)), optimizer].into_iter().flatten() {
             moves.extend([Transition::offload(target), Transition::onload(target)]);
         }
+        for part in [Part::Weights, Part::Optimizer].map(|part| id.part(part)) {
+            if model.has(part.part) && spec.moves_in_chunks(part) {
+                moves.push(Transition::OffloadChunks { part, chunks: 1, asynchronous: false });
+            }
+        }
         moves.extend([Transition::Shard(id), Transition::Gather(id), Transition::Reshard(id)]);
     }
     let caches = spec.pools.iter().any(|pool| pool.allocator == Allocator::Caching);
@@ -155,6 +160,7 @@ fn is_varied(transition: Transition) -> bool {
         transition,
         Onload { .. }
             | Offload { .. }
+            | OffloadChunks { .. }
             | Sleep { .. }
             | Release { .. }
             | Wake { .. }

@@ -68,6 +68,7 @@ impl Tally {
         let frees = matches!(
             line.effects.transition(),
             Transition::Offload { .. }
+                | Transition::OffloadChunks { .. }
                 | Transition::Sleep { .. }
                 | Transition::Release { .. }
                 | Transition::Discard(_)

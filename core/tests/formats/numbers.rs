@@ -27,7 +27,7 @@ fn variants_keep_their_numbers() {
             "Load Shard Fill Tie Onload Offload Gather Reshard Discard BuildOptimizer \
              ResetOptimizer Start Sleep Wake Wait Trim Sync Generate Validate Forward Backward Clip \
              Step Save Resume Run Merge Unmerge Reload RebuildBuffers Release GenerateAsync Abort \
-             Backup Pause Unpause",
+             Backup Pause Unpause OffloadChunks",
         ),
         (
             variants::<Phase>(),

@@ -11,6 +11,7 @@ fn job() -> (Spec, Names) {
     let trained = |role| ModelSpec::new(role, 2, Sizes::trained(weights, Bytes(700), Bytes(1300)));
     let mut spec = Spec::colocated(Pool::new(2, Bytes::gib(80)));
     spec.supplied_batches = true;
+    spec.pools[0].offload_chunk = Bytes(300);
     let mut names = Names::default();
     let mut add = |name, model| {
         names.add_model(name).unwrap();
@@ -82,6 +83,10 @@ pub(crate) fn run() -> Recorder {
     run.all("sync pausing strict via=host; wake strict.kv; generate strict async");
     run.refused("sleep strict", Rule::GenerationInFlight);
     run.all("abort strict; generate strict async; wait strict; generate strict async");
+
+    run.all("offload forgetful chunks=3 async; wait forgetful; onload forgetful");
+    run.all("offload forgetful chunks=1");
+    run.refused("save forgetful", Rule::NotResident);
 
     let step = Transition::Step(ModelId(0));
     for note in [

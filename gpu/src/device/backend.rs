@@ -29,22 +29,23 @@ pub unsafe trait Device: Send + Sync {
     /// Sets aside `len` bytes of addresses, a positive multiple of the granule, with no memory.
     fn reserve(&self, len: u64) -> Result<u64>;
 
-    /// Puts memory with undefined contents behind a reservation.
+    /// Puts memory with undefined contents behind a reservation, or behind a piece of one.
     ///
     /// # Safety
-    /// The range is one whole reservation, and is not mapped.
+    /// The range is whole granules of one reservation, and none of it is mapped. Each call for a
+    /// reservation cuts it in the same places.
     unsafe fn map(&self, address: u64, len: u64) -> Result<()>;
 
-    /// Returns the memory behind a reservation to the system. On an error it stays mapped.
+    /// Returns the memory of a mapping to the system. On an error it stays mapped.
     ///
     /// # Safety
-    /// The range is one whole mapped reservation, which no work uses.
+    /// The range is that of one call of [`map`](Self::map), and no work uses it.
     unsafe fn unmap(&self, address: u64, len: u64) -> Result<()>;
 
     /// Allocates `len` bytes of page-locked host memory, at least one, aligned for any element.
     fn pin(&self, len: u64) -> Result<u64>;
 
-    /// Gives back pinned memory, or a reservation that may still be `mapped`.
+    /// Gives back pinned memory, or a reservation that may still be `mapped` as one piece.
     ///
     /// # Safety
     /// The range is one whole allocation of that kind, which nothing uses now or later.

@@ -19,9 +19,27 @@ pub(super) struct Allocation {
     /// What it takes from the system while it is resident.
     touched: Bytes,
     pub resident: bool,
+    /// How much of a GPU buffer has memory behind it, from its start.
+    pub mapped: u64,
+    /// The length of each mapping but the first, which may be shorter.
+    chunk: u64,
 }
 
 impl Allocation {
+    /// Unmaps the last mapping.
+    ///
+    /// # Safety
+    /// There is one, no span borrows it and no work is left on it.
+    unsafe fn unmap_last(&mut self) -> Result<()> {
+        let len = self.chunk.min(self.mapped);
+        // SAFETY: this is one whole mapping, and the caller vouches for the rest.
+        unsafe { self.card.device().unmap(self.address.at + self.mapped - len, len) }?;
+        self.card.state().used -= Bytes(len);
+        self.mapped -= len;
+        self.resident = false;
+        Ok(())
+    }
+
     fn all(&self) -> Span<'_> {
         Span::new(Some(self), self.address, self.len)
     }
@@ -34,14 +52,19 @@ impl Drop for Allocation {
         }
         // The work has stopped even if waiting for it fails, and the failure will be met again.
         let _ = self.card.drain(self.address.at);
+        let is_one_piece = self.chunk == self.touched.0;
+        // SAFETY: no span borrows it and no work is left on it.
+        while !is_one_piece && self.mapped > 0 && unsafe { self.unmap_last() }.is_ok() {}
         let mut state = self.card.state();
         state.order.forget(self.address.at);
         // SAFETY: this is the whole allocation, no span borrows it and no work is left on it.
-        unsafe { self.card.device().free(self.address, self.touched.0, self.resident) };
+        unsafe {
+            self.card.device().free(self.address, self.touched.0, self.resident && is_one_piece)
+        };
         match self.address.memory {
-            Memory::Card if self.resident => state.used -= self.touched,
+            Memory::Card => state.used -= Bytes(self.mapped),
             Memory::Pinned => state.pinned -= self.touched,
-            Memory::Card | Memory::Pageable => {}
+            Memory::Pageable => {}
         }
     }
 }
@@ -53,14 +76,17 @@ impl Drop for Allocation {
 pub struct CardBuffer(Allocation);
 
 impl CardBuffer {
-    pub(super) fn reserve(card: &Card, len: Bytes) -> Result<Self> {
+    /// It is mapped in pieces of `chunk`, counted from its end. With zero, it is one piece.
+    pub(crate) fn reserve(card: &Card, len: Bytes, chunk: Bytes) -> Result<Self> {
         let touched = len.round_up(card.granule());
         if touched == Bytes::MAX {
             return Err(card.out_of_memory(touched, card.used()));
         }
         let at = if len == Bytes::ZERO { 0 } else { card.device().reserve(touched.0)? };
         let address = Address { memory: Memory::Card, at };
-        Ok(Self(Allocation { card: card.clone(), address, len: len.0, touched, resident: false }))
+        let chunk = if chunk == Bytes::ZERO { touched } else { chunk.round_up(card.granule()) };
+        let (card, len, chunk) = (card.clone(), len.0, chunk.min(touched).0);
+        Ok(Self(Allocation { card, address, len, touched, resident: false, mapped: 0, chunk }))
     }
 
     /// Takes memory for it, with undefined contents. Does nothing if it is resident.
@@ -68,17 +94,19 @@ impl CardBuffer {
     /// CUDA may wait for other work while it maps or unmaps, so acquire before queueing the copies
     /// that should overlap.
     pub fn acquire(&mut self) -> Result<()> {
-        let Allocation { card, address, touched, resident, len } = &mut self.0;
-        if !*resident && *len > 0 {
-            let mut state = card.state();
-            let used = state.used + *touched;
-            if !used.fits(Some(card.capacity())) {
-                return Err(card.out_of_memory(*touched, state.used));
-            }
-            // SAFETY: this is the whole reservation, and it is not mapped.
-            unsafe { card.device().map(address.at, touched.0) }?;
-            state.used = used;
-            state.peak = state.peak.max(used);
+        let Allocation { card, address, touched, resident, mapped, chunk, .. } = &mut self.0;
+        let mut state = card.state();
+        let lacking = *touched - Bytes(*mapped);
+        if !(state.used + lacking).fits(Some(card.capacity())) {
+            return Err(card.out_of_memory(lacking, state.used));
+        }
+        while *mapped < touched.0 {
+            let len = (touched.0 - *mapped - 1) % *chunk + 1;
+            // SAFETY: this is the first piece of the reservation that is not mapped.
+            unsafe { card.device().map(address.at + *mapped, len) }?;
+            *mapped += len;
+            state.used += Bytes(len);
+            state.peak = state.peak.max(state.used);
         }
         *resident = true;
         Ok(())
@@ -87,15 +115,27 @@ impl CardBuffer {
     /// Waits for the streams that may still use it, then gives its memory back to the driver.
     /// Does nothing if it is released. After an error it is still resident.
     pub fn release(&mut self) -> Result<()> {
-        let Allocation { card, address, touched, resident, len } = &mut self.0;
-        if *resident && *len > 0 {
-            card.drain(address.at)?;
-            // SAFETY: this is the whole mapping, no span borrows it and no work is left on it.
-            unsafe { card.device().unmap(address.at, touched.0) }?;
-            card.state().used -= *touched;
-        }
-        *resident = false;
+        self.release_after(Bytes::ZERO)?;
+        self.0.resident = false;
         Ok(())
+    }
+
+    /// The same for the chunks after its first `head` bytes, which end where a chunk does.
+    /// After an error some of them are still there.
+    pub(crate) fn release_after(&mut self, head: Bytes) -> Result<()> {
+        if self.mapped() > head {
+            self.0.card.drain(self.address())?;
+        }
+        while self.mapped() > head {
+            // SAFETY: no span borrows it and no work is left on it.
+            unsafe { self.0.unmap_last() }?;
+        }
+        Ok(())
+    }
+
+    /// How much of it has memory, from its start.
+    pub(crate) fn mapped(&self) -> Bytes {
+        Bytes(self.0.mapped)
     }
 
     /// Whether there is memory behind it.
@@ -142,7 +182,8 @@ impl PinnedBuffer {
         let at = if len == 0 { align_of::<u128>() as u64 } else { card.device().pin(len)? };
         card.state().pinned += touched;
         let address = Address { memory: Memory::Pinned, at };
-        Ok(Self(Allocation { card: card.clone(), address, len, touched, resident: true }))
+        let card = card.clone();
+        Ok(Self(Allocation { card, address, len, touched, resident: true, mapped: 0, chunk: len }))
     }
 
     /// The size that was asked for.

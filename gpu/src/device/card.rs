@@ -95,7 +95,7 @@ impl Card {
 
     /// A buffer that is released: it has an address and takes no memory yet.
     pub fn reserve(&self, len: Bytes) -> Result<CardBuffer> {
-        CardBuffer::reserve(self, len)
+        CardBuffer::reserve(self, len, Bytes::ZERO)
     }
 
     /// A resident buffer with undefined contents. On the host it takes RAM only where touched.
@@ -148,10 +148,10 @@ impl Card {
         require(span.writable || !writes, operation, "its destination is a shared slice")?;
         let Some(owner) = span.owner.filter(|_| !span.is_empty()) else { return Ok(None) };
         require(self.is(&owner.card), operation, "a buffer belongs to another GPU")?;
-        if !owner.resident {
+        let range = span.address.at..span.address.at + span.len;
+        if !owner.resident && range.end > owner.address.at + owner.mapped {
             return Err(DeviceError::Released { operation });
         }
-        let range = span.address.at..span.address.at + span.len;
         Ok(Some(BufferAccess { buffer: owner.address.at, range, writes, operation }))
     }
 

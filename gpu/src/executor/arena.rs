@@ -91,6 +91,22 @@ impl HostBytes {
         self.len
     }
 
+    /// Puts `front` before these bytes. Its length is a multiple of [`ALIGNMENT`].
+    pub(super) fn prepend(&mut self, mut front: Self) {
+        self.len += front.len;
+        self.pieces.splice(..0, front.pieces.drain(..));
+    }
+
+    /// Gives back what was prepended since there were `len` bytes.
+    pub(super) fn keep_last(&mut self, len: u64) {
+        let mut front = Self { pieces: Vec::new(), len: 0, home: self.home.clone() };
+        while self.pieces.first().is_some_and(|first| self.len >= len + first.len()) {
+            let first = self.pieces.remove(0);
+            self.len -= first.len();
+            front.pieces.push(first);
+        }
+    }
+
     /// The spans that make up `range`, each with its offset from the start of `range`.
     pub(super) fn spans(&self, range: Range<u64>) -> Result<Vec<(u64, Span<'_>)>> {
         let start = range.start;

@@ -139,7 +139,11 @@ impl Executor {
                 let (layout, source) = model.part(spec, part);
                 let bytes = spec.size(part).shard;
                 setup::check_size(setup.names.show(&id.part(part)), bytes, &layout)?;
-                let store = Store::new(layout, bytes, topology.rank % spec.shards, source);
+                let mut pool = machine.spec().pools[spec.pool.index()];
+                if !machine.spec().moves_in_chunks(id.part(part)) {
+                    pool.offload_chunk = Bytes::ZERO;
+                }
+                let store = Store::new(layout, bytes, pool, topology.rank % spec.shards, source);
                 stores.insert(id.part(part), store);
             }
             models.push(ModelRuntime {

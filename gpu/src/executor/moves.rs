@@ -58,20 +58,21 @@ impl Executor {
         self.arena.take(Bytes((bytes / 8 * 8).max(8)))
     }
 
-    /// Copies a part over the link, if its new place does not have it yet.
+    /// Copies over the link whatever of a part its new place does not have yet.
     pub(super) fn cross(&mut self, change: &Change) -> Result<()> {
         let store = self.stores.get(change.part)?;
         let is_async = change.to.pending.is_some();
         let (stream, from, to) = if change.uploads() {
-            let stream = if is_async { OwnStream::Onload } else { OwnStream::Upload };
-            (stream, store.on_host(), store.on_card())
+            let [card, host] = store.ends_of_copy(store.head(change.from.absent_chunks), None)?;
+            (if is_async { OwnStream::Onload } else { OwnStream::Upload }, host, card)
         } else if change.downloads() {
-            let stream = if is_async { OwnStream::Offload } else { OwnStream::Download };
-            (stream, store.on_card(), store.on_host())
+            let copied = change.from.host.map(|_| store.head(change.from.host_chunks));
+            let [card, host] = store.ends_of_copy(store.head(change.to.host_chunks), copied)?;
+            (if is_async { OwnStream::Offload } else { OwnStream::Download }, card, host)
         } else {
             return Ok(());
         };
-        self.link.copy(stream, present(from)?.region, present(to)?.region)?;
+        self.link.copy(stream, from, to)?;
         let arrival = self.link.card.record_own(stream)?;
         match self.stores.0.get_mut(&change.part) {
             Some(store) if is_async => store.arrival = Some(arrival),

@@ -50,7 +50,7 @@ impl Executor {
         let ticket = self.machine.begin(transition).map_err(|it| self.refusal(it))?;
         self.journal.append(Record::Begin(transition));
         self.has_ticket = true;
-        let before = self.link.card.used();
+        let before = self.accounted_bytes();
         self.link.card.reset_peak();
         let spec = self.machine.spec();
         let ours = |change: &&Change| self.topology.holds(spec, change.part.model);
@@ -171,6 +171,9 @@ impl Executor {
             self.link.card.synchronize_all()?;
             self.needs_sync = false;
         }
+        for (&id, store) in self.stores.0.iter_mut().filter(|(_, it)| it.surplus > Bytes::ZERO) {
+            store.settle(self.machine.part(id))?;
+        }
         match transition {
             Transition::Merge(model) | Transition::Unmerge(model) => drop(self.lora_scale(model)?),
             Transition::Reload { engine, checkpoint: true } => {
@@ -212,6 +215,7 @@ impl Executor {
             Transition::Shard(_) | Transition::Gather(_) => self.reshape(&active),
             Transition::Onload { .. }
             | Transition::Offload { .. }
+            | Transition::OffloadChunks { .. }
             | Transition::Sleep { .. }
             | Transition::Release { .. }
             | Transition::Wake { .. } => changes.try_for_each(|change| self.cross(change)),
@@ -243,7 +247,7 @@ impl Executor {
     fn commit(&mut self, ticket: Ticket, changes: &[Change], before: Bytes) -> Result<()> {
         let settled = self.settle(changes.iter().map(|change| (change.part, change.to)));
         let observed =
-            Observed::Card { pool: self.topology.pool, before, after: self.link.card.used() };
+            Observed::Card { pool: self.topology.pool, before, after: self.accounted_bytes() };
         self.journal.append(Record::Commit { ticket: ticket.serial(), observed });
         self.machine.commit(ticket, observed).map_err(|violation| self.refusal(violation))?;
         settled.and_then(|()| self.journal.report())
@@ -300,10 +304,20 @@ impl Executor {
         for (id, state) in states {
             if let Some(Err(cause)) = self.stores.0.get_mut(&id).map(|store| store.settle(state)) {
                 let part = self.names.show(&id);
-                outcome = Err(Error::Afterwards(format!("`{part}` has lost its address: {cause}")));
+                let harm = if state.is_split() {
+                    "keeps its chunks until the next transition"
+                } else {
+                    "has lost its address"
+                };
+                outcome = Err(Error::Afterwards(format!("`{part}` {harm}: {cause}")));
             }
         }
         outcome
+    }
+
+    /// What the GPU holds, but for chunks that go before the next transition takes any memory.
+    fn accounted_bytes(&self) -> Bytes {
+        self.link.card.used() - self.stores.0.values().map(|store| store.surplus).sum()
     }
 
     fn refusal(&self, violation: Violation) -> Error {

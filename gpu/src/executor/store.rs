@@ -1,8 +1,9 @@
 //! The bytes of each part, which follow from its state and from nothing else.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use shardlock_core::{Bytes, CardCopy, HostCopy, PartState};
+use shardlock_core::{Bytes, CardCopy, HostCopy, PartState, Pool};
 use shardlock_model::layout::{Layout, Partition};
 
 use super::arena::{Arena, HostBytes};
@@ -21,10 +22,15 @@ pub(super) struct Store {
     pub source: Option<Arc<dyn Source>>,
     /// Reached when an `async` move has arrived.
     pub arrival: Option<Event>,
+    /// What its GPU buffer holds past the chunks of a split part, since unmapping it has failed.
+    pub surplus: Bytes,
     bytes: Bytes,
+    /// Its pool, with no chunk size unless this part moves in chunks.
+    pool: Pool,
     /// Kept while it is released, so that its address stays. A save may share it.
     card: Option<Arc<CardBuffer>>,
     gathered: Option<CardBuffer>,
+    /// This rank's rows, or the last of them.
     host: Option<Arc<HostBytes>>,
     host_whole: Option<Arc<HostBytes>>,
 }
@@ -55,23 +61,32 @@ impl Store {
     pub(super) fn new(
         layout: Layout,
         bytes: Bytes,
+        pool: Pool,
         rank: u32,
         source: Option<Arc<dyn Source>>,
     ) -> Self {
         let whole = layout.partitioned(Partition::Shards(1));
-        let arrival = None;
-        let card = None;
-        let gathered = None;
-        let host = None;
-        let host_whole = None;
-        Self { layout, whole, rank, source, arrival, bytes, card, gathered, host, host_whole }
+        Self {
+            layout,
+            whole,
+            rank,
+            source,
+            arrival: None,
+            surplus: Bytes::ZERO,
+            bytes,
+            pool,
+            card: None,
+            gathered: None,
+            host: None,
+            host_whole: None,
+        }
     }
 
     /// Takes whatever `state` has that is not here yet.
     pub(super) fn provide(&mut self, state: PartState, card: &Card, arena: &Arena) -> Result<()> {
         let needs = self.needs(state);
         if needs.card && self.card.is_none() {
-            self.card = Some(Arc::new(card.reserve(self.bytes)?));
+            self.card = Some(Arc::new(CardBuffer::reserve(card, self.bytes, self.pool.chunk())?));
         }
         // One that a save shares is resident already.
         if let Some(buffer) = self.card.as_mut().and_then(Arc::get_mut).filter(|_| needs.card) {
@@ -80,8 +95,14 @@ impl Store {
         if needs.gathered && self.gathered.is_none() {
             self.gathered = Some(card.alloc(self.whole.bytes())?);
         }
-        if needs.host && self.host.is_none() {
-            self.host = Some(Arc::new(arena.take(self.bytes)?));
+        let on_host = self.host_bytes(state);
+        match self.host.as_mut().filter(|_| needs.host) {
+            None if needs.host => self.host = Some(Arc::new(arena.take(on_host)?)),
+            Some(host) if host.len() < on_host.0 => {
+                let front = arena.take(on_host - Bytes(host.len()))?;
+                present(Arc::get_mut(host))?.prepend(front);
+            }
+            _ => {}
         }
         if needs.host_whole && self.host_whole.is_none() {
             self.host_whole = Some(Arc::new(arena.take_once(self.whole.bytes())?));
@@ -90,17 +111,58 @@ impl Store {
     }
 
     /// Frees whatever `state` does not have. After an error it is freed all the same, but the
-    /// part's address is lost with it.
+    /// part's address is lost with it. A split part cannot give up its buffer, and has a surplus.
     pub(super) fn settle(&mut self, state: PartState) -> Result<(), DeviceError> {
         let needs = self.needs(state);
         self.arrival.take_if(|_| state.pending.is_none());
         self.gathered.take_if(|_| !needs.gathered);
         self.host.take_if(|_| !needs.host);
         self.host_whole.take_if(|_| !needs.host_whole);
+        let on_host = self.host_bytes(state);
+        if let Some(host) =
+            self.host.as_mut().filter(|host| host.len() > on_host.0).and_then(Arc::get_mut)
+        {
+            host.keep_last(on_host.0);
+        }
+        let head = Bytes(self.head(state.absent_chunks));
+        self.surplus = Bytes::ZERO;
         match self.card.as_mut().and_then(Arc::get_mut) {
+            Some(buffer) if !needs.card && head > Bytes::ZERO => {
+                let released = buffer.release_after(head);
+                self.surplus = buffer.mapped() - head;
+                released
+            }
             Some(buffer) if !needs.card => buffer.release().inspect_err(|_| self.card = None),
             _ => Ok(()),
         }
+    }
+
+    /// The bytes before its last `chunks`. In a state, zero chunks stand for all of them.
+    pub(super) fn head(&self, chunks: u16) -> u64 {
+        if chunks == 0 { 0 } else { self.pool.head(self.bytes, chunks).0 }
+    }
+
+    /// The bytes from `start` on, or up to `end`: on the GPU, and then on the host.
+    pub(super) fn ends_of_copy(&self, start: u64, end: Option<u64>) -> Result<[Region<'_>; 2]> {
+        let range = start..end.unwrap_or(self.bytes.0);
+        Ok([self.card_range(range.clone())?, self.host_range(range)?])
+    }
+
+    fn card_range(&self, range: Range<u64>) -> Result<Region<'_>> {
+        Ok(present(self.card.as_ref())?.span(range)?.into())
+    }
+
+    fn host_range(&self, range: Range<u64>) -> Result<Region<'_>> {
+        let host = present(self.host.as_deref())?;
+        let lacking = self.bytes.0 - host.len();
+        Region::from(host).bytes(present(range.start.checked_sub(lacking))?..range.end - lacking)
+    }
+
+    /// A part whose last `chunks` are absent from the GPU: what is there, and the rest.
+    pub(super) fn split(&self, chunks: u16) -> Result<(Region<'_>, PartCopy<'_>)> {
+        let head = self.head(chunks);
+        let region = self.host_range(head..self.bytes.0)?;
+        Ok((self.card_range(0..head)?, PartCopy { layout: &self.layout, rank: self.rank, region }))
     }
 
     fn needs(&self, state: PartState) -> NeededBuffers {
@@ -121,7 +183,7 @@ impl Store {
     /// The host memory of this part in `state`.
     pub(super) fn host_bytes(&self, state: PartState) -> Bytes {
         match self.needs(state) {
-            NeededBuffers { host: true, .. } => self.bytes,
+            NeededBuffers { host: true, .. } => self.bytes - Bytes(self.head(state.host_chunks)),
             NeededBuffers { host_whole: true, .. } => self.whole.bytes(),
             _ => Bytes::ZERO,
         }
@@ -141,7 +203,7 @@ impl Store {
     }
 
     pub(super) fn on_host(&self) -> Option<PartCopy<'_>> {
-        let region = self.host.as_deref()?.into();
+        let region = self.host.as_deref().filter(|host| host.len() == self.bytes.0)?.into();
         Some(PartCopy { layout: &self.layout, rank: self.rank, region })
     }
 

@@ -22,19 +22,26 @@ const CHUNK: u64 = 1 << 18;
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     card: &'a Card,
+    /// The start of a split part. `held` then has only the rest.
+    head: Option<Region<'a>>,
     held: PartCopy<'a>,
 }
 
 impl Executor {
     /// Every copy of `part` on this rank: its own rows on the GPU, then on the host, then whole
-    /// copies. There are none while a copy or save of it is in flight.
+    /// copies. There are none while a copy or save of it is in flight. A part that is offloaded in
+    /// part has one, which is read from both places.
     pub fn views(&self, part: PartId) -> Vec<View<'_>> {
-        let store =
-            self.stores.get(part).ok().filter(|_| self.machine.part(part).pending.is_none());
+        let (card, state) = (self.card(), self.machine.part(part));
+        let store = self.stores.get(part).ok().filter(|_| state.pending.is_none());
+        if state.is_split() {
+            let split = store.and_then(|store| store.split(state.absent_chunks).ok());
+            return Vec::from_iter(split.map(|(head, held)| View { card, head: Some(head), held }));
+        }
         let copies = store
             .into_iter()
             .flat_map(|it| [it.on_card(), it.on_host(), it.gathered(), it.whole_on_host()]);
-        copies.flatten().map(|held| View { card: self.card(), held }).collect()
+        copies.flatten().map(|held| View { card, head: None, held }).collect()
     }
 }
 
@@ -62,7 +69,7 @@ impl<'a> View<'a> {
     pub fn digest(&self) -> Result<u64> {
         let mut hasher = XxHash3_64::new();
         let mut chunk = Aligned::zeroed(CHUNK);
-        for range in buckets(0..self.held.region.len(), CHUNK) {
+        for range in buckets(0..self.head.map_or(0, Region::len) + self.held.region.len(), CHUNK) {
             let chunk = &mut chunk[..(range.end - range.start) as usize];
             self.copy(range, chunk)?;
             hasher.write(chunk);
@@ -71,7 +78,18 @@ impl<'a> View<'a> {
     }
 
     fn copy(&self, range: Range<u64>, into: &mut [u8]) -> Result<()> {
-        let into = Region::Card(Span::of_mut(into));
-        Link::new(self.card.clone()).copy(Stream::Compute, self.held.region.bytes(range)?, into)
+        let link = Link::new(self.card.clone());
+        let seam = self.head.map_or(0, Region::len);
+        let (front, back) =
+            into.split_at_mut((range.end.min(seam).saturating_sub(range.start)) as usize);
+        if let Some(head) = self.head.filter(|_| !front.is_empty()) {
+            link.copy(
+                Stream::Compute,
+                head.bytes(range.start..range.end.min(seam))?,
+                Span::of_mut(front).into(),
+            )?;
+        }
+        let rest = range.start.saturating_sub(seam)..range.end.saturating_sub(seam);
+        link.copy(Stream::Compute, self.held.region.bytes(rest)?, Span::of_mut(back).into())
     }
 }

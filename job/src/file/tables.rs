@@ -55,6 +55,8 @@ pub struct ClusterTable {
     pub floor: Option<Range<Memory>>,
     /// What every allocation on a GPU is rounded up to.
     pub granule: Option<Memory>,
+    /// The unit in which a part may leave a GPU in part. Left out, parts only move whole.
+    pub offload_chunk: Option<Memory>,
     /// The host link of one GPU, towards the GPU.
     pub upload_rate: Option<Rate>,
     /// The same, towards the host.

@@ -108,6 +108,7 @@ fn pool(table: &ClusterTable, ranks: u32, capacity: Bytes) -> Range<Pool> {
         if let Some(granule) = table.granule {
             pool.granule = granule.0.max(Bytes(1));
         }
+        pool.offload_chunk = table.offload_chunk.map_or(Bytes::ZERO, |chunk| chunk.0);
         pool
     })
 }

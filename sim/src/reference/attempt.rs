@@ -214,8 +214,8 @@ impl<'a> DryRun<'a> {
             spec.streams(id.part) && slot.host.is_some_and(|buffer| buffer.rows == Rows::Own);
         let is_there = match location {
             Location::Gpu => slot.stays_on_gpu() || is_streamed,
-            Location::Host => slot.host.is_some(),
-            Location::Anywhere => slot.exists(),
+            Location::Host => slot.host.is_some() && slot.not_on_host == 0,
+            Location::Anywhere => slot.exists() && !slot.is_split(),
         };
         self.harm_if(!is_there, Rule::NotResident, "works on memory that is not there");
         Ok(slot)

@@ -45,6 +45,7 @@ impl Held {
 /// The bytes of each kind of buffer that a part can have.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BufferSizes {
+    ranks: u128,
     own_on_gpu: u128,
     all_on_gpu: u128,
     own_on_node: u128,
@@ -79,6 +80,7 @@ impl BufferSizes {
         Self {
             pinned: if part.is_parameters() { model.backups.into() } else { 0 },
             optimizer: (part == Part::Optimizer).then_some(optimizer),
+            ranks: ranks.into(),
             own_on_gpu: block(size.shard, pool),
             all_on_gpu: block(size.whole, pool),
             own_on_node: on_node(size.shard),
@@ -98,7 +100,7 @@ impl BufferSizes {
 
     pub(super) fn gpu(&self, slot: &Slot) -> u128 {
         match slot.gpu.map(|buffer| buffer.rows) {
-            None => 0,
+            None => slot.left_on_gpu,
             Some(Rows::Own) if slot.is_gathered => self.own_on_gpu + self.all_on_gpu,
             Some(Rows::Own) => {
                 self.unused_optimizer(slot).map_or(self.own_on_gpu, |it| it.unused_on_gpu)
@@ -124,7 +126,7 @@ impl BufferSizes {
 
     pub(super) fn host_copy(&self, slot: &Slot) -> u128 {
         slot.host.map_or(0, |buffer| match buffer.rows {
-            Rows::Own => self.rows_on_node(slot),
+            Rows::Own => self.rows_on_node(slot).saturating_sub(slot.not_on_host * self.ranks),
             Rows::All => self.all_on_node,
             Rows::AllOnFirst => self.firsts_on_node,
         })
@@ -142,6 +144,11 @@ pub(crate) fn narrow(bytes: u128) -> Bytes {
 /// No address space has 2^64 - 1 bytes, whatever the limit.
 pub(super) fn overflows(bytes: u128, capacity: Option<Bytes>) -> bool {
     bytes >= u64::MAX.into() || capacity.is_some_and(|capacity| bytes > wide(capacity))
+}
+
+/// What is still mapped of a buffer of `size` once its last `chunks` are not.
+pub(crate) fn left_by(size: Bytes, pool: &Pool, chunks: u16) -> u128 {
+    block(size, pool).saturating_sub(block(pool.offload_chunk, pool) * u128::from(chunks))
 }
 
 fn block(bytes: Bytes, pool: &Pool) -> u128 {

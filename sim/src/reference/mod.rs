@@ -17,8 +17,8 @@ mod work;
 use shardlock_core::{Part, PartId, Spec, Transition};
 
 pub(crate) use attempt::{Attempt, Harm};
-pub(crate) use bytes::narrow;
 use bytes::{BufferSizes, PerPool};
+pub(crate) use bytes::{left_by, narrow};
 pub(crate) use slot::{Rows, Slot, Transfer, Value};
 
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@ use shardlock_core::{Allocator, Cost, Divided, HostCopy, ModelId, ModelSpec, Par
 use shardlock_core::{Target, Transition};
 
 use super::attempt::{DryRun, Location, Meaningless, Tried};
+use super::bytes::left_by;
 use super::{ModelRecord, Rows, Slot, Transfer, Value};
 
 impl<'a> DryRun<'a> {
@@ -24,6 +25,9 @@ impl<'a> DryRun<'a> {
                 }
                 dry_run.place(id, |slot| download(slot, asynchronous)).map(drop)
             }),
+            Transition::OffloadChunks { part, chunks, asynchronous } => {
+                self.offload_chunks(part, chunks, asynchronous)
+            }
             Transition::Gather(model) => self.gather(model),
             Transition::Reshard(model) => self.each(model.into(), |dry_run, id| {
                 dry_run.place(id, |slot| slot.is_gathered = false).map(drop)
@@ -109,6 +113,26 @@ impl<'a> DryRun<'a> {
         }
         let keeps_host = self.keeps_host(id, keep_host)?;
         self.place(id, |slot| upload(slot, keeps_host, asynchronous)).map(drop)
+    }
+
+    fn offload_chunks(&mut self, id: PartId, chunks: u16, asynchronous: bool) -> Tried {
+        let (spec, _) = self.trainers(id.model)?;
+        let all = &self.reference.spec;
+        let pool = &all.pools[spec.pool.index()];
+        let shares_buffer = spec.swaps_into.is_some()
+            || all.models.iter().any(|other| other.swaps_into == Some(id.model));
+        let is_another_s = spec.backups > 0 || spec.preallocates || shares_buffer;
+        let has_no_chunks = pool.offload_chunk.0 == 0 || is_another_s || spec.streams(id.part);
+        self.harm_if(has_no_chunks, Rule::ModeConflict, "unmaps a piece of one mapping");
+        let is_unsharded = self.slot(id)?.gpu.is_some_and(|buffer| buffer.rows != Rows::Own);
+        self.forbid(is_unsharded, "takes chunks of what is no shard");
+        let left = left_by(spec.size(id.part).shard, pool, chunks);
+        self.place(id, |slot| {
+            if chunks > 0 {
+                download_all_but(slot, left, asynchronous);
+            }
+        })
+        .map(drop)
     }
 
     fn gather(&mut self, model: ModelId) -> Tried {
@@ -251,9 +275,13 @@ pub(super) fn upload(slot: &mut Slot, keeps_host: bool, asynchronous: bool) {
 }
 
 pub(super) fn download(slot: &mut Slot, asynchronous: bool) {
-    if slot.stays_on_gpu() {
-        slot.start_download();
-        if !asynchronous {
+    download_all_but(slot, 0, asynchronous);
+}
+
+fn download_all_but(slot: &mut Slot, left: u128, asynchronous: bool) {
+    if slot.stays_on_gpu() || slot.left_on_gpu > left {
+        slot.start_download(left);
+        if !asynchronous || slot.gpu.is_none() {
             slot.finish_transfer();
         }
     }

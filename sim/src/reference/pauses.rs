@@ -10,7 +10,7 @@ impl DryRun<'_> {
     pub(super) fn backup(&mut self, id: PartId) -> Tried {
         self.place(id, |slot| {
             if slot.stays_on_gpu() {
-                slot.host = slot.host.or(slot.gpu);
+                (slot.host, slot.not_on_host) = (slot.host.or(slot.gpu), 0);
             }
         })
         .map(drop)

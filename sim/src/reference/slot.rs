@@ -43,6 +43,10 @@ pub(crate) struct Slot {
     pub is_gathered: bool,
     pub host: Option<Buffer>,
     pub transfer: Option<Transfer>,
+    /// Bytes at the start of the GPU's buffer that are mapped even without `gpu`.
+    pub left_on_gpu: u128,
+    /// Bytes at the start of the part that the host's buffer has no room for.
+    pub not_on_host: u128,
     /// A value that a checkpoint or another model also holds.
     pub elsewhere: Option<Value>,
 }
@@ -70,6 +74,15 @@ impl Slot {
         self.gpu.is_some() && self.transfer != Some(Transfer::Down)
     }
 
+    /// Only its start is on the GPU, or will be.
+    pub(crate) fn is_split(&self) -> bool {
+        self.left_on_gpu > 0 && !self.stays_on_gpu()
+    }
+
+    fn free_host(&mut self) {
+        (self.host, self.not_on_host) = (None, 0);
+    }
+
     /// The buffer that has the part's values: the source, while a copy is in flight.
     pub(crate) fn buffer(&self) -> Option<Buffer> {
         match self.transfer {
@@ -88,7 +101,9 @@ impl Slot {
 
     /// Writes where the part is. A host copy would be out of date, so it goes.
     pub(crate) fn write(&mut self, value: Value) {
-        self.host.take_if(|_| self.gpu.is_some());
+        if self.gpu.is_some() {
+            self.free_host();
+        }
         if let Some(buffer) = self.gpu.as_mut().or(self.host.as_mut()) {
             buffer.value = value;
         }
@@ -112,8 +127,11 @@ impl Slot {
         }
     }
 
-    /// A host copy that is already there is trusted, and nothing is copied over it.
-    pub(crate) fn start_download(&mut self) {
+    /// All but the first `left` bytes leave. A host copy that is already there is trusted, and
+    /// nothing is copied over it.
+    pub(crate) fn start_download(&mut self, left: u128) {
+        self.not_on_host = if self.host.is_some() { self.not_on_host.min(left) } else { left };
+        self.left_on_gpu = left;
         let empty = self.gpu.map(|source| Buffer { value: Value::Garbage, ..source });
         self.host = self.host.or(empty);
         self.transfer = Some(Transfer::Down);
@@ -124,7 +142,10 @@ impl Slot {
         match self.transfer.take() {
             Some(Transfer::Up { keeps_host }) => {
                 self.gpu = self.gpu.map(|buffer| Buffer { value, ..buffer });
-                self.host.take_if(|_| !keeps_host);
+                self.left_on_gpu = 0;
+                if !keeps_host {
+                    self.free_host();
+                }
             }
             Some(Transfer::Down) => {
                 self.gpu = None;
@@ -141,7 +162,10 @@ impl Slot {
     pub(crate) fn lose_transfer(&mut self) {
         match self.transfer.take() {
             Some(Transfer::Up { .. }) => self.gpu = None,
-            Some(Transfer::Down) => self.host = None,
+            Some(Transfer::Down) => {
+                self.left_on_gpu = 0;
+                self.free_host();
+            }
             Some(Transfer::Save | Transfer::Generation) | None => {}
         }
     }

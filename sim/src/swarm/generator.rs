@@ -24,6 +24,12 @@ const VERBS: &[Verb] = &[
         keep_host: w.keep(),
     },
     |w| T::Offload { target: w.target(false), asynchronous: w.choices.one_in(2) },
+    |w| {
+        let Target { model, part } = w.target(false);
+        let (part, chunks) =
+            (model.part(part.unwrap_or(Part::Weights)), w.choices.pick([1, 1, 2, 3, 9]));
+        T::OffloadChunks { part, chunks, asynchronous: w.choices.one_in(2) }
+    },
     |w| T::Gather(w.model()),
     |w| T::Reshard(w.model()),
     |w| T::Discard(w.target(false)),

@@ -64,6 +64,7 @@ fn pool(choices: &mut ChoiceSource<'_>, sound: bool) -> Pool {
     pool.floor = Bytes(choices.below(8));
     pool.granule = Bytes(choices.pick([1, 1, 0, 2, 3, 4]));
     pool.allocator = choices.pick([Allocator::Exact, Allocator::Caching]);
+    pool.offload_chunk = Bytes(choices.pick([0, 1, 2, 5]));
     pool
 }
 

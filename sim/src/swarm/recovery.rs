@@ -46,6 +46,9 @@ pub(super) fn recovery_step(
             T::Sleep { engine: id, deep: false }
         }
         (Rule::NotResident, _) if machine.part(at).is_on_card() => T::offload(at),
+        (Rule::NotResident, _) if machine.part(at).is_split() && choices.one_in(2) => {
+            T::offload(at)
+        }
         (Rule::NotResident, _) => bring(machine, at, model, choices)?,
         (Rule::UndefinedWeights, _) if machine.part(at).contents != Contents::Undefined => {
             T::RebuildBuffers(id)

@@ -137,19 +137,29 @@ pub(crate) fn place(at: usize) -> Place {
 /// Checks that `card` can use a range at this moment.
 pub(crate) unsafe fn touch(card: &Card, at: usize, len: usize) -> Status<Place> {
     let mut regions = lock(&REGIONS);
-    let Some((start, size, region)) = containing(&mut regions, at) else {
-        return Ok(Place::Pageable);
-    };
-    ensure(len <= start + size - at, ILLEGAL_ADDRESS)?;
-    match region {
-        Region::Mapped { memory, accessible: true, used } if ptr::eq(memory.card, card) => {
-            if !std::mem::replace(used, true) && !is_hollow() {
-                (start as *mut u8).write_bytes(0xff, GARBAGE_MAX.min(size));
-            }
-            Ok(Place::Gpu)
+    match containing(&mut regions, at) {
+        None => return Ok(Place::Pageable),
+        Some((start, size, Region::Pinned | Region::Registered)) => {
+            return ensure(len <= start + size - at, ILLEGAL_ADDRESS).map(|()| Place::Pinned);
         }
-        Region::Pinned | Region::Registered => Ok(Place::Pinned),
-        _ => Err(ILLEGAL_ADDRESS),
+        Some(_) => {}
+    }
+    // A range may run from one mapping of a reservation into the next.
+    let mut next = at;
+    loop {
+        let Some((start, size, Region::Mapped { memory, accessible: true, used })) =
+            containing(&mut regions, next)
+        else {
+            return Err(ILLEGAL_ADDRESS);
+        };
+        ensure(ptr::eq(memory.card, card), ILLEGAL_ADDRESS)?;
+        if !std::mem::replace(used, true) && !is_hollow() {
+            (start as *mut u8).write_bytes(0xff, GARBAGE_MAX.min(size));
+        }
+        next = start + size;
+        if next - at >= len {
+            return Ok(Place::Gpu);
+        }
     }
 }
 
@@ -189,6 +199,31 @@ fn update(at: usize, len: usize, change: impl FnOnce(&Region) -> Option<Region>)
     let (_, region) = regions.get_mut(&at).filter(|(size, _)| *size == len).ok_or(INVALID_VALUE)?;
     *region = change(region).ok_or(INVALID_VALUE)?;
     Ok(())
+}
+
+/// Makes a region of its own of a piece of what is reserved.
+fn carve(at: usize, len: usize, piece: Region) -> Status {
+    let mut regions = lock(&REGIONS);
+    let Some((start, size, Region::Reserved)) = containing(&mut regions, at) else {
+        return Err(INVALID_VALUE);
+    };
+    let after = (start + size - at).checked_sub(len).ok_or(INVALID_VALUE)?;
+    ensure(at.is_multiple_of(GRANULE), INVALID_VALUE)?;
+    let rests = [(start, at - start), (at + len, after)].into_iter().filter(|&(_, len)| len > 0);
+    regions.extend(rests.map(|(at, len)| (at, (len, Region::Reserved))));
+    regions.insert(at, (len, piece));
+    Ok(())
+}
+
+/// Joins the reserved regions that meet at `seam`. Only pieces of one reservation ever touch.
+fn join(seam: usize) {
+    let mut regions = lock(&REGIONS);
+    if let Some(&(later, Region::Reserved)) = regions.get(&seam)
+        && let Some((start, earlier, Region::Reserved)) = containing(&mut regions, seam - 1)
+    {
+        regions.remove(&seam);
+        regions.insert(start, (earlier + later, Region::Reserved));
+    }
 }
 
 fn whole_granules(len: usize) -> Status {
@@ -238,6 +273,8 @@ exports! {
     }
 
     fn cuMemAddressFree(at: usize, len: usize) {
+        let is_whole = [at.wrapping_sub(1), at.wrapping_add(len)].map(place) == [Place::Pageable; 2];
+        ensure(is_whole, INVALID_VALUE)?;
         update(at, len, |region| matches!(region, Region::Reserved).then_some(Region::Freed))?;
         control::adjust("handles", -1);
         Ok(())
@@ -255,8 +292,7 @@ exports! {
     fn cuMemMap(at: usize, len: usize, offset: usize, handle: usize, flags: u64) {
         let memory = PHYSICAL.get(handle)?;
         ensure((memory.len, offset, flags) == (len, 0, 0), INVALID_VALUE)?;
-        let mapped = Region::Mapped { memory, accessible: false, used: false };
-        update(at, len, |region| matches!(region, Region::Reserved).then_some(mapped))
+        carve(at, len, Region::Mapped { memory, accessible: false, used: false })
     }
 
     fn cuMemSetAccess(at: usize, len: usize, access: &Access, count: usize) {
@@ -278,6 +314,8 @@ exports! {
         races::check(&races::Past::new(), &[races::Access::new(at, len, true)]);
         update(at, len, |it| matches!(it, Region::Mapped { .. }).then_some(Region::Reserved))?;
         close(at, len);
+        join(at + len);
+        join(at);
         Ok(())
     }
 

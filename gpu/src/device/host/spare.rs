@@ -27,7 +27,7 @@ pub(crate) fn excess_ram(sizes: impl Iterator<Item = Bytes>) -> Bytes {
 
 #[derive(Debug, Default)]
 pub(super) struct SparePages {
-    /// For each released buffer, the chunks that were in RAM.
+    /// For each released mapping, the chunks that were in RAM.
     touched: BTreeMap<u64, Vec<u64>>,
     /// Those of them that still are.
     spare: BTreeSet<u64>,
@@ -41,7 +41,7 @@ impl SparePages {
     /// Keeps the full chunks of a buffer, and gives the rest of its pages back.
     ///
     /// # Safety
-    /// The range is one whole allocation, which nothing uses until [`Self::refill`].
+    /// The range is one whole mapping, which nothing uses until [`Self::refill`].
     pub(super) unsafe fn keep(&mut self, threads: NonZeroUsize, at: u64, len: u64) -> Result<()> {
         let end = at + len;
         let chunks = (at.next_multiple_of(HUGE_PAGE)..end).step_by(CHUNK as usize);
@@ -62,7 +62,7 @@ impl SparePages {
     /// Puts spare pages wherever the buffer had some before.
     ///
     /// # Safety
-    /// The range is one whole allocation, whose contents the caller gives up.
+    /// The range is one whole mapping, whose contents the caller gives up.
     pub(super) unsafe fn refill(&mut self, at: u64, len: u64) -> Result<()> {
         self.holed.get(&at).cloned().map_or(Ok(()), Err)?;
         let mut chunks = self.touched.remove(&at).unwrap_or_default();
@@ -97,11 +97,16 @@ impl SparePages {
     /// The range is one whole allocation, which nothing uses now or later.
     pub(super) unsafe fn free(&mut self, at: u64, len: u64, is_mapped: bool) {
         let before = self.bytes();
-        for chunk in self.touched.remove(&at).unwrap_or_default() {
-            self.spare.remove(&chunk);
+        let range = at..at + len;
+        for mapping in Vec::from_iter(self.touched.range(range.clone()).map(|(&start, _)| start)) {
+            for chunk in self.touched.remove(&mapping).unwrap_or_default() {
+                self.spare.remove(&chunk);
+            }
         }
         self.shrink(if is_mapped { len } else { before - self.bytes() });
-        if self.holed.remove(&at).is_none() {
+        let holes = self.holed.len();
+        self.holed.retain(|start, _| !range.contains(start));
+        if self.holed.len() == holes {
             // SAFETY: the caller gives the range up, and all of it is still ours.
             unsafe { pages::free(at, len) };
         }

@@ -1,7 +1,7 @@
 //! The driver functions behind PyTorch's `expandable_segments`, for hollow memory.
 //!
 //! PyTorch reserves more addresses than the GPU has memory, and maps pages into them one by one.
-//! The driver's own functions here map only whole reservations. These take their place: a page
+//! The driver's own functions here change the protection of every page. These take their place: a page
 //! counts against the GPU from its creation to its release, and mapping it changes nothing.
 
 use std::ffi::{c_int, c_uint, c_void};
