@@ -23,7 +23,10 @@ E == "rollout.weights"
 K == "rollout.kv"
 Parts == {W, G, O, E, K}
 
-Meta == [card |-> "none", host |-> "none", contents |-> "undefined", pending |-> "none"]
+\* A chunk is one byte. `absent` of the last have left a card that still has the others, and the host
+\* has only the last `hosted`. Zero is all of them.
+Meta == [card |-> "none", host |-> "none", contents |-> "undefined", pending |-> "none",
+         absent |-> 0, hosted |-> 0]
 
 Start == [job       |-> IF Pausing THEN "pausing" ELSE IF Async THEN "async" ELSE "plain",
           part      |-> [p \in Parts |-> Meta],
@@ -46,6 +49,8 @@ Start == [job       |-> IF Pausing THEN "pausing" ELSE IF Async THEN "async" ELS
 
 Exists(x) == x.card # "none" \/ x.host # "none"
 OnCard(x) == x.card # "none" /\ x.pending # "offload"
+IsSplit(x) == x.absent > 0 /\ ~OnCard(x)
+NoHost(x) == [x EXCEPT !.host = "none", !.hosted = 0]
 NewOnCard == [Meta EXCEPT !.card = "shard"]
 NewOnHost == [Meta EXCEPT !.host = "shard"]
 
@@ -55,31 +60,40 @@ HasValues(x) == Exists(x) /\ x.contents # "source"
 
 \* A write on the card outdates the host copy, so that is freed.
 Written(x, contents) ==
-    [x EXCEPT !.contents = contents, !.host = IF x.card = "none" THEN x.host ELSE "none"]
+    [(IF x.card = "none" THEN x ELSE NoHost(x)) EXCEPT !.contents = contents]
 
 Saved(x) == IF x.contents = "trained" THEN [x EXCEPT !.contents = "copied"] ELSE x
 
 Finished(x) ==
     CASE x.pending = "offload" -> [x EXCEPT !.pending = "none", !.card = "none"]
+      [] x.pending = "onload"  -> [x EXCEPT !.pending = "none", !.absent = 0]
       [] x.pending = "save"    -> Saved([x EXCEPT !.pending = "none"])
       [] OTHER                 -> [x EXCEPT !.pending = "none"]
 
 \* When a pending copy fails, only its source is left.
 Unfinished(x) ==
     CASE x.pending = "onload"  -> [x EXCEPT !.pending = "none", !.card = "none"]
-      [] x.pending = "offload" -> [x EXCEPT !.pending = "none", !.host = "none"]
+      [] x.pending = "offload" -> NoHost([x EXCEPT !.pending = "none", !.absent = 0])
       [] OTHER                 -> [x EXCEPT !.pending = "none"]
 
 Onloaded(x, option) ==
     IF OnCard(x) \/ ~Exists(x) THEN x
-    ELSE [x EXCEPT !.card    = x.host,
-                   !.host    = IF option = "host=drop" THEN "none" ELSE x.host,
-                   !.pending = IF option = "async" THEN "onload" ELSE "none"]
+    ELSE LET begun == [x EXCEPT !.card = x.host, !.pending = "onload"]
+         IN  IF option = "async" THEN begun
+             ELSE IF option = "host=drop" THEN NoHost(Finished(begun)) ELSE Finished(begun)
 
+Chunks(option) ==
+    CASE option \in {"chunks=1", "chunks=1 async"} -> 1 [] option = "chunks=3" -> 3 [] OTHER -> 0
+
+\* More of a split part never leaves in the background.
 Offloaded(x, option) ==
-    IF ~OnCard(x) THEN x
-    ELSE LET begun == [x EXCEPT !.host = "shard", !.pending = "offload"]
-         IN  IF option = "async" THEN begun ELSE Finished(begun)
+    LET n      == Chunks(option)
+        hosted == IF n = 0 \/ (x.host # "none" /\ x.hosted = 0) THEN 0
+                  ELSE IF x.hosted > n THEN x.hosted ELSE n
+        begun  == [x EXCEPT !.host = "shard", !.pending = "offload", !.absent = n, !.hosted = hosted]
+    IN  IF ~OnCard(x) /\ ~(IsSplit(x) /\ (n = 0 \/ n > x.absent)) THEN x
+        ELSE IF option \in {"async", "chunks=1 async"} /\ x.card # "none" THEN begun
+        ELSE Finished(begun)
 
 -----------------------------------------------------------------------------
 (* The lifecycle: which parts a transition touches, and how it leaves them. *)
@@ -187,12 +201,13 @@ Shard(p) == CASE p = O -> 4 [] p = E -> 1 [] p = K -> 3 [] OTHER -> 2
 \* An optimizer that has not stepped has only its master weights.
 Rows(p, x) == IF p = O /\ x.contents = "source" THEN 1 ELSE Shard(p)
 OnEachCard(p, x) ==
-    CASE x.card = "none"  -> 0
+    CASE x.card = "none"  -> IF x.absent = 0 THEN 0 ELSE Shard(p) - x.absent
       [] x.card = "shard" -> Rows(p, x)
       [] x.card = "whole" -> 2 * Shard(p)
       [] OTHER            -> 3 * Shard(p)
 Pinned(p, x) == Pausing /\ p = W /\ Exists(x)
-HostCopy(p, x) == IF x.host = "none" /\ ~Pinned(p, x) THEN 0 ELSE 2 * Rows(p, x)
+HostCopy(p, x) ==
+    IF x.host = "none" /\ ~Pinned(p, x) THEN 0 ELSE 2 * (IF x.hosted = 0 THEN Rows(p, x) ELSE x.hosted)
 WithCpu(p, x) == IF Pausing /\ p = O /\ HasValues(x) THEN 2 ELSE 0
 OnNode(p, x) == HostCopy(p, x) + WithCpu(p, x)
 Working(t) ==
@@ -259,7 +274,8 @@ Absent(t, c) ==
     /\ ~OnCard(c.from)
     /\ c.access # "move" \/ t[1] \in {"gather", "tie"}
     /\ IF Exists(c.from)
-       THEN t[1] \notin {"save", "resume", "fill", "tie"} /\ ~(FromHost(t) /\ c.part = W)
+       THEN \/ IsSplit(c.from)
+            \/ t[1] \notin {"save", "resume", "fill", "tie"} /\ ~(FromHost(t) /\ c.part = W)
        ELSE ~(c.access = "overwrite" /\ c.part \in {G, O})
 
 LostUpdate(s, verb, cs) ==

@@ -29,6 +29,11 @@ Transitions ==
       [] Focus = "tickets" ->
             Engine({"sleep", "wake", "generate"}) \cup Actor({"offload", "onload", "resume"})
             \cup {<<"offload", O, "async">>, <<"onload", O, "host=drop">>, KeepKv, Wait}
+      [] Focus = "chunks" ->
+            Update \cup Actor({"onload", "save"})
+            \cup {<<"offload", "actor", "chunks=1">>, <<"offload", O, "chunks=1 async">>,
+                  <<"offload", O, "chunks=3">>, <<"offload", O, "">>, <<"onload", O, "async">>,
+                  <<"onload", O, "host=drop">>, Wait}
       [] Focus = "pause" ->
             Update \cup Actor({"backup", "pause", "unpause", "offload", "onload", "save"})
             \cup Actor({"build-optimizer"})
@@ -50,6 +55,7 @@ Setup ==
          [] Focus = "checkpoint" -> built
          [] Focus = "rollout"    -> sharded \o << <<"build-optimizer", "actor", "">> >>
          [] Focus = "tickets"    -> stepped \o << <<"start", "rollout", "">> >>
+         [] Focus = "chunks"     -> stepped
          [] Focus = "pause"      -> built \o << <<"start", "rollout", "">>, <<"sleep", K, "">> >>
          [] Focus = "async"      -> built \o << <<"start", "rollout", "">> >>
 

@@ -87,6 +87,7 @@ Botched(before, s, t, next) ==
 Crashes(r, s, t) ==
     LET named == IF t[2] = "rollout" THEN {E, K} ELSE {t[2]}
     IN  \/ r.running /\ t[1] \in {"sleep", "sync"}
+        \/ t[1] \in {"step", "save", "resume"} /\ \E p \in {W, O} : s.part[p].absent > 0
         \/ Async /\ t[1] = "sleep" /\ \E p \in named : s.part[p].card = "none"
         \/ Async /\ t[1] = "wake" /\ \E p \in named : s.part[p].card # "none"
         \/ IF t[1] = "unpause" THEN r.mapped

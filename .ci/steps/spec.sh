@@ -28,7 +28,7 @@ fail() {
   exit 1
 }
 
-for focus in placement update checkpoint rollout tickets pause async; do
+for focus in placement update checkpoint rollout tickets chunks pause async; do
   check "$focus" || fail "the model is wrong under the focus $focus"
   printf '%s: ' "$focus"
   "$replay" "$work/graph.dot"
@@ -49,6 +49,7 @@ tickets stale-kv Sound
 tickets copy-in-flight Exclusive
 tickets gpu-over-budget Fits
 tickets host-over-budget Fits
+chunks not-resident Sound
 pause paused-trainer Sound
 pause stale-backup Sound
 async generation-in-flight Sound

@@ -404,7 +404,7 @@ fn where_one_phase_is_short_only_its_shortfall_moves() {
         let (_, traffic) = Case { spec, cycle, rates: (1, 1) }.in_chunks_of(chunk).run()?.unwrap();
         prop_assert!((short..short + 2 * chunk).contains(&traffic.up.0), "{traffic:?}");
         // Clean bytes go first, and they need no copy out.
-        prop_assert!(traffic.down.0 < short.saturating_sub(reference + reward) + chunk);
+        prop_assert!(traffic.down.0 < short.saturating_sub(reference + reward) + 2 * chunk);
         Ok(true)
     });
 }

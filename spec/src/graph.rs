@@ -31,6 +31,8 @@ pub(crate) struct Part {
     pub(crate) host: String,
     pub(crate) contents: String,
     pub(crate) pending: String,
+    pub(crate) absent: u16,
+    pub(crate) hosted: u16,
 }
 
 #[derive(Debug, Deserialize)]

@@ -27,7 +27,7 @@ pub(crate) fn job(name: &str) -> Result<(Machine, Names)> {
     let sizes = Sizes::engine(Size::split(Bytes(2), 2), Bytes(3));
     spec.add(ModelSpec::engine(actor, 2, sizes))?;
     match (name, &mut spec.models[..]) {
-        ("plain", _) => {}
+        ("plain", _) => spec.pools[0].offload_chunk = Bytes(1),
         ("pausing", [actor, _]) => {
             actor.preallocates = true;
             actor.backups = 1;
@@ -137,5 +137,12 @@ fn describe(part: PartState) -> Part {
         Some(_) => "onload",
     };
     let contents = format!("{:?}", part.contents).to_lowercase();
-    Part { card: card.into(), host: host.into(), contents, pending: pending.into() }
+    Part {
+        card: card.into(),
+        host: host.into(),
+        contents,
+        pending: pending.into(),
+        absent: part.absent_chunks,
+        hosted: part.host_chunks,
+    }
 }

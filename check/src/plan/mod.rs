@@ -128,7 +128,10 @@ fn search(job: &Job, work: &Work) -> Result<Plan, PlanError> {
     let mut best: Option<Plan> = None;
     let mut tried = HashSet::new();
     for &end in ends {
-        for machine in machines_to_plan_for(job, end) {
+        let machines = machines_to_plan_for(job, end);
+        // Saves and optional blocks are outside the search, and may favour a plan of whole parts.
+        let whole = machines.iter().filter_map(without_chunks).map(|machine| (machine, false));
+        for (machine, has_every_move) in machines.iter().map(|it| (it.clone(), true)).chain(whole) {
             for cycle in &cycles {
                 let Ok(scheduler) = Scheduler::plan(&machine, &cycle.slots, &options(job, cycle))
                 else {
@@ -138,7 +141,8 @@ fn search(job: &Job, work: &Work) -> Result<Plan, PlanError> {
                 if !tried.insert(schedule.clone()) {
                     continue;
                 }
-                let plan = checked(job, schedule, cycle, &scheduler)?;
+                let mut plan = checked(job, schedule, cycle, &scheduler)?;
+                plan.is_exact &= has_every_move;
                 if best.as_ref().is_none_or(|best| cost(&plan) < cost(best)) {
                     best = Some(plan);
                 }
@@ -166,6 +170,13 @@ fn machines_to_plan_for(job: &Job, end: End) -> Vec<Machine> {
         }
     }
     machines
+}
+
+/// The same machine where parts only move whole, unless that is so already.
+fn without_chunks(machine: &Machine) -> Option<Machine> {
+    let mut spec = machine.spec().clone();
+    spec.pools.iter_mut().for_each(|pool| pool.offload_chunk = Bytes::ZERO);
+    (spec != *machine.spec()).then(|| Machine::new(spec).ok()).flatten()
 }
 
 /// A machine with the largest of every size over the job's classes of rank.

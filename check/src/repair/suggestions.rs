@@ -54,6 +54,12 @@ impl Site<'_> {
             Rule::ModeConflict if self.refused.model() != Some(model) => {
                 vec![self.insert(&[T::offload(model)])]
             }
+            Rule::ModeConflict if matches!(self.refused, T::OffloadChunks { .. }) => {
+                vec![
+                    self.replace(&[T::offload(self.machine.spec().target(part))]),
+                    self.replace(&[]),
+                ]
+            }
             Rule::ModeConflict => self.with_whole_sync().unwrap_or_else(|| vec![self.replace(&[])]),
             Rule::WrongAdapter => {
                 self.with_whole_sync().unwrap_or_else(|| self.wrong_adapter(model))
@@ -96,7 +102,9 @@ impl Site<'_> {
         match self.refused {
             T::Shard(_) => vec![self.replace(&[]), self.replace(&[T::onload(model)])],
             T::Onload { .. } if self.is_engine(model) => vec![self.replace(&[T::wake(model)])],
-            T::Offload { .. } if self.is_engine(model) => vec![self.replace(&[light_sleep(model)])],
+            T::Offload { .. } | T::OffloadChunks { .. } if self.is_engine(model) => {
+                vec![self.replace(&[light_sleep(model)])]
+            }
             T::Onload { .. } | T::Sleep { .. } | T::Release { .. } | T::Wake { .. } => {
                 let mut suggestions = self.bring_to_gpu(part);
                 suggestions.push(self.replace(&[]));

@@ -33,6 +33,34 @@ fn the_main_example_needs_its_offloads_and_a_larger_gpu_needs_none() {
 }
 
 #[test]
+fn a_plan_in_chunks_moves_less_and_passes_check_with_the_same_figures() {
+    let job = Job::new(example("ppo-planned"));
+    let chunks = "cluster.offload_chunk=64MiB";
+    for memory in ["48GiB", "64GiB", "80GiB"] {
+        let whole = job.json(&format!("plan --gpu-memory {memory}"));
+        let plan = job.json(&format!("plan --gpu-memory {memory} {chunks}"));
+        let planned = job.with_schedule(&plan["schedule"]);
+        let check = planned.json(&format!("check --gpu-memory {memory} {chunks}"));
+        assert_eq!(check["verdict"], whole["verdict"], "{memory}");
+        let moved = |report| bytes(report, "moved_bytes_per_step");
+        assert!(moved(&check) == moved(&plan) && moved(&plan) < moved(&whole), "{plan:#}");
+        assert_says(&planned.text("check"), &["mode-conflict", "no `offload_chunk`"]);
+    }
+}
+
+#[test]
+fn chunks_are_counted_and_not_too_many() {
+    let job = Job::new(example("ppo-planned"));
+    let tiny = "plan cluster.offload_chunk=4KiB cluster.granule=4KiB";
+    assert_says(&job.refusal(tiny), &["65,535 chunks", "`offload_chunk`"]);
+    for count in ["0", "65536", "1GiB"] {
+        let step = format!("[schedule]\nstep = ['offload actor chunks={count}']");
+        let job = Job::new(example("ppo-planned") + &step);
+        assert_says(&job.refusal("check"), &[count, "from 1 to 65535"]);
+    }
+}
+
+#[test]
 fn when_nothing_fits_it_names_the_phase_and_changes_that_do() {
     let job = Job::new(example("ppo-planned"));
     let small = "plan --gpu-memory 32GiB";

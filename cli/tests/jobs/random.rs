@@ -35,7 +35,8 @@ const CONFIGS: [&str; 4] = [
 /// Every form of transition. `M` and `N` stand for any model, `P` for any part, `R` for any phase.
 const FORMS: &str = "load M; load M by=all; load M by=shard; shard M; fill M; tie M;
     onload M; onload M async; onload P; onload P host=drop; onload P async host=drop;
-    offload M; offload P; offload P async; gather M; reshard M; discard M; discard P;
+    offload M; offload P; offload P async; offload P chunks=1; offload P chunks=2 async;
+    gather M; reshard M; discard M; discard P;
     rebuild-buffers M; build-optimizer M; reset-optimizer M; start M; start M weights=dummy;
     sleep M; sleep M level=2; sleep P; sleep P level=2; abort M;
     wake M; wake P; wake P host=drop; wait; wait P; trim;
@@ -92,7 +93,9 @@ fn models(random: &mut Random) -> (String, u32) {
     let main = random.pick(&[1, 2, 2, 3, 4]);
     let apart = random.pick(&[0, 0, 1, 2]);
     let gpus = main + apart;
-    let mut text = format!("cluster = {{ gpus = {gpus}, gpu_memory = \"256MiB\" }}\n");
+    let mut text = format!(
+        "cluster = {{ gpus = {gpus}, gpu_memory = \"256MiB\", offload_chunk = \"4KiB\" }}\n"
+    );
     let micro_batches = random.pick(&[1, 1, 3]);
     writeln!(text, "batch = {{ tokens = 4, micro_batches = {micro_batches} }}").unwrap();
     if apart > 0 {

@@ -55,7 +55,7 @@ impl Spec {
             (model.pool.index() >= self.pools.len(), "its pool does not exist"),
             (
                 model.parts().any(has_too_many_chunks),
-                "one of its parts has more than 65,535 chunks",
+                "one of its parts has more than 65,535 chunks: raise `offload_chunk`",
             ),
             (model.shards == 0, "it needs at least one shard"),
             (model.max_lag > LAG_MAX, concat!("its max_lag is above the limit of ", lag_max!())),

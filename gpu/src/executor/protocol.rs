@@ -31,6 +31,10 @@ impl Executor {
         compute: Option<Compute<'_>>,
     ) -> Result<()> {
         self.abandon_lost_ticket();
+        for (&id, store) in self.stores.0.iter_mut().filter(|(_, it)| it.surplus > Bytes::ZERO) {
+            // The failure has been reported, and what is still there is tried again next time.
+            let _ = store.settle(self.machine.part(id));
+        }
         if let Some(instead) = unsupported(transition) {
             // Every rank refuses it alike, so no vote is needed.
             let text = self.names.show(&transition);
@@ -170,9 +174,6 @@ impl Executor {
         if self.needs_sync {
             self.link.card.synchronize_all()?;
             self.needs_sync = false;
-        }
-        for (&id, store) in self.stores.0.iter_mut().filter(|(_, it)| it.surplus > Bytes::ZERO) {
-            store.settle(self.machine.part(id))?;
         }
         match transition {
             Transition::Merge(model) | Transition::Unmerge(model) => drop(self.lora_scale(model)?),

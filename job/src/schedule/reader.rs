@@ -142,6 +142,9 @@ impl Reader<'_> {
             Expected::NoRepeat => {
                 return key.error(format!("`{word}` repeats an option")).help(usage);
             }
+            Expected::Chunks => {
+                return key.error(format!("`{word}` is not {expected}")).help(usage);
+            }
             _ => ("option", usage),
         };
         key.error(format!("unknown {what} `{word}`")).help(help)

@@ -271,6 +271,9 @@ impl<'a> DryRun<'a> {
         if model.optimizer.is_none() {
             return Ok(());
         }
+        if self.slot(id.part(Part::Optimizer))?.exists() {
+            self.find(id.part(Part::Optimizer), Location::Anywhere)?;
+        }
         self.write(id.part(Part::Optimizer), |slot| {
             if !slot.exists() {
                 *slot = Slot::new(on_host || spec.streams(Part::Optimizer), Rows::Own, value);

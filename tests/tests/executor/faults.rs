@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shardlock_core::{Bytes, PoolId};
+use shardlock_core::{Bytes, Part, PoolId, Transition};
 use shardlock_gpu::collectives::{InProcess, Nccl, NcclId};
 use shardlock_gpu::device::{Card, DeviceError, Faults, HostDevice};
 use shardlock_gpu::ranks::{Choice, Rank};
@@ -31,6 +31,20 @@ const MOVES: &[Case] = &[
     [INIT, "gather actor", ""],
     ["load actor; shard actor; gather actor", "reshard actor", ""],
     [INIT, "discard actor", ""],
+];
+
+const SPLIT: &str = "load actor; shard actor; offload actor chunks=2";
+const PARTLY_COPIED: &str = "load actor; shard actor; offload actor chunks=1; onload actor";
+
+const CHUNKS: &[Case] = &[
+    [INIT, "offload actor chunks=2", ""],
+    [INIT, "offload actor chunks=2 async; wait", "offload actor chunks=2"],
+    [PARTLY_COPIED, "offload actor chunks=3", ""],
+    [SPLIT, "offload actor chunks=4", ""],
+    [SPLIT, "offload actor", ""],
+    [SPLIT, "onload actor", ""],
+    [SPLIT, "onload actor async host=drop; wait", "onload actor host=drop"],
+    ["load actor by=shard", "onload actor", ""],
 ];
 
 const ENGINE: &[Case] = &[
@@ -242,6 +256,11 @@ impl Trial {
                 if outcomes.get(key.0).is_none_or(is_done) { &self.after } else { &self.before };
             assert!(expected.get(&key) == Some(&bytes), "{key:?} is claimed valid: {outcomes:?}");
         }
+        // Chunks that could not be unmapped go with the next transition, even a refused one.
+        if team.executors.iter().any(|it| it.machine().part(ACTOR.part(Part::Weights)).is_split()) {
+            let refusals = team.each(|_, it| it.run(Transition::Pause(ACTOR)));
+            assert!(refusals.iter().all(Result::is_err));
+        }
         assert_ledger_holds(&team);
 
         let lost_a_vote = saboteur.breaks_groups()
@@ -297,6 +316,22 @@ fn in_moves() {
     for rank in [0, 1] {
         sweep(&victim(rank), &job(2, 2, false), MOVES);
     }
+}
+
+#[test]
+fn in_moves_of_chunks() {
+    sweep(&victim(1), &in_chunks(2, Bytes(4096)), CHUNKS);
+}
+
+#[test]
+fn in_moves_of_chunks_by_the_driver() {
+    Double::cards(1).run(|driver| {
+        let setup = in_chunks(1, Bytes::mib(2));
+        drop(driver.open(&setup));
+        let handles = driver.handles();
+        sweep(driver, &setup, &[CHUNKS[0], CHUNKS[5]]);
+        assert_eq!((driver.handles(), driver.used(0)), (handles, Bytes::ZERO));
+    });
 }
 
 #[test]

@@ -6,6 +6,7 @@
 
 mod agreement;
 mod checkpoints;
+mod chunks;
 #[cfg(target_os = "linux")]
 mod crashes;
 mod driver;
