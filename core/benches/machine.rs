@@ -95,8 +95,45 @@ fn planning() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
+/// Beside the plan of whole parts, and the one that a search with no limit finds.
+fn planning_in_chunks() -> Result<(), Box<dyn Error>> {
+    let (mut slowest, mut worst_excess) = (Duration::ZERO, Bytes::ZERO);
+    let (mut whole_bytes, mut bytes) = (Bytes::ZERO, Bytes::ZERO);
+    let (mut sizes, mut exact) = (0, 0);
+    for gib in (30..=100).step_by(2) {
+        let (whole, cycle) = ppo(Bytes::gib(gib))?;
+        let mut options = PlanOptions::default();
+        let Ok(whole_plan) = Scheduler::plan(&whole, &cycle, &options) else { continue };
+        let mut spec = whole.spec().clone();
+        spec.pools[0].offload_chunk = Bytes::mib(64);
+        let machine = Machine::new(spec)?;
+        let plan = std::thread::scope(|scope| {
+            let plan = || Scheduler::plan(&machine, &cycle, &options);
+            let timed = move || (plan(), time(3, || _ = black_box(&plan())));
+            let thread = std::thread::Builder::new().stack_size(PLANNING_STACK_BYTES);
+            let (plan, time) = thread.spawn_scoped(scope, timed).ok()?.join().ok()?;
+            slowest = slowest.max(time);
+            plan.ok()
+        });
+        let plan = plan.ok_or("planning in chunks failed")?;
+        options.nodes_max = u32::MAX;
+        let best = Scheduler::plan(&machine, &cycle, &options)?;
+        worst_excess = worst_excess.max(plan.traffic().total() - best.traffic().total());
+        whole_bytes += whole_plan.traffic().total();
+        bytes += plan.traffic().total();
+        sizes += 1;
+        exact += u32::from(plan.is_exact());
+    }
+    println!(
+        "plan in chunks of 64 MiB: slowest {slowest:?}; exact at {exact} of {sizes} sizes, and at \
+         most {worst_excess} above the best; moves {bytes} where whole parts move {whole_bytes}"
+    );
+    Ok(())
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("machine: {} bytes", size_of::<Machine>());
     checking()?;
-    planning()
+    planning()?;
+    planning_in_chunks()
 }

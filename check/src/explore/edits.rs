@@ -140,7 +140,7 @@ pub(super) fn vocabulary(spec: &Spec) -> Vec<Transition> {
             moves.extend([Transition::offload(target), Transition::onload(target)]);
         }
         for part in [Part::Weights, Part::Optimizer].map(|part| id.part(part)) {
-            if model.has(part.part) && spec.moves_in_chunks(part) {
+            if model.parts().any(|it| it == part.part) && spec.moves_in_chunks(part) {
                 moves.push(Transition::OffloadChunks { part, chunks: 1, asynchronous: false });
             }
         }

@@ -1,6 +1,7 @@
 //! Parts that leave the GPU in part. Every transition must take and move exactly what was predicted.
 
 use shardlock_core::{Bytes, Part};
+use shardlock_gpu::ranks::Choice;
 use shardlock_tests::double::Double;
 
 use crate::support::*;
@@ -37,7 +38,7 @@ fn trips_in_chunks_change_no_value_and_no_address() {
 fn the_driver_gets_back_exactly_the_chunks_that_leave() {
     Double::cards(1).run(|driver| {
         let setup = in_chunks(1, Bytes::mib(2));
-        let job = || Job::on(driver.open(&setup), setup.clone());
+        let job = || Job::on(open(Choice::Cuda, &setup), setup.clone());
         trains_alike_with_trips(job);
 
         let mut job = job();
