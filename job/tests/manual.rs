@@ -12,7 +12,7 @@ use shardlock_job::file::{
 const MANUAL: &str =
     concat!(include_str!("../../docs/job-files.md"), include_str!("../../docs/megatron.md"));
 /// A new key or word gets a new file here, since those of earlier releases never change.
-const PINNED: [&str; 8] = [
+const PINNED: [&str; 9] = [
     include_str!("format-1/every-key.toml"),
     include_str!("format-1/defaults.toml"),
     include_str!("format-1/named-terms.toml"),
@@ -21,6 +21,7 @@ const PINNED: [&str; 8] = [
     include_str!("format-1/pauses.toml"),
     include_str!("format-1/sglang.toml"),
     include_str!("format-1/megatron.toml"),
+    include_str!("format-1/chunks.toml"),
 ];
 
 /// Serde lists a table's keys when it meets one that is unknown.

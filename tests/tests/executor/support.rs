@@ -67,7 +67,8 @@ pub(crate) fn with_engine(ranks: u32, settings: &Settings, tensor_parallel: u32)
 pub(crate) fn in_chunks(ranks: u32, granule: Bytes) -> Setup {
     let config = format!(
         r#"{{ "model_type": "qwen2", "vocab_size": {}, "hidden_size": 4, "intermediate_size": 3,
-              "num_hidden_layers": 1, "num_attention_heads": 2, "tie_word_embeddings": true }}"#,
+              "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2,
+              "tie_word_embeddings": true }}"#,
         granule.0 * u64::from(ranks) * 17 / 64
     );
     let settings = sharded(ranks).with(|it| it.sync_bucket = granule * 4);
