@@ -42,6 +42,7 @@ pub mod report;
 pub mod tune;
 mod walk;
 
+pub use check::waited_seconds;
 pub use check::{CheckError, Choice, Finding, Mark, Report, Severity, Verdict, Warning};
 pub use check::{Moment, Peak, PeakHolder, PhasePeak, Share, Usage, check, seconds, timeline};
 pub use explore::{Breach, Exploration, ExploreError, Order, Reach, Variation, explore};

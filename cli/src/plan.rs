@@ -98,21 +98,22 @@ fn changes(planned: &CheckedJob, report: &PlanReport, is_fewest: bool) -> String
 /// The plan's traffic, beside that of other schedules for the same work.
 fn comparison(planned: &CheckedJob, report: &PlanReport) -> String {
     let mut text = format!(
-        "{BOLD}{:<30}{:>12}{:>12}{:>10}{BOLD:#}\n",
-        "host link, per step and rank", "to GPU", "to host", "seconds"
+        "{BOLD}{:<30}{:>12}{:>12}{:>10}{:>10}{BOLD:#}\n",
+        "host link, per step and rank", "to GPU", "to host", "seconds", "waited"
     );
-    for (label, traffic) in [
-        ("this plan", Some(planned.report.traffic_per_step())),
-        ("the job's own schedule", report.written_traffic),
-        ("offloading after every use", report.eager_traffic),
+    for (label, traffic, waited) in [
+        ("this plan", Some(planned.report.traffic_per_step()), Some(report.waited)),
+        ("the job's own schedule", report.written_traffic, report.written_waited),
+        ("offloading after every use", report.eager_traffic, None),
     ] {
         let Some(traffic) = traffic else { continue };
         let up = report::traffic(traffic.up);
         let down = report::traffic(traffic.down);
         let seconds = shardlock_check::seconds(&planned.job, traffic);
         let more = if traffic.total() == Bytes::MAX { "> " } else { "" };
+        let waited = format!("{more}{:.2}", waited.unwrap_or(seconds));
         let seconds = format!("{more}{seconds:.2}");
-        text += &format!("  {label:<28} {up:>11} {down:>11} {seconds:>9}\n");
+        text += &format!("  {label:<28} {up:>11} {down:>11} {seconds:>9} {waited:>9}\n");
     }
     text
 }

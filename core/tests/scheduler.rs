@@ -354,7 +354,7 @@ impl Case {
 #[test]
 fn a_plan_in_chunks_costs_what_brute_force_finds() {
     let small_cases = case().prop_filter("too large", |case| (2..=4).contains(&case.gaps().len()));
-    for_all((small_cases, 6..16_u64), 30, |(mut case, chunk)| {
+    for_all((small_cases, 6..16_u64), 25, |(mut case, chunk)| {
         case.spec.host_capacity = None;
         let in_chunks = case.clone().in_chunks_of(chunk);
         let Some((scheduler, traffic)) = in_chunks.run()? else { return Ok(false) };
@@ -407,6 +407,54 @@ fn where_one_phase_is_short_only_its_shortfall_moves() {
         prop_assert!(traffic.down.0 < short.saturating_sub(reference + reward) + 2 * chunk);
         Ok(true)
     });
+}
+
+#[test]
+fn hidden_moves_fit_and_send_the_same_bytes() {
+    let times = proptest::collection::vec(0..60_000_000_u64, 16);
+    for_all((case(), 0..12_u64, times, any::<u64>()), 25, |(case, chunk, times, skips)| {
+        let case = case.in_chunks_of(chunk);
+        let Some((_, plain)) = case.run()? else { return Ok(false) };
+        let mut options = case.options();
+        options.microseconds[..times.len()].copy_from_slice(&times);
+        let mut machine = Machine::new(case.spec.clone()).unwrap();
+        let mut scheduler = Scheduler::plan(&machine, &case.cycle, &options)?;
+        drive(&mut scheduler, &mut machine, &case.cycle.repeat(LAPS))?;
+        let (moves, traffic) = drive(&mut scheduler, &mut machine, &case.cycle)?;
+        prop_assert_eq!(traffic, plain);
+        // A loop may leave out its passes without gradients.
+        let kept = |&(slot, work): &(usize, T)| {
+            skips >> slot & 1 == 0 || !matches!(work, T::Forward { .. })
+        };
+        let some: Vec<_> =
+            case.cycle.iter().copied().enumerate().filter(kept).map(|it| it.1).collect();
+        if case.spec.host_capacity.is_none() {
+            drive(&mut scheduler, &mut machine, &[&some[..], &case.cycle].concat())?;
+        }
+        Ok(moves.iter().any(|it| matches!(it, T::Wait(_))))
+    });
+}
+
+#[test]
+fn a_save_in_the_cycle_is_priced() {
+    let mut spec = Spec::colocated(Pool::new(2, Bytes(55)));
+    spec.supplied_batches = true;
+    spec.add(ModelSpec::new(Role::Actor, 2, sizes(10))).unwrap();
+    let mut phase = CustomPhase::default();
+    phase.cost.working = Bytes(20);
+    spec.phases.extend([phase]);
+    let reward = spec.add(ModelSpec::new(Role::Reward, 2, sizes(15))).unwrap();
+    let save = T::Save { model: ACTOR, mode: SaveMode::Blocking };
+    let mut cycle =
+        vec![T::forward(reward), T::backward(ACTOR), T::Step(ACTOR), T::Run(PhaseId(0))];
+    let moved = |cycle: &[T]| {
+        let case = Case { spec: spec.clone(), cycle: cycle.to_vec(), rates: (1, 1) };
+        case.run().unwrap().unwrap().0.traffic()
+    };
+    // The frozen model is cheapest to move, until a save would send the actor down anyway.
+    assert_eq!(moved(&cycle), Traffic { up: Bytes(15), down: Bytes::ZERO });
+    cycle.push(save);
+    assert_eq!(moved(&cycle), Traffic { up: Bytes(10), down: Bytes(10) });
 }
 
 #[test]

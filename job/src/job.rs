@@ -43,6 +43,7 @@ pub struct Job {
     pub download_rate: Bytes,
     /// What was assumed or is approximate, for the report.
     pub notes: Vec<String>,
+    seconds: Vec<(Transition, f64)>,
     ranks: Arc<Ranks>,
     given_classes: Option<Vec<RankClass>>,
     library: Library,
@@ -88,7 +89,9 @@ impl Job {
         }
         phases::add(&file, &mut names, &mut specs)?;
 
-        let lists = Lists::read(&file.schedule, &Reader { spec: &specs.low, names: &names })?;
+        let reader = Reader { spec: &specs.low, names: &names };
+        let lists = Lists::read(&file.schedule, &reader)?;
+        let seconds = reader.seconds(&file.seconds)?;
         syncs::refuse_mismatches(&specs.low, &models, &lists)?;
         specs.low.supplied_batches = has_supplied_batches(&specs.low, &lists);
         specs.high.supplied_batches = specs.low.supplied_batches;
@@ -121,6 +124,7 @@ impl Job {
             library: library.clone(),
             schedule: lists.schedule,
             work: lists.work,
+            seconds,
             given_classes,
             file,
             names,
@@ -149,6 +153,11 @@ impl Job {
             file.schedule = ScheduleTable { tolerate, ..table };
         });
         resized.ok()
+    }
+
+    /// How long `[seconds]` says that `work` takes. What it does not name takes no time.
+    pub fn seconds_of(&self, work: Transition) -> f64 {
+        self.seconds.iter().find(|(named, _)| *named == work).map_or(0.0, |&(_, seconds)| seconds)
     }
 
     /// This job with its ranks divided into `classes` that hold different amounts, as pipeline

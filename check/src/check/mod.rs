@@ -6,6 +6,7 @@ mod periods;
 pub(crate) mod search;
 pub(crate) mod trace;
 pub(crate) mod usage;
+mod waiting;
 mod warnings;
 
 use std::fmt;
@@ -17,6 +18,7 @@ use shardlock_job::{End, Job, Schedule, Section};
 use search::Refused;
 pub use trace::{Moment, timeline};
 pub use usage::{Peak, PeakHolder, PhasePeak, Share, Usage};
+pub use waiting::waited_seconds;
 pub use warnings::Warning;
 
 /// What a check found.

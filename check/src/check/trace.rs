@@ -10,9 +10,9 @@ use super::{CheckError, Mark, groups, seconds};
 use crate::walk::walk;
 
 /// Optimizer state appears in step 1, and its host copy in step 2.
-const FIRST_STEADY_STEP: u64 = 3;
+pub(super) const FIRST_STEADY_STEP: u64 = 3;
 /// Among this many steps in a row, most schedules have one that no `every` block is due in.
-const STEADY_STEPS: u64 = 5;
+pub(super) const STEADY_STEPS: u64 = 5;
 pub(crate) const MOMENTS_MAX: usize = 1_000;
 
 /// What one rank's host link carries in each phase of one step.
@@ -148,7 +148,7 @@ pub(crate) fn add_traffic(step: &mut StepTraffic, phase: Phase, more: Traffic) {
 
 /// Calls `visit` ahead of each transition of `steps`, with its effects on each machine and the
 /// number of runs that it stands for. Breaks off where `visit` does, or a machine refuses.
-fn run(
+pub(super) fn run(
     job: &Job,
     machines: &mut [Machine],
     schedule: &Schedule,

@@ -3,10 +3,10 @@
 //! The scheduler says where each part should be at each point of the cycle, and the moves depend on
 //! where the parts are. So the step is run until it repeats, and its last run is the one written down.
 
-use shardlock_core::{Machine, Op, Point, Scheduler, Transition};
+use shardlock_core::{Machine, Op, Pending, Point, Scheduler, Transition};
 use shardlock_job::Schedule;
 
-use super::work::{Cycle, Task, is_loop};
+use super::work::{Cycle, Saves, Task, is_loop};
 
 /// By then the optimizer's state exists, and has been wherever the plan sends it.
 const STEADY_STEP: usize = 3;
@@ -39,7 +39,7 @@ pub(super) fn schedule(
         for (task, is_planned) in &cycle.tasks {
             if *is_planned {
                 writer.planned(task, &mut slot);
-            } else if cycle.saves_late && task.is_save() {
+            } else if cycle.saves == Saves::Late && task.is_save() {
                 let next = Point::Before(if slot < cycle.slots.len() { slot } else { 0 });
                 writer.go_to(next);
                 writer.outside(task, next);
@@ -87,12 +87,12 @@ impl MoveWriter<'_> {
                 self.run(*work);
             }
             Task::Block(block, body) => {
-                self.go_to(back);
+                self.settle_at(back);
                 self.block(*block, |writer| {
                     for task in body {
                         writer.outside(task, back);
                     }
-                    writer.go_to(back);
+                    writer.settle_at(back);
                 });
             }
         }
@@ -112,6 +112,17 @@ impl MoveWriter<'_> {
 
     fn go_to(&mut self, point: Point) {
         self.moves(|scheduler, machine| scheduler.next_move_to(machine, point));
+    }
+
+    /// The same with no move left under way, since a block that is skipped would not wait for it.
+    fn settle_at(&mut self, point: Point) {
+        self.go_to(point);
+        let parts = self.machine.spec().parts().map(|id| self.machine.part(id).pending);
+        let mut pending = parts.flatten();
+        if pending.any(|it| matches!(it, Pending::Onload { .. } | Pending::Offload)) {
+            drop(pending);
+            self.run(Transition::Wait(None));
+        }
     }
 
     fn moves(&mut self, next: impl Fn(&Scheduler, &Machine) -> Option<Transition>) {

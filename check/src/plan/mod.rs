@@ -14,12 +14,12 @@ use std::collections::HashSet;
 use shardlock_core::{Bytes, Machine, NoPlan, Phase, PlanOptions, Scheduler, Spec, Transition};
 use shardlock_job::{End, Job, RankGroup, Schedule};
 
-use work::{Cycle, Work};
+use work::{Cycle, Saves, Work};
 
 use crate::arithmetic::bisect;
 use crate::check::groups;
 use crate::repair::fix_with;
-use crate::{CheckError, Report, Verdict, check, seconds};
+use crate::{CheckError, Report, Verdict, check, seconds, waited_seconds};
 
 /// A schedule that the scheduler wrote, and what its check found.
 #[derive(Clone, Debug)]
@@ -125,16 +125,17 @@ fn search(job: &Job, work: &Work) -> Result<Plan, PlanError> {
     // Moves in blocks that an ordinary step skips have no price, so the shorter schedule wins a tie.
     let cost = |plan: &Plan| (price(job, plan), plan.schedule.step.len());
     let cycles = work.cycles();
-    let mut best: Option<Plan> = None;
+    let mut best: Option<(Plan, _)> = None;
     let mut tried = HashSet::new();
     for &end in ends {
         let machines = machines_to_plan_for(job, end);
-        // Saves and optional blocks are outside the search, and may favour a plan of whole parts.
+        // Work that a cycle leaves out may favour a plan of whole parts, or one with no hidden moves.
         let whole = machines.iter().filter_map(without_chunks).map(|machine| (machine, false));
         for (machine, has_every_move) in machines.iter().map(|it| (it.clone(), true)).chain(whole) {
-            for cycle in &cycles {
-                let Ok(scheduler) = Scheduler::plan(&machine, &cycle.slots, &options(job, cycle))
-                else {
+            let plain = cycles.iter().map(|cycle| (cycle, options(job, cycle)));
+            let hidden = cycles.iter().filter_map(|cycle| Some((cycle, hiding(job, cycle)?)));
+            for (cycle, options) in plain.chain(hidden) {
+                let Ok(scheduler) = Scheduler::plan(&machine, &cycle.slots, &options) else {
                     continue;
                 };
                 let schedule = lower::schedule(&machine, &work.init, cycle, &scheduler);
@@ -143,16 +144,17 @@ fn search(job: &Job, work: &Work) -> Result<Plan, PlanError> {
                 }
                 let mut plan = checked(job, schedule, cycle, &scheduler)?;
                 plan.is_exact &= has_every_move;
-                if best.as_ref().is_none_or(|best| cost(&plan) < cost(best)) {
-                    best = Some(plan);
+                let cost = cost(&plan);
+                if best.as_ref().is_none_or(|(_, least)| cost < *least) {
+                    best = Some((plan, cost));
                 }
             }
         }
-        if best.as_ref().is_some_and(|best| best.report.verdict == Verdict::Ok) {
+        if best.as_ref().is_some_and(|(best, _)| best.report.verdict == Verdict::Ok) {
             break;
         }
     }
-    match best {
+    match best.map(|(plan, _)| plan) {
         Some(best) if best.passes() => Ok(best),
         // A cycle can seem to fit only because it leaves out the work that does not.
         Some(best) => Ok(short_of_gpu(job, work).unwrap_or(best)),
@@ -267,7 +269,12 @@ fn checked(
 ) -> Result<Plan, PlanError> {
     let report = check(job, &schedule)?;
     // The scheduler's search is of one machine, so it proves nothing about several.
-    let is_exact = scheduler.is_exact() && cycle.has_all_work() && job.groups().len() == 1;
+    // Nor does it weigh a save from the GPU against one from the host, where parts move in chunks.
+    let has_chunks = job.file.cluster.offload_chunk.is_some();
+    let is_exact = scheduler.is_exact()
+        && cycle.has_all_work()
+        && job.groups().len() == 1
+        && (cycle.saves == Saves::Outside || cycle.saves == Saves::Anywhere && !has_chunks);
     Ok(Plan { schedule, report, is_exact, shortfall: None })
 }
 
@@ -281,9 +288,25 @@ fn options(job: &Job, cycle: &Cycle) -> PlanOptions {
     options.upload_rate = job.upload_rate;
     options.download_rate = job.download_rate;
     options.unbroken = cycle.unbroken;
+    options.saves_from_gpu = cycle.saves == Saves::FromGpu;
     options
 }
 
-fn price(job: &Job, plan: &Plan) -> (Verdict, f64) {
-    (plan.report.verdict, seconds(job, plan.report.traffic_per_step()))
+/// The same with the times of the work, if the job gives any.
+fn hiding(job: &Job, cycle: &Cycle) -> Option<PlanOptions> {
+    let mut options = options(job, cycle);
+    for ((&work, times), time) in
+        cycle.slots.iter().zip(&cycle.times).zip(&mut options.microseconds)
+    {
+        *time = (job.seconds_of(work) * times * 1e6) as u64;
+    }
+    options.microseconds.iter().any(|&time| time > 0).then_some(options)
+}
+
+/// The verdict, then the microseconds that compute waits where those are known, then the link's time.
+fn price(job: &Job, plan: &Plan) -> (Verdict, u64, f64) {
+    let is_timed = !job.file.seconds.is_empty();
+    let waited = is_timed.then(|| waited_seconds(job, &plan.schedule).unwrap_or(f64::MAX));
+    let link = seconds(job, plan.report.traffic_per_step());
+    (plan.report.verdict, (waited.unwrap_or_default() * 1e6).round() as u64, link)
 }

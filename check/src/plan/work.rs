@@ -11,7 +11,9 @@
 //! The `maybe` block is either outside or unbroken. Each combination is one [`Cycle`].
 
 use shardlock_core::limits::CYCLE_MAX;
-use shardlock_core::{AdapterChoice, AdapterId, Block, ModelId, Op, Role, Spec, Transition};
+use shardlock_core::{
+    AdapterChoice, AdapterId, Block, ModelId, Op, Role, SaveMode, Spec, Transition,
+};
 use shardlock_job::{End, Job};
 
 /// Saves and optional blocks take no slot, so this bounds a loop that has nothing else.
@@ -40,17 +42,31 @@ enum Treatment {
     Outside,
 }
 
+/// What the scheduler is told of a save that every step makes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Saves {
+    /// A blocking one is in the cycle, and reads its parts wherever the plan has them.
+    Anywhere,
+    /// The same with its parts on the GPU, so that they may leave in chunks before and after it.
+    FromGpu,
+    /// Nothing.
+    Outside,
+    /// Nothing, and it follows the moves for the next work, which may take its parts to the host.
+    Late,
+}
+
 /// A step's work, laid out.
 #[derive(Clone)]
 pub(super) struct Cycle {
     /// Each task, and whether it is in `slots`.
     pub(super) tasks: Vec<(Task, bool)>,
     pub(super) slots: Vec<Transition>,
+    /// How often each slot's work is sure to run in a step.
+    pub(super) times: Vec<f64>,
     /// Bit `n` forbids moves just ahead of slot `n`.
     pub(super) unbroken: u64,
     loops: Treatment,
-    /// A save comes after the moves for the next work, which may take its parts to the host anyway.
-    pub(super) saves_late: bool,
+    pub(super) saves: Saves,
     /// A loop was too long to unroll, so some of the work is missing.
     is_cut_short: bool,
 }
@@ -89,13 +105,11 @@ impl Work {
         let mut cycles = Vec::new();
         for &optional in optional {
             for &loops in loops {
-                let cycle = self.cycle(loops, optional);
-                if cycle.is_usable() {
-                    let late =
-                        cycle.always_saves().then(|| Cycle { saves_late: true, ..cycle.clone() });
-                    cycles.push(cycle);
-                    cycles.extend(late);
-                }
+                let all = [Saves::Anywhere, Saves::FromGpu, Saves::Outside, Saves::Late];
+                let always_saves = self.cycle(loops, optional, Saves::Outside).skips_a_save();
+                let ways = all.into_iter().filter(|&it| always_saves || it == Saves::Outside);
+                let ways = ways.map(|saves| self.cycle(loops, optional, saves));
+                cycles.extend(ways.filter(Cycle::is_usable));
             }
         }
         cycles
@@ -103,21 +117,22 @@ impl Work {
 
     /// The layout that allows the most moves.
     pub(super) fn finest_cycle(&self) -> Cycle {
-        let unrolled = self.cycle(Treatment::Unrolled, Treatment::Outside);
+        let unrolled = self.cycle(Treatment::Unrolled, Treatment::Outside, Saves::Outside);
         if unrolled.is_usable() {
             unrolled
         } else {
-            self.cycle(Treatment::Unbroken, Treatment::Outside)
+            self.cycle(Treatment::Unbroken, Treatment::Outside, Saves::Outside)
         }
     }
 
-    fn cycle(&self, loops: Treatment, optional: Treatment) -> Cycle {
+    fn cycle(&self, loops: Treatment, optional: Treatment, saves: Saves) -> Cycle {
         let mut cycle = Cycle {
             tasks: Vec::new(),
             slots: Vec::new(),
+            times: Vec::new(),
             unbroken: 0,
             loops,
-            saves_late: false,
+            saves,
             is_cut_short: false,
         };
         cycle.extend(&self.step, optional);
@@ -132,17 +147,22 @@ impl Cycle {
 
     /// Whether the scheduler weighs all that an ordinary step does, so that its best is the best.
     pub(super) fn has_all_work(&self) -> bool {
-        self.loops != Treatment::Outside && !self.always_saves()
+        self.loops != Treatment::Outside && !self.skips_a_save()
     }
 
     /// Whether an ordinary step has a save, whose cost the scheduler does not weigh.
-    fn always_saves(&self) -> bool {
-        self.tasks.iter().any(|(task, _)| task.is_save())
+    fn skips_a_save(&self) -> bool {
+        self.tasks.iter().any(|(task, is_planned)| task.is_save() && !is_planned)
     }
 
     fn extend(&mut self, tasks: &[Task], optional: Treatment) {
         for task in tasks {
             let treatment = match *task {
+                Task::Do(Transition::Save { mode: SaveMode::Blocking, .. })
+                    if matches!(self.saves, Saves::Anywhere | Saves::FromGpu) =>
+                {
+                    Treatment::Unbroken
+                }
                 // These work wherever the parts are.
                 Task::Do(Transition::Save { .. } | Transition::ResetOptimizer(_)) => {
                     Treatment::Outside
@@ -166,6 +186,7 @@ impl Cycle {
             if treatment != Treatment::Outside {
                 let first = self.slots.len();
                 task.each(&mut |work| self.slots.push(work));
+                task.count(1.0, &mut self.times);
                 for slot in first + 1..self.slots.len().min(CYCLE_MAX) {
                     self.unbroken |= 1 << slot;
                 }
@@ -185,6 +206,15 @@ impl Task {
                     task.each(visit);
                 }
             }
+        }
+    }
+
+    /// Appends how often each piece of work is sure to run, if this task runs `times`.
+    fn count(&self, times: f64, counts: &mut Vec<f64>) {
+        let Self::Block(block, body) = self else { return counts.push(times) };
+        let rounds = if let Block::Repeat(rounds) = *block { rounds.into() } else { 0.0 };
+        for task in body {
+            task.count(times * rounds, counts);
         }
     }
 

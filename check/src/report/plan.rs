@@ -4,7 +4,7 @@ use serde::{Serialize, Serializer};
 use shardlock_core::Traffic;
 
 use super::{CheckedJob, JobReport, ScheduleReport};
-use crate::{CheckError, Verdict, check, eager};
+use crate::{CheckError, Verdict, check, eager, waited_seconds};
 
 /// A plan, beside two other schedules for the same work.
 #[derive(Clone, Debug, Serialize)]
@@ -23,6 +23,12 @@ pub struct PlanReport {
     /// A step's traffic with everything offloaded after every use.
     #[serde(rename = "eager_moved_bytes_per_step", serialize_with = "total")]
     pub eager_traffic: Option<Traffic>,
+    /// The seconds of a step that compute waits for the host link.
+    #[serde(rename = "waited_seconds_per_step")]
+    pub waited: f64,
+    /// The same under the job's own schedule, if it has one that passes.
+    #[serde(rename = "written_waited_seconds_per_step")]
+    pub written_waited: Option<f64>,
     /// The changes to the job's Megatron layout that the plan is for, if it has any.
     pub layout: Option<LayoutReport>,
 }
@@ -45,7 +51,10 @@ impl PlanReport {
         let job = &planned.job;
         let written = job.schedule.as_ref().map(|schedule| check(job, schedule)).transpose()?;
         let written = written.filter(|report| report.verdict != Verdict::Fails);
+        let own = job.schedule.as_ref().filter(|_| written.is_some());
         Ok(Self {
+            waited: waited_seconds(job, &planned.schedule)?,
+            written_waited: own.map(|schedule| waited_seconds(job, schedule)).transpose()?,
             job: planned.to_report(),
             schedule: planned.schedule_report(),
             layout: planned.layout.clone(),

@@ -48,6 +48,60 @@ fn a_plan_in_chunks_moves_less_and_passes_check_with_the_same_figures() {
     }
 }
 
+const SECONDS: &str = r#"
+[seconds]
+"sync actor rollout" = 2
+"generate rollout" = 60
+"forward reward" = 2
+"forward ref" = 4
+"forward actor" = 4
+"forward critic" = 4
+"backward critic" = 12
+"backward actor" = 12.5
+"#;
+
+#[test]
+fn with_the_times_of_the_work_moves_are_hidden() {
+    let (plain, timed) = (example("ppo-planned"), example("ppo-planned") + SECONDS);
+    for more in
+        ["", "cluster.offload_chunk=64MiB", "--gpu-memory 64GiB cluster.offload_chunk=64MiB"]
+    {
+        let [before, plan] =
+            [&plain, &timed].map(|job| Job::new(job).json(&format!("plan {more}")));
+        let check =
+            Job::new(&timed).with_schedule(&plan["schedule"]).json(&format!("check {more}"));
+        assert_eq!(check["verdict"], before["verdict"], "{more}");
+        let waited = |it: &serde_json::Value| it["waited_seconds_per_step"].as_f64().unwrap();
+        assert!(waited(&plan) < waited(&before) * 0.7, "{more}: {plan:#}");
+    }
+}
+
+#[test]
+fn blocks_and_saves_can_stand_among_hidden_moves() {
+    let work = r#"[schedule]
+        work = ["sync actor rollout", "generate rollout", { maybe = ["validate rollout"] },
+          "forward ref", "forward critic", { repeat = 3, do = ["backward critic", "step critic"] },
+          { repeat = 2, do = ["backward actor", "clip actor", "step actor"] },
+          { every = 5, do = ["save actor"] }]"#;
+    let text = example("ppo-planned").replace("[models.critic]\nclip = 1.0", "[models.critic]");
+    let plan = Job::new(text + SECONDS + work).json("plan cluster.offload_chunk=64MiB");
+    assert_eq!(plan["verdict"], "ok");
+    assert_says(&plan["schedule"]["step"].to_string(), &["async", "wait"]);
+}
+
+#[test]
+fn only_work_has_seconds() {
+    for (line, said) in [
+        ("'offload actor' = 1", "is a move"),
+        ("'forward actr' = 1", "unknown model"),
+        ("'forward actor' = -1", "from 0 to"),
+        ("'forward actor' = nan", "from 0 to"),
+    ] {
+        let job = Job::new(example("ppo-planned") + "[seconds]\n" + line);
+        assert_says(&job.refusal("plan"), &[said]);
+    }
+}
+
 #[test]
 fn chunks_are_counted_and_not_too_many() {
     let job = Job::new(example("ppo-planned"));
@@ -130,7 +184,7 @@ fn a_save_does_not_copy_what_is_about_to_be_offloaded() {
         ["]", r#", "save actor"]"#].map(|end| tight(&format!("{work}{end}")).json("plan"));
     let optimizer = 2 * 7_615_616_512 * 4 / 8;
     let extra = bytes(&with, "moved_bytes_per_step") - bytes(&without, "moved_bytes_per_step");
-    assert!(extra < optimizer && with["exact"] == false, "{with:#}");
+    assert!(extra < optimizer && with["exact"] == true, "{with:#}");
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn conflicting_setting(proposal: &Proposal<'_>) -> Option<Violation> {
                     "`{part}` only moves whole, as it is streamed or in a framework's own buffer",
                 )
             } else {
-                refuse(part, "`{part}` only moves whole, as the job has no `offload_chunk`")
+                refuse(part, "`{part}` only moves whole, as there is no `offload_chunk`")
             }
         }
         Transition::Sync { options, .. }

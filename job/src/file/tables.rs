@@ -31,6 +31,9 @@ pub struct JobFile {
     /// `[phases.NAME]`
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub phases: IndexMap<String, PhaseTable>,
+    /// `[seconds]`: how long each piece of work takes, by its transition.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub seconds: IndexMap<String, f64>,
     /// `[schedule]`
     #[serde(default)]
     pub schedule: ScheduleTable,

@@ -1,5 +1,7 @@
 //! From a job file's entries to a schedule.
 
+use indexmap::IndexMap;
+use shardlock_core::Transition;
 use shardlock_core::limits::NESTING_MAX;
 use shardlock_core::{Block, Expected, GRAMMAR, Names, Op, ParseError, PartSet, Role, Spec};
 
@@ -10,6 +12,8 @@ use crate::words::suggest;
 
 /// The most transitions written in one list. The count of a `repeat` does not matter.
 const TRANSITIONS_MAX: u64 = 100_000;
+/// The longest that one piece of work may be said to take, which is over eleven days.
+const SECONDS_MAX: f64 = 1e6;
 
 /// Turns a job file's words into ids.
 pub(crate) struct Reader<'a> {
@@ -34,6 +38,27 @@ impl Reader<'_> {
                 .help("move it to `step`"));
         }
         Ok(ops)
+    }
+
+    /// The work that `[seconds]` names, with the time of each.
+    pub(crate) fn seconds(
+        &self,
+        table: &IndexMap<String, f64>,
+    ) -> Result<Vec<(Transition, f64)>, JobError> {
+        let read = |(text, &seconds): (&String, &f64)| {
+            let key = Key::of(["seconds", text]);
+            let work = self.names.parse(text).map_err(|error| self.reword(error, text, &key))?;
+            if work.phase(self.spec).is_none() {
+                let error = key.error(format!("`{text}` is a move, not work"));
+                return Err(error.help("remove it: a move's time follows from the link's rates"));
+            }
+            if !(0.0..=SECONDS_MAX).contains(&seconds) {
+                let error = key.error(format!("`{text}` cannot take {seconds} seconds"));
+                return Err(error.help(format!("write a number from 0 to {SECONDS_MAX}")));
+            }
+            Ok((work, seconds))
+        };
+        table.iter().map(read).collect()
     }
 
     /// The parts that a list of `MODEL[.PART]` names.

@@ -160,7 +160,9 @@ impl Chunking<'_, '_> {
             for &Choice { gap, is_dear, .. } in undecided {
                 free += if gap.kv_away.has(slot) { wide(gap.kv) } else { 0 };
                 if gap.away.has(slot) {
-                    let link = wide(gap.link_of(gap.chunks));
+                    // What spares a save may cost nothing.
+                    let spares = gap.spared_time(self.search.options) > 0;
+                    let link = if spares { 0 } else { wide(gap.link_of(gap.chunks)) };
                     free += wide(gap.gpu) - link;
                     *(if is_dear { &mut dear } else { &mut cheap }) += link;
                 }
@@ -196,7 +198,8 @@ impl Chunking<'_, '_> {
         let sharing = self.siblings(gap).filter(|(other, _)| other.next_write == gap.next_write);
         let copied = sharing.map(|(other, amount)| other.link_of(amount)).max().unwrap_or_default();
         let down = if gap.next_write.is_some() { up - copied } else { Bytes::ZERO };
-        self.search.options.time(Traffic { up, down })
+        let spared = if amount > 0 { gap.spared_time(self.search.options) } else { 0 };
+        self.search.options.time(Traffic { up, down }).saturating_sub(spared)
     }
 
     fn relieve(&mut self, gap: &Gap, amount: u16, sign: i128) {

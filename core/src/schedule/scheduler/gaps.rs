@@ -22,8 +22,8 @@ pub(super) struct Gap {
     pub(super) pool: PoolId,
     pub(super) node: usize,
     /// The boundaries at which the part would leave and return.
-    leaves: usize,
-    returns: usize,
+    pub(super) leaves: usize,
+    pub(super) returns: usize,
     /// The slots in between.
     pub(super) away: Slots,
     /// The slots in which an engine's KV pool is gone too: sleeping drops it, and nothing brings
@@ -46,6 +46,8 @@ pub(super) struct Gap {
     /// How many chunks it has. What only leaves whole has one.
     pub(super) chunks: u16,
     chunk: Bytes,
+    /// What the saves in it need not send down, if it has left.
+    spared: Bytes,
 }
 
 /// How many chunks leave in each gap.
@@ -128,16 +130,26 @@ impl Gaps {
         })
     }
 
-    /// What a lap sends over the link. A chunk that a kept host copy has is not sent down again.
+    /// What a lap's moves send over the link.
     pub(super) fn traffic(&self, amounts: &Amounts, copying: GapSet) -> Traffic {
-        let trips = || self.trips(amounts.leaving(), copying);
-        let sent = |trip: &Trip<'_>| trip.gap.link_of(amounts.of(trip.index, trip.gap));
-        let held_after = |held: Bytes, trip: Trip<'_>| {
+        let mut traffic = Traffic::default();
+        self.legs(amounts, copying).for_each(|(_, legs)| traffic += legs);
+        traffic
+    }
+
+    /// What each trip sends. A chunk that a kept host copy has is not sent down again.
+    pub(super) fn legs(
+        &self,
+        amounts: &Amounts,
+        copying: GapSet,
+    ) -> impl Iterator<Item = (Trip<'_>, Traffic)> {
+        let trips = move || self.trips(amounts.leaving(), copying);
+        let sent = move |trip: &Trip<'_>| trip.gap.link_of(amounts.of(trip.index, trip.gap));
+        let held_after = move |held: Bytes, trip: Trip<'_>| {
             if trip.kept { held.max(sent(&trip)) } else { sent(&trip) }
         };
-        let mut traffic = Traffic::default();
         let (mut part, mut held) = (None, Bytes::ZERO);
-        for trip in trips() {
+        trips().map(move |trip| {
             let gap = trip.gap;
             if part.replace(gap.part) != Some(gap.part) {
                 // The lap before has left it a copy, and one that is always kept is whole.
@@ -148,10 +160,10 @@ impl Gaps {
                 };
             }
             let up = sent(&trip);
-            traffic += Traffic { up, down: if trip.kept { up - held } else { up } };
+            let down = if trip.kept { up - held } else { up };
             held = held_after(held, trip);
-        }
-        traffic
+            (trip, Traffic { up, down })
+        })
     }
 
     /// The trips that `leaving` makes. Those in `copying` come with no kept host copy.
@@ -198,7 +210,10 @@ impl Gap {
         let part = uses.id.part;
         let must_leave = until(uses).meets(uses.read_on_host);
         let gpu = gpu_bytes(model, pool, part, on_gpu);
-        let is_divisible = last_use.is_some() && !must_leave && spec.moves_in_chunks(uses.id);
+        // A save reads a part wherever all of it is.
+        let saves = (until(uses) & uses.saved).iter().count() as u64;
+        let is_divisible =
+            last_use.is_some() && !must_leave && saves == 0 && spec.moves_in_chunks(uses.id);
         let chunks = if is_divisible { gpu.0.div_ceil(pool.chunk().0.max(1)) } else { 1 };
         Some(Self {
             part: uses.id,
@@ -220,6 +235,7 @@ impl Gap {
             next_write: uses.written.next(returns),
             chunks: chunks.max(1).try_into().unwrap_or(u16::MAX),
             chunk: pool.chunk(),
+            spared: model.size(part).shard * saves,
         })
     }
 
@@ -243,7 +259,21 @@ impl Gap {
 
     /// The least that leaving costs, whatever else leaves.
     pub(super) fn least_time(&self, options: &PlanOptions) -> u128 {
+        self.return_time(options).saturating_sub(self.spared_time(options))
+    }
+
+    fn return_time(&self, options: &PlanOptions) -> u128 {
         options.time(Traffic { up: self.link_of(self.chunks), down: Bytes::ZERO })
+    }
+
+    /// What leaving spares its saves. That counts as no more than the return, so no trip is a gain.
+    pub(super) fn spared_time(&self, options: &PlanOptions) -> u128 {
+        options.time(Traffic { up: Bytes::ZERO, down: self.spared }).min(self.return_time(options))
+    }
+
+    /// Whether its moves may run in the background. An engine's cannot.
+    pub(super) fn can_overlap(&self) -> bool {
+        !(self.is_of_engine || self.must_leave || self.parked) && self.spared == Bytes::ZERO
     }
 
     /// The GPU memory of its last `amount` chunks.

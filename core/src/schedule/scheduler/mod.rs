@@ -3,6 +3,7 @@
 mod chunks;
 mod gaps;
 mod moves;
+mod overlap;
 mod profile;
 mod search;
 mod slots;
@@ -24,7 +25,10 @@ use slots::Slots;
 /// With an [`offload_chunk`](crate::Pool::offload_chunk), it also says how many chunks leave.
 /// Between two pieces of work, parts leave before others arrive. Among such plans that fit the
 /// GPUs and the host, it has the least transfer time, and then the fewest trips. Work that can
-/// run on the host, such as a save, runs wherever the part is and is not priced.
+/// run on the host, such as a save, runs wherever the part is.
+///
+/// Given [how long the work takes](PlanOptions::microseconds), it then runs moves in the background
+/// wherever the GPU has room, so that compute waits less.
 ///
 /// Nothing is trusted: the moves go through [`Machine::begin`] like anyone else's. Planning
 /// allocates nothing, does not recurse, and needs under 128 KiB of stack in an optimised build with
@@ -75,13 +79,17 @@ struct Route {
     kept: Slots,
     /// The boundaries at which its values are not needed again.
     dead: Slots,
+    /// The slots of `away` in which its offload is still under way.
+    late: Slots,
+    /// Those in which its onload is.
+    early: Slots,
 }
 
 /// How to plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PlanOptions {
-    /// Bytes per second to the GPU. Only its ratio to `download_rate` matters.
+    /// Bytes per second to the GPU. Without `microseconds`, only its ratio to `download_rate` matters.
     pub upload_rate: Bytes,
     /// Bytes per second to the host.
     pub download_rate: Bytes,
@@ -90,11 +98,22 @@ pub struct PlanOptions {
     pub nodes_max: u32,
     /// Bit `i` forbids moves between pieces `i - 1` and `i`, as in the body of a loop.
     pub unbroken: u64,
+    /// How long each piece of work takes. Where all are zero, no move is `async`.
+    pub microseconds: [u64; CYCLE_MAX],
+    /// A save finds its parts on the GPU. They may then leave in chunks on either side of it.
+    pub saves_from_gpu: bool,
 }
 
 impl Default for PlanOptions {
     fn default() -> Self {
-        Self { upload_rate: Bytes(1), download_rate: Bytes(1), nodes_max: 50_000, unbroken: 0 }
+        Self {
+            upload_rate: Bytes(1),
+            download_rate: Bytes(1),
+            nodes_max: 50_000,
+            unbroken: 0,
+            microseconds: [0; CYCLE_MAX],
+            saves_from_gpu: false,
+        }
     }
 }
 
@@ -150,7 +169,15 @@ impl Scheduler {
         let matters = |gap: &Gap| gap.must_leave || gap.is_crowded(&machine.spec, &profile);
         let gaps = Gaps::of(&machine.spec, &profile, matters)?;
         let (best, is_exact) = Search::run(&machine.spec, &profile, &gaps, options)?;
-        Self::from_trips(cycle, &profile, &gaps, &best.amounts, best.copying, is_exact)
+        let mut plan =
+            Self::from_trips(cycle, &profile, &gaps, &best.amounts, best.copying, is_exact)?;
+        if options.microseconds.iter().any(|&time| time > 0) {
+            let trips = (&best.amounts, best.copying);
+            for it in overlap::hide(&machine.spec, &profile, &gaps, trips, options) {
+                plan.add(Route { late: it.late, early: it.early, ..Route::staying(it.gap.part) })?;
+            }
+        }
+        Ok(plan)
     }
 
     /// The plan that offloads everything as soon as the next work does not need it, and keeps no
@@ -192,7 +219,8 @@ impl Scheduler {
                 scheduler.splits.push((gap.part, gap.away, chunks)).map_err(|_| NoPlan::TooLong)?;
             }
             let dead = if gap.dead { gap.boundaries() } else { Slots::NONE };
-            scheduler.add(Route { id: gap.part, away: gap.away, kept: trip.kept_slots(), dead })?;
+            let (away, kept) = (gap.away, trip.kept_slots());
+            scheduler.add(Route { away, kept, dead, ..Route::staying(gap.part) })?;
             if gap.kv_away != Slots::NONE {
                 scheduler.add(Route {
                     away: gap.kv_away,
@@ -252,12 +280,15 @@ impl Scheduler {
         route.away |= new.away;
         route.kept |= new.kept;
         route.dead |= new.dead;
+        route.late |= new.late;
+        route.early |= new.early;
         Ok(())
     }
 }
 
 impl Route {
     const fn staying(id: PartId) -> Self {
-        Self { id, away: Slots::NONE, kept: Slots::NONE, dead: Slots::NONE }
+        let none = Slots::NONE;
+        Self { id, away: none, kept: none, dead: none, late: none, early: none }
     }
 }

@@ -3,12 +3,13 @@
 
 use core::cmp::Reverse;
 
+use super::slots::Slots;
 use super::{Point, Scheduler};
 use crate::machine::ledger::at;
 use crate::machine::state::{Binding, ModelState};
 use crate::rules::not_resident::works_on_host;
 use crate::{Access, Bytes, CardCopy, Change, Contents, Effects, Facts, HostCopy, Machine};
-use crate::{ModelId, ModelSpec, Part, PartId, Placement, Rule, Transition};
+use crate::{ModelId, ModelSpec, Part, PartId, Pending, Placement, Rule, Transition};
 
 /// Where the plan wants the parts.
 #[derive(Clone, Copy)]
@@ -18,6 +19,8 @@ struct Goal<'a> {
     slot: usize,
     /// The boundary that comes next.
     boundary: usize,
+    /// Moves may be left under way. Only the slot's own work has been planned beside them.
+    overlaps: bool,
 }
 
 impl Scheduler {
@@ -26,10 +29,12 @@ impl Scheduler {
         let goal = self.goal(machine, point);
         let work =
             if let Point::Before(slot) = point { self.cycle.get(slot).copied() } else { None };
-        let next = tidy(machine)
+        let next = tidy(machine, |id| goal.lets_run(id))
             .or_else(|| goal.departure())
             .or_else(|| goal.start_up())
-            .or_else(|| goal.arrival());
+            .or_else(|| goal.arrival())
+            .or_else(|| goal.early_arrival())
+            .or_else(|| tidy(machine, |id| goal.is_hidden(id)));
         trim_before(machine, next.or(work)?).or(next)
     }
 
@@ -38,8 +43,8 @@ impl Scheduler {
     ///
     /// `None` means that no move helps: either the work can run, or `begin` will say why not.
     pub fn next_move_outside(&self, machine: &Machine, work: Transition) -> Option<Transition> {
-        let goal = self.goal(machine, Point::Before(self.position));
-        if let Some(next) = tidy(machine) {
+        let goal = Goal { overlaps: false, ..self.goal(machine, Point::Before(self.position)) };
+        if let Some(next) = tidy(machine, |_| false) {
             return Some(next);
         }
         let mut effects = Effects::empty(work, &machine.spec);
@@ -78,7 +83,7 @@ impl Scheduler {
             Point::Before(slot) => (slot, slot),
             Point::After(slot) => (slot, self.after(slot)),
         };
-        Goal { scheduler: self, machine, slot, boundary }
+        Goal { scheduler: self, machine, slot, boundary, overlaps: point == Point::Before(slot) }
     }
 }
 
@@ -91,8 +96,39 @@ impl Goal<'_> {
         self.scheduler.route(engine.part(Part::Weights)).dead.has(self.boundary)
     }
 
+    /// Whether the part's move is meant to go on through this slot.
+    fn is_hidden(&self, id: PartId) -> bool {
+        let route = self.scheduler.route(id);
+        self.overlaps
+            && match self.machine.part(id).pending {
+                Some(Pending::Offload) => route.late.has(self.slot),
+                Some(Pending::Onload { .. }) => route.early.has(self.slot),
+                _ => false,
+            }
+    }
+
+    /// An onload that is due need not end before the other moves begin.
+    fn lets_run(&self, id: PartId) -> bool {
+        let is_arriving = matches!(self.machine.part(id).pending, Some(Pending::Onload { .. }));
+        self.is_hidden(id) || is_arriving && self.wants(id)
+    }
+
+    /// What a move in chunks sends. The executor runs an offload of that kind beside an onload that
+    /// follows it, so the longest of each are put next to each other.
+    fn sent_in_chunks(&self, id: PartId, transition: Transition) -> Bytes {
+        let effects = self.machine.spec.moves_in_chunks(id).then(|| self.machine.check(transition));
+        effects.and_then(Result::ok).map_or(Bytes::ZERO, |effects| effects.traffic.total())
+    }
+
+    /// Those in the background come last, so that they hold up no other.
     fn departure(&self) -> Option<Transition> {
-        self.machine.spec.parts().find_map(|id| self.departure_of(id))
+        let due = self.machine.spec.parts().filter_map(|id| Some((id, self.departure_of(id)?)));
+        let first = due.min_by_key(|&(id, it)| (self.leaves_late(id), self.sent_in_chunks(id, it)));
+        first.map(|(_, departure)| departure)
+    }
+
+    fn leaves_late(&self, id: PartId) -> bool {
+        self.overlaps && self.scheduler.route(id).late.has(self.slot)
     }
 
     fn departure_of(&self, id: PartId) -> Option<Transition> {
@@ -100,18 +136,40 @@ impl Goal<'_> {
         if self.wants(id) || !part.holds_card() || !is_set_up(self.machine, id.model) {
             return None;
         }
+        if part.pending.is_some() || self.scheduler.route(id).early.has(self.slot) {
+            return None;
+        }
+        let asynchronous = self.leaves_late(id);
         let mut splits = self.scheduler.splits.iter();
         match splits.find(|&&(split, away, _)| split == id && away.has(self.slot)) {
             Some(&(.., chunks)) if part.absent_chunks >= chunks => None,
             Some(&(.., chunks)) => {
-                Some(Transition::OffloadChunks { part: id, chunks, asynchronous: false })
+                Some(Transition::OffloadChunks { part: id, chunks, asynchronous })
+            }
+            None if asynchronous => {
+                Some(Transition::Offload { target: self.machine.spec.target(id), asynchronous })
             }
             None => Some(depart(self.machine, id, self.is_dead(id.model))),
         }
     }
 
     fn arrival(&self) -> Option<Transition> {
-        self.machine.spec.parts().find_map(|id| self.arrival_of(id))
+        let due = self.machine.spec.parts().filter_map(|id| Some((id, self.arrival_of(id)?)));
+        due.min_by_key(|&(id, it)| Reverse(self.sent_in_chunks(id, it))).map(|(_, arrival)| arrival)
+    }
+
+    /// An onload that runs in the background, ahead of the work that needs it.
+    fn early_arrival(&self) -> Option<Transition> {
+        self.machine.spec.parts().filter(|_| self.overlaps).find_map(|id| {
+            let route = Some(self.scheduler.route(id)).filter(|it| it.early.has(self.slot))?;
+            let present = Slots::below(self.scheduler.cycle.len()).without(route.away);
+            match arrive(self.machine, id, route.kept.has(present.next(self.slot)?))? {
+                Transition::Onload { target, keep_host, .. } => {
+                    Some(Transition::Onload { target, keep_host, asynchronous: true })
+                }
+                _ => None,
+            }
+        })
     }
 
     fn arrival_of(&self, id: PartId) -> Option<Transition> {
@@ -185,8 +243,9 @@ fn is_set_up(machine: &Machine, id: ModelId) -> bool {
 }
 
 /// Ends whatever would get in the way of a move, and mends what the last one broke.
-fn tidy(machine: &Machine) -> Option<Transition> {
+fn tidy(machine: &Machine, may_go_on: impl Fn(PartId) -> bool) -> Option<Transition> {
     machine.spec.parts().find_map(|id| match machine.part(id) {
+        part if part.pending.is_some() && may_go_on(id) => None,
         part if part.pending.is_some() => Some(Transition::Wait(Some(machine.spec.target(id)))),
         part if part.card == Some(CardCopy::Gathered) => Some(Transition::Reshard(id.model)),
         part if id.part == Part::Grads && part.exists() && !part.has_values() => {

@@ -31,6 +31,8 @@ pub(super) struct Uses {
     pub(super) needed: Slots,
     /// Where work reads its host copy.
     pub(super) read_on_host: Slots,
+    /// Where a save reads it, from the GPU or from the host.
+    pub(super) saved: Slots,
     /// Where it changes, which outdates a host copy.
     pub(super) written: Slots,
     /// Where all of it is replaced, so that what it held before does not matter.
@@ -69,6 +71,7 @@ impl Profile {
             id,
             needed: none,
             read_on_host: none,
+            saved: none,
             written: none,
             replaced: none,
             exists: none,
@@ -89,7 +92,7 @@ impl Profile {
                     return Err(NoPlan::NotWork { slot });
                 }
                 if is_steady {
-                    profile.record(&machine, slot, &effects)?;
+                    profile.record(&machine, slot, &effects, options)?;
                 }
                 machine.set_parts(&effects);
                 machine.settle_outside_parts(&effects);
@@ -101,15 +104,24 @@ impl Profile {
         Ok(profile)
     }
 
-    fn record(&mut self, machine: &Machine, slot: usize, effects: &Effects) -> Result<(), NoPlan> {
+    fn record(
+        &mut self,
+        machine: &Machine,
+        slot: usize,
+        effects: &Effects,
+        options: &PlanOptions,
+    ) -> Result<(), NoPlan> {
         let only_adapter = effects.transition.adapter_receiver(&machine.spec).is_some();
         for uses in &mut self.parts {
             let when = |holds: bool| if holds { Slots::only(slot) } else { Slots::NONE };
             uses.exists |= when(machine.part(uses.id).exists());
             if let Some(change) = effects.changes.iter().find(|change| change.part == uses.id) {
-                let needed =
-                    change.access != Access::Move && !works_on_host(effects.transition, change);
+                let is_saved =
+                    change.reads() && matches!(effects.transition, Transition::Save { .. });
+                let needed = is_saved && options.saves_from_gpu
+                    || change.access != Access::Move && !works_on_host(effects.transition, change);
                 uses.needed |= when(needed);
+                uses.saved |= when(is_saved);
                 uses.read_on_host |= when(change.access == Access::ReadHost);
                 uses.written |= when(change.writes());
                 uses.replaced |=

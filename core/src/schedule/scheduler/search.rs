@@ -186,7 +186,9 @@ impl<'a> Search<'a> {
     }
 
     pub(super) fn solution(&self, amounts: Amounts, copying: GapSet) -> Solution {
+        let spared = self.gaps.each(amounts.leaving()).map(|(_, it)| it.spared_time(self.options));
         let time = self.options.time(self.gaps.traffic(&amounts, copying));
+        let time = spared.fold(time, u128::saturating_sub);
         Solution { amounts, copying, cost: (time, amounts.leaving().count_ones()) }
     }
 
