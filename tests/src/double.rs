@@ -138,7 +138,8 @@ pub struct Driver(Library);
 
 #[allow(unsafe_code, reason = "the double is a C library")]
 impl Driver {
-    fn open() -> Self {
+    /// In a process that [`Double::command`] has started.
+    pub fn open() -> Self {
         // SAFETY: the library path leads to the double, whose loading runs nothing.
         Self(unsafe { Library::new("libcuda.so.1") }.expect("the double"))
     }

@@ -8,6 +8,7 @@ use shardlock_core::Bytes;
 use super::backend::{Address, Memory};
 use super::card::Hold;
 use super::error::require;
+use super::order::BufferAccess;
 use super::{Backend, Card, DeviceError, Result, Span};
 
 /// What both kinds of buffer own. Dropping it waits for the work that uses it.
@@ -94,13 +95,26 @@ impl CardBuffer {
     /// CUDA may wait for other work while it maps or unmaps, so acquire before queueing the copies
     /// that should overlap.
     pub fn acquire(&mut self) -> Result<()> {
-        let Allocation { card, address, touched, resident, mapped, chunk, .. } = &mut self.0;
+        self.map_up_to(self.0.touched)?;
+        self.0.resident = true;
+        Ok(())
+    }
+
+    /// Where the first chunk that has no memory ends. `None` if all have.
+    pub(crate) fn next_chunk_end(&self) -> Option<Bytes> {
+        let Allocation { touched, mapped, chunk, .. } = self.0;
+        Some(Bytes(mapped + touched.0.checked_sub(mapped + 1)? % chunk + 1))
+    }
+
+    /// Takes memory for its chunks up to `end`, which is where one of them ends.
+    pub(crate) fn map_up_to(&mut self, end: Bytes) -> Result<()> {
+        let Allocation { card, address, touched, mapped, chunk, .. } = &mut self.0;
         let mut state = card.state();
-        let lacking = *touched - Bytes(*mapped);
+        let lacking = end - Bytes(*mapped);
         if !(state.used + lacking).fits(Some(card.capacity())) {
             return Err(card.out_of_memory(lacking, state.used));
         }
-        while *mapped < touched.0 {
+        while *mapped < end.0.min(touched.0) {
             let len = (touched.0 - *mapped - 1) % *chunk + 1;
             // SAFETY: this is the first piece of the reservation that is not mapped.
             unsafe { card.device().map(address.at + *mapped, len) }?;
@@ -108,8 +122,20 @@ impl CardBuffer {
             state.used += Bytes(len);
             state.peak = state.peak.max(state.used);
         }
-        *resident = true;
         Ok(())
+    }
+
+    /// Gives back the memory of its last chunk, and waits for nothing. It is refused unless all work
+    /// on that chunk has been seen to finish.
+    pub(crate) fn release_last_chunk(&mut self) -> Result<()> {
+        const NAME: &str = "unmapping a chunk";
+        let Allocation { address, mapped, chunk, .. } = self.0;
+        require(mapped > 0, NAME, "the buffer has none")?;
+        let range = address.at + mapped.saturating_sub(chunk)..address.at + mapped;
+        let access = BufferAccess { buffer: address.at, range, writes: true, operation: NAME };
+        self.0.card.state().order.check(None, &access)?;
+        // SAFETY: there is a mapping, no span borrows the buffer and no work is left on that chunk.
+        unsafe { self.0.unmap_last() }
     }
 
     /// Waits for the streams that may still use it, then gives its memory back to the driver.

@@ -18,6 +18,7 @@ mod save;
 mod setup;
 mod store;
 mod sync;
+mod takeover;
 mod topology;
 mod training;
 mod update;
@@ -32,7 +33,7 @@ pub use pass::{InFlight, Pass};
 pub use setup::{Model, Setup};
 use shardlock_core::journal::Record;
 use shardlock_core::{Allocator, Bytes, Machine, ModelId, Names, Part, PartId, PoolId};
-use shardlock_core::{Traffic, Transition};
+use shardlock_core::{Change, Traffic, Transition};
 use shardlock_model::Dtype;
 use shardlock_model::layout::{Layout, phase_buffers};
 pub use training::{Clip, MaxNorm, Step, Training, Window};
@@ -76,6 +77,10 @@ pub struct Executor {
     has_ticket: bool,
     /// A failure may have left work on the streams.
     needs_sync: bool,
+    /// The onload that takes over the memory of the offload that is running.
+    heir: Option<Change>,
+    /// The onload whose copy has begun.
+    awaited: Option<Transition>,
     last: Measured,
 }
 
@@ -169,6 +174,8 @@ impl Executor {
             checkpoints: setup.checkpoints.clone(),
             has_ticket: false,
             needs_sync: false,
+            heir: None,
+            awaited: None,
             last: Measured::default(),
         })
     }

@@ -1,6 +1,6 @@
 //! Transitions that bring values in, or move them without changing them.
 
-use shardlock_core::{Bytes, CardCopy, Change, HostCopy, PartId};
+use shardlock_core::{Bytes, CardCopy, Change, HostCopy, PartId, Traffic};
 use shardlock_model::layout::buckets;
 
 use super::Executor;
@@ -63,9 +63,19 @@ impl Executor {
         let store = self.stores.get(change.part)?;
         let is_async = change.to.pending.is_some();
         let (stream, from, to) = if change.uploads() {
-            let [card, host] = store.ends_of_copy(store.head(change.from.absent_chunks), None)?;
+            let start = store.head(change.from.absent_chunks) + store.filled_ahead.0;
+            let [card, host] = store.ends_of_copy(start, None)?;
+            self.link.count(Traffic { up: store.filled_ahead, down: Bytes::ZERO });
             (if is_async { OwnStream::Onload } else { OwnStream::Upload }, host, card)
         } else if change.downloads() {
+            let is_in_chunks = self.machine.spec().moves_in_chunks(change.part);
+            // Chunks that could not be unmapped hold nothing.
+            let is_tidy =
+                |part| self.stores.get(part).is_ok_and(|it| it.surplus == it.filled_ahead);
+            let heir = self.heir.filter(|heir| is_tidy(heir.part) && is_tidy(change.part));
+            if let Some(heir) = heir.filter(|_| is_in_chunks) {
+                return self.hand_over(change, &heir);
+            }
             let copied = change.from.host.map(|_| store.head(change.from.host_chunks));
             let [card, host] = store.ends_of_copy(store.head(change.to.host_chunks), copied)?;
             (if is_async { OwnStream::Offload } else { OwnStream::Download }, card, host)

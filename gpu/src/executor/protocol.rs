@@ -1,7 +1,8 @@
 //! The course of one transition: check, vote, take memory, vote, act, vote, free memory, commit.
 //!
-//! Everything that can fail comes before the last vote, and nothing is freed until after it. So
-//! ranks commit together or not at all, and a move that fails still has its source.
+//! Everything that can fail comes before the last vote, and nothing is freed until after it, but in
+//! a [takeover](super::takeover). So ranks commit together or not at all, and a move that fails still
+//! has its source.
 
 use shardlock_core::journal::Record;
 use shardlock_core::{
@@ -13,7 +14,7 @@ use super::active::ActiveTransition;
 use super::pass::{Compute, Pass};
 use super::peers::Voting;
 use super::save::NewestCheckpoint;
-use super::store::present;
+use super::store::{Store, present};
 use super::{Executor, Measured};
 use crate::device::{CardBuffer, DeviceError};
 use crate::error::{Error, Result, invalid, text};
@@ -31,9 +32,12 @@ impl Executor {
         compute: Option<Compute<'_>>,
     ) -> Result<()> {
         self.abandon_lost_ticket();
+        let is_awaited = self.awaited.take() == Some(transition);
         for (&id, store) in self.stores.0.iter_mut().filter(|(_, it)| it.surplus > Bytes::ZERO) {
-            // The failure has been reported, and what is still there is tried again next time.
-            let _ = store.settle(self.machine.part(id));
+            if !is_awaited || store.filled_ahead == Bytes::ZERO {
+                // The failure has been reported, and what is still there is tried again next time.
+                let _ = store.settle(self.machine.part(id));
+            }
         }
         if let Some(instead) = unsupported(transition) {
             // Every rank refuses it alike, so no vote is needed.
@@ -175,6 +179,7 @@ impl Executor {
             self.link.card.synchronize_all()?;
             self.needs_sync = false;
         }
+        self.take_back_loans()?;
         match transition {
             Transition::Merge(model) | Transition::Unmerge(model) => drop(self.lora_scale(model)?),
             Transition::Reload { engine, checkpoint: true } => {
@@ -246,6 +251,8 @@ impl Executor {
     }
 
     fn commit(&mut self, ticket: Ticket, changes: &[Change], before: Bytes) -> Result<()> {
+        // What an offload has lent is now gone for good.
+        self.stores.0.values_mut().filter(|_| !changes.is_empty()).for_each(|it| it.lent = None);
         let settled = self.settle(changes.iter().map(|change| (change.part, change.to)));
         let observed =
             Observed::Card { pool: self.topology.pool, before, after: self.accounted_bytes() };
@@ -297,6 +304,8 @@ impl Executor {
         self.needs_sync = synchronized.is_err();
         let states: Vec<_> = self.stores.0.keys().map(|&id| (id, self.machine.part(id))).collect();
         let _ = self.settle(states);
+        // A failure is met again before the next transition takes memory.
+        let _ = self.take_back_loans();
         synchronized
     }
 
@@ -316,9 +325,11 @@ impl Executor {
         outcome
     }
 
-    /// What the GPU holds, but for chunks that go before the next transition takes any memory.
+    /// What the GPU holds, with each part's chunks as its state has them.
     fn accounted_bytes(&self) -> Bytes {
-        self.link.card.used() - self.stores.0.values().map(|store| store.surplus).sum()
+        let stores = || self.stores.0.values();
+        self.link.card.used() + stores().map(Store::lacking).sum()
+            - stores().map(|it| it.surplus).sum()
     }
 
     fn refusal(&self, violation: Violation) -> Error {

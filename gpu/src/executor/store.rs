@@ -22,8 +22,13 @@ pub(super) struct Store {
     pub source: Option<Arc<dyn Source>>,
     /// Reached when an `async` move has arrived.
     pub arrival: Option<Event>,
-    /// What its GPU buffer holds past the chunks of a split part, since unmapping it has failed.
+    /// What its GPU buffer holds beyond its state: chunks that could not be unmapped, or those of an
+    /// onload that has begun ahead of its turn.
     pub surplus: Bytes,
+    /// How much of the surplus that onload has queued copies for.
+    pub filled_ahead: Bytes,
+    /// The chunks that an offload has given up before its end. The host has their values.
+    pub lent: Option<Range<u64>>,
     bytes: Bytes,
     /// Its pool, with no chunk size unless this part moves in chunks.
     pool: Pool,
@@ -73,6 +78,8 @@ impl Store {
             source,
             arrival: None,
             surplus: Bytes::ZERO,
+            filled_ahead: Bytes::ZERO,
+            lent: None,
             bytes,
             pool,
             card: None,
@@ -85,8 +92,8 @@ impl Store {
     /// Takes whatever `state` has that is not here yet.
     pub(super) fn provide(&mut self, state: PartState, card: &Card, arena: &Arena) -> Result<()> {
         let needs = self.needs(state);
-        if needs.card && self.card.is_none() {
-            self.card = Some(Arc::new(CardBuffer::reserve(card, self.bytes, self.pool.chunk())?));
+        if needs.card {
+            self.reserve(card)?;
         }
         // One that a save shares is resident already.
         if let Some(buffer) = self.card.as_mut().and_then(Arc::get_mut).filter(|_| needs.card) {
@@ -110,10 +117,73 @@ impl Store {
         Ok(())
     }
 
+    fn reserve(&mut self, card: &Card) -> Result<()> {
+        if self.card.is_none() {
+            self.card = Some(Arc::new(CardBuffer::reserve(card, self.bytes, self.pool.chunk())?));
+        }
+        Ok(())
+    }
+
+    fn own_buffer(&mut self) -> Result<&mut CardBuffer> {
+        present(self.card.as_mut().and_then(Arc::get_mut))
+    }
+
+    fn mapped(&self) -> u64 {
+        self.card.as_ref().map_or(0, |buffer| buffer.mapped().0)
+    }
+
+    /// The bytes of each mapped chunk after the first `head`, from the last.
+    pub(super) fn chunks_after(&self, head: u64) -> impl Iterator<Item = Range<u64>> {
+        let chunk = self.pool.chunk().0.max(1);
+        let ends = std::iter::successors(Some(self.mapped()), move |end| end.checked_sub(chunk));
+        let ends = ends.take_while(move |&end| end > head);
+        ends.map(move |end| end.saturating_sub(chunk)..end.min(self.bytes.0))
+    }
+
+    pub(super) fn lend_last_chunk(&mut self) -> Result<()> {
+        let end = self.lent.as_ref().map_or(self.mapped(), |lent| lent.end);
+        self.own_buffer()?.release_last_chunk()?;
+        self.lent = Some(self.mapped()..end);
+        Ok(())
+    }
+
+    /// What it has lent and not mapped again.
+    pub(super) fn lacking(&self) -> Bytes {
+        self.lent.as_ref().map_or(Bytes::ZERO, |lent| Bytes(lent.end) - Bytes(self.mapped()))
+    }
+
+    /// Makes its buffer what it is in `state` again, and returns the bytes to fill.
+    pub(super) fn map_lent_chunks(&mut self, state: PartState) -> Result<Range<u64>> {
+        let lent = present(self.lent.clone())?;
+        match state.card {
+            Some(_) => self.own_buffer()?.acquire()?,
+            None => self.own_buffer()?.map_up_to(Bytes(lent.end))?,
+        }
+        Ok(lent.start..lent.end.min(self.bytes.0))
+    }
+
+    /// Maps its next chunk as a surplus, if that takes at most `room`, and returns the bytes to fill.
+    pub(super) fn map_ahead(&mut self, card: &Card, room: Bytes) -> Result<Option<Range<u64>>> {
+        self.reserve(card)?;
+        let start = Bytes(self.mapped());
+        let buffer = self.own_buffer()?;
+        let Some(end) = buffer.next_chunk_end().filter(|&end| end - start <= room) else {
+            return Ok(None);
+        };
+        buffer.map_up_to(end)?;
+        self.surplus += end - start;
+        Ok(Some(start.0..end.min(self.bytes).0))
+    }
+
     /// Frees whatever `state` does not have. After an error it is freed all the same, but the
     /// part's address is lost with it. A split part cannot give up its buffer, and has a surplus.
     pub(super) fn settle(&mut self, state: PartState) -> Result<(), DeviceError> {
+        if self.lent.is_some() {
+            // Its host copy has values that are nowhere else.
+            return Ok(());
+        }
         let needs = self.needs(state);
+        self.filled_ahead = Bytes::ZERO;
         self.arrival.take_if(|_| state.pending.is_none());
         self.gathered.take_if(|_| !needs.gathered);
         self.host.take_if(|_| !needs.host);

@@ -33,7 +33,8 @@ impl Executor {
     /// part has one, which is read from both places.
     pub fn views(&self, part: PartId) -> Vec<View<'_>> {
         let (card, state) = (self.card(), self.machine.part(part));
-        let store = self.stores.get(part).ok().filter(|_| state.pending.is_none());
+        let store =
+            self.stores.get(part).ok().filter(|it| state.pending.is_none() && it.lent.is_none());
         if state.is_split() {
             let split = store.and_then(|store| store.split(state.absent_chunks).ok());
             return Vec::from_iter(split.map(|(head, held)| View { card, head: Some(head), held }));

@@ -229,7 +229,11 @@ impl Rehearsal {
                 let coming = if step > 0 { std::mem::take(&mut coming) } else { Vec::new() };
                 on_threads(self.executors(), |executor| executor.expect(&coming))?;
             }
-            let line = Line { step, at, ..self.transition(effects.transition())? };
+            let next = match if step == 0 { script.init } else { script.step }.get(at + 1) {
+                Some(&Op::Do(next)) => next,
+                _ => Transition::Trim,
+            };
+            let line = Line { step, at, ..self.transition_before(effects.transition(), next)? };
             predicted += effects.traffic();
             moved += line.moved;
             let measured = line.measured_peak.0;
@@ -259,6 +263,11 @@ impl Rehearsal {
 
     /// Runs one transition on every rank, and checks the bytes that it has moved.
     pub fn transition(&mut self, transition: Transition) -> Result<Line> {
+        self.transition_before(transition, Transition::Trim)
+    }
+
+    /// The same through [`Executor::run_before`].
+    pub fn transition_before(&mut self, transition: Transition, next: Transition) -> Result<Line> {
         let before = self.machine().clone();
         let effects =
             before.check(transition).map_err(|it| Error::refused(it, &self.setup.names))?;
@@ -268,7 +277,7 @@ impl Rehearsal {
             if Pass::is_for(transition) {
                 stand_in.work(executor, &effects)
             } else {
-                executor.run(transition)
+                executor.run_before(transition, next)
             }
         })?;
         let line = self.measure(&before, effects, start.elapsed());

@@ -4,7 +4,7 @@ use std::slice;
 
 use crate::cards::current;
 use crate::clock::{Engine, Timing, rate};
-use crate::memory::{Place, reach, touch};
+use crate::memory::{Place, is_left_out, reach, touch};
 use crate::races::Access;
 use crate::{INVALID_VALUE, control, ensure, streams};
 
@@ -42,7 +42,9 @@ let stream = streams::find(stream)?;
                 None => reach(card, from, len).map(|()| from as *const u8)?,
             };
             touch(card, to, len)?;
-            (to as *mut u8).copy_from_nonoverlapping(from, len);
+            if !is_left_out(len) {
+                (to as *mut u8).copy_from_nonoverlapping(from, len);
+            }
             control::adjust("copied", len as i64);
             Ok(true)
         });

@@ -104,10 +104,16 @@ static REGIONS: Mutex<BTreeMap<usize, (usize, Region)>> = Mutex::new(BTreeMap::n
 static PHYSICAL: Handles<Arc<Physical>> = Handles::new();
 
 /// Whether memory is only counted, so that a job of any size fits in RAM. Fresh memory is then no
-/// garbage, and the runtime leaves out large copies and fills.
+/// garbage, and large copies and fills are left out.
 pub(crate) fn is_hollow() -> bool {
     static HOLLOW: LazyLock<bool> = LazyLock::new(|| setting("SHARDLOCK_DOUBLE_HOLLOW", 0) != 0);
     *HOLLOW
+}
+
+/// Whether a copy or a fill of `len` bytes writes nothing. Hollow memory takes enough for token ids,
+/// and too little for weights.
+pub(crate) fn is_left_out(len: usize) -> bool {
+    len == 0 || (is_hollow() && len > 512 << 10)
 }
 
 /// A range that `card` can use all of, and that counts nothing against its memory.

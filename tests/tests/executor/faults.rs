@@ -334,6 +334,66 @@ fn in_moves_of_chunks_by_the_driver() {
     });
 }
 
+/// Fails each call of an offload whose memory an onload takes over, and of that onload.
+fn sweep_takeover(saboteur: &impl Saboteur, setup: &Setup, [prefix, offload]: [&str; 2]) {
+    let parse = |text| setup.names.parse(text).unwrap();
+    let [offload, onload] = [offload, "onload ref"].map(parse);
+    let start = || {
+        let mut team = Team::on(saboteur.open(setup), setup.clone());
+        team.run(&format!("load ref by=shard; {prefix}"));
+        team
+    };
+    let hand_over = |team: &mut Team| {
+        let is_ok = |all: Vec<Result<()>>| all.iter().all(Result::is_ok);
+        is_ok(team.each(|_, it| it.run_before(offload, onload)))
+            && is_ok(team.each(|_, it| it.run(onload)))
+    };
+    let mut unbroken = start();
+    assert!(hand_over(&mut unbroken));
+    let expected = unbroken.values();
+    drop(unbroken);
+    for persists in [false, true] {
+        let has_such_call = |&skip: &u64| {
+            let mut team = start();
+            let injected = saboteur.heal();
+            saboteur.fail(skip, persists);
+            let is_done = hand_over(&mut team) || persists && hand_over(&mut team);
+            let has_failed = saboteur.heal() > injected;
+            assert!(is_done || has_failed);
+            // A vote that one rank alone has missed leaves them apart, which `Trial` tests.
+            let state = team.executors[0].machine().state().clone();
+            if team.executors.iter().all(|it| *it.machine().state() == state) {
+                saboteur.regroup(&mut team);
+                assert!(hand_over(&mut team), "call {skip}, persists: {persists}");
+                assert!(team.values() == expected, "call {skip}, persists: {persists}");
+                assert_ledger_holds(&team);
+            }
+            has_failed
+        };
+        assert!((0..).take_while(has_such_call).count() > 10);
+    }
+}
+
+#[test]
+fn in_a_takeover() {
+    for case in
+        [[INIT, "offload actor"], [INIT, "offload actor chunks=3"], [SPLIT, "offload actor"]]
+    {
+        sweep_takeover(&victim(1), &with_reference(in_chunks(2, Bytes(4096))), case);
+    }
+    let case = [PARTLY_COPIED, "offload actor chunks=3"];
+    sweep_takeover(&victim(0), &with_reference(in_chunks(1, Bytes(4096))), case);
+}
+
+#[test]
+fn in_a_takeover_by_the_driver() {
+    Double::cards(1).run(|driver| {
+        let setup = with_reference(in_chunks(1, Bytes::mib(2)));
+        sweep_takeover(driver, &setup, ["load actor; shard actor", "offload actor chunks=2"]);
+        assert_eq!((driver.races(), driver.used(0)), (0, Bytes::ZERO));
+    });
+}
+
 #[test]
 fn in_an_engine() {
     sweep(&victim(1), &job(2, 2, false), ENGINE);

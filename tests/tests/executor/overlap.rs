@@ -81,6 +81,35 @@ fn an_offload_and_an_onload_take_the_time_of_one_with_votes_between() {
 }
 
 #[test]
+fn on_a_full_gpu_an_onload_takes_over_the_chunks_of_an_offload() {
+    Double::cards(1).run(|driver| {
+        let mut setup = wide_setup(1, 16, Bytes::mib(1));
+        setup.spec.pools[0].offload_chunk = Bytes::mib(16);
+        let (role, source) = (shardlock_core::Role::Reference, setup.models[0].source.clone());
+        setup.add_model("ref", role, &wide(16), &sharded(1), source).unwrap();
+        let [offload, onload] =
+            ["offload actor", "onload ref"].map(|it| setup.names.parse(it).unwrap());
+        let mut team = on_cuda(setup);
+        team.run(&format!("load ref by=shard; {BLANK}; offload actor; onload actor host=drop"));
+        let executor = &mut team.executors[0];
+        let in_turn = time(driver, executor, "offload actor; onload ref");
+        time(driver, executor, "offload ref; onload actor host=drop");
+        let full = driver.used(0);
+        driver.take_peak(0);
+        let both = driver.time(|| {
+            executor.run_before(offload, onload).unwrap();
+            executor.run(onload).unwrap();
+        });
+        assert!(both.div_duration_f64(in_turn) < 0.62, "{both:?} against {in_turn:?}");
+        assert_eq!((driver.take_peak(0), driver.races()), (full, 0));
+        assert_eq!(
+            executor.last().traffic.up,
+            executor.layout(ACTOR.part(Part::Weights)).unwrap().bytes()
+        );
+    });
+}
+
+#[test]
 fn they_do_so_too_where_votes_have_to_go_through_the_gpus() {
     Double::cards(2)
         .env("SHARDLOCK_DOUBLE_ADDRESS_FAMILY", 0)

@@ -77,6 +77,17 @@ pub(crate) fn in_chunks(ranks: u32, granule: Bytes) -> Setup {
     setup
 }
 
+/// The job with `ref`, which is as large as its actor and has other values.
+pub(crate) fn with_reference(mut setup: Setup) -> Setup {
+    let architecture = setup.models[0].architecture.clone();
+    let pool = setup.spec.pools[0];
+    let settings = sharded(pool.ranks).with(|it| it.sync_bucket = pool.offload_chunk * 4);
+    setup
+        .add_model("ref", Role::Reference, &architecture, &settings, Arc::new(Initial(2)))
+        .unwrap();
+    setup
+}
+
 pub(crate) fn saving_to(folder: &Path, keep: usize, mut setup: Setup) -> Setup {
     setup.checkpoints = Some(Checkpoints::new(folder, keep));
     setup

@@ -7,14 +7,12 @@ use super::driver;
 use crate::copies::{cuMemcpyAsync, cuMemsetD8Async};
 use crate::memory::{
     cuMemAlloc_v2, cuMemFree_v2, cuMemFreeHost, cuMemGetInfo_v2, cuMemHostAlloc,
-    cuMemHostRegister_v2, cuMemHostUnregister, cuPointerGetAttribute, is_hollow,
+    cuMemHostRegister_v2, cuMemHostUnregister, cuPointerGetAttribute, is_left_out,
 };
 use crate::streams::cuStreamSynchronize;
 use crate::{Status, put};
 
 const DEFAULT_STREAM: usize = 0;
-/// The largest copy or fill that hollow memory takes: enough for token ids, too little for weights.
-const HOLLOW_BYTES_MAX: usize = 512 << 10;
 
 /// The start of `cudaPointerAttributes`.
 #[repr(C)]
@@ -25,10 +23,6 @@ struct PointerAttributes {
     device: c_int,
     device_pointer: usize,
     host_pointer: usize,
-}
-
-fn is_left_out(len: usize) -> bool {
-    len == 0 || (is_hollow() && len > HOLLOW_BYTES_MAX)
 }
 
 /// Addresses are unified, so the direction that the caller names is not needed.
