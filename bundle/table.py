@@ -112,6 +112,12 @@ def python_moves(result: Json) -> str:
     return table(["`Placement`", "GB/s", "Plain pinned copies", "Our speed"], rows)
 
 
+def hand_overs(result: Json) -> str:
+    times = figures(result, "python-moves").get("hand_over_seconds", {})
+    rows: list[list[object]] = [[way, f"{seconds * 1e3:.1f}"] for way, seconds in times.items()]
+    return table(["One model out and another in", "ms"], rows)
+
+
 def memory(result: Json) -> str:
     found = figures(result, "memory")
     rows: list[list[object]] = []
@@ -149,7 +155,16 @@ def summary(result: Json) -> str:
 
 
 def markdown(result: Json) -> str:
-    sections = summary, rates, rehearsals, benchmarks, python_moves, memory, python_tests
+    sections = (
+        summary,
+        rates,
+        rehearsals,
+        benchmarks,
+        python_moves,
+        hand_overs,
+        memory,
+        python_tests,
+    )
     return "\n\n".join(filter(None, (section(result) for section in sections)))
 
 

@@ -62,7 +62,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         (21, "check examples/grpo-verl.sh --gpu h100"),
         (21, "plan examples/grpo-verl.sh --gpu h100"),
         (5, "plan examples/grpo-verl.sh --gpu h100 --fewest-gpus"),
-        (3, "rehearse examples/smollm2-ppo.toml --backend host"),
+        (3, "rehearse examples/smollm2-planned.toml --backend host"),
     ] {
         let words = [env!("CARGO_BIN_EXE_shardlock")].into_iter().chain(arguments.split(' '));
         measure(arguments, runs, &words.collect::<Vec<_>>())?;

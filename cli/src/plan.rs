@@ -3,7 +3,7 @@
 use shardlock_check::Verdict;
 use shardlock_check::report::{CheckedJob, PlanReport};
 use shardlock_check::tune::layout;
-use shardlock_core::Bytes;
+use shardlock_core::{Bytes, Traffic};
 use shardlock_job::file::Document;
 use shardlock_job::{End, Job};
 
@@ -95,14 +95,28 @@ fn changes(planned: &CheckedJob, report: &PlanReport, is_fewest: bool) -> String
     text + &format!("Its passes and its update then take about {ratio:.2} times as long.\n\n")
 }
 
+/// That of the plan without `offload_chunk` and `[seconds]`, if the job has either.
+fn plain_traffic(job: &Job) -> Option<Traffic> {
+    if job.file.cluster.offload_chunk.is_none() && job.file.seconds.is_empty() {
+        return None;
+    }
+    let plain = job.with(|file| {
+        file.cluster.offload_chunk = None;
+        file.seconds.clear();
+    });
+    let report = shardlock_check::plan(&plain.ok()?).ok()?.report;
+    (report.verdict != Verdict::Fails).then(|| report.traffic_per_step())
+}
+
 /// The plan's traffic, beside that of other schedules for the same work.
-fn comparison(planned: &CheckedJob, report: &PlanReport) -> String {
+pub(crate) fn comparison(planned: &CheckedJob, report: &PlanReport) -> String {
     let mut text = format!(
         "{BOLD}{:<30}{:>12}{:>12}{:>10}{:>10}{BOLD:#}\n",
         "host link, per step and rank", "to GPU", "to host", "seconds", "waited"
     );
     for (label, traffic, waited) in [
         ("this plan", Some(planned.report.traffic_per_step()), Some(report.waited)),
+        ("whole parts, none hidden", plain_traffic(&planned.job), None),
         ("the job's own schedule", report.written_traffic, report.written_waited),
         ("offloading after every use", report.eager_traffic, None),
     ] {

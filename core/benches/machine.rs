@@ -107,6 +107,9 @@ fn planning_in_chunks() -> Result<(), Box<dyn Error>> {
         let mut spec = whole.spec().clone();
         spec.pools[0].offload_chunk = Bytes::mib(64);
         let machine = Machine::new(spec)?;
+        // Each piece of work takes a second, so moves are hidden too.
+        options.microseconds.fill(1_000_000);
+        (options.upload_rate, options.download_rate) = (Bytes::gib(25), Bytes::gib(25));
         let plan = std::thread::scope(|scope| {
             let plan = || Scheduler::plan(&machine, &cycle, &options);
             let timed = move || (plan(), time(3, || _ = black_box(&plan())));
@@ -125,7 +128,7 @@ fn planning_in_chunks() -> Result<(), Box<dyn Error>> {
         exact += u32::from(plan.is_exact());
     }
     println!(
-        "plan in chunks of 64 MiB: slowest {slowest:?}; exact at {exact} of {sizes} sizes, and at \
+        "plan in chunks of 64 MiB, with hidden moves: slowest {slowest:?}; exact at {exact} of {sizes} sizes, and at \
          most {worst_excess} above the best; moves {bytes} where whole parts move {whole_bytes}"
     );
     Ok(())

@@ -11,7 +11,7 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use shardlock_check::Verdict;
-use shardlock_check::report::CheckedJob;
+use shardlock_check::report::{CheckedJob, PlanReport};
 use shardlock_core::{Allocator, Block, Bytes, Op};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::device::Backend;
@@ -35,7 +35,7 @@ const TRANSITIONS_MAX: u64 = 100_000;
 
 const EXAMPLES: &str = "\
 Examples, from a checkout:
-  shardlock rehearse examples/smollm2-ppo.toml    # downloads 270 MB once
+  shardlock rehearse examples/smollm2-planned.toml    # downloads 270 MB once
   shardlock rehearse examples/smollm2-ppo.toml --weights generated --backend host --steps 1
   shardlock rehearse examples/smollm2-ppo.toml --steps 1 --journals run";
 
@@ -122,8 +122,12 @@ pub(crate) fn run(args: &Args) -> Outcome {
 
     let verified = rehearsal.verified();
     let hashes: Vec<_> = weights.iter().map(|(name, hash)| format!("{name} {hash}")).collect();
+    let savings = match checked.job.schedule {
+        Some(_) => String::new(),
+        None => crate::plan::comparison(&checked, &PlanReport::new(&checked)?) + "\n",
+    };
     let text = format!(
-        "{}{}{BOLD}backend{BOLD:#} {selection}\n\n{}\n{BOLD}verified{BOLD:#}: {verified}\n\
+        "{}{}{BOLD}backend{BOLD:#} {selection}\n\n{}\n{savings}{BOLD}verified{BOLD:#}: {verified}\n\
          {BOLD}final weights{BOLD:#}: {}\n{}{verdict}",
         if json.job.settled_by.is_some() { text::lead(&checked.view()) } else { String::new() },
         text::findings(&checked.view()),

@@ -242,6 +242,39 @@ def plain_copy_seconds(size: int, repeats: int) -> dict[str, list[float]]:
     return {it.__name__: [timed(it) for _ in range(repeats)] for it in (offload, onload, both)}
 
 
+def per_tensor_seconds(size: int, repeats: int) -> list[float]:
+    """A hand-over as frameworks write it: `.to()` of each tensor of one model, and then the other's."""
+    leaving, arriving = Slabs(size), Slabs(size).cpu()
+
+    def hand_over() -> None:
+        for model, device in ((leaving, "cpu"), (arriving, "cuda")):
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(device, non_blocking=True)
+
+    times = []
+    for _ in range(2 + repeats):  # The first two pin the host's memory.
+        times.append(timed(hand_over))
+        leaving, arriving = arriving, leaving
+    return times[2:]
+
+
+def kept_seconds(size: int, repeats: int) -> list[float]:
+    """The same under `keep_addresses`, on a GPU with room for both while they move."""
+    models = {"ref": Slabs(size), "teacher": Slabs(size)}
+    lock = shardlock.Placement(4 * size, floor=0, keep_addresses=True)
+    for name, model in models.items():
+        lock.add(name, model)
+    rates = []
+    for name in [*models] * (2 + repeats):
+        before = lock.moved_bytes
+        with ExitStack() as block:
+            seconds = timed(functools.partial(block.enter_context, lock.forward(name)))
+            torch.empty(3 * size, dtype=torch.uint8, device="cuda")
+            models[name].touch()
+        rates.append(seconds * 2 * size / max(lock.moved_bytes - before, 1))
+    return rates[4:]
+
+
 def placement_seconds(size: int, repeats: int) -> tuple[dict[str, list[float]], float]:
     """Times the entry to blocks, planning included. Also returns the time of `reserve_host`."""
     # The two large models fit together, but not with a block's working memory.
@@ -291,17 +324,26 @@ def move_rates(size: int, repeats: int, as_json: bool) -> bool:
             "target": target,
         }
     is_met = all(move["ratio"] >= move["target"] for move in moves.values())
+    hand_overs = {
+        "`Placement`": ours["both"],
+        "`keep_addresses`": kept_seconds(size, repeats),
+        "`.to()` of each tensor": per_tensor_seconds(size, repeats),
+        "plain pinned copies": plain["both"],
+    }
+    hand_over = {way: statistics.median(times) for way, times in hand_overs.items()}
     gpu, (clock, _) = torch.cuda.get_device_name(), gpu_clock()
     if as_json:
         setting = {"gpu": gpu, "torch": torch.__version__, "clock": clock, "bytes": size}
         results = {"reserve_host_seconds": reserving, "moves": moves, "targets_met": is_met}
-        print(json.dumps(setting | results))
+        print(json.dumps(setting | results | {"hand_over_seconds": hand_over}))
         return True  # The report has the verdict.
     print(f"{size / MIB:.0f} MiB on {gpu}, by the {clock} clock; pinning took {reserving:.2f} s")
     print("move       GB/s  plain  ratio  target")
     for move, figures in moves.items():
         rate, plain_rate, ratio, target = figures.values()
         print(f"{move:8} {rate / 1e9:6.1f} {plain_rate / 1e9:6.1f} {ratio:6.2f} {target:7.2f}")
+    for way, seconds in hand_over.items():
+        print(f"a hand-over by {way}: {seconds * 1e3:.2f} ms")
     return is_met
 
 

@@ -41,6 +41,7 @@ class Job:
     floor: int = 0
     unreturned: int = 0  # What the last `trim` left behind. It is charged like the floor.
     caching: bool = False
+    offload_chunk: int = 0  # With none, parts move whole.
     supplied_batches: bool = True  # Until something generates.
     models: list[Model] = field(default_factory=list)
 

@@ -16,6 +16,7 @@ pub(crate) struct JobArgument {
     floor: u64,
     unreturned: u64,
     caching: bool,
+    offload_chunk: u64,
     supplied_batches: bool,
     models: Vec<ModelArgument>,
 }
@@ -46,6 +47,7 @@ impl JobArgument {
         pool.ranks_per_node = self.ranks_per_node;
         pool.capacity = self.gpu_memory.map(Bytes);
         pool.floor = Bytes(self.floor) + Bytes(self.unreturned);
+        pool.offload_chunk = Bytes(self.offload_chunk);
         pool.allocator = if self.caching { Allocator::Caching } else { Allocator::Exact };
         let mut spec = Spec::colocated(pool);
         let mut names = Names::default();

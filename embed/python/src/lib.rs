@@ -4,6 +4,7 @@
 //! `shardlock/_native.pyi` declares what is here.
 
 mod job;
+mod kept;
 mod machine;
 mod report;
 mod simulator;
@@ -41,6 +42,8 @@ mod _native {
     use shardlock_model::memory::Floor;
 
     use super::bad_input;
+    #[pymodule_export]
+    use super::kept::{Gpu, Memory as KeptMemory};
     #[pymodule_export]
     use super::report::{Finding, Report, check, explore, plan, replay};
     #[pymodule_export]

@@ -142,9 +142,16 @@ impl Machine {
     /// Each part that the open ticket moves, with whether the GPU and the host hold it afterwards.
     fn moves(&self) -> Vec<(String, bool, bool)> {
         let changes = self.ticket.iter().flat_map(|ticket| ticket.effects().changes());
-        let moved = changes.filter(|change| change.takes_card() || change.frees_card());
+        let moved = changes.filter(|it| {
+            it.takes_card() || it.frees_card() || it.from.absent_chunks != it.to.absent_chunks
+        });
         let name = |part| self.names.show(part).to_string();
         moved.map(|c| (name(&c.part), c.to.card.is_some(), c.to.host.is_some())).collect()
+    }
+
+    /// How many chunks of `part` are away, if some of it is on the GPU.
+    fn absent_chunks(&self, part: &str) -> PyResult<u16> {
+        Ok(self.machine.part(self.part(part)?).absent_chunks)
     }
 
     /// What a node's host holds.

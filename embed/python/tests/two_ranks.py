@@ -103,6 +103,28 @@ def ddp_is_bit_exact():
     drive(DistributedDataParallel, 11 * WEIGHTS, 15 * WEIGHTS // 2)
 
 
+def kept_addresses_are_bit_exact():
+    for wrap, budget, kv in [(fsdp, 9, 6), (DistributedDataParallel, 16, 8)]:
+        plain, driven = Ppo(wrap, RANK), Ppo(wrap, RANK)
+        lock = driven.join(placement(budget * WEIGHTS, keep_addresses=True), kv * WEIGHTS)
+        shards = [local(p) for model in driven.models.values() for p in model.parameters()]
+        addresses = [shard.data_ptr() for shard in shards]
+        for _ in range(4):
+            plain.step(Unmanaged(plain), tokens=4 + RANK)
+            driven.step(lock, tokens=4 + RANK)
+        assert any("chunks=" in transition for transition in lock.transitions)
+        assert plain.losses == driven.losses
+        assert addresses == [shard.data_ptr() for shard in shards]
+        for name, model in driven.models.items():
+            getattr(plain.models[name], "reshard", lambda: None)()
+            with lock.save(name) if name in driven.optimizers else lock.forward(name):
+                pairs = zip(model.parameters(), plain.models[name].parameters(), strict=True)
+                assert all(torch.equal(local(ours), local(theirs)) for ours, theirs in pairs)
+        lock.vacate()
+        with pytest.raises(errors.NotResident):
+            next(driven.models["actor"].parameters()).sum()
+
+
 def a_sharded_adapter_is_merged_for_the_engine():
     model, engine, lock = with_lora(llama()), Engine(llama(1)), placement()
     for layer in model.get_base_model().model.layers:
@@ -227,6 +249,7 @@ SCENARIOS = [
     fsdp_is_bit_exact,
     mixed_precision_is_bit_exact,
     ddp_is_bit_exact,
+    *([kept_addresses_are_bit_exact] if hasattr(torch.UntypedStorage, "_swap_data_ptr_") else []),
     a_sharded_adapter_is_merged_for_the_engine,
     a_distributed_checkpoint_is_saved_and_resumed,
     diverging_blocks_raise_on_both_ranks,

@@ -34,6 +34,7 @@ pub(crate) mod error;
 mod event;
 mod fault;
 mod host;
+mod kept;
 mod order;
 mod overlap;
 mod span;
@@ -56,6 +57,8 @@ pub use fault::{Faults, Faulty};
 pub use host::HostDevice;
 #[cfg(feature = "diagnostics")]
 pub(crate) use host::excess_ram;
+#[doc(hidden)]
+pub use kept::KeptMemory;
 pub use span::{Floats, Piece, Rows, Span};
 pub(crate) use span::{Matrix, Product};
 

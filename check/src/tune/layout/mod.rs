@@ -2,8 +2,8 @@
 //!
 //! A large job has tens of thousands of layouts: parallel sizes, splits of the layers,
 //! recomputation and optimizer offload. Checking one runs a machine for each stage, so few can be
-//! checked. They are therefore taken quickest first ([`queue`]), and one is checked only if its
-//! fullest stage is within [`bounds`] that cost almost nothing to test. Each check that fails
+//! checked. They are therefore taken quickest first (`queue`), and one is checked only if its
+//! fullest stage is within `bounds` that cost almost nothing to test. Each check that fails
 //! tightens those bounds by what they had left out, such as a sleeping engine.
 //!
 //! Take 80 GiB GPUs, and a layout whose update needs 78 GiB by its own sizes. Its check finds 83.

@@ -58,6 +58,7 @@ struct Choice<'a> {
 }
 
 /// The best plan in which parts of `pool` leave in chunks, and whether the search was complete.
+#[inline(never)] // Its stack is then not in use while the cycle is profiled.
 pub(super) fn improve(search: &mut Search<'_>, pool: PoolId, start: Solution) -> (Solution, bool) {
     let capacity = search.spec.pools.get(pool.index()).and_then(|pool| pool.capacity);
     let gaps = search.gaps;

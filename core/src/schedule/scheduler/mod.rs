@@ -173,9 +173,7 @@ impl Scheduler {
             Self::from_trips(cycle, &profile, &gaps, &best.amounts, best.copying, is_exact)?;
         if options.microseconds.iter().any(|&time| time > 0) {
             let trips = (&best.amounts, best.copying);
-            for it in overlap::hide(&machine.spec, &profile, &gaps, trips, options) {
-                plan.add(Route { late: it.late, early: it.early, ..Route::staying(it.gap.part) })?;
-            }
+            overlap::hide(&mut plan, &machine.spec, &profile, &gaps, trips, options)?;
         }
         Ok(plan)
     }

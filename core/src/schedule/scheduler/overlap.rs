@@ -12,10 +12,10 @@
 
 use heapless::Vec;
 
-use super::PlanOptions;
 use super::gaps::{Amounts, Gap, GapSet, Gaps};
 use super::profile::Profile;
 use super::slots::Slots;
+use super::{NoPlan, PlanOptions, Route, Scheduler};
 use crate::limits::{CYCLE_MAX, GAPS_MAX, POOLS_MAX};
 use crate::machine::ledger::at;
 use crate::{Bytes, Spec};
@@ -25,17 +25,17 @@ const ROUNDS_MAX: usize = 4;
 
 /// One part's way out and back.
 #[derive(Clone, Copy)]
-pub(super) struct Journey<'a> {
-    pub(super) gap: &'a Gap,
+struct Journey<'a> {
+    gap: &'a Gap,
     /// The GPU memory that it frees.
     bytes: Bytes,
     /// Microseconds on the link.
     out: u64,
     back: u64,
     /// The first slots of the gap, in which the offload is still under way.
-    pub(super) late: Slots,
+    late: Slots,
     /// The last ones, in which the onload is.
-    pub(super) early: Slots,
+    early: Slots,
 }
 
 #[derive(Clone, Copy)]
@@ -52,14 +52,16 @@ struct Overlap<'a> {
     room: Vec<[Bytes; POOLS_MAX], CYCLE_MAX>,
 }
 
-/// The plan's journeys, with the slots that hide them.
+/// Notes in `plan` the slots that hide each of its moves.
+#[inline(never)] // Its stack is then not in use during the search.
 pub(super) fn hide<'a>(
+    plan: &mut Scheduler,
     spec: &Spec,
     profile: &'a Profile,
     gaps: &'a Gaps,
     (amounts, copying): (&Amounts, GapSet),
     options: &'a PlanOptions,
-) -> Vec<Journey<'a>, GAPS_MAX> {
+) -> Result<(), NoPlan> {
     let microseconds = |bytes: Bytes, rate: Bytes| {
         let time = (u128::from(bytes.0) * 1_000_000).div_ceil(rate.0.max(1).into());
         u64::try_from(time).unwrap_or(u64::MAX)
@@ -77,7 +79,9 @@ pub(super) fn hide<'a>(
     let room = room.collect();
     let mut overlap = Overlap { options, profile, journeys, room };
     overlap.improve();
-    overlap.journeys
+    overlap.journeys.iter().try_for_each(|&Journey { gap, late, early, .. }| {
+        plan.add(Route { late, early, ..Route::staying(gap.part) })
+    })
 }
 
 fn room_in(slot: usize, spec: &Spec, profile: &Profile, all: &[Journey<'_>]) -> [Bytes; POOLS_MAX] {

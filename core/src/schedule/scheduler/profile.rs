@@ -53,6 +53,7 @@ pub(super) struct Load {
 }
 
 impl Profile {
+    #[inline(never)] // Its machines are then off the stack during the search.
     pub(super) fn of(
         machine: &Machine,
         cycle: &[Transition],

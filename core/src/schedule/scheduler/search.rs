@@ -60,6 +60,7 @@ enum Branch {
 
 impl<'a> Search<'a> {
     /// Returns the best solution, and whether the search was complete.
+    #[inline(never)]
     pub(super) fn run(
         spec: &'a Spec,
         profile: &'a Profile,

@@ -21,6 +21,12 @@ def notice_changes(interlock: Interlock, ranks: Ranks, mover: Mover) -> None:
         buffer.stranded.reconcile()
     mover.stranded.revise(may_have_grown=False)
     _notice_training_state(interlock, mover)
+    if interlock.job.offload_chunk:
+        [has_grown] = ranks.agree("the mappings", [sum(it.adopt() for it in models)])
+        if has_grown:
+            for model in models:
+                setup.agree_on_sizes(ranks, f"sizes of {model.name}", model.spec)
+            mover.replan()
 
 
 def _notice_training_state(interlock: Interlock, mover: Mover) -> None:

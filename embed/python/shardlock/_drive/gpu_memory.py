@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._interlock import Interlock
+from .mappings import mapped_bytes
 
 _MIB = 2**20
 # The allocator is asked not to cut tensors out of a segment of this size or more.
@@ -32,6 +33,7 @@ class GpuMemory:
     def outside_allocator(self) -> int:
         """What contexts, engines, CUDA graphs and other processes hold."""
         free, total = torch.cuda.mem_get_info(self._card)
+        free += mapped_bytes(self._card)
         segments = self._segments()
         if segments is None:
             return total - free - torch.cuda.memory_reserved(self._card)

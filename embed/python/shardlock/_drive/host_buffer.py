@@ -101,8 +101,10 @@ class HostBuffer:
         return self._buffer
 
     @_plainly()
-    def offload(self, tensors: list[Tensor], unmarked: Sequence[Tensor] = ()) -> Transfer:
-        """Frees the GPU, and leaves the tensors readable on the host.
+    def offload(
+        self, tensors: list[Tensor], unmarked: Sequence[Tensor] = (), chunks: int = 0
+    ) -> Transfer:
+        """Frees the GPU of all the tensors, whatever `chunks` is, and leaves them readable on the host.
 
         Those in `unmarked` keep their exact class there.
         """

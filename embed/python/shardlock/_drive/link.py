@@ -20,6 +20,8 @@ class Link:
 
     def __init__(self, card: torch.device) -> None:
         self.card = card
+        # By their ids, the storages that have no memory now, each with its digest as it left.
+        self.absent_digests: dict[int, bytes] = {}
         self.is_asynchronous = card.type == "cuda"
         self._up = torch.cuda.Stream(card) if self.is_asynchronous else None
         self._down = torch.cuda.Stream(card) if self.is_asynchronous else None

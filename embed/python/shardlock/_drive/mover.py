@@ -170,7 +170,8 @@ class Mover:
 
     def _any_offload(self, machine: Machine) -> str | None:
         parts = (f"{name}.{part}" for name, it in self.models.items() for part in it.host_buffers)
-        return next((f"offload {it}" for it in parts if machine.placement(it) == "card"), None)
+        held = (it for it in parts if machine.placement(it) == "card" or machine.absent_chunks(it))
+        return next((f"offload {it}" for it in held), None)
 
     @contextmanager
     def _ticket(self, transition: str) -> Iterator[None]:

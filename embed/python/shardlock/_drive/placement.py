@@ -20,6 +20,7 @@ from . import setup
 from .block import Block
 from .blocks import Blocks
 from .hooks import Hooks
+from .mappings import Mapper
 from .mover import Mover
 from .residents import Resident
 from .rollout import Loader, Rollout
@@ -39,6 +40,8 @@ class Placement:
         journal: A file to record the run in, for `shardlock replay`.
         group: The ranks that train together. The default is all of them.
         timeout: Seconds that a rank waits for the others at the edge of a block.
+        keep_addresses: Parameters and optimizer state keep their addresses, and may leave the GPU
+            in part. They cannot be read while they are offloaded.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Placement:
         journal: StrPath | None = None,
         group: dist.ProcessGroup | None = None,
         timeout: float = 600,
+        keep_addresses: bool = False,
     ) -> None:
         self._card, self._timeout = setup.find_card(device), timeout
         capacity, host = budget("gpu_memory", gpu_memory), budget("host_memory", host_memory)
@@ -58,6 +62,8 @@ class Placement:
         self._interlock = Interlock(job := Job(caching=True))
         self._ranks = Ranks(self._interlock, group, timeout)
         setup.agree_on_cluster(job, self._ranks, self._card, capacity, host, floor_bytes)
+        self._mapper = Mapper(self._card, job.gpu_memory) if keep_addresses else None
+        job.offload_chunk = self._mapper.chunk if self._mapper else 0
         self._interlock.revise()
         if journal is not None:
             self._interlock.open_journal(journal, self._ranks.rank, self._ranks.count)
@@ -85,11 +91,13 @@ class Placement:
             parts = ModuleParts(name, module, default_role(name, role), adapters or {})
             parts.refuse_overlap(model.parts for model in self._mover.models.values())
             given = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
-            model = Resident(parts, list(map(optimizers.unwrap, given)), self._mover.link)
+            steppers = list(map(optimizers.unwrap, given))
+            model = Resident(parts, steppers, self._mover.link, self._mapper)
             for other in self._mover.models.values():
                 model.refuse_shared_storage(other)
             model.spec.refreshed = refreshed
             setup.rehearse_training(self._interlock.job, model)
+            model.adopt()
             setup.agree_on_sizes(self._ranks, f"sizes of {name}", model.spec)
             setup.admit(self._interlock, self._mover, model.spec, setup.arrival(model))
             [buckets] = self._ranks.agree(f"buckets of {name}", [model.bucket_bytes()])

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from .._job import Model
+from .._job import Model, Size
 from .._torch import fsdp, optimizers
 from .._torch.digest import digests
 from .._torch.module_parts import ModuleParts
@@ -19,16 +19,26 @@ from .._torch.tensors import by_storage, is_dense, pieces, storage_id
 from ..errors import InputError
 from .accumulators import wrapped_on_host
 from .host_buffer import ALIGNMENT_BYTES, HostBuffer, buffer_bytes
+from .kept_part import KeptPart
 from .link import Link
+from .mappings import Mapper
 from .rewrites import Rewrites
 
 
 class Resident:
-    def __init__(self, parts: ModuleParts, steppers: list[Optimizer], link: Link) -> None:
+    def __init__(
+        self, parts: ModuleParts, steppers: list[Optimizer], link: Link, mapper: Mapper | None
+    ) -> None:
         self.parts, self.optimizers, self.name = parts, steppers, parts.name
         self.spec = Model(self.name, parts.role, parts.shards(), streamed=parts.is_streamed())
         names = ("weights", *parts.adapters, "grads", "optimizer")
         self.host_buffers = {part: HostBuffer(self.name, link) for part in names}
+        self._kept: dict[str, KeptPart] = {}
+        if mapper and not self.spec.streamed:
+            for part in (part for part in names if part != "grads"):
+                is_synced = parts.role == "actor" and part != "optimizer"
+                self._kept[part] = KeptPart(self.name, part, link, mapper, is_synced)
+            self.host_buffers |= self._kept
         self._link, self._card = link, link.card
         self.has_gpu = link.card.type != "cpu"
         self.refuse_unmovable()
@@ -36,16 +46,40 @@ class Resident:
         modules = parts.module.modules()
         self._ddps = WeakSet(it for it in modules if isinstance(it, DistributedDataParallel))
         self.charged_bucket_bytes = 0
-        parts.measure(self.spec)
-        self.spec.optimizer = self.optimizer_bytes()
+        self._measure()
         self.rewrites = Rewrites(parts, link)
 
     def survey(self) -> None:
         """Call it when the module has gained or lost parameters, or they have changed their size."""
         self.parts.survey(keeps_parts=True)
         self.refuse_unmovable()
-        self.parts.measure(self.spec)
-        self.spec.optimizer = self.optimizer_bytes()
+        self._measure()
+
+    def adopt(self) -> bool:
+        """Under `keep_addresses`, maps the tensors that are new. Returns whether its size changed."""
+        before = [part.gpu_bytes for part in self._kept.values()]
+        for name, part in self._kept.items():
+            part.adopt(self.movable(name))
+        if has_changed := before != [part.gpu_bytes for part in self._kept.values()]:
+            self._measure()
+        return has_changed
+
+    def _measure(self) -> None:
+        spec = self.spec
+        self.parts.measure(spec)
+        spec.optimizer = self.optimizer_bytes()
+
+        def mapped(part: str, size: Size) -> Size:
+            shard = self._mapped_bytes(part, size[1])
+            return max(size[0], shard), shard
+
+        if self._kept:
+            spec.weights = mapped("weights", spec.weights)
+            spec.adapters = [(name, role, mapped(name, size)) for name, role, size in spec.adapters]
+
+    def _mapped_bytes(self, part: str, tensors_bytes: int) -> int:
+        """A mapping is whole chunks, of PyTorch's whole segments."""
+        return max(tensors_bytes, self._kept[part].gpu_bytes if self._kept else 0)
 
     def count_rewrites(self) -> int:
         """How often it was found changed by anything but its optimizers. It reads every byte."""
@@ -101,8 +135,8 @@ class Resident:
 
     def buffer_sizes(self) -> dict[str, int]:
         """Enough for each part's host buffer. Gradients seldom leave the GPU, and have none."""
-        if self.spec.streamed:
-            return {}
+        if self.spec.streamed or self._kept:
+            return {name: part.gpu_bytes for name, part in self._kept.items()}
         sizes = {
             part: buffer_bytes(self.tensors(part)) for part in self.host_buffers if part != "grads"
         }
@@ -113,7 +147,7 @@ class Resident:
         return sizes
 
     def optimizer_bytes(self) -> int:
-        return sum(map(optimizers.state_bytes, self.optimizers))
+        return self._mapped_bytes("optimizer", sum(map(optimizers.state_bytes, self.optimizers)))
 
     def has_stale_optimizer(self) -> bool:
         current = set(map(id, self.parts.parameters()))
@@ -167,7 +201,7 @@ class Resident:
     def _locate(self, card: torch.device) -> bool:
         devices = {piece.device for one in self.parts.parameters() for piece in pieces(one)}
         # FSDP has to put a shard on the GPU itself.
-        may_be_on_host = self.spec.streamed or not self.parts.units
+        may_be_on_host = self.spec.streamed or not (self.parts.units or self._kept)
         if devices != {card} and not (may_be_on_host and devices == {torch.device("cpu")}):
             places = " and ".join(sorted(map(str, devices)))
             wanted = f"{card} or the host" if may_be_on_host else card

@@ -42,8 +42,13 @@ class Rewrites:
             plain = [piece for tensor in tensors for piece in pieces(tensor)]
             layouts = [(it.dtype, it.shape, it.stride(), it.storage_offset()) for it in plain]
             storages = [piece.untyped_storage() for piece in plain]
+        # What has no memory cannot have been written since it left.
+        known = [self._link.absent_digests.get(storage._cdata) for storage in storages]
+        storages = [it for it, digest in zip(storages, known, strict=True) if digest is None]
         try:
             contents = digests(storages, gpu=self._link.card)
         except torch.OutOfMemoryError:  # An engine has filled it, so the host does its own.
             contents = digests(storages)
+        read = iter(contents)
+        contents = [next(read) if digest is None else digest for digest in known]
         return versions(parameters), layouts, contents, self._parts.adapter_settings()

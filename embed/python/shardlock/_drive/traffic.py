@@ -69,25 +69,27 @@ class Traffic:
 
     def _begin(self, transition: str) -> None:
         self._interlock.begin(transition)
-        move = _Move()
+        move, chunks = _Move(), int(transition.partition(" chunks=")[2] or 0)
         try:
             for target, on_card, on_host in self._machine.moves():
                 name, _, part = target.partition(".")
                 model = self._models[name]
                 move.parts.append((model, part))
-                move.transfers.append(self._queue(model, part, on_card, on_host))
+                move.transfers.append(self._queue(model, part, on_card, on_host, chunks))
         except BaseException as error:
             self._fail(move, error)
             raise
         self._interlock.suspend()
         self._under_way.append(move)
 
-    def _queue(self, model: Resident, part: str, on_card: bool, on_host: bool) -> Transfer:
+    def _queue(
+        self, model: Resident, part: str, on_card: bool, on_host: bool, chunks: int
+    ) -> Transfer:
         model.reshard()
         buffer, tensors = model.host_buffers[part], model.movable(part)
         if not on_card:
             self.trim_host(keeping=buffer)
-            return buffer.offload(tensors, model.gathered_from(part))
+            return buffer.offload(tensors, model.gathered_from(part), chunks)
         try:
             return buffer.onload(tensors, on_host)
         except torch.OutOfMemoryError:

@@ -48,6 +48,7 @@ impl Plan {
         let mut pool = Pool::new(cluster.ranks as u32, Bytes::MAX);
         pool.capacity = cluster.gpu_memory.map(|it| it.0);
         pool.granule = selection.granule;
+        pool.offload_chunk = pool.capacity.map_or(Bytes::ZERO, offload_chunk);
         let mut setup = Setup::colocated(pool);
         setup.spec.host_capacity = cluster.host_memory.map(|it| it.0);
         setup.spec.supplied_batches = !roles.contains(&Role::Rollout);
@@ -126,10 +127,19 @@ impl Plan {
             .ok_or_else(|| Error::Invalid(format!("this worker has no {} role", role.name())))
     }
 
+    pub(crate) fn cycle(&self) -> Vec<Transition> {
+        cycle(&self.bindings, &self.roles)
+    }
+
     /// The transition that brings the engine up to date.
     pub(crate) fn sync(&self) -> Option<Transition> {
         sync(&self.bindings)
     }
+}
+
+/// Up to 64 MiB, and small enough that a GPU has 64 chunks or more.
+fn offload_chunk(gpu_memory: Bytes) -> Bytes {
+    Bytes(1 << (gpu_memory.0 / 64).max(1).ilog2()).min(Bytes::mib(64))
 }
 
 fn sync(bindings: &[RoleBinding]) -> Option<Transition> {

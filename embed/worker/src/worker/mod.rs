@@ -3,6 +3,7 @@
 mod cache;
 mod engine;
 mod stack;
+mod times;
 mod update;
 
 use std::ops::Range;
@@ -17,6 +18,7 @@ pub use update::Metrics;
 
 use self::engine::Engine;
 use self::stack::Stack;
+use self::times::Times;
 use crate::batch::micro_batches;
 use crate::compute::Compute;
 use crate::error::{Result, invalid};
@@ -38,6 +40,7 @@ pub struct Worker {
     pub(crate) team: Team,
     ulysses: Ulysses,
     usage: Usage,
+    times: Times,
     peak_flops: Option<f64>,
 }
 
@@ -75,9 +78,9 @@ impl Worker {
         let ulysses =
             Ulysses::new(&compute, group.split((sharing > 1).then_some((rank / sharing) as u32))?);
         let executor = Executor::new(&plan.setup, card, group)?;
-        let plan = plan.clone();
+        let (plan, times) = (plan.clone(), Times::new(plan.cycle()));
         let usage = Usage::default();
-        Ok(Self { plan, executor, compute, team, ulysses, usage, peak_flops: None })
+        Ok(Self { plan, executor, compute, team, ulysses, usage, times, peak_flops: None })
     }
 
     /// This rank's index.
@@ -170,25 +173,31 @@ impl Worker {
     fn make_way(&mut self, work: Transition) -> Result<()> {
         let start = Instant::now();
         while let Some(next) = self.plan.scheduler.next_move(self.executor.machine(), work) {
-            self.executor.run(next)?;
+            let mut after = self.executor.machine().clone();
+            let following = after.apply(next).ok().and(self.plan.scheduler.next_move(&after, work));
+            self.executor.run_before(next, following.unwrap_or(work))?;
             self.usage.moved += self.executor.last().traffic.total();
         }
         self.usage.moving += start.elapsed();
         let peak = self.executor.machine().check(work).map(|effects| effects.gpu_peak(PoolId(0)));
         self.usage.card_peak = self.usage.card_peak.max(peak.unwrap_or_default());
+        self.times.begin();
         Ok(())
     }
 
-    fn done(&mut self, work: Transition) {
+    fn done(&mut self, work: Transition) -> Result<()> {
         self.plan.scheduler.done(work);
         self.usage.moved += self.executor.last().traffic.total();
+        if let Some(scheduler) = self.times.end(work, self.executor.machine(), &mut self.team)? {
+            self.plan.scheduler = scheduler;
+        }
+        Ok(())
     }
 
     fn run(&mut self, work: Transition) -> Result<()> {
         self.make_way(work)?;
         self.executor.run(work)?;
-        self.done(work);
-        Ok(())
+        self.done(work)
     }
 
     fn respond(
@@ -210,7 +219,7 @@ impl Worker {
         self.compute.with_working_memory(|| {
             self.executor.work(work, |pass| engine.generate(pass, &mut batch, ours.clone()))
         })?;
-        self.done(work);
+        self.done(work)?;
 
         let tokens =
             ours.flat_map(|index| batch[index].response.iter().map(move |&it| [index as u32, it]));
@@ -261,7 +270,7 @@ impl Worker {
             results.map(|results| ours = results)
         };
         compute.with_working_memory(|| executor.work(work, run))?;
-        self.done(work);
+        self.done(work)?;
 
         let words = ours.iter().map(|(at, it)| {
             [at.place.0 as u32, at.place.1 as u32, it.value.to_bits(), it.entropy.to_bits()]

@@ -15,6 +15,7 @@ use std::thread;
 
 use shardlock_core::Bytes;
 
+pub(super) use self::pages::protect;
 use self::spare::SparePages;
 #[cfg(feature = "diagnostics")]
 pub(crate) use self::spare::excess_ram;

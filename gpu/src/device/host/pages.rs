@@ -64,6 +64,17 @@ pub(super) unsafe fn discard(threads: NonZeroUsize, address: u64, len: u64) -> R
     failure.into_inner().map_or(Ok(()), Err)
 }
 
+/// Lets a range be read and written, or makes any use of it a fault.
+///
+/// # Safety
+/// The range is whole pages from [`allocate`], and nothing uses them while that is forbidden.
+pub(in crate::device) unsafe fn protect(address: u64, len: u64, is_allowed: bool) -> Result<()> {
+    let access = if is_allowed { ACCESS } else { libc::PROT_NONE };
+    // SAFETY: the caller owns the range.
+    let status = unsafe { libc::mprotect(pointer(address), len as usize, access) };
+    if status == 0 { Ok(()) } else { Err(last_error(len)) }
+}
+
 /// Whether all of the [`CHUNK`] at `address` is in RAM, on a system that can [`transfer`] it.
 pub(super) fn is_in_ram(address: u64) -> bool {
     let mut pages = [1_u8; (CHUNK / GRANULE) as usize];
