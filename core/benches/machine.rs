@@ -95,7 +95,7 @@ fn planning() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Beside the plan of whole parts, and the one that a search with no limit finds.
+/// Beside the plan of whole parts, and the one that a search a hundred times as long finds.
 fn planning_in_chunks() -> Result<(), Box<dyn Error>> {
     let (mut slowest, mut worst_excess) = (Duration::ZERO, Bytes::ZERO);
     let (mut whole_bytes, mut bytes) = (Bytes::ZERO, Bytes::ZERO);
@@ -119,7 +119,7 @@ fn planning_in_chunks() -> Result<(), Box<dyn Error>> {
             plan.ok()
         });
         let plan = plan.ok_or("planning in chunks failed")?;
-        options.nodes_max = u32::MAX;
+        options.nodes_max *= 100;
         let best = Scheduler::plan(&machine, &cycle, &options)?;
         worst_excess = worst_excess.max(plan.traffic().total() - best.traffic().total());
         whole_bytes += whole_plan.traffic().total();
@@ -128,8 +128,9 @@ fn planning_in_chunks() -> Result<(), Box<dyn Error>> {
         exact += u32::from(plan.is_exact());
     }
     println!(
-        "plan in chunks of 64 MiB, with hidden moves: slowest {slowest:?}; exact at {exact} of {sizes} sizes, and at \
-         most {worst_excess} above the best; moves {bytes} where whole parts move {whole_bytes}"
+        "plan in chunks of 64 MiB, with hidden moves: slowest {slowest:?}; exact at {exact} of {sizes} \
+         sizes, and at most {worst_excess} above the longer search; moves {}% of what whole parts do",
+        bytes.0 * 100 / whole_bytes.0
     );
     Ok(())
 }

@@ -7,7 +7,7 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use shardlock_core::{Bytes, Pool, PoolId, Role, Transition as T};
+use shardlock_core::{Bytes, ModelId, Part, Pool, PoolId, Role, Transition as T};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::ranks::{Choice, Selection};
 use shardlock_gpu::rehearsal::Rehearsal;
@@ -20,12 +20,18 @@ const CAPACITY: Bytes = Bytes::gib(1);
 const TRANSITIONS_MAX: usize = 60;
 
 /// Neither two nor three ranks divide its vocabulary or its MLP.
-static MODEL: LazyLock<Architecture> = LazyLock::new(|| {
-    let config = r#"{ "model_type": "llama", "vocab_size": 11, "hidden_size": 4,
+static MODEL: LazyLock<Architecture> = LazyLock::new(|| model(11));
+/// Its weights are more than one of the host backend's pages, and so have chunks.
+static LARGER_MODEL: LazyLock<Architecture> = LazyLock::new(|| model(601));
+
+fn model(vocabulary: u32) -> Architecture {
+    let config = format!(
+        r#"{{ "model_type": "llama", "vocab_size": {vocabulary}, "hidden_size": 4,
         "intermediate_size": 5, "num_hidden_layers": 1, "num_attention_heads": 2,
-        "tie_word_embeddings": true }"#;
-    Architecture::from_config(config).unwrap()
-});
+        "tie_word_embeddings": true }}"#
+    );
+    Architecture::from_config(&config).unwrap()
+}
 
 fn settings(choices: &mut ChoiceSource<'_>, ranks: u32) -> Settings {
     Settings::default().with(|it| {
@@ -44,8 +50,11 @@ fn setup(choices: &mut ChoiceSource<'_>) -> Result<Setup, Error> {
     let ranks = choices.pick([1, 2, 3]);
     let mut setup = Setup::colocated(Pool::new(ranks, CAPACITY));
     setup.spec.supplied_batches = choices.one_in(2);
+    let has_chunks = choices.one_in(4);
+    setup.spec.pools[0].offload_chunk = Bytes(if has_chunks { 4096 } else { 0 });
+    let model = if has_chunks { &LARGER_MODEL } else { &MODEL };
     let (source, trained) = (Arc::new(Initial(1)), settings(choices, ranks));
-    let actor = setup.add_model("actor", Role::Actor, &MODEL, &trained, source.clone())?;
+    let actor = setup.add_model("actor", Role::Actor, model, &trained, source.clone())?;
     setup.models[actor.index()].clip = Some(0.5);
     setup.models[actor.index()].lora_scale = Some(2.0);
 
@@ -65,7 +74,7 @@ fn setup(choices: &mut ChoiceSource<'_>) -> Result<Setup, Error> {
 
     if choices.one_in(3) {
         let frozen = settings(choices, ranks).with(|it| it.lora_rank = 0);
-        let reference = setup.add_model("ref", Role::Reference, &MODEL, &frozen, source)?;
+        let reference = setup.add_model("ref", Role::Reference, model, &frozen, source)?;
         setup.spec.models[reference.index()].refreshed = choices.one_in(2);
     }
     Ok(setup)
@@ -94,7 +103,9 @@ libfuzzer_sys::fuzz_target!(|tape: &[u8]| {
         }
         ran.push(setup.names.show(&transition).to_string());
         let story = || format!("{:?}\n{}", setup.spec, ran.join("; "));
-        let outcome = job.transition(transition);
+        // An onload is announced, so that it may take over an offload's chunks, and may never come.
+        let heir = ModelId(0).part(choices.pick([Part::Weights, Part::Optimizer]));
+        let outcome = job.transition_before(transition, T::onload(setup.spec.target(heir)));
         if let T::GenerateAsync(_) | T::Backup(_) | T::Pause(_) | T::Unpause(_) = transition {
             // The executor has none of these, and must go on as if it had not been asked.
             assert!(matches!(outcome, Err(Error::Invalid(_))), "{}", story());

@@ -101,23 +101,28 @@ pub(super) struct Trip<'a> {
 }
 
 impl Gaps {
-    /// The gaps of `profile` for which `matters` holds.
-    pub(super) fn of(
+    pub(super) const fn new() -> Self {
+        Self { all: Vec::new(), length: 0 }
+    }
+
+    /// Takes the gaps of `profile` for which `matters` holds. Returning them would double their stack.
+    pub(super) fn find(
+        &mut self,
         spec: &Spec,
         profile: &Profile,
         matters: impl Fn(&Gap) -> bool,
-    ) -> Result<Self, NoPlan> {
-        let mut all = Vec::new();
+    ) -> Result<(), NoPlan> {
+        self.length = profile.loads.len();
         for uses in profile.parts.iter().filter(|uses| uses.id.part != Part::Kv) {
             let never_used = (uses.needed == Slots::NONE).then_some(None);
             let last_uses = uses.needed.iter().map(Some).chain(never_used);
             for gap in
                 last_uses.filter_map(|slot| Gap::after(slot, uses, spec, profile)).filter(&matters)
             {
-                all.push(gap).map_err(|_| NoPlan::TooLong)?;
+                self.all.push(gap).map_err(|_| NoPlan::TooLong)?;
             }
         }
-        Ok(Self { all, length: profile.loads.len() })
+        Ok(())
     }
 
     /// The members of `chosen`.

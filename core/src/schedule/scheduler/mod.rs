@@ -167,7 +167,8 @@ impl Scheduler {
     ) -> Result<Self, NoPlan> {
         let profile = Profile::of(machine, cycle, options)?;
         let matters = |gap: &Gap| gap.must_leave || gap.is_crowded(&machine.spec, &profile);
-        let gaps = Gaps::of(&machine.spec, &profile, matters)?;
+        let mut gaps = Gaps::new();
+        gaps.find(&machine.spec, &profile, matters)?;
         let (best, is_exact) = Search::run(&machine.spec, &profile, &gaps, options)?;
         let mut plan =
             Self::from_trips(cycle, &profile, &gaps, &best.amounts, best.copying, is_exact)?;
@@ -189,7 +190,8 @@ impl Scheduler {
         options: &PlanOptions,
     ) -> Result<Self, NoPlan> {
         let profile = Profile::of(machine, cycle, options)?;
-        let gaps = Gaps::of(&machine.spec, &profile, Gap::frees)?;
+        let mut gaps = Gaps::new();
+        gaps.find(&machine.spec, &profile, Gap::frees)?;
         Self::from_trips(cycle, &profile, &gaps, &Amounts::whole(GapSet::MAX), GapSet::MAX, false)
     }
 

@@ -66,6 +66,8 @@ def _recipe(package, gpus, launch):
     command = [sys.executable, "-m", "shardlock", "check", "--emit-job", "--json"]
     command += [f"--from={package}@{version(package)}", f"--gpus={gpus}", "--gpu=h100"]
     command += [*COMMANDS[package].split(), *map(str, launch)]
+    # The recipe is that of the same run on GPUs.
+    command += ["--use_cpu=false"] if "--use_cpu" in " ".join(command) else []
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
     return tomllib.loads(json.loads(run.stdout)["job"])["schedule"]
