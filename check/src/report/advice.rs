@@ -58,9 +58,10 @@ fn uneven_sizes(job: &Job, violation: &Violation) -> Option<String> {
         return None;
     };
     let layout = &job.models.get(violation.part?.model.index())?.megatron.as_ref()?.low;
-    let (kinds, first, second) = match among == layout.model_ranks() {
-        true => ("tensor, context", layout.tp, layout.cp),
-        false => ("expert-tensor, expert", layout.etp, layout.ep),
+    let (kinds, first, second) = if among == layout.model_ranks() {
+        ("tensor, context", layout.tp, layout.cp)
+    } else {
+        ("expert-tensor, expert", layout.etp, layout.ep)
     };
     Some(format!(
         "the product of its {kinds} and pipeline sizes, {first} x {second} x {}, must divide its GPUs",

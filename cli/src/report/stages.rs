@@ -16,9 +16,8 @@ fn headings(stage: &StageReport) -> Vec<String> {
     let phases = &stage.phases;
     let has_pools =
         phases.iter().zip(phases.iter().skip(1)).any(|(one, next)| one.pool != next.pool);
-    let heading = |it: &StagePhaseReport| match has_pools {
-        true => format!("{} ({})", it.phase, it.pool),
-        false => it.phase.clone(),
+    let heading = |it: &StagePhaseReport| {
+        if has_pools { format!("{} ({})", it.phase, it.pool) } else { it.phase.clone() }
     };
     phases.iter().map(heading).collect()
 }

@@ -133,9 +133,10 @@ impl<'p, 'a> Planner<'p, 'a> {
         let search = |end, headroom, may_change| {
             let goal = Goal { end, headroom };
             layout::search(self.matrix, kinds, goal, may_change, |layout| {
-                let best = match layout.is_empty() {
-                    true => own(),
-                    false => self.best_in(layout, kinds, goal.verdict()).ok(),
+                let best = if layout.is_empty() {
+                    own()
+                } else {
+                    self.best_in(layout, kinds, goal.verdict()).ok()
                 };
                 best.filter(|best| best.verdict <= goal.verdict())
             })

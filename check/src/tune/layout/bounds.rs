@@ -63,11 +63,10 @@ impl Bounds {
             let mut excess = excess - held_by(peak, |holder| holder == Holder::Cache);
             if matches!(transition, Transition::Forward { .. }) {
                 // Its need leaves out gradients and optimizers, which the other bounds shrink.
-                excess = excess
-                    - held_by(
-                        peak,
-                        |it| matches!(it, Holder::Part(id) if !id.part.is_parameters() && self.models.contains(&id.model)),
-                    );
+                excess -= held_by(
+                    peak,
+                    |it| matches!(it, Holder::Part(id) if !id.part.is_parameters() && self.models.contains(&id.model)),
+                );
             }
             // The other models shrink with the layout too, so far from a fit they do not count.
             let others = held_by(peak, |it| {
@@ -75,7 +74,7 @@ impl Bounds {
                     && Some(id.model) != transition.model() && self.models.contains(&id.model))
             });
             if excess > others {
-                excess = excess - others;
+                excess -= others;
             }
             let (most, need) = match transition {
                 Transition::Backward { .. } | Transition::Clip(_) | Transition::Step(_) => {

@@ -226,7 +226,7 @@ impl Keys<'_> {
         let layers = self.count(self.table.recompute_layers, "recompute_layers")?.unwrap_or(1);
         let and = |modules: Modules, name: &String| {
             modules.and(name).ok_or_else(|| {
-                let known = suggest(name, Modules::NAMES.into_iter());
+                let known = suggest(name, Modules::NAMES);
                 self.refuse("recompute_modules", format!("unknown module `{name}`"), &known)
             })
         };

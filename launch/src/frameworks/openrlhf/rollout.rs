@@ -44,9 +44,10 @@ impl<'a> Rollout<'a> {
         let Some(place) = placement.engines else {
             if flags.release.has_single_controller {
                 let key = flags.key(names::ENGINES);
-                return Err(match flags.is_set(names::ENGINES) {
-                    true => flags.keys.bad(key, "expected at least 1"),
-                    false => flags.keys.missing(key),
+                return Err(if flags.is_set(names::ENGINES) {
+                    flags.keys.bad(key, "expected at least 1")
+                } else {
+                    flags.keys.missing(key)
                 });
             }
             let tokens = batch.lengths.padded(flags.count(names::FORWARD_BATCH)?.into());
@@ -166,9 +167,10 @@ impl<'a> Rollout<'a> {
         let key = self.flags.key(names::FRACTION);
         let mut steps = Steps::default();
         if let Some(engine) = self.engine.filter(|_| self.sleeps) {
-            let wake = match self.flags.release.wakes_weights_alone {
-                true => Transition::wake(engine.part(Part::Kv)),
-                false => Transition::wake(engine),
+            let wake = if self.flags.release.wakes_weights_alone {
+                Transition::wake(engine.part(Part::Kv))
+            } else {
+                Transition::wake(engine)
             };
             steps.add_because(source, wake, key);
         }

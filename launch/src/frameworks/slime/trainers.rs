@@ -328,9 +328,10 @@ fn scores_first(keys: &Keys<'_>, release: &Slime, passes: &Passes) -> Result<boo
     if keys.flag("use_rollout_logprobs")? {
         return Ok(false);
     }
-    let records_routes = match keys.flag("use_rollout_routing_replay")? {
-        true => !release.reuses_under_replay,
-        false => keys.flag("use_routing_replay")?,
+    let records_routes = if keys.flag("use_rollout_routing_replay")? {
+        !release.reuses_under_replay
+    } else {
+        keys.flag("use_routing_replay")?
     };
     Ok(!release.reuses_log_probs
         || passes.optimizer_steps > 1

@@ -370,9 +370,10 @@ fn settings(run: &Invocation) -> Result<Settings, Refusal> {
     let is_own =
         run.program.is_empty() || run.program.contains("swift") || run.program == "megatron rlhf";
     let parser = FlagParser { published, table, has_own_flags: !is_own, reads_file_as_flags: true };
-    let mut settings = match is_megatron && megatron::ray::recognises(run) {
-        true => megatron::ray::settings(run, &parser)?,
-        false => parser.read(run)?,
+    let mut settings = if is_megatron && megatron::ray::recognises(run) {
+        megatron::ray::settings(run, &parser)?
+    } else {
+        parser.read(run)?
     };
     // A configuration file may set variables, the real environment overrides those, and
     // `model_kwargs` overrides both.

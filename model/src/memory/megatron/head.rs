@@ -19,9 +19,10 @@ impl MicroBatch<'_> {
     }
 
     pub(super) fn columns(&self) -> u64 {
-        match self.model.value_head {
-            true => 1,
-            false => self.config.vocabulary_slice(self.model.dimensions.vocabulary),
+        if self.model.value_head {
+            1
+        } else {
+            self.config.vocabulary_slice(self.model.dimensions.vocabulary)
         }
     }
 

@@ -143,9 +143,8 @@ impl<'a> MicroBatch<'a> {
                 Piece::Experts { width, active } => routed = Some(self.experts(width, active)),
             }
         }
-        let again_if = |module, held: Held| match recompute.has(module) {
-            true => held.recomputed(Bytes::ZERO, stream),
-            false => held,
+        let again_if = |module, held: Held| {
+            if recompute.has(module) { held.recomputed(Bytes::ZERO, stream) } else { held }
         };
         let feed_forward = match (routed, dense) {
             (Some(routed), Some(shared)) => {

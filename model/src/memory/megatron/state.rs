@@ -52,9 +52,10 @@ impl State {
             for (elements, copies) in
                 [(dense, config.dense_copies()), (expert, config.expert_copies())]
             {
-                let (padded, shards) = match config.distributed_optimizer {
-                    true => (padded(elements, copies), copies),
-                    false => (elements, 1),
+                let (padded, shards) = if config.distributed_optimizer {
+                    (padded(elements, copies), copies)
+                } else {
+                    (elements, 1)
                 };
                 state.gradients += config.gradients.bytes(padded);
                 if settings.trains_base() {

@@ -63,9 +63,8 @@ impl Config {
                     let ranks = if tensor.split == Split::Replicated { 1 } else { self.tp };
                     (tensor.elements(), ranks, 1)
                 };
-                let only_if = |condition, elements| match condition {
-                    true => dtype.bytes(elements),
-                    false => Bytes::ZERO,
+                let only_if = |condition, elements| {
+                    if condition { dtype.bytes(elements) } else { Bytes::ZERO }
                 };
                 let is_elsewhere = self.pp > 1 || ranks > 1 || together > 1;
                 let joined = only_if(ranks > 1, whole);

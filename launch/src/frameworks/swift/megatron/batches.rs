@@ -108,9 +108,10 @@ impl Batches {
         let dealt = self.micro.saturating_mul(self.data_parallel).saturating_mul(self.group);
         let unit = multiple(multiple(dealt, ranks.unwrap_or(1).into()), self.global);
         let all = self.generated().div_ceil(unit.max(1)).saturating_mul(unit);
-        match is_sized {
-            true => Override::new(GENERATION, all),
-            false => Override::new(STEPS, all / self.global),
+        if is_sized {
+            Override::new(GENERATION, all)
+        } else {
+            Override::new(STEPS, all / self.global)
         }
     }
 }

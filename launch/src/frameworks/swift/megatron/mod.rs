@@ -128,9 +128,10 @@ impl<'a> Run<'a> {
         let lengths = Lengths::new(sequences::longest(keys, &model, &generator)?, job.options);
         job.set_lengths(lengths);
         let has_turns = sequences::has_turns(keys, &generator)?;
-        let tokens = match keys.flag("padding_free")? {
-            true => lengths.packed(batches.micro),
-            false => lengths.padded(batches.micro),
+        let tokens = if keys.flag("padding_free")? {
+            lengths.packed(batches.micro)
+        } else {
+            lengths.padded(batches.micro)
         };
         let sharding = Sharding::of(StrategyName::Megatron);
         let actor = Actor { id, model, sharding, lora_rank: models::lora_rank(job)? };
@@ -175,9 +176,10 @@ impl<'a> Run<'a> {
             generates_in: self.cite(ENGINE_GENERATE),
             offloads_in: self.cite(if self.has_driver { RAY_OFFLOAD } else { OFFLOAD }),
         };
-        let rollout = match self.has_driver {
-            true => self.add_driver(job, &engines, &mut teacher)?,
-            false => engines.add(job, self.source, server)?,
+        let rollout = if self.has_driver {
+            self.add_driver(job, &engines, &mut teacher)?
+        } else {
+            engines.add(job, self.source, server)?
         };
 
         let mut init = rollout.before_loading;

@@ -201,9 +201,10 @@ impl Run<'_> {
         let tokens = self.rank_tokens(job);
         let scored = losses::scored_tokens(keys, self.source, self.batches.micro, tokens.high)?;
         let has_top_k = keys.is_set("gkd_logits_topk");
-        let each = match has_top_k {
-            true => losses::MEGATRON_TOP_K_BYTES,
-            false => losses::MEGATRON_DIVERGENCE_BYTES.of(keys)?,
+        let each = if has_top_k {
+            losses::MEGATRON_TOP_K_BYTES
+        } else {
+            losses::MEGATRON_DIVERGENCE_BYTES.of(keys)?
         };
         let (student, all) = (&self.actor.model, self.logits(&self.actor.model, tokens.high));
         // The fp32 logits of every token and their gradient lie beside those that are scored.
@@ -218,9 +219,10 @@ impl Run<'_> {
 
         let Some((id, model)) = teacher.filter(|_| !has_top_k) else { return Ok(()) };
         // A student that teaches itself does so a step at a time, as every teacher does under Ray.
-        let count = match id == self.actor.id || self.has_driver {
-            true => self.batches.per_step(),
-            false => self.batches.per_generation(),
+        let count = if id == self.actor.id || self.has_driver {
+            self.batches.per_step()
+        } else {
+            self.batches.per_generation()
         };
         let kept = |tokens, count: u64| self.logits(model, tokens) * self.dtype.bytes(count).0;
         let backward = &mut last_stage(job, self.actor.id).extra_loss_backward;
