@@ -54,13 +54,13 @@ class Mapping:
         # Only addresses are reserved. The allocator's settings can double a size.
         most = sum(2 * (storage.nbytes() + padding) for storage in storages)
         self.memory = _native.Memory(mapper.gpu, most, mapper.chunk)
-        self._storages = [StorageWeakRef(storage) for storage in storages]  # type: ignore[no-untyped-call]
+        self._storages = [StorageWeakRef(storage) for storage in storages]
         self._pool: Any = None
         _IN_USE.append(self)
 
     @property
     def is_empty(self) -> bool:
-        return all(storage.expired() for storage in self._storages)  # type: ignore[no-untyped-call]
+        return all(storage.expired() for storage in self._storages)
 
     @property
     def storage_ids(self) -> list[int]:
@@ -73,7 +73,7 @@ class Mapping:
             return
         for storage in storages:
             address = self.memory.allocate(storage.nbytes())
-            ours = torch._C._construct_storage_from_data_pointer(
+            ours: Any = torch._C._construct_storage_from_data_pointer(
                 address, self._card, storage.nbytes()
             )
             ours.copy_(storage)
