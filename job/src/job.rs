@@ -96,7 +96,8 @@ impl Job {
         specs.low.supplied_batches = has_supplied_batches(&specs.low, &lists);
         specs.high.supplied_batches = specs.low.supplied_batches;
 
-        let new_machine = |spec| Machine::new(spec).map_err(|error| spec_error(&file, error));
+        let new_machine =
+            |spec| Machine::new(spec).map(Box::new).map_err(|error| spec_error(&file, error));
         let lay_out = |models: &[Model], specs: &Range<Spec>| {
             let classes = stages::classes(models, given_classes.as_deref())?;
             Ranks::new(specs, cluster.gpus_per_node, classes, &new_machine)

@@ -1,5 +1,6 @@
 //! A job with its schedule, what its check found, and what would fix it.
 
+use shardlock_core::Op;
 use shardlock_job::file::Document;
 use shardlock_job::{End, Job, RankGroup, Schedule};
 
@@ -82,6 +83,11 @@ impl CheckedJob {
             let note = "the search was not exhaustive, so a cheaper schedule may exist";
             job.notes.push(note.to_owned());
         }
+        let is_done = |work| schedule.step.contains(&Op::Do(work));
+        let unused = job.file.seconds.keys().filter(|it| !job.names.parse(it).is_ok_and(is_done));
+        let unused: Vec<_> =
+            unused.map(|it| format!("`[seconds]` names `{it}`, which no step does")).collect();
+        job.notes.extend(unused);
         let checked = Self::undiagnosed(job, schedule, report);
         Self { is_exact: Some(is_exact), shortfall, ..checked }.diagnosed(document)
     }

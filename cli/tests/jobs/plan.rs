@@ -100,6 +100,8 @@ fn only_work_has_seconds() {
         let job = Job::new(example("ppo-planned") + "[seconds]\n" + line);
         assert_says(&job.refusal("plan"), &[said]);
     }
+    let job = Job::new(example("ppo-planned") + "[seconds]\n'validate rollout' = 1");
+    assert_says(&job.text("plan"), &["`validate rollout`, which no step does"]);
 }
 
 #[test]

@@ -148,6 +148,49 @@ def test_an_adapter_trains_and_loaded_state_is_adopted():
         assert same(plain, model)
 
 
+def test_a_tensor_that_the_model_no_longer_has_stays_usable(card):
+    lock, model = keeping(device=card), Slab(MIB).to(card)
+    lock.add("ref", model)
+    old = model.rows[1].detach()
+    model.rows[1].data = model.rows[1].data.clone()
+    for value in (1.0, 2.0):
+        with lock.forward("ref"):
+            old.copy_(torch.full(old.shape, value))
+        lock.vacate()
+        assert (old.cpu() == value).all()
+    with lock.forward("ref"):
+        assert same(model, Slab(MIB))
+
+
+def test_tensors_can_pass_to_another_model_or_another_placement(card):
+    first, second = Slab(MIB, 1).to(card), Slab(MIB, 2).to(card)
+    keeping(device=card).add("ref", rows := torch.nn.ParameterList(first.rows))
+    lock = keeping(device=card)
+    lock.add("ref", first)
+    lock.add("reward", second)
+    for ours, theirs in zip(rows, second.rows, strict=True):
+        ours.data, theirs.data = theirs.data, ours.data
+    lock.vacate()
+    assert lock.moved_bytes >= 2 * MIB
+    for name, model, seed in [("ref", first, 2), ("reward", second, 1)]:
+        with lock.forward(name):
+            assert same(model, Slab(MIB, seed))
+        lock.vacate()
+
+
+@needs_swap
+def test_a_part_that_grows_on_a_tight_gpu_still_fits():
+    plain, driven = Ppo(), Ppo()
+    lock = driven.join(keeping(8 * WEIGHTS), WEIGHTS)
+    for _ in range(5):
+        plain.step(Unmanaged(plain))
+        driven.step(lock)
+        with lock.save("actor"):
+            weight = driven.models["actor"].layers[0].weight
+            weight.data = weight.data.clone()
+    assert plain.losses == driven.losses
+
+
 @pytest.mark.gpu
 def test_what_leaves_is_free_for_an_engine_and_returns_to_its_addresses():
     size = 128 * MIB

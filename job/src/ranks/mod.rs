@@ -38,7 +38,8 @@ type Resize = dyn Fn(ModelId, End, &mut ModelSpec) + Send + Sync;
 pub struct RankGroup {
     name: String,
     kind: GroupKind,
-    machines: Box<Range<Machine>>,
+    /// Boxed at once, since every copy of one on the stack takes 25 KiB.
+    machines: Range<Box<Machine>>,
 }
 
 /// What the ranks of a [`RankGroup`] have in common.
@@ -126,7 +127,7 @@ impl Ranks {
         base: &Range<Spec>,
         gpus_per_node: u32,
         classes: Vec<RankClass>,
-        new_machine: &dyn Fn(Spec) -> Result<Machine, JobError>,
+        new_machine: &dyn Fn(Spec) -> Result<Box<Machine>, JobError>,
     ) -> Result<Self, JobError> {
         if !(1..=CLASSES_MAX).contains(&classes.len()) {
             let count = classes.len();
@@ -146,12 +147,12 @@ impl Ranks {
                 new_machine(spec)
             })?;
             let name = class.name.clone();
-            groups.push(RankGroup { name, kind: GroupKind::Class, machines: Box::new(machines) });
+            groups.push(RankGroup { name, kind: GroupKind::Class, machines });
         }
         for node in nodes.iter().filter(|node| !is_seen_by_a_class(node, &nodes)) {
             let machines = Range::try_from_fn(|end| new_machine(node_spec(node, &groups, end)))?;
             let name = format!("node {}", node.number);
-            groups.push(RankGroup { name, kind: GroupKind::Node, machines: Box::new(machines) });
+            groups.push(RankGroup { name, kind: GroupKind::Node, machines });
         }
         Ok(Self { classes, nodes, groups })
     }

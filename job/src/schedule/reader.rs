@@ -53,7 +53,7 @@ impl Reader<'_> {
                 return Err(error.help("remove it: a move's time follows from the link's rates"));
             }
             if !(0.0..=SECONDS_MAX).contains(&seconds) {
-                let error = key.error(format!("`{text}` cannot take {seconds} seconds"));
+                let error = key.error(format!("`{text}` cannot take {seconds:?} seconds"));
                 return Err(error.help(format!("write a number from 0 to {SECONDS_MAX}")));
             }
             Ok((work, seconds))

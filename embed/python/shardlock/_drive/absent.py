@@ -18,8 +18,8 @@ _HARMLESS |= {"size", "dim", "ndimension", "numel", "nelement", "element_size", 
 _HARMLESS |= {"storage_offset", "data_ptr", "untyped_storage", "get_device", "_is_view"}
 _HARMLESS |= {"is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj"}
 _HARMLESS |= {"is_neg", "register_hook", "register_post_accumulate_grad_hook"}
-# `nn.Parameter` and `DTensor` have their own, which do not go through `__torch_function__`.
-_READING_METHODS = ("__deepcopy__", "__reduce_ex__")
+# These do not go through `__torch_function__`, at least for an `nn.Parameter`.
+_READING_METHODS = ("__deepcopy__", "__reduce_ex__", "as_subclass")
 
 
 class Absence:

@@ -24,6 +24,7 @@ def notice_changes(interlock: Interlock, ranks: Ranks, mover: Mover) -> None:
     if interlock.job.offload_chunk:
         [has_grown] = ranks.agree("the mappings", [sum(it.adopt() for it in models)])
         if has_grown:
+            mover.trim()  # The ledger's cache could otherwise leave no room for the larger part.
             for model in models:
                 setup.agree_on_sizes(ranks, f"sizes of {model.name}", model.spec)
             mover.replan()

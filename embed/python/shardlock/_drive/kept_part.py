@@ -29,6 +29,7 @@ class KeptPart(HostBuffer):
         # By storage, the digests of what the host has, where those are known.
         self._digests: dict[int, bytes] | None = None
         self._versions: list[int] = []
+        self._absent_ids: set[int] = set()
         self._was_whole = True  # Before the offload that is under way.
 
     @property
@@ -41,7 +42,7 @@ class KeptPart(HostBuffer):
 
     @property
     def is_absent(self) -> bool:
-        return any(present < chunks for chunks, present in map(Memory.chunks, self._memories))
+        return any(mapping.is_absent for mapping in self._mappings)
 
     @property
     def is_idle(self) -> bool:
@@ -52,25 +53,37 @@ class KeptPart(HostBuffer):
         return [mapping.memory for mapping in self._mappings]
 
     def adopt(self, tensors: list[Tensor]) -> None:
-        """Moves the storages that are new into a mapping, unless the part is away."""
+        """Makes its mappings hold these tensors and no others, unless the part is away."""
         if self.is_absent:
             return
-        self._mappings = [mapping for mapping in self._mappings if not mapping.is_empty]
+        wanted = {it._cdata: it for it in _storages(tensors) if it.device == self._card}
+        held = self._stored()
+        # What the part no longer has must not leave with it, since nothing would guard or copy it.
+        for key in held.keys() - wanted.keys():
+            mappings.evict(held[key])
+        self._mappings = [mapping for mapping in self._mappings if mapping.storages()]
         mappings.free_empty()
-        new = [it for it in _storages(tensors) if it.device == self._card and it.nbytes()]
-        new = [it for it in new if not mappings.is_mapped(it)]
-        if self._card.type == "cpu":
-            # An array or a mapped file has this memory, which stands in for the GPU's just as well.
-            new = [it for it in new if it.resizable() and not it.is_shared()]
-        if new:
+        if new := [it for key, it in wanted.items() if key not in held and self._can_adopt(it)]:
             self.forget()
             self._mappings.append(mapping := Mapping(self._mapper, new))
-            mapping.fill([it for it in new if it.resizable()])
-            if not all(mapping.memory.has(it.data_ptr()) for it in new):
+            mapping.fill(new)
+            if len(mapping.storages()) < len(new):
                 raise InputError(
                     f"`{self._label}` has memory that is not PyTorch's own, so it cannot keep its "
                     "addresses; give it a clone of each tensor"
                 )
+
+    def _can_adopt(self, storage: UntypedStorage) -> bool:
+        if not storage.nbytes():
+            return False
+        if (other := mappings.mapping_of(storage)) and other.is_absent:
+            raise InputError(
+                f"`{self._label}` has a tensor that is offloaded with another part or by another "
+                "`Placement`; bring that back in a block first"
+            )
+        # On the CPU, memory that an array or a mapped file has stands in for the GPU's just as well.
+        is_own = storage.resizable() and not storage.is_shared()
+        return self._card.type == "cuda" or is_own or other is not None
 
     def forget(self) -> None:
         if not self.is_absent:
@@ -115,7 +128,8 @@ class KeptPart(HostBuffer):
             self._absence.mark(it for it in [*ours, *views] if id(it) not in exempt)
             for memory in self._memories:
                 memory.finish()
-            self._link.absent_digests |= self._digests or dict.fromkeys(by_storage(ours), b"")
+            self._absent_ids |= by_storage(ours).keys()
+            self._link.absent_digests |= self._digests or dict.fromkeys(self._absent_ids, b"")
             self._is_leaving = False
 
         return Transfer(copied, finish)
@@ -156,11 +170,11 @@ class KeptPart(HostBuffer):
 
     def _arrive(self) -> None:
         self._absence.end()
-        for storage in self._link.absent_digests.keys() & set(self._stored()):
-            del self._link.absent_digests[storage]
+        while self._absent_ids:
+            self._link.absent_digests.pop(self._absent_ids.pop(), None)
 
-    def _stored(self) -> list[int]:
-        return [key for mapping in self._mappings for key in mapping.storage_ids]
+    def _stored(self) -> dict[int, UntypedStorage]:
+        return {key: it for mapping in self._mappings for key, it in mapping.storages().items()}
 
     def _ours(self, tensors: list[Tensor]) -> list[Tensor]:
         stored = set(self._stored())

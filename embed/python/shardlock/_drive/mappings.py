@@ -59,25 +59,23 @@ class Mapping:
         _IN_USE.append(self)
 
     @property
-    def is_empty(self) -> bool:
-        return all(storage.expired() for storage in self._storages)
+    def is_absent(self) -> bool:
+        chunks, present = self.memory.chunks()
+        return present < chunks
 
-    @property
-    def storage_ids(self) -> list[int]:
-        """A weak reference keeps an id from being used again."""
-        return [storage.cdata for storage in self._storages]
+    def storages(self) -> dict[int, UntypedStorage]:
+        """By their ids, those that are alive and still have their memory here."""
+        found = (UntypedStorage._new_with_weak_ptr(it.cdata) for it in self._storages)
+        return {it._cdata: it for it in found if it is not None and self.memory.has(it.data_ptr())}
 
     def fill(self, storages: list[UntypedStorage]) -> None:
         if self._card.type == "cuda":
-            self._fill_pool(storages)
+            self._fill_pool([it for it in storages if it.resizable()])
             return
         for storage in storages:
-            address = self.memory.allocate(storage.nbytes())
-            ours: Any = torch._C._construct_storage_from_data_pointer(
-                address, self._card, storage.nbytes()
-            )
-            ours.copy_(storage)
-            storage._swap_data_ptr_(ours)  # type: ignore[attr-defined]
+            size = storage.nbytes()
+            address = self.memory.allocate(size)
+            _swap(storage, torch._C._construct_storage_from_data_pointer(address, self._card, size))
 
     def _fill_pool(self, storages: list[UntypedStorage]) -> None:
         waiting = sorted(storages, key=UntypedStorage.nbytes)
@@ -101,9 +99,22 @@ class Mapping:
             torch.cuda.empty_cache()
 
 
-def is_mapped(storage: UntypedStorage) -> bool:
+def mapping_of(storage: UntypedStorage) -> Mapping | None:
     address = storage.data_ptr()
-    return any(mapping.memory.has(address) for mapping in _IN_USE)
+    return next((mapping for mapping in _IN_USE if mapping.memory.has(address)), None)
+
+
+def evict(storage: UntypedStorage) -> None:
+    """Gives a storage PyTorch's own memory again."""
+    if storage.device.type == "cuda":
+        storage.resize_(storage.nbytes())
+    else:
+        _swap(storage, UntypedStorage(storage.nbytes()))
+
+
+def _swap(storage: Any, memory: Any) -> None:
+    memory.copy_(storage)
+    storage._swap_data_ptr_(memory)
 
 
 def mapped_bytes(card: torch.device) -> int:
@@ -112,7 +123,7 @@ def mapped_bytes(card: torch.device) -> int:
 
 
 def free_empty() -> None:
-    for mapping in [it for it in _IN_USE if it.is_empty]:
+    for mapping in [it for it in _IN_USE if not it.storages()]:
         if mapping._pool is not None:
             # Kernels may still use what was freed, and the pool must go before its addresses.
             torch.cuda.synchronize(mapping._card)

@@ -78,7 +78,7 @@ class Mover:
         if is_charged and self._interlock.broken_rule(stop or work) == "gpu-over-budget":
             # A part that `work` needs may be what keeps a segment. It returns in one of its size.
             self._follow(self._any_offload, stops_at_refusal=True)
-            self._trim()
+            self.trim()
             stop = next_move(self._machine)
         repair = stop and self._follow(next_move)
         # `work` would be refused for the moves that were not made, and not for the cause.
@@ -100,7 +100,7 @@ class Mover:
                 self._move_engine(
                     f"sleep {name} level={1 if self._machine.is_current(name) else 2}"
                 )
-        self._trim()
+        self.trim()
 
     def reserve_host(self, models: list[Resident]) -> int:
         room = self._traffic.host_room()
@@ -144,7 +144,7 @@ class Mover:
                 self._traffic.run(self._copies_from(move, next_move))
                 self.stranded.revise(may_have_grown=self._memory is not None)
             elif move == "trim" or (move.startswith("wake ") and is_unmeasured):
-                self._trim()
+                self.trim()
             else:
                 self._move_engine(move)
         return move
@@ -184,7 +184,7 @@ class Mover:
             raise
         self._interlock.end("commit")
 
-    def _trim(self) -> None:
+    def trim(self) -> None:
         with self._ticket("trim"):
             if self._memory:
                 torch.cuda.empty_cache()

@@ -57,15 +57,15 @@ class Resident:
 
     def adopt(self) -> bool:
         """Under `keep_addresses`, maps the tensors that are new. Returns whether its size changed."""
-        before = [part.gpu_bytes for part in self._kept.values()]
         for name, part in self._kept.items():
             part.adopt(self.movable(name))
-        if has_changed := before != [part.gpu_bytes for part in self._kept.values()]:
+        if has_changed := self._mapped != [part.gpu_bytes for part in self._kept.values()]:
             self._measure()
         return has_changed
 
     def _measure(self) -> None:
         spec = self.spec
+        self._mapped = [part.gpu_bytes for part in self._kept.values()]
         self.parts.measure(spec)
         spec.optimizer = self.optimizer_bytes()
 
