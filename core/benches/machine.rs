@@ -80,6 +80,7 @@ fn planning() -> Result<(), Box<dyn Error>> {
     let mut slowest = (Duration::ZERO, 0);
     for gib in (30..=100).step_by(2) {
         let (machine, cycle) = ppo(Bytes::gib(gib))?;
+        let machine = Box::new(machine); // It is the caller's, and no part of planning's stack.
         let plan = move || {
             Scheduler::plan(&machine, &cycle, &PlanOptions::default()).map(|plan| plan.is_exact())
         };
@@ -111,21 +112,23 @@ fn planning_in_chunks() -> Result<(), Box<dyn Error>> {
         options.microseconds.fill(1_000_000);
         (options.upload_rate, options.download_rate) = (Bytes::gib(25), Bytes::gib(25));
         let plan = std::thread::scope(|scope| {
-            let plan = || Scheduler::plan(&machine, &cycle, &options);
+            let summary = |plan: Scheduler| (plan.traffic().total(), plan.is_exact());
+            let (machine, cycle, options) = (&machine, &cycle, &options);
+            let plan = move || Scheduler::plan(machine, cycle, options).map(summary);
             let timed = move || (plan(), time(3, || _ = black_box(&plan())));
             let thread = std::thread::Builder::new().stack_size(PLANNING_STACK_BYTES);
             let (plan, time) = thread.spawn_scoped(scope, timed).ok()?.join().ok()?;
             slowest = slowest.max(time);
             plan.ok()
         });
-        let plan = plan.ok_or("planning in chunks failed")?;
+        let (moved, is_exact) = plan.ok_or("planning in chunks failed")?;
         options.nodes_max *= 100;
         let best = Scheduler::plan(&machine, &cycle, &options)?;
-        worst_excess = worst_excess.max(plan.traffic().total() - best.traffic().total());
+        worst_excess = worst_excess.max(moved - best.traffic().total());
         whole_bytes += whole_plan.traffic().total();
-        bytes += plan.traffic().total();
+        bytes += moved;
         sizes += 1;
-        exact += u32::from(plan.is_exact());
+        exact += u32::from(is_exact);
     }
     println!(
         "plan in chunks of 64 MiB, with hidden moves: slowest {slowest:?}; exact at {exact} of {sizes} \

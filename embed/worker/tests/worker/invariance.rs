@@ -1,6 +1,6 @@
 //! What must not depend on where things are, or on how they are divided.
 
-use shardlock_worker::{Role, Sampling, Sequence, Trainer};
+use shardlock_worker::{Plan, Role, Sampling, Sequence, Trainer, Worker};
 
 use crate::fixtures::{Folder, VECTORS, assert_close, batch_around, sequences};
 
@@ -43,6 +43,42 @@ fn moves_change_no_bit_of_the_weights() {
         );
         assert!(moved("streamed", "actor.streamed=true critic.streamed_optimizer=true") > 0.0);
     }
+}
+
+#[test]
+fn on_a_tight_gpu_parts_leave_in_part_and_move_beside_the_work() {
+    let folder = Folder::new();
+    let prompts = Vec::from_iter(sequences().into_iter().map(|it| it.prompt));
+    let roles = [Role::Actor, Role::Rollout, Role::Reference];
+    let job = |pages: usize| format!("loss.kl=0.1 cluster.gpu_memory={}B", pages * 4096);
+    let is_refused = |pages: &usize| {
+        Plan::new(&folder.config("scoring.toml", &job(*pages)).unwrap(), &roles).is_err()
+    };
+    let least = Vec::from_iter(0..4096).partition_point(is_refused);
+    let seen = (least..least + 12).map(|pages| {
+        folder.score(&job(pages), &roles, |worker| {
+            let mut states = Vec::new();
+            let mut look = |worker: &Worker| {
+                let machine = worker.executor().machine();
+                states.extend(machine.spec().parts().map(|id| machine.part(id)));
+            };
+            for _ in 0..3 {
+                worker.sync_weights()?;
+                look(worker);
+                let batch = worker.generate(&prompts, Sampling::default())?;
+                look(worker);
+                let log_probs = worker.compute_log_prob(&batch)?.log_probs;
+                look(worker);
+                let mut batch = batch_around(&batch, &log_probs);
+                batch.ref_log_probs = Some(worker.compute_ref_log_prob(&batch.sequences)?);
+                worker.update_actor(&batch)?;
+            }
+            let is_hidden = states.iter().any(|it| it.pending.is_some());
+            Ok([states.iter().any(|it| it.is_split()), is_hidden])
+        })
+    });
+    let seen = Vec::from_iter(seen);
+    assert!(seen.iter().any(|it| it[0]) && seen.iter().any(|it| it[1]), "{seen:?}");
 }
 
 #[test]
