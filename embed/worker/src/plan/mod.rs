@@ -48,7 +48,6 @@ impl Plan {
         let mut pool = Pool::new(cluster.ranks as u32, Bytes::MAX);
         pool.capacity = cluster.gpu_memory.map(|it| it.0);
         pool.granule = selection.granule;
-        pool.offload_chunk = pool.capacity.map_or(Bytes::ZERO, offload_chunk);
         let mut setup = Setup::colocated(pool);
         setup.spec.host_capacity = cluster.host_memory.map(|it| it.0);
         setup.spec.supplied_batches = !roles.contains(&Role::Rollout);
@@ -56,6 +55,9 @@ impl Plan {
         setup.checkpoints = Some(Checkpoints::new(folder, run.keep));
 
         let mut models = ModelSet::new(config, setup, roles)?;
+        if cluster.gpu_memory.is_some() {
+            models.setup.spec.pools[0].offload_chunk = offload_chunk(&models.setup);
+        }
         let scheduler = schedule(&models.setup, &cycle(&models.bindings, roles))?;
         models.find_weights()?;
         let ModelSet { setup, bindings, .. } = models;
@@ -137,9 +139,10 @@ impl Plan {
     }
 }
 
-/// Up to 64 MiB, and small enough that a GPU has 64 chunks or more.
-fn offload_chunk(gpu_memory: Bytes) -> Bytes {
-    Bytes(1 << (gpu_memory.0 / 64).max(1).ilog2()).min(Bytes::mib(64))
+/// Up to 64 MiB, and small enough that the largest weights have 16 chunks or more.
+fn offload_chunk(setup: &Setup) -> Bytes {
+    let largest = setup.spec.models.iter().map(|model| model.sizes.weights.shard.0).max();
+    Bytes(1 << (largest.unwrap_or(0) / 16).max(1).ilog2()).min(Bytes::mib(64))
 }
 
 fn sync(bindings: &[RoleBinding]) -> Option<Transition> {
