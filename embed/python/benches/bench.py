@@ -260,8 +260,9 @@ def per_tensor_seconds(size: int, repeats: int) -> list[float]:
 
 def kept_seconds(size: int, repeats: int) -> list[float]:
     """The same under `keep_addresses`, on a GPU with room for both while they move."""
-    models = {"ref": Slabs(size), "teacher": Slabs(size)}
-    lock = shardlock.Placement(4 * size, floor=0, keep_addresses=True)
+    held = max(size, 64 * MIB)  # A smaller model would be mostly the padding of PyTorch's segments.
+    models = {"ref": Slabs(held), "teacher": Slabs(held)}
+    lock = shardlock.Placement(4 * held + held // 4, floor=0, keep_addresses=True)
     for name, model in models.items():
         lock.add(name, model)
     rates = []
@@ -269,7 +270,7 @@ def kept_seconds(size: int, repeats: int) -> list[float]:
         before = lock.moved_bytes
         with ExitStack() as block:
             seconds = timed(functools.partial(block.enter_context, lock.forward(name)))
-            torch.empty(3 * size, dtype=torch.uint8, device="cuda")
+            torch.empty(3 * held, dtype=torch.uint8, device="cuda")
             models[name].touch()
         rates.append(seconds * 2 * size / max(lock.moved_bytes - before, 1))
     return rates[4:]

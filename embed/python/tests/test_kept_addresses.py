@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from cuda_tools import MIB, GpuEngine, Slab, free_bytes
+from cuda_tools import MIB, Allocation, GpuEngine, Slab, free_bytes, held
 from toys import WEIGHTS, Engine, Ppo, Toy, Unmanaged, llama, same, train, with_lora
 
 import shardlock
@@ -194,17 +194,16 @@ def test_a_part_that_grows_on_a_tight_gpu_still_fits():
 @pytest.mark.gpu
 def test_what_leaves_is_free_for_an_engine_and_returns_to_its_addresses():
     size = 128 * MIB
-    lock, model = keeping(device="cuda"), Slab(size).cuda()
+    others = torch.cuda.mem_get_info()[1] - free_bytes()
+    lock, model = shardlock.Placement(keep_addresses=True, floor=others), Slab(size).cuda()
     lock.add("actor", model, torch.optim.SGD(model.parameters()))
     before = addresses(model)
-    kv = free_bytes() + size // 4
-    engine = GpuEngine(2 * MIB, 2 * MIB)
-    engine._sizes["kv_cache"] = kv
-    engine.sleep(2)
-    lock.add_engine("rollout", engine, serves="actor", weights=2 * MIB, kv=kv)
+    lock.add_engine("rollout", GpuEngine(MIB, MIB), serves="actor", weights=MIB, kv=MIB)
+    assert held(lock, "process floor of rollout") < size // 2
     for _ in range(3):
-        with lock.generate("rollout"):
-            assert "kv_cache" in engine.awake
+        free = free_bytes()
+        lock.vacate()
+        Allocation(free + size - 8 * MIB)  # As an engine's, it is not PyTorch's.
         with lock.forward("actor"):
             assert addresses(model) == before and same(model, Slab(size))
 
