@@ -42,7 +42,9 @@ def test_trinity_trains_until_a_sync_is_skipped(tmp_path):
     (tmp_path / "run.yaml").write_text(json.dumps(config))
     run = run_under_ray(tmp_path, "trinity.cli.launcher", "run", "--config", "run.yaml")
 
-    assert "stale-rollout: `generate explorer`" in run.stdout, run.stdout
+    # Ray forwards an actor's output late, and drops the last lines if the command ends first.
+    log = (tmp_path / "tiny/ppo/log/trainer.log").read_text()
+    assert "stale-rollout: `generate explorer`" in log, run.stdout
     assert watched(run) == {"actor", "ref", "critic", "explorer"}
     assert_stopped_once(tmp_path / "journals", "stale-rollout", step=4)
 
