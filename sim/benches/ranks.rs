@@ -1,7 +1,7 @@
 //! The speed of the simulator on 100 steps of PPO, by the number of ranks.
 //!
-//! `cargo bench -p shardlock-simulator`. It runs on one thread. Where the system tells, it reports
-//! that thread's CPU time, which other processes disturb less than they do the clock.
+//! `cargo bench -p shardlock-simulator -- [RANKS...]`. It runs on one thread. Where the system
+//! tells, it reports that thread's CPU time, which other processes disturb less than the clock.
 
 use std::error::Error;
 use std::time::{Duration, Instant};
@@ -49,9 +49,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!(
         "ranks  transitions per rank  seconds per run  ns per transition and rank  million a second"
     );
-    for ranks in [1, 8, 64, 256, 1_024, 4_096] {
+    let asked: Vec<u32> = std::env::args().filter_map(|word| word.parse().ok()).collect();
+    for ranks in if asked.is_empty() { vec![1, 8, 64, 256, 1_024, 4_096] } else { asked } {
         let (spec, transitions) = ppo(ranks)?;
-        let runs = 512_u32.div_ceil(ranks);
+        let runs = 2_048_u32.div_ceil(ranks);
         let clock = Instant::now();
         let cpu = cpu_time();
         for seed in 0..runs {

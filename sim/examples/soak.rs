@@ -1,4 +1,4 @@
-//! The long run: random jobs, orders and faults, until machines have committed so many transitions.
+//! The long run: random jobs, orders and faults, until whole jobs have committed so many transitions.
 //!
 //! `cargo run --release -p shardlock-simulator --example soak -- [TRANSITIONS [FIRST_SEED]]`
 
@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (transitions, first): (u64, u64) = (argument(1, 100_000_000)?, argument(2, 0)?);
     let mut tally = Tally::default();
     let start = Instant::now();
-    while tally.committed_on_ranks < transitions {
+    while tally.committed < transitions {
         let seed = first.wrapping_add(tally.runs);
         if let Err(failure) = swarm::run(&mut ChoiceSource::seeded(seed), &mut tally) {
             eprintln!("{failure}");
@@ -29,9 +29,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let Tally { runs, committed, committed_on_ranks, recovered, refusals, .. } = tally;
     let refused: u64 = refusals.values().sum();
     println!("{runs} runs from seed {first} in {:.0?}, and no property broken", start.elapsed());
-    println!(
-        "{committed_on_ranks} transitions committed by ranks, which are {committed} of whole jobs"
-    );
+    println!("{committed} transitions of whole jobs, which are {committed_on_ranks} on ranks");
     println!("{refused} refusals, {recovered} recoveries");
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use std::fmt::Debug;
 
-use shardlock_core::{CardCopy, Contents, Effects, HostCopy, Machine, Pending, PoolId, Violation};
+use shardlock_core::{CardCopy, Contents, Effects, Facts, HostCopy, Machine, Pending, PoolId};
+use shardlock_core::{Rule, Violation, Vote};
 
 use crate::reference::{
     Attempt, Harm, ReferenceModel, Rows, Slot, Transfer, Value, left_by, narrow,
@@ -20,6 +21,19 @@ pub(crate) fn verdict(refusal: Option<&Violation>, harm: Option<Harm>) -> Audit 
         (Some(refusal), Some(harm)) => {
             Err(format!("it {}, and was refused as {refusal}", harm.what))
         }
+    }
+}
+
+/// A rank that votes one way and then begins another leaves the others in a collective.
+pub(crate) fn vote(vote: Vote, refusal: Option<Rule>) -> Audit {
+    let voted = match Vote::tally([vote]) {
+        Err(Violation { facts: Facts::Rank { refused, .. }, .. }) => refused,
+        _ => None,
+    };
+    if voted == refusal {
+        Ok(())
+    } else {
+        Err(format!("its vote refused for {voted:?}, and `begin` for {refusal:?}"))
     }
 }
 
@@ -49,8 +63,8 @@ pub(crate) fn state(
         let pool = &reference.spec.pools[model.pool.index()];
         let head =
             |chunks| if chunks == 0 { 0 } else { left_by(model.size(id.part).shard, pool, chunks) };
-        let heads = [part.absent_chunks, part.host_chunks].map(head);
-        same(("what chunks leave out of", id), heads, [slot.left_on_gpu, slot.not_on_host])?;
+        same(("what chunks leave on the GPU of", id), head(part.absent_chunks), slot.left_on_gpu)?;
+        same(("what the host lacks of", id), head(part.host_chunks), slot.not_on_host)?;
     }
     for (id, pool) in reference.spec.each_pool() {
         let gpu = reference.on_gpu(&held, id) + leaked_in(id);

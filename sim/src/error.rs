@@ -31,6 +31,9 @@ pub enum Error {
     /// The job has no ranks, or too many.
     #[error("a simulated job has 1 to {RANKS_MAX} ranks")]
     Ranks,
+    /// The classes of rank cannot be laid out.
+    #[error("every class of rank needs the same pools, and some pool needs a rank for each class")]
+    Classes,
 }
 
 impl Error {

@@ -35,6 +35,7 @@ mod audit;
 mod choices;
 mod error;
 mod faults;
+mod journals;
 mod rank;
 mod reference;
 mod simulator;

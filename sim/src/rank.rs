@@ -1,9 +1,12 @@
 //! One rank: a machine, and the journal of every call on it.
 
-use shardlock_core::journal::{RECORD_BYTES_MAX, Record, Replay};
-use shardlock_core::{DecodeError, Machine, PoolId, Ticket, Violation, Vote};
+use shardlock_core::journal::{self, RECORD_BYTES_MAX, Record, Replay};
+use shardlock_core::{DecodeError, Machine, Names, PoolId, SNAPSHOT_BYTES_MAX, Spec};
+use shardlock_core::{Ticket, Violation, Vote};
 
+use crate::Error;
 use crate::audit::{self, Audit};
+use crate::journals::{Journal, Journals};
 use crate::reference::{Attempt, ReferenceModel};
 
 /// The most ranks in a simulated job.
@@ -13,29 +16,45 @@ pub const RANKS_MAX: u32 = 1 << 16;
 pub(crate) struct Rank {
     pub machine: Machine,
     pub pool: PoolId,
+    pub class: usize,
     /// Bytes on its GPU that should have been freed.
     pub leaked: u128,
-    pub journal: Vec<u8>,
+    pub journal: Journal,
 }
 
-/// Encodes records. Ranks mostly write the same one in turn, so it keeps the last.
-#[derive(Debug, Default)]
-pub(crate) struct RecordEncoder {
-    record: Option<Record>,
-    bytes: Vec<u8>,
-}
-
-impl RecordEncoder {
-    fn encode(&mut self, record: Record) -> &[u8] {
-        if self.record != Some(record) {
-            self.record = Some(record);
-            record
-                .encode(&mut [0; RECORD_BYTES_MAX])
-                .unwrap_or_default()
-                .clone_into(&mut self.bytes);
-        }
-        &self.bytes
+/// Every rank of a job at its start, pool after pool.
+pub(crate) fn launch(classes: &[Spec], names: &Names) -> Result<(Vec<Rank>, Journals), Error> {
+    let first = classes.first().ok_or(Error::Classes)?;
+    let mut journals = Journals::default();
+    let mut starts = Vec::new();
+    let mut buffer = [0; SNAPSHOT_BYTES_MAX];
+    for spec in classes {
+        let machine = Machine::new(spec.clone())?;
+        let opening = journal::open(&machine, names, &mut buffer);
+        let opening = opening.map_err(|error| Error::Defect(error.to_string()))?;
+        starts.push((machine, journals.add(opening.to_vec())));
     }
+    let counts = |spec: &Spec| spec.pools.iter().map(|pool| pool.ranks.into()).collect();
+    let in_pools: Vec<u64> = counts(first);
+    if !(1..=u64::from(RANKS_MAX)).contains(&in_pools.iter().sum()) {
+        return Err(Error::Ranks);
+    }
+    let class_count = classes.len() as u64;
+    // A class with no rank would never be checked.
+    if in_pools.iter().all(|&ranks| ranks < class_count)
+        || classes.iter().any(|spec| counts(spec) != in_pools)
+    {
+        return Err(Error::Classes);
+    }
+    let mut ranks = Vec::new();
+    for ((pool, _), &count) in first.each_pool().zip(&in_pools) {
+        for index in 0..count {
+            let class = (index * class_count / count) as usize;
+            let (machine, journal) = starts[class].clone();
+            ranks.push(Rank { machine, pool, class, leaked: 0, journal });
+        }
+    }
+    Ok((ranks, journals))
 }
 
 impl Rank {
@@ -43,33 +62,37 @@ impl Rank {
         if pool == self.pool { self.leaked } else { 0 }
     }
 
-    /// Compares its machine's state with the reference model's.
-    pub(crate) fn audit(&self, reference: &ReferenceModel) -> Audit {
-        audit::state(reference, &self.machine, |pool| self.leaked_in(pool))
+    /// Compares its machine's state with the reference model of its class.
+    pub(crate) fn audit(&self, references: &[ReferenceModel]) -> Audit {
+        audit::state(&references[self.class], &self.machine, |pool| self.leaked_in(pool))
     }
 
-    /// Votes on `attempt` and asks for its ticket, which goes to `tickets`. The error is a defect.
-    pub(crate) fn propose(
+    /// Asks for the ticket of `attempt`, which goes to `tickets`. It has cast `vote` on that.
+    /// The error is a defect.
+    pub(crate) fn begin(
         &mut self,
+        vote: Vote,
         (reference, attempt): (&ReferenceModel, &Attempt),
         tickets: &mut Vec<Ticket>,
-        encoder: &mut RecordEncoder,
-    ) -> Result<(Vote, Option<Violation>), String> {
+        journals: &mut Journals,
+    ) -> Result<Option<Violation>, String> {
         let harm = reference.harm(attempt, self.pool, self.leaked);
         let before = harm.map(|_| Box::new(self.machine.clone()));
-        match self.machine.propose(attempt.transition) {
-            (vote, Ok(ticket)) => {
-                self.record(Record::Begin(attempt.transition), encoder);
+        match self.machine.begin(attempt.transition) {
+            Ok(ticket) => {
+                self.record(Record::Begin(attempt.transition), journals);
                 audit::verdict(None, harm)?;
+                audit::vote(vote, None)?;
                 audit::peaks(reference, attempt, ticket.effects(), |pool| self.leaked_in(pool))?;
                 tickets.push(ticket);
-                Ok((vote, None))
+                Ok(None)
             }
-            (vote, Err(violation)) => {
-                self.record(Record::Refused(attempt.transition), encoder);
+            Err(violation) => {
+                self.record(Record::Refused(attempt.transition), journals);
                 audit::verdict(Some(&violation), harm)?;
+                audit::vote(vote, Some(violation.rule))?;
                 if before.as_deref() == Some(&self.machine) {
-                    Ok((vote, Some(violation)))
+                    Ok(Some(violation))
                 } else {
                     Err("its refusal changed the machine".to_owned())
                 }
@@ -80,49 +103,44 @@ impl Rank {
     pub(crate) fn cancel(
         &mut self,
         ticket: Ticket,
-        encoder: &mut RecordEncoder,
+        journals: &mut Journals,
     ) -> Result<(), Violation> {
-        self.record(Record::Cancel { ticket: ticket.serial() }, encoder);
+        self.record(Record::Cancel { ticket: ticket.serial() }, journals);
         self.machine.cancel(ticket)
     }
 
     pub(crate) fn fail(
         &mut self,
         ticket: Ticket,
-        encoder: &mut RecordEncoder,
+        journals: &mut Journals,
     ) -> Result<(), Violation> {
-        self.record(Record::Fail { ticket: ticket.serial() }, encoder);
+        self.record(Record::Fail { ticket: ticket.serial() }, journals);
         self.machine.fail(ticket)
     }
 
-    pub(crate) fn abandon(&mut self, encoder: &mut RecordEncoder) {
-        self.record(Record::Abandon, encoder);
+    pub(crate) fn abandon(&mut self, journals: &mut Journals) {
+        self.record(Record::Abandon, journals);
         self.machine.abandon();
     }
 
-    pub(crate) fn record(&mut self, record: Record, encoder: &mut RecordEncoder) {
-        self.journal.extend_from_slice(encoder.encode(record));
+    pub(crate) fn record(&mut self, record: Record, journals: &mut Journals) {
+        journals.append(&mut self.journal, record);
     }
 
     /// Dies `torn` bytes into writing `record`, and comes back with only the journal to go by.
-    pub(crate) fn crash(
-        &mut self,
-        record: Record,
-        torn: usize,
-        encoder: &mut RecordEncoder,
-    ) -> Audit {
-        let whole = self.journal.len();
-        self.record(record, encoder);
-        self.journal.truncate(whole + torn % (self.journal.len() - whole).max(1));
+    pub(crate) fn crash(&mut self, record: Record, torn: usize, journals: &mut Journals) -> Audit {
+        let mut left = journals.bytes(self.journal).to_vec();
+        let whole = left.len();
+        left.extend_from_slice(record.encode(&mut [0; RECORD_BYTES_MAX]).unwrap_or_default());
+        left.truncate(whole + torn % (left.len() - whole).max(1));
 
-        let mut replay = Replay::new(&self.journal).map_err(|error| error.to_string())?;
+        let mut replay = Replay::new(&left).map_err(|error| error.to_string())?;
         let end = replay.by_ref().find_map(Result::err);
-        if end != (self.journal.len() > whole).then_some(DecodeError::Truncated { at: whole }) {
+        if end != (left.len() > whole).then_some(DecodeError::Truncated { at: whole }) {
             return Err(format!("a journal that is whole up to byte {whole} ends with {end:?}"));
         }
         let recovered = replay.recover();
-        self.journal.truncate(whole);
-        self.abandon(encoder);
+        self.abandon(journals);
         if std::mem::replace(&mut self.machine, recovered) == self.machine {
             Ok(())
         } else {

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use shardlock_core::journal::{self, Record};
-use shardlock_core::{Facts, Machine, Names, Observed, Rule, SNAPSHOT_BYTES_MAX, Spec, Ticket};
+use shardlock_core::journal::Record;
+use shardlock_core::{Facts, Machine, Names, Observed, Rule, Spec, Ticket};
 use shardlock_core::{Transition, Violation, Vote};
 
 use crate::audit::Audit;
-use crate::rank::{RANKS_MAX, Rank, RecordEncoder};
-use crate::reference::{ReferenceModel, narrow};
+use crate::journals::Journals;
+use crate::rank::{self, Rank};
+use crate::reference::{Attempt, ReferenceModel, narrow};
 use crate::{ChoiceSource, Error, Fault, Faults};
 
 /// How long ranks wait for one another or for a copy, which is PyTorch's default for NCCL.
@@ -18,14 +19,15 @@ const LINK_BYTES_PER_NANOSECOND: u64 = 25;
 
 /// A job on a simulated cluster. Ranks are numbered pool after pool.
 ///
-/// Before each transition the ranks vote, as a real job's do, so it ends the same way on all.
+/// Before each transition every rank calls [`Machine::vote`], and the tally decides for all of them.
 #[derive(Debug)]
 pub struct Simulator {
     names: Names,
     ranks: Vec<Rank>,
-    encoder: RecordEncoder,
-    reference: ReferenceModel,
-    /// For each of the reference model's open attempts, its number and every rank's ticket.
+    journals: Journals,
+    /// One for each class of rank. They all have the same transitions open.
+    references: Vec<ReferenceModel>,
+    /// For each of those transitions, its number and every rank's ticket.
     tickets: Vec<(u64, Vec<Ticket>)>,
     begun: u64,
     dead: Option<u32>,
@@ -63,12 +65,18 @@ impl Simulator {
     /// A job with every part on meta, and no faults until [`set_faults`](Self::set_faults).
     /// `names` go into journals and messages, and may be empty.
     pub fn new(spec: Spec, names: Names, seed: u64) -> Result<Self, Error> {
-        let ranks = launch(&spec, &names)?;
+        Self::with_classes(vec![spec], names, seed)
+    }
+
+    /// A job whose ranks hold different amounts, as pipeline stages do, with a `Spec` for each class
+    /// of rank. Each pool's ranks are divided evenly among the classes, in order.
+    pub fn with_classes(classes: Vec<Spec>, names: Names, seed: u64) -> Result<Self, Error> {
+        let (ranks, journals) = rank::launch(&classes, &names)?;
         Ok(Self {
             names,
             ranks,
-            encoder: RecordEncoder::default(),
-            reference: ReferenceModel::new(spec),
+            journals,
+            references: classes.into_iter().map(ReferenceModel::new).collect(),
             tickets: Vec::new(),
             begun: 0,
             dead: None,
@@ -124,11 +132,11 @@ impl Simulator {
         let index = self.tickets.iter().position(|(open, _)| *open == number);
         let index = index.ok_or(Error::NotUnderway)?;
         let (_, tickets) = self.tickets.remove(index);
-        let transition = self.reference.open[index].transition;
+        let transition = self.references[0].open[index].transition;
         let struck = self.draw_fault(index);
         let outcome = self.end(index, tickets, struck).and_then(|outcome| {
             // Every rank reports its GPU to its machine. They take turns at the full audit.
-            self.ranks[number as usize % self.ranks.len()].audit(&self.reference)?;
+            self.ranks[number as usize % self.ranks.len()].audit(&self.references)?;
             Ok(outcome)
         });
         outcome.map_err(|what| self.defect(transition, &what))?
@@ -137,8 +145,9 @@ impl Simulator {
     /// Starts every rank again with empty memory and a new journal, as a cluster's scheduler does.
     /// Nothing of the old run is remembered, so a loop that then forgets to `resume` is not refused.
     pub fn restart(&mut self) -> Result<(), Error> {
-        self.ranks = launch(&self.reference.spec, &self.names)?;
-        self.reference = ReferenceModel::new(self.reference.spec.clone());
+        let classes: Vec<Spec> = self.references.iter().map(|it| it.spec.clone()).collect();
+        (self.ranks, self.journals) = rank::launch(&classes, &self.names)?;
+        self.references = classes.into_iter().map(ReferenceModel::new).collect();
         self.tickets.clear();
         self.dead = None;
         Ok(())
@@ -147,18 +156,23 @@ impl Simulator {
     /// Marks the start of a training step in every journal.
     pub fn mark_step(&mut self, step: u64) {
         for rank in &mut self.ranks {
-            rank.record(Record::Step(step), &mut self.encoder);
+            rank.record(Record::Step(step), &mut self.journals);
         }
     }
 
-    /// The machine of rank 0. Those of other ranks differ from it only by their leaks.
+    /// The machine of rank 0. Those of other ranks differ from it only by their class and their leaks.
     pub fn machine(&self) -> &Machine {
         &self.ranks[0].machine
     }
 
+    /// The machine of `rank`.
+    pub fn machine_of(&self, rank: u32) -> Option<&Machine> {
+        self.ranks.get(rank as usize).map(|rank| &rank.machine)
+    }
+
     /// The journal of `rank`, as `shardlock replay` reads it.
     pub fn journal(&self, rank: u32) -> Option<&[u8]> {
-        self.ranks.get(rank as usize).map(|rank| rank.journal.as_slice())
+        self.ranks.get(rank as usize).map(|rank| self.journals.bytes(rank.journal))
     }
 
     /// The names of the job.
@@ -187,29 +201,35 @@ impl Simulator {
             self.elapsed += TIMEOUT;
             return Err(Error::Fault { rank, fault: Fault::DeadRank });
         }
-        let mut attempt = self.reference.attempt(proposal(0));
+        let mut attempts: Vec<Attempt> =
+            self.references.iter().map(|reference| reference.attempt(proposal(0))).collect();
         let mut tickets = Vec::with_capacity(self.ranks.len());
         let mut votes = Vec::with_capacity(self.ranks.len());
         let mut refusals = Vec::new();
         let mut is_unanimous = true;
         for (index, rank) in self.ranks.iter_mut().enumerate() {
+            let (reference, attempt) = (&self.references[rank.class], &mut attempts[rank.class]);
             if proposal(index) != attempt.transition {
-                attempt = self.reference.attempt(proposal(index));
+                *attempt = reference.attempt(proposal(index));
                 is_unanimous = false;
             }
-            let (vote, refusal) =
-                match rank.propose((&self.reference, &attempt), &mut tickets, &mut self.encoder) {
-                    Ok(answer) => answer,
-                    Err(what) => return Err(self.defect(attempt.transition, &what)),
-                };
-            votes.push(vote);
-            refusals.extend(refusal.map(|violation| (index as u32, violation)));
+            let vote = rank.machine.vote(attempt.transition);
+            votes.push(vote.to_bytes());
+            // It begins whatever the tally will be, so that its journal shows what it asked for.
+            match rank.begin(vote, (reference, attempt), &mut tickets, &mut self.journals) {
+                Ok(None) => {}
+                Ok(Some(violation)) => refusals.push((index as u32, violation)),
+                Err(what) => return Err(self.defect(proposal(index), &what)),
+            }
         }
-        let (rank, violation) = match (refusals.first(), Vote::tally(votes)) {
+        let tally = Vote::tally(votes.into_iter().map(Vote::from_bytes));
+        let (rank, violation) = match (refusals.first(), tally) {
             (None, Ok(())) if is_unanimous => {
                 self.begun += 1;
                 self.tickets.push((self.begun, tickets));
-                self.reference.begin(attempt);
+                for (reference, attempt) in self.references.iter_mut().zip(attempts) {
+                    reference.begin(attempt);
+                }
                 return Ok(Underway(self.begun));
             }
             (_, Ok(())) => return Err(self.defect(proposal(0), "the vote lets ranks deadlock")),
@@ -227,22 +247,14 @@ impl Simulator {
             |(index, _): &(u32, _)| refusals.binary_search_by_key(index, |r| r.0).is_err();
         let mut holders = (0..).zip(&mut self.ranks).filter(has_ticket).zip(tickets);
         let cancelled =
-            holders.try_for_each(|((_, rank), ticket)| rank.cancel(ticket, &mut self.encoder));
+            holders.try_for_each(|((_, rank), ticket)| rank.cancel(ticket, &mut self.journals));
         cancelled.map_err(|error| self.defect(proposal(0), &error.to_string()))?;
         self.counts.refused += 1;
         Err(Error::Refused { rank, violation })
     }
 
     fn draw_fault(&mut self, index: usize) -> Option<(Fault, u32)> {
-        let attempt = &self.reference.open[index];
-        let waits = matches!(attempt.transition, Transition::Wait(_));
-        let can_strike = |fault: Fault| match fault {
-            Fault::SlowRank | Fault::DeadRank | Fault::Crash => true,
-            Fault::FailedAllocation => attempt.allocates(),
-            Fault::LateCopy | Fault::LostCopy => waits && attempt.has_parts(),
-            Fault::PartialCopy => attempt.has_parts(),
-            Fault::Leak => self.reference.frees_gpu(attempt),
-        };
+        let can_strike = |fault| self.references.iter().any(|it| is_open_to(fault, it, index));
         let struck = match self.injected.iter().position(|&(fault, _)| can_strike(fault)) {
             Some(injected) => self.injected.remove(injected),
             None => {
@@ -274,17 +286,21 @@ impl Simulator {
             Fault::Leak => return self.commit(index, tickets, Some(rank)),
             Fault::SlowRank if delay < TIMEOUT => return self.commit(index, tickets, None),
             Fault::SlowRank | Fault::FailedAllocation | Fault::LateCopy => {
-                self.reference.cancel(index);
+                for reference in &mut self.references {
+                    reference.cancel(index);
+                }
                 self.hand_back(tickets, Rank::cancel)?;
             }
             Fault::PartialCopy | Fault::LostCopy => {
-                self.reference.fail(index);
+                for reference in &mut self.references {
+                    reference.fail(index);
+                }
                 self.hand_back(tickets, Rank::fail)?;
             }
             Fault::Crash => {
                 let record = Record::Fail { ticket: tickets[rank as usize].serial() };
                 let torn = self.choices.below(64) as usize;
-                self.ranks[rank as usize].crash(record, torn, &mut self.encoder)?;
+                self.ranks[rank as usize].crash(record, torn, &mut self.journals)?;
                 self.abandon_without(rank);
             }
             Fault::DeadRank => {
@@ -303,24 +319,31 @@ impl Simulator {
         tickets: Vec<Ticket>,
         leaking: Option<u32>,
     ) -> Result<Result<(), Error>, String> {
-        let before = self.reference.lasting();
-        self.reference.finish(index);
-        let after = self.reference.lasting();
+        let finish = |reference: &mut ReferenceModel| {
+            let before = reference.lasting.map(|held| held.allocated());
+            reference.finish(index);
+            before
+        };
+        let allocated: Vec<_> = self.references.iter_mut().map(finish).collect();
         self.counts.committed += 1;
-        let moved = tickets.first().map_or(0, |ticket| ticket.effects().traffic().total().0);
-        self.elapsed += Duration::from_nanos(moved / LINK_BYTES_PER_NANOSECOND);
 
         let mut outcome = Ok(());
+        // All wait for the class that moves most.
+        let mut moved = 0;
+        let mut class = None;
         for ((number, rank), ticket) in (0..).zip(&mut self.ranks).zip(tickets) {
+            if class.replace(rank.class) != Some(rank.class) {
+                moved = moved.max(ticket.effects().traffic().total().0);
+            }
             let pool = rank.pool;
-            let [before, after] =
-                [&before, &after].map(|held| held[pool.index()].allocated() + rank.leaked);
+            let before = allocated[rank.class][pool.index()] + rank.leaked;
+            let after = self.references[rank.class].lasting[pool.index()].allocated() + rank.leaked;
             let leak = if leaking == Some(number) { before.saturating_sub(after) } else { 0 };
             rank.leaked += leak;
             let before = narrow(before);
             let after = narrow(after + leak);
             let observed = Observed::Card { pool, before, after };
-            rank.record(Record::Commit { ticket: ticket.serial(), observed }, &mut self.encoder);
+            rank.record(Record::Commit { ticket: ticket.serial(), observed }, &mut self.journals);
             match rank.machine.commit(ticket, observed) {
                 Ok(()) if leak == 0 => {}
                 Err(violation) if leak > 0 && violation.rule == Rule::LedgerMismatch => {
@@ -329,17 +352,18 @@ impl Simulator {
                 other => return Err(format!("{leak} bytes leaked, and its commit gave {other:?}")),
             }
         }
+        self.elapsed += Duration::from_nanos(moved / LINK_BYTES_PER_NANOSECOND);
         Ok(outcome)
     }
 
     fn hand_back(
         &mut self,
         tickets: Vec<Ticket>,
-        how: fn(&mut Rank, Ticket, &mut RecordEncoder) -> Result<(), Violation>,
+        how: fn(&mut Rank, Ticket, &mut Journals) -> Result<(), Violation>,
     ) -> Audit {
         let mut ranks = self.ranks.iter_mut().zip(tickets);
         ranks
-            .try_for_each(|(rank, ticket)| how(rank, ticket, &mut self.encoder))
+            .try_for_each(|(rank, ticket)| how(rank, ticket, &mut self.journals))
             .map_err(|error| error.to_string())
     }
 
@@ -348,10 +372,12 @@ impl Simulator {
         (0..)
             .zip(&mut self.ranks)
             .filter(|(rank, _)| *rank != gone)
-            .for_each(|(_, r)| r.abandon(&mut self.encoder));
+            .for_each(|(_, r)| r.abandon(&mut self.journals));
         self.tickets.clear();
-        for index in (0..self.reference.open.len()).rev() {
-            self.reference.fail(index);
+        for reference in &mut self.references {
+            for index in (0..reference.open.len()).rev() {
+                reference.fail(index);
+            }
         }
     }
 
@@ -360,16 +386,15 @@ impl Simulator {
     }
 }
 
-fn launch(spec: &Spec, names: &Names) -> Result<Vec<Rank>, Error> {
-    let machine = Machine::new(spec.clone())?;
-    let count: u64 = spec.pools.iter().map(|pool| u64::from(pool.ranks)).sum();
-    if !(1..=RANKS_MAX.into()).contains(&count) {
-        return Err(Error::Ranks);
+/// Whether `fault` can strike the open transition at `index`.
+fn is_open_to(fault: Fault, reference: &ReferenceModel, index: usize) -> bool {
+    let attempt = &reference.open[index];
+    let waits = matches!(attempt.transition, Transition::Wait(_));
+    match fault {
+        Fault::SlowRank | Fault::DeadRank | Fault::Crash => true,
+        Fault::FailedAllocation => attempt.allocates(),
+        Fault::LateCopy | Fault::LostCopy => waits && attempt.has_parts(),
+        Fault::PartialCopy => attempt.has_parts(),
+        Fault::Leak => reference.frees_gpu(attempt),
     }
-    let mut buffer = [0; SNAPSHOT_BYTES_MAX];
-    let opening = journal::open(&machine, names, &mut buffer);
-    let opening = opening.map_err(|error| Error::Defect(error.to_string()))?;
-    let pools = spec.each_pool().flat_map(|(id, pool)| (0..pool.ranks).map(move |_| id));
-    let rank = |pool| Rank { machine: machine.clone(), pool, leaked: 0, journal: opening.to_vec() };
-    Ok(pools.map(rank).collect())
 }

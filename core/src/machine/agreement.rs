@@ -3,7 +3,7 @@
 use postcard::ser_flavors::Flavor;
 
 use crate::rules::ranks_diverge;
-use crate::{Machine, Rule, Ticket, Transition, Violation};
+use crate::{Effects, Machine, Rule, Ticket, Transition, Violation};
 
 /// In place of a rule's number.
 const ACCEPTED: u8 = u8::MAX;
@@ -52,7 +52,8 @@ impl Vote {
 impl Machine {
     /// This rank's vote on `transition`. Take it before `begin`, which it agrees with.
     pub fn vote(&self, transition: Transition) -> Vote {
-        let refusal = self.check(transition).and_then(|_| self.has_ticket_to_spare()).err();
+        let verdict = self.judge(&mut Effects::empty(transition, &self.spec));
+        let refusal = verdict.and_then(|()| self.has_ticket_to_spare()).err();
         Vote { digest: self.digest_with(transition), refused: refusal.map(|it| it.rule) }
     }
 

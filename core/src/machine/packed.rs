@@ -23,6 +23,8 @@ pub(crate) struct PartStates {
 
 impl PartStates {
     /// Meta, for a part past the capacities.
+    // Most callers read one field, and inlined they unpack only that.
+    #[inline(always)]
     pub(crate) fn get(&self, part: Part) -> PartState {
         let Some((byte, shift)) = position(part) else { return PartState::META };
         let pair = self.bits.get(byte..).and_then(<[u8]>::first_chunk);
@@ -93,6 +95,7 @@ fn pack(state: PartState) -> u16 {
     card | host << 2 | contents << 4 | pending << 6
 }
 
+#[inline(always)]
 fn unpack(bits: u16) -> PartState {
     let card = match bits & 3 {
         0 => None,

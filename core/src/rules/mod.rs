@@ -65,7 +65,10 @@ macro_rules! rules {
         }
 
         pub(crate) fn first_broken(proposal: &Proposal<'_>) -> Option<Violation> {
-            None$(.or_else(|| $module::check(proposal)))*
+            $(if let Some(violation) = $module::check(proposal) {
+                return Some(violation);
+            })*
+            None
         }
     };
 }

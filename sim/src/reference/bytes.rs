@@ -1,4 +1,4 @@
-//! Counts memory from the buffers, afresh every time, in numbers too wide to overflow.
+//! Counts memory from the buffers, afresh after every change, in numbers too wide to overflow.
 
 use shardlock_core::limits::POOLS_MAX;
 use shardlock_core::{Allocator, Bytes, Cost, ModelSpec, Part, Pool, PoolId};
@@ -157,8 +157,8 @@ fn block(bytes: Bytes, pool: &Pool) -> u128 {
 }
 
 impl ReferenceModel {
-    /// What lasts between transitions.
-    pub(crate) fn lasting(&self) -> PerPool<Held> {
+    /// Counts what lasts between transitions.
+    pub(super) fn recount(&mut self) {
         let mut all = PerPool::<Held>::default();
         for (spec, model) in self.spec.models.iter().zip(&self.models) {
             let held = &mut all[spec.pool.index()];
@@ -177,12 +177,12 @@ impl ReferenceModel {
             }
             held.floors += if model.is_started { wide(spec.floor) } else { 0 };
         }
-        all
+        self.lasting = all;
     }
 
-    /// The same, and what transitions under way have taken.
+    /// What lasts, and what transitions under way have taken.
     pub(crate) fn in_use(&self) -> PerPool<Held> {
-        self.open.iter().fold(self.lasting(), |all, attempt| sum(all, &attempt.takes))
+        self.open.iter().fold(self.lasting, |all, attempt| sum(all, &attempt.takes))
     }
 
     /// What a GPU's driver sees of `held`: the trainer's share is at least what it has reserved.

@@ -17,7 +17,7 @@ mod work;
 use shardlock_core::{Part, PartId, Spec, Transition};
 
 pub(crate) use attempt::{Attempt, Harm};
-use bytes::{BufferSizes, PerPool};
+use bytes::{BufferSizes, Held, PerPool};
 pub(crate) use bytes::{left_by, narrow};
 pub(crate) use slot::{Rows, Slot, Transfer, Value};
 
@@ -32,6 +32,8 @@ pub(crate) struct ReferenceModel {
     /// How many batches have been generated.
     batches: u64,
     validations: u64,
+    /// What its buffers hold between transitions.
+    pub lasting: PerPool<Held>,
     /// What each pool's caching allocator holds, in use or not.
     reserved: PerPool<u128>,
 }
@@ -134,8 +136,8 @@ impl ReferenceModel {
             ModelRecord { parts: model.parts().map(stored).collect(), ..ModelRecord::default() }
         });
         let models = models.collect();
-        let reserved = PerPool::default();
-        Self { spec, models, open: Vec::new(), begun: 0, batches: 0, validations: 0, reserved }
+        let (lasting, reserved, open) = Default::default();
+        Self { spec, models, open, begun: 0, batches: 0, validations: 0, lasting, reserved }
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = (PartId, &Slot)> {
@@ -181,6 +183,7 @@ impl ReferenceModel {
                 stored.slot.elsewhere = None;
             }
         }
+        self.recount();
     }
 
     /// Ends the open attempt at `index`, which has done all that it set out to.
@@ -196,6 +199,7 @@ impl ReferenceModel {
         for id in &attempt.ends_staged_saves {
             self.models[id.index()].staged = 0;
         }
+        self.recount();
     }
 
     fn stored(&self, id: PartId) -> Option<&Stored> {

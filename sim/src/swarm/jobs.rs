@@ -56,6 +56,22 @@ pub(super) fn draw(
     Ok((spec, names))
 }
 
+/// The classes of rank in a job whose first is `spec`. The others hold other amounts.
+pub(super) fn classes(spec: Spec, choices: &mut ChoiceSource<'_>) -> Vec<Spec> {
+    let ranks = spec.pools.iter().map(|pool| pool.ranks).max().unwrap_or(1);
+    let mut classes = vec![spec; ranks.min(choices.pick([1, 1, 1, 1, 2, 3])) as usize];
+    for model in classes.iter_mut().skip(1).flat_map(|spec| &mut spec.models) {
+        let sizes = &mut model.sizes;
+        sizes.weights = Size::split(Bytes(1 + choices.below(40)), model.shards);
+        sizes.grads = Bytes(1 + choices.below(10));
+        sizes.optimizer = sizes.built_optimizer + Bytes(1 + choices.below(20));
+        sizes.kv = Bytes(1 + choices.below(30));
+        model.share = None;
+        model.costs = costs(choices);
+    }
+    classes
+}
+
 fn pool(choices: &mut ChoiceSource<'_>, sound: bool) -> Pool {
     let mut pool = Pool::new(choices.pick([2, 1, 2, 1, 3, 4]), Bytes(30 + choices.below(200)));
     pool.capacity.take_if(|_| sound);

@@ -56,8 +56,11 @@ type PropertyResult = Result<(), Box<dyn std::error::Error>>;
 /// Draws one job and runs it. Returns the simulator as the run left it.
 pub fn run(choices: &mut ChoiceSource<'_>, tally: &mut Tally) -> Result<Simulator, Failure> {
     let sound = choices.one_in(2);
-    let launched = jobs::draw(choices, sound)
-        .and_then(|(spec, names)| Ok(Simulator::new(spec, names, choices.below(u64::MAX))?));
+    let launched = jobs::draw(choices, sound).and_then(|(spec, names)| {
+        let seed = choices.below(u64::MAX);
+        let classes = jobs::classes(spec, &mut ChoiceSource::seeded(!seed));
+        Ok(Simulator::with_classes(classes, names, seed)?)
+    });
     let job = launched.map_err(|error| Failure(format!("the job is invalid: {error}")))?;
     let mut run = Run { job, choices, tally, underway: Vec::new() };
     let outcome = run.run_randomly().and_then(|()| if sound { run.recover() } else { Ok(()) });
@@ -152,9 +155,9 @@ impl Run<'_, '_> {
         for _ in 0..RECOVERY_STEPS_MAX {
             let Some(goal) = goals.pop() else { return Ok(()) };
             let outcome = self.job.run(goal);
-            if let Err(Error::Refused { violation, .. }) = &outcome {
-                let Some(first) =
-                    recovery::recovery_step(self.job.machine(), goal, violation, self.choices)
+            if let Err(Error::Refused { rank, violation }) = &outcome {
+                let machine = self.job.machine_of(*rank).ok_or("no such rank refused")?;
+                let Some(first) = recovery::recovery_step(machine, goal, violation, self.choices)
                 else {
                     break;
                 };
