@@ -4,7 +4,7 @@
 (*                                                                          *)
 (* The job is an actor and its engine on two cards of one node. The actor   *)
 (* has tied weights and clips its gradients; the engine's max_lag is 0.     *)
-(* Two focuses have a job of their own, as Pausing and Async say.           *)
+(* Three focuses have a job of their own, as Pausing, Async and Lora say.   *)
 (* A transition is its text form: <<verb, object, options>>.                *)
 EXTENDS Naturals, Sequences
 
@@ -15,20 +15,27 @@ CONSTANT Waived \* Rules that are switched off, to show that each is needed.
 Pausing == Focus = "pause"
 \* The engine has strict moves and a max_lag of 1, and generating takes memory.
 Async == Focus = "async"
+\* The actor trains an adapter, and its optimizer is under CPU offload.
+Lora == Focus = "adapter"
 
 W == "actor.weights"
 G == "actor.grads"
 O == "actor.optimizer"
 E == "rollout.weights"
 K == "rollout.kv"
-Parts == {W, G, O, E, K}
+A == "actor.lora"
+Parameters == IF Lora THEN {W, A} ELSE {W}
+Trained == IF Lora THEN A ELSE W
+Parts == Parameters \cup {G, O, E, K}
+Streamed(p) == Lora /\ p = O
 
 \* A chunk is one byte. `absent` of the last have left a card that still has the others, and the host
 \* has only the last `hosted`. Zero is all of them.
 Meta == [card |-> "none", host |-> "none", contents |-> "undefined", pending |-> "none",
          absent |-> 0, hosted |-> 0]
 
-Start == [job       |-> IF Pausing THEN "pausing" ELSE IF Async THEN "async" ELSE "plain",
+Start == [job       |-> IF Pausing THEN "pausing" ELSE IF Async THEN "async"
+                        ELSE IF Lora THEN "lora" ELSE "plain",
           part      |-> [p \in Parts |-> Meta],
           optimizer |-> "none",  \* or "live", or "stale": built for other parameters
           dropped   |-> FALSE,   \* saved optimizer state was thrown away
@@ -36,6 +43,8 @@ Start == [job       |-> IF Pausing THEN "pausing" ELSE IF Async THEN "async" ELS
           saved     |-> "whole", \* that state, or why it has none: "unbuilt" or "dropped"
           outdated  |-> FALSE,   \* the gradients are from before a resume
           untied    |-> FALSE,
+          merged    |-> FALSE,   \* the adapter is added into the actor's weights
+          received  |-> "plain", \* or "merged": the weights that the engine was last sent
           clipped   |-> FALSE,
           trained   |-> FALSE,
           batch     |-> "none",  \* or "fresh", or "used": the actor has changed since
@@ -107,7 +116,13 @@ IfThere(s, p, access, to) == IF Exists(s.part[p]) THEN Change(s, p, access, to) 
 \* Gradients and optimizer state appear when they are first written.
 Accumulate(s, p) ==
     IF Exists(s.part[p]) THEN Change(s, p, "update", Written(s.part[p], "trained"))
-    ELSE Change(s, p, "overwrite", Written(NewOnCard, "trained"))
+    ELSE Change(s, p, "overwrite", Written(IF Streamed(p) THEN NewOnHost ELSE NewOnCard, "trained"))
+
+AdapterOff(t) == t[3] \in {"adapter=off", "adapter=off as=actor"}
+OnlyAdapter(t) == t[3] = "rollout only=adapter"
+ForReference(t) == t[3] \in {"adapter=off", "as=ref"}
+ReadModel(s, t) ==
+    {Read(s, q) : q \in IF OnlyAdapter(t) THEN {Trained} ELSE IF AdapterOff(t) THEN {W} ELSE Parameters}
 
 Recard(x, from, to) == IF x.card = from THEN [x EXCEPT !.card = to] ELSE x
 Saving(x, option) == IF option = "async" THEN [x EXCEPT !.pending = "save"] ELSE Saved(x)
@@ -119,6 +134,8 @@ Running(x, option) == IF option = "async" THEN [x EXCEPT !.pending = "generate"]
 Aborted(x) == IF x.pending = "generate" THEN [x EXCEPT !.pending = "none"] ELSE x
 Paused(x) == Offloaded(Finished(x), "")
 Buffer(x, wanted) == IF wanted /\ ~Exists(x) THEN Unused(NewOnCard) ELSE x
+\* An adapter cannot make up for a base that is not there.
+Received(x, t) == Written(x, IF OnlyAdapter(t) /\ x.contents = "undefined" THEN "undefined" ELSE "copied")
 Named(object) == IF object = "actor" THEN W ELSE object
 
 Resumed(s) ==
@@ -148,14 +165,16 @@ Changes(s, t) ==
          [] verb = "discard"  -> {Move(s, p, Meta)}
          [] verb = "wait"     -> {Move(s, q, Finished(s.part[q])) :
                                      q \in {r \in Parts : s.part[r].pending # "none"}}
-         [] verb = "load"     -> {Move(s, W, [Meta EXCEPT !.contents = "source",
-                                     !.host = IF t[3] = "by=shard" THEN "shard" ELSE "whole"])}
-         [] verb = "shard"    -> {Move(s, W, [NewOnCard EXCEPT !.contents = w.contents])}
+         [] verb = "load"     -> {Move(s, q, [Meta EXCEPT !.contents = "source",
+                                     !.host = IF t[3] = "by=shard" THEN "shard" ELSE "whole"]) :
+                                     q \in Parameters}
+         [] verb = "shard"    -> {Move(s, q, [NewOnCard EXCEPT !.contents = s.part[q].contents]) :
+                                     q \in Parameters}
          [] verb = "fill"     -> {Change(s, W, "overwrite", Written(w, "source"))}
          [] verb = "tie"      -> {Lock(s, W)}
          [] verb = "gather"   -> {Move(s, W, Recard(w, "shard", "gathered"))}
          [] verb = "reshard"  -> {Move(s, W, Recard(w, "gathered", "shard"))}
-         [] verb \in {"build-optimizer", "reset-optimizer"} -> {Lock(s, W)} \cup Built(s)
+         [] verb \in {"build-optimizer", "reset-optimizer"} -> {Lock(s, Trained)} \cup Built(s)
          [] verb = "start"    -> {Move(s, E, IF t[3] = "weights=dummy" THEN NewOnCard
                                              ELSE Written(NewOnCard, "source")),
                                   Move(s, K, EmptyKv)}
@@ -163,14 +182,16 @@ Changes(s, t) ==
                                      \cup (IF p = E THEN {} ELSE {Move(s, K, Meta)})
          [] verb = "wake"     -> (IF p = K THEN {} ELSE {Move(s, E, Woken(e))})
                                      \cup (IF p = E THEN {} ELSE {Move(s, K, Mapped(s.part[K]))})
-         [] verb = "sync"     -> {Read(s, W), Change(s, E, "overwrite", Written(e, "copied"))}
+         [] verb = "sync"     -> ReadModel(s, t) \cup {Change(s, E, "overwrite", Received(e, t))}
+         [] verb \in {"merge", "unmerge"} ->
+                                 {Change(s, W, "update", Written(w, w.contents)), Read(s, Trained)}
          [] verb \in {"generate", "validate"} ->
-                                 IF p = W THEN {Read(s, W)}
+                                 IF p = W THEN ReadModel(s, t)
                                  ELSE {Change(s, q, "read", Running(s.part[q], t[3])) : q \in {E, K}}
-         [] verb = "forward"  -> {Read(s, W)}
-         [] verb = "backward" -> {Read(s, W), Accumulate(s, G)}
+         [] verb = "forward"  -> ReadModel(s, t)
+         [] verb = "backward" -> ReadModel(s, t) \cup {Accumulate(s, G)}
          [] verb = "clip"     -> {IfThere(s, G, "update", Written(s.part[G], "trained"))}
-         [] verb = "step"     -> {Change(s, W, "update", Written(w, "trained")),
+         [] verb = "step"     -> {Change(s, Trained, "update", Written(s.part[Trained], "trained")),
                                   IfThere(s, G, "read",
                                           IF Pausing THEN Written(s.part[G], "source") ELSE Meta),
                                   Accumulate(s, O)}
@@ -182,22 +203,22 @@ Reads(c)  == c.access \in {"read", "update"}
 Writes(c) == c.access \in {"update", "overwrite"}
 Idle(c)   == c.access = "move" /\ c.from = c.to
 
-Phase(verb) ==
-    CASE verb = "sync"     -> "weight sync"
-      [] verb = "generate" -> "rollout"
-      [] verb = "validate" -> "validation"
-      [] verb = "forward"  -> "old log-probs"
-      [] verb \in {"backward", "clip", "step"} -> "actor update"
-      [] verb \in {"save", "resume"} -> verb
+Phase(t) ==
+    CASE t[1] \in {"sync", "merge", "unmerge"} -> "weight sync"
+      [] t[1] = "generate" -> "rollout"
+      [] t[1] = "validate" -> "validation"
+      [] t[1] = "forward"  -> IF ForReference(t) THEN "reference log-probs" ELSE "old log-probs"
+      [] t[1] \in {"backward", "clip", "step"} -> "actor update"
+      [] t[1] \in {"save", "resume"} -> t[1]
       [] OTHER             -> "none"
 
 -----------------------------------------------------------------------------
 (* The ledger, in bytes on one card and on the node. *)
 
-CardCapacity == IF Async THEN 14 ELSE 10
+CardCapacity == IF Async \/ Lora THEN 14 ELSE 10
 HostCapacity == IF Pausing THEN 15 ELSE 13
 
-Shard(p) == CASE p = O -> 4 [] p = E -> 1 [] p = K -> 3 [] OTHER -> 2
+Shard(p) == CASE p = O -> 4 [] p \in {E, A} -> 1 [] p = K -> 3 [] OTHER -> 2
 \* An optimizer that has not stepped has only its master weights.
 Rows(p, x) == IF p = O /\ x.contents = "source" THEN 1 ELSE Shard(p)
 OnEachCard(p, x) ==
@@ -211,7 +232,9 @@ HostCopy(p, x) ==
 WithCpu(p, x) == IF Pausing /\ p = O /\ HasValues(x) THEN 2 ELSE 0
 OnNode(p, x) == HostCopy(p, x) + WithCpu(p, x)
 Working(t) ==
-    IF t[1] \in {"backward", "sync"} \/ (Async /\ t[1] = "generate" /\ t[2] = "rollout") THEN 1 ELSE 0
+    IF \/ t[1] = "backward" \/ (t[1] = "sync" /\ ~OnlyAdapter(t))
+       \/ Async /\ t[1] = "generate" /\ t[2] = "rollout"
+    THEN 1 ELSE 0
 InFlight(s) == s.part[K].pending = "generate"
 
 RECURSIVE Sum(_, _)
@@ -231,7 +254,7 @@ Growth(c) ==
 
 Ticket(t, changes) ==
     LET growth == {Growth(c) : c \in changes}
-    IN  [transition |-> t, phase |-> Phase(t[1]), changes |-> changes,
+    IN  [transition |-> t, phase |-> Phase(t), changes |-> changes,
          card |-> Sum(growth, "card") + Working(t), host |-> Sum(growth, "host")]
 
 Held(s, open) ==
@@ -249,6 +272,19 @@ Locked(open) == UNION {{c.part : c \in ticket.changes} : ticket \in open}
 Generates(t) == t[1] \in {"generate", "validate"} /\ t[2] = "rollout"
 Collects(s, t) == t[1] = "wait" /\ InFlight(s)
 FromHost(t) == t[1] = "sync" /\ t[3] = "rollout via=host"
+
+Conflicts(t) ==
+    \/ t[1] \in {"onload", "offload"} /\ Streamed(t[2])
+    \/ ~Lora /\ (t[1] \in {"merge", "unmerge"} \/ OnlyAdapter(t))
+
+WrongRole(s, t) ==
+    \/ t[2] = "rollout" /\ t[1] \in {"build-optimizer", "forward", "backward", "clip", "step"}
+    \/ t[1] = "forward" /\ ForReference(t) /\ s.part[W].contents \in {"trained", "copied"}
+
+WrongAdapter(s, t) ==
+    \/ AdapterOff(t) /\ (t[1] = "backward" \/ ~ForReference(t) \/ s.merged)
+    \/ t[1] \in {"backward", "step"} /\ s.merged
+    \/ OnlyAdapter(t) /\ s.received = "merged"
 
 Redundant(s, verb, cs) ==
     \/ Async /\ verb \in {"sleep", "wake"} /\ s.started /\ \E c \in cs : Idle(c)
@@ -268,10 +304,10 @@ LeftGathered(s, t) ==
     /\ s.part[W].card = "gathered"
     /\ IF t[2] \in {"actor", G, O}
        THEN t[1] \notin {"sync", "forward", "save", "generate", "validate", "gather", "reshard"}
-       ELSE Phase(t[1]) # "none"
+       ELSE Phase(t) # "none"
 
 Absent(t, c) ==
-    /\ ~OnCard(c.from)
+    /\ ~OnCard(c.from) /\ ~Streamed(c.part)
     /\ c.access # "move" \/ t[1] \in {"gather", "tie"}
     /\ IF Exists(c.from)
        THEN \/ IsSplit(c.from)
@@ -283,22 +319,24 @@ LostUpdate(s, verb, cs) ==
     THEN \E c \in cs : c.part # G /\ c.from.contents = "trained" /\ c.to.contents # "trained"
     ELSE \/ verb = "step" /\ s.dropped
          \/ verb \in {"step", "save"} /\ s.unread
-         \/ s.trained /\ \E c \in cs : c.part = W /\ Reads(c) /\ c.from.contents = "source"
+         \/ s.trained /\ \E c \in cs : c.part = Trained /\ Reads(c) /\ c.from.contents = "source"
 
 StepOrder(s, verb) ==
     \/ verb \in {"backward", "clip", "step"} /\ s.outdated
     \/ verb \in {"clip", "step"} /\ ~HasValues(s.part[G])
     \/ verb = "step" /\ (s.optimizer = "none" \/ ~s.clipped)
 
-PhaseOrder(s, verb) ==
-    \/ verb = "backward" /\ s.batch = "none"
-    \/ verb = "forward" /\ s.batch # "fresh"
+PhaseOrder(s, t) ==
+    \/ t[1] \in {"forward", "backward"} /\ s.batch = "none"
+    \/ Phase(t) = "old log-probs" /\ s.batch = "used"
 
 Illegal(s, t) ==
     CASE t[1] = "load"   -> Exists(s.part[W])
       [] t[1] = "shard"  -> s.part[W].card # "none" \/ s.part[W].host = "shard"
       [] t[1] = "onload" -> t[2] = "actor" /\ ~Exists(s.part[W])
       [] t[1] = "start"  -> s.started
+      [] t[1] = "merge"  -> s.merged
+      [] t[1] = "unmerge" -> ~s.merged
       [] t[1] \in {"sleep", "wake"} -> ~s.started
       [] t[1] = "reset-optimizer"   -> s.optimizer = "none"
       [] OTHER           -> FALSE
@@ -314,8 +352,14 @@ Budget(held, ticket) ==
 Verdict(s, open, held, t) ==
     LET verb == t[1]
         cs   == Changes(s, t)
-    IN IF verb = "onload" /\ (\E c \in cs : c.to.card = "whole") /\ On("unsharded-reload")
+    IN IF Conflicts(t) /\ On("mode-conflict")
+           THEN "mode-conflict"
+       ELSE IF verb = "onload" /\ (\E c \in cs : c.to.card = "whole") /\ On("unsharded-reload")
            THEN "unsharded-reload"
+       ELSE IF WrongRole(s, t) /\ On("wrong-role")
+           THEN "wrong-role"
+       ELSE IF WrongAdapter(s, t) /\ On("wrong-adapter")
+           THEN "wrong-adapter"
        ELSE IF ((open # {} /\ \E c \in cs : c.part \in Locked(open))
                    \/ Disturbs(verb, cs, {"onload", "offload"})) /\ On("copy-in-flight")
            THEN "copy-in-flight"
@@ -350,7 +394,7 @@ Verdict(s, open, held, t) ==
            THEN "stale-optimizer"
        ELSE IF StepOrder(s, verb) /\ On("step-order")
            THEN "step-order"
-       ELSE IF PhaseOrder(s, verb) /\ On("phase-order")
+       ELSE IF PhaseOrder(s, t) /\ On("phase-order")
            THEN "phase-order"
        ELSE IF Illegal(s, t) /\ On("illegal-transition")
            THEN "illegal-transition"
@@ -396,10 +440,13 @@ Progressed(s, t) ==
                                      ELSE IF s.optimizer = "none" THEN "unbuilt" ELSE "whole"]
          [] verb = "start"    -> [s EXCEPT !.started = TRUE]
          [] verb = "sleep" /\ t[2] # E -> [s EXCEPT !.cache = "none"]
+         [] verb \in {"merge", "unmerge"} -> [s EXCEPT !.merged = (verb = "merge")]
          [] verb = "pause"    -> [s EXCEPT !.paused = TRUE]
          [] verb = "unpause"  -> [s EXCEPT !.paused = FALSE]
          [] Collects(s, t)    -> NewBatch(s)
          [] verb = "sync"     -> [s EXCEPT !.lag = "fresh",
+                                     !.received = IF OnlyAdapter(t) THEN s.received
+                                                  ELSE IF s.merged THEN "merged" ELSE "plain",
                                      !.cache = IF t[3] = "rollout keep-kv" THEN s.cache ELSE "none"]
          [] verb \in {"generate", "validate"} -> Generated(s, t)
          [] verb = "backward" -> [s EXCEPT !.clipped = FALSE]

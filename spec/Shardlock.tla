@@ -7,6 +7,7 @@ Engine(verbs) == {<<verb, "rollout", "">> : verb \in verbs}
 Wait == <<"wait", "", "">>
 Sync == <<"sync", "actor", "rollout">>
 KeepKv == <<"sync", "actor", "rollout keep-kv">>
+SendAdapter == <<"sync", "actor", "rollout only=adapter">>
 ViaHost == <<"sync", "actor", "rollout via=host">>
 Update == Actor({"backward", "clip", "step"})
 
@@ -42,6 +43,15 @@ Transitions ==
             Update \cup Engine({"generate", "abort", "sleep", "wake"})
             \cup {<<"generate", "rollout", "async">>, <<"sleep", K, "">>, <<"wake", K, "">>,
                   Sync, KeepKv, Wait}
+      [] Focus = "roles" ->
+            Update \cup Actor({"generate", "forward", "resume", "merge"})
+            \cup Engine({"forward", "build-optimizer", "backward", "step"})
+            \cup {<<"forward", "actor", "as=ref">>, SendAdapter}
+      [] Focus = "adapter" ->
+            Update \cup Actor({"forward", "merge", "unmerge"}) \cup Engine({"generate"})
+            \cup {<<"forward", "actor", "adapter=off">>, <<"backward", "actor", "adapter=off">>,
+                  <<"forward", "actor", "adapter=off as=actor">>, <<"onload", O, "">>,
+                  <<"offload", O, "">>, Sync, SendAdapter}
 
 \* What has run before the caller is let loose.
 Setup ==
@@ -52,12 +62,12 @@ Setup ==
                                <<"step", "actor", "">> >>
     IN CASE Focus = "placement"  -> <<>>
          [] Focus = "update"     -> ready
-         [] Focus = "checkpoint" -> built
+         [] Focus \in {"checkpoint", "roles"} -> built
          [] Focus = "rollout"    -> sharded \o << <<"build-optimizer", "actor", "">> >>
          [] Focus = "tickets"    -> stepped \o << <<"start", "rollout", "">> >>
          [] Focus = "chunks"     -> stepped
          [] Focus = "pause"      -> built \o << <<"start", "rollout", "">>, <<"sleep", K, "">> >>
-         [] Focus = "async"      -> built \o << <<"start", "rollout", "">> >>
+         [] Focus \in {"async", "adapter"} -> built \o << <<"start", "rollout", "">> >>
 
 TicketsMax == IF Focus = "tickets" THEN 3 ELSE 1
 
@@ -141,7 +151,7 @@ Sound ==
 Precise ==
     \A v \in verdicts :
         (/\ v.rule \in {"undefined-weights", "lost-update", "stale-rollout", "stale-kv",
-                        "stale-backup"}
+                        "stale-backup", "wrong-role"}
          /\ v.transition[1] \in {"generate", "validate", "forward", "sync", "wait"}
          /\ ~(v.transition = ViaHost /\ machine.part[W].contents = "undefined"))
         => Harms(truth, machine, v.transition)

@@ -11,6 +11,8 @@ EXTENDS Rules
 Blank == [card |-> "junk", host |-> "junk"]
 Beginning == [actor |-> Blank, engine |-> Blank, source |-> "new", disk |-> "junk", kv |-> "junk",
               backup |-> "junk",  \* the actor's pinned buffer, whatever the machine thinks of it
+              base |-> "plain",   \* under an adapter, which `actor` is then about; or "merged", or "junk"
+              engineBase |-> "plain",
               mapped |-> TRUE,    \* the actor's process has memory under its tensors
               running |-> FALSE]  \* the engine has requests
 
@@ -46,7 +48,15 @@ Sampled(r, t) ==
         ELSE IF t[1] = "generate" THEN BatchArrived(cached) ELSE cached
 
 \* What a sync reads.
-Sent(r, t) == IF FromHost(t) THEN r.backup ELSE r.actor.card
+Sent(r, t) ==
+    IF FromHost(t) THEN r.backup ELSE IF r.base = "junk" /\ ~OnlyAdapter(t) THEN "junk" ELSE r.actor.card
+
+\* An adapter gives the policy only on top of the plain base.
+Synced(r, t) ==
+    LET fits == ~OnlyAdapter(t) \/ r.engineBase = "plain"
+    IN  [r EXCEPT !.engine = [r.engine EXCEPT !.card = IF fits THEN Sent(r, t) ELSE "junk"],
+                  !.engineBase = IF OnlyAdapter(t) THEN r.engineBase ELSE r.base,
+                  !.kv = IF t[3] = "rollout keep-kv" THEN r.kv ELSE "junk"]
 
 Moved(r, s, next) == [r EXCEPT !.actor  = Carried(r.actor, s.part[W], next.part[W]),
                                !.engine = Carried(r.engine, s.part[E], next.part[E])]
@@ -69,8 +79,9 @@ Done(before, s, t, next) ==
          [] t[1] = "unpause" -> [r EXCEPT !.mapped = TRUE]
          [] t[1] = "abort"  -> [r EXCEPT !.running = FALSE]
          [] t[1] = "wait" /\ r.running -> BatchArrived(r)
-         [] t[1] = "sync"   -> [r EXCEPT !.engine = [r.engine EXCEPT !.card = Sent(r, t)],
-                                         !.kv = IF t[3] = "rollout keep-kv" THEN r.kv ELSE "junk"]
+         [] t[1] = "sync"   -> Synced(r, t)
+         [] t[1] = "merge"  -> [r EXCEPT !.base = IF r.base = "plain" THEN "merged" ELSE "junk"]
+         [] t[1] = "unmerge" -> [r EXCEPT !.base = IF r.base = "merged" THEN "plain" ELSE "junk"]
          [] t[1] \in {"generate", "validate"} -> Sampled(r, t)
          [] OTHER           -> r
 
@@ -79,7 +90,9 @@ Botched(before, s, t, next) ==
     LET r == Moved(before, s, next)
     IN CASE t[1] \in {"fill", "step", "resume"} ->
                                [r EXCEPT !.actor = Put(r.actor, next.part[W], "junk")]
-         [] t[1] = "sync"   -> [r EXCEPT !.engine = [r.engine EXCEPT !.card = "junk"]]
+         [] t[1] = "sync"   -> [r EXCEPT !.engine = [r.engine EXCEPT !.card = "junk"],
+                                         !.engineBase = IF Lora THEN "junk" ELSE r.engineBase]
+         [] t[1] \in {"merge", "unmerge"} -> [r EXCEPT !.base = "junk"]
          [] t[1] = "wait"   -> [r EXCEPT !.running = FALSE]
          [] OTHER           -> r
 
@@ -88,17 +101,28 @@ Crashes(r, s, t) ==
     LET named == IF t[2] = "rollout" THEN {E, K} ELSE {t[2]}
     IN  \/ r.running /\ t[1] \in {"sleep", "sync"}
         \/ t[1] \in {"step", "save", "resume"} /\ \E p \in {W, O} : s.part[p].absent > 0
+        \/ t[1] = "step" /\ Streamed(O) /\ s.part[O].card # "none"
+        \/ ~Lora /\ (t[1] = "merge" \/ OnlyAdapter(t))
         \/ Async /\ t[1] = "sleep" /\ \E p \in named : s.part[p].card = "none"
         \/ Async /\ t[1] = "wake" /\ \E p \in named : s.part[p].card # "none"
         \/ IF t[1] = "unpause" THEN r.mapped
            ELSE ~r.mapped /\ t[2] \in {"actor", G, O} /\ ~FromHost(t)
 
+\* Whether a pass or a step would work on other weights than it is meant for.
+Misleads(r, t) ==
+    IF t[2] = "rollout" THEN TRUE
+    ELSE IF t[1] = "forward" /\ ForReference(t)
+         THEN IF Lora THEN r.base # "plain" ELSE r.actor.card # "new" \/ r.source # "new"
+    ELSE \/ AdapterOff(t) \/ r.actor.card # "new"
+         \/ r.base = "junk" /\ t[1] # "step"
+         \/ r.base = "merged" /\ t[1] \in {"backward", "step"}
+
 \* Whether running `t` now would compute from, or leave the job with, anything but the policy.
 Harms(r, s, t) ==
     CASE Generates(t) \/ (t[1] = "wait" /\ r.running) ->
              r.engine.card \in {"old", "junk"} \/ r.kv = "old"
-      [] t[1] \in {"generate", "forward", "backward", "step"} -> r.actor.card # "new"
-      [] t[1] = "sync" -> Sent(r, t) # "new"
+      [] t[1] \in {"generate", "forward", "backward", "step"} -> Misleads(r, t)
+      [] t[1] = "sync" -> Sent(r, t) # "new" \/ (OnlyAdapter(t) /\ r.engineBase = "merged")
       [] t[1] = "pause" -> r.actor.card = "new" /\ r.backup # "new"
       [] t[1] = "save" -> Value(r.actor, s.part[W]) # "new"
       [] t[1] \in {"discard", "fill"} /\ t[2] = "actor" ->

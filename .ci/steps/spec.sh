@@ -18,7 +18,8 @@ trap 'rm -rf "$work"' EXIT
 
 # check FOCUS [WAIVED RULE]
 check() {
-  "$cache/bin/tla" spec/Shardlock.tla -c "Focus=\"$1\"" -c "Waived={${2:+\"$2\"}}" \
+  [ "$1" = ranks ] && module=Ranks || module=Shardlock
+  "$cache/bin/tla" "spec/$module.tla" -c "Focus=\"$1\"" -c "Waived={${2:+\"$2\"}}" \
     --max-depth 1000 --export-dot "$work/graph.dot" --dot-mode full >"$work/log" 2>&1
 }
 
@@ -28,10 +29,16 @@ fail() {
   exit 1
 }
 
-for focus in placement update checkpoint rollout tickets chunks pause async; do
+for focus in placement update checkpoint rollout tickets chunks pause async roles adapter ranks; do
   check "$focus" || fail "the model is wrong under the focus $focus"
   printf '%s: ' "$focus"
-  "$replay" "$work/graph.dot"
+  "$replay" "$module" "$work/graph.dot" | tee -a "$work/reached"
+done
+
+# Every rule has refused something, but for the two that are about sizes and not about an order.
+for rule in $(sed -n 's/^    name: "\(.*\)",$/\1/p' core/src/rules/*.rs); do
+  [[ $rule = indivisible || $rule = ledger-mismatch ]] || grep -qE " $rule( |$)" "$work/reached" ||
+    fail "no focus reaches $rule"
 done
 
 # Without any one of these rules, the checker must find a way to break the invariant.
@@ -54,10 +61,14 @@ pause paused-trainer Sound
 pause stale-backup Sound
 async generation-in-flight Sound
 async redundant-move Sound
+roles wrong-role Sound
+adapter wrong-adapter Sound
+adapter mode-conflict Sound
+ranks ranks-diverge NoHang
 VARIANTS
 
 # A model that is safe and still not the machine must fail the replay.
 check placement phase-order || fail "the model is wrong without phase-order"
-"$replay" "$work/graph.dot" >"$work/log" 2>&1 && fail "the replay missed a difference"
+"$replay" "$module" "$work/graph.dot" >"$work/log" 2>&1 && fail "the replay missed a difference"
 grep -q 'the model has "ok", and core "phase-order"' "$work/log" || fail "the replay is broken"
 echo "without phase-order, the replay fails"

@@ -1,21 +1,26 @@
 //! The state graph, as `tla --export-dot FILE --dot-mode full` writes it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io::BufRead;
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use crate::Result;
 
-/// The variables that a machine can be compared with.
+/// A model's states, the initial one first, and the edges that leave each.
+pub(crate) struct Graph<N> {
+    pub(crate) nodes: Vec<N>,
+    pub(crate) edges: Vec<Vec<(Action, usize)>>,
+}
+
+/// The variables of `Shardlock.tla` that a machine can be compared with.
 #[derive(Debug, Deserialize)]
 pub(crate) struct Node {
     pub(crate) machine: Parts,
     pub(crate) tickets: Vec<OpenTicket>,
     pub(crate) ledger: Held,
     pub(crate) verdicts: Vec<Verdict>,
-    #[serde(skip)]
-    pub(crate) edges: Vec<(Action, usize)>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -71,11 +76,28 @@ pub(crate) enum Action {
     Commit,
     Fail,
     Cancel,
+    /// One of `Ranks.tla`, whose states say what was done.
+    #[serde(other)]
+    OfRanks,
 }
 
-/// The nodes in order, the initial one first.
-pub(crate) fn read(dot: impl BufRead) -> Result<Vec<Node>> {
-    let mut nodes: Vec<Node> = Vec::new();
+impl<N> Graph<N> {
+    pub(crate) fn first(&self) -> Result<&N> {
+        Ok(self.nodes.first().ok_or("the graph is empty")?)
+    }
+
+    /// Fails unless a replay has `reached` every node.
+    pub(crate) fn expect_reached(&self, reached: impl Iterator<Item = usize>) -> Result<()> {
+        match self.nodes.len() - reached.collect::<HashSet<_>>().len() {
+            0 => Ok(()),
+            missed => Err(format!("no edge leads to {missed} of the states").into()),
+        }
+    }
+}
+
+pub(crate) fn read<N: DeserializeOwned>(dot: impl BufRead) -> Result<Graph<N>> {
+    let mut nodes = Vec::new();
+    let mut edges: Vec<Vec<_>> = Vec::new();
     for line in dot.lines() {
         let line = line?;
         let Some(item) = line.trim().strip_prefix('s') else { continue };
@@ -87,14 +109,15 @@ pub(crate) fn read(dot: impl BufRead) -> Result<Vec<Node>> {
                 if from.max(to) >= nodes.len() {
                     return Err(format!("the edge s{ends} leaves the graph").into());
                 }
-                nodes[from].edges.push((serde_json::from_str(label)?, to));
+                edges[from].push((serde_json::from_str(label)?, to));
             }
             None => {
-                nodes.push(serde_json::from_str(&json(&serde_json::from_str::<String>(label)?))?)
+                nodes.push(serde_json::from_str(&json(&serde_json::from_str::<String>(label)?))?);
+                edges.push(Vec::new());
             }
         }
     }
-    Ok(nodes)
+    Ok(Graph { nodes, edges })
 }
 
 /// Rewrites lines of `variable=value` as a JSON object. Sets and tuples become arrays.

@@ -4,6 +4,7 @@
 //! model is compared once for everything that it can remember.
 
 mod graph;
+mod ranks;
 mod run;
 
 use std::collections::{BTreeSet, HashSet};
@@ -11,7 +12,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::process::ExitCode;
 
-use graph::{Action, Node};
+use graph::{Action, Graph, Node};
 use run::Run;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -20,11 +21,11 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 type Step<'a> = (Action, &'a str);
 
 fn main() -> ExitCode {
-    let Some(path) = std::env::args().nth(1) else {
-        eprintln!("usage: shardlock-spec GRAPH.dot");
+    let (Some(module), Some(path)) = (std::env::args().nth(1), std::env::args().nth(2)) else {
+        eprintln!("usage: shardlock-spec Shardlock|Ranks GRAPH.dot");
         return ExitCode::from(2);
     };
-    match replay_file(&path) {
+    match replay_file(&module, &path) {
         Ok(summary) => {
             println!("{summary}");
             ExitCode::SUCCESS
@@ -36,18 +37,27 @@ fn main() -> ExitCode {
     }
 }
 
-fn replay_file(path: &str) -> Result<String> {
-    let nodes = graph::read(BufReader::new(File::open(path)?))?;
-    replay(&nodes)?;
-    let edges: usize = nodes.iter().map(|node| node.edges.len()).sum();
-    let verdicts = nodes.iter().flat_map(|node| &node.verdicts).map(|it| it.rule.as_str());
-    let refusals: Vec<&str> = verdicts.filter(|&rule| rule != "ok").collect();
-    let rules = Vec::from_iter(BTreeSet::from_iter(refusals.iter().copied())).join(" ");
-    Ok(format!("{} states, {edges} edges, {} refusals: {rules}", nodes.len(), refusals.len()))
+fn replay_file(module: &str, path: &str) -> Result<String> {
+    let dot = BufReader::new(File::open(path)?);
+    if module == "Ranks" {
+        let graph = graph::read(dot)?;
+        ranks::replay(&graph)?;
+        return Ok(summary(&graph, graph.nodes.iter().flat_map(ranks::Pair::refusals).collect()));
+    }
+    let graph = graph::read(dot)?;
+    replay(&graph)?;
+    let verdicts = graph.nodes.iter().flat_map(|node| &node.verdicts).map(|it| it.rule.as_str());
+    Ok(summary(&graph, verdicts.filter(|&rule| rule != "ok").collect()))
 }
 
-fn replay(nodes: &[Node]) -> Result<()> {
-    let first = nodes.first().ok_or("the graph is empty")?;
+fn summary<N>(graph: &Graph<N>, refusals: Vec<&str>) -> String {
+    let edges: usize = graph.edges.iter().map(Vec::len).sum();
+    let rules = Vec::from_iter(BTreeSet::from_iter(refusals.iter().copied())).join(" ");
+    format!("{} states, {edges} edges, {} refusals: {rules}", graph.nodes.len(), refusals.len())
+}
+
+fn replay(graph: &Graph<Node>) -> Result<()> {
+    let (nodes, first) = (&graph.nodes, graph.first()?);
     let (start, names) = run::job(&first.machine.job)?;
     Run::new(start.clone(), &names).compare(first)?;
     let mut seen = HashSet::from([(0, start.state().clone())]);
@@ -55,7 +65,7 @@ fn replay(nodes: &[Node]) -> Result<()> {
     let mut paths: Vec<(usize, Vec<Step<'_>>)> = vec![(0, Vec::new())];
     while !paths.is_empty() {
         for (from, before) in std::mem::take(&mut paths) {
-            for &(action, to) in &nodes[from].edges {
+            for &(action, to) in &graph.edges[from] {
                 let path =
                     [&before[..], &[(action, ticket_between(&nodes[from], &nodes[to]))]].concat();
                 let mut run = Run::new(start.clone(), &names);
@@ -69,11 +79,7 @@ fn replay(nodes: &[Node]) -> Result<()> {
             }
         }
     }
-    let reached: HashSet<usize> = seen.iter().map(|&(node, _)| node).collect();
-    match nodes.len() - reached.len() {
-        0 => Ok(()),
-        missed => Err(format!("no edge leads to {missed} of the states").into()),
-    }
+    graph.expect_reached(seen.iter().map(|&(node, _)| node))
 }
 
 /// The transition whose ticket is open at only one end of an edge.

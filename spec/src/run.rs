@@ -1,10 +1,11 @@
 //! A real machine for the job that the model describes, driven by the model's actions.
 
+use shardlock_core::{Adapter, Streaming};
 use shardlock_core::{Bytes, CardCopy, HostCopy, Machine, ModelSpec, Names, Observed, PartState};
 use shardlock_core::{Pending, Pool, PoolId, Role, Size, Sizes, Spec, Ticket, Transition};
 
 use crate::Result;
-use crate::graph::{Action, Held, Node, Part};
+use crate::graph::{Action, Held, Node, Part, Parts};
 
 pub(crate) struct Run<'a> {
     pub(crate) machine: Machine,
@@ -26,6 +27,9 @@ pub(crate) fn job(name: &str) -> Result<(Machine, Names)> {
     let actor = spec.add(actor)?;
     let sizes = Sizes::engine(Size::split(Bytes(2), 2), Bytes(3));
     spec.add(ModelSpec::engine(actor, 2, sizes))?;
+    let mut names = Names::default();
+    names.add_model("actor")?;
+    names.add_model("rollout")?;
     match (name, &mut spec.models[..]) {
         ("plain", _) => spec.pools[0].offload_chunk = Bytes(1),
         ("pausing", [actor, _]) => {
@@ -41,11 +45,14 @@ pub(crate) fn job(name: &str) -> Result<(Machine, Names)> {
             engine.costs.generate.working = Bytes(1);
             spec.pools[0].capacity = Some(Bytes(14));
         }
+        ("lora", [model, _]) => {
+            model.adapters.extend([Adapter::new(Role::Actor, Size::split(Bytes(2), 2))]);
+            model.streaming = Streaming::Optimizer;
+            names.add_adapter(actor, "lora")?;
+            spec.pools[0].capacity = Some(Bytes(14));
+        }
         _ => return Err(format!("there is no job called `{name}`").into()),
     }
-    let mut names = Names::default();
-    names.add_model("actor")?;
-    names.add_model("rollout")?;
     Ok((Machine::new(spec)?, names))
 }
 
@@ -56,8 +63,8 @@ impl<'a> Run<'a> {
 
     pub(crate) fn take(&mut self, action: Action, text: &str) -> Result<()> {
         match action {
-            Action::Check => {}
-            Action::Begin => self.tickets.push(self.machine.begin(self.parse(text)?)?),
+            Action::Check | Action::OfRanks => {}
+            Action::Begin => self.tickets.push(self.machine.begin(parse(self.names, text)?)?),
             Action::Commit => {
                 let ticket = self.hand_back(text)?;
                 self.machine.commit(ticket, Observed::Nothing)?;
@@ -71,10 +78,7 @@ impl<'a> Run<'a> {
     /// Compares parts, bytes, phases and verdicts with the model's.
     pub(crate) fn compare(&self, node: &Node) -> Result<()> {
         let Self { machine, names, .. } = self;
-        for id in machine.spec().parts() {
-            let name = names.show(&id).to_string();
-            agree(&name, &node.machine.part.get(&name), &Some(&describe(machine.part(id))))?;
-        }
+        compare_parts(machine, names, &node.machine)?;
         let card = machine.gpu_bytes(PoolId(0)).0;
         let host = machine.host_bytes(PoolId(0)).0;
         agree("the ledger", &node.ledger, &Held { card, host })?;
@@ -85,7 +89,7 @@ impl<'a> Run<'a> {
         }
         for verdict in &node.verdicts {
             let mut tried = machine.clone();
-            let refusal = tried.begin(self.parse(&verdict.transition.0)?).err();
+            let refusal = tried.begin(parse(self.names, &verdict.transition.0)?).err();
             let rule = refusal.map_or("ok", |violation| violation.rule.name());
             agree(&verdict.transition.0, &verdict.rule.as_str(), &rule)?;
             if refusal.is_some() && tried != *machine {
@@ -95,12 +99,8 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn parse(&self, text: &str) -> Result<Transition> {
-        Ok(self.names.parse(text).map_err(|error| error.to_string())?)
-    }
-
     fn find(&self, text: &str) -> Result<usize> {
-        let transition = self.parse(text)?;
+        let transition = parse(self.names, text)?;
         let index = self.tickets.iter().position(|it| it.effects().transition() == transition);
         Ok(index.ok_or_else(|| format!("`{text}` has no open ticket"))?)
     }
@@ -110,7 +110,18 @@ impl<'a> Run<'a> {
     }
 }
 
-fn agree<T: PartialEq + std::fmt::Debug>(what: &str, model: &T, core: &T) -> Result<()> {
+pub(crate) fn parse(names: &Names, text: &str) -> Result<Transition> {
+    Ok(names.parse(text).map_err(|error| error.to_string())?)
+}
+
+pub(crate) fn compare_parts(machine: &Machine, names: &Names, model: &Parts) -> Result<()> {
+    machine.spec().parts().try_for_each(|id| {
+        let name = names.show(&id).to_string();
+        agree(&name, &model.part.get(&name), &Some(&describe(machine.part(id))))
+    })
+}
+
+pub(crate) fn agree<T: PartialEq + std::fmt::Debug>(what: &str, model: &T, core: &T) -> Result<()> {
     if model == core {
         return Ok(());
     }
