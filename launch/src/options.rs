@@ -66,20 +66,28 @@ pub struct SelectionError(String);
 impl Version {
     /// Later than every version.
     pub(crate) const NEWEST: Self = Self([u32::MAX; 3]);
+
+    /// The numbers that `text` begins with, whatever follows them.
+    pub(crate) fn leading(text: &str) -> Option<Self> {
+        let mut numbers = text.trim().trim_start_matches('v').split('.').map_while(|part| {
+            part.split(|c: char| !c.is_ascii_digit()).next().and_then(|digits| digits.parse().ok())
+        });
+        Some(Self([numbers.next()?, numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)]))
+    }
 }
 
-/// Reads `0.9`, `v0.8.5.post1` and `0.10.0rc1`.
+/// Reads `0.9`, `v0.8.5.post1`, `0.10.0rc1` and `0.9.x`.
 impl FromStr for Version {
     type Err = SelectionError;
 
     fn from_str(text: &str) -> Result<Self, SelectionError> {
-        let mut numbers = text.trim().trim_start_matches('v').split('.').map_while(|part| {
-            part.split(|c: char| !c.is_ascii_digit()).next().and_then(|digits| digits.parse().ok())
-        });
-        let major = numbers
-            .next()
-            .ok_or_else(|| SelectionError(format!("`{text}` is not a version, such as 0.9.1")))?;
-        Ok(Self([major, numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)]))
+        let numbered = text.trim().trim_start_matches('v');
+        let suffix = numbered.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+        let word = suffix.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default();
+        let is_usual = ["", "a", "b", "rc", "post", "dev"].contains(&word) || text.ends_with(".x");
+        Self::leading(text)
+            .filter(|_| is_usual)
+            .ok_or_else(|| SelectionError(format!("`{text}` is not a version, such as 0.9.1")))
     }
 }
 

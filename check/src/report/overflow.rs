@@ -5,11 +5,11 @@
 
 use std::cmp::Reverse;
 
-use shardlock_core::{Block, Bytes, Facts, Names, Op, Phase, PoolId, Rule, Spec};
+use shardlock_core::{Block, Bytes, Facts, Holder, Names, Op, Phase, PoolId, Rule, Spec};
 use shardlock_job::{End, Job, Schedule};
 
 use crate::check::usage::Phases;
-use crate::{Finding, Mark, Peak, PhasePeak, Report, Severity};
+use crate::{Finding, Mark, Peak, PeakHolder, PhasePeak, Report, Severity};
 
 /// A finding in the order in which it is shown.
 pub(super) struct Ranked {
@@ -76,9 +76,7 @@ fn worst_like(first: &Finding, job: &Job, schedule: &Schedule, report: &Report) 
             peaks.extend(capacity(spec, it.pool).map(|capacity| (it.pool, &it.peak, capacity)));
         }
     }
-    let (pool, peak, capacity) = peaks.into_iter().max_by_key(|(_, peak, capacity)| {
-        (peak.bytes - *capacity, Reverse(peak.mark.map(|mark| (mark.step, mark.at))))
-    })?;
+    let (pool, peak, capacity) = furthest_over(&peaks)?;
     let mark = when_due(peak.mark?, first.mark, schedule);
 
     let mut violation = first.violation;
@@ -93,6 +91,25 @@ fn worst_like(first: &Finding, job: &Job, schedule: &Schedule, report: &Report) 
         shares: peak.shares.clone(),
         cause: None,
         choices: Vec::new(),
+    })
+}
+
+/// Of `peaks`, each with its pool and its budget, the one that is furthest over by its own doing.
+///
+/// Work that overflows is taken to have run, and so leaves cached blocks that no GPU could have
+/// held. A later peak is not to blame for those.
+fn furthest_over<'a>(peaks: &[(PoolId, &'a Peak, Bytes)]) -> Option<(PoolId, &'a Peak, Bytes)> {
+    let cached = |peak: &Peak| {
+        let share = peak.shares.iter().find(|it| it.holder == PeakHolder::Lasting(Holder::Cache));
+        share.map_or(Bytes::ZERO, |share| share.bytes)
+    };
+    let impossible = |of: PoolId| {
+        let causes = peaks.iter().filter(|(pool, peak, _)| *pool == of && cached(peak).0 == 0);
+        causes.map(|(_, peak, capacity)| peak.bytes - *capacity).max().unwrap_or_default()
+    };
+    peaks.iter().copied().max_by_key(|&(pool, peak, capacity)| {
+        let own = peak.bytes - cached(peak).min(impossible(pool));
+        (own - capacity, Reverse(peak.mark.map(|mark| (mark.step, mark.at))))
     })
 }
 
@@ -149,9 +166,11 @@ pub(super) fn higher<'a>(finding: &Finding, job: &Job, report: &'a Report) -> Op
         return None;
     }
     let Facts::Budget { pool, .. } = finding.violation.facts else { return None };
-    let of_pool = report.high.phases.iter().filter(|it| it.pool == pool);
-    let fullest = of_pool.max_by_key(|it| it.peak.bytes)?;
+    let mut of_pool = report.high.phases.iter().filter(|it| it.pool == pool);
     let capacity = capacity(job.spec(End::High), pool)?;
+    let peaks: Vec<_> = of_pool.clone().map(|it| (pool, &it.peak, capacity)).collect();
+    let (_, peak, _) = furthest_over(&peaks)?;
+    let fullest = of_pool.find(|it| std::ptr::eq(&it.peak, peak))?;
     let own = report.high.peak_of(finding.phase, pool)?.bytes;
     (fullest.peak.bytes > own.max(capacity))
         .then(|| Higher { fullest, short: fullest.peak.bytes - capacity })

@@ -108,9 +108,14 @@ impl LaunchArgs {
     /// `None` if the input is a job file.
     pub(crate) fn request(&self, job: &JobArgs) -> Result<Option<Request>, BadInput> {
         let mut inputs = Inputs::sort(job, self.log.as_deref(), self.journals.as_deref())?;
-        if self.facts.from.is_none() && inputs.launch.as_deref().is_some_and(|it| !is_launch(it)) {
+        // --from makes a launch of a file with any name, but no framework's launch is TOML.
+        let is_job_file = |path: &Path| {
+            let is_toml = path.extension().is_some_and(|end| end == "toml");
+            !is_launch(path) && (is_toml || self.facts.from.is_none())
+        };
+        if inputs.launch.as_deref().is_some_and(is_job_file) {
             if self.has_any_flag() || inputs.log.is_some() || inputs.journals.is_some() {
-                let message = "--vllm, --sglang, --env, --emit-job, the token flags, logs and journals are for a launch";
+                let message = "--from, --vllm, --sglang, --env, --emit-job, the token flags, logs and journals are for a launch";
                 return Err(BadInput::new(message)
                     .help("set the job file's own keys, such as batch.tokens=4096"));
             }
@@ -173,7 +178,7 @@ impl LaunchArgs {
     }
 
     fn has_any_flag(&self) -> bool {
-        self.facts.has_any() || self.run.is_some() || self.emit_job
+        self.facts.from.is_some() || self.facts.has_any() || self.run.is_some() || self.emit_job
     }
 }
 

@@ -506,3 +506,16 @@ fn journals_supply_lengths_and_a_floor_unless_a_flag_does() {
     let newer = Launch::new(&[("run.sh", COMMAND), ("a.measured.json", r#"{"format": 2}"#)], "");
     assert_says(&newer.outcome("--gpu h100 --journals ."), "is not of format 1");
 }
+
+#[test]
+fn a_plan_that_would_not_have_saved_the_run_is_not_offered() {
+    let command = "+ python3 train.py --hf-checkpoint Qwen/Qwen3-4B --colocate --actor-num-nodes 1 \
+        --actor-num-gpus-per-node 8 --tensor-model-parallel-size 2 --sequence-parallel \
+        --use-dynamic-batch-size --max-tokens-per-gpu 32768 --use-kl-loss --rollout-batch-size 32 \
+        --n-samples-per-prompt 8 --global-batch-size 256 --rollout-max-response-len 4096";
+    let death = traceback("train_one_step backward") + OUT_OF_MEMORY;
+    let run = log(&format!("{command}\n{death}"));
+    let text = run.text("plan", "");
+    assert_says(&text, "plan: no change does better");
+    assert_says(&text, "--max-tokens-per-gpu=");
+}

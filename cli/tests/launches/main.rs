@@ -12,6 +12,7 @@ mod process;
 mod python;
 mod repository;
 mod savings;
+mod sglang;
 mod swift;
 mod trl;
 mod verl;

@@ -140,11 +140,22 @@ impl Study {
         let changes: Vec<String> = plan.changes.iter().map(|it| it.argument.clone()).collect();
         let planned = self.asked.launch.appending(&changes);
         let observation = self.judge(&planned, &mut plan.assessment, &ran)?;
-        if plan.assessment.verdict == Verdict::Fails {
-            // The largest sizes that fit are by a prediction that the log has overruled.
-            plan.largest.clear();
+        if plan.assessment.verdict < Verdict::Fails {
+            return Ok((plan, observation));
         }
-        Ok((plan, observation))
+        // The plan and its advice are by a prediction that the log has overruled.
+        let (assessment, observation) = self.check()?;
+        let unchanged = LaunchPlan {
+            changes: Vec::new(),
+            added_seconds: Vec::new(),
+            other_versions: Vec::new(),
+            largest: Vec::new(),
+            quicker: None,
+            time: plan.time_before,
+            assessment,
+            ..plan
+        };
+        Ok((unchanged, observation))
     }
 
     /// Amends the `assessment` of `launch` by the log. `ran` is that of the run as it was.

@@ -374,16 +374,22 @@ impl<'a> VersionMatrix<'a> {
     /// An override as the user would write it.
     pub(super) fn change(&self, Override { key, value, added }: &Override) -> Change {
         let is_in_python = matches!(self.invocation.python(), Python::Trainer(_));
+        // It is written into the trainer's config, where a flag would be the script's own.
+        let is_keyword = is_in_python && !self.invocation.forwards_arguments;
+        let written = match value.as_str() {
+            "true" if is_keyword => "True",
+            "false" if is_keyword => "False",
+            other => other,
+        };
         let prefix = match self.framework.style {
-            // It is written into the trainer's config, where a flag would be the script's own.
-            Style::Flags if is_in_python && !self.invocation.forwards_arguments => "",
+            Style::Flags if is_keyword => "",
             Style::Flags => "--",
             Style::Hydra if *added => "++",
             Style::Hydra | Style::File => "",
         };
         let own =
             self.results.first().and_then(|it| it.versions.release.recipe.argument(key, value));
-        let argument = own.unwrap_or_else(|| format!("{prefix}{key}={value}"));
+        let argument = own.unwrap_or_else(|| format!("{prefix}{key}={written}"));
         Change { from: self.current(key), value: value.clone(), argument }
     }
 

@@ -129,7 +129,7 @@ impl Clue {
     pub(crate) fn exact(package: &str, version: &str, source: String) -> Option<Self> {
         let text =
             version.trim().split([' ', ')', ',']).next().filter(|text| text.contains('.'))?;
-        let version: Version = text.parse().ok()?;
+        let version = Version::leading(text)?;
         let package = known_package(package)?;
         let [major, minor, patch] = version.0;
         // A build from source that finds no tag is called 0.1.dev1 or 0.0.0.

@@ -49,7 +49,7 @@ pub(crate) fn moves_checkout(words: &[String]) -> bool {
 fn bound(package: &str, text: &str) -> Option<Range<Version>> {
     let written = text.trim_start_matches(['=', '<', '>', '~', '!', ' ']);
     let operator = text.strip_suffix(written)?.trim();
-    let version: Version = written.parse().ok()?;
+    let version = Version::leading(written)?;
     let parts = written.split('.').take_while(|part| *part != "*").count();
     Some(match operator {
         "==" | "===" if !written.ends_with('*') => {
@@ -68,7 +68,7 @@ fn bound(package: &str, text: &str) -> Option<Range<Version>> {
 /// A tag or a branch such as `v0.6.1`, `v0.6.x` or `release/3.9`. A commit's hash is neither.
 fn tagged(name: &str, tag: &str, source: &str) -> Option<Clue> {
     let tag = tag.rsplit('/').next().filter(|tag| tag.contains('.'))?;
-    let version: Version = tag.parse().ok()?;
+    let version = Version::leading(tag)?;
     let parts =
         tag.trim_start_matches('v').split('.').take_while(|it| it.starts_with(char::is_numeric));
     Some(Clue::new(known_package(name)?, version..version.after(parts.count()), source.into()))

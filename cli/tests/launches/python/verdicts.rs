@@ -107,3 +107,11 @@ GRPOTrainer(m.model_name_or_path, args=c)"
     assert_says(&launch.outcome(""), "a.py:7: the script stops here");
     assert_eq!(launch.outcome("--env DATA=a --model Qwen/Qwen2.5-0.5B"), "ok");
 }
+
+#[test]
+fn an_overflow_is_not_blamed_on_the_cache_that_it_would_leave_and_its_fix_is_python() {
+    let script = LORA.replace("size=4", "size=8, use_vllm=True, vllm_mode='colocate'");
+    let text = Launch::new(&[("train.py", &script)], "--gpu a100-40gb").text("check", "");
+    assert_says(&text, "short in actor update; the largest holder is activations and logits");
+    assert_says(&text, "add vllm_enable_sleep_mode=True");
+}
