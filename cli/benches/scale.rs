@@ -5,6 +5,7 @@
 use std::error::Error;
 use std::hint::black_box;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use shardlock_check::{Verdict, adjustments, check, fix, plan};
@@ -17,6 +18,7 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 const FOLDER: &str = env!("CARGO_TARGET_TMPDIR");
 const SCRIPT: &str = include_str!("../../examples/grpo-verl.sh");
+const LOG: &str = include_str!("../../examples/out-of-memory.log");
 const RUNS: usize = 7;
 
 /// A GRPO job whose trainer and engine take turns on the GPUs.
@@ -144,6 +146,42 @@ fn launch_planned(text: &str) -> Outcome {
     )
 }
 
+/// Under Megatron, with 8 GPUs in each of so many pipeline `stages`.
+fn pipeline(stages: usize) -> Outcome<String> {
+    let text = Shape { layers: 280, gpus: 8 * stages, ..USUAL }.text()?;
+    let strategy = format!("strategy = 'megatron'\nmegatron.pipeline_parallel = {stages}");
+    Ok(text.replace("[models.actor]", &format!("[models.actor]\n{strategy}")))
+}
+
+/// A folder of so many different launches.
+fn repository(files: usize) -> Outcome<String> {
+    let folder = format!("{FOLDER}/scale-{files}-files");
+    std::fs::create_dir_all(&folder)?;
+    for length in 1000..1000 + files {
+        let text = SCRIPT.replace("=1024", &format!("={length}"));
+        std::fs::write(format!("{folder}/{length}.sh"), text)?;
+    }
+    Ok(folder)
+}
+
+/// The example log, with so many `megabytes` of steps and samples before its error.
+fn log(megabytes: usize) -> Outcome<String> {
+    let (start, end) = LOG.split_at(LOG.find("Traceback").ok_or("no traceback")?);
+    let lines = "step:2 - actor/entropy:0.1 - response_length/mean:1388.0\n".to_owned()
+        + &"[response] Let us think step by step: 12 + 30 is 42.\n".repeat(20);
+    let path = format!("{FOLDER}/scale-{megabytes}.log");
+    std::fs::write(
+        &path,
+        [start, &lines.repeat(megabytes * 1_000_000 / lines.len()), end].concat(),
+    )?;
+    Ok(path)
+}
+
+fn command_fails(arguments: &[&str]) -> Outcome {
+    let output = Command::new(env!("CARGO_BIN_EXE_shardlock")).args(arguments).output()?;
+    require(output.status.code() == Some(1), "find a failure")
+}
+
 fn compare(label: &str, work: fn(&str) -> Outcome, texts: &[String; 2]) -> Outcome {
     let mut fastest = [Duration::MAX; 2];
     for _ in 0..RUNS {
@@ -191,6 +229,18 @@ fn main() -> Outcome {
             compare(&format!("{growth}: plan"), planned, &texts)?;
         }
     }
+    let texts = [pipeline(4)?, pipeline(40)?];
+    compare("4 to 40 pipeline stages: check", passing, &texts)?;
+    compare("4 to 40 pipeline stages: search for an edit", repaired, &texts)?;
+    compare("4 to 40 pipeline stages: search for settings", adjusted, &texts)?;
+    compare("4 to 40 pipeline stages: plan", planned, &texts)?;
+    let all = |folder: &str| command_fails(&["check", "--all", folder, "--gpu", "h100"]);
+    compare("50 to 500 files: check --all", all, &[repository(50)?, repository(500)?])?;
+    compare(
+        "10 to 100 MB of log: check",
+        |log| command_fails(&["check", log]),
+        &[log(10)?, log(100)?],
+    )?;
     let texts = [script(20), script(200)];
     compare("100 to 1,000 more lines of script: check", launch_checked, &texts)?;
     compare("100 to 1,000 more lines of script: plan", launch_planned, &texts)

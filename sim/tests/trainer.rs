@@ -179,3 +179,41 @@ fn too_many_ranks_or_none_are_refused() {
     assert_eq!(grpo(RANKS_MAX + 1, 0).unwrap_err(), Error::Ranks);
     assert_eq!(Simulator::new(Spec::default(), Names::default(), 0).unwrap_err(), Error::Ranks);
 }
+
+/// Two pipeline stages, the second of which needs 25 GiB more for a backward pass.
+fn stages(ranks: u32) -> Vec<Spec> {
+    let first = grpo(ranks, 0).unwrap().machine().spec().clone();
+    let mut last = first.clone();
+    last.models[ACTOR.index()].costs.backward.working = Bytes::gib(25);
+    vec![first, last]
+}
+
+#[test]
+fn a_class_of_rank_that_overflows_is_an_error_on_all_ranks() {
+    let mut job = Simulator::with_classes(stages(4), Names::default(), 0).unwrap();
+    let setup = [T::load(ACTOR), T::Shard(ACTOR), T::BuildOptimizer(ACTOR), T::Generate(ACTOR)];
+    for transition in setup.into_iter().chain([T::backward(ACTOR), T::Step(ACTOR)]) {
+        job.run(transition).unwrap();
+    }
+    let before = job.machine().state().clone();
+    assert!(job.machine_of(1).unwrap().check(T::backward(ACTOR)).is_ok());
+    assert_eq!(refusal(job.run(T::backward(ACTOR))), (2, Rule::GpuOverBudget));
+    assert_eq!(*job.machine().state(), before);
+
+    job.run(T::offload(OPTIMIZER)).unwrap();
+    job.run(T::backward(ACTOR)).unwrap();
+    for rank in 0..4 {
+        let mut replay = Replay::new(job.journal(rank).unwrap()).unwrap();
+        assert!(replay.by_ref().all(|record| record.is_ok()));
+        assert_eq!(Some(replay.machine()), job.machine_of(rank));
+    }
+}
+
+#[test]
+fn classes_that_cannot_be_laid_out_are_refused() {
+    let unlike = vec![stages(4).remove(0), stages(2).remove(0)];
+    for classes in [Vec::new(), stages(1), unlike] {
+        let job = Simulator::with_classes(classes, Names::default(), 0);
+        assert_eq!(job.err(), Some(Error::Classes));
+    }
+}

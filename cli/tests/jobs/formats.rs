@@ -1,6 +1,6 @@
 //! Programs that read format 1 of the JSON keep working.
 //!
-//! `tests/reports` has what the first release printed, with the completion script cut short. Never
+//! `tests/reports` has what releases printed, with the completion script cut short. Never
 //! change those files. For a new case or field, add one: each run leaves today's reports in
 //! `target/tmp/reports`.
 
@@ -16,7 +16,7 @@ use crate::{Job, PROGRAM, example, help, tiny};
 const VERL: &str = "run.sh --gpu h100 --from verl@0.6 --vllm 0.10";
 
 /// Each fixture's name, and its command. They run in this order, in one folder.
-const CASES: [(&str, &str); 21] = [
+const CASES: [(&str, &str); 26] = [
     ("check", "check adam-state.toml"),
     ("check-launch", "check VERL"),
     ("check-launch-fault", "check VERL data.train_batch_size=66"),
@@ -38,14 +38,22 @@ const CASES: [(&str, &str); 21] = [
     ("completions", "completions elvish"),
     ("error", "check job.toml cluster.gpu=4"),
     ("error-usage", "check --gpus x"),
+    ("check-log", "check train.log"),
+    ("check-all", "check --all run.sh --gpu h100"),
+    ("check-stages", "check deepseek-v3-megatron.toml"),
+    ("plan-fewest-gpus", "plan VERL --fewest-gpus"),
+    ("replay-guard", "replay guard"),
 ];
 
 fn folder() -> Job {
     let job = tiny::trained();
-    for name in ["adam-state", "adam-state-fixed"] {
+    for name in ["adam-state", "adam-state-fixed", "deepseek-v3-megatron"] {
         fs::write(job.path(&format!("{name}.toml")), example(name)).unwrap();
     }
     fs::write(job.path("run.sh"), include_str!("../../../examples/grpo-verl.sh")).unwrap();
+    fs::write(job.path("train.log"), include_str!("../../../examples/out-of-memory.log")).unwrap();
+    fs::create_dir(job.path("guard")).unwrap();
+    fs::write(job.path("guard/actor.journal"), include_bytes!("../guard-2/actor.journal")).unwrap();
     job.json("rehearse --backend host --steps 0 --journals init");
     let journal = fs::read(job.path("init/rank-0.journal")).unwrap();
     fs::write(job.path("torn.journal"), [&journal[..], &[7]].concat()).unwrap();
@@ -114,6 +122,22 @@ fn every_field_of_format_1_is_still_there_and_in_the_manual() {
     let (_, manual) = include_str!("../../../docs/commands.md").split_once("## JSON").unwrap();
     names.retain(|name| !manual.contains(&format!("`{name}`")));
     assert!(names.is_empty(), "docs/commands.md lacks {names:?}");
+}
+
+/// `tests/guard-2` is what release 0.2 left of a Trinity-RFT run that skipped a sync. Never change it.
+#[test]
+fn the_journal_and_the_measurements_of_a_guard_still_open() {
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/guard-2");
+    let json = |words: &[&str]| -> Value {
+        let output = std::process::Command::new(PROGRAM).args(words).arg("--json").output();
+        serde_json::from_slice(&output.unwrap().stdout).unwrap()
+    };
+    let finding = &json(&["replay", stored])["findings"][0];
+    assert_eq!((&finding["rule"], &finding["step"]), (&json!("stale-rollout"), &json!(4)));
+
+    let launch = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/grpo-verl.sh");
+    let report = json(&["check", launch, "--gpu", "h100", "--journals", stored]);
+    assert!(report["assumptions"].to_string().contains("average 8 tokens"), "{report:#}");
 }
 
 #[test]

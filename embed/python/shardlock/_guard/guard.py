@@ -264,10 +264,6 @@ class Guard:
     def _unwatch_all(self) -> None:
         self._roster.drop_all()
 
-    def _name_of(self, module: nn.Module) -> str | None:
-        """The watched model that `module` is, holds or lies in."""
-        return next((model.name for model in self._roster.sharing(module)), None)
-
     def _say(self, text: str) -> None:
         if self._announces:
             announcements.say(text)

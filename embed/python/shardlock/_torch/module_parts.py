@@ -83,9 +83,6 @@ class ModuleParts:
         configs = (getattr(entry, "peft_config", ()) for entry in self.entries)
         return list(dict.fromkeys(name for config in configs for name in config))
 
-    def has_new_adapters(self) -> bool:
-        return self.adapter_names() != self._adapter_names
-
     @property
     def own_adapter(self) -> str | None:
         return next((name for name, role in self.adapters.items() if role == self.role), None)
