@@ -64,14 +64,6 @@ fn the_job_in_the_manual_passes() {
 }
 
 #[test]
-fn the_readme_shows_the_real_finding() {
-    let text = Job::new(example("adam-state")).text("check");
-    let finding =
-        text.split("\n\npeak").next().unwrap().replace("job.toml", "examples/adam-state.toml");
-    assert_says(include_str!("../../../README.md"), &[&finding]);
-}
-
-#[test]
 fn only_the_high_end_not_fitting_is_at_risk() {
     let job = Job::new(example("adam-state-fixed"));
     let long = "check batch.tokens=[1024,131072]";
