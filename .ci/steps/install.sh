@@ -9,7 +9,7 @@ trap 'rm -rf "$scratch"' EXIT
 
 # Unoptimised, and beside the root workspace, whose dependencies are built already.
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
-export CARGO_PROFILE_DEV_DEBUG=line-tables-only
+export CARGO_PROFILE_DEV_DEBUG=false
 
 # Installing builds every package, so they are not verified here as well.
 cargo package --quiet --locked --allow-dirty --no-verify --target-dir "$scratch/packaged" --workspace \

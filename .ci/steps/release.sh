@@ -48,7 +48,7 @@ shardlock-simulator.path = "$root/sim"
 
 # As in the root workspace, whose dependencies are built already.
 [profile.dev]
-debug = "line-tables-only"
+debug = false
 package.shardlock-core.opt-level = 2
 TOML
 cp "$root/Cargo.lock" .

@@ -3,5 +3,7 @@
 set -euo pipefail
 
 cargo test --workspace
+# By default it draws one launch for each release of each framework, to keep that command quick.
+PROPTEST_CASES=3 cargo test --quiet --workspace --test recipes
 cargo test --quiet -p shardlock-job --no-default-features --test source
 cargo run --quiet -p shardlock-core --example toy_trainer | tail -n 1 | grep '^refused as '

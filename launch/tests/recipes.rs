@@ -71,7 +71,9 @@ fn config(offset: u64) -> ProptestConfig {
     let mut config = ProptestConfig::default();
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(SEED + offset);
-        config.cases = 3;
+    }
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        config.cases = 1;
     }
     ProptestConfig { failure_persistence: None, max_shrink_iters: 64, ..config }
 }

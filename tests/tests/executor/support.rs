@@ -1,14 +1,16 @@
 //! Small jobs, described in a line and driven by the text of transitions.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use shardlock_core::{Bytes, ModelId, PartId, Pool, Role, Traffic};
 use shardlock_gpu::checkpoint::Checkpoints;
 use shardlock_gpu::ranks::{Choice, Rank, Selection};
 use shardlock_gpu::rehearsal::{Line, Rehearsal};
-use shardlock_gpu::{Error, Initial, Setup};
+use shardlock_gpu::{Error, Initial, Setup, Source};
 use shardlock_model::memory::{EngineSettings, Settings};
 use shardlock_model::{Architecture, Dtype};
 use tempfile::TempDir;
@@ -52,7 +54,7 @@ pub(crate) fn engine(tensor_parallel: u32) -> EngineSettings {
 pub(crate) fn setup(ranks: u32, architecture: &Architecture, settings: &Settings) -> Setup {
     let mut setup = Setup::colocated(Pool::new(ranks, CAPACITY));
     setup.spec.supplied_batches = true;
-    setup.add_model("actor", Role::Actor, architecture, settings, Arc::new(Initial(1))).unwrap();
+    setup.add_model("actor", Role::Actor, architecture, settings, Remembered::new(1)).unwrap();
     setup.models[0].clip = Some(0.5);
     setup
 }
@@ -82,9 +84,7 @@ pub(crate) fn with_reference(mut setup: Setup) -> Setup {
     let architecture = setup.models[0].architecture.clone();
     let pool = setup.spec.pools[0];
     let settings = sharded(pool.ranks).with(|it| it.sync_bucket = pool.offload_chunk * 4);
-    setup
-        .add_model("ref", Role::Reference, &architecture, &settings, Arc::new(Initial(2)))
-        .unwrap();
+    setup.add_model("ref", Role::Reference, &architecture, &settings, Remembered::new(2)).unwrap();
     setup
 }
 
@@ -181,5 +181,34 @@ impl Job {
             .iter()
             .map(|&value| f32::from_le_bytes(value))
             .collect()
+    }
+}
+
+/// Generated weights, each made once. A sweep of faults loads the same megabytes hundreds of times.
+struct Remembered(Initial, Mutex<HashMap<String, Vec<u8>>>);
+
+impl Remembered {
+    fn new(seed: u64) -> Arc<Self> {
+        Arc::new(Self(Initial(seed), Mutex::default()))
+    }
+}
+
+impl Source for Remembered {
+    fn read(
+        &self,
+        tensor: &shardlock_model::Tensor,
+        elements: Range<u64>,
+        dtype: shardlock_model::Dtype,
+        into: &mut [u8],
+    ) -> shardlock_gpu::Result<()> {
+        let key = format!("{} {elements:?} {dtype:?}", tensor.name);
+        let mut known = self.1.lock().unwrap();
+        if let Some(bytes) = known.get(&key) {
+            into.copy_from_slice(bytes);
+        } else {
+            self.0.read(tensor, elements, dtype, into)?;
+            known.insert(key, into.to_vec());
+        }
+        Ok(())
     }
 }
