@@ -76,17 +76,24 @@ impl Version {
     }
 }
 
+/// The words that may follow a version's numbers: those of PEP 440, and those of a GPU's build.
+const SUFFIXES: [&str; 13] =
+    ["", "a", "b", "c", "rc", "alpha", "beta", "pre", "preview", "post", "dev", "cu", "rocm"];
+
 /// Reads `0.9`, `v0.8.5.post1`, `0.10.0rc1` and `0.9.x`.
 impl FromStr for Version {
     type Err = SelectionError;
 
     fn from_str(text: &str) -> Result<Self, SelectionError> {
-        let numbered = text.trim().trim_start_matches('v');
-        let suffix = numbered.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
-        let word = suffix.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default();
-        let is_usual = ["", "a", "b", "rc", "post", "dev"].contains(&word) || text.ends_with(".x");
-        Self::leading(text)
-            .filter(|_| is_usual)
+        let lowercase = text.trim().to_lowercase();
+        // What follows a `+` names a build, in any words.
+        let public = lowercase.trim_start_matches('v').split('+').next().unwrap_or_default();
+        let is_usual = |piece: &str| {
+            let word = piece.trim_matches(|c: char| c.is_ascii_digit());
+            !piece.is_empty() && SUFFIXES.contains(&word) || piece == "x" || piece == "*"
+        };
+        Self::leading(public)
+            .filter(|_| public.split(['.', '-', '_']).all(is_usual))
             .ok_or_else(|| SelectionError(format!("`{text}` is not a version, such as 0.9.1")))
     }
 }

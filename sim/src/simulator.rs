@@ -69,7 +69,7 @@ impl Simulator {
     }
 
     /// A job whose ranks hold different amounts, as pipeline stages do, with a `Spec` for each class
-    /// of rank. Each pool's ranks are divided evenly among the classes, in order.
+    /// of rank. Each pool's ranks are divided among the classes in order, as evenly as they go.
     pub fn with_classes(classes: Vec<Spec>, names: Names, seed: u64) -> Result<Self, Error> {
         let (ranks, journals) = rank::launch(&classes, &names)?;
         Ok(Self {
@@ -153,9 +153,9 @@ impl Simulator {
         Ok(())
     }
 
-    /// Marks the start of a training step in every journal.
+    /// Marks the start of a training step in the journal of every rank that is alive.
     pub fn mark_step(&mut self, step: u64) {
-        for rank in &mut self.ranks {
+        for (_, rank) in (0..).zip(&mut self.ranks).filter(|(it, _)| Some(*it) != self.dead) {
             rank.record(Record::Step(step), &mut self.journals);
         }
     }

@@ -39,12 +39,15 @@ pub(crate) fn render(view: &View<'_>) -> String {
     }
     if !text.is_empty() {
         text += &legend(view);
+        if view.spec.each_pool().any(|(id, pool)| has_impossible_cache(view, id, pool)) {
+            text += "  Work that overflows is drawn as if it had run, so later phases hold its cached blocks.\n";
+        }
         text += &stages::text(view);
     }
     let host = range(report.low.host.bytes, report.high.host.bytes);
     let budget = match view.spec.host_capacity {
         Some(capacity) => format!("of {capacity} per node"),
-        None => "per node, not judged without `host_memory`".to_owned(),
+        None => "per node, not judged without --host-memory".to_owned(),
     };
     text += &format!("{BOLD}host memory{BOLD:#}: {host} {budget}{}\n", whose(&report.low.host));
     text + &format!("{BOLD}host link{BOLD:#}: {}\n", traffic_and_time(view, " per step and rank"))
@@ -86,6 +89,16 @@ fn table(view: &View<'_>, id: PoolId, pool: &Pool, name: &str) -> String {
         text += &format!("{}\n", row.trim_end());
     }
     text
+}
+
+/// Whether one phase overflows by itself, and another with cached blocks that this may have left.
+fn has_impossible_cache(view: &View<'_>, id: PoolId, pool: &Pool) -> bool {
+    let phases = view.report.high.phases.iter();
+    let over = phases.filter(|it| it.pool == id && !it.peak.bytes.fits(pool.capacity));
+    let cache = PeakHolder::Lasting(Holder::Cache);
+    let (with, without): (Vec<_>, Vec<_>) =
+        over.partition(|it| it.peak.shares.iter().any(|share| share.holder == cache));
+    !with.is_empty() && !without.is_empty()
 }
 
 /// Names the group of ranks that has a peak, where there are several.

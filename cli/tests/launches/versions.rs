@@ -100,10 +100,12 @@ fn a_flag_or_a_key_wins_over_a_stale_file() {
 fn a_mistyped_version_and_a_framework_for_a_job_file_are_refused() {
     let script = include_str!("../../../examples/grpo-verl.sh");
     let launch = Launch::new(&[("run.sh", script)], "--gpu h100");
-    for flag in ["--from verl@77x", "--from verl@0.6.oops", "--vllm 0.l1"] {
+    for flag in
+        ["--from verl@77x", "--from verl@0.7-oops", "--vllm 0,9", "--vllm 0..9", "--vllm 0.1o.x"]
+    {
         assert_says(&launch.outcome(flag), "is not a version");
     }
-    for flag in ["--from verl@0.6.x", "--from verl@v0.8.0.dev0", "--vllm 0.10.1rc1+cu128"] {
+    for flag in ["--from verl@0.6.x", "--from verl@v0.8.0.dev0", "--vllm 0.10.1RC1+gptoss"] {
         assert_says(&launch.outcome(flag), "gpu-over-budget");
     }
     let job = Launch::new(&[("job.toml", include_str!("../../../examples/adam-state.toml"))], "");

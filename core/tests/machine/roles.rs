@@ -90,3 +90,17 @@ fn a_phase_that_reads_the_host_copy_waits_for_it() {
     assert_eq!(export("offload actor async; wait"), Ok(Traffic::default()));
     assert_eq!(export("offload actor; onload actor host=keep"), Ok(Traffic::default()));
 }
+
+#[test]
+fn a_reward_server_scores_the_samples_of_a_validation_but_a_critic_makes_none() {
+    let mut job = Job::with(|spec| {
+        spec.supplied_batches = false;
+        let sizes = Sizes::engine(Size::split(Bytes(20), 2), Bytes(50));
+        spec.models[6] = ModelSpec::server(Role::Reward, 2, sizes);
+    });
+    job.run("start solo; load actor; shard actor; load critic; shard critic");
+    assert_eq!(job.check("validate critic; forward solo").unwrap_err().rule, Rule::PhaseOrder);
+    assert!(job.check("validate actor; forward solo").is_ok());
+    let refusal = job.check("offload solo").unwrap_err();
+    assert!(refusal.to_string().contains("is a server"), "{refusal}");
+}

@@ -150,3 +150,12 @@ fn a_rank_with_no_ticket_to_spare_votes_against() {
     assert!(Vote::tally(votes).is_err() && Vote::tally([votes[1]; 2]).is_ok());
     assert_eq!(full.machine.propose(Transition::Trim).0, votes[0]);
 }
+
+#[test]
+fn chunks_whose_offload_fails_are_still_on_the_gpu() {
+    let mut job = Job::with(|spec| spec.pools[0].offload_chunk = Bytes(2));
+    let before = job.run("load actor; shard actor").machine.part(ACTOR.part(Part::Weights));
+    let ticket = job.run("offload actor chunks=2 async").begin("wait");
+    job.machine.fail(ticket).unwrap();
+    assert_eq!(job.machine.part(ACTOR.part(Part::Weights)), before);
+}

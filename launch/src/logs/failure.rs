@@ -222,7 +222,13 @@ impl Failure {
             Some(others.remove(nearest).1)
         });
         self.in_other_processes = others.iter().map(|(_, held)| *held).sum();
-        self.hold("tensors of the failing process", allocated);
+        // PyTorch goes on counting the pools of an engine that sleeps in its process.
+        let tensors = if own.or(self.capacity).is_some_and(|real| allocated > real) {
+            "tensors of the failing process, a sleeping engine's included"
+        } else {
+            "tensors of the failing process"
+        };
+        self.hold(tensors, allocated);
         self.hold("its cached blocks", self.cached);
         self.hold("its context, NCCL and workspaces", own.unwrap_or_default() - reserved);
         for (id, held) in others {

@@ -253,7 +253,7 @@ fn help(failure: &Failure, assessment: &Assessment) -> Vec<String> {
     let changes = instructions(&fix.changes, assessment.forwards_arguments);
     let mut text = format!("{version}it gains what it lacked, and {outcome}, if you {changes}");
     if fix.lowers_precision {
-        text += "\nwhich stores weights in 16 bits, and so changes the results";
+        text += "\nwhich stores weights in 16 bits, and so changes the results; `plan` tries larger changes that do not";
     }
     vec![text]
 }

@@ -79,7 +79,7 @@ fn for_fix(fix: &LaunchFix, can_append: bool) -> String {
     let mut text =
         format!("{version}it {outcome} if you {}", instructions(&fix.changes, can_append));
     if fix.lowers_precision {
-        text += "\nwhich stores weights in 16 bits, and so changes the results";
+        text += "\nwhich stores weights in 16 bits, and so changes the results; `plan` tries larger changes that do not";
     }
     text
 }

@@ -114,4 +114,5 @@ fn an_overflow_is_not_blamed_on_the_cache_that_it_would_leave_and_its_fix_is_pyt
     let text = Launch::new(&[("train.py", &script)], "--gpu a100-40gb").text("check", "");
     assert_says(&text, "short in actor update; the largest holder is activations and logits");
     assert_says(&text, "add vllm_enable_sleep_mode=True");
+    assert_says(&text, "so later phases hold its cached blocks");
 }
