@@ -32,8 +32,9 @@ fn complaints(test: &str, today: &str, other: &str) -> String {
     };
     let document = |name: &str, text: &str, flags: &str| {
         fs::write(folder.join(format!("{name}.rs")), text).unwrap();
-        let rustdoc = concat!(env!("CARGO_MANIFEST_DIR"), "/rustdoc");
-        succeed(&mut command(rustdoc, &format!("{name}.rs --edition 2024 -o .{flags}")));
+        // Read at run time, since checkouts share one build of this test.
+        let rustdoc = std::env::var("CARGO_MANIFEST_DIR").unwrap() + "/rustdoc";
+        succeed(&mut command(&rustdoc, &format!("{name}.rs --edition 2024 -o .{flags}")));
     };
     let tool = env!("CARGO_BIN_EXE_list-api");
 
