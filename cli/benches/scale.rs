@@ -150,6 +150,9 @@ fn launch_planned(text: &str) -> Outcome {
 fn pipeline(stages: usize) -> Outcome<String> {
     let text = Shape { layers: 280, gpus: 8 * stages, ..USUAL }.text()?;
     let strategy = format!("strategy = 'megatron'\nmegatron.pipeline_parallel = {stages}");
+    let text = text.replace("cluster = {", "cluster = { allocator = 'torch',");
+    let text = text.replace("'wake", "'discard actor.grads', 'trim', 'wake");
+    let text = text.replace("'24GiB'", "'80GiB'");
     Ok(text.replace("[models.actor]", &format!("[models.actor]\n{strategy}")))
 }
 
@@ -234,7 +237,7 @@ fn main() -> Outcome {
     compare("4 to 40 pipeline stages: search for an edit", repaired, &texts)?;
     compare("4 to 40 pipeline stages: search for settings", adjusted, &texts)?;
     compare("4 to 40 pipeline stages: plan", planned, &texts)?;
-    let all = |folder: &str| command_fails(&["check", "--all", folder, "--gpu", "h100"]);
+    let all = |folder: &str| command_fails(&["check", "--all", folder, "--gpu=h100", "--strict"]);
     compare("50 to 500 files: check --all", all, &[repository(50)?, repository(500)?])?;
     compare(
         "10 to 100 MB of log: check",
